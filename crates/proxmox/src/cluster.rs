@@ -1,0 +1,247 @@
+//! Calls about the cluster and its nodes.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
+
+use serde::Deserialize;
+use serde_with::DeserializeFromStr;
+
+use crate::{
+    Client, Content, Error, Fingerprint, InvalidValue, NodeName, Params, Route, StorageId, VmId,
+    client::Call, lenient,
+};
+
+/// The release of pve-manager on the node that answered.
+#[derive(Clone, Debug, PartialEq, Eq, DeserializeFromStr)]
+pub struct Version {
+    /// Major and minor.
+    pub release: (u32, u32),
+    text: String,
+}
+
+impl std::str::FromStr for Version {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        let mut numbers = text.split(|c: char| !c.is_ascii_digit()).map(str::parse);
+        match (numbers.next(), numbers.next()) {
+            (Some(Ok(major)), Some(Ok(minor))) => {
+                Ok(Self { release: (major, minor), text: text.to_owned() })
+            }
+            _ => Err(InvalidValue::new(text, "a version")),
+        }
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.text.fmt(f)
+    }
+}
+
+/// An entry of `/cluster/resources`, which silently leaves out what the caller may not see.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase")]
+pub enum Resource {
+    Node(NodeEntry),
+    Storage(StorageEntry),
+    Qemu(GuestEntry),
+    Lxc(GuestEntry),
+    #[serde(other)]
+    Other,
+}
+
+/// A node. Its figures are zero without `Sys.Audit`.
+#[derive(Clone, Debug, Deserialize)]
+pub struct NodeEntry {
+    pub node: NodeName,
+    #[serde(default)]
+    status: String,
+    #[serde(rename = "maxcpu", default, deserialize_with = "lenient::number")]
+    pub cpus: u64,
+    #[serde(rename = "maxmem", default, deserialize_with = "lenient::number")]
+    pub memory_bytes: u64,
+}
+
+impl NodeEntry {
+    pub fn is_online(&self) -> bool {
+        self.status == "online"
+    }
+}
+
+/// A storage as one node sees it.
+#[derive(Clone, Debug, Deserialize)]
+pub struct StorageEntry {
+    pub node: NodeName,
+    pub storage: StorageId,
+    #[serde(default, deserialize_with = "lenient::flag")]
+    pub shared: bool,
+    #[serde(default)]
+    status: String,
+    #[serde(default)]
+    content: String,
+    #[serde(default, deserialize_with = "lenient::number")]
+    maxdisk: u64,
+    #[serde(default, deserialize_with = "lenient::number")]
+    disk: u64,
+}
+
+impl StorageEntry {
+    pub fn is_active(&self) -> bool {
+        self.status == "available"
+    }
+
+    /// The content types that it allows, of those that we use.
+    pub fn content(&self) -> BTreeSet<Content> {
+        self.content.split(',').filter_map(|name| name.parse().ok()).collect()
+    }
+
+    pub fn free_bytes(&self) -> u64 {
+        self.maxdisk.saturating_sub(self.disk)
+    }
+}
+
+/// A VM or container. Only `vmid`, `node` and `lock` are current: the rest is a sample that
+/// may be missing, minutes old, or of the VMID's previous owner.
+#[derive(Clone, Debug, Deserialize)]
+pub struct GuestEntry {
+    pub vmid: VmId,
+    pub node: NodeName,
+    pub lock: Option<String>,
+    pub name: Option<String>,
+    #[serde(default)]
+    pub(crate) status: String,
+    #[serde(rename = "maxcpu", default, deserialize_with = "lenient::number")]
+    pub cpus: u64,
+    #[serde(rename = "maxmem", default, deserialize_with = "lenient::number")]
+    pub memory_bytes: u64,
+}
+
+/// The caller's privileges: for each path, whether each privilege propagates.
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Permissions(BTreeMap<String, BTreeMap<String, serde_json::Value>>);
+
+impl Permissions {
+    /// Whether the nearest listed path at or above `path` grants `privilege` there.
+    pub fn allows(&self, path: &str, privilege: &str) -> bool {
+        let ancestors = std::path::Path::new(path).ancestors().filter_map(|path| path.to_str());
+        let mut listed = ancestors.filter_map(|ancestor| Some((ancestor, self.0.get(ancestor)?)));
+        listed.next().is_some_and(|(nearest, granted)| {
+            granted.get(privilege).is_some_and(|propagates| {
+                nearest == path || lenient::flag(propagates).unwrap_or(false)
+            })
+        })
+    }
+}
+
+impl Client {
+    pub async fn version(&self) -> Result<Version, Error> {
+        #[derive(Deserialize)]
+        struct Answer {
+            version: Version,
+        }
+        self.send(Call::new(Route::Version)).await.map(|answer: Answer| answer.version)
+    }
+
+    pub async fn permissions(&self) -> Result<Permissions, Error> {
+        self.send(Call::new(Route::Permissions)).await
+    }
+
+    pub async fn resources(&self) -> Result<Vec<Resource>, Error> {
+        self.send(Call::new(Route::Resources)).await
+    }
+
+    /// The node that answers our calls, and whether it has quorum. A standalone host always has.
+    pub async fn answering_node(&self) -> Result<(NodeName, bool), Error> {
+        #[derive(Deserialize)]
+        struct Entry {
+            #[serde(rename = "type")]
+            kind: String,
+            name: String,
+            #[serde(default, deserialize_with = "lenient::flag")]
+            quorate: bool,
+            #[serde(default, deserialize_with = "lenient::flag")]
+            local: bool,
+        }
+
+        let entries: Vec<Entry> = self.send(Call::new(Route::ClusterStatus)).await?;
+        let quorate = entries.iter().all(|entry| entry.kind != "cluster" || entry.quorate);
+        let local =
+            entries.iter().find(|entry| entry.local).and_then(|entry| entry.name.parse().ok());
+        let node =
+            local.ok_or_else(|| Error::BadReply("/cluster/status names no local node".into()))?;
+        Ok((node, quorate))
+    }
+
+    /// The fingerprint of the cluster's own CA, which custom and ACME certificates leave in place.
+    pub async fn cluster_ca(&self, node: &NodeName) -> Result<Fingerprint, Error> {
+        #[derive(Deserialize)]
+        struct Certificate {
+            filename: Option<String>,
+            fingerprint: Option<Fingerprint>,
+        }
+
+        let certificates: Vec<Certificate> = self.send(Call::on(Route::Certificates, node)).await?;
+        certificates
+            .into_iter()
+            .find(|certificate| certificate.filename.as_deref() == Some("pve-root-ca.pem"))
+            .and_then(|certificate| certificate.fingerprint)
+            .ok_or_else(|| Error::BadReply(format!("node {node} lists no cluster CA")))
+    }
+
+    /// Whether no guest has `vmid`, on any node, whatever the caller may see.
+    pub async fn is_vmid_free(&self, vmid: VmId) -> Result<bool, Error> {
+        let call = Call::new(Route::NextId).params(&Params::new().with("vmid", vmid));
+        match self.send::<VmId>(call).await {
+            Ok(free) if free == vmid => Ok(true),
+            Ok(other) => Err(Error::BadReply(format!("asked about VMID {vmid}, told of {other}"))),
+            Err(Error::InvalidParameters(errors))
+                if errors.get("vmid").is_some_and(|text| text.contains("already exists")) =>
+            {
+                Ok(false)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The bridges and SDN vnets of `node` that the caller may see.
+    pub async fn bridges(&self, node: &NodeName) -> Result<BTreeSet<String>, Error> {
+        #[derive(Deserialize)]
+        struct Interface {
+            iface: String,
+        }
+
+        let call =
+            Call::on(Route::Networks, node).params(&Params::new().with("type", "any_bridge"));
+        let interfaces: Vec<Interface> = self.send(call).await?;
+        Ok(interfaces.into_iter().map(|interface| interface.iface).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_privilege_is_granted_by_its_key_and_inherited_by_its_value() {
+        let listed = json!({"/": {"Sys.Audit": 0}, "/storage": {"A": 1}, "/storage/b": {"B": 1}});
+        let permissions: Permissions = serde_json::from_value(listed).unwrap();
+        assert!(permissions.allows("/", "Sys.Audit"));
+        assert!(!permissions.allows("/nodes", "Sys.Audit"));
+        assert!(permissions.allows("/storage/a", "A"));
+        assert!(!permissions.allows("/storage/b", "A"));
+    }
+
+    #[test]
+    fn unsampled_and_unknown_resources_are_read() {
+        let listed = json!([{"type": "qemu", "vmid": "100", "node": "a"}, {"type": "network"}]);
+        let resources: Vec<Resource> = serde_json::from_value(listed).unwrap();
+        assert!(
+            matches!(&resources[..], [Resource::Qemu(vm), Resource::Other] if vm.power().is_none())
+        );
+    }
+}

@@ -1,0 +1,107 @@
+//! A VM's configuration, as Proxmox returns it.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use uuid::Uuid;
+
+use crate::{ByteSize, Mac, PropertyString, VolumeId, lenient::Text};
+
+/// Every key that is set, with pending changes shown as if applied.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct VmConfig(BTreeMap<String, String>);
+
+/// A disk or CD-ROM drive, attached or `unused`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Drive {
+    /// The config key, such as `scsi0`.
+    pub key: String,
+    /// `None` for an empty drive or a host device.
+    pub volume: Option<VolumeId>,
+    pub size: Option<ByteSize>,
+    pub is_cdrom: bool,
+}
+
+impl VmConfig {
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.0.get(key).map(String::as_str)
+    }
+
+    pub fn is_set(&self, flag: &str) -> bool {
+        self.get(flag) == Some("1")
+    }
+
+    /// The SMBIOS UUID.
+    pub fn uuid(&self) -> Option<Uuid> {
+        PropertyString::parse(self.get("smbios1")?, "").get("uuid")?.parse().ok()
+    }
+
+    /// The drives that can hold data; the EFI and TPM state disks are not among them.
+    pub fn drives(&self) -> impl Iterator<Item = Drive> {
+        self.numbered(&["ide", "sata", "scsi", "virtio", "unused"]).map(|(key, text)| {
+            let drive = PropertyString::parse(text, "file");
+            Drive {
+                key: key.to_owned(),
+                volume: drive.get("file").and_then(|file| file.parse().ok()),
+                size: drive.get("size").and_then(|size| size.parse().ok()),
+                is_cdrom: drive.get("media") == Some("cdrom"),
+            }
+        })
+    }
+
+    pub fn drive(&self, key: &str) -> Option<Drive> {
+        self.drives().find(|drive| drive.key == key)
+    }
+
+    /// The address of the NIC `key`, which Proxmox files under the name of the NIC's model.
+    pub fn mac(&self, key: &str) -> Option<Mac> {
+        let nic = PropertyString::parse(self.get(key)?, "model");
+        nic.values().filter(|value| value.contains(':')).find_map(|value| value.parse().ok())
+    }
+
+    fn numbered(&self, prefixes: &'static [&str]) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(key, value)| (key.as_str(), value.as_str())).filter(|(key, _)| {
+            let prefix = key.trim_end_matches(|c: char| c.is_ascii_digit());
+            prefix != *key && prefixes.contains(&prefix)
+        })
+    }
+}
+
+impl<K: Into<String>, V: Into<String>> FromIterator<(K, V)> for VmConfig {
+    fn from_iter<I: IntoIterator<Item = (K, V)>>(pairs: I) -> Self {
+        Self(pairs.into_iter().map(|(key, value)| (key.into(), value.into())).collect())
+    }
+}
+
+impl<'de> Deserialize<'de> for VmConfig {
+    fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let pairs = BTreeMap::<String, Text>::deserialize(input)?;
+        Ok(pairs.into_iter().map(|(key, Text(value))| (key, value)).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn values_are_read_as_proxmox_rewrites_them() {
+        let config: VmConfig = serde_json::from_value(json!({
+            "protection": 1,
+            "smbios1": "base64=1,sku=YQ==,uuid=0B5F6E0A-1111-4222-8333-444455556666",
+            "net0": "virtio=BC:24:11:00:00:01,bridge=abcdefabcdef",
+            "scsihw": "virtio-scsi-single",
+            "scsi0": "local-lvm:vm-100-disk-0,discard=on,size=2252M",
+            "scsi30": "none,media=cdrom",
+        }))
+        .unwrap();
+        assert!(config.is_set("protection"));
+        assert_eq!(config.uuid().unwrap().to_string(), "0b5f6e0a-1111-4222-8333-444455556666");
+        assert_eq!(config.mac("net0").unwrap().to_string(), "bc:24:11:00:00:01");
+        let drives: Vec<_> =
+            config.drives().map(|d| (d.size, d.is_cdrom, d.volume.is_some())).collect();
+        assert_eq!(drives, [(Some(ByteSize::mib(2252)), false, true), (None, true, false)]);
+    }
+}

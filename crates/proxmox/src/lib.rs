@@ -1,0 +1,39 @@
+//! A typed client for the Proxmox VE REST API, versions 8.4 and 9.
+//!
+//! The client never repeats a write: only its caller can know whether the VM behind a VMID is
+//! still the one it meant. [`Error::may_have_landed`] tells whether a failed write could have run.
+//!
+//! This crate is internal to CAPVE and offers no stable interface.
+
+mod auth;
+mod client;
+mod cluster;
+mod config;
+mod endpoint;
+mod error;
+mod ids;
+mod lenient;
+mod params;
+mod qemu;
+mod route;
+mod size;
+mod storage;
+mod task;
+mod tls;
+mod transport;
+
+pub use auth::Credentials;
+pub use client::Client;
+pub use cluster::{GuestEntry, NodeEntry, Permissions, Resource, StorageEntry, Version};
+pub use config::{Drive, VmConfig};
+pub use endpoint::Endpoint;
+pub use error::{Error, InvalidValue};
+pub use ids::{Mac, NodeName, StorageId, VmId, VolumeId};
+pub use params::{Params, PropertyString};
+pub use qemu::{GuestInterface, Power};
+pub use route::Route;
+pub use size::ByteSize;
+pub use storage::{Checksum, ChecksumAlgorithm, Content};
+pub use task::{TaskEntry, TaskFilter, TaskOutcome, Upid};
+pub use tls::{Fingerprint, Trust};
+pub use transport::{Https, Reply, Request, Transport};

@@ -1,0 +1,161 @@
+//! Calls about one VM.
+
+use std::{net::IpAddr, time::Duration};
+
+use serde::Deserialize;
+
+use crate::{
+    ByteSize, Client, Error, GuestEntry, Mac, NodeName, Params, Route, Upid, VmConfig, VmId,
+    client::Call,
+};
+
+/// Whether a VM runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Power {
+    Running,
+    Stopped,
+    /// The process exists but the guest does not run: paused, suspended, or halted by an I/O error.
+    Paused,
+}
+
+impl Power {
+    fn from_run_state(state: &str) -> Option<Self> {
+        match state {
+            "" | "unknown" => None,
+            "running" => Some(Self::Running),
+            "stopped" => Some(Self::Stopped),
+            _ => Some(Self::Paused),
+        }
+    }
+}
+
+impl GuestEntry {
+    /// The sampled state, if there is a sample.
+    pub fn power(&self) -> Option<Power> {
+        Power::from_run_state(&self.status)
+    }
+}
+
+/// A network interface, as the guest describes it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GuestInterface {
+    pub mac: Option<Mac>,
+    pub addresses: Vec<IpAddr>,
+}
+
+fn on_vm(route: Route, node: &NodeName, vmid: VmId) -> Call {
+    Call::on(route, node).path("{vmid}", vmid)
+}
+
+impl Client {
+    /// Takes `vmid` before it answers, so that of two calls for one VMID only one succeeds.
+    pub async fn create_vm(
+        &self,
+        node: &NodeName,
+        vmid: VmId,
+        config: Params,
+    ) -> Result<Upid, Error> {
+        self.send(Call::on(Route::CreateVm, node).params(&config.with("vmid", vmid))).await
+    }
+
+    /// A VM on another node fails just as a missing one does.
+    pub async fn vm_config(&self, node: &NodeName, vmid: VmId) -> Result<VmConfig, Error> {
+        self.send(on_vm(Route::Config, node, vmid)).await
+    }
+
+    /// Fails if the VM's config is no longer the one that was `read`.
+    pub async fn update_vm(
+        &self,
+        node: &NodeName,
+        vmid: VmId,
+        read: &VmConfig,
+        changes: Params,
+    ) -> Result<(), Error> {
+        let params = changes.with("digest", read.get("digest"));
+        self.send(on_vm(Route::UpdateConfig, node, vmid).params(&params)).await
+    }
+
+    /// Grows `disk` to an absolute size, so that a repeat is harmless. Its task fails if the VM's
+    /// config is no longer the one that was `read`.
+    pub async fn resize_disk(
+        &self,
+        node: &NodeName,
+        vmid: VmId,
+        read: &VmConfig,
+        disk: &str,
+        size: ByteSize,
+    ) -> Result<Upid, Error> {
+        let params =
+            Params::new().with("disk", disk).with("size", size).with("digest", read.get("digest"));
+        self.send(on_vm(Route::Resize, node, vmid).params(&params)).await
+    }
+
+    pub async fn vm_power(&self, node: &NodeName, vmid: VmId) -> Result<Power, Error> {
+        #[derive(Deserialize)]
+        struct Status {
+            status: String,
+            qmpstatus: Option<String>,
+        }
+
+        let status: Status = self.send(on_vm(Route::Status, node, vmid)).await?;
+        (status.qmpstatus.as_deref().and_then(Power::from_run_state))
+            .or_else(|| Power::from_run_state(&status.status))
+            .ok_or_else(|| Error::BadReply(format!("VM {vmid} has no status")))
+    }
+
+    pub async fn start_vm(&self, node: &NodeName, vmid: VmId) -> Result<Upid, Error> {
+        self.send(on_vm(Route::Start, node, vmid).params(&Params::new())).await
+    }
+
+    /// Asks the guest to shut down, and cuts the power after `grace`.
+    pub async fn shut_down_vm(
+        &self,
+        node: &NodeName,
+        vmid: VmId,
+        grace: Duration,
+    ) -> Result<Upid, Error> {
+        let params = Params::new().with("timeout", grace.as_secs()).with("forceStop", true);
+        self.send(on_vm(Route::Shutdown, node, vmid).params(&params)).await
+    }
+
+    /// Destroys a stopped VM with the disks that its config names and its HA, backup and
+    /// replication entries. Proxmox offers no way to make this depend on the VM's identity.
+    pub async fn destroy_vm(&self, node: &NodeName, vmid: VmId) -> Result<Upid, Error> {
+        self.send(on_vm(Route::DestroyVm, node, vmid).params(&Params::new().with("purge", true)))
+            .await
+    }
+
+    /// Asks the guest agent. A silent agent blocks one of the node's three API workers for 3 s.
+    pub async fn guest_interfaces(
+        &self,
+        node: &NodeName,
+        vmid: VmId,
+    ) -> Result<Vec<GuestInterface>, Error> {
+        #[derive(Deserialize)]
+        struct Answer {
+            result: Vec<Interface>,
+        }
+        #[derive(Default, Deserialize)]
+        #[serde(default, rename_all = "kebab-case")]
+        struct Interface {
+            hardware_address: String,
+            ip_addresses: Vec<Address>,
+        }
+        #[derive(Deserialize)]
+        #[serde(rename_all = "kebab-case")]
+        struct Address {
+            ip_address: String,
+        }
+
+        let answer: Answer = self.send(on_vm(Route::AgentInterfaces, node, vmid)).await?;
+        let interfaces = answer.result.into_iter().map(|interface| GuestInterface {
+            mac: interface.hardware_address.parse().ok(),
+            addresses: interface
+                .ip_addresses
+                .iter()
+                .filter_map(|a| a.ip_address.parse().ok())
+                .collect(),
+        });
+        Ok(interfaces.collect())
+    }
+}

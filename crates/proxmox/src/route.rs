@@ -1,0 +1,76 @@
+//! Every call that the client can make.
+
+use http::Method;
+
+/// A method and path of the API. A test checks each against Proxmox's published schema.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::VariantArray)]
+pub enum Route {
+    Login,
+    Permissions,
+    Version,
+    Resources,
+    ClusterStatus,
+    ClusterTasks,
+    NextId,
+    Certificates,
+    Networks,
+    Tasks,
+    TaskStatus,
+    Download,
+    Upload,
+    Volumes,
+    DeleteVolume,
+    CreateVm,
+    DestroyVm,
+    Config,
+    UpdateConfig,
+    Resize,
+    Status,
+    Start,
+    Shutdown,
+    AgentInterfaces,
+}
+
+impl Route {
+    pub fn method(self) -> Method {
+        self.definition().0
+    }
+
+    /// The path as Proxmox's API reference writes it.
+    pub fn template(self) -> &'static str {
+        self.definition().1
+    }
+
+    fn definition(self) -> (Method, &'static str) {
+        match self {
+            Self::Login => (Method::POST, "/access/ticket"),
+            Self::Permissions => (Method::GET, "/access/permissions"),
+            Self::Version => (Method::GET, "/version"),
+            Self::Resources => (Method::GET, "/cluster/resources"),
+            Self::ClusterStatus => (Method::GET, "/cluster/status"),
+            Self::ClusterTasks => (Method::GET, "/cluster/tasks"),
+            Self::NextId => (Method::GET, "/cluster/nextid"),
+            Self::Certificates => (Method::GET, "/nodes/{node}/certificates/info"),
+            Self::Networks => (Method::GET, "/nodes/{node}/network"),
+            Self::Tasks => (Method::GET, "/nodes/{node}/tasks"),
+            Self::TaskStatus => (Method::GET, "/nodes/{node}/tasks/{upid}/status"),
+            Self::Download => (Method::POST, "/nodes/{node}/storage/{storage}/download-url"),
+            Self::Upload => (Method::POST, "/nodes/{node}/storage/{storage}/upload"),
+            Self::Volumes => (Method::GET, "/nodes/{node}/storage/{storage}/content"),
+            Self::DeleteVolume => {
+                (Method::DELETE, "/nodes/{node}/storage/{storage}/content/{volume}")
+            }
+            Self::CreateVm => (Method::POST, "/nodes/{node}/qemu"),
+            Self::DestroyVm => (Method::DELETE, "/nodes/{node}/qemu/{vmid}"),
+            Self::Config => (Method::GET, "/nodes/{node}/qemu/{vmid}/config"),
+            Self::UpdateConfig => (Method::PUT, "/nodes/{node}/qemu/{vmid}/config"),
+            Self::Resize => (Method::PUT, "/nodes/{node}/qemu/{vmid}/resize"),
+            Self::Status => (Method::GET, "/nodes/{node}/qemu/{vmid}/status/current"),
+            Self::Start => (Method::POST, "/nodes/{node}/qemu/{vmid}/status/start"),
+            Self::Shutdown => (Method::POST, "/nodes/{node}/qemu/{vmid}/status/shutdown"),
+            Self::AgentInterfaces => {
+                (Method::GET, "/nodes/{node}/qemu/{vmid}/agent/network-get-interfaces")
+            }
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Calls that move files to and from a storage.
+
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+
+use crate::{
+    Client, Error, InvalidValue, NodeName, Params, Route, StorageId, Upid, VolumeId, client::Call,
+};
+
+/// Random, so that no payload holds it by accident. The checksum catches one that does.
+macro_rules! boundary {
+    () => {
+        "capve7f3c1b9e5a2d48d6b0c4e8a1f6937d52"
+    };
+}
+
+/// What a storage may be allowed to hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
+pub enum Content {
+    /// VM disks.
+    Images,
+    /// Disk images to make VM disks from.
+    Import,
+    Iso,
+}
+
+/// A hash function that Proxmox can verify a download with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum ChecksumAlgorithm {
+    Md5,
+    Sha256,
+    Sha512,
+}
+
+/// A digest, whose length tells its algorithm.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Checksum {
+    pub algorithm: ChecksumAlgorithm,
+    /// Lower case.
+    pub hex: String,
+}
+
+impl std::str::FromStr for Checksum {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        let algorithm = match hex::decode(text).map(|digest| digest.len()) {
+            Ok(16) => ChecksumAlgorithm::Md5,
+            Ok(32) => ChecksumAlgorithm::Sha256,
+            Ok(64) => ChecksumAlgorithm::Sha512,
+            _ => return Err(InvalidValue::new(text, "an MD5, SHA-256 or SHA-512 digest in hex")),
+        };
+        Ok(Self { algorithm, hex: text.to_ascii_lowercase() })
+    }
+}
+
+fn on_storage(route: Route, node: &NodeName, storage: &StorageId) -> Call {
+    Call::on(route, node).path("{storage}", storage)
+}
+
+impl Client {
+    /// Has `node` fetch `url` into `<storage>:import/<file>`. The file appears only once it is
+    /// whole and has passed its checksum.
+    pub async fn download_image(
+        &self,
+        node: &NodeName,
+        storage: &StorageId,
+        file: &str,
+        url: &str,
+        checksum: Option<&Checksum>,
+    ) -> Result<Upid, Error> {
+        let params = Params::new()
+            .with("content", "import")
+            .with("filename", file)
+            .with("url", url)
+            .with("checksum", checksum.map(|checksum| &checksum.hex))
+            .with("checksum-algorithm", checksum.map(|checksum| checksum.algorithm.to_string()));
+        self.send(on_storage(Route::Download, node, storage).params(&params)).await
+    }
+
+    /// Stores `iso` as `<storage>:iso/<file>`, replacing any file of that name. The file is listed
+    /// while it is still being copied: only the task tells that it is whole.
+    pub async fn upload_iso(
+        &self,
+        node: &NodeName,
+        storage: &StorageId,
+        file: &str,
+        iso: &[u8],
+    ) -> Result<Upid, Error> {
+        let call = on_storage(Route::Upload, node, storage);
+        let content_type = concat!("multipart/form-data; boundary=", boundary!());
+        self.send(call.body(content_type, upload_form(file, iso).into())).await
+    }
+
+    /// The volumes of one content type. A type that the storage does not allow lists nothing.
+    pub async fn volumes(
+        &self,
+        node: &NodeName,
+        storage: &StorageId,
+        content: Content,
+    ) -> Result<Vec<VolumeId>, Error> {
+        #[derive(Deserialize)]
+        struct Entry {
+            volid: VolumeId,
+        }
+
+        let params = Params::new().with("content", content.to_string());
+        let entries: Vec<Entry> =
+            self.send(on_storage(Route::Volumes, node, storage).params(&params)).await?;
+        Ok(entries.into_iter().map(|entry| entry.volid).collect())
+    }
+
+    /// Deletes a file, even one that a VM uses. A missing file counts as deleted.
+    pub async fn delete_volume(&self, node: &NodeName, volume: &VolumeId) -> Result<Upid, Error> {
+        self.send(on_storage(Route::DeleteVolume, node, &volume.storage).path("{volume}", volume))
+            .await
+    }
+}
+
+/// Written by hand, because Proxmox's parser needs this order, this capitalisation and a known length.
+fn upload_form(file: &str, bytes: &[u8]) -> Vec<u8> {
+    const PART: &str = concat!("--", boundary!(), "\r\nContent-Disposition: form-data; name=");
+    let file = file.replace(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c), "_");
+    let checksum = hex::encode(Sha256::digest(bytes));
+    let head = format!(
+        "{PART}\"content\"\r\n\r\niso\r\n\
+         {PART}\"checksum-algorithm\"\r\n\r\nsha256\r\n\
+         {PART}\"checksum\"\r\n\r\n{checksum}\r\n\
+         {PART}\"filename\"; filename=\"{file}\"\r\n\
+         Content-Type: application/octet-stream\r\n\r\n"
+    );
+    [head.as_bytes(), bytes, concat!("\r\n--", boundary!(), "--\r\n").as_bytes()].concat()
+}

@@ -1,0 +1,185 @@
+//! Which server certificates are trusted.
+
+use std::{fmt, str::FromStr, sync::Arc};
+
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, OtherError, RootCertStore,
+    SignatureScheme,
+    client::{
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+        verify_server_cert_signed_by_trust_anchor, verify_server_name,
+    },
+    crypto::{
+        WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls12_signature, verify_tls13_signature,
+    },
+    pki_types::{CertificateDer, ServerName, UnixTime, pem::PemObject},
+    server::ParsedCertificate,
+};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+use sha2::{Digest, Sha256};
+
+use crate::{
+    InvalidValue,
+    ids::{format_octets, parse_octets},
+};
+
+/// The SHA-256 of a certificate, as Proxmox shows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, SerializeDisplay, DeserializeFromStr)]
+pub struct Fingerprint(pub [u8; 32]);
+
+impl FromStr for Fingerprint {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        parse_octets(text)
+            .map(Self)
+            .ok_or_else(|| InvalidValue::new(text, "a SHA-256 fingerprint of 32 hex pairs"))
+    }
+}
+
+impl fmt::Display for Fingerprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format_octets(&self.0).to_uppercase())
+    }
+}
+
+/// A certificate passes if it has one of the fingerprints, or if the CA signed it for the
+/// endpoint's name. With neither given, the system's CAs decide.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Trust {
+    pub ca_pem: Option<String>,
+    pub fingerprints: Vec<Fingerprint>,
+    pub skip_verification: bool,
+}
+
+impl Trust {
+    pub(crate) fn client_config(&self) -> Result<ClientConfig, InvalidValue> {
+        let provider = Arc::new(aws_lc_rs::default_provider());
+        let verifier = Verifier {
+            roots: self.roots()?,
+            trust: self.clone(),
+            algorithms: provider.signature_verification_algorithms,
+        };
+        Ok(ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .map_err(|_| InvalidValue::unquoted("the TLS library", "able to speak TLS 1.2"))?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(verifier))
+            .with_no_client_auth())
+    }
+
+    fn roots(&self) -> Result<RootCertStore, InvalidValue> {
+        let mut roots = RootCertStore::empty();
+        match &self.ca_pem {
+            Some(pem) => {
+                roots.add_parsable_certificates(
+                    CertificateDer::pem_slice_iter(pem.as_bytes()).flatten(),
+                );
+                if roots.is_empty() {
+                    return Err(InvalidValue::unquoted("the CA", "a certificate in PEM form"));
+                }
+            }
+            None if self.fingerprints.is_empty() && !self.skip_verification => {
+                roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            }
+            None => {}
+        }
+        Ok(roots)
+    }
+}
+
+/// Why a certificate was refused, with what the user needs in order to trust it.
+#[derive(Debug, thiserror::Error)]
+#[error("{problem}; its SHA-256 fingerprint is {presented}")]
+struct Refusal {
+    problem: String,
+    presented: Fingerprint,
+}
+
+/// The verifier's refusal, if that is what `error` is.
+pub(crate) fn refusal(error: &rustls::Error) -> Option<String> {
+    match error {
+        rustls::Error::InvalidCertificate(CertificateError::Other(other)) => {
+            Some(other.to_string())
+        }
+        rustls::Error::InvalidCertificate(problem) => Some(problem.to_string()),
+        _ => None,
+    }
+}
+
+#[derive(Debug)]
+struct Verifier {
+    roots: RootCertStore,
+    trust: Trust,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl Verifier {
+    fn explain(&self, error: rustls::Error) -> String {
+        use CertificateError::{BadSignature, UnknownIssuer};
+        match error {
+            _ if self.trust.ca_pem.is_none() && !self.trust.fingerprints.is_empty() => {
+                "it has none of the given fingerprints".to_owned()
+            }
+            rustls::Error::InvalidCertificate(UnknownIssuer | BadSignature) => {
+                let signer = if self.trust.ca_pem.is_some() { "the given" } else { "a public" };
+                format!("it is not signed by {signer} CA")
+            }
+            other => refusal(&other).unwrap_or_else(|| other.to_string()),
+        }
+    }
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        let presented = Fingerprint(Sha256::digest(leaf).into());
+        if self.trust.skip_verification || self.trust.fingerprints.contains(&presented) {
+            return Ok(ServerCertVerified::assertion());
+        }
+        let check = || {
+            let leaf = ParsedCertificate::try_from(leaf)?;
+            let algorithms = self.algorithms.all;
+            verify_server_cert_signed_by_trust_anchor(
+                &leaf,
+                &self.roots,
+                intermediates,
+                now,
+                algorithms,
+            )?;
+            verify_server_name(&leaf, name)
+        };
+        check().map(|()| ServerCertVerified::assertion()).map_err(|error| {
+            let refusal = Refusal { problem: self.explain(error), presented };
+            CertificateError::Other(OtherError(Arc::new(refusal))).into()
+        })
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        cert: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(message, cert, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        cert: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, cert, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
