@@ -1,0 +1,133 @@
+//! Views of the whole cluster (`PVE::API2::Cluster`).
+
+use http::Method;
+use serde_json::{Value, json};
+
+use super::{Call, Route};
+use crate::{
+    error::{ApiError, Result},
+    model::{Node, State},
+    schema::{Kind::OneOf, VMID},
+};
+
+pub fn routes() -> Vec<Route> {
+    vec![
+        Route::new(Method::GET, "/version", version),
+        Route::new(Method::GET, "/nodes", nodes),
+        Route::new(Method::GET, "/cluster/resources", resources)
+            .takes(&[("type", OneOf(&["vm", "storage", "node", "sdn"]))]),
+        Route::new(Method::GET, "/cluster/status", status)
+            .needs(|call| call.require("/", &["Sys.Audit"])),
+        Route::new(Method::GET, "/cluster/nextid", next_id).takes(&[("vmid", VMID)]),
+    ]
+}
+
+async fn version(call: Call) -> Result {
+    let (release, version) = if call.is_v8() { ("8.4", "8.4.21") } else { ("9.2", "9.2.11") };
+    Ok(json!({"release": release, "version": version, "repoid": "0000000000000000"}))
+}
+
+async fn nodes(call: Call) -> Result {
+    let state = call.state();
+    Ok(state.nodes.iter().map(|node| node_entry(&state, &call.caller, node)).collect())
+}
+
+/// Never refuses: what the caller may not see is left out.
+async fn resources(call: Call) -> Result {
+    let state = call.state();
+    let wanted = |kind| call.get("type").is_none_or(|wanted| wanted == kind);
+    let mut entries = Vec::new();
+    if wanted("vm") {
+        entries.extend(vm_entries(&state, &call.caller));
+    }
+    for node in &state.nodes {
+        if wanted("node") {
+            entries.push(node_entry(&state, &call.caller, node));
+        }
+        if wanted("storage") {
+            entries.extend(storage_entries(&state, &call.caller, node));
+        }
+    }
+    Ok(entries.into())
+}
+
+fn vm_entries(state: &State, caller: &str) -> impl Iterator<Item = Value> {
+    let visible =
+        move |vmid| state.access.check(caller, &format!("/vms/{vmid}"), &["VM.Audit"]).is_ok();
+    state.vms.iter().filter(move |(vmid, _)| visible(**vmid)).map(|(vmid, vm)| {
+        let mut entry = json!({"id": format!("qemu/{vmid}"), "type": "qemu", "vmid": vmid, "node": vm.node, "status": "unknown"});
+        for (key, value) in vm.config.iter().filter(|(key, _)| ["lock", "tags"].contains(&key.as_str())) {
+            entry[key] = json!(value);
+        }
+        if let Some(sample) = state.samples.get(vmid) {
+            entry["name"] = json!(sample.name);
+            entry["status"] = json!(sample.status);
+            entry["template"] = json!(u8::from(sample.template));
+            entry["maxcpu"] = json!(sample.cpus);
+            entry["maxmem"] = json!(sample.memory_bytes);
+        }
+        entry
+    })
+}
+
+fn node_entry(state: &State, caller: &str, node: &Node) -> Value {
+    let name = &node.profile.name;
+    let status = if node.online { "online" } else { "offline" };
+    let mut entry =
+        json!({"id": format!("node/{name}"), "type": "node", "node": name, "status": status});
+    if node.online && state.access.check(caller, &format!("/nodes/{name}"), &["Sys.Audit"]).is_ok()
+    {
+        entry["maxcpu"] = json!(node.profile.cores);
+        entry["maxmem"] = json!(node.profile.memory_gib << 30);
+    }
+    entry
+}
+
+fn storage_entries(state: &State, caller: &str, node: &Node) -> impl Iterator<Item = Value> {
+    state.storages.definitions.iter().filter_map(move |storage| {
+        let (name, node_name) = (&storage.name, &node.profile.name);
+        state.access.check(caller, &format!("/storage/{name}"), &["Datastore.Audit"]).ok()?;
+        let mut entry = json!({
+            "id": format!("storage/{node_name}/{name}"), "type": "storage", "storage": name,
+            "node": node_name, "plugintype": storage.kind.plugin(), "content": storage.content,
+            "shared": u8::from(storage.kind.is_shared()), "status": "unknown",
+        });
+        if node.online {
+            entry["status"] = json!("available");
+            entry["maxdisk"] = json!(storage.size_gib << 30);
+            entry["disk"] = json!(state.storages.used_bytes(node_name, storage));
+        }
+        Some(entry)
+    })
+}
+
+async fn status(call: Call) -> Result {
+    let state = call.state();
+    let cluster = (state.nodes.len() > 1).then(|| {
+        json!({
+            "type": "cluster", "id": "cluster", "name": "simulated", "version": 1,
+            "nodes": state.nodes.len(), "quorate": u8::from(state.is_quorate()),
+        })
+    });
+    let nodes = state.nodes.iter().zip(1..).map(|(node, id)| {
+        let name = &node.profile.name;
+        json!({
+            "type": "node", "id": format!("node/{name}"), "name": name, "nodeid": id, "level": "",
+            "online": u8::from(node.online), "local": u8::from(*name == call.simulator.front_node),
+        })
+    });
+    Ok(cluster.into_iter().chain(nodes).collect())
+}
+
+/// Reserves nothing, ignores permissions, and answers with a string.
+async fn next_id(call: Call) -> Result {
+    let vms = &call.state().vms;
+    let free = match call.number("vmid") {
+        Some(vmid) if vms.contains_key(&vmid) => {
+            return Err(ApiError::parameter("vmid", format!("VM {vmid} already exists")));
+        }
+        Some(vmid) => Some(vmid),
+        None => (100..1_000_000).find(|vmid| !vms.contains_key(vmid)),
+    };
+    Ok(free.ok_or("unable to get any free VMID".to_owned())?.to_string().into())
+}

@@ -1,0 +1,190 @@
+//! The routes of the API. Each module declares its own, beside their handlers.
+
+mod access;
+mod cluster;
+mod nodes;
+mod qemu;
+mod storage;
+mod tasks;
+mod transfer;
+
+use std::{collections::BTreeMap, pin::Pin, sync::LazyLock};
+
+use bytes::Bytes;
+use http::Method;
+use parking_lot::MutexGuard;
+
+use crate::{
+    Release, Simulator, Timing,
+    error::{ApiError, Result},
+    model::{State, access::ROOT},
+    schema::{self, Declared, Kind},
+    wire::request::{Parameters, unescape},
+};
+
+/// An authenticated request.
+pub struct Call {
+    pub simulator: Simulator,
+    /// A user, or a token's whole ID.
+    pub caller: String,
+    /// From the path, the query and the body.
+    pub values: BTreeMap<String, String>,
+    pub file: Option<Bytes>,
+}
+
+impl Call {
+    pub fn new(
+        simulator: Simulator,
+        caller: String,
+        in_path: BTreeMap<String, String>,
+        given: Parameters,
+    ) -> Self {
+        let values = given.values.into_iter().chain(in_path).collect();
+        Self { simulator, caller, values, file: given.file }
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.values.get(name).map(String::as_str)
+    }
+
+    /// A parameter that validation has shown to be there.
+    pub fn text(&self, name: &str) -> &str {
+        self.get(name).unwrap_or_default()
+    }
+
+    pub fn number<T: std::str::FromStr>(&self, name: &str) -> Option<T> {
+        self.get(name)?.parse().ok()
+    }
+
+    pub fn flag(&self, name: &str) -> bool {
+        self.get(name) == Some("1")
+    }
+
+    pub fn node(&self) -> &str {
+        self.text("node")
+    }
+
+    pub fn vmid(&self) -> u32 {
+        self.number("vmid").unwrap_or_default()
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.simulator.state.lock()
+    }
+
+    pub fn timing(&self) -> &Timing {
+        &self.simulator.profile.timing
+    }
+
+    pub fn is_v8(&self) -> bool {
+        self.simulator.profile.release == Release::V8
+    }
+
+    /// A token of root's has every privilege, and still is not root.
+    pub fn is_root(&self) -> bool {
+        self.caller == ROOT
+    }
+
+    /// Passes if the caller has any one of `privileges` on `path`.
+    pub fn require(&self, path: &str, privileges: &[&str]) -> Result<()> {
+        self.state().access.check(&self.caller, path, privileges)
+    }
+
+    pub fn require_on_vm(&self, privilege: &str) -> Result<()> {
+        self.require(&format!("/vms/{}", self.text("vmid")), &[privilege])
+    }
+
+    pub fn require_on_storage(&self, storage: &str, privileges: &[&str]) -> Result<()> {
+        self.require(&format!("/storage/{storage}"), privileges)
+    }
+}
+
+type Handler = Box<dyn Fn(Call) -> Pin<Box<dyn Future<Output = Result> + Send>> + Send + Sync>;
+
+pub struct Route {
+    method: Method,
+    path: &'static str,
+    permission: fn(&Call) -> Result<()>,
+    parameters: Declared,
+    takes_vm_config: bool,
+    pub handler: Handler,
+}
+
+impl Route {
+    /// A route that is open to any caller and takes only the parameters in its path.
+    fn new<F>(method: Method, path: &'static str, handler: fn(Call) -> F) -> Self
+    where
+        F: Future<Output = Result> + Send + 'static,
+    {
+        let handler: Handler = Box::new(move |call| Box::pin(handler(call)));
+        Self {
+            method,
+            path,
+            permission: |_| Ok(()),
+            parameters: &[],
+            takes_vm_config: false,
+            handler,
+        }
+    }
+
+    fn needs(self, permission: fn(&Call) -> Result<()>) -> Self {
+        Self { permission, ..self }
+    }
+
+    fn takes(self, parameters: Declared) -> Self {
+        Self { parameters, ..self }
+    }
+
+    fn takes_vm_config(self) -> Self {
+        Self { takes_vm_config: true, ..self }
+    }
+
+    pub fn check_permission(&self, call: &Call) -> Result<()> {
+        (self.permission)(call)
+    }
+
+    pub fn validate(&self, call: &Call) -> Result<()> {
+        let is_in_path = |name: &str| self.path.split(['{', '*', '}']).any(|part| part == name);
+        let problems = schema::problems(&call.values, self.parameters, |name| match name {
+            "vmid" if is_in_path(name) => Some(schema::VMID),
+            _ if is_in_path(name) => Some(Kind::Text),
+            _ if self.takes_vm_config => qemu::keys::find(name).map(|key| key.kind),
+            _ => None,
+        });
+        if problems.is_empty() { Ok(()) } else { Err(ApiError::parameters(problems)) }
+    }
+}
+
+/// The route for a request, and the parameters in its path.
+pub fn find(method: &Method, path: &str) -> Result<(&'static Route, BTreeMap<String, String>)> {
+    static ROUTER: LazyLock<matchit::Router<Vec<Route>>> = LazyLock::new(|| {
+        let modules = [
+            access::routes,
+            cluster::routes,
+            nodes::routes,
+            qemu::routes,
+            storage::routes,
+            tasks::routes,
+            transfer::routes,
+        ];
+        let mut by_path = BTreeMap::<_, Vec<_>>::new();
+        for route in modules.into_iter().flat_map(|routes| routes()) {
+            by_path.entry(route.path).or_default().push(route);
+        }
+        let mut router = matchit::Router::new();
+        for (path, routes) in by_path {
+            let inserted = router.insert(path, routes);
+            debug_assert!(inserted.is_ok(), "{path}: {inserted:?}");
+        }
+        router
+    });
+
+    let found = ROUTER.at(path).ok().and_then(|found| {
+        let route = found.value.iter().find(|route| route.method == method)?;
+        Some((
+            route,
+            found.params.iter().map(|(name, value)| (name.to_owned(), unescape(value))).collect(),
+        ))
+    });
+    found.ok_or_else(|| ApiError::new(501, format!("Method '{method} {path}' not implemented")))
+}

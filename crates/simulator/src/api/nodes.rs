@@ -1,0 +1,31 @@
+//! A node's certificates and networks.
+
+use http::Method;
+use serde_json::json;
+
+use super::{Call, Route};
+use crate::{certificates::fingerprint, error::Result, schema::Kind::OneOf};
+
+pub fn routes() -> Vec<Route> {
+    vec![
+        Route::new(Method::GET, "/nodes/{node}/certificates/info", certificates),
+        Route::new(Method::GET, "/nodes/{node}/network", bridges)
+            .takes(&[("type", OneOf(&["bridge", "any_bridge", "any_local_bridge"]))]),
+    ]
+}
+
+async fn certificates(call: Call) -> Result {
+    let certificates = &call.simulator.certificates;
+    let files = [("pve-root-ca.pem", &certificates.ca), ("pve-ssl.pem", &certificates.leaf)];
+    let entries = files.map(|(name, file)| json!({"filename": name, "fingerprint": fingerprint(file), "pem": file.pem()}));
+    Ok(json!(entries))
+}
+
+/// Bridges that the caller may neither see nor use are left out (`PVE::API2::Network::index`).
+async fn bridges(call: Call) -> Result {
+    let bridges = call.state().node(call.node())?.profile.bridges.clone();
+    let visible = bridges.iter().filter(|name| {
+        call.require(&format!("/sdn/zones/localnetwork/{name}"), &["SDN.Audit", "SDN.Use"]).is_ok()
+    });
+    Ok(visible.map(|name| json!({"iface": name, "type": "bridge", "active": 1})).collect())
+}

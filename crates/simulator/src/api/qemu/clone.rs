@@ -1,0 +1,201 @@
+//! Templates and clones (`template`, `clone_vm`).
+
+use http::Method;
+use tokio::time::sleep;
+
+use super::{Call, Route, disks, settings};
+use crate::{
+    error::{Result, die},
+    model::{
+        property,
+        storage::storage_of,
+        vm::{Config, Drive, Vm, family, is_drive},
+    },
+    profile::StorageKind,
+    schema::{
+        DNS_NAME,
+        Kind::{Bool, Required, Text},
+        STORAGE_ID, VMID,
+    },
+};
+
+pub fn routes() -> Vec<Route> {
+    vec![
+        Route::new(Method::POST, "/nodes/{node}/qemu/{vmid}/template", make_template)
+            .needs(|call| call.require_on_vm("VM.Allocate")),
+        Route::new(Method::POST, "/nodes/{node}/qemu/{vmid}/clone", clone)
+            .needs(|call| {
+                call.require_on_vm("VM.Clone")?;
+                call.require(&format!("/vms/{}", call.text("newid")), &["VM.Allocate"])
+            })
+            .takes(&[
+                ("newid", Required(&VMID)),
+                ("name", DNS_NAME),
+                ("description", Text),
+                ("full", Bool),
+                ("storage", STORAGE_ID),
+                ("target", Text),
+            ]),
+    ]
+}
+
+async fn make_template(call: Call) -> Result {
+    let vmid = call.vmid();
+    call.with_vm(|vm| match (vm.is_set("template"), vm.is_running()) {
+        (true, _) => die!("you can't convert a template to a template"),
+        (_, true) => die!("you can't convert a VM to template if VM is running"),
+        _ => vm.check_lock(),
+    })?;
+    Ok(call.fork("qmtemplate", vmid, move |call| async move {
+        let _lock = call.lock_vm().await?;
+        // The flag is written before the disks are renamed.
+        let drives = call.with_vm(|vm| {
+            vm.config.insert("template".into(), "1".into());
+            Ok(vm.drives())
+        })?;
+        sleep(call.timing().small_task).await;
+        for (key, drive) in drives {
+            let Some(volid) = drive.volid().filter(|volid| disks::is_owned(&call, volid)) else {
+                continue;
+            };
+            let mut state = call.state();
+            if state.storages.definition(storage_of(volid))?.kind == StorageKind::Lvm {
+                continue;
+            }
+            let base = volid.replace(&format!("vm-{vmid}-"), &format!("base-{vmid}-"));
+            if let Some(volume) = state.storages.remove(call.node(), volid) {
+                state
+                    .vm(call.node(), vmid)?
+                    .config
+                    .insert(key, drive.clone().print(&base, volume.size()));
+                state.storages.put(call.node(), &base, volume);
+            }
+        }
+        Ok(0)
+    }))
+}
+
+/// The new VMID is not taken before the reply, and the early check sees only the source's node.
+async fn clone(call: Call) -> Result {
+    let (vmid, new_id) = (call.vmid(), call.number::<u32>("newid").unwrap_or_default());
+    call.state().check_quorum()?;
+    let (source, is_template) =
+        call.with_vm(|vm| vm.check_lock().map(|()| (vm.config.clone(), vm.is_set("template"))))?;
+    let full = call.get("full").map_or(!is_template, |full| full == "1");
+    check_clone(&call, &source, full)?;
+    let taken = format!("unable to create VM {new_id}: config file already exists");
+    if call.state().vm(call.node(), new_id).is_ok() {
+        return Err(taken.into());
+    }
+
+    Ok(call.fork("qmclone", vmid, move |call| async move {
+        let _source_lock = call.simulator.locks.config_shared(call.node(), vmid).await?;
+        let _lock = call.simulator.locks.config(call.node(), new_id, 1).await?;
+        match call.state().vms.entry(new_id) {
+            std::collections::btree_map::Entry::Vacant(slot) => {
+                slot.insert(Vm::locked(call.node(), "clone"))
+            }
+            _ => return Err(taken.into()),
+        };
+        let mut made = Vec::new();
+        match copy_config(&call, source, new_id, full, &mut made).await {
+            Ok(config) => {
+                let node = call.get("target").unwrap_or(call.node());
+                call.state().vms.insert(new_id, Vm { config, ..Vm::locked(node, "clone") });
+                Ok(0)
+            }
+            Err(error) => {
+                disks::free_all(&call, &made).await;
+                call.state().vms.remove(&new_id);
+                Err(error.prefixed("clone failed:"))
+            }
+        }
+    }))
+}
+
+fn check_clone(call: &Call, source: &Config, full: bool) -> Result<()> {
+    if !full && call.get("storage").is_some() {
+        die!("parameter 'storage' not allowed for linked clones");
+    }
+    let elsewhere = call.get("target").filter(|target| *target != call.node());
+    if let Some(target) = elsewhere {
+        call.state().node(target)?;
+        if let Some(storage) =
+            call.get("storage").filter(|storage| !call.state().storages.is_shared(storage))
+        {
+            die!("can't clone to non-shared storage '{storage}'");
+        }
+    }
+    for (key, value) in source {
+        settings::check_bridge_access(call, key, value)?;
+        let drive = Drive::read(value);
+        let Some(volid) = drive.volid().filter(|_| is_drive(key) && family(key) != "unused") else {
+            continue;
+        };
+        if let Some(target) = elsewhere.filter(|_| !call.state().storages.is_shared(volid)) {
+            die!("can't clone VM to node '{target}' (VM uses local storage)");
+        }
+        if !drive.is_cdrom() {
+            call.require_on_storage(
+                call.get("storage").unwrap_or(storage_of(volid)),
+                &["Datastore.AllocateSpace"],
+            )?;
+            if !full && !volid.contains("base-") {
+                die!("Linked clone feature is not supported for '{volid}' ({key})");
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Renews the MACs and UUIDs. Everything else is inherited, the description and protection included.
+async fn copy_config(
+    call: &Call,
+    mut config: Config,
+    new_id: u32,
+    full: bool,
+    made: &mut Vec<String>,
+) -> Result<Config> {
+    config.retain(|key, _| key != "template" && family(key) != "unused");
+    let default_name =
+        format!("Copy-of-VM-{}", config.get("name").map_or(call.text("vmid"), String::as_str));
+    config.insert("name".into(), call.get("name").map_or(default_name, String::from));
+    config.extend(call.get("description").map(|text| ("description".into(), text.into())));
+    settings::renew_uuid(&mut config);
+    for (key, value) in &mut config {
+        if key == "vmgenid" {
+            *value = settings::normalize(key, "1");
+        } else if family(key) == "net" {
+            let mut nic = property::read(value, "model");
+            nic.remove("macaddr");
+            *value = settings::print_nic(nic);
+        } else if is_drive(key) && !Drive::read(value).is_cdrom() {
+            *value = copy_disk(call, Drive::read(value), new_id, full, made).await?;
+        }
+    }
+    Ok(config)
+}
+
+async fn copy_disk(
+    call: &Call,
+    drive: Drive,
+    new_id: u32,
+    full: bool,
+    made: &mut Vec<String>,
+) -> Result<String> {
+    let source = drive.volid().unwrap_or_default();
+    let size = call.state().storages.get(call.node(), source)?.size();
+    let storage =
+        call.state().storages.definition(call.get("storage").unwrap_or(storage_of(source)))?;
+    // An LVM-thin clone does not name its base, so nothing keeps that base from being destroyed.
+    let base = source
+        .split_once(':')
+        .map(|(_, name)| name)
+        .filter(|_| !full && storage.kind != StorageKind::LvmThin);
+    let (volid, _, size) = disks::allocate(call, &storage, new_id, size, base).await?;
+    made.push(volid.clone());
+    if full {
+        sleep(call.timing().copy).await;
+    }
+    Ok(drive.print(&volid, size))
+}

@@ -1,0 +1,84 @@
+//! Creates a VM (`create_vm`).
+
+use http::Method;
+
+use super::{Call, Route, disks, power, settings};
+use crate::{
+    error::{Result, die},
+    model::vm::{Config, Drive, Vm, is_drive},
+    schema::{
+        Kind::{Bool, Required},
+        VMID,
+    },
+};
+
+pub fn routes() -> Vec<Route> {
+    vec![
+        Route::new(Method::POST, "/nodes/{node}/qemu", create)
+            .takes(&[("vmid", Required(&VMID)), ("start", Bool)])
+            .takes_vm_config(),
+    ]
+}
+
+async fn create(call: Call) -> Result {
+    let vmid = call.vmid();
+    call.state().check_quorum()?;
+    call.require_on_vm("VM.Allocate")?;
+    let requested = settings::requested(&call);
+    for (key, value) in &requested {
+        if is_drive(key) {
+            disks::check(&call, key, &Drive::read(value))?;
+        } else {
+            settings::check_permission(&call, key, value)?;
+        }
+    }
+
+    let refusal = format!("unable to create VM {vmid} -");
+    reserve(&call).await.map_err(|error| error.prefixed(&refusal))?;
+    Ok(call.fork("qmcreate", vmid, move |call| async move {
+        let mut made = Vec::new();
+        if let Err(error) = build(&call, requested, &mut made).await {
+            disks::free_all(&call, &made).await;
+            call.state().vms.remove(&vmid);
+            return Err(error.prefixed(&refusal));
+        }
+        if call.flag("start") {
+            // A task of its own, whose failure is not this one's.
+            let _ = power::start(call).await;
+        }
+        Ok(0)
+    }))
+}
+
+/// Takes the VMID before the reply, with a config that holds only a lock (`create_and_lock_config`).
+async fn reserve(call: &Call) -> Result<()> {
+    let vmid = call.vmid();
+    let _lock = call.simulator.locks.config(call.node(), vmid, 5).await?;
+    let vms = &mut call.state().vms;
+    if let Some(existing) = vms.get(&vmid) {
+        die!("VM {vmid} already exists on node '{}'", existing.node);
+    }
+    vms.insert(vmid, Vm::locked(call.node(), "create"));
+    Ok(())
+}
+
+/// The name and every other key appear only once all disks are done.
+async fn build(call: &Call, requested: Config, made: &mut Vec<String>) -> Result<()> {
+    let _lock = call.simulator.locks.config(call.node(), call.vmid(), 1).await?;
+    let mut config = Config::new();
+    for (key, value) in requested {
+        let stored = match key.as_str() {
+            drive if is_drive(drive) => disks::realize(call, Drive::read(&value), made).await?,
+            "tags" if call.is_v8() => value,
+            _ => settings::normalize(&key, &value),
+        };
+        config.insert(key, stored);
+    }
+    if !config.contains_key("smbios1") {
+        settings::renew_uuid(&mut config);
+    }
+    config.entry("vmgenid".into()).or_insert_with(|| settings::normalize("vmgenid", "1"));
+    config.insert("meta".into(), format!("ctime={}", call.simulator.now()));
+    call.state().vm(call.node(), call.vmid())?.config = config;
+    Ok(())
+}

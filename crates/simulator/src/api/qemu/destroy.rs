@@ -1,0 +1,68 @@
+//! Destroys a VM (`destroy_vm`).
+
+use http::Method;
+
+use super::{Call, Route, disks};
+use crate::{
+    error::{Result, die},
+    model::{storage::Volume, vm::Vm},
+    schema::Kind::Bool,
+};
+
+pub fn routes() -> Vec<Route> {
+    vec![
+        Route::new(Method::DELETE, "/nodes/{node}/qemu/{vmid}", destroy)
+            .needs(|call| call.require_on_vm("VM.Allocate"))
+            .takes(&[("purge", Bool), ("destroy-unreferenced-disks", Bool), ("skiplock", Bool)]),
+    ]
+}
+
+fn check(call: &Call) -> Result<()> {
+    let vmid = call.vmid();
+    call.with_vm(|vm| {
+        vm.check_protection(&format!("can't remove VM {vmid}"))?;
+        if vm.is_running() {
+            die!("VM {vmid} is running - destroy failed");
+        }
+        Ok(())
+    })
+}
+
+async fn destroy(call: Call) -> Result {
+    let vmid = call.vmid();
+    call.skips_lock()?;
+    check(&call)?;
+    Ok(call.fork("qmdestroy", vmid, move |call| async move {
+        let _lock = call.lock_vm().await?;
+        check(&call)?;
+        let doomed = doomed_volumes(&call)?;
+        // A disk that cannot be freed stays behind, and the VM still goes.
+        let failures = disks::free_all(&call, &doomed).await;
+        call.state().vms.insert(vmid, Vm::locked(call.node(), "destroyed"));
+        tokio::time::sleep(call.timing().small_task).await;
+        call.state().vms.remove(&vmid);
+        Ok(if call.is_v8() { 0 } else { failures })
+    }))
+}
+
+/// The disks that the config names and that are named for this VMID. ISOs are left alone.
+fn doomed_volumes(call: &Call) -> Result<Vec<String>> {
+    let drives = call.with_vm(|vm| Ok(vm.drives()))?;
+    let mut doomed: Vec<_> =
+        drives.iter().filter_map(|(_, drive)| drive.volid()).map(String::from).collect();
+    if call.flag("destroy-unreferenced-disks") {
+        let volumes = &call.state().storages.volumes;
+        let disks = volumes.iter().filter(|(_, volume)| matches!(volume, Volume::Disk { .. }));
+        doomed.extend(disks.map(|((_, volid), _)| volid.clone()));
+    }
+    doomed.retain(|volid| disks::is_owned(call, volid));
+
+    let storages = &call.state().storages;
+    for base in &doomed {
+        let clones = format!("{base}/");
+        if storages.volumes.keys().any(|(_, volid)| volid.starts_with(&clones)) {
+            die!("base volume '{base}' is still in use by linked cloned");
+        }
+    }
+    Ok(doomed)
+}

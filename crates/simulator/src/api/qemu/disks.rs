@@ -1,0 +1,130 @@
+//! Makes, copies and frees the volumes behind drives.
+
+use tokio::time::sleep;
+
+use super::Call;
+use crate::{
+    api::storage::check_volume_access,
+    backend::DiskId,
+    error::{ApiError, Result, die},
+    model::{
+        image, property,
+        storage::{Volume, content_of, storage_of},
+        vm::Drive,
+    },
+    profile::StorageProfile,
+};
+
+/// The size in `<storage>:<GiB>`, which asks for a new disk.
+fn new_size(volid: &str) -> Option<u64> {
+    let gib: f64 = volid.split_once(':')?.1.parse().ok()?;
+    Some((gib * f64::from(1 << 30)) as u64)
+}
+
+/// The checks that come before the reply (`check_drive_param`, `check_storage_access`).
+pub fn check(call: &Call, key: &str, drive: &Drive) -> Result<()> {
+    let invalid = |problem: String| Err(ApiError::parameter(key, problem));
+    let source = drive.0.get("import-from");
+    let paths =
+        [drive.0.get("file"), source].into_iter().flatten().any(|file| file.starts_with('/'));
+    if paths && !call.is_root() {
+        die!("Only root can pass arbitrary filesystem paths.");
+    }
+    let Some(volid) = drive.volid() else { return Ok(()) };
+    let size = new_size(volid);
+    if source.is_some() && size != Some(0) {
+        return invalid(
+            "'import-from' requires special syntax - use <storage ID>:0,import-from=<source>"
+                .into(),
+        );
+    }
+    if size.is_none() {
+        if content_of(volid) == "iso" && !drive.is_cdrom() {
+            return invalid("explicit 'media=cdrom' is required for iso images".into());
+        }
+        let volume = call.state().storages.get(call.node(), volid).ok();
+        return check_volume_access(call, volid, volume.as_ref());
+    }
+
+    let storage = storage_of(volid);
+    call.require_on_storage(storage, &["Datastore.AllocateSpace"])?;
+    if !call.state().storages.definition(storage)?.allows("images") {
+        return invalid(format!("storage '{storage}' does not support vm images"));
+    }
+    let Some(source) = source else { return Ok(()) };
+    if content_of(source) == "iso" {
+        return invalid(format!(
+            "{source} has wrong type 'iso' - needs to be 'images' or 'import'"
+        ));
+    }
+    let volume = call.state().storages.get(call.node(), source);
+    match volume {
+        Ok(Volume::Disk { owner, .. }) => call.require(&format!("/vms/{owner}"), &["VM.Clone"]),
+        _ => check_volume_access(call, source, None),
+    }
+}
+
+/// Makes what the drive needs, and returns its config value (`create_disks`).
+/// New volumes are added to `made`, for the caller to free if it fails later.
+pub async fn realize(call: &Call, drive: Drive, made: &mut Vec<String>) -> Result<String> {
+    let Some(volid) = drive.volid().map(String::from) else {
+        return Ok(property::print(drive.0, "file"));
+    };
+    let Some(size) = new_size(&volid) else {
+        let size = call.state().storages.get(call.node(), &volid)?.size();
+        return Ok(drive.print(&volid, size));
+    };
+
+    let storage = call.state().storages.definition(storage_of(&volid))?;
+    let source = drive.0.get("import-from").map(|source| {
+        let volume = call.state().storages.get(call.node(), source);
+        volume.map(|volume| (source, volume)).map_err(|_| format!("failed to stat '{source}'"))
+    });
+    let source = source.transpose()?;
+    let size = match &source {
+        Some((name, Volume::File(bytes))) => image::virtual_size(name, bytes)?,
+        Some((_, disk)) => disk.size(),
+        None => size,
+    };
+    let (volid, _, size) = allocate(call, &storage, call.vmid(), size, None).await?;
+    made.push(volid.clone());
+    if source.is_some() {
+        sleep(call.timing().copy).await;
+    }
+    Ok(drive.print(&volid, size))
+}
+
+pub async fn allocate(
+    call: &Call,
+    storage: &StorageProfile,
+    owner: u32,
+    size: u64,
+    base: Option<&str>,
+) -> Result<(String, DiskId, u64)> {
+    let _lock = call.simulator.locks.storage(call.node(), storage).await?;
+    sleep(call.timing().allocate).await;
+    Ok(call.state().storages.allocate(call.node(), storage, owner, size, base))
+}
+
+pub async fn free(call: &Call, volid: &str) -> Result<()> {
+    let storage = call.state().storages.definition(storage_of(volid))?;
+    let _lock = call.simulator.locks.storage(call.node(), &storage).await?;
+    sleep(call.timing().allocate).await;
+    call.state().storages.remove(call.node(), volid);
+    Ok(())
+}
+
+/// Frees each volume, and returns how many could not be freed.
+pub async fn free_all(call: &Call, volids: &[String]) -> u32 {
+    let mut failures = 0;
+    for volid in volids {
+        failures += u32::from(free(call, volid).await.is_err());
+    }
+    failures
+}
+
+/// Whether `volid` is a disk named for the call's VM, and so goes with it.
+pub fn is_owned(call: &Call, volid: &str) -> bool {
+    let volume = call.state().storages.get(call.node(), volid);
+    matches!(volume, Ok(Volume::Disk { owner, .. }) if owner == call.vmid())
+}

@@ -1,0 +1,191 @@
+//! Starts, stops and reports on VMs.
+
+use std::time::Duration;
+
+use http::Method;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use super::{Call, Route};
+use crate::{
+    backend::{Launch, LaunchDrive, LaunchNic, Medium},
+    error::{Result, die},
+    model::{
+        property,
+        storage::Volume,
+        vm::{Vm, family},
+    },
+    schema::{COUNT, Kind::Bool},
+};
+
+const SHUTDOWN_POLL: Duration = Duration::from_millis(200);
+
+pub fn routes() -> Vec<Route> {
+    let may_switch = |call: &Call| call.require_on_vm("VM.PowerMgmt");
+    vec![
+        Route::new(Method::GET, "/nodes/{node}/qemu", list),
+        Route::new(Method::GET, "/nodes/{node}/qemu/{vmid}/status/current", status)
+            .needs(|call| call.require_on_vm("VM.Audit")),
+        Route::new(Method::POST, "/nodes/{node}/qemu/{vmid}/status/start", start).needs(may_switch),
+        Route::new(Method::POST, "/nodes/{node}/qemu/{vmid}/status/stop", stop)
+            .needs(may_switch)
+            .takes(&[("skiplock", Bool)]),
+        Route::new(Method::POST, "/nodes/{node}/qemu/{vmid}/status/shutdown", shut_down)
+            .needs(may_switch)
+            .takes(&[("timeout", COUNT), ("forceStop", Bool)]),
+        Route::new(Method::POST, "/nodes/{node}/qemu/{vmid}/status/suspend", |call| {
+            hold(call, "qmpause", Some("paused"))
+        })
+        .needs(may_switch),
+        Route::new(Method::POST, "/nodes/{node}/qemu/{vmid}/status/resume", |call| {
+            hold(call, "qmresume", None)
+        })
+        .needs(may_switch),
+    ]
+}
+
+/// A paused VM's `status` is `running`; only `qmpstatus` tells.
+fn describe(vmid: u32, vm: &Vm) -> Value {
+    let mut status = json!({
+        "vmid": vmid, "name": vm.name(vmid), "cpus": vm.cpus(), "maxmem": vm.memory_bytes(),
+        "status": if vm.is_running() { "running" } else { "stopped" },
+    });
+    for (key, value) in vm.config.iter().filter(|(key, _)| ["lock", "tags"].contains(&key.as_str()))
+    {
+        status[key] = json!(value);
+    }
+    status
+}
+
+async fn list(call: Call) -> Result {
+    let state = call.state();
+    let visible = state.vms.iter().filter(|(vmid, vm)| {
+        vm.node == call.node()
+            && state.access.check(&call.caller, &format!("/vms/{vmid}"), &["VM.Audit"]).is_ok()
+    });
+    Ok(visible.map(|(vmid, vm)| describe(*vmid, vm)).collect())
+}
+
+async fn status(call: Call) -> Result {
+    call.with_vm(|vm| {
+        let mut status = describe(call.vmid(), vm);
+        (status["qmpstatus"], status["ha"]) = (json!(vm.run_state()), json!({"managed": 0}));
+        Ok(status)
+    })
+}
+
+pub async fn start(call: Call) -> Result {
+    let vmid = call.vmid();
+    Ok(call.fork("qmstart", vmid, move |call| async move {
+        let _lock = call.lock_vm().await?;
+        let launch = prepare_launch(&call)?;
+        // Without an EFI disk, UEFI settings do not last; Proxmox warns of that.
+        let warns = launch.config.get("bios").is_some_and(|bios| bios == "ovmf")
+            && !launch.config.contains_key("efidisk0");
+        sleep(call.timing().start).await;
+        let guest = call
+            .simulator
+            .backend
+            .start(launch)
+            .await
+            .map_err(|why| format!("start failed: {why}"))?;
+        call.with_vm(|vm| {
+            (vm.guest, vm.held) = (Some(guest), None);
+            Ok(u32::from(warns))
+        })
+    }))
+}
+
+fn prepare_launch(call: &Call) -> Result<Launch> {
+    let mut state = call.state();
+    let host = state.node(call.node())?.profile.clone();
+    let vm = state.vm(call.node(), call.vmid())?;
+    if vm.is_set("template") {
+        die!("you can't start a vm if it's a template");
+    }
+    if vm.is_running() {
+        die!("VM {} already running", call.vmid());
+    }
+    vm.config = vm.next_config();
+    vm.pending.clear();
+    if vm.cpus() > host.cores {
+        die!("MAX {} vcpus allowed per VM on this node", host.cores);
+    }
+
+    let (config, attached) = (vm.config.clone(), vm.drives());
+    let mut drives = Vec::new();
+    for (key, drive) in attached.into_iter().filter(|(key, _)| family(key) != "unused") {
+        let medium =
+            match drive.volid().map(|volid| state.storages.get(call.node(), volid)).transpose()? {
+                Some(Volume::Disk { id, .. }) => Medium::Disk(id),
+                Some(Volume::File(bytes)) => Medium::Cdrom(Some(bytes)),
+                None => Medium::Cdrom(None),
+            };
+        drives.push(LaunchDrive { key, medium });
+    }
+    let mut nics = Vec::new();
+    for (_, text) in config.iter().filter(|(key, _)| family(key) == "net") {
+        let mut nic = property::read(text, "model");
+        let bridge = nic.remove("bridge");
+        if bridge.as_ref().is_some_and(|bridge| !host.bridges.contains(bridge)) {
+            // Proxmox's network script names the bridge in the task's log only.
+            die!("start failed: QEMU exited with code 1");
+        }
+        let (model, mac) =
+            (nic.remove("model").unwrap_or_default(), nic.remove("macaddr").unwrap_or_default());
+        nics.push(LaunchNic { model, mac: mac.to_lowercase(), bridge });
+    }
+    let uuid = config.get("smbios1").and_then(|smbios| property::read(smbios, "").remove("uuid"));
+    Ok(Launch { config, uuid, drives, nics })
+}
+
+async fn stop(call: Call) -> Result {
+    let vmid = call.vmid();
+    call.skips_lock()?;
+    Ok(call.fork("qmstop", vmid, |call| async move {
+        let _lock = call.lock_vm().await?;
+        if let Some(guest) = call.with_vm(|vm| Ok(vm.running_guest()))? {
+            guest.kill().await;
+        }
+        Ok(0)
+    }))
+}
+
+/// Holds the VM's file lock throughout, so that a stop meanwhile times out (`_do_vm_stop`).
+async fn shut_down(call: Call) -> Result {
+    let (vmid, forced) = (call.vmid(), call.flag("forceStop"));
+    let paused = call.with_vm(|vm| Ok(vm.run_state() == "paused")).unwrap_or(false);
+    if paused && !forced {
+        die!("VM is paused - cannot shutdown");
+    }
+    Ok(call.fork("qmshutdown", vmid, move |call| async move {
+        let _lock = call.lock_vm().await?;
+        let (guest, held) = call.with_vm(|vm| Ok((vm.running_guest(), vm.held.is_some())))?;
+        let Some(guest) = guest else { return Ok(0) };
+        let (asked, patience) =
+            (Instant::now(), if paused { 0 } else { call.number("timeout").unwrap_or(60) });
+        if !held {
+            guest.press_power_button().await;
+        }
+        while guest.is_running() && asked.elapsed().as_secs() < patience {
+            sleep(SHUTDOWN_POLL).await;
+        }
+        if guest.is_running() && !forced {
+            die!("VM quit/powerdown failed - got timeout");
+        }
+        guest.kill().await;
+        Ok(0)
+    }))
+}
+
+async fn hold(call: Call, kind: &'static str, held: Option<&'static str>) -> Result {
+    let vmid = call.vmid();
+    if !call.with_vm(|vm| Ok(vm.is_running()))? {
+        die!("VM {vmid} not running");
+    }
+    Ok(call.fork(kind, vmid, move |call| async move {
+        let _lock = call.lock_vm().await?;
+        call.state().vm(call.node(), vmid)?.held = held;
+        Ok(0)
+    }))
+}

@@ -1,0 +1,70 @@
+//! What creating, cloning and editing have in common: who may set a key, and how it is stored.
+
+use std::collections::BTreeSet;
+
+use uuid::Uuid;
+
+use super::{Call, keys};
+use crate::{
+    error::{Result, die},
+    model::{
+        property,
+        vm::{Config, Drive, family, is_drive},
+    },
+};
+
+/// The config keys among the call's parameters.
+pub fn requested(call: &Call) -> Config {
+    let settings = call.values.iter().filter(|(name, _)| keys::find(name).is_some());
+    settings.map(|(key, value)| (key.clone(), value.clone())).collect()
+}
+
+/// Whether the caller may set `key` to `value`, or remove it while it has that value.
+pub fn check_permission(call: &Call, key: &str, value: &str) -> Result<()> {
+    match keys::find(key).and_then(|key| key.privilege) {
+        _ if is_drive(key) && Drive::read(value).is_cdrom() => {
+            call.require_on_vm("VM.Config.CDROM")?
+        }
+        Some(privilege) => call.require_on_vm(privilege)?,
+        None if call.is_root() => {}
+        None => die!("only root can set '{key}' config"),
+    }
+    check_bridge_access(call, key, value)
+}
+
+/// That the bridge exists is not checked until the VM starts (`check_vnet_access`).
+pub fn check_bridge_access(call: &Call, key: &str, value: &str) -> Result<()> {
+    let nic = property::read(value, "model");
+    let Some(bridge) = nic.get("bridge").filter(|_| family(key) == "net") else { return Ok(()) };
+    let vlan = nic.get("tag").map(|tag| format!("/{tag}")).unwrap_or_default();
+    call.require(&format!("/sdn/zones/localnetwork/{bridge}{vlan}"), &["SDN.Use"])
+}
+
+/// A value as it reads back. Drives are rewritten when their volumes are made.
+pub fn normalize(key: &str, value: &str) -> String {
+    match family(key) {
+        "net" => print_nic(property::read(value, "model")),
+        "description" => value.trim_end().to_owned(),
+        "vmgenid" if value == "1" => Uuid::new_v4().to_string(),
+        "tags" => {
+            let tags: BTreeSet<_> = property::split_list(value).map(str::to_lowercase).collect();
+            Vec::from_iter(tags).join(";")
+        }
+        _ => value.to_owned(),
+    }
+}
+
+/// Files the MAC under the model's name, and makes one up if there is none (`print_net`).
+pub fn print_nic(mut nic: property::Properties) -> String {
+    let [a, b, c, ..] = Uuid::new_v4().into_bytes();
+    let mac = nic.remove("macaddr").unwrap_or_else(|| format!("BC:24:11:{a:02X}:{b:02X}:{c:02X}"));
+    nic.entry("model".into()).and_modify(|model| *model = format!("{model}={mac}"));
+    property::print(nic, "model")
+}
+
+/// Gives the config a random SMBIOS UUID, keeping the other SMBIOS fields.
+pub fn renew_uuid(config: &mut Config) {
+    let mut smbios = property::read(config.get("smbios1").map_or("", String::as_str), "");
+    smbios.insert("uuid".into(), Uuid::new_v4().to_string());
+    config.insert("smbios1".into(), property::print(smbios, ""));
+}

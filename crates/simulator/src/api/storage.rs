@@ -1,0 +1,125 @@
+//! Storages and their content (`PVE::API2::Storage`).
+
+use http::Method;
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::{Call, Route, qemu::disks};
+use crate::{
+    error::{ApiError, Result, die},
+    model::{
+        property::split_list,
+        storage::{Volume, content_of, storage_of},
+    },
+    schema::{
+        Kind::{Required, Text},
+        VMID,
+    },
+};
+
+pub const READ: &[&str] = &["Datastore.Audit", "Datastore.AllocateSpace"];
+
+pub fn routes() -> Vec<Route> {
+    vec![
+        Route::new(Method::PUT, "/storage/{storage}", set_content)
+            .needs(|call| call.require("/storage", &["Datastore.Allocate"]))
+            .takes(&[("content", Required(&Text))]),
+        Route::new(Method::GET, "/nodes/{node}/storage", storages).takes(&[("content", Text)]),
+        Route::new(Method::GET, "/nodes/{node}/storage/{storage}/content", volumes)
+            .needs(|call| call.require_on_storage(call.text("storage"), READ))
+            .takes(&[("content", Text), ("vmid", VMID)]),
+        Route::new(Method::DELETE, "/nodes/{node}/storage/{storage}/content/{*volume}", delete),
+    ]
+}
+
+/// Who may read or attach a volume (`PVE::Storage::check_volume_access`).
+pub fn check_volume_access(call: &Call, volid: &str, volume: Option<&Volume>) -> Result<()> {
+    let storage = storage_of(volid);
+    if call.require_on_storage(storage, &["Datastore.Allocate"]).is_ok() {
+        return Ok(());
+    }
+    match volume {
+        Some(Volume::Disk { owner, .. }) => {
+            call.require_on_storage(storage, &["Datastore.Audit"])?;
+            call.require(&format!("/vms/{owner}"), &["VM.Config.Disk"])
+        }
+        _ => call.require_on_storage(storage, READ),
+    }
+}
+
+async fn set_content(call: Call) -> Result {
+    let storages = &mut call.state().storages;
+    let storage = storages.definition(call.text("storage"))?;
+    let content: Vec<_> = split_list(call.text("content")).collect();
+    let needs_files = content.iter().find(|content| !["images", "rootdir"].contains(content));
+    if let Some(content) = needs_files.filter(|_| !storage.kind.holds_files()) {
+        die!("update storage failed: storage does not support content type '{content}'");
+    }
+    for definition in
+        storages.definitions.iter_mut().filter(|definition| definition.name == storage.name)
+    {
+        definition.content = content.join(",");
+    }
+    Ok(json!({"storage": storage.name, "type": storage.kind.plugin()}))
+}
+
+async fn storages(call: Call) -> Result {
+    let mut definitions = call.state().storages.definitions.clone();
+    definitions.retain(|storage| {
+        call.require_on_storage(&storage.name, READ).is_ok()
+            && call.get("content").is_none_or(|content| storage.allows(content))
+    });
+    let entries = definitions.iter().map(|storage| {
+        let (total, used) =
+            (storage.size_gib << 30, call.state().storages.used_bytes(call.node(), storage));
+        json!({
+            "storage": storage.name, "type": storage.kind.plugin(), "content": storage.content,
+            "shared": u8::from(storage.kind.is_shared()), "enabled": 1, "active": 1,
+            "total": total, "used": used, "avail": total - used,
+        })
+    });
+    Ok(entries.collect())
+}
+
+async fn volumes(call: Call) -> Result {
+    let storage = call.state().storages.definition(call.text("storage"))?;
+    let all: Vec<_> = (call.state().storages.list(call.node(), &storage.name))
+        .map(|(volid, volume)| (volid.to_owned(), volume.clone()))
+        .collect();
+    let entries = all.iter().filter_map(|(volid, volume)| {
+        check_volume_access(&call, volid, Some(volume)).ok()?;
+        let content = content_of(volid);
+        let format = volid.rsplit_once('.').map_or("raw", |(_, extension)| extension);
+        let mut entry =
+            json!({"volid": volid, "content": content, "format": format, "size": volume.size()});
+        if let Volume::Disk { owner, .. } = volume {
+            entry["vmid"] = json!(owner);
+        }
+        let wanted = storage.allows(content)
+            && call.get("content").is_none_or(|wanted| wanted == content)
+            && call
+                .number::<u32>("vmid")
+                .is_none_or(|vmid| entry.get("vmid") == Some(&Value::from(vmid)));
+        wanted.then_some(entry)
+    });
+    Ok(entries.collect())
+}
+
+/// Nothing checks whether a VM uses the volume, and a missing one ends `OK`.
+async fn delete(call: Call) -> Result {
+    let (storage, volume) = (call.text("storage").to_owned(), call.text("volume"));
+    let volid =
+        if volume.contains(':') { volume.to_owned() } else { format!("{storage}:{volume}") };
+    if storage_of(&volid) != storage {
+        return Err(ApiError::parameter(
+            "storage",
+            format!("storage ID mismatch ({} != {storage})", storage_of(&volid)),
+        ));
+    }
+    call.state().storages.definition(&storage)?;
+    call.require_on_storage(&storage, &["Datastore.Allocate"])?;
+    Ok(call.fork("imgdel", storage, |call| async move {
+        sleep(call.timing().small_task).await;
+        disks::free(&call, &volid).await.map(|()| 0)
+    }))
+}

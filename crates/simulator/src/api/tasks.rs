@@ -1,0 +1,100 @@
+//! Task lists and states (`PVE::API2::Tasks`).
+
+use http::Method;
+use serde_json::{Value, json};
+
+use super::{Call, Route};
+use crate::{
+    error::{ApiError, Result},
+    model::{State, access::user_of, task::Task},
+    schema::{
+        COUNT,
+        Kind::{OneOf, Text},
+        VMID,
+    },
+};
+
+/// How many finished tasks of each node the cluster-wide list keeps.
+const RECENT_PER_NODE: usize = 25;
+
+pub fn routes() -> Vec<Route> {
+    vec![
+        Route::new(Method::GET, "/cluster/tasks", recent),
+        Route::new(Method::GET, "/nodes/{node}/tasks", list).takes(&[
+            ("source", OneOf(&["archive", "active", "all"])),
+            ("vmid", VMID),
+            ("typefilter", Text),
+            ("since", COUNT),
+            ("start", COUNT),
+            ("limit", COUNT),
+        ]),
+        Route::new(Method::GET, "/nodes/{node}/tasks/{upid}/status", status),
+    ]
+}
+
+fn check_readable(state: &State, caller: &str, task: &Task) -> Result<()> {
+    if task.caller == caller || user_of(&task.caller) == caller {
+        return Ok(());
+    }
+    state.access.check(caller, &format!("/nodes/{}", task.node), &["Sys.Audit"])
+}
+
+fn row(task: &Task, while_running: Option<&str>) -> Value {
+    let mut row = task.describe();
+    match (&task.ended, while_running) {
+        (Some((time, status)), _) => (row["endtime"], row["status"]) = (json!(time), json!(status)),
+        (None, Some(status)) => row["status"] = json!(status),
+        (None, None) => {}
+    }
+    row
+}
+
+async fn list(call: Call) -> Result {
+    let state = call.state();
+    let source = call.get("source").unwrap_or("archive");
+    let matching = state.tasks.iter().rev().filter(|task| {
+        task.node == call.node()
+            && source != if task.ended.is_some() { "active" } else { "archive" }
+            && call.get("vmid").is_none_or(|vmid| vmid == task.subject)
+            && call.get("typefilter").is_none_or(|kind| kind == task.kind)
+            && call.number("since").is_none_or(|since: i64| task.started >= since)
+            && check_readable(&state, &call.caller, task).is_ok()
+    });
+    let page =
+        matching.skip(call.number("start").unwrap_or(0)).take(call.number("limit").unwrap_or(50));
+    Ok(page.map(|task| row(task, Some("RUNNING"))).collect())
+}
+
+/// Compares the task's user with the whole caller, so a token does not find its own tasks here.
+async fn recent(call: Call) -> Result {
+    let sees_all = call.require("/", &["Sys.Audit"]).is_ok();
+    let state = call.state();
+    let recent = state.nodes.iter().flat_map(|node| {
+        let tasks = state.tasks.iter().rev().filter(|task| task.node == node.profile.name);
+        let (running, ended): (Vec<_>, Vec<_>) = tasks.partition(|task| task.ended.is_none());
+        running.into_iter().chain(ended.into_iter().take(RECENT_PER_NODE))
+    });
+    Ok(recent
+        .filter(|task| sees_all || user_of(&task.caller) == call.caller)
+        .map(|task| row(task, None))
+        .collect())
+}
+
+async fn status(call: Call) -> Result {
+    let state = call.state();
+    let found = state
+        .tasks
+        .iter()
+        .rev()
+        .find(|task| task.node == call.node() && task.upid() == call.text("upid"));
+    let task = found.ok_or_else(|| ApiError::parameter("upid", "no such task"))?;
+    check_readable(&state, &call.caller, task)?;
+    let mut fields = task.describe();
+    match &task.ended {
+        Some((_, exit)) => {
+            (fields["status"], fields["exitstatus"]) = (json!("stopped"), json!(exit))
+        }
+        None => fields["status"] = json!("running"),
+    }
+    Ok(fields)
+}

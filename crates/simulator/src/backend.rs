@@ -1,0 +1,94 @@
+//! What runs inside the simulated VMs.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use serde_json::Value;
+
+/// Names a disk's contents for life, through renames and migrations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct DiskId(pub u64);
+
+/// Starts guests. Errors are the text that the Proxmox task ends with.
+#[async_trait]
+pub trait Backend: Send + Sync {
+    async fn start(&self, vm: Launch) -> Result<Arc<dyn Guest>, String>;
+}
+
+/// A powered-on VM.
+#[async_trait]
+pub trait Guest: Send + Sync {
+    fn is_running(&self) -> bool;
+
+    /// Asks for a shutdown, which the guest is free to ignore.
+    async fn press_power_button(&self);
+
+    /// Cuts the power.
+    async fn kill(&self);
+
+    /// Runs a guest agent command, such as `guest-ping`. `None` is silence.
+    async fn agent(&self, _command: &str, _arguments: Value) -> Option<Result<Value, String>> {
+        None
+    }
+}
+
+/// All that a guest can know about its VM.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub config: BTreeMap<String, String>,
+    pub uuid: Option<String>,
+    pub drives: Vec<LaunchDrive>,
+    pub nics: Vec<LaunchNic>,
+}
+
+#[derive(Clone, Debug)]
+pub struct LaunchDrive {
+    /// Such as `scsi0`.
+    pub key: String,
+    pub medium: Medium,
+}
+
+#[derive(Clone, Debug)]
+pub enum Medium {
+    Disk(DiskId),
+    /// Empty when nothing is inserted.
+    Cdrom(Option<Bytes>),
+}
+
+#[derive(Clone, Debug)]
+pub struct LaunchNic {
+    pub model: String,
+    /// Lower case.
+    pub mac: String,
+    pub bridge: Option<String>,
+}
+
+/// Guests that do nothing but run, and shut down when asked.
+pub struct SilentGuests;
+
+#[async_trait]
+impl Backend for SilentGuests {
+    async fn start(&self, _vm: Launch) -> Result<Arc<dyn Guest>, String> {
+        Ok(Arc::new(SilentGuest { running: true.into() }))
+    }
+}
+
+struct SilentGuest {
+    running: parking_lot::Mutex<bool>,
+}
+
+#[async_trait]
+impl Guest for SilentGuest {
+    fn is_running(&self) -> bool {
+        *self.running.lock()
+    }
+
+    async fn press_power_button(&self) {
+        self.kill().await;
+    }
+
+    async fn kill(&self) {
+        *self.running.lock() = false;
+    }
+}

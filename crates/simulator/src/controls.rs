@@ -1,0 +1,104 @@
+//! What a test can see and change from outside the API.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+
+use crate::{
+    Grant, LoggedRequest, Simulator, certificates,
+    model::{Node, storage::Volume},
+};
+
+/// A VM as it really is, with no sampling in between.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct VmSummary {
+    pub vmid: u32,
+    pub node: String,
+    pub running: bool,
+    pub config: BTreeMap<String, String>,
+}
+
+impl Simulator {
+    pub fn ca_pem(&self) -> String {
+        self.certificates.ca.pem()
+    }
+
+    /// The SHA-256 fingerprint of the certificate that the API serves.
+    pub fn fingerprint(&self) -> String {
+        certificates::fingerprint(&self.certificates.leaf)
+    }
+
+    pub fn root_password(&self) -> String {
+        self.state.lock().access.root_password.clone()
+    }
+
+    /// Makes or replaces the token `user@realm!name`, which has its user's rights. Returns its secret.
+    pub fn add_token(&self, id: &str) -> String {
+        let secret = uuid::Uuid::new_v4().to_string();
+        self.state.lock().access.tokens.insert(id.to_owned(), secret.clone());
+        secret
+    }
+
+    /// Replaces a user's rights. Fails with a privilege that the release does not have.
+    pub fn grant(&self, user: &str, grants: Vec<Grant>) -> Result<(), String> {
+        self.state.lock().access.set_grants(user, grants)
+    }
+
+    /// Makes every ticket issued so far invalid.
+    pub fn expire_tickets(&self) {
+        self.state.lock().access.tickets.clear();
+    }
+
+    /// Puts a file where a download of `url` finds it.
+    pub fn publish(&self, url: &str, bytes: Bytes) {
+        self.web.lock().insert(url.to_owned(), bytes);
+    }
+
+    pub fn set_online(&self, node: &str, online: bool) {
+        self.change_node(node, |node| node.online = online);
+    }
+
+    pub fn set_bridges(&self, node: &str, bridges: &[&str]) {
+        self.change_node(node, |node| {
+            node.profile.bridges = bridges.iter().map(|name| name.to_string()).collect()
+        });
+    }
+
+    pub fn vms(&self) -> Vec<VmSummary> {
+        let state = self.state.lock();
+        let summaries = state.vms.iter().map(|(vmid, vm)| VmSummary {
+            vmid: *vmid,
+            node: vm.node.clone(),
+            running: vm.is_running(),
+            config: vm.next_config(),
+        });
+        summaries.collect()
+    }
+
+    /// The ID of every disk and file, once for each node that has a copy.
+    pub fn volumes(&self) -> Vec<String> {
+        self.state.lock().storages.volumes.keys().map(|(_, volid)| volid.clone()).collect()
+    }
+
+    /// The bytes of an uploaded or downloaded file.
+    pub fn file(&self, node: &str, volid: &str) -> Option<Bytes> {
+        match self.state.lock().storages.get(node, volid) {
+            Ok(Volume::File(bytes)) => Some(bytes),
+            _ => None,
+        }
+    }
+
+    /// Every request answered so far, oldest first.
+    pub fn requests(&self) -> Vec<LoggedRequest> {
+        self.log.lock().clone()
+    }
+
+    fn change_node(&self, name: &str, change: impl FnMut(&mut Node)) {
+        self.state
+            .lock()
+            .nodes
+            .iter_mut()
+            .filter(|node| node.profile.name == name)
+            .for_each(change);
+    }
+}

@@ -1,0 +1,29 @@
+//! A simulator of the Proxmox VE API, versions 8.4 and 9.
+//!
+//! It follows what Proxmox's source does, awkward parts first, and refuses any route or parameter
+//! that it does not model. Comments name the Proxmox function behind a quirk. It shares no code
+//! with CAPVE's client, so that their mistakes cannot cancel out.
+//!
+//! This crate is internal to CAPVE and offers no stable interface.
+
+mod api;
+mod backend;
+mod certificates;
+mod controls;
+mod error;
+mod locks;
+mod model;
+mod profile;
+mod schema;
+mod server;
+mod simulator;
+mod wire;
+mod worker;
+
+pub use backend::{Backend, DiskId, Guest, Launch, LaunchDrive, LaunchNic, Medium, SilentGuests};
+pub use controls::VmSummary;
+pub use error::SetupError;
+pub use model::{access::Grant, image::blank_qcow2};
+pub use profile::{NodeProfile, Profile, Release, StorageKind, StorageProfile, Timing};
+pub use server::Server;
+pub use simulator::{LoggedRequest, Simulator};

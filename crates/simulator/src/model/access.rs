@@ -1,0 +1,133 @@
+//! Users, tokens, tickets and access control lists (`PVE::AccessControl`).
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tokio::time::Instant;
+use uuid::Uuid;
+
+use crate::{
+    error::{ApiError, Result},
+    profile::Release,
+};
+
+pub const ROOT: &str = "root@pam";
+const TICKET_LIFE_SECONDS: u64 = 7200;
+
+const PRIVILEGES: &str = "Datastore.Allocate Datastore.AllocateSpace Datastore.AllocateTemplate \
+    Datastore.Audit Mapping.Audit Mapping.Modify Mapping.Use Permissions.Modify Pool.Allocate \
+    Pool.Audit SDN.Allocate SDN.Audit SDN.Use Sys.AccessNetwork Sys.Audit Sys.Console Sys.Modify \
+    VM.Allocate VM.Audit VM.Backup VM.Clone VM.Config.CDROM VM.Config.CPU VM.Config.Cloudinit \
+    VM.Config.Disk VM.Config.HWType VM.Config.Memory VM.Config.Network VM.Config.Options \
+    VM.Console VM.Migrate VM.PowerMgmt VM.Snapshot";
+const PRIVILEGES_8: &str = "VM.Monitor";
+const PRIVILEGES_9: &str = "VM.GuestAgent.Audit VM.GuestAgent.FileRead VM.GuestAgent.FileWrite \
+    VM.GuestAgent.Unrestricted";
+
+/// Privileges on a path. A grant on a deeper path replaces what would be inherited.
+#[derive(Clone, Debug)]
+pub struct Grant {
+    pub path: String,
+    pub privileges: BTreeSet<String>,
+    pub propagate: bool,
+}
+
+pub struct Ticket {
+    pub user: String,
+    pub csrf: String,
+    issued: Instant,
+}
+
+pub struct Access {
+    known_privileges: BTreeSet<String>,
+    pub root_password: String,
+    /// Secrets by token ID. No token has privilege separation: each has its user's rights.
+    pub tokens: BTreeMap<String, String>,
+    grants: BTreeMap<String, Vec<Grant>>,
+    pub tickets: BTreeMap<String, Ticket>,
+}
+
+/// The user behind a token, or the user itself.
+pub fn user_of(caller: &str) -> &str {
+    caller.split('!').next().unwrap_or(caller)
+}
+
+impl Access {
+    pub fn new(release: Release) -> Self {
+        let own = if release == Release::V8 { PRIVILEGES_8 } else { PRIVILEGES_9 };
+        Self {
+            known_privileges: PRIVILEGES
+                .split(' ')
+                .chain(own.split(' '))
+                .map(String::from)
+                .collect(),
+            root_password: Uuid::new_v4().simple().to_string(),
+            tokens: BTreeMap::new(),
+            grants: BTreeMap::new(),
+            tickets: BTreeMap::new(),
+        }
+    }
+
+    /// Replaces a user's grants. Fails with a privilege that this release does not have.
+    pub fn set_grants(
+        &mut self,
+        user: &str,
+        grants: Vec<Grant>,
+    ) -> std::result::Result<(), String> {
+        let mut privileges = grants.iter().flat_map(|grant| &grant.privileges);
+        if let Some(unknown) = privileges.find(|name| !self.known_privileges.contains(*name)) {
+            return Err(format!("invalid privilege '{unknown}'"));
+        }
+        self.grants.insert(user.to_owned(), grants);
+        Ok(())
+    }
+
+    /// Returns the ticket and its CSRF token.
+    pub fn issue_ticket(&mut self, user: &str) -> (String, String) {
+        let ticket = format!("PVE:{user}:{}::{}==", self.tickets.len(), Uuid::new_v4().simple());
+        let csrf = Uuid::new_v4().simple().to_string();
+        let record = Ticket { user: user.to_owned(), csrf: csrf.clone(), issued: Instant::now() };
+        self.tickets.insert(ticket.clone(), record);
+        (ticket, csrf)
+    }
+
+    pub fn live_ticket(&self, ticket: &str) -> Option<&Ticket> {
+        self.tickets
+            .get(ticket)
+            .filter(|ticket| ticket.issued.elapsed().as_secs() < TICKET_LIFE_SECONDS)
+    }
+
+    /// The paths that any access control list names.
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        self.grants.values().flatten().map(|grant| grant.path.as_str())
+    }
+
+    /// The caller's privileges on `path`, each with whether it propagates.
+    pub fn privileges(&self, caller: &str, path: &str) -> BTreeMap<&str, bool> {
+        let user = user_of(caller);
+        if user == ROOT {
+            return self.known_privileges.iter().map(|name| (name.as_str(), true)).collect();
+        }
+        let reaches = |grant: &&Grant| {
+            let prefix = format!("{}/", grant.path.trim_end_matches('/'));
+            grant.path == path || (grant.propagate && path.starts_with(&prefix))
+        };
+        let grants = || self.grants.get(user).into_iter().flatten().filter(reaches);
+        let depth = grants().map(|grant| grant.path.len()).max();
+        grants()
+            .filter(|grant| Some(grant.path.len()) == depth)
+            .flat_map(|grant| grant.privileges.iter().map(|name| (name.as_str(), grant.propagate)))
+            .collect()
+    }
+
+    /// Passes if the caller has any one of `privileges`.
+    pub fn check(&self, caller: &str, path: &str, privileges: &[&str]) -> Result<()> {
+        let held = self.privileges(caller, path);
+        if privileges.iter().any(|name| held.contains_key(name)) {
+            return Ok(());
+        }
+        Err(ApiError::new(
+            403,
+            format!("Permission check failed ({path}, {})", privileges.join("|")),
+        ))
+    }
+}

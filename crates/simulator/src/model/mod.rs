@@ -1,0 +1,101 @@
+//! Everything that the simulated cluster knows. No I/O and no waiting happens here.
+
+pub mod access;
+pub mod image;
+pub mod property;
+pub mod storage;
+pub mod task;
+pub mod vm;
+
+use std::collections::BTreeMap;
+
+use tokio::time::Instant;
+
+use self::{access::Access, storage::Storages, task::Task, vm::Vm};
+use crate::{
+    error::{Result, die},
+    profile::{NodeProfile, Profile},
+};
+
+/// Samples older than this are dropped (`rrd_entry_is_old`).
+const SAMPLE_LIFE_SECONDS: u64 = 300;
+
+pub struct Node {
+    pub profile: NodeProfile,
+    pub online: bool,
+}
+
+/// What pvestatd last reported about a VMID, whichever VM had it then.
+pub struct Sample {
+    pub name: String,
+    pub status: &'static str,
+    pub template: bool,
+    pub cpus: u64,
+    pub memory_bytes: u64,
+    taken: Instant,
+}
+
+pub struct State {
+    pub nodes: Vec<Node>,
+    pub access: Access,
+    pub storages: Storages,
+    pub vms: BTreeMap<u32, Vm>,
+    pub samples: BTreeMap<u32, Sample>,
+    pub tasks: Vec<Task>,
+}
+
+impl State {
+    pub fn new(profile: &Profile) -> Self {
+        let node = |profile: &NodeProfile| Node { profile: profile.clone(), online: true };
+        Self {
+            nodes: profile.nodes.iter().map(node).collect(),
+            access: Access::new(profile.release),
+            storages: Storages::new(profile.storages.clone()),
+            vms: BTreeMap::new(),
+            samples: BTreeMap::new(),
+            tasks: Vec::new(),
+        }
+    }
+
+    pub fn node(&self, name: &str) -> Result<&Node> {
+        let found = self.nodes.iter().find(|node| node.profile.name == name);
+        found.ok_or_else(|| format!("no such cluster node '{name}'").into())
+    }
+
+    pub fn is_quorate(&self) -> bool {
+        2 * self.nodes.iter().filter(|node| node.online).count() > self.nodes.len()
+    }
+
+    pub fn check_quorum(&self) -> Result<()> {
+        if !self.is_quorate() {
+            die!("cluster not ready - no quorum?");
+        }
+        Ok(())
+    }
+
+    /// A VM on another node gives the same error as a missing one (`AbstractConfig::load_config`).
+    pub fn vm(&mut self, node: &str, vmid: u32) -> Result<&mut Vm> {
+        self.vms.get_mut(&vmid).filter(|vm| vm.node == node).ok_or_else(|| {
+            format!("Configuration file 'nodes/{node}/qemu-server/{vmid}.conf' does not exist")
+                .into()
+        })
+    }
+
+    /// One round of pvestatd on every node that is up.
+    pub fn take_samples(&mut self) {
+        self.samples.retain(|_, sample| sample.taken.elapsed().as_secs() < SAMPLE_LIFE_SECONDS);
+        for (vmid, vm) in &self.vms {
+            if self.nodes.iter().any(|node| node.online && node.profile.name == vm.node) {
+                let sample = Sample {
+                    name: vm.name(*vmid),
+                    status: vm.run_state(),
+                    template: vm.is_set("template"),
+                    cpus: vm.cpus(),
+                    memory_bytes: vm.memory_bytes(),
+                    taken: Instant::now(),
+                };
+                self.samples.insert(*vmid, sample);
+            }
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Storages and their volumes.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+
+use crate::{
+    backend::DiskId,
+    error::{Result, die},
+    profile::StorageProfile,
+};
+
+#[derive(Clone)]
+pub enum Volume {
+    Disk { id: DiskId, size: u64, owner: u32 },
+    File(Bytes),
+}
+
+impl Volume {
+    pub fn size(&self) -> u64 {
+        match self {
+            Self::Disk { size, .. } => *size,
+            Self::File(bytes) => bytes.len() as u64,
+        }
+    }
+}
+
+pub struct Storages {
+    pub definitions: Vec<StorageProfile>,
+    /// By node and volume ID. The node is empty on a shared storage.
+    pub volumes: BTreeMap<(String, String), Volume>,
+    disks_made: u64,
+}
+
+pub fn storage_of(volid: &str) -> &str {
+    volid.split(':').next().unwrap_or_default()
+}
+
+pub fn content_of(volid: &str) -> &'static str {
+    let folder = volid.split([':', '/']).nth(1);
+    ["iso", "import"].into_iter().find(|content| folder == Some(content)).unwrap_or("images")
+}
+
+impl Storages {
+    pub fn new(definitions: Vec<StorageProfile>) -> Self {
+        Self { definitions, volumes: BTreeMap::new(), disks_made: 0 }
+    }
+
+    pub fn definition(&self, name: &str) -> Result<StorageProfile> {
+        match self.definitions.iter().find(|storage| storage.name == name) {
+            Some(storage) => Ok(storage.clone()),
+            None => die!("storage '{name}' does not exist"),
+        }
+    }
+
+    pub fn is_shared(&self, volid: &str) -> bool {
+        self.definition(storage_of(volid)).is_ok_and(|storage| storage.kind.is_shared())
+    }
+
+    pub fn get(&self, node: &str, volid: &str) -> Result<Volume> {
+        self.definition(storage_of(volid))?;
+        match self.volumes.get(&self.key(node, volid)) {
+            Some(volume) => Ok(volume.clone()),
+            None => die!("volume '{volid}' does not exist"),
+        }
+    }
+
+    pub fn put(&mut self, node: &str, volid: &str, volume: Volume) {
+        self.volumes.insert(self.key(node, volid), volume);
+    }
+
+    pub fn remove(&mut self, node: &str, volid: &str) -> Option<Volume> {
+        self.volumes.remove(&self.key(node, volid))
+    }
+
+    /// The volumes of one storage, as `node` sees it.
+    pub fn list(&self, node: &str, storage: &str) -> impl Iterator<Item = (&str, &Volume)> {
+        let start = self.key(node, &format!("{storage}:"));
+        self.volumes
+            .range(start.clone()..)
+            .take_while(move |((node, volid), _)| *node == start.0 && volid.starts_with(&start.1))
+            .map(|((_, volid), volume)| (volid.as_str(), volume))
+    }
+
+    /// Counts every disk at its full size, as if it were filled, up to the storage's own.
+    pub fn used_bytes(&self, node: &str, storage: &StorageProfile) -> u64 {
+        let used = self.list(node, &storage.name).map(|(_, volume)| volume.size());
+        used.fold(0, u64::saturating_add).min(storage.size_gib << 30)
+    }
+
+    /// Makes a disk under the first free name. A linked clone's name starts with its `base`'s.
+    pub fn allocate(
+        &mut self,
+        node: &str,
+        storage: &StorageProfile,
+        owner: u32,
+        size: u64,
+        base: Option<&str>,
+    ) -> (String, DiskId, u64) {
+        let is_free =
+            |name: &String| self.list(node, &storage.name).all(|(volid, _)| !volid.contains(name));
+        let stem =
+            (0..).map(|index| format!("-{owner}-disk-{index}")).find(is_free).unwrap_or_default();
+        let name = match (storage.kind.holds_files(), base) {
+            (true, None) => format!("{owner}/vm{stem}.raw"),
+            (true, Some(base)) => format!("{base}/{owner}/vm{stem}.qcow2"),
+            (false, None) => format!("vm{stem}"),
+            (false, Some(base)) => format!("{base}/vm{stem}"),
+        };
+        self.disks_made += 1;
+        let (volid, id) = (format!("{}:{name}", storage.name), DiskId(self.disks_made));
+        let size = size.next_multiple_of(storage.kind.granularity());
+        self.put(node, &volid, Volume::Disk { id, size, owner });
+        (volid, id, size)
+    }
+
+    fn key(&self, node: &str, volid: &str) -> (String, String) {
+        (if self.is_shared(volid) { String::new() } else { node.to_owned() }, volid.to_owned())
+    }
+}

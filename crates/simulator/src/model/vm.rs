@@ -1,0 +1,136 @@
+//! A VM: its config file, and its process if it runs.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use sha2::{Digest, Sha256};
+
+use super::property::{self, Properties};
+use crate::{
+    backend::Guest,
+    error::{Result, die},
+};
+
+pub type Config = BTreeMap<String, String>;
+
+pub struct Vm {
+    pub node: String,
+    pub config: Config,
+    /// Changes that wait for the next start; `None` deletes the key.
+    pub pending: BTreeMap<String, Option<String>>,
+    pub guest: Option<Arc<dyn Guest>>,
+    /// QEMU's run state while the guest is held, such as `paused`.
+    pub held: Option<&'static str>,
+}
+
+/// `scsi` for `scsi0`.
+pub fn family(key: &str) -> &str {
+    key.trim_end_matches(|c: char| c.is_ascii_digit())
+}
+
+pub fn is_drive(key: &str) -> bool {
+    ["ide", "sata", "scsi", "virtio", "efidisk", "unused"].contains(&family(key))
+}
+
+/// A drive's settings, parsed.
+#[derive(Clone)]
+pub struct Drive(pub Properties);
+
+impl Drive {
+    pub fn read(text: &str) -> Self {
+        Self(property::read(text, "file"))
+    }
+
+    /// `None` for an empty CD-ROM drive or a host path.
+    pub fn volid(&self) -> Option<&str> {
+        self.0.get("file").map(String::as_str).filter(|file| file.contains(':'))
+    }
+
+    pub fn is_cdrom(&self) -> bool {
+        self.0.get("media").is_some_and(|media| media == "cdrom")
+    }
+
+    /// The config value, pointed at `volid`.
+    pub fn print(mut self, volid: &str, size: u64) -> String {
+        self.0.remove("import-from");
+        self.0.insert("file".into(), volid.into());
+        self.0.insert("size".into(), property::print_size(size));
+        property::print(self.0, "file")
+    }
+}
+
+impl Vm {
+    /// The placeholder that takes a VMID while its VM is being made.
+    pub fn locked(node: &str, lock: &str) -> Self {
+        let config = [("lock".to_owned(), lock.to_owned())].into();
+        Self { node: node.to_owned(), config, pending: BTreeMap::new(), guest: None, held: None }
+    }
+
+    pub fn running_guest(&self) -> Option<Arc<dyn Guest>> {
+        self.guest.clone().filter(|guest| guest.is_running())
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.running_guest().is_some()
+    }
+
+    pub fn run_state(&self) -> &'static str {
+        if self.is_running() { self.held.unwrap_or("running") } else { "stopped" }
+    }
+
+    pub fn name(&self, vmid: u32) -> String {
+        self.config.get("name").cloned().unwrap_or_else(|| format!("VM {vmid}"))
+    }
+
+    pub fn is_set(&self, flag: &str) -> bool {
+        self.config.get(flag).is_some_and(|value| value == "1")
+    }
+
+    pub fn cpus(&self) -> u64 {
+        let count = |key: &str| self.config.get(key).and_then(|count| count.parse::<u64>().ok());
+        count("vcpus")
+            .unwrap_or(count("cores").unwrap_or(1).saturating_mul(count("sockets").unwrap_or(1)))
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        let memory = self.config.get("memory").map(|text| property::read(text, "current"));
+        memory.and_then(|memory| memory.get("current")?.parse::<u64>().ok()).unwrap_or(512) << 20
+    }
+
+    pub fn drives(&self) -> Vec<(String, Drive)> {
+        let drives = self.config.iter().filter(|(key, _)| is_drive(key));
+        drives.map(|(key, text)| (key.clone(), Drive::read(text))).collect()
+    }
+
+    /// The config with its pending changes made.
+    pub fn next_config(&self) -> Config {
+        let kept = self.config.iter().filter(|(key, _)| !self.pending.contains_key(*key));
+        let changed = self.pending.iter().filter_map(|(key, value)| Some((key, value.as_ref()?)));
+        kept.chain(changed).map(|(key, value)| (key.clone(), value.clone())).collect()
+    }
+
+    /// Changes whenever the config file does, and has the length of Proxmox's SHA-1.
+    pub fn digest(&self) -> String {
+        hex::encode(&Sha256::digest(format!("{:?}{:?}", self.config, self.pending))[..20])
+    }
+
+    pub fn check_digest(&self, digest: Option<&str>) -> Result<()> {
+        if digest.is_some_and(|digest| digest != self.digest()) {
+            die!("checksum mismatch (file change by other user?)");
+        }
+        Ok(())
+    }
+
+    pub fn check_lock(&self) -> Result<()> {
+        match self.config.get("lock") {
+            Some(lock) => die!("VM is locked ({lock})"),
+            None => Ok(()),
+        }
+    }
+
+    pub fn check_protection(&self, refusal: &str) -> Result<()> {
+        if self.is_set("protection") {
+            die!("{refusal} - protection mode enabled");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,142 @@
+//! The shape and speed of a simulated cluster.
+
+use std::time::Duration;
+
+/// A line of Proxmox VE releases.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Release {
+    #[value(name = "8.4")]
+    V8,
+    #[value(name = "9")]
+    V9,
+}
+
+/// What a simulator starts with. The first node takes the connections.
+#[derive(Clone, Debug)]
+pub struct Profile {
+    pub release: Release,
+    pub nodes: Vec<NodeProfile>,
+    pub storages: Vec<StorageProfile>,
+    pub timing: Timing,
+}
+
+#[derive(Clone, Debug)]
+pub struct NodeProfile {
+    pub name: String,
+    pub cores: u64,
+    pub memory_gib: u64,
+    pub bridges: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct StorageProfile {
+    pub name: String,
+    pub kind: StorageKind,
+    /// Content types, separated by commas.
+    pub content: String,
+    pub size_gib: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StorageKind {
+    Dir,
+    Nfs,
+    Lvm,
+    LvmThin,
+    Zfs,
+    Rbd,
+}
+
+/// How long things take. These are assumptions, not measurements of a real host.
+#[derive(Clone, Debug)]
+pub struct Timing {
+    /// How long a request occupies one of a node's three workers.
+    pub request: Duration,
+    pub download: Duration,
+    /// Importing or fully cloning one disk.
+    pub copy: Duration,
+    /// Allocating, freeing or link-cloning one disk, under the storage's lock.
+    pub allocate: Duration,
+    /// An upload's copy, a resize, or the removal of a file.
+    pub small_task: Duration,
+    pub start: Duration,
+    pub migrate: Duration,
+    pub sample_interval: Duration,
+}
+
+impl Default for Timing {
+    fn default() -> Self {
+        let ms = Duration::from_millis;
+        Self {
+            request: ms(2),
+            download: ms(1500),
+            copy: ms(1000),
+            allocate: ms(100),
+            small_task: ms(100),
+            start: ms(300),
+            migrate: ms(2000),
+            sample_interval: ms(10_000),
+        }
+    }
+}
+
+impl Profile {
+    /// Nodes `pve1`, `pve2` and so on, each with the storages and bridge of a fresh installation of 9.
+    pub fn cluster(release: Release, nodes: usize) -> Self {
+        let node = |number| NodeProfile {
+            name: format!("pve{number}"),
+            cores: 64,
+            memory_gib: 256,
+            bridges: vec!["vmbr0".to_owned()],
+        };
+        Self {
+            release,
+            nodes: (1..=nodes).map(node).collect(),
+            storages: vec![
+                StorageProfile::new("local", StorageKind::Dir, "backup,import,iso,vztmpl", 100),
+                StorageProfile::new("local-lvm", StorageKind::LvmThin, "images,rootdir", 2048),
+            ],
+            timing: Timing::default(),
+        }
+    }
+}
+
+impl StorageProfile {
+    pub fn new(name: &str, kind: StorageKind, content: &str, size_gib: u64) -> Self {
+        Self { name: name.to_owned(), kind, content: content.to_owned(), size_gib }
+    }
+
+    pub(crate) fn allows(&self, content: &str) -> bool {
+        self.content.split(',').any(|allowed| allowed == content)
+    }
+}
+
+impl StorageKind {
+    pub(crate) fn plugin(self) -> &'static str {
+        match self {
+            Self::Dir => "dir",
+            Self::Nfs => "nfs",
+            Self::Lvm => "lvm",
+            Self::LvmThin => "lvmthin",
+            Self::Zfs => "zfspool",
+            Self::Rbd => "rbd",
+        }
+    }
+
+    pub(crate) fn is_shared(self) -> bool {
+        matches!(self, Self::Nfs | Self::Rbd)
+    }
+
+    pub(crate) fn holds_files(self) -> bool {
+        matches!(self, Self::Dir | Self::Nfs)
+    }
+
+    /// Disks are rounded up to a multiple of this many bytes.
+    pub(crate) fn granularity(self) -> u64 {
+        match self {
+            Self::Lvm | Self::LvmThin => 4 << 20,
+            Self::Zfs => 1 << 20,
+            Self::Dir | Self::Nfs | Self::Rbd => 1 << 10,
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! The simulated cluster, and the way of a request through it.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::Deref,
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{Method, Request, Response};
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde_json::json;
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep},
+};
+
+use crate::{
+    Backend, Profile, SetupError,
+    api::{self, Call},
+    certificates::Certificates,
+    error::{ApiError, Result},
+    locks::Locks,
+    model::State,
+    wire::{request, response},
+};
+
+const WORKERS_PER_NODE: usize = 3;
+const REFUSAL_DELAY: Duration = Duration::from_secs(3);
+
+/// One Proxmox cluster. Clones share it.
+#[derive(Clone)]
+pub struct Simulator(Arc<Shared>);
+
+pub struct Shared {
+    pub(crate) profile: Profile,
+    /// The node that takes the connections.
+    pub(crate) front_node: String,
+    pub(crate) backend: Arc<dyn Backend>,
+    pub(crate) certificates: Certificates,
+    pub(crate) state: Mutex<State>,
+    pub(crate) locks: Locks,
+    /// What a download finds at each URL. The simulator never reaches for the real one.
+    pub(crate) web: Mutex<HashMap<String, Bytes>>,
+    pub(crate) log: Mutex<Vec<LoggedRequest>>,
+    workers: HashMap<String, Semaphore>,
+    booted: (i64, Instant),
+}
+
+/// A line of the request log.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct LoggedRequest {
+    pub method: String,
+    /// Decoded, and without `/api2/json`.
+    pub path: String,
+    /// Empty if the credentials were refused.
+    pub user: String,
+    pub status: u16,
+    /// From the query and the body. A password reads `*`.
+    pub parameters: BTreeMap<String, String>,
+}
+
+impl Deref for Simulator {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}
+
+impl Simulator {
+    /// Needs a Tokio runtime, whose clock it follows, paused or not.
+    pub fn new(
+        profile: Profile,
+        backend: Arc<dyn Backend>,
+    ) -> std::result::Result<Self, SetupError> {
+        let front_node = profile.nodes.first().ok_or(SetupError::NoNodes)?.name.clone();
+        let workers =
+            profile.nodes.iter().map(|node| (node.name.clone(), Semaphore::new(WORKERS_PER_NODE)));
+        let shared = Arc::new(Shared {
+            certificates: Certificates::generate(&front_node)?,
+            state: Mutex::new(State::new(&profile)),
+            workers: workers.collect(),
+            booted: (jiff::Timestamp::now().as_second(), Instant::now()),
+            locks: Locks::default(),
+            web: Mutex::default(),
+            log: Mutex::default(),
+            front_node,
+            backend,
+            profile,
+        });
+
+        let (sampled, interval) = (Arc::downgrade(&shared), shared.profile.timing.sample_interval);
+        tokio::spawn(async move {
+            while sampled.upgrade().map(|shared| shared.state.lock().take_samples()).is_some() {
+                sleep(interval).await;
+            }
+        });
+        Ok(Self(shared))
+    }
+
+    /// Seconds since 1970.
+    pub(crate) fn now(&self) -> i64 {
+        self.booted.0 + self.booted.1.elapsed().as_secs() as i64
+    }
+
+    /// Answers one request. As on a real host, the work goes on if the caller hangs up.
+    pub async fn handle(&self, request: Request<Bytes>) -> Response<Bytes> {
+        let simulator = self.clone();
+        let answer = tokio::spawn(async move { simulator.answer(request).await }).await;
+        answer.unwrap_or_else(|error| response::failure(&error.to_string().into()))
+    }
+
+    async fn answer(&self, request: Request<Bytes>) -> Response<Bytes> {
+        let Some(path) = request.uri().path().strip_prefix("/api2/json") else {
+            return self.inspect(&request::unescape(request.uri().path()));
+        };
+        let mut logged = LoggedRequest {
+            method: request.method().to_string(),
+            path: request::unescape(path),
+            ..LoggedRequest::default()
+        };
+        let response = match self.dispatch(&request, path.trim_end_matches('/'), &mut logged).await
+        {
+            Ok(data) => response::json(&json!({"data": data})),
+            Err(error) => {
+                if error.status == 401 || (error.status == 403 && path.ends_with("/upload")) {
+                    sleep(REFUSAL_DELAY).await;
+                }
+                response::failure(&error)
+            }
+        };
+        logged.status = response.status().as_u16();
+        self.log.lock().push(logged);
+        response
+    }
+
+    /// Authentication, route, permission, forwarding, validation, handler (`HTTPServer::rest_handler`).
+    async fn dispatch(
+        &self,
+        request: &Request<Bytes>,
+        path: &str,
+        logged: &mut LoggedRequest,
+    ) -> Result {
+        if !(request.method() == Method::POST && path == "/access/ticket") {
+            logged.user = self.authenticate(request)?;
+        }
+        let parameters = request::parameters(request)?;
+        logged.parameters = parameters.values.clone();
+        logged.parameters.entry("password".into()).and_modify(|password| *password = "*".into());
+
+        let (route, in_path) = api::find(request.method(), path)?;
+        let call = Call::new(self.clone(), logged.user.clone(), in_path, parameters);
+        route.check_permission(&call)?;
+        let workers = self.forward(call.get("node").unwrap_or(&self.front_node))?;
+        let _worker = workers.acquire().await;
+        sleep(self.profile.timing.request).await;
+        route.validate(&call)?;
+        (route.handler)(call).await
+    }
+
+    fn authenticate(&self, request: &Request<Bytes>) -> Result<String> {
+        let access = &self.state.lock().access;
+        let refused = |message| ApiError::new(401, message);
+        let cookies = request::header_text(request, "cookie").unwrap_or_default();
+        if let Some(ticket) =
+            cookies.split(';').find_map(|cookie| cookie.trim().strip_prefix("PVEAuthCookie="))
+        {
+            let ticket = access
+                .live_ticket(&request::unescape(ticket))
+                .ok_or(refused("Authentication failed!"))?;
+            let csrf = request::header_text(request, "csrfpreventiontoken");
+            if request.method() != Method::GET && csrf != Some(&ticket.csrf) {
+                return Err(refused("Permission denied - invalid csrf token"));
+            }
+            return Ok(ticket.user.clone());
+        }
+        let header = request::header_text(request, "authorization").unwrap_or_default();
+        let token = header.strip_prefix("PVEAPIToken=").ok_or(refused("No ticket"))?;
+        match token.rsplit_once('=') {
+            Some((id, secret)) if access.tokens.get(id).is_some_and(|known| known == secret) => {
+                Ok(id.to_owned())
+            }
+            _ => Err(refused("Authentication failed!")),
+        }
+    }
+
+    fn forward(&self, node: &str) -> Result<&Semaphore> {
+        let workers = self.workers.get(node).ok_or_else(|| {
+            format!("hostname lookup '{node}' failed - failed to get address info for: {node}")
+        })?;
+        if !self.state.lock().node(node)?.online {
+            return Err(ApiError::new(595, "No route to host"));
+        }
+        Ok(workers)
+    }
+
+    /// The simulator's own pages, which Proxmox does not have.
+    fn inspect(&self, path: &str) -> Response<Bytes> {
+        if path == "/_sim/requests" {
+            return response::json(&json!(*self.log.lock()));
+        }
+        let volume = path.strip_prefix("/_sim/volumes/").and_then(|rest| rest.split_once('/'));
+        match volume.and_then(|(node, volid)| self.file(node, volid)) {
+            Some(bytes) => Response::new(bytes),
+            None => response::failure(&ApiError::new(404, format!("no such file '{path}'"))),
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! Writes replies, with each error's message in the reason phrase.
+
+use bytes::Bytes;
+use http::{HeaderValue, Response, StatusCode, header};
+use hyper::ext::ReasonPhrase;
+use serde_json::{Value, json};
+
+use crate::error::ApiError;
+
+pub fn json(value: &Value) -> Response<Bytes> {
+    let mut response = Response::new(value.to_string().into());
+    let content_type = HeaderValue::from_static("application/json;charset=UTF-8");
+    response.headers_mut().insert(header::CONTENT_TYPE, content_type);
+    response
+}
+
+pub fn failure(error: &ApiError) -> Response<Bytes> {
+    let mut response = match error.status {
+        401 | 595..=599 => Response::default(),
+        _ => {
+            let mut body = json!({"data": null, "message": format!("{}\n", error.message)});
+            if !error.errors.is_empty() {
+                body["errors"] = json!(error.errors);
+            }
+            json(&body)
+        }
+    };
+    *response.status_mut() =
+        StatusCode::from_u16(error.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    let first_line = error.message.lines().next().unwrap_or_default();
+    if let Ok(phrase) = ReasonPhrase::try_from(first_line.as_bytes()) {
+        response.extensions_mut().insert(phrase);
+    }
+    response
+}

@@ -1,0 +1,63 @@
+//! Runs the background part of a call as a task (`RESTEnvironment::fork_worker`).
+
+use serde_json::Value;
+
+use crate::{api::Call, error::Result, model::task::Task};
+
+/// The number of warnings that a successful task logged.
+pub type Warnings = u32;
+
+impl Call {
+    /// Starts `work` on the node that the call names, and returns its UPID.
+    pub fn fork<F>(
+        self,
+        kind: &'static str,
+        subject: impl ToString,
+        work: impl FnOnce(Self) -> F,
+    ) -> Value
+    where
+        F: Future<Output = Result<Warnings>> + Send + 'static,
+    {
+        let node = self.node().to_owned();
+        self.fork_on(node, kind, subject, work)
+    }
+
+    pub fn fork_on<F>(
+        self,
+        node: String,
+        kind: &'static str,
+        subject: impl ToString,
+        work: impl FnOnce(Self) -> F,
+    ) -> Value
+    where
+        F: Future<Output = Result<Warnings>> + Send + 'static,
+    {
+        let simulator = self.simulator.clone();
+        let (index, upid) = {
+            let tasks = &mut simulator.state.lock().tasks;
+            let index = tasks.len();
+            let (subject, caller, started) =
+                (subject.to_string(), self.caller.clone(), simulator.now());
+            tasks.push(Task {
+                node,
+                pid: 1000 + index,
+                started,
+                kind,
+                subject,
+                caller,
+                ended: None,
+            });
+            (index, tasks[index].upid())
+        };
+        let work = work(self);
+        tokio::spawn(async move {
+            let status = match work.await {
+                Ok(0) => "OK".to_owned(),
+                Ok(warnings) => format!("WARNINGS: {warnings}"),
+                Err(error) => error.flatten().replace('\n', " "),
+            };
+            simulator.state.lock().tasks[index].ended = Some((simulator.now(), status));
+        });
+        upid.into()
+    }
+}
