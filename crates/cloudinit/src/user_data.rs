@@ -1,0 +1,136 @@
+//! The user-data document: bootstrap data, untouched, with our cloud-config around it.
+
+use base64::prelude::*;
+use mail_builder::{
+    headers::{content_type::ContentType, raw::Raw},
+    mime::MimePart,
+};
+use secrecy::{ExposeSecret, SecretSlice};
+use serde_json::{Map, Value, json};
+
+use crate::document;
+
+/// On every part, this appends lists and keeps the first of each scalar. A part without it would
+/// replace the lists before it.
+const MERGE_TYPE: &str = "list(append)+dict(no_replace,recurse_list)+str()";
+/// Cannot occur in a part, because every part is in base64.
+const BOUNDARY: &str = "==capve==";
+const AGENT_INSTALLER: &str = "/var/lib/capve/install-agent.sh";
+
+/// The top-level keys of a cloud-config document.
+pub type CloudConfig = Map<String, Value>;
+
+/// What a bootstrap provider made. It is never parsed, and `Debug` leaves it out.
+#[derive(Debug)]
+pub struct Bootstrap(SecretSlice<u8>);
+
+impl Bootstrap {
+    pub fn new(bytes: Vec<u8>) -> Self {
+        Self(bytes.into())
+    }
+
+    pub fn is_cloud_config(&self) -> bool {
+        self.cloud_config_type().is_some()
+    }
+
+    /// Goes by the first lines, as cloud-init does: not every provider labels its Secret.
+    fn cloud_config_type(&self) -> Option<&'static str> {
+        let mut lines = self.0.expose_secret().trim_ascii_start().split(|byte| *byte == b'\n');
+        let first = lines.next()?.to_ascii_lowercase();
+        if first.starts_with(b"## template: jinja") {
+            let second = lines.find(|line| !line.trim_ascii().is_empty())?;
+            return (second.trim_ascii() == b"#cloud-config").then_some("text/jinja2");
+        }
+        (first.trim_ascii() == b"#cloud-config").then_some("text/cloud-config")
+    }
+}
+
+/// Cloud-config becomes one part of a MIME message. Any other format travels alone.
+pub fn render(bootstrap: &Bootstrap, user_config: &CloudConfig) -> Vec<u8> {
+    let bytes = bootstrap.0.expose_secret();
+    let Some(content_type) = bootstrap.cloud_config_type() else { return bytes.to_vec() };
+
+    let first = json!({
+        // Without this, a boot after the seed is gone counts as a new instance, with new host keys.
+        "manual_cache_clean": true,
+        "write_files": [{"path": AGENT_INSTALLER, "permissions": "0755", "content": include_str!("install-agent.sh")}],
+        "runcmd": [["sh", AGENT_INSTALLER]],
+    });
+    // What comes last yields to any earlier part that sets the same key.
+    let last = json!({"manage_etc_hosts": "localhost"});
+
+    let mut parts = vec![own_part(&first)];
+    parts.extend((!user_config.is_empty()).then(|| own_part(&user_config.clone().into())));
+    parts.extend([part(content_type, bytes.to_vec()), own_part(&last)]);
+
+    let mut message = b"MIME-Version: 1.0\r\n".to_vec();
+    MimePart::new(ContentType::new("multipart/mixed").attribute("boundary", BOUNDARY), parts)
+        .write_part(&mut message);
+    message
+}
+
+fn own_part(config: &Value) -> MimePart<'static> {
+    part("text/cloud-config", format!("#cloud-config\n{}", document::render(config)).into())
+}
+
+/// Base64 keeps line ends, and so every byte, as they are.
+fn part(content_type: &'static str, bytes: Vec<u8>) -> MimePart<'static> {
+    let encoded = BASE64_STANDARD.encode(bytes);
+    let lines: Vec<_> = encoded.as_bytes().chunks(76).collect();
+    MimePart::new(
+        ContentType::new(content_type).attribute("charset", "utf-8"),
+        lines.join(&b"\r\n"[..]),
+    )
+    .transfer_encoding("base64")
+    .header("Merge-Type", Raw::new(MERGE_TYPE))
+}
+
+#[cfg(test)]
+mod tests {
+    use mail_parser::{MessageParser, MimeHeaders};
+
+    use super::*;
+
+    const KUBEADM: &str =
+        "## template: jinja\n#cloud-config\r\nruncmd: ['é {{ a }}']  \n--==capve==--\n";
+
+    fn rendered(bootstrap: &[u8], user_config: Value) -> Vec<u8> {
+        render(&Bootstrap::new(bootstrap.to_vec()), user_config.as_object().unwrap())
+    }
+
+    #[test]
+    fn cloud_config_travels_byte_for_byte_after_the_users_own() {
+        let message = rendered(KUBEADM.as_bytes(), json!({"runcmd": ["{{ mine }}"]}));
+        let message = MessageParser::new().parse(&message).unwrap();
+        let parts = &message.parts[1..];
+        let types: Vec<_> =
+            parts.iter().map(|part| part.content_type().unwrap().subtype().unwrap()).collect();
+        assert_eq!(types, ["cloud-config", "cloud-config", "jinja2", "cloud-config"]);
+        assert!(parts[1].text_contents().unwrap().contains("{{ mine }}"));
+        assert_eq!(parts[2].contents(), KUBEADM.as_bytes());
+        for part in parts {
+            let merge_type =
+                part.headers.iter().find(|header| header.name() == "Merge-Type").unwrap();
+            assert_eq!(merge_type.value.as_text(), Some(MERGE_TYPE));
+        }
+    }
+
+    #[test]
+    fn any_other_format_travels_alone() {
+        let others: [&[u8]; 5] = [
+            b"{\"ignition\":{}}",
+            b"version: v1alpha1",
+            b"\x1f\x8b\x08",
+            b"## template: jinja\n#!/bin/sh",
+            b"#cloud-config-archive\n",
+        ];
+        for bootstrap in others {
+            assert_eq!(rendered(bootstrap, json!({})), bootstrap);
+        }
+    }
+
+    #[test]
+    fn debug_output_leaves_the_data_out() {
+        assert!(!format!("{:?}", Bootstrap::new(vec![77; 4])).contains("77"));
+    }
+}

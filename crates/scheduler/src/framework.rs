@@ -1,0 +1,210 @@
+//! Runs the plugins, stage by stage.
+
+use std::{cmp::Reverse, collections::HashSet, fmt};
+
+use capve_proxmox::{NodeName, VmId};
+
+use crate::{
+    Config, ConfigError, Node, Rejection, Request, Resources, Storages, VmIdRange,
+    config::Stage,
+    plugins::{self, Filter, Plugin, Score, VmIdRule},
+};
+
+/// Owns the volumes of proxmox-csi-plugin: destroying a VM of this number could free them.
+const CSI_VMID: u32 = 9999;
+/// Clear of the numbers that people pick, and inside Proxmox's default `next-id` range.
+const DEFAULT_VMIDS: std::ops::Range<u32> = 100_000..1_000_000;
+/// How far a regex with no range is searched.
+const REGEX_VMIDS: std::ops::Range<u32> = VmId::MIN..DEFAULT_VMIDS.end;
+
+/// A Proxmox cluster as it stands, reservations included.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub nodes: Vec<Node>,
+    /// In use, reserved or lately freed.
+    pub taken: HashSet<VmId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placement {
+    pub node: NodeName,
+    pub vmid: VmId,
+    pub storages: Storages,
+}
+
+/// Why a VM cannot be placed just now.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum NoFit {
+    #[error("no node fits: {}", ByReason(.0))]
+    Node(Vec<(NodeName, Rejection)>),
+    #[error("no free VMID {0}; a freed one is not reused for 10 minutes, and 9999 never is")]
+    VmId(String),
+}
+
+/// Lists nodes that were rejected for the same reason together.
+struct ByReason<'a>(&'a [(NodeName, Rejection)]);
+
+impl fmt::Display for ByReason<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut groups: Vec<(Vec<&str>, &Rejection)> = Vec::new();
+        for (node, rejection) in self.0 {
+            match groups.iter_mut().find(|(_, reason)| *reason == rejection) {
+                Some((nodes, _)) => nodes.push(node.as_str()),
+                None => groups.push((vec![node.as_str()], rejection)),
+            }
+        }
+        let groups: Vec<_> = groups
+            .iter()
+            .map(|(nodes, reason)| format!("[{}] {reason}", nodes.join(", ")))
+            .collect();
+        f.write_str(&groups.join(". "))
+    }
+}
+
+pub struct Scheduler {
+    filters: Vec<&'static dyn Filter>,
+    scores: Vec<&'static dyn Score>,
+    vmid_rules: Vec<&'static dyn VmIdRule>,
+}
+
+impl Default for Scheduler {
+    fn default() -> Self {
+        Self {
+            filters: enabled(plugins::FILTERS, &None),
+            scores: enabled(plugins::SCORES, &None),
+            vmid_rules: enabled(plugins::VMID_RULES, &None),
+        }
+    }
+}
+
+impl Scheduler {
+    pub fn new(config: &Config) -> Result<Self, ConfigError> {
+        check_names("filters", plugins::FILTERS, &config.filters)?;
+        check_names("scores", plugins::SCORES, &config.scores)?;
+        check_names("vmids", plugins::VMID_RULES, &config.vmids)?;
+        Ok(Self {
+            filters: enabled(plugins::FILTERS, &config.filters),
+            scores: enabled(plugins::SCORES, &config.scores),
+            vmid_rules: enabled(plugins::VMID_RULES, &config.vmids),
+        })
+    }
+
+    /// Takes the node with the highest score, and of equals the first by name. All chance comes from `seed`.
+    pub fn place(
+        &self,
+        request: &Request,
+        snapshot: &Snapshot,
+        seed: u64,
+    ) -> Result<Placement, NoFit> {
+        let (mut fitting, mut storages, mut rejected) = (Vec::new(), Vec::new(), Vec::new());
+        for node in &snapshot.nodes {
+            match self.check(request, node) {
+                Ok(chosen) => {
+                    fitting.push(node);
+                    storages.push(chosen);
+                }
+                Err(rejection) => rejected.push((node.name.clone(), rejection)),
+            }
+        }
+        let score = |node: &Node| -> f64 {
+            self.scores
+                .iter()
+                .map(|plugin| plugin.weight() * plugin.score(request, node, &fitting, seed))
+                .sum()
+        };
+        let scored = fitting
+            .iter()
+            .zip(storages)
+            .map(|(node, storages)| (score(node), Reverse(&node.name), storages));
+        let best = scored.max_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
+        let (_, Reverse(node), storages) = best.ok_or(NoFit::Node(rejected))?;
+        Ok(Placement {
+            node: node.clone(),
+            storages,
+            vmid: self.choose_vmid(request, snapshot, seed)?,
+        })
+    }
+
+    /// Whether an earlier choice of `node` still meets the request. Room that was promised stays
+    /// promised: otherwise two VMs could each wait for the other's reservation to go.
+    pub fn upholds(&self, request: &Request, node: &Node, earlier: &Placement) -> bool {
+        let request =
+            Request { storages: request.storages.or(&earlier.storages), ..request.clone() };
+        let node = Node { committed: Resources::default(), ..node.clone() };
+        self.check(&request, &node).as_ref() == Ok(&earlier.storages)
+            && self.allows_vmid(&request, earlier.vmid)
+    }
+
+    fn check(&self, request: &Request, node: &Node) -> Result<Storages, Rejection> {
+        if let Some(rejection) = &node.unavailable {
+            return Err(rejection.clone());
+        }
+        self.filters.iter().try_for_each(|filter| filter.check(request, node))?;
+        // What Proxmox itself would refuse cannot be configured away.
+        if request.size.cpus > node.capacity.cpus {
+            return Err(Rejection::TooFewCpus { has: node.capacity.cpus });
+        }
+        match (&request.bridge, &node.bridges) {
+            (Some(bridge), Some(present)) if !present.contains(bridge) => {
+                Err(Rejection::NoBridge(bridge.clone()))
+            }
+            _ => request.storages.resolve(node),
+        }
+    }
+
+    fn allows_vmid(&self, request: &Request, vmid: VmId) -> bool {
+        vmid.get() != CSI_VMID
+            && match request.wishes.vmid {
+                Some(pinned) => vmid == pinned,
+                None => self.vmid_rules.iter().all(|rule| rule.allows(&request.wishes, vmid)),
+            }
+    }
+
+    /// The lowest free VMID that the user's rules allow. With no rule, any of a wide range: the
+    /// lowest free one is what everyone else takes, and what was freed a moment ago.
+    fn choose_vmid(
+        &self,
+        request: &Request,
+        snapshot: &Snapshot,
+        seed: u64,
+    ) -> Result<VmId, NoFit> {
+        let wishes = &request.wishes;
+        let rules: Vec<_> =
+            self.vmid_rules.iter().filter_map(|rule| rule.describe(wishes)).collect();
+        let bounds = self.vmid_rules.iter().find_map(|rule| rule.bounds(wishes));
+        let (candidates, wrapped, wanted) = match (wishes.vmid, bounds) {
+            (Some(pinned), _) => (pinned.get()..pinned.get() + 1, 0..0, pinned.to_string()),
+            (None, Some(VmIdRange { first, last })) => {
+                (first.get()..last.get() + 1, 0..0, rules.join(" and "))
+            }
+            (None, None) if !rules.is_empty() => (REGEX_VMIDS, 0..0, rules.join(" and ")),
+            (None, None) => {
+                let start = DEFAULT_VMIDS.start + (seed % DEFAULT_VMIDS.len() as u64) as u32;
+                (start..DEFAULT_VMIDS.end, DEFAULT_VMIDS.start..start, "at all".to_owned())
+            }
+        };
+        (candidates.chain(wrapped).take(REGEX_VMIDS.len()))
+            .filter_map(|number| VmId::try_from(number).ok())
+            .find(|vmid| self.allows_vmid(request, *vmid) && !snapshot.taken.contains(vmid))
+            .ok_or(NoFit::VmId(wanted))
+    }
+}
+
+fn enabled<P: Plugin + ?Sized>(all: &[&'static P], stage: &Stage) -> Vec<&'static P> {
+    let switch = |plugin: &P| Some(stage.as_ref()?.get(plugin.name())?.enable);
+    all.iter().copied().filter(|plugin| switch(plugin).unwrap_or(plugin.on_by_default())).collect()
+}
+
+fn check_names<P: Plugin + ?Sized>(
+    stage: &'static str,
+    all: &[&P],
+    switches: &Stage,
+) -> Result<(), ConfigError> {
+    let known: Vec<_> = all.iter().map(|plugin| plugin.name()).collect();
+    match switches.iter().flatten().find(|(name, _)| !known.contains(&name.as_str())) {
+        Some((name, _)) => {
+            Err(ConfigError::UnknownPlugin { stage, name: name.clone(), known: known.join(", ") })
+        }
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,41 @@
+//! The reserve stage: what has been promised, whether or not Proxmox shows it yet.
+
+use std::collections::BTreeMap;
+
+use capve_proxmox::{NodeName, VmId};
+
+use crate::Resources;
+
+/// A VM's hold on a VMID and on room.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reservation {
+    pub vmid: VmId,
+    pub node: NodeName,
+    pub size: Resources,
+    /// `None` also for a VM that is on its way out, and so no reason to avoid its node.
+    pub group: Option<String>,
+}
+
+/// The reservations of one Proxmox cluster, by owner.
+#[derive(Debug, Default)]
+pub struct Ledger(BTreeMap<String, Reservation>);
+
+impl Ledger {
+    /// Replaces any earlier reservation of `owner`.
+    pub fn reserve(&mut self, owner: &str, reservation: Reservation) {
+        self.0.insert(owner.to_owned(), reservation);
+    }
+
+    /// Safe to repeat.
+    pub fn release(&mut self, owner: &str) -> Option<Reservation> {
+        self.0.remove(owner)
+    }
+
+    /// The reservations of everyone but `owner`.
+    pub fn others(&self, owner: &str) -> impl Iterator<Item = &Reservation> {
+        self.0
+            .iter()
+            .filter(move |(holder, _)| *holder != owner)
+            .map(|(_, reservation)| reservation)
+    }
+}

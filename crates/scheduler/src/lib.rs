@@ -1,0 +1,23 @@
+//! Chooses a node, storages and a VMID for a VM: filter, score, reserve.
+//!
+//! Nothing here does I/O or reads a clock, and the same input always gives the same answer.
+//!
+//! This crate is internal to CAPVE and offers no stable interface.
+
+mod config;
+mod framework;
+mod ledger;
+mod model;
+mod plugins;
+mod storage;
+mod wishes;
+
+#[cfg(test)]
+mod tests;
+
+pub use config::{Config, ConfigError};
+pub use framework::{NoFit, Placement, Scheduler, Snapshot};
+pub use ledger::{Ledger, Reservation};
+pub use model::{Node, Rejection, Request, Resources, Storage};
+pub use storage::{Purpose, StorageWishes, Storages};
+pub use wishes::{Pattern, VmIdRange, Wishes};

@@ -1,0 +1,71 @@
+//! Filter plugins.
+
+use super::{Filter, plugin};
+use crate::{Node, Rejection, Request};
+
+const VCPUS_PER_CPU: u64 = 4;
+
+plugin!(
+    /// Passes only the node that the user named.
+    NodeName = "NodeName"
+);
+
+impl Filter for NodeName {
+    fn check(&self, request: &Request, node: &Node) -> Result<(), Rejection> {
+        match &request.wishes.node {
+            Some(named) if *named != node.name => Err(Rejection::NotNamed(named.clone())),
+            _ => Ok(()),
+        }
+    }
+}
+
+plugin!(
+    /// Passes the nodes whose name matches the user's regex.
+    NodeRegex = "NodeRegex"
+);
+
+impl Filter for NodeRegex {
+    fn check(&self, request: &Request, node: &Node) -> Result<(), Rejection> {
+        match &request.wishes.node_regex {
+            Some(regex) if !regex.matches(node.name.as_str()) => {
+                Err(Rejection::NoMatch(regex.to_string()))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+plugin!(
+    /// Allows four vCPUs for each of a node's CPUs.
+    CpuOvercommit = "CPUOvercommit"
+);
+
+impl Filter for CpuOvercommit {
+    fn check(&self, request: &Request, node: &Node) -> Result<(), Rejection> {
+        let (wanted, committed) = (request.size.cpus, node.committed.cpus);
+        let limit = node.capacity.cpus.saturating_mul(VCPUS_PER_CPU);
+        if wanted > limit.saturating_sub(committed) {
+            return Err(Rejection::CpuOvercommit { wanted, committed, limit });
+        }
+        Ok(())
+    }
+}
+
+plugin!(
+    /// Promises no more memory than a node has.
+    MemoryOvercommit = "MemoryOvercommit"
+);
+
+impl Filter for MemoryOvercommit {
+    fn check(&self, request: &Request, node: &Node) -> Result<(), Rejection> {
+        let (wanted, free) =
+            (request.size.memory.0, node.capacity.memory.0.saturating_sub(node.committed.memory.0));
+        if wanted > free {
+            return Err(Rejection::MemoryOvercommit {
+                wanted_mib: wanted >> 20,
+                free_mib: free >> 20,
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,66 @@
+//! The plugin interfaces, and the plugins in the order in which they run.
+
+mod filters;
+mod scores;
+mod vmids;
+
+use capve_proxmox::VmId;
+
+use crate::{Node, Rejection, Request, VmIdRange, Wishes};
+
+pub const FILTERS: &[&dyn Filter] =
+    &[&filters::NodeName, &filters::NodeRegex, &filters::CpuOvercommit, &filters::MemoryOvercommit];
+pub const SCORES: &[&dyn Score] = &[&scores::Spread, &scores::NodeResource, &scores::Random];
+pub const VMID_RULES: &[&dyn VmIdRule] = &[&vmids::Range, &vmids::Regex];
+
+pub trait Plugin: Sync {
+    /// Its name in the config file.
+    fn name(&self) -> &'static str;
+
+    fn on_by_default(&self) -> bool {
+        true
+    }
+}
+
+/// Rules nodes out. The first rejection is the one that the user reads.
+pub trait Filter: Plugin {
+    fn check(&self, request: &Request, node: &Node) -> Result<(), Rejection>;
+}
+
+/// Ranks the nodes that passed every filter.
+pub trait Score: Plugin {
+    /// From 0 to 100; higher is better. `node` is one of `fitting`.
+    fn score(&self, request: &Request, node: &Node, fitting: &[&Node], seed: u64) -> f64;
+
+    fn weight(&self) -> f64 {
+        1.0
+    }
+}
+
+/// Narrows the choice of VMID. A VMID must satisfy every rule.
+pub trait VmIdRule: Plugin {
+    /// What the user asked of this rule, if anything.
+    fn describe(&self, wishes: &Wishes) -> Option<String>;
+
+    fn allows(&self, wishes: &Wishes, vmid: VmId) -> bool;
+
+    /// The range outside which it allows nothing.
+    fn bounds(&self, _wishes: &Wishes) -> Option<VmIdRange> {
+        None
+    }
+}
+
+macro_rules! plugin {
+    ($(#[$doc:meta])* $type:ident = $name:literal) => {
+        $(#[$doc])*
+        pub struct $type;
+
+        impl super::Plugin for $type {
+            fn name(&self) -> &'static str {
+                $name
+            }
+        }
+    };
+}
+
+use plugin;

@@ -1,0 +1,120 @@
+//! Chooses the storages for a VM's disk, image and seed.
+
+use std::{cmp::Reverse, fmt};
+
+use capve_proxmox::{Content, StorageId};
+use serde::{Deserialize, Serialize};
+
+use crate::{Node, Rejection, Storage};
+
+/// What a storage is needed for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Disk,
+    Image,
+    Seed,
+}
+
+impl Purpose {
+    pub const ALL: [Self; 3] = [Self::Disk, Self::Image, Self::Seed];
+
+    pub fn content(self) -> Content {
+        match self {
+            Self::Disk => Content::Images,
+            Self::Image => Content::Import,
+            Self::Seed => Content::Iso,
+        }
+    }
+
+    pub fn privileges(self) -> &'static [&'static str] {
+        match self {
+            Self::Disk => &["Datastore.AllocateSpace"],
+            Self::Image => &["Datastore.AllocateTemplate"],
+            // A seed holds the cluster's keys: never put one where it cannot be deleted.
+            Self::Seed => &["Datastore.AllocateTemplate", "Datastore.Allocate"],
+        }
+    }
+
+    fn check(self, storage: &Storage) -> Result<(), Rejection> {
+        let id = storage.id.clone();
+        if !storage.content.contains(&self.content()) {
+            return Err(Rejection::StorageContent(id, self.content()));
+        }
+        if let Some(missing) =
+            self.privileges().iter().find(|name| !storage.privileges.contains(*name))
+        {
+            return Err(Rejection::StoragePrivilege(id, missing));
+        }
+        if !storage.active {
+            return Err(Rejection::StorageInactive(id));
+        }
+        Ok(())
+    }
+
+    /// The named storage, or else the usable one with the most free space. Files prefer a shared
+    /// storage, where one download serves every node and a seed does not hinder migration.
+    fn choose(self, named: &Option<StorageId>, node: &Node) -> Result<StorageId, Rejection> {
+        if let Some(id) = named {
+            let storage = node.storages.iter().find(|storage| storage.id == *id);
+            return self
+                .check(storage.ok_or_else(|| Rejection::NoSuchStorage(id.clone()))?)
+                .map(|()| id.clone());
+        }
+        let best = (node.storages.iter())
+            .filter(|storage| storage.content.contains(&self.content()))
+            .max_by_key(|storage| {
+                let preferred = storage.shared && self != Self::Disk;
+                (self.check(storage).is_ok(), preferred, storage.free_bytes, Reverse(&storage.id))
+            })
+            .ok_or(Rejection::NoStorageFor(self))?;
+        self.check(best).map(|()| best.id.clone())
+    }
+}
+
+impl fmt::Display for Purpose {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Disk => "VM disks",
+            Self::Image => "cloud images",
+            Self::Seed => "cloud-init seeds",
+        })
+    }
+}
+
+/// The storages that the user named.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct StorageWishes {
+    pub disk: Option<StorageId>,
+    pub image: Option<StorageId>,
+    pub seed: Option<StorageId>,
+}
+
+/// The storages that a VM gets. Claims store this type: its serialized form must not change.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Storages {
+    pub disk: StorageId,
+    pub image: StorageId,
+    pub seed: StorageId,
+}
+
+impl StorageWishes {
+    pub fn resolve(&self, node: &Node) -> Result<Storages, Rejection> {
+        Ok(Storages {
+            disk: Purpose::Disk.choose(&self.disk, node)?,
+            image: Purpose::Image.choose(&self.image, node)?,
+            seed: Purpose::Seed.choose(&self.seed, node)?,
+        })
+    }
+
+    /// These wishes, with every gap filled by an earlier choice.
+    pub fn or(&self, chosen: &Storages) -> Self {
+        let or = |wish: &Option<StorageId>, chosen: &StorageId| {
+            Some(wish.as_ref().unwrap_or(chosen).clone())
+        };
+        Self {
+            disk: or(&self.disk, &chosen.disk),
+            image: or(&self.image, &chosen.image),
+            seed: or(&self.seed, &chosen.seed),
+        }
+    }
+}

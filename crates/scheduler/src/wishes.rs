@@ -1,0 +1,77 @@
+//! The user's say in where a VM goes.
+
+use std::{fmt, str::FromStr};
+
+use capve_proxmox::{InvalidValue, NodeName, VmId};
+use regex::{Regex, RegexBuilder};
+
+/// Bounds the memory and time that one annotation can cost.
+const COMPILED_SIZE_LIMIT: usize = 256 << 10;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Wishes {
+    pub node: Option<NodeName>,
+    pub node_regex: Option<Pattern>,
+    pub vmid: Option<VmId>,
+    pub vmid_range: Option<VmIdRange>,
+    pub vmid_regex: Option<Pattern>,
+}
+
+/// A regular expression that may match anywhere, as CAPPX's do.
+#[derive(Clone, Debug)]
+pub struct Pattern(Regex);
+
+impl Pattern {
+    pub fn matches(&self, text: &str) -> bool {
+        self.0.is_match(text)
+    }
+}
+
+impl FromStr for Pattern {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        let regex = RegexBuilder::new(text.trim()).size_limit(COMPILED_SIZE_LIMIT).build();
+        regex
+            .map(Self)
+            .map_err(|_| InvalidValue::new(text, "a valid regular expression of modest size"))
+    }
+}
+
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.as_str() == other.0.as_str()
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// `100-150`, both ends included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct VmIdRange {
+    pub first: VmId,
+    pub last: VmId,
+}
+
+impl FromStr for VmIdRange {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        let ends =
+            text.split_once('-').map(|(first, last)| (first.trim().parse(), last.trim().parse()));
+        match ends {
+            Some((Ok(first), Ok(last))) if first <= last => Ok(Self { first, last }),
+            _ => Err(InvalidValue::new(text, "a rising range of VMIDs, such as 100-150")),
+        }
+    }
+}
+
+impl fmt::Display for VmIdRange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.first, self.last)
+    }
+}

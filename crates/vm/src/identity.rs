@@ -1,0 +1,110 @@
+//! Whose a VM is: its SMBIOS UUID, and the owner's stamp in its description.
+
+use std::{fmt, str::FromStr};
+
+use capve_proxmox::{InvalidValue, VmConfig};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+use uuid::Uuid;
+
+const STAMP: &str = "capve-owner:";
+const PROVIDER_ID_SCHEME: &str = "proxmox://";
+
+pub fn provider_id(uuid: Uuid) -> String {
+    format!("{PROVIDER_ID_SCHEME}{uuid}")
+}
+
+pub fn uuid_of_provider_id(provider_id: &str) -> Result<Uuid, InvalidValue> {
+    let uuid = provider_id.strip_prefix(PROVIDER_ID_SCHEME).and_then(|uuid| uuid.parse().ok());
+    uuid.ok_or_else(|| InvalidValue::new(provider_id, "of the form proxmox://<UUID>"))
+}
+
+/// The Kubernetes object that a VM belongs to. It has no UID, which a move or a restore would change.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, SerializeDisplay, DeserializeFromStr)]
+pub struct Owner {
+    pub kind: String,
+    pub namespace: String,
+    pub name: String,
+}
+
+impl Owner {
+    /// `description` with this owner's stamp as its last line.
+    pub fn stamp(&self, description: &str) -> String {
+        format!("{}\n\n{STAMP} {self}", description.trim_end()).trim_start().to_owned()
+    }
+
+    /// The owner that a VM's stamp names. The last stamp counts, so the user's own text cannot forge one.
+    pub fn stamped_on(config: &VmConfig) -> Option<&str> {
+        config
+            .get("description")?
+            .lines()
+            .rev()
+            .find_map(|line| line.trim().strip_prefix(STAMP))
+            .map(str::trim)
+    }
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}/{}", self.kind, self.namespace, self.name)
+    }
+}
+
+impl FromStr for Owner {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        match text.split('/').collect::<Vec<_>>()[..] {
+            [kind, namespace, name] => {
+                Ok(Self { kind: kind.into(), namespace: namespace.into(), name: name.into() })
+            }
+            _ => Err(InvalidValue::new(text, "an owner of the form kind/namespace/name")),
+        }
+    }
+}
+
+/// How a VM relates to an owner that looks for the VM with a certain UUID.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Identity {
+    /// It has the UUID, and the owner's stamp or none.
+    Ours {
+        stamped: bool,
+    },
+    /// It has the UUID, but another owner's stamp: the one who looks is a copy of that owner.
+    OwnedBy(String),
+    Stranger,
+    /// It is being made or destroyed, and has no UUID just now.
+    Unknown {
+        lock: String,
+    },
+}
+
+impl Identity {
+    pub fn of(config: &VmConfig, owner: &Owner, uuid: Uuid) -> Self {
+        match (config.uuid(), config.get("lock"), Owner::stamped_on(config)) {
+            (None, Some(lock @ ("create" | "clone" | "destroyed")), _) => {
+                Self::Unknown { lock: lock.to_owned() }
+            }
+            (found, ..) if found != Some(uuid) => Self::Stranger,
+            (.., Some(stamp)) if stamp != owner.to_string() => Self::OwnedBy(stamp.to_owned()),
+            (.., stamp) => Self::Ours { stamped: stamp.is_some() },
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn no_description_hides_or_forges_the_stamp(text in "(capve-owner: K/evil/x|\n|\r| |é){0,5}") {
+            let owner: Owner = "K/ns/name".parse().unwrap();
+            let config = VmConfig::from_iter([("description", owner.stamp(&text))]);
+            prop_assert_eq!(Owner::stamped_on(&config), Some("K/ns/name"));
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! One VM's life as a pure function: [`plan`] maps what is wanted and what was seen to one [`Step`].
+//!
+//! Every decision that could harm a VM is made here, where it can be read and tested without I/O.
+//!
+//! This crate is internal to CAPVE and offers no stable interface.
+
+mod blueprint;
+mod claim;
+mod identity;
+mod image;
+mod plan;
+mod state;
+mod step;
+
+pub use blueprint::{Blueprint, DiskSize, NIC, ROOT_DISK, SEED_DRIVE};
+pub use claim::{Claim, ClaimError, SeedRecord, Stage};
+pub use identity::{Identity, Owner, provider_id, uuid_of_provider_id};
+pub use image::{Image, ImageFormat};
+pub use plan::plan;
+pub use state::{Desired, Goal, Observed, Record, SeedState, Standing, Teardown, Vm};
+pub use step::{Obstacle, Step, Write};

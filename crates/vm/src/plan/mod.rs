@@ -1,0 +1,239 @@
+//! Decides the next step.
+
+#[cfg(test)]
+mod tests;
+
+use capve_proxmox::{Params, Power};
+
+use crate::{
+    Blueprint, Claim, Desired, DiskSize, Goal, Identity, Observed, Obstacle, Owner, ROOT_DISK,
+    Record, SEED_DRIVE, SeedRecord, SeedState, Stage, Step, Teardown, Vm, Write,
+};
+
+/// The next step towards `want`.
+///
+/// A VM is written to only if `seen` shows it to be ours. Its absence counts only on the word of a
+/// quorate node of the claimed site.
+pub fn plan(want: &Desired, seen: &Observed) -> Step {
+    let Some(claim) = want.record.claim() else { return without_claim(want, seen) };
+    let Some(vm) = &seen.vm else { return without_vm(want, claim, seen) };
+    match Identity::of(&vm.config, &want.owner, claim.uuid) {
+        Identity::Ours { stamped } => with_vm(want, claim, seen, vm, stamped),
+        Identity::OwnedBy(owner) => keep_off(want, vm, owner),
+        Identity::Stranger => without_vm(want, claim, seen),
+        Identity::Unknown { lock } => locked(vm, &lock),
+    }
+}
+
+/// Adopts the VM that a search found, or starts afresh if there never was one.
+fn without_claim(want: &Desired, seen: &Observed) -> Step {
+    let stamp = seen.vm.as_ref().and_then(|vm| Owner::stamped_on(&vm.config));
+    let found = seen.vm.as_ref().and_then(|vm| Some((vm, vm.config.uuid()?))).filter(
+        |(_, uuid)| match want.record {
+            Record::Uuid(recorded) => *uuid == recorded,
+            _ => stamp == Some(&want.owner.to_string()),
+        },
+    );
+    let Some((vm, uuid)) = found else {
+        return match (&want.goal, &want.record) {
+            _ if !seen.standing.quorate => Step::Blocked(Obstacle::NoQuorum),
+            (Goal::Delete(_), _) => Step::Release,
+            (Goal::Provision(blueprint), Record::Nothing) => {
+                needs_root(blueprint, seen).unwrap_or(Step::Place)
+            }
+            _ => Step::Blocked(Obstacle::Missing),
+        };
+    };
+
+    match Identity::of(&vm.config, &want.owner, uuid) {
+        Identity::OwnedBy(owner) => return keep_off(want, vm, owner),
+        Identity::Ours { stamped }
+            if stamped || vm.config.get("name") == Some(&want.owner.name) => {}
+        _ => {
+            return keep_off(
+                want,
+                vm,
+                format!("whoever named it {}", vm.config.get("name").unwrap_or("nothing")),
+            );
+        }
+    }
+    let mut claim = Claim {
+        owner: want.owner.clone(),
+        uuid,
+        site: seen.standing.site,
+        node: vm.node.clone(),
+        vmid: vm.vmid,
+        stage: Stage::Started,
+        storages: None,
+        seed: None,
+        disk_bytes: None,
+    };
+    let inserted = vm.config.drive(SEED_DRIVE).and_then(|drive| drive.volume);
+    if let Some(seed) = inserted.filter(|volume| volume.name.ends_with(&claim.seed_file())) {
+        let blueprint =
+            if let Goal::Provision(blueprint) = &want.goal { Some(blueprint) } else { None };
+        claim.seed = Some(SeedRecord {
+            storage: seed.storage,
+            removable: blueprint.is_some_and(|b| b.seed_removable),
+        });
+        // Nothing says that it ever ran.
+        claim.stage = if blueprint.is_some() { Stage::Born } else { Stage::Started };
+    }
+    Step::Record(claim.into())
+}
+
+/// The claimed VMID is free, or a stranger's.
+fn without_vm(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
+    if seen.standing.site != claim.site {
+        return Step::Blocked(Obstacle::WrongSite(claim.vmid));
+    }
+    if !seen.standing.quorate {
+        return Step::Blocked(Obstacle::NoQuorum);
+    }
+    match (&want.goal, &claim.storages) {
+        (Goal::Delete(_), _) => remove_seed(claim, seen).unwrap_or(Step::Release),
+        (Goal::Provision(blueprint), Some(storages)) if claim.stage == Stage::Claimed => {
+            if let Some(blocked) = needs_root(blueprint, seen) {
+                blocked
+            } else if seen.vm.is_some() || !seen.placement_holds {
+                remove_seed(claim, seen).unwrap_or(Step::Place)
+            } else if !seen.image_ready {
+                Step::FetchImage(blueprint.image.volume(&storages.image))
+            } else {
+                store_seed(claim, seen).unwrap_or_else(|| match blueprint.config(claim, storages) {
+                    Ok(config) => Step::Write(Write::Create(config)),
+                    Err(invalid) => Step::Blocked(Obstacle::Malformed(invalid.to_string())),
+                })
+            }
+        }
+        _ => Step::Blocked(Obstacle::Missing),
+    }
+}
+
+fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm, stamped: bool) -> Step {
+    // Finding the VM proves the site, even under a new CA. Its absence must be provable later.
+    if seen.standing.site != claim.site {
+        return Step::Record(Claim { site: seen.standing.site, ..claim.clone() }.into());
+    }
+    let step = match &want.goal {
+        Goal::Delete(teardown) => tear_down(vm, teardown),
+        _ if !stamped => {
+            let description = want.owner.stamp(vm.config.get("description").unwrap_or_default());
+            Step::Write(Write::Configure(Params::new().with("description", description)))
+        }
+        Goal::Provision(blueprint) if claim.stage < Stage::Started => {
+            bring_up(blueprint, claim, seen, vm)
+        }
+        Goal::Keep { joined: true } => retire_seed(claim, seen, vm),
+        Goal::Provision(_) | Goal::Keep { joined: false } => Step::Settled,
+    };
+    match (&step, vm.config.get("lock")) {
+        (Step::Write(_), Some(lock)) => locked(vm, lock),
+        _ => step,
+    }
+}
+
+fn bring_up(blueprint: &Blueprint, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
+    let record = |change: &dyn Fn(&mut Claim)| {
+        let mut claim = claim.clone();
+        change(&mut claim);
+        Step::Record(claim.into())
+    };
+    let Some(size) = vm.config.drive(ROOT_DISK).and_then(|disk| disk.size) else {
+        return Step::Blocked(Obstacle::Malformed(format!(
+            "it has no disk {ROOT_DISK}; delete the Machine"
+        )));
+    };
+    let wanted = match (blueprint.disk_size, claim.disk_bytes) {
+        (DiskSize::Absolute(wanted), _) | (DiskSize::Extra(_), Some(wanted)) => wanted,
+        (DiskSize::Extra(extra), None) if claim.stage == Stage::Claimed => {
+            return record(&|claim| claim.disk_bytes = Some(size.saturating_add(extra)));
+        }
+        // An adopted VM may have been grown already.
+        (DiskSize::Extra(_), None) => size,
+    };
+
+    if size < wanted {
+        Step::Write(Write::Resize(wanted))
+    } else if vm.power == Power::Running {
+        record(&|claim| claim.stage = Stage::Started)
+    } else if claim.stage == Stage::Claimed {
+        record(&|claim| claim.stage = Stage::Born)
+    } else if vm.power == Power::Paused {
+        // Someone else's doing, and theirs to undo.
+        Step::Settled
+    } else {
+        store_seed(claim, seen).unwrap_or(Step::Write(Write::Start))
+    }
+}
+
+/// Ejects before deleting: a VM whose ISO is missing does not start.
+fn retire_seed(claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
+    if !claim.seed.as_ref().is_some_and(|seed| seed.removable) {
+        return Step::Settled;
+    }
+    let seed = claim.seed_volume();
+    if vm.config.drive(SEED_DRIVE).is_some_and(|drive| drive.volume == seed) {
+        return Step::Write(Write::Configure(Params::new().with(SEED_DRIVE, "none,media=cdrom")));
+    }
+    remove_seed(claim, seen)
+        .unwrap_or_else(|| Step::Record(Claim { seed: None, ..claim.clone() }.into()))
+}
+
+fn tear_down(vm: &Vm, teardown: &Teardown) -> Step {
+    // Proxmox frees the volumes that are named for the VMID. Others, such as CSI volumes, survive.
+    let attached = vm.config.drives().filter(|drive| drive.key != ROOT_DISK && !drive.is_cdrom);
+    let doomed =
+        attached.filter_map(|drive| drive.volume).filter(|volume| volume.owner() == Some(vm.vmid));
+    let disks: Vec<_> = doomed.map(|volume| volume.to_string()).collect();
+    let protected = vm.config.is_set("protection");
+
+    if vm.config.is_set("template") {
+        Step::Blocked(Obstacle::Template(vm.vmid))
+    } else if !disks.is_empty() && !teardown.destroy_attached_disks {
+        Step::Blocked(Obstacle::AttachedDisks { vmid: vm.vmid, disks })
+    } else if protected && !teardown.lift_protection {
+        Step::Blocked(Obstacle::Protected(vm.vmid))
+    } else if vm.power != Power::Stopped {
+        Step::Write(Write::ShutDown(teardown.grace))
+    } else if protected {
+        Step::Write(Write::Configure(Params::new().with("protection", false)))
+    } else {
+        Step::Write(Write::Destroy)
+    }
+}
+
+/// A copy shares the original's UUID, and so its seed's name: it goes without touching either.
+fn keep_off(want: &Desired, vm: &Vm, owner: String) -> Step {
+    match want.goal {
+        Goal::Delete(_) => Step::Release,
+        _ => Step::Blocked(Obstacle::OwnedByAnother { vmid: vm.vmid, owner }),
+    }
+}
+
+fn store_seed(claim: &Claim, seen: &Observed) -> Option<Step> {
+    claim
+        .seed_volume()
+        .filter(|_| seen.seed != SeedState::Stored)
+        .map(|seed| Step::Write(Write::UploadSeed(seed)))
+}
+
+/// `None` once the seed is gone, and no request of ours can still bring a seed or a VM back.
+fn remove_seed(claim: &Claim, seen: &Observed) -> Option<Step> {
+    if seen.in_doubt {
+        return Some(Step::Blocked(Obstacle::InDoubt));
+    }
+    claim
+        .seed_volume()
+        .filter(|_| seen.seed != SeedState::Absent)
+        .map(|seed| Step::Write(Write::DeleteSeed(seed)))
+}
+
+fn needs_root(blueprint: &Blueprint, seen: &Observed) -> Option<Step> {
+    let keys = blueprint.settings.root_only_keys();
+    (!seen.root && !keys.is_empty()).then_some(Step::Blocked(Obstacle::NeedsRoot(keys)))
+}
+
+fn locked(vm: &Vm, lock: &str) -> Step {
+    Step::Blocked(Obstacle::Locked { vmid: vm.vmid, node: vm.node.clone(), lock: lock.to_owned() })
+}

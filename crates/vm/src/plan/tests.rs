@@ -1,0 +1,293 @@
+use std::time::Duration;
+
+use capve_proxmox::{ByteSize, Fingerprint, PropertyString};
+
+use super::*;
+use crate::{Image, Standing, claim::tests::FORMAT_1};
+
+const SEED: &str = "local:iso/capve-seed-0b5f6e0a-1111-4222-8333-444455556666.iso";
+const OTHER_UUID: (&str, &str) = ("smbios1", "uuid=99999999-1111-4222-8333-444455556666");
+const OTHER_STAMP: (&str, &str) = ("description", "capve-owner: ProxmoxMachine/ns/original");
+const TEARDOWN: Teardown = Teardown {
+    grace: Duration::from_secs(60),
+    lift_protection: false,
+    destroy_attached_disks: false,
+};
+const DELETE: Goal = Goal::Delete(TEARDOWN);
+const JOINED: Goal = Goal::Keep { joined: true };
+
+fn claim(stage: Stage) -> Claim {
+    Claim { stage, disk_bytes: None, ..FORMAT_1.parse().unwrap() }
+}
+
+fn blueprint() -> Blueprint {
+    Blueprint {
+        request: Default::default(),
+        image: Image::new("https://a.example/a.img", None, None).unwrap(),
+        disk_size: "50G".parse().unwrap(),
+        settings: Params::new(),
+        nic: PropertyString::new(),
+        mac: None,
+        description: String::new(),
+        seed_removable: true,
+    }
+}
+
+fn provision() -> Goal {
+    Goal::Provision(blueprint().into())
+}
+
+fn want(stage: Stage, goal: Goal) -> Desired {
+    Desired { owner: claim(stage).owner, record: Record::Claim(claim(stage).into()), goal }
+}
+
+fn nothing() -> Observed {
+    Observed {
+        vm: None,
+        standing: Standing { site: claim(Stage::Claimed).site, quorate: true },
+        seed: SeedState::Stored,
+        image_ready: true,
+        in_doubt: false,
+        placement_holds: true,
+        root: false,
+    }
+}
+
+/// Our VM, complete, with `changes` made to its config. An empty value removes the key.
+fn vm(power: Power, changes: &[(&str, &str)]) -> Observed {
+    let seed = format!("{SEED},media=cdrom");
+    let mut config = std::collections::BTreeMap::from([
+        ("name", "m"),
+        ("smbios1", "uuid=0b5f6e0a-1111-4222-8333-444455556666"),
+        ("description", "capve-owner: ProxmoxMachine/ns/m"),
+        (ROOT_DISK, "lvm:vm-120-disk-0,size=50G"),
+        (SEED_DRIVE, &seed),
+    ]);
+    config.extend(changes.iter().copied());
+    let Claim { vmid, node, .. } = claim(Stage::Claimed);
+    let config = config.into_iter().filter(|(_, value)| !value.is_empty()).collect();
+    Observed { vm: Some(Vm { vmid, node, config, power }), ..nothing() }
+}
+
+fn recorded(step: Step) -> Claim {
+    match step {
+        Step::Record(claim) => *claim,
+        other => panic!("{other:?} records nothing"),
+    }
+}
+
+fn delete_seed() -> Step {
+    Step::Write(Write::DeleteSeed(SEED.parse().unwrap()))
+}
+
+#[test]
+fn the_claim_comes_first_then_the_image_the_seed_and_the_vm() {
+    let claimed = want(Stage::Claimed, provision());
+    assert_eq!(
+        plan(&Desired { record: Record::Nothing, ..claimed.clone() }, &nothing()),
+        Step::Place
+    );
+    let bare = Observed { seed: SeedState::Absent, ..nothing() };
+    assert!(matches!(
+        plan(&claimed, &Observed { image_ready: false, ..bare.clone() }),
+        Step::FetchImage(_)
+    ));
+    assert_eq!(plan(&claimed, &bare), Step::Write(Write::UploadSeed(SEED.parse().unwrap())));
+    assert!(matches!(plan(&claimed, &nothing()), Step::Write(Write::Create(_))));
+}
+
+#[test]
+fn a_vm_is_grown_then_marked_born_then_started_until_seen_running() {
+    let small = vm(Power::Stopped, &[(ROOT_DISK, "lvm:vm-120-disk-0,size=2G")]);
+    let (claimed, born) = (want(Stage::Claimed, provision()), want(Stage::Born, provision()));
+    assert_eq!(plan(&claimed, &small), Step::Write(Write::Resize(ByteSize::gib(50))));
+    assert_eq!(recorded(plan(&claimed, &vm(Power::Stopped, &[]))).stage, Stage::Born);
+    assert_eq!(plan(&born, &vm(Power::Stopped, &[])), Step::Write(Write::Start));
+    assert_eq!(recorded(plan(&born, &vm(Power::Running, &[]))).stage, Stage::Started);
+    assert_eq!(plan(&want(Stage::Started, provision()), &vm(Power::Stopped, &[])), Step::Settled);
+}
+
+#[test]
+fn a_relative_size_is_added_once() {
+    let goal =
+        Goal::Provision(Blueprint { disk_size: "+10G".parse().unwrap(), ..blueprint() }.into());
+    let mut want = want(Stage::Claimed, goal);
+    want.record = Record::Claim(recorded(plan(&want, &vm(Power::Stopped, &[]))).into());
+    assert_eq!(
+        plan(&want, &vm(Power::Stopped, &[])),
+        Step::Write(Write::Resize(ByteSize::gib(60)))
+    );
+    let grown = vm(Power::Stopped, &[(ROOT_DISK, "lvm:vm-120-disk-0,size=60G")]);
+    assert_eq!(recorded(plan(&want, &grown)).stage, Stage::Born);
+}
+
+#[test]
+fn a_born_vm_that_vanishes_is_not_made_again() {
+    for seen in [nothing(), vm(Power::Running, &[OTHER_UUID])] {
+        assert_eq!(plan(&want(Stage::Born, provision()), &seen), Step::Blocked(Obstacle::Missing));
+        assert_eq!(plan(&want(Stage::Started, JOINED), &seen), Step::Blocked(Obstacle::Missing));
+    }
+}
+
+#[test]
+fn no_goal_or_stage_writes_to_a_vm_that_is_not_ours() {
+    let others = [
+        vec![OTHER_UUID],
+        vec![OTHER_STAMP],
+        vec![("smbios1", "")],
+        vec![("smbios1", ""), ("lock", "create")],
+    ];
+    for (changes, power) in
+        others.iter().flat_map(|changes| [(changes, Power::Running), (changes, Power::Stopped)])
+    {
+        for stage in [Stage::Claimed, Stage::Born, Stage::Started] {
+            for goal in [provision(), JOINED, DELETE] {
+                let step = plan(&want(stage, goal), &vm(power, changes));
+                let harmless =
+                    matches!(step, Step::Blocked(_) | Step::Release) || step == delete_seed();
+                assert!(harmless, "{changes:?} at {stage:?} gave {step:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_copy_goes_without_touching_the_originals_seed() {
+    assert_eq!(
+        plan(&want(Stage::Started, DELETE), &vm(Power::Running, &[OTHER_STAMP])),
+        Step::Release
+    );
+}
+
+#[test]
+fn a_claim_moves_off_a_strangers_vmid_only_once_nothing_is_left_or_in_doubt() {
+    let (want, taken) = (want(Stage::Claimed, provision()), vm(Power::Running, &[OTHER_UUID]));
+    assert_eq!(
+        plan(&want, &Observed { in_doubt: true, ..taken.clone() }),
+        Step::Blocked(Obstacle::InDoubt)
+    );
+    assert_eq!(plan(&want, &taken), delete_seed());
+    assert_eq!(plan(&want, &Observed { seed: SeedState::Absent, ..taken }), Step::Place);
+}
+
+#[test]
+fn only_a_quorate_node_of_the_claimed_site_proves_absence() {
+    let (here, vmid) = (nothing().standing, claim(Stage::Claimed).vmid);
+    for goal in [provision(), DELETE] {
+        let step = |standing| {
+            plan(&want(Stage::Claimed, goal.clone()), &Observed { standing, ..nothing() })
+        };
+        assert_eq!(step(Standing { quorate: false, ..here }), Step::Blocked(Obstacle::NoQuorum));
+        assert_eq!(
+            step(Standing { site: Fingerprint([2; 32]), ..here }),
+            Step::Blocked(Obstacle::WrongSite(vmid))
+        );
+    }
+}
+
+#[test]
+fn finding_the_vm_under_a_new_ca_updates_the_claim() {
+    let standing = Standing { site: Fingerprint([2; 32]), quorate: true };
+    let seen = Observed { standing, ..vm(Power::Running, &[]) };
+    assert_eq!(recorded(plan(&want(Stage::Started, DELETE), &seen)).site, standing.site);
+}
+
+#[test]
+fn deletion_shuts_down_destroys_removes_the_seed_and_only_then_lets_go() {
+    let want = want(Stage::Started, DELETE);
+    assert_eq!(plan(&want, &vm(Power::Paused, &[])), Step::Write(Write::ShutDown(TEARDOWN.grace)));
+    assert_eq!(plan(&want, &vm(Power::Stopped, &[])), Step::Write(Write::Destroy));
+    assert_eq!(plan(&want, &nothing()), delete_seed());
+    let clean = Observed { seed: SeedState::Absent, ..nothing() };
+    assert_eq!(
+        plan(&want, &Observed { in_doubt: true, ..clean.clone() }),
+        Step::Blocked(Obstacle::InDoubt)
+    );
+    assert_eq!(plan(&want, &clean), Step::Release);
+}
+
+#[test]
+fn a_disk_attached_by_hand_blocks_deletion_and_a_csi_volume_does_not() {
+    let step = |teardown, disk| {
+        plan(&want(Stage::Started, Goal::Delete(teardown)), &vm(Power::Stopped, &[disk]))
+    };
+    for disk in [("scsi1", "lvm:vm-120-disk-1,size=1G"), ("unused0", "lvm:vm-120-disk-1")] {
+        assert!(matches!(step(TEARDOWN, disk), Step::Blocked(Obstacle::AttachedDisks { .. })));
+        assert_eq!(
+            step(Teardown { destroy_attached_disks: true, ..TEARDOWN }, disk),
+            Step::Write(Write::Destroy)
+        );
+    }
+    assert_eq!(step(TEARDOWN, ("scsi1", "lvm:vm-9999-pvc-1,size=1G")), Step::Write(Write::Destroy));
+}
+
+#[test]
+fn only_protection_that_we_set_is_lifted() {
+    let protected = vm(Power::Stopped, &[("protection", "1")]);
+    assert!(matches!(
+        plan(&want(Stage::Started, DELETE), &protected),
+        Step::Blocked(Obstacle::Protected(_))
+    ));
+    let ours = Goal::Delete(Teardown { lift_protection: true, ..TEARDOWN });
+    let lift = Step::Write(Write::Configure(Params::new().with("protection", false)));
+    assert_eq!(plan(&want(Stage::Started, ours), &protected), lift);
+}
+
+#[test]
+fn a_spent_seed_is_ejected_then_deleted_then_forgotten() {
+    let inserted = vm(Power::Running, &[]);
+    assert_eq!(plan(&want(Stage::Started, Goal::Keep { joined: false }), &inserted), Step::Settled);
+    let want = want(Stage::Started, JOINED);
+    assert!(matches!(plan(&want, &inserted), Step::Write(Write::Configure(_))));
+    let ejected = vm(Power::Running, &[(SEED_DRIVE, "none,media=cdrom")]);
+    assert_eq!(plan(&want, &ejected), delete_seed());
+    assert_eq!(recorded(plan(&want, &Observed { seed: SeedState::Absent, ..ejected })).seed, None);
+}
+
+#[test]
+fn an_erased_stamp_is_put_back_once_the_vm_is_unlocked() {
+    let want = want(Stage::Started, JOINED);
+    let restamp = Params::new().with("description", "notes\n\ncapve-owner: ProxmoxMachine/ns/m");
+    assert_eq!(
+        plan(&want, &vm(Power::Running, &[("description", "notes")])),
+        Step::Write(Write::Configure(restamp))
+    );
+    let in_backup = vm(Power::Running, &[("description", "notes"), ("lock", "backup")]);
+    assert!(matches!(plan(&want, &in_backup), Step::Blocked(Obstacle::Locked { .. })));
+}
+
+#[test]
+fn a_provider_id_adopts_an_unstamped_vm_only_under_its_own_name() {
+    let want = Desired {
+        record: Record::Uuid(claim(Stage::Claimed).uuid),
+        ..want(Stage::Started, JOINED)
+    };
+    assert_eq!(
+        recorded(plan(&want, &vm(Power::Stopped, &[("description", "")]))).stage,
+        Stage::Started
+    );
+    let renamed = vm(Power::Running, &[("description", ""), ("name", "database")]);
+    assert!(matches!(plan(&want, &renamed), Step::Blocked(Obstacle::OwnedByAnother { .. })));
+    assert_eq!(plan(&want, &nothing()), Step::Blocked(Obstacle::Missing));
+}
+
+#[test]
+fn an_object_restored_from_before_its_claim_finds_its_vm_by_the_stamp() {
+    let want = Desired { record: Record::Nothing, ..want(Stage::Claimed, provision()) };
+    let adopted = recorded(plan(&want, &vm(Power::Running, &[])));
+    assert_eq!((adopted.uuid, adopted.seed), (claim(Stage::Born).uuid, claim(Stage::Born).seed));
+    assert_eq!(plan(&want, &vm(Power::Running, &[("description", "")])), Step::Place);
+}
+
+#[test]
+fn root_only_keys_are_refused_by_name_before_anything_is_claimed() {
+    let settings =
+        Params::new().with("hugepages", "2").with("keephugepages", false).with("acpi", true);
+    let goal = Goal::Provision(Blueprint { settings, ..blueprint() }.into());
+    let want = Desired { record: Record::Nothing, ..want(Stage::Claimed, goal) };
+    assert_eq!(
+        plan(&want, &nothing()),
+        Step::Blocked(Obstacle::NeedsRoot(vec!["hugepages", "keephugepages"]))
+    );
+    assert_eq!(plan(&want, &Observed { root: true, ..nothing() }), Step::Place);
+}

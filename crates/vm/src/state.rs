@@ -1,0 +1,106 @@
+//! The planner's inputs.
+
+use std::time::Duration;
+
+use capve_proxmox::{Fingerprint, NodeName, Power, VmConfig, VmId};
+use uuid::Uuid;
+
+use crate::{Blueprint, Claim, Owner, Stage};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Desired {
+    pub owner: Owner,
+    pub record: Record,
+    pub goal: Goal,
+}
+
+/// What the owner has written down about its VM.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Record {
+    Nothing,
+    /// A provider ID with no claim of this owner's. The VM counts as born.
+    Uuid(Uuid),
+    Claim(Box<Claim>),
+}
+
+impl Record {
+    /// Whether the VM is past being provisioned.
+    pub fn has_run(&self) -> bool {
+        match self {
+            Self::Nothing => false,
+            Self::Uuid(_) => true,
+            Self::Claim(claim) => claim.stage == Stage::Started,
+        }
+    }
+
+    pub fn claim(&self) -> Option<&Claim> {
+        match self {
+            Self::Claim(claim) => Some(claim),
+            Self::Nothing | Self::Uuid(_) => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Goal {
+    /// Make the VM and see it running.
+    Provision(Box<Blueprint>),
+    /// Look after a VM that has run. Its seed is spent once its guest has `joined`.
+    Keep {
+        joined: bool,
+    },
+    Delete(Teardown),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Teardown {
+    /// How long the guest has to shut down.
+    pub grace: Duration,
+    /// Whether the VM's protection is our own doing, and so ours to lift.
+    pub lift_protection: bool,
+    /// Whether the user agrees to lose disks that were attached by hand.
+    pub destroy_attached_disks: bool,
+}
+
+/// What was read from Proxmox just now, while no task of ours was known to run on the VM.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Observed {
+    /// The VM on the claimed VMID; with no claim, the one that a search found. `None` is a positive
+    /// answer that there is none, never a failed read.
+    pub vm: Option<Vm>,
+    pub standing: Standing,
+    pub seed: SeedState,
+    pub image_ready: bool,
+    /// Whether a create or an upload went unanswered, and could still land.
+    pub in_doubt: bool,
+    /// Whether the claimed node, storages and VMID still suit a VM that is not made yet.
+    pub placement_holds: bool,
+    /// Whether the credentials are real root's.
+    pub root: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Vm {
+    pub vmid: VmId,
+    pub node: NodeName,
+    /// Empty for a container.
+    pub config: VmConfig,
+    pub power: Power,
+}
+
+/// Who answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Standing {
+    pub site: Fingerprint,
+    pub quorate: bool,
+}
+
+/// What is known of the seed file. A listing would not do: it shows files that are half written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SeedState {
+    /// Never uploaded, or its deletion was seen to succeed.
+    Absent,
+    /// Its upload was seen to succeed.
+    Stored,
+    Unknown,
+}

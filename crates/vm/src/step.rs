@@ -1,0 +1,69 @@
+//! The planner's output.
+
+use std::time::Duration;
+
+use capve_proxmox::{ByteSize, NodeName, Params, VmId, VolumeId};
+
+use crate::Claim;
+
+/// The one thing to do next. The world is observed again before the next.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    /// Have the scheduler choose, and record that as the claim.
+    Place,
+    /// Write this claim to the owner.
+    Record(Box<Claim>),
+    /// See that the image is on this storage of the claimed node.
+    FetchImage(VolumeId),
+    Write(Write),
+    /// Nothing of ours is left: the owner may go.
+    Release,
+    Blocked(Obstacle),
+    Settled,
+}
+
+/// A change to Proxmox.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Write {
+    UploadSeed(VolumeId),
+    DeleteSeed(VolumeId),
+    Create(Params),
+    Configure(Params),
+    Resize(ByteSize),
+    Start,
+    ShutDown(Duration),
+    Destroy,
+}
+
+/// Why nothing can be done just now. Each message says what would help.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Obstacle {
+    #[error(
+        "VM {vmid} is locked ({lock}); if no task holds the lock, run `qm unlock {vmid}` on {node}"
+    )]
+    Locked { vmid: VmId, node: NodeName, lock: String },
+    #[error("waiting until an earlier request to Proxmox can no longer take effect")]
+    InDoubt,
+    #[error("the VM is gone and is never made again; delete the Machine to have it replaced")]
+    Missing,
+    #[error(
+        "VM {vmid} belongs to {owner}, so it is left alone; delete this object, which looks like a copy"
+    )]
+    OwnedByAnother { vmid: VmId, owner: String },
+    #[error(
+        "the endpoint leads to another Proxmox cluster than the one that has VM {0}; point it back"
+    )]
+    WrongSite(VmId),
+    #[error("the Proxmox node at the endpoint has no quorum, so its answers prove nothing")]
+    NoQuorum,
+    #[error("Proxmox takes {} only from root@pam with its password, not from a token; remove the options or use that login", .0.join(", "))]
+    NeedsRoot(Vec<&'static str>),
+    #[error("VM {0} has been protected in Proxmox; turn its protection off to let it be destroyed")]
+    Protected(VmId),
+    #[error("VM {0} has been made a template; destroy it in Proxmox once it is no longer needed")]
+    Template(VmId),
+    #[error("destroying VM {vmid} would destroy {}, attached by hand; move or remove that, or annotate the object with infrastructure.cluster.x-k8s.io/destroy-attached-disks=true", .disks.join(", "))]
+    AttachedDisks { vmid: VmId, disks: Vec<String> },
+    #[error("the VM cannot be set up: {0}")]
+    Malformed(String),
+}
