@@ -1,0 +1,118 @@
+//! Learns a guest's addresses from its agent, asking as seldom as will do.
+
+use std::{net::IpAddr, time::Duration};
+
+use capve_proxmox::{Error, Power};
+use capve_vm::{NIC, Vm};
+use tokio::time::Instant;
+
+use crate::{Site, Wake, limits::Scarce};
+
+/// No guest boots faster. From here the pause doubles with every silence.
+const FIRST_PAUSE: Duration = Duration::from_secs(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+/// How long addresses are trusted while the VM keeps running.
+const ANSWER_LIFE: Duration = Duration::from_secs(6 * 3600);
+
+/// The last thing learnt about a guest's addresses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Addresses {
+    /// The agent has not answered, or the guest has none yet.
+    Pending,
+    Known(Vec<IpAddr>),
+    /// Asking is not allowed, so waiting will not help.
+    Denied(Error),
+}
+
+/// The schedule and result of asking one guest.
+pub struct AddressLookup {
+    addresses: Addresses,
+    next: Instant,
+    pause: Duration,
+    joined: Option<bool>,
+    wake: Wake,
+}
+
+impl AddressLookup {
+    /// `known` spares the guest a call after a restart of the manager.
+    pub fn new(known: Vec<IpAddr>, wake: Wake) -> Self {
+        let (addresses, wait) = match known.is_empty() {
+            true => (Addresses::Pending, FIRST_PAUSE),
+            false => (Addresses::Known(known), ANSWER_LIFE),
+        };
+        Self { addresses, next: Instant::now() + wait, pause: FIRST_PAUSE, joined: None, wake }
+    }
+
+    pub fn addresses(&self) -> &Addresses {
+        &self.addresses
+    }
+
+    /// Asks if it is time, and returns how long until it is time again. Only addresses on our NIC
+    /// count, and of those neither link-local ones nor `excluded` ones.
+    pub async fn refresh(
+        &mut self,
+        site: &Site,
+        vm: &Vm,
+        joined: bool,
+        excluded: &[IpAddr],
+    ) -> Option<Duration> {
+        if vm.power != Power::Running {
+            // It may come back with another lease.
+            (self.next, self.pause) = (Instant::now(), FIRST_PAUSE);
+            return None;
+        }
+        // A guest that joins has its network up, and most likely its agent.
+        if self.joined.replace(joined) == Some(false) && joined {
+            (self.next, self.pause) = (Instant::now(), FIRST_PAUSE);
+        }
+        if Instant::now() >= self.next {
+            let Ok(standing) = site.standing(ANSWER_LIFE).await else { return Some(FIRST_PAUSE) };
+            let turn = site.commons.gates.enter(
+                standing.site,
+                Scarce::AgentCalls(vm.node.clone()),
+                &self.wake,
+            );
+            let Some(_turn) = turn else { return Some(FIRST_PAUSE) };
+            let wait = self.ask(site, vm, excluded).await;
+            self.next = Instant::now() + wait;
+        }
+        Some(self.next.saturating_duration_since(Instant::now()))
+    }
+
+    async fn ask(&mut self, site: &Site, vm: &Vm, excluded: &[IpAddr]) -> Duration {
+        match site.client.guest_interfaces(&vm.node, vm.vmid).await {
+            Ok(interfaces) => {
+                let mac = vm.config.mac(NIC);
+                let ours = interfaces
+                    .into_iter()
+                    .filter(|interface| mac.is_some() && interface.mac == mac);
+                let mut found: Vec<_> = ours.flat_map(|interface| interface.addresses).collect();
+                found.retain(|address| is_routable(address) && !excluded.contains(address));
+                if !found.is_empty() {
+                    self.addresses = Addresses::Known(found);
+                    return ANSWER_LIFE;
+                }
+            }
+            // A refusal costs Proxmox nothing, so its end is looked for often.
+            Err(denied @ Error::Forbidden(_)) => {
+                self.addresses = Addresses::Denied(denied);
+                return 3 * FIRST_PAUSE;
+            }
+            Err(_) => {}
+        }
+        if matches!(self.addresses, Addresses::Denied(_)) {
+            self.addresses = Addresses::Pending;
+        }
+        let pause = self.pause;
+        self.pause = (pause * 2).min(LONGEST_PAUSE);
+        pause
+    }
+}
+
+fn is_routable(address: &IpAddr) -> bool {
+    let link_local = match address {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    };
+    !(link_local || address.is_loopback() || address.is_unspecified())
+}

@@ -1,0 +1,56 @@
+//! What has been promised on each Proxmox cluster, across all credentials.
+
+use std::{collections::HashMap, time::Duration};
+
+use capve_proxmox::{Fingerprint, VmId};
+use capve_scheduler::{Ledger, Reservation, Resources};
+use capve_vm::{Claim, Owner};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+/// Long enough for every request and sample about a VMID's last owner to have passed.
+pub(crate) const VMID_REST: Duration = Duration::from_secs(600);
+
+/// A view of the claims on the owners' objects, which are the truth. The controller enters every
+/// claim before its first reconcile.
+#[derive(Default)]
+pub struct Books(Mutex<HashMap<Fingerprint, Book>>);
+
+#[derive(Default)]
+pub(crate) struct Book {
+    pub ledger: Ledger,
+    freed: HashMap<VmId, Instant>,
+}
+
+impl Book {
+    pub fn resting_vmids(&self) -> impl Iterator<Item = VmId> {
+        self.freed.iter().filter(|(_, since)| since.elapsed() < VMID_REST).map(|(vmid, _)| *vmid)
+    }
+}
+
+impl Books {
+    /// Counts a claim's VM against its node, and as a member of `group`.
+    pub fn enter(&self, claim: &Claim, size: Resources, group: Option<String>) {
+        let (owner, mut books) = (claim.owner.to_string(), self.0.lock());
+        for book in books.values_mut() {
+            book.ledger.release(&owner);
+        }
+        let reservation = Reservation { vmid: claim.vmid, node: claim.node.clone(), size, group };
+        books.entry(claim.site).or_default().ledger.reserve(&owner, reservation);
+    }
+
+    /// Frees the room of an owner that is gone, and lets its VMID rest.
+    pub fn close(&self, owner: &Owner) {
+        for book in self.0.lock().values_mut() {
+            if let Some(reservation) = book.ledger.release(&owner.to_string()) {
+                book.freed.retain(|_, since| since.elapsed() < VMID_REST);
+                book.freed.insert(reservation.vmid, Instant::now());
+            }
+        }
+    }
+
+    /// Runs `work` with no other placement in between.
+    pub(crate) fn with<T>(&self, site: Fingerprint, work: impl FnOnce(&mut Book) -> T) -> T {
+        work(self.0.lock().entry(site).or_default())
+    }
+}

@@ -1,0 +1,241 @@
+//! Carries out one step.
+
+use std::sync::Arc;
+
+use capve_proxmox::{Content, Upid, VolumeId};
+use capve_vm::{
+    Blueprint, Claim, Desired, Goal, Observed, ROOT_DISK, Record, SeedRecord, Stage, Step, Write,
+};
+use uuid::Uuid;
+
+use super::{Driver, Keeper, KeeperError, Note, Progress, RECHECK, Stop, blocked};
+use crate::{Error, Operation, Site, limits::Scarce, watch::POLL_INTERVAL};
+
+/// A step for the log, without the config that it may hold.
+pub fn describe(step: &Step) -> String {
+    match step {
+        Step::Write(write) => operation(write).to_string(),
+        other => format!("{other:?}"),
+    }
+}
+
+fn operation(write: &Write) -> Operation {
+    match write {
+        Write::UploadSeed(_) => Operation::UploadSeed,
+        Write::DeleteSeed(_) => Operation::DeleteSeed,
+        Write::Create(_) => Operation::Create,
+        Write::Configure(_) => Operation::Configure,
+        Write::Resize(_) => Operation::Resize,
+        Write::Start => Operation::Start,
+        Write::ShutDown(_) => Operation::ShutDown,
+        Write::Destroy => Operation::Destroy,
+    }
+}
+
+fn stop_for(error: KeeperError) -> Result<Option<Stop>, Error> {
+    match error {
+        KeeperError::Stale => Ok(Some((Progress::Stale, Some(RECHECK)))),
+        KeeperError::Failed(cause) => Err(Error::Keeper(cause)),
+    }
+}
+
+impl Driver {
+    /// `None` means that the step is done or under way, and the pass goes on.
+    pub(super) async fn act(
+        &mut self,
+        site: &Arc<Site>,
+        want: &mut Desired,
+        seen: &Observed,
+        step: Step,
+        keeper: &mut dyn Keeper,
+    ) -> Result<Option<Stop>, Error> {
+        let claim = match (step, &want.goal, want.record.claim()) {
+            (Step::Settled, ..) => return Ok(Some(self.settle(site, seen))),
+            (Step::Blocked(obstacle), ..) => return Ok(Some(blocked(obstacle))),
+            (Step::Release, ..) => {
+                self.note_leftover_disk(site, seen).await;
+                return Ok(Some((Progress::Released, None)));
+            }
+            (Step::Write(write), _, Some(claim)) => {
+                return self.write(site, claim, seen, write, keeper).await;
+            }
+            (Step::FetchImage(volume), Goal::Provision(blueprint), Some(claim)) => {
+                if !site.fetch_image(&claim.node, &volume, &blueprint.image, &self.wake).await? {
+                    return Ok(Some((Progress::Working(Some(Operation::Download)), None)));
+                }
+                self.memory.image = Some(volume);
+                self.setback
+                    .take_if(|setback| setback.error.operation() == Some(Operation::Download));
+                return Ok(None);
+            }
+            (Step::Place, Goal::Provision(blueprint), _) => {
+                self.place(site, want, blueprint, seen).await?
+            }
+            (Step::Record(claim), ..) => *claim,
+            (step, ..) => {
+                return Err(Error::Keeper(format!("cannot carry out {}", describe(&step))));
+            }
+        };
+
+        if let Err(error) = keeper.record(&claim).await {
+            return stop_for(error);
+        }
+        if want.record.claim().and_then(Claim::placement) != claim.placement() {
+            self.notes.push(Note::Placed { node: claim.node.clone(), vmid: claim.vmid });
+        }
+        self.memory.follow(Some(&claim));
+        want.record = Record::Claim(claim.into());
+        Ok(None)
+    }
+
+    /// A claim that moves keeps its UUID, which the provider ID already names.
+    async fn place(
+        &mut self,
+        site: &Site,
+        want: &Desired,
+        blueprint: &Blueprint,
+        seen: &Observed,
+    ) -> Result<Claim, Error> {
+        let uuid = want.record.claim().map_or_else(Uuid::new_v4, |claim| claim.uuid);
+        let seed = uuid.as_u64_pair().1;
+        let placement = site
+            .place(seen.standing.site, &want.owner.to_string(), &blueprint.request, seed)
+            .await?;
+        let claim = Claim {
+            owner: want.owner.clone(),
+            uuid,
+            site: seen.standing.site,
+            node: placement.node,
+            vmid: placement.vmid,
+            stage: Stage::Claimed,
+            seed: Some(SeedRecord {
+                storage: placement.storages.seed.clone(),
+                removable: blueprint.seed_removable,
+            }),
+            storages: Some(placement.storages),
+            disk_bytes: None,
+        };
+        self.memory.begin(&claim);
+        Ok(claim)
+    }
+
+    async fn write(
+        &mut self,
+        site: &Site,
+        claim: &Claim,
+        seen: &Observed,
+        write: Write,
+        keeper: &mut dyn Keeper,
+    ) -> Result<Option<Stop>, Error> {
+        let operation = operation(&write);
+        // Under HA, say, a shutdown only files a request. Asking again at once would spin.
+        if self.memory.last_write.take().as_ref() == Some(&write) {
+            return Err(Error::NoEffect(operation));
+        }
+        let (client, seed_before, mut permit) = (&site.client, self.memory.seed, None);
+        let sent: Result<Option<Upid>, _> = match (&write, &seen.vm) {
+            (Write::UploadSeed(volume), _) => {
+                let iso = match keeper.seed(claim) {
+                    Ok(iso) => iso,
+                    Err(error) => return stop_for(error),
+                };
+                self.memory.seed = None;
+                client
+                    .upload_iso(&claim.node, &volume.storage, &claim.seed_file(), &iso)
+                    .await
+                    .map(Some)
+            }
+            (Write::DeleteSeed(volume), _) => {
+                self.memory.seed = None;
+                client.delete_volume(&site.node_with(claim, volume).await?, volume).await.map(Some)
+            }
+            (Write::Create(config), _) => {
+                if let Some(storages) = &claim.storages {
+                    let shared = site.inventory(POLL_INTERVAL).await?.is_shared(&storages.disk);
+                    let imports = Scarce::Imports(
+                        (!shared).then(|| claim.node.clone()),
+                        storages.disk.clone(),
+                    );
+                    permit = site.commons.gates.enter(claim.site, imports, &self.wake);
+                    if permit.is_none() {
+                        return Ok(Some((Progress::Working(Some(operation)), Some(3 * RECHECK))));
+                    }
+                }
+                self.memory.node = Some(claim.node.clone());
+                client.create_vm(&claim.node, claim.vmid, config.clone()).await.map(Some)
+            }
+            (Write::Configure(changes), Some(vm)) => client
+                .update_vm(&vm.node, vm.vmid, &vm.config, changes.clone())
+                .await
+                .map(|()| None),
+            (Write::Resize(size), Some(vm)) => {
+                client.resize_disk(&vm.node, vm.vmid, &vm.config, ROOT_DISK, *size).await.map(Some)
+            }
+            (Write::Start, Some(vm)) => client.start_vm(&vm.node, vm.vmid).await.map(Some),
+            (Write::ShutDown(grace), Some(vm)) => {
+                client.shut_down_vm(&vm.node, vm.vmid, *grace).await.map(Some)
+            }
+            (Write::Destroy, Some(vm)) => {
+                self.memory.doomed_disk = vm
+                    .config
+                    .drive(ROOT_DISK)
+                    .and_then(|disk| Some((vm.node.clone(), disk.volume?)));
+                client.destroy_vm(&vm.node, vm.vmid).await.map(Some)
+            }
+            (_, None) => return Err(Error::Keeper(format!("{operation} needs a VM"))),
+        };
+
+        match sent {
+            Ok(Some(upid)) => {
+                self.task = Some((Some(operation), site.tasks.watch(client, upid, permit)))
+            }
+            Ok(None) => self.succeed(operation),
+            Err(cause) => {
+                if cause.may_have_landed() {
+                    self.memory.unanswered(operation);
+                } else {
+                    self.memory.seed = seed_before;
+                }
+                return Err(Error::Request { operation, cause });
+            }
+        }
+        self.memory.last_write = Some(write);
+        Ok(None)
+    }
+
+    /// A failure to look is no reason to hold the owner back.
+    async fn note_leftover_disk(&mut self, site: &Site, seen: &Observed) {
+        // Once the VMID is a stranger's, so is a disk of that name.
+        let Some((node, disk)) = self.memory.doomed_disk.take().filter(|_| seen.vm.is_none())
+        else {
+            return;
+        };
+        if site
+            .client
+            .volumes(&node, &disk.storage, Content::Images)
+            .await
+            .is_ok_and(|disks| disks.contains(&disk))
+        {
+            self.notes.push(Note::LeftoverDisk(disk));
+        }
+    }
+}
+
+impl Site {
+    /// A node that can reach a file which was put on the claimed node.
+    async fn node_with(
+        &self,
+        claim: &Claim,
+        volume: &VolumeId,
+    ) -> Result<capve_proxmox::NodeName, Error> {
+        let inventory = self.inventory(POLL_INTERVAL).await?;
+        let mut elsewhere = inventory.storages.iter().filter(|entry| {
+            entry.storage == volume.storage
+                && entry.shared
+                && entry.is_active()
+                && inventory.is_online(&entry.node)
+        });
+        let stand_in = elsewhere.next().filter(|_| !inventory.is_online(&claim.node));
+        Ok(stand_in.map_or(&claim.node, |entry| &entry.node).clone())
+    }
+}

@@ -1,0 +1,223 @@
+//! Drives one VM: observe, plan, act, until there is something to wait for.
+
+mod act;
+mod memory;
+mod observe;
+mod report;
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use capve_proxmox::TaskOutcome;
+use capve_vm::{Claim, Desired, Identity, Observed, Obstacle, Step, plan};
+use tokio::time::Instant;
+
+use self::memory::Memory;
+pub use self::report::{Note, Progress, Report};
+use crate::{Error, Operation, Site, Wake, tasks::Task, watch::Watch};
+
+/// How often a settled VM is read again for changes that the inventory cannot show.
+const RESYNC: Duration = Duration::from_secs(6 * 3600);
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const SLOWEST_RETRY: Duration = Duration::from_secs(30);
+/// How often a wait that nothing will end with a wake-up is looked at again.
+const RECHECK: Duration = Duration::from_secs(5);
+
+/// The owner's side of the work.
+#[async_trait]
+pub trait Keeper: Send {
+    /// Stores the claim durably, and only if the owner is still as it was read.
+    async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError>;
+
+    /// The seed image for the claim's VM.
+    fn seed(&self, claim: &Claim) -> Result<Vec<u8>, KeeperError>;
+}
+
+#[derive(Debug)]
+pub enum KeeperError {
+    /// The owner has changed since it was read, so what was planned from it is void.
+    Stale,
+    Failed(String),
+}
+
+/// One owner's work at a site. Losing a driver loses nothing but time: a new one assumes the worst
+/// of what its predecessor may have left under way.
+pub struct Driver {
+    wake: Wake,
+    memory: Memory,
+    /// What the last pass worked from. A change to either is worth a new try at once.
+    inputs: Option<(Desired, Arc<Site>)>,
+    /// With no operation, the task was found running, and its outcome is not ours to judge.
+    task: Option<(Option<Operation>, Arc<Task>)>,
+    setback: Option<Setback>,
+    settled: Option<(Observed, Arc<Watch>)>,
+    notes: Vec<Note>,
+}
+
+struct Setback {
+    error: Error,
+    pause: Duration,
+    since: Instant,
+}
+
+/// What a pass ends in.
+type Stop = (Progress, Option<Duration>);
+
+impl Driver {
+    pub fn new(wake: Wake) -> Self {
+        Self {
+            wake,
+            memory: Memory::default(),
+            inputs: None,
+            task: None,
+            setback: None,
+            settled: None,
+            notes: Vec::new(),
+        }
+    }
+
+    /// Does all that can be done for `want` without waiting.
+    pub async fn advance(
+        &mut self,
+        site: &Arc<Site>,
+        mut want: Desired,
+        keeper: &mut dyn Keeper,
+    ) -> Report {
+        self.memory.follow(want.record.claim());
+        let same_site = self.inputs.as_ref().is_some_and(|(_, last)| Arc::ptr_eq(last, site));
+        if !same_site {
+            self.settled = None;
+        }
+        if !same_site || self.inputs.as_ref().is_some_and(|(last, _)| *last != want) {
+            self.setback = None;
+        }
+
+        let mut seen = None;
+        let (progress, retry_after) =
+            match self.setback.as_ref().filter(|setback| setback.since.elapsed() < setback.pause) {
+                Some(Setback { error, pause, since }) => {
+                    (Progress::Failed(error.clone()), Some(pause.saturating_sub(since.elapsed())))
+                }
+                None => match self.run(site, &mut want, keeper, &mut seen).await {
+                    Ok(stop) => stop,
+                    Err(error) => self.set_back(error),
+                },
+            };
+        let claim = want.record.claim();
+        let vm = seen.and_then(|seen| seen.vm).filter(|vm| {
+            claim.is_some_and(|claim| {
+                matches!(Identity::of(&vm.config, &want.owner, claim.uuid), Identity::Ours { .. })
+            })
+        });
+        // While a failed operation is being tried again, its failure is still the news.
+        let progress = match (progress, &self.setback) {
+            (Progress::Working(_), Some(setback)) => Progress::Failed(setback.error.clone()),
+            (progress, _) => progress,
+        };
+        let report = Report {
+            progress,
+            retry_after,
+            vm,
+            claim: claim.cloned(),
+            notes: std::mem::take(&mut self.notes),
+        };
+        self.inputs = Some((want, site.clone()));
+        report
+    }
+
+    async fn run(
+        &mut self,
+        site: &Arc<Site>,
+        want: &mut Desired,
+        keeper: &mut dyn Keeper,
+        last_seen: &mut Option<Observed>,
+    ) -> Result<Stop, Error> {
+        // What was seen a while ago may show that there is nothing to do, and nothing else.
+        if let Some((seen, watch)) = self.settled.take()
+            && watch.holds(RESYNC)
+            && plan(want, &seen) == Step::Settled
+        {
+            *last_seen = Some(seen.clone());
+            self.settled = Some((seen, watch));
+            return Ok((Progress::Settled, Some(RESYNC)));
+        }
+
+        loop {
+            if let Some(stop) = self.collect_task()? {
+                return Ok(stop);
+            }
+            if let Some(upid) = self.memory.stray_task(site, want).await? {
+                self.task = Some((None, site.tasks.watch(&site.client, upid, None)));
+                continue;
+            }
+            *last_seen = None;
+            let seen = last_seen.insert(observe::observe(site, want, &mut self.memory).await?);
+            let step = plan(want, seen);
+            tracing::debug!(step = act::describe(&step), "planned");
+            if let Some(stop) = self.act(site, want, seen, step, keeper).await? {
+                // Whatever the pass has stopped for, it is no longer a failure to get this far.
+                let waits = matches!(stop.0, Progress::Working(_));
+                self.setback.take_if(|setback| !waits || setback.error.operation().is_none());
+                return Ok(stop);
+            }
+        }
+    }
+
+    /// Takes in the end of the running task, or stops to wait for it.
+    fn collect_task(&mut self) -> Result<Option<Stop>, Error> {
+        let Some((operation, task)) = self.task.clone() else { return Ok(None) };
+        let Some(end) = task.end(&self.wake) else {
+            self.setback.take_if(|setback| setback.error.operation().is_none());
+            return Ok(Some((Progress::Working(operation), None)));
+        };
+        self.task = None;
+        match (operation, end.inspect_err(|_| self.memory.lose_track())?) {
+            (None, _) => {}
+            (Some(operation), TaskOutcome::Succeeded { warnings }) => {
+                self.succeed(operation);
+                self.notes.extend(
+                    (warnings > 0).then(|| Note::Warnings { operation, task: task.upid.clone() }),
+                );
+            }
+            (Some(operation), TaskOutcome::Failed(cause)) => {
+                self.memory.failed(operation);
+                return Err(Error::Task { operation, node: task.upid.node.clone(), cause });
+            }
+        }
+        Ok(None)
+    }
+
+    fn succeed(&mut self, operation: Operation) {
+        self.memory.succeeded(operation);
+        self.setback.take_if(|setback| {
+            setback.error.operation() == Some(operation)
+                && !matches!(setback.error, Error::NoEffect(_))
+        });
+        self.notes.push(Note::Done(operation));
+    }
+
+    fn set_back(&mut self, error: Error) -> Stop {
+        let pause = match (&error, &self.setback) {
+            (Error::NoFit(_), _) => RECHECK,
+            (_, Some(earlier)) => (earlier.pause * 2).min(SLOWEST_RETRY),
+            (_, None) => FIRST_RETRY,
+        };
+        self.setback = Some(Setback { error: error.clone(), pause, since: Instant::now() });
+        (Progress::Failed(error), Some(pause))
+    }
+
+    fn settle(&mut self, site: &Arc<Site>, seen: &Observed) -> Stop {
+        self.memory.last_write = None;
+        self.settled = seen.vm.clone().map(|vm| (seen.clone(), site.watch(vm, self.wake.clone())));
+        (Progress::Settled, Some(RESYNC))
+    }
+}
+
+fn blocked(obstacle: Obstacle) -> Stop {
+    let recheck = match obstacle {
+        // Only a restore from backup, or an edit by hand, can change these.
+        Obstacle::Missing | Obstacle::OwnedByAnother { .. } => 12 * RECHECK,
+        _ => RECHECK,
+    };
+    (Progress::Blocked(obstacle), Some(recheck))
+}

@@ -1,0 +1,135 @@
+//! Reads what the planner needs to know.
+
+use std::time::Duration;
+
+use capve_proxmox::{Error, NodeName, Power, VmConfig, VmId};
+use capve_vm::{Claim, Desired, Goal, Identity, Observed, Owner, Record, SeedState, Stage, Vm};
+
+use super::memory::Memory;
+use crate::{Site, watch::POLL_INTERVAL};
+
+/// How old the word on the site's identity and quorum may be where nothing is concluded from absence.
+const STANDING_LIFE: Duration = Duration::from_secs(30);
+
+pub async fn observe(site: &Site, want: &Desired, memory: &mut Memory) -> Result<Observed, Error> {
+    let claim = want.record.claim();
+    let blueprint = match &want.goal {
+        Goal::Provision(blueprint) if claim.is_none_or(|claim| claim.stage == Stage::Claimed) => {
+            Some(blueprint)
+        }
+        _ => None,
+    };
+    // The VM is read last, so that as little as possible can happen between that and a write.
+    let mut standing = site.standing(STANDING_LIFE).await?;
+    let vm = match claim {
+        Some(claim) => locate(site, claim, memory.node.take()).await?,
+        None => search(site, want).await?,
+    };
+    memory.node = vm.as_ref().map(|vm| vm.node.clone());
+
+    let (mut placement_holds, mut image_ready) = (true, false);
+    if let (None, Some(blueprint), Some(placement)) =
+        (&vm, blueprint, claim.and_then(Claim::placement))
+    {
+        placement_holds = site.upholds(&blueprint.request, &placement).await?;
+        image_ready = memory.image == Some(blueprint.image.volume(&placement.storages.image));
+    }
+    let concludes_absence = match (&vm, claim) {
+        (Some(vm), Some(claim)) => {
+            Identity::of(&vm.config, &want.owner, claim.uuid) == Identity::Stranger
+        }
+        (Some(_), None) => false,
+        (None, _) => blueprint.is_none() || !placement_holds,
+    };
+    if concludes_absence
+        || !standing.quorate
+        || claim.is_some_and(|claim| claim.site != standing.site)
+    {
+        standing = site.standing(Duration::ZERO).await?;
+    }
+    Ok(Observed {
+        vm,
+        standing,
+        seed: memory.seed.unwrap_or(SeedState::Unknown),
+        image_ready,
+        in_doubt: memory.in_doubt(),
+        placement_holds,
+        root: site.client.credentials().is_root(),
+    })
+}
+
+async fn read(site: &Site, node: &NodeName, vmid: VmId) -> Result<Vm, Error> {
+    let power = site.client.vm_power(node, vmid).await?;
+    Ok(Vm { vmid, node: node.clone(), power, config: site.client.vm_config(node, vmid).await? })
+}
+
+/// Whatever has the claimed VMID, on any node. No error text is taken to mean that nothing has.
+async fn locate(
+    site: &Site,
+    claim: &Claim,
+    last_node: Option<NodeName>,
+) -> Result<Option<Vm>, Error> {
+    let vmid = claim.vmid;
+    let likely_node = match last_node {
+        Some(node) => Some(node),
+        None => site.inventory(POLL_INTERVAL).await?.vms.get(&vmid).map(|vm| vm.node.clone()),
+    };
+    let mut first_try = None;
+    if let Some(node) = likely_node {
+        match read(site, &node, vmid).await {
+            Ok(vm) => return Ok(Some(vm)),
+            Err(error) => first_try = Some((node, error)),
+        }
+    }
+    if site.client.is_vmid_free(vmid).await? {
+        return Ok(None);
+    }
+    let inventory = site.inventory(Duration::ZERO).await?;
+    if let Some(container) = inventory.containers.get(&vmid) {
+        return Ok(Some(Vm {
+            vmid,
+            node: container.node.clone(),
+            config: VmConfig::default(),
+            power: Power::Stopped,
+        }));
+    }
+    let node = inventory.vms.get(&vmid).map_or(&claim.node, |vm| &vm.node);
+    match first_try {
+        Some((tried, error)) if tried == *node => Err(error),
+        _ => read(site, node, vmid).await.map(Some),
+    }
+}
+
+/// The VM of an owner that has no claim: the one with its UUID, or else with its name and stamp.
+async fn search(site: &Site, want: &Desired) -> Result<Option<Vm>, Error> {
+    let uuid = if let Record::Uuid(uuid) = want.record { Some(uuid) } else { None };
+    let is_sought = |config: &VmConfig| match uuid {
+        Some(uuid) => config.uuid() == Some(uuid),
+        None => Owner::stamped_on(config) == Some(&want.owner.to_string()),
+    };
+    let inventory =
+        site.inventory(if uuid.is_some() { Duration::ZERO } else { POLL_INTERVAL }).await?;
+    let (named, others): (Vec<_>, Vec<_>) =
+        inventory.vms.values().partition(|vm| vm.name.as_ref() == Some(&want.owner.name));
+
+    let mut unread = None;
+    for listed in named.into_iter().chain(others.into_iter().filter(|_| uuid.is_some())) {
+        match site.client.vm_config(&listed.node, listed.vmid).await {
+            Ok(config) if is_sought(&config) => {
+                let power = site.client.vm_power(&listed.node, listed.vmid).await?;
+                return Ok(Some(Vm {
+                    vmid: listed.vmid,
+                    node: listed.node.clone(),
+                    config,
+                    power,
+                }));
+            }
+            Ok(_) => {}
+            Err(error) => unread = Some(error),
+        }
+    }
+    if uuid.is_some() && !site.permissions().await?.allows("/vms/any", "VM.Audit") {
+        return Err(Error::Forbidden("searching for the VM needs VM.Audit on /vms".to_owned()));
+    }
+    unread.map_or(Ok(None), Err)
+}

@@ -1,0 +1,49 @@
+//! What a pass tells the VM's owner.
+
+use std::time::Duration;
+
+use capve_proxmox::{NodeName, Upid, VmId, VolumeId};
+use capve_vm::{Claim, Obstacle, Vm};
+
+use crate::{Error, Operation};
+
+#[derive(Debug)]
+pub struct Report {
+    pub progress: Progress,
+    /// When to come back, if no wake-up comes first.
+    pub retry_after: Option<Duration>,
+    /// The claim as it now stands.
+    pub claim: Option<Claim>,
+    /// The owner's VM, if this pass saw it. `None` says nothing about whether it exists.
+    pub vm: Option<Vm>,
+    pub notes: Vec<Note>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Progress {
+    Settled,
+    /// Waiting for Proxmox; with no operation, for a task that was found running.
+    Working(Option<Operation>),
+    Blocked(Obstacle),
+    Failed(Error),
+    /// The owner changed during the pass, and must be read again.
+    Stale,
+    /// Nothing is left in Proxmox: the owner may go.
+    Released,
+}
+
+/// Something that happened during a pass.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Note {
+    Placed {
+        node: NodeName,
+        vmid: VmId,
+    },
+    Done(Operation),
+    Warnings {
+        operation: Operation,
+        task: Upid,
+    },
+    /// Proxmox destroyed the VM but not this disk. Its VMID is free, so it is no longer ours to delete.
+    LeftoverDisk(VolumeId),
+}

@@ -1,0 +1,67 @@
+//! What can go wrong at a site.
+
+use std::fmt;
+
+use capve_proxmox::NodeName;
+use capve_scheduler::NoFit;
+
+/// Something that Proxmox is asked to do for a VM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Download,
+    UploadSeed,
+    Create,
+    Resize,
+    Start,
+    Configure,
+    ShutDown,
+    Destroy,
+    DeleteSeed,
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Download => "downloading the image",
+            Self::UploadSeed => "uploading the seed",
+            Self::Create => "creating the VM",
+            Self::Resize => "growing the disk",
+            Self::Start => "starting the VM",
+            Self::Configure => "changing the VM's config",
+            Self::ShutDown => "shutting the VM down",
+            Self::Destroy => "destroying the VM",
+            Self::DeleteSeed => "deleting the seed",
+        })
+    }
+}
+
+/// None of these is final: whatever failed is tried again.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// A read failed.
+    #[error(transparent)]
+    Read(#[from] capve_proxmox::Error),
+    #[error("{operation} failed: {cause}")]
+    Request { operation: Operation, cause: capve_proxmox::Error },
+    #[error("{operation} failed on {node}: {cause}")]
+    Task { operation: Operation, node: NodeName, cause: String },
+    #[error("{0} was reported done, but has not taken effect")]
+    NoEffect(Operation),
+    #[error(transparent)]
+    NoFit(#[from] NoFit),
+    /// The owner could not record the claim or render the seed.
+    #[error("{0}")]
+    Keeper(String),
+}
+
+impl Error {
+    /// What was being done, if anything but looking.
+    pub fn operation(&self) -> Option<Operation> {
+        match self {
+            Self::Request { operation, .. }
+            | Self::Task { operation, .. }
+            | Self::NoEffect(operation) => Some(*operation),
+            Self::Read(_) | Self::NoFit(_) | Self::Keeper(_) => None,
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Downloads each image once for each storage, however many VMs wait for it.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use capve_proxmox::{Content, NodeName, TaskFilter, TaskOutcome, VolumeId};
+use capve_vm::Image;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::{Error, Operation, Site, Wake, tasks::Task, watch::POLL_INTERVAL};
+
+/// How long a file that was seen is taken to be still there.
+const SIGHTING_LIFE: Duration = Duration::from_secs(30);
+/// A failed download may have moved gigabytes, so the pause doubles from the first to the longest.
+const FIRST_PAUSE: Duration = Duration::from_secs(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(900);
+
+/// A file; with no node, on a shared storage.
+type Key = (Option<NodeName>, VolumeId);
+
+#[derive(Default)]
+pub struct Images(Mutex<HashMap<Key, Arc<tokio::sync::Mutex<Entry>>>>);
+
+#[derive(Default)]
+struct Entry {
+    seen: Option<Instant>,
+    download: Option<Arc<Task>>,
+    failure: Option<(Error, Instant)>,
+    pause: Duration,
+}
+
+impl Site {
+    /// Whether the image is at `volume`. If not, it is being downloaded, and `wake` is called at the end.
+    pub(crate) async fn fetch_image(
+        &self,
+        node: &NodeName,
+        volume: &VolumeId,
+        image: &Image,
+        wake: &Wake,
+    ) -> Result<bool, Error> {
+        let shared = self.inventory(POLL_INTERVAL).await?.is_shared(&volume.storage);
+        let entry = self
+            .images
+            .0
+            .lock()
+            .entry(((!shared).then(|| node.clone()), volume.clone()))
+            .or_default()
+            .clone();
+        let mut entry = entry.lock().await;
+        loop {
+            if let Some(task) = entry.download.clone() {
+                let Some(end) = task.end(wake) else { return Ok(false) };
+                entry.download = None;
+                entry.conclude(&task, end?);
+            }
+            if entry.seen.is_some_and(|seen| seen.elapsed() < SIGHTING_LIFE) {
+                return Ok(true);
+            }
+            if let Some((error, _)) =
+                entry.failure.as_ref().filter(|(_, since)| since.elapsed() < entry.pause)
+            {
+                return Err(error.clone());
+            }
+
+            // Tasks first: a download that ends between the two calls is then among the files.
+            let running = self.client.tasks(node, TaskFilter::RunningOfKind("download")).await?;
+            let running = running
+                .into_iter()
+                .find(|task| task.upid.subject == image.file && task.outcome().is_none());
+            // A listed file is whole, and has passed the checksum that its name comes from.
+            if self.client.volumes(node, &volume.storage, Content::Import).await?.contains(volume) {
+                entry.seen = Some(Instant::now());
+                continue;
+            }
+            let upid = match running {
+                Some(task) => task.upid,
+                None => (self.client.download_image(
+                    node,
+                    &volume.storage,
+                    &image.file,
+                    &image.url,
+                    image.checksum.as_ref(),
+                ))
+                .await
+                .map_err(|cause| Error::Request { operation: Operation::Download, cause })?,
+            };
+            entry.download = Some(self.tasks.watch(&self.client, upid, None));
+        }
+    }
+}
+
+impl Entry {
+    fn conclude(&mut self, task: &Task, outcome: TaskOutcome) {
+        match outcome {
+            TaskOutcome::Succeeded { .. } => {
+                *self = Self { seen: Some(Instant::now()), ..Self::default() }
+            }
+            TaskOutcome::Failed(cause) => {
+                let error = Error::Task {
+                    operation: Operation::Download,
+                    node: task.upid.node.clone(),
+                    cause,
+                };
+                self.failure = Some((error, Instant::now()));
+                self.pause = (self.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+            }
+        }
+    }
+}

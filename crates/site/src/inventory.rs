@@ -1,0 +1,62 @@
+//! One reading of `/cluster/resources`.
+
+use std::collections::HashMap;
+
+use capve_proxmox::{GuestEntry, NodeEntry, NodeName, Resource, StorageEntry, StorageId, VmId};
+use capve_vm::Vm;
+use tokio::time::Instant;
+
+/// Good for finding, counting and noticing; never proof of whose a VM is, or that it is gone.
+pub struct Inventory {
+    pub asked: Instant,
+    /// In order of name.
+    pub nodes: Vec<NodeEntry>,
+    pub storages: Vec<StorageEntry>,
+    pub vms: HashMap<VmId, GuestEntry>,
+    pub containers: HashMap<VmId, GuestEntry>,
+}
+
+impl Inventory {
+    pub fn new(asked: Instant, resources: Vec<Resource>) -> Self {
+        let (mut nodes, mut storages, mut vms, mut containers) =
+            (Vec::new(), Vec::new(), HashMap::new(), HashMap::new());
+        for resource in resources {
+            match resource {
+                Resource::Node(node) => nodes.push(node),
+                Resource::Storage(storage) => storages.push(storage),
+                Resource::Qemu(vm) => drop(vms.insert(vm.vmid, vm)),
+                Resource::Lxc(container) => drop(containers.insert(container.vmid, container)),
+                Resource::Other => {}
+            }
+        }
+        nodes.sort_by(|a, b| a.node.cmp(&b.node));
+        Self { asked, nodes, storages, vms, containers }
+    }
+
+    pub fn online_nodes(&self) -> impl Iterator<Item = &NodeName> {
+        self.nodes.iter().filter(|node| node.is_online()).map(|node| &node.node)
+    }
+
+    pub fn is_online(&self, node: &NodeName) -> bool {
+        self.online_nodes().any(|online| online == node)
+    }
+
+    pub fn is_shared(&self, storage: &StorageId) -> bool {
+        self.storages.iter().any(|entry| entry.storage == *storage && entry.shared)
+    }
+
+    /// Whether there is a sign that `vm` is no longer as it was seen.
+    pub fn contradicts(&self, vm: &Vm) -> bool {
+        self.vms.get(&vm.vmid).is_none_or(|listed| {
+            listed.node != vm.node
+                || !self.is_online(&vm.node)
+                || listed.lock.as_deref() != vm.config.get("lock")
+                || listed.power().is_some_and(|power| power != vm.power)
+                || listed
+                    .name
+                    .as_deref()
+                    .zip(vm.config.get("name"))
+                    .is_some_and(|(listed, seen)| listed != seen)
+        })
+    }
+}

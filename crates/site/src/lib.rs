@@ -1,0 +1,33 @@
+//! One Proxmox cluster: observes VMs, carries out the planner's steps and watches their tasks.
+//!
+//! Cost follows the work to do. Everything that shares an endpoint and credentials shares a
+//! [`Site`], with one inventory poll and one task watcher. Nothing here sleeps on a caller's time:
+//! a [`Driver`] returns at once, and wakes its owner when there is more to do.
+//!
+//! This crate is internal to CAPVE and offers no stable interface.
+
+mod agent;
+mod books;
+mod cached;
+mod driver;
+mod error;
+mod images;
+mod inventory;
+mod limits;
+mod placement;
+mod site;
+mod sites;
+mod tasks;
+mod watch;
+
+use std::sync::Arc;
+
+pub use agent::{AddressLookup, Addresses};
+pub use books::Books;
+pub use driver::{Driver, Keeper, KeeperError, Note, Progress, Report};
+pub use error::{Error, Operation};
+pub use site::{Health, Site};
+pub use sites::{Connection, Sites};
+
+/// Asks for another pass over one owner. It must not block.
+pub type Wake = Arc<dyn Fn() + Send + Sync>;

@@ -1,0 +1,98 @@
+//! Keeps our load on a node or storage within what it can take, whatever the credentials.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+};
+
+use async_trait::async_trait;
+use capve_proxmox::{Error, Fingerprint, NodeName, Reply, Request, StorageId, Transport};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use crate::Wake;
+
+/// A node has this many API workers. More calls would only queue there, ahead of everyone else's.
+const CALLS_PER_NODE: usize = 3;
+
+/// Call slots by node, so that a node that hangs holds up only the calls that are for it.
+#[derive(Default)]
+pub struct Lanes(Mutex<HashMap<Option<NodeName>, Arc<Semaphore>>>);
+
+/// A transport that waits for a slot.
+pub struct Throttled {
+    pub lanes: Arc<Lanes>,
+    pub inner: Arc<dyn Transport>,
+}
+
+#[async_trait]
+impl Transport for Throttled {
+    async fn send(&self, request: Request) -> Result<Reply, Error> {
+        let new_lane = || Arc::new(Semaphore::new(CALLS_PER_NODE));
+        let lane = self.lanes.0.lock().entry(request.node.clone()).or_insert_with(new_lane).clone();
+        let _slot = lane.acquire().await;
+        self.inner.send(request).await
+    }
+}
+
+/// Work of which only so much may go on at once.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Scarce {
+    /// Disk imports into a storage; with no node, a shared one.
+    Imports(Option<NodeName>, StorageId),
+    /// Calls to guest agents, each of which can block one of the node's workers for 3 s.
+    AgentCalls(NodeName),
+}
+
+impl Scarce {
+    fn limit(&self) -> usize {
+        match self {
+            Self::Imports(..) => 4,
+            Self::AgentCalls(_) => 1,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Gates(Mutex<HashMap<(Fingerprint, Scarce), SharedGate>>);
+
+type SharedGate = Arc<Mutex<Gate>>;
+
+#[derive(Default)]
+struct Gate {
+    inside: usize,
+    waiting: VecDeque<Wake>,
+}
+
+/// A place inside a gate. Dropping it wakes the first in line.
+pub struct Permit(SharedGate);
+
+impl Gates {
+    /// Lets the caller in, or puts it in line. One that was woken may have lost interest, so those
+    /// in line must also try again by themselves now and then.
+    pub fn enter(&self, site: Fingerprint, work: Scarce, wake: &Wake) -> Option<Permit> {
+        let limit = work.limit();
+        let shared = self.0.lock().entry((site, work)).or_default().clone();
+        let mut gate = shared.lock();
+        let place = gate.waiting.iter().position(|waiting| Arc::ptr_eq(waiting, wake));
+        if gate.inside >= limit {
+            gate.waiting.extend(place.is_none().then(|| wake.clone()));
+            return None;
+        }
+        if let Some(place) = place {
+            gate.waiting.remove(place);
+        }
+        gate.inside += 1;
+        Some(Permit(shared.clone()))
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        let mut gate = self.0.lock();
+        gate.inside -= 1;
+        if let Some(wake) = gate.waiting.pop_front() {
+            wake();
+        }
+    }
+}

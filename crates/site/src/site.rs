@@ -1,0 +1,109 @@
+//! A Proxmox cluster as one set of credentials sees it, and the reads that its users share.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use capve_proxmox::{Client, Error, NodeName, Permissions, Version};
+use capve_scheduler::{NoFit, Scheduler, StorageWishes};
+use capve_vm::Standing;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::{
+    Books, cached::Cached, images::Images, inventory::Inventory, limits::Gates, placement::Clock,
+    tasks::TaskWatcher, watch::Watches,
+};
+
+/// How long settings that an administrator makes by hand are taken to stay as they are.
+const SETTINGS_LIFE: Duration = Duration::from_secs(10);
+
+/// What all sites share.
+pub(crate) struct Commons {
+    pub scheduler: Scheduler,
+    pub books: Books,
+    pub gates: Gates,
+    pub clock: Clock,
+}
+
+pub struct Site {
+    pub(crate) client: Client,
+    pub(crate) commons: Arc<Commons>,
+    pub(crate) tasks: TaskWatcher,
+    pub(crate) watches: Watches,
+    pub(crate) images: Images,
+    inventory: Cached<Arc<Inventory>>,
+    standing: Cached<Standing>,
+    version: Cached<Version>,
+    permissions: Cached<Arc<Permissions>>,
+    bridges: Mutex<HashMap<NodeName, Arc<Cached<BTreeSet<String>>>>>,
+}
+
+/// What a site that answers says about itself.
+#[derive(Clone, Debug)]
+pub struct Health {
+    pub version: Version,
+    pub quorate: bool,
+    /// Each node's complaint, if none has the storages that a machine needs.
+    pub storage_problem: Option<NoFit>,
+}
+
+impl Site {
+    pub(crate) fn new(client: Client, commons: Arc<Commons>) -> Self {
+        Self {
+            client,
+            commons,
+            tasks: TaskWatcher::default(),
+            watches: Watches::default(),
+            images: Images::default(),
+            inventory: Cached::default(),
+            standing: Cached::default(),
+            version: Cached::default(),
+            permissions: Cached::default(),
+            bridges: Mutex::default(),
+        }
+    }
+
+    /// Reads only.
+    pub async fn health(&self, storages: &StorageWishes) -> Result<Health, Error> {
+        let version = self.version.get(SETTINGS_LIFE, self.client.version()).await?;
+        let quorate = self.standing(SETTINGS_LIFE).await?.quorate;
+        let nodes = self.nodes(&*self.inventory(SETTINGS_LIFE).await?).await?;
+        let complaints: Option<Vec<_>> = (nodes.iter())
+            .map(|node| {
+                Some((
+                    node.name.clone(),
+                    node.unavailable.clone().or(storages.resolve(node).err())?,
+                ))
+            })
+            .collect();
+        Ok(Health { version, quorate, storage_problem: complaints.map(NoFit::Node) })
+    }
+
+    pub(crate) async fn inventory(&self, max_age: Duration) -> Result<Arc<Inventory>, Error> {
+        let fetch =
+            async { Ok(Inventory::new(Instant::now(), self.client.resources().await?).into()) };
+        self.inventory.get(max_age, fetch).await
+    }
+
+    pub(crate) async fn standing(&self, max_age: Duration) -> Result<Standing, Error> {
+        let fetch = async {
+            let (node, quorate) = self.client.answering_node().await?;
+            Ok(Standing { site: self.client.cluster_ca(&node).await?, quorate })
+        };
+        self.standing.get(max_age, fetch).await
+    }
+
+    pub(crate) async fn permissions(&self) -> Result<Arc<Permissions>, Error> {
+        self.permissions
+            .get(SETTINGS_LIFE, async { self.client.permissions().await.map(Arc::new) })
+            .await
+    }
+
+    pub(crate) async fn bridges(&self, node: &NodeName) -> Result<BTreeSet<String>, Error> {
+        let cached = self.bridges.lock().entry(node.clone()).or_default().clone();
+        cached.get(SETTINGS_LIFE, self.client.bridges(node)).await
+    }
+}

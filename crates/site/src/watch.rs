@@ -1,0 +1,72 @@
+//! Notices when a settled VM changes, at the cost of one poll for the whole site.
+
+use std::{
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use capve_vm::Vm;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use crate::{Site, Wake};
+
+/// Half of Proxmox's sampling interval, so that a change is noticed within 15 s.
+pub const POLL_INTERVAL: Duration = Duration::from_secs(5);
+
+/// A VM as it was seen. Watching ends when this is dropped.
+pub struct Watch {
+    vm: Vm,
+    since: Instant,
+    contradicted: AtomicBool,
+    wake: Wake,
+}
+
+impl Watch {
+    /// Whether the VM was seen less than `max_age` ago, with no sign of a change since.
+    pub fn holds(&self, max_age: Duration) -> bool {
+        !self.contradicted.load(Ordering::Relaxed) && self.since.elapsed() < max_age
+    }
+}
+
+/// The poll runs exactly while this is not empty.
+#[derive(Default)]
+pub struct Watches(Mutex<Vec<Weak<Watch>>>);
+
+impl Site {
+    pub(crate) fn watch(self: &Arc<Self>, vm: Vm, wake: Wake) -> Arc<Watch> {
+        let watch = Arc::new(Watch { vm, since: Instant::now(), contradicted: false.into(), wake });
+        let mut watches = self.watches.0.lock();
+        if watches.is_empty() {
+            tokio::spawn(self.clone().poll());
+        }
+        watches.push(Arc::downgrade(&watch));
+        watch
+    }
+
+    async fn poll(self: Arc<Self>) {
+        loop {
+            sleep(POLL_INTERVAL).await;
+            // A site that does not answer says nothing about its VMs.
+            let inventory = self.inventory(POLL_INTERVAL / 2).await.ok();
+            let mut watches = self.watches.0.lock();
+            watches.retain(|watch| {
+                let Some(watch) = watch.upgrade() else { return false };
+                let changed = inventory
+                    .as_ref()
+                    .is_some_and(|now| now.asked > watch.since && now.contradicts(&watch.vm));
+                if changed {
+                    watch.contradicted.store(true, Ordering::Relaxed);
+                    (watch.wake)();
+                }
+                !changed
+            });
+            if watches.is_empty() {
+                return;
+            }
+        }
+    }
+}
