@@ -1,0 +1,142 @@
+//! The parts of Cluster API's v1beta2 types that CAPVE reads or must provide.
+//!
+//! `Cluster` and `Machine` are views: they ignore other fields, and must never be written back.
+
+use kube::{CustomResource, KubeSchema};
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+/// The address of a Kubernetes API.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct ApiEndpoint {
+    /// A host name or IP address.
+    #[schemars(length(max = 512))]
+    #[serde(default)]
+    pub host: String,
+    /// The TCP port.
+    #[serde(default)]
+    pub port: u16,
+}
+
+/// Progress that Cluster API waits for.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Initialization {
+    /// True from the end of provisioning on.
+    pub provisioned: Option<bool>,
+}
+
+/// A name or address of a machine.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct MachineAddress {
+    /// `Hostname` or `InternalIP`.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// The name or address.
+    pub address: String,
+}
+
+impl Initialization {
+    /// Provisioning has ended.
+    pub const PROVISIONED: Self = Self { provisioned: Some(true) };
+}
+
+impl MachineAddress {
+    /// The type of an IP address.
+    pub const INTERNAL_IP: &str = "InternalIP";
+
+    /// A machine's host name.
+    pub fn hostname(name: &str) -> Self {
+        Self { kind: "Hostname".to_owned(), address: name.to_owned() }
+    }
+
+    /// An IP address of a machine.
+    pub fn internal_ip(address: std::net::IpAddr) -> Self {
+        Self { kind: Self::INTERNAL_IP.to_owned(), address: address.to_string() }
+    }
+}
+
+/// A reference to an object in the same namespace.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Reference {
+    /// Its kind; empty for a Node.
+    pub kind: String,
+    /// Its name.
+    pub name: String,
+}
+
+/// What is asked of a Cluster.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, CustomResource)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+#[kube(group = "cluster.x-k8s.io", version = "v1beta2", kind = "Cluster", namespaced)]
+#[kube(status = "ClusterStatus", schema = "disabled")]
+pub struct ClusterSpec {
+    /// Whether controllers must leave the cluster's objects alone.
+    pub paused: bool,
+    /// The address of the workload cluster's API.
+    pub control_plane_endpoint: Option<ApiEndpoint>,
+    /// The ProxmoxCluster, or another provider's object.
+    pub infrastructure_ref: Option<Reference>,
+}
+
+/// How far a Cluster has come.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct ClusterStatus {
+    /// The steps that happen once.
+    pub initialization: ClusterInitialization,
+}
+
+/// The steps of a Cluster's creation.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct ClusterInitialization {
+    /// Whether machines may be created.
+    pub infrastructure_provisioned: bool,
+}
+
+/// What is asked of a Machine.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, CustomResource)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+#[kube(group = "cluster.x-k8s.io", version = "v1beta2", kind = "Machine", namespaced)]
+#[kube(status = "MachineStatus", schema = "disabled")]
+pub struct MachineSpec {
+    /// The Kubernetes version.
+    pub version: Option<String>,
+    /// The ProxmoxMachine, or another provider's object.
+    pub infrastructure_ref: Reference,
+    /// Where the bootstrap data is.
+    pub bootstrap: MachineBootstrap,
+}
+
+/// Where a Machine's bootstrap data is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct MachineBootstrap {
+    /// The Secret that holds it, once there is one.
+    pub data_secret_name: Option<String>,
+}
+
+/// How far a Machine has come.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct MachineStatus {
+    /// The Node, once it has joined.
+    pub node_ref: Option<Reference>,
+}

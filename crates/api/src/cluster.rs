@@ -1,0 +1,77 @@
+//! ProxmoxCluster.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::{CustomResource, KubeSchema};
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use crate::{
+    capi::{ApiEndpoint, Initialization},
+    site::SiteSpec,
+};
+
+/// Where a Cluster's machines run.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema, CustomResource)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+#[kube(
+    group = "infrastructure.cluster.x-k8s.io",
+    version = "v1beta1",
+    kind = "ProxmoxCluster",
+    namespaced
+)]
+#[kube(category = "cluster-api", shortname = "pxc", label("cluster.x-k8s.io/v1beta2", "v1beta1"))]
+#[kube(status = "ProxmoxClusterStatus", doc = "The Proxmox side of a Cluster API Cluster.")]
+#[kube(
+    printcolumn(
+        name = "Cluster",
+        type_ = "string",
+        json_path = r".metadata.labels.cluster\.x-k8s\.io/cluster-name"
+    ),
+    printcolumn(
+        name = "Ready",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type=='Ready')].status"
+    ),
+    printcolumn(
+        name = "Reason",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type=='Ready')].reason"
+    ),
+    printcolumn(name = "Proxmox", type_ = "string", json_path = ".spec.serverRef.endpoint"),
+    printcolumn(name = "Version", type_ = "string", json_path = ".status.proxmoxVersion"),
+    printcolumn(
+        name = "Endpoint",
+        type_ = "string",
+        json_path = ".spec.controlPlaneEndpoint.host",
+        priority = "1"
+    ),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+pub struct ProxmoxClusterSpec {
+    /// The address of the workload cluster's API. Cluster API copies it once, to a Cluster that has none.
+    #[x_kube(validation = Rule::new("(self.host == '') == (self.port == 0)").message("needs both a host and a port"))]
+    pub control_plane_endpoint: Option<ApiEndpoint>,
+    /// The Proxmox cluster.
+    #[serde(flatten)]
+    pub site: SiteSpec,
+}
+
+/// What was last seen of the Proxmox cluster.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct ProxmoxClusterStatus {
+    /// `Ready`, `Schedulable` and `Paused`.
+    #[schemars(length(max = 32))]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
+    pub conditions: Option<Vec<Condition>>,
+    /// Whether machines may be created.
+    pub initialization: Option<Initialization>,
+    /// The same as `initialization.provisioned`, for tools that know the older contract.
+    pub ready: Option<bool>,
+    /// The release of Proxmox VE on the node that answers.
+    pub proxmox_version: Option<String>,
+}

@@ -1,0 +1,106 @@
+//! Condition types and their reasons.
+
+/// The type of a condition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
+#[non_exhaustive]
+pub enum ConditionType {
+    /// On a machine: its VM runs. On a cluster: Proxmox answers. Cluster API mirrors it.
+    Ready,
+    /// Controllers leave the object alone.
+    Paused,
+    /// On a machine: nothing is left to do. Trouble that leaves the VM running shows only here.
+    Reconciled,
+    /// On a machine: its IP addresses are in its status.
+    AddressesKnown,
+    /// On a cluster: Proxmox has quorum, and some node has the storages that a machine needs.
+    Schedulable,
+}
+
+/// The reason of a condition or a warning event. None is final: each clears once its cause is gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
+#[non_exhaustive]
+pub enum Reason {
+    /// All is as the condition's type says.
+    AsExpected,
+    /// Proxmox answers, and accepts the credentials.
+    Connected,
+    /// The VM runs.
+    VMRunning,
+    /// The object or its Cluster is paused.
+    Paused,
+    /// Neither the object nor its Cluster is paused.
+    NotPaused,
+
+    /// No Cluster or Machine owns the object yet.
+    WaitingForOwner,
+    /// The Cluster or its ProxmoxCluster is missing or not provisioned.
+    WaitingForClusterInfrastructure,
+    /// The Machine has no bootstrap data yet.
+    WaitingForBootstrapData,
+    /// A Proxmox node is downloading the image.
+    DownloadingImage,
+    /// The VM is being created, configured or started.
+    Provisioning,
+    /// A running VM's seed is being removed, or its stamp put back.
+    Updating,
+    /// The VM is being destroyed, or the cluster waits for its machines to go.
+    Deleting,
+    /// The guest agent has not reported an address.
+    WaitingForGuestAgent,
+    /// A request went unanswered, and could still take effect.
+    WaitingForProxmox,
+
+    /// A field or annotation has a value that cannot be used.
+    InvalidSpec,
+    /// The credentials Secret is missing, incomplete, or not open to this namespace.
+    InvalidCredentials,
+    /// A call to the Kubernetes API failed.
+    KubernetesError,
+    /// Proxmox, or the VM's node, does not answer.
+    ProxmoxUnreachable,
+    /// Proxmox's certificate is not trusted.
+    CertificateNotTrusted,
+    /// Proxmox refuses the token or password.
+    AuthenticationFailed,
+    /// The credentials lack a privilege.
+    PermissionDenied,
+    /// An option needs the `root@pam` password.
+    RootRequired,
+    /// Proxmox VE is older than 8.4.
+    UnsupportedVersion,
+    /// The node at the endpoint has no quorum.
+    NoQuorum,
+    /// The endpoint leads to another Proxmox cluster than the one that has the VM.
+    WrongSite,
+    /// Proxmox refused a request, or a task failed.
+    ProxmoxError,
+
+    /// No node has room, or no VMID is free.
+    Unschedulable,
+    /// No node has a usable storage.
+    StorageUnavailable,
+    /// No node has the bridge.
+    BridgeUnavailable,
+    /// The image could not be downloaded, or is not in its format.
+    ImageDownloadFailed,
+    /// The downloaded image does not have the given checksum.
+    ImageChecksumMismatch,
+
+    /// The VM is off.
+    VMStopped,
+    /// The VM is paused, suspended or halted by an I/O error.
+    VMPaused,
+    /// The VM has a lock in Proxmox.
+    VMLocked,
+    /// The VM was started once, and no longer exists.
+    VMMissing,
+    /// The VM with this provider ID belongs to another object.
+    VMOwnedByAnother,
+    /// Destroying the VM would lose something that someone meant to keep.
+    DeletionBlocked,
+
+    /// In an event: a Proxmox task succeeded, but logged warnings.
+    TaskWarnings,
+    /// In an event: Proxmox destroyed the VM and failed to free its disk.
+    DiskLeftBehind,
+}

@@ -1,0 +1,100 @@
+//! A machine's virtual hardware.
+
+use kube::KubeSchema;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+/// CPU, memory, disk and NIC. Defaults are applied when the VM is created, and are not written here.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Hardware {
+    /// Cores per socket. Default: 2.
+    #[schemars(range(min = 1, max = 4096))]
+    pub cpu: Option<u32>,
+    /// CPU sockets. Default: 1.
+    #[schemars(range(min = 1, max = 64))]
+    pub sockets: Option<u32>,
+    /// The CPU model, such as `host`. Default: `x86-64-v2-AES`.
+    #[schemars(length(max = 128), regex(pattern = r"^[a-zA-Z0-9_.+-]*$"))]
+    pub cpu_type: Option<String>,
+    /// How many CPUs' worth of time the VM may use. Default, and for 0: no limit.
+    #[schemars(range(max = 128))]
+    pub cpu_limit: Option<u32>,
+    /// Memory in MiB. Default: 4096.
+    #[schemars(range(min = 16, max = 1073741824))]
+    pub memory: Option<u32>,
+    /// The root disk's size in binary units, such as `50G` or `50Gi`; `+10G` adds to the image's
+    /// size. An image that is larger keeps its size. Default: `50G`.
+    #[schemars(length(max = 24))]
+    #[x_kube(validation = Rule::new("self.matches('^[+]?[0-9]+([.][0-9]+)?([KMGT]i?B?)?$')").message("must be a size such as 50G or +10G"))]
+    pub disk: Option<String>,
+    /// The firmware. Default: `seabios`.
+    pub bios: Option<Bios>,
+    /// The NIC.
+    pub network_device: Option<NetworkDevice>,
+}
+
+/// A VM's firmware.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+#[derive(strum::IntoStaticStr)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum Bios {
+    Seabios,
+    Ovmf,
+}
+
+/// A NIC and the link that it is on.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct NetworkDevice {
+    /// The device that the guest sees. Default: `virtio`.
+    pub model: Option<NicModel>,
+    /// A bridge or SDN vnet. Default: `vmbr0`.
+    #[schemars(length(max = 64), regex(pattern = r"^[a-zA-Z0-9_.-]+$"))]
+    pub bridge: Option<String>,
+    /// Whether Proxmox's firewall may filter this NIC. Default: true.
+    pub firewall: Option<bool>,
+    /// Whether the cable is unplugged. Default: false.
+    pub link_down: Option<bool>,
+    /// A unicast MAC address. Default: a local one that follows from the provider ID.
+    #[schemars(length(max = 17))]
+    #[x_kube(validation = Rule::new("self.matches('^([0-9a-fA-F][02468aceACE](:[0-9a-fA-F]{2}){5})?$')").message("must be a unicast MAC address such as 02:00:00:12:34:56"))]
+    pub mac_addr: Option<String>,
+    /// The MTU of the NIC and in the guest; 1 takes the bridge's. Default, and for 0: Proxmox's choice.
+    #[x_kube(validation = Rule::new("self in [0, 1] || (self >= 576 && self <= 65520)").message("must be from 576 to 65520, or 1 for the bridge's MTU"))]
+    pub mtu: Option<u32>,
+    /// Packet queues. Default: one.
+    #[schemars(range(max = 64))]
+    pub queues: Option<u32>,
+    /// A rate limit in megabytes per second, such as `12.5`. Default: none.
+    #[schemars(length(max = 24), regex(pattern = r"^[0-9]+(\.[0-9]*)?$"))]
+    pub rate: Option<String>,
+    /// The VLAN. Default, and for 0: untagged.
+    #[schemars(range(max = 4094))]
+    pub tag: Option<u32>,
+    /// The VLANs that pass through to the guest.
+    #[schemars(length(max = 4094), inner(range(min = 1, max = 4094)))]
+    pub trunks: Option<Vec<u32>>,
+}
+
+/// A kind of NIC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+#[derive(strum::IntoStaticStr)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum NicModel {
+    E1000,
+    Virtio,
+    Rtl8139,
+    Vmxnet3,
+}

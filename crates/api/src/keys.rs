@@ -1,0 +1,56 @@
+//! Labels, annotations, finalizers and Secret keys.
+
+/// Keeps a ProxmoxCluster until its machines are gone.
+pub const CLUSTER_FINALIZER: &str = "proxmoxcluster.infrastructure.cluster.x-k8s.io";
+/// Keeps a ProxmoxMachine until its VM and seed are gone.
+pub const MACHINE_FINALIZER: &str = "proxmoxmachine.infrastructure.cluster.x-k8s.io";
+/// Starts the finalizer that each ProxmoxCluster puts on its credentials Secret.
+pub const CREDENTIALS_FINALIZER_PREFIX: &str = "infrastructure.cluster.x-k8s.io/capve-";
+
+/// Annotation that the controller writes: which VM a ProxmoxMachine has claimed.
+pub const CLAIM: &str = "infrastructure.cluster.x-k8s.io/capve-claim";
+/// Annotation on a ProxmoxMachine: `true` lets its deletion destroy disks that were attached by hand.
+pub const DESTROY_ATTACHED_DISKS: &str = "infrastructure.cluster.x-k8s.io/destroy-attached-disks";
+/// Annotation on a ProxmoxMachine: a regular expression that its node's name must match.
+pub const NODE_REGEX: &str = "node.qemu-scheduler/regex";
+/// Annotation on a ProxmoxMachine: the range of its VMID, such as `100-150`.
+pub const VMID_RANGE: &str = "vmid.qemu-scheduler/range";
+/// Annotation on a ProxmoxMachine: a regular expression that its VMID must match.
+pub const VMID_REGEX: &str = "vmid.qemu-scheduler/regex";
+/// Annotation on a Secret: the other namespaces that may use it, separated by commas, or `*`.
+pub const ALLOWED_NAMESPACES: &str = "infrastructure.cluster.x-k8s.io/allowed-namespaces";
+/// Label that the controller puts on credentials Secrets, so that it need watch no others.
+pub const CREDENTIALS_LABEL: &str = "infrastructure.cluster.x-k8s.io/capve-credentials";
+
+/// Secret key: an API token's ID, `user@realm!name`.
+pub const TOKEN_ID: &str = "PROXMOX_TOKENID";
+/// Secret key: that token's secret.
+pub const TOKEN_SECRET: &str = "PROXMOX_SECRET";
+/// Secret key: a user, `user@realm`.
+pub const USER: &str = "PROXMOX_USER";
+/// Secret key: that user's password.
+pub const PASSWORD: &str = "PROXMOX_PASSWORD";
+/// Secret key: the CA of the API's certificate, in PEM form.
+pub const CA: &str = "ca.crt";
+
+/// Keys that Cluster API and clusterctl define.
+pub mod capi {
+    /// Label: the Cluster that an object belongs to.
+    pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
+    /// Label: the machine is part of the control plane.
+    pub const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
+    /// Label: the machine's MachineDeployment.
+    pub const DEPLOYMENT_NAME: &str = "cluster.x-k8s.io/deployment-name";
+    /// Label: the machine's MachineSet.
+    pub const SET_NAME: &str = "cluster.x-k8s.io/set-name";
+    /// Label: which manager handles the object.
+    pub const WATCH_FILTER: &str = "cluster.x-k8s.io/watch-filter";
+    /// Annotation: controllers must leave the object alone.
+    pub const PAUSED: &str = "cluster.x-k8s.io/paused";
+    /// Annotation or label: another controller looks after the infrastructure cluster.
+    pub const MANAGED_BY: &str = "cluster.x-k8s.io/managed-by";
+    /// Annotation: the object is being deleted because it now lives in another management cluster.
+    pub const DELETE_FOR_MOVE: &str = "clusterctl.cluster.x-k8s.io/delete-for-move";
+    /// Label: `clusterctl move` takes the object along.
+    pub const MOVE: &str = "clusterctl.cluster.x-k8s.io/move";
+}

@@ -1,0 +1,31 @@
+//! The Kubernetes API of CAPVE: `infrastructure.cluster.x-k8s.io/v1beta1`.
+//!
+//! The CRDs are generated from these types, so a field's comment is the user's reference. Structs
+//! and enums are `#[non_exhaustive]` because later releases add to them: start from `Default`.
+//!
+//! A program that uses this crate picks the Kubernetes version with a `k8s-openapi` feature.
+
+#![warn(missing_docs)]
+// Clippy takes two printer columns of one type for a repeated attribute.
+#![allow(clippy::duplicated_attributes)]
+
+pub mod capi;
+pub mod cloud_init;
+pub mod cluster;
+pub mod conditions;
+mod definitions;
+pub mod hardware;
+pub mod image;
+pub mod keys;
+pub mod machine;
+pub mod network;
+pub mod options;
+pub mod site;
+pub mod template;
+
+pub use crate::{
+    cluster::ProxmoxCluster,
+    definitions::crds,
+    machine::ProxmoxMachine,
+    template::{ProxmoxClusterTemplate, ProxmoxMachineTemplate},
+};

@@ -1,0 +1,140 @@
+//! ProxmoxMachine.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use crate::{
+    capi::{Initialization, MachineAddress},
+    cloud_init::CloudInit,
+    hardware::Hardware,
+    image::Image,
+    network::Network,
+    options::Options,
+};
+
+/// The VM to make. It is read until the VM is created; to change a machine, replace it.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema, CustomResource)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+#[kube(
+    group = "infrastructure.cluster.x-k8s.io",
+    version = "v1beta1",
+    kind = "ProxmoxMachine",
+    namespaced
+)]
+#[kube(category = "cluster-api", shortname = "pxm", label("cluster.x-k8s.io/v1beta2", "v1beta1"))]
+#[kube(status = "ProxmoxMachineStatus", doc = "The QEMU VM of a Cluster API Machine.")]
+#[kube(validation = Rule::new("!has(oldSelf.spec.providerID) || (has(self.spec.providerID) && self.spec.providerID == oldSelf.spec.providerID)").message("providerID cannot change once it is set").field_path(".spec.providerID"))]
+#[kube(
+    printcolumn(
+        name = "Cluster",
+        type_ = "string",
+        json_path = r".metadata.labels.cluster\.x-k8s\.io/cluster-name"
+    ),
+    printcolumn(
+        name = "Ready",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type=='Ready')].status"
+    ),
+    printcolumn(
+        name = "Reason",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type=='Ready')].reason"
+    ),
+    printcolumn(name = "Node", type_ = "string", json_path = ".status.node"),
+    printcolumn(name = "VMID", type_ = "integer", json_path = ".status.vmID"),
+    printcolumn(
+        name = "Address",
+        type_ = "string",
+        json_path = ".status.addresses[?(@.type=='InternalIP')].address"
+    ),
+    printcolumn(
+        name = "Power",
+        type_ = "string",
+        json_path = ".status.instanceStatus",
+        priority = "1"
+    ),
+    printcolumn(
+        name = "ProviderID",
+        type_ = "string",
+        json_path = ".spec.providerID",
+        priority = "1"
+    ),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[x_kube(validation = Rule::new("!has(self.options) || !has(self.options.balloon) || self.options.balloon <= (has(self.hardware) && has(self.hardware.memory) ? self.hardware.memory : 4096)").message("must not exceed hardware.memory").field_path(".options.balloon"))]
+#[x_kube(validation = Rule::new("!has(self.options) || !has(self.options.vcpus) || self.options.vcpus <= (has(self.hardware) && has(self.hardware.cpu) ? self.hardware.cpu : 2) * (has(self.hardware) && has(self.hardware.sockets) ? self.hardware.sockets : 1)").message("must not exceed hardware.cpu times hardware.sockets").field_path(".options.vcpus"))]
+pub struct ProxmoxMachineSpec {
+    /// `proxmox://<SMBIOS UUID>`. The controller sets it before it creates the VM; it never changes.
+    #[serde(rename = "providerID")]
+    #[schemars(length(min = 1, max = 512))]
+    pub provider_id: Option<String>,
+    /// The Proxmox node to create the VM on. Default: the scheduler's choice. `status.node` tells
+    /// where the VM is now.
+    #[schemars(length(max = 63), regex(pattern = r"^([a-zA-Z0-9][a-zA-Z0-9-]*)?$"))]
+    pub node: Option<String>,
+    /// The storage for the VM's disk. Default: the ProxmoxCluster's `diskStorage`.
+    #[schemars(length(max = 128), regex(pattern = r"^([a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9])?$"))]
+    pub storage: Option<String>,
+    /// The VMID to create the VM with; the machine waits while it is taken. Default, and for 0:
+    /// the scheduler's choice.
+    #[serde(rename = "vmID")]
+    #[x_kube(validation = Rule::new("self == 0 || (self >= 100 && self <= 999999999)").message("must be from 100 to 999999999"))]
+    #[x_kube(validation = Rule::new("self != 9999").message("9999 owns the volumes of the Proxmox CSI driver; choose another"))]
+    pub vm_id: Option<u32>,
+    /// The cloud image that the root disk is made from.
+    pub image: Image,
+    /// CPU, memory, disk and NIC.
+    pub hardware: Option<Hardware>,
+    /// The guest's addresses and resolver. Default: DHCP for IPv4.
+    pub network: Option<Network>,
+    /// Cloud-config of your own.
+    pub cloud_init: Option<CloudInit>,
+    /// Further Proxmox settings.
+    pub options: Option<Options>,
+}
+
+/// What was last seen of the VM. All of it can be rebuilt.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct ProxmoxMachineStatus {
+    /// `Ready`, `Reconciled`, `AddressesKnown` and `Paused`.
+    #[schemars(length(max = 32))]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
+    pub conditions: Option<Vec<Condition>>,
+    /// Whether the VM has been configured and seen running.
+    pub initialization: Option<Initialization>,
+    /// The same as `initialization.provisioned`, for tools that know the older contract.
+    pub ready: Option<bool>,
+    /// The Proxmox node that has the VM.
+    pub node: Option<String>,
+    /// The VM's number.
+    #[serde(rename = "vmID")]
+    pub vm_id: Option<u32>,
+    /// The VM's power state. Absent while there is no VM.
+    pub instance_status: Option<InstanceStatus>,
+    /// When `instanceStatus` was seen to change.
+    pub instance_status_since: Option<Time>,
+    /// The guest's host name and IP addresses.
+    #[schemars(length(max = 256))]
+    pub addresses: Option<Vec<MachineAddress>>,
+}
+
+/// Whether a VM runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+#[serde(rename_all = "lowercase")]
+pub enum InstanceStatus {
+    /// The guest runs.
+    Running,
+    /// The VM is off.
+    Stopped,
+    /// The VM is on, but paused, suspended or halted by an I/O error.
+    Paused,
+}

@@ -1,0 +1,78 @@
+//! How to reach a Proxmox cluster, and where things go on it.
+
+use kube::KubeSchema;
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+pub(crate) const STORAGE_ID: &str = r"^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$";
+
+/// A Proxmox cluster and the storages to use on it.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct SiteSpec {
+    /// The Proxmox API and the credentials for it.
+    pub server_ref: ServerRef,
+    /// The storage for the disks of machines that name none; it must allow `images`.
+    /// Default: the usable storage with the most free space on the chosen node.
+    #[schemars(length(max = 128), regex(pattern = STORAGE_ID))]
+    pub disk_storage: Option<String>,
+    /// The storage that cloud images are downloaded to; it must allow `import`.
+    /// Default: a usable shared storage, or else the usable one with the most free space.
+    #[schemars(length(max = 128), regex(pattern = STORAGE_ID))]
+    pub image_storage: Option<String>,
+    /// The storage for cloud-init seeds, which hold the cluster's keys; it must allow `iso`.
+    /// Default: a usable shared storage, or else the usable one with the most free space.
+    #[schemars(length(max = 128), regex(pattern = STORAGE_ID))]
+    pub seed_storage: Option<String>,
+}
+
+/// The address of a Proxmox API, and how to log in to it.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct ServerRef {
+    /// The URL of any node, such as `https://pve1.example:8006`, with or without `/api2/json`.
+    #[schemars(length(max = 512))]
+    #[x_kube(validation = Rule::new("self.matches('^https://[^/@ ]+(/.*)?$')").message("must be an HTTPS URL without credentials, such as https://pve1.example:8006"))]
+    pub endpoint: String,
+    /// A Secret with `PROXMOX_TOKENID` and `PROXMOX_SECRET`, or with `PROXMOX_USER` and
+    /// `PROXMOX_PASSWORD`. Its `ca.crt`, if any, is the CA that the API's certificate is checked against.
+    pub secret_ref: SecretRef,
+    /// Other ways to trust the API's certificate. With none, and no `ca.crt`, public CAs decide.
+    pub tls: Option<Tls>,
+}
+
+/// The name of a Secret.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct SecretRef {
+    /// The Secret's name.
+    #[schemars(length(min = 1, max = 253), regex(pattern = r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$"))]
+    pub name: String,
+    /// Default: this object's namespace. A Secret in another must list this one in its annotation
+    /// `infrastructure.cluster.x-k8s.io/allowed-namespaces`.
+    #[schemars(length(max = 63), regex(pattern = r"^[a-z0-9-]*$"))]
+    pub namespace: Option<String>,
+}
+
+/// Which certificates to trust.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+#[x_kube(validation = Rule::new("!(has(self.insecureSkipVerify) && self.insecureSkipVerify && has(self.fingerprints) && size(self.fingerprints) > 0)").message("insecureSkipVerify would make the fingerprints pointless; set one of the two"))]
+pub struct Tls {
+    /// SHA-256 fingerprints of certificates to trust, whatever their signer and names.
+    #[schemars(
+        length(max = 64),
+        inner(regex(pattern = r"^([0-9a-fA-F]{2}:?){31}[0-9a-fA-F]{2}$"))
+    )]
+    pub fingerprints: Option<Vec<String>>,
+    /// Trusts any certificate, so that anyone on the network can read the credentials. Default: false.
+    pub insecure_skip_verify: Option<bool>,
+}

@@ -1,0 +1,99 @@
+//! `capve manager`.
+
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Context as _;
+use capve_controller::{Context, Scope};
+use capve_scheduler::Scheduler;
+use capve_site::Sites;
+use clap::Args;
+use futures::FutureExt;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{logging, probes::Probes};
+
+/// How long passes under way get to end. Cutting one short is safe, and costs the next manager time.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(8);
+
+#[derive(Args)]
+pub struct Options {
+    /// Handle only the objects in this namespace [default: all]
+    #[arg(long)]
+    namespace: Option<String>,
+    /// Handle only the objects whose label cluster.x-k8s.io/watch-filter has this value
+    #[arg(long, value_name = "VALUE")]
+    watch_filter: Option<String>,
+    /// Where to serve /healthz and /readyz; ":PORT" is every interface
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9440", value_parser = parse_address)]
+    health_addr: SocketAddr,
+    /// A YAML file that turns scheduler plugins on or off
+    #[arg(long, value_name = "FILE")]
+    scheduler_plugin_config: Option<PathBuf>,
+    #[command(flatten)]
+    logging: logging::Options,
+}
+
+fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let host = if text.starts_with(':') { "0.0.0.0" } else { "" };
+    format!("{host}{text}").parse().map_err(|_| "expected IP:PORT or :PORT")
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    logging::start(&options.logging);
+    let shutdown = shutdown_signal()?.shared();
+    let scheduler = match &options.scheduler_plugin_config {
+        Some(path) => load_scheduler(path)
+            .with_context(|| format!("cannot use the scheduler config {}", path.display()))?,
+        None => Scheduler::default(),
+    };
+    let client = kube::Client::try_default()
+        .await
+        .context("cannot find a Kubernetes cluster; set KUBECONFIG")?;
+    let probes = Probes::serve(options.health_addr).await?;
+
+    let given = |value: Option<String>| value.filter(|value| !value.is_empty());
+    let scope =
+        Scope { namespace: given(options.namespace), watch_filter: given(options.watch_filter) };
+    tracing::info!(
+        version = env!("CARGO_PKG_VERSION"),
+        scope.namespace,
+        scope.watch_filter,
+        "starting"
+    );
+    let context = Arc::new(Context::start(client, &scope, Sites::new(scheduler)));
+    tokio::select! {
+        () = context.synced() => probes.set_ready(),
+        () = shutdown.clone() => return Ok(()),
+    }
+
+    let controllers = futures::future::join(
+        capve_cluster_controller::run(context.clone(), shutdown.clone()),
+        capve_machine_controller::run(context, shutdown.clone()),
+    );
+    tokio::select! {
+        _ = controllers => {}
+        () = shutdown.then(|()| tokio::time::sleep(SHUTDOWN_GRACE)) => {}
+    }
+    tracing::info!("stopped");
+    Ok(())
+}
+
+fn load_scheduler(path: &Path) -> anyhow::Result<Scheduler> {
+    Ok(Scheduler::new(&std::fs::read_to_string(path)?.parse()?)?)
+}
+
+fn shutdown_signal() -> anyhow::Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}

@@ -1,0 +1,142 @@
+//! One watch for each kind, shared by every controller that cares.
+
+use std::{collections::HashMap, pin::pin, sync::Arc};
+
+use futures::{
+    StreamExt,
+    channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded},
+};
+use kube::{
+    Api,
+    core::DeserializeGuard,
+    runtime::{
+        WatchStreamExt,
+        reflector::{ObjectRef, Store, store::Writer},
+        watcher::{self, Event, watcher},
+    },
+};
+use parking_lot::Mutex;
+
+use crate::Object;
+
+/// An object that was added, changed or removed. The cache already shows it.
+pub struct Change<K> {
+    /// As it is now, or as it last was.
+    pub object: Arc<K>,
+    pub before: Option<Arc<K>>,
+    pub removed: bool,
+}
+
+impl<K> Change<K> {
+    /// Whether the object came, went, or changed in the part that `part` picks.
+    pub fn touches<'a, T: PartialEq>(&'a self, part: impl Fn(&'a K) -> T) -> bool {
+        self.removed || self.before.as_ref().is_none_or(|before| part(before) != part(&self.object))
+    }
+}
+
+type Subscribers<K> = Arc<Mutex<Vec<UnboundedSender<Change<K>>>>>;
+
+pub struct Cache<K: Object> {
+    pub store: Store<K>,
+    subscribers: Subscribers<K>,
+}
+
+impl<K: Object> Cache<K> {
+    /// Starts watching, and goes on through any error for as long as the runtime lives.
+    pub(crate) fn start(api: Api<DeserializeGuard<K>>, labels: Option<&str>) -> Self {
+        let config =
+            watcher::Config { label_selector: labels.map(String::from), ..Default::default() };
+        let (writer, subscribers) = (Writer::default(), Subscribers::default());
+        let store = writer.as_reader();
+        tokio::spawn(reflect(api, config, writer, subscribers.clone()));
+        Self { store, subscribers }
+    }
+
+    pub fn get(&self, namespace: &str, name: &str) -> Option<Arc<K>> {
+        self.store.get(&ObjectRef::new(name).within(namespace))
+    }
+
+    /// Every object that is there now, and then every change.
+    pub fn changes(&self) -> UnboundedReceiver<Change<K>> {
+        let (sender, receiver) = unbounded();
+        let mut subscribers = self.subscribers.lock();
+        for object in self.store.state() {
+            let _ = sender.unbounded_send(Change { object, before: None, removed: false });
+        }
+        subscribers.push(sender);
+        receiver
+    }
+}
+
+async fn reflect<K: Object>(
+    api: Api<DeserializeGuard<K>>,
+    config: watcher::Config,
+    mut writer: Writer<K>,
+    subscribers: Subscribers<K>,
+) {
+    let store = writer.as_reader();
+    let mut events = pin!(watcher(api, config).default_backoff());
+    while let Some(event) = events.next().await {
+        let event = match event {
+            Ok(event) => readable(event),
+            Err(error) => {
+                tracing::warn!(kind = %K::kind(&()), %error, "watch failed; retrying");
+                None
+            }
+        };
+        let Some(event) = event else { continue };
+
+        // A new listing replaces everything, and does not say what has gone meanwhile.
+        let affected = |store: &Store<K>| -> HashMap<_, _> {
+            let objects = match &event {
+                Event::Apply(object) | Event::Delete(object) => {
+                    Vec::from_iter(store.get(&ObjectRef::from_obj(object)))
+                }
+                Event::InitDone => store.state(),
+                Event::Init | Event::InitApply(_) => Vec::new(),
+            };
+            objects.into_iter().map(|object| (ObjectRef::from_obj(&*object), object)).collect()
+        };
+        let mut subscribers = subscribers.lock();
+        let mut before = affected(&store);
+        writer.apply_watcher_event(&event);
+        let mut changes: Vec<_> = affected(&store)
+            .into_iter()
+            .map(|(key, object)| (object, before.remove(&key), false))
+            .collect();
+        changes.extend(before.into_values().map(|object| (object, None, true)));
+        for (object, before, removed) in changes {
+            subscribers.retain(|subscriber| {
+                subscriber
+                    .unbounded_send(Change {
+                        object: object.clone(),
+                        before: before.clone(),
+                        removed,
+                    })
+                    .is_ok()
+            });
+        }
+    }
+}
+
+/// Skips an object that cannot be read, so that it does not stop the watch for all others.
+fn readable<K: Object>(event: Event<DeserializeGuard<K>>) -> Option<Event<K>> {
+    let read = |DeserializeGuard(object): DeserializeGuard<K>| match object {
+        Ok(mut object) => {
+            object.meta_mut().managed_fields = None;
+            Some(object)
+        }
+        Err(invalid) => {
+            let (namespace, name) = (invalid.metadata.namespace, invalid.metadata.name);
+            tracing::error!(kind = %K::kind(&()), namespace, name, error = invalid.error, "cannot read the object");
+            None
+        }
+    };
+    match event {
+        Event::Apply(object) => read(object).map(Event::Apply),
+        Event::Delete(object) => read(object).map(Event::Delete),
+        Event::InitApply(object) => read(object).map(Event::InitApply),
+        Event::Init => Some(Event::Init),
+        Event::InitDone => Some(Event::InitDone),
+    }
+}

@@ -1,0 +1,46 @@
+//! Keeps the claim on its owner, in an annotation that moves and restores with it.
+
+use capve_api::keys;
+use capve_vm::{Claim, Owner, Record, provider_id, uuid_of_provider_id};
+use kube::{Client, ResourceExt};
+use serde_json::json;
+
+use crate::{Finding, Object};
+
+pub fn owner<K: Object>(object: &K) -> Owner {
+    Owner {
+        kind: K::kind(&()).into(),
+        namespace: object.namespace_name().to_owned(),
+        name: object.name_any(),
+    }
+}
+
+/// A claim counts only on the object that made it, beside the provider ID that was set with it.
+pub fn read(object: &impl Object, provider_id: Option<&str>) -> Result<Record, Finding> {
+    let Some(provider_id) = provider_id else { return Ok(Record::Nothing) };
+    let uuid = uuid_of_provider_id(provider_id)
+        .map_err(|problem| Finding::invalid("spec.providerID", problem))?;
+    let claim = object.annotations().get(keys::CLAIM).map(|json| json.parse::<Claim>()).transpose();
+    let claim = claim
+        .map_err(|problem| Finding::invalid(&format!("annotation {}", keys::CLAIM), problem))?;
+    let own = claim.filter(|claim| claim.uuid == uuid && claim.owner == owner(object));
+    Ok(own.map_or(Record::Uuid(uuid), |claim| Record::Claim(claim.into())))
+}
+
+/// Sets the claim, the finalizer and the provider ID in one patch, if the object is still as it was read.
+pub async fn write<K: Object>(
+    client: &Client,
+    object: &K,
+    has_provider_id: bool,
+    finalizer: &str,
+    claim: &Claim,
+) -> kube::Result<K> {
+    let mut patch = json!({"metadata": {"annotations": {keys::CLAIM: claim.to_string()}}});
+    if !object.has_finalizer(finalizer) {
+        patch["metadata"]["finalizers"] = json!(object.finalizers_with(finalizer, true));
+    }
+    if !has_provider_id {
+        patch["spec"] = json!({"providerID": provider_id(claim.uuid)});
+    }
+    object.patch_unchanged(client, patch).await
+}

@@ -1,0 +1,100 @@
+//! Edits a list of conditions so that it differs only when something has changed.
+
+use capve_api::conditions::{ConditionType, Reason};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+
+use crate::Finding;
+
+pub struct Conditions {
+    list: Vec<Condition>,
+    generation: Option<i64>,
+}
+
+impl Conditions {
+    pub fn new(current: Option<Vec<Condition>>, generation: Option<i64>) -> Self {
+        Self { list: current.unwrap_or_default(), generation }
+    }
+
+    /// The present moment, as precisely as the API server keeps it.
+    pub fn now() -> Time {
+        Time(jiff::Timestamp::from_second(jiff::Timestamp::now().as_second()).unwrap_or_default())
+    }
+
+    pub fn set_true(&mut self, kind: ConditionType, reason: Reason) {
+        self.set(kind, "True", &Finding::new(reason, ""));
+    }
+
+    /// Returns whether the finding is news.
+    pub fn set_false(&mut self, kind: ConditionType, finding: &Finding) -> bool {
+        self.set(kind, "False", finding)
+    }
+
+    pub fn set_unknown(&mut self, kind: ConditionType, finding: &Finding) {
+        self.set(kind, "Unknown", finding);
+    }
+
+    /// True with no finding. Returns whether there is one, and it is news.
+    pub fn set_unless(&mut self, kind: ConditionType, finding: Option<&Finding>) -> bool {
+        match finding {
+            Some(finding) => self.set_false(kind, finding),
+            None => {
+                self.set_true(kind, Reason::AsExpected);
+                false
+            }
+        }
+    }
+
+    pub fn set_paused(&mut self, paused: bool) {
+        let (status, reason) =
+            if paused { ("True", Reason::Paused) } else { ("False", Reason::NotPaused) };
+        self.set(ConditionType::Paused, status, &Finding::new(reason, ""));
+    }
+
+    fn set(&mut self, kind: ConditionType, status: &str, finding: &Finding) -> bool {
+        let mut condition = Condition {
+            type_: kind.to_string(),
+            status: status.to_owned(),
+            reason: finding.reason.to_string(),
+            message: finding.message.clone(),
+            observed_generation: self.generation,
+            last_transition_time: Self::now(),
+        };
+        let Some(current) = self.list.iter_mut().find(|current| current.type_ == condition.type_)
+        else {
+            self.list.push(condition);
+            return true;
+        };
+        if current.status == status {
+            condition.last_transition_time = current.last_transition_time.clone();
+        }
+        let news = (&current.reason, &current.message) != (&condition.reason, &condition.message);
+        *current = condition;
+        news
+    }
+
+    pub fn into_list(self) -> Option<Vec<Condition>> {
+        Some(self.list)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_transition_time_moves_only_with_the_status() {
+        let mut conditions = Conditions::new(None, Some(1));
+        let waiting = Finding::new(Reason::Provisioning, "a");
+        assert!(conditions.set_false(ConditionType::Ready, &waiting));
+        let long_ago = Time(jiff::Timestamp::UNIX_EPOCH);
+        conditions.list[0].last_transition_time = long_ago.clone();
+
+        assert!(!conditions.set_false(ConditionType::Ready, &waiting));
+        assert!(
+            conditions.set_false(ConditionType::Ready, &Finding::new(Reason::Provisioning, "b"))
+        );
+        assert_eq!(conditions.list[0].last_transition_time, long_ago);
+        conditions.set_true(ConditionType::Ready, Reason::VMRunning);
+        assert_ne!(conditions.list[0].last_transition_time, long_ago);
+    }
+}

@@ -1,0 +1,105 @@
+//! What every reconcile works with.
+
+use capve_api::{
+    ProxmoxCluster, ProxmoxMachine,
+    capi::{Cluster, Machine},
+    keys,
+};
+use capve_site::Sites;
+use k8s_openapi::api::core::v1::Secret;
+use kube::{
+    Api, Client,
+    runtime::events::{Event, EventType, Recorder},
+};
+
+use crate::{Cache, Finding, Object};
+
+/// The API server refuses an event whose note is longer.
+const NOTE_LIMIT: usize = 1024;
+
+/// Which objects a manager handles.
+#[derive(Clone, Debug, Default)]
+pub struct Scope {
+    /// `None` is every namespace.
+    pub namespace: Option<String>,
+    /// The value that their `cluster.x-k8s.io/watch-filter` label must have.
+    pub watch_filter: Option<String>,
+}
+
+pub struct Context {
+    pub client: Client,
+    pub sites: Sites,
+    pub clusters: Cache<Cluster>,
+    pub machines: Cache<Machine>,
+    pub proxmox_clusters: Cache<ProxmoxCluster>,
+    pub proxmox_machines: Cache<ProxmoxMachine>,
+    /// Only the Secrets that we have labelled as credentials.
+    pub secrets: Cache<Secret>,
+    recorder: Recorder,
+}
+
+impl Context {
+    pub fn start(client: Client, scope: &Scope, sites: Sites) -> Self {
+        let filter = scope
+            .watch_filter
+            .as_ref()
+            .map(|value| format!("{}={value}", keys::capi::WATCH_FILTER));
+        Self {
+            clusters: scope.watch(&client, None),
+            machines: scope.watch(&client, None),
+            proxmox_clusters: scope.watch(&client, filter.as_deref()),
+            proxmox_machines: scope.watch(&client, filter.as_deref()),
+            secrets: scope.watch(&client, Some(keys::CREDENTIALS_LABEL)),
+            recorder: Recorder::new(client.clone(), "capve".into()),
+            sites,
+            client,
+        }
+    }
+
+    /// Ends when every cache has been filled. Before that, a missing object means nothing.
+    pub async fn synced(&self) {
+        let _ = futures::join!(
+            self.clusters.store.wait_until_ready(),
+            self.machines.store.wait_until_ready(),
+            self.proxmox_clusters.store.wait_until_ready(),
+            self.proxmox_machines.store.wait_until_ready(),
+            self.secrets.store.wait_until_ready(),
+        );
+    }
+
+    /// Logs something that happened to `object`, and publishes it as an event.
+    pub async fn announce(&self, object: &impl Object, reason: &str, note: &str) {
+        tracing::info!(reason, "{note}");
+        self.publish(object, EventType::Normal, reason, note).await;
+    }
+
+    pub async fn warn(&self, object: &impl Object, Finding { reason, message }: &Finding) {
+        tracing::warn!(%reason, "{message}");
+        self.publish(object, EventType::Warning, &reason.to_string(), message).await;
+    }
+
+    /// A lost event is not worth failing a reconcile for.
+    async fn publish(&self, object: &impl Object, type_: EventType, reason: &str, note: &str) {
+        let note = Some(note[..note.floor_char_boundary(NOTE_LIMIT)].to_owned());
+        let event = Event {
+            type_,
+            reason: reason.to_owned(),
+            note,
+            action: reason.to_owned(),
+            secondary: None,
+        };
+        if let Err(error) = self.recorder.publish(&event, &object.object_ref(&())).await {
+            tracing::debug!(%error, "cannot publish an event");
+        }
+    }
+}
+
+impl Scope {
+    fn watch<K: Object>(&self, client: &Client, labels: Option<&str>) -> Cache<K> {
+        let api = match &self.namespace {
+            Some(namespace) => Api::namespaced(client.clone(), namespace),
+            None => Api::all(client.clone()),
+        };
+        Cache::start(api, labels)
+    }
+}

@@ -1,0 +1,193 @@
+//! Finds, reads and holds on to credentials Secrets.
+
+use std::sync::Arc;
+
+use capve_api::{conditions::Reason, keys, site::SecretRef};
+use capve_proxmox::Credentials;
+use k8s_openapi::api::core::v1::Secret;
+use kube::{Api, ResourceExt, runtime::reflector::ObjectRef};
+use serde_json::json;
+use sha2::{Digest, Sha256};
+
+use crate::{Context, Finding, Object, claim, site_spec::given};
+
+/// The Secret that an object in `namespace` means by `reference`.
+pub fn target(namespace: &str, reference: &SecretRef) -> ObjectRef<Secret> {
+    ObjectRef::new(&reference.name).within(given(&reference.namespace).unwrap_or(namespace))
+}
+
+/// The Secret, if an object in `namespace` may use it.
+pub async fn find(
+    context: &Context,
+    namespace: &str,
+    reference: &SecretRef,
+) -> Result<Arc<Secret>, Finding> {
+    let (name, home) = (&reference.name, given(&reference.namespace).unwrap_or(namespace));
+    let secret = match context.secrets.get(home, name) {
+        Some(secret) => Some(secret),
+        None => Api::namespaced(context.client.clone(), home).get_opt(name).await?.map(Arc::new),
+    };
+    // One message for both cases, so that it does not tell which Secrets another namespace has.
+    secret.filter(|secret| is_open_to(secret, namespace)).ok_or_else(|| {
+        let remedy = match home == namespace {
+            true => "; create it".to_owned(),
+            false => format!(
+                ", or its annotation {} does not list {namespace}",
+                keys::ALLOWED_NAMESPACES
+            ),
+        };
+        Finding::new(
+            Reason::InvalidCredentials,
+            format_args!("Secret {home}/{name} does not exist{remedy}"),
+        )
+    })
+}
+
+fn is_open_to(secret: &Secret, namespace: &str) -> bool {
+    let allowed = secret.annotations().get(keys::ALLOWED_NAMESPACES).map_or("", String::as_str);
+    secret.namespace_name() == namespace
+        || allowed.split(',').any(|allowed| [namespace, "*"].contains(&allowed.trim()))
+}
+
+/// An empty value counts as none: templates fill in every key.
+pub(crate) fn value<'a>(secret: &'a Secret, key: &str) -> Option<&'a str> {
+    str::from_utf8(&secret.data.as_ref()?.get(key)?.0).ok().filter(|text| !text.trim().is_empty())
+}
+
+/// With both a token and a password, the token is used: it is the lesser power.
+pub(crate) fn login(secret: &Secret) -> Result<Credentials, Finding> {
+    let pair = |id, key| value(secret, id).zip(value(secret, key));
+    let credentials =
+        match (pair(keys::TOKEN_ID, keys::TOKEN_SECRET), pair(keys::USER, keys::PASSWORD)) {
+            (Some((id, token)), _) => {
+                Credentials::token(id, token).map_err(|problem| problem.to_string())
+            }
+            (None, Some((user, password))) => {
+                Credentials::password(user, password).map_err(|problem| problem.to_string())
+            }
+            (None, None) => Err(format!(
+                "it needs {} and {}, or {} and {}",
+                keys::TOKEN_ID,
+                keys::TOKEN_SECRET,
+                keys::USER,
+                keys::PASSWORD
+            )),
+        };
+    credentials.map_err(|problem| {
+        Finding::new(
+            Reason::InvalidCredentials,
+            format_args!("Secret {}: {problem}", secret.name_any()),
+        )
+    })
+}
+
+/// Each user has a finalizer of its own, so that none needs to know of the others.
+fn finalizer(user: &impl Object) -> String {
+    let hash = Sha256::digest(claim::owner(user).to_string());
+    format!("{}{}", keys::CREDENTIALS_FINALIZER_PREFIX, hex::encode(&hash[..8]))
+}
+
+/// Keeps the Secret until `user` lets go, and has it watched and moved along. A Secret that is
+/// labelled as part of the user's cluster also becomes the user's, and is deleted with it.
+pub async fn hold(
+    context: &Context,
+    user: &impl Object,
+    cluster_name: &str,
+    secret: &Secret,
+) -> kube::Result<()> {
+    let (finalizer, mut metadata) = (finalizer(user), secret.metadata.clone());
+    // The API server refuses a new finalizer on an object that is being deleted.
+    if !secret.has_finalizer(&finalizer) && !secret.is_deleting() {
+        metadata.finalizers.get_or_insert_default().push(finalizer);
+    }
+    for label in [keys::CREDENTIALS_LABEL, keys::capi::MOVE] {
+        metadata.labels.get_or_insert_default().entry(label.to_owned()).or_default();
+    }
+    let belongs = secret.namespace() == user.namespace()
+        && secret.labels().get(keys::capi::CLUSTER_NAME).is_some_and(|name| name == cluster_name);
+    if let Some(owner) = user.owner_ref(&()).filter(|owner| {
+        belongs && secret.owner_references().iter().all(|known| known.uid != owner.uid)
+    }) {
+        metadata.owner_references.get_or_insert_default().push(owner);
+    }
+    if metadata != secret.metadata {
+        let patch = json!({"finalizers": metadata.finalizers, "labels": metadata.labels, "ownerReferences": metadata.owner_references});
+        secret.patch_unchanged(&context.client, json!({"metadata": patch})).await?;
+    }
+    Ok(())
+}
+
+/// Lets go of the Secrets that `user` once named, and with `all`, of `current` too.
+pub async fn release(
+    context: &Context,
+    user: &impl Object,
+    current: &ObjectRef<Secret>,
+    all: bool,
+) -> kube::Result<()> {
+    let finalizer = finalizer(user);
+    let mut held = context.secrets.store.state_filter(|secret| {
+        secret.has_finalizer(&finalizer) && ObjectRef::from_obj(secret) != *current
+    });
+    if all {
+        // The cache may lag behind our hold, or not cover this namespace.
+        let secrets = Api::namespaced(
+            context.client.clone(),
+            current.namespace.as_deref().unwrap_or_default(),
+        );
+        held.extend(secrets.get_opt(&current.name).await?.map(Arc::new));
+    }
+    for secret in held {
+        secret.set_finalizer(&context.client, &finalizer, false).await?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn secret(allowed: &str, data: &[(&str, &str)]) -> Secret {
+        let metadata = json!({"name": "s", "namespace": "home", "annotations": {keys::ALLOWED_NAMESPACES: allowed}});
+        let data = data.iter().map(|(key, value)| {
+            (key.to_string(), k8s_openapi::ByteString(value.as_bytes().into()))
+        });
+        Secret {
+            metadata: serde_json::from_value(metadata).unwrap(),
+            data: Some(data.collect()),
+            ..Secret::default()
+        }
+    }
+
+    #[test]
+    fn another_namespace_must_be_listed() {
+        for (allowed, namespace, open) in [
+            ("", "home", true),
+            ("", "a", false),
+            ("ab", "a", false),
+            ("b, a", "a", true),
+            ("*", "a", true),
+        ] {
+            assert_eq!(
+                is_open_to(&secret(allowed, &[]), namespace),
+                open,
+                "{allowed:?} for {namespace}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_token_wins_over_a_password_and_empty_keys_do_not_count() {
+        let id = |token| {
+            let data = [
+                (keys::TOKEN_ID, token),
+                (keys::TOKEN_SECRET, "x\n"),
+                (keys::USER, "root@pam"),
+                (keys::PASSWORD, "y"),
+            ];
+            login(&secret("", &data)).unwrap().id().to_owned()
+        };
+        assert_eq!(id(" a@pve!b\n"), "a@pve!b");
+        assert_eq!(id(""), "root@pam");
+        assert_eq!(login(&secret("", &[])).unwrap_err().reason, Reason::InvalidCredentials);
+    }
+}

@@ -1,0 +1,170 @@
+//! Turns every error into a condition reason and a message with the remedy.
+
+use std::fmt::Display;
+
+use capve_api::conditions::Reason;
+use capve_proxmox::Error as ProxmoxError;
+use capve_scheduler::{NoFit, Rejection};
+use capve_site::{Error as SiteError, Operation};
+use capve_vm::Obstacle;
+
+/// Keeps a reason for each of a hundred nodes from making a condition unreadable.
+const MESSAGE_LIMIT: usize = 4096;
+
+/// Why an object is not where it should be.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    pub reason: Reason,
+    pub message: String,
+}
+
+impl Finding {
+    pub fn new(reason: Reason, message: impl Display) -> Self {
+        let mut message = message.to_string();
+        message.truncate(message.floor_char_boundary(MESSAGE_LIMIT));
+        Self { reason, message }
+    }
+
+    /// A field or annotation that cannot be used.
+    pub fn invalid(field: &str, problem: impl Display) -> Self {
+        Self::new(Reason::InvalidSpec, format_args!("{field}: {problem}"))
+    }
+
+    /// Whether someone should look, as opposed to work that is simply under way.
+    pub fn is_fault(&self) -> bool {
+        !matches!(
+            self.reason,
+            Reason::WaitingForOwner
+                | Reason::WaitingForClusterInfrastructure
+                | Reason::WaitingForBootstrapData
+                | Reason::WaitingForGuestAgent
+                | Reason::WaitingForProxmox
+                | Reason::DownloadingImage
+                | Reason::Provisioning
+                | Reason::Updating
+                | Reason::Deleting
+        )
+    }
+
+    fn with_remedy(error: impl Display, (reason, remedy): (Reason, &str)) -> Self {
+        Self::new(reason, format_args!("{error}; {remedy}"))
+    }
+}
+
+fn judge(error: &ProxmoxError) -> (Reason, &'static str) {
+    match error {
+        ProxmoxError::Unreachable(_) | ProxmoxError::Unanswered(_) => {
+            (Reason::ProxmoxUnreachable, "check serverRef.endpoint, and the network to it")
+        }
+        ProxmoxError::NodeUnreachable(_) => {
+            (Reason::ProxmoxUnreachable, "work goes on when the node is back")
+        }
+        ProxmoxError::Untrusted(_) => (
+            Reason::CertificateNotTrusted,
+            "put /etc/pve/pve-root-ca.pem in the Secret as ca.crt, or list the fingerprint in serverRef.tls",
+        ),
+        ProxmoxError::Unauthorized(_) => {
+            (Reason::AuthenticationFailed, "check the token or password in the Secret")
+        }
+        ProxmoxError::Forbidden(_) => {
+            (Reason::PermissionDenied, "grant the privileges that CAPVE's README lists")
+        }
+        ProxmoxError::InvalidParameters(_) => {
+            (Reason::InvalidSpec, "correct the field that sets it")
+        }
+        ProxmoxError::Failed { .. } => (Reason::ProxmoxError, "it is tried again"),
+        ProxmoxError::BadReply(_) => {
+            (Reason::ProxmoxError, "check that serverRef.endpoint leads to Proxmox VE")
+        }
+    }
+}
+
+fn judge_task(operation: Operation, cause: &str) -> (Reason, &'static str) {
+    match operation {
+        Operation::Download if cause.contains("checksum mismatch") => {
+            (Reason::ImageChecksumMismatch, "correct image.checksum or image.url")
+        }
+        Operation::Download if cause.contains("failed to verify file") => {
+            (Reason::ImageDownloadFailed, "if the file is a disk image, set image.format")
+        }
+        Operation::Download => {
+            (Reason::ImageDownloadFailed, "check image.url, and that the node can reach it")
+        }
+        _ => (Reason::ProxmoxError, "it is tried again; the task's log in Proxmox has the details"),
+    }
+}
+
+impl From<&ProxmoxError> for Finding {
+    fn from(error: &ProxmoxError) -> Self {
+        Self::with_remedy(error, judge(error))
+    }
+}
+
+impl From<&SiteError> for Finding {
+    fn from(error: &SiteError) -> Self {
+        match error {
+            SiteError::Read(cause) => cause.into(),
+            // Proxmox does not say which privilege a refused download lacks.
+            SiteError::Request {
+                operation: Operation::Download,
+                cause: ProxmoxError::Forbidden(text),
+            } if !text.contains('(') => Self::with_remedy(
+                error,
+                (Reason::PermissionDenied, "grant Sys.AccessNetwork on /nodes"),
+            ),
+            SiteError::Request { cause, .. } => Self::with_remedy(error, judge(cause)),
+            SiteError::Task { operation, cause, .. } => {
+                Self::with_remedy(error, judge_task(*operation, cause))
+            }
+            SiteError::NoEffect(_) => {
+                Self::with_remedy(error, (Reason::WaitingForProxmox, "it is tried again"))
+            }
+            SiteError::NoFit(no_fit) => no_fit.into(),
+            SiteError::Keeper(_) => Self::new(Reason::KubernetesError, error),
+        }
+    }
+}
+
+impl From<&NoFit> for Finding {
+    /// Names the storage or the bridge if that is all that is wrong with the nodes that are in question.
+    fn from(no_fit: &NoFit) -> Self {
+        let rejections = if let NoFit::Node(rejections) = no_fit { &rejections[..] } else { &[] };
+        let mut reasons = rejections.iter().filter_map(|(_, rejection)| match rejection {
+            Rejection::Offline | Rejection::NotNamed(_) | Rejection::NoMatch(_) => None,
+            Rejection::CapacityHidden => Some(Reason::PermissionDenied),
+            Rejection::NoBridge(_) => Some(Reason::BridgeUnavailable),
+            _ if rejection.is_about_storage() => Some(Reason::StorageUnavailable),
+            _ => Some(Reason::Unschedulable),
+        });
+        let shared = reasons.next().filter(|first| reasons.all(|reason| reason == *first));
+        Self::new(shared.unwrap_or(Reason::Unschedulable), no_fit)
+    }
+}
+
+impl From<&Obstacle> for Finding {
+    fn from(obstacle: &Obstacle) -> Self {
+        let reason = match obstacle {
+            Obstacle::Locked { .. } => Reason::VMLocked,
+            Obstacle::InDoubt => Reason::WaitingForProxmox,
+            Obstacle::Missing => Reason::VMMissing,
+            Obstacle::OwnedByAnother { .. } => Reason::VMOwnedByAnother,
+            Obstacle::WrongSite(_) => Reason::WrongSite,
+            Obstacle::NoQuorum => Reason::NoQuorum,
+            Obstacle::NeedsRoot(_) => Reason::RootRequired,
+            Obstacle::Protected(_) | Obstacle::Template(_) | Obstacle::AttachedDisks { .. } => {
+                Reason::DeletionBlocked
+            }
+            Obstacle::Malformed(_) => Reason::InvalidSpec,
+        };
+        Self::new(reason, obstacle)
+    }
+}
+
+impl From<kube::Error> for Finding {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => Self::new(Reason::KubernetesError, status.message),
+            other => Self::new(Reason::KubernetesError, other),
+        }
+    }
+}

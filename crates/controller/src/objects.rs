@@ -1,0 +1,142 @@
+//! Reads and guarded writes that are the same for every kind.
+
+use std::{fmt::Debug, sync::Arc, time::Duration};
+
+use capve_api::{capi::Cluster, keys};
+use k8s_openapi::NamespaceResourceScope;
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{Patch, PatchParams},
+    runtime::controller::Action,
+};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+
+fn patch_params() -> PatchParams {
+    PatchParams { field_manager: Some("capve".to_owned()), ..PatchParams::default() }
+}
+
+/// A namespaced Kubernetes object.
+pub trait Object:
+    Resource<DynamicType = (), Scope = NamespaceResourceScope>
+    + Clone
+    + Debug
+    + DeserializeOwned
+    + Send
+    + Sync
+    + 'static
+{
+    fn namespace_name(&self) -> &str {
+        self.meta().namespace.as_deref().unwrap_or_default()
+    }
+
+    fn is_deleting(&self) -> bool {
+        self.meta().deletion_timestamp.is_some()
+    }
+
+    /// Whether `clusterctl move` is deleting it here because it now lives elsewhere.
+    fn is_moving(&self) -> bool {
+        self.annotations().contains_key(keys::capi::DELETE_FOR_MOVE)
+    }
+
+    fn has_finalizer(&self, name: &str) -> bool {
+        self.finalizers().iter().any(|finalizer| finalizer == name)
+    }
+
+    /// The finalizers, with or without `name`.
+    fn finalizers_with(&self, name: &str, present: bool) -> Vec<String> {
+        let others = self.finalizers().iter().filter(|finalizer| *finalizer != name).cloned();
+        others.chain(present.then(|| name.to_owned())).collect()
+    }
+
+    fn api(&self, client: &Client) -> Api<Self> {
+        Api::namespaced(client.clone(), self.namespace_name())
+    }
+
+    /// The object as the API server has it now. A cache may be older than our own last write.
+    fn reread(&self, client: &Client) -> impl Future<Output = kube::Result<Option<Self>>> + Send {
+        async { self.api(client).get_opt(&self.name_any()).await }
+    }
+
+    /// Merges `patch` in, or fails with a conflict if the object has changed since it was read.
+    fn patch_unchanged(
+        &self,
+        client: &Client,
+        mut patch: Value,
+    ) -> impl Future<Output = kube::Result<Self>> + Send {
+        patch["metadata"]["resourceVersion"] = json!(self.resource_version());
+        async {
+            self.api(client).patch(&self.name_any(), &patch_params(), &Patch::Merge(patch)).await
+        }
+    }
+
+    fn set_finalizer(
+        &self,
+        client: &Client,
+        name: &str,
+        present: bool,
+    ) -> impl Future<Output = kube::Result<Self>> + Send {
+        async move {
+            if self.has_finalizer(name) == present {
+                return Ok(self.clone());
+            }
+            self.patch_unchanged(
+                client,
+                json!({"metadata": {"finalizers": self.finalizers_with(name, present)}}),
+            )
+            .await
+        }
+    }
+
+    /// Replaces the whole status, of this object and not of a later one with its name.
+    fn write_status(
+        &self,
+        client: &Client,
+        status: &impl Serialize,
+    ) -> impl Future<Output = kube::Result<()>> + Send {
+        let patch = serde_json::from_value(json!([
+            {"op": "test", "path": "/metadata/uid", "value": self.uid()},
+            {"op": "add", "path": "/status", "value": status},
+        ]));
+        async {
+            let patch = Patch::<()>::Json(patch.map_err(kube::Error::SerdeError)?);
+            self.api(client).patch_status(&self.name_any(), &patch_params(), &patch).await.map(drop)
+        }
+    }
+}
+
+impl<K> Object for K where
+    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
+        + Clone
+        + Debug
+        + DeserializeOwned
+        + Send
+        + Sync
+        + 'static
+{
+}
+
+/// The name of the object's owner of kind `O`, whatever its API version.
+pub fn owner_name<O: Object>(object: &impl Object) -> Option<&str> {
+    let is_of_kind = |kind: &str, api_version: &str| {
+        kind == O::kind(&()) && api_version.split('/').next() == Some(&O::group(&()))
+    };
+    let mut owners = object.owner_references().iter();
+    owners
+        .find(|owner| is_of_kind(&owner.kind, &owner.api_version))
+        .map(|owner| owner.name.as_str())
+}
+
+pub fn is_paused(object: &impl Object, cluster: Option<&Cluster>) -> bool {
+    object.annotations().contains_key(keys::capi::PAUSED)
+        || cluster.is_some_and(|cluster| cluster.spec.paused)
+}
+
+/// What to do when a pass fails on a call to Kubernetes. A conflict is routine: Cluster API writes too.
+pub fn retry<K: Object, C>(object: Arc<K>, error: &kube::Error, _context: Arc<C>) -> Action {
+    if !matches!(error, kube::Error::Api(status) if status.is_conflict() || status.is_not_found()) {
+        let (kind, namespace) = (K::kind(&()), object.namespace_name());
+        tracing::warn!(%kind, namespace, object = object.name_any(), %error, "reconcile failed; retrying");
+    }
+    Action::requeue(Duration::from_secs(2))
+}

@@ -1,0 +1,59 @@
+//! Reads the site fields of a spec.
+
+use std::{fmt::Display, str::FromStr, sync::Arc};
+
+use capve_api::{conditions::Reason, keys, site::SiteSpec};
+use capve_proxmox::Trust;
+use capve_scheduler::StorageWishes;
+use capve_site::{Connection, Site};
+use k8s_openapi::api::core::v1::Secret;
+
+use crate::{Context, Finding, credentials};
+
+/// An optional text field. CAPPX's manifests write an empty string for "not set".
+pub fn given(text: &Option<String>) -> Option<&str> {
+    text.as_deref().filter(|text| !text.is_empty())
+}
+
+/// Parses an optional field, and names it if that fails.
+pub fn parse<T: FromStr<Err: Display>>(
+    field: &str,
+    text: Option<&str>,
+) -> Result<Option<T>, Finding> {
+    text.map(|text| text.parse().map_err(|problem| Finding::invalid(field, problem))).transpose()
+}
+
+pub fn storages(spec: &SiteSpec) -> Result<StorageWishes, Finding> {
+    Ok(StorageWishes {
+        disk: parse("diskStorage", given(&spec.disk_storage))?,
+        image: parse("imageStorage", given(&spec.image_storage))?,
+        seed: parse("seedStorage", given(&spec.seed_storage))?,
+    })
+}
+
+/// The site that `spec` names, with the credentials in `secret`.
+pub fn connect(context: &Context, spec: &SiteSpec, secret: &Secret) -> Result<Arc<Site>, Finding> {
+    let server = &spec.server_ref;
+    let tls = server.tls.clone().unwrap_or_default();
+    let fingerprints = tls.fingerprints.iter().flatten().map(|fingerprint| fingerprint.parse());
+    let connection = Connection {
+        endpoint: server
+            .endpoint
+            .parse()
+            .map_err(|problem| Finding::invalid("serverRef.endpoint", problem))?,
+        trust: Trust {
+            ca_pem: credentials::value(secret, keys::CA).map(String::from),
+            fingerprints: fingerprints
+                .collect::<Result<_, _>>()
+                .map_err(|problem| Finding::invalid("serverRef.tls", problem))?,
+            skip_verification: tls.insecure_skip_verify.unwrap_or(false),
+        },
+        credentials: credentials::login(secret)?,
+    };
+    context.sites.connect(connection).map_err(|problem| {
+        Finding::new(
+            Reason::InvalidCredentials,
+            format_args!("{} in Secret {}: {problem}", keys::CA, server.secret_ref.name),
+        )
+    })
+}

@@ -1,0 +1,34 @@
+//! Publishes what a pass did.
+
+use capve_api::{ProxmoxMachine, conditions::Reason};
+use capve_controller::{Context, Finding};
+use capve_site::{Note, Operation, Report};
+
+pub async fn announce(context: &Context, object: &ProxmoxMachine, report: &Report) {
+    let vm = report.claim.as_ref().map(|claim| format!("VM {}", claim.vmid)).unwrap_or_default();
+    for note in &report.notes {
+        let (reason, text) = match note {
+            Note::Placed { node, vmid } => ("Placed", format!("claimed VMID {vmid} on {node}")),
+            Note::Done(Operation::Create) => ("Created", format!("created {vm}")),
+            Note::Done(Operation::Start) => ("Started", format!("started {vm}")),
+            Note::Done(Operation::DeleteSeed) => {
+                ("SeedRemoved", format!("removed the cloud-init seed of {vm}"))
+            }
+            Note::Done(Operation::Destroy) => ("Destroyed", format!("destroyed {vm}")),
+            Note::Done(_) => continue,
+            Note::Warnings { operation, task } => {
+                let text = format!("{operation} succeeded with warnings; see the log of {task}");
+                context.warn(object, &Finding::new(Reason::TaskWarnings, text)).await;
+                continue;
+            }
+            Note::LeftoverDisk(disk) => {
+                let text = format!(
+                    "Proxmox destroyed {vm} but left its disk; remove that with `pvesm free {disk}`"
+                );
+                context.warn(object, &Finding::new(Reason::DiskLeftBehind, text)).await;
+                continue;
+            }
+        };
+        context.announce(object, reason, &text).await;
+    }
+}

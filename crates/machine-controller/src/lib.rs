@@ -1,0 +1,103 @@
+//! Reconciles ProxmoxMachines: translates them for the planner, and its results back into status.
+//!
+//! This crate is internal to CAPVE and offers no stable interface.
+
+mod events;
+mod keeper;
+mod reconcile;
+mod relatives;
+mod status;
+pub mod translate;
+mod triggers;
+
+use std::{collections::HashMap, sync::Arc};
+
+use capve_api::ProxmoxMachine;
+use capve_controller::{Change, Context, Object, claim};
+use capve_site::{AddressLookup, Driver, Wake};
+use futures::{
+    StreamExt,
+    channel::mpsc::{UnboundedSender, unbounded},
+};
+use kube::{
+    ResourceExt,
+    runtime::{Controller, reflector::ObjectRef},
+};
+use parking_lot::Mutex;
+
+struct Machines {
+    context: Arc<Context>,
+    /// By UID, so that a new object of an old name starts afresh.
+    trackers: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Tracker>>>>,
+    wake_ups: UnboundedSender<ObjectRef<ProxmoxMachine>>,
+}
+
+/// What is remembered of a machine between passes, all of which can be lost.
+struct Tracker {
+    driver: Driver,
+    lookup: Option<AddressLookup>,
+    wake: Wake,
+}
+
+/// Runs until `shutdown`, and then until the reconciles under way have ended. The caches must be filled.
+pub async fn run(
+    context: Arc<Context>,
+    shutdown: impl Future<Output = ()> + Send + Sync + 'static,
+) {
+    let (wake_ups, woken) = unbounded();
+    let machines =
+        Arc::new(Machines { context: context.clone(), trackers: Mutex::default(), wake_ups });
+
+    // Every claim is in the books before the first machine is placed.
+    let changes = context.proxmox_machines.changes();
+    context.proxmox_machines.store.state().iter().for_each(|machine| machines.enter_claim(machine));
+    let own = changes.map({
+        let machines = machines.clone();
+        move |change| {
+            machines.follow(&change);
+            Ok(ProxmoxMachine::clone(&change.object))
+        }
+    });
+
+    Controller::for_stream(own, context.proxmox_machines.store.clone())
+        .reconcile_on(woken)
+        .reconcile_on(triggers::from_relatives(&context))
+        .graceful_shutdown_on(shutdown)
+        .run(reconcile::reconcile, capve_controller::retry, machines)
+        .for_each(|_| async {})
+        .await;
+}
+
+impl Machines {
+    fn tracker(&self, machine: &ProxmoxMachine) -> Arc<tokio::sync::Mutex<Tracker>> {
+        let new_tracker = || {
+            let (wake_ups, key) = (self.wake_ups.clone(), ObjectRef::from_obj(machine));
+            let wake: Wake = Arc::new(move || drop(wake_ups.unbounded_send(key.clone())));
+            Arc::new(Tracker { driver: Driver::new(wake.clone()), lookup: None, wake }.into())
+        };
+        self.trackers
+            .lock()
+            .entry(machine.uid().unwrap_or_default())
+            .or_insert_with(new_tracker)
+            .clone()
+    }
+
+    fn follow(&self, change: &Change<ProxmoxMachine>) {
+        let replaced = change.before.as_ref().filter(|before| before.uid() != change.object.uid());
+        if let Some(gone) = replaced.or(change.removed.then_some(&change.object)) {
+            self.trackers.lock().remove(&gone.uid().unwrap_or_default());
+            self.context.sites.books().close(&claim::owner(&**gone));
+        }
+        if !change.removed {
+            self.enter_claim(&change.object);
+        }
+    }
+
+    fn enter_claim(&self, machine: &ProxmoxMachine) {
+        let record = claim::read(machine, machine.spec.provider_id.as_deref());
+        if let Some(claim) = record.as_ref().ok().and_then(|record| record.claim()) {
+            let group = translate::group(machine).filter(|_| !machine.is_deleting());
+            self.context.sites.books().enter(claim, translate::size(&machine.spec), group);
+        }
+    }
+}

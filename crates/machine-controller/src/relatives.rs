@@ -1,0 +1,109 @@
+//! The objects that a ProxmoxMachine depends on.
+
+use std::sync::Arc;
+
+use capve_api::{
+    ProxmoxCluster, ProxmoxMachine,
+    capi::{ApiEndpoint, Cluster, Machine},
+    conditions::Reason,
+    keys,
+};
+use capve_cloudinit::Bootstrap;
+use capve_controller::{Context, Finding, Object, owner_name};
+use k8s_openapi::api::core::v1::Secret;
+use kube::{Api, Resource, ResourceExt};
+
+/// Those of them that exist.
+pub struct Relatives {
+    pub machine: Option<Arc<Machine>>,
+    pub cluster: Option<Arc<Cluster>>,
+    proxmox_cluster: Option<Arc<ProxmoxCluster>>,
+}
+
+impl Relatives {
+    pub fn of(context: &Context, object: &ProxmoxMachine) -> Self {
+        let namespace = object.namespace_name();
+        let cluster = object
+            .labels()
+            .get(keys::capi::CLUSTER_NAME)
+            .and_then(|name| context.clusters.get(namespace, name));
+        let infrastructure =
+            cluster.as_ref().and_then(|cluster| cluster.spec.infrastructure_ref.as_ref());
+        Self {
+            machine: owner_name::<Machine>(object)
+                .and_then(|name| context.machines.get(namespace, name)),
+            proxmox_cluster: infrastructure
+                .filter(|reference| reference.kind == ProxmoxCluster::kind(&()))
+                .and_then(|reference| context.proxmox_clusters.get(namespace, &reference.name)),
+            cluster,
+        }
+    }
+
+    /// Without its Cluster a machine may be paused for all we know, so nothing is done, deletion included.
+    pub fn proxmox_cluster(&self) -> Result<&ProxmoxCluster, Finding> {
+        self.proxmox_cluster.as_deref().ok_or_else(|| {
+            let missing = if self.cluster.is_some() {
+                "Cluster's ProxmoxCluster"
+            } else {
+                "machine's Cluster"
+            };
+            Finding::new(
+                Reason::WaitingForClusterInfrastructure,
+                format_args!("waiting for the {missing} to exist"),
+            )
+        })
+    }
+
+    /// Whether the guest has become a Node.
+    pub fn has_joined(&self) -> bool {
+        self.machine
+            .as_ref()
+            .and_then(|machine| machine.status.as_ref())
+            .is_some_and(|status| status.node_ref.is_some())
+    }
+
+    pub fn control_plane_endpoint(&self) -> Option<&ApiEndpoint> {
+        self.cluster
+            .as_ref()?
+            .spec
+            .control_plane_endpoint
+            .as_ref()
+            .filter(|endpoint| !endpoint.host.is_empty())
+    }
+
+    /// The bootstrap data, once everything that comes before a VM is there.
+    pub async fn bootstrap(&self, context: &Context) -> Result<Bootstrap, Finding> {
+        let machine = (self.machine.as_ref()).ok_or_else(|| {
+            Finding::new(
+                Reason::WaitingForOwner,
+                "waiting for a Machine whose infrastructureRef names this object",
+            )
+        })?;
+        let status = self.cluster.as_ref().and_then(|cluster| cluster.status.as_ref());
+        if self.proxmox_cluster()?.is_deleting()
+            || !status.is_some_and(|status| status.initialization.infrastructure_provisioned)
+        {
+            let message = "waiting for the ProxmoxCluster to be provisioned; see its conditions";
+            return Err(Finding::new(Reason::WaitingForClusterInfrastructure, message));
+        }
+
+        let waiting = |what: &str| {
+            Finding::new(Reason::WaitingForBootstrapData, format_args!("waiting for {what}"))
+        };
+        let name = machine
+            .spec
+            .bootstrap
+            .data_secret_name
+            .as_ref()
+            .ok_or_else(|| waiting("the Machine's bootstrap data"))?;
+        let secret = Api::<Secret>::namespaced(context.client.clone(), machine.namespace_name())
+            .get_opt(name)
+            .await?;
+        let value = secret
+            .and_then(|secret| secret.data?.remove("value"))
+            .filter(|value| !value.0.is_empty());
+        value
+            .map(|value| Bootstrap::new(value.0))
+            .ok_or_else(|| waiting(&format!("Secret {name} to have a key `value`")))
+    }
+}

@@ -1,0 +1,172 @@
+//! Derives a ProxmoxMachine's status from what a pass found.
+
+use std::net::IpAddr;
+
+use capve_api::{
+    ProxmoxMachine,
+    capi::{Initialization, MachineAddress},
+    conditions::{ConditionType, Reason},
+    machine::{InstanceStatus, ProxmoxMachineStatus},
+};
+use capve_controller::{Conditions, Finding, Object, claim};
+use capve_proxmox::Power;
+use capve_site::{Addresses, Operation, Progress, Report};
+use capve_vm::{Obstacle, Record};
+use kube::ResourceExt;
+
+pub enum Outcome {
+    Paused,
+    /// Something in Kubernetes kept the pass from reaching Proxmox.
+    Held(Finding),
+    /// `addresses` are the static ones, and the word on the others.
+    Driven {
+        report: Box<Report>,
+        addresses: Option<(Vec<IpAddr>, Addresses)>,
+    },
+}
+
+pub fn ip_addresses(object: &ProxmoxMachine) -> impl Iterator<Item = IpAddr> {
+    let addresses = object.status.iter().flat_map(|status| status.addresses.iter().flatten());
+    addresses
+        .filter(|entry| entry.kind == MachineAddress::INTERNAL_IP)
+        .filter_map(|entry| entry.address.parse().ok())
+}
+
+/// The new status, and the findings that it is the first to show. What the pass did not see stays as it was.
+pub fn derive(object: &ProxmoxMachine, outcome: &Outcome) -> (ProxmoxMachineStatus, Vec<Finding>) {
+    let mut status = object.status.clone().unwrap_or_default();
+    let mut conditions = Conditions::new(status.conditions.clone(), object.metadata.generation);
+    conditions.set_paused(matches!(outcome, Outcome::Paused));
+    let record = claim::read(object, object.spec.provider_id.as_deref());
+    let has_run = record.as_ref().map_or(true, Record::has_run);
+
+    let (report, finding) = match outcome {
+        Outcome::Paused => return (finish(status, conditions), Vec::new()),
+        Outcome::Driven { report, .. } if report.progress == Progress::Stale => {
+            return (finish(status, conditions), Vec::new());
+        }
+        Outcome::Held(finding) => (None, Some(finding.clone())),
+        Outcome::Driven { report, .. } => (Some(&**report), finding(object, report, has_run)),
+    };
+    let mut news = Vec::new();
+    if conditions.set_unless(ConditionType::Reconciled, finding.as_ref()) {
+        news.extend(finding.clone());
+    }
+
+    let vm = report.and_then(|report| report.vm.as_ref());
+    let is_gone = report.is_some_and(|report| {
+        matches!(
+            report.progress,
+            Progress::Blocked(Obstacle::Missing | Obstacle::OwnedByAnother { .. })
+        )
+    });
+    if let Some(claim) = record.as_ref().ok().and_then(Record::claim) {
+        status.vm_id = Some(claim.vmid.get());
+        if vm.is_some() || !has_run || status.node.is_none() {
+            status.node = Some(vm.map_or(&claim.node, |vm| &vm.node).to_string());
+        }
+    }
+    if is_gone {
+        set_power(&mut status, None);
+    } else if let Some(vm) = vm.filter(|_| has_run) {
+        set_power(&mut status, Some(vm.power));
+        (status.initialization, status.ready) = (Some(Initialization::PROVISIONED), Some(true));
+    }
+
+    match (vm.filter(|_| has_run && !object.is_deleting()).map(|vm| vm.power), &finding) {
+        (Some(Power::Running), _) => conditions.set_true(ConditionType::Ready, Reason::VMRunning),
+        (Some(power), _) => {
+            let halted = halted(power);
+            news.extend(conditions.set_false(ConditionType::Ready, &halted).then_some(halted));
+        }
+        (None, Some(finding)) if !has_run || is_gone || object.is_deleting() => {
+            conditions.set_false(ConditionType::Ready, finding);
+        }
+        // Not seeing a VM says nothing about it, and a false `Ready` could have it replaced.
+        (None, Some(finding)) if status.initialization.is_none() => {
+            conditions.set_unknown(ConditionType::Ready, finding)
+        }
+        (None, _) => {}
+    }
+
+    if let Outcome::Driven { addresses: Some((fixed, dynamic)), .. } = outcome {
+        let (learnt, finding) = match dynamic {
+            Addresses::Known(learnt) => (&learnt[..], None),
+            Addresses::Pending => (
+                &[][..],
+                Some(Finding::new(
+                    Reason::WaitingForGuestAgent,
+                    "the QEMU guest agent has not reported an address",
+                )),
+            ),
+            Addresses::Denied(error) => (&[][..], Some(error.into())),
+        };
+        let ips = fixed.iter().chain(learnt).copied().map(MachineAddress::internal_ip);
+        let mut addresses: Vec<_> =
+            [MachineAddress::hostname(&object.name_any())].into_iter().chain(ips).collect();
+        // The guest chooses how many it reports; Cluster API takes no more than this.
+        addresses.truncate(256);
+        status.addresses = Some(addresses);
+        if conditions.set_unless(ConditionType::AddressesKnown, finding.as_ref()) {
+            news.extend(finding);
+        }
+    }
+    (finish(status, conditions), news)
+}
+
+fn finish(mut status: ProxmoxMachineStatus, conditions: Conditions) -> ProxmoxMachineStatus {
+    status.conditions = conditions.into_list();
+    status
+}
+
+/// The steps of one stretch of work share a message, so that the status is not rewritten for each.
+fn finding(object: &ProxmoxMachine, report: &Report, has_run: bool) -> Option<Finding> {
+    let (vmid, node) = report
+        .claim
+        .as_ref()
+        .map(|claim| (claim.vmid.get(), claim.node.as_str()))
+        .unwrap_or_default();
+    Some(match &report.progress {
+        Progress::Settled if has_run => return None,
+        Progress::Settled => halted(Power::Paused),
+        Progress::Blocked(obstacle) => obstacle.into(),
+        Progress::Failed(error) => error.into(),
+        _ if object.is_deleting() => {
+            Finding::new(Reason::Deleting, format_args!("shutting down and destroying VM {vmid}"))
+        }
+        _ if has_run => {
+            Finding::new(Reason::Updating, format_args!("removing the seed of VM {vmid}"))
+        }
+        Progress::Working(Some(Operation::Download)) => {
+            Finding::new(Reason::DownloadingImage, format_args!("downloading the image to {node}"))
+        }
+        _ => Finding::new(
+            Reason::Provisioning,
+            format_args!("creating and starting VM {vmid} on {node}"),
+        ),
+    })
+}
+
+fn halted(power: Power) -> Finding {
+    match power {
+        Power::Stopped => Finding::new(
+            Reason::VMStopped,
+            "the VM is off; start it in Proxmox, or delete the Machine to have it replaced",
+        ),
+        _ => Finding::new(
+            Reason::VMPaused,
+            "the VM is paused, or halted by an I/O error; check its storage, and resume it in Proxmox",
+        ),
+    }
+}
+
+fn set_power(status: &mut ProxmoxMachineStatus, power: Option<Power>) {
+    let seen = power.map(|power| match power {
+        Power::Running => InstanceStatus::Running,
+        Power::Stopped => InstanceStatus::Stopped,
+        Power::Paused => InstanceStatus::Paused,
+    });
+    if status.instance_status != seen {
+        (status.instance_status, status.instance_status_since) = (seen, Some(Conditions::now()));
+    }
+}
