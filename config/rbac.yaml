@@ -1,0 +1,35 @@
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: capve-manager
+rules:
+  - apiGroups: [infrastructure.cluster.x-k8s.io]
+    resources: [proxmoxclusters, proxmoxmachines]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [infrastructure.cluster.x-k8s.io]
+    resources: [proxmoxclusters/status, proxmoxmachines/status]
+    verbs: [patch]
+  - apiGroups: [cluster.x-k8s.io]
+    resources: [clusters, machines]
+    verbs: [list, watch]
+  # Bootstrap data and credentials. The manager deletes no Secret, but an API server with
+  # OwnerReferencesPermissionEnforcement asks for that verb before it lets one be given an owner.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get, list, watch, patch, delete]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: capve-manager
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: capve-manager
+subjects:
+  - kind: ServiceAccount
+    name: capve-manager
+    namespace: capve-system

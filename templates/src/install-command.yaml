@@ -1,0 +1,1 @@
+- /var/lib/capve/install-kubernetes.sh '{{ ds.meta_data.kubernetes_version }}' '${KUBERNETES_BINARIES_URL:=https://dl.k8s.io/release}' || exit 1
