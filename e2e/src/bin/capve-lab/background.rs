@@ -1,0 +1,111 @@
+//! Keeps a lab running in the background, with its state in `.lab`.
+
+use std::{
+    env,
+    fs::{self, File},
+    io::Write,
+    os::unix::{fs::DirBuilderExt, process::CommandExt},
+    path::Path,
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use capve_e2e::{Lab, Settings, Shell, eventually, tools::Tools};
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::signal::unix::{SignalKind, signal};
+
+const FOLDER: &str = ".lab";
+/// Locked for as long as the process that it names lives, so a stale number is never signalled.
+const PID_FILE: &str = ".lab/pid";
+/// Written last: it says that the lab is ready.
+const SHELL_FILE: &str = ".lab/shell.json";
+const ENV_FILE: &str = ".lab/env";
+const LOG: &str = ".lab/logs/lab.log";
+
+fn running() -> Option<Pid> {
+    File::open(PID_FILE).ok().filter(|file| file.try_lock_shared().is_err())?;
+    Pid::from_raw(fs::read_to_string(PID_FILE).ok()?.parse().ok()?)
+}
+
+fn read_shell() -> Result<Shell> {
+    Ok(serde_json::from_slice(&fs::read(SHELL_FILE)?)?)
+}
+
+/// Starts the lab unless it is up.
+pub async fn up() -> Result<Shell> {
+    ensure!(Path::new("metadata.yaml").exists(), "run this in the root of CAPVE's checkout");
+    if running().is_some() {
+        return eventually("the lab that is starting", 300, async || read_shell()).await;
+    }
+    Tools::ensure()?;
+    eprintln!("Starting etcd, Kubernetes, Cluster API, CAPVE and a simulated Proxmox VE...");
+    if Path::new(FOLDER).exists() {
+        fs::remove_dir_all(FOLDER)?;
+    }
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(".lab/logs")?;
+    let log = File::create(LOG)?;
+    let mut command = Command::new(env::current_exe()?);
+    command
+        .arg("serve")
+        .process_group(0)
+        .stdin(Stdio::piped())
+        .stdout(log.try_clone()?)
+        .stderr(log);
+    // If we end before the lab is ready, however we end, its standard input closes and it gives up.
+    let mut server = command.spawn()?;
+    loop {
+        if server.try_wait()?.is_some() {
+            bail!(
+                "the lab did not start, and has left its logs in {FOLDER}/logs:\n{}",
+                fs::read_to_string(LOG)?
+            );
+        }
+        if let Ok(shell) = read_shell() {
+            return Ok(shell);
+        }
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+}
+
+pub async fn serve() -> Result<()> {
+    let mut pid_file = File::options().create(true).append(true).open(PID_FILE)?;
+    pid_file.lock()?;
+    write!(pid_file, "{}", std::process::id())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let (abandon, abandoned) = tokio::sync::oneshot::channel();
+    std::thread::spawn(|| abandon.send(std::io::read_to_string(std::io::stdin())));
+
+    let settings = Settings {
+        checkout: env::current_dir()?,
+        folder: std::path::absolute(FOLDER)?,
+        binaries: env::current_exe()?.parent().context("the program is in no folder")?.to_owned(),
+    };
+    let start = async {
+        let lab = Lab::start(&settings).await?;
+        anyhow::Ok((lab.start_manager("capve", &[]).await?, lab))
+    };
+    let (_manager, lab) = tokio::select! {
+        started = start => started?,
+        _ = abandoned => bail!("interrupted"),
+        _ = terminate.recv() => bail!("interrupted"),
+    };
+    fs::write(ENV_FILE, lab.shell.script())?;
+    fs::write(SHELL_FILE, serde_json::to_vec(&lab.shell)?)?;
+    terminate.recv().await;
+    Ok(fs::remove_file(ENV_FILE)?)
+}
+
+pub async fn down() -> Result<()> {
+    let Some(pid) = running() else {
+        println!("The lab is not running.");
+        return Ok(());
+    };
+    kill_process(pid, Signal::TERM)?;
+    eventually("the lab to stop", 30, async || {
+        running().is_none().then_some(()).context("it still runs")
+    })
+    .await?;
+    println!("The lab is down. Its logs stay in {FOLDER}/logs until it is started again.");
+    Ok(())
+}

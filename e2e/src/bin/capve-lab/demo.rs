@@ -1,0 +1,81 @@
+//! Creates a cluster the way a user would, and shows how it goes.
+
+use std::{cell::RefCell, collections::HashSet, time::Instant};
+
+use anyhow::{Result, ensure};
+use capve_e2e::{Shell, eventually, external_etcd};
+use serde_json::Value;
+
+const GENERATE: &str =
+    "clusterctl generate cluster demo --control-plane-machine-count 3 --worker-machine-count 2";
+const MACHINES: usize = 5;
+
+pub async fn run(shell: &Shell) -> Result<()> {
+    println!(
+        "\nProxmox and its guests are SIMULATED. Kubernetes, Cluster API, clusterctl and CAPVE are real."
+    );
+    println!("\n$ {GENERATE} | capve-lab external-etcd | kubectl apply -f -");
+    let manifest = external_etcd::patch(&shell.run(GENERATE).await?)?;
+    println!("{}", shell.pipe("kubectl apply -f -", &manifest).await?);
+
+    let (started, shown) = (Instant::now(), RefCell::new(HashSet::new()));
+    eventually("the cluster; see .lab/logs", 600, async || {
+        let objects =
+            shell.list("machines,proxmoxmachines -l cluster.x-k8s.io/cluster-name=demo").await?;
+        for (name, state) in objects.iter().filter_map(state) {
+            if shown.borrow_mut().insert((name.clone(), state.clone())) {
+                println!("{:>4} s  {name:<26} {state}", started.elapsed().as_secs());
+            }
+        }
+        let is_done = |object: &&Value| {
+            object["kind"] == "ProxmoxMachine"
+                && condition(object, "AddressesKnown")["status"] == "True"
+        };
+        ensure!(
+            objects.iter().filter(is_done).count() >= MACHINES,
+            "some machines have no address"
+        );
+        let cluster = shell.get("cluster demo").await?;
+        let ready = ["controlPlane", "workers"]
+            .map(|part| cluster["status"][part]["availableReplicas"].as_u64().unwrap_or(0));
+        ensure!(
+            ready.iter().sum::<u64>() >= MACHINES as u64
+                && condition(&cluster, "Available")["status"] == "True",
+            "it is not available"
+        );
+        Ok(())
+    })
+    .await?;
+
+    for command in [
+        "kubectl get machines",
+        "kubectl get proxmoxmachines",
+        "clusterctl describe cluster demo --grouping=false",
+    ] {
+        print!("\n$ {command}\n{}", shell.run(command).await?);
+    }
+    println!(
+        "\nThe lab is still up, with its simulated Proxmox. Explore it after `. .lab/env`; stop it with `make lab-down`."
+    );
+    Ok(())
+}
+
+fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
+    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
+}
+
+fn state(object: &Value) -> Option<(String, String)> {
+    let state = match (object["kind"].as_str()?, condition(object, "Ready")) {
+        ("Machine", _) => {
+            object["status"].get("nodeRef").map(|_| "has joined the cluster".to_owned())?
+        }
+        (_, ready) if ready["status"] == "True" => {
+            format!("VM {} is running", object["status"]["vmID"])
+        }
+        (_, ready) => {
+            ready["message"].as_str().filter(|_| ready["reason"] != "WaitingForOwner")?.to_owned()
+        }
+    };
+    Some((object["metadata"]["name"].as_str()?.to_owned(), state))
+}

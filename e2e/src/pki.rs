@@ -1,0 +1,40 @@
+//! Certificates for the lab's servers and clients.
+
+use anyhow::Result;
+use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
+
+/// A certificate and its key, in PEM form.
+#[derive(Clone)]
+pub struct Pair {
+    pub certificate: String,
+    pub key: String,
+}
+
+impl Pair {
+    pub fn authority(name: &str) -> Result<Self> {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.distinguished_name.push(DnType::CommonName, name);
+        let key = KeyPair::generate()?;
+        Ok(Self { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
+    }
+
+    /// A certificate from this authority for a server at `host`.
+    pub fn server(&self, host: &str) -> Result<Self> {
+        self.issue(CertificateParams::new([host.to_owned()])?)
+    }
+
+    /// A certificate from this authority that may do anything in Kubernetes.
+    pub fn administrator(&self) -> Result<Self> {
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, "lab");
+        params.distinguished_name.push(DnType::OrganizationName, "system:masters");
+        self.issue(params)
+    }
+
+    fn issue(&self, params: CertificateParams) -> Result<Self> {
+        let issuer = Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(&self.key)?)?;
+        let key = KeyPair::generate()?;
+        Ok(Self { certificate: params.signed_by(&key, &issuer)?.pem(), key: key.serialize_pem() })
+    }
+}

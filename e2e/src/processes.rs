@@ -1,0 +1,124 @@
+//! The lab's processes and ports. However the lab ends, its processes end with it.
+
+use std::{
+    fs::{self, File},
+    net::{Ipv4Addr, TcpListener},
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::{Child, Command, ExitStatus, Stdio},
+};
+
+use anyhow::{Context, Result, bail};
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, kill_process};
+
+/// Below the range that the kernel gives to outgoing connections, which could take a port between
+/// our choosing it and its server's start.
+const PORTS: std::ops::Range<u16> = 20_000..32_000;
+
+pub struct Processes {
+    /// Leads the process group, and kills it when its standard input closes: even if we are killed.
+    reaper: Mutex<Child>,
+    logs: PathBuf,
+    port_locks: Mutex<Vec<File>>,
+}
+
+/// A running program. Dropping it kills it.
+pub struct Process {
+    child: Mutex<Child>,
+    pub log: PathBuf,
+}
+
+impl Processes {
+    pub fn new(logs: &Path) -> Result<Self> {
+        fs::create_dir_all(logs)?;
+        let mut reaper = Command::new("sh");
+        reaper.args(["-c", "read -r _; kill -s KILL 0"]).process_group(0);
+        let reaper =
+            reaper.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        Ok(Self { reaper: reaper.into(), logs: logs.to_owned(), port_locks: Mutex::default() })
+    }
+
+    pub fn log_path(&self, name: &str) -> PathBuf {
+        self.logs.join(format!("{name}.log"))
+    }
+
+    /// Starts `command`, with its output added to the log `name`.
+    pub fn spawn(&self, name: &str, command: &mut Command) -> Result<Process> {
+        let log = self.log_path(name);
+        let output = File::options().create(true).append(true).open(&log)?;
+        command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
+        let child = command.process_group(self.reaper.lock().id().try_into()?).spawn();
+        Ok(Process { child: child.with_context(|| format!("cannot start {name}"))?.into(), log })
+    }
+
+    /// A loopback port that no other lab takes while this one lives.
+    pub fn free_port(&self) -> Result<u16> {
+        let folder = crate::tools::cache_folder()?.join("ports");
+        fs::create_dir_all(&folder)?;
+        for port in PORTS {
+            let lock = File::create(folder.join(port.to_string()))?;
+            if lock.try_lock().is_ok() && TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok() {
+                self.port_locks.lock().push(lock);
+                return Ok(port);
+            }
+        }
+        bail!("no port in {PORTS:?} is free")
+    }
+}
+
+impl Drop for Processes {
+    fn drop(&mut self) {
+        // Waiting closes its standard input first.
+        let _ = self.reaper.get_mut().wait();
+    }
+}
+
+impl Process {
+    pub fn exit_status(&self) -> Option<ExitStatus> {
+        self.child.lock().try_wait().ok().flatten()
+    }
+
+    pub fn terminate(&self) -> Result<()> {
+        if self.exit_status().is_none() {
+            kill_process(Pid::from_child(&self.child.lock()), Signal::TERM)?;
+        }
+        Ok(())
+    }
+
+    /// Waits for `check` to pass, and gives up at once if the program has ended.
+    pub async fn ready<F: Future<Output = Result<()>>>(&self, check: impl Fn() -> F) -> Result<()> {
+        let what = format!("a program to start; see {}", self.log.display());
+        crate::eventually(&what, 120, || async {
+            if self.exit_status().is_some() { Ok(()) } else { check().await }
+        })
+        .await?;
+        match self.exit_status() {
+            Some(status) => bail!("a program ended with {status}; see {}", self.log.display()),
+            None => Ok(()),
+        }
+    }
+
+    /// Waits for a plain HTTP `/readyz` on `port` to pass.
+    pub async fn ready_on(&self, port: u16) -> Result<()> {
+        self.ready(|| async {
+            reqwest::Client::builder()
+                .no_proxy()
+                .tls_certs_only([])
+                .build()?
+                .get(format!("http://127.0.0.1:{port}/readyz"))
+                .send()
+                .await?
+                .error_for_status()?;
+            Ok(())
+        })
+        .await
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let child = self.child.get_mut();
+        let _ = child.kill().and_then(|()| child.wait());
+    }
+}

@@ -1,0 +1,90 @@
+//! Runs kubectl and clusterctl as a person who has sourced the lab's `env` file would.
+
+use std::{collections::BTreeMap, path::PathBuf, process::Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::{io::AsyncWriteExt, process::Command};
+
+/// Commands see these variables and no others, so the user's own `PROXMOX_*` cannot leak in.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Shell {
+    pub bin: PathBuf,
+    pub home: PathBuf,
+    pub variables: BTreeMap<String, String>,
+}
+
+impl Shell {
+    pub fn with<K: ToString, V: ToString>(
+        mut self,
+        variables: impl IntoIterator<Item = (K, V)>,
+    ) -> Self {
+        self.variables.extend(
+            variables.into_iter().map(|(name, value)| (name.to_string(), value.to_string())),
+        );
+        self
+    }
+
+    /// Runs a command line whose words are separated by spaces, and returns what it printed.
+    pub async fn run(&self, line: &str) -> Result<String> {
+        self.pipe(line, "").await
+    }
+
+    /// Like `run`, with `input` on standard input.
+    pub async fn pipe(&self, line: &str, input: &str) -> Result<String> {
+        self.pipe_with_warnings(line, input).await.map(|(output, _)| output)
+    }
+
+    /// Returns standard output and standard error.
+    pub async fn pipe_with_warnings(&self, line: &str, input: &str) -> Result<(String, String)> {
+        let mut words = line.split_whitespace();
+        let mut command = Command::new(self.bin.join(words.next().unwrap_or_default()));
+        command
+            .args(words)
+            .env_clear()
+            .envs(&self.variables)
+            .env("HOME", &self.home)
+            .kill_on_drop(true);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().with_context(|| format!("cannot run `{line}`"))?;
+        let stdin = child.stdin.take();
+        // A command that fails early stops reading; its own message says more than the broken pipe.
+        let feed = async move { stdin?.write_all(input.as_bytes()).await.ok() };
+        let output = tokio::join!(feed, child.wait_with_output()).1?;
+        let errors = String::from_utf8_lossy(&output.stderr).into_owned();
+        ensure!(output.status.success(), "`{line}` failed: {errors}");
+        Ok((String::from_utf8(output.stdout)?, errors))
+    }
+
+    pub async fn apply(&self, objects: &[Value]) -> Result<String> {
+        self.pipe("kubectl apply -f -", &documents(objects)).await
+    }
+
+    /// `kubectl get`, as JSON.
+    pub async fn get(&self, what: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.run(&format!("kubectl get {what} -o json")).await?)?)
+    }
+
+    /// The `items` of `kubectl get`.
+    pub async fn list(&self, what: &str) -> Result<Vec<Value>> {
+        Ok(serde_json::from_value(self.get(what).await?["items"].take())?)
+    }
+
+    /// The text of the `env` file.
+    pub fn script(&self) -> String {
+        let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
+        let exports =
+            self.variables.iter().map(|(name, value)| format!("export {name}={}\n", quote(value)));
+        format!(
+            "export PATH={}:\"$PATH\"\n{}",
+            quote(&self.bin.to_string_lossy()),
+            exports.collect::<String>()
+        )
+    }
+}
+
+/// Objects as one YAML stream.
+pub fn documents(objects: &[Value]) -> String {
+    objects.iter().map(|object| format!("---\n{object}\n")).collect()
+}

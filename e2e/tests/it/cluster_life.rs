@@ -1,0 +1,131 @@
+//! The main job: from `clusterctl init` to a running cluster, and back to nothing.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+use capve_e2e::{Lab, Shell, eventually, external_etcd, proxmox::TOKEN_ID};
+use serde_json::{Value, json};
+
+use crate::support::{
+    assert_contains, assert_nothing_left, disks_and_seeds, fixture::condition, labs, writes,
+};
+
+const PATIENCE: u64 = 600;
+
+fn texts<'a>(objects: &'a [Value], pointer: &str) -> BTreeSet<&'a str> {
+    objects.iter().filter_map(|object| object.pointer(pointer)?.as_str()).collect()
+}
+
+/// Checks that Cluster API, the workload cluster and Proxmox agree on `count` machines with no
+/// seed left, and returns the ProxmoxMachines.
+async fn settled(lab: &Lab, count: usize) -> Result<Vec<Value>> {
+    let machines = lab.shell.list("machines").await?;
+    let is_up = |machine: &Value| {
+        machine["status"]["phase"] == "Running"
+            && ["Ready", "UpToDate"].iter().all(|kind| condition(machine, kind)["status"] == "True")
+    };
+    ensure!(
+        machines.len() == count && machines.iter().all(is_up),
+        "{}",
+        lab.shell.run("kubectl get machines,proxmoxmachines").await?
+    );
+
+    let ours = lab.shell.list("proxmoxmachines").await?;
+    let addresses = texts(&ours, "/status/addresses/1/address");
+    ensure!(
+        addresses.len() == count && addresses.iter().all(|address| address.starts_with("198.18.")),
+        "leases: {addresses:?}"
+    );
+    ensure!(ours.iter().all(|machine| machine["status"]["addresses"][2].is_null()
+        && condition(machine, "Reconciled")["status"] == "True"));
+
+    let vms = lab.proxmox.simulator.vms();
+    let provider_ids: Vec<_> = vms
+        .iter()
+        .filter_map(|vm| Some(vm.config.get("smbios1")?.replace("uuid=", "proxmox://")))
+        .collect();
+    let nodes = workload(lab).await?.list("nodes").await?;
+    for objects in [&machines, &ours, &nodes] {
+        ensure!(
+            texts(objects, "/spec/providerID") == provider_ids.iter().map(String::as_str).collect(),
+            "provider IDs differ"
+        );
+    }
+    ensure!(vms.len() == count && nodes.len() == count && vms.iter().all(|vm| vm.running));
+    ensure!(
+        disks_and_seeds(&lab.proxmox).len() == count,
+        "volumes: {:?}",
+        disks_and_seeds(&lab.proxmox)
+    );
+    Ok(ours)
+}
+
+async fn workload(lab: &Lab) -> Result<Shell> {
+    let kubeconfig = lab.folder.join("workload.kubeconfig");
+    std::fs::write(&kubeconfig, lab.shell.run("clusterctl get kubeconfig life").await?)?;
+    Ok(lab.shell.clone().with([("KUBECONFIG", kubeconfig.display())]))
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_cluster_is_created_scaled_rolled_and_deleted_without_a_trace() -> Result<()> {
+    let lab = labs::start("cluster-life").await;
+    let (_manager, shell) = (lab.start_manager("capve", &[]).await?, &lab.shell);
+
+    let generated = shell.run("clusterctl generate cluster life --control-plane-machine-count 3 --worker-machine-count 2").await?;
+    shell.pipe("kubectl apply -f -", &external_etcd::patch(&generated)?).await?;
+    eventually("five machines", PATIENCE, || settled(&lab, 5)).await?;
+    let control_plane = shell.list("proxmoxmachines -l cluster.x-k8s.io/control-plane").await?;
+    assert_eq!(texts(&control_plane, "/status/node"), ["pve1", "pve2", "pve3"].into());
+    assert_contains(shell.run("clusterctl describe cluster life").await?, "3/3");
+
+    shell.run("kubectl scale machinedeployment life-md-0 --replicas 3").await?;
+    eventually("a third worker", PATIENCE, || settled(&lab, 6)).await?;
+    let old_workers = shell.list("proxmoxmachines -l cluster.x-k8s.io/deployment-name").await?;
+    assert_eq!(texts(&old_workers, "/status/node").len(), 3);
+
+    let mut template = shell.get("proxmoxmachinetemplate life-md-0").await?;
+    template["metadata"] = json!({"name": "life-md-1"});
+    template["spec"]["template"]["spec"]["hardware"]["memory"] = json!(8192);
+    shell.apply(&[template]).await?;
+    let switch =
+        json!({"spec": {"template": {"spec": {"infrastructureRef": {"name": "life-md-1"}}}}});
+    shell
+        .run(&format!("kubectl patch machinedeployment life-md-0 --type merge -p {switch}"))
+        .await?;
+    let rolled = eventually("the rollout", PATIENCE, || async {
+        let machines = settled(&lab, 6).await?;
+        ensure!(
+            texts(&machines, "/metadata/name").is_disjoint(&texts(&old_workers, "/metadata/name")),
+            "old workers are left"
+        );
+        Ok(machines)
+    })
+    .await?;
+    assert!(texts(&control_plane, "/metadata/name").is_subset(&texts(&rolled, "/metadata/name")));
+    assert_eq!(
+        lab.proxmox.simulator.vms().iter().filter(|vm| vm.config["memory"] == "8192").count(),
+        3
+    );
+
+    shell.run("kubectl delete cluster life --wait=false").await?;
+    eventually("every object to go", PATIENCE, || async {
+        // What stays are the two Secrets that the lab itself added, for external etcd.
+        let left = shell.run("kubectl get cluster-api,secrets -o name").await?;
+        ensure!(left == "secret/life-apiserver-etcd-client\nsecret/life-etcd\n", "{left}");
+        Ok(())
+    })
+    .await?;
+    assert_nothing_left(&lab.proxmox);
+
+    let count =
+        |ending| writes(&lab.proxmox).iter().filter(|write| write.ends_with(ending)).count();
+    assert_eq!((count("/download-url"), count("/qemu")), (3, 9));
+    assert!(
+        lab.proxmox
+            .simulator
+            .requests()
+            .iter()
+            .all(|request| request.user == TOKEN_ID && request.status != 403)
+    );
+    Ok(())
+}

@@ -1,0 +1,181 @@
+//! Single machines through the real controllers and Cluster API.
+
+use capve_e2e::guest::Seed;
+use serde_json::{Value, json};
+
+use crate::support::{
+    assert_contains, assert_nothing_left,
+    fixture::{Fixture, condition},
+    labs, writes,
+};
+
+#[tokio::test]
+async fn a_machine_gets_its_seed_status_and_events_and_no_secret_leaks() {
+    let fixture = Fixture::new("one-machine").await;
+    fixture.create_cluster().await;
+    let network = json!({"ipConfig": {"ip": "192.0.2.5/24", "gateway": "192.0.2.1"}, "nameServer": "192.0.2.53"});
+    fixture
+        .create_machine(
+            "a",
+            json!({"network": network, "cloudInit": {"user": {"runCmd": ["echo mine"]}}}),
+        )
+        .await;
+    let object = fixture.until_running("a").await;
+    let (status, vm) = (&object["status"], fixture.proxmox.simulator.vms().remove(0));
+    assert_eq!(object["spec"]["providerID"], vm.config["smbios1"].replace("uuid=", "proxmox://"));
+    assert_eq!(
+        json!([status["node"], status["vmID"], status["instanceStatus"], status["ready"]]),
+        json!([vm.node, vm.vmid, "running", true])
+    );
+    assert_eq!(
+        status["addresses"],
+        json!([{"type": "Hostname", "address": "a"}, {"type": "InternalIP", "address": "192.0.2.5"}])
+    );
+    fixture.until("machine/a", |machine| machine["status"]["phase"] == "Provisioned").await;
+
+    let iso = fixture
+        .proxmox
+        .simulator
+        .file(&vm.node, vm.config["scsi30"].split(',').next().unwrap())
+        .unwrap();
+    let seed = Seed::read(&iso).unwrap();
+    assert_eq!(seed.meta_data["provider_id"], object["spec"]["providerID"]);
+    assert_eq!(
+        seed.cloud_config["runcmd"].as_array().unwrap()[1..],
+        [json!("echo mine"), json!("echo bootstrap-secret")]
+    );
+    let nic = &seed.network_config["ethernets"]["eth0"];
+    assert_contains(&vm.config["net0"], nic["match"]["macaddress"].as_str().unwrap());
+    assert_eq!(nic["addresses"], json!(["192.0.2.5/24"]));
+
+    assert_contains(
+        fixture.patch("pxm/a", json!({"spec": {"hardware": {"cpu": 8}}})).await,
+        "does not reach it",
+    );
+    fixture.delete("machine/a").await;
+    fixture.until_gone("pxm/a").await;
+    assert_nothing_left(&fixture.proxmox);
+
+    let events = fixture
+        .kubectl("get events --field-selector involvedObject.kind=ProxmoxMachine -o json")
+        .await;
+    for reason in ["Placed", "Created", "Started", "Destroyed", "SeedRemoved"] {
+        assert_contains(&events, &format!(r#""reason": "{reason}""#));
+    }
+    let log = std::fs::read_to_string(&labs::shared().await.1.log).unwrap();
+    assert_contains(&log, &format!("/qemu/{}/config", vm.vmid));
+    let everything = format!("{log}{events}{status}{:?}", vm.config);
+    assert!(
+        !everything.contains(&fixture.proxmox.token_secret)
+            && !everything.contains("bootstrap-secret")
+    );
+}
+
+#[tokio::test]
+async fn ready_follows_the_vm_and_not_the_connection() {
+    let fixture = Fixture::new("power").await;
+    fixture.create_cluster().await;
+    fixture.create_machine("a", json!({"node": "pve2"})).await;
+    let running = fixture.until_running("a").await;
+    let path = fixture.vm_path("a").await;
+
+    fixture.proxmox.simulator.set_online("pve2", false);
+    fixture.until_reason("pxm/a", "Reconciled", "ProxmoxUnreachable").await;
+    assert_eq!(condition(&fixture.get("pxm/a").await, "Ready"), condition(&running, "Ready"));
+    fixture.proxmox.simulator.set_online("pve2", true);
+
+    fixture.proxmox.admin(&format!("POST {path}/status/stop"), json!({})).await.unwrap();
+    let stopped =
+        fixture.until("pxm/a", |found| condition(found, "Ready")["reason"] == "VMStopped").await;
+    assert_eq!(stopped["status"]["instanceStatus"], "stopped");
+    assert!(
+        stopped["status"]["instanceStatusSince"].as_str()
+            > running["status"]["instanceStatusSince"].as_str()
+    );
+
+    fixture.proxmox.admin(&format!("DELETE {path}"), Value::Null).await.unwrap();
+    fixture.until_reason("pxm/a", "Ready", "VMMissing").await;
+    assert_eq!(fixture.proxmox.simulator.vms(), []);
+}
+
+#[tokio::test]
+async fn a_paused_cluster_is_left_alone_and_a_lost_status_is_rebuilt() {
+    let fixture = Fixture::new("pause").await;
+    fixture.create_cluster().await;
+    fixture.create_machine("a", json!({})).await;
+    let before = fixture.until_running("a").await;
+    let written = writes(&fixture.proxmox);
+    fixture.patch("pxm/a --subresource status", json!({"status": null})).await;
+    assert_eq!(fixture.until_running("a").await["status"]["vmID"], before["status"]["vmID"]);
+
+    fixture.patch("cluster/c", json!({"spec": {"paused": true}})).await;
+    fixture.until_reason("pxm/a", "Paused", "Paused").await;
+    fixture.until_reason("pxc/c", "Paused", "Paused").await;
+    fixture.delete("pxm/a").await;
+    // Deletion raises the generation, so this shows that a pass has seen it.
+    fixture
+        .until("pxm/a", |found| {
+            condition(found, "Paused")["observedGeneration"] == found["metadata"]["generation"]
+        })
+        .await;
+    assert_eq!(writes(&fixture.proxmox), written);
+
+    fixture.patch("cluster/c", json!({"spec": {"paused": false}})).await;
+    fixture.until_gone("pxm/a").await;
+    assert_nothing_left(&fixture.proxmox);
+}
+
+#[tokio::test]
+async fn the_cluster_and_its_secret_outlive_a_machine_whose_deletion_is_blocked() {
+    let fixture = Fixture::new("outlive").await;
+    fixture.create_cluster().await;
+    fixture.create_machine("a", json!({})).await;
+    fixture.until_running("a").await;
+    fixture
+        .proxmox
+        .admin(
+            &format!("POST {}/config", fixture.vm_path("a").await),
+            json!({"scsi1": "local-lvm:10"}),
+        )
+        .await
+        .unwrap();
+
+    fixture.delete("secret/credentials pxc/c machine/a").await;
+    assert_contains(fixture.until_reason("pxm/a", "Ready", "DeletionBlocked").await, "-disk-1");
+    fixture.until_reason("pxc/c", "Ready", "Deleting").await;
+    assert!(fixture.proxmox.simulator.vms()[0].running);
+
+    fixture
+        .kubectl(&format!("annotate pxm/a {}=true", capve_api::keys::DESTROY_ATTACHED_DISKS))
+        .await;
+    fixture.until_gone("pxm/a pxc/c secret/credentials").await;
+    assert_nothing_left(&fixture.proxmox);
+}
+
+#[tokio::test]
+async fn a_machine_waits_for_its_owner_and_its_bootstrap_data_which_travels_alone_if_not_cloud_config()
+ {
+    let fixture = Fixture::new("waiting").await;
+    fixture.create_cluster().await;
+    let [infrastructure, mut machine] = fixture.machine("a", json!({}));
+    fixture.shell.apply(&[infrastructure]).await.unwrap();
+    fixture.until_reason("pxm/a", "Ready", "WaitingForOwner").await;
+    machine["spec"]["bootstrap"]["dataSecretName"] = json!("later");
+    fixture.shell.apply(&[machine]).await.unwrap();
+    fixture.until_reason("pxm/a", "Ready", "WaitingForBootstrapData").await;
+    assert_eq!(writes(&fixture.proxmox), [""; 0]);
+
+    fixture.kubectl("create secret generic later --from-literal value=version:v1alpha1").await;
+    let object = fixture.until_running("a").await;
+    assert_contains(
+        &object["metadata"]["annotations"][capve_api::keys::CLAIM],
+        r#"\"removable\":false"#,
+    );
+    let vm = fixture.proxmox.simulator.vms().remove(0);
+    let iso = fixture
+        .proxmox
+        .simulator
+        .file(&vm.node, vm.config["scsi30"].split(',').next().unwrap())
+        .unwrap();
+    assert_eq!(Seed::extract(&iso, "user-data").unwrap(), b"version:v1alpha1");
+}

@@ -1,0 +1,16 @@
+//! Every test that needs more than one crate, in one binary.
+
+// A failed unwrap is a failed test, in helpers too.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod client;
+mod cluster_life;
+mod controllers;
+mod lab;
+mod manager;
+mod published;
+mod recovery;
+mod simulator;
+mod site;
+mod support;
+mod validation;

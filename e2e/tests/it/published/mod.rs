@@ -1,0 +1,10 @@
+//! Checks against definitions that others publish and we may not ship. They need `CAPVE_TEST_DATA`.
+
+mod cappx;
+mod proxmox;
+
+fn read(file: &str) -> String {
+    let folder =
+        std::env::var("CAPVE_TEST_DATA").expect("set CAPVE_TEST_DATA; see docs/development.md");
+    std::fs::read_to_string(format!("{folder}/{file}")).unwrap()
+}

@@ -1,0 +1,157 @@
+//! Every request that the client can send, against the schema of Proxmox's API viewer.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
+use capve_proxmox::Route;
+use capve_simulator::{LoggedRequest, Profile, Release};
+use capve_site::{AddressLookup, Operation, Progress};
+use regex::Regex;
+use serde_json::{Value, json};
+use strum::VariantArray;
+
+use crate::{
+    site::{every_option, root_options},
+    support::{
+        proxmox,
+        rig::{self, Rig},
+    },
+};
+
+type Fields = BTreeMap<String, String>;
+
+/// Takes machines down every path, with every option. Returns what CAPVE sent, without the administrator's calls.
+async fn exercise(proxmox: &Proxmox) -> Vec<LoggedRequest> {
+    let rig = Rig::new(proxmox.clone());
+    rig.site.health(&Default::default()).await.unwrap();
+    let mut machine = rig.machine("a", every_option(true));
+    machine.object.spec.vm_id = Some(120);
+    machine.until(|report| report.progress == Progress::Working(Some(Operation::Create))).await;
+    machine.restart_in(&rig);
+    let vm = machine.settle().await.vm.unwrap();
+    let mut lookup = AddressLookup::new(Vec::new(), Arc::new(|| ()));
+    tokio::time::sleep(Duration::from_secs(100)).await;
+    lookup.refresh(&rig.site, &vm, false, &[]).await;
+    rig.admin(&format!("PUT {}/config", machine.path()), json!({"delete": "description"})).await;
+    machine.joined = true;
+    machine.settle().await;
+    machine.delete().await;
+    rig.running("b", every_option(false)).await;
+    // Only a task that has dropped out of its node's list is asked about by name.
+    let client = rig::client(proxmox, rig::token(proxmox));
+    client.task_outcome(&client.recent_tasks().await.unwrap()[0].upid).await.unwrap();
+
+    let mut sent = proxmox.simulator.requests();
+    let before_root = sent.len();
+    sent.retain(|request| request.user == TOKEN_ID);
+    Rig::with_credentials(rig::root(proxmox), proxmox.clone()).running("c", root_options()).await;
+    [sent, proxmox.simulator.requests().split_off(before_root)].concat()
+}
+
+/// The parameters in `path`, if it is of `template`. A volume's name may hold slashes.
+fn match_path(template: &str, path: &str) -> Option<Fields> {
+    let pattern =
+        template.replace("{volume}", "(?<volume>.+)").replace('{', "(?<").replace('}', ">[^/]+)");
+    let regex = Regex::new(&format!("^{pattern}$")).unwrap();
+    let captures = regex.captures(path)?;
+    Some(
+        regex
+            .capture_names()
+            .flatten()
+            .map(|name| (name.to_owned(), captures[name].to_owned()))
+            .collect(),
+    )
+}
+
+fn check_fields(declared: &Value, given: &Fields) -> Result<(), String> {
+    for (name, schema) in declared.as_object().into_iter().flatten() {
+        if schema["optional"].is_null() && schema["alias"].is_null() && !given.contains_key(name) {
+            return Err(format!("{name} is missing"));
+        }
+    }
+    given.iter().try_for_each(|(name, value)| {
+        let indexed = format!("{}[n]", name.trim_end_matches(|c: char| c.is_ascii_digit()));
+        let schema =
+            declared.get(name).or(declared.get(indexed)).ok_or(format!("{name} is unknown"))?;
+        check_value(schema, value).map_err(|problem| format!("{name}={value}: {problem}"))
+    })
+}
+
+fn check_value(schema: &Value, value: &str) -> Result<(), String> {
+    let require = |holds: bool, rule: &str| {
+        holds.then_some(()).ok_or(format!("breaks {rule} {}", schema[rule]))
+    };
+    let limit = |rule: &str| schema[rule].as_f64().or_else(|| schema[rule].as_str()?.parse().ok());
+    let number = value.parse::<f64>().ok();
+    let is_of_type = match schema["type"].as_str() {
+        Some("boolean") => ["0", "1"].contains(&value),
+        Some("integer") => value.parse::<i64>().is_ok(),
+        Some("number") => number.is_some(),
+        _ => true,
+    };
+    require(is_of_type, "type")?;
+    require(limit("minimum").is_none_or(|minimum| number >= Some(minimum)), "minimum")?;
+    require(limit("maximum").is_none_or(|maximum| number <= Some(maximum)), "maximum")?;
+    require(limit("maxLength").is_none_or(|length| value.len() as f64 <= length), "maxLength")?;
+    require(schema["enum"].as_array().is_none_or(|values| values.contains(&json!(value))), "enum")?;
+    if let Some(pattern) = schema["pattern"].as_str() {
+        require(
+            Regex::new(&format!("^(?:{})$", pattern.replace("(?^:", "(?:")))
+                .unwrap()
+                .is_match(value),
+            "pattern",
+        )?;
+    }
+    let Some(keys) = schema["format"].as_object() else { return Ok(()) };
+    let default_key =
+        keys.iter().find(|(_, key)| !key["default_key"].is_null()).map_or("", |(name, _)| name);
+    let pairs = value.split(',').map(|pair| pair.split_once('=').unwrap_or((default_key, pair)));
+    check_fields(
+        &schema["format"],
+        &pairs.map(|(key, value)| (key.to_owned(), value.to_owned())).collect(),
+    )
+}
+
+fn check(schema: &Value, request: &LoggedRequest) -> Result<Route, String> {
+    let mut routes = Route::VARIANTS.iter().filter(|route| route.method() == *request.method);
+    let (route, mut given) = routes
+        .find_map(|route| Some((*route, match_path(route.template(), &request.path)?)))
+        .ok_or("no such route")?;
+    let endpoint =
+        schema["paths"][route.template()].get(&request.method).ok_or("not in the schema")?;
+    if request.user == TOKEN_ID
+        && (endpoint["allowtoken"] != 1 || endpoint["permissions"].is_null())
+    {
+        return Err("not open to tokens".into());
+    }
+    given.extend(request.parameters.clone());
+    check_fields(&endpoint["parameters"]["properties"], &given).map(|()| route)
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs CAPVE_TEST_DATA"]
+async fn every_request_fits_the_schemas_of_8_and_9() {
+    for (release, file) in [(Release::V8, "pve-schema-8.json"), (Release::V9, "pve-schema-9.json")]
+    {
+        let schema: Value = serde_json::from_str(&super::read(file)).unwrap();
+        let sent = exercise(&proxmox(Profile::cluster(release, 3))).await;
+        let used: Vec<_> = sent
+            .iter()
+            .map(|request| {
+                check(&schema, request).unwrap_or_else(|problem| panic!("{request:?}: {problem}"))
+            })
+            .collect();
+        let unchecked: Vec<_> =
+            Route::VARIANTS.iter().filter(|route| !used.contains(route)).collect();
+        assert!(unchecked.is_empty(), "never sent, so never checked: {unchecked:?}");
+
+        let create = &sent[used.iter().position(|route| *route == Route::CreateVm).unwrap()];
+        for (key, wrong) in
+            [("colour", "1"), ("acpi", "true"), ("vcpus", "0"), ("net0", "model=virtio,vlan=1")]
+        {
+            let mut broken = create.clone();
+            broken.parameters.insert(key.into(), wrong.into());
+            assert!(check(&schema, &broken).is_err(), "the check passes {key}={wrong}");
+        }
+    }
+}

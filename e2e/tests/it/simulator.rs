@@ -1,0 +1,187 @@
+//! The simulator keeps Proxmox's awkward parts, and lets a person play the administrator.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
+use capve_proxmox::{Credentials, Params, Resource, VmId};
+use capve_simulator::{StorageKind, StorageProfile};
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use crate::support::{assert_contains, assert_nothing_left, proxmox, rig, three_nodes};
+
+async fn refusal(proxmox: &Proxmox, call: &str, parameters: Value) -> String {
+    proxmox.admin(call, parameters).await.unwrap_err().to_string()
+}
+
+async fn with_vm_100(storage: &str) -> Proxmox {
+    let mut profile = three_nodes();
+    profile.storages.push(StorageProfile::new("ceph", StorageKind::Rbd, "images", 100));
+    profile.storages.push(StorageProfile::new("thick", StorageKind::Lvm, "images", 100));
+    let proxmox = proxmox(profile);
+    let vm = json!({"vmid": 100, "name": "a", "description": "kept", "scsi0": format!("{storage}:8"), "net0": "virtio,bridge=vmbr0"});
+    proxmox.admin("POST /nodes/pve1/qemu", vm).await.unwrap();
+    proxmox
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_administrator_can_take_vms_through_their_lives() {
+    let proxmox = with_vm_100("ceph").await;
+    for (call, parameters) in [
+        ("PUT /nodes/pve1/qemu/100/config", json!({"tags": "B,a;b"})),
+        ("POST /nodes/pve1/qemu/100/template", json!({})),
+        ("POST /nodes/pve1/qemu/100/clone", json!({"newid": 101, "target": "pve2"})),
+        ("POST /nodes/pve2/qemu/101/status/start", json!({})),
+        ("POST /nodes/pve2/qemu/101/migrate", json!({"target": "pve3", "online": true})),
+    ] {
+        proxmox.admin(call, parameters).await.unwrap();
+    }
+    let [template, clone] = &proxmox.simulator.vms()[..] else { panic!() };
+    assert_eq!(
+        (&*clone.node, clone.running, &*clone.config["tags"], &*clone.config["description"]),
+        ("pve3", true, "a;b", "kept")
+    );
+    assert_eq!(clone.config["scsi0"], "ceph:base-100-disk-0/vm-101-disk-0,size=8G");
+    assert!(["smbios1", "net0"].iter().all(|key| clone.config[*key] != template.config[*key]));
+
+    assert_contains(
+        refusal(&proxmox, "DELETE /nodes/pve1/qemu/100", Value::Null).await,
+        "still in use by linked cloned",
+    );
+    assert_contains(
+        refusal(&proxmox, "DELETE /nodes/pve3/qemu/101", Value::Null).await,
+        "is running - destroy failed",
+    );
+    for call in [
+        "POST /nodes/pve3/qemu/101/status/stop",
+        "DELETE /nodes/pve3/qemu/101",
+        "DELETE /nodes/pve1/qemu/100",
+    ] {
+        proxmox.admin(call, Value::Null).await.unwrap();
+    }
+    assert_nothing_left(&proxmox);
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_proxmox_refuses_is_refused() {
+    let proxmox = with_vm_100("thick").await;
+    proxmox.admin("POST /nodes/pve1/qemu/100/template", json!({})).await.unwrap();
+    let download =
+        |file: &str| json!({"url": "https://a.example/a", "content": "import", "filename": file});
+    for (call, parameters, expected) in [
+        ("GET /nodes/pve1/frobnicate", Value::Null, "501"),
+        ("DELETE /nodes/pve1/qemu/100", json!({"purge": 1}), "Unexpected content"),
+        ("GET /nodes/pve2/qemu/100/config", Value::Null, "does not exist"),
+        ("POST /nodes/pve2/qemu", json!({"vmid": 100}), "VM 100 already exists on node 'pve1'"),
+        ("POST /nodes/pve1/qemu", json!({"vmid": 101, "colour": 1}), "not defined in schema"),
+        (
+            "POST /nodes/pve1/qemu",
+            json!({"vmid": 101, "acpi": "true"}),
+            "type check ('boolean') failed",
+        ),
+        ("POST /nodes/pve1/qemu", json!({"vmid": 101, "name": "a_b"}), "valid DNS name"),
+        (
+            "POST /nodes/pve1/qemu",
+            json!({"vmid": 101, "scsi0": "local:8"}),
+            "does not support vm images",
+        ),
+        (
+            "POST /nodes/pve1/qemu",
+            json!({"vmid": 101, "scsi0": "ceph:8,import-from=local:import/a.raw"}),
+            "special syntax",
+        ),
+        (
+            "POST /nodes/pve1/qemu",
+            json!({"vmid": 101, "scsi0": "ceph:0,import-from=local:import/a.raw"}),
+            "failed to stat",
+        ),
+        (
+            "PUT /nodes/pve1/qemu/100/config",
+            json!({"cores": 2, "digest": "0"}),
+            "checksum mismatch",
+        ),
+        (
+            "PUT /nodes/pve1/qemu/100/resize",
+            json!({"disk": "scsi0", "size": "1G"}),
+            "shrinking disks",
+        ),
+        (
+            "POST /nodes/pve1/qemu/100/clone",
+            json!({"newid": 101}),
+            "Linked clone feature is not supported",
+        ),
+        (
+            "POST /nodes/pve1/qemu/100/clone",
+            json!({"newid": 101, "full": 1, "target": "pve2"}),
+            "VM uses local storage",
+        ),
+        ("POST /nodes/pve1/storage/local/download-url", download("a.img"), "wrong extension"),
+        (
+            "POST /nodes/pve1/storage/local-lvm/download-url",
+            download("a.raw"),
+            "not a file based storage",
+        ),
+    ] {
+        assert_contains(refusal(&proxmox, call, parameters).await, expected);
+    }
+    assert_eq!(proxmox.simulator.vms().len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_token_has_only_its_privileges_and_is_never_root() {
+    let proxmox = proxmox(three_nodes());
+    let (node, vmid) = ("pve1".parse().unwrap(), VmId::try_from(100).unwrap());
+    let roots_token =
+        Credentials::token("root@pam!t", &proxmox.simulator.add_token("root@pam!t")).unwrap();
+    let refused = rig::client(&proxmox, roots_token)
+        .create_vm(&node, vmid, Params::new().with("hugepages", "2"))
+        .await;
+    assert_contains(refused.unwrap_err(), "only root can set 'hugepages' config");
+
+    let on_local = Params::new().with("scsi0", "local:8");
+    let refused =
+        rig::client(&proxmox, rig::token(&proxmox)).create_vm(&node, vmid, on_local).await;
+    assert_contains(
+        refused.unwrap_err(),
+        "Permission check failed (/storage/local, Datastore.AllocateSpace)",
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reused_vmid_shows_its_predecessor_until_the_next_sample() {
+    let proxmox = with_vm_100("local-lvm").await;
+    let client = rig::client(&proxmox, rig::token(&proxmox));
+    let listed_name = async || match client.resources().await.unwrap().remove(0) {
+        Resource::Qemu(vm) => vm.name,
+        other => panic!("{other:?}"),
+    };
+    assert_eq!(listed_name().await, None);
+    sleep(Duration::from_secs(10)).await;
+    proxmox.admin("DELETE /nodes/pve1/qemu/100", Value::Null).await.unwrap();
+    proxmox.admin("POST /nodes/pve1/qemu", json!({"vmid": 100, "name": "b"})).await.unwrap();
+    assert_eq!(listed_name().await.unwrap(), "a");
+    sleep(Duration::from_secs(10)).await;
+    assert_eq!(listed_name().await.unwrap(), "b");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_request_log_and_uploaded_files_can_be_read() {
+    let proxmox = proxmox(three_nodes());
+    let client = rig::client(&proxmox, rig::token(&proxmox));
+    let task = client
+        .upload_iso(&"pve2".parse().unwrap(), &"local".parse().unwrap(), "a.iso", b"\r\n--\0")
+        .await
+        .unwrap();
+    assert_eq!(task.node.as_str(), "pve1", "an upload's task runs where the connection was taken");
+    sleep(Duration::from_secs(1)).await;
+
+    let get = async |path| {
+        proxmox.simulator.handle(http::Request::get(path).body(Bytes::new()).unwrap()).await
+    };
+    assert_eq!(get("/_sim/volumes/pve2/local:iso/a.iso").await.into_body(), &b"\r\n--\0"[..]);
+    assert_eq!(get("/_sim/volumes/pve1/local:iso/a.iso").await.status(), 404);
+    let log: Value = serde_json::from_slice(get("/_sim/requests").await.body()).unwrap();
+    let first = ["method", "path", "user", "status"].map(|key| &log[0][key]);
+    assert_eq!(json!(first), json!(["POST", "/nodes/pve2/storage/local/upload", TOKEN_ID, 200]));
+}

@@ -1,0 +1,82 @@
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use capve_e2e::proxmox::Proxmox;
+use capve_simulator::{Backend, Guest, Launch};
+use capve_site::{AddressLookup, Addresses};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use crate::support::{assert_contains, proxmox, revoke, rig::Rig, three_nodes};
+
+const VIP: &str = "192.0.2.10";
+
+/// A control plane guest that leads, so that its NIC has the VIP too.
+struct Leader(String);
+
+#[async_trait]
+impl Backend for Leader {
+    async fn start(&self, vm: Launch) -> Result<Arc<dyn Guest>, String> {
+        Ok(Arc::new(Self(vm.nics[0].mac.to_uppercase())))
+    }
+}
+
+#[async_trait]
+impl Guest for Leader {
+    fn is_running(&self) -> bool {
+        true
+    }
+
+    async fn press_power_button(&self) {}
+
+    async fn kill(&self) {}
+
+    async fn agent(&self, _command: &str, _arguments: Value) -> Option<Result<Value, String>> {
+        let interface = |mac: &str, addresses: &[&str]| json!({"hardware-address": mac, "ip-addresses": addresses.iter().map(|ip| json!({"ip-address": ip})).collect::<Vec<_>>()});
+        let ours =
+            interface(&self.0, &[VIP, "169.254.1.1", "192.0.2.55", "fe80::1", "2001:db8::55"]);
+        Some(Ok(json!([{"name": "tunl0"}, interface("0a:00:00:00:00:01", &["10.244.0.1"]), ours])))
+    }
+}
+
+/// Follows the lookup's own schedule for `seconds`. Returns its result and the number of agent calls.
+async fn look_up(proxmox: Proxmox, seconds: u64) -> (Addresses, usize) {
+    let rig = Rig::new(proxmox);
+    let vm = rig.machine("a", json!({})).settle().await.vm.unwrap();
+    let (mut lookup, start) = (AddressLookup::new(Vec::new(), Arc::new(|| ())), Instant::now());
+    while start.elapsed() < Duration::from_secs(seconds) {
+        sleep(lookup.refresh(&rig.site, &vm, false, &[VIP.parse().unwrap()]).await.unwrap()).await;
+    }
+    (
+        lookup.addresses().clone(),
+        rig.proxmox
+            .simulator
+            .requests()
+            .iter()
+            .filter(|request| request.path.contains("/agent/"))
+            .count(),
+    )
+}
+
+fn leader() -> Proxmox {
+    Proxmox::new(three_nodes(), Arc::new(Leader(String::new()))).unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_our_nics_own_addresses_count_and_one_answer_is_enough() {
+    let own = ["192.0.2.55", "2001:db8::55"].map(|address| address.parse::<IpAddr>().unwrap());
+    assert_eq!(look_up(leader(), 3600).await, (Addresses::Known(own.into()), 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_agent_is_asked_under_ten_times_in_its_first_hour() {
+    assert_eq!(look_up(proxmox(three_nodes()), 3600).await, (Addresses::Pending, 9));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_is_reported_and_not_taken_for_a_boot() {
+    let proxmox = leader();
+    revoke(&proxmox, "VM.GuestAgent.Audit");
+    let (Addresses::Denied(error), _) = look_up(proxmox, 60).await else { panic!("not denied") };
+    assert_contains(error, "VM.GuestAgent.Audit");
+}

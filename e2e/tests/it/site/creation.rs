@@ -1,0 +1,212 @@
+use std::time::Duration;
+
+use capve_e2e::proxmox::IMAGE_URL;
+use capve_proxmox::Power;
+use capve_simulator::{Profile, Release, StorageKind, StorageProfile};
+use capve_site::{Note, Operation, Progress};
+use futures::future::join_all;
+use serde_json::{Value, json};
+use sha2::Digest;
+use tokio::time::{Instant, sleep};
+
+use crate::support::{
+    assert_contains, assert_nothing_left, disks_and_seeds, proxmox, rig::Rig, three_nodes, writes,
+};
+
+fn count(rig: &Rig, ending: &str) -> usize {
+    writes(&rig.proxmox).iter().filter(|write| write.ends_with(ending)).count()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_machine_lives_and_leaves_nothing_on_each_release_and_kind_of_storage() {
+    for release in [Release::V8, Release::V9] {
+        for (kind, nodes) in [
+            (StorageKind::LvmThin, 3),
+            (StorageKind::Zfs, 1),
+            (StorageKind::Nfs, 3),
+            (StorageKind::Rbd, 3),
+        ] {
+            let mut profile = Profile::cluster(release, nodes);
+            profile.storages[1].kind = kind;
+            let rig = Rig::new(proxmox(profile));
+            let mut machine = rig.running("a", json!({})).await;
+            assert!(machine.vm().running);
+            assert_contains(&machine.vm().config["scsi0"], "size=50G");
+            assert_eq!(disks_and_seeds(&rig.proxmox).len(), 2);
+            machine.delete().await;
+            assert_nothing_left(&rig.proxmox);
+            let refused: Vec<_> = rig
+                .proxmox
+                .simulator
+                .requests()
+                .into_iter()
+                .filter(|r| r.method != "GET" && r.status != 200)
+                .collect();
+            assert!(refused.is_empty(), "{refused:?}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_image_is_downloaded_once_for_each_node_or_shared_storage() {
+    for (kind, downloads) in [(StorageKind::Dir, 3), (StorageKind::Nfs, 1)] {
+        let mut profile = three_nodes();
+        profile.storages[0] = StorageProfile::new("local", kind, "import,iso", 100);
+        let rig = Rig::new(proxmox(profile));
+        let names: Vec<_> = (0..12).map(|index| format!("m{index}")).collect();
+        join_all(names.iter().map(|name| rig.running(name, json!({})))).await;
+        Rig::new(rig.proxmox.clone()).running("after-a-restart", json!({})).await;
+        assert_eq!((count(&rig, "/download-url"), count(&rig, "/qemu")), (downloads, 13));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_kind_of_checksum_is_verified() {
+    let rig = Rig::new(proxmox(three_nodes()));
+    let image = &rig.proxmox.image;
+    for checksum in [
+        hex::encode(md5::Md5::digest(image)),
+        hex::encode_upper(sha2::Sha256::digest(image)),
+        hex::encode(sha2::Sha512::digest(image)),
+    ] {
+        let mut wrong =
+            rig.machine("wrong", json!({"image": {"checksum": "0".repeat(checksum.len())}}));
+        assert_contains(wrong.trouble().await, "checksum mismatch");
+        assert_nothing_left(&rig.proxmox);
+        wrong.delete().await;
+        rig.running("right", json!({"image": {"checksum": checksum}})).await.delete().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failing_download_is_retried_ever_more_rarely_and_recovers() {
+    let (rig, url) = (Rig::new(proxmox(three_nodes())), "https://images.example/later.img");
+    let mut machine = rig.machine("a", json!({"image": {"url": url}}));
+    let start = Instant::now();
+    machine.trouble().await;
+    machine
+        .until(|report| {
+            assert!(
+                matches!(report.progress, Progress::Failed(_)),
+                "the cause stays in view during a retry"
+            );
+            start.elapsed() > Duration::from_secs(600)
+        })
+        .await;
+    assert!(count(&rig, "/download-url") <= 7);
+    rig.proxmox.simulator.publish(url, rig.proxmox.image.clone());
+    machine.settle().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_raw_image_named_img_needs_its_format() {
+    let rig = Rig::new(proxmox(three_nodes()));
+    rig.proxmox.simulator.publish(IMAGE_URL, vec![1; 4096].into());
+    assert_contains(
+        rig.machine("a", json!({"image": {"checksum": ""}})).trouble().await,
+        "set image.format",
+    );
+    rig.running("b", json!({"image": {"checksum": "", "format": "raw"}})).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_import_is_awaited_and_done_once_even_across_a_restart() {
+    let mut profile = three_nodes();
+    profile.timing.copy = Duration::from_secs(600);
+    let rig = Rig::new(proxmox(profile));
+    let mut machine = rig.machine("a", json!({}));
+    machine.until(|report| report.progress == Progress::Working(Some(Operation::Create))).await;
+    sleep(Duration::from_secs(100)).await;
+    machine.restart_in(&Rig::new(rig.proxmox.clone()));
+    machine.settle().await;
+    assert_eq!((count(&rig, "/qemu"), rig.proxmox.simulator.vms().len()), (1, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vmid_that_an_outsider_takes_first_is_left_to_them() {
+    let rig = Rig::new(proxmox(three_nodes()));
+    let mut machine = rig.machine("a", json!({}));
+    machine.until(|report| report.progress == Progress::Working(Some(Operation::UploadSeed))).await;
+    let lost = machine.claim().clone();
+    rig.admin("POST /nodes/pve3/qemu", json!({"vmid": lost.vmid, "name": "a"})).await;
+    let outsiders = rig.proxmox.simulator.vms();
+
+    machine.settle().await;
+    assert_eq!(machine.claim().uuid, lost.uuid);
+    assert_ne!(machine.claim().vmid, lost.vmid);
+    machine.delete().await;
+    assert_eq!((rig.proxmox.simulator.vms(), disks_and_seeds(&rig.proxmox)), (outsiders, vec![]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_seed_goes_after_the_join_and_the_vm_can_then_migrate_and_restart() {
+    let rig = Rig::new(proxmox(three_nodes()));
+    let mut machine = rig.running("a", json!({"node": "pve1"})).await;
+    let migrate = json!({"target": "pve2", "online": 1, "with-local-disks": 1});
+    assert!(
+        rig.proxmox
+            .admin(&format!("POST {}/migrate", machine.path()), migrate.clone())
+            .await
+            .is_err()
+    );
+
+    machine.joined = true;
+    machine.settle().await;
+    assert_eq!((disks_and_seeds(&rig.proxmox).len(), &machine.claim().seed), (1, &None));
+    let config = async |query| {
+        rig.proxmox
+            .admin(&format!("GET {}/config{query}", machine.path()), Value::Null)
+            .await
+            .unwrap()
+    };
+    assert_eq!(config("").await, config("?current=1").await, "nothing is left pending");
+    rig.admin(&format!("POST {}/migrate", machine.path()), migrate).await;
+    for action in ["stop", "start"] {
+        rig.admin(&format!("POST {}/status/{action}", machine.path()), json!({})).await;
+    }
+    machine.until(|report| report.vm.as_ref().is_some_and(|vm| vm.node.as_str() == "pve2")).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stopped_vm_is_noticed_unprompted_and_left_off() {
+    let rig = Rig::new(proxmox(three_nodes()));
+    let mut machine = rig.running("a", json!({})).await;
+    rig.admin(&format!("POST {}/status/stop", machine.path()), json!({})).await;
+    let stopped = Instant::now();
+    let report = machine
+        .until(|report| report.vm.as_ref().is_some_and(|vm| vm.power == Power::Stopped))
+        .await;
+    assert!(stopped.elapsed() < Duration::from_secs(20));
+    assert_eq!((report.progress, count(&rig, "/start")), (Progress::Settled, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn settled_machines_cost_one_shared_poll_and_nothing_each() {
+    let rig = Rig::new(proxmox(three_nodes()));
+    let mut machines =
+        join_all(["a", "b", "c", "d"].map(|name| rig.running(name, json!({})))).await;
+    // Until the next sample, the inventory still disagrees with what was seen.
+    sleep(Duration::from_secs(20)).await;
+    join_all(machines.iter_mut().map(|machine| machine.settle())).await;
+
+    let before = rig.proxmox.simulator.requests().len();
+    sleep(Duration::from_secs(60)).await;
+    join_all(machines.iter_mut().map(|machine| machine.settle())).await;
+    let since = rig.proxmox.simulator.requests().split_off(before);
+    assert!(
+        since.len() <= 12 && since.iter().all(|request| request.path == "/cluster/resources"),
+        "{since:?}"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_start_with_warnings_is_a_success_and_is_noted() {
+    let machine =
+        Rig::new(proxmox(three_nodes())).running("a", json!({"hardware": {"bios": "ovmf"}})).await;
+    assert!(
+        machine
+            .notes
+            .iter()
+            .any(|note| matches!(note, Note::Warnings { operation: Operation::Start, .. }))
+    );
+}

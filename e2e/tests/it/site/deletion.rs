@@ -1,0 +1,141 @@
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use capve_e2e::proxmox::Proxmox;
+use capve_simulator::{Backend, Guest, Launch, SilentGuests};
+use capve_site::{Operation, Progress};
+use capve_vm::Record;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use crate::support::{
+    assert_contains, assert_nothing_left, disks_and_seeds, proxmox, rig::Rig, three_nodes, writes,
+};
+
+#[tokio::test(start_paused = true)]
+async fn deletion_at_any_point_of_creation_leaves_nothing_even_after_a_restart() {
+    use Operation::*;
+    for (operation, restart) in [Download, UploadSeed, Create, Resize, Start]
+        .into_iter()
+        .flat_map(|at| [(at, false), (at, true)])
+    {
+        let rig = Rig::new(proxmox(three_nodes()));
+        let mut machine = rig.machine("a", json!({}));
+        machine.until(|report| report.progress == Progress::Working(Some(operation))).await;
+        if restart {
+            machine.restart_in(&Rig::new(rig.proxmox.clone()));
+        }
+        machine.delete().await;
+        tokio::time::sleep(Duration::from_secs(300)).await;
+        assert_nothing_left(&rig.proxmox);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn deletion_spares_a_stranger_on_the_same_vmid_and_name() {
+    let rig = Rig::new(proxmox(three_nodes()));
+    let mut machine = rig.running("a", json!({})).await;
+    let (path, ours) = (machine.path(), machine.vm());
+    rig.admin(&format!("POST {path}/status/stop"), json!({})).await;
+    rig.admin(&format!("DELETE {path}"), Value::Null).await;
+    let stranger = json!({"vmid": machine.claim().vmid, "name": "a", "description": ours.config["description"], "scsi0": "local-lvm:8"});
+    rig.admin(&format!("POST /nodes/{}/qemu", ours.node), stranger).await;
+    let (before, written) = (rig.proxmox.simulator.vms(), writes(&rig.proxmox).len());
+
+    machine.delete().await;
+    assert_eq!(rig.proxmox.simulator.vms(), before);
+    assert!(writes(&rig.proxmox)[written..].iter().all(|write| write.contains("capve-seed-")));
+    assert_eq!(disks_and_seeds(&rig.proxmox).len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_that_migrated_unnoticed_is_destroyed_on_its_new_node() {
+    let rig = Rig::new(proxmox(three_nodes()));
+    let mut machine = rig.running("a", json!({"node": "pve1"})).await;
+    machine.joined = true;
+    machine.settle().await;
+    rig.admin(
+        &format!("POST {}/migrate", machine.path()),
+        json!({"target": "pve3", "online": 1, "with-local-disks": 1}),
+    )
+    .await;
+    machine.delete().await;
+    assert_nothing_left(&rig.proxmox);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_offline_node_or_another_proxmox_proves_nothing() {
+    let rig = Rig::new(proxmox(three_nodes()));
+    let mut machine = rig.running("a", json!({"node": "pve2"})).await;
+    machine.deleting = true;
+    rig.proxmox.simulator.set_online("pve2", false);
+    assert_contains(machine.trouble().await, "No route to host");
+    machine.restart_in(&Rig::new(proxmox(three_nodes())));
+    assert_contains(machine.trouble().await, "another Proxmox cluster");
+
+    rig.proxmox.simulator.set_online("pve2", true);
+    machine.restart_in(&rig);
+    machine.delete().await;
+    assert_nothing_left(&rig.proxmox);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_copy_of_an_object_neither_owns_nor_destroys_the_originals_vm() {
+    let rig = Rig::new(proxmox(three_nodes()));
+    let original = rig.running("a", json!({})).await;
+    let written = writes(&rig.proxmox);
+    let mut copy = rig.machine("copy", json!({}));
+    copy.stored.0 = Record::Uuid(original.claim().uuid);
+    assert_contains(copy.trouble().await, "belongs to ProxmoxMachine/ns/a");
+    copy.delete().await;
+    assert_eq!(writes(&rig.proxmox), written);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_machine_that_lost_its_claim_finds_its_vm_again() {
+    for keeps_provider_id in [true, false] {
+        let rig = Rig::new(proxmox(three_nodes()));
+        let mut machine = rig.running("a", json!({})).await;
+        let claim = machine.claim().clone();
+        tokio::time::sleep(Duration::from_secs(20)).await;
+        machine.stored.0 =
+            if keeps_provider_id { Record::Uuid(claim.uuid) } else { Record::Nothing };
+        machine.restart_in(&Rig::new(rig.proxmox.clone()));
+        machine.settle().await;
+        assert_eq!((machine.claim().uuid, machine.claim().vmid), (claim.uuid, claim.vmid));
+        machine.delete().await;
+        assert_nothing_left(&rig.proxmox);
+    }
+}
+
+struct Deaf(Option<Arc<dyn Guest>>);
+
+#[async_trait]
+impl Backend for Deaf {
+    async fn start(&self, vm: Launch) -> Result<Arc<dyn Guest>, String> {
+        Ok(Arc::new(Self(Some(SilentGuests.start(vm).await?))))
+    }
+}
+
+#[async_trait]
+impl Guest for Deaf {
+    fn is_running(&self) -> bool {
+        self.0.as_ref().unwrap().is_running()
+    }
+
+    async fn press_power_button(&self) {}
+
+    async fn kill(&self) {
+        self.0.as_ref().unwrap().kill().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_guest_gets_a_minute_to_shut_down_and_is_then_forced() {
+    let rig = Rig::new(Proxmox::new(three_nodes(), Arc::new(Deaf(None))).unwrap());
+    let mut machine = rig.running("a", json!({})).await;
+    let asked = Instant::now();
+    machine.delete().await;
+    assert!((60..70).contains(&asked.elapsed().as_secs()), "{:?}", asked.elapsed());
+    assert_nothing_left(&rig.proxmox);
+}

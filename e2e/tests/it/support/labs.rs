@@ -1,0 +1,74 @@
+//! Labs for tests. A lab's folder, with its logs, stays until a later run clears it away.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::{LazyLock, Once},
+};
+
+use capve_e2e::{Lab, Process, Settings};
+use tokio::{runtime::Runtime, sync::OnceCell};
+
+pub const CAPVE_LAB: &str = env!("CARGO_BIN_EXE_capve-lab");
+
+/// Cargo runs a test in its package's folder.
+pub fn checkout() -> PathBuf {
+    Path::new("..").canonicalize().unwrap()
+}
+
+pub fn binaries() -> &'static Path {
+    Path::new(CAPVE_LAB).parent().unwrap()
+}
+
+/// A new, empty folder for this run.
+pub fn folder(name: &str) -> PathBuf {
+    static CLEAR: Once = Once::new();
+    let runs = Path::new(env!("CARGO_TARGET_TMPDIR")).join("runs");
+    CLEAR.call_once(|| {
+        for run in fs::read_dir(&runs).into_iter().flatten().flatten() {
+            if !Path::new("/proc").join(run.file_name()).exists()
+                || run.file_name() == *std::process::id().to_string()
+            {
+                let _ = fs::remove_dir_all(run.path());
+            }
+        }
+    });
+    let folder = runs.join(std::process::id().to_string()).join(name);
+    fs::create_dir_all(&folder).unwrap();
+    folder
+}
+
+pub async fn start(name: &str) -> Lab {
+    let settings =
+        Settings { checkout: checkout(), folder: folder(name), binaries: binaries().to_owned() };
+    println!("logs: {}/logs", settings.folder.display());
+    Lab::start(&settings).await.unwrap()
+}
+
+/// The value of the watch filter of the shared lab's manager, which leaves other objects to the
+/// managers that tests start themselves.
+pub const SHARED_FILTER: &str = "shared";
+
+/// One lab for all tests that keep to a namespace and a Proxmox of their own.
+pub async fn shared() -> &'static (Lab, Process) {
+    // Each test's runtime ends with that test, so the lab needs its own.
+    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+    static SHARED: OnceCell<Option<(Lab, Process)>> = OnceCell::const_new();
+    let start = || {
+        RUNTIME.block_on(async {
+            let lab = start("shared").await;
+            let manager = lab
+                .start_manager(
+                    "capve",
+                    &["--log-level=trace", &format!("--watch-filter={SHARED_FILTER}")],
+                )
+                .await;
+            (lab, manager.unwrap())
+        })
+    };
+    let shared =
+        SHARED.get_or_init(|| async { tokio::task::spawn_blocking(start).await.ok() }).await;
+    let shared = shared.as_ref().expect("the shared lab did not start");
+    println!("logs: {}/logs", shared.0.folder.display());
+    shared
+}

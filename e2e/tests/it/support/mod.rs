@@ -1,0 +1,69 @@
+//! What the tests share.
+
+pub mod fixture;
+pub mod labs;
+pub mod rig;
+
+use std::sync::Arc;
+
+use capve_e2e::proxmox::{IMAGE_URL, Proxmox, USER, documented_grants};
+use capve_simulator::{Profile, Release, SilentGuests};
+use serde_json::{Value, json};
+
+pub const CLOUD_CONFIG: &str = "#cloud-config\nruncmd: [echo bootstrap-secret]\n";
+
+pub fn proxmox(profile: Profile) -> Proxmox {
+    Proxmox::new(profile, Arc::new(SilentGuests)).unwrap()
+}
+
+/// Leaves the token of a Proxmox VE 9 with the documented rights, less one.
+pub fn revoke(proxmox: &Proxmox, privilege: &str) {
+    let mut grants = documented_grants(Release::V9).unwrap();
+    grants.iter_mut().for_each(|grant| grant.privileges.retain(|held| held != privilege));
+    proxmox.simulator.grant(USER, grants).unwrap();
+}
+
+pub fn three_nodes() -> Profile {
+    Profile::cluster(Release::V9, 3)
+}
+
+/// A ProxmoxMachine's spec: the lab's image, and `fields`.
+pub fn machine_spec(proxmox: &Proxmox, fields: Value) -> Value {
+    let mut spec = json!({"image": {"url": IMAGE_URL, "checksum": proxmox.image_checksum()}});
+    merge(&mut spec, fields);
+    spec
+}
+
+pub fn merge(target: &mut Value, patch: Value) {
+    match patch {
+        Value::Object(fields) => {
+            fields.into_iter().for_each(|(key, value)| merge(&mut target[key], value))
+        }
+        value => *target = value,
+    }
+}
+
+/// The requests so far that could change something, as `METHOD path`.
+pub fn writes(proxmox: &Proxmox) -> Vec<String> {
+    let requests = proxmox.simulator.requests().into_iter();
+    let writes =
+        requests.filter(|request| request.method != "GET" && request.path != "/access/ticket");
+    writes.map(|request| format!("{} {}", request.method, request.path)).collect()
+}
+
+/// Every volume but the downloaded images, which outlive machines.
+pub fn disks_and_seeds(proxmox: &Proxmox) -> Vec<String> {
+    proxmox.simulator.volumes().into_iter().filter(|volume| !volume.contains(":import/")).collect()
+}
+
+#[track_caller]
+pub fn assert_nothing_left(proxmox: &Proxmox) {
+    assert_eq!(proxmox.simulator.vms(), []);
+    assert_eq!(disks_and_seeds(proxmox), [""; 0]);
+}
+
+#[track_caller]
+pub fn assert_contains(text: impl ToString, part: &str) {
+    let text = text.to_string();
+    assert!(text.contains(part), "{part:?} is not in: {text}");
+}
