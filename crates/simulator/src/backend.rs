@@ -10,10 +10,38 @@ use serde_json::Value;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DiskId(pub u64);
 
-/// Starts guests. Errors are the text that the Proxmox task ends with.
+/// What a new disk is made from.
+pub enum DiskSource {
+    Blank,
+    /// A file's bytes, and its format by `qemu-img`'s name.
+    Image(Bytes, String),
+    Copy(DiskId),
+}
+
+/// Starts guests, and keeps their disks if they read any. Errors are the text that the Proxmox task ends with.
 #[async_trait]
 pub trait Backend: Send + Sync {
     async fn start(&self, vm: Launch) -> Result<Arc<dyn Guest>, String>;
+
+    /// Fetches a URL that nothing was published at.
+    async fn download(&self, _url: &str) -> Option<Bytes> {
+        None
+    }
+
+    async fn make_disk(
+        &self,
+        _disk: DiskId,
+        _source: DiskSource,
+        _size: u64,
+    ) -> Result<(), String> {
+        Ok(())
+    }
+
+    async fn resize_disk(&self, _disk: DiskId, _size: u64) -> Result<(), String> {
+        Ok(())
+    }
+
+    async fn free_disk(&self, _disk: DiskId) {}
 }
 
 /// A powered-on VM.
@@ -26,6 +54,11 @@ pub trait Guest: Send + Sync {
 
     /// Cuts the power.
     async fn kill(&self);
+
+    /// Ejects or swaps what is in a CD-ROM drive.
+    async fn change_medium(&self, _drive: &str, _medium: Option<Bytes>) -> Result<(), String> {
+        Ok(())
+    }
 
     /// Runs a guest agent command, such as `guest-ping`. `None` is silence.
     async fn agent(&self, _command: &str, _arguments: Value) -> Option<Result<Value, String>> {

@@ -14,16 +14,20 @@ mod error;
 mod locks;
 mod model;
 mod profile;
+mod qemu;
 mod schema;
 mod server;
 mod simulator;
 mod wire;
 mod worker;
 
-pub use backend::{Backend, DiskId, Guest, Launch, LaunchDrive, LaunchNic, Medium, SilentGuests};
+pub use backend::{
+    Backend, DiskId, DiskSource, Guest, Launch, LaunchDrive, LaunchNic, Medium, SilentGuests,
+};
 pub use controls::VmSummary;
 pub use error::SetupError;
 pub use model::{access::Grant, image::blank_qcow2};
 pub use profile::{NodeProfile, Profile, Release, StorageKind, StorageProfile, Timing};
+pub use qemu::Qemu;
 pub use server::Server;
 pub use simulator::{LoggedRequest, Simulator};

@@ -42,7 +42,7 @@ pub struct Shared {
     pub(crate) certificates: Certificates,
     pub(crate) state: Mutex<State>,
     pub(crate) locks: Locks,
-    /// What a download finds at each URL. The simulator never reaches for the real one.
+    /// What a download finds at each URL, without dialling it.
     pub(crate) web: Mutex<HashMap<String, Bytes>>,
     pub(crate) log: Mutex<Vec<LoggedRequest>>,
     workers: HashMap<String, Semaphore>,

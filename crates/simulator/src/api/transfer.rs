@@ -142,7 +142,10 @@ async fn download(call: Call) -> Result {
                 .map_err(|error| format!("{}, aborting", error.message).into());
         }
         sleep(call.timing().download).await;
-        let found = call.simulator.web.lock().get(call.text("url")).cloned();
+        let mut found = call.simulator.web.lock().get(call.text("url")).cloned();
+        if found.is_none() {
+            found = call.simulator.backend.download(call.text("url")).await;
+        }
         let Some(bytes) = found else { die!("download failed: exit code 8") };
         verify(&call, &name, &bytes)?;
         call.state().storages.put(call.node(), &volid, Volume::File(bytes));

@@ -5,10 +5,11 @@ use tokio::time::sleep;
 
 use super::{Call, Route, disks, settings};
 use crate::{
+    backend::DiskSource,
     error::{Result, die},
     model::{
         property,
-        storage::storage_of,
+        storage::{Volume, storage_of},
         vm::{Config, Drive, Vm, family, is_drive},
     },
     profile::StorageKind,
@@ -184,7 +185,10 @@ async fn copy_disk(
     made: &mut Vec<String>,
 ) -> Result<String> {
     let source = drive.volid().unwrap_or_default();
-    let size = call.state().storages.get(call.node(), source)?.size();
+    let volume = call.state().storages.get(call.node(), source)?;
+    let Volume::Disk { id: original, size, .. } = volume else {
+        die!("unable to parse volume ID '{source}'")
+    };
     let storage =
         call.state().storages.definition(call.get("storage").unwrap_or(storage_of(source)))?;
     // An LVM-thin clone does not name its base, so nothing keeps that base from being destroyed.
@@ -192,10 +196,11 @@ async fn copy_disk(
         .split_once(':')
         .map(|(_, name)| name)
         .filter(|_| !full && storage.kind != StorageKind::LvmThin);
-    let (volid, _, size) = disks::allocate(call, &storage, new_id, size, base).await?;
+    let (volid, id, size) = disks::allocate(call, &storage, new_id, size, base).await?;
     made.push(volid.clone());
     if full {
         sleep(call.timing().copy).await;
     }
+    call.simulator.backend.make_disk(id, DiskSource::Copy(original), size).await?;
     Ok(drive.print(&volid, size))
 }

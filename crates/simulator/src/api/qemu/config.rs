@@ -149,9 +149,20 @@ async fn change(call: &Call, key: &str, new: Option<String>) -> Result<()> {
         disks::free(call, volid).await?;
     }
 
+    let [was_cdrom, is_cdrom] =
+        [&old_drive, &new_drive].map(|drive| drive.as_ref().is_some_and(Drive::is_cdrom));
+    if let Some(guest) =
+        call.with_vm(|vm| Ok(vm.running_guest()))?.filter(|_| was_cdrom && is_cdrom)
+    {
+        let medium =
+            new_drive.as_ref().and_then(|drive| call.simulator.file(call.node(), drive.volid()?));
+        guest
+            .change_medium(key, medium)
+            .await
+            .map_err(|why| ApiError::parameter(key, format!("hotplug problem - {why}")))?;
+    }
+
     call.with_vm(|vm| {
-        let [was_cdrom, is_cdrom] =
-            [&old_drive, &new_drive].map(|drive| drive.as_ref().is_some_and(Drive::is_cdrom));
         store(vm, key, new, LIVE.contains(&family(key)) || (was_cdrom && is_cdrom));
         // A CD-ROM that is set joins the boot order, even if only its medium changed.
         let order = vm.next_config().remove("boot");
@@ -206,6 +217,7 @@ async fn resize(call: Call) -> Result {
             die!("shrinking disks is not supported");
         }
         sleep(call.timing().small_task).await;
+        call.simulator.backend.resize_disk(id, size).await?;
         let mut state = call.state();
         let granularity = state.storages.definition(storage_of(&volid))?.kind.granularity();
         state.storages.put(

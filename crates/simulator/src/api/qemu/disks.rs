@@ -5,7 +5,7 @@ use tokio::time::sleep;
 use super::Call;
 use crate::{
     api::storage::check_volume_access,
-    backend::DiskId,
+    backend::{DiskId, DiskSource},
     error::{ApiError, Result, die},
     model::{
         image, property,
@@ -81,16 +81,20 @@ pub async fn realize(call: &Call, drive: Drive, made: &mut Vec<String>) -> Resul
         volume.map(|volume| (source, volume)).map_err(|_| format!("failed to stat '{source}'"))
     });
     let source = source.transpose()?;
-    let size = match &source {
-        Some((name, Volume::File(bytes))) => image::virtual_size(name, bytes)?,
-        Some((_, disk)) => disk.size(),
-        None => size,
+    let (size, source) = match source {
+        Some((name, Volume::File(bytes))) => {
+            let format = name.rsplit('.').next().unwrap_or_default().to_owned();
+            (image::virtual_size(name, &bytes)?, DiskSource::Image(bytes, format))
+        }
+        Some((_, Volume::Disk { id, size, .. })) => (size, DiskSource::Copy(id)),
+        None => (size, DiskSource::Blank),
     };
-    let (volid, _, size) = allocate(call, &storage, call.vmid(), size, None).await?;
+    let (volid, id, size) = allocate(call, &storage, call.vmid(), size, None).await?;
     made.push(volid.clone());
-    if source.is_some() {
+    if !matches!(source, DiskSource::Blank) {
         sleep(call.timing().copy).await;
     }
+    call.simulator.backend.make_disk(id, source, size).await?;
     Ok(drive.print(&volid, size))
 }
 
@@ -110,7 +114,10 @@ pub async fn free(call: &Call, volid: &str) -> Result<()> {
     let storage = call.state().storages.definition(storage_of(volid))?;
     let _lock = call.simulator.locks.storage(call.node(), &storage).await?;
     sleep(call.timing().allocate).await;
-    call.state().storages.remove(call.node(), volid);
+    let removed = call.state().storages.remove(call.node(), volid);
+    if let Some(Volume::Disk { id, .. }) = removed {
+        call.simulator.backend.free_disk(id).await;
+    }
     Ok(())
 }
 
