@@ -12,6 +12,8 @@ pub enum ConditionType {
     Reconciled,
     /// On a machine: its IP addresses are in its status.
     AddressesKnown,
+    /// On a machine: its guest has become a Node.
+    Bootstrapped,
     /// On a cluster: Proxmox has quorum, and some node has the storages that a machine needs.
     Schedulable,
 }
@@ -47,6 +49,8 @@ pub enum Reason {
     Deleting,
     /// The guest agent has not reported an address.
     WaitingForGuestAgent,
+    /// The guest runs, and has not become a Node yet.
+    WaitingForNode,
     /// A request went unanswered, and could still take effect.
     WaitingForProxmox,
 
@@ -85,6 +89,11 @@ pub enum Reason {
     ImageDownloadFailed,
     /// The downloaded image does not have the given checksum.
     ImageChecksumMismatch,
+
+    /// cloud-init, or the bootstrap command that it ran, failed in the guest.
+    BootstrapFailed,
+    /// The guest has not become a Node within the manager's `--bootstrap-timeout`.
+    BootstrapOverdue,
 
     /// The VM is off.
     VMStopped,

@@ -104,7 +104,7 @@ pub struct ProxmoxMachineSpec {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct ProxmoxMachineStatus {
-    /// `Ready`, `Reconciled`, `AddressesKnown` and `Paused`.
+    /// `Ready`, `Reconciled`, `AddressesKnown`, `Bootstrapped` and `Paused`.
     #[schemars(length(max = 32))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Option<Vec<Condition>>,

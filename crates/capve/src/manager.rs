@@ -19,6 +19,7 @@ use crate::{logging, probes::Probes};
 
 /// How long passes under way get to end. Cutting one short is safe, and costs the next manager time.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(8);
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
 
 #[derive(Args)]
 pub struct Options {
@@ -34,6 +35,9 @@ pub struct Options {
     /// A YAML file that turns scheduler plugins on or off
     #[arg(long, value_name = "FILE")]
     scheduler_plugin_config: Option<PathBuf>,
+    /// How long a guest may take to become a Node before its Bootstrapped condition says overdue
+    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = parse_duration)]
+    bootstrap_timeout: Duration,
     #[command(flatten)]
     logging: logging::Options,
 }
@@ -41,6 +45,14 @@ pub struct Options {
 fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
     let host = if text.starts_with(':') { "0.0.0.0" } else { "" };
     format!("{host}{text}").parse().map_err(|_| "expected IP:PORT or :PORT")
+}
+
+fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+    let duration =
+        text.parse::<jiff::SignedDuration>().ok().and_then(|duration| duration.try_into().ok());
+    duration
+        .filter(|duration| *duration <= LONGEST_TIMEOUT)
+        .ok_or("expected a duration such as 90s or 15m, of at most 168h")
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -73,7 +85,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 
     let controllers = futures::future::join(
         capve_cluster_controller::run(context.clone(), shutdown.clone()),
-        capve_machine_controller::run(context, shutdown.clone()),
+        capve_machine_controller::run(context, options.bootstrap_timeout, shutdown.clone()),
     );
     tokio::select! {
         _ = controllers => {}

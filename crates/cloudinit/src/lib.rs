@@ -6,11 +6,13 @@ mod document;
 mod iso;
 mod meta_data;
 mod network;
+mod result;
 mod user_data;
 
 pub use iso::IsoError;
 pub use meta_data::MetaData;
 pub use network::{Addressing, Network};
+pub use result::{RESULT_FILE, failed_modules};
 pub use user_data::{Bootstrap, CloudConfig};
 
 /// Everything that a guest is told at its first boot.

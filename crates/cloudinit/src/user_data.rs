@@ -15,6 +15,8 @@ use crate::document;
 const MERGE_TYPE: &str = "list(append)+dict(no_replace,recurse_list)+str()";
 /// Cannot occur in a part, because every part is in base64.
 const BOUNDARY: &str = "==capve==";
+/// The file by which Cluster API's bootstrap providers tell of success, if they do.
+const SENTINEL: &str = "/run/cluster-api/bootstrap-success.complete";
 const AGENT_INSTALLER: &str = "/var/lib/capve/install-agent.sh";
 
 /// The top-level keys of a cloud-config document.
@@ -57,7 +59,11 @@ pub fn render(bootstrap: &Bootstrap, user_config: &CloudConfig) -> Vec<u8> {
         "runcmd": [["sh", AGENT_INSTALLER]],
     });
     // What comes last yields to any earlier part that sets the same key.
-    let last = json!({"manage_etc_hosts": "localhost"});
+    let mut last = json!({"manage_etc_hosts": "localhost"});
+    // All commands are one script that goes on after a failure, and only its last counts for cloud-init.
+    if bytes.windows(SENTINEL.len()).any(|window| window == SENTINEL.as_bytes()) {
+        last["runcmd"] = json!([["test", "-f", SENTINEL]]);
+    }
 
     let mut parts = vec![own_part(&first)];
     parts.extend((!user_config.is_empty()).then(|| own_part(&user_config.clone().into())));
@@ -113,6 +119,26 @@ mod tests {
                 part.headers.iter().find(|header| header.name() == "Merge-Type").unwrap();
             assert_eq!(merge_type.value.as_text(), Some(MERGE_TYPE));
         }
+    }
+
+    #[test]
+    fn the_sentinel_is_tested_only_if_the_bootstrap_data_promises_it() {
+        let last_part = |bootstrap: &str| {
+            let message = rendered(bootstrap.as_bytes(), json!({}));
+            MessageParser::new()
+                .parse(&message)
+                .unwrap()
+                .parts
+                .last()
+                .unwrap()
+                .text_contents()
+                .unwrap()
+                .to_owned()
+        };
+        assert!(
+            last_part(&format!("#cloud-config\nruncmd: [touch {SENTINEL}]")).contains(SENTINEL)
+        );
+        assert!(!last_part(KUBEADM).contains("runcmd"));
     }
 
     #[test]

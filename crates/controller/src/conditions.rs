@@ -20,6 +20,11 @@ impl Conditions {
         Time(jiff::Timestamp::from_second(jiff::Timestamp::now().as_second()).unwrap_or_default())
     }
 
+    /// The condition of type `kind` in a stored list.
+    pub fn find(list: &Option<Vec<Condition>>, kind: ConditionType) -> Option<&Condition> {
+        list.iter().flatten().find(|condition| condition.type_ == kind.to_string())
+    }
+
     pub fn set_true(&mut self, kind: ConditionType, reason: Reason) {
         self.set(kind, "True", &Finding::new(reason, ""));
     }

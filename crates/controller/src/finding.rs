@@ -38,6 +38,7 @@ impl Finding {
                 | Reason::WaitingForClusterInfrastructure
                 | Reason::WaitingForBootstrapData
                 | Reason::WaitingForGuestAgent
+                | Reason::WaitingForNode
                 | Reason::WaitingForProxmox
                 | Reason::DownloadingImage
                 | Reason::Provisioning

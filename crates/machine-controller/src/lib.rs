@@ -3,6 +3,7 @@
 //! This crate is internal to CAPVE and offers no stable interface.
 
 mod events;
+mod guest;
 mod keeper;
 mod reconcile;
 mod relatives;
@@ -10,11 +11,11 @@ mod status;
 pub mod translate;
 mod triggers;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use capve_api::ProxmoxMachine;
 use capve_controller::{Change, Context, Object, claim};
-use capve_site::{AddressLookup, Driver, Wake};
+use capve_site::{Driver, Wake};
 use futures::{
     StreamExt,
     channel::mpsc::{UnboundedSender, unbounded},
@@ -25,8 +26,11 @@ use kube::{
 };
 use parking_lot::Mutex;
 
+use crate::guest::GuestWatch;
+
 struct Machines {
     context: Arc<Context>,
+    bootstrap_timeout: Duration,
     /// By UID, so that a new object of an old name starts afresh.
     trackers: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Tracker>>>>,
     wake_ups: UnboundedSender<ObjectRef<ProxmoxMachine>>,
@@ -35,18 +39,22 @@ struct Machines {
 /// What is remembered of a machine between passes, all of which can be lost.
 struct Tracker {
     driver: Driver,
-    lookup: Option<AddressLookup>,
-    wake: Wake,
+    guest: GuestWatch,
 }
 
 /// Runs until `shutdown`, and then until the reconciles under way have ended. The caches must be filled.
 pub async fn run(
     context: Arc<Context>,
+    bootstrap_timeout: Duration,
     shutdown: impl Future<Output = ()> + Send + Sync + 'static,
 ) {
     let (wake_ups, woken) = unbounded();
-    let machines =
-        Arc::new(Machines { context: context.clone(), trackers: Mutex::default(), wake_ups });
+    let machines = Arc::new(Machines {
+        context: context.clone(),
+        bootstrap_timeout,
+        trackers: Mutex::default(),
+        wake_ups,
+    });
 
     // Every claim is in the books before the first machine is placed.
     let changes = context.proxmox_machines.changes();
@@ -73,7 +81,13 @@ impl Machines {
         let new_tracker = || {
             let (wake_ups, key) = (self.wake_ups.clone(), ObjectRef::from_obj(machine));
             let wake: Wake = Arc::new(move || drop(wake_ups.unbounded_send(key.clone())));
-            Arc::new(Tracker { driver: Driver::new(wake.clone()), lookup: None, wake }.into())
+            Arc::new(
+                Tracker {
+                    guest: GuestWatch::new(machine, self.bootstrap_timeout, &wake),
+                    driver: Driver::new(wake),
+                }
+                .into(),
+            )
         };
         self.trackers
             .lock()

@@ -1,10 +1,10 @@
 //! One pass over a ProxmoxMachine.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxMachine, conditions::Reason, keys};
 use capve_controller::{Context, Finding, Object, claim, credentials, is_paused, site_spec};
-use capve_site::{AddressLookup, Addresses, Progress, Report, Site};
+use capve_site::Progress;
 use capve_vm::{Desired, Goal, Stage};
 use kube::runtime::controller::Action;
 
@@ -50,12 +50,16 @@ pub async fn reconcile(
     let retry_after = match &outcome {
         Outcome::Paused => None,
         Outcome::Held(_) => Some(RECHECK),
-        Outcome::Driven { report, .. } => {
+        Outcome::Driven { report, guest } => {
             events::announce(context, &object, report).await;
             if report.progress == Progress::Released {
                 return release(context, &object).await;
             }
-            report.retry_after
+            report
+                .retry_after
+                .into_iter()
+                .chain(guest.as_ref().and_then(|guest| guest.retry_after))
+                .min()
         }
     };
     let (status, news) = status::derive(&object, &outcome);
@@ -102,9 +106,14 @@ async fn drive(
 
     let want = Desired { owner: claim::owner(object), record, goal };
     let mut keeper = MachineKeeper { client: &context.client, object, relatives, makings };
-    let mut report = tracker.driver.advance(&site, want, &mut keeper).await;
-    let addresses = addresses(object, relatives, &site, &mut report, tracker).await;
-    Ok(Outcome::Driven { report: report.into(), addresses })
+    let report = Box::new(tracker.driver.advance(&site, want, &mut keeper).await);
+    let guest = match (&report.claim, &report.vm) {
+        (Some(claim), Some(vm)) if claim.stage == Stage::Started && !object.is_deleting() => {
+            Some(tracker.guest.look(object, relatives, &site, claim, vm).await)
+        }
+        _ => None,
+    };
+    Ok(Outcome::Driven { report, guest })
 }
 
 async fn gather(
@@ -130,33 +139,4 @@ async fn gather(
         user_config,
         bootstrap,
     })
-}
-
-/// The static addresses, and what the guest agent says of the others. `None` while the VM is not in sight.
-async fn addresses(
-    object: &ProxmoxMachine,
-    relatives: &Relatives,
-    site: &Site,
-    report: &mut Report,
-    tracker: &mut Tracker,
-) -> Option<(Vec<IpAddr>, Addresses)> {
-    let has_run = report.claim.as_ref().is_some_and(|claim| claim.stage == Stage::Started);
-    let vm = report.vm.as_ref().filter(|_| has_run && !object.is_deleting())?;
-    let network = translate::network(&object.spec).ok()?;
-    let fixed: Vec<_> = network.static_addresses().collect();
-    if !network.is_dynamic() {
-        return Some((fixed, Addresses::Known(Vec::new())));
-    }
-
-    let lookup = tracker.lookup.get_or_insert_with(|| {
-        let learnt = status::ip_addresses(object).filter(|address| !fixed.contains(address));
-        AddressLookup::new(learnt.collect(), tracker.wake.clone())
-    });
-    // kube-vip puts the control plane's address on the NIC of whichever machine leads.
-    let floating =
-        relatives.control_plane_endpoint().and_then(|endpoint| endpoint.host.parse().ok());
-    let excluded: Vec<_> = fixed.iter().copied().chain(floating).collect();
-    let next_lookup = lookup.refresh(site, vm, relatives.has_joined(), &excluded).await;
-    report.retry_after = report.retry_after.into_iter().chain(next_lookup).min();
-    Some((fixed, lookup.addresses().clone()))
 }

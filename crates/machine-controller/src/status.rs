@@ -1,7 +1,5 @@
 //! Derives a ProxmoxMachine's status from what a pass found.
 
-use std::net::IpAddr;
-
 use capve_api::{
     ProxmoxMachine,
     capi::{Initialization, MachineAddress},
@@ -10,26 +8,24 @@ use capve_api::{
 };
 use capve_controller::{Conditions, Finding, Object, claim};
 use capve_proxmox::Power;
-use capve_site::{Addresses, Operation, Progress, Report};
+use capve_site::{Operation, Progress, Report};
 use capve_vm::{Obstacle, Record};
 use kube::ResourceExt;
+
+use crate::guest::GuestReport;
+
+/// A guest chooses how many addresses it reports; Cluster API takes no more than this.
+const ADDRESS_LIMIT: usize = 256;
 
 pub enum Outcome {
     Paused,
     /// Something in Kubernetes kept the pass from reaching Proxmox.
     Held(Finding),
-    /// `addresses` are the static ones, and the word on the others.
+    /// `guest` is there if a VM that has run was in sight.
     Driven {
         report: Box<Report>,
-        addresses: Option<(Vec<IpAddr>, Addresses)>,
+        guest: Option<GuestReport>,
     },
-}
-
-pub fn ip_addresses(object: &ProxmoxMachine) -> impl Iterator<Item = IpAddr> {
-    let addresses = object.status.iter().flat_map(|status| status.addresses.iter().flatten());
-    addresses
-        .filter(|entry| entry.kind == MachineAddress::INTERNAL_IP)
-        .filter_map(|entry| entry.address.parse().ok())
 }
 
 /// The new status, and the findings that it is the first to show. What the pass did not see stays as it was.
@@ -89,26 +85,22 @@ pub fn derive(object: &ProxmoxMachine, outcome: &Outcome) -> (ProxmoxMachineStat
         (None, _) => {}
     }
 
-    if let Outcome::Driven { addresses: Some((fixed, dynamic)), .. } = outcome {
-        let (learnt, finding) = match dynamic {
-            Addresses::Known(learnt) => (&learnt[..], None),
-            Addresses::Pending => (
-                &[][..],
-                Some(Finding::new(
-                    Reason::WaitingForGuestAgent,
-                    "the QEMU guest agent has not reported an address",
-                )),
-            ),
-            Addresses::Denied(error) => (&[][..], Some(error.into())),
-        };
-        let ips = fixed.iter().chain(learnt).copied().map(MachineAddress::internal_ip);
-        let mut addresses: Vec<_> =
-            [MachineAddress::hostname(&object.name_any())].into_iter().chain(ips).collect();
-        // The guest chooses how many it reports; Cluster API takes no more than this.
-        addresses.truncate(256);
-        status.addresses = Some(addresses);
-        if conditions.set_unless(ConditionType::AddressesKnown, finding.as_ref()) {
-            news.extend(finding);
+    if let Outcome::Driven { guest: Some(guest), .. } = outcome {
+        let ips = guest.addresses.iter().copied().map(MachineAddress::internal_ip);
+        status.addresses = Some(
+            [MachineAddress::hostname(&object.name_any())]
+                .into_iter()
+                .chain(ips)
+                .take(ADDRESS_LIMIT)
+                .collect(),
+        );
+        for (kind, finding) in [
+            (ConditionType::AddressesKnown, &guest.address_finding),
+            (ConditionType::Bootstrapped, &guest.bootstrap_finding),
+        ] {
+            if conditions.set_unless(kind, finding.as_ref()) {
+                news.extend(finding.clone());
+            }
         }
     }
     (finish(status, conditions), news)

@@ -125,6 +125,22 @@ impl Client {
             .await
     }
 
+    /// A text file of the guest's, through its agent. A missing file fails as a silent agent does.
+    pub async fn guest_file(
+        &self,
+        node: &NodeName,
+        vmid: VmId,
+        path: &str,
+    ) -> Result<String, Error> {
+        #[derive(Deserialize)]
+        struct Answer {
+            content: String,
+        }
+
+        let call = on_vm(Route::AgentFile, node, vmid).params(&Params::new().with("file", path));
+        self.send(call).await.map(|answer: Answer| answer.content)
+    }
+
     /// Asks the guest agent. A silent agent blocks one of the node's three API workers for 3 s.
     pub async fn guest_interfaces(
         &self,

@@ -29,6 +29,7 @@ pub enum Route {
     Start,
     Shutdown,
     AgentInterfaces,
+    AgentFile,
 }
 
 impl Route {
@@ -68,6 +69,7 @@ impl Route {
             Self::Status => (Method::GET, "/nodes/{node}/qemu/{vmid}/status/current"),
             Self::Start => (Method::POST, "/nodes/{node}/qemu/{vmid}/status/start"),
             Self::Shutdown => (Method::POST, "/nodes/{node}/qemu/{vmid}/status/shutdown"),
+            Self::AgentFile => (Method::GET, "/nodes/{node}/qemu/{vmid}/agent/file-read"),
             Self::AgentInterfaces => {
                 (Method::GET, "/nodes/{node}/qemu/{vmid}/agent/network-get-interfaces")
             }

@@ -22,7 +22,7 @@ mod watch;
 
 use std::sync::Arc;
 
-pub use agent::{AddressLookup, Addresses};
+pub use agent::{AddressLookup, Addresses, FileLookup, FileState};
 pub use books::Books;
 pub use driver::{Driver, Keeper, KeeperError, Note, Progress, Report};
 pub use error::{Error, Operation};

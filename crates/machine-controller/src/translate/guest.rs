@@ -64,9 +64,18 @@ pub fn user_config(spec: &ProxmoxMachineSpec) -> CloudConfig {
         );
     }
     let users = config.get_mut("users").and_then(Value::as_array_mut).into_iter().flatten();
-    for inactive in users.filter_map(|user| user.get_mut("inactive")) {
-        *inactive = json!(inactive.to_string());
+    for user in users {
+        if let Some(inactive) = user.get_mut("inactive") {
+            *inactive = json!(inactive.to_string());
+        }
+        // Not every release's schema takes a list. cloud-init puts the name before the first line.
+        let separator = format!("\n{} ", user["name"].as_str().unwrap_or_default());
+        if let Some(rules) = user["sudo"].as_array().filter(|rules| !rules.is_empty()) {
+            user["sudo"] =
+                json!(rules.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(&separator));
+        }
     }
+    drop_empty(&mut config);
 
     let Value::Object(config) = config else { return CloudConfig::new() };
     let rename = |key: String| match key.as_str() {
@@ -74,12 +83,19 @@ pub fn user_config(spec: &ProxmoxMachineSpec) -> CloudConfig {
         "writeFiles" => "write_files".to_owned(),
         _ => key,
     };
-    // cloud-init's schema refuses empty lists, which templates produce for variables that are not set.
-    config
-        .into_iter()
-        .filter(|(_, value)| *value != json!([]))
-        .map(|(key, value)| (rename(key), value))
-        .collect()
+    config.into_iter().map(|(key, value)| (rename(key), value)).collect()
+}
+
+/// cloud-init's schema refuses empty lists and objects, which templates produce for variables that are not set.
+fn drop_empty(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(drop_empty),
+        Value::Object(fields) => fields.retain(|_, field| {
+            drop_empty(field);
+            *field != json!([]) && *field != json!({})
+        }),
+        _ => {}
+    }
 }
 
 #[cfg(test)]
@@ -116,13 +132,14 @@ mod tests {
     fn user_config_takes_cloud_inits_names_and_types() {
         let user = json!({
             "runCmd": ["a"], "writeFiles": [{"path": "/b"}], "ssh_authorized_keys": [], "ssh_pwauth": false,
-            "chpasswd": {"expire": "False"}, "users": [{"name": "c", "inactive": 5}],
+            "chpasswd": {"expire": "False"}, "ca_certs": {"trusted": []},
+            "users": [{"name": "c", "inactive": 5, "groups": [], "sudo": ["x", "y"]}],
         });
         assert_eq!(
             Value::Object(user_config(&spec(json!({"cloudInit": {"user": user}})))),
             json!({
                 "runcmd": ["a"], "write_files": [{"path": "/b"}], "ssh_pwauth": false,
-                "chpasswd": {"expire": false}, "users": [{"name": "c", "inactive": "5"}],
+                "chpasswd": {"expire": false}, "users": [{"name": "c", "inactive": "5", "sudo": "x\nc y"}],
             })
         );
     }

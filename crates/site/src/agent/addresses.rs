@@ -1,4 +1,4 @@
-//! Learns a guest's addresses from its agent, asking as seldom as will do.
+//! Learns a guest's addresses from its agent. The pause doubles with every silence.
 
 use std::{net::IpAddr, time::Duration};
 
@@ -6,11 +6,9 @@ use capve_proxmox::{Error, Power};
 use capve_vm::{NIC, Vm};
 use tokio::time::Instant;
 
-use crate::{Site, Wake, limits::Scarce};
+use super::{FIRST_PAUSE, LONGEST_PAUSE};
+use crate::{Site, Wake};
 
-/// No guest boots faster. From here the pause doubles with every silence.
-const FIRST_PAUSE: Duration = Duration::from_secs(10);
-const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 /// How long addresses are trusted while the VM keeps running.
 const ANSWER_LIFE: Duration = Duration::from_secs(6 * 3600);
 
@@ -66,13 +64,9 @@ impl AddressLookup {
             (self.next, self.pause) = (Instant::now(), FIRST_PAUSE);
         }
         if Instant::now() >= self.next {
-            let Ok(standing) = site.standing(ANSWER_LIFE).await else { return Some(FIRST_PAUSE) };
-            let turn = site.commons.gates.enter(
-                standing.site,
-                Scarce::AgentCalls(vm.node.clone()),
-                &self.wake,
-            );
-            let Some(_turn) = turn else { return Some(FIRST_PAUSE) };
+            let Some(_turn) = site.agent_turn(vm, &self.wake).await else {
+                return Some(FIRST_PAUSE);
+            };
             let wait = self.ask(site, vm, excluded).await;
             self.next = Instant::now() + wait;
         }

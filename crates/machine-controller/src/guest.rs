@@ -1,0 +1,148 @@
+//! What goes on inside a running VM: its addresses, and how its bootstrap is doing.
+
+use std::{net::IpAddr, time::Duration};
+
+use capve_api::{
+    ProxmoxMachine,
+    capi::MachineAddress,
+    conditions::{ConditionType, Reason},
+};
+use capve_cloudinit::{RESULT_FILE, failed_modules};
+use capve_controller::{Conditions, Finding};
+use capve_site::{AddressLookup, Addresses, FileLookup, FileState, Site, Wake};
+use capve_vm::{Claim, Vm};
+
+use crate::{relatives::Relatives, translate};
+
+const WHERE_TO_LOOK: &str =
+    "read /var/log/cloud-init-output.log in the guest, or its serial console";
+
+/// What a pass learnt. Each finding is `None` if all is well.
+pub struct GuestReport {
+    pub addresses: Vec<IpAddr>,
+    pub address_finding: Option<Finding>,
+    pub bootstrap_finding: Option<Finding>,
+    /// When there may be more to learn.
+    pub retry_after: Option<Duration>,
+}
+
+/// Keeps the schedules for asking one guest's agent.
+pub struct GuestWatch {
+    addresses: AddressLookup,
+    result: FileLookup<Vec<String>>,
+    bootstrap_timeout: Duration,
+}
+
+impl GuestWatch {
+    pub fn new(object: &ProxmoxMachine, bootstrap_timeout: Duration, wake: &Wake) -> Self {
+        let fixed: Vec<_> =
+            translate::network(&object.spec).unwrap_or_default().static_addresses().collect();
+        let known = object.status.iter().flat_map(|status| status.addresses.iter().flatten());
+        let known = known
+            .filter(|entry| entry.kind == MachineAddress::INTERNAL_IP)
+            .filter_map(|entry| entry.address.parse().ok());
+        Self {
+            addresses: AddressLookup::new(
+                known.filter(|address| !fixed.contains(address)).collect(),
+                wake.clone(),
+            ),
+            result: FileLookup::new(RESULT_FILE, failed_modules, wake.clone()),
+            bootstrap_timeout,
+        }
+    }
+
+    pub async fn look(
+        &mut self,
+        object: &ProxmoxMachine,
+        relatives: &Relatives,
+        site: &Site,
+        claim: &Claim,
+        vm: &Vm,
+    ) -> GuestReport {
+        let network = translate::network(&object.spec).unwrap_or_default();
+        let (mut addresses, mut address_finding, mut waits) =
+            (Vec::from_iter(network.static_addresses()), None, Vec::new());
+        if network.is_dynamic() {
+            // kube-vip puts the control plane's address on the NIC of whichever machine leads.
+            let floating =
+                relatives.control_plane_endpoint().and_then(|endpoint| endpoint.host.parse().ok());
+            let excluded: Vec<_> = addresses.iter().copied().chain(floating).collect();
+            waits.extend(self.addresses.refresh(site, vm, relatives.has_joined(), &excluded).await);
+            match self.addresses.addresses() {
+                Addresses::Known(learnt) => addresses.extend(learnt),
+                Addresses::Denied(error) => address_finding = Some(error.into()),
+                Addresses::Pending => {
+                    address_finding = Some(Finding::new(
+                        Reason::WaitingForGuestAgent,
+                        "the QEMU guest agent has not reported an address",
+                    ));
+                }
+            }
+        }
+
+        let mut bootstrap_finding = None;
+        if !relatives.has_joined() {
+            // Only a cloud-config seed is removable. An agent that gave no address is not asked twice.
+            if claim.seed.as_ref().is_some_and(|seed| seed.removable) && address_finding.is_none() {
+                waits.extend(self.result.refresh(site, vm).await);
+            }
+            let (finding, time_left) =
+                judge_bootstrap(object, self.result.state(), self.bootstrap_timeout);
+            bootstrap_finding = Some(finding);
+            waits.extend(time_left);
+        }
+        GuestReport {
+            addresses,
+            address_finding,
+            bootstrap_finding,
+            retry_after: waits.into_iter().min(),
+        }
+    }
+}
+
+/// Why a guest is no Node yet, and how long until it is overdue.
+fn judge_bootstrap(
+    object: &ProxmoxMachine,
+    result: &FileState<Vec<String>>,
+    timeout: Duration,
+) -> (Finding, Option<Duration>) {
+    let earlier = object
+        .status
+        .as_ref()
+        .and_then(|status| Conditions::find(&status.conditions, ConditionType::Bootstrapped));
+    // A reboot gives cloud-init a clean result, and does not run the bootstrap again.
+    if let Some(failed) =
+        earlier.filter(|earlier| earlier.reason == Reason::BootstrapFailed.to_string())
+    {
+        return (Finding::new(Reason::BootstrapFailed, &failed.message), None);
+    }
+    let progress = match result {
+        FileState::Read(failed) if !failed.is_empty() => {
+            let message = format!(
+                "cloud-init failed in {}; {WHERE_TO_LOOK}, and delete the Machine to try again",
+                failed.join(", ")
+            );
+            return (Finding::new(Reason::BootstrapFailed, message), None);
+        }
+        FileState::Read(_) => "cloud-init has finished, but no Node has the machine's provider ID",
+        FileState::Pending | FileState::Denied => "the guest has not become a Node",
+    };
+    let waited =
+        earlier.map(|earlier| Conditions::now().0.duration_since(earlier.last_transition_time.0));
+    let waited = waited.and_then(|waited| Duration::try_from(waited).ok()).unwrap_or_default();
+    if waited < timeout {
+        return (Finding::new(Reason::WaitingForNode, progress), Some(timeout - waited));
+    }
+    let hint = if *result == FileState::Denied {
+        "; with VM.GuestAgent.FileRead, a failure would show here"
+    } else {
+        ""
+    };
+    (
+        Finding::new(
+            Reason::BootstrapOverdue,
+            format_args!("{progress}, and it is overdue; {WHERE_TO_LOOK}{hint}"),
+        ),
+        None,
+    )
+}
