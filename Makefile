@@ -1,28 +1,35 @@
 # Build output and the lab's programs are cached outside the checkout.
 export CARGO_TARGET_DIR ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/capve/target
+# What runs in the lab's VMs: modelled or real.
+GUESTS ?= modelled
 BIN := $(CARGO_TARGET_DIR)/debug
 # The lab's errors explain themselves; a backtrace would bury them.
 export RUST_LIB_BACKTRACE ?= 0
 
 need = @command -v $(1) >/dev/null || { echo "$(1) is missing: $(2)" >&2; exit 1; }
 
-.PHONY: help demo lab lab-down test lint generate repository build needs-rust needs-go
+.PHONY: help demo lab lab-down test test-guests lint generate repository build needs-rust needs-go
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 20
 
-demo: needs-go build ## Start the lab and create a cluster in it
-	@"$(BIN)/capve-lab" demo
+demo: needs-go build ## Start the lab and create a cluster in it; GUESTS=real boots its VMs
+	@"$(BIN)/capve-lab" demo --guests "$(GUESTS)"
 
 lab: needs-go build ## Start the lab in the background
-	@"$(BIN)/capve-lab" up
+	$(if $(PROXMOX),$(error the lab always simulates Proxmox; unset PROXMOX))
+	@"$(BIN)/capve-lab" up --guests "$(GUESTS)"
 
 lab-down: ## Stop the lab
 	@"$(BIN)/capve-lab" down
 
 test: needs-go build ## Run the tests; TESTS=name picks some
 	@"$(BIN)/capve-lab" tools
-	cargo test --locked --workspace --lib --test it -- $(TESTS)
+	cargo test --locked --workspace --lib --test it -- --skip guests:: $(TESTS)
+
+test-guests: needs-go build ## Run the tests that boot real guests, as root; TESTS=name picks some
+	@"$(BIN)/capve-lab" tools --guests real
+	unshare --net cargo test --frozen --workspace --test it -- --ignored --test-threads 1 guests::$(TESTS)
 
 lint: needs-rust ## Run rustfmt, clippy and shellcheck
 	$(call need,shellcheck,install it with your package manager)

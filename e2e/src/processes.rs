@@ -43,18 +43,23 @@ impl Processes {
         self.logs.join(format!("{name}.log"))
     }
 
+    /// The process group that ends with the lab.
+    pub fn group(&self) -> Result<i32> {
+        Ok(self.reaper.lock().id().try_into()?)
+    }
+
     /// Starts `command`, with its output added to the log `name`.
     pub fn spawn(&self, name: &str, command: &mut Command) -> Result<Process> {
         let log = self.log_path(name);
         let output = File::options().create(true).append(true).open(&log)?;
         command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
-        let child = command.process_group(self.reaper.lock().id().try_into()?).spawn();
+        let child = command.process_group(self.group()?).spawn();
         Ok(Process { child: child.with_context(|| format!("cannot start {name}"))?.into(), log })
     }
 
     /// A loopback port that no other lab takes while this one lives.
     pub fn free_port(&self) -> Result<u16> {
-        let folder = crate::tools::cache_folder()?.join("ports");
+        let folder = crate::cache::root()?.join("ports");
         fs::create_dir_all(&folder)?;
         for port in PORTS {
             let lock = File::create(folder.join(port.to_string()))?;

@@ -7,11 +7,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::{io::AsyncWriteExt, process::Command};
 
+use crate::{Guests, modelled, real};
+
 /// Commands see these variables and no others, so the user's own `PROXMOX_*` cannot leak in.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Shell {
     pub bin: PathBuf,
     pub home: PathBuf,
+    pub guests: Guests,
     pub variables: BTreeMap<String, String>,
 }
 
@@ -71,9 +74,26 @@ impl Shell {
         Ok(serde_json::from_value(self.get(what).await?["items"].take())?)
     }
 
+    /// A generated cluster, with the changes that the lab's guests need.
+    pub fn adapt(&self, manifest: &str) -> Result<String> {
+        match self.guests {
+            Guests::Modelled => modelled::external_etcd::patch(manifest),
+            Guests::Real => real::offline::patch(manifest, &self.variables),
+        }
+    }
+
+    /// A shell whose kubectl reaches a workload cluster.
+    pub async fn workload(&self, cluster: &str) -> Result<Self> {
+        let kubeconfig = self.home.join(format!("{cluster}.kubeconfig"));
+        std::fs::write(
+            &kubeconfig,
+            self.run(&format!("clusterctl get kubeconfig {cluster}")).await?,
+        )?;
+        Ok(self.clone().with([("KUBECONFIG", kubeconfig.display())]))
+    }
+
     /// The text of the `env` file.
     pub fn script(&self) -> String {
-        let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
         let exports =
             self.variables.iter().map(|(name, value)| format!("export {name}={}\n", quote(value)));
         format!(
@@ -82,6 +102,10 @@ impl Shell {
             exports.collect::<String>()
         )
     }
+}
+
+pub fn quote(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
 }
 
 /// Objects as one YAML stream.

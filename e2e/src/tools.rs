@@ -1,14 +1,15 @@
 //! Builds the programs that `e2e/tools/go.mod` pins, once, into a cache outside the checkout.
 
 use std::{
-    env, fs,
+    fs,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::Command,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::Value;
-use sha2::{Digest, Sha256};
+
+use crate::cache;
 
 const GO_MOD: &str = include_str!("../tools/go.mod");
 const GO_SUM: &str = include_str!("../tools/go.sum");
@@ -30,14 +31,6 @@ const PROGRAMS: [(&str, &str); 8] = [
 #[derive(Clone)]
 pub struct Tools(PathBuf);
 
-/// Where things that take long to make are kept.
-pub fn cache_folder() -> Result<PathBuf> {
-    let base = env::var_os("XDG_CACHE_HOME")
-        .map(PathBuf::from)
-        .or_else(|| Some(env::home_dir()?.join(".cache")));
-    Ok(base.context("neither XDG_CACHE_HOME nor HOME is set")?.join("capve"))
-}
-
 /// The pinned version of a Go module, such as `v1.36.3`.
 fn version_of(module: &str) -> &'static str {
     let mut words = GO_MOD.split_whitespace().skip_while(|word| *word != "require");
@@ -53,68 +46,68 @@ pub fn cluster_api_version() -> &'static str {
 }
 
 impl Tools {
-    /// Builds what is missing. Several processes may call this at once.
+    /// The programs of a management cluster.
     pub fn ensure() -> Result<Self> {
-        let pins = Sha256::digest([GO_MOD, GO_SUM].concat());
-        let tools = Self(cache_folder()?.join(format!("tools-{}", hex::encode(&pins[..6]))));
-        fs::create_dir_all(&tools.0)
-            .with_context(|| format!("cannot create {}", tools.0.display()))?;
-        let lock = fs::File::create(tools.path("lock"))?;
-        lock.lock()?;
-        if !tools.path("complete").exists() {
-            tools.build()?;
-            fs::write(tools.path("complete"), "")?;
-        }
-        Ok(tools)
+        let folder = cache::folder("tools", &[GO_MOD, GO_SUM], |folder| {
+            eprintln!(
+                "Building the lab's programs into {}. This happens once, and takes about 7 minutes on two cores.",
+                folder.display()
+            );
+            build(folder, &PROGRAMS)?;
+            render_components(folder)
+        });
+        folder.map(Self)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.join(name)
     }
+}
 
-    fn build(&self) -> Result<()> {
-        eprintln!(
-            "Building the lab's programs into {}. This happens once, and takes about 7 minutes on two cores.",
-            self.0.display()
-        );
-        fs::write(self.path("go.mod"), GO_MOD)?;
-        fs::write(self.path("go.sum"), GO_SUM)?;
-        for (index, (name, package)) in PROGRAMS.iter().enumerate() {
-            eprintln!("[{}/{}] {name}", index + 1, PROGRAMS.len());
-            self.go(&[
-                "build",
-                "-trimpath",
-                "-ldflags",
-                &linker_flags(package),
-                "-o",
-                name,
-                package,
-            ])?;
-        }
+/// One more of Kubernetes' programs, built when it is first needed.
+pub fn kubernetes_program(name: &str) -> Result<PathBuf> {
+    let folder = cache::folder(name, &[GO_MOD, GO_SUM], |folder| {
+        build(folder, &[(name, &format!("k8s.io/kubernetes/cmd/{name}"))])
+    })?;
+    Ok(folder.join(name))
+}
 
-        let source = self.go(&["list", "-m", "-f", "{{.Dir}}", CLUSTER_API])?;
-        let source = Path::new(source.trim());
-        fs::write(self.path("metadata.yaml"), fs::read(source.join("metadata.yaml"))?)?;
-        for (name, package) in &PROGRAMS[..3] {
-            let config = source.join(&package[CLUSTER_API.len() + 1..]).join("config/default");
-            let yaml = run(Command::new(self.path("kubectl")).arg("kustomize").arg(config))?;
-            let objects = yaml
-                .split("\n---\n")
-                .map(serde_saphyr::from_str)
-                .collect::<Result<Vec<Value>, _>>()?;
-            fs::write(self.path(&format!("{name}.json")), serde_json::to_vec(&objects)?)?;
-        }
-        Ok(())
+fn build(folder: &Path, programs: &[(&str, &str)]) -> Result<()> {
+    fs::write(folder.join("go.mod"), GO_MOD)?;
+    fs::write(folder.join("go.sum"), GO_SUM)?;
+    for (index, (name, package)) in programs.iter().enumerate() {
+        eprintln!("[{}/{}] building {name}", index + 1, programs.len());
+        go(
+            folder,
+            &["build", "-trimpath", "-ldflags", &linker_flags(package), "-o", name, package],
+        )?;
     }
+    Ok(())
+}
 
-    fn go(&self, arguments: &[&str]) -> Result<String> {
-        run(Command::new("go")
+fn render_components(folder: &Path) -> Result<()> {
+    let source = go(folder, &["list", "-m", "-f", "{{.Dir}}", CLUSTER_API])?;
+    let source = Path::new(source.trim());
+    fs::write(folder.join("metadata.yaml"), fs::read(source.join("metadata.yaml"))?)?;
+    for (name, package) in &PROGRAMS[..3] {
+        let config = source.join(&package[CLUSTER_API.len() + 1..]).join("config/default");
+        let yaml = cache::run(Command::new(folder.join("kubectl")).arg("kustomize").arg(config))?;
+        let objects =
+            yaml.split("\n---\n").map(serde_saphyr::from_str).collect::<Result<Vec<Value>, _>>()?;
+        fs::write(folder.join(format!("{name}.json")), serde_json::to_vec(&objects)?)?;
+    }
+    Ok(())
+}
+
+fn go(folder: &Path, arguments: &[&str]) -> Result<String> {
+    cache::run(
+        Command::new("go")
             .args(arguments)
-            .current_dir(&self.0)
+            .current_dir(folder)
             .env("CGO_ENABLED", "0")
-            .env("GOWORK", "off"))
-        .context("the lab needs Go 1.26 or later: https://go.dev/dl")
-    }
+            .env("GOWORK", "off"),
+    )
+    .context("the lab needs Go 1.26 or later: https://go.dev/dl")
 }
 
 /// Without its version, a program fails the version checks of the others.
@@ -127,13 +120,4 @@ fn linker_flags(package: &str) -> String {
     format!(
         "-s -w -X {variables}.gitVersion={version} -X {variables}.gitMajor=1 -X {variables}.gitMinor={minor}"
     )
-}
-
-fn run(command: &mut Command) -> Result<String> {
-    let output = command
-        .stderr(Stdio::inherit())
-        .output()
-        .with_context(|| format!("cannot run {command:?}"))?;
-    ensure!(output.status.success(), "{command:?} failed");
-    Ok(String::from_utf8(output.stdout)?)
 }

@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio::time::{Instant, sleep};
 
-const POLL: Duration = Duration::from_millis(250);
+const FASTEST_POLL: Duration = Duration::from_millis(250);
+const SLOWEST_POLL: Duration = Duration::from_secs(5);
 
 /// Calls `check` until it succeeds. After `seconds`, fails with its last error.
 pub async fn eventually<T, F: Future<Output = Result<T>>>(
@@ -20,7 +21,8 @@ pub async fn eventually<T, F: Future<Output = Result<T>>>(
             Err(error) if started.elapsed().as_secs() >= seconds => {
                 return Err(error).with_context(|| format!("waited {seconds} s for {what}"));
             }
-            Err(_) => sleep(POLL).await,
+            // A long wait must not take the CPU from what it waits for.
+            Err(_) => sleep((started.elapsed() / 30).clamp(FASTEST_POLL, SLOWEST_POLL)).await,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The one change that the lab makes to a generated cluster.
+//! The one change to a generated cluster that modelled guests need.
 //!
 //! Modelled guests run no etcd, and Cluster API grows a control plane only once it has spoken to
 //! each member. Told that etcd is external, it does not try.

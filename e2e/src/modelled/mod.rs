@@ -1,6 +1,7 @@
 //! Modelled guests. Each reads the seed in its CD-ROM drive as cloud-init would, and does to a real
 //! API server what kubeadm and the kubelet would. It knows nothing that its VM and seed do not tell it.
 
+pub mod external_etcd;
 mod interfaces;
 mod kubeadm;
 mod seed;
@@ -14,6 +15,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
+use base64::prelude::*;
 use capve_simulator::{Backend, Guest, Launch, Medium};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -23,8 +25,18 @@ pub use self::seed::Seed;
 use self::{interfaces::Leases, kubeadm::Workloads};
 use crate::kubernetes::Host;
 
-/// What a guest's agent would say about its network, if it has an agent. It outlives a reboot.
-type Disk = Arc<Mutex<Option<Value>>>;
+const RESULT_FILE: &str = "/run/cloud-init/result.json";
+
+/// What outlives a reboot.
+type Disk = Arc<Mutex<Contents>>;
+
+#[derive(Default)]
+struct Contents {
+    /// What the agent says about the network; `None` if there is no agent.
+    interfaces: Option<Value>,
+    /// cloud-init's errors, once it has finished.
+    errors: Option<Vec<&'static str>>,
+}
 
 pub struct ModelledGuests {
     /// Weak, so that a guest cannot keep a finished lab's processes alive.
@@ -64,6 +76,8 @@ impl Backend for ModelledGuests {
                 (self.workloads.clone(), self.leases.clone(), disk.clone());
             boot.spawn(async move {
                 let outcome = first_boot(&vm, &host, &workloads, &leases, &disk).await;
+                let failure = "('scripts-user', RuntimeError('Runparts: 1 failures (runcmd) in 1 attempted commands'))";
+                disk.lock().errors = Some(Vec::from_iter(outcome.is_err().then_some(failure)));
                 let log = File::options()
                     .create(true)
                     .append(true)
@@ -71,6 +85,9 @@ impl Backend for ModelledGuests {
                 let _ = log
                     .and_then(|mut log| writeln!(log, "{:?}: {outcome:?}", vm.config.get("name")));
             });
+        } else {
+            // The commands run only once, so a later boot has nothing that could fail.
+            disk.lock().errors = Some(Vec::new());
         }
         Ok(Arc::new(ModelledGuest { disk, boot: Mutex::new(Some(boot)) }))
     }
@@ -87,10 +104,17 @@ async fn first_boot(
         Medium::Cdrom(inserted) => inserted.as_ref(),
         Medium::Disk(_) => None,
     });
-    let seed = Seed::read(media.next().context("no CD-ROM is inserted")?)?;
+    let iso = media.next().context("no CD-ROM is inserted")?;
+    let seed = Seed::read(iso)?;
+    // CAPVE deletes the original soon; this one is for people and tests to look at.
+    std::fs::create_dir_all(host.folder.join("seeds"))?;
+    std::fs::write(
+        host.folder.join(format!("seeds/{}.iso", vm.uuid.as_deref().unwrap_or_default())),
+        iso,
+    )?;
     let interfaces = interfaces::configure(&seed.network_config, &vm.nics, leases)?;
     if seed.runs("qemu-guest-agent") {
-        *disk.lock() = Some(interfaces);
+        disk.lock().interfaces = Some(interfaces);
     }
     workloads.bootstrap(host, &seed, vm.uuid.as_deref()).await
 }
@@ -109,10 +133,19 @@ impl Guest for ModelledGuest {
         self.boot.lock().take();
     }
 
-    async fn agent(&self, command: &str, _arguments: Value) -> Option<Result<Value, String>> {
-        let interfaces = self.disk.lock().clone()?;
+    async fn agent(&self, command: &str, arguments: Value) -> Option<Result<Value, String>> {
+        let disk = self.disk.lock();
+        let interfaces = disk.interfaces.clone()?;
+        let result = json!({"v1": {"datasource": "DataSourceNoCloud [seed=/dev/sr0]", "errors": disk.errors}}).to_string();
         Some(match command {
-            "guest-ping" => Ok(json!({})),
+            "guest-ping" | "guest-file-close" => Ok(json!({})),
+            "guest-file-open" if arguments["path"] == RESULT_FILE && disk.errors.is_some() => {
+                Ok(json!(1000))
+            }
+            "guest-file-open" => Err("failed to open file: No such file or directory".to_owned()),
+            "guest-file-read" => Ok(
+                json!({"count": result.len(), "buf-b64": BASE64_STANDARD.encode(result), "eof": true}),
+            ),
             "guest-network-get-interfaces" => Ok(interfaces),
             _ => Err(format!("The command {command} has not been found")),
         })

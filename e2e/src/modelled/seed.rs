@@ -16,6 +16,8 @@ pub struct Seed {
     pub network_config: Value,
     /// Every part of the user-data, rendered and merged.
     pub cloud_config: Map<String, Value>,
+    /// Each part as cloud-config text, rendered.
+    pub parts: Vec<String>,
 }
 
 impl Seed {
@@ -39,7 +41,7 @@ impl Seed {
         let message =
             MessageParser::new().parse(&user_data).context("the user-data is not MIME")?;
 
-        let mut cloud_config = Map::new();
+        let (mut cloud_config, mut parts) = (Map::new(), Vec::new());
         for part in message.parts.iter().filter(|part| !part.is_multipart()) {
             let text = str::from_utf8(part.contents())?;
             let text = match part.content_type().and_then(|kind| kind.subtype()) {
@@ -57,11 +59,13 @@ impl Seed {
                 serde_saphyr::from_str::<Option<_>>(&text)?.unwrap_or_default(),
                 appends,
             );
+            parts.push(text);
         }
         Ok(Self {
             meta_data,
             network_config: serde_saphyr::from_slice(&Self::extract(iso, "network-config")?)?,
             cloud_config,
+            parts,
         })
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
-use capve_e2e::{Lab, Shell, eventually, external_etcd, proxmox::TOKEN_ID};
+use capve_e2e::{Guests, Lab, eventually, proxmox::TOKEN_ID};
 use serde_json::{Value, json};
 
 use crate::support::{
@@ -36,15 +36,19 @@ async fn settled(lab: &Lab, count: usize) -> Result<Vec<Value>> {
         addresses.len() == count && addresses.iter().all(|address| address.starts_with("198.18.")),
         "leases: {addresses:?}"
     );
-    ensure!(ours.iter().all(|machine| machine["status"]["addresses"][2].is_null()
-        && condition(machine, "Reconciled")["status"] == "True"));
+    ensure!(ours.iter().all(|machine| {
+        machine["status"]["addresses"][2].is_null()
+            && ["Reconciled", "Bootstrapped"]
+                .iter()
+                .all(|kind| condition(machine, kind)["status"] == "True")
+    }));
 
     let vms = lab.proxmox.simulator.vms();
     let provider_ids: Vec<_> = vms
         .iter()
         .filter_map(|vm| Some(vm.config.get("smbios1")?.replace("uuid=", "proxmox://")))
         .collect();
-    let nodes = workload(lab).await?.list("nodes").await?;
+    let nodes = lab.shell.workload("life").await?.list("nodes").await?;
     for objects in [&machines, &ours, &nodes] {
         ensure!(
             texts(objects, "/spec/providerID") == provider_ids.iter().map(String::as_str).collect(),
@@ -60,23 +64,20 @@ async fn settled(lab: &Lab, count: usize) -> Result<Vec<Value>> {
     Ok(ours)
 }
 
-async fn workload(lab: &Lab) -> Result<Shell> {
-    let kubeconfig = lab.folder.join("workload.kubeconfig");
-    std::fs::write(&kubeconfig, lab.shell.run("clusterctl get kubeconfig life").await?)?;
-    Ok(lab.shell.clone().with([("KUBECONFIG", kubeconfig.display())]))
-}
-
 #[tokio::test(flavor = "multi_thread")]
 async fn a_cluster_is_created_scaled_rolled_and_deleted_without_a_trace() -> Result<()> {
-    let lab = labs::start("cluster-life").await;
+    let lab = labs::start("cluster-life", Guests::Modelled).await;
     let (_manager, shell) = (lab.start_manager("capve", &[]).await?, &lab.shell);
 
     let generated = shell.run("clusterctl generate cluster life --control-plane-machine-count 3 --worker-machine-count 2").await?;
-    shell.pipe("kubectl apply -f -", &external_etcd::patch(&generated)?).await?;
+    shell.pipe("kubectl apply -f -", &shell.adapt(&generated)?).await?;
     eventually("five machines", PATIENCE, || settled(&lab, 5)).await?;
     let control_plane = shell.list("proxmoxmachines -l cluster.x-k8s.io/control-plane").await?;
     assert_eq!(texts(&control_plane, "/status/node"), ["pve1", "pve2", "pve3"].into());
     assert_contains(shell.run("clusterctl describe cluster life").await?, "3/3");
+
+    // Only with external etcd is there ever a second control plane machine, and so its kind of join.
+    crate::rendered::assert_kubeadm_accepts(&crate::rendered::delivered_seeds(&lab), 5);
 
     shell.run("kubectl scale machinedeployment life-md-0 --replicas 3").await?;
     eventually("a third worker", PATIENCE, || settled(&lab, 6)).await?;

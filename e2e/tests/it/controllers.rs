@@ -1,6 +1,6 @@
 //! Single machines through the real controllers and Cluster API.
 
-use capve_e2e::guest::Seed;
+use capve_e2e::modelled::Seed;
 use serde_json::{Value, json};
 
 use crate::support::{
@@ -33,12 +33,7 @@ async fn a_machine_gets_its_seed_status_and_events_and_no_secret_leaks() {
     );
     fixture.until("machine/a", |machine| machine["status"]["phase"] == "Provisioned").await;
 
-    let iso = fixture
-        .proxmox
-        .simulator
-        .file(&vm.node, vm.config["scsi30"].split(',').next().unwrap())
-        .unwrap();
-    let seed = Seed::read(&iso).unwrap();
+    let seed = Seed::read(&fixture.seed_of("a")).unwrap();
     assert_eq!(seed.meta_data["provider_id"], object["spec"]["providerID"]);
     assert_eq!(
         seed.cloud_config["runcmd"].as_array().unwrap()[1..],
@@ -171,11 +166,5 @@ async fn a_machine_waits_for_its_owner_and_its_bootstrap_data_which_travels_alon
         &object["metadata"]["annotations"][capve_api::keys::CLAIM],
         r#"\"removable\":false"#,
     );
-    let vm = fixture.proxmox.simulator.vms().remove(0);
-    let iso = fixture
-        .proxmox
-        .simulator
-        .file(&vm.node, vm.config["scsi30"].split(',').next().unwrap())
-        .unwrap();
-    assert_eq!(Seed::extract(&iso, "user-data").unwrap(), b"version:v1alpha1");
+    assert_eq!(Seed::extract(&fixture.seed_of("a"), "user-data").unwrap(), b"version:v1alpha1");
 }

@@ -3,13 +3,16 @@
 // A failed unwrap is a failed test, in helpers too.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod bootstrap;
 mod client;
 mod cluster_life;
 mod controllers;
+mod guests;
 mod lab;
 mod manager;
 mod published;
 mod recovery;
+mod rendered;
 mod simulator;
 mod site;
 mod support;

@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use capve_e2e::{Lab, Settings, Shell, eventually, tools::Tools};
+use capve_e2e::{Guests, Lab, Settings, Shell, eventually};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -28,17 +28,19 @@ fn running() -> Option<Pid> {
     Pid::from_raw(fs::read_to_string(PID_FILE).ok()?.parse().ok()?)
 }
 
-fn read_shell() -> Result<Shell> {
+pub fn read_shell() -> Result<Shell> {
     Ok(serde_json::from_slice(&fs::read(SHELL_FILE)?)?)
 }
 
 /// Starts the lab unless it is up.
-pub async fn up() -> Result<Shell> {
+pub async fn up(guests: Guests) -> Result<Shell> {
     ensure!(Path::new("metadata.yaml").exists(), "run this in the root of CAPVE's checkout");
     if running().is_some() {
-        return eventually("the lab that is starting", 300, async || read_shell()).await;
+        let shell = eventually("the lab that is starting", 300, async || read_shell()).await?;
+        ensure!(shell.guests == guests, "a lab with other guests is up; run `make lab-down` first");
+        return Ok(shell);
     }
-    Tools::ensure()?;
+    crate::prepare(guests)?;
     eprintln!("Starting etcd, Kubernetes, Cluster API, CAPVE and a simulated Proxmox VE...");
     if Path::new(FOLDER).exists() {
         fs::remove_dir_all(FOLDER)?;
@@ -46,6 +48,10 @@ pub async fn up() -> Result<Shell> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(".lab/logs")?;
     let log = File::create(LOG)?;
     let mut command = Command::new(env::current_exe()?);
+    if guests == Guests::Real {
+        command = Command::new("unshare");
+        command.arg("--net").arg(env::current_exe()?).arg("--guests=real");
+    }
     command
         .arg("serve")
         .process_group(0)
@@ -68,7 +74,7 @@ pub async fn up() -> Result<Shell> {
     }
 }
 
-pub async fn serve() -> Result<()> {
+pub async fn serve(guests: Guests) -> Result<()> {
     let mut pid_file = File::options().create(true).append(true).open(PID_FILE)?;
     pid_file.lock()?;
     write!(pid_file, "{}", std::process::id())?;
@@ -77,6 +83,7 @@ pub async fn serve() -> Result<()> {
     std::thread::spawn(|| abandon.send(std::io::read_to_string(std::io::stdin())));
 
     let settings = Settings {
+        guests,
         checkout: env::current_dir()?,
         folder: std::path::absolute(FOLDER)?,
         binaries: env::current_exe()?.parent().context("the program is in no folder")?.to_owned(),

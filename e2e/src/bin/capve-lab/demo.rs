@@ -3,23 +3,32 @@
 use std::{cell::RefCell, collections::HashSet, time::Instant};
 
 use anyhow::{Result, ensure};
-use capve_e2e::{Shell, eventually, external_etcd};
+use capve_e2e::{Guests, Shell, eventually, real::offline::BUSYBOX};
 use serde_json::Value;
 
-const GENERATE: &str =
-    "clusterctl generate cluster demo --control-plane-machine-count 3 --worker-machine-count 2";
-const MACHINES: usize = 5;
-
 pub async fn run(shell: &Shell) -> Result<()> {
-    println!(
-        "\nProxmox and its guests are SIMULATED. Kubernetes, Cluster API, clusterctl and CAPVE are real."
+    let (control_plane, workers, notice) = match shell.guests {
+        Guests::Modelled => (
+            3,
+            2,
+            "Proxmox and its guests are SIMULATED. Kubernetes, Cluster API, clusterctl and CAPVE are real.",
+        ),
+        Guests::Real => (
+            1,
+            1,
+            "Proxmox is SIMULATED; its guests are real. Without KVM they take about 10 minutes.",
+        ),
+    };
+    let machines = control_plane + workers;
+    let generate = format!(
+        "clusterctl generate cluster demo --control-plane-machine-count {control_plane} --worker-machine-count {workers}"
     );
-    println!("\n$ {GENERATE} | capve-lab external-etcd | kubectl apply -f -");
-    let manifest = external_etcd::patch(&shell.run(GENERATE).await?)?;
+    println!("\n{notice}\n\n$ {generate} | capve-lab adapt | kubectl apply -f -");
+    let manifest = shell.adapt(&shell.run(&generate).await?)?;
     println!("{}", shell.pipe("kubectl apply -f -", &manifest).await?);
 
     let (started, shown) = (Instant::now(), RefCell::new(HashSet::new()));
-    eventually("the cluster; see .lab/logs", 600, async || {
+    eventually("the cluster; see .lab/logs", 1800, async || {
         let objects =
             shell.list("machines,proxmoxmachines -l cluster.x-k8s.io/cluster-name=demo").await?;
         for (name, state) in objects.iter().filter_map(state) {
@@ -32,14 +41,14 @@ pub async fn run(shell: &Shell) -> Result<()> {
                 && condition(object, "AddressesKnown")["status"] == "True"
         };
         ensure!(
-            objects.iter().filter(is_done).count() >= MACHINES,
+            objects.iter().filter(is_done).count() >= machines,
             "some machines have no address"
         );
         let cluster = shell.get("cluster demo").await?;
         let ready = ["controlPlane", "workers"]
             .map(|part| cluster["status"][part]["availableReplicas"].as_u64().unwrap_or(0));
         ensure!(
-            ready.iter().sum::<u64>() >= MACHINES as u64
+            ready.iter().sum::<u64>() >= machines as u64
                 && condition(&cluster, "Available")["status"] == "True",
             "it is not available"
         );
@@ -57,6 +66,13 @@ pub async fn run(shell: &Shell) -> Result<()> {
     println!(
         "\nThe lab is still up, with its simulated Proxmox. Explore it after `. .lab/env`; stop it with `make lab-down`."
     );
+    shell.workload("demo").await?;
+    let example = if shell.guests == Guests::Real {
+        format!("run -it hello --image {BUSYBOX} -- busybox sh")
+    } else {
+        "get nodes".to_owned()
+    };
+    println!("To use the new cluster: kubectl --kubeconfig .lab/demo.kubeconfig {example}");
     Ok(())
 }
 

@@ -32,13 +32,14 @@ async fn exercise(proxmox: &Proxmox) -> Vec<LoggedRequest> {
     let mut lookup = AddressLookup::new(Vec::new(), Arc::new(|| ()));
     tokio::time::sleep(Duration::from_secs(100)).await;
     lookup.refresh(&rig.site, &vm, false, &[]).await;
+    let client = rig::client(proxmox, rig::token(proxmox));
+    client.guest_file(&vm.node, vm.vmid, "/a b").await.unwrap_err();
     rig.admin(&format!("PUT {}/config", machine.path()), json!({"delete": "description"})).await;
     machine.joined = true;
     machine.settle().await;
     machine.delete().await;
     rig.running("b", every_option(false)).await;
     // Only a task that has dropped out of its node's list is asked about by name.
-    let client = rig::client(proxmox, rig::token(proxmox));
     client.task_outcome(&client.recent_tasks().await.unwrap()[0].upid).await.unwrap();
 
     let mut sent = proxmox.simulator.requests();

@@ -13,7 +13,7 @@ use super::{CLOUD_CONFIG, labs, machine_spec, merge, three_nodes};
 
 pub const GROUP: &str = "infrastructure.cluster.x-k8s.io";
 /// Generous, because a failure is all that ever waits this long.
-pub const PATIENCE: u64 = 180;
+pub const PATIENCE: u64 = 600;
 
 pub struct Fixture {
     pub shell: Shell,
@@ -98,6 +98,23 @@ impl Fixture {
         ]
     }
 
+    /// Creates a machine whose bootstrap data is `bootstrap`.
+    pub async fn boot(&self, name: &str, spec: Value, bootstrap: &str) {
+        let [infrastructure, mut machine] = self.machine(name, spec);
+        machine["spec"]["bootstrap"]["dataSecretName"] = json!(name);
+        let secret = self.object("v1", "Secret", name, json!({"stringData": {"value": bootstrap}}));
+        self.shell.apply(&[secret, infrastructure, machine]).await.unwrap();
+    }
+
+    /// Tells the controllers that a machine has joined, in a cluster that has no API server to join.
+    pub async fn pretend_joined(&self, name: &str) {
+        self.patch(
+            &format!("machine/{name} --subresource status"),
+            json!({"status": {"nodeRef": {"name": name}}}),
+        )
+        .await;
+    }
+
     pub async fn create_machine(&self, name: &str, spec: Value) {
         self.shell.apply(&self.machine(name, spec)).await.unwrap();
     }
@@ -155,6 +172,21 @@ impl Fixture {
 
     pub async fn delete(&self, object: &str) {
         self.kubectl(&format!("delete {object} --wait=false")).await;
+    }
+
+    /// The ISO in the drive of a machine's VM.
+    pub fn seed_of(&self, machine: &str) -> bytes::Bytes {
+        let vm = self
+            .proxmox
+            .simulator
+            .vms()
+            .into_iter()
+            .find(|vm| vm.config["name"] == machine)
+            .unwrap();
+        self.proxmox
+            .simulator
+            .file(&vm.node, vm.config["scsi30"].split(',').next().unwrap())
+            .unwrap()
     }
 
     /// The API path of a machine's VM.

@@ -6,7 +6,7 @@ use std::{
     sync::{LazyLock, Once},
 };
 
-use capve_e2e::{Lab, Process, Settings};
+use capve_e2e::{Guests, Lab, Process, Settings};
 use tokio::{runtime::Runtime, sync::OnceCell};
 
 pub const CAPVE_LAB: &str = env!("CARGO_BIN_EXE_capve-lab");
@@ -38,9 +38,13 @@ pub fn folder(name: &str) -> PathBuf {
     folder
 }
 
-pub async fn start(name: &str) -> Lab {
-    let settings =
-        Settings { checkout: checkout(), folder: folder(name), binaries: binaries().to_owned() };
+pub async fn start(name: &str, guests: Guests) -> Lab {
+    let settings = Settings {
+        guests,
+        checkout: checkout(),
+        folder: folder(name),
+        binaries: binaries().to_owned(),
+    };
     println!("logs: {}/logs", settings.folder.display());
     Lab::start(&settings).await.unwrap()
 }
@@ -49,25 +53,40 @@ pub async fn start(name: &str) -> Lab {
 /// managers that tests start themselves.
 pub const SHARED_FILTER: &str = "shared";
 
+type Shared = OnceCell<Option<(Lab, Process)>>;
+
 /// One lab for all tests that keep to a namespace and a Proxmox of their own.
 pub async fn shared() -> &'static (Lab, Process) {
+    static LAB: Shared = OnceCell::const_new();
+    share(
+        &LAB,
+        Guests::Modelled,
+        &["--log-level=trace", "--watch-filter=shared", "--bootstrap-timeout=5s"],
+    )
+    .await
+}
+
+/// The one lab with real guests that this process's network namespace has room for.
+pub async fn real() -> &'static Lab {
+    static LAB: Shared = OnceCell::const_new();
+    &share(&LAB, Guests::Real, &["--bootstrap-timeout=3m"]).await.0
+}
+
+async fn share(
+    cell: &'static Shared,
+    guests: Guests,
+    flags: &'static [&str],
+) -> &'static (Lab, Process) {
     // Each test's runtime ends with that test, so the lab needs its own.
     static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
-    static SHARED: OnceCell<Option<(Lab, Process)>> = OnceCell::const_new();
-    let start = || {
+    let start = move || {
         RUNTIME.block_on(async {
-            let lab = start("shared").await;
-            let manager = lab
-                .start_manager(
-                    "capve",
-                    &["--log-level=trace", &format!("--watch-filter={SHARED_FILTER}")],
-                )
-                .await;
+            let lab = start(&format!("{guests:?}").to_lowercase(), guests).await;
+            let manager = lab.start_manager("capve", flags).await;
             (lab, manager.unwrap())
         })
     };
-    let shared =
-        SHARED.get_or_init(|| async { tokio::task::spawn_blocking(start).await.ok() }).await;
+    let shared = cell.get_or_init(|| async { tokio::task::spawn_blocking(start).await.ok() }).await;
     let shared = shared.as_ref().expect("the shared lab did not start");
     println!("logs: {}/logs", shared.0.folder.display());
     shared

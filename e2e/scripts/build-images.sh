@@ -1,0 +1,133 @@
+#!/usr/bin/env bash
+# Usage: build-images.sh PROGRAMS INSTALLER MIRROR_URL
+# Builds, as root and in the current folder, all that real guests need in place of the internet:
+#   stock.img       Debian 12 with cloud-init, and with neither a guest agent nor Kubernetes
+#   kubernetes.img  the same after INSTALLER has run, with the agent and the control plane's images
+#   apt/, release/  the packages and programs that a first boot installs from MIRROR_URL
+#   busybox.tar     a container image that also stands in for `pause`
+# PROGRAMS is the folder with static builds of Kubernetes and etcd.
+set -euo pipefail
+programs=$1 installer=$2 mirror_url=$3
+version=$("$programs/kubeadm" version -o short)
+root=$PWD/root
+
+bootstrap_debian() {
+  local packages=linux-image-cloud-amd64,systemd-sysv,udev,dbus,cloud-init,cloud-guest-utils,netplan.io
+  packages+=,openssh-server,iproute2,e2fsprogs,fdisk,kmod,procps,curl,zstd
+  local later='qemu-guest-agent containerd containernetworking-plugins conntrack iptables busybox-static'
+  mkdir apt
+  # shellcheck disable=SC2016 # mmdebstrap gives its hooks the root as $1.
+  mmdebstrap --variant=minbase --include="$packages" \
+    --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/man/*' \
+    --dpkgopt='path-exclude=/usr/share/locale/*' \
+    --customize-hook='rm -f "$1"/var/cache/apt/archives/*.deb' \
+    --customize-hook="APT_CONFIG=\$MMDEBSTRAP_APT_CONFIG apt-get install -y --download-only $later" \
+    --customize-hook='mv "$1"/var/cache/apt/archives/*.deb apt/' \
+    bookworm "$root"
+  # apt writes an epoch's colon as %3a, which a web server would decode.
+  for package in apt/*%*; do mv "$package" "${package//%/_}"; done
+  (cd apt && apt-ftparchive packages . >Packages)
+
+  # With NoCloud alone, cloud-init probes no metadata address.
+  printf 'datasource_list: [NoCloud, None]\nntp: {enabled: false}\n' >"$root/etc/cloud/cloud.cfg.d/90_lab.cfg"
+  printf 'apt: {preserve_sources_list: true}\n' >>"$root/etc/cloud/cloud.cfg.d/90_lab.cfg"
+  systemctl --root="$root" mask apt-daily.timer apt-daily-upgrade.timer e2scrub_all.timer
+  systemctl --root="$root" enable systemd-networkd.service
+  echo 'LABEL=root / ext4 defaults 0 1' >"$root/etc/fstab"
+  echo LANG=C.UTF-8 >"$root/etc/default/locale"
+  echo localhost >"$root/etc/hostname"
+  echo '127.0.0.1 localhost' >"$root/etc/hosts"
+  rm "$root"/etc/ssh/ssh_host_*
+  : >"$root/etc/resolv.conf"
+}
+
+# Usage: container_image PROGRAM FILE NAME...
+container_image() {
+  local program=$1 file=$2 name tags layer
+  name=$(basename "$program")
+  shift 2
+  tags=$(printf '"%s",' "$@")
+  mkdir -p image/files/usr/local/bin
+  cp "$program" image/files/usr/local/bin/
+  tar -C image/files -cf image/layer.tar .
+  layer=$(sha256sum image/layer.tar | cut -d ' ' -f 1)
+  cat >image/config.json <<EOF
+{"architecture": "amd64", "os": "linux", "rootfs": {"type": "layers", "diff_ids": ["sha256:$layer"]},
+ "config": {"Env": ["PATH=/usr/local/bin"], "Cmd": ["$name", "sleep", "inf"]}}
+EOF
+  echo "[{\"Config\": \"config.json\", \"RepoTags\": [${tags%,}], \"Layers\": [\"layer.tar\"]}]" >image/manifest.json
+  tar -C image -cf "$file" manifest.json config.json layer.tar
+  rm -r image
+}
+
+publish_kubernetes() {
+  local folder=release/$version/bin/linux/amd64 program names
+  mkdir -p "$folder" images
+  for program in kubeadm kubelet kubectl; do
+    cp "$programs/$program" "$folder/"
+    sha256sum "$folder/$program" | cut -d ' ' -f 1 >"$folder/$program.sha256"
+  done
+  # The images get the names that kubeadm and containerd look for, so that neither pulls.
+  names=$("$programs/kubeadm" config images list --kubernetes-version "$version")
+  for program in kube-apiserver kube-controller-manager kube-scheduler etcd; do
+    container_image "$programs/$program" "images/$program.tar" "$(grep "/$program:" <<<"$names")"
+  done
+  dpkg-deb -x apt/busybox-static_*.deb unpacked
+  dpkg-deb -x apt/containerd_*.deb unpacked
+  container_image unpacked/bin/busybox busybox.tar localhost/busybox:lab \
+    "$(unpacked/usr/bin/containerd config default | sed -n 's/.*sandbox_image = "\(.*\)"/\1/p')"
+  cp busybox.tar images/
+}
+
+# Runs the cluster template's own installer, less the steps that need a running system.
+preinstall_kubernetes() {
+  mkdir "$root/mirror" "$root/stubs"
+  cp "$installer" "$root/stubs/installer"
+  ln -s /bin/true "$root/stubs/modprobe"
+  ln -s /bin/true "$root/stubs/sysctl"
+  echo 'deb [trusted=yes] file:/mirror/apt ./' >"$root/etc/apt/sources.list"
+  unshare --mount --net --pid --fork sh -eus "$root" "$version" <<'EOF'
+mount --bind . "$1/mirror"
+mount --rbind /dev "$1/dev"
+mount -t proc proc "$1/proc"
+export PATH=/stubs:/usr/local/bin:/usr/sbin:/usr/bin SYSTEMD_OFFLINE=1 HOME=/root
+chroot "$1" sh /stubs/installer "$2" file:///mirror/release </dev/null
+chroot "$1" apt-get install -qy qemu-guest-agent </dev/null
+printf 'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]\n' >"$1/stubs/containerd.toml"
+chroot "$1" containerd --config /stubs/containerd.toml --log-level error </dev/null &
+for image in images/*.tar; do
+  chroot "$1" ctr --connect-timeout 60s -n k8s.io images import "/mirror/$image" </dev/null
+done
+kill $!
+wait
+EOF
+  rm -r "${root:?}"/{mirror,stubs,run/containerd}
+}
+
+# A disk that boots by BIOS, made without a loop device.
+write_disk() {
+  local image=$1 root_mib=$2
+  echo "deb [trusted=yes] $mirror_url/apt ./" >"$root/etc/apt/sources.list"
+  : >"$root/etc/machine-id"
+  truncate -s "$((root_mib + 65))M" disk.raw
+  printf 'start=2048,size=64M,type=e,bootable\nstart=133120,type=83\n' | sfdisk -q disk.raw
+  mkfs.vfat -C -F16 -h 2048 boot.img 65536
+  syslinux -i boot.img
+  printf 'DEFAULT l\nLABEL l\n LINUX vmlinuz\n INITRD initrd\n APPEND %s\n' \
+    'root=LABEL=root rw console=ttyS0 quiet mitigations=off' | mcopy -i boot.img - ::syslinux.cfg
+  mcopy -i boot.img "$root"/boot/vmlinuz-* ::vmlinuz
+  mcopy -i boot.img "$root"/boot/initrd.img-* ::initrd
+  dd if=boot.img of=disk.raw bs=1M seek=1 conv=notrunc status=none
+  dd if=/usr/lib/syslinux/mbr/mbr.bin of=disk.raw conv=notrunc status=none
+  mke2fs -q -t ext4 -L root -d "$root" -E offset=$((65 << 20)) disk.raw "${root_mib}M"
+  qemu-img convert -O qcow2 disk.raw "$image"
+  sha256sum "$image" | cut -d ' ' -f 1 >"$image.sha256"
+  rm disk.raw boot.img
+}
+
+bootstrap_debian
+write_disk stock.img 1983
+publish_kubernetes
+preinstall_kubernetes
+write_disk kubernetes.img 3007
+rm -r "$root" images unpacked

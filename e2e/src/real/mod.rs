@@ -1,0 +1,72 @@
+//! Real guests: QEMU boots them on a bridge in a network namespace that has no way out.
+
+mod images;
+mod network;
+pub mod offline;
+
+use std::{net::Ipv4Addr, sync::Arc};
+
+use anyhow::Result;
+use capve_simulator::Qemu;
+use tokio::{net::TcpListener, task::JoinSet};
+use tower_http::services::ServeDir;
+
+pub use self::images::ensure as ensure_images;
+use crate::{Process, kubernetes::Host};
+
+/// The lab's address on the bridge: the guests' gateway, DHCP server and mirror.
+pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+/// Outside the DHCP range.
+const CONTROL_PLANE: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 10);
+
+/// What real guests need around them. Dropping it stops the servers.
+pub(crate) struct Surroundings {
+    pub backend: Arc<Qemu>,
+    /// For the cluster template, and for `offline`.
+    pub variables: Vec<(&'static str, String)>,
+    _dhcp: Process,
+    _servers: JoinSet<std::io::Result<()>>,
+}
+
+pub(crate) use network::isolate;
+
+impl Surroundings {
+    pub async fn start(host: &Host) -> Result<Self> {
+        let images = tokio::task::spawn_blocking(images::ensure).await??;
+        let files = axum::Router::new().fallback_service(ServeDir::new(&images));
+        let for_proxmox = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        let url = format!("http://{}", for_proxmox.local_addr()?);
+        let mut servers = JoinSet::new();
+        for listener in [for_proxmox, TcpListener::bind((GATEWAY, 80)).await?] {
+            servers.spawn(axum::serve(listener, files.clone()).into_future());
+        }
+
+        let checksum = |image: &str| {
+            std::fs::read_to_string(images.join(format!("{image}.sha256")))
+                .map(|sum| sum.trim().to_owned())
+        };
+        let variables = vec![
+            ("IMAGE_URL", format!("{url}/stock.img")),
+            ("IMAGE_CHECKSUM", checksum("stock.img")?),
+            (offline::IMAGE_URL, format!("{url}/kubernetes.img")),
+            (offline::IMAGE_CHECKSUM, checksum("kubernetes.img")?),
+            ("KUBERNETES_BINARIES_URL", format!("http://{GATEWAY}/release")),
+            ("CONTROLPLANE_HOST", CONTROL_PLANE.to_string()),
+            ("CONTROLPLANE_PORT", "6443".to_owned()),
+            // Emulation on two cores has no more to give.
+            ("WORKER_CPU", "1".to_owned()),
+            ("WORKER_MEMORY", "2048".to_owned()),
+        ];
+        let backend = Qemu {
+            folder: host.folder.join("qemu"),
+            logs: host.folder.join("logs"),
+            process_group: host.processes.group()?,
+        };
+        Ok(Self {
+            backend: backend.into(),
+            variables,
+            _dhcp: network::serve_dhcp(host)?,
+            _servers: servers,
+        })
+    }
+}

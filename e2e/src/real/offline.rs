@@ -1,0 +1,70 @@
+//! The changes to a generated cluster that the lack of a container registry forces.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::GATEWAY;
+use crate::shell::documents;
+
+/// Variables for the image that has the control plane's container images.
+pub const IMAGE_URL: &str = "KUBERNETES_IMAGE_URL";
+pub const IMAGE_CHECKSUM: &str = "KUBERNETES_IMAGE_CHECKSUM";
+/// The one container image that every guest has.
+pub const BUSYBOX: &str = "localhost/busybox:lab";
+
+pub fn patch(manifest: &str, variables: &BTreeMap<String, String>) -> Result<String> {
+    let variable = |name: &str| {
+        variables.get(name).with_context(|| format!("{name} is not set; source .lab/env"))
+    };
+    let mut objects: Vec<Value> = serde_saphyr::from_multiple(manifest)?;
+    for object in &mut objects {
+        let is_for_control_plane = object["metadata"]["name"]
+            .as_str()
+            .is_some_and(|name| name.ends_with("-control-plane"));
+        match object["kind"].as_str() {
+            Some("ProxmoxMachineTemplate") if is_for_control_plane => {
+                object["spec"]["template"]["spec"]["image"] =
+                    json!({"url": variable(IMAGE_URL)?, "checksum": variable(IMAGE_CHECKSUM)?});
+            }
+            Some("KubeadmControlPlane") => {
+                let config = &mut object["spec"]["kubeadmConfigSpec"];
+                config["initConfiguration"]["skipPhases"] =
+                    json!(["addon/coredns", "addon/kube-proxy"]);
+                config["initConfiguration"]["nodeRegistration"]["imagePullPolicy"] = json!("Never");
+                // In place of kube-vip, the one control plane machine has the address for good.
+                config["bootCommands"] =
+                    json!(["ip address add {{ ds.meta_data.control_plane_host }}/32 dev eth0"]);
+                push(
+                    &mut config["preKubeadmCommands"],
+                    json!("mv /etc/kubernetes/manifests/kube-vip.yaml /root/"),
+                );
+                push(&mut config["files"], pod_network(0));
+            }
+            Some("KubeadmConfigTemplate") => {
+                let config = &mut object["spec"]["template"]["spec"];
+                let import = format!(
+                    "curl -fsS http://{GATEWAY}/busybox.tar | ctr --connect-timeout 60s -n k8s.io images import -"
+                );
+                push(&mut config["preKubeadmCommands"], json!(import));
+                push(&mut config["files"], pod_network(1));
+            }
+            _ => {}
+        }
+    }
+    Ok(documents(&objects))
+}
+
+fn push(list: &mut Value, item: Value) {
+    if let Some(list) = list.as_array_mut() {
+        list.push(item);
+    }
+}
+
+/// In place of a network add-on: pods get addresses, and reach only their own node.
+fn pod_network(subnet: u8) -> Value {
+    let ipam = json!({"type": "host-local", "subnet": format!("10.244.{subnet}.0/24")});
+    let network = json!({"cniVersion": "1.0.0", "name": "lab", "plugins": [{"type": "bridge", "isGateway": true, "ipam": ipam}]});
+    json!({"path": "/etc/cni/net.d/10-lab.conflist", "content": format!("{network:#}")})
+}

@@ -1,0 +1,49 @@
+//! A bootstrap that fails or takes too long, with modelled guests.
+
+use capve_e2e::proxmox::Proxmox;
+use serde_json::json;
+
+use crate::support::{
+    CLOUD_CONFIG, allow_file_reads, assert_contains, disks_and_seeds,
+    fixture::{Fixture, condition},
+    labs, three_nodes,
+};
+
+/// It has no join configuration.
+const DOOMED: &str = "#cloud-config\nruncmd: [kubeadm join]\n";
+
+#[tokio::test]
+async fn a_failure_shows_where_the_token_may_read_it_and_as_overdue_where_not() {
+    let (lab, _) = labs::shared().await;
+    let fixture = Fixture::on(
+        &lab.shell,
+        "bootstrap",
+        Proxmox::new(three_nodes(), lab.guests.clone()).unwrap(),
+    )
+    .await;
+    fixture.create_cluster().await;
+    fixture.boot("doomed", json!({}), DOOMED).await;
+    fixture.boot("fine", json!({}), CLOUD_CONFIG).await;
+    let says = |part: &'static str| {
+        move |found: &_| condition(found, "Bootstrapped")["message"].to_string().contains(part)
+    };
+    let overdue = fixture.until("pxm/doomed", says("with VM.GuestAgent.FileRead")).await;
+    assert_eq!(condition(&overdue, "Bootstrapped")["reason"], "BootstrapOverdue");
+    assert!(fixture.proxmox.simulator.requests().iter().all(|request| request.status != 403));
+
+    allow_file_reads(&fixture.proxmox);
+    assert_contains(
+        fixture.until_reason("pxm/doomed", "Bootstrapped", "BootstrapFailed").await,
+        "failed in scripts-user",
+    );
+    fixture.until_running("doomed").await;
+    fixture.until("pxm/fine", says("cloud-init has finished, but no Node")).await;
+
+    fixture.pretend_joined("fine").await;
+    fixture.until_reason("pxm/fine", "Bootstrapped", "AsExpected").await;
+    fixture.until_reason("pxm/fine", "Reconciled", "AsExpected").await;
+    assert_eq!(
+        disks_and_seeds(&fixture.proxmox).iter().filter(|volume| volume.contains("seed")).count(),
+        1
+    );
+}

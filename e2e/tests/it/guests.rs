@@ -1,0 +1,281 @@
+//! Real guests under QEMU: cloud-init, kubeadm and the kubelet judge what CAPVE makes.
+//! `make test-guests` runs these, one at a time, in a network namespace.
+
+use anyhow::{Context, Result, ensure};
+use capve_e2e::{
+    eventually,
+    proxmox::Proxmox,
+    real::{GATEWAY, offline::BUSYBOX},
+};
+use serde_json::{Value, json};
+
+use crate::support::{
+    allow_file_reads, assert_contains, assert_nothing_left, disks_and_seeds,
+    fixture::{Fixture, condition},
+    labs, merge,
+};
+
+/// Emulation is slow, and slower on a busy machine.
+const PATIENCE: u64 = 1500;
+const SUCCEED: &str =
+    "mkdir -p /run/cluster-api && echo success > /run/cluster-api/bootstrap-success.complete";
+
+/// A shell in a guest, by way of the administrator and the guest agent.
+struct Console<'a> {
+    proxmox: &'a Proxmox,
+    vm: String,
+}
+
+impl<'a> Console<'a> {
+    fn of(proxmox: &'a Proxmox, machine: &Value) -> Self {
+        let status = &machine["status"];
+        Self {
+            proxmox,
+            vm: format!("/nodes/{}/qemu/{}", status["node"].as_str().unwrap(), status["vmID"]),
+        }
+    }
+
+    /// Runs `script` until it succeeds, and returns what it printed.
+    async fn run(&self, script: &str) -> String {
+        let attempt = || async {
+            let started = self
+                .proxmox
+                .admin(
+                    &format!("POST {}/agent/exec", self.vm),
+                    json!({"command": ["/bin/sh", "-ec", script]}),
+                )
+                .await?;
+            let status = format!("GET {}/agent/exec-status?pid={}", self.vm, started["pid"]);
+            let ended = || async {
+                Some(self.proxmox.admin(&status, Value::Null).await?)
+                    .filter(|status| status["exited"] == 1)
+                    .context("it runs")
+            };
+            let status = eventually("the command", 60, ended).await?;
+            ensure!(status["exitcode"] == 0, "{status}");
+            Ok(status["out-data"].as_str().unwrap_or_default().trim().to_owned())
+        };
+        eventually(script, 600, attempt).await.unwrap()
+    }
+
+    /// The instance ID, host keys and addresses, once cloud-init has finished.
+    async fn identity(&self) -> String {
+        self.run(
+            "test -f /run/cloud-init/result.json; cat /var/lib/cloud/data/instance-id /etc/ssh/ssh_host_*.pub
+             ip -brief -4 address show eth0; ip route show default",
+        )
+        .await
+    }
+
+    /// Checks that the seed has gone, and that a boot without it changes nothing.
+    async fn assert_survives_a_boot_without_the_seed(&self) {
+        let no_seed = || async {
+            disks_and_seeds(self.proxmox)
+                .iter()
+                .all(|volume| !volume.contains("seed"))
+                .then_some(())
+                .context("one is left")
+        };
+        eventually("the seeds to go", 60, no_seed).await.unwrap();
+        let (before, boot) = (
+            self.identity().await,
+            self.run("! blkid -c /dev/null -t LABEL=cidata && cat /proc/sys/kernel/random/boot_id")
+                .await,
+        );
+        // Without `forceStop`, this fails unless the guest shuts itself down.
+        self.proxmox
+            .admin(&format!("POST {}/status/shutdown", self.vm), json!({"timeout": 300}))
+            .await
+            .unwrap();
+        self.proxmox.admin(&format!("POST {}/status/start", self.vm), json!({})).await.unwrap();
+        assert_eq!(self.identity().await, before);
+        assert_ne!(self.run("cat /proc/sys/kernel/random/boot_id").await, boot);
+    }
+}
+
+/// A Cluster with no control plane, and the spec of a small machine with the stock image and `fields`.
+async fn fixture(namespace: &'static str) -> (Fixture, impl Fn(Value) -> Value) {
+    let lab = labs::real().await;
+    allow_file_reads(&lab.proxmox);
+    let fixture = Fixture::on(&lab.shell, namespace, lab.proxmox.clone()).await;
+    fixture.create_cluster().await;
+    let spec = |fields| {
+        let image = json!({"url": lab.shell.variables["IMAGE_URL"], "checksum": lab.shell.variables["IMAGE_CHECKSUM"]});
+        let mut spec =
+            json!({"image": image, "hardware": {"cpu": 1, "memory": 1024, "disk": "8G"}});
+        merge(&mut spec, fields);
+        spec
+    };
+    (fixture, spec)
+}
+
+async fn clean_up(fixture: &Fixture) {
+    fixture.delete("cluster/c").await;
+    fixture.until_gone("cluster/c").await;
+    assert_nothing_left(&fixture.proxmox);
+}
+
+#[tokio::test]
+#[ignore = "boots real guests"]
+async fn one_boot_applies_the_whole_seed_in_order_and_the_next_needs_none() {
+    let (fixture, spec) = fixture("one-boot").await;
+    let note = |text: &str| format!("echo {text} >> /order");
+    let user = json!({
+        "bootcmd": [note("user-boot")],
+        "writeFiles": [{"path": "/both", "content": "user"}, {"path": "/mine", "content": "{{ not a template }} é\u{1f600}"}],
+        "runCmd": [note("user-run-$(cat /both)")],
+    });
+    let bootstrap = json!({
+        "bootcmd": [note("bootstrap-boot")],
+        "write_files": [{"path": "/both", "content": "bootstrap"}],
+        "runcmd": [note("{{ ds.meta_data.provider_id }}"), SUCCEED],
+        // cloud-init warns of this, and goes on: a recoverable error.
+        "no_such_key": true,
+    });
+    let network = json!({"ipConfig": {"ip": "198.18.0.50/24", "gateway": GATEWAY}});
+    let fields = json!({"network": network, "hardware": {"networkDevice": {"mtu": 1400}}, "cloudInit": {"user": user}});
+    fixture
+        .boot("first", spec(fields), &format!("## template: jinja\n#cloud-config\n{bootstrap:#}"))
+        .await;
+
+    let is_judged = |found: &Value| {
+        condition(found, "Bootstrapped")["message"].to_string().contains("cloud-init ")
+    };
+    let machine = fixture.until("pxm/first", is_judged).await;
+    assert_contains(&condition(&machine, "Bootstrapped")["message"], "cloud-init has finished");
+    let (console, provider_id) =
+        (Console::of(&fixture.proxmox, &machine), machine["spec"]["providerID"].as_str().unwrap());
+    assert_contains(
+        console.run("grep WARNING /var/log/cloud-init.log").await,
+        "Invalid cloud-config",
+    );
+
+    assert_eq!(
+        console.run("cat /order").await,
+        format!("user-boot\nbootstrap-boot\nuser-run-bootstrap\n{provider_id}")
+    );
+    assert_eq!(console.run("cat /mine").await, "{{ not a template }} é\u{1f600}");
+    assert_eq!(console.run("echo proxmox://$(cat /sys/class/dmi/id/product_uuid) $(hostname) $(cat /sys/class/net/eth0/mtu)").await, format!("{provider_id} first 1400"));
+    let root_gib: u32 =
+        console.run("df -BG --output=size / | tail -n 1 | tr -d G").await.parse().unwrap();
+    assert_eq!(root_gib, 8, "the image has 2");
+    assert_contains(console.identity().await, "198.18.0.50/24");
+
+    fixture.pretend_joined("first").await;
+    console.assert_survives_a_boot_without_the_seed().await;
+    assert_eq!(console.run("grep -c run /order").await, "1");
+    clean_up(&fixture).await;
+}
+
+#[tokio::test]
+#[ignore = "boots real guests"]
+async fn a_hidden_failure_is_reported_and_a_guest_with_no_agent_boots_and_is_overdue() {
+    let (fixture, spec) = fixture("failures").await;
+    let failing =
+        json!({"runcmd": [format!("false && {SUCCEED}"), "echo a later command that succeeds"]});
+    fixture.boot("failing", spec(json!({})), &format!("#cloud-config\n{failing}")).await;
+    let no_mirror = json!({"bootcmd": ["rm -f /etc/apt/sources.list"], "runcmd": ["echo the boot went on > /dev/ttyS0"]});
+    fixture.boot("agentless", spec(json!({})), &format!("#cloud-config\n{no_mirror}")).await;
+
+    assert_contains(
+        fixture.until_reason("pxm/failing", "Bootstrapped", "BootstrapFailed").await,
+        "failed in scripts",
+    );
+    fixture.until_reason("pxm/agentless", "Bootstrapped", "BootstrapOverdue").await;
+    let console = labs::real().await.folder.join("logs/console-agentless.log");
+    let finished = || async {
+        Some(String::from_utf8_lossy(&std::fs::read(&console)?).into_owned())
+            .filter(|log| log.contains(" finished at "))
+            .context("it boots")
+    };
+    let log = eventually("the boot", PATIENCE, finished).await.unwrap();
+    assert!(log.contains("the boot went on") && !log.contains("Failed to run module"), "{log}");
+    assert_eq!(
+        condition(&fixture.until_running("agentless").await, "AddressesKnown")["reason"],
+        "WaitingForGuestAgent"
+    );
+    clean_up(&fixture).await;
+}
+
+#[tokio::test]
+#[ignore = "boots real guests"]
+async fn kubeadm_forms_a_cluster_from_the_stock_template() -> Result<()> {
+    let lab = labs::real().await;
+    let shell = &lab.shell;
+    let generated = shell.run("clusterctl generate cluster real --worker-machine-count 1").await?;
+    shell.pipe("kubectl apply -f -", &shell.adapt(&generated)?).await?;
+    let ours = eventually("two Ready Machines", PATIENCE, || async {
+        let (machines, ours) =
+            (shell.list("machines").await?, shell.list("proxmoxmachines").await?);
+        let is_up = |machine: &&Value| {
+            machine["status"]["phase"] == "Running"
+                && condition(machine, "Ready")["status"] == "True"
+        };
+        ensure!(
+            machines.iter().filter(is_up).count() == 2,
+            "{}",
+            shell.run("clusterctl describe cluster real").await?
+        );
+        ensure!(ours.iter().all(|machine| {
+            ["AddressesKnown", "Bootstrapped"]
+                .iter()
+                .all(|kind| condition(machine, kind)["status"] == "True")
+        }));
+        Ok(ours)
+    })
+    .await?;
+
+    let workload = shell.workload("real").await?;
+    for machine in &ours {
+        let node = eventually("the Node", 300, || async {
+            workload.get(&format!("node {}", machine["metadata"]["name"].as_str().unwrap())).await
+        })
+        .await?;
+        assert_eq!(node["spec"]["providerID"], machine["spec"]["providerID"]);
+        assert_eq!(
+            node["spec"]["providerID"],
+            format!("proxmox://{}", node["status"]["nodeInfo"]["systemUUID"].as_str().unwrap())
+        );
+        assert_eq!(
+            node["status"]["nodeInfo"]["kubeletVersion"],
+            shell.variables["KUBERNETES_VERSION"]
+        );
+        // Neither the control plane's address nor the pod bridge's is among ours.
+        assert_eq!(
+            machine["status"]["addresses"].as_array().unwrap()[1..],
+            node["status"]["addresses"].as_array().unwrap()[..1]
+        );
+    }
+    let [control_plane, worker] =
+        [&ours[0], &ours[1]].map(|machine| Console::of(&lab.proxmox, machine));
+    assert_contains(
+        control_plane.run("cat /root/kube-vip.yaml").await,
+        "path: /etc/kubernetes/super-admin.conf",
+    );
+    let installed_at_boot = "test /usr/local/bin/kubelet -nt /var/lib/cloud/instance/user-data.txt && echo yes || echo no";
+    assert_eq!(
+        (&*control_plane.run(installed_at_boot).await, &*worker.run(installed_at_boot).await),
+        ("no", "yes")
+    );
+
+    let worker_name = ours[1]["metadata"]["name"].as_str().unwrap();
+    let run_pod = async |name: &str| {
+        let container =
+            json!({"name": "a", "image": BUSYBOX, "command": ["busybox", "echo", "hello"]});
+        let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": {"containers": [container], "restartPolicy": "Never"}});
+        eventually("a pod", PATIENCE, || async {
+            workload.apply(std::slice::from_ref(&pod)).await?;
+            ensure!(workload.run(&format!("kubectl logs {name}")).await? == "hello\n");
+            ensure!(workload.get(&format!("pod {name}")).await?["spec"]["nodeName"] == worker_name);
+            Ok(())
+        })
+        .await
+    };
+    run_pod("before").await?;
+    worker.assert_survives_a_boot_without_the_seed().await;
+    run_pod("after").await?;
+
+    shell.run("kubectl delete cluster real --timeout 10m").await?;
+    assert_nothing_left(&lab.proxmox);
+    Ok(())
+}
