@@ -3,7 +3,6 @@
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
 use super::GATEWAY;
 use crate::{Process, cache::run, kubernetes::Host};
@@ -16,7 +15,7 @@ fn ip(arguments: &str) -> Result<String> {
 
 /// Sets up loopback and the bridge. Refuses unless the namespace is new, and so leads nowhere.
 pub fn isolate() -> Result<()> {
-    let links: Vec<Value> = serde_json::from_str(&ip("-json link show up")?)?;
+    let links = ip("link show up")?;
     ensure!(
         links.is_empty(),
         "real guests need a new network namespace; use `make test-guests` or `make lab GUESTS=real`"
