@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use crate::{
-    Grant, LoggedRequest, Simulator, certificates,
+    Fault, Grant, LoggedRequest, Simulator, certificates,
     model::{Node, storage::Volume},
 };
 
@@ -56,6 +56,29 @@ impl Simulator {
 
     pub fn set_online(&self, node: &str, online: bool) {
         self.change_node(node, |node| node.online = online);
+    }
+
+    /// A hanging node stays in the cluster, and every call to it times out.
+    pub fn set_hanging(&self, node: &str, hanging: bool) {
+        self.change_node(node, |node| node.hanging = hanging);
+    }
+
+    pub fn set_quorum(&self, quorate: bool) {
+        self.state.lock().split = !quorate;
+    }
+
+    /// Halts a running guest, as QEMU does when its storage fails.
+    pub fn fail_disk(&self, vmid: u32) {
+        self.state.lock().vms.entry(vmid).and_modify(|vm| vm.held = Some("io-error"));
+    }
+
+    /// Fails if the fault's pattern is not a regular expression.
+    pub fn inject(&self, fault: Fault) -> Result<(), String> {
+        self.faults.lock().add(fault).map_err(|error| error.to_string())
+    }
+
+    pub fn clear_faults(&self) {
+        *self.faults.lock() = Default::default();
     }
 
     pub fn set_bridges(&self, node: &str, bridges: &[&str]) {

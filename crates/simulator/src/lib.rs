@@ -11,8 +11,10 @@ mod backend;
 mod certificates;
 mod controls;
 mod error;
+mod fault;
 mod locks;
 mod model;
+mod pages;
 mod profile;
 mod qemu;
 mod schema;
@@ -26,6 +28,7 @@ pub use backend::{
 };
 pub use controls::VmSummary;
 pub use error::SetupError;
+pub use fault::{Effect, Fault};
 pub use model::{access::Grant, image::blank_qcow2};
 pub use profile::{NodeProfile, Profile, Release, StorageKind, StorageProfile, Timing};
 pub use qemu::Qemu;

@@ -49,7 +49,7 @@ impl Locks {
     }
 }
 
-fn config_timeout(vmid: u32) -> String {
+pub(crate) fn config_timeout(vmid: u32) -> String {
     format!("can't lock file '/var/lock/qemu-server/lock-{vmid}.conf' - got timeout")
 }
 

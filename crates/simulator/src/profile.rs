@@ -11,7 +11,7 @@ pub enum Release {
     V9,
 }
 
-/// What a simulator starts with. The first node takes the connections.
+/// What a simulator starts with. The first node takes the connections by default.
 #[derive(Clone, Debug)]
 pub struct Profile {
     pub release: Release,

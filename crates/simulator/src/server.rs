@@ -1,6 +1,6 @@
 //! Serves a simulator over HTTPS on loopback.
 
-use std::{net::Ipv4Addr, sync::Arc, time::Duration};
+use std::{io, net::Ipv4Addr, sync::Arc, time::Duration};
 
 use http::Request;
 use http_body_util::{BodyExt, Full};
@@ -63,8 +63,13 @@ async fn serve(simulator: Simulator, tls: TlsAcceptor, stream: TcpStream) {
         let simulator = simulator.clone();
         async move {
             let (head, body) = request.into_parts();
-            let request = Request::from_parts(head, body.collect().await?.to_bytes());
-            Ok::<_, hyper::Error>(simulator.handle(request).await.map(Full::new))
+            let request = Request::from_parts(
+                head,
+                body.collect().await.map_err(io::Error::other)?.to_bytes(),
+            );
+            let response =
+                simulator.handle(request).await.ok_or(io::ErrorKind::ConnectionAborted)?;
+            io::Result::Ok(response.map(Full::new))
         }
     });
     let _ = http1::Builder::new()

@@ -18,30 +18,36 @@ use tokio::{
 };
 
 use crate::{
-    Backend, Profile, SetupError,
+    Backend, Effect, Profile, SetupError,
     api::{self, Call},
     certificates::Certificates,
     error::{ApiError, Result},
+    fault::Faults,
     locks::Locks,
     model::State,
     wire::{request, response},
 };
 
 const WORKERS_PER_NODE: usize = 3;
+/// How long one node waits for another.
+const HOP_TIMEOUT: Duration = Duration::from_secs(30);
 const REFUSAL_DELAY: Duration = Duration::from_secs(3);
 
 /// One Proxmox cluster. Clones share it.
 #[derive(Clone)]
-pub struct Simulator(Arc<Shared>);
+pub struct Simulator {
+    shared: Arc<Shared>,
+    /// The node that takes this handle's connections.
+    pub(crate) front_node: String,
+}
 
 pub struct Shared {
     pub(crate) profile: Profile,
-    /// The node that takes the connections.
-    pub(crate) front_node: String,
     pub(crate) backend: Arc<dyn Backend>,
     pub(crate) certificates: Certificates,
     pub(crate) state: Mutex<State>,
     pub(crate) locks: Locks,
+    pub(crate) faults: Mutex<Faults>,
     /// What a download finds at each URL, without dialling it.
     pub(crate) web: Mutex<HashMap<String, Bytes>>,
     pub(crate) log: Mutex<Vec<LoggedRequest>>,
@@ -60,13 +66,15 @@ pub struct LoggedRequest {
     pub status: u16,
     /// From the query and the body. A password reads `*`.
     pub parameters: BTreeMap<String, String>,
+    /// The `smbios1` of the VM in the path, as the request found it.
+    pub smbios: Option<String>,
 }
 
 impl Deref for Simulator {
     type Target = Shared;
 
     fn deref(&self) -> &Shared {
-        &self.0
+        &self.shared
     }
 }
 
@@ -87,7 +95,7 @@ impl Simulator {
             locks: Locks::default(),
             web: Mutex::default(),
             log: Mutex::default(),
-            front_node,
+            faults: Mutex::default(),
             backend,
             profile,
         });
@@ -98,40 +106,77 @@ impl Simulator {
                 sleep(interval).await;
             }
         });
-        Ok(Self(shared))
+        Ok(Self { shared, front_node })
+    }
+
+    /// The same cluster, reached through another of its nodes.
+    pub fn through(&self, node: &str) -> Self {
+        Self { shared: self.shared.clone(), front_node: node.to_owned() }
     }
 
     /// Seconds since 1970.
-    pub(crate) fn now(&self) -> i64 {
+    pub fn now(&self) -> i64 {
         self.booted.0 + self.booted.1.elapsed().as_secs() as i64
     }
 
-    /// Answers one request. As on a real host, the work goes on if the caller hangs up.
-    pub async fn handle(&self, request: Request<Bytes>) -> Response<Bytes> {
+    /// Answers one request; `None` closes the connection instead. As on a real host, the work goes
+    /// on if the caller hangs up.
+    pub async fn handle(&self, request: Request<Bytes>) -> Option<Response<Bytes>> {
+        let Some(path) = request.uri().path().strip_prefix("/api2/json").map(String::from) else {
+            return Some(self.inspect(&request));
+        };
+        self.state.lock().node(&self.front_node).ok().filter(|node| node.online)?;
+        let user = self.authenticate(&request).unwrap_or_default();
+        let effect = self
+            .faults
+            .lock()
+            .strike(&format!("{} {}", request.method(), request::unescape(&path)), &user);
+        match effect {
+            Some(Effect::Drop) => return None,
+            Some(Effect::NotForwarded) => {
+                return Some(response::failure(&ApiError::new(595, "Connection refused")));
+            }
+            Some(Effect::ExpireTickets) => self.expire_tickets(),
+            _ => {}
+        }
+
         let simulator = self.clone();
-        let answer = tokio::spawn(async move { simulator.answer(request).await }).await;
-        answer.unwrap_or_else(|error| response::failure(&error.to_string().into()))
+        let answer = tokio::spawn(async move {
+            if let Some(Effect::LandLate(seconds)) = effect {
+                sleep(Duration::from_secs(seconds)).await;
+            }
+            simulator.answer(request, &path, effect).await
+        });
+        match effect {
+            Some(Effect::LandLate(_)) => None,
+            Some(Effect::LoseReply) => answer.await.ok().and(None),
+            Some(Effect::TimeOut) => Some(response::failure(&hop_timeout().await)),
+            Some(Effect::StripReason) => answer.await.ok().map(response::without_reason),
+            _ => answer.await.ok(),
+        }
     }
 
-    async fn answer(&self, request: Request<Bytes>) -> Response<Bytes> {
-        let Some(path) = request.uri().path().strip_prefix("/api2/json") else {
-            return self.inspect(&request::unescape(request.uri().path()));
-        };
+    async fn answer(
+        &self,
+        request: Request<Bytes>,
+        path: &str,
+        effect: Option<Effect>,
+    ) -> Response<Bytes> {
         let mut logged = LoggedRequest {
             method: request.method().to_string(),
             path: request::unescape(path),
             ..LoggedRequest::default()
         };
-        let response = match self.dispatch(&request, path.trim_end_matches('/'), &mut logged).await
-        {
-            Ok(data) => response::json(&json!({"data": data})),
-            Err(error) => {
-                if error.status == 401 || (error.status == 403 && path.ends_with("/upload")) {
-                    sleep(REFUSAL_DELAY).await;
+        let response =
+            match self.dispatch(&request, path.trim_end_matches('/'), effect, &mut logged).await {
+                Ok(data) => response::json(&json!({"data": data})),
+                Err(error) => {
+                    if error.status == 401 || (error.status == 403 && path.ends_with("/upload")) {
+                        sleep(REFUSAL_DELAY).await;
+                    }
+                    response::failure(&error)
                 }
-                response::failure(&error)
-            }
-        };
+            };
         logged.status = response.status().as_u16();
         self.log.lock().push(logged);
         response
@@ -142,6 +187,7 @@ impl Simulator {
         &self,
         request: &Request<Bytes>,
         path: &str,
+        effect: Option<Effect>,
         logged: &mut LoggedRequest,
     ) -> Result {
         if !(request.method() == Method::POST && path == "/access/ticket") {
@@ -152,11 +198,15 @@ impl Simulator {
         logged.parameters.entry("password".into()).and_modify(|password| *password = "*".into());
 
         let (route, in_path) = api::find(request.method(), path)?;
-        let call = Call::new(self.clone(), logged.user.clone(), in_path, parameters);
+        let vmid = in_path.get("vmid").and_then(|vmid| vmid.parse().ok());
+        let call =
+            Call { effect, ..Call::new(self.clone(), logged.user.clone(), in_path, parameters) };
         route.check_permission(&call)?;
-        let workers = self.forward(call.get("node").unwrap_or(&self.front_node))?;
+        let workers = self.forward(call.get("node").unwrap_or(&self.front_node)).await?;
         let _worker = workers.acquire().await;
         sleep(self.profile.timing.request).await;
+        logged.smbios =
+            vmid.and_then(|vmid| call.state().vms.get(&vmid)?.config.get("smbios1").cloned());
         route.validate(&call)?;
         (route.handler)(call).await
     }
@@ -187,25 +237,21 @@ impl Simulator {
         }
     }
 
-    fn forward(&self, node: &str) -> Result<&Semaphore> {
+    async fn forward(&self, node: &str) -> Result<&Semaphore> {
         let workers = self.workers.get(node).ok_or_else(|| {
             format!("hostname lookup '{node}' failed - failed to get address info for: {node}")
         })?;
-        if !self.state.lock().node(node)?.online {
-            return Err(ApiError::new(595, "No route to host"));
+        let (online, hanging) =
+            self.state.lock().node(node).map(|node| (node.online, node.hanging))?;
+        match (online, hanging) {
+            (false, _) => Err(ApiError::new(595, "No route to host")),
+            (true, true) => Err(hop_timeout().await),
+            (true, false) => Ok(workers),
         }
-        Ok(workers)
     }
+}
 
-    /// The simulator's own pages, which Proxmox does not have.
-    fn inspect(&self, path: &str) -> Response<Bytes> {
-        if path == "/_sim/requests" {
-            return response::json(&json!(*self.log.lock()));
-        }
-        let volume = path.strip_prefix("/_sim/volumes/").and_then(|rest| rest.split_once('/'));
-        match volume.and_then(|(node, volid)| self.file(node, volid)) {
-            Some(bytes) => Response::new(bytes),
-            None => response::failure(&ApiError::new(404, format!("no such file '{path}'"))),
-        }
-    }
+async fn hop_timeout() -> ApiError {
+    sleep(HOP_TIMEOUT).await;
+    ApiError::new(596, "Connection timed out")
 }

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::{api::Call, error::Result, model::task::Task};
+use crate::{Effect, api::Call, error::Result, model::task::Task};
 
 /// The number of warnings that a successful task logged.
 pub type Warnings = u32;
@@ -49,9 +49,11 @@ impl Call {
             });
             (index, tasks[index].upid())
         };
-        let work = work(self);
+        let (effect, work) = (self.effect, work(self));
         tokio::spawn(async move {
             let status = match work.await {
+                Ok(_) if effect == Some(Effect::FailTaskAfterWork) => "got timeout".to_owned(),
+                Ok(0) if effect == Some(Effect::Warnings) => "WARNINGS: 1".to_owned(),
                 Ok(0) => "OK".to_owned(),
                 Ok(warnings) => format!("WARNINGS: {warnings}"),
                 Err(error) => error.flatten().replace('\n', " "),

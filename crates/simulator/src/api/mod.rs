@@ -2,6 +2,7 @@
 
 mod access;
 mod cluster;
+mod ha;
 mod nodes;
 mod qemu;
 mod storage;
@@ -15,7 +16,7 @@ use http::Method;
 use parking_lot::MutexGuard;
 
 use crate::{
-    Release, Simulator, Timing,
+    Effect, Release, Simulator, Timing,
     error::{ApiError, Result},
     model::{State, access::ROOT},
     schema::{self, Declared, Kind},
@@ -30,6 +31,8 @@ pub struct Call {
     /// From the path, the query and the body.
     pub values: BTreeMap<String, String>,
     pub file: Option<Bytes>,
+    /// The fault that has struck it.
+    pub effect: Option<Effect>,
 }
 
 impl Call {
@@ -40,7 +43,7 @@ impl Call {
         given: Parameters,
     ) -> Self {
         let values = given.values.into_iter().chain(in_path).collect();
-        Self { simulator, caller, values, file: given.file }
+        Self { simulator, caller, values, file: given.file, effect: None }
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
@@ -161,6 +164,7 @@ pub fn find(method: &Method, path: &str) -> Result<(&'static Route, BTreeMap<Str
         let modules = [
             access::routes,
             cluster::routes,
+            ha::routes,
             nodes::routes,
             qemu::routes,
             storage::routes,

@@ -119,6 +119,7 @@ async fn delete(call: Call) -> Result {
     call.state().storages.definition(&storage)?;
     call.require_on_storage(&storage, &["Datastore.Allocate"])?;
     Ok(call.fork("imgdel", storage, |call| async move {
+        call.suffer().await?;
         sleep(call.timing().small_task).await;
         disks::free(&call, &volid).await.map(|()| 0)
     }))

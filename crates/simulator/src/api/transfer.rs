@@ -120,6 +120,7 @@ async fn upload(call: Call) -> Result {
     Ok(call.fork_on(front_node, "imgcopy", "", |call| async move {
         verify(&call, &name, &bytes)?;
         call.state().storages.put(call.node(), &volid, Volume::File(Bytes::new()));
+        call.suffer().await?;
         sleep(call.timing().small_task).await;
         call.state().storages.put(call.node(), &volid, Volume::File(bytes));
         Ok(0)
@@ -141,6 +142,7 @@ async fn download(call: Call) -> Result {
                 .map(|()| 0)
                 .map_err(|error| format!("{}, aborting", error.message).into());
         }
+        call.suffer().await?;
         sleep(call.timing().download).await;
         let mut found = call.simulator.web.lock().get(call.text("url")).cloned();
         if found.is_none() {

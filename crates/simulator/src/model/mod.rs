@@ -7,7 +7,7 @@ pub mod storage;
 pub mod task;
 pub mod vm;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tokio::time::Instant;
 
@@ -23,6 +23,8 @@ const SAMPLE_LIFE_SECONDS: u64 = 300;
 pub struct Node {
     pub profile: NodeProfile,
     pub online: bool,
+    /// It is in the cluster, but its API does not answer.
+    pub hanging: bool,
 }
 
 /// What pvestatd last reported about a VMID, whichever VM had it then.
@@ -42,11 +44,16 @@ pub struct State {
     pub vms: BTreeMap<u32, Vm>,
     pub samples: BTreeMap<u32, Sample>,
     pub tasks: Vec<Task>,
+    /// The VMs that are HA resources.
+    pub ha: BTreeSet<u32>,
+    /// Quorum is gone for a reason other than offline nodes.
+    pub split: bool,
 }
 
 impl State {
     pub fn new(profile: &Profile) -> Self {
-        let node = |profile: &NodeProfile| Node { profile: profile.clone(), online: true };
+        let node =
+            |profile: &NodeProfile| Node { profile: profile.clone(), online: true, hanging: false };
         Self {
             nodes: profile.nodes.iter().map(node).collect(),
             access: Access::new(profile.release),
@@ -54,6 +61,8 @@ impl State {
             vms: BTreeMap::new(),
             samples: BTreeMap::new(),
             tasks: Vec::new(),
+            ha: BTreeSet::new(),
+            split: false,
         }
     }
 
@@ -63,7 +72,7 @@ impl State {
     }
 
     pub fn is_quorate(&self) -> bool {
-        2 * self.nodes.iter().filter(|node| node.online).count() > self.nodes.len()
+        !self.split && 2 * self.nodes.iter().filter(|node| node.online).count() > self.nodes.len()
     }
 
     pub fn check_quorum(&self) -> Result<()> {

@@ -19,12 +19,15 @@ pub fn arguments(
     if get("bios", "seabios") != "seabios" || get("arch", "x86_64") != "x86_64" {
         return Err("the simulator boots only x86-64 guests with SeaBIOS".into());
     }
+    let uses_kvm = has_kvm && get("kvm", "1") == "1";
     let cpu = match property::read(get("cpu", "kvm64"), "cputype")
         .remove("cputype")
         .unwrap_or_default()
         .as_str()
     {
-        "x86-64-v2-AES" => X86_64_V2_AES.to_owned(),
+        "x86-64-v2-AES" if uses_kvm => X86_64_V2_AES.to_owned(),
+        // Emulated AES crashes Linux's driver for it, and slows every Go map, which hashes with it.
+        "x86-64-v2-AES" => "qemu64".to_owned(),
         "host" => "max".to_owned(),
         model => model.to_owned(),
     };
@@ -39,7 +42,7 @@ pub fn arguments(
             format!(
                 "{},acpi={acpi},accel={}tcg",
                 get("machine", "pc"),
-                if has_kvm && get("kvm", "1") == "1" { "kvm:" } else { "" }
+                if uses_kvm { "kvm:" } else { "" }
             ),
         ),
         ("cpu", cpu),

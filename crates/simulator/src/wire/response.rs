@@ -34,3 +34,11 @@ pub fn failure(error: &ApiError) -> Response<Bytes> {
     }
     response
 }
+
+pub fn without_reason(mut response: Response<Bytes>) -> Response<Bytes> {
+    // A 400 keeps its body, which is all that says what was wrong.
+    if response.extensions_mut().remove::<ReasonPhrase>().is_some() && response.status() != 400 {
+        *response.body_mut() = json!({"data": null}).to_string().into();
+    }
+    response
+}

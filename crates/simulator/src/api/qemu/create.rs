@@ -65,6 +65,7 @@ async fn reserve(call: &Call) -> Result<()> {
 /// The name and every other key appear only once all disks are done.
 async fn build(call: &Call, requested: Config, made: &mut Vec<String>) -> Result<()> {
     let _lock = call.simulator.locks.config(call.node(), call.vmid(), 1).await?;
+    call.suffer().await?;
     let mut config = Config::new();
     for (key, value) in requested {
         let stored = match key.as_str() {

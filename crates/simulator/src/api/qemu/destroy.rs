@@ -19,8 +19,12 @@ pub fn routes() -> Vec<Route> {
 
 fn check(call: &Call) -> Result<()> {
     let vmid = call.vmid();
+    let is_under_ha = call.state().ha.contains(&vmid);
     call.with_vm(|vm| {
         vm.check_protection(&format!("can't remove VM {vmid}"))?;
+        if is_under_ha && !call.flag("purge") {
+            die!("unable to remove VM {vmid} - used in HA resources and purge parameter not set.");
+        }
         if vm.is_running() {
             die!("VM {vmid} is running - destroy failed");
         }
@@ -40,6 +44,7 @@ async fn destroy(call: Call) -> Result {
         let failures = disks::free_all(&call, &doomed).await;
         call.state().vms.insert(vmid, Vm::locked(call.node(), "destroyed"));
         tokio::time::sleep(call.timing().small_task).await;
+        call.state().ha.remove(&vmid);
         call.state().vms.remove(&vmid);
         Ok(if call.is_v8() { 0 } else { failures })
     }))

@@ -4,6 +4,7 @@ use tokio::time::sleep;
 
 use super::Call;
 use crate::{
+    Effect,
     api::storage::check_volume_access,
     backend::{DiskId, DiskSource},
     error::{ApiError, Result, die},
@@ -111,6 +112,9 @@ pub async fn allocate(
 }
 
 pub async fn free(call: &Call, volid: &str) -> Result<()> {
+    if call.effect == Some(Effect::KeepDisks) {
+        die!("error during cfs-locked operation: rbd error");
+    }
     let storage = call.state().storages.definition(storage_of(volid))?;
     let _lock = call.simulator.locks.storage(call.node(), &storage).await?;
     sleep(call.timing().allocate).await;

@@ -8,7 +8,7 @@ mod destroy;
 pub mod disks;
 pub mod keys;
 mod migrate;
-mod power;
+pub mod power;
 mod settings;
 
 use super::{Call, Route};
@@ -37,6 +37,7 @@ impl Call {
     async fn lock_vm(&self) -> Result<Exclusive> {
         let lock =
             self.simulator.locks.config(self.node(), self.vmid(), crate::locks::USUAL_WAIT).await?;
+        self.suffer().await?;
         self.state().check_quorum()?;
         if !self.skips_lock()? {
             self.with_vm(|vm| vm.check_lock())?;

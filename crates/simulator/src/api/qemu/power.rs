@@ -18,6 +18,7 @@ use crate::{
     schema::{COUNT, Kind::Bool},
 };
 
+const HA_ROUND: Duration = Duration::from_secs(10);
 const SHUTDOWN_POLL: Duration = Duration::from_millis(200);
 
 pub fn routes() -> Vec<Route> {
@@ -67,9 +68,10 @@ async fn list(call: Call) -> Result {
 }
 
 async fn status(call: Call) -> Result {
+    let managed = u8::from(call.state().ha.contains(&call.vmid()));
     call.with_vm(|vm| {
         let mut status = describe(call.vmid(), vm);
-        (status["qmpstatus"], status["ha"]) = (json!(vm.run_state()), json!({"managed": 0}));
+        (status["qmpstatus"], status["ha"]) = (json!(vm.run_state()), json!({"managed": managed}));
         Ok(status)
     })
 }
@@ -139,9 +141,27 @@ fn prepare_launch(call: &Call) -> Result<Launch> {
     Ok(Launch { config, uuid, drives, nics })
 }
 
+/// The task only files a request, and ends `OK`. The HA manager acts on it in its next round.
+fn request_ha_stop(call: Call) -> Value {
+    let vmid = call.vmid();
+    call.fork("hastop", vmid, |call| async move {
+        let guest = call.with_vm(|vm| Ok(vm.running_guest()))?;
+        tokio::spawn(async move {
+            sleep(HA_ROUND).await;
+            if let Some(guest) = guest {
+                guest.kill().await;
+            }
+        });
+        Ok(0)
+    })
+}
+
 async fn stop(call: Call) -> Result {
     let vmid = call.vmid();
     call.skips_lock()?;
+    if call.state().ha.contains(&vmid) {
+        return Ok(request_ha_stop(call));
+    }
     Ok(call.fork("qmstop", vmid, |call| async move {
         let _lock = call.lock_vm().await?;
         if let Some(guest) = call.with_vm(|vm| Ok(vm.running_guest()))? {
@@ -157,6 +177,9 @@ async fn shut_down(call: Call) -> Result {
     let paused = call.with_vm(|vm| Ok(vm.run_state() == "paused")).unwrap_or(false);
     if paused && !forced {
         die!("VM is paused - cannot shutdown");
+    }
+    if call.state().ha.contains(&vmid) {
+        return Ok(request_ha_stop(call));
     }
     Ok(call.fork("qmshutdown", vmid, move |call| async move {
         let _lock = call.lock_vm().await?;

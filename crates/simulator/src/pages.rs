@@ -1,0 +1,32 @@
+//! The simulator's own pages under `/_sim`, which Proxmox does not have.
+
+use bytes::Bytes;
+use http::{Method, Request, Response};
+use serde_json::json;
+
+use crate::{
+    Simulator,
+    error::ApiError,
+    wire::{request::unescape, response},
+};
+
+impl Simulator {
+    pub(crate) fn inspect(&self, request: &Request<Bytes>) -> Response<Bytes> {
+        let path = unescape(request.uri().path());
+        if path == "/_sim/requests" {
+            return response::json(&json!(*self.log.lock()));
+        }
+        if path == "/_sim/faults" && request.method() == Method::POST {
+            let fault = serde_json::from_slice(request.body()).map_err(|error| error.to_string());
+            return match fault.and_then(|fault| self.inject(fault)) {
+                Ok(()) => response::json(&json!({"data": null})),
+                Err(problem) => response::failure(&ApiError::new(400, problem)),
+            };
+        }
+        let volume = path.strip_prefix("/_sim/volumes/").and_then(|rest| rest.split_once('/'));
+        match volume.and_then(|(node, volid)| self.file(node, volid)) {
+            Some(bytes) => Response::new(bytes),
+            None => response::failure(&ApiError::new(404, format!("no such file '{path}'"))),
+        }
+    }
+}
