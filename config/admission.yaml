@@ -40,7 +40,8 @@ spec:
         operations: [UPDATE]
   validations:
     - expression: >-
-        object.spec == oldObject.spec || !oldObject.?status.?initialization.?provisioned.orValue(false)
+        object.spec == oldObject.spec ||
+        !oldObject.metadata.?annotations[?'infrastructure.cluster.x-k8s.io/capve-claim'].orValue('').matches('"stage":"(Born|Started)"')
       message: the VM exists already, and this change does not reach it; replace the Machine instead
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -19,9 +19,6 @@ metadata:
   namespace: capve-system
 spec:
   replicas: 1
-  strategy:
-    # Two managers must never run at once.
-    type: Recreate
   selector:
     matchLabels:
       app.kubernetes.io/name: capve
@@ -45,6 +42,7 @@ spec:
           image: localhost/capve:dev
           args:
             - manager
+            - --leader-elect
             - --health-addr=:9440
             - --log-level=${CAPVE_LOG_LEVEL:=info}
             - --log-format=${CAPVE_LOG_FORMAT:=text}

@@ -33,3 +33,27 @@ subjects:
   - kind: ServiceAccount
     name: capve-manager
     namespace: capve-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: capve-leader-election
+  namespace: capve-system
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: capve-leader-election
+  namespace: capve-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: capve-leader-election
+subjects:
+  - kind: ServiceAccount
+    name: capve-manager
+    namespace: capve-system

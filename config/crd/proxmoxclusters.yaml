@@ -48,6 +48,15 @@ spec:
           spec:
             description: Where a Cluster's machines run.
             properties:
+              abandonAfter:
+                description: |-
+                  How long the deletion of a machine waits for its Proxmox node, such as `10m`. After that
+                  the machine is released, and this object destroys its VM when the node returns.
+                  Default: it waits for ever.
+                maxLength: 18
+                minLength: 2
+                pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                type: string
               controlPlaneEndpoint:
                 description: >-
                   The address of the workload cluster's API. Cluster API copies it once, to a
@@ -102,6 +111,16 @@ spec:
                     x-kubernetes-validations:
                     - message: must be an HTTPS URL without credentials, such as https://pve1.example:8006
                       rule: self.matches('^https://[^/@ ]+(/.*)?$')
+                  fallbackEndpoints:
+                    description: >-
+                      Other nodes of the same Proxmox cluster, used in turn when one fails or has no
+                      quorum.
+                    items:
+                      maxLength: 512
+                      pattern: ^https://[^/@ ]+(/.*)?$
+                      type: string
+                    maxItems: 16
+                    type: array
                   secretRef:
                     description: |-
                       A Secret with `PROXMOX_TOKENID` and `PROXMOX_SECRET`, or with `PROXMOX_USER` and
@@ -153,7 +172,7 @@ spec:
             description: What was last seen of the Proxmox cluster.
             properties:
               conditions:
-                description: "`Ready`, `Schedulable` and `Paused`."
+                description: "`Ready`, `Schedulable`, `CleanedUp` and `Paused`."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

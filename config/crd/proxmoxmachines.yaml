@@ -69,6 +69,7 @@ spec:
                         description: Commands to run early in every boot.
                         items:
                           type: string
+                        maxItems: 1024
                         type: array
                       ca_certs:
                         description: The CAs that the guest trusts.
@@ -80,6 +81,7 @@ spec:
                             description: Certificates to trust, in PEM form.
                             items:
                               type: string
+                            maxItems: 1024
                             type: array
                         type: object
                       chpasswd:
@@ -106,6 +108,7 @@ spec:
                         description: Packages to install before any command runs.
                         items:
                           type: string
+                        maxItems: 1024
                         type: array
                       password:
                         description: The default user's password.
@@ -114,6 +117,7 @@ spec:
                         description: Commands to run once, before those of the bootstrap data.
                         items:
                           type: string
+                        maxItems: 1024
                         type: array
                       ssh:
                         description: What SSH prints.
@@ -126,6 +130,7 @@ spec:
                         description: Public keys that may log in as the default user.
                         items:
                           type: string
+                        maxItems: 1024
                         type: array
                       ssh_keys:
                         description: "The SSH host keys. Default: new ones."
@@ -171,6 +176,7 @@ spec:
                               description: Further groups.
                               items:
                                 type: string
+                              maxItems: 1024
                               type: array
                             homedir:
                               description: The home directory.
@@ -216,11 +222,13 @@ spec:
                               description: Public keys that may log in.
                               items:
                                 type: string
+                              maxItems: 1024
                               type: array
                             ssh_import_id:
                               description: Accounts to import public keys from.
                               items:
                                 type: string
+                              maxItems: 1024
                               type: array
                             ssh_redirect_user:
                               description: Whether SSH logins are told to use the default user.
@@ -229,6 +237,7 @@ spec:
                               description: Rules for sudo.
                               items:
                                 type: string
+                              maxItems: 1024
                               type: array
                             system:
                               description: Whether this is a system account.
@@ -236,6 +245,7 @@ spec:
                           required:
                           - name
                           type: object
+                        maxItems: 1024
                         type: array
                       writeFiles:
                         description: Files to write.
@@ -261,6 +271,7 @@ spec:
                               description: "The mode in octal. Default: `0644`."
                               type: string
                           type: object
+                        maxItems: 1024
                         type: array
                     type: object
                 type: object
@@ -653,7 +664,7 @@ spec:
                 maxItems: 256
                 type: array
               conditions:
-                description: "`Ready`, `Reconciled`, `AddressesKnown` and `Paused`."
+                description: "`Ready`, `Reconciled`, `AddressesKnown`, `Bootstrapped` and `Paused`."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

@@ -70,6 +70,7 @@ spec:
                                 description: Commands to run early in every boot.
                                 items:
                                   type: string
+                                maxItems: 1024
                                 type: array
                               ca_certs:
                                 description: The CAs that the guest trusts.
@@ -81,6 +82,7 @@ spec:
                                     description: Certificates to trust, in PEM form.
                                     items:
                                       type: string
+                                    maxItems: 1024
                                     type: array
                                 type: object
                               chpasswd:
@@ -107,6 +109,7 @@ spec:
                                 description: Packages to install before any command runs.
                                 items:
                                   type: string
+                                maxItems: 1024
                                 type: array
                               password:
                                 description: The default user's password.
@@ -115,6 +118,7 @@ spec:
                                 description: Commands to run once, before those of the bootstrap data.
                                 items:
                                   type: string
+                                maxItems: 1024
                                 type: array
                               ssh:
                                 description: What SSH prints.
@@ -127,6 +131,7 @@ spec:
                                 description: Public keys that may log in as the default user.
                                 items:
                                   type: string
+                                maxItems: 1024
                                 type: array
                               ssh_keys:
                                 description: "The SSH host keys. Default: new ones."
@@ -172,6 +177,7 @@ spec:
                                       description: Further groups.
                                       items:
                                         type: string
+                                      maxItems: 1024
                                       type: array
                                     homedir:
                                       description: The home directory.
@@ -217,11 +223,13 @@ spec:
                                       description: Public keys that may log in.
                                       items:
                                         type: string
+                                      maxItems: 1024
                                       type: array
                                     ssh_import_id:
                                       description: Accounts to import public keys from.
                                       items:
                                         type: string
+                                      maxItems: 1024
                                       type: array
                                     ssh_redirect_user:
                                       description: Whether SSH logins are told to use the default user.
@@ -230,6 +238,7 @@ spec:
                                       description: Rules for sudo.
                                       items:
                                         type: string
+                                      maxItems: 1024
                                       type: array
                                     system:
                                       description: Whether this is a system account.
@@ -237,6 +246,7 @@ spec:
                                   required:
                                   - name
                                   type: object
+                                maxItems: 1024
                                 type: array
                               writeFiles:
                                 description: Files to write.
@@ -262,6 +272,7 @@ spec:
                                       description: "The mode in octal. Default: `0644`."
                                       type: string
                                   type: object
+                                maxItems: 1024
                                 type: array
                             type: object
                         type: object

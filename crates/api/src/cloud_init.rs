@@ -21,6 +21,7 @@ pub struct CloudInit {
 #[non_exhaustive]
 pub struct UserData {
     /// Commands to run early in every boot.
+    #[schemars(length(max = 1024))]
     pub bootcmd: Option<Vec<String>>,
     /// The CAs that the guest trusts.
     pub ca_certs: Option<CaCerts>,
@@ -35,15 +36,18 @@ pub struct UserData {
     /// Whether installed packages are upgraded.
     pub package_upgrade: Option<bool>,
     /// Packages to install before any command runs.
+    #[schemars(length(max = 1024))]
     pub packages: Option<Vec<String>>,
     /// The default user's password.
     pub password: Option<String>,
     /// Commands to run once, before those of the bootstrap data.
     #[serde(rename = "runCmd")]
+    #[schemars(length(max = 1024))]
     pub run_cmd: Option<Vec<String>>,
     /// What SSH prints.
     pub ssh: Option<Ssh>,
     /// Public keys that may log in as the default user.
+    #[schemars(length(max = 1024))]
     pub ssh_authorized_keys: Option<Vec<String>>,
     /// The SSH host keys. Default: new ones.
     pub ssh_keys: Option<SshKeys>,
@@ -52,9 +56,11 @@ pub struct UserData {
     /// The default user's name.
     pub user: Option<String>,
     /// Users to create in place of the image's default user.
+    #[schemars(length(max = 1024))]
     pub users: Option<Vec<User>>,
     /// Files to write.
     #[serde(rename = "writeFiles")]
+    #[schemars(length(max = 1024))]
     pub write_files: Option<Vec<File>>,
 }
 
@@ -66,6 +72,7 @@ pub struct CaCerts {
     /// Whether the image's own CAs are distrusted.
     pub remove_defaults: Option<bool>,
     /// Certificates to trust, in PEM form.
+    #[schemars(length(max = 1024))]
     pub trusted: Option<Vec<String>>,
 }
 
@@ -120,6 +127,7 @@ pub struct User {
     /// The real name.
     pub gecos: Option<String>,
     /// Further groups.
+    #[schemars(length(max = 1024))]
     pub groups: Option<Vec<String>>,
     /// The home directory.
     #[schemars(regex(pattern = r"^/.+"))]
@@ -146,12 +154,15 @@ pub struct User {
     /// The email address of an Ubuntu One account to create the user from.
     pub snapuser: Option<String>,
     /// Public keys that may log in.
+    #[schemars(length(max = 1024))]
     pub ssh_authorized_keys: Option<Vec<String>>,
     /// Accounts to import public keys from.
+    #[schemars(length(max = 1024))]
     pub ssh_import_id: Option<Vec<String>>,
     /// Whether SSH logins are told to use the default user.
     pub ssh_redirect_user: Option<bool>,
     /// Rules for sudo.
+    #[schemars(length(max = 1024))]
     pub sudo: Option<Vec<String>>,
     /// Whether this is a system account.
     pub system: Option<bool>,

@@ -53,6 +53,14 @@ pub struct ProxmoxClusterSpec {
     /// The address of the workload cluster's API. Cluster API copies it once, to a Cluster that has none.
     #[x_kube(validation = Rule::new("(self.host == '') == (self.port == 0)").message("needs both a host and a port"))]
     pub control_plane_endpoint: Option<ApiEndpoint>,
+    /// How long the deletion of a machine waits for its Proxmox node, such as `10m`. After that
+    /// the machine is released, and this object destroys its VM when the node returns.
+    /// Default: it waits for ever.
+    #[schemars(
+        length(min = 2, max = 18),
+        regex(pattern = r"^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$")
+    )]
+    pub abandon_after: Option<String>,
     /// The Proxmox cluster.
     #[serde(flatten)]
     pub site: SiteSpec,
@@ -64,7 +72,7 @@ pub struct ProxmoxClusterSpec {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct ProxmoxClusterStatus {
-    /// `Ready`, `Schedulable` and `Paused`.
+    /// `Ready`, `Schedulable`, `CleanedUp` and `Paused`.
     #[schemars(length(max = 32))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Option<Vec<Condition>>,

@@ -16,6 +16,8 @@ pub enum ConditionType {
     Bootstrapped,
     /// On a cluster: Proxmox has quorum, and some node has the storages that a machine needs.
     Schedulable,
+    /// On a cluster: no abandoned VM is left to destroy.
+    CleanedUp,
 }
 
 /// The reason of a condition or a warning event. None is final: each clears once its cause is gone.
@@ -105,6 +107,12 @@ pub enum Reason {
     VMMissing,
     /// The VM with this provider ID belongs to another object.
     VMOwnedByAnother,
+    /// Several VMs look like the object's own.
+    VMAmbiguous,
+    /// A machine was released before its VM could be destroyed.
+    VMAbandoned,
+    /// An abandoned VM has the machine's static address.
+    AddressHeld,
     /// Destroying the VM would lose something that someone meant to keep.
     DeletionBlocked,
 
@@ -112,4 +120,6 @@ pub enum Reason {
     TaskWarnings,
     /// In an event: Proxmox destroyed the VM and failed to free its disk.
     DiskLeftBehind,
+    /// In an event: a VM that may be a remnant of the machine's was not touched.
+    VMLeftAlone,
 }

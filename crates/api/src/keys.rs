@@ -11,6 +11,10 @@ pub const CREDENTIALS_FINALIZER_PREFIX: &str = "infrastructure.cluster.x-k8s.io/
 pub const CLAIM: &str = "infrastructure.cluster.x-k8s.io/capve-claim";
 /// Annotation on a ProxmoxMachine: `true` lets its deletion destroy disks that were attached by hand.
 pub const DESTROY_ATTACHED_DISKS: &str = "infrastructure.cluster.x-k8s.io/destroy-attached-disks";
+/// Annotation on a ProxmoxMachine: `true` releases it if its deletion fails, and leaves its VM to the ProxmoxCluster.
+pub const ABANDON: &str = "infrastructure.cluster.x-k8s.io/abandon";
+/// Starts the annotation, named by UUID, that the controller writes on a ProxmoxCluster for each abandoned VM.
+pub const ABANDONED_PREFIX: &str = "abandoned.infrastructure.cluster.x-k8s.io/";
 /// Annotation on a ProxmoxMachine: a regular expression that its node's name must match.
 pub const NODE_REGEX: &str = "node.qemu-scheduler/regex";
 /// Annotation on a ProxmoxMachine: the range of its VMID, such as `100-150`.

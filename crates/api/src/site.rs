@@ -38,6 +38,12 @@ pub struct ServerRef {
     #[schemars(length(max = 512))]
     #[x_kube(validation = Rule::new("self.matches('^https://[^/@ ]+(/.*)?$')").message("must be an HTTPS URL without credentials, such as https://pve1.example:8006"))]
     pub endpoint: String,
+    /// Other nodes of the same Proxmox cluster, used in turn when one fails or has no quorum.
+    #[schemars(
+        length(max = 16),
+        inner(length(max = 512), regex(pattern = r"^https://[^/@ ]+(/.*)?$"))
+    )]
+    pub fallback_endpoints: Option<Vec<String>>,
     /// A Secret with `PROXMOX_TOKENID` and `PROXMOX_SECRET`, or with `PROXMOX_USER` and
     /// `PROXMOX_PASSWORD`. Its `ca.crt`, if any, is the CA that the API's certificate is checked against.
     pub secret_ref: SecretRef,

@@ -2,6 +2,7 @@
 //!
 //! This crate offers no interface other than its command line.
 
+mod leader;
 mod logging;
 mod manager;
 mod probes;

@@ -12,10 +12,10 @@ use capve_controller::{Context, Scope};
 use capve_scheduler::Scheduler;
 use capve_site::Sites;
 use clap::Args;
-use futures::FutureExt;
+use futures::{FutureExt, future::OptionFuture};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{logging, probes::Probes};
+use crate::{leader::Election, logging, probes::Probes};
 
 /// How long passes under way get to end. Cutting one short is safe, and costs the next manager time.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(8);
@@ -29,6 +29,9 @@ pub struct Options {
     /// Handle only the objects whose label cluster.x-k8s.io/watch-filter has this value
     #[arg(long, value_name = "VALUE")]
     watch_filter: Option<String>,
+    /// Act only while holding a Lease, so that several managers can stand by
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", action = clap::ArgAction::Set)]
+    leader_elect: bool,
     /// Where to serve /healthz and /readyz; ":PORT" is every interface
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9440", value_parser = parse_address)]
     health_addr: SocketAddr,
@@ -77,20 +80,33 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         scope.watch_filter,
         "starting"
     );
-    let context = Arc::new(Context::start(client, &scope, Sites::new(scheduler)));
-    tokio::select! {
-        () = context.synced() => probes.set_ready(),
+    let context = Arc::new(Context::start(client.clone(), &scope, Sites::new(scheduler)));
+    let prepare = async {
+        context.synced().await;
+        probes.set_ready();
+        if !options.leader_elect {
+            return Ok(None);
+        }
+        let mut election = Election::join(client, &scope, context.sites.fence().clone()).await?;
+        election.win().await.map(|()| Some(election))
+    };
+    let election = tokio::select! {
+        election = prepare => election?,
         () = shutdown.clone() => return Ok(()),
-    }
+    };
 
     let controllers = futures::future::join(
         capve_cluster_controller::run(context.clone(), shutdown.clone()),
         capve_machine_controller::run(context, options.bootstrap_timeout, shutdown.clone()),
     );
     tokio::select! {
+        // First, so that after a long pause of this process no reconcile gets another turn.
+        biased;
+        Some(lost) = OptionFuture::from(election.as_ref().map(Election::hold)) => return lost,
         _ = controllers => {}
         () = shutdown.then(|()| tokio::time::sleep(SHUTDOWN_GRACE)) => {}
     }
+    OptionFuture::from(election.map(Election::leave)).await;
     tracing::info!("stopped");
     Ok(())
 }

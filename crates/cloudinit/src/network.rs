@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::document;
 
 /// How a NIC gets its address of one family.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Addressing {
     Dhcp,
     /// From router advertisements; IPv6 only.
@@ -20,7 +20,7 @@ pub enum Addressing {
 }
 
 /// The settings of one NIC.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Network {
     pub ipv4: Option<Addressing>,
     pub ipv6: Option<Addressing>,

@@ -1,5 +1,7 @@
 //! The user-data document: bootstrap data, untouched, with our cloud-config around it.
 
+use std::hash::{Hash, Hasher};
+
 use base64::prelude::*;
 use mail_builder::{
     headers::{content_type::ContentType, raw::Raw},
@@ -25,6 +27,12 @@ pub type CloudConfig = Map<String, Value>;
 /// What a bootstrap provider made. It is never parsed, and `Debug` leaves it out.
 #[derive(Debug)]
 pub struct Bootstrap(SecretSlice<u8>);
+
+impl Hash for Bootstrap {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.0.expose_secret().hash(hasher);
+    }
+}
 
 impl Bootstrap {
     pub fn new(bytes: Vec<u8>) -> Self {

@@ -1,24 +1,65 @@
-//! Reconciles ProxmoxClusters: holds their credentials, checks their Proxmox, and outlives their machines.
+//! Reconciles ProxmoxClusters: holds their credentials, checks their Proxmox, outlives their
+//! machines, and destroys the VMs that those had to abandon.
 //!
 //! This crate is internal to CAPVE and offers no stable interface.
 
+mod cleanup;
 mod reconcile;
 mod status;
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use capve_api::ProxmoxCluster;
-use capve_controller::{Context, Object, credentials};
-use futures::{StreamExt, stream};
-use kube::runtime::{Controller, reflector::ObjectRef};
+use capve_controller::{Context, Object, claim, credentials, keeping};
+use futures::{
+    StreamExt,
+    channel::mpsc::{UnboundedSender, unbounded},
+    stream,
+};
+use kube::{
+    ResourceExt,
+    runtime::{Controller, reflector::ObjectRef},
+};
+use parking_lot::Mutex;
+
+use crate::cleanup::Cleanup;
+
+struct Clusters {
+    context: Arc<Context>,
+    /// By UID.
+    cleanups: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Cleanup>>>>,
+    wake_ups: UnboundedSender<ObjectRef<ProxmoxCluster>>,
+}
+
+impl Clusters {
+    fn cleanup(&self, cluster: &ProxmoxCluster) -> Arc<tokio::sync::Mutex<Cleanup>> {
+        let new = || Arc::new(Cleanup::new(keeping::wake(&self.wake_ups, cluster)).into());
+        self.cleanups.lock().entry(cluster.uid().unwrap_or_default()).or_insert_with(new).clone()
+    }
+
+    fn forget(&self, cluster: &ProxmoxCluster) {
+        self.cleanups.lock().remove(&cluster.uid().unwrap_or_default());
+        self.context.sites.books().set_abandoned(claim::owner(cluster), std::iter::empty());
+    }
+}
 
 /// Runs until `shutdown`, and then until the reconciles under way have ended.
 pub async fn run(
     context: Arc<Context>,
     shutdown: impl Future<Output = ()> + Send + Sync + 'static,
 ) {
-    let own =
-        context.proxmox_clusters.changes().map(|change| Ok(ProxmoxCluster::clone(&change.object)));
+    let (wake_ups, woken) = unbounded();
+    let clusters =
+        Arc::new(Clusters { context: context.clone(), cleanups: Mutex::default(), wake_ups });
+    let own = context.proxmox_clusters.changes().map({
+        let clusters = clusters.clone();
+        move |change| {
+            if change.removed {
+                clusters.forget(&change.object);
+            }
+            Ok(ProxmoxCluster::clone(&change.object))
+        }
+    });
 
     let by_cluster = context.clusters.changes().flat_map(|change| {
         let reference = change
@@ -51,11 +92,12 @@ pub async fn run(
     });
 
     Controller::for_stream(own, context.proxmox_clusters.store.clone())
+        .reconcile_on(woken)
         .reconcile_on(by_cluster)
         .reconcile_on(by_secret)
         .reconcile_on(by_machine)
         .graceful_shutdown_on(shutdown)
-        .run(reconcile::reconcile, capve_controller::retry, context)
+        .run(reconcile::reconcile, capve_controller::retry, clusters)
         .for_each(|_| async {})
         .await;
 }

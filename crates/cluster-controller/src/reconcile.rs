@@ -3,19 +3,29 @@
 use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, capi::Cluster, conditions::Reason, keys};
-use capve_controller::{Context, Finding, Object, credentials, is_paused, owner_name, site_spec};
-use capve_site::Health;
+use capve_controller::{
+    Context, Finding, Object, abandoned, credentials, is_paused, owner_name, site_spec,
+};
+use capve_proxmox::Version;
+use capve_site::Site;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, ResourceExt, api::ListParams, runtime::controller::Action};
 
-use crate::status::{self, Outcome};
+use crate::{
+    Clusters,
+    status::{self, Findings},
+};
 
 const OLDEST_RELEASE: (u32, u32) = (8, 4);
 const RECHECK_HEALTHY: Duration = Duration::from_secs(60);
 const RECHECK_FAULTY: Duration = Duration::from_secs(10);
 
 #[tracing::instrument(name = "ProxmoxCluster", level = "error", skip_all, fields(namespace = cached.metadata.namespace, object = cached.metadata.name))]
-pub async fn reconcile(cached: Arc<ProxmoxCluster>, context: Arc<Context>) -> kube::Result<Action> {
+pub async fn reconcile(
+    cached: Arc<ProxmoxCluster>,
+    clusters: Arc<Clusters>,
+) -> kube::Result<Action> {
+    let context = &*clusters.context;
     let Some(mut object) = cached.reread(&context.client).await? else {
         return Ok(Action::await_change());
     };
@@ -29,80 +39,115 @@ pub async fn reconcile(cached: Arc<ProxmoxCluster>, context: Arc<Context>) -> ku
     let cluster_name = owner_name::<Cluster>(&object).map(String::from);
     let cluster =
         cluster_name.as_ref().and_then(|name| context.clusters.get(object.namespace_name(), name));
-    let secret =
-        credentials::target(object.namespace_name(), &object.spec.site.server_ref.secret_ref);
-    let outcome = if is_paused(&object, cluster.as_deref()) {
-        Outcome::Paused
-    } else if object.is_deleting() {
-        let machines = count_machines(&context, &object, cluster_name).await?;
-        if machines == 0 {
-            credentials::release(&context, &object, &secret, true).await?;
-            object.set_finalizer(&context.client, keys::CLUSTER_FINALIZER, false).await?;
+    if is_paused(&object, cluster.as_deref()) {
+        return status::report(context, &object, None).await.map(|_| Action::await_change());
+    }
+
+    let reference = object.spec.site.server_ref.secret_ref.clone();
+    let target = credentials::target(object.namespace_name(), &reference);
+    if object.is_deleting()
+        && abandoned::read(&object).is_empty()
+        && count_machines(context, &object, cluster_name.as_ref()).await? == 0
+    {
+        // A machine writes its record before it goes, so only a read after the count can rule one out.
+        if object
+            .reread(&context.client)
+            .await?
+            .is_none_or(|now| now.resource_version() != object.resource_version())
+        {
             return Ok(Action::await_change());
         }
-        let message =
-            format!("waiting for its ProxmoxMachines to go, of which {machines} are left");
-        Outcome::NotReady(Finding::new(Reason::Deleting, message))
-    } else if let Some(cluster) = cluster {
-        object = object.set_finalizer(&context.client, keys::CLUSTER_FINALIZER, true).await?;
-        let outcome = match credentials::find(
-            &context,
-            object.namespace_name(),
-            &object.spec.site.server_ref.secret_ref,
-        )
-        .await
-        {
-            Ok(found) => {
-                credentials::hold(&context, &object, &cluster.name_any(), &found).await?;
-                check(&context, &object, &found)
-                    .await
-                    .map_or_else(Outcome::NotReady, Outcome::Connected)
+        credentials::release(context, &object, &target, true).await?;
+        object.set_finalizer(&context.client, keys::CLUSTER_FINALIZER, false).await?;
+        return Ok(Action::await_change());
+    }
+
+    let connected =
+        match (cluster, credentials::find(context, object.namespace_name(), &reference).await) {
+            (None, _) => Err(Finding::new(
+                Reason::WaitingForOwner,
+                "waiting for a Cluster whose infrastructureRef names this object",
+            )),
+            (Some(_), Err(finding)) => Err(finding),
+            (Some(cluster), Ok(secret)) => {
+                if !object.is_deleting() {
+                    object = object
+                        .set_finalizer(&context.client, keys::CLUSTER_FINALIZER, true)
+                        .await?;
+                }
+                credentials::hold(context, &object, &cluster.name_any(), &secret).await?;
+                credentials::release(context, &object, &target, false).await?;
+                connect(context, &object, &secret).await
             }
-            Err(finding) => Outcome::NotReady(finding),
         };
-        credentials::release(&context, &object, &secret, false).await?;
-        outcome
-    } else {
-        Outcome::NotReady(Finding::new(
-            Reason::WaitingForOwner,
-            "waiting for a Cluster whose infrastructureRef names this object",
-        ))
+    let site = connected.as_ref().ok().map(|(site, _)| site);
+    let cleanup = clusters.cleanup(&object);
+    let (abandoned, retry_after) = cleanup.lock().await.advance(context, &mut object, site).await?;
+    let unschedulable = match site {
+        Some(site) => check_schedulable(site, &object).await.err(),
+        None => None,
     };
 
-    let healthy = status::report(&context, &object, outcome).await?;
-    Ok(Action::requeue(if healthy { RECHECK_HEALTHY } else { RECHECK_FAULTY }))
+    let version = match connected {
+        _ if object.is_deleting() => Err(Finding::new(
+            Reason::Deleting,
+            "waiting for its ProxmoxMachines and abandoned VMs to go",
+        )),
+        connected => connected.map(|(_, version)| version),
+    };
+    let healthy =
+        status::report(context, &object, Some(Findings { version, unschedulable, abandoned }))
+            .await?;
+    let recheck = if healthy { RECHECK_HEALTHY } else { RECHECK_FAULTY };
+    Ok(Action::requeue(retry_after.map_or(recheck, |retry_after| retry_after.min(recheck))))
 }
 
-async fn check(
+/// Tries each endpoint: one that fails goes to the back of the line.
+async fn connect(
     context: &Context,
     object: &ProxmoxCluster,
     secret: &Secret,
-) -> Result<Health, Finding> {
-    let site = site_spec::connect(context, &object.spec.site, secret)?;
+) -> Result<(Arc<Site>, Version), Finding> {
+    let mut fallbacks_left =
+        object.spec.site.server_ref.fallback_endpoints.as_ref().map_or(0, Vec::len);
+    loop {
+        let site = site_spec::connect(context, &object.spec.site, secret)?;
+        match site.version().await {
+            Ok(version) if version.release >= OLDEST_RELEASE => return Ok((site, version)),
+            Ok(version) => {
+                let message = format!(
+                    "Proxmox VE {version} cannot import cloud images through its API; upgrade to 8.4 or later"
+                );
+                return Err(Finding::new(Reason::UnsupportedVersion, message));
+            }
+            Err(_) if fallbacks_left > 0 => fallbacks_left -= 1,
+            Err(error) => return Err((&error).into()),
+        }
+    }
+}
+
+async fn check_schedulable(site: &Site, object: &ProxmoxCluster) -> Result<(), Finding> {
     let health = site
         .health(&site_spec::storages(&object.spec.site)?)
         .await
         .map_err(|error| Finding::from(&error))?;
-    if health.version.release < OLDEST_RELEASE {
-        let message = format!(
-            "Proxmox VE {} cannot import cloud images through its API; upgrade to 8.4 or later",
-            health.version
-        );
-        return Err(Finding::new(Reason::UnsupportedVersion, message));
+    if !health.quorate {
+        return Err(Finding::new(
+            Reason::NoQuorum,
+            "Proxmox has no quorum, and so refuses every change",
+        ));
     }
-    Ok(health)
+    health.storage_problem.map_or(Ok(()), |problem| Err((&problem).into()))
 }
 
 /// Asks the API server: the cache leaves out machines that another manager handles.
 async fn count_machines(
     context: &Context,
     object: &ProxmoxCluster,
-    cluster_name: Option<String>,
+    cluster_name: Option<&String>,
 ) -> kube::Result<usize> {
     // Deleting a Cluster without its dependents strips the owner, and leaves the label.
-    let Some(name) =
-        cluster_name.or_else(|| object.labels().get(keys::capi::CLUSTER_NAME).cloned())
-    else {
+    let Some(name) = cluster_name.or(object.labels().get(keys::capi::CLUSTER_NAME)) else {
         return Ok(0);
     };
     let machines =

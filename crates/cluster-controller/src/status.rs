@@ -6,49 +6,48 @@ use capve_api::{
     conditions::{ConditionType, Reason},
 };
 use capve_controller::{Conditions, Context, Finding, Object};
-use capve_site::Health;
+use capve_proxmox::Version;
 
-pub enum Outcome {
-    Paused,
-    Connected(Health),
-    NotReady(Finding),
+pub struct Findings {
+    /// What Proxmox answered, or why it was not reached.
+    pub version: Result<Version, Finding>,
+    pub unschedulable: Option<Finding>,
+    pub abandoned: Option<Finding>,
 }
 
-/// Writes the status if it has changed. Returns whether nothing is wrong.
+/// Writes the status if it has changed; with no findings, the object is paused. Returns whether nothing is wrong.
 pub async fn report(
     context: &Context,
     object: &ProxmoxCluster,
-    outcome: Outcome,
+    findings: Option<Findings>,
 ) -> kube::Result<bool> {
     let mut status = object.status.clone().unwrap_or_default();
     let mut conditions = Conditions::new(status.conditions.take(), object.metadata.generation);
-    conditions.set_paused(matches!(outcome, Outcome::Paused));
-    let (finding, is_news) = match outcome {
-        Outcome::Paused => (None, false),
-        Outcome::NotReady(finding) => {
-            let is_news = conditions.set_false(ConditionType::Ready, &finding);
-            (Some(finding), is_news)
+    conditions.set_paused(findings.is_none());
+    let mut others = Vec::new();
+    if let Some(Findings { version, unschedulable, abandoned }) = findings {
+        others.push((ConditionType::CleanedUp, abandoned));
+        match version {
+            // A false `Ready` suspends remediation, so a site that answers is ready whatever else is wrong.
+            Ok(version) => {
+                (status.initialization, status.ready) =
+                    (Some(Initialization::PROVISIONED), Some(true));
+                status.proxmox_version = Some(version.to_string());
+                conditions.set_true(ConditionType::Ready, Reason::Connected);
+                others.push((ConditionType::Schedulable, unschedulable));
+            }
+            Err(finding) => others.push((ConditionType::Ready, Some(finding))),
         }
-        // A false `Ready` suspends remediation, so a site that answers is ready whatever else is wrong.
-        Outcome::Connected(health) => {
-            (status.initialization, status.ready) = (Some(Initialization::PROVISIONED), Some(true));
-            status.proxmox_version = Some(health.version.to_string());
-            conditions.set_true(ConditionType::Ready, Reason::Connected);
-            let no_quorum = (!health.quorate).then(|| {
-                Finding::new(Reason::NoQuorum, "Proxmox has no quorum, and so refuses every change")
-            });
-            let finding = no_quorum.or(health.storage_problem.as_ref().map(Finding::from));
-            let is_news = conditions.set_unless(ConditionType::Schedulable, finding.as_ref());
-            (finding, is_news)
-        }
-    };
+    }
+    let healthy = others.iter().all(|(_, finding)| finding.is_none());
+    others.retain(|(kind, finding)| conditions.set_unless(*kind, finding.as_ref()));
     status.conditions = conditions.into_list();
 
     if object.status.as_ref() != Some(&status) {
         object.write_status(&context.client, &status).await?;
     }
-    if let Some(finding) = finding.as_ref().filter(|finding| is_news && finding.is_fault()) {
-        context.warn(object, finding).await;
+    for news in others.into_iter().filter_map(|(_, finding)| finding).filter(Finding::is_fault) {
+        context.warn(object, &news).await;
     }
-    Ok(finding.is_none())
+    Ok(healthy)
 }

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use capve_api::conditions::Reason;
 use capve_proxmox::Error as ProxmoxError;
 use capve_scheduler::{NoFit, Rejection};
-use capve_site::{Error as SiteError, Operation};
+use capve_site::{Error as SiteError, Operation, Progress};
 use capve_vm::Obstacle;
 
 /// Keeps a reason for each of a hundred nodes from making a condition unreadable.
@@ -28,6 +28,15 @@ impl Finding {
     /// A field or annotation that cannot be used.
     pub fn invalid(field: &str, problem: impl Display) -> Self {
         Self::new(Reason::InvalidSpec, format_args!("{field}: {problem}"))
+    }
+
+    /// What keeps a pass from its goal, unless that is only work under way.
+    pub fn of(progress: &Progress) -> Option<Self> {
+        match progress {
+            Progress::Blocked(obstacle) => Some(obstacle.into()),
+            Progress::Failed(error) => Some(error.into()),
+            Progress::Settled | Progress::Working(_) | Progress::Stale | Progress::Released => None,
+        }
     }
 
     /// Whether someone should look, as opposed to work that is simply under way.
@@ -91,6 +100,10 @@ fn judge_task(operation: Operation, cause: &str) -> (Reason, &'static str) {
         Operation::Download => {
             (Reason::ImageDownloadFailed, "check image.url, and that the node can reach it")
         }
+        Operation::Start => (
+            Reason::ProxmoxError,
+            "it is tried again; if the task's log in Proxmox blames the spec, replace the Machine",
+        ),
         _ => (Reason::ProxmoxError, "it is tried again; the task's log in Proxmox has the details"),
     }
 }
@@ -145,7 +158,8 @@ impl From<&NoFit> for Finding {
 impl From<&Obstacle> for Finding {
     fn from(obstacle: &Obstacle) -> Self {
         let reason = match obstacle {
-            Obstacle::Locked { .. } => Reason::VMLocked,
+            Obstacle::Locked { .. } | Obstacle::Unfinished { .. } => Reason::VMLocked,
+            Obstacle::Ambiguous(_) => Reason::VMAmbiguous,
             Obstacle::InDoubt => Reason::WaitingForProxmox,
             Obstacle::Missing => Reason::VMMissing,
             Obstacle::OwnedByAnother { .. } => Reason::VMOwnedByAnother,

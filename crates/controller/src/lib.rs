@@ -2,12 +2,15 @@
 //!
 //! This crate is internal to CAPVE and offers no stable interface.
 
+pub mod abandoned;
 mod cache;
 pub mod claim;
 mod conditions;
 mod context;
 pub mod credentials;
+pub mod events;
 mod finding;
+pub mod keeping;
 mod objects;
 pub mod site_spec;
 

@@ -31,29 +31,35 @@ pub fn storages(spec: &SiteSpec) -> Result<StorageWishes, Finding> {
     })
 }
 
-/// The site that `spec` names, with the credentials in `secret`.
+/// The site that `spec` names, with the credentials in `secret`, through the endpoint that is the best bet.
 pub fn connect(context: &Context, spec: &SiteSpec, secret: &Secret) -> Result<Arc<Site>, Finding> {
     let server = &spec.server_ref;
     let tls = server.tls.clone().unwrap_or_default();
     let fingerprints = tls.fingerprints.iter().flatten().map(|fingerprint| fingerprint.parse());
-    let connection = Connection {
-        endpoint: server
-            .endpoint
-            .parse()
-            .map_err(|problem| Finding::invalid("serverRef.endpoint", problem))?,
-        trust: Trust {
-            ca_pem: credentials::value(secret, keys::CA).map(String::from),
-            fingerprints: fingerprints
-                .collect::<Result<_, _>>()
-                .map_err(|problem| Finding::invalid("serverRef.tls", problem))?,
-            skip_verification: tls.insecure_skip_verify.unwrap_or(false),
-        },
-        credentials: credentials::login(secret)?,
+    let trust = Trust {
+        ca_pem: credentials::value(secret, keys::CA).map(String::from),
+        fingerprints: fingerprints
+            .collect::<Result<_, _>>()
+            .map_err(|problem| Finding::invalid("serverRef.tls", problem))?,
+        skip_verification: tls.insecure_skip_verify.unwrap_or(false),
     };
-    context.sites.connect(connection).map_err(|problem| {
-        Finding::new(
-            Reason::InvalidCredentials,
-            format_args!("{} in Secret {}: {problem}", keys::CA, server.secret_ref.name),
-        )
-    })
+    let credentials = credentials::login(secret)?;
+    let open = |field, endpoint: &str| {
+        let endpoint = endpoint.parse().map_err(|problem| Finding::invalid(field, problem))?;
+        let connection =
+            Connection { endpoint, trust: trust.clone(), credentials: credentials.clone() };
+        context.sites.connect(connection).map_err(|problem| {
+            Finding::new(
+                Reason::InvalidCredentials,
+                format_args!("{} in Secret {}: {problem}", keys::CA, server.secret_ref.name),
+            )
+        })
+    };
+    let fallbacks = server
+        .fallback_endpoints
+        .iter()
+        .flatten()
+        .map(|endpoint| open("serverRef.fallbackEndpoints", endpoint));
+    Ok(open("serverRef.endpoint", &server.endpoint)?
+        .or_fallback(fallbacks.collect::<Result<_, _>>()?))
 }

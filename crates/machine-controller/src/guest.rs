@@ -33,14 +33,19 @@ pub struct GuestWatch {
     bootstrap_timeout: Duration,
 }
 
+/// The IP addresses in the machine's status.
+pub fn reported_addresses(object: &ProxmoxMachine) -> impl Iterator<Item = IpAddr> {
+    let addresses = object.status.iter().flat_map(|status| status.addresses.iter().flatten());
+    addresses
+        .filter(|entry| entry.kind == MachineAddress::INTERNAL_IP)
+        .filter_map(|entry| entry.address.parse().ok())
+}
+
 impl GuestWatch {
     pub fn new(object: &ProxmoxMachine, bootstrap_timeout: Duration, wake: &Wake) -> Self {
         let fixed: Vec<_> =
             translate::network(&object.spec).unwrap_or_default().static_addresses().collect();
-        let known = object.status.iter().flat_map(|status| status.addresses.iter().flatten());
-        let known = known
-            .filter(|entry| entry.kind == MachineAddress::INTERNAL_IP)
-            .filter_map(|entry| entry.address.parse().ok());
+        let known = reported_addresses(object);
         Self {
             addresses: AddressLookup::new(
                 known.filter(|address| !fixed.contains(address)).collect(),
@@ -63,11 +68,13 @@ impl GuestWatch {
         let (mut addresses, mut address_finding, mut waits) =
             (Vec::from_iter(network.static_addresses()), None, Vec::new());
         if network.is_dynamic() {
-            // kube-vip puts the control plane's address on the NIC of whichever machine leads.
-            let floating =
+            let endpoint =
                 relatives.control_plane_endpoint().and_then(|endpoint| endpoint.host.parse().ok());
-            let excluded: Vec<_> = addresses.iter().copied().chain(floating).collect();
-            waits.extend(self.addresses.refresh(site, vm, relatives.has_joined(), &excluded).await);
+            waits.extend(
+                self.addresses
+                    .refresh(site, vm, relatives.has_joined(), &addresses, endpoint)
+                    .await,
+            );
             match self.addresses.addresses() {
                 Addresses::Known(learnt) => addresses.extend(learnt),
                 Addresses::Denied(error) => address_finding = Some(error.into()),

@@ -1,21 +1,31 @@
 //! What the driver asks of a ProxmoxMachine: to keep its claim, and to render its seed.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use async_trait::async_trait;
 use capve_api::{ProxmoxMachine, keys};
 use capve_cloudinit::{Bootstrap, CloudConfig, MetaData, Network, Seed};
-use capve_controller::{Finding, claim};
+use capve_controller::{claim, keeping};
+use capve_proxmox::Mac;
 use capve_site::{Keeper, KeeperError};
-use capve_vm::{Blueprint, Claim, provider_id};
+use capve_vm::{Claim, provider_id};
 use kube::Client;
 
 use crate::relatives::Relatives;
 
-/// What a VM that is yet to run is made from.
+/// What the seed is made from.
 pub struct Makings {
-    pub blueprint: Blueprint,
     pub bootstrap: Bootstrap,
     pub user_config: CloudConfig,
     pub network: Network,
+}
+
+impl Makings {
+    pub fn digest(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (&self.bootstrap, &self.user_config, &self.network).hash(&mut hasher);
+        hasher.finish()
+    }
 }
 
 pub struct MachineKeeper<'a> {
@@ -30,31 +40,15 @@ pub struct MachineKeeper<'a> {
 impl Keeper for MachineKeeper<'_> {
     async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError> {
         let has_provider_id = self.object.spec.provider_id.is_some();
-        match claim::write(
-            self.client,
-            self.object,
-            has_provider_id,
-            keys::MACHINE_FINALIZER,
-            claim,
-        )
-        .await
-        {
-            Ok(written) => *self.object = written,
-            Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => {
-                return Err(KeeperError::Stale);
-            }
-            Err(error) => {
-                return Err(KeeperError::Failed(format!(
-                    "cannot record the claim: {}",
-                    Finding::from(error).message
-                )));
-            }
-        }
+        let written =
+            claim::write(self.client, self.object, has_provider_id, keys::MACHINE_FINALIZER, claim)
+                .await;
+        *self.object = written.map_err(keeping::error)?;
         Ok(())
     }
 
-    fn seed(&self, claim: &Claim) -> Result<Vec<u8>, KeeperError> {
-        let Makings { blueprint, bootstrap, user_config, network } =
+    fn seed(&self, claim: &Claim, mac: Mac) -> Result<Vec<u8>, KeeperError> {
+        let Makings { bootstrap, user_config, network } =
             self.makings.as_ref().ok_or(KeeperError::Stale)?;
         let meta_data = MetaData {
             instance_id: claim.uuid.to_string(),
@@ -70,13 +64,7 @@ impl Keeper for MachineKeeper<'_> {
                 .control_plane_endpoint()
                 .map(|endpoint| (endpoint.host.as_str(), endpoint.port)),
         };
-        let seed = Seed {
-            bootstrap,
-            user_config,
-            meta_data,
-            network,
-            mac: blueprint.mac(claim.uuid).to_string(),
-        };
+        let seed = Seed { bootstrap, user_config, meta_data, network, mac: mac.to_string() };
         seed.iso().map_err(|error| KeeperError::Failed(error.to_string()))
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! This crate is internal to CAPVE and offers no stable interface.
 
-mod events;
+mod abandon;
 mod guest;
 mod keeper;
 mod reconcile;
@@ -14,8 +14,8 @@ mod triggers;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use capve_api::ProxmoxMachine;
-use capve_controller::{Change, Context, Object, claim};
-use capve_site::{Driver, Wake};
+use capve_controller::{Change, Context, Object, claim, keeping};
+use capve_site::Driver;
 use futures::{
     StreamExt,
     channel::mpsc::{UnboundedSender, unbounded},
@@ -79,8 +79,7 @@ pub async fn run(
 impl Machines {
     fn tracker(&self, machine: &ProxmoxMachine) -> Arc<tokio::sync::Mutex<Tracker>> {
         let new_tracker = || {
-            let (wake_ups, key) = (self.wake_ups.clone(), ObjectRef::from_obj(machine));
-            let wake: Wake = Arc::new(move || drop(wake_ups.unbounded_send(key.clone())));
+            let wake = keeping::wake(&self.wake_ups, machine);
             Arc::new(
                 Tracker {
                     guest: GuestWatch::new(machine, self.bootstrap_timeout, &wake),

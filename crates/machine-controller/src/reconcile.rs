@@ -3,13 +3,15 @@
 use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxMachine, conditions::Reason, keys};
-use capve_controller::{Context, Finding, Object, claim, credentials, is_paused, site_spec};
+use capve_controller::{
+    Context, Finding, Object, abandoned, claim, credentials, events, is_paused, site_spec,
+};
 use capve_site::Progress;
-use capve_vm::{Desired, Goal, Stage};
+use capve_vm::{Desired, Goal, Record, Stage};
 use kube::runtime::controller::Action;
 
 use crate::{
-    Machines, Tracker, events,
+    Machines, Tracker, abandon,
     keeper::{MachineKeeper, Makings},
     relatives::Relatives,
     status::{self, Outcome},
@@ -62,6 +64,12 @@ pub async fn reconcile(
                 .min()
         }
     };
+    if let (Ok(cluster), Some(fault)) = (relatives.proxmox_cluster(), outcome.fault())
+        && abandon::is_due(&object, cluster, &fault)
+    {
+        abandon::hand_over(context, &object, cluster).await?;
+        return release(context, &object).await;
+    }
     let (status, news) = status::derive(&object, &outcome);
     if object.status.as_ref() != Some(&status) {
         object.write_status(&context.client, &status).await?;
@@ -90,10 +98,22 @@ async fn drive(
     } else if record.has_run() {
         Goal::Keep { joined: relatives.has_joined() }
     } else {
+        let digest = makings.insert(gather(context, object, relatives).await?).digest();
         Goal::Provision(
-            makings.insert(gather(context, object, relatives).await?).blueprint.clone().into(),
+            translate::blueprint(object, &relatives.proxmox_cluster()?.spec.site, digest)?.into(),
         )
     };
+    let seed_removable = match (&makings, &record) {
+        (Some(makings), _) => makings.bootstrap.is_cloud_config(),
+        (None, Record::Uuid(_)) => {
+            relatives.bootstrap(context).await.is_ok_and(|bootstrap| bootstrap.is_cloud_config())
+        }
+        (None, _) => false,
+    };
+    if record.claim().is_none() {
+        let held = abandoned::enter(context, relatives.proxmox_cluster()?);
+        makings.as_ref().map_or(Ok(()), |makings| check_addresses(makings, &held))?;
+    }
 
     let spec = &relatives.proxmox_cluster()?.spec.site;
     let secret =
@@ -104,7 +124,7 @@ async fn drive(
         *object = object.set_finalizer(&context.client, keys::MACHINE_FINALIZER, true).await?;
     }
 
-    let want = Desired { owner: claim::owner(object), record, goal };
+    let want = Desired { owner: claim::owner(object), record, goal, seed_removable };
     let mut keeper = MachineKeeper { client: &context.client, object, relatives, makings };
     let report = Box::new(tracker.driver.advance(&site, want, &mut keeper).await);
     let guest = match (&report.claim, &report.vm) {
@@ -129,14 +149,19 @@ async fn gather(
             "cloudInit.user cannot be merged with bootstrap data that is not cloud-config; remove it",
         ));
     }
-    Ok(Makings {
-        blueprint: translate::blueprint(
-            object,
-            &relatives.proxmox_cluster()?.spec.site,
-            bootstrap.is_cloud_config(),
-        )?,
-        network: translate::network(&object.spec)?,
-        user_config,
-        bootstrap,
-    })
+    Ok(Makings { network: translate::network(&object.spec)?, user_config, bootstrap })
+}
+
+/// An abandoned VM starts again with its node, and would then share the address.
+fn check_addresses(makings: &Makings, abandoned: &[abandoned::Abandoned]) -> Result<(), Finding> {
+    for address in makings.network.static_addresses() {
+        if let Some(holder) = abandoned.iter().find(|record| record.addresses.contains(&address)) {
+            let (vmid, key) = (holder.claim.vmid, holder.key());
+            let message = format!(
+                "abandoned VM {vmid} has the address {address}; if its node is gone for good, remove the ProxmoxCluster's annotation {key}"
+            );
+            return Err(Finding::new(Reason::AddressHeld, message));
+        }
+    }
+    Ok(())
 }

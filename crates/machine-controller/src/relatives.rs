@@ -13,6 +13,9 @@ use capve_controller::{Context, Finding, Object, owner_name};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Resource, ResourceExt};
 
+/// Each machine that is being made holds its data in memory. A control plane's has about 25 KiB.
+const BOOTSTRAP_LIMIT: usize = 512 << 10;
+
 /// Those of them that exist.
 pub struct Relatives {
     pub machine: Option<Arc<Machine>>,
@@ -102,8 +105,15 @@ impl Relatives {
         let value = secret
             .and_then(|secret| secret.data?.remove("value"))
             .filter(|value| !value.0.is_empty());
-        value
-            .map(|value| Bootstrap::new(value.0))
-            .ok_or_else(|| waiting(&format!("Secret {name} to have a key `value`")))
+        let value =
+            value.ok_or_else(|| waiting(&format!("Secret {name} to have a key `value`")))?.0;
+        if value.len() > BOOTSTRAP_LIMIT {
+            let problem = format!(
+                "it is over {} KiB; fetch large files at boot instead",
+                BOOTSTRAP_LIMIT >> 10
+            );
+            return Err(Finding::invalid(&format!("the bootstrap data in Secret {name}"), problem));
+        }
+        Ok(Bootstrap::new(value))
     }
 }

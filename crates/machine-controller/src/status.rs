@@ -28,6 +28,18 @@ pub enum Outcome {
     },
 }
 
+impl Outcome {
+    /// What is wrong, if something is.
+    pub fn fault(&self) -> Option<Finding> {
+        let finding = match self {
+            Self::Paused => None,
+            Self::Held(finding) => Some(finding.clone()),
+            Self::Driven { report, .. } => Finding::of(&report.progress),
+        };
+        finding.filter(Finding::is_fault)
+    }
+}
+
 /// The new status, and the findings that it is the first to show. What the pass did not see stays as it was.
 pub fn derive(object: &ProxmoxMachine, outcome: &Outcome) -> (ProxmoxMachineStatus, Vec<Finding>) {
     let mut status = object.status.clone().unwrap_or_default();
@@ -121,6 +133,16 @@ fn finding(object: &ProxmoxMachine, report: &Report, has_run: bool) -> Option<Fi
     Some(match &report.progress {
         Progress::Settled if has_run => return None,
         Progress::Settled => halted(Power::Paused),
+        Progress::Failed(error) if object.is_deleting() && Finding::from(error).is_fault() => {
+            let Finding { reason, message } = error.into();
+            Finding::new(
+                reason,
+                format_args!(
+                    "{message}. To release this object now, annotate it with {}=true",
+                    capve_api::keys::ABANDON
+                ),
+            )
+        }
         Progress::Blocked(obstacle) => obstacle.into(),
         Progress::Failed(error) => error.into(),
         _ if object.is_deleting() => {

@@ -22,7 +22,10 @@ impl Power {
     fn from_run_state(state: &str) -> Option<Self> {
         match state {
             "" | "unknown" => None,
-            "running" => Some(Self::Running),
+            // QEMU holds a guest for a moment at the end of a migration or snapshot; that is no fault.
+            "running" | "inmigrate" | "finish-migrate" | "postmigrate" | "save-vm" => {
+                Some(Self::Running)
+            }
             "stopped" => Some(Self::Stopped),
             _ => Some(Self::Paused),
         }
@@ -40,7 +43,8 @@ impl GuestEntry {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GuestInterface {
     pub mac: Option<Mac>,
-    pub addresses: Vec<IpAddr>,
+    /// Each with its prefix length.
+    pub addresses: Vec<(IpAddr, Option<u8>)>,
 }
 
 fn on_vm(route: Route, node: &NodeName, vmid: VmId) -> Call {
@@ -161,6 +165,7 @@ impl Client {
         #[serde(rename_all = "kebab-case")]
         struct Address {
             ip_address: String,
+            prefix: Option<u8>,
         }
 
         let answer: Answer = self.send(on_vm(Route::AgentInterfaces, node, vmid)).await?;
@@ -169,7 +174,7 @@ impl Client {
             addresses: interface
                 .ip_addresses
                 .iter()
-                .filter_map(|a| a.ip_address.parse().ok())
+                .filter_map(|a| Some((a.ip_address.parse().ok()?, a.prefix)))
                 .collect(),
         });
         Ok(interfaces.collect())

@@ -156,7 +156,7 @@ fn bad_wishes_are_refused() {
     for range in ["100", "150-100", "1-99", "a-b", "100-150-200", ""] {
         assert!(range.parse::<VmIdRange>().is_err(), "{range}");
     }
-    for regex in ["(", "(a{1000}){1000}"] {
+    for regex in ["(", "(a{1000}){1000}", &"a".repeat(1025)] {
         assert!(regex.parse::<Pattern>().is_err(), "{regex}");
     }
 }

@@ -7,6 +7,7 @@ use regex::{Regex, RegexBuilder};
 
 /// Bounds the memory and time that one annotation can cost.
 const COMPILED_SIZE_LIMIT: usize = 256 << 10;
+const TEXT_LIMIT: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Wishes {
@@ -31,10 +32,17 @@ impl FromStr for Pattern {
     type Err = InvalidValue;
 
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        let invalid = || {
+            InvalidValue::new(
+                text,
+                "a valid regular expression of at most 1024 bytes, and 256 KiB compiled",
+            )
+        };
+        if text.len() > TEXT_LIMIT {
+            return Err(invalid());
+        }
         let regex = RegexBuilder::new(text.trim()).size_limit(COMPILED_SIZE_LIMIT).build();
-        regex
-            .map(Self)
-            .map_err(|_| InvalidValue::new(text, "a valid regular expression of modest size"))
+        regex.map(Self).map_err(|_| invalid())
     }
 }
 

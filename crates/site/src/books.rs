@@ -14,7 +14,11 @@ pub(crate) const VMID_REST: Duration = Duration::from_secs(600);
 /// A view of the claims on the owners' objects, which are the truth. The controller enters every
 /// claim before its first reconcile.
 #[derive(Default)]
-pub struct Books(Mutex<HashMap<Fingerprint, Book>>);
+pub struct Books {
+    books: Mutex<HashMap<Fingerprint, Book>>,
+    /// VMs whose owners have gone, by the object that keeps their records.
+    abandoned: Mutex<HashMap<Owner, Vec<(Fingerprint, VmId)>>>,
+}
 
 #[derive(Default)]
 pub(crate) struct Book {
@@ -31,7 +35,7 @@ impl Book {
 impl Books {
     /// Counts a claim's VM against its node, and as a member of `group`.
     pub fn enter(&self, claim: &Claim, size: Resources, group: Option<String>) {
-        let (owner, mut books) = (claim.owner.to_string(), self.0.lock());
+        let (owner, mut books) = (claim.owner.to_string(), self.books.lock());
         for book in books.values_mut() {
             book.ledger.release(&owner);
         }
@@ -41,7 +45,7 @@ impl Books {
 
     /// Frees the room of an owner that is gone, and lets its VMID rest.
     pub fn close(&self, owner: &Owner) {
-        for book in self.0.lock().values_mut() {
+        for book in self.books.lock().values_mut() {
             if let Some(reservation) = book.ledger.release(&owner.to_string()) {
                 book.freed.retain(|_, since| since.elapsed() < VMID_REST);
                 book.freed.insert(reservation.vmid, Instant::now());
@@ -49,8 +53,30 @@ impl Books {
         }
     }
 
+    /// Takes back a reservation that never became a claim.
+    pub(crate) fn cancel(&self, site: Fingerprint, owner: &Owner) {
+        self.with(site, |book| book.ledger.release(&owner.to_string()));
+    }
+
+    /// Replaces what `keeper` holds. Such a VMID is not handed out, and its VM not adopted.
+    pub fn set_abandoned<'a>(&self, keeper: Owner, claims: impl Iterator<Item = &'a Claim>) {
+        let mut abandoned = self.abandoned.lock();
+        abandoned.insert(keeper, claims.map(|claim| (claim.site, claim.vmid)).collect());
+        abandoned.retain(|_, vms| !vms.is_empty());
+    }
+
+    pub(crate) fn abandoned_vmids(&self, site: Fingerprint) -> Vec<VmId> {
+        self.abandoned
+            .lock()
+            .values()
+            .flatten()
+            .filter(|(of, _)| *of == site)
+            .map(|(_, vmid)| *vmid)
+            .collect()
+    }
+
     /// Runs `work` with no other placement in between.
     pub(crate) fn with<T>(&self, site: Fingerprint, work: impl FnOnce(&mut Book) -> T) -> T {
-        work(self.0.lock().entry(site).or_default())
+        work(self.books.lock().entry(site).or_default())
     }
 }

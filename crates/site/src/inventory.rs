@@ -1,6 +1,6 @@
 //! One reading of `/cluster/resources`.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use capve_proxmox::{GuestEntry, NodeEntry, NodeName, Resource, StorageEntry, StorageId, VmId};
 use capve_vm::Vm;
@@ -12,14 +12,14 @@ pub struct Inventory {
     /// In order of name.
     pub nodes: Vec<NodeEntry>,
     pub storages: Vec<StorageEntry>,
-    pub vms: HashMap<VmId, GuestEntry>,
-    pub containers: HashMap<VmId, GuestEntry>,
+    pub vms: BTreeMap<VmId, GuestEntry>,
+    pub containers: BTreeMap<VmId, GuestEntry>,
 }
 
 impl Inventory {
     pub fn new(asked: Instant, resources: Vec<Resource>) -> Self {
         let (mut nodes, mut storages, mut vms, mut containers) =
-            (Vec::new(), Vec::new(), HashMap::new(), HashMap::new());
+            (Vec::new(), Vec::new(), BTreeMap::new(), BTreeMap::new());
         for resource in resources {
             match resource {
                 Resource::Node(node) => nodes.push(node),

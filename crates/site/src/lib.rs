@@ -14,6 +14,7 @@ mod error;
 mod images;
 mod inventory;
 mod limits;
+mod link;
 mod placement;
 mod site;
 mod sites;
@@ -26,6 +27,7 @@ pub use agent::{AddressLookup, Addresses, FileLookup, FileState};
 pub use books::Books;
 pub use driver::{Driver, Keeper, KeeperError, Note, Progress, Report};
 pub use error::{Error, Operation};
+pub use link::Fence;
 pub use site::{Health, Site};
 pub use sites::{Connection, Sites};
 

@@ -5,35 +5,10 @@ use std::{
     sync::Arc,
 };
 
-use async_trait::async_trait;
-use capve_proxmox::{Error, Fingerprint, NodeName, Reply, Request, StorageId, Transport};
+use capve_proxmox::{Fingerprint, NodeName, StorageId};
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 
 use crate::Wake;
-
-/// A node has this many API workers. More calls would only queue there, ahead of everyone else's.
-const CALLS_PER_NODE: usize = 3;
-
-/// Call slots by node, so that a node that hangs holds up only the calls that are for it.
-#[derive(Default)]
-pub struct Lanes(Mutex<HashMap<Option<NodeName>, Arc<Semaphore>>>);
-
-/// A transport that waits for a slot.
-pub struct Throttled {
-    pub lanes: Arc<Lanes>,
-    pub inner: Arc<dyn Transport>,
-}
-
-#[async_trait]
-impl Transport for Throttled {
-    async fn send(&self, request: Request) -> Result<Reply, Error> {
-        let new_lane = || Arc::new(Semaphore::new(CALLS_PER_NODE));
-        let lane = self.lanes.0.lock().entry(request.node.clone()).or_insert_with(new_lane).clone();
-        let _slot = lane.acquire().await;
-        self.inner.send(request).await
-    }
-}
 
 /// Work of which only so much may go on at once.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

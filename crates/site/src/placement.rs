@@ -10,6 +10,8 @@ use capve_scheduler::{
     Node, Placement, Purpose, Rejection, Request, Reservation, Resources, Snapshot, Storage,
 };
 
+use tokio::time::{Instant, timeout};
+
 use crate::{
     Error, Site,
     books::{Book, VMID_REST},
@@ -19,6 +21,10 @@ use crate::{
 
 /// Bounds the calls that one placement makes in a range full of guests that we may not see.
 const HIDDEN_VMID_LIMIT: usize = 200;
+
+/// How long a placement waits for a node that may hang, and how long later ones then pass it over.
+const NODE_PATIENCE: Duration = Duration::from_secs(5);
+const SILENCE_MEMORY: Duration = Duration::from_secs(30);
 
 type ReadResult<T> = Result<T, capve_proxmox::Error>;
 
@@ -34,6 +40,7 @@ impl Site {
         let inventory = self.inventory(POLL_INTERVAL).await?;
         let mut nodes = self.nodes(&inventory).await?;
         let mut unusable = self.lately_destroyed(request).await?;
+        unusable.extend(self.commons.books.abandoned_vmids(site));
         let mut hidden = 0;
         loop {
             let placement = self.commons.books.with(site, |book| {
@@ -124,10 +131,25 @@ impl Site {
     }
 
     async fn ask_bridges(&self, node: &mut Node) {
-        match self.bridges(&node.name).await {
-            Ok(bridges) => node.bridges = Some(bridges),
-            Err(error) => node.unavailable = Some(Rejection::Silent(error.to_string())),
+        let mut problem = "it timed out".to_owned();
+        if self
+            .silent_nodes
+            .lock()
+            .get(&node.name)
+            .is_none_or(|since| since.elapsed() > SILENCE_MEMORY)
+        {
+            match timeout(NODE_PATIENCE, self.bridges(&node.name)).await {
+                Ok(Ok(bridges)) => {
+                    node.bridges = Some(bridges);
+                    return;
+                }
+                Ok(Err(error)) => problem = error.to_string(),
+                Err(_) => {
+                    self.silent_nodes.lock().insert(node.name.clone(), Instant::now());
+                }
+            }
         }
+        node.unavailable = Some(Rejection::Silent(problem));
     }
 
     /// VMIDs that anyone freed a short while ago, which our own books may not know. A random VMID
@@ -137,7 +159,7 @@ impl Site {
         if wishes.vmid.is_none() && wishes.vmid_range.is_none() && wishes.vmid_regex.is_none() {
             return Ok(HashSet::new());
         }
-        let horizon = self.commons.clock.now().saturating_sub(VMID_REST).as_secs();
+        let horizon = (self.commons.clock)().saturating_sub(VMID_REST.as_secs());
         let tasks = self.client.recent_tasks().await?.into_iter().map(|task| task.upid);
         let destroys = tasks.filter(|task| {
             matches!(task.kind.as_str(), "qmdestroy" | "vzdestroy") && task.started > horizon
@@ -175,17 +197,4 @@ fn snapshot(
         (node.committed, node.peers) = load.get(&node.name).copied().unwrap_or_default();
     }
     Snapshot { nodes, taken }
-}
-
-/// The time of day, which follows Tokio's clock so that tests can pause it.
-pub(crate) struct Clock(Duration, tokio::time::Instant);
-
-impl Clock {
-    pub fn start() -> Self {
-        Self(std::time::UNIX_EPOCH.elapsed().unwrap_or_default(), tokio::time::Instant::now())
-    }
-
-    fn now(&self) -> Duration {
-        self.0 + self.1.elapsed()
-    }
 }

@@ -2,18 +2,18 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
-use capve_proxmox::{Client, Error, NodeName, Permissions, Version};
+use capve_proxmox::{Client, Credentials, Error, NodeName, Permissions, Version};
 use capve_scheduler::{NoFit, Scheduler, StorageWishes};
 use capve_vm::Standing;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    Books, cached::Cached, images::Images, inventory::Inventory, limits::Gates, placement::Clock,
+    Books, cached::Cached, images::Images, inventory::Inventory, limits::Gates, link::Link,
     tasks::TaskWatcher, watch::Watches,
 };
 
@@ -25,15 +25,19 @@ pub(crate) struct Commons {
     pub scheduler: Scheduler,
     pub books: Books,
     pub gates: Gates,
-    pub clock: Clock,
+    /// Seconds since 1970, to compare with the times of tasks.
+    pub clock: Box<dyn Fn() -> u64 + Send + Sync>,
 }
 
 pub struct Site {
     pub(crate) client: Client,
+    pub(crate) link: Arc<Link>,
     pub(crate) commons: Arc<Commons>,
     pub(crate) tasks: TaskWatcher,
     pub(crate) watches: Watches,
     pub(crate) images: Images,
+    /// Nodes that were slow to answer a placement, and when.
+    pub(crate) silent_nodes: Mutex<HashMap<NodeName, Instant>>,
     inventory: Cached<Arc<Inventory>>,
     standing: Cached<Standing>,
     version: Cached<Version>,
@@ -44,16 +48,17 @@ pub struct Site {
 /// What a site that answers says about itself.
 #[derive(Clone, Debug)]
 pub struct Health {
-    pub version: Version,
     pub quorate: bool,
     /// Each node's complaint, if none has the storages that a machine needs.
     pub storage_problem: Option<NoFit>,
 }
 
 impl Site {
-    pub(crate) fn new(client: Client, commons: Arc<Commons>) -> Self {
+    pub(crate) fn new(link: Arc<Link>, credentials: Credentials, commons: Arc<Commons>) -> Self {
         Self {
-            client,
+            client: Client::new(link.clone(), credentials),
+            link,
+            silent_nodes: Mutex::default(),
             commons,
             tasks: TaskWatcher::default(),
             watches: Watches::default(),
@@ -66,9 +71,29 @@ impl Site {
         }
     }
 
+    /// Of a cluster's endpoints, the first that has never failed, or else the one that failed
+    /// longest ago. A pass keeps to one, so that what it writes goes where it has just read.
+    pub fn or_fallback(self: Arc<Self>, fallbacks: Vec<Arc<Self>>) -> Arc<Self> {
+        fallbacks.into_iter().fold(self, |best, other| {
+            for site in [&best, &other] {
+                site.link.has_fallback.store(true, Ordering::Relaxed);
+            }
+            let [best_failed, other_failed] = [&best, &other].map(|site| *site.link.failed.lock());
+            if other_failed < best_failed { other } else { best }
+        })
+    }
+
+    pub(crate) fn has_fallback(&self) -> bool {
+        self.link.has_fallback.load(Ordering::Relaxed)
+    }
+
+    /// Any valid credentials may ask this, so it tells whether the site answers.
+    pub async fn version(&self) -> Result<Version, Error> {
+        self.version.get(SETTINGS_LIFE, self.client.version()).await
+    }
+
     /// Reads only.
     pub async fn health(&self, storages: &StorageWishes) -> Result<Health, Error> {
-        let version = self.version.get(SETTINGS_LIFE, self.client.version()).await?;
         let quorate = self.standing(SETTINGS_LIFE).await?.quorate;
         let nodes = self.nodes(&*self.inventory(SETTINGS_LIFE).await?).await?;
         let complaints: Option<Vec<_>> = (nodes.iter())
@@ -79,7 +104,7 @@ impl Site {
                 ))
             })
             .collect();
-        Ok(Health { version, quorate, storage_problem: complaints.map(NoFit::Node) })
+        Ok(Health { quorate, storage_problem: complaints.map(NoFit::Node) })
     }
 
     pub(crate) async fn inventory(&self, max_age: Duration) -> Result<Arc<Inventory>, Error> {
@@ -91,6 +116,9 @@ impl Site {
     pub(crate) async fn standing(&self, max_age: Duration) -> Result<Standing, Error> {
         let fetch = async {
             let (node, quorate) = self.client.answering_node().await?;
+            if !quorate {
+                self.link.note_failure();
+            }
             Ok(Standing { site: self.client.cluster_ca(&node).await?, quorate })
         };
         self.standing.get(max_age, fetch).await

@@ -1,16 +1,19 @@
 //! Hands out one site for each endpoint and credentials.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, UNIX_EPOCH},
+};
 
-use capve_proxmox::{Client, Credentials, Endpoint, Https, InvalidValue, Transport, Trust};
+use capve_proxmox::{Credentials, Endpoint, Https, InvalidValue, Transport, Trust};
 use capve_scheduler::Scheduler;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
     Books, Site,
-    limits::{Lanes, Throttled},
-    placement::Clock,
+    link::{Fence, Lanes, Link},
     site::Commons,
 };
 
@@ -28,23 +31,41 @@ pub struct Connection {
 /// Every site of one manager.
 pub struct Sites {
     commons: Arc<Commons>,
+    fence: Fence,
     lanes: Mutex<HashMap<Endpoint, Arc<Lanes>>>,
     open: Mutex<Vec<(Connection, Arc<Site>, Instant)>>,
 }
 
 impl Sites {
     pub fn new(scheduler: Scheduler) -> Self {
+        Self::with_clock(scheduler, || UNIX_EPOCH.elapsed().unwrap_or_default().as_secs())
+    }
+
+    /// With another source of the seconds since 1970, for a world whose time is simulated.
+    pub fn with_clock(
+        scheduler: Scheduler,
+        clock: impl Fn() -> u64 + Send + Sync + 'static,
+    ) -> Self {
         let commons = Commons {
             scheduler,
             books: Books::default(),
             gates: Default::default(),
-            clock: Clock::start(),
+            clock: Box::new(clock),
         };
-        Self { commons: commons.into(), lanes: Mutex::default(), open: Mutex::default() }
+        Self {
+            commons: commons.into(),
+            fence: Fence::default(),
+            lanes: Mutex::default(),
+            open: Mutex::default(),
+        }
     }
 
     pub fn books(&self) -> &Books {
         &self.commons.books
+    }
+
+    pub fn fence(&self) -> &Fence {
+        &self.fence
     }
 
     /// Does no I/O. New credentials or trust give a new site, so a rotation needs no restart.
@@ -68,13 +89,14 @@ impl Sites {
     /// A new site over any transport.
     pub fn connect_over(
         &self,
-        inner: Arc<dyn Transport>,
+        transport: Arc<dyn Transport>,
         endpoint: &Endpoint,
         credentials: Credentials,
     ) -> Arc<Site> {
         let lanes = self.lanes.lock().entry(endpoint.clone()).or_default().clone();
         Site::new(
-            Client::new(Arc::new(Throttled { lanes, inner }), credentials),
+            Link::new(transport, lanes, self.fence.clone()).into(),
+            credentials,
             self.commons.clone(),
         )
         .into()

@@ -50,14 +50,14 @@ impl Site {
     async fn poll(self: Arc<Self>) {
         loop {
             sleep(POLL_INTERVAL).await;
-            // A site that does not answer says nothing about its VMs.
+            // An endpoint that does not answer says nothing about its VMs, but another might.
             let inventory = self.inventory(POLL_INTERVAL / 2).await.ok();
             let mut watches = self.watches.0.lock();
             watches.retain(|watch| {
                 let Some(watch) = watch.upgrade() else { return false };
-                let changed = inventory
-                    .as_ref()
-                    .is_some_and(|now| now.asked > watch.since && now.contradicts(&watch.vm));
+                let changed = inventory.as_ref().map_or(self.has_fallback(), |now| {
+                    now.asked > watch.since && now.contradicts(&watch.vm)
+                });
                 if changed {
                     watch.contradicted.store(true, Ordering::Relaxed);
                     (watch.wake)();

@@ -26,8 +26,8 @@ pub struct Blueprint {
     pub nic: PropertyString,
     pub mac: Option<Mac>,
     pub description: String,
-    /// Whether the guest can do without its seed once it has joined.
-    pub seed_removable: bool,
+    /// Changes with whatever else goes into the seed, so that an outdated one is uploaded again.
+    pub seed_digest: u64,
 }
 
 /// The size of the root disk. A disk that is larger already stays as it is.

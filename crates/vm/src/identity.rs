@@ -38,8 +38,7 @@ impl Owner {
             .get("description")?
             .lines()
             .rev()
-            .find_map(|line| line.trim().strip_prefix(STAMP))
-            .map(str::trim)
+            .find_map(|line| line.trim().strip_prefix(STAMP)?.split_whitespace().next())
     }
 }
 
@@ -96,6 +95,13 @@ mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
+
+    #[test]
+    fn words_typed_after_the_stamp_do_not_change_the_owner() {
+        let config =
+            VmConfig::from_iter([("description", "capve-owner: K/ns/name do not touch\nthanks")]);
+        assert_eq!(Owner::stamped_on(&config), Some("K/ns/name"));
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]

@@ -12,6 +12,8 @@ pub struct Desired {
     pub owner: Owner,
     pub record: Record,
     pub goal: Goal,
+    /// For a claim that is yet to be made: whether the guest can do without its seed once it has joined.
+    pub seed_removable: bool,
 }
 
 /// What the owner has written down about its VM.
@@ -68,6 +70,8 @@ pub struct Observed {
     /// The VM on the claimed VMID; with no claim, the one that a search found. `None` is a positive
     /// answer that there is none, never a failed read.
     pub vm: Option<Vm>,
+    /// Further VMs that the search could not tell from that one.
+    pub lookalikes: Vec<VmId>,
     pub standing: Standing,
     pub seed: SeedState,
     pub image_ready: bool,

@@ -42,6 +42,12 @@ pub enum Obstacle {
         "VM {vmid} is locked ({lock}); if no task holds the lock, run `qm unlock {vmid}` on {node}"
     )]
     Locked { vmid: VmId, node: NodeName, lock: String },
+    #[error(
+        "VM {vmid} is being made or destroyed (lock {lock}); if no task on {node} is doing that, run `qm unlock {vmid}` and `qm destroy {vmid} --destroy-unreferenced-disks` there"
+    )]
+    Unfinished { vmid: VmId, node: NodeName, lock: String },
+    #[error("VMs {} all look like this object's; remove the copies, or change their names, notes and SMBIOS UUIDs", .0.iter().map(VmId::to_string).collect::<Vec<_>>().join(", "))]
+    Ambiguous(Vec<VmId>),
     #[error("waiting until an earlier request to Proxmox can no longer take effect")]
     InDoubt,
     #[error("the VM is gone and is never made again; delete the Machine to have it replaced")]

@@ -68,6 +68,10 @@ pub fn user_config(spec: &ProxmoxMachineSpec) -> CloudConfig {
         if let Some(inactive) = user.get_mut("inactive") {
             *inactive = json!(inactive.to_string());
         }
+        // CAPPX requires a name; cloud-init takes a snap user's from its account, and refuses another.
+        if let Some(user) = user.as_object_mut().filter(|user| user.contains_key("snapuser")) {
+            user.remove("name");
+        }
         // Not every release's schema takes a list. cloud-init puts the name before the first line.
         let separator = format!("\n{} ", user["name"].as_str().unwrap_or_default());
         if let Some(rules) = user["sudo"].as_array().filter(|rules| !rules.is_empty()) {

@@ -27,7 +27,7 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(60);
 pub fn blueprint(
     machine: &ProxmoxMachine,
     site: &SiteSpec,
-    seed_removable: bool,
+    seed_digest: u64,
 ) -> Result<Blueprint, Finding> {
     let spec = &machine.spec;
     let hardware = spec.hardware.clone().unwrap_or_default();
@@ -54,7 +54,7 @@ pub fn blueprint(
         mac: parse("hardware.networkDevice.macAddr", given(&device.mac_addr))?,
         description: options.description.unwrap_or_default(),
         nic,
-        seed_removable,
+        seed_digest,
     })
 }
 

@@ -45,14 +45,15 @@ impl AddressLookup {
         &self.addresses
     }
 
-    /// Asks if it is time, and returns how long until it is time again. Only addresses on our NIC
-    /// count, and of those neither link-local ones nor `excluded` ones.
+    /// Asks if it is time, and returns how long until it is time again. Only the NIC's own addresses
+    /// count, and of those not the `fixed` ones, which are known already.
     pub async fn refresh(
         &mut self,
         site: &Site,
         vm: &Vm,
         joined: bool,
-        excluded: &[IpAddr],
+        fixed: &[IpAddr],
+        endpoint: Option<IpAddr>,
     ) -> Option<Duration> {
         if vm.power != Power::Running {
             // It may come back with another lease.
@@ -67,21 +68,30 @@ impl AddressLookup {
             let Some(_turn) = site.agent_turn(vm, &self.wake).await else {
                 return Some(FIRST_PAUSE);
             };
-            let wait = self.ask(site, vm, excluded).await;
+            let wait = self.ask(site, vm, fixed, endpoint).await;
             self.next = Instant::now() + wait;
         }
         Some(self.next.saturating_duration_since(Instant::now()))
     }
 
-    async fn ask(&mut self, site: &Site, vm: &Vm, excluded: &[IpAddr]) -> Duration {
+    async fn ask(
+        &mut self,
+        site: &Site,
+        vm: &Vm,
+        fixed: &[IpAddr],
+        endpoint: Option<IpAddr>,
+    ) -> Duration {
         match site.client.guest_interfaces(&vm.node, vm.vmid).await {
             Ok(interfaces) => {
                 let mac = vm.config.mac(NIC);
                 let ours = interfaces
                     .into_iter()
                     .filter(|interface| mac.is_some() && interface.mac == mac);
-                let mut found: Vec<_> = ours.flat_map(|interface| interface.addresses).collect();
-                found.retain(|address| is_routable(address) && !excluded.contains(address));
+                let mut found = own_addresses(
+                    ours.flat_map(|interface| interface.addresses).collect(),
+                    endpoint,
+                );
+                found.retain(|address| !fixed.contains(address));
                 if !found.is_empty() {
                     self.addresses = Addresses::Known(found);
                     return ANSWER_LIFE;
@@ -103,10 +113,41 @@ impl AddressLookup {
     }
 }
 
+/// Leaves out what kube-vip adds to the NIC of whichever machine leads: the control plane's
+/// `endpoint`, or a /32 where that is a name. A family's only address is the machine's own.
+fn own_addresses(mut listed: Vec<(IpAddr, Option<u8>)>, endpoint: Option<IpAddr>) -> Vec<IpAddr> {
+    listed.retain(|(address, _)| is_routable(address));
+    let floats = |(address, prefix): &(IpAddr, Option<u8>)| {
+        Some(*address) == endpoint || (address.is_ipv4() && *prefix == Some(32))
+    };
+    let has_another = |address: &IpAddr| {
+        listed.iter().any(|other| other.0.is_ipv4() == address.is_ipv4() && !floats(other))
+    };
+    listed
+        .iter()
+        .filter(|entry| !(floats(entry) && has_another(&entry.0)))
+        .map(|(address, _)| *address)
+        .collect()
+}
+
 fn is_routable(address: &IpAddr) -> bool {
     let link_local = match address {
         IpAddr::V4(address) => address.is_link_local(),
         IpAddr::V6(address) => address.is_unicast_link_local(),
     };
     !(link_local || address.is_loopback() || address.is_unspecified())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_floating_address_is_left_out_unless_it_is_the_only_one() {
+        let [vip, lease]: [IpAddr; 2] =
+            ["192.0.2.10", "192.0.2.55"].map(|address| address.parse().unwrap());
+        assert_eq!(own_addresses(vec![(vip, Some(32)), (lease, Some(24))], None), [lease]);
+        assert_eq!(own_addresses(vec![(vip, Some(24)), (lease, Some(24))], Some(vip)), [lease]);
+        assert_eq!(own_addresses(vec![(lease, Some(24))], Some(lease)), [lease]);
+    }
 }

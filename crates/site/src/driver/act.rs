@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use capve_proxmox::{Content, Upid, VolumeId};
 use capve_vm::{
-    Blueprint, Claim, Desired, Goal, Observed, ROOT_DISK, Record, SeedRecord, Stage, Step, Write,
+    Blueprint, Claim, Desired, Goal, NIC, Observed, Owner, ROOT_DISK, Record, SeedRecord,
+    SeedState, Stage, Step, Write,
 };
 use uuid::Uuid;
 
@@ -54,10 +55,11 @@ impl Driver {
             (Step::Blocked(obstacle), ..) => return Ok(Some(blocked(obstacle))),
             (Step::Release, ..) => {
                 self.note_leftover_disk(site, seen).await;
+                self.note_left_alone(want, seen);
                 return Ok(Some((Progress::Released, None)));
             }
-            (Step::Write(write), _, Some(claim)) => {
-                return self.write(site, claim, seen, write, keeper).await;
+            (Step::Write(write), goal, Some(claim)) => {
+                return self.write(site, goal, claim, seen, write, keeper).await;
             }
             (Step::FetchImage(volume), Goal::Provision(blueprint), Some(claim)) => {
                 if !site.fetch_image(&claim.node, &volume, &blueprint.image, &self.wake).await? {
@@ -78,9 +80,14 @@ impl Driver {
         };
 
         if let Err(error) = keeper.record(&claim).await {
+            // The owner may be gone, and then nothing else would take its reservation back.
+            if matches!(error, KeeperError::Stale) && want.record == Record::Nothing {
+                site.commons.books.cancel(claim.site, &want.owner);
+            }
             return stop_for(error);
         }
         if want.record.claim().and_then(Claim::placement) != claim.placement() {
+            self.note_left_alone(want, seen);
             self.notes.push(Note::Placed { node: claim.node.clone(), vmid: claim.vmid });
         }
         self.memory.follow(Some(&claim));
@@ -98,9 +105,10 @@ impl Driver {
     ) -> Result<Claim, Error> {
         let uuid = want.record.claim().map_or_else(Uuid::new_v4, |claim| claim.uuid);
         let seed = uuid.as_u64_pair().1;
-        let placement = site
-            .place(seen.standing.site, &want.owner.to_string(), &blueprint.request, seed)
-            .await?;
+        let placement =
+            site.place(seen.standing.site, &want.owner.to_string(), &blueprint.request, seed).await;
+        let placement = placement
+            .inspect_err(|_| site.commons.books.cancel(seen.standing.site, &want.owner))?;
         let claim = Claim {
             owner: want.owner.clone(),
             uuid,
@@ -110,7 +118,7 @@ impl Driver {
             stage: Stage::Claimed,
             seed: Some(SeedRecord {
                 storage: placement.storages.seed.clone(),
-                removable: blueprint.seed_removable,
+                removable: want.seed_removable,
             }),
             storages: Some(placement.storages),
             disk_bytes: None,
@@ -122,6 +130,7 @@ impl Driver {
     async fn write(
         &mut self,
         site: &Site,
+        goal: &Goal,
         claim: &Claim,
         seen: &Observed,
         write: Write,
@@ -129,17 +138,26 @@ impl Driver {
     ) -> Result<Option<Stop>, Error> {
         let operation = operation(&write);
         // Under HA, say, a shutdown only files a request. Asking again at once would spin.
-        if self.memory.last_write.take().as_ref() == Some(&write) {
+        if self.memory.last_write.take().as_ref() == Some(&write)
+            && operation != Operation::UploadSeed
+        {
             return Err(Error::NoEffect(operation));
         }
         let (client, seed_before, mut permit) = (&site.client, self.memory.seed, None);
         let sent: Result<Option<Upid>, _> = match (&write, &seen.vm) {
             (Write::UploadSeed(volume), _) => {
-                let iso = match keeper.seed(claim) {
+                let Goal::Provision(blueprint) = goal else { return stop_for(KeeperError::Stale) };
+                // Once there is a VM, an edit to the spec no longer changes its MAC address.
+                let mac = seen
+                    .vm
+                    .as_ref()
+                    .and_then(|vm| vm.config.mac(NIC))
+                    .unwrap_or(blueprint.mac(claim.uuid));
+                let iso = match keeper.seed(claim, mac) {
                     Ok(iso) => iso,
                     Err(error) => return stop_for(error),
                 };
-                self.memory.seed = None;
+                (self.memory.seed, self.memory.seed_of) = (None, Some(blueprint.clone()));
                 client
                     .upload_iso(&claim.node, &volume.storage, &claim.seed_file(), &iso)
                     .await
@@ -194,13 +212,25 @@ impl Driver {
                 if cause.may_have_landed() {
                     self.memory.unanswered(operation);
                 } else {
-                    self.memory.seed = seed_before;
+                    self.memory.seed = seed_before.filter(|before| {
+                        *before == SeedState::Absent || operation != Operation::UploadSeed
+                    });
                 }
                 return Err(Error::Request { operation, cause });
             }
         }
         self.memory.last_write = Some(write);
         Ok(None)
+    }
+
+    /// A VM on the claimed VMID with our stamp but another UUID, or with no identity at all, is
+    /// most likely ours after a restore or a crash. It is not touched, but someone should know.
+    fn note_left_alone(&mut self, want: &Desired, seen: &Observed) {
+        let is_suspect = |vm: &&capve_vm::Vm| match vm.config.uuid() {
+            Some(_) => Owner::stamped_on(&vm.config) == Some(&want.owner.to_string()),
+            None => vm.config.get("digest").is_some() && vm.config.get("name").is_none(),
+        };
+        self.notes.extend(seen.vm.as_ref().filter(is_suspect).map(|vm| Note::LeftAlone(vm.vmid)));
     }
 
     /// A failure to look is no reason to hold the owner back.

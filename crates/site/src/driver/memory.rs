@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use capve_proxmox::{Error, NodeName, TaskEntry, TaskFilter, Upid, VmId, VolumeId};
-use capve_vm::{Claim, Desired, Goal, SeedState, Stage, Write};
+use capve_proxmox::{Error, NodeName, TaskFilter, Upid, VmId, VolumeId};
+use capve_vm::{Blueprint, Claim, Desired, Goal, SeedState, Write};
 use tokio::time::Instant;
 use uuid::Uuid;
 
@@ -14,6 +14,8 @@ const DOUBT: Duration = Duration::from_secs(75);
 /// The tasks that we start on a VM. Others, such as an open console, are not waited for.
 const OUR_TASKS: [&str; 5] = ["qmcreate", "resize", "qmstart", "qmshutdown", "qmdestroy"];
 
+const UPLOADS: TaskFilter = TaskFilter::RunningOfKind("imgcopy");
+
 #[derive(Default)]
 pub struct Memory {
     /// The claim that the rest is about.
@@ -21,6 +23,8 @@ pub struct Memory {
     /// Where the VM was last seen.
     pub node: Option<NodeName>,
     pub seed: Option<SeedState>,
+    /// What the last upload was made from.
+    pub seed_of: Option<Box<Blueprint>>,
     /// The image that is known to be on the claimed node.
     pub image: Option<VolumeId>,
     /// The root disk of a VM that we asked to have destroyed.
@@ -48,7 +52,7 @@ impl Memory {
         if let Some(claim) = claim.filter(|claim| self.claim != Some(key(claim))) {
             *self = Self { claim: Some(key(claim)), ..Self::default() };
             self.unsure_until = Some(Instant::now() + DOUBT);
-            self.may_create = claim.stage < Stage::Started;
+            self.may_create = true;
         }
     }
 
@@ -90,7 +94,9 @@ impl Memory {
         let (Some(until), Some(claim)) = (self.unsure_until, want.record.claim()) else {
             return Ok(None);
         };
-        if matches!(want.goal, Goal::Keep { .. }) && !self.may_create {
+        // A VM that only needs looking after costs no call, however many there are after a restart.
+        let retires_seed = claim.seed.as_ref().is_some_and(|seed| seed.removable);
+        if matches!(want.goal, Goal::Keep { joined } if !(joined && retires_seed)) {
             return Ok(None);
         }
         let expired = Instant::now() >= until;
@@ -105,12 +111,17 @@ impl Memory {
         if expired && self.may_create {
             // An upload runs on the node that took the connection, and does not say what it copies.
             let (front, _) = site.client.answering_node().await?;
-            let uploads = site.client.tasks(&front, TaskFilter::RunningOfKind("imgcopy")).await?;
+            let mut uploads = site.client.tasks(&front, UPLOADS).await?;
+            for other in
+                inventory.online_nodes().filter(|node| site.has_fallback() && **node != front)
+            {
+                uploads.extend(site.client.tasks(other, UPLOADS).await.unwrap_or_default());
+            }
             tasks.extend(
                 uploads.into_iter().filter(|task| task.upid.user == site.client.credentials().id()),
             );
         }
-        let stray = tasks.into_iter().find(|task: &TaskEntry| task.outcome().is_none());
+        let stray = tasks.into_iter().find(|task| task.outcome().is_none());
         if expired && stray.is_none() {
             (self.unsure_until, self.may_create) = (None, false);
         }

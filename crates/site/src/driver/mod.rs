@@ -8,7 +8,8 @@ mod report;
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use capve_proxmox::TaskOutcome;
+use capve_proxmox::{Mac, TaskOutcome};
+use capve_scheduler::NoFit;
 use capve_vm::{Claim, Desired, Identity, Observed, Obstacle, Step, plan};
 use tokio::time::Instant;
 
@@ -19,7 +20,8 @@ use crate::{Error, Operation, Site, Wake, tasks::Task, watch::Watch};
 /// How often a settled VM is read again for changes that the inventory cannot show.
 const RESYNC: Duration = Duration::from_secs(6 * 3600);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
-const SLOWEST_RETRY: Duration = Duration::from_secs(30);
+/// Short enough for a VM that stops to be noticed within 20 s, whatever else keeps failing.
+const SLOWEST_RETRY: Duration = Duration::from_secs(15);
 /// How often a wait that nothing will end with a wake-up is looked at again.
 const RECHECK: Duration = Duration::from_secs(5);
 
@@ -29,8 +31,8 @@ pub trait Keeper: Send {
     /// Stores the claim durably, and only if the owner is still as it was read.
     async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError>;
 
-    /// The seed image for the claim's VM.
-    fn seed(&self, claim: &Claim) -> Result<Vec<u8>, KeeperError>;
+    /// The seed image for the claim's VM, whose NIC has the address `mac`.
+    fn seed(&self, claim: &Claim, mac: Mac) -> Result<Vec<u8>, KeeperError>;
 }
 
 #[derive(Debug)]
@@ -198,7 +200,7 @@ impl Driver {
 
     fn set_back(&mut self, error: Error) -> Stop {
         let pause = match (&error, &self.setback) {
-            (Error::NoFit(_), _) => RECHECK,
+            (Error::NoFit(NoFit::Node(_)), _) => RECHECK,
             (_, Some(earlier)) => (earlier.pause * 2).min(SLOWEST_RETRY),
             (_, None) => FIRST_RETRY,
         };
@@ -216,7 +218,9 @@ impl Driver {
 fn blocked(obstacle: Obstacle) -> Stop {
     let recheck = match obstacle {
         // Only a restore from backup, or an edit by hand, can change these.
-        Obstacle::Missing | Obstacle::OwnedByAnother { .. } => 12 * RECHECK,
+        Obstacle::Missing | Obstacle::OwnedByAnother { .. } | Obstacle::Ambiguous(_) => {
+            12 * RECHECK
+        }
         _ => RECHECK,
     };
     (Progress::Blocked(obstacle), Some(recheck))

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use capve_proxmox::{Error, NodeName, Power, VmConfig, VmId};
+use capve_proxmox::{Error, Fingerprint, NodeName, Power, VmConfig, VmId};
 use capve_vm::{Claim, Desired, Goal, Identity, Observed, Owner, Record, SeedState, Stage, Vm};
 
 use super::memory::Memory;
@@ -21,12 +21,13 @@ pub async fn observe(site: &Site, want: &Desired, memory: &mut Memory) -> Result
     };
     // The VM is read last, so that as little as possible can happen between that and a write.
     let mut standing = site.standing(STANDING_LIFE).await?;
-    let vm = match claim {
-        Some(claim) => locate(site, claim, memory.node.take()).await?,
-        None => search(site, want).await?,
+    let (vm, lookalikes) = match claim {
+        Some(claim) => (locate(site, claim, memory.node.take()).await?, Vec::new()),
+        None => search(site, want, standing.site).await?,
     };
     memory.node = vm.as_ref().map(|vm| vm.node.clone());
 
+    let seed = seed_state(site, want, memory).await?;
     let (mut placement_holds, mut image_ready) = (true, false);
     if let (None, Some(blueprint), Some(placement)) =
         (&vm, blueprint, claim.and_then(Claim::placement))
@@ -50,12 +51,34 @@ pub async fn observe(site: &Site, want: &Desired, memory: &mut Memory) -> Result
     Ok(Observed {
         vm,
         standing,
-        seed: memory.seed.unwrap_or(SeedState::Unknown),
+        seed,
+        lookalikes,
         image_ready,
         in_doubt: memory.in_doubt(),
         placement_holds,
         root: site.client.credentials().is_root(),
     })
+}
+
+async fn seed_state(site: &Site, want: &Desired, memory: &Memory) -> Result<SeedState, Error> {
+    let known = match (memory.seed, &want.goal) {
+        (Some(SeedState::Stored), Goal::Provision(blueprint))
+            if memory.seed_of.as_ref() != Some(blueprint) =>
+        {
+            SeedState::Unknown
+        }
+        (known, _) => known.unwrap_or(SeedState::Unknown),
+    };
+    let (Goal::Delete(_), Some(claim @ Claim { seed: Some(seed), .. })) =
+        (&want.goal, want.record.claim())
+    else {
+        return Ok(known);
+    };
+    // Every node is listed, online or not. One that has left the cluster has taken its files along.
+    let inventory = site.inventory(STANDING_LIFE).await?;
+    let is_lost = inventory.nodes.iter().all(|node| node.node != claim.node)
+        && !inventory.is_shared(&seed.storage);
+    Ok(if is_lost { SeedState::Absent } else { known })
 }
 
 async fn read(site: &Site, node: &NodeName, vmid: VmId) -> Result<Vm, Error> {
@@ -101,7 +124,12 @@ async fn locate(
 }
 
 /// The VM of an owner that has no claim: the one with its UUID, or else with its name and stamp.
-async fn search(site: &Site, want: &Desired) -> Result<Option<Vm>, Error> {
+/// Any others that match as well come second.
+async fn search(
+    site: &Site,
+    want: &Desired,
+    site_id: Fingerprint,
+) -> Result<(Option<Vm>, Vec<VmId>), Error> {
     let uuid = if let Record::Uuid(uuid) = want.record { Some(uuid) } else { None };
     let is_sought = |config: &VmConfig| match uuid {
         Some(uuid) => config.uuid() == Some(uuid),
@@ -109,27 +137,29 @@ async fn search(site: &Site, want: &Desired) -> Result<Option<Vm>, Error> {
     };
     let inventory =
         site.inventory(if uuid.is_some() { Duration::ZERO } else { POLL_INTERVAL }).await?;
+    let abandoned = site.commons.books.abandoned_vmids(site_id);
+    let listed = inventory.vms.values().filter(|vm| !abandoned.contains(&vm.vmid));
     let (named, others): (Vec<_>, Vec<_>) =
-        inventory.vms.values().partition(|vm| vm.name.as_ref() == Some(&want.owner.name));
+        listed.partition(|vm| vm.name.as_ref() == Some(&want.owner.name));
 
     let mut unread = None;
-    for listed in named.into_iter().chain(others.into_iter().filter(|_| uuid.is_some())) {
-        match site.client.vm_config(&listed.node, listed.vmid).await {
-            Ok(config) if is_sought(&config) => {
-                let power = site.client.vm_power(&listed.node, listed.vmid).await?;
-                return Ok(Some(Vm {
-                    vmid: listed.vmid,
-                    node: listed.node.clone(),
-                    config,
-                    power,
-                }));
+    for candidates in [named, if uuid.is_some() { others } else { Vec::new() }] {
+        let mut found = Vec::new();
+        for candidate in candidates {
+            match site.client.vm_config(&candidate.node, candidate.vmid).await {
+                Ok(config) => found.extend(is_sought(&config).then_some(candidate)),
+                Err(error) => unread = Some(error),
             }
-            Ok(_) => {}
-            Err(error) => unread = Some(error),
+        }
+        if let [first, lookalikes @ ..] = &found[..] {
+            return Ok((
+                Some(read(site, &first.node, first.vmid).await?),
+                lookalikes.iter().map(|vm| vm.vmid).collect(),
+            ));
         }
     }
     if uuid.is_some() && !site.permissions().await?.allows("/vms/any", "VM.Audit") {
         return Err(Error::Forbidden("searching for the VM needs VM.Audit on /vms".to_owned()));
     }
-    unread.map_or(Ok(None), Err)
+    unread.map_or(Ok((None, Vec::new())), Err)
 }

@@ -21,7 +21,9 @@ pub fn plan(want: &Desired, seen: &Observed) -> Step {
         Identity::Ours { stamped } => with_vm(want, claim, seen, vm, stamped),
         Identity::OwnedBy(owner) => keep_off(want, vm, owner),
         Identity::Stranger => without_vm(want, claim, seen),
-        Identity::Unknown { lock } => locked(vm, &lock),
+        Identity::Unknown { lock } => {
+            Step::Blocked(Obstacle::Unfinished { vmid: vm.vmid, node: vm.node.clone(), lock })
+        }
     }
 }
 
@@ -45,6 +47,9 @@ fn without_claim(want: &Desired, seen: &Observed) -> Step {
         };
     };
 
+    if !seen.lookalikes.is_empty() {
+        return Step::Blocked(Obstacle::Ambiguous([&[vm.vmid], &seen.lookalikes[..]].concat()));
+    }
     match Identity::of(&vm.config, &want.owner, uuid) {
         Identity::OwnedBy(owner) => return keep_off(want, vm, owner),
         Identity::Ours { stamped }
@@ -70,14 +75,9 @@ fn without_claim(want: &Desired, seen: &Observed) -> Step {
     };
     let inserted = vm.config.drive(SEED_DRIVE).and_then(|drive| drive.volume);
     if let Some(seed) = inserted.filter(|volume| volume.name.ends_with(&claim.seed_file())) {
-        let blueprint =
-            if let Goal::Provision(blueprint) = &want.goal { Some(blueprint) } else { None };
-        claim.seed = Some(SeedRecord {
-            storage: seed.storage,
-            removable: blueprint.is_some_and(|b| b.seed_removable),
-        });
-        // Nothing says that it ever ran.
-        claim.stage = if blueprint.is_some() { Stage::Born } else { Stage::Started };
+        claim.seed = Some(SeedRecord { storage: seed.storage, removable: want.seed_removable });
+        // With no provider ID, nothing says that it ever ran.
+        claim.stage = if want.record == Record::Nothing { Stage::Born } else { Stage::Started };
     }
     Step::Record(claim.into())
 }
@@ -128,7 +128,11 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm, stamped: boo
         Goal::Provision(_) | Goal::Keep { joined: false } => Step::Settled,
     };
     match (&step, vm.config.get("lock")) {
-        (Step::Write(_), Some(lock)) => locked(vm, lock),
+        (Step::Write(_), Some(lock)) => Step::Blocked(Obstacle::Locked {
+            vmid: vm.vmid,
+            node: vm.node.clone(),
+            lock: lock.to_owned(),
+        }),
         _ => step,
     }
 }
@@ -232,8 +236,4 @@ fn remove_seed(claim: &Claim, seen: &Observed) -> Option<Step> {
 fn needs_root(blueprint: &Blueprint, seen: &Observed) -> Option<Step> {
     let keys = blueprint.settings.root_only_keys();
     (!seen.root && !keys.is_empty()).then_some(Step::Blocked(Obstacle::NeedsRoot(keys)))
-}
-
-fn locked(vm: &Vm, lock: &str) -> Step {
-    Step::Blocked(Obstacle::Locked { vmid: vm.vmid, node: vm.node.clone(), lock: lock.to_owned() })
 }

@@ -29,7 +29,7 @@ fn blueprint() -> Blueprint {
         nic: PropertyString::new(),
         mac: None,
         description: String::new(),
-        seed_removable: true,
+        seed_digest: 0,
     }
 }
 
@@ -38,12 +38,18 @@ fn provision() -> Goal {
 }
 
 fn want(stage: Stage, goal: Goal) -> Desired {
-    Desired { owner: claim(stage).owner, record: Record::Claim(claim(stage).into()), goal }
+    Desired {
+        owner: claim(stage).owner,
+        record: Record::Claim(claim(stage).into()),
+        goal,
+        seed_removable: true,
+    }
 }
 
 fn nothing() -> Observed {
     Observed {
         vm: None,
+        lookalikes: Vec::new(),
         standing: Standing { site: claim(Stage::Claimed).site, quorate: true },
         seed: SeedState::Stored,
         image_ready: true,
@@ -266,6 +272,9 @@ fn a_provider_id_adopts_an_unstamped_vm_only_under_its_own_name() {
         recorded(plan(&want, &vm(Power::Stopped, &[("description", "")]))).stage,
         Stage::Started
     );
+    assert!(recorded(plan(&want, &vm(Power::Running, &[]))).seed.unwrap().removable);
+    let twins = Observed { lookalikes: vec!["121".parse().unwrap()], ..vm(Power::Running, &[]) };
+    assert!(matches!(plan(&want, &twins), Step::Blocked(Obstacle::Ambiguous(_))));
     let renamed = vm(Power::Running, &[("description", ""), ("name", "database")]);
     assert!(matches!(plan(&want, &renamed), Step::Blocked(Obstacle::OwnedByAnother { .. })));
     assert_eq!(plan(&want, &nothing()), Step::Blocked(Obstacle::Missing));

@@ -1,10 +1,11 @@
 //! Publishes what a pass did.
 
-use capve_api::{ProxmoxMachine, conditions::Reason};
-use capve_controller::{Context, Finding};
+use capve_api::conditions::Reason;
 use capve_site::{Note, Operation, Report};
 
-pub async fn announce(context: &Context, object: &ProxmoxMachine, report: &Report) {
+use crate::{Context, Finding, Object};
+
+pub async fn announce(context: &Context, object: &impl Object, report: &Report) {
     let vm = report.claim.as_ref().map(|claim| format!("VM {}", claim.vmid)).unwrap_or_default();
     for note in &report.notes {
         let (reason, text) = match note {
@@ -19,6 +20,13 @@ pub async fn announce(context: &Context, object: &ProxmoxMachine, report: &Repor
             Note::Warnings { operation, task } => {
                 let text = format!("{operation} succeeded with warnings; see the log of {task}");
                 context.warn(object, &Finding::new(Reason::TaskWarnings, text)).await;
+                continue;
+            }
+            Note::LeftAlone(vmid) => {
+                let text = format!(
+                    "VM {vmid} lacks this machine's UUID, so it is left alone; if it is a remnant, destroy it in Proxmox"
+                );
+                context.warn(object, &Finding::new(Reason::VMLeftAlone, text)).await;
                 continue;
             }
             Note::LeftoverDisk(disk) => {

@@ -1,0 +1,121 @@
+//! Destroys the VMs of abandoned machines, with the same driver and the same checks as any other.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use capve_api::{ProxmoxCluster, conditions::Reason};
+use capve_controller::{
+    Context, Finding,
+    abandoned::{self, Abandoned},
+    events, keeping,
+};
+use capve_proxmox::Mac;
+use capve_site::{Driver, Keeper, KeeperError, Progress, Site, Wake};
+use capve_vm::{Claim, Desired, Goal, Record};
+use futures::future::join_all;
+use kube::Client;
+use tokio::sync::Mutex;
+
+/// The drivers of one cluster's abandoned VMs, by annotation.
+pub struct Cleanup {
+    drivers: HashMap<String, Driver>,
+    wake: Wake,
+}
+
+struct RecordKeeper<'a> {
+    client: &'a Client,
+    cluster: &'a Mutex<&'a mut ProxmoxCluster>,
+    record: Abandoned,
+}
+
+impl RecordKeeper<'_> {
+    async fn store(&self, keep: bool) -> kube::Result<()> {
+        let mut cluster = self.cluster.lock().await;
+        **cluster = self.record.store(self.client, &cluster, keep).await?;
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Keeper for RecordKeeper<'_> {
+    async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError> {
+        self.record.claim = claim.clone();
+        self.store(true).await.map_err(keeping::error)
+    }
+
+    fn seed(&self, _claim: &Claim, _mac: Mac) -> Result<Vec<u8>, KeeperError> {
+        Err(KeeperError::Failed("an abandoned VM gets no seed".to_owned()))
+    }
+}
+
+impl Cleanup {
+    pub fn new(wake: Wake) -> Self {
+        Self { drivers: HashMap::new(), wake }
+    }
+
+    /// Works on every record at once. Returns what is left, if anything, and when to come back.
+    pub async fn advance(
+        &mut self,
+        context: &Context,
+        cluster: &mut ProxmoxCluster,
+        site: Option<&Arc<Site>>,
+    ) -> kube::Result<(Option<Finding>, Option<Duration>)> {
+        let records = abandoned::enter(context, cluster);
+        let mut left: Vec<_> = abandoned::read(cluster)
+            .into_iter()
+            .filter_map(Result::err)
+            .map(|damaged| damaged.message)
+            .collect();
+        let (announcer, mut earlier) = (cluster.clone(), std::mem::take(&mut self.drivers));
+        let shared = Mutex::new(&mut *cluster);
+        let passes = records.into_iter().map(|record| {
+            let mut driver =
+                earlier.remove(&record.key()).unwrap_or_else(|| Driver::new(self.wake.clone()));
+            let mut keeper = RecordKeeper { client: &context.client, cluster: &shared, record };
+            async move {
+                let (claim, goal) =
+                    (keeper.record.claim.clone(), Goal::Delete(keeper.record.teardown()));
+                let want = Desired {
+                    owner: claim.owner.clone(),
+                    record: Record::Claim(claim.into()),
+                    goal,
+                    seed_removable: false,
+                };
+                let report = match site {
+                    Some(site) => Some(driver.advance(site, want, &mut keeper).await),
+                    None => None,
+                };
+                (keeper, driver, report)
+            }
+        });
+
+        let (mut released, mut retry_after) = (Vec::new(), None);
+        for (keeper, driver, report) in join_all(passes).await {
+            self.drivers.insert(keeper.record.key(), driver);
+            if let Some(report) = &report {
+                events::announce(context, &announcer, report).await;
+                retry_after = retry_after.into_iter().chain(report.retry_after).min();
+            }
+            let Claim { vmid, owner, .. } = &keeper.record.claim;
+            match report.map(|report| report.progress) {
+                Some(Progress::Released) => released.push(keeper),
+                progress => {
+                    let why = progress
+                        .as_ref()
+                        .and_then(Finding::of)
+                        .map_or("it is being destroyed".to_owned(), |finding| finding.message);
+                    left.push(format!(
+                        "VM {vmid} of {} (annotation {}): {why}",
+                        owner.name,
+                        keeper.record.key()
+                    ));
+                }
+            }
+        }
+        for keeper in released {
+            keeper.store(false).await?;
+        }
+        let message = format!("{}. Removing an annotation gives its VM up", left.join(". "));
+        Ok(((!left.is_empty()).then(|| Finding::new(Reason::VMAbandoned, message)), retry_after))
+    }
+}

@@ -1,0 +1,90 @@
+//! Records of VMs whose machines were released first. Each is an annotation on the ProxmoxCluster,
+//! so that it moves and is restored with it.
+
+use std::{net::IpAddr, time::Duration};
+
+use capve_api::{ProxmoxCluster, keys};
+use capve_vm::{Claim, Teardown};
+use kube::{Client, ResourceExt};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use serde_with::{DisplayFromStr, serde_as};
+
+use crate::{Context, Finding, Object, claim};
+
+/// Stored as JSON. Every later release must be able to read it; the claim in it names the format.
+#[serde_as]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Abandoned {
+    #[serde_as(as = "DisplayFromStr")]
+    pub claim: Claim,
+    /// The guest would come back with these.
+    pub addresses: Vec<IpAddr>,
+    pub lift_protection: bool,
+    pub destroy_attached_disks: bool,
+}
+
+impl Abandoned {
+    pub fn key(&self) -> String {
+        format!("{}{}", keys::ABANDONED_PREFIX, self.claim.uuid)
+    }
+
+    /// Its Node is gone, so there is nothing for the guest to finish.
+    pub fn teardown(&self) -> Teardown {
+        Teardown {
+            grace: Duration::ZERO,
+            lift_protection: self.lift_protection,
+            destroy_attached_disks: self.destroy_attached_disks,
+        }
+    }
+
+    /// Adds or replaces this record, or with `keep` false removes it, if the cluster is still as it was read.
+    pub async fn store(
+        &self,
+        client: &Client,
+        cluster: &ProxmoxCluster,
+        keep: bool,
+    ) -> kube::Result<ProxmoxCluster> {
+        let value = keep.then(|| json!(self).to_string());
+        cluster
+            .patch_unchanged(client, json!({"metadata": {"annotations": {self.key(): value}}}))
+            .await
+    }
+}
+
+pub fn read(cluster: &ProxmoxCluster) -> Vec<Result<Abandoned, Finding>> {
+    let records =
+        cluster.annotations().iter().filter(|(key, _)| key.starts_with(keys::ABANDONED_PREFIX));
+    let parsed = records.map(|(key, json)| {
+        let record = serde_json::from_str::<Abandoned>(json).ok().filter(|record| record.key() == *key);
+        record.ok_or_else(|| Finding::invalid(&format!("annotation {key}"), "it is damaged or from a newer CAPVE; restore it, or destroy the VM by hand and remove it"))
+    });
+    parsed.collect()
+}
+
+/// Tells the books which VMIDs `cluster` holds, and returns the records.
+pub fn enter(context: &Context, cluster: &ProxmoxCluster) -> Vec<Abandoned> {
+    let records: Vec<_> = read(cluster).into_iter().flatten().collect();
+    context
+        .sites
+        .books()
+        .set_abandoned(claim::owner(cluster), records.iter().map(|record| &record.claim));
+    records
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Users have stored this format. Never change it here: add the next one beside it.
+    #[test]
+    fn format_1_opens_whole() {
+        let site = ["01"; 32].join(":");
+        let claim = format!(
+            r#"{{"version":1,"owner":"ProxmoxMachine/ns/m","uuid":"0b5f6e0a-1111-4222-8333-444455556666","site":"{site}","node":"pve1","vmid":120,"stage":"Started"}}"#
+        );
+        let stored = json!({"claim": claim, "addresses": ["192.0.2.5"], "liftProtection": true, "destroyAttachedDisks": false});
+        assert_eq!(json!(serde_json::from_value::<Abandoned>(stored.clone()).unwrap()), stored);
+    }
+}

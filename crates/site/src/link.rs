@@ -1,0 +1,77 @@
+//! The way to one endpoint: paces calls, stops writes once the lease is gone, and notes failures.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use capve_proxmox::{Error, NodeName, Reply, Request, Transport};
+use parking_lot::Mutex;
+use tokio::{sync::Semaphore, time::Instant};
+
+/// A node has this many API workers. More calls would only queue there, ahead of everyone else's.
+const CALLS_PER_NODE: usize = 3;
+/// A write that has waited longer for its slot is not sent: the read that it rests on is no longer fresh.
+const LONGEST_QUEUE: Duration = Duration::from_secs(5);
+
+/// Call slots by node, so that a node that hangs holds up only the calls that are for it.
+#[derive(Default)]
+pub struct Lanes(Mutex<HashMap<Option<NodeName>, Arc<Semaphore>>>);
+
+/// Until when this process may write. It is checked at the last moment, so that a process which
+/// was frozen for a while does not write before it has noticed. It starts with no limit.
+#[derive(Clone, Default)]
+pub struct Fence(Arc<Mutex<Option<Instant>>>);
+
+impl Fence {
+    pub fn allow_until(&self, deadline: Instant) {
+        *self.0.lock() = Some(deadline);
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.0.lock().is_some_and(|deadline| Instant::now() >= deadline)
+    }
+}
+
+pub struct Link {
+    inner: Arc<dyn Transport>,
+    lanes: Arc<Lanes>,
+    fence: Fence,
+    /// When the endpoint itself last let us down, as opposed to a node behind it.
+    pub failed: Mutex<Option<Instant>>,
+    /// Whether another endpoint could be asked instead.
+    pub has_fallback: AtomicBool,
+}
+
+impl Link {
+    pub fn new(inner: Arc<dyn Transport>, lanes: Arc<Lanes>, fence: Fence) -> Self {
+        Self { inner, lanes, fence, failed: Mutex::default(), has_fallback: false.into() }
+    }
+
+    pub fn note_failure(&self) {
+        *self.failed.lock() = Some(Instant::now());
+    }
+}
+
+#[async_trait]
+impl Transport for Link {
+    async fn send(&self, request: Request) -> Result<Reply, Error> {
+        let new_lane = || Arc::new(Semaphore::new(CALLS_PER_NODE));
+        let lane = self.lanes.0.lock().entry(request.node.clone()).or_insert_with(new_lane).clone();
+        let (queued, is_write) = (Instant::now(), !request.route.method().is_safe());
+        let _slot = lane.acquire().await;
+        if is_write && self.fence.is_closed() {
+            return Err(Error::Unreachable("this manager no longer holds the lease".to_owned()));
+        }
+        if is_write && queued.elapsed() > LONGEST_QUEUE {
+            return Err(Error::NodeUnreachable("earlier calls to it are still waiting".to_owned()));
+        }
+        let result = self.inner.send(request).await;
+        if !result.as_ref().is_ok_and(|reply| !(502..=504).contains(&reply.status)) {
+            self.note_failure();
+        }
+        result
+    }
+}
