@@ -8,7 +8,7 @@ export RUST_LIB_BACKTRACE ?= 0
 
 need = @command -v $(1) >/dev/null || { echo "$(1) is missing: $(2)" >&2; exit 1; }
 
-.PHONY: help demo lab lab-down test test-guests lint generate repository build needs-rust needs-go
+.PHONY: help demo lab lab-down test test-guests soak lint generate repository build needs-rust needs-go
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 20
@@ -25,11 +25,16 @@ lab-down: ## Stop the lab
 
 test: needs-go build ## Run the tests; TESTS=name picks some
 	@"$(BIN)/capve-lab" tools
-	cargo test --locked --workspace --lib --test it -- --skip guests:: $(TESTS)
+	cargo test --locked --workspace --lib --test it -- --skip guests:: --skip soak:: $(TESTS)
 
 test-guests: needs-go build ## Run the tests that boot real guests, as root; TESTS=name picks some
 	@"$(BIN)/capve-lab" tools --guests real
 	unshare --net cargo test --frozen --workspace --test it -- --ignored --test-threads 1 guests::$(TESTS)
+
+# Optimizes our own crates only, so that the dependencies need no second build.
+soak: needs-rust ## Play random histories of faults; SEEDS=0..10000 picks them
+	CAPVE_SEEDS=$(or $(SEEDS),0..10000) cargo test --locked --config profile.dev.opt-level=2 \
+		--config 'profile.dev.package."*".opt-level=0' --workspace --test it -- --ignored --nocapture soak::
 
 lint: needs-rust ## Run rustfmt, clippy and shellcheck
 	$(call need,shellcheck,install it with your package manager)

@@ -113,8 +113,9 @@ write_disk() {
   printf 'start=2048,size=64M,type=e,bootable\nstart=133120,type=83\n' | sfdisk -q disk.raw
   mkfs.vfat -C -F16 -h 2048 boot.img 65536
   syslinux -i boot.img
+  # Without tsc=reliable, an emulated guest with two CPUs reads the time from a device, and crawls.
   printf 'DEFAULT l\nLABEL l\n LINUX vmlinuz\n INITRD initrd\n APPEND %s\n' \
-    'root=LABEL=root rw console=ttyS0 quiet mitigations=off' | mcopy -i boot.img - ::syslinux.cfg
+    'root=LABEL=root rw console=ttyS0 quiet mitigations=off tsc=reliable' | mcopy -i boot.img - ::syslinux.cfg
   mcopy -i boot.img "$root"/boot/vmlinuz-* ::vmlinuz
   mcopy -i boot.img "$root"/boot/initrd.img-* ::initrd
   dd if=boot.img of=disk.raw bs=1M seek=1 conv=notrunc status=none

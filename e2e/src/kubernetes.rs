@@ -10,6 +10,7 @@ use anyhow::Result;
 use base64::prelude::*;
 use kube::{Client, Config, config::Kubeconfig};
 use serde_json::{Value, json};
+use tokio::sync::Mutex;
 
 use crate::{Process, pki::Pair, processes::Processes, tools::Tools};
 
@@ -28,7 +29,7 @@ pub struct ApiServer {
     pub kubeconfig: PathBuf,
     url: String,
     ca: String,
-    _process: Process,
+    process: Mutex<(Command, Option<Process>)>,
 }
 
 impl Host {
@@ -101,17 +102,16 @@ impl Host {
             "client-certificate-data": BASE64_STANDARD.encode(administrator.certificate),
             "client-key-data": BASE64_STANDARD.encode(administrator.key),
         });
-        write_kubeconfig(&kubeconfig, &url, &ca.certificate, user)?;
+        write_kubeconfig(&kubeconfig, &url, &ca.certificate, "default", user)?;
         let client = connect(&kubeconfig).await?;
-        process
-            .ready(|| async {
-                Ok(client
-                    .request_text(http::Request::get("/readyz").body(Vec::new())?)
-                    .await
-                    .map(drop)?)
-            })
-            .await?;
-        Ok(ApiServer { client, kubeconfig, url, ca: ca.certificate.clone(), _process: process })
+        process.ready(|| is_ready(&client)).await?;
+        Ok(ApiServer {
+            client,
+            kubeconfig,
+            url,
+            ca: ca.certificate.clone(),
+            process: Mutex::new((command, Some(process))),
+        })
     }
 
     /// Starts the controllers that a management cluster cannot do without.
@@ -127,17 +127,36 @@ impl Host {
 }
 
 impl ApiServer {
-    pub fn write_kubeconfig_for_token(&self, path: &Path, token: &str) -> Result<()> {
-        write_kubeconfig(path, &self.url, &self.ca, json!({"token": token}))
+    pub fn write_kubeconfig_for_token(
+        &self,
+        path: &Path,
+        namespace: &str,
+        token: &str,
+    ) -> Result<()> {
+        write_kubeconfig(path, &self.url, &self.ca, namespace, json!({"token": token}))
+    }
+
+    /// Kills the server, and starts it again.
+    pub async fn restart(&self, host: &Host) -> Result<()> {
+        let (command, process) = &mut *self.process.lock().await;
+        *process = None;
+        process
+            .insert(host.processes.spawn("kube-apiserver-restarted", command)?)
+            .ready(|| is_ready(&self.client))
+            .await
     }
 }
 
-fn write_kubeconfig(path: &Path, url: &str, ca: &str, user: Value) -> Result<()> {
+async fn is_ready(client: &Client) -> Result<()> {
+    Ok(client.request_text(http::Request::get("/readyz").body(Vec::new())?).await.map(drop)?)
+}
+
+fn write_kubeconfig(path: &Path, url: &str, ca: &str, namespace: &str, user: Value) -> Result<()> {
     let kubeconfig = json!({
         "apiVersion": "v1", "kind": "Config", "current-context": "lab",
         "clusters": [{"name": "lab", "cluster": {"server": url, "certificate-authority-data": BASE64_STANDARD.encode(ca)}}],
         "users": [{"name": "lab", "user": user}],
-        "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
+        "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab", "namespace": namespace}}],
     });
     Ok(fs::write(path, kubeconfig.to_string())?)
 }

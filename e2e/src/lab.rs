@@ -153,6 +153,11 @@ impl Lab {
         })
     }
 
+    /// Kills the management cluster's API server, and starts it again.
+    pub async fn restart_api_server(&self) -> Result<()> {
+        self.server.restart(&self.host).await
+    }
+
     /// Runs `capve manager` as it was installed, with `flags` added, and with its output in the log `name`.
     pub async fn start_manager(&self, name: &str, flags: &[&str]) -> Result<Process> {
         let flags: Vec<_> = flags.iter().map(|flag| flag.to_string()).collect();

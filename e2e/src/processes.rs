@@ -84,9 +84,9 @@ impl Process {
         self.child.lock().try_wait().ok().flatten()
     }
 
-    pub fn terminate(&self) -> Result<()> {
+    pub fn signal(&self, signal: Signal) -> Result<()> {
         if self.exit_status().is_none() {
-            kill_process(Pid::from_child(&self.child.lock()), Signal::TERM)?;
+            kill_process(Pid::from_child(&self.child.lock()), signal)?;
         }
         Ok(())
     }

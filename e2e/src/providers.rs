@@ -116,7 +116,7 @@ impl Installer<'_> {
             .run(&format!("kubectl create token {account} -n {namespace} --duration 8760h"))
             .await?;
         let kubeconfig = self.host.folder.join(format!("management/{log}.kubeconfig"));
-        self.server.write_kubeconfig_for_token(&kubeconfig, token.trim())?;
+        self.server.write_kubeconfig_for_token(&kubeconfig, namespace, token.trim())?;
 
         let name = |argument: &str| argument.split('=').next().unwrap_or_default().to_owned();
         let replaced: Vec<_> =

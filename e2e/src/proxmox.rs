@@ -92,7 +92,7 @@ impl Proxmox {
             } else {
                 parameters.to_string().into()
             })?;
-        let response = self.simulator.handle(request).await;
+        let response = self.simulator.handle(request).await.context("the connection was closed")?;
         let mut body: Value = serde_json::from_slice(response.body()).unwrap_or_default();
         if response.status().is_success() {
             Ok(body["data"].take())

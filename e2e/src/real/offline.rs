@@ -1,4 +1,4 @@
-//! The changes to a generated cluster that the lack of a container registry forces.
+//! The changes to a generated cluster that the lack of a container registry forces, and patience for emulation.
 
 use std::collections::BTreeMap;
 
@@ -33,6 +33,10 @@ pub fn patch(manifest: &str, variables: &BTreeMap<String, String>) -> Result<Str
                 config["initConfiguration"]["skipPhases"] =
                     json!(["addon/coredns", "addon/kube-proxy"]);
                 config["initConfiguration"]["nodeRegistration"]["imagePullPolicy"] = json!("Never");
+                // Cluster API wants the same timeouts for both.
+                for step in ["initConfiguration", "joinConfiguration"] {
+                    config[step]["timeouts"] = patient_timeouts();
+                }
                 // In place of kube-vip, the one control plane machine has the address for good.
                 config["bootCommands"] =
                     json!(["ip address add {{ ds.meta_data.control_plane_host }}/32 dev eth0"]);
@@ -44,6 +48,7 @@ pub fn patch(manifest: &str, variables: &BTreeMap<String, String>) -> Result<Str
             }
             Some("KubeadmConfigTemplate") => {
                 let config = &mut object["spec"]["template"]["spec"];
+                config["joinConfiguration"]["timeouts"] = patient_timeouts();
                 let import = format!(
                     "curl -fsS http://{GATEWAY}/busybox.tar | ctr --connect-timeout 60s -n k8s.io images import -"
                 );
@@ -54,6 +59,11 @@ pub fn patch(manifest: &str, variables: &BTreeMap<String, String>) -> Result<Str
         }
     }
     Ok(documents(&objects))
+}
+
+/// An emulated API server takes longer to start than the minute that kubeadm gives it.
+fn patient_timeouts() -> Value {
+    json!({"kubernetesAPICallSeconds": 600, "controlPlaneComponentHealthCheckSeconds": 600})
 }
 
 fn push(list: &mut Value, item: Value) {

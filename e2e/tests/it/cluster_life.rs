@@ -7,7 +7,7 @@ use capve_e2e::{Guests, Lab, eventually, proxmox::TOKEN_ID};
 use serde_json::{Value, json};
 
 use crate::support::{
-    assert_contains, assert_nothing_left, disks_and_seeds, fixture::condition, labs, writes,
+    assert_contains, assert_nothing_left, count_writes, disks_and_seeds, fixture::condition, labs,
 };
 
 const PATIENCE: u64 = 600;
@@ -108,6 +108,23 @@ async fn a_cluster_is_created_scaled_rolled_and_deleted_without_a_trace() -> Res
         3
     );
 
+    // `settled` also finds a Node that has outlived its VM.
+    let switch = json!({"spec": {"machineTemplate": {"spec": {"infrastructureRef": {"name": "life-md-1"}}}}});
+    shell
+        .run(&format!(
+            "kubectl patch kubeadmcontrolplane life-control-plane --type merge -p {switch}"
+        ))
+        .await?;
+    eventually("the control plane's rollout", PATIENCE, || async {
+        ensure!(
+            texts(&settled(&lab, 6).await?, "/metadata/name")
+                .is_disjoint(&texts(&control_plane, "/metadata/name")),
+            "old ones are left"
+        );
+        Ok(())
+    })
+    .await?;
+
     shell.run("kubectl delete cluster life --wait=false").await?;
     eventually("every object to go", PATIENCE, || async {
         // What stays are the two Secrets that the lab itself added, for external etcd.
@@ -118,9 +135,8 @@ async fn a_cluster_is_created_scaled_rolled_and_deleted_without_a_trace() -> Res
     .await?;
     assert_nothing_left(&lab.proxmox);
 
-    let count =
-        |ending| writes(&lab.proxmox).iter().filter(|write| write.ends_with(ending)).count();
-    assert_eq!((count("/download-url"), count("/qemu")), (3, 9));
+    let count = |ending| count_writes(&lab.proxmox, ending);
+    assert_eq!((count("/download-url"), count("/qemu")), (3, 12));
     assert!(
         lab.proxmox
             .simulator

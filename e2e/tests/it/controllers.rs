@@ -1,18 +1,24 @@
 //! Single machines through the real controllers and Cluster API.
 
+use base64::prelude::*;
 use capve_e2e::modelled::Seed;
 use serde_json::{Value, json};
 
 use crate::support::{
     assert_contains, assert_nothing_left,
     fixture::{Fixture, condition},
-    labs, writes,
+    inject, labs, writes,
 };
 
 #[tokio::test]
 async fn a_machine_gets_its_seed_status_and_events_and_no_secret_leaks() {
     let fixture = Fixture::new("one-machine").await;
     fixture.create_cluster().await;
+    // Errors are where secrets leak.
+    for request in ["/upload", "/qemu$"] {
+        inject(&fixture.proxmox, request, 1, capve_simulator::Effect::FailTask);
+    }
+    inject(&fixture.proxmox, "/resize", 1, capve_simulator::Effect::Drop);
     let network = json!({"ipConfig": {"ip": "192.0.2.5/24", "gateway": "192.0.2.1"}, "nameServer": "192.0.2.53"});
     fixture
         .create_machine(
@@ -60,10 +66,16 @@ async fn a_machine_gets_its_seed_status_and_events_and_no_secret_leaks() {
     let log = std::fs::read_to_string(&labs::shared().await.1.log).unwrap();
     assert_contains(&log, &format!("/qemu/{}/config", vm.vmid));
     let everything = format!("{log}{events}{status}{:?}", vm.config);
-    assert!(
-        !everything.contains(&fixture.proxmox.token_secret)
-            && !everything.contains("bootstrap-secret")
-    );
+    for secret in [&*fixture.proxmox.token_secret, "bootstrap-secret"] {
+        assert!(!everything.contains(secret));
+    }
+    // The forms in which they sit in a Secret, and in a seed.
+    for secret in [&*fixture.proxmox.token_secret, crate::support::CLOUD_CONFIG] {
+        assert!(
+            !everything.contains(&BASE64_STANDARD.encode(secret))
+                && !everything.contains(&format!("{:?}", secret.as_bytes()))
+        );
+    }
 }
 
 #[tokio::test]
@@ -167,4 +179,123 @@ async fn a_machine_waits_for_its_owner_and_its_bootstrap_data_which_travels_alon
         r#"\"removable\":false"#,
     );
     assert_eq!(Seed::extract(&fixture.seed_of("a"), "user-data").unwrap(), b"version:v1alpha1");
+}
+
+#[tokio::test]
+async fn a_copied_object_and_an_endpoint_at_another_proxmox_harm_nothing() {
+    let (fixture, other) = (Fixture::new("copied").await, Fixture::new("other-proxmox").await);
+    fixture.create_cluster().await;
+    fixture.create_machine("a", json!({})).await;
+    let mut copy = fixture.until_running("a").await;
+    let (vmid, written) = (copy["status"]["vmID"].take(), writes(&fixture.proxmox));
+    let kept = ["namespace", "labels", "annotations", "finalizers"]
+        .map(|key| (key.to_owned(), copy["metadata"][key].take()));
+    copy["metadata"] =
+        Value::Object(kept.into_iter().chain([("name".to_owned(), json!("copy"))]).collect());
+    fixture.shell.pipe("kubectl create -f -", &copy.to_string()).await.unwrap();
+    fixture.until_reason("pxm/copy", "Ready", "VMOwnedByAnother").await;
+    fixture.delete("pxm/copy").await;
+    fixture.until_gone("pxm/copy").await;
+
+    other.proxmox.admin("POST /nodes/pve1/qemu", json!({"vmid": vmid, "name": "a"})).await.unwrap();
+    let point_at = async |target: &Fixture| {
+        fixture.patch("secret/credentials", json!({"stringData": target.credentials()})).await;
+        fixture
+            .patch("pxc/c", json!({"spec": {"serverRef": {"endpoint": target.server.url()}}}))
+            .await;
+    };
+    let others_writes = writes(&other.proxmox);
+    point_at(&other).await;
+    fixture.until_reason("pxm/a", "Reconciled", "WrongSite").await;
+    fixture.until_running("a").await;
+    fixture.delete("machine/a").await;
+    fixture.until_reason("pxm/a", "Ready", "WrongSite").await;
+    assert_eq!((writes(&fixture.proxmox), writes(&other.proxmox)), (written, others_writes));
+
+    point_at(&fixture).await;
+    fixture.until_gone("pxm/a").await;
+    assert_nothing_left(&fixture.proxmox);
+}
+
+#[tokio::test]
+async fn a_cluster_starts_with_its_first_endpoint_down_and_its_token_can_be_rotated() {
+    let fixture = Fixture::new("fallback").await;
+    let dead =
+        capve_simulator::Server::start(fixture.proxmox.simulator.through("pve3"), 0).await.unwrap();
+    fixture.proxmox.simulator.set_online("pve3", false);
+    let server = json!({"endpoint": dead.url(), "fallbackEndpoints": [fixture.server.url()]});
+    fixture.create_cluster_with(json!({"serverRef": server}), json!({})).await;
+    fixture.create_machine("a", json!({})).await;
+    fixture.until_running("a").await;
+
+    // This revokes the old secret.
+    let secret = fixture.proxmox.simulator.add_token(capve_e2e::proxmox::TOKEN_ID);
+    fixture.patch("secret/credentials", json!({"stringData": {"PROXMOX_SECRET": secret}})).await;
+    fixture.delete("machine/a").await;
+    fixture.until_gone("pxm/a").await;
+    assert_nothing_left(&fixture.proxmox);
+}
+
+#[tokio::test]
+async fn deleting_the_whole_namespace_cleans_up() {
+    let fixture = Fixture::new("doomed").await;
+    fixture.create_cluster().await;
+    for name in ["a", "b"] {
+        fixture.create_machine(name, json!({})).await;
+    }
+    fixture.until_running("a").await;
+    fixture.delete("namespace/doomed").await;
+    fixture.until_gone("namespace/doomed").await;
+    assert_nothing_left(&fixture.proxmox);
+}
+
+#[tokio::test]
+async fn bad_objects_are_named_and_keep_no_good_one_waiting() {
+    let fixture = Fixture::new("bad-objects").await;
+    fixture.create_cluster().await;
+    let (uuid, huge) = (
+        "proxmox://0b5f6e0a-1111-4222-8333-444455556666",
+        format!("#cloud-config\n#{}", "x".repeat(600_000)),
+    );
+    let mut objects =
+        vec![fixture.object("v1", "Secret", "huge", json!({"stringData": {"value": huge}}))];
+    let cases = [
+        ("huge", json!({}), json!({}), "over 512 KiB"),
+        (
+            "regex",
+            json!({}),
+            json!({"node.qemu-scheduler/regex": "(a{1000}){1000}"}),
+            "256 KiB compiled",
+        ),
+        ("claim", json!({"providerID": uuid}), json!({capve_api::keys::CLAIM: "{"}), "damaged"),
+        ("foreign", json!({"providerID": "aws:///i-1"}), json!({}), "proxmox://<UUID>"),
+        (
+            "no-vmid",
+            json!({}),
+            json!({"vmid.qemu-scheduler/regex": "x", "vmid.qemu-scheduler/range": "100-999"}),
+            "no free VMID",
+        ),
+    ];
+    for (name, spec, annotations, _) in &cases {
+        let [mut infrastructure, mut machine] = fixture.machine(name, spec.clone());
+        infrastructure["metadata"]["annotations"] = annotations.clone();
+        if *name == "huge" {
+            machine["spec"]["bootstrap"]["dataSecretName"] = json!("huge");
+        }
+        objects.extend([infrastructure, machine]);
+    }
+    for object in objects {
+        fixture.shell.pipe("kubectl create -f -", &object.to_string()).await.unwrap();
+    }
+    inject(&fixture.proxmox, "/cluster/resources", 3, capve_simulator::Effect::Drop);
+    fixture.create_machine("good", json!({})).await;
+    fixture.until_running("good").await;
+    for (name, _, _, expected) in cases {
+        fixture
+            .until(&format!("pxm/{name}"), |found| {
+                condition(found, "Reconciled")["message"].to_string().contains(expected)
+            })
+            .await;
+    }
+    assert_eq!(fixture.proxmox.simulator.vms().len(), 1);
 }

@@ -3,13 +3,17 @@
 // A failed unwrap is a failed test, in helpers too.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod abandonment;
 mod bootstrap;
 mod client;
 mod cluster_life;
 mod controllers;
+mod faults;
 mod guests;
 mod lab;
 mod manager;
+mod parsers;
+mod processes;
 mod published;
 mod recovery;
 mod rendered;

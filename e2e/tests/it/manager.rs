@@ -4,6 +4,7 @@ use std::{fs, process::Command};
 
 use anyhow::Context;
 use capve_e2e::eventually;
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::{assert_contains, fixture::Fixture, labs, writes};
@@ -30,7 +31,7 @@ async fn a_manager_keeps_to_its_scope_obeys_its_config_logs_json_and_ends_cleanl
     assert_eq!(outside.get("pxc/c").await["status"], Value::Null);
     assert_eq!(inside.get("pxm/unlabelled").await["status"], Value::Null);
 
-    manager.terminate().unwrap();
+    manager.signal(Signal::TERM).unwrap();
     assert!(
         eventually("the exit", 30, || async { manager.exit_status().context("it runs") })
             .await
@@ -64,7 +65,7 @@ async fn a_manager_keeps_to_its_scope_obeys_its_config_logs_json_and_ends_cleanl
     })
     .await
     .unwrap();
-    manager.terminate().unwrap();
+    manager.signal(Signal::TERM).unwrap();
     eventually("the exit", 30, || async { manager.exit_status().context("it runs") })
         .await
         .unwrap();

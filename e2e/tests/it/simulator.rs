@@ -177,11 +177,31 @@ async fn the_request_log_and_uploaded_files_can_be_read() {
     sleep(Duration::from_secs(1)).await;
 
     let get = async |path| {
-        proxmox.simulator.handle(http::Request::get(path).body(Bytes::new()).unwrap()).await
+        proxmox
+            .simulator
+            .handle(http::Request::get(path).body(Bytes::new()).unwrap())
+            .await
+            .unwrap()
     };
     assert_eq!(get("/_sim/volumes/pve2/local:iso/a.iso").await.into_body(), &b"\r\n--\0"[..]);
     assert_eq!(get("/_sim/volumes/pve1/local:iso/a.iso").await.status(), 404);
     let log: Value = serde_json::from_slice(get("/_sim/requests").await.body()).unwrap();
     let first = ["method", "path", "user", "status"].map(|key| &log[0][key]);
     assert_eq!(json!(first), json!(["POST", "/nodes/pve2/storage/local/upload", TOKEN_ID, 200]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fault_is_data_that_strikes_as_often_as_it_says() {
+    let proxmox = proxmox(three_nodes());
+    let fault =
+        json!({"request": "^POST .*/qemu$", "skip": 1, "times": 1, "effect": {"LandLate": 30}});
+    let request = http::Request::post("/_sim/faults").body(fault.to_string().into()).unwrap();
+    assert_eq!(proxmox.simulator.handle(request).await.unwrap().status(), 200);
+    let mut answered = Vec::new();
+    for vmid in 100..103 {
+        answered.push(proxmox.admin("POST /nodes/pve1/qemu", json!({"vmid": vmid})).await.is_ok());
+    }
+    assert_eq!((answered, proxmox.simulator.vms().len()), (vec![true, false, true], 2));
+    sleep(Duration::from_secs(31)).await;
+    assert_eq!(proxmox.simulator.vms().len(), 3);
 }

@@ -59,6 +59,7 @@ async fn a_bad_machine_is_refused_with_the_field_and_the_reason() {
         ("options.template", json!(true), "cannot run"),
         ("options.balloon", json!(8192), "hardware.memory"),
         ("options.vcpus", json!(3), "hardware.cpu"),
+        ("cloudInit.user.runCmd", json!(vec!["a"; 1025]), "at most 1024"),
         ("options.hugePages", json!(4), "1024"),
     ] {
         let fields = path.rsplit('.').fold(value, |value, key| json!({key: value}));

@@ -92,14 +92,22 @@ pub async fn serve(guests: Guests) -> Result<()> {
         let lab = Lab::start(&settings).await?;
         anyhow::Ok((lab.start_manager("capve", &[]).await?, lab))
     };
-    let (_manager, lab) = tokio::select! {
+    let (mut manager, lab) = tokio::select! {
         started = start => started?,
         _ = abandoned => bail!("interrupted"),
         _ = terminate.recv() => bail!("interrupted"),
     };
     fs::write(ENV_FILE, lab.shell.script())?;
     fs::write(SHELL_FILE, serde_json::to_vec(&lab.shell)?)?;
-    terminate.recv().await;
+    while tokio::time::timeout(Duration::from_secs(2), terminate.recv()).await.is_err() {
+        // As its Deployment would. It exits when it loses its lease, as after this machine has slept.
+        if manager.exit_status().is_some() {
+            match lab.start_manager("capve", &[]).await {
+                Ok(restarted) => manager = restarted,
+                Err(error) => eprintln!("cannot restart the manager: {error:#}"),
+            }
+        }
+    }
     Ok(fs::remove_file(ENV_FILE)?)
 }
 

@@ -23,7 +23,8 @@ type Fields = BTreeMap<String, String>;
 /// Takes machines down every path, with every option. Returns what CAPVE sent, without the administrator's calls.
 async fn exercise(proxmox: &Proxmox) -> Vec<LoggedRequest> {
     let rig = Rig::new(proxmox.clone());
-    rig.site.health(&Default::default()).await.unwrap();
+    rig.site().version().await.unwrap();
+    rig.site().health(&Default::default()).await.unwrap();
     let mut machine = rig.machine("a", every_option(true));
     machine.object.spec.vm_id = Some(120);
     machine.until(|report| report.progress == Progress::Working(Some(Operation::Create))).await;
@@ -31,7 +32,7 @@ async fn exercise(proxmox: &Proxmox) -> Vec<LoggedRequest> {
     let vm = machine.settle().await.vm.unwrap();
     let mut lookup = AddressLookup::new(Vec::new(), Arc::new(|| ()));
     tokio::time::sleep(Duration::from_secs(100)).await;
-    lookup.refresh(&rig.site, &vm, false, &[]).await;
+    lookup.refresh(&rig.site(), &vm, false, &[], None).await;
     let client = rig::client(proxmox, rig::token(proxmox));
     client.guest_file(&vm.node, vm.vmid, "/a b").await.unwrap_err();
     rig.admin(&format!("PUT {}/config", machine.path()), json!({"delete": "description"})).await;

@@ -45,7 +45,7 @@ async fn look_up(proxmox: Proxmox, seconds: u64) -> (Addresses, usize) {
     let vm = rig.machine("a", json!({})).settle().await.vm.unwrap();
     let (mut lookup, start) = (AddressLookup::new(Vec::new(), Arc::new(|| ())), Instant::now());
     while start.elapsed() < Duration::from_secs(seconds) {
-        sleep(lookup.refresh(&rig.site, &vm, false, &[VIP.parse().unwrap()]).await.unwrap()).await;
+        sleep(lookup.refresh(&rig.site(), &vm, false, &[], VIP.parse().ok()).await.unwrap()).await;
     }
     (
         lookup.addresses().clone(),

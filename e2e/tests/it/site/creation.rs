@@ -10,12 +10,9 @@ use sha2::Digest;
 use tokio::time::{Instant, sleep};
 
 use crate::support::{
-    assert_contains, assert_nothing_left, disks_and_seeds, proxmox, rig::Rig, three_nodes, writes,
+    assert_contains, assert_nothing_left, count_writes, disks_and_seeds, proxmox, rig::Rig,
+    three_nodes,
 };
-
-fn count(rig: &Rig, ending: &str) -> usize {
-    writes(&rig.proxmox).iter().filter(|write| write.ends_with(ending)).count()
-}
 
 #[tokio::test(start_paused = true)]
 async fn a_machine_lives_and_leaves_nothing_on_each_release_and_kind_of_storage() {
@@ -56,7 +53,10 @@ async fn an_image_is_downloaded_once_for_each_node_or_shared_storage() {
         let names: Vec<_> = (0..12).map(|index| format!("m{index}")).collect();
         join_all(names.iter().map(|name| rig.running(name, json!({})))).await;
         Rig::new(rig.proxmox.clone()).running("after-a-restart", json!({})).await;
-        assert_eq!((count(&rig, "/download-url"), count(&rig, "/qemu")), (downloads, 13));
+        assert_eq!(
+            (count_writes(&rig.proxmox, "/download-url"), count_writes(&rig.proxmox, "/qemu")),
+            (downloads, 13)
+        );
     }
 }
 
@@ -93,7 +93,7 @@ async fn a_failing_download_is_retried_ever_more_rarely_and_recovers() {
             start.elapsed() > Duration::from_secs(600)
         })
         .await;
-    assert!(count(&rig, "/download-url") <= 7);
+    assert!(count_writes(&rig.proxmox, "/download-url") <= 7);
     rig.proxmox.simulator.publish(url, rig.proxmox.image.clone());
     machine.settle().await;
 }
@@ -119,7 +119,7 @@ async fn a_slow_import_is_awaited_and_done_once_even_across_a_restart() {
     sleep(Duration::from_secs(100)).await;
     machine.restart_in(&Rig::new(rig.proxmox.clone()));
     machine.settle().await;
-    assert_eq!((count(&rig, "/qemu"), rig.proxmox.simulator.vms().len()), (1, 1));
+    assert_eq!((count_writes(&rig.proxmox, "/qemu"), rig.proxmox.simulator.vms().len()), (1, 1));
 }
 
 #[tokio::test(start_paused = true)]
@@ -177,7 +177,7 @@ async fn a_stopped_vm_is_noticed_unprompted_and_left_off() {
         .until(|report| report.vm.as_ref().is_some_and(|vm| vm.power == Power::Stopped))
         .await;
     assert!(stopped.elapsed() < Duration::from_secs(20));
-    assert_eq!((report.progress, count(&rig, "/start")), (Progress::Settled, 1));
+    assert_eq!((report.progress, count_writes(&rig.proxmox, "/start")), (Progress::Settled, 1));
 }
 
 #[tokio::test(start_paused = true)]

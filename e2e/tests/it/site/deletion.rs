@@ -85,7 +85,7 @@ async fn a_copy_of_an_object_neither_owns_nor_destroys_the_originals_vm() {
     let original = rig.running("a", json!({})).await;
     let written = writes(&rig.proxmox);
     let mut copy = rig.machine("copy", json!({}));
-    copy.stored.0 = Record::Uuid(original.claim().uuid);
+    copy.stored.record = Record::Uuid(original.claim().uuid);
     assert_contains(copy.trouble().await, "belongs to ProxmoxMachine/ns/a");
     copy.delete().await;
     assert_eq!(writes(&rig.proxmox), written);
@@ -98,7 +98,7 @@ async fn a_machine_that_lost_its_claim_finds_its_vm_again() {
         let mut machine = rig.running("a", json!({})).await;
         let claim = machine.claim().clone();
         tokio::time::sleep(Duration::from_secs(20)).await;
-        machine.stored.0 =
+        machine.stored.record =
             if keeps_provider_id { Record::Uuid(claim.uuid) } else { Record::Nothing };
         machine.restart_in(&Rig::new(rig.proxmox.clone()));
         machine.settle().await;

@@ -7,7 +7,10 @@ use std::{
 };
 
 use capve_e2e::{Guests, Lab, Process, Settings};
-use tokio::{runtime::Runtime, sync::OnceCell};
+use tokio::{
+    runtime::Runtime,
+    sync::{Mutex, OnceCell},
+};
 
 pub const CAPVE_LAB: &str = env!("CARGO_BIN_EXE_capve-lab");
 
@@ -46,12 +49,18 @@ pub async fn start(name: &str, guests: Guests) -> Lab {
         binaries: binaries().to_owned(),
     };
     println!("logs: {}/logs", settings.folder.display());
+    // Starting takes both cores; several at once would starve the labs that are running.
+    static STARTING: Mutex<()> = Mutex::const_new(());
+    let _turn = STARTING.lock().await;
     Lab::start(&settings).await.unwrap()
 }
 
 /// The value of the watch filter of the shared lab's manager, which leaves other objects to the
 /// managers that tests start themselves.
 pub const SHARED_FILTER: &str = "shared";
+
+/// Nothing would restart a shared manager that lost its lease on a machine under load.
+const NO_ELECTION: &str = "--leader-elect=false";
 
 type Shared = OnceCell<Option<(Lab, Process)>>;
 
@@ -61,7 +70,7 @@ pub async fn shared() -> &'static (Lab, Process) {
     share(
         &LAB,
         Guests::Modelled,
-        &["--log-level=trace", "--watch-filter=shared", "--bootstrap-timeout=5s"],
+        &[NO_ELECTION, "--log-level=trace", "--watch-filter=shared", "--bootstrap-timeout=5s"],
     )
     .await
 }
@@ -69,7 +78,7 @@ pub async fn shared() -> &'static (Lab, Process) {
 /// The one lab with real guests that this process's network namespace has room for.
 pub async fn real() -> &'static Lab {
     static LAB: Shared = OnceCell::const_new();
-    &share(&LAB, Guests::Real, &["--bootstrap-timeout=3m"]).await.0
+    &share(&LAB, Guests::Real, &[NO_ELECTION, "--bootstrap-timeout=3m"]).await.0
 }
 
 async fn share(

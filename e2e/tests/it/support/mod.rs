@@ -3,11 +3,12 @@
 pub mod fixture;
 pub mod labs;
 pub mod rig;
+pub mod tap;
 
 use std::sync::Arc;
 
-use capve_e2e::proxmox::{IMAGE_URL, Proxmox, USER, documented_grants};
-use capve_simulator::{Profile, Release, SilentGuests};
+use capve_e2e::proxmox::{IMAGE_URL, Proxmox, TOKEN_ID, USER, documented_grants};
+use capve_simulator::{Effect, Fault, Profile, Release, SilentGuests};
 use serde_json::{Value, json};
 
 pub const CLOUD_CONFIG: &str = "#cloud-config\nruncmd: [echo bootstrap-secret]\n";
@@ -31,6 +32,23 @@ pub fn allow_file_reads(proxmox: &Proxmox) {
         .filter(|grant| grant.path == "/vms")
         .for_each(|grant| grant.privileges.extend(["VM.GuestAgent.FileRead".to_owned()]));
     proxmox.simulator.grant(USER, grants).unwrap();
+}
+
+/// Has `effect` strike the token's next `times` requests that match `request`.
+pub fn inject(proxmox: &Proxmox, request: &str, times: u32, effect: Effect) {
+    let fault = Fault {
+        request: request.to_owned(),
+        skip: 0,
+        times,
+        effect,
+        user: Some(TOKEN_ID.to_owned()),
+    };
+    proxmox.simulator.inject(fault).unwrap();
+}
+
+/// How many writes so far end in `ending`.
+pub fn count_writes(proxmox: &Proxmox, ending: &str) -> usize {
+    writes(proxmox).iter().filter(|write| write.ends_with(ending)).count()
 }
 
 pub fn three_nodes() -> Profile {

@@ -1,48 +1,34 @@
 //! The real translation, planner, site and client against the simulator, in one process with no
 //! Kubernetes and no sockets, so that the clock can be paused.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use capve_api::{ProxmoxMachine, site::SiteSpec};
-use capve_controller::claim;
+use capve_controller::{Finding, claim};
 use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
 use capve_machine_controller::translate;
-use capve_proxmox::{Client, Credentials, Error, Reply, Request, Transport};
+use capve_proxmox::{Client, Credentials, Mac};
 use capve_scheduler::Scheduler;
-use capve_simulator::{Simulator, VmSummary};
+use capve_simulator::VmSummary;
 use capve_site::{Driver, Keeper, KeeperError, Note, Progress, Report, Site, Sites, Wake};
 use capve_vm::{Claim, Desired, Goal, Record};
-use hyper::ext::ReasonPhrase;
 use serde_json::{Value, json};
 use tokio::{
     sync::Notify,
-    time::{Instant, timeout},
+    time::{Instant, sleep},
 };
 
-use super::machine_spec;
+use super::{
+    machine_spec,
+    tap::{Break, InProcess, Tap},
+};
 
 /// Of the paused clock's time, which costs nothing.
 const PATIENCE: Duration = Duration::from_secs(3600);
-
-pub struct InProcess(pub Simulator);
-
-#[async_trait]
-impl Transport for InProcess {
-    async fn send(&self, request: Request) -> Result<Reply, Error> {
-        let builder = http::Request::builder()
-            .method(request.route.method())
-            .uri(format!("/api2/json{}", request.target));
-        let mut http = builder.body(request.body).unwrap();
-        *http.headers_mut() = request.headers;
-        let (head, body) = self.0.handle(http).await.into_parts();
-        let reason = head
-            .extensions
-            .get::<ReasonPhrase>()
-            .map(|phrase| String::from_utf8_lossy(phrase.as_bytes()).into());
-        Ok(Reply { status: head.status.as_u16(), reason: reason.unwrap_or_default(), body })
-    }
-}
 
 pub fn token(proxmox: &Proxmox) -> Credentials {
     Credentials::token(TOKEN_ID, &proxmox.token_secret).unwrap()
@@ -53,7 +39,7 @@ pub fn root(proxmox: &Proxmox) -> Credentials {
 }
 
 pub fn client(proxmox: &Proxmox, credentials: Credentials) -> Client {
-    Client::new(Arc::new(InProcess(proxmox.simulator.clone())), credentials)
+    Client::new(Arc::new(InProcess(proxmox.simulator.clone(), Arc::default())), credentials)
 }
 
 /// One manager's view of one Proxmox.
@@ -61,7 +47,11 @@ pub fn client(proxmox: &Proxmox, credentials: Credentials) -> Client {
 pub struct Rig {
     pub proxmox: Proxmox,
     pub sites: Arc<Sites>,
-    pub site: Arc<Site>,
+    pub tap: Arc<Tap>,
+    credentials: Credentials,
+    /// The nodes whose APIs it knows, and the site through each.
+    endpoints: Vec<(&'static str, Arc<Site>)>,
+    successor: Arc<OnceLock<Rig>>,
 }
 
 /// Stands in for a ProxmoxMachine in the API server, and for its part of the controller.
@@ -72,22 +62,44 @@ pub struct Machine {
     pub deleting: bool,
     pub notes: Vec<Note>,
     pub rig: Rig,
+    pub woken: Arc<Notify>,
     driver: Driver,
-    woken: Arc<Notify>,
 }
 
 /// What outlives the manager.
-pub struct Stored(pub Record);
+pub struct Stored {
+    pub record: Record,
+    /// Whether the finalizer has been removed.
+    pub gone: bool,
+    /// What the next pass reads in place of the record.
+    stale: Option<Record>,
+}
+
+struct StoredKeeper<'a> {
+    stored: &'a mut Stored,
+    /// What the pass believes to be stored. A write is refused unless that is so.
+    believed: Record,
+    tap: &'a Tap,
+}
 
 #[async_trait]
-impl Keeper for Stored {
+impl Keeper for StoredKeeper<'_> {
     async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError> {
-        self.0 = Record::Claim(claim.to_string().parse::<Claim>().unwrap().into());
+        if self.believed != self.stored.record {
+            return Err(KeeperError::Stale);
+        }
+        let record = Record::Claim(claim.to_string().parse::<Claim>().unwrap().into());
+        let before = std::mem::replace(&mut self.believed, record.clone());
+        match self.tap.write_object("record the claim", || self.stored.record = record).await {
+            Some(Break::LoseReply) => return Err(KeeperError::Failed("connection closed".into())),
+            Some(Break::StaleRead) => self.stored.stale = Some(before),
+            _ => {}
+        }
         Ok(())
     }
 
-    fn seed(&self, claim: &Claim) -> Result<Vec<u8>, KeeperError> {
-        Ok(format!("the seed of {}", claim.owner).into())
+    fn seed(&self, claim: &Claim, mac: Mac) -> Result<Vec<u8>, KeeperError> {
+        Ok(format!("the seed of {} at {mac}", claim.owner).into())
     }
 }
 
@@ -98,11 +110,48 @@ impl Rig {
     }
 
     pub fn with_credentials(credentials: Credentials, proxmox: Proxmox) -> Self {
-        let sites = Sites::new(Scheduler::default());
-        let transport = Arc::new(InProcess(proxmox.simulator.clone()));
-        let site =
-            sites.connect_over(transport, &"https://127.0.0.1".parse().unwrap(), credentials);
-        Self { proxmox, sites: sites.into(), site }
+        Self::through(&["pve1"], credentials, proxmox)
+    }
+
+    /// With an endpoint on each of `nodes`.
+    pub fn through(nodes: &[&'static str], credentials: Credentials, proxmox: Proxmox) -> Self {
+        let clock = proxmox.simulator.clone();
+        let (sites, tap) = (
+            Sites::with_clock(Scheduler::default(), move || clock.now() as u64),
+            Arc::<Tap>::default(),
+        );
+        let endpoints = nodes.iter().zip(1..).map(|(node, port)| {
+            let transport = Arc::new(InProcess(proxmox.simulator.through(node), tap.clone()));
+            (
+                *node,
+                sites.connect_over(
+                    transport,
+                    &format!("https://127.0.0.1:{port}").parse().unwrap(),
+                    credentials.clone(),
+                ),
+            )
+        });
+        Self {
+            endpoints: endpoints.collect(),
+            proxmox,
+            sites: sites.into(),
+            tap,
+            credentials,
+            successor: Arc::default(),
+        }
+    }
+
+    pub fn site(&self) -> Arc<Site> {
+        let mut sites = self.endpoints.iter().map(|(_, site)| site.clone());
+        sites.next().unwrap().or_fallback(sites.collect())
+    }
+
+    /// The manager that takes over when this one crashes.
+    pub fn successor(&self) -> Self {
+        let nodes: Vec<_> = self.endpoints.iter().map(|(node, _)| *node).collect();
+        self.successor
+            .get_or_init(|| Self::through(&nodes, self.credentials.clone(), self.proxmox.clone()))
+            .clone()
     }
 
     /// A worker of one MachineDeployment.
@@ -113,7 +162,7 @@ impl Rig {
         let woken = Arc::new(Notify::new());
         Machine {
             object: serde_json::from_value(object).unwrap(),
-            stored: Stored(Record::Nothing),
+            stored: Stored { record: Record::Nothing, gone: false, stale: None },
             joined: false,
             deleting: false,
             notes: Vec::new(),
@@ -129,6 +178,13 @@ impl Rig {
         machine
     }
 
+    pub async fn admin_through(&self, node: &str, call: &str) {
+        Proxmox { simulator: self.proxmox.simulator.through(node), ..self.proxmox.clone() }
+            .admin(call, Value::Null)
+            .await
+            .unwrap();
+    }
+
     pub async fn admin(&self, call: &str, parameters: Value) {
         self.proxmox.admin(call, parameters).await.unwrap();
     }
@@ -141,7 +197,7 @@ fn wake(woken: &Arc<Notify>) -> Wake {
 
 impl Machine {
     pub fn claim(&self) -> &Claim {
-        self.stored.0.claim().unwrap()
+        self.stored.record.claim().unwrap()
     }
 
     pub fn vm(&self) -> VmSummary {
@@ -162,7 +218,7 @@ impl Machine {
     /// Hands the machine to a new manager, which knows only what was stored.
     pub fn restart_in(&mut self, rig: &Rig) {
         (self.rig, self.driver) = (rig.clone(), Driver::new(wake(&self.woken)));
-        if let Some(claim) = self.stored.0.claim() {
+        if let Some(claim) = self.stored.record.claim().filter(|_| !self.stored.gone) {
             rig.sites.books().enter(
                 claim,
                 translate::size(&self.object.spec),
@@ -171,27 +227,76 @@ impl Machine {
         }
     }
 
+    /// One pass, by the next manager if this one crashes.
     pub async fn pass(&mut self) -> Report {
-        let goal = if self.deleting {
-            Goal::Delete(translate::teardown(&self.object))
-        } else if self.stored.0.has_run() {
-            Goal::Keep { joined: self.joined }
-        } else {
-            Goal::Provision(
-                translate::blueprint(&self.object, &SiteSpec::default(), true).unwrap().into(),
-            )
+        loop {
+            let tap = self.rig.tap.clone();
+            tokio::select! {
+                biased;
+                () = tap.crashed() => {}
+                report = self.reconcile(&tap) => return report,
+            }
+            self.restart_in(&self.rig.successor());
+        }
+    }
+
+    async fn reconcile(&mut self, tap: &Tap) -> Report {
+        let owner = claim::owner(&self.object);
+        let record = self.stored.stale.take().unwrap_or_else(|| self.stored.record.clone());
+        let goal = match (self.deleting, record.has_run()) {
+            (true, _) => Goal::Delete(translate::teardown(&self.object)),
+            (false, true) => Goal::Keep { joined: self.joined },
+            (false, false) => Goal::Provision(
+                translate::blueprint(&self.object, &SiteSpec::default(), 0).unwrap().into(),
+            ),
         };
-        let want =
-            Desired { owner: claim::owner(&self.object), record: self.stored.0.clone(), goal };
-        let report = self.driver.advance(&self.rig.site, want, &mut self.stored).await;
-        self.notes.extend(report.notes.iter().cloned());
-        if report.progress == Progress::Released {
-            self.rig.sites.books().close(&claim::owner(&self.object));
+        let mut report = Report {
+            progress: Progress::Released,
+            retry_after: None,
+            claim: None,
+            vm: None,
+            notes: Vec::new(),
+        };
+        if !(self.stored.gone || (self.deleting && record == Record::Nothing)) {
+            let want = Desired {
+                owner: owner.clone(),
+                record: record.clone(),
+                goal,
+                seed_removable: true,
+            };
+            let mut keeper =
+                StoredKeeper { stored: &mut self.stored, believed: record.clone(), tap };
+            report = self.driver.advance(&self.rig.site(), want, &mut keeper).await;
+            self.notes.extend(report.notes.iter().cloned());
+        }
+        if report.progress == Progress::Released && !self.stored.gone {
+            // The finalizer's removal is guarded like any other write.
+            if record.claim().map(|claim| claim.vmid)
+                != self.stored.record.claim().map(|claim| claim.vmid)
+            {
+                return Report {
+                    progress: Progress::Stale,
+                    retry_after: Some(Duration::ZERO),
+                    ..report
+                };
+            }
+            tap.write_object("remove the finalizer", || self.stored.gone = true).await;
+            self.rig.sites.books().close(&owner);
         }
         report
     }
 
-    /// Makes passes as the controller would, when woken or when asked to, until one passes `check`.
+    /// Waits as the controller would: until it is woken, the pass's time is up, or the manager crashes.
+    pub async fn rest(&self, report: &Report) {
+        tokio::select! {
+            biased;
+            () = self.rig.tap.crashed() => {}
+            () = self.woken.notified() => {}
+            () = sleep(report.retry_after.unwrap_or(PATIENCE).min(PATIENCE)) => {}
+        }
+    }
+
+    /// Makes passes until one passes `check`.
     pub async fn until(&mut self, check: impl Fn(&Report) -> bool) -> Report {
         let deadline = Instant::now() + PATIENCE;
         loop {
@@ -199,10 +304,8 @@ impl Machine {
             if check(&report) {
                 return report;
             }
-            let left = deadline.saturating_duration_since(Instant::now());
-            let woken =
-                timeout(report.retry_after.unwrap_or(left).min(left), self.woken.notified()).await;
-            assert!(Instant::now() < deadline, "stuck at {report:?}, woken: {woken:?}");
+            self.rest(&report).await;
+            assert!(Instant::now() < deadline, "stuck at {report:?}");
         }
     }
 
@@ -212,15 +315,8 @@ impl Machine {
 
     /// The message of the next failure or obstacle.
     pub async fn trouble(&mut self) -> String {
-        match self
-            .until(|report| matches!(report.progress, Progress::Failed(_) | Progress::Blocked(_)))
-            .await
-            .progress
-        {
-            Progress::Failed(error) => capve_controller::Finding::from(&error).message,
-            Progress::Blocked(obstacle) => obstacle.to_string(),
-            _ => unreachable!(),
-        }
+        let fault = |report: &Report| Finding::of(&report.progress).filter(Finding::is_fault);
+        fault(&self.until(|report| fault(report).is_some()).await).unwrap().message
     }
 
     pub async fn delete(&mut self) {

@@ -1,0 +1,101 @@
+//! What must be true after any run, judged from the simulator's side.
+
+use std::collections::BTreeSet;
+
+use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
+use capve_simulator::VmSummary;
+use capve_site::Progress;
+
+use crate::support::{disks_and_seeds, rig::Machine, writes};
+
+pub fn smbios(machine: &Machine) -> Option<String> {
+    machine.stored.record.claim().map(|claim| format!("uuid={}", claim.uuid))
+}
+
+/// Checks that there are exactly the right VMs, disks and seeds, that no stranger's VM was written
+/// to, that no VM was made twice, and that further passes write nothing. `destroyed` has the
+/// `smbios1` of each of our VMs that an outsider destroyed.
+pub async fn audit(
+    proxmox: &Proxmox,
+    machines: &mut [Machine],
+    strangers: &[VmSummary],
+    destroyed: &BTreeSet<String>,
+) {
+    let (mut vms, mut seeds) = (proxmox.simulator.vms(), Vec::new());
+    let mut disks: Vec<_> = vms
+        .iter()
+        .filter_map(|vm| vm.config.get("scsi0")?.split(',').next())
+        .map(String::from)
+        .collect();
+    for machine in machines.iter().filter(|machine| !machine.stored.gone) {
+        let (claim, smbios) = (machine.claim(), smbios(machine).unwrap());
+        let own: Vec<_> =
+            vms.extract_if(.., |vm| vm.config.get("smbios1") == Some(&smbios)).collect();
+        match &own[..] {
+            [vm] => assert!(
+                vm.vmid == claim.vmid.get() && vm.config["scsi0"].contains("size=50G"),
+                "{vm:?}"
+            ),
+            _ => assert!(
+                own.is_empty() && destroyed.contains(&smbios),
+                "{} has the VMs {own:?}",
+                claim.owner
+            ),
+        }
+        assert!(
+            !(machine.joined && !own.is_empty() && claim.seed.is_some()),
+            "{} kept its seed",
+            claim.owner
+        );
+        seeds.extend(claim.seed_volume().map(|seed| seed.to_string()));
+    }
+    let mut strangers = strangers.to_vec();
+    strangers.sort_by_key(|vm| vm.vmid);
+    assert_eq!(vms, strangers, "a VM has leaked, or a stranger's has changed");
+    for volume in disks_and_seeds(proxmox) {
+        let expected = if volume.contains("seed") { &mut seeds } else { &mut disks };
+        let position = expected.iter().position(|expected| *expected == volume);
+        expected.remove(position.unwrap_or_else(|| panic!("{volume} has leaked")));
+    }
+    assert_eq!(disks, [""; 0], "a disk is missing");
+
+    let ours: BTreeSet<_> = machines.iter().filter_map(smbios).collect();
+    let mut started = BTreeSet::new();
+    for request in proxmox
+        .simulator
+        .requests()
+        .into_iter()
+        .filter(|request| request.user == TOKEN_ID && request.status == 200)
+    {
+        assert!(
+            request.method == "GET"
+                || request.smbios.as_ref().is_none_or(|target| ours.contains(target)),
+            "{request:?} is for a stranger"
+        );
+        assert!(!request.parameters.contains_key("destroy-unreferenced-disks"));
+        if request.path.ends_with("/start") {
+            started.extend(request.smbios);
+        } else if let Some(created) = request.parameters.get("smbios1") {
+            assert!(ours.contains(created), "{request:?} has no claim");
+            assert!(!started.contains(created), "{created} was made again after its birth");
+        }
+    }
+
+    let before = writes(proxmox);
+    for machine in machines.iter_mut().filter(|machine| !machine.stored.gone) {
+        let record = machine.stored.record.clone();
+        for _manager in ["this one", "a new one"] {
+            let progress = machine.pass().await.progress;
+            assert!(
+                matches!(
+                    progress,
+                    Progress::Settled | Progress::Blocked(capve_vm::Obstacle::Missing)
+                ),
+                "{progress:?}"
+            );
+            machine.restart_in(&crate::support::rig::Rig::new(proxmox.clone()));
+        }
+        assert_eq!(machine.stored.record, record);
+    }
+    assert_eq!(writes(proxmox), before, "a further pass wrote");
+}

@@ -1,0 +1,417 @@
+//! Faults that users of Proxmox automation have reported, each with its right outcome.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use capve_api::keys;
+use capve_proxmox::Power;
+use capve_simulator::{Effect, Profile, Release, StorageKind, StorageProfile};
+use capve_site::{Note, Operation, Progress, Report};
+use capve_vm::Obstacle;
+use futures::future::join_all;
+use kube::ResourceExt;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use super::audit::audit;
+use crate::support::{
+    assert_contains, assert_nothing_left, count_writes, disks_and_seeds, inject, proxmox,
+    rig::{self, Machine, Rig},
+    three_nodes, writes,
+};
+
+fn rig() -> Rig {
+    Rig::new(proxmox(three_nodes()))
+}
+
+fn working(operation: Operation) -> impl Fn(&Report) -> bool {
+    move |report| report.progress == Progress::Working(Some(operation))
+}
+
+/// Starts `count` machines at once.
+async fn burst(
+    rig: &Rig,
+    prefix: &str,
+    count: usize,
+    prepare: impl Fn(usize, &mut Machine),
+) -> Vec<Machine> {
+    let mut machines: Vec<_> =
+        (0..count).map(|index| rig.machine(&format!("{prefix}{index}"), json!({}))).collect();
+    machines.iter_mut().enumerate().for_each(|(index, machine)| prepare(index, machine));
+    join_all(machines.iter_mut().map(Machine::settle)).await;
+    machines
+}
+
+fn in_range(_: usize, machine: &mut Machine) {
+    machine.object.annotations_mut().insert(keys::VMID_RANGE.into(), "100-199".into());
+}
+
+async fn joined(rig: &Rig, spec: Value) -> Machine {
+    let mut machine = rig.running("a", spec).await;
+    machine.joined = true;
+    machine.settle().await;
+    machine
+}
+
+async fn assert_sound(rig: &Rig, machines: &mut [Machine]) {
+    audit(&rig.proxmox, machines, &[], &BTreeSet::new()).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn managers_that_know_nothing_of_each_other_and_an_outsider_share_one_range() {
+    let first = rig();
+    let second = Rig::new(first.proxmox.clone());
+    let outsider = async {
+        sleep(Duration::from_secs(1)).await;
+        first.admin("POST /nodes/pve2/qemu", json!({"vmid": 101, "name": "a1"})).await;
+        first.proxmox.simulator.vms().into_iter().filter(|vm| vm.vmid == 101).collect::<Vec<_>>()
+    };
+    let (mut machines, more, strangers) =
+        tokio::join!(burst(&first, "a", 10, in_range), burst(&second, "b", 10, in_range), outsider);
+    machines.extend(more);
+    assert_eq!(first.proxmox.simulator.vms().len(), 21);
+    audit(&first.proxmox, &mut machines, &strangers, &BTreeSet::new()).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vmid_that_is_reused_right_after_the_destroy_does_not_hold_the_deletion_up() {
+    let rig = rig();
+    let mut machine = rig.running("a", json!({})).await;
+    machine.deleting = true;
+    machine.until(working(Operation::Destroy)).await;
+    sleep(Duration::from_secs(1)).await;
+    rig.admin(
+        &format!("POST /nodes/{}/qemu", machine.claim().node),
+        json!({"vmid": machine.claim().vmid, "scsi0": "local-lvm:8"}),
+    )
+    .await;
+    let strangers = rig.proxmox.simulator.vms();
+    machine.delete().await;
+    audit(&rig.proxmox, &mut [machine], &strangers, &BTreeSet::new()).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_successor_on_the_same_vmid_waits_ten_minutes_and_has_another_provider_id() {
+    let rig = rig();
+    let mut first = rig.running("a", json!({"vmID": 120})).await;
+    first.delete().await;
+    let freed = Instant::now();
+    let second = rig.running("a", json!({"vmID": 120})).await;
+    assert!(
+        freed.elapsed() >= Duration::from_secs(600) && second.claim().uuid != first.claim().uuid
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_csi_volume_survives_its_powered_off_machine_and_can_be_attached_elsewhere() {
+    let rig = rig();
+    let volume = "local-lvm:vm-9999-disk-0";
+    rig.admin("POST /nodes/pve1/qemu", json!({"vmid": 9999, "scsi0": "local-lvm:1"})).await;
+    let [mut old, new] = [
+        rig.running("a", json!({"node": "pve1"})).await,
+        rig.running("b", json!({"node": "pve1"})).await,
+    ];
+    rig.admin(&format!("PUT {}/config", old.path()), json!({"scsi1": volume})).await;
+    rig.admin(&format!("POST {}/status/stop", old.path()), Value::Null).await;
+    old.delete().await;
+    assert!(rig.proxmox.simulator.vms().iter().all(|vm| !vm.config.contains_key("scsi1")));
+    rig.admin(&format!("PUT {}/config", new.path()), json!({"scsi1": volume})).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn fifty_lives_with_slow_stops_and_failing_destroys_leave_nothing() {
+    let rig = rig();
+    inject(&rig.proxmox, "/shutdown", u32::MAX, Effect::SlowTask(20));
+    for life in 0..50 {
+        let mut machine = rig.running(&format!("m{life}"), json!({})).await;
+        inject(&rig.proxmox, "^DELETE .*/qemu/", 1, Effect::FailTask);
+        machine.delete().await;
+        assert_nothing_left(&rig.proxmox);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_that_is_gone_is_let_go_even_if_errors_lose_their_text() {
+    let rig = rig();
+    let mut machine = rig.running("a", json!({})).await;
+    let path = machine.path();
+    rig.admin(&format!("POST {path}/status/stop"), Value::Null).await;
+    rig.admin(&format!("DELETE {path}"), Value::Null).await;
+    inject(&rig.proxmox, "", u32::MAX, Effect::StripReason);
+    machine.delete().await;
+    assert_nothing_left(&rig.proxmox);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_that_someone_enrolled_in_ha_goes_with_its_entry() {
+    let rig = rig();
+    let mut machine = rig.running("a", json!({})).await;
+    rig.admin("POST /cluster/ha/resources", json!({"sid": format!("vm:{}", machine.claim().vmid)}))
+        .await;
+    machine.delete().await;
+    assert_nothing_left(&rig.proxmox);
+    assert_eq!(
+        rig.proxmox.admin("GET /cluster/ha/resources", Value::Null).await.unwrap(),
+        json!([])
+    );
+    assert!(
+        count_writes(&rig.proxmox, "/shutdown") <= 5,
+        "it must not spin while HA takes its time"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_disk_that_proxmox_leaves_behind_is_reported_and_not_touched() {
+    for release in [Release::V8, Release::V9] {
+        let rig = Rig::new(proxmox(Profile::cluster(release, 3)));
+        let mut machine = rig.running("a", json!({})).await;
+        inject(&rig.proxmox, "^DELETE .*/qemu/", 1, Effect::KeepDisks);
+        machine.delete().await;
+        let [disk] = &disks_and_seeds(&rig.proxmox)[..] else { panic!() };
+        assert!(machine.notes.contains(&Note::LeftoverDisk(disk.parse().unwrap())));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_restored_with_a_new_uuid_is_left_alone_and_reported() {
+    let rig = rig();
+    let mut machine = rig.running("a", json!({})).await;
+    rig.admin(
+        &format!("PUT {}/config", machine.path()),
+        json!({"smbios1": "uuid=99999999-1111-4222-8333-444455556666"}),
+    )
+    .await;
+    machine.delete().await;
+    assert!(machine.vm().running && machine.notes.contains(&Note::LeftAlone(machine.claim().vmid)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn lock_time_outs_and_failed_tasks_at_every_step_pass() {
+    for effect in [Effect::LockTimeout, Effect::FailTask, Effect::FailTaskAfterWork] {
+        let rig = rig();
+        for request in ["/download-url", "/upload", "/qemu$", "/resize", "/start"] {
+            inject(&rig.proxmox, request, 3, effect);
+        }
+        let mut machines = burst(&rig, "m", 5, |_, machine| {
+            machine.object.spec.hardware.get_or_insert_default().disk = Some("+46.5G".into());
+        })
+        .await;
+        assert_sound(&rig, &mut machines).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn thirty_machines_converge_on_a_shared_storage_whose_lock_is_slow() {
+    let mut profile = three_nodes();
+    (profile.storages[1].kind, profile.timing.allocate) =
+        (StorageKind::Rbd, Duration::from_secs(5));
+    let rig = Rig::new(proxmox(profile));
+    let mut machines = burst(&rig, "m", 30, |_, _| {}).await;
+    assert!(count_writes(&rig.proxmox, "/qemu") > 30, "no import met the lock");
+    assert_sound(&rig, &mut machines).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn imports_into_independent_storages_overlap_and_those_into_one_are_limited() {
+    let mut profile = Profile::cluster(Release::V9, 1);
+    profile.timing.copy = Duration::from_secs(100);
+    profile.storages.extend(
+        ["two", "three"].map(|name| StorageProfile::new(name, StorageKind::Zfs, "images", 1000)),
+    );
+    for (storages, rounds) in [(&["local-lvm", "two", "three"][..], 1), (&["local-lvm"], 3)] {
+        let proxmox = proxmox(profile.clone());
+        let (rig, start) = (Rig::with_credentials(rig::root(&proxmox), proxmox), Instant::now());
+        burst(&rig, "m", 12, |index, machine| {
+            machine.object.spec.storage = Some(storages[index % storages.len()].into())
+        })
+        .await;
+        assert_eq!(start.elapsed().as_secs() / 100, rounds);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hundred_machines_keep_at_most_three_calls_in_flight_to_a_node() {
+    let rig = rig();
+    burst(&rig, "m", 100, |_, _| {}).await;
+    assert_eq!(rig.tap.most_in_flight(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn machines_start_on_the_other_nodes_while_one_hangs_or_is_full() {
+    for hangs in [true, false] {
+        let rig = rig();
+        if hangs {
+            rig.proxmox.simulator.set_hanging("pve2", true);
+        } else {
+            rig.admin(
+                "POST /nodes/pve2/qemu",
+                json!({"vmid": 100, "memory": 255 * 1024, "start": 1}),
+            )
+            .await;
+            sleep(Duration::from_secs(20)).await;
+        }
+        let start = Instant::now();
+        let machines = burst(&rig, "m", 4, |_, _| {}).await;
+        let on = |node: &str| machines.iter().filter(|machine| machine.vm().node == node).count();
+        assert_eq!([on("pve1"), on("pve2"), on("pve3")], [2, 0, 2]);
+        assert!(start.elapsed() < Duration::from_secs(15), "{:?}", start.elapsed());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_on_a_node_that_has_long_been_offline_is_neither_gone_nor_made_again() {
+    let rig = rig();
+    let mut machine = rig.running("a", json!({"node": "pve2"})).await;
+    rig.proxmox.simulator.set_online("pve2", false);
+    // By then its sample has expired, and it is listed with no name.
+    sleep(Duration::from_secs(400)).await;
+    machine.restart_in(&Rig::new(rig.proxmox.clone()));
+    assert_contains(machine.trouble().await, "unreachable");
+    rig.proxmox.simulator.set_online("pve2", true);
+    machine.settle().await;
+    assert_sound(&rig, &mut [machine]).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_quorum_nothing_is_concluded_and_work_goes_on_when_it_returns() {
+    let rig = rig();
+    let mut machine = rig.running("a", json!({})).await;
+    machine.deleting = true;
+    machine.until(working(Operation::Destroy)).await;
+    sleep(Duration::from_secs(5)).await;
+    rig.proxmox.simulator.set_quorum(false);
+    assert_contains(machine.trouble().await, "no quorum");
+    rig.proxmox.simulator.set_quorum(true);
+    machine.delete().await;
+    assert_nothing_left(&rig.proxmox);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deletion_waits_for_a_migration_and_follows_it_before_or_after_the_shutdown() {
+    for after_shutdown in [false, true] {
+        let mut profile = three_nodes();
+        profile.timing.migrate = Duration::from_secs(60);
+        let rig = Rig::new(proxmox(profile));
+        let mut machine = joined(&rig, json!({"node": "pve1"})).await;
+        if after_shutdown {
+            machine.deleting = true;
+            machine.until(working(Operation::ShutDown)).await;
+            sleep(Duration::from_secs(2)).await;
+        }
+        let call = format!("POST {}/migrate", machine.path());
+        let deletion = async {
+            sleep(Duration::from_secs(1)).await;
+            machine.deleting = true;
+            assert_contains(machine.trouble().await, "locked (migrate)");
+            machine.delete().await;
+        };
+        tokio::join!(
+            rig.admin(&call, json!({"target": "pve3", "online": 1, "with-local-disks": 1})),
+            deletion
+        );
+        assert_nothing_left(&rig.proxmox);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_an_io_error_or_a_vanished_vm_shows_within_twenty_seconds_of_any_moment() {
+    for (mishap, offset) in ["pause", "io-error", "vanish"]
+        .into_iter()
+        .flat_map(|mishap| (0..10).map(move |offset| (mishap, offset)))
+    {
+        let rig = rig();
+        let mut machine = joined(&rig, json!({})).await;
+        sleep(Duration::from_secs(30 + offset)).await;
+        let (path, settled, start) = (machine.path(), machine.settle().await, Instant::now());
+        match mishap {
+            "pause" => rig.admin(&format!("POST {path}/status/suspend"), Value::Null).await,
+            "io-error" => rig.proxmox.simulator.fail_disk(machine.vm().vmid),
+            _ => {
+                rig.admin(&format!("POST {path}/status/stop"), Value::Null).await;
+                rig.admin(&format!("DELETE {path}"), Value::Null).await;
+            }
+        }
+        machine.rest(&settled).await;
+        let report = machine.pass().await;
+        assert!(
+            report.progress == Progress::Blocked(Obstacle::Missing)
+                || report.vm.is_some_and(|vm| vm.power == Power::Paused),
+            "{mishap}"
+        );
+        assert!(start.elapsed() < Duration::from_secs(20), "{mishap} took {:?}", start.elapsed());
+        machine.delete().await;
+        assert_nothing_left(&rig.proxmox);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn work_goes_on_through_the_next_endpoint_when_the_first_dies_in_mid_import() {
+    let mut profile = three_nodes();
+    profile.timing.copy = Duration::from_secs(60);
+    let proxmox = proxmox(profile);
+    let rig = Rig::through(&["pve1", "pve2", "pve3"], rig::token(&proxmox), proxmox);
+    let mut settled = rig.running("b", json!({"node": "pve3"})).await;
+    let mut machine = rig.machine("a", json!({"node": "pve3"}));
+    machine.until(working(Operation::Create)).await;
+    rig.proxmox.simulator.set_online("pve1", false);
+    machine.settle().await;
+    assert_eq!((count_writes(&rig.proxmox, "/qemu"), rig.proxmox.simulator.vms().len()), (2, 2));
+
+    // The watch on a settled VM has moved over too.
+    rig.admin_through("pve2", &format!("POST {}/status/stop", settled.path())).await;
+    settled.until(|report| report.vm.as_ref().is_some_and(|vm| vm.power == Power::Stopped)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_machine_made_with_a_password_outlives_its_tickets() {
+    let proxmox = proxmox(three_nodes());
+    let fault = capve_simulator::Fault {
+        request: "/(upload|qemu|start)$".into(),
+        skip: 0,
+        times: 3,
+        effect: Effect::ExpireTickets,
+        user: None,
+    };
+    proxmox.simulator.inject(fault).unwrap();
+    Rig::with_credentials(rig::root(&proxmox), proxmox.clone())
+        .running("a", json!({}))
+        .await
+        .delete()
+        .await;
+    assert_eq!(
+        proxmox.simulator.requests().iter().filter(|request| request.status == 401).count(),
+        3
+    );
+    assert_nothing_left(&proxmox);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_manager_whose_lease_has_run_out_writes_nothing() {
+    let rig = rig();
+    let mut machine = rig.running("a", json!({})).await;
+    let written = writes(&rig.proxmox);
+    rig.sites.fence().allow_until(Instant::now());
+    machine.deleting = true;
+    assert_contains(machine.trouble().await, "no longer holds the lease");
+    assert_eq!(writes(&rig.proxmox), written);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_seed_follows_an_edit_until_there_is_a_vm_and_then_follows_the_vm() {
+    for (operation, expected) in
+        [(Operation::UploadSeed, "02:00:00:00:00:02"), (Operation::Create, "02:00:00:00:00:01")]
+    {
+        let with_mac = |mac: &str| json!({"hardware": {"networkDevice": {"macAddr": mac}}});
+        let rig = rig();
+        let mut machine = rig.machine("a", with_mac("02:00:00:00:00:01"));
+        machine.until(working(operation)).await;
+        machine.object = rig.machine("a", with_mac("02:00:00:00:00:02")).object;
+        machine.settle().await;
+        let seed = rig
+            .proxmox
+            .simulator
+            .file(&machine.vm().node, &machine.claim().seed_volume().unwrap().to_string())
+            .unwrap();
+        assert_contains(String::from_utf8_lossy(&seed), expected);
+        assert_contains(&machine.vm().config["net0"], expected);
+    }
+}

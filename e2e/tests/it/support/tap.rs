@@ -1,0 +1,178 @@
+//! Sits between one manager and the world, to break its Nth write.
+
+use std::{collections::HashMap, future::pending, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use capve_proxmox::{Error, NodeName, Reply, Request, Transport};
+use capve_simulator::Simulator;
+use hyper::ext::ReasonPhrase;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Break {
+    CrashBefore,
+    CrashAfter,
+    LoseReply,
+    /// The manager crashes, and a write to Proxmox takes effect a minute later.
+    CrashAndLandLate,
+    /// The next read of each thing shows it as it was before the write.
+    StaleRead,
+}
+
+impl Break {
+    pub const ALL: [Self; 5] = [
+        Self::CrashBefore,
+        Self::CrashAfter,
+        Self::LoseReply,
+        Self::CrashAndLandLate,
+        Self::StaleRead,
+    ];
+}
+
+type Answer = (u16, String, Bytes);
+
+#[derive(Default)]
+pub struct Tap {
+    /// How many writes pass before the break.
+    plan: Mutex<Option<(usize, Break)>>,
+    /// What each write was, to Proxmox or to Kubernetes.
+    pub writes: Mutex<Vec<String>>,
+    crashed: watch::Sender<bool>,
+    last_answers: Mutex<HashMap<String, Answer>>,
+    stale_answers: Mutex<HashMap<String, Answer>>,
+    /// For each node: the calls in flight now, and the most that there have been.
+    in_flight: Mutex<HashMap<Option<NodeName>, (usize, usize)>>,
+}
+
+impl Tap {
+    pub fn break_after(&self, writes: usize, how: Break) {
+        *self.plan.lock() = Some((writes, how));
+    }
+
+    pub fn has_struck(&self) -> bool {
+        self.plan.lock().is_none()
+    }
+
+    pub fn most_in_flight(&self) -> usize {
+        self.in_flight.lock().values().map(|(_, most)| *most).max().unwrap_or(0)
+    }
+
+    pub fn crash(&self) {
+        self.crashed.send_replace(true);
+    }
+
+    pub async fn crashed(&self) {
+        self.crashed.subscribe().wait_for(|crashed| *crashed).await.unwrap();
+    }
+
+    /// A dead process does nothing more.
+    async fn survive(&self) {
+        if *self.crashed.borrow() {
+            pending::<()>().await;
+        }
+    }
+
+    async fn die<T>(&self) -> T {
+        self.crash();
+        pending().await
+    }
+
+    async fn next_write(&self, what: String) -> Option<Break> {
+        self.survive().await;
+        self.writes.lock().push(what);
+        let mut plan = self.plan.lock();
+        let (left, how) = plan.take()?;
+        *plan = left.checked_sub(1).map(|left| (left, how));
+        plan.is_none().then_some(how)
+    }
+
+    /// Makes a write to Kubernetes. Returns the break that the caller is to act out, if any.
+    pub async fn write_object(&self, what: &str, write: impl FnOnce()) -> Option<Break> {
+        let how = self.next_write(what.to_owned()).await;
+        if how != Some(Break::CrashBefore) {
+            write();
+        }
+        match how {
+            Some(Break::CrashBefore | Break::CrashAfter | Break::CrashAndLandLate) => {
+                self.die().await
+            }
+            how => how,
+        }
+    }
+}
+
+/// The simulator, with no socket in between.
+pub struct InProcess(pub Simulator, pub Arc<Tap>);
+
+async fn deliver(simulator: Simulator, request: Request) -> Result<Answer, Error> {
+    let builder = http::Request::builder()
+        .method(request.route.method())
+        .uri(format!("/api2/json{}", request.target));
+    let mut http = builder.body(request.body).unwrap();
+    *http.headers_mut() = request.headers;
+    let (head, body) = simulator.handle(http).await.ok_or_else(hung_up)?.into_parts();
+    let reason = head
+        .extensions
+        .get::<ReasonPhrase>()
+        .map(|phrase| String::from_utf8_lossy(phrase.as_bytes()).into());
+    Ok((head.status.as_u16(), reason.unwrap_or_default(), body))
+}
+
+fn hung_up() -> Error {
+    Error::Unanswered("connection closed".to_owned())
+}
+
+#[async_trait]
+impl Transport for InProcess {
+    async fn send(&self, request: Request) -> Result<Reply, Error> {
+        let node = request.node.clone();
+        let count = |change| {
+            let mut in_flight = self.1.in_flight.lock();
+            let (now, most) = in_flight.entry(node.clone()).or_default();
+            *now = now.saturating_add_signed(change);
+            *most = (*most).max(*now);
+        };
+        count(1);
+        let reply = self.exchange(request).await;
+        count(-1);
+        reply
+    }
+}
+
+impl InProcess {
+    async fn exchange(&self, request: Request) -> Result<Reply, Error> {
+        let (Self(simulator, tap), method, target) =
+            (self, request.route.method(), request.target.clone());
+        let delivery = deliver(simulator.clone(), request);
+        let (status, reason, body) = if method.is_safe() {
+            tap.survive().await;
+            let fresh = delivery.await?;
+            tap.last_answers.lock().insert(target.clone(), fresh.clone());
+            tap.stale_answers.lock().remove(&target).unwrap_or(fresh)
+        } else {
+            match tap.next_write(format!("{method} {target}")).await {
+                None => delivery.await?,
+                Some(Break::CrashBefore) => tap.die().await,
+                Some(Break::CrashAfter) => {
+                    let _ = delivery.await;
+                    tap.die().await
+                }
+                Some(Break::LoseReply) => delivery.await.and(Err(hung_up()))?,
+                Some(Break::CrashAndLandLate) => {
+                    tokio::spawn(async {
+                        tokio::time::sleep(Duration::from_secs(60)).await;
+                        delivery.await
+                    });
+                    tap.die().await
+                }
+                Some(Break::StaleRead) => {
+                    *tap.stale_answers.lock() = tap.last_answers.lock().clone();
+                    delivery.await?
+                }
+            }
+        };
+        Ok(Reply { status, reason, body })
+    }
+}
