@@ -87,15 +87,15 @@ async fn twenty_machines_come_and_go_through_killed_leaders_and_a_restarted_api_
     fixture.patch("pxm/m0 --subresource status", json!({"status": null})).await;
     fixture.until_running("m0").await;
     assert_eq!(writes(&fixture.proxmox), written);
-    let (leader, standby) = match second.exit_status() {
-        None => (second, third),
-        Some(_) => (third, lab.start_manager("capve-4", &[]).await?),
-    };
+    // Whether or not it has, the third is to lead from here on.
+    drop(second);
+    until("the third to lead", || leads(&third)).await;
+    let fourth = lab.start_manager("capve-4", &[]).await?;
 
     let kill = async {
         until("some shutdowns", || count_writes(&fixture.proxmox, "/shutdown") >= 5).await;
         assert!(!fixture.proxmox.simulator.vms().is_empty());
-        depose(&leader, &standby).await;
+        depose(&third, &fourth).await;
     };
     tokio::join!(fixture.delete("machines --all"), kill);
     fixture.until_gone("pxm").await;
