@@ -33,18 +33,11 @@ pub fn arguments(
     };
     let memory =
         property::read(get("memory", "512"), "current").remove("current").unwrap_or_default();
+    let accelerator = if uses_kvm { "kvm" } else { "tcg" };
     let acpi = if get("acpi", "1") == "1" { "on" } else { "off" };
 
     let mut options = vec![
-        // QEMU takes the first accelerator that works.
-        (
-            "machine",
-            format!(
-                "{},acpi={acpi},accel={}tcg",
-                get("machine", "pc"),
-                if uses_kvm { "kvm:" } else { "" }
-            ),
-        ),
+        ("machine", format!("{},acpi={acpi},accel={accelerator}", get("machine", "pc"))),
         ("cpu", cpu),
         ("smp", format!("sockets={},cores={}", get("sockets", "1"), get("cores", "1"))),
         ("m", memory),
@@ -179,7 +172,7 @@ mod tests {
             assert!(single.contains(part), "{part} is not in {single}");
         }
         let q35 = line(&[("machine", "q35")], "ide2", true);
-        for part in ["q35,acpi=on,accel=kvm:tcg", "lsi53c895a", "ide-cd,bus=ide.2"] {
+        for part in ["q35,acpi=on,accel=kvm ", "lsi53c895a", "ide-cd,bus=ide.2"] {
             assert!(q35.contains(part), "{part} is not in {q35}");
         }
         assert!(!q35.contains("guest_agent"));

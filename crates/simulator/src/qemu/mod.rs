@@ -35,6 +35,13 @@ fn text(error: impl ToString) -> String {
     error.to_string()
 }
 
+/// A host with no virtualization in its CPU may still have the device, for paravirtual guests only.
+fn has_kvm() -> bool {
+    let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    cpu.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
+        && File::options().read(true).write(true).open("/dev/kvm").is_ok()
+}
+
 async fn qemu_img(arguments: &[&str]) -> Result<(), String> {
     let output = Command::new("qemu-img").args(arguments).kill_on_drop(true).output().await;
     let output = output.map_err(|error| format!("cannot run qemu-img: {error}"))?;
@@ -67,7 +74,6 @@ impl Backend for Qemu {
             fs::set_permissions(&script, PermissionsExt::from_mode(0o755)).await.map_err(text)?;
         }
 
-        let has_kvm = File::options().read(true).write(true).open("/dev/kvm").is_ok();
         let log = self.logs.join(format!(
             "console-{}.log",
             vm.config.get("name").map_or("unnamed", String::as_str)
@@ -75,7 +81,7 @@ impl Backend for Qemu {
         let log = File::options().create(true).append(true).open(log).map_err(text)?;
         let mut command = Command::new("qemu-system-x86_64");
         command
-            .args(command_line::arguments(&vm, &files, &socket::names(&run), has_kvm)?)
+            .args(command_line::arguments(&vm, &files, &socket::names(&run), has_kvm())?)
             .current_dir(&run);
         command
             .stdin(std::process::Stdio::null())
