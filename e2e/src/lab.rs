@@ -111,6 +111,9 @@ impl Lab {
                 .map(|around| (around.backend.clone() as _, Some(around)))?,
         };
         let proxmox = Proxmox::new(Profile::cluster(Release::V9, 3), guests.clone())?;
+        if settings.guests == Guests::Real {
+            proxmox.allow_file_reads()?;
+        }
         let proxmox_server = Server::start(proxmox.simulator.clone(), 0).await?;
         let (ca_file, config_home) = (folder.join("proxmox-ca.crt"), folder.join("config"));
         fs::write(&ca_file, proxmox.simulator.ca_pem())?;

@@ -35,6 +35,15 @@ impl Proxmox {
         Ok(Self { token_secret: simulator.add_token(TOKEN_ID), simulator, image })
     }
 
+    /// Gives the token of a Proxmox VE 9 the optional privilege to read guests' files.
+    pub fn allow_file_reads(&self) -> Result<()> {
+        let mut grants = documented_grants(Release::V9)?;
+        for grant in grants.iter_mut().filter(|grant| grant.path == "/vms") {
+            grant.privileges.extend(["VM.GuestAgent.FileRead".to_owned()]);
+        }
+        self.simulator.grant(USER, grants).map_err(|problem| anyhow!(problem))
+    }
+
     pub fn image_checksum(&self) -> String {
         hex::encode(Sha256::digest(&self.image))
     }

@@ -70,7 +70,7 @@ pub fn render(bootstrap: &Bootstrap, user_config: &CloudConfig) -> Vec<u8> {
     let mut last = json!({"manage_etc_hosts": "localhost"});
     // All commands are one script that goes on after a failure, and only its last counts for cloud-init.
     if bytes.windows(SENTINEL.len()).any(|window| window == SENTINEL.as_bytes()) {
-        last["runcmd"] = json!([["test", "-f", SENTINEL]]);
+        last["runcmd"] = json!([format!("test $? = 0 && test -f {SENTINEL}")]);
     }
 
     let mut parts = vec![own_part(&first)];
@@ -147,6 +147,22 @@ mod tests {
             last_part(&format!("#cloud-config\nruncmd: [touch {SENTINEL}]")).contains(SENTINEL)
         );
         assert!(!last_part(KUBEADM).contains("runcmd"));
+    }
+
+    #[test]
+    fn our_last_command_hides_no_failure_of_the_one_before() {
+        let message = rendered(format!("#cloud-config\n# {SENTINEL}").as_bytes(), json!({}));
+        let message = MessageParser::new().parse(&message).unwrap();
+        let config: Value =
+            serde_saphyr::from_slice(message.parts.last().unwrap().contents()).unwrap();
+        for (before, sentinel, succeeds) in
+            [("true", "/bin/sh", true), ("false", "/bin/sh", false), ("true", "/none", false)]
+        {
+            let ours = config["runcmd"][0].as_str().unwrap().replace(SENTINEL, sentinel);
+            let script = format!("{before}\n{ours}");
+            let status = std::process::Command::new("sh").args(["-c", &script]).status().unwrap();
+            assert_eq!(status.success(), succeeds, "{script}");
+        }
     }
 
     #[test]

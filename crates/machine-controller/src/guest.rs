@@ -11,17 +11,23 @@ use capve_cloudinit::{RESULT_FILE, failed_modules};
 use capve_controller::{Conditions, Finding};
 use capve_site::{AddressLookup, Addresses, FileLookup, FileState, Site, Wake};
 use capve_vm::{Claim, Vm};
+use tokio::time::Instant;
 
 use crate::{relatives::Relatives, translate};
 
 const WHERE_TO_LOOK: &str =
     "read /var/log/cloud-init-output.log in the guest, or its serial console";
 
+/// The kubelet registers while kubeadm still runs, so its result is awaited for this long after that.
+const AFTER_JOINING: Duration = Duration::from_secs(600);
+
 /// What a pass learnt. Each finding is `None` if all is well.
 pub struct GuestReport {
     pub addresses: Vec<IpAddr>,
     pub address_finding: Option<Finding>,
     pub bootstrap_finding: Option<Finding>,
+    /// A failure of the bootstrap that came after the guest had joined. It is reported once.
+    pub late_failure: Option<Finding>,
     /// When there may be more to learn.
     pub retry_after: Option<Duration>,
 }
@@ -31,6 +37,15 @@ pub struct GuestWatch {
     addresses: AddressLookup,
     result: FileLookup<Vec<String>>,
     bootstrap_timeout: Duration,
+    joining: Joining,
+}
+
+#[derive(Clone, Copy)]
+enum Joining {
+    /// A guest that had joined before it was first looked at is not asked for its result.
+    Unseen,
+    Awaited,
+    Seen(Instant),
 }
 
 /// The IP addresses in the machine's status.
@@ -53,6 +68,7 @@ impl GuestWatch {
             ),
             result: FileLookup::new(RESULT_FILE, failed_modules, wake.clone()),
             bootstrap_timeout,
+            joining: Joining::Unseen,
         }
     }
 
@@ -87,11 +103,19 @@ impl GuestWatch {
             }
         }
 
-        let mut bootstrap_finding = None;
-        if !relatives.has_joined() {
-            // Only a cloud-config seed is removable. An agent that gave no address is not asked twice.
-            if claim.seed.as_ref().is_some_and(|seed| seed.removable) && address_finding.is_none() {
+        let (mut bootstrap_finding, mut late_failure) = (None, None);
+        if relatives.has_joined() {
+            if self.awaits_late_result() && address_finding.is_none() {
                 waits.extend(self.result.refresh(site, vm).await);
+                late_failure = failure(self.result.state());
+            }
+        } else {
+            // Only a cloud-config seed is removable. An agent that gave no address is not asked twice.
+            if claim.seed.as_ref().is_some_and(|seed| seed.removable) {
+                self.joining = Joining::Awaited;
+                if address_finding.is_none() {
+                    waits.extend(self.result.refresh(site, vm).await);
+                }
             }
             let (finding, time_left) =
                 judge_bootstrap(object, self.result.state(), self.bootstrap_timeout);
@@ -102,9 +126,27 @@ impl GuestWatch {
             addresses,
             address_finding,
             bootstrap_finding,
+            late_failure,
             retry_after: waits.into_iter().min(),
         }
     }
+
+    fn awaits_late_result(&mut self) -> bool {
+        if matches!(self.joining, Joining::Awaited) {
+            self.joining = Joining::Seen(Instant::now());
+        }
+        matches!(self.joining, Joining::Seen(at) if at.elapsed() < AFTER_JOINING)
+            && *self.result.state() == FileState::Pending
+    }
+}
+
+fn failure(result: &FileState<Vec<String>>) -> Option<Finding> {
+    let FileState::Read(failed) = result else { return None };
+    let message = format!(
+        "cloud-init failed in {}; {WHERE_TO_LOOK}, and delete the Machine to try again",
+        failed.join(", ")
+    );
+    (!failed.is_empty()).then(|| Finding::new(Reason::BootstrapFailed, message))
 }
 
 /// Why a guest is no Node yet, and how long until it is overdue.
@@ -123,14 +165,10 @@ fn judge_bootstrap(
     {
         return (Finding::new(Reason::BootstrapFailed, &failed.message), None);
     }
+    if let Some(failure) = failure(result) {
+        return (failure, None);
+    }
     let progress = match result {
-        FileState::Read(failed) if !failed.is_empty() => {
-            let message = format!(
-                "cloud-init failed in {}; {WHERE_TO_LOOK}, and delete the Machine to try again",
-                failed.join(", ")
-            );
-            return (Finding::new(Reason::BootstrapFailed, message), None);
-        }
         FileState::Read(_) => "cloud-init has finished, but no Node has the machine's provider ID",
         FileState::Pending | FileState::Denied => "the guest has not become a Node",
     };

@@ -106,6 +106,7 @@ pub fn derive(object: &ProxmoxMachine, outcome: &Outcome) -> (ProxmoxMachineStat
                 .take(ADDRESS_LIMIT)
                 .collect(),
         );
+        news.extend(guest.late_failure.clone());
         for (kind, finding) in [
             (ConditionType::AddressesKnown, &guest.address_finding),
             (ConditionType::Bootstrapped, &guest.bootstrap_finding),

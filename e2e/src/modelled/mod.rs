@@ -16,6 +16,7 @@ use std::{
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use base64::prelude::*;
+use bytes::Bytes;
 use capve_simulator::{Backend, Guest, Launch, Medium};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -34,6 +35,8 @@ type Disk = Arc<Mutex<Contents>>;
 struct Contents {
     /// What the agent says about the network; `None` if there is no agent.
     interfaces: Option<Value>,
+    /// Whether cloud-init takes a boot without a seed for a later one of the same instance.
+    trusts_its_cache: bool,
     /// cloud-init's errors, once it has finished.
     errors: Option<Vec<&'static str>>,
 }
@@ -85,12 +88,22 @@ impl Backend for ModelledGuests {
                 let _ = log
                     .and_then(|mut log| writeln!(log, "{:?}: {outcome:?}", vm.config.get("name")));
             });
+        } else if seed_in(&vm).is_none() && !disk.lock().trusts_its_cache {
+            // cloud-init starts over as a new instance, and drops the network config.
+            *disk.lock() = Contents { interfaces: Some(json!([])), ..Contents::default() };
         } else {
             // The commands run only once, so a later boot has nothing that could fail.
             disk.lock().errors = Some(Vec::new());
         }
         Ok(Arc::new(ModelledGuest { disk, boot: Mutex::new(Some(boot)) }))
     }
+}
+
+fn seed_in(vm: &Launch) -> Option<&Bytes> {
+    vm.drives.iter().find_map(|drive| match &drive.medium {
+        Medium::Cdrom(inserted) => inserted.as_ref(),
+        Medium::Disk(_) => None,
+    })
 }
 
 async fn first_boot(
@@ -100,12 +113,10 @@ async fn first_boot(
     leases: &Leases,
     disk: &Disk,
 ) -> Result<()> {
-    let mut media = vm.drives.iter().filter_map(|drive| match &drive.medium {
-        Medium::Cdrom(inserted) => inserted.as_ref(),
-        Medium::Disk(_) => None,
-    });
-    let iso = media.next().context("no CD-ROM is inserted")?;
+    let iso = seed_in(vm).context("no CD-ROM is inserted")?;
     let seed = Seed::read(iso)?;
+    disk.lock().trusts_its_cache =
+        seed.cloud_config.get("manual_cache_clean") == Some(&json!(true));
     // CAPVE deletes the original soon; this one is for people and tests to look at.
     std::fs::create_dir_all(host.folder.join("seeds"))?;
     std::fs::write(

@@ -37,6 +37,11 @@ pub fn patch(manifest: &str, variables: &BTreeMap<String, String>) -> Result<Str
                 for step in ["initConfiguration", "joinConfiguration"] {
                     config[step]["timeouts"] = patient_timeouts();
                 }
+                // Starved of CPU, these would lose their leases and restart.
+                for component in ["controllerManager", "scheduler"] {
+                    config["clusterConfiguration"][component]["extraArgs"] =
+                        json!([{"name": "leader-elect", "value": "false"}]);
+                }
                 // In place of kube-vip, the one control plane machine has the address for good.
                 config["bootCommands"] =
                     json!(["ip address add {{ ds.meta_data.control_plane_host }}/32 dev eth0"]);
@@ -63,7 +68,14 @@ pub fn patch(manifest: &str, variables: &BTreeMap<String, String>) -> Result<Str
 
 /// An emulated API server takes longer to start than the minute that kubeadm gives it.
 fn patient_timeouts() -> Value {
-    json!({"kubernetesAPICallSeconds": 600, "controlPlaneComponentHealthCheckSeconds": 600})
+    let steps = [
+        "kubernetesAPICall",
+        "controlPlaneComponentHealthCheck",
+        "kubeletHealthCheck",
+        "discovery",
+        "tlsBootstrap",
+    ];
+    steps.into_iter().map(|step| (format!("{step}Seconds"), 600)).collect()
 }
 
 fn push(list: &mut Value, item: Value) {

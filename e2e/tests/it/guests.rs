@@ -10,7 +10,7 @@ use capve_e2e::{
 use serde_json::{Value, json};
 
 use crate::support::{
-    allow_file_reads, assert_contains, assert_nothing_left, disks_and_seeds,
+    assert_contains, assert_nothing_left, disks_and_seeds,
     fixture::{Fixture, condition},
     labs, merge,
 };
@@ -96,7 +96,6 @@ impl<'a> Console<'a> {
 /// A Cluster with no control plane, and the spec of a small machine with the stock image and `fields`.
 async fn fixture(namespace: &'static str) -> (Fixture, impl Fn(Value) -> Value) {
     let lab = labs::real().await;
-    allow_file_reads(&lab.proxmox);
     let fixture = Fixture::on(&lab.shell, namespace, lab.proxmox.clone()).await;
     fixture.create_cluster().await;
     let spec = |fields| {
@@ -127,10 +126,9 @@ async fn one_boot_applies_the_whole_seed_in_order_and_the_next_needs_none() {
     });
     let bootstrap = json!({
         "bootcmd": [note("bootstrap-boot")],
-        "write_files": [{"path": "/both", "content": "bootstrap"}],
+        // cloud-init warns of the unknown key, and goes on: a recoverable error.
+        "write_files": [{"path": "/both", "content": "bootstrap", "no_such_key": true}],
         "runcmd": [note("{{ ds.meta_data.provider_id }}"), SUCCEED],
-        // cloud-init warns of this, and goes on: a recoverable error.
-        "no_such_key": true,
     });
     let network = json!({"ipConfig": {"ip": "198.18.0.50/24", "gateway": GATEWAY}});
     let fields = json!({"network": network, "hardware": {"networkDevice": {"mtu": 1400}}, "cloudInit": {"user": user}});
@@ -211,11 +209,11 @@ async fn kubeadm_forms_a_cluster_from_the_stock_template() -> Result<()> {
             machine["status"]["phase"] == "Running"
                 && condition(machine, "Ready")["status"] == "True"
         };
-        ensure!(
-            machines.iter().filter(is_up).count() == 2,
-            "{}",
-            shell.run("clusterctl describe cluster real").await?
-        );
+        for bootstrapped in ours.iter().map(|machine| condition(machine, "Bootstrapped")) {
+            assert_ne!(bootstrapped["reason"], "BootstrapFailed", "{}", bootstrapped["message"]);
+        }
+        let ready: Vec<_> = machines.iter().map(|machine| condition(machine, "Ready")).collect();
+        ensure!(machines.iter().filter(is_up).count() == 2, "{ready:#?}");
         ensure!(ours.iter().all(|machine| {
             ["AddressesKnown", "Bootstrapped"]
                 .iter()

@@ -13,6 +13,12 @@ use serde_json::{Value, json};
 
 use crate::support::{fixture::Fixture, labs};
 
+/// Its comment could be taken for YAML, so it needs the quotes that the docs ask for.
+const SSH_KEY: &str = r#"ssh-ed25519 AAAA HOME\me: "work", [old] #2"#;
+const SCHEMA: &str =
+    "root/usr/lib/python3/dist-packages/cloudinit/config/schemas/schema-cloud-config-v1.json";
+const INSTALLER: &str = include_str!("../../../templates/src/install-kubernetes.sh");
+
 /// The folder with cloud-init and netplan. Without them the test is skipped, loudly, and never in CI.
 fn validators() -> Option<PathBuf> {
     validators::ensure()
@@ -77,6 +83,11 @@ fn assert_cloud_init_accepts(validators: &Path, seed: &Seed) -> String {
     for text in seed.parts.iter().chain([&merged]) {
         check_cloud_config(validators, text).unwrap();
     }
+    // Older releases of the schema let any top-level key pass, a misspelt one too.
+    let schema = fs::read_to_string(validators.join(SCHEMA)).unwrap();
+    for key in seed.cloud_config.keys().filter(|key| *key != "manual_cache_clean") {
+        assert!(schema.contains(&format!("\"{key}\": {{")), "cloud-init does not know {key}");
+    }
     check_network(validators, &seed.network_config).unwrap()
 }
 
@@ -112,7 +123,7 @@ async fn what_every_template_generates_is_accepted() -> anyhow::Result<()> {
     for name in names.filter(|name| name.starts_with("cluster-template")) {
         let lab = labs::start(&name, Guests::Modelled).await;
         let _manager = lab.start_manager("capve", &[]).await?;
-        let shell = lab.shell.clone().with([("SSH_AUTHORIZED_KEY", "ssh-ed25519 AAAA me")]);
+        let shell = lab.shell.clone().with([("SSH_AUTHORIZED_KEY", format!("'{SSH_KEY}'"))]);
         let flavor = name
             .strip_prefix("cluster-template-")
             .map(|rest| format!("--flavor {}", rest.trim_end_matches(".yaml")));
@@ -137,6 +148,11 @@ async fn what_every_template_generates_is_accepted() -> anyhow::Result<()> {
 
         let seeds = delivered_seeds(&lab);
         assert_kubeadm_accepts(&seeds, 2);
+        for seed in &seeds {
+            assert_eq!(seed.cloud_config["ssh_authorized_keys"], json!([SSH_KEY]));
+            let installer = seed.file("/var/lib/capve/install-kubernetes.sh");
+            assert_eq!(installer.map(str::trim), Some(INSTALLER.trim()));
+        }
         for (validators, seed) in validators()
             .iter()
             .flat_map(|validators| seeds.iter().map(move |seed| (validators, seed)))

@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, collections::HashSet, time::Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use capve_e2e::{Guests, Shell, eventually, real::offline::BUSYBOX};
 use serde_json::Value;
 
@@ -36,6 +36,10 @@ pub async fn run(shell: &Shell) -> Result<()> {
                 println!("{:>4} s  {name:<26} {state}", started.elapsed().as_secs());
             }
         }
+        let mut bootstraps = objects.iter().map(|object| condition(object, "Bootstrapped"));
+        if let Some(failed) = bootstraps.find(|found| found["reason"] == "BootstrapFailed") {
+            return Ok(Err(anyhow!("{}; the consoles are in .lab/logs", failed["message"])));
+        }
         let is_done = |object: &&Value| {
             object["kind"] == "ProxmoxMachine"
                 && condition(object, "AddressesKnown")["status"] == "True"
@@ -52,9 +56,9 @@ pub async fn run(shell: &Shell) -> Result<()> {
                 && condition(&cluster, "Available")["status"] == "True",
             "it is not available"
         );
-        Ok(())
+        Ok(Ok(()))
     })
-    .await?;
+    .await??;
 
     for command in [
         "kubectl get machines",

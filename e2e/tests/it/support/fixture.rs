@@ -158,6 +158,13 @@ impl Fixture {
             .await
     }
 
+    /// Waits for an event with `reason`, and returns its message.
+    pub async fn until_event(&self, reason: &str) -> String {
+        let list = format!("events -n {} --field-selector reason={reason}", self.namespace);
+        let attempt = || async { self.shell.list(&list).await?.pop().context("there is none") };
+        eventually(reason, PATIENCE, attempt).await.unwrap()["message"].to_string()
+    }
+
     pub async fn until_gone(&self, object: &str) {
         let attempt = || async {
             let found = self

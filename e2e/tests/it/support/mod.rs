@@ -24,16 +24,6 @@ pub fn revoke(proxmox: &Proxmox, privilege: &str) {
     proxmox.simulator.grant(USER, grants).unwrap();
 }
 
-/// Gives the token of a Proxmox VE 9 the optional privilege to read guests' files.
-pub fn allow_file_reads(proxmox: &Proxmox) {
-    let mut grants = documented_grants(Release::V9).unwrap();
-    grants
-        .iter_mut()
-        .filter(|grant| grant.path == "/vms")
-        .for_each(|grant| grant.privileges.extend(["VM.GuestAgent.FileRead".to_owned()]));
-    proxmox.simulator.grant(USER, grants).unwrap();
-}
-
 /// Has `effect` strike the token's next `times` requests that match `request`.
 pub fn inject(proxmox: &Proxmox, request: &str, times: u32, effect: Effect) {
     let fault = Fault {
