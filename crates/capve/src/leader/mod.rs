@@ -3,6 +3,8 @@
 //! The library acquires and renews. It does not say when renewals have stopped getting through, so
 //! the Lease is also read back, and the right to write lasts only as long as what it shows.
 
+mod guard;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -45,7 +47,7 @@ impl Election {
             uuid::Uuid::new_v4()
         );
         let build = || {
-            LeaseManagerBuilder::new(client.clone(), &name)
+            LeaseManagerBuilder::new(guard::guarded(client.clone(), identity.clone()), &name)
                 .with_namespace(&namespace)
                 .with_identity(&identity)
                 .with_field_manager(format!(
