@@ -80,6 +80,8 @@ pub enum Reason {
     WrongSite,
     /// Proxmox refused a request, or a task failed.
     ProxmoxError,
+    /// A Proxmox task has run for over 5 minutes. It is still waited for.
+    TaskOverdue,
 
     /// No node has room, or no VMID is free.
     Unschedulable,

@@ -10,6 +10,7 @@ pub const CREDENTIALS_FINALIZER_PREFIX: &str = "infrastructure.cluster.x-k8s.io/
 /// Annotation that the controller writes: which VM a ProxmoxMachine has claimed.
 pub const CLAIM: &str = "infrastructure.cluster.x-k8s.io/capve-claim";
 /// Annotation on a ProxmoxMachine: `true` lets its deletion destroy disks that were attached by hand.
+/// On a ProxmoxCluster, it does that for abandoned VMs.
 pub const DESTROY_ATTACHED_DISKS: &str = "infrastructure.cluster.x-k8s.io/destroy-attached-disks";
 /// Annotation on a ProxmoxMachine: `true` releases it if its deletion fails, and leaves its VM to the ProxmoxCluster.
 pub const ABANDON: &str = "infrastructure.cluster.x-k8s.io/abandon";

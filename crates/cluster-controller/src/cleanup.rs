@@ -71,10 +71,10 @@ impl Cleanup {
         let passes = records.into_iter().map(|record| {
             let mut driver =
                 earlier.remove(&record.key()).unwrap_or_else(|| Driver::new(self.wake.clone()));
+            let goal = Goal::Delete(record.teardown(&announcer));
             let mut keeper = RecordKeeper { client: &context.client, cluster: &shared, record };
             async move {
-                let (claim, goal) =
-                    (keeper.record.claim.clone(), Goal::Delete(keeper.record.teardown()));
+                let claim = keeper.record.claim.clone();
                 let want = Desired {
                     owner: claim.owner.clone(),
                     record: Record::Claim(claim.into()),

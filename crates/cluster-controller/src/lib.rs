@@ -40,6 +40,21 @@ impl Clusters {
     fn forget(&self, cluster: &ProxmoxCluster) {
         self.cleanups.lock().remove(&cluster.uid().unwrap_or_default());
         self.context.sites.books().set_abandoned(claim::owner(cluster), std::iter::empty());
+        tokio::spawn(release_credentials(self.context.clone(), cluster.clone()));
+    }
+}
+
+/// `clusterctl move` takes an object away without waiting for its finalizer, and leaves a Secret
+/// in another namespace behind.
+async fn release_credentials(context: Arc<Context>, cluster: ProxmoxCluster) {
+    let release = async {
+        if cluster.reread(&context.client).await?.is_none() {
+            credentials::release(&context, &cluster, None).await?;
+        }
+        Ok::<_, kube::Error>(())
+    };
+    if let Err(error) = release.await {
+        tracing::warn!(%error, object = cluster.name_any(), "cannot release a removed cluster's Secret");
     }
 }
 

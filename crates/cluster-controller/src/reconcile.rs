@@ -1,6 +1,6 @@
 //! One pass over a ProxmoxCluster.
 
-use std::{sync::Arc, time::Duration};
+use std::{iter::once, sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, capi::Cluster, conditions::Reason, keys};
 use capve_controller::{
@@ -55,9 +55,10 @@ pub async fn reconcile(
             .await?
             .is_none_or(|now| now.resource_version() != object.resource_version())
         {
-            return Ok(Action::await_change());
+            return Ok(Action::requeue(Duration::from_secs(1)));
         }
-        credentials::release(context, &object, &target, true).await?;
+        credentials::release(context, &object, Some(&target)).await?;
+        credentials::release_one(context, &object, &target).await?;
         object.set_finalizer(&context.client, keys::CLUSTER_FINALIZER, false).await?;
         return Ok(Action::await_change());
     }
@@ -76,7 +77,7 @@ pub async fn reconcile(
                         .await?;
                 }
                 credentials::hold(context, &object, &cluster.name_any(), &secret).await?;
-                credentials::release(context, &object, &target, false).await?;
+                credentials::release(context, &object, Some(&target)).await?;
                 connect(context, &object, &secret).await
             }
         };
@@ -102,28 +103,39 @@ pub async fn reconcile(
     Ok(Action::requeue(retry_after.map_or(recheck, |retry_after| retry_after.min(recheck))))
 }
 
-/// Tries each endpoint: one that fails goes to the back of the line.
+/// Tries the endpoint that is the best bet, and then each in turn. If none answers, the finding is
+/// always the first one's, so that it does not change from pass to pass.
 async fn connect(
     context: &Context,
     object: &ProxmoxCluster,
     secret: &Secret,
 ) -> Result<(Arc<Site>, Version), Finding> {
-    let mut fallbacks_left =
-        object.spec.site.server_ref.fallback_endpoints.as_ref().map_or(0, Vec::len);
-    loop {
-        let site = site_spec::connect(context, &object.spec.site, secret)?;
-        match site.version().await {
-            Ok(version) if version.release >= OLDEST_RELEASE => return Ok((site, version)),
-            Ok(version) => {
-                let message = format!(
-                    "Proxmox VE {version} cannot import cloud images through its API; upgrade to 8.4 or later"
-                );
-                return Err(Finding::new(Reason::UnsupportedVersion, message));
-            }
-            Err(_) if fallbacks_left > 0 => fallbacks_left -= 1,
-            Err(error) => return Err((&error).into()),
+    let (first, fallbacks) = site_spec::connect_each(context, &object.spec.site, secret)?;
+    let best = first.clone().or_fallback(fallbacks.clone());
+    let (mut result, others) =
+        (ask_version(best.clone()).await, once(first.clone()).chain(fallbacks));
+    for site in others.filter(|site| !Arc::ptr_eq(site, &best)) {
+        if result.is_ok() {
+            break;
+        }
+        let is_first = Arc::ptr_eq(&site, &first);
+        let next = ask_version(site).await;
+        if next.is_ok() || is_first {
+            result = next;
         }
     }
+    result
+}
+
+async fn ask_version(site: Arc<Site>) -> Result<(Arc<Site>, Version), Finding> {
+    let version = site.version().await.map_err(|error| Finding::from(&error))?;
+    if version.release < OLDEST_RELEASE {
+        let message = format!(
+            "Proxmox VE {version} cannot import cloud images through its API; upgrade to 8.4 or later"
+        );
+        return Err(Finding::new(Reason::UnsupportedVersion, message));
+    }
+    Ok((site, version))
 }
 
 async fn check_schedulable(site: &Site, object: &ProxmoxCluster) -> Result<(), Finding> {

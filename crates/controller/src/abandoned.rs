@@ -31,11 +31,13 @@ impl Abandoned {
     }
 
     /// Its Node is gone, so there is nothing for the guest to finish.
-    pub fn teardown(&self) -> Teardown {
+    pub fn teardown(&self, cluster: &ProxmoxCluster) -> Teardown {
+        let consent = cluster.annotations().get(keys::DESTROY_ATTACHED_DISKS);
         Teardown {
             grace: Duration::ZERO,
             lift_protection: self.lift_protection,
-            destroy_attached_disks: self.destroy_attached_disks,
+            destroy_attached_disks: self.destroy_attached_disks
+                || consent.is_some_and(|value| value == "true"),
         }
     }
 

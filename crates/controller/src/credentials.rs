@@ -117,27 +117,32 @@ pub async fn hold(
     Ok(())
 }
 
-/// Lets go of the Secrets that `user` once named, and with `all`, of `current` too.
+/// Lets go of the Secrets that `user` is known to hold, but for `keep`.
 pub async fn release(
     context: &Context,
     user: &impl Object,
-    current: &ObjectRef<Secret>,
-    all: bool,
+    keep: Option<&ObjectRef<Secret>>,
 ) -> kube::Result<()> {
     let finalizer = finalizer(user);
-    let mut held = context.secrets.store.state_filter(|secret| {
-        secret.has_finalizer(&finalizer) && ObjectRef::from_obj(secret) != *current
+    let held = context.secrets.store.state_filter(|secret| {
+        secret.has_finalizer(&finalizer) && Some(&ObjectRef::from_obj(secret)) != keep
     });
-    if all {
-        // The cache may lag behind our hold, or not cover this namespace.
-        let secrets = Api::namespaced(
-            context.client.clone(),
-            current.namespace.as_deref().unwrap_or_default(),
-        );
-        held.extend(secrets.get_opt(&current.name).await?.map(Arc::new));
-    }
     for secret in held {
-        secret.set_finalizer(&context.client, &finalizer, false).await?;
+        release_one(context, user, &ObjectRef::from_obj(&*secret)).await?;
+    }
+    Ok(())
+}
+
+/// Asks the API server: the cache may lag behind our hold, or not cover the Secret's namespace.
+pub async fn release_one(
+    context: &Context,
+    user: &impl Object,
+    secret: &ObjectRef<Secret>,
+) -> kube::Result<()> {
+    let namespace = secret.namespace.as_deref().unwrap_or_default();
+    let secrets = Api::<Secret>::namespaced(context.client.clone(), namespace);
+    if let Some(secret) = secrets.get_opt(&secret.name).await? {
+        secret.set_finalizer(&context.client, &finalizer(user), false).await?;
     }
     Ok(())
 }

@@ -24,7 +24,7 @@ pub async fn announce(context: &Context, object: &impl Object, report: &Report) 
             }
             Note::LeftAlone(vmid) => {
                 let text = format!(
-                    "VM {vmid} lacks this machine's UUID, so it is left alone; if it is a remnant, destroy it in Proxmox"
+                    "VM {vmid} lacks this machine's UUID, so it is left alone; destroy it in Proxmox if it is a remnant, or else eject its seed, which is deleted"
                 );
                 context.warn(object, &Finding::new(Reason::VMLeftAlone, text)).await;
                 continue;

@@ -133,6 +133,13 @@ impl From<&SiteError> for Finding {
             SiteError::NoEffect(_) => {
                 Self::with_remedy(error, (Reason::WaitingForProxmox, "it is tried again"))
             }
+            SiteError::Overdue(_) => Self::with_remedy(
+                error,
+                (
+                    Reason::TaskOverdue,
+                    "it is waited for; if it hangs, check its storage, or stop it in Proxmox",
+                ),
+            ),
             SiteError::NoFit(no_fit) => no_fit.into(),
             SiteError::Keeper(_) => Self::new(Reason::KubernetesError, error),
         }

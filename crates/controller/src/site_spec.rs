@@ -33,6 +33,16 @@ pub fn storages(spec: &SiteSpec) -> Result<StorageWishes, Finding> {
 
 /// The site that `spec` names, with the credentials in `secret`, through the endpoint that is the best bet.
 pub fn connect(context: &Context, spec: &SiteSpec, secret: &Secret) -> Result<Arc<Site>, Finding> {
+    let (first, fallbacks) = connect_each(context, spec, secret)?;
+    Ok(first.or_fallback(fallbacks))
+}
+
+/// The site through `serverRef.endpoint`, and through each of its fallbacks.
+pub fn connect_each(
+    context: &Context,
+    spec: &SiteSpec,
+    secret: &Secret,
+) -> Result<(Arc<Site>, Vec<Arc<Site>>), Finding> {
     let server = &spec.server_ref;
     let tls = server.tls.clone().unwrap_or_default();
     let fingerprints = tls.fingerprints.iter().flatten().map(|fingerprint| fingerprint.parse());
@@ -60,6 +70,5 @@ pub fn connect(context: &Context, spec: &SiteSpec, secret: &Secret) -> Result<Ar
         .iter()
         .flatten()
         .map(|endpoint| open("serverRef.fallbackEndpoints", endpoint));
-    Ok(open("serverRef.endpoint", &server.endpoint)?
-        .or_fallback(fallbacks.collect::<Result<_, _>>()?))
+    Ok((open("serverRef.endpoint", &server.endpoint)?, fallbacks.collect::<Result<_, _>>()?))
 }

@@ -1,33 +1,35 @@
 //! Lets a machine go whose VM cannot be destroyed just now, and leaves that to its ProxmoxCluster.
 
-use capve_api::{
-    ProxmoxCluster, ProxmoxMachine,
-    conditions::{ConditionType, Reason},
-    keys,
-};
-use capve_controller::{Conditions, Context, Finding, Object, abandoned::Abandoned, claim};
+use std::time::Duration;
+
+use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::Reason, keys};
+use capve_controller::{Context, Finding, Object, abandoned::Abandoned, claim};
+use capve_site::{Progress, Site};
 use capve_vm::Record;
 use jiff::SignedDuration;
 use kube::ResourceExt;
 
-use crate::{guest, translate};
+use crate::{guest, status::Outcome, translate};
 
-/// Whether a machine whose pass ended in `fault` is to be abandoned.
-pub fn is_due(object: &ProxmoxMachine, cluster: &ProxmoxCluster, fault: &Finding) -> bool {
-    let Some(deleted) = &object.metadata.deletion_timestamp else { return false };
-    let patience =
-        cluster.spec.abandon_after.as_ref().and_then(|text| text.parse::<SignedDuration>().ok());
-    // With the site itself answering, it is the VM's node that does not.
-    let ready = cluster
-        .status
+/// Whether a pass failed for want of the VM's node, while the rest of Proxmox answers.
+pub async fn node_is_dead(site: &Site, progress: &Progress) -> bool {
+    Finding::of(progress).is_some_and(|fault| fault.reason == Reason::ProxmoxUnreachable)
+        && site.version().await.is_ok()
+}
+
+/// Whether a machine whose pass ended in `outcome` is to be abandoned.
+pub fn is_due(object: &ProxmoxMachine, cluster: &ProxmoxCluster, outcome: &Outcome) -> bool {
+    let patience = cluster
+        .spec
+        .abandon_after
         .as_ref()
-        .and_then(|status| Conditions::find(&status.conditions, ConditionType::Ready));
-    let node_is_dead = fault.reason == Reason::ProxmoxUnreachable
-        && ready.is_some_and(|ready| ready.status == "True");
-    object.annotations().get(keys::ABANDON).is_some_and(|value| value == "true")
-        || (node_is_dead
-            && patience
-                .is_some_and(|patience| Conditions::now().0.duration_since(deleted.0) >= patience))
+        .and_then(|text| Duration::try_from(text.parse::<SignedDuration>().ok()?).ok());
+    let is_overdue = matches!(
+        (outcome, patience),
+        (Outcome::Driven { node_dead_for: Some(waited), .. }, Some(patience)) if *waited >= patience
+    );
+    let is_asked_for = object.annotations().get(keys::ABANDON).is_some_and(|value| value == "true");
+    object.is_deleting() && (is_overdue || (is_asked_for && outcome.is_stuck()))
 }
 
 /// Writes the record. The machine's finalizer may go only after this has succeeded.

@@ -25,6 +25,7 @@ use kube::{
     runtime::{Controller, reflector::ObjectRef},
 };
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use crate::guest::GuestWatch;
 
@@ -40,6 +41,7 @@ struct Machines {
 struct Tracker {
     driver: Driver,
     guest: GuestWatch,
+    node_dead_since: Option<Instant>,
 }
 
 /// Runs until `shutdown`, and then until the reconciles under way have ended. The caches must be filled.
@@ -84,6 +86,7 @@ impl Machines {
                 Tracker {
                     guest: GuestWatch::new(machine, self.bootstrap_timeout, &wake),
                     driver: Driver::new(wake),
+                    node_dead_since: None,
                 }
                 .into(),
             )

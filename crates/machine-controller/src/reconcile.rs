@@ -9,6 +9,7 @@ use capve_controller::{
 use capve_site::Progress;
 use capve_vm::{Desired, Goal, Record, Stage};
 use kube::runtime::controller::Action;
+use tokio::time::Instant;
 
 use crate::{
     Machines, Tracker, abandon,
@@ -52,7 +53,7 @@ pub async fn reconcile(
     let retry_after = match &outcome {
         Outcome::Paused => None,
         Outcome::Held(_) => Some(RECHECK),
-        Outcome::Driven { report, guest } => {
+        Outcome::Driven { report, guest, .. } => {
             events::announce(context, &object, report).await;
             if report.progress == Progress::Released {
                 return release(context, &object).await;
@@ -64,8 +65,8 @@ pub async fn reconcile(
                 .min()
         }
     };
-    if let (Ok(cluster), Some(fault)) = (relatives.proxmox_cluster(), outcome.fault())
-        && abandon::is_due(&object, cluster, &fault)
+    if let Ok(cluster) = relatives.proxmox_cluster()
+        && abandon::is_due(&object, cluster, &outcome)
     {
         abandon::hand_over(context, &object, cluster).await?;
         return release(context, &object).await;
@@ -91,6 +92,7 @@ async fn drive(
     relatives: &Relatives,
     tracker: &mut Tracker,
 ) -> Result<Outcome, Finding> {
+    let node_dead_since = tracker.node_dead_since.take();
     let record = claim::read(object, object.spec.provider_id.as_deref())?;
     let mut makings = None;
     let goal = if object.is_deleting() {
@@ -133,7 +135,11 @@ async fn drive(
         }
         _ => None,
     };
-    Ok(Outcome::Driven { report, guest })
+    if object.is_deleting() && abandon::node_is_dead(&site, &report.progress).await {
+        tracker.node_dead_since = node_dead_since.or(Some(Instant::now()));
+    }
+    let node_dead_for = tracker.node_dead_since.map(|since| since.elapsed());
+    Ok(Outcome::Driven { report, guest, node_dead_for })
 }
 
 async fn gather(

@@ -1,5 +1,7 @@
 //! Derives a ProxmoxMachine's status from what a pass found.
 
+use std::time::Duration;
+
 use capve_api::{
     ProxmoxMachine,
     capi::{Initialization, MachineAddress},
@@ -25,18 +27,22 @@ pub enum Outcome {
     Driven {
         report: Box<Report>,
         guest: Option<GuestReport>,
+        /// How long a deletion has now waited for the VM's node.
+        node_dead_for: Option<Duration>,
     },
 }
 
 impl Outcome {
-    /// What is wrong, if something is.
-    pub fn fault(&self) -> Option<Finding> {
-        let finding = match self {
-            Self::Paused => None,
-            Self::Held(finding) => Some(finding.clone()),
-            Self::Driven { report, .. } => Finding::of(&report.progress),
-        };
-        finding.filter(Finding::is_fault)
+    /// Whether something has failed, or waits for someone to act.
+    pub fn is_stuck(&self) -> bool {
+        match self {
+            Self::Paused => false,
+            Self::Held(finding) => finding.is_fault(),
+            Self::Driven { report, .. } => match &report.progress {
+                Progress::Blocked(obstacle) => Finding::from(obstacle).is_fault(),
+                progress => matches!(progress, Progress::Failed(_)),
+            },
+        }
     }
 }
 

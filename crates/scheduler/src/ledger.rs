@@ -31,6 +31,10 @@ impl Ledger {
         self.0.remove(owner)
     }
 
+    pub fn holds(&self, vmid: VmId) -> bool {
+        self.0.values().any(|reservation| reservation.vmid == vmid)
+    }
+
     /// The reservations of everyone but `owner`.
     pub fn others(&self, owner: &str) -> impl Iterator<Item = &Reservation> {
         self.0

@@ -63,6 +63,13 @@ impl Simulator {
         self.change_node(node, |node| node.hanging = hanging);
     }
 
+    /// As `pvecm delnode` does to a node that has died. Its local storage is gone with it.
+    pub fn remove_node(&self, name: &str) {
+        let mut state = self.state.lock();
+        state.nodes.retain(|node| node.profile.name != name);
+        state.storages.volumes.retain(|(node, _), _| node != name);
+    }
+
     pub fn set_quorum(&self, quorate: bool) {
         self.state.lock().split = !quorate;
     }

@@ -114,6 +114,10 @@ impl Simulator {
         Self { shared: self.shared.clone(), front_node: node.to_owned() }
     }
 
+    pub fn front_node(&self) -> &str {
+        &self.front_node
+    }
+
     /// Seconds since 1970.
     pub fn now(&self) -> i64 {
         self.booted.0 + self.booted.1.elapsed().as_secs() as i64

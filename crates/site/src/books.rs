@@ -3,13 +3,14 @@
 use std::{collections::HashMap, time::Duration};
 
 use capve_proxmox::{Fingerprint, VmId};
-use capve_scheduler::{Ledger, Reservation, Resources};
+use capve_scheduler::{Ledger, NoFit, Placement, Reservation, Resources, Wishes};
 use capve_vm::{Claim, Owner};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 /// Long enough for every request and sample about a VMID's last owner to have passed.
 pub(crate) const VMID_REST: Duration = Duration::from_secs(600);
+const UNMET_MEMORY: Duration = Duration::from_secs(15);
 
 /// A view of the claims on the owners' objects, which are the truth. The controller enters every
 /// claim before its first reconcile.
@@ -24,9 +25,29 @@ pub struct Books {
 pub(crate) struct Book {
     pub ledger: Ledger,
     freed: HashMap<VmId, Instant>,
+    /// Wishes that no VMID met, and when.
+    unmet: Vec<(Wishes, NoFit, Instant)>,
 }
 
 impl Book {
+    /// Runs `place`, unless it has just found no VMID for the same wishes. A regex may be tried on
+    /// a million, which each machine of a deployment must not do again.
+    pub fn unless_unmet(
+        &mut self,
+        wishes: &Wishes,
+        place: impl FnOnce(&Self) -> Result<Placement, NoFit>,
+    ) -> Result<Placement, NoFit> {
+        self.unmet.retain(|(.., since)| since.elapsed() < UNMET_MEMORY);
+        if let Some((_, no_fit, _)) = self.unmet.iter().find(|(known, ..)| known == wishes) {
+            return Err(no_fit.clone());
+        }
+        let placement = place(self);
+        if let (Err(no_fit @ NoFit::VmId(_)), Some(_)) = (&placement, &wishes.vmid_regex) {
+            self.unmet.push((wishes.clone(), no_fit.clone(), Instant::now()));
+        }
+        placement
+    }
+
     pub fn resting_vmids(&self) -> impl Iterator<Item = VmId> {
         self.freed.iter().filter(|(_, since)| since.elapsed() < VMID_REST).map(|(vmid, _)| *vmid)
     }
@@ -78,5 +99,24 @@ impl Books {
     /// Runs `work` with no other placement in between.
     pub(crate) fn with<T>(&self, site: Fingerprint, work: impl FnOnce(&mut Book) -> T) -> T {
         work(self.books.lock().entry(site).or_default())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_regex_that_no_vmid_matches_is_tried_once_for_all_who_share_it() {
+        let (mut book, mut tries) = (Book::default(), 0);
+        for regex in ["x", "x", "y"] {
+            let wishes = Wishes { vmid_regex: regex.parse().ok(), ..Wishes::default() };
+            let result = book.unless_unmet(&wishes, |_| {
+                tries += 1;
+                Err(NoFit::VmId(regex.into()))
+            });
+            assert_eq!(result, Err(NoFit::VmId(regex.into())));
+        }
+        assert_eq!(tries, 2);
     }
 }

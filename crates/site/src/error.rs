@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use capve_proxmox::NodeName;
+use capve_proxmox::{NodeName, Upid};
 use capve_scheduler::NoFit;
 
 /// Something that Proxmox is asked to do for a VM.
@@ -47,6 +47,8 @@ pub enum Error {
     Task { operation: Operation, node: NodeName, cause: String },
     #[error("{0} was reported done, but has not taken effect")]
     NoEffect(Operation),
+    #[error("a task on {node} has run for over 5 minutes ({0})", node = .0.node)]
+    Overdue(Upid),
     #[error(transparent)]
     NoFit(#[from] NoFit),
     /// The owner could not record the claim or render the seed.
@@ -61,7 +63,13 @@ impl Error {
             Self::Request { operation, .. }
             | Self::Task { operation, .. }
             | Self::NoEffect(operation) => Some(*operation),
-            Self::Read(_) | Self::NoFit(_) | Self::Keeper(_) => None,
+            Self::Read(_) | Self::Overdue(_) | Self::NoFit(_) | Self::Keeper(_) => None,
         }
+    }
+
+    /// Whether a read got no answer at all.
+    pub(crate) fn is_outage(&self) -> bool {
+        use capve_proxmox::Error::{Unanswered, Unreachable};
+        matches!(self, Self::Read(Unreachable(_) | Unanswered(_)))
     }
 }

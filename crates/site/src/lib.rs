@@ -16,10 +16,12 @@ mod inventory;
 mod limits;
 mod link;
 mod placement;
+mod silence;
 mod site;
 mod sites;
 mod tasks;
 mod watch;
+mod world;
 
 use std::sync::Arc;
 
@@ -30,6 +32,7 @@ pub use error::{Error, Operation};
 pub use link::Fence;
 pub use site::{Health, Site};
 pub use sites::{Connection, Sites};
+pub use world::World;
 
 /// Asks for another pass over one owner. It must not block.
 pub type Wake = Arc<dyn Fn() + Send + Sync>;

@@ -16,6 +16,9 @@ const CALLS_PER_NODE: usize = 3;
 /// A write that has waited longer for its slot is not sent: the read that it rests on is no longer fresh.
 const LONGEST_QUEUE: Duration = Duration::from_secs(5);
 
+/// How long an endpoint that has failed is expected to fail again.
+const FAILURE_MEMORY: Duration = Duration::from_secs(120);
+
 /// Call slots by node, so that a node that hangs holds up only the calls that are for it.
 #[derive(Default)]
 pub struct Lanes(Mutex<HashMap<Option<NodeName>, Arc<Semaphore>>>);
@@ -50,6 +53,10 @@ impl Link {
         Self { inner, lanes, fence, failed: Mutex::default(), has_fallback: false.into() }
     }
 
+    pub fn has_failed_lately(&self) -> bool {
+        self.failed.lock().is_some_and(|at| at.elapsed() < FAILURE_MEMORY)
+    }
+
     pub fn note_failure(&self) {
         *self.failed.lock() = Some(Instant::now());
     }
@@ -68,8 +75,11 @@ impl Transport for Link {
         if is_write && queued.elapsed() > LONGEST_QUEUE {
             return Err(Error::NodeUnreachable("earlier calls to it are still waiting".to_owned()));
         }
+        let is_for_endpoint = request.node.is_none();
         let result = self.inner.send(request).await;
-        if !result.as_ref().is_ok_and(|reply| !(502..=504).contains(&reply.status)) {
+        // 502 to 504 come from a load balancer. From 595 on, Proxmox could not pass the call on.
+        let has_failed = |status| matches!(status, 502..=504) || (is_for_endpoint && status >= 595);
+        if result.as_ref().map_or(true, |reply| has_failed(reply.status)) {
             self.note_failure();
         }
         result

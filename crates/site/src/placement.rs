@@ -1,16 +1,11 @@
 //! Gives the scheduler its view of the site, and checks its choice with Proxmox.
 
-use std::{
-    collections::{HashMap, HashSet},
-    time::Duration,
-};
+use std::collections::{HashMap, HashSet};
 
 use capve_proxmox::{ByteSize, Fingerprint, GuestEntry, Power, VmId};
 use capve_scheduler::{
     Node, Placement, Purpose, Rejection, Request, Reservation, Resources, Snapshot, Storage,
 };
-
-use tokio::time::{Instant, timeout};
 
 use crate::{
     Error, Site,
@@ -21,10 +16,6 @@ use crate::{
 
 /// Bounds the calls that one placement makes in a range full of guests that we may not see.
 const HIDDEN_VMID_LIMIT: usize = 200;
-
-/// How long a placement waits for a node that may hang, and how long later ones then pass it over.
-const NODE_PATIENCE: Duration = Duration::from_secs(5);
-const SILENCE_MEMORY: Duration = Duration::from_secs(30);
 
 type ReadResult<T> = Result<T, capve_proxmox::Error>;
 
@@ -45,9 +36,11 @@ impl Site {
         loop {
             let placement = self.commons.books.with(site, |book| {
                 book.ledger.release(owner);
-                let mut snapshot = snapshot(nodes.clone(), &inventory, book, owner, request);
-                snapshot.taken.extend(&unusable);
-                let placement = self.commons.scheduler.place(request, &snapshot, seed)?;
+                let placement = book.unless_unmet(&request.wishes, |book| {
+                    let mut snapshot = snapshot(nodes.clone(), &inventory, book, owner, request);
+                    snapshot.taken.extend(&unusable);
+                    self.commons.scheduler.place(request, &snapshot, seed)
+                })?;
                 let Placement { vmid, node, .. } = placement.clone();
                 book.ledger.reserve(
                     owner,
@@ -131,25 +124,10 @@ impl Site {
     }
 
     async fn ask_bridges(&self, node: &mut Node) {
-        let mut problem = "it timed out".to_owned();
-        if self
-            .silent_nodes
-            .lock()
-            .get(&node.name)
-            .is_none_or(|since| since.elapsed() > SILENCE_MEMORY)
-        {
-            match timeout(NODE_PATIENCE, self.bridges(&node.name)).await {
-                Ok(Ok(bridges)) => {
-                    node.bridges = Some(bridges);
-                    return;
-                }
-                Ok(Err(error)) => problem = error.to_string(),
-                Err(_) => {
-                    self.silent_nodes.lock().insert(node.name.clone(), Instant::now());
-                }
-            }
+        match self.silent_nodes.ask(&node.name, self.bridges(&node.name)).await {
+            Ok(bridges) => node.bridges = Some(bridges),
+            Err(problem) => node.unavailable = Some(Rejection::Silent(problem)),
         }
-        node.unavailable = Some(Rejection::Silent(problem));
     }
 
     /// VMIDs that anyone freed a short while ago, which our own books may not know. A random VMID
@@ -159,7 +137,7 @@ impl Site {
         if wishes.vmid.is_none() && wishes.vmid_range.is_none() && wishes.vmid_regex.is_none() {
             return Ok(HashSet::new());
         }
-        let horizon = (self.commons.clock)().saturating_sub(VMID_REST.as_secs());
+        let horizon = self.commons.world.now().saturating_sub(VMID_REST.as_secs());
         let tasks = self.client.recent_tasks().await?.into_iter().map(|task| task.upid);
         let destroys = tasks.filter(|task| {
             matches!(task.kind.as_str(), "qmdestroy" | "vzdestroy") && task.started > horizon

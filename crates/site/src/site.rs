@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    Books, cached::Cached, images::Images, inventory::Inventory, limits::Gates, link::Link,
-    tasks::TaskWatcher, watch::Watches,
+    Books, World, cached::Cached, images::Images, inventory::Inventory, limits::Gates, link::Link,
+    silence::SilentNodes, tasks::TaskWatcher, watch::Watches,
 };
 
 /// How long settings that an administrator makes by hand are taken to stay as they are.
@@ -25,8 +25,7 @@ pub(crate) struct Commons {
     pub scheduler: Scheduler,
     pub books: Books,
     pub gates: Gates,
-    /// Seconds since 1970, to compare with the times of tasks.
-    pub clock: Box<dyn Fn() -> u64 + Send + Sync>,
+    pub world: Box<dyn World>,
 }
 
 pub struct Site {
@@ -36,8 +35,7 @@ pub struct Site {
     pub(crate) tasks: TaskWatcher,
     pub(crate) watches: Watches,
     pub(crate) images: Images,
-    /// Nodes that were slow to answer a placement, and when.
-    pub(crate) silent_nodes: Mutex<HashMap<NodeName, Instant>>,
+    pub(crate) silent_nodes: SilentNodes,
     inventory: Cached<Arc<Inventory>>,
     standing: Cached<Standing>,
     version: Cached<Version>,
@@ -58,7 +56,7 @@ impl Site {
         Self {
             client: Client::new(link.clone(), credentials),
             link,
-            silent_nodes: Mutex::default(),
+            silent_nodes: SilentNodes::default(),
             commons,
             tasks: TaskWatcher::default(),
             watches: Watches::default(),

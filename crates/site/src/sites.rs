@@ -1,12 +1,8 @@
 //! Hands out one site for each endpoint and credentials.
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, UNIX_EPOCH},
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use capve_proxmox::{Credentials, Endpoint, Https, InvalidValue, Transport, Trust};
+use capve_proxmox::{Credentials, Endpoint, InvalidValue, Trust};
 use capve_scheduler::Scheduler;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -15,6 +11,7 @@ use crate::{
     Books, Site,
     link::{Fence, Lanes, Link},
     site::Commons,
+    world::{RealWorld, World},
 };
 
 /// How long a site, and with it its credentials, stays in memory with no one using it.
@@ -38,19 +35,15 @@ pub struct Sites {
 
 impl Sites {
     pub fn new(scheduler: Scheduler) -> Self {
-        Self::with_clock(scheduler, || UNIX_EPOCH.elapsed().unwrap_or_default().as_secs())
+        Self::within(RealWorld, scheduler)
     }
 
-    /// With another source of the seconds since 1970, for a world whose time is simulated.
-    pub fn with_clock(
-        scheduler: Scheduler,
-        clock: impl Fn() -> u64 + Send + Sync + 'static,
-    ) -> Self {
+    pub fn within(world: impl World + 'static, scheduler: Scheduler) -> Self {
         let commons = Commons {
             scheduler,
             books: Books::default(),
             gates: Default::default(),
-            clock: Box::new(clock),
+            world: Box::new(world),
         };
         Self {
             commons: commons.into(),
@@ -76,29 +69,11 @@ impl Sites {
             *used = Instant::now();
             return Ok(site.clone());
         }
-        let https = Https::new(connection.endpoint.clone(), &connection.trust)?;
-        let site = self.connect_over(
-            Arc::new(https),
-            &connection.endpoint,
-            connection.credentials.clone(),
-        );
+        let transport = self.commons.world.dial(&connection.endpoint, &connection.trust)?;
+        let lanes = self.lanes.lock().entry(connection.endpoint.clone()).or_default().clone();
+        let link = Link::new(transport, lanes, self.fence.clone()).into();
+        let site = Arc::new(Site::new(link, connection.credentials.clone(), self.commons.clone()));
         open.push((connection, site.clone(), Instant::now()));
         Ok(site)
-    }
-
-    /// A new site over any transport.
-    pub fn connect_over(
-        &self,
-        transport: Arc<dyn Transport>,
-        endpoint: &Endpoint,
-        credentials: Credentials,
-    ) -> Arc<Site> {
-        let lanes = self.lanes.lock().entry(endpoint.clone()).or_default().clone();
-        Site::new(
-            Link::new(transport, lanes, self.fence.clone()).into(),
-            credentials,
-            self.commons.clone(),
-        )
-        .into()
     }
 }

@@ -16,6 +16,9 @@ const SLOWEST_POLL: Duration = Duration::from_secs(3);
 /// How long a task's node may fail to answer before those who wait are told.
 const PATIENCE: Duration = Duration::from_secs(15);
 
+/// A task that runs longer is reported, and still waited for.
+pub const OVERDUE: Duration = Duration::from_secs(300);
+
 /// How a task ended, or why that cannot be learnt. In the second case it may still be running.
 pub type TaskEnd = Result<TaskOutcome, Error>;
 
@@ -42,6 +45,10 @@ impl Task {
             state.waiting.push(wake.clone());
         }
         state.end.clone()
+    }
+
+    pub fn age(&self) -> Duration {
+        self.since.elapsed()
     }
 
     fn finish(&self, end: TaskEnd) {
@@ -102,7 +109,7 @@ impl TaskWatcher {
         let mut nodes = self.0.lock();
         let tasks = &mut nodes.get_mut(node)?.tasks;
         tasks.retain(|task| task.state.lock().end.is_none());
-        let youngest = tasks.iter().map(|task| task.since.elapsed()).min();
+        let youngest = tasks.iter().map(|task| task.age()).min();
         if youngest.is_none() {
             nodes.remove(node);
         }

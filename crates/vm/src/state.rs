@@ -75,7 +75,7 @@ pub struct Observed {
     pub standing: Standing,
     pub seed: SeedState,
     pub image_ready: bool,
-    /// Whether a create or an upload went unanswered, and could still land.
+    /// Whether a create, or a change to the seed, went unanswered and could still land.
     pub in_doubt: bool,
     /// Whether the claimed node, storages and VMID still suit a VM that is not made yet.
     pub placement_holds: bool,

@@ -1,7 +1,7 @@
 //! Single machines through the real controllers and Cluster API.
 
 use base64::prelude::*;
-use capve_e2e::modelled::Seed;
+use capve_e2e::{modelled::Seed, proxmox::TOKEN_ID};
 use serde_json::{Value, json};
 
 use crate::support::{
@@ -19,6 +19,7 @@ async fn a_machine_gets_its_seed_status_and_events_and_no_secret_leaks() {
         inject(&fixture.proxmox, request, 1, capve_simulator::Effect::FailTask);
     }
     inject(&fixture.proxmox, "/resize", 1, capve_simulator::Effect::Drop);
+    inject(&fixture.proxmox, "/start", 1, capve_simulator::Effect::Warnings);
     let network = json!({"ipConfig": {"ip": "192.0.2.5/24", "gateway": "192.0.2.1"}, "nameServer": "192.0.2.53"});
     fixture
         .create_machine(
@@ -57,10 +58,8 @@ async fn a_machine_gets_its_seed_status_and_events_and_no_secret_leaks() {
     fixture.until_gone("pxm/a").await;
     assert_nothing_left(&fixture.proxmox);
 
-    let events = fixture
-        .kubectl("get events --field-selector involvedObject.kind=ProxmoxMachine -o json")
-        .await;
-    for reason in ["Placed", "Created", "Started", "Destroyed", "SeedRemoved"] {
+    let events = fixture.kubectl("get events,pxc -o json").await;
+    for reason in ["Placed", "Created", "Started", "TaskWarnings", "Destroyed", "SeedRemoved"] {
         assert_contains(&events, &format!(r#""reason": "{reason}""#));
     }
     let log = std::fs::read_to_string(&labs::shared().await.1.log).unwrap();
@@ -298,4 +297,28 @@ async fn bad_objects_are_named_and_keep_no_good_one_waiting() {
             .await;
     }
     assert_eq!(fixture.proxmox.simulator.vms().len(), 1);
+}
+
+#[tokio::test]
+async fn one_manager_keeps_each_cluster_to_its_own_proxmox_and_login() {
+    let (by_token, by_password) = (Fixture::new("site-a").await, Fixture::new("site-b").await);
+    let password = by_password.proxmox.simulator.root_password();
+    let login =
+        json!({"PROXMOX_TOKENID": "", "PROXMOX_USER": "root@pam", "PROXMOX_PASSWORD": password});
+    by_token.create_cluster().await;
+    by_password.create_cluster_with(json!({}), login).await;
+    for fixture in [&by_token, &by_password] {
+        fixture.create_machine("a", json!({"vmID": 120})).await;
+    }
+    for (fixture, user) in [(&by_token, TOKEN_ID), (&by_password, "root@pam")] {
+        fixture.until_running("a").await;
+        let vms = fixture.proxmox.simulator.vms();
+        assert!(matches!(&vms[..], [vm] if vm.config["description"].contains(fixture.namespace)));
+        for request in fixture.proxmox.simulator.requests() {
+            assert!(request.user == user || request.path == "/access/ticket", "{request:?}");
+        }
+    }
+    let log = std::fs::read_to_string(&labs::shared().await.1.log).unwrap();
+    let everything = log + &by_password.kubectl("get events,pxc,pxm -o json").await;
+    assert!(!everything.contains(&password) && !everything.contains("PVE:root@pam:"));
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use capve_proxmox::{Content, Upid, VolumeId};
 use capve_vm::{
-    Blueprint, Claim, Desired, Goal, NIC, Observed, Owner, ROOT_DISK, Record, SeedRecord,
+    Blueprint, Claim, Desired, Goal, NIC, Observed, Obstacle, Owner, ROOT_DISK, Record, SeedRecord,
     SeedState, Stage, Step, Write,
 };
 use uuid::Uuid;
@@ -52,7 +52,12 @@ impl Driver {
     ) -> Result<Option<Stop>, Error> {
         let claim = match (step, &want.goal, want.record.claim()) {
             (Step::Settled, ..) => return Ok(Some(self.settle(site, seen))),
-            (Step::Blocked(obstacle), ..) => return Ok(Some(blocked(obstacle))),
+            (Step::Blocked(obstacle), ..) => {
+                return match (&obstacle, self.memory.doubt.overdue_task()) {
+                    (Obstacle::InDoubt, Some(task)) => Err(Error::Overdue(task.clone())),
+                    _ => Ok(Some(blocked(obstacle))),
+                };
+            }
             (Step::Release, ..) => {
                 self.note_leftover_disk(site, seen).await;
                 self.note_left_alone(want, seen);
@@ -210,7 +215,7 @@ impl Driver {
             Ok(None) => self.succeed(operation),
             Err(cause) => {
                 if cause.may_have_landed() {
-                    self.memory.unanswered(operation);
+                    self.memory.doubt.unanswered(operation);
                 } else {
                     self.memory.seed = seed_before.filter(|before| {
                         *before == SeedState::Absent || operation != Operation::UploadSeed

@@ -1,6 +1,7 @@
 //! Drives one VM: observe, plan, act, until there is something to wait for.
 
 mod act;
+mod doubt;
 mod memory;
 mod observe;
 mod report;
@@ -15,7 +16,11 @@ use tokio::time::Instant;
 
 use self::memory::Memory;
 pub use self::report::{Note, Progress, Report};
-use crate::{Error, Operation, Site, Wake, tasks::Task, watch::Watch};
+use crate::{
+    Error, Operation, Site, Wake,
+    tasks::{OVERDUE, Task},
+    watch::Watch,
+};
 
 /// How often a settled VM is read again for changes that the inventory cannot show.
 const RESYNC: Duration = Duration::from_secs(6 * 3600);
@@ -90,7 +95,9 @@ impl Driver {
         if !same_site {
             self.settled = None;
         }
-        if !same_site || self.inputs.as_ref().is_some_and(|(last, _)| *last != want) {
+        // With every endpoint down, each failure leads to another. That must not skip the pause.
+        let has_new_hope = !same_site && !site.link.has_failed_lately();
+        if has_new_hope || self.inputs.as_ref().is_some_and(|(last, _)| *last != want) {
             self.setback = None;
         }
 
@@ -148,7 +155,7 @@ impl Driver {
             if let Some(stop) = self.collect_task()? {
                 return Ok(stop);
             }
-            if let Some(upid) = self.memory.stray_task(site, want).await? {
+            if let Some(upid) = self.memory.doubt.stray_task(site, want).await? {
                 self.task = Some((None, site.tasks.watch(&site.client, upid, None)));
                 continue;
             }
@@ -170,10 +177,15 @@ impl Driver {
         let Some((operation, task)) = self.task.clone() else { return Ok(None) };
         let Some(end) = task.end(&self.wake) else {
             self.setback.take_if(|setback| setback.error.operation().is_none());
-            return Ok(Some((Progress::Working(operation), None)));
+            return Ok(Some(
+                match OVERDUE.checked_sub(task.age()).filter(|left| !left.is_zero()) {
+                    Some(left) => (Progress::Working(operation), Some(left)),
+                    None => (Progress::Failed(Error::Overdue(task.upid.clone())), None),
+                },
+            ));
         };
         self.task = None;
-        match (operation, end.inspect_err(|_| self.memory.lose_track())?) {
+        match (operation, end.inspect_err(|_| self.memory.doubt.lose_track())?) {
             (None, _) => {}
             (Some(operation), TaskOutcome::Succeeded { warnings }) => {
                 self.succeed(operation);
@@ -203,6 +215,11 @@ impl Driver {
             (Error::NoFit(NoFit::Node(_)), _) => RECHECK,
             (_, Some(earlier)) => (earlier.pause * 2).min(SLOWEST_RETRY),
             (_, None) => FIRST_RETRY,
+        };
+        // Which endpoint was the last to fail is no news, and not worth a status write.
+        let error = match self.setback.take() {
+            Some(earlier) if earlier.error.is_outage() && error.is_outage() => earlier.error,
+            _ => error,
         };
         self.setback = Some(Setback { error: error.clone(), pause, since: Instant::now() });
         (Progress::Failed(error), Some(pause))

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use capve_proxmox::{Error, Fingerprint, NodeName, Power, VmConfig, VmId};
+use capve_proxmox::{Error, Fingerprint, GuestEntry, NodeName, Power, VmConfig, VmId};
 use capve_vm::{Claim, Desired, Goal, Identity, Observed, Owner, Record, SeedState, Stage, Vm};
 
 use super::memory::Memory;
-use crate::{Site, watch::POLL_INTERVAL};
+use crate::{Site, inventory::Inventory, watch::POLL_INTERVAL};
 
 /// How old the word on the site's identity and quorum may be where nothing is concluded from absence.
 const STANDING_LIFE: Duration = Duration::from_secs(30);
@@ -19,15 +19,18 @@ pub async fn observe(site: &Site, want: &Desired, memory: &mut Memory) -> Result
         }
         _ => None,
     };
-    // The VM is read last, so that as little as possible can happen between that and a write.
     let mut standing = site.standing(STANDING_LIFE).await?;
+    if !standing.quorate || claim.is_some_and(|claim| claim.site != standing.site) {
+        standing = site.standing(Duration::ZERO).await?;
+    }
+    let seed = seed_state(site, want, memory).await?;
+    // A VM that is ours is read last, so that no other call comes between that and a write to it.
     let (vm, lookalikes) = match claim {
         Some(claim) => (locate(site, claim, memory.node.take()).await?, Vec::new()),
         None => search(site, want, standing.site).await?,
     };
     memory.node = vm.as_ref().map(|vm| vm.node.clone());
 
-    let seed = seed_state(site, want, memory).await?;
     let (mut placement_holds, mut image_ready) = (true, false);
     if let (None, Some(blueprint), Some(placement)) =
         (&vm, blueprint, claim.and_then(Claim::placement))
@@ -42,10 +45,7 @@ pub async fn observe(site: &Site, want: &Desired, memory: &mut Memory) -> Result
         (Some(_), None) => false,
         (None, _) => blueprint.is_none() || !placement_holds,
     };
-    if concludes_absence
-        || !standing.quorate
-        || claim.is_some_and(|claim| claim.site != standing.site)
-    {
+    if concludes_absence {
         standing = site.standing(Duration::ZERO).await?;
     }
     Ok(Observed {
@@ -54,7 +54,7 @@ pub async fn observe(site: &Site, want: &Desired, memory: &mut Memory) -> Result
         seed,
         lookalikes,
         image_ready,
-        in_doubt: memory.in_doubt(),
+        in_doubt: memory.doubt.holds_claim(),
         placement_holds,
         root: site.client.credentials().is_root(),
     })
@@ -69,9 +69,7 @@ async fn seed_state(site: &Site, want: &Desired, memory: &Memory) -> Result<Seed
         }
         (known, _) => known.unwrap_or(SeedState::Unknown),
     };
-    let (Goal::Delete(_), Some(claim @ Claim { seed: Some(seed), .. })) =
-        (&want.goal, want.record.claim())
-    else {
+    let Some(claim @ Claim { seed: Some(seed), .. }) = want.record.claim() else {
         return Ok(known);
     };
     // Every node is listed, online or not. One that has left the cluster has taken its files along.
@@ -139,8 +137,12 @@ async fn search(
         site.inventory(if uuid.is_some() { Duration::ZERO } else { POLL_INTERVAL }).await?;
     let abandoned = site.commons.books.abandoned_vmids(site_id);
     let listed = inventory.vms.values().filter(|vm| !abandoned.contains(&vm.vmid));
-    let (named, others): (Vec<_>, Vec<_>) =
+    let (mut named, others): (Vec<_>, Vec<_>) =
         listed.partition(|vm| vm.name.as_ref() == Some(&want.owner.name));
+
+    if uuid.is_none() {
+        named.extend(unsampled_matches(site, &inventory, &others, site_id, is_sought).await);
+    }
 
     let mut unread = None;
     for candidates in [named, if uuid.is_some() { others } else { Vec::new() }] {
@@ -162,4 +164,23 @@ async fn search(
         return Err(Error::Forbidden("searching for the VM needs VM.Audit on /vms".to_owned()));
     }
     unread.map_or(Ok((None, Vec::new())), Err)
+}
+
+/// A VM is listed with no name until Proxmox has sampled it. Those that no one has claimed are read,
+/// as far as their nodes answer: one that is down must not keep every new machine waiting.
+async fn unsampled_matches<'a>(
+    site: &Site,
+    inventory: &Inventory,
+    vms: &[&'a GuestEntry],
+    site_id: Fingerprint,
+    is_sought: impl Fn(&VmConfig) -> bool,
+) -> Vec<&'a GuestEntry> {
+    let mut matches = Vec::new();
+    for vm in vms.iter().filter(|vm| vm.name.is_none() && inventory.is_online(&vm.node)) {
+        if !site.commons.books.with(site_id, |book| book.ledger.holds(vm.vmid)) {
+            let config = site.silent_nodes.ask(&vm.node, site.client.vm_config(&vm.node, vm.vmid));
+            matches.extend(config.await.is_ok_and(|config| is_sought(&config)).then_some(*vm));
+        }
+    }
+    matches
 }

@@ -5,30 +5,45 @@ use std::collections::BTreeSet;
 use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
 use capve_simulator::VmSummary;
 use capve_site::Progress;
+use capve_vm::{Claim, Obstacle};
 
-use crate::support::{disks_and_seeds, rig::Machine, writes};
+use crate::support::{
+    disks_and_seeds,
+    rig::{Machine, Rig},
+    writes,
+};
 
-pub fn smbios(machine: &Machine) -> Option<String> {
-    machine.stored.record.claim().map(|claim| format!("uuid={}", claim.uuid))
+/// What has become of one machine.
+pub struct Fate {
+    /// Its last claim, if it ever made one.
+    pub claim: Option<Claim>,
+    pub joined: bool,
+    pub gone: bool,
+}
+
+fn smbios(claim: &Claim) -> String {
+    format!("uuid={}", claim.uuid)
 }
 
 /// Checks that there are exactly the right VMs, disks and seeds, that no stranger's VM was written
-/// to, that no VM was made twice, and that further passes write nothing. `destroyed` has the
-/// `smbios1` of each of our VMs that an outsider destroyed.
-pub async fn audit(
+/// to, and that no VM was made twice. `destroyed` has the `smbios1` of each of our VMs that an
+/// outsider destroyed.
+pub fn audit_proxmox(
     proxmox: &Proxmox,
-    machines: &mut [Machine],
+    machines: &[Fate],
     strangers: &[VmSummary],
     destroyed: &BTreeSet<String>,
 ) {
     let (mut vms, mut seeds) = (proxmox.simulator.vms(), Vec::new());
+    let volumes = disks_and_seeds(proxmox);
     let mut disks: Vec<_> = vms
         .iter()
         .filter_map(|vm| vm.config.get("scsi0")?.split(',').next())
         .map(String::from)
         .collect();
-    for machine in machines.iter().filter(|machine| !machine.stored.gone) {
-        let (claim, smbios) = (machine.claim(), smbios(machine).unwrap());
+    for machine in machines.iter().filter(|machine| !machine.gone) {
+        let claim = machine.claim.as_ref().unwrap();
+        let smbios = smbios(claim);
         let own: Vec<_> =
             vms.extract_if(.., |vm| vm.config.get("smbios1") == Some(&smbios)).collect();
         match &own[..] {
@@ -47,19 +62,26 @@ pub async fn audit(
             "{} kept its seed",
             claim.owner
         );
-        seeds.extend(claim.seed_volume().map(|seed| seed.to_string()));
+        let seed = claim.seed_volume().map(|seed| seed.to_string());
+        assert!(
+            own.is_empty() || seed.as_ref().is_none_or(|seed| volumes.contains(seed)),
+            "{} has lost its seed",
+            claim.owner
+        );
+        seeds.extend(seed);
     }
     let mut strangers = strangers.to_vec();
     strangers.sort_by_key(|vm| vm.vmid);
     assert_eq!(vms, strangers, "a VM has leaked, or a stranger's has changed");
-    for volume in disks_and_seeds(proxmox) {
+    for volume in volumes {
         let expected = if volume.contains("seed") { &mut seeds } else { &mut disks };
         let position = expected.iter().position(|expected| *expected == volume);
         expected.remove(position.unwrap_or_else(|| panic!("{volume} has leaked")));
     }
     assert_eq!(disks, [""; 0], "a disk is missing");
 
-    let ours: BTreeSet<_> = machines.iter().filter_map(smbios).collect();
+    let ours: BTreeSet<_> =
+        machines.iter().flat_map(|machine| &machine.claim).map(smbios).collect();
     let mut started = BTreeSet::new();
     for request in proxmox
         .simulator
@@ -80,6 +102,21 @@ pub async fn audit(
             assert!(!started.contains(created), "{created} was made again after its birth");
         }
     }
+}
+
+/// `audit_proxmox` for a rig's machines, and a check that further passes write nothing.
+pub async fn audit(
+    proxmox: &Proxmox,
+    machines: &mut [Machine],
+    strangers: &[VmSummary],
+    destroyed: &BTreeSet<String>,
+) {
+    let fate = |machine: &Machine| Fate {
+        claim: machine.stored.record.claim().cloned(),
+        joined: machine.joined,
+        gone: machine.stored.gone,
+    };
+    audit_proxmox(proxmox, &Vec::from_iter(machines.iter().map(fate)), strangers, destroyed);
 
     let before = writes(proxmox);
     for machine in machines.iter_mut().filter(|machine| !machine.stored.gone) {
@@ -87,13 +124,10 @@ pub async fn audit(
         for _manager in ["this one", "a new one"] {
             let progress = machine.pass().await.progress;
             assert!(
-                matches!(
-                    progress,
-                    Progress::Settled | Progress::Blocked(capve_vm::Obstacle::Missing)
-                ),
+                matches!(progress, Progress::Settled | Progress::Blocked(Obstacle::Missing)),
                 "{progress:?}"
             );
-            machine.restart_in(&crate::support::rig::Rig::new(proxmox.clone()));
+            machine.restart_in(&Rig::new(proxmox.clone()));
         }
         assert_eq!(machine.stored.record, record);
     }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use capve_api::keys;
 use capve_proxmox::Power;
 use capve_simulator::{Effect, Profile, Release, StorageKind, StorageProfile};
-use capve_site::{Note, Operation, Progress, Report};
+use capve_site::{Note, Operation, Progress};
 use capve_vm::Obstacle;
 use futures::future::join_all;
 use kube::ResourceExt;
@@ -15,16 +15,12 @@ use tokio::time::{Instant, sleep};
 use super::audit::audit;
 use crate::support::{
     assert_contains, assert_nothing_left, count_writes, disks_and_seeds, inject, proxmox,
-    rig::{self, Machine, Rig},
+    rig::{self, Machine, Rig, working},
     three_nodes, writes,
 };
 
 fn rig() -> Rig {
     Rig::new(proxmox(three_nodes()))
-}
-
-fn working(operation: Operation) -> impl Fn(&Report) -> bool {
-    move |report| report.progress == Progress::Working(Some(operation))
 }
 
 /// Starts `count` machines at once.
@@ -258,34 +254,6 @@ async fn machines_start_on_the_other_nodes_while_one_hangs_or_is_full() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_vm_on_a_node_that_has_long_been_offline_is_neither_gone_nor_made_again() {
-    let rig = rig();
-    let mut machine = rig.running("a", json!({"node": "pve2"})).await;
-    rig.proxmox.simulator.set_online("pve2", false);
-    // By then its sample has expired, and it is listed with no name.
-    sleep(Duration::from_secs(400)).await;
-    machine.restart_in(&Rig::new(rig.proxmox.clone()));
-    assert_contains(machine.trouble().await, "unreachable");
-    rig.proxmox.simulator.set_online("pve2", true);
-    machine.settle().await;
-    assert_sound(&rig, &mut [machine]).await;
-}
-
-#[tokio::test(start_paused = true)]
-async fn without_quorum_nothing_is_concluded_and_work_goes_on_when_it_returns() {
-    let rig = rig();
-    let mut machine = rig.running("a", json!({})).await;
-    machine.deleting = true;
-    machine.until(working(Operation::Destroy)).await;
-    sleep(Duration::from_secs(5)).await;
-    rig.proxmox.simulator.set_quorum(false);
-    assert_contains(machine.trouble().await, "no quorum");
-    rig.proxmox.simulator.set_quorum(true);
-    machine.delete().await;
-    assert_nothing_left(&rig.proxmox);
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_deletion_waits_for_a_migration_and_follows_it_before_or_after_the_shutdown() {
     for after_shutdown in [false, true] {
         let mut profile = three_nodes();
@@ -341,24 +309,6 @@ async fn a_pause_an_io_error_or_a_vanished_vm_shows_within_twenty_seconds_of_any
         machine.delete().await;
         assert_nothing_left(&rig.proxmox);
     }
-}
-
-#[tokio::test(start_paused = true)]
-async fn work_goes_on_through_the_next_endpoint_when_the_first_dies_in_mid_import() {
-    let mut profile = three_nodes();
-    profile.timing.copy = Duration::from_secs(60);
-    let proxmox = proxmox(profile);
-    let rig = Rig::through(&["pve1", "pve2", "pve3"], rig::token(&proxmox), proxmox);
-    let mut settled = rig.running("b", json!({"node": "pve3"})).await;
-    let mut machine = rig.machine("a", json!({"node": "pve3"}));
-    machine.until(working(Operation::Create)).await;
-    rig.proxmox.simulator.set_online("pve1", false);
-    machine.settle().await;
-    assert_eq!((count_writes(&rig.proxmox, "/qemu"), rig.proxmox.simulator.vms().len()), (2, 2));
-
-    // The watch on a settled VM has moved over too.
-    rig.admin_through("pve2", &format!("POST {}/status/stop", settled.path())).await;
-    settled.until(|report| report.vm.as_ref().is_some_and(|vm| vm.power == Power::Stopped)).await;
 }
 
 #[tokio::test(start_paused = true)]

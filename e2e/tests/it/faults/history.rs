@@ -19,7 +19,7 @@ use tokio::{
 
 use super::audit::audit;
 use crate::support::{
-    inject, proxmox,
+    inject, on_paused_clock, proxmox,
     rig::{self, Machine, Rig},
     tap::Break,
 };
@@ -322,12 +322,7 @@ async fn live(seed: u64) -> Proxmox {
 
 /// Plays the history of `seed` on a paused clock of its own. Panics if a rule is broken.
 pub fn play(seed: u64) -> Proxmox {
-    tokio::runtime::Builder::new_current_thread()
-        .enable_time()
-        .start_paused(true)
-        .build()
-        .unwrap()
-        .block_on(live(seed))
+    on_paused_clock(live(seed))
 }
 
 #[test]

@@ -1,115 +1,136 @@
-//! Every write of every path, broken in every way. A new path is one more entry in `PATHS`.
+//! Every write of every path, to Proxmox or to Kubernetes, broken in every way.
+//! A new path is one more test here.
 
-use std::{collections::BTreeSet, time::Duration};
-
-use capve_simulator::VmSummary;
-use capve_site::{Operation, Progress};
+use capve_api::keys;
 use serde_json::{Value, json};
-use tokio::time::sleep;
 
-use super::audit::audit;
-use crate::support::{
-    proxmox,
-    rig::{Machine, Rig},
-    tap::Break,
-    three_nodes,
-};
+use super::scene::{CLUSTER, CREDENTIALS, MACHINE, Scene};
+use crate::support::{on_paused_clock, tap::Break};
 
-#[derive(Clone, Copy, Debug)]
-enum Path {
-    /// To a running VM whose seed has been removed.
-    Create,
-    /// An outsider takes the claimed VMID first.
-    CreateAfterLosingTheVmid,
-    /// Of a protected VM that still has its seed.
-    Delete,
-    DeleteHalfMade,
-    /// The VM is gone, and a stranger has its VMID and name.
-    DeleteAfterReuse,
-}
-
-const PATHS: [Path; 5] = [
-    Path::Create,
-    Path::CreateAfterLosingTheVmid,
-    Path::Delete,
-    Path::DeleteHalfMade,
-    Path::DeleteAfterReuse,
-];
-
-async fn take_vmid(rig: &Rig, machine: &Machine) -> Vec<VmSummary> {
-    let stranger = json!({"vmid": machine.claim().vmid, "name": "a", "scsi0": "local-lvm:8"});
-    rig.admin(&format!("POST /nodes/{}/qemu", machine.claim().node), stranger).await;
-    rig.proxmox.simulator.vms()
-}
-
-/// Brings a machine to the start of `path`, and returns the strangers' VMs.
-async fn prepare(path: Path, rig: &Rig, machine: &mut Machine) -> Vec<VmSummary> {
-    let working = |operation| {
-        move |report: &capve_site::Report| report.progress == Progress::Working(Some(operation))
+/// Plays `prepare` and then `path`: once unbroken, and once for each break of each write on `path`.
+fn break_every_write(prepare: impl AsyncFn(&mut Scene), path: impl AsyncFn(&mut Scene)) {
+    let run = async |broken: Option<(usize, Break)>| {
+        let mut scene = Scene::new();
+        prepare(&mut scene).await;
+        let tap = scene.deployment.tap();
+        tap.writes.lock().clear();
+        if let Some((index, how)) = broken {
+            tap.break_after(index, how);
+        }
+        path(&mut scene).await;
+        let writes = tap.writes.lock().clone();
+        assert!(tap.has_struck(), "the path has only the writes {writes:?}");
+        scene.audit().await;
+        writes
     };
-    match path {
-        Path::Create => {}
-        Path::CreateAfterLosingTheVmid => {
-            machine.until(working(Operation::UploadSeed)).await;
-            return take_vmid(rig, machine).await;
-        }
-        Path::Delete => drop(machine.settle().await),
-        Path::DeleteHalfMade => drop(machine.until(working(Operation::Create)).await),
-        Path::DeleteAfterReuse => {
-            machine.settle().await;
-            let vm = machine.path();
-            rig.admin(&format!("PUT {vm}/config"), json!({"protection": 0})).await;
-            rig.admin(&format!("POST {vm}/status/stop"), Value::Null).await;
-            rig.admin(&format!("DELETE {vm}"), Value::Null).await;
-            return take_vmid(rig, machine).await;
+    let writes = on_paused_clock(run(None));
+    assert!(writes.len() >= 2, "there is nothing to break");
+    for (index, write) in writes.iter().enumerate() {
+        for how in Break::ALL {
+            println!("{how:?} at write {index}, {write}");
+            on_paused_clock(run(Some((index, how))));
         }
     }
-    Vec::new()
 }
 
-/// Returns the writes that the first manager made on the path.
-async fn run(path: Path, broken: Option<(usize, Break)>) -> Vec<String> {
-    let rig = Rig::new(proxmox(three_nodes()));
-    let mut machine =
-        rig.machine("a", json!({"hardware": {"disk": "+46.5G"}, "options": {"protection": true}}));
-    let strangers = prepare(path, &rig, &mut machine).await;
-    rig.tap.writes.lock().clear();
-    if let Some((index, how)) = broken {
-        rig.tap.break_after(index, how);
-    }
-
-    if matches!(path, Path::Create | Path::CreateAfterLosingTheVmid) {
-        machine.settle().await;
-        machine.joined = true;
-        machine
-            .until(|report| {
-                report.progress == Progress::Settled
-                    && report.claim.as_ref().is_some_and(|claim| claim.seed.is_none())
-            })
-            .await;
-        // A stale read of the last write is still to come.
-        machine.settle().await;
-        assert!(machine.vm().running);
-    } else {
-        machine.delete().await;
-    }
-    assert!(rig.tap.has_struck());
-    // Whatever was still on its way lands now.
-    sleep(Duration::from_secs(200)).await;
-    audit(&rig.proxmox, &mut [machine], &strangers, &BTreeSet::new()).await;
-    rig.tap.writes.lock().clone()
+async fn begin_a_machine(scene: &Scene) {
+    scene.add_cluster().await;
+    scene.add_machine();
 }
 
-#[tokio::test(start_paused = true)]
-async fn every_write_can_be_broken_in_every_way() {
-    for path in PATHS {
-        let writes = run(path, None).await;
-        assert!(writes.len() >= 2, "{path:?} has nothing to break");
-        for (index, write) in writes.iter().enumerate() {
-            for how in Break::ALL {
-                println!("{path:?}: {how:?} at write {index}, {write}");
-                run(path, Some((index, how))).await;
-            }
+async fn run_a_machine(scene: &mut Scene) {
+    begin_a_machine(scene).await;
+    scene.until_true(MACHINE, "Ready").await;
+}
+
+async fn delete_the_machine(scene: &mut Scene) {
+    scene.server.delete(MACHINE);
+    scene.until_gone(MACHINE).await;
+}
+
+#[test]
+fn a_cluster_and_its_machine_are_made_once() {
+    break_every_write(
+        async |_| {},
+        async |scene| {
+            begin_a_machine(scene).await;
+            scene.bring_up().await;
+        },
+    );
+}
+
+#[test]
+fn a_machine_whose_vmid_an_outsider_takes_moves_on() {
+    break_every_write(
+        async |scene| {
+            begin_a_machine(scene).await;
+            scene.until_sent("/download-url").await;
+            scene.take_vmid().await;
+        },
+        async |scene| scene.bring_up().await,
+    );
+}
+
+#[test]
+fn a_machine_that_is_restored_without_its_claim_adopts_its_vm() {
+    break_every_write(run_a_machine, async |scene| {
+        let metadata = json!({"annotations": null, "finalizers": null});
+        scene.server.patch(MACHINE, json!({"metadata": metadata, "status": null}));
+        scene.bring_up().await;
+    });
+}
+
+#[test]
+fn a_protected_vm_goes_with_its_seed() {
+    break_every_write(run_a_machine, delete_the_machine);
+}
+
+#[test]
+fn a_half_made_vm_goes() {
+    break_every_write(
+        async |scene| {
+            begin_a_machine(scene).await;
+            scene.until_sent("/qemu").await;
+        },
+        delete_the_machine,
+    );
+}
+
+#[test]
+fn a_stranger_with_the_machines_vmid_and_name_stays() {
+    break_every_write(
+        async |scene| {
+            run_a_machine(scene).await;
+            let vm = scene.vm_path();
+            scene.admin(&format!("PUT {vm}/config"), json!({"protection": 0})).await;
+            scene.admin(&format!("POST {vm}/status/stop"), Value::Null).await;
+            scene.admin(&format!("DELETE {vm}"), Value::Null).await;
+            scene.take_vmid().await;
+        },
+        delete_the_machine,
+    );
+}
+
+#[test]
+fn an_abandoned_vm_goes_when_its_node_returns() {
+    break_every_write(run_a_machine, async |scene| {
+        scene.proxmox.simulator.set_online("pve2", false);
+        scene.server.annotate(MACHINE, keys::ABANDON);
+        delete_the_machine(scene).await;
+        scene.proxmox.simulator.set_online("pve2", true);
+        let has_record = || scene.server.get(CLUSTER).to_string().contains(keys::ABANDONED_PREFIX);
+        assert!(has_record(), "the VM has been forgotten");
+        scene.until("the record to go", || !has_record()).await;
+    });
+}
+
+#[test]
+fn a_whole_manifest_that_is_deleted_at_once_goes() {
+    break_every_write(run_a_machine, async |scene| {
+        let objects = [CREDENTIALS, CLUSTER, MACHINE, "secrets/bootstrap"];
+        objects.iter().for_each(|name| scene.server.delete(name));
+        for name in objects {
+            scene.until_gone(name).await;
         }
-    }
+    });
 }

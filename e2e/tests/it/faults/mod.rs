@@ -2,6 +2,9 @@
 
 mod audit;
 mod cases;
+mod controllers;
 mod history;
 mod matrix;
+mod outages;
+mod scene;
 mod soak;

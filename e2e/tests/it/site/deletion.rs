@@ -93,8 +93,10 @@ async fn a_copy_of_an_object_neither_owns_nor_destroys_the_originals_vm() {
 
 #[tokio::test(start_paused = true)]
 async fn a_machine_that_lost_its_claim_finds_its_vm_again() {
-    for keeps_provider_id in [true, false] {
-        let rig = Rig::new(proxmox(three_nodes()));
+    for (keeps_provider_id, is_sampled) in [(true, true), (false, true), (false, false)] {
+        let mut profile = three_nodes();
+        profile.timing.sample_interval = Duration::from_secs(if is_sampled { 10 } else { 200 });
+        let rig = Rig::new(proxmox(profile));
         let mut machine = rig.running("a", json!({})).await;
         let claim = machine.claim().clone();
         tokio::time::sleep(Duration::from_secs(20)).await;

@@ -1,5 +1,7 @@
 //! What the tests share.
 
+pub mod api_server;
+pub mod deployment;
 pub mod fixture;
 pub mod labs;
 pub mod rig;
@@ -10,8 +12,14 @@ use std::sync::Arc;
 use capve_e2e::proxmox::{IMAGE_URL, Proxmox, TOKEN_ID, USER, documented_grants};
 use capve_simulator::{Effect, Fault, Profile, Release, SilentGuests};
 use serde_json::{Value, json};
+use tokio::runtime::Builder;
 
 pub const CLOUD_CONFIG: &str = "#cloud-config\nruncmd: [echo bootstrap-secret]\n";
+
+/// Runs `work` on a clock of its own, and ends whatever it has started.
+pub fn on_paused_clock<T>(work: impl Future<Output = T>) -> T {
+    Builder::new_current_thread().enable_time().start_paused(true).build().unwrap().block_on(work)
+}
 
 pub fn proxmox(profile: Profile) -> Proxmox {
     Proxmox::new(profile, Arc::new(SilentGuests)).unwrap()

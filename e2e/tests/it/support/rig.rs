@@ -11,10 +11,11 @@ use capve_api::{ProxmoxMachine, site::SiteSpec};
 use capve_controller::{Finding, claim};
 use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
 use capve_machine_controller::translate;
-use capve_proxmox::{Client, Credentials, Mac};
-use capve_scheduler::Scheduler;
+use capve_proxmox::{Client, Credentials, Mac, Trust};
 use capve_simulator::VmSummary;
-use capve_site::{Driver, Keeper, KeeperError, Note, Progress, Report, Site, Sites, Wake};
+use capve_site::{
+    Connection, Driver, Keeper, KeeperError, Note, Operation, Progress, Report, Site, Sites, Wake,
+};
 use capve_vm::{Claim, Desired, Goal, Record};
 use serde_json::{Value, json};
 use tokio::{
@@ -24,7 +25,7 @@ use tokio::{
 
 use super::{
     machine_spec,
-    tap::{Break, InProcess, Tap},
+    tap::{Break, InProcess, Tap, endpoint},
 };
 
 /// Of the paused clock's time, which costs nothing.
@@ -40,6 +41,10 @@ pub fn root(proxmox: &Proxmox) -> Credentials {
 
 pub fn client(proxmox: &Proxmox, credentials: Credentials) -> Client {
     Client::new(Arc::new(InProcess(proxmox.simulator.clone(), Arc::default())), credentials)
+}
+
+pub fn working(operation: Operation) -> impl Fn(&Report) -> bool {
+    move |report| report.progress == Progress::Working(Some(operation))
 }
 
 /// One manager's view of one Proxmox.
@@ -71,31 +76,21 @@ pub struct Stored {
     pub record: Record,
     /// Whether the finalizer has been removed.
     pub gone: bool,
-    /// What the next pass reads in place of the record.
-    stale: Option<Record>,
 }
 
 struct StoredKeeper<'a> {
     stored: &'a mut Stored,
-    /// What the pass believes to be stored. A write is refused unless that is so.
-    believed: Record,
     tap: &'a Tap,
 }
 
 #[async_trait]
 impl Keeper for StoredKeeper<'_> {
     async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError> {
-        if self.believed != self.stored.record {
-            return Err(KeeperError::Stale);
-        }
         let record = Record::Claim(claim.to_string().parse::<Claim>().unwrap().into());
-        let before = std::mem::replace(&mut self.believed, record.clone());
         match self.tap.write_object("record the claim", || self.stored.record = record).await {
-            Some(Break::LoseReply) => return Err(KeeperError::Failed("connection closed".into())),
-            Some(Break::StaleRead) => self.stored.stale = Some(before),
-            _ => {}
+            Some(Break::LoseReply) => Err(KeeperError::Failed("connection closed".into())),
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     fn seed(&self, claim: &Claim, mac: Mac) -> Result<Vec<u8>, KeeperError> {
@@ -115,21 +110,15 @@ impl Rig {
 
     /// With an endpoint on each of `nodes`.
     pub fn through(nodes: &[&'static str], credentials: Credentials, proxmox: Proxmox) -> Self {
-        let clock = proxmox.simulator.clone();
-        let (sites, tap) = (
-            Sites::with_clock(Scheduler::default(), move || clock.now() as u64),
-            Arc::<Tap>::default(),
-        );
-        let endpoints = nodes.iter().zip(1..).map(|(node, port)| {
-            let transport = Arc::new(InProcess(proxmox.simulator.through(node), tap.clone()));
-            (
-                *node,
-                sites.connect_over(
-                    transport,
-                    &format!("https://127.0.0.1:{port}").parse().unwrap(),
-                    credentials.clone(),
-                ),
-            )
+        let tap = Arc::<Tap>::default();
+        let sites = InProcess(proxmox.simulator.clone(), tap.clone()).into_sites();
+        let endpoints = nodes.iter().map(|node| {
+            let connection = Connection {
+                endpoint: endpoint(node).parse().unwrap(),
+                trust: Trust::default(),
+                credentials: credentials.clone(),
+            };
+            (*node, sites.connect(connection).unwrap())
         });
         Self {
             endpoints: endpoints.collect(),
@@ -162,7 +151,7 @@ impl Rig {
         let woken = Arc::new(Notify::new());
         Machine {
             object: serde_json::from_value(object).unwrap(),
-            stored: Stored { record: Record::Nothing, gone: false, stale: None },
+            stored: Stored { record: Record::Nothing, gone: false },
             joined: false,
             deleting: false,
             notes: Vec::new(),
@@ -242,7 +231,7 @@ impl Machine {
 
     async fn reconcile(&mut self, tap: &Tap) -> Report {
         let owner = claim::owner(&self.object);
-        let record = self.stored.stale.take().unwrap_or_else(|| self.stored.record.clone());
+        let record = self.stored.record.clone();
         let goal = match (self.deleting, record.has_run()) {
             (true, _) => Goal::Delete(translate::teardown(&self.object)),
             (false, true) => Goal::Keep { joined: self.joined },
@@ -258,28 +247,12 @@ impl Machine {
             notes: Vec::new(),
         };
         if !(self.stored.gone || (self.deleting && record == Record::Nothing)) {
-            let want = Desired {
-                owner: owner.clone(),
-                record: record.clone(),
-                goal,
-                seed_removable: true,
-            };
-            let mut keeper =
-                StoredKeeper { stored: &mut self.stored, believed: record.clone(), tap };
+            let want = Desired { owner: owner.clone(), record, goal, seed_removable: true };
+            let mut keeper = StoredKeeper { stored: &mut self.stored, tap };
             report = self.driver.advance(&self.rig.site(), want, &mut keeper).await;
             self.notes.extend(report.notes.iter().cloned());
         }
         if report.progress == Progress::Released && !self.stored.gone {
-            // The finalizer's removal is guarded like any other write.
-            if record.claim().map(|claim| claim.vmid)
-                != self.stored.record.claim().map(|claim| claim.vmid)
-            {
-                return Report {
-                    progress: Progress::Stale,
-                    retry_after: Some(Duration::ZERO),
-                    ..report
-                };
-            }
             tap.write_object("remove the finalizer", || self.stored.gone = true).await;
             self.rig.sites.books().close(&owner);
         }

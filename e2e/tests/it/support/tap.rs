@@ -4,8 +4,10 @@ use std::{collections::HashMap, future::pending, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use capve_proxmox::{Error, NodeName, Reply, Request, Transport};
+use capve_proxmox::{Endpoint, Error, InvalidValue, NodeName, Reply, Request, Transport, Trust};
+use capve_scheduler::Scheduler;
 use capve_simulator::Simulator;
+use capve_site::{Sites, World};
 use hyper::ext::ReasonPhrase;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -68,7 +70,7 @@ impl Tap {
     }
 
     /// A dead process does nothing more.
-    async fn survive(&self) {
+    pub async fn survive(&self) {
         if *self.crashed.borrow() {
             pending::<()>().await;
         }
@@ -106,13 +108,31 @@ impl Tap {
 /// The simulator, with no socket in between.
 pub struct InProcess(pub Simulator, pub Arc<Tap>);
 
+/// The address of a node's API, which is never dialled.
+pub fn endpoint(node: &str) -> String {
+    format!("https://{node}.invalid")
+}
+
+impl World for InProcess {
+    fn dial(&self, endpoint: &Endpoint, _: &Trust) -> Result<Arc<dyn Transport>, InvalidValue> {
+        let url = endpoint.to_string();
+        let node = url.split(['/', '.']).nth(2).unwrap();
+        Ok(Arc::new(Self(self.0.through(node), self.1.clone())))
+    }
+
+    fn now(&self) -> u64 {
+        self.0.now() as u64
+    }
+}
+
 async fn deliver(simulator: Simulator, request: Request) -> Result<Answer, Error> {
     let builder = http::Request::builder()
         .method(request.route.method())
         .uri(format!("/api2/json{}", request.target));
     let mut http = builder.body(request.body).unwrap();
     *http.headers_mut() = request.headers;
-    let (head, body) = simulator.handle(http).await.ok_or_else(hung_up)?.into_parts();
+    let (head, body) =
+        simulator.handle(http).await.ok_or_else(|| hung_up(&simulator))?.into_parts();
     let reason = head
         .extensions
         .get::<ReasonPhrase>()
@@ -120,8 +140,9 @@ async fn deliver(simulator: Simulator, request: Request) -> Result<Answer, Error
     Ok((head.status.as_u16(), reason.unwrap_or_default(), body))
 }
 
-fn hung_up() -> Error {
-    Error::Unanswered("connection closed".to_owned())
+/// Names the endpoint, as the real transport does.
+fn hung_up(simulator: &Simulator) -> Error {
+    Error::Unanswered(format!("{}: connection closed", endpoint(simulator.front_node())))
 }
 
 #[async_trait]
@@ -142,6 +163,10 @@ impl Transport for InProcess {
 }
 
 impl InProcess {
+    pub fn into_sites(self) -> Sites {
+        Sites::within(self, Scheduler::default())
+    }
+
     async fn exchange(&self, request: Request) -> Result<Reply, Error> {
         let (Self(simulator, tap), method, target) =
             (self, request.route.method(), request.target.clone());
@@ -159,7 +184,7 @@ impl InProcess {
                     let _ = delivery.await;
                     tap.die().await
                 }
-                Some(Break::LoseReply) => delivery.await.and(Err(hung_up()))?,
+                Some(Break::LoseReply) => delivery.await.and(Err(hung_up(simulator)))?,
                 Some(Break::CrashAndLandLate) => {
                     tokio::spawn(async {
                         tokio::time::sleep(Duration::from_secs(60)).await;

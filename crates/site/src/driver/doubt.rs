@@ -1,0 +1,115 @@
+//! What may still come of requests whose answers or tasks were lost.
+
+use std::time::Duration;
+
+use capve_proxmox::{Error, TaskFilter, Upid};
+use capve_vm::{Claim, Desired, Goal};
+use tokio::time::Instant;
+
+use crate::{Operation, Site, inventory::Inventory, tasks::OVERDUE, watch::POLL_INTERVAL};
+
+/// How long after it was sent a request can still take effect: two hops of 30 s, and a margin.
+const IN_FLIGHT: Duration = Duration::from_secs(75);
+/// The tasks that we start on a VM. Others, such as an open console, are not waited for.
+const VM_TASKS: [&str; 5] = ["qmcreate", "resize", "qmstart", "qmshutdown", "qmdestroy"];
+const UPLOADS: TaskFilter = TaskFilter::RunningOfKind("imgcopy");
+const DELETIONS: TaskFilter = TaskFilter::RunningOfKind("imgdel");
+
+#[derive(Default)]
+pub struct Doubt {
+    /// Until then, a request may still land or start a task.
+    until: Option<Instant>,
+    /// Whether that request may make a VM, or make or delete a seed.
+    holds_claim: bool,
+    /// A task that runs beyond that time, and may be working on the seed.
+    file_task: Option<Upid>,
+}
+
+impl Doubt {
+    /// For a claim that another manager made, and may have anything under way for.
+    pub fn inherited() -> Self {
+        Self { until: Some(Instant::now() + IN_FLIGHT), holds_claim: true, file_task: None }
+    }
+
+    /// Whether the claim must neither move nor go yet.
+    pub fn holds_claim(&self) -> bool {
+        self.holds_claim
+    }
+
+    /// The task that has kept the doubt alive for too long, if there is one.
+    pub fn overdue_task(&self) -> Option<&Upid> {
+        self.file_task.as_ref().filter(|_| self.until.is_some_and(|end| end.elapsed() >= OVERDUE))
+    }
+
+    /// Called when the answer to `operation`'s request did not come.
+    pub fn unanswered(&mut self, operation: Operation) {
+        self.until = Some(Instant::now() + IN_FLIGHT);
+        self.holds_claim |=
+            matches!(operation, Operation::Create | Operation::UploadSeed | Operation::DeleteSeed);
+    }
+
+    /// Called when the end of a task cannot be learnt. No request is in flight, but the task may run.
+    pub fn lose_track(&mut self) {
+        self.until.get_or_insert_with(Instant::now);
+        self.holds_claim = true;
+    }
+
+    /// A task on the VM that may be ours, though we do not hold its ID. Doubt ends only here, when
+    /// its time has passed and no task runs that could have come of it.
+    pub async fn stray_task(&mut self, site: &Site, want: &Desired) -> Result<Option<Upid>, Error> {
+        let (Some(until), Some(claim)) = (self.until, want.record.claim()) else {
+            return Ok(None);
+        };
+        // A VM that only needs looking after costs no call, however many there are after a restart.
+        let retires_seed = claim.seed.as_ref().is_some_and(|seed| seed.removable);
+        if matches!(want.goal, Goal::Keep { joined } if !(joined && retires_seed)) {
+            return Ok(None);
+        }
+        let mut is_over = Instant::now() >= until;
+        let inventory = site.inventory(POLL_INTERVAL).await?;
+        let node = inventory.vms.get(&claim.vmid).map_or(&claim.node, |vm| &vm.node);
+        // A node that is out of the cluster can write no config, so its tasks cannot matter.
+        if inventory.is_online(node) {
+            let tasks = site.client.tasks(node, TaskFilter::RunningOn(claim.vmid)).await?;
+            let stray = tasks.into_iter().find(|task| {
+                VM_TASKS.contains(&task.upid.kind.as_str()) && task.outcome().is_none()
+            });
+            if let Some(task) = stray {
+                return Ok(Some(task.upid));
+            }
+        }
+        if is_over && self.holds_claim {
+            let all_answered;
+            (self.file_task, all_answered) = file_task(site, &inventory, claim).await?;
+            // With no bound, a node that hangs would stall every deletion.
+            is_over = self.file_task.is_none() && (all_answered || until.elapsed() >= OVERDUE);
+        }
+        if is_over {
+            *self = Self::default();
+        }
+        Ok(None)
+    }
+}
+
+/// A running upload or deletion by our user, and whether every node that could have one answered.
+/// Neither names its file, and an upload runs on the node that took the connection.
+async fn file_task(
+    site: &Site,
+    inventory: &Inventory,
+    claim: &Claim,
+) -> Result<(Option<Upid>, bool), Error> {
+    let (front, _) = site.client.answering_node().await?;
+    let (mut tasks, mut all_answered) = (site.client.tasks(&front, UPLOADS).await?, true);
+    let uploaders = inventory.online_nodes().filter(|node| site.has_fallback() && **node != front);
+    let deleter = inventory.is_online(&claim.node).then_some((&claim.node, DELETIONS));
+    for (node, filter) in uploaders.map(|node| (node, UPLOADS)).chain(deleter) {
+        match site.silent_nodes.ask(node, site.client.tasks(node, filter)).await {
+            Ok(more) => tasks.extend(more),
+            Err(_) => all_answered = false,
+        }
+    }
+    let ours = tasks
+        .into_iter()
+        .find(|task| task.upid.user == site.client.credentials().id() && task.outcome().is_none());
+    Ok((ours.map(|task| task.upid), all_answered))
+}

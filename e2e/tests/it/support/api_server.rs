@@ -1,0 +1,251 @@
+//! As much of a Kubernetes API server as the controllers use, in memory, so that they can run on a
+//! paused clock: one namespace, versions, watches, patches and finalizers.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    convert::Infallible,
+    sync::Arc,
+    time::Duration,
+};
+
+use axum::body::Body;
+use capve_controller::Conditions;
+use futures::stream;
+use http::{Method, Request, Response};
+use kube::Client;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
+
+use super::tap::{Break, Tap};
+
+/// How long watches lag behind a write that is to be followed by stale reads.
+const LAG: Duration = Duration::from_secs(10);
+
+/// Objects are named `resource/name`, as in `secrets/credentials`.
+#[derive(Clone, Default)]
+pub struct ApiServer(watch::Sender<Store>);
+
+#[derive(Default)]
+struct Store {
+    objects: BTreeMap<String, Value>,
+    /// Each change: the object's name, and the watch event. A version is a length of this.
+    history: Vec<(String, Value)>,
+}
+
+/// A status code, and the reason that goes with it.
+type Refusal = (u16, &'static str);
+
+fn finalizers(object: &Value) -> &[Value] {
+    object["metadata"]["finalizers"].as_array().map_or(&[], Vec::as_slice)
+}
+
+fn is_deleting(object: &Value) -> bool {
+    !object["metadata"]["deletionTimestamp"].is_null()
+}
+
+impl Store {
+    fn put(&mut self, name: &str, mut object: Value) -> Value {
+        if self.objects.get(name) != Some(&object) {
+            object["metadata"]["resourceVersion"] = json!((self.history.len() + 1).to_string());
+            let kind = if is_deleting(&object) && finalizers(&object).is_empty() {
+                self.objects.remove(name);
+                "DELETED"
+            } else {
+                self.objects.insert(name.to_owned(), object.clone()).map_or("ADDED", |_| "MODIFIED")
+            };
+            self.history.push((name.to_owned(), json!({"type": kind, "object": object})));
+        }
+        object
+    }
+
+    /// A list is a JSON patch, and anything else a merge patch.
+    fn patch(&mut self, name: &str, patch: &Value) -> Result<Value, Refusal> {
+        let before = self.objects.get(name).ok_or((404, "NotFound"))?;
+        let mut after = before.clone();
+        if patch.is_array() {
+            let operations: json_patch::Patch = serde_json::from_value(patch.clone()).unwrap();
+            json_patch::patch(&mut after, &operations).map_err(|_| (422, "Invalid"))?;
+        } else {
+            json_patch::merge(&mut after, patch);
+        }
+        if after["metadata"]["resourceVersion"] != before["metadata"]["resourceVersion"] {
+            return Err((409, "Conflict"));
+        }
+        let adds_finalizer = finalizers(&after).iter().any(|new| !finalizers(before).contains(new));
+        if is_deleting(before) && adds_finalizer {
+            return Err((422, "Invalid"));
+        }
+        Ok(self.put(name, after))
+    }
+}
+
+impl ApiServer {
+    fn change<T>(&self, change: impl FnOnce(&mut Store) -> T) -> T {
+        let mut result = None;
+        self.0.send_modify(|store| result = Some(change(store)));
+        result.unwrap()
+    }
+
+    pub fn create(&self, name: &str, mut object: Value) {
+        let (_, own_name) = name.split_once('/').unwrap();
+        let metadata = json!({"name": own_name, "namespace": "ns", "uid": name, "generation": 1});
+        json_patch::merge(&mut object["metadata"], &metadata);
+        self.change(|store| store.put(name, object));
+    }
+
+    pub fn patch(&self, name: &str, patch: Value) {
+        self.change(|store| store.patch(name, &patch)).unwrap();
+    }
+
+    /// Sets the annotation `key` to `true`.
+    pub fn annotate(&self, name: &str, key: &str) {
+        self.patch(name, json!({"metadata": {"annotations": {key: "true"}}}));
+    }
+
+    pub fn delete(&self, name: &str) {
+        self.patch(name, json!({"metadata": {"deletionTimestamp": Conditions::now()}}));
+    }
+
+    /// Null if there is no such object.
+    pub fn get(&self, name: &str) -> Value {
+        self.0.borrow().objects.get(name).cloned().unwrap_or_default()
+    }
+
+    /// The object as it is, or as it last was.
+    pub fn last(&self, name: &str) -> Value {
+        let store = self.0.borrow();
+        store.history.iter().rfind(|(of, _)| of == name).unwrap().1["object"].clone()
+    }
+
+    /// A client for the manager behind `tap`.
+    pub fn client(&self, tap: Arc<Tap>) -> Client {
+        let session = Arc::new(Session {
+            server: self.clone(),
+            tap,
+            stale: Mutex::default(),
+            lags_until: Instant::now().into(),
+        });
+        Client::new(tower::service_fn(move |request| session.clone().answer(request)), "ns")
+    }
+}
+
+/// One manager's view of the server.
+struct Session {
+    server: ApiServer,
+    tap: Arc<Tap>,
+    /// What the next read of an object shows in its place.
+    stale: Mutex<HashMap<String, Value>>,
+    lags_until: Mutex<Instant>,
+}
+
+/// The objects that a list or a watch is for.
+#[derive(Clone)]
+struct Selection {
+    resource: String,
+    label: Option<String>,
+}
+
+impl Selection {
+    fn has(&self, name: &str, object: &Value) -> bool {
+        let labels = &object["metadata"]["labels"];
+        name.split('/').next() == Some(&self.resource)
+            && self.label.as_ref().is_none_or(|label| match label.split_once('=') {
+                Some((key, value)) => labels[key] == value,
+                None => !labels[label].is_null(),
+            })
+    }
+}
+
+impl Session {
+    async fn answer(
+        self: Arc<Self>,
+        request: Request<kube::client::Body>,
+    ) -> Result<Response<Body>, &'static str> {
+        self.tap.survive().await;
+        let (head, body) = request.into_parts();
+        let query: HashMap<String, String> =
+            form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes())
+                .into_owned()
+                .collect();
+        let path = head.uri.path().replace("/namespaces/ns", "");
+        let parts: Vec<_> =
+            path.split('/').skip(if path.starts_with("/apis/") { 4 } else { 3 }).collect();
+        let selection =
+            Selection { resource: parts[0].to_owned(), label: query.get("labelSelector").cloned() };
+
+        let result = match (&head.method, &parts[..]) {
+            (&Method::GET, [_]) if query.contains_key("watch") => {
+                let events = self.watch(selection, query["resourceVersion"].parse().unwrap());
+                return Ok(Response::new(events));
+            }
+            (&Method::GET, [_]) => Ok(self.list(&selection)),
+            (&Method::GET, [_, _]) => self.read(&parts.join("/")),
+            (&Method::PATCH, _) | (&Method::POST, ["events"]) => {
+                let body = serde_json::from_slice(&body.collect_bytes().await.unwrap()).unwrap();
+                self.write(&parts, body).await.ok_or("connection closed")?
+            }
+            _ => panic!("{} {path} is not modelled", head.method),
+        };
+        let (code, body) = match result {
+            Ok(object) => (200, object),
+            Err((code, reason)) => (
+                code,
+                json!({"kind": "Status", "status": "Failure", "code": code, "reason": reason}),
+            ),
+        };
+        Ok(Response::builder().status(code).body(body.to_string().into()).unwrap())
+    }
+
+    fn read(&self, name: &str) -> Result<Value, Refusal> {
+        let object = self.stale.lock().remove(name).unwrap_or_else(|| self.server.get(name));
+        if object.is_null() { Err((404, "NotFound")) } else { Ok(object) }
+    }
+
+    fn list(&self, selection: &Selection) -> Value {
+        let store = self.server.0.borrow();
+        let items = store.objects.iter().filter(|(name, object)| selection.has(name, object));
+        let items: Vec<_> = items.map(|(_, object)| object).collect();
+        json!({"metadata": {"resourceVersion": store.history.len().to_string()}, "items": items})
+    }
+
+    fn watch(self: Arc<Self>, selection: Selection, version: usize) -> Body {
+        Body::from_stream(stream::unfold(version, move |version| {
+            let (session, selection) = (self.clone(), selection.clone());
+            async move {
+                let mut store = session.server.0.subscribe();
+                let (name, event) =
+                    store.wait_for(|store| store.history.len() > version).await.ok()?.history
+                        [version]
+                        .clone();
+                let lags_until = *session.lags_until.lock();
+                sleep_until(lags_until).await;
+                let line = selection.has(&name, &event["object"]).then(|| format!("{event}\n"));
+                Some((Ok::<_, Infallible>(line.unwrap_or_default()), version + 1))
+            }
+        }))
+    }
+
+    /// `None` if the reply is lost. Events are not kept.
+    async fn write(&self, path: &[&str], body: Value) -> Option<Result<Value, Refusal>> {
+        let name = path[..path.len().min(2)].join("/");
+        let (before, mut result) = (self.server.get(&name), Ok(body.clone()));
+        let write = || {
+            if path[0] != "events" {
+                result = self.server.change(|store| store.patch(&name, &body));
+            }
+        };
+        match self.tap.write_object(&path.join("/"), write).await {
+            Some(Break::LoseReply) => return None,
+            Some(Break::StaleRead) => {
+                self.stale.lock().insert(name, before);
+                *self.lags_until.lock() = Instant::now() + LAG;
+            }
+            _ => {}
+        }
+        Some(result)
+    }
+}
