@@ -31,10 +31,9 @@ test-guests: needs-go build ## Run the tests that boot real guests, as root; TES
 	@"$(BIN)/capve-lab" tools --guests real
 	unshare --net cargo test --frozen --workspace --test it -- --ignored --test-threads 1 guests::$(TESTS)
 
-# Optimizes our own crates only, so that the dependencies need no second build.
 soak: needs-rust ## Play random histories of faults; SEEDS=0..10000 picks them
-	CAPVE_SEEDS=$(or $(SEEDS),0..10000) cargo test --locked --config profile.dev.opt-level=2 \
-		--config 'profile.dev.package."*".opt-level=0' --workspace --test it -- --ignored --nocapture soak::
+	CAPVE_SEEDS=$(or $(SEEDS),0..10000) cargo test --locked --profile soak --workspace --test it -- \
+		--ignored --nocapture soak::
 
 lint: needs-rust ## Run rustfmt, clippy and shellcheck
 	$(call need,shellcheck,install it with your package manager)

@@ -58,6 +58,8 @@ pub struct Shared {
 /// A line of the request log.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct LoggedRequest {
+    /// When it was answered, counted from the simulator's start.
+    pub second: f64,
     pub method: String,
     /// Decoded, and without `/api2/json`.
     pub path: String,
@@ -182,6 +184,7 @@ impl Simulator {
                 }
             };
         logged.status = response.status().as_u16();
+        logged.second = self.booted.1.elapsed().as_secs_f64();
         self.log.lock().push(logged);
         response
     }

@@ -75,8 +75,10 @@ pub struct Observed {
     pub standing: Standing,
     pub seed: SeedState,
     pub image_ready: bool,
-    /// Whether a create, or a change to the seed, went unanswered and could still land.
+    /// Whether a create, or a change to the seed, went unanswered and could still take effect.
     pub in_doubt: bool,
+    /// Whether that request may not even have arrived yet.
+    pub in_flight: bool,
     /// Whether the claimed node, storages and VMID still suit a VM that is not made yet.
     pub placement_holds: bool,
     /// Whether the credentials are real root's.

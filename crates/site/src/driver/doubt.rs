@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use capve_proxmox::{Error, TaskFilter, Upid};
+use capve_proxmox::{Error, NodeEntry, TaskFilter, Upid};
 use capve_vm::{Claim, Desired, Goal};
 use tokio::time::Instant;
 
@@ -34,6 +34,11 @@ impl Doubt {
     /// Whether the claim must neither move nor go yet.
     pub fn holds_claim(&self) -> bool {
         self.holds_claim
+    }
+
+    /// Whether such a request may not even have arrived yet.
+    pub fn is_in_flight(&self) -> bool {
+        self.holds_claim && self.until.is_some_and(|end| Instant::now() < end)
     }
 
     /// The task that has kept the doubt alive for too long, if there is one.
@@ -99,8 +104,10 @@ async fn file_task(
     claim: &Claim,
 ) -> Result<(Option<Upid>, bool), Error> {
     let (front, _) = site.client.answering_node().await?;
-    let (mut tasks, mut all_answered) = (site.client.tasks(&front, UPLOADS).await?, true);
-    let uploaders = inventory.online_nodes().filter(|node| site.has_fallback() && **node != front);
+    let mut tasks = site.client.tasks(&front, UPLOADS).await?;
+    // A node that has dropped out of the cluster may have been the endpoint, and may still copy.
+    let mut all_answered = !site.has_fallback() || inventory.nodes.iter().all(NodeEntry::is_online);
+    let uploaders = inventory.online_nodes().filter(|node| **node != front);
     let deleter = inventory.is_online(&claim.node).then_some((&claim.node, DELETIONS));
     for (node, filter) in uploaders.map(|node| (node, UPLOADS)).chain(deleter) {
         match site.silent_nodes.ask(node, site.client.tasks(node, filter)).await {

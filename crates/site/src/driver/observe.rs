@@ -55,6 +55,7 @@ pub async fn observe(site: &Site, want: &Desired, memory: &mut Memory) -> Result
         lookalikes,
         image_ready,
         in_doubt: memory.doubt.holds_claim(),
+        in_flight: memory.doubt.is_in_flight(),
         placement_holds,
         root: site.client.credentials().is_root(),
     })

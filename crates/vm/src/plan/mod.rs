@@ -161,6 +161,9 @@ fn bring_up(blueprint: &Blueprint, claim: &Claim, seen: &Observed, vm: &Vm) -> S
         Step::Write(Write::Resize(wanted))
     } else if vm.power == Power::Running {
         record(&|claim| claim.stage = Stage::Started)
+    } else if claim.stage == Stage::Claimed && seen.in_flight {
+        // Were the VM destroyed meanwhile, a create that arrives late would make it a second time.
+        Step::Blocked(Obstacle::InDoubt)
     } else if claim.stage == Stage::Claimed {
         record(&|claim| claim.stage = Stage::Born)
     } else if vm.power == Power::Paused {

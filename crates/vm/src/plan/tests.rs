@@ -54,6 +54,7 @@ fn nothing() -> Observed {
         seed: SeedState::Stored,
         image_ready: true,
         in_doubt: false,
+        in_flight: false,
         placement_holds: true,
         root: false,
     }

@@ -48,7 +48,9 @@ pub fn audit_proxmox(
             vms.extract_if(.., |vm| vm.config.get("smbios1") == Some(&smbios)).collect();
         match &own[..] {
             [vm] => assert!(
-                vm.vmid == claim.vmid.get() && vm.config["scsi0"].contains("size=50G"),
+                vm.vmid == claim.vmid.get()
+                    && vm.config["scsi0"].contains("size=50G")
+                    && vm.config["description"].contains(&claim.owner.to_string()),
                 "{vm:?}"
             ),
             _ => assert!(
@@ -118,7 +120,7 @@ pub async fn audit(
     };
     audit_proxmox(proxmox, &Vec::from_iter(machines.iter().map(fate)), strangers, destroyed);
 
-    let before = writes(proxmox);
+    let before = writes(proxmox).len();
     for machine in machines.iter_mut().filter(|machine| !machine.stored.gone) {
         let record = machine.stored.record.clone();
         for _manager in ["this one", "a new one"] {
@@ -131,5 +133,5 @@ pub async fn audit(
         }
         assert_eq!(machine.stored.record, record);
     }
-    assert_eq!(writes(proxmox), before, "a further pass wrote");
+    assert_eq!(writes(proxmox)[before..], [""; 0], "a further pass wrote");
 }

@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use capve_api::keys;
 use capve_e2e::proxmox::Proxmox;
-use capve_simulator::{Effect, Profile, Release, StorageKind, VmSummary};
-use capve_site::Progress;
+use capve_simulator::{Effect, LoggedRequest, Profile, Release, StorageKind, VmSummary};
+use capve_site::{Progress, Report};
 use capve_vm::{Claim, Obstacle};
 use fastrand::Rng;
 use kube::ResourceExt;
@@ -72,6 +72,10 @@ struct Shared {
     quiet_since: Option<Instant>,
 }
 
+fn is_quiet(report: &Report) -> bool {
+    matches!(report.progress, Progress::Settled | Progress::Blocked(Obstacle::Missing))
+}
+
 struct Running {
     shared: Arc<Mutex<Shared>>,
     woken: Arc<Notify>,
@@ -97,10 +101,7 @@ impl Running {
                     shared.stop_when_settled
                 };
                 let report = machine.pass().await;
-                let is_quiet = matches!(
-                    report.progress,
-                    Progress::Settled | Progress::Blocked(Obstacle::Missing)
-                );
+                let is_quiet = is_quiet(&report);
                 let seed_is_due = machine.joined
                     && report.progress == Progress::Settled
                     && machine.claim().seed.is_some();
@@ -284,6 +285,28 @@ fn heal_nodes(proxmox: &Proxmox) {
     proxmox.simulator.set_quorum(true);
 }
 
+/// Prints every write that reached Proxmox, if a rule is broken.
+struct Transcript(Proxmox);
+
+impl Drop for Transcript {
+    fn drop(&mut self) {
+        let requests = std::thread::panicking().then(|| self.0.simulator.requests());
+        for request in requests.into_iter().flatten() {
+            let LoggedRequest { second, method, path, user, status, parameters, smbios } = request;
+            if method != "GET" && path != "/access/ticket" {
+                let [vmid, new_smbios] =
+                    ["vmid", "smbios1"].map(|key| parameters.get(key).cloned());
+                let subject = [vmid, smbios.or(new_smbios)]
+                    .into_iter()
+                    .flatten()
+                    .collect::<Vec<_>>()
+                    .join(" ");
+                println!("{second:>7.1} {status} {user:<17} {method} {path} {subject}");
+            }
+        }
+    }
+}
+
 async fn live(seed: u64) -> Proxmox {
     let mut random = Rng::with_seed(seed);
     let mut profile = Profile::cluster(if random.bool() { Release::V8 } else { Release::V9 }, 3);
@@ -291,6 +314,7 @@ async fn live(seed: u64) -> Proxmox {
         (profile.storages[0].kind, profile.storages[1].kind) = (StorageKind::Nfs, StorageKind::Rbd);
     }
     let proxmox = proxmox(profile);
+    let _transcript = Transcript(proxmox.clone());
     let rig = Rig::through(&NODES[..random.usize(1..=3)], rig::token(&proxmox), proxmox.clone());
     let mut history = History {
         lowest_vmids: random.bool(),
@@ -311,7 +335,13 @@ async fn live(seed: u64) -> Proxmox {
     let mut machines = Vec::new();
     for running in history.machines {
         running.change(|shared| shared.stop_when_settled = true);
-        machines.push(running.controller.await.unwrap());
+        let mut machine = running.controller.await.unwrap();
+        // No poll shows an erased stamp. It is put back at the next read, as after a restart.
+        if !machine.stored.gone {
+            machine.restart_in(&history.rig);
+            machine.until(is_quiet).await;
+        }
+        machines.push(machine);
     }
     audit(&proxmox, &mut machines, &history.strangers, &history.destroyed).await;
 

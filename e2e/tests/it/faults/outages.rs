@@ -126,6 +126,18 @@ async fn a_seed_deletion_that_lands_late_does_not_hit_the_next_seed() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_create_that_lands_late_does_not_bring_back_a_vm_that_has_run() {
+    let rig = rig();
+    inject(&rig.proxmox, "/qemu$", 1, Effect::LandLate(59));
+    let machine = rig.running("a", json!({})).await;
+    let path = machine.path();
+    rig.admin(&format!("POST {path}/status/stop"), json!({})).await;
+    rig.admin(&format!("DELETE {path}"), json!(null)).await;
+    sleep(Duration::from_secs(100)).await;
+    assert_eq!(rig.proxmox.simulator.vms(), []);
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_unborn_machine_moves_on_when_its_dead_node_leaves_the_cluster() {
     let rig = rig();
     let mut machine = rig.machine("a", json!({}));
