@@ -39,6 +39,7 @@ pub struct Simulator {
     shared: Arc<Shared>,
     /// The node that takes this handle's connections.
     pub(crate) front_node: String,
+    suffers_faults: bool,
 }
 
 pub struct Shared {
@@ -108,12 +109,17 @@ impl Simulator {
                 sleep(interval).await;
             }
         });
-        Ok(Self { shared, front_node })
+        Ok(Self { shared, front_node, suffers_faults: true })
     }
 
     /// The same cluster, reached through another of its nodes.
     pub fn through(&self, node: &str) -> Self {
-        Self { shared: self.shared.clone(), front_node: node.to_owned() }
+        Self { front_node: node.to_owned(), ..self.clone() }
+    }
+
+    /// The same cluster, for a request that has had its fault already.
+    pub fn without_faults(&self) -> Self {
+        Self { suffers_faults: false, ..self.clone() }
     }
 
     pub fn front_node(&self) -> &str {
@@ -133,10 +139,8 @@ impl Simulator {
         };
         self.state.lock().node(&self.front_node).ok().filter(|node| node.online)?;
         let user = self.authenticate(&request).unwrap_or_default();
-        let effect = self
-            .faults
-            .lock()
-            .strike(&format!("{} {}", request.method(), request::unescape(&path)), &user);
+        let line = format!("{} {}", request.method(), request::unescape(&path));
+        let effect = self.suffers_faults.then(|| self.faults.lock().strike(&line, &user)).flatten();
         match effect {
             Some(Effect::Drop) => return None,
             Some(Effect::NotForwarded) => {

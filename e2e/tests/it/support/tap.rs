@@ -170,14 +170,20 @@ impl InProcess {
     async fn exchange(&self, request: Request) -> Result<Reply, Error> {
         let (Self(simulator, tap), method, target) =
             (self, request.route.method(), request.target.clone());
-        let delivery = deliver(simulator.clone(), request);
         let (status, reason, body) = if method.is_safe() {
             tap.survive().await;
-            let fresh = delivery.await?;
+            let fresh = deliver(simulator.clone(), request).await?;
             tap.last_answers.lock().insert(target.clone(), fresh.clone());
             tap.stale_answers.lock().remove(&target).unwrap_or(fresh)
         } else {
-            match tap.next_write(format!("{method} {target}")).await {
+            let how = tap.next_write(format!("{method} {target}")).await;
+            // A second delay would take it past the minute after which Proxmox's two hops give up.
+            let is_late = how == Some(Break::CrashAndLandLate);
+            let delivery = deliver(
+                if is_late { simulator.without_faults() } else { simulator.clone() },
+                request,
+            );
+            match how {
                 None => delivery.await?,
                 Some(Break::CrashBefore) => tap.die().await,
                 Some(Break::CrashAfter) => {
