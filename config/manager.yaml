@@ -38,7 +38,7 @@ spec:
           effect: NoSchedule
       containers:
         - name: manager
-          # `make repository IMAGE=...` puts the real one here.
+          # `make release IMAGE=...` puts the real one here.
           image: localhost/capve:dev
           args:
             - manager

@@ -96,6 +96,11 @@ spec:
                         maxLength: 128
                         pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                         type: string
+                      pool:
+                        description: "The resource pool that new VMs join; it must exist. Default: none."
+                        maxLength: 128
+                        pattern: ^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$
+                        type: string
                       seedStorage:
                         description: |-
                           The storage for cloud-init seeds, which hold the cluster's keys; it must allow `iso`.
@@ -107,21 +112,21 @@ spec:
                         description: The Proxmox API and the credentials for it.
                         properties:
                           endpoint:
-                            description: >-
-                              The URL of any node, such as `https://pve1.example:8006`, with or without
-                              `/api2/json`.
+                            description: |-
+                              The URL of any node, such as `https://pve1.example:8006`, with or without `/api2/json`.
+                              A bare host name or address means port 8006.
                             maxLength: 512
                             type: string
                             x-kubernetes-validations:
                             - message: must be an HTTPS URL without credentials, such as https://pve1.example:8006
-                              rule: self.matches('^https://[^/@ ]+(/.*)?$')
+                              rule: self.matches('^ *(https://[^/@ ]+(/.*)?|[^/@ ]+(/([^/].*)?)?) *$')
                           fallbackEndpoints:
                             description: >-
                               Other nodes of the same Proxmox cluster, used in turn when one fails or has no
                               quorum.
                             items:
                               maxLength: 512
-                              pattern: ^https://[^/@ ]+(/.*)?$
+                              pattern: ^(https://[^/@ ]+(/.*)?|[^/@ ]+(/([^/].*)?)?)$
                               type: string
                             maxItems: 16
                             type: array

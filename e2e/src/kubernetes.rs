@@ -12,12 +12,13 @@ use kube::{Client, Config, config::Kubeconfig};
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
-use crate::{Process, pki::Pair, processes::Processes, tools::Tools};
+use crate::{Process, keepsakes::Keepsakes, pki::Pair, processes::Processes, tools::Tools};
 
 /// What is needed to start an API server.
 pub struct Host {
     pub tools: Tools,
     pub folder: PathBuf,
+    pub keepsakes: Keepsakes,
     etcd_url: String,
     _etcd: Process,
     pub processes: Processes,
@@ -27,31 +28,44 @@ pub struct ApiServer {
     pub client: Client,
     /// Logs in as an administrator.
     pub kubeconfig: PathBuf,
-    url: String,
-    ca: String,
     process: Mutex<(Command, Option<Process>)>,
 }
 
 impl Host {
-    pub async fn start(tools: Tools, folder: &Path) -> Result<Self> {
+    pub async fn start(tools: Tools, folder: &Path, keepsakes: Keepsakes) -> Result<Self> {
         let processes = Processes::new(&folder.join("logs"))?;
-        let (port, peer_port) = (processes.free_port()?, processes.free_port()?);
-        let (etcd_url, peer_url) =
-            (format!("http://127.0.0.1:{port}"), format!("http://127.0.0.1:{peer_port}"));
+        let url =
+            |name| anyhow::Ok(format!("https://127.0.0.1:{}", keepsakes.port(name, &processes)?));
+        let (etcd_url, peer_url, health_port) =
+            (url("etcd")?, url("etcd-peer")?, processes.free_port()?);
+        // Loopback is open to every user of this machine, and etcd has every Secret.
+        let ca = Pair::authority("etcd")?;
+        ca.server("127.0.0.1")?.write(&folder.join("etcd-tls"), "tls")?;
+        fs::write(folder.join("etcd-tls/ca.crt"), ca.certificate)?;
         let mut etcd = Command::new(tools.path("etcd"));
         etcd.env_clear().current_dir(folder).args([
             "--data-dir=etcd",
-            "--unsafe-no-fsync",
+            &format!("--unsafe-no-fsync={}", !keepsakes.last()),
             "--log-level=warn",
             &format!("--listen-client-urls={etcd_url}"),
             &format!("--advertise-client-urls={etcd_url}"),
             &format!("--listen-peer-urls={peer_url}"),
             &format!("--initial-advertise-peer-urls={peer_url}"),
             &format!("--initial-cluster=default={peer_url}"),
+            &format!("--listen-metrics-urls=http://127.0.0.1:{health_port}"),
         ]);
+        for side in ["--", "--peer-"] {
+            let flags = [
+                "client-cert-auth",
+                "trusted-ca-file=etcd-tls/ca.crt",
+                "cert-file=etcd-tls/tls.crt",
+                "key-file=etcd-tls/tls.key",
+            ];
+            etcd.args(flags.map(|flag| format!("{side}{flag}")));
+        }
         let etcd = processes.spawn("etcd", &mut etcd)?;
-        etcd.ready_on(port).await?;
-        Ok(Self { tools, folder: folder.to_owned(), etcd_url, _etcd: etcd, processes })
+        etcd.ready_on(health_port).await?;
+        Ok(Self { tools, folder: folder.to_owned(), keepsakes, etcd_url, _etcd: etcd, processes })
     }
 
     /// Starts an API server on 127.0.0.1. `name` picks its folder, its log and its part of etcd.
@@ -78,6 +92,9 @@ impl Host {
         let mut command = Command::new(self.tools.path("kube-apiserver"));
         command.env_clear().current_dir(&folder).args([
             &format!("--etcd-servers={}", self.etcd_url),
+            "--etcd-cafile=../etcd-tls/ca.crt",
+            "--etcd-certfile=../etcd-tls/tls.crt",
+            "--etcd-keyfile=../etcd-tls/tls.key",
             &format!("--etcd-prefix=/{name}"),
             &format!("--secure-port={port}"),
             &format!("--service-account-issuer={url}"),
@@ -102,40 +119,14 @@ impl Host {
             "client-certificate-data": BASE64_STANDARD.encode(administrator.certificate),
             "client-key-data": BASE64_STANDARD.encode(administrator.key),
         });
-        write_kubeconfig(&kubeconfig, &url, &ca.certificate, "default", user)?;
+        write_kubeconfig(&kubeconfig, &url, &ca.certificate, user)?;
         let client = connect(&kubeconfig).await?;
         process.ready(|| is_ready(&client)).await?;
-        Ok(ApiServer {
-            client,
-            kubeconfig,
-            url,
-            ca: ca.certificate.clone(),
-            process: Mutex::new((command, Some(process))),
-        })
-    }
-
-    /// Starts the controllers that a management cluster cannot do without.
-    pub fn controller_manager(&self, server: &ApiServer) -> Result<Process> {
-        let mut command = Command::new(self.tools.path("kube-controller-manager"));
-        command.env_clear().arg("--kubeconfig").arg(&server.kubeconfig).args([
-            "--controllers=garbage-collector-controller,namespace-controller,clusterrole-aggregation-controller,serviceaccount-controller",
-            "--secure-port=0",
-            "--leader-elect=false",
-        ]);
-        self.processes.spawn("kube-controller-manager", &mut command)
+        Ok(ApiServer { client, kubeconfig, process: Mutex::new((command, Some(process))) })
     }
 }
 
 impl ApiServer {
-    pub fn write_kubeconfig_for_token(
-        &self,
-        path: &Path,
-        namespace: &str,
-        token: &str,
-    ) -> Result<()> {
-        write_kubeconfig(path, &self.url, &self.ca, namespace, json!({"token": token}))
-    }
-
     /// Kills the server, and starts it again.
     pub async fn restart(&self, host: &Host) -> Result<()> {
         let (command, process) = &mut *self.process.lock().await;
@@ -151,12 +142,12 @@ async fn is_ready(client: &Client) -> Result<()> {
     Ok(client.request_text(http::Request::get("/readyz").body(Vec::new())?).await.map(drop)?)
 }
 
-fn write_kubeconfig(path: &Path, url: &str, ca: &str, namespace: &str, user: Value) -> Result<()> {
+fn write_kubeconfig(path: &Path, url: &str, ca: &str, user: Value) -> Result<()> {
     let kubeconfig = json!({
         "apiVersion": "v1", "kind": "Config", "current-context": "lab",
         "clusters": [{"name": "lab", "cluster": {"server": url, "certificate-authority-data": BASE64_STANDARD.encode(ca)}}],
         "users": [{"name": "lab", "user": user}],
-        "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab", "namespace": namespace}}],
+        "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab", "namespace": "default"}}],
     });
     Ok(fs::write(path, kubeconfig.to_string())?)
 }

@@ -4,20 +4,25 @@
 //! errors are for people to read and not for code to match.
 
 mod cache;
+mod keepsakes;
 mod kubernetes;
 mod lab;
+mod management;
 pub mod modelled;
 mod pki;
 mod processes;
 mod providers;
 pub mod proxmox;
+pub mod pveum;
 pub mod real;
 mod shell;
 pub mod tools;
+pub mod trial;
 pub mod validators;
 mod wait;
 
-pub use lab::{Guests, Lab, Settings};
+pub use lab::{Guests, Lab};
+pub use management::{Management, Settings};
 pub use processes::Process;
-pub use shell::Shell;
+pub use shell::{Shell, condition};
 pub use wait::eventually;

@@ -1,10 +1,12 @@
 //! Certificates for the lab's servers and clients.
 
+use std::{fs, path::Path};
+
 use anyhow::Result;
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 
 /// A certificate and its key, in PEM form.
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Pair {
     pub certificate: String,
     pub key: String,
@@ -30,6 +32,13 @@ impl Pair {
         params.distinguished_name.push(DnType::CommonName, "lab");
         params.distinguished_name.push(DnType::OrganizationName, "system:masters");
         self.issue(params)
+    }
+
+    /// Writes `<name>.crt` and `<name>.key`.
+    pub fn write(&self, folder: &Path, name: &str) -> Result<()> {
+        fs::create_dir_all(folder)?;
+        fs::write(folder.join(format!("{name}.crt")), &self.certificate)?;
+        Ok(fs::write(folder.join(format!("{name}.key")), &self.key)?)
     }
 
     fn issue(&self, params: CertificateParams) -> Result<Self> {

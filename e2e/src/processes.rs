@@ -15,6 +15,8 @@ use rustix::process::{Pid, Signal, kill_process};
 /// Below the range that the kernel gives to outgoing connections, which could take a port between
 /// our choosing it and its server's start.
 const PORTS: std::ops::Range<u16> = 20_000..32_000;
+/// For labs that are started again on the same ports, which no other kind of lab takes meanwhile.
+const LASTING_PORTS: std::ops::Range<u16> = 32_000..32_700;
 
 pub struct Processes {
     /// Leads the process group, and kills it when its standard input closes: even if we are killed.
@@ -59,16 +61,24 @@ impl Processes {
 
     /// A loopback port that no other lab takes while this one lives.
     pub fn free_port(&self) -> Result<u16> {
+        self.port_among(PORTS)
+    }
+
+    pub fn lasting_port(&self) -> Result<u16> {
+        self.port_among(LASTING_PORTS)
+    }
+
+    pub fn port_among(&self, ports: std::ops::Range<u16>) -> Result<u16> {
         let folder = crate::cache::root()?.join("ports");
         fs::create_dir_all(&folder)?;
-        for port in PORTS {
+        for port in ports.clone() {
             let lock = File::create(folder.join(port.to_string()))?;
             if lock.try_lock().is_ok() && TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok() {
                 self.port_locks.lock().push(lock);
                 return Ok(port);
             }
         }
-        bail!("no port in {PORTS:?} is free")
+        bail!("no port from {} to {} is free", ports.start, ports.end - 1)
     }
 }
 

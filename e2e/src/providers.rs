@@ -1,18 +1,18 @@
 //! Installs Cluster API and CAPVE with the real `clusterctl init`, and runs their managers on the host.
 
-use std::{fs, path::Path, process::Command};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result};
 use base64::prelude::*;
-use capve_manifests::{PLACEHOLDER_IMAGE, PROVIDER, VERSION, write, write_repository};
+use capve_manifests::{PROVIDER, VERSION, write};
 use serde_json::{Value, json};
 
 use crate::{
-    Process, Shell,
-    kubernetes::{ApiServer, Host},
-    pki::Pair,
-    shell::documents,
-    tools::cluster_api_version,
+    Process, Shell, kubernetes::Host, pki::Pair, shell::documents, tools::cluster_api_version,
 };
 
 /// Each of Cluster API's providers: its label, which names its program too; its name and type in
@@ -27,33 +27,70 @@ const CLUSTER_API: [(&str, &str, &str, &str); 3] = [
         "capi-kubeadm-control-plane-system",
     ),
 ];
+pub const MANAGEMENT: &str = "management";
 /// Flags that name ports, or that make sense only in a Pod.
 const POD_FLAGS: [&str; 3] = ["--health-addr", "--diagnostics-address", "--insecure-diagnostics"];
 
+/// For the cluster that the shell's kubectl reaches.
 pub struct Installer<'a> {
     pub host: &'a Host,
-    pub server: &'a ApiServer,
     pub shell: &'a Shell,
+    /// Names the cluster's folder, and starts the names of its logs if it is not `management`.
+    pub name: &'a str,
 }
 
 impl Installer<'_> {
-    /// Returns the running controllers. CAPVE's manager is installed, but not started.
-    pub async fn install(&self, checkout: &Path, config: &Path) -> Result<Vec<Process>> {
-        let (folder, ca) = (&self.host.folder, Pair::authority("webhooks")?);
-        let serving = ca.server("127.0.0.1")?;
-        write(&folder.join("webhooks/tls.crt"), &serving.certificate)?;
-        write(&folder.join("webhooks/tls.key"), &serving.key)?;
+    /// Returns the running controllers. CAPVE's manager is installed from `components`, but not started.
+    pub async fn install(&self, components: &Path) -> Result<Vec<Process>> {
+        let Self { host, name, .. } = self;
+        let ca =
+            host.keepsakes.keep(&format!("{name}-webhooks"), || Pair::authority("webhooks"))?;
+        ca.server("127.0.0.1")?.write(&self.folder().join("webhooks"), "tls")?;
+        let ports = CLUSTER_API
+            .iter()
+            .map(|(label, ..)| host.keepsakes.port(&format!("{name}-{label}"), &host.processes));
+        let ports = ports.collect::<Result<Vec<_>>>()?;
+        if !host.keepsakes.is_complete() {
+            self.write_config(components, &ca, &ports)?;
+            self.run_clusterctl_init().await?;
+        }
 
-        let capve = write_repository(checkout, &folder.join("repository"), PLACEHOLDER_IMAGE)?;
+        // Started now, its garbage collector knows every kind at once, and not only after 30 s.
+        let controller_manager = self.start_controller_manager()?;
+        let managers =
+            CLUSTER_API.into_iter().zip(ports).map(async |((label, .., namespace), port)| {
+                let flags = [
+                    format!("--webhook-port={port}"),
+                    "--webhook-cert-dir=webhooks".to_owned(),
+                    "--diagnostics-address=0".to_owned(),
+                    "--leader-elect=false".to_owned(),
+                ];
+                self.start_manager(label, &host.tools.path(label), namespace, &flags).await
+            });
+        let mut processes = futures::future::try_join_all(managers).await?;
+        processes.push(controller_manager);
+        Ok(processes)
+    }
+
+    fn folder(&self) -> PathBuf {
+        self.host.folder.join(self.name)
+    }
+
+    fn spawn(&self, log: &str, command: &mut Command) -> Result<Process> {
+        let prefix =
+            if self.name == MANAGEMENT { String::new() } else { format!("{}-", self.name) };
+        self.host.processes.spawn(&format!("{prefix}{log}"), command.current_dir(self.folder()))
+    }
+
+    fn write_config(&self, capve: &Path, ca: &Pair, webhook_ports: &[u16]) -> Result<()> {
         let mut providers =
             vec![json!({"name": PROVIDER, "type": "InfrastructureProvider", "url": capve})];
-        let mut webhook_ports = Vec::new();
-        for (label, name, kind, _) in CLUSTER_API {
-            let port = self.host.processes.free_port()?;
+        for ((label, name, kind, _), port) in CLUSTER_API.into_iter().zip(webhook_ports) {
             let mut objects: Vec<Value> =
                 serde_json::from_slice(&fs::read(self.host.tools.path(&format!("{label}.json")))?)?;
-            objects.iter_mut().for_each(|object| point_webhooks_at(object, port, &ca));
-            let components = folder
+            objects.iter_mut().for_each(|object| point_webhooks_at(object, *port, ca));
+            let components = self
+                .folder()
                 .join(format!("repository/{label}/{}/components.yaml", cluster_api_version()));
             write(&components, &documents(&objects))?;
             fs::copy(
@@ -61,10 +98,13 @@ impl Installer<'_> {
                 components.with_file_name("metadata.yaml"),
             )?;
             providers.push(json!({"name": name, "type": kind, "url": components}));
-            webhook_ports.push(port);
         }
-        write(config, &json!({"providers": providers}).to_string())?;
+        let config =
+            Path::new(&self.shell.variables["XDG_CONFIG_HOME"]).join("cluster-api/clusterctl.yaml");
+        Ok(write(&config, &json!({"providers": providers}).to_string())?)
+    }
 
+    async fn run_clusterctl_init(&self) -> Result<()> {
         // clusterctl installs cert-manager unless it can create these two kinds.
         self.shell.apply(&["Issuer", "Certificate"].map(stub_definition)).await?;
         self.shell.run("kubectl wait --for=condition=Established crd --all").await?;
@@ -74,28 +114,19 @@ impl Installer<'_> {
             ("EXP_RECONCILER_RATE_LIMITING", "false"),
             ("GOPROXY", "off"),
         ];
-        self.shell
-            .clone()
-            .with(gates)
-            .run(&format!("clusterctl init --infrastructure {PROVIDER}:{VERSION}"))
-            .await?;
+        let shell = self.shell.clone().with(gates);
+        shell.run(&format!("clusterctl init --infrastructure {PROVIDER}:{VERSION}")).await.map(drop)
+    }
 
-        // Started now, its garbage collector knows every kind at once, and not only after 30 s.
-        let controller_manager = self.host.controller_manager(self.server)?;
-        let managers = CLUSTER_API.into_iter().zip(webhook_ports).map(
-            async |((label, .., namespace), port)| {
-                let flags = [
-                    format!("--webhook-port={port}"),
-                    "--webhook-cert-dir=webhooks".to_owned(),
-                    "--diagnostics-address=0".to_owned(),
-                    "--leader-elect=false".to_owned(),
-                ];
-                self.start_manager(label, &self.host.tools.path(label), namespace, &flags).await
-            },
-        );
-        let mut processes = futures::future::try_join_all(managers).await?;
-        processes.push(controller_manager);
-        Ok(processes)
+    /// The controllers that a management cluster cannot do without.
+    fn start_controller_manager(&self) -> Result<Process> {
+        let mut command = Command::new(self.host.tools.path("kube-controller-manager"));
+        command.env_clear().arg("--kubeconfig").arg(&self.shell.variables["KUBECONFIG"]).args([
+            "--controllers=garbage-collector-controller,namespace-controller,clusterrole-aggregation-controller,serviceaccount-controller",
+            "--secure-port=0",
+            "--leader-elect=false",
+        ]);
+        self.spawn("kube-controller-manager", &mut command)
     }
 
     /// Runs the Deployment of `namespace` on the host: with its arguments, and as its ServiceAccount.
@@ -115,8 +146,12 @@ impl Installer<'_> {
             .shell
             .run(&format!("kubectl create token {account} -n {namespace} --duration 8760h"))
             .await?;
-        let kubeconfig = self.host.folder.join(format!("management/{log}.kubeconfig"));
-        self.server.write_kubeconfig_for_token(&kubeconfig, namespace, token.trim())?;
+        let mut config: Value =
+            serde_saphyr::from_slice(&fs::read(&self.shell.variables["KUBECONFIG"])?)?;
+        config["users"][0]["user"] = json!({"token": token.trim()});
+        config["contexts"][0]["context"]["namespace"] = json!(namespace);
+        let kubeconfig = self.folder().join(format!("{log}.kubeconfig"));
+        write(&kubeconfig, &config.to_string())?;
 
         let name = |argument: &str| argument.split('=').next().unwrap_or_default().to_owned();
         let replaced: Vec<_> =
@@ -127,9 +162,9 @@ impl Installer<'_> {
 
         let health_port = self.host.processes.free_port()?;
         let mut command = Command::new(program);
-        command.env_clear().env("KUBECONFIG", kubeconfig).current_dir(&self.host.folder);
+        command.env_clear().env("KUBECONFIG", kubeconfig);
         command.args(arguments).args(flags).arg(format!("--health-addr=127.0.0.1:{health_port}"));
-        let process = self.host.processes.spawn(log, &mut command)?;
+        let process = self.spawn(log, &mut command)?;
         process.ready_on(health_port).await?;
         Ok(process)
     }

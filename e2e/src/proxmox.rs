@@ -1,21 +1,22 @@
-//! A simulated Proxmox, set up as the README tells its users to.
+//! A simulated Proxmox, set up by the commands that `capve role` prints.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, Result, anyhow};
 use base64::prelude::*;
 use bytes::Bytes;
-use capve_simulator::{Backend, Grant, Profile, Release, Simulator, blank_qcow2};
+use capve_preflight::role::{self, Setup};
+use capve_simulator::{Backend, Profile, Release, Simulator, blank_qcow2};
 use http::{Request, header::COOKIE};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
+
+use crate::pveum::paste;
 
 pub const USER: &str = "capve@pve";
 pub const TOKEN_ID: &str = "capve@pve!manager";
 /// Never dialled: the simulator is told what is there.
 pub const IMAGE_URL: &str = "https://images.example/cloud-amd64.img";
-
-const README: &str = include_str!("../../README.md");
 
 #[derive(Clone)]
 pub struct Proxmox {
@@ -26,10 +27,16 @@ pub struct Proxmox {
 }
 
 impl Proxmox {
+    /// With the role of `lab_setup`.
     pub fn new(profile: Profile, guests: Arc<dyn Backend>) -> Result<Self> {
-        let grants = documented_grants(profile.release)?;
+        let script = lab_setup(&profile)?.to_string();
+        Self::set_up(profile, guests, &script)
+    }
+
+    /// As it is after `script` has been pasted into a node's shell.
+    pub fn set_up(profile: Profile, guests: Arc<dyn Backend>, script: &str) -> Result<Self> {
         let simulator = Simulator::new(profile, guests)?;
-        simulator.grant(USER, grants).map_err(|problem| anyhow!("the README's role: {problem}"))?;
+        paste(&simulator, script)?;
         let image = blank_qcow2(3584 << 20);
         simulator.publish(IMAGE_URL, image.clone());
         Ok(Self { token_secret: simulator.add_token(TOKEN_ID), simulator, image })
@@ -37,11 +44,9 @@ impl Proxmox {
 
     /// Gives the token of a Proxmox VE 9 the optional privilege to read guests' files.
     pub fn allow_file_reads(&self) -> Result<()> {
-        let mut grants = documented_grants(Release::V9)?;
-        for grant in grants.iter_mut().filter(|grant| grant.path == "/vms") {
-            grant.privileges.extend(["VM.GuestAgent.FileRead".to_owned()]);
-        }
-        self.simulator.grant(USER, grants).map_err(|problem| anyhow!(problem))
+        let setup =
+            Setup { bootstrap_results: true, ..lab_setup(&Profile::cluster(Release::V9, 1))? };
+        paste(&self.simulator, &setup.to_string())
     }
 
     pub fn image_checksum(&self) -> String {
@@ -111,27 +116,18 @@ impl Proxmox {
     }
 }
 
-/// Reads the `pveum` commands of the README, so that tests have exactly the documented rights.
-/// The lab has no storage of CAPVE's own, and uses `local` in its place.
-pub fn documented_grants(release: Release) -> Result<Vec<Grant>> {
-    let mut readme = README.replace("\\\n", " ").replace("/storage/capve", "/storage/local");
-    if release == Release::V8 {
-        readme = readme.replace("VM.GuestAgent.Audit", "VM.Monitor");
-    }
-    let commands = |prefix: &'static str| {
-        readme.lines().filter_map(move |line| line.strip_prefix(prefix)?.split_once(' '))
-    };
-    let roles: BTreeMap<_, _> = commands("pveum role add ").collect();
-    let grants = commands("pveum acl modify ").map(|(path, options)| {
-        let role = options.split_whitespace().skip_while(|word| *word != "--roles").nth(1);
-        let privileges = role
-            .and_then(|role| roles.get(role)?.split('"').nth(1))
-            .context("the README grants an unknown role")?;
-        Ok(Grant {
-            path: path.to_owned(),
-            privileges: privileges.split_whitespace().map(String::from).collect(),
-            propagate: !options.contains("--propagate 0"),
-        })
-    });
-    grants.collect()
+/// `capve role --file-storage local`, with each of the profile's storages for disks.
+pub fn lab_setup(profile: &Profile) -> Result<Setup> {
+    let disks = profile.storages.iter().filter(|storage| storage.content.contains("images"));
+    Ok(Setup {
+        release: if profile.release == Release::V8 { role::Release::V8 } else { role::Release::V9 },
+        user: USER.parse()?,
+        disk_storages: disks.map(|storage| storage.name.parse()).collect::<Result<_, _>>()?,
+        file_storage: "local".parse()?,
+        directory: None,
+        bridges: vec!["vmbr0".parse()?],
+        pool: None,
+        guest_addresses: true,
+        bootstrap_results: false,
+    })
 }

@@ -1,6 +1,10 @@
 //! Runs kubectl and clusterctl as a person who has sourced the lab's `env` file would.
 
-use std::{collections::BTreeMap, path::PathBuf, process::Stdio};
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    process::{Output, Stdio},
+};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -14,7 +18,8 @@ use crate::{Guests, modelled, real};
 pub struct Shell {
     pub bin: PathBuf,
     pub home: PathBuf,
-    pub guests: Guests,
+    /// `None` beside a Proxmox that is not the lab's.
+    pub guests: Option<Guests>,
     pub variables: BTreeMap<String, String>,
 }
 
@@ -41,6 +46,15 @@ impl Shell {
 
     /// Returns standard output and standard error.
     pub async fn pipe_with_warnings(&self, line: &str, input: &str) -> Result<(String, String)> {
+        let output = self.output(line, input).await?;
+        let errors = String::from_utf8_lossy(&output.stderr).into_owned();
+        let printed = String::from_utf8(output.stdout)?;
+        ensure!(output.status.success(), "`{line}` failed: {errors}{printed}");
+        Ok((printed, errors))
+    }
+
+    /// How a command ended, well or not.
+    pub async fn output(&self, line: &str, input: &str) -> Result<Output> {
         let mut words = line.split_whitespace();
         let mut command = Command::new(self.bin.join(words.next().unwrap_or_default()));
         command
@@ -54,10 +68,7 @@ impl Shell {
         let stdin = child.stdin.take();
         // A command that fails early stops reading; its own message says more than the broken pipe.
         let feed = async move { stdin?.write_all(input.as_bytes()).await.ok() };
-        let output = tokio::join!(feed, child.wait_with_output()).1?;
-        let errors = String::from_utf8_lossy(&output.stderr).into_owned();
-        ensure!(output.status.success(), "`{line}` failed: {errors}");
-        Ok((String::from_utf8(output.stdout)?, errors))
+        Ok(tokio::join!(feed, child.wait_with_output()).1?)
     }
 
     pub async fn apply(&self, objects: &[Value]) -> Result<String> {
@@ -77,8 +88,9 @@ impl Shell {
     /// A generated cluster, with the changes that the lab's guests need.
     pub fn adapt(&self, manifest: &str) -> Result<String> {
         match self.guests {
-            Guests::Modelled => modelled::external_etcd::patch(manifest),
-            Guests::Real => real::offline::patch(manifest, &self.variables),
+            Some(Guests::Modelled) => modelled::external_etcd::patch(manifest),
+            Some(Guests::Real) => real::offline::patch(manifest, &self.variables),
+            None => Ok(manifest.to_owned()),
         }
     }
 
@@ -102,6 +114,12 @@ impl Shell {
             exports.collect::<String>()
         )
     }
+}
+
+/// An object's condition of type `kind`; null if it has none.
+pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
+    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
 }
 
 pub fn quote(text: &str) -> String {

@@ -72,7 +72,7 @@ pub struct ProxmoxClusterSpec {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct ProxmoxClusterStatus {
-    /// `Ready`, `Schedulable`, `CleanedUp` and `Paused`.
+    /// `Ready`, `Authorized`, `Schedulable`, `BridgesAvailable`, `CapacityAvailable`, `CleanedUp` and `Paused`.
     #[schemars(length(max = 32))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Option<Vec<Condition>>,

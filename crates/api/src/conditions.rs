@@ -16,6 +16,12 @@ pub enum ConditionType {
     Bootstrapped,
     /// On a cluster: Proxmox has quorum, and some node has the storages that a machine needs.
     Schedulable,
+    /// On a cluster: the credentials have the privileges that every machine needs.
+    Authorized,
+    /// On a cluster: some node has each bridge that its machines name.
+    BridgesAvailable,
+    /// On a cluster: there is room for the extra machine that a rollout starts with.
+    CapacityAvailable,
     /// On a cluster: no abandoned VM is left to destroy.
     CleanedUp,
 }
@@ -55,6 +61,8 @@ pub enum Reason {
     WaitingForNode,
     /// A request went unanswered, and could still take effect.
     WaitingForProxmox,
+    /// The check depends on another, which has failed.
+    NotChecked,
 
     /// A field or annotation has a value that cannot be used.
     InvalidSpec,
@@ -87,6 +95,8 @@ pub enum Reason {
     Unschedulable,
     /// No node has a usable storage.
     StorageUnavailable,
+    /// The resource pool does not exist.
+    PoolUnavailable,
     /// No node has the bridge.
     BridgeUnavailable,
     /// The image could not be downloaded, or is not in its format.

@@ -26,6 +26,9 @@ pub struct SiteSpec {
     /// Default: a usable shared storage, or else the usable one with the most free space.
     #[schemars(length(max = 128), regex(pattern = STORAGE_ID))]
     pub seed_storage: Option<String>,
+    /// The resource pool that new VMs join; it must exist. Default: none.
+    #[schemars(length(max = 128), regex(pattern = r"^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$"))]
+    pub pool: Option<String>,
 }
 
 /// The address of a Proxmox API, and how to log in to it.
@@ -35,13 +38,17 @@ pub struct SiteSpec {
 #[non_exhaustive]
 pub struct ServerRef {
     /// The URL of any node, such as `https://pve1.example:8006`, with or without `/api2/json`.
+    /// A bare host name or address means port 8006.
     #[schemars(length(max = 512))]
-    #[x_kube(validation = Rule::new("self.matches('^https://[^/@ ]+(/.*)?$')").message("must be an HTTPS URL without credentials, such as https://pve1.example:8006"))]
+    #[x_kube(validation = Rule::new("self.matches('^ *(https://[^/@ ]+(/.*)?|[^/@ ]+(/([^/].*)?)?) *$')").message("must be an HTTPS URL without credentials, such as https://pve1.example:8006"))]
     pub endpoint: String,
     /// Other nodes of the same Proxmox cluster, used in turn when one fails or has no quorum.
     #[schemars(
         length(max = 16),
-        inner(length(max = 512), regex(pattern = r"^https://[^/@ ]+(/.*)?$"))
+        inner(
+            length(max = 512),
+            regex(pattern = r"^(https://[^/@ ]+(/.*)?|[^/@ ]+(/([^/].*)?)?)$")
+        )
     )]
     pub fallback_endpoints: Option<Vec<String>>,
     /// A Secret with `PROXMOX_TOKENID` and `PROXMOX_SECRET`, or with `PROXMOX_USER` and

@@ -2,16 +2,35 @@
 //!
 //! This crate offers no interface other than its command line.
 
+mod commands;
+mod files;
 mod leader;
 mod logging;
 mod manager;
 mod probes;
+mod scheduler_config;
 
-use clap::{Parser, Subcommand};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::commands::{Exit, check, output, plan, role, vms};
+
+const ABOUT_THE_ENVIRONMENT: &str = "\
+check, plan and vms change nothing. They reach Proxmox with these variables:
+  PROXMOX_URL                       Any node, such as https://pve1.example:8006
+  PROXMOX_TOKENID, PROXMOX_SECRET   The API token; or PROXMOX_USER and PROXMOX_PASSWORD
+  PROXMOX_CA_BASE64                 The API's CA; or PROXMOX_CA_FILE, or PROXMOX_FINGERPRINT
+
+Exit codes:
+  0  All is well
+  1  A check failed, a machine does not fit, or there are orphans
+  2  An argument, variable or file cannot be used
+  3  Proxmox or Kubernetes did not answer, or refused";
 
 /// Cluster API provider for Proxmox VE.
 #[derive(Parser)]
-#[command(version)]
+#[command(version, after_help = ABOUT_THE_ENVIRONMENT)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -19,13 +38,38 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Print the commands that make a user, a token and a storage for CAPVE in Proxmox
+    Role(role::Options),
+    /// Check that Proxmox has all that a cluster needs, and say how to fix what it lacks
+    #[command(after_help = ABOUT_THE_ENVIRONMENT)]
+    Check(check::Options),
+    /// Show where each machine of a cluster would go, and what would be downloaded
+    #[command(after_help = ABOUT_THE_ENVIRONMENT)]
+    Plan(plan::Options),
+    /// List what CAPVE has made in Proxmox, and whose it is
+    #[command(after_help = ABOUT_THE_ENVIRONMENT)]
+    Vms(vms::Options),
     /// Run the controllers, with the credentials of the Pod or of KUBECONFIG
     Manager(manager::Options),
+    /// Print a completion script, as in `source <(capve completion bash)`
+    Completion { shell: clap_complete::Shell },
 }
 
 #[tokio::main]
-async fn main() -> anyhow::Result<()> {
-    match Arguments::parse().command {
-        Command::Manager(options) => manager::run(options).await,
-    }
+async fn main() -> anyhow::Result<ExitCode> {
+    let result = match Arguments::parse().command {
+        Command::Manager(options) => {
+            return manager::run(options).await.map(|()| ExitCode::SUCCESS);
+        }
+        Command::Role(options) => role::run(options),
+        Command::Check(options) => check::run(options).await,
+        Command::Plan(options) => plan::run(options).await,
+        Command::Vms(options) => vms::run(options).await,
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "capve", &mut script);
+            output::print(String::from_utf8_lossy(&script)).map(|()| Exit::Well)
+        }
+    };
+    Ok(result.unwrap_or_else(|error| Exit::report(&error)).into())
 }

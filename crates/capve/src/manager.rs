@@ -1,21 +1,15 @@
 //! `capve manager`.
 
-use std::{
-    net::SocketAddr,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Context as _;
 use capve_controller::{Context, Scope};
-use capve_scheduler::Scheduler;
 use capve_site::Sites;
 use clap::Args;
 use futures::{FutureExt, future::OptionFuture};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{leader::Election, logging, probes::Probes};
+use crate::{leader::Election, logging, probes::Probes, scheduler_config};
 
 /// How long passes under way get to end. Cutting one short is safe, and costs the next manager time.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(8);
@@ -35,9 +29,8 @@ pub struct Options {
     /// Where to serve /healthz and /readyz; ":PORT" is every interface
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9440", value_parser = parse_address)]
     health_addr: SocketAddr,
-    /// A YAML file that turns scheduler plugins on or off
-    #[arg(long, value_name = "FILE")]
-    scheduler_plugin_config: Option<PathBuf>,
+    #[command(flatten)]
+    scheduler: scheduler_config::Options,
     /// How long a guest may take to become a Node before its Bootstrapped condition says overdue
     #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = parse_duration)]
     bootstrap_timeout: Duration,
@@ -61,11 +54,7 @@ fn parse_duration(text: &str) -> Result<Duration, &'static str> {
 pub async fn run(options: Options) -> anyhow::Result<()> {
     logging::start(&options.logging);
     let shutdown = shutdown_signal()?.shared();
-    let scheduler = match &options.scheduler_plugin_config {
-        Some(path) => load_scheduler(path)
-            .with_context(|| format!("cannot use the scheduler config {}", path.display()))?,
-        None => Scheduler::default(),
-    };
+    let scheduler = options.scheduler.load()?;
     let client = kube::Client::try_default()
         .await
         .context("cannot find a Kubernetes cluster; set KUBECONFIG")?;
@@ -109,10 +98,6 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     OptionFuture::from(election.map(Election::leave)).await;
     tracing::info!("stopped");
     Ok(())
-}
-
-fn load_scheduler(path: &Path) -> anyhow::Result<Scheduler> {
-    Ok(Scheduler::new(&std::fs::read_to_string(path)?.parse()?)?)
 }
 
 fn shutdown_signal() -> anyhow::Result<impl Future<Output = ()>> {

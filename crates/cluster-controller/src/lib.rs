@@ -3,6 +3,7 @@
 //!
 //! This crate is internal to CAPVE and offers no stable interface.
 
+mod checks;
 mod cleanup;
 mod reconcile;
 mod status;

@@ -6,17 +6,17 @@ use capve_api::{ProxmoxCluster, ProxmoxMachine, capi::Cluster, conditions::Reaso
 use capve_controller::{
     Context, Finding, Object, abandoned, credentials, is_paused, owner_name, site_spec,
 };
+use capve_preflight::{Check, Status, check_version};
 use capve_proxmox::Version;
 use capve_site::Site;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, ResourceExt, api::ListParams, runtime::controller::Action};
 
 use crate::{
-    Clusters,
+    Clusters, checks,
     status::{self, Findings},
 };
 
-const OLDEST_RELEASE: (u32, u32) = (8, 4);
 const RECHECK_HEALTHY: Duration = Duration::from_secs(60);
 const RECHECK_FAULTY: Duration = Duration::from_secs(10);
 
@@ -84,9 +84,11 @@ pub async fn reconcile(
     let site = connected.as_ref().ok().map(|(site, _)| site);
     let cleanup = clusters.cleanup(&object);
     let (abandoned, retry_after) = cleanup.lock().await.advance(context, &mut object, site).await?;
-    let unschedulable = match site {
-        Some(site) => check_schedulable(site, &object).await.err(),
-        None => None,
+    let checks = match &connected {
+        Ok((site, version)) => {
+            checks::run(context, &object, cluster_name.as_deref(), site, version).await
+        }
+        Err(finding) => Err(finding.clone()),
     };
 
     let version = match connected {
@@ -97,8 +99,7 @@ pub async fn reconcile(
         connected => connected.map(|(_, version)| version),
     };
     let healthy =
-        status::report(context, &object, Some(Findings { version, unschedulable, abandoned }))
-            .await?;
+        status::report(context, &object, Some(Findings { version, checks, abandoned })).await?;
     let recheck = if healthy { RECHECK_HEALTHY } else { RECHECK_FAULTY };
     Ok(Action::requeue(retry_after.map_or(recheck, |retry_after| retry_after.min(recheck))))
 }
@@ -129,27 +130,7 @@ async fn connect(
 
 async fn ask_version(site: Arc<Site>) -> Result<(Arc<Site>, Version), Finding> {
     let version = site.version().await.map_err(|error| Finding::from(&error))?;
-    if version.release < OLDEST_RELEASE {
-        let message = format!(
-            "Proxmox VE {version} cannot import cloud images through its API; upgrade to 8.4 or later"
-        );
-        return Err(Finding::new(Reason::UnsupportedVersion, message));
-    }
-    Ok((site, version))
-}
-
-async fn check_schedulable(site: &Site, object: &ProxmoxCluster) -> Result<(), Finding> {
-    let health = site
-        .health(&site_spec::storages(&object.spec.site)?)
-        .await
-        .map_err(|error| Finding::from(&error))?;
-    if !health.quorate {
-        return Err(Finding::new(
-            Reason::NoQuorum,
-            "Proxmox has no quorum, and so refuses every change",
-        ));
-    }
-    health.storage_problem.map_or(Ok(()), |problem| Err((&problem).into()))
+    Check::finding([&check_version(&version)], Status::Failed).map_or(Ok((site, version)), Err)
 }
 
 /// Asks the API server: the cache leaves out machines that another manager handles.

@@ -6,12 +6,15 @@ use capve_api::{
     conditions::{ConditionType, Reason},
 };
 use capve_controller::{Conditions, Context, Finding, Object};
+use capve_preflight::Check;
 use capve_proxmox::Version;
+
+use crate::checks::CONDITIONS;
 
 pub struct Findings {
     /// What Proxmox answered, or why it was not reached.
     pub version: Result<Version, Finding>,
-    pub unschedulable: Option<Finding>,
+    pub checks: Result<Vec<Check>, Finding>,
     pub abandoned: Option<Finding>,
 }
 
@@ -25,7 +28,7 @@ pub async fn report(
     let mut conditions = Conditions::new(status.conditions.take(), object.metadata.generation);
     conditions.set_paused(findings.is_none());
     let mut others = Vec::new();
-    if let Some(Findings { version, unschedulable, abandoned }) = findings {
+    if let Some(Findings { version, checks, abandoned }) = findings {
         others.push((ConditionType::CleanedUp, abandoned));
         match version {
             // A false `Ready` suspends remediation, so a site that answers is ready whatever else is wrong.
@@ -34,12 +37,14 @@ pub async fn report(
                     (Some(Initialization::PROVISIONED), Some(true));
                 status.proxmox_version = Some(version.to_string());
                 conditions.set_true(ConditionType::Ready, Reason::Connected);
-                others.push((ConditionType::Schedulable, unschedulable));
+                others.extend(judge(&mut conditions, checks));
             }
             Err(finding) => others.push((ConditionType::Ready, Some(finding))),
         }
     }
-    let healthy = others.iter().all(|(_, finding)| finding.is_none());
+    // A cluster may be full for months, and is not looked at more often for that.
+    let healthy = (others.iter())
+        .all(|(kind, finding)| finding.is_none() || *kind == ConditionType::CapacityAvailable);
     others.retain(|(kind, finding)| conditions.set_unless(*kind, finding.as_ref()));
     status.conditions = conditions.into_list();
 
@@ -50,4 +55,29 @@ pub async fn report(
         context.warn(object, &news).await;
     }
     Ok(healthy)
+}
+
+/// The finding for each condition that was checked. The others become unknown.
+fn judge(
+    conditions: &mut Conditions,
+    checks: Result<Vec<Check>, Finding>,
+) -> Vec<(ConditionType, Option<Finding>)> {
+    let mut findings = Vec::new();
+    for (kind, topics, status) in CONDITIONS {
+        let own: Vec<_> =
+            checks.iter().flatten().filter(|check| topics.contains(&check.topic)).collect();
+        match (&checks, own.is_empty()) {
+            (Err(finding), _) if kind == ConditionType::Schedulable => {
+                findings.push((kind, Some(finding.clone())));
+            }
+            (_, true) => {
+                conditions.set_unknown(
+                    kind,
+                    &Finding::new(Reason::NotChecked, "see the other conditions"),
+                );
+            }
+            (_, false) => findings.push((kind, Check::finding(own, status))),
+        }
+    }
+    findings
 }

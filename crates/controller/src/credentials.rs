@@ -55,29 +55,29 @@ pub(crate) fn value<'a>(secret: &'a Secret, key: &str) -> Option<&'a str> {
 }
 
 /// With both a token and a password, the token is used: it is the lesser power.
-pub(crate) fn login(secret: &Secret) -> Result<Credentials, Finding> {
+pub(crate) fn login(secret: &Secret, source: &str) -> Result<Credentials, Finding> {
     let pair = |id, key| value(secret, id).zip(value(secret, key));
-    let credentials =
-        match (pair(keys::TOKEN_ID, keys::TOKEN_SECRET), pair(keys::USER, keys::PASSWORD)) {
-            (Some((id, token)), _) => {
-                Credentials::token(id, token).map_err(|problem| problem.to_string())
-            }
-            (None, Some((user, password))) => {
-                Credentials::password(user, password).map_err(|problem| problem.to_string())
-            }
-            (None, None) => Err(format!(
-                "it needs {} and {}, or {} and {}",
-                keys::TOKEN_ID,
-                keys::TOKEN_SECRET,
-                keys::USER,
-                keys::PASSWORD
-            )),
-        };
+    let [id, key] =
+        [keys::TOKEN_ID, keys::TOKEN_SECRET].map(|key| value(secret, key).unwrap_or_default());
+    let is_whole = id.contains('=') || key.contains('=');
+    let token = (is_whole || !(id.is_empty() || key.is_empty())).then_some((id, key));
+    let credentials = match (token, pair(keys::USER, keys::PASSWORD)) {
+        (Some((id, token)), _) => {
+            Credentials::token(id, token).map_err(|problem| problem.to_string())
+        }
+        (None, Some((user, password))) => {
+            Credentials::password(user, password).map_err(|problem| problem.to_string())
+        }
+        (None, None) => Err(format!(
+            "it needs {} and {}, or {} and {}",
+            keys::TOKEN_ID,
+            keys::TOKEN_SECRET,
+            keys::USER,
+            keys::PASSWORD
+        )),
+    };
     credentials.map_err(|problem| {
-        Finding::new(
-            Reason::InvalidCredentials,
-            format_args!("Secret {}: {problem}", secret.name_any()),
-        )
+        Finding::new(Reason::InvalidCredentials, format_args!("{source}: {problem}"))
     })
 }
 
@@ -189,10 +189,12 @@ mod tests {
                 (keys::USER, "root@pam"),
                 (keys::PASSWORD, "y"),
             ];
-            login(&secret("", &data)).unwrap().id().to_owned()
+            login(&secret("", &data), "it").unwrap().id().to_owned()
         };
         assert_eq!(id(" a@pve!b\n"), "a@pve!b");
         assert_eq!(id(""), "root@pam");
-        assert_eq!(login(&secret("", &[])).unwrap_err().reason, Reason::InvalidCredentials);
+        let whole = secret("", &[(keys::TOKEN_SECRET, "a@pve!b=x")]);
+        assert_eq!(login(&whole, "it").unwrap().id(), "a@pve!b");
+        assert_eq!(login(&secret("", &[]), "it").unwrap_err().reason, Reason::InvalidCredentials);
     }
 }

@@ -49,6 +49,7 @@ impl Finding {
                 | Reason::WaitingForGuestAgent
                 | Reason::WaitingForNode
                 | Reason::WaitingForProxmox
+                | Reason::NotChecked
                 | Reason::DownloadingImage
                 | Reason::Provisioning
                 | Reason::Updating
@@ -76,8 +77,11 @@ fn judge(error: &ProxmoxError) -> (Reason, &'static str) {
         ProxmoxError::Unauthorized(_) => {
             (Reason::AuthenticationFailed, "check the token or password in the Secret")
         }
+        ProxmoxError::Forbidden(text) if text.contains("pool '") => {
+            (Reason::PoolUnavailable, "create it, or name another in the ProxmoxCluster's pool")
+        }
         ProxmoxError::Forbidden(_) => {
-            (Reason::PermissionDenied, "grant the privileges that CAPVE's README lists")
+            (Reason::PermissionDenied, "grant the privileges that `capve role` prints")
         }
         ProxmoxError::InvalidParameters(_) => {
             (Reason::InvalidSpec, "correct the field that sets it")

@@ -1,4 +1,5 @@
-//! What the controllers share: caches, credentials, pause, the claim, status writes and events.
+//! What the controllers share: caches, credentials, pause, the claim, the reading of specs, status
+//! writes and events.
 //!
 //! This crate is internal to CAPVE and offers no stable interface.
 
@@ -13,6 +14,7 @@ mod finding;
 pub mod keeping;
 mod objects;
 pub mod site_spec;
+pub mod translate;
 
 pub use cache::{Cache, Change};
 pub use conditions::Conditions;

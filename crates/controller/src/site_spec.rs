@@ -2,7 +2,11 @@
 
 use std::{fmt::Display, str::FromStr, sync::Arc};
 
-use capve_api::{conditions::Reason, keys, site::SiteSpec};
+use capve_api::{
+    conditions::Reason,
+    keys,
+    site::{ServerRef, SiteSpec},
+};
 use capve_proxmox::Trust;
 use capve_scheduler::StorageWishes;
 use capve_site::{Connection, Site};
@@ -43,7 +47,25 @@ pub fn connect_each(
     spec: &SiteSpec,
     secret: &Secret,
 ) -> Result<(Arc<Site>, Vec<Arc<Site>>), Finding> {
-    let server = &spec.server_ref;
+    let source = format!("Secret {}", spec.server_ref.secret_ref.name);
+    let (first, fallbacks) = connections(&spec.server_ref, secret, &source)?;
+    let open = |connection| {
+        context.sites.connect(connection).map_err(|problem| {
+            Finding::new(
+                Reason::InvalidCredentials,
+                format_args!("{} in {source}: {problem}", keys::CA),
+            )
+        })
+    };
+    Ok((open(first)?, fallbacks.into_iter().map(open).collect::<Result<_, _>>()?))
+}
+
+/// How to reach `server`'s endpoint, and each of its fallbacks. Errors call the Secret `source`.
+pub fn connections(
+    server: &ServerRef,
+    secret: &Secret,
+    source: &str,
+) -> Result<(Connection, Vec<Connection>), Finding> {
     let tls = server.tls.clone().unwrap_or_default();
     let fingerprints = tls.fingerprints.iter().flatten().map(|fingerprint| fingerprint.parse());
     let trust = Trust {
@@ -53,16 +75,13 @@ pub fn connect_each(
             .map_err(|problem| Finding::invalid("serverRef.tls", problem))?,
         skip_verification: tls.insecure_skip_verify.unwrap_or(false),
     };
-    let credentials = credentials::login(secret)?;
+    let credentials = credentials::login(secret, source)?;
     let open = |field, endpoint: &str| {
         let endpoint = endpoint.parse().map_err(|problem| Finding::invalid(field, problem))?;
-        let connection =
-            Connection { endpoint, trust: trust.clone(), credentials: credentials.clone() };
-        context.sites.connect(connection).map_err(|problem| {
-            Finding::new(
-                Reason::InvalidCredentials,
-                format_args!("{} in Secret {}: {problem}", keys::CA, server.secret_ref.name),
-            )
+        Ok::<_, Finding>(Connection {
+            endpoint,
+            trust: trust.clone(),
+            credentials: credentials.clone(),
         })
     };
     let fallbacks = server

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::Reason, keys};
-use capve_controller::{Context, Finding, Object, abandoned::Abandoned, claim};
+use capve_controller::{Context, Finding, Object, abandoned::Abandoned, claim, translate};
 use capve_site::{Progress, Site};
 use capve_vm::Record;
 use jiff::SignedDuration;
 use kube::ResourceExt;
 
-use crate::{guest, status::Outcome, translate};
+use crate::{guest, status::Outcome};
 
 /// Whether a pass failed for want of the VM's node, while the rest of Proxmox answers.
 pub async fn node_is_dead(site: &Site, progress: &Progress) -> bool {

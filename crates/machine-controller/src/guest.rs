@@ -8,12 +8,12 @@ use capve_api::{
     conditions::{ConditionType, Reason},
 };
 use capve_cloudinit::{RESULT_FILE, failed_modules};
-use capve_controller::{Conditions, Finding};
+use capve_controller::{Conditions, Finding, translate};
 use capve_site::{AddressLookup, Addresses, FileLookup, FileState, Site, Wake};
 use capve_vm::{Claim, Vm};
 use tokio::time::Instant;
 
-use crate::{relatives::Relatives, translate};
+use crate::relatives::Relatives;
 
 const WHERE_TO_LOOK: &str =
     "read /var/log/cloud-init-output.log in the guest, or its serial console";

@@ -8,13 +8,12 @@ mod keeper;
 mod reconcile;
 mod relatives;
 mod status;
-pub mod translate;
 mod triggers;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use capve_api::ProxmoxMachine;
-use capve_controller::{Change, Context, Object, claim, keeping};
+use capve_controller::{Change, Context, Object, claim, keeping, translate};
 use capve_site::Driver;
 use futures::{
     StreamExt,

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use capve_api::{ProxmoxMachine, conditions::Reason, keys};
 use capve_controller::{
     Context, Finding, Object, abandoned, claim, credentials, events, is_paused, site_spec,
+    translate,
 };
 use capve_site::Progress;
 use capve_vm::{Desired, Goal, Record, Stage};
@@ -16,7 +17,6 @@ use crate::{
     keeper::{MachineKeeper, Makings},
     relatives::Relatives,
     status::{self, Outcome},
-    translate,
 };
 
 /// For what is missing or wrong in Kubernetes. Most of it also wakes us when it changes.

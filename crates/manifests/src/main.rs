@@ -1,20 +1,22 @@
-//! The commands behind `make generate` and `make repository`. Run it in the checkout's root.
+//! The commands behind `make generate`, `make repository` and `make release`. Run it in the checkout's root.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::ensure;
-use capve_manifests::{PROVIDER, VERSION, generated, write, write_repository};
+use capve_manifests::{PROVIDER, generated, release, write};
 use clap::Parser;
 
 #[derive(Parser)]
 enum Command {
     /// Rewrite the CRDs and cluster templates from their sources
     Generate,
-    /// Write a clusterctl repository, and a clusterctl configuration that names it
-    Repository {
+    /// Write a clusterctl repository, a clusterctl configuration that names it, and checksums
+    Release {
         /// The manager's image, with its registry and tag
         #[arg(long)]
         image: String,
+        /// A static build of `capve`, to ship by itself and as that image
+        #[arg(long)]
+        program: Option<PathBuf>,
         #[arg(long, default_value = "dist")]
         out: PathBuf,
     },
@@ -26,21 +28,18 @@ fn main() -> anyhow::Result<()> {
         Command::Generate => {
             generated(checkout)?.iter().try_for_each(|(path, text)| write(path, text))?
         }
-        Command::Repository { image, out } => {
-            let is_qualified = image.split_once('/').is_some_and(|(_, name)| name.contains(':'));
-            ensure!(
-                is_qualified,
-                "IMAGE must name a registry and a tag, as in registry.example/capve:{VERSION}"
-            );
-            let components = write_repository(checkout, &std::path::absolute(&out)?, &image)?;
-            let config = out.join("clusterctl.yaml");
-            let provider = format!(
-                "  - name: {PROVIDER}\n    type: InfrastructureProvider\n    url: {components:?}\n"
-            );
-            write(&config, &format!("providers:\n{provider}"))?;
+        Command::Release { image, program, out } => {
+            release::assemble(checkout, &std::path::absolute(&out)?, &image, program.as_deref())?;
+            let out = out.display();
+            println!("Next:");
+            if program.is_some() {
+                println!(
+                    "  skopeo copy oci-archive:{out}/{} docker://{image}",
+                    release::IMAGE_FILE
+                );
+            }
             println!(
-                "Next: clusterctl init --config {} --infrastructure {PROVIDER}",
-                config.display()
+                "  clusterctl init --config {out}/clusterctl.yaml --infrastructure {PROVIDER}"
             );
         }
     }

@@ -24,9 +24,10 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// An API token, whose `id` is `user@realm!name`.
+    /// An API token, whose `id` is `user@realm!name`. Either part may hold the whole of it instead,
+    /// as `user@realm!name=secret`.
     pub fn token(id: &str, secret: &str) -> Result<Self, InvalidValue> {
-        let (id, secret) = (id.trim(), secret.trim());
+        let (id, secret) = token_parts(id.trim(), secret.trim())?;
         let is_word = |text: &str| text.chars().all(|c| c.is_ascii_graphic() && c != '=');
         if !(is_word(id) && id.split_once('!').is_some_and(|(user, _)| user.contains('@'))) {
             return Err(InvalidValue::unquoted("the token ID", "of the form user@realm!name"));
@@ -62,6 +63,21 @@ impl Credentials {
     fn is_token(&self) -> bool {
         self.id.contains('!')
     }
+}
+
+fn token_parts<'a>(id: &'a str, secret: &'a str) -> Result<(&'a str, &'a str), InvalidValue> {
+    let whole = |text: &'a str| text.trim_start_matches("PVEAPIToken=").split_once('=');
+    let from_id = whole(id).unwrap_or((id, ""));
+    let from_secret = whole(secret).unwrap_or(("", secret));
+    let agreed = |a: &'a str, b: &'a str| match (a, b) {
+        ("", only) | (only, "") => Ok(only),
+        _ if a == b => Ok(a),
+        _ => Err(InvalidValue::unquoted(
+            "the whole token that was given",
+            "the one that the other value names",
+        )),
+    };
+    Ok((agreed(from_id.0, from_secret.0)?, agreed(from_id.1, from_secret.1)?))
 }
 
 impl PartialEq for Credentials {
@@ -144,6 +160,24 @@ mod tests {
     fn a_token_of_root_is_not_root() {
         assert!(!Credentials::token("root@pam!ci", "x").unwrap().is_root());
         assert!(Credentials::password("root@pam", "x").unwrap().is_root());
+    }
+
+    #[test]
+    fn a_token_may_be_pasted_whole_into_either_part() {
+        for (id, secret) in [
+            (" a@pve!b\r\n", "\tx "),
+            ("a@pve!b=x", ""),
+            ("", "a@pve!b=x"),
+            ("a@pve!b", "PVEAPIToken=a@pve!b=x"),
+            ("a@pve!b=x", "x"),
+        ] {
+            assert_eq!(Credentials::token(id, secret), Credentials::token("a@pve!b", "x"), "{id}");
+        }
+        for (id, secret) in
+            [("a@pve!b=x", "y"), ("a@pve!c", "a@pve!b=x"), ("a@pve!b", ""), ("", "x")]
+        {
+            assert!(Credentials::token(id, secret).is_err(), "{id}");
+        }
     }
 
     #[test]

@@ -124,6 +124,21 @@ pub struct GuestEntry {
 pub struct Permissions(BTreeMap<String, BTreeMap<String, serde_json::Value>>);
 
 impl Permissions {
+    pub fn is_empty(&self) -> bool {
+        self.0.values().all(BTreeMap::is_empty)
+    }
+
+    /// Whether `SDN.Use` may reach a bridge or vnet, or one of its VLANs. A vnet's zone is not known.
+    pub fn allows_bridge(&self, name: &str) -> bool {
+        let reaches = |path: &str| match path.split('/').collect::<Vec<_>>()[..] {
+            ["", "sdn", "zones", zone] => zone != "localnetwork",
+            ["", "sdn", "zones", _, bridge, ..] => bridge == name,
+            _ => false,
+        };
+        self.allows(&format!("/sdn/zones/localnetwork/{name}"), "SDN.Use")
+            || self.0.iter().any(|(path, granted)| granted.contains_key("SDN.Use") && reaches(path))
+    }
+
     /// Whether the nearest listed path at or above `path` grants `privilege` there.
     pub fn allows(&self, path: &str, privilege: &str) -> bool {
         let ancestors = std::path::Path::new(path).ancestors().filter_map(|path| path.to_str());
@@ -203,6 +218,14 @@ impl Client {
                 Ok(false)
             }
             Err(error) => Err(error),
+        }
+    }
+
+    pub async fn has_pool(&self, name: &str) -> Result<bool, Error> {
+        let call = Call::new(Route::Pools).params(&Params::new().with("poolid", name));
+        match self.send::<serde::de::IgnoredAny>(call).await {
+            Err(Error::Failed { message, .. }) if message.contains("does not exist") => Ok(false),
+            found => found.map(|_| true),
         }
     }
 

@@ -7,6 +7,7 @@ use url::Url;
 use crate::InvalidValue;
 
 const API_ROOT: &str = "/api2/json";
+const PORT: u16 = 8006;
 
 /// The base URL of the API, ending in `/api2/json` whether or not the user wrote that.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -17,7 +18,7 @@ impl FromStr for Endpoint {
 
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
         let invalid = |expected| InvalidValue::unquoted("the endpoint", expected);
-        let mut url = Url::parse(text.trim())
+        let mut url = Url::parse(&with_scheme(text.trim()))
             .ok()
             .filter(|url| url.scheme() == "https")
             .ok_or_else(|| invalid("an HTTPS URL such as https://pve1.example:8006"))?;
@@ -29,6 +30,25 @@ impl FromStr for Endpoint {
         url.set_fragment(None);
         let base = url.as_str().trim_end_matches('/');
         Ok(Self(format!("{}{API_ROOT}", base.strip_suffix(API_ROOT).unwrap_or(base))))
+    }
+}
+
+/// A bare host is a Proxmox node. A URL with no port may be a proxy's, and keeps its usual meaning.
+fn with_scheme(text: &str) -> String {
+    if text.contains("://") {
+        return text.to_owned();
+    }
+    let (authority, rest) = text.split_at(text.find(['/', '#', '?']).unwrap_or(text.len()));
+    match authority.rsplit(']').next().is_some_and(|end| end.contains(':')) {
+        true => format!("https://{text}"),
+        false => format!("https://{authority}:{PORT}{rest}"),
+    }
+}
+
+impl Endpoint {
+    /// Whether it has the port on which Proxmox itself listens.
+    pub fn has_usual_port(&self) -> bool {
+        Url::parse(&self.0).is_ok_and(|url| url.port() == Some(PORT))
     }
 }
 
@@ -48,6 +68,23 @@ mod tests {
             let endpoint: Endpoint = format!("https://pve.example:8006{tail}").parse().unwrap();
             assert_eq!(endpoint.to_string(), "https://pve.example:8006/api2/json");
         }
+    }
+
+    #[test]
+    fn a_bare_host_gets_the_scheme_and_proxmoxs_port() {
+        for (text, base) in [
+            ("pve1", "pve1:8006"),
+            (" 192.0.2.1/api2/json\r", "192.0.2.1:8006"),
+            ("[2001:db8::1]", "[2001:db8::1]:8006"),
+            ("pve1:8443/", "pve1:8443"),
+            ("https://proxy.example", "proxy.example"),
+        ] {
+            assert_eq!(
+                text.parse::<Endpoint>().unwrap().to_string(),
+                format!("https://{base}/api2/json")
+            );
+        }
+        assert!(["", "a b", "root@pve1"].iter().all(|text| text.parse::<Endpoint>().is_err()));
     }
 
     #[test]

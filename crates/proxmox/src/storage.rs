@@ -23,6 +23,7 @@ pub enum Content {
     /// Disk images to make VM disks from.
     Import,
     Iso,
+    Backup,
 }
 
 /// A hash function that Proxmox can verify a download with.

@@ -1,6 +1,10 @@
 //! Which server certificates are trusted.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{
+    fmt,
+    str::FromStr,
+    sync::{Arc, OnceLock},
+};
 
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, OtherError, RootCertStore,
@@ -52,12 +56,16 @@ pub struct Trust {
     pub skip_verification: bool,
 }
 
+/// Where the fingerprint of the first certificate that a server shows is left.
+pub(crate) type Presented = Arc<OnceLock<Fingerprint>>;
+
 impl Trust {
-    pub(crate) fn client_config(&self) -> Result<ClientConfig, InvalidValue> {
+    pub(crate) fn client_config(&self, presented: Presented) -> Result<ClientConfig, InvalidValue> {
         let provider = Arc::new(aws_lc_rs::default_provider());
         let verifier = Verifier {
             roots: self.roots()?,
             trust: self.clone(),
+            presented,
             algorithms: provider.signature_verification_algorithms,
         };
         Ok(ClientConfig::builder_with_provider(provider)
@@ -73,7 +81,10 @@ impl Trust {
         match &self.ca_pem {
             Some(pem) => {
                 roots.add_parsable_certificates(
-                    CertificateDer::pem_slice_iter(pem.as_bytes()).flatten(),
+                    CertificateDer::pem_slice_iter(
+                        pem.trim_start_matches('\u{feff}').trim_start().as_bytes(),
+                    )
+                    .flatten(),
                 );
                 if roots.is_empty() {
                     return Err(InvalidValue::unquoted("the CA", "a certificate in PEM form"));
@@ -111,6 +122,7 @@ pub(crate) fn refusal(error: &rustls::Error) -> Option<String> {
 struct Verifier {
     roots: RootCertStore,
     trust: Trust,
+    presented: Presented,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
@@ -140,6 +152,7 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         let presented = Fingerprint(Sha256::digest(leaf).into());
+        self.presented.get_or_init(|| presented);
         if self.trust.skip_verification || self.trust.fingerprints.contains(&presented) {
             return Ok(ServerCertVerified::assertion());
         }

@@ -7,7 +7,7 @@ use bytes::{Bytes, BytesMut};
 use http::HeaderMap;
 use hyper::ext::ReasonPhrase;
 
-use crate::{Endpoint, Error, InvalidValue, NodeName, Route, Trust, tls};
+use crate::{Endpoint, Error, Fingerprint, InvalidValue, NodeName, Route, Trust, tls};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Just over Proxmox's own limit of 30 s per hop, so that its error arrives before ours.
@@ -46,12 +46,14 @@ pub trait Transport: Send + Sync {
 pub struct Https {
     endpoint: Endpoint,
     http: reqwest::Client,
+    presented: tls::Presented,
 }
 
 impl Https {
     pub fn new(endpoint: Endpoint, trust: &Trust) -> Result<Self, InvalidValue> {
+        let presented = tls::Presented::default();
         let http = reqwest::Client::builder()
-            .tls_backend_preconfigured(trust.client_config()?)
+            .tls_backend_preconfigured(trust.client_config(presented.clone())?)
             .https_only(true)
             .no_proxy()
             .redirect(reqwest::redirect::Policy::none())
@@ -62,7 +64,12 @@ impl Https {
             .user_agent(concat!("capve/", env!("CARGO_PKG_VERSION")))
             .build()
             .map_err(|_| InvalidValue::unquoted("the TLS configuration", "usable"))?;
-        Ok(Self { endpoint, http })
+        Ok(Self { endpoint, http, presented })
+    }
+
+    /// Of the first certificate that the server showed, trusted or not.
+    pub fn presented(&self) -> Option<Fingerprint> {
+        self.presented.get().copied()
     }
 
     fn classify(&self, error: reqwest::Error) -> Error {
@@ -75,7 +82,11 @@ impl Https {
         }
         let cause = if error.is_timeout() { "timed out".to_owned() } else { cause.to_string() };
         let text = format!("{}: {cause}", self.endpoint);
-        if error.is_connect() { Error::Unreachable(text) } else { Error::Unanswered(text) }
+        match (error.is_connect(), self.endpoint.has_usual_port()) {
+            (true, true) => Error::Unreachable(text),
+            (true, false) => Error::Unreachable(text + " (Proxmox itself listens on port 8006)"),
+            (false, _) => Error::Unanswered(text),
+        }
     }
 }
 

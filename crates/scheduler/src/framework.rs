@@ -41,6 +41,12 @@ pub enum NoFit {
     VmId(String),
 }
 
+impl NoFit {
+    pub fn by_reason(rejections: &[(NodeName, Rejection)]) -> impl fmt::Display {
+        ByReason(rejections)
+    }
+}
+
 /// Lists nodes that were rejected for the same reason together.
 struct ByReason<'a>(&'a [(NodeName, Rejection)]);
 
@@ -123,6 +129,42 @@ impl Scheduler {
             storages,
             vmid: self.choose_vmid(request, snapshot, seed)?,
         })
+    }
+
+    /// The same choice as `place`, and why its node won.
+    pub fn explain(
+        &self,
+        request: &Request,
+        snapshot: &Snapshot,
+        seed: u64,
+    ) -> Result<(Placement, String), NoFit> {
+        let placement = self.place(request, snapshot, seed)?;
+        let (mut fitting, mut rejected) = (Vec::new(), Vec::new());
+        for node in &snapshot.nodes {
+            match self.check(request, node) {
+                Ok(_) => fitting.push(node),
+                Err(rejection) => rejected.push((node.name.clone(), rejection)),
+            }
+        }
+        let leads = |plugin: &&&dyn Score| {
+            let score = |node: &&Node| plugin.score(request, node, &fitting, seed);
+            let (winner, others): (Vec<_>, Vec<_>) =
+                fitting.iter().partition(|node| node.name == placement.node);
+            let own: f64 = winner.into_iter().map(score).sum();
+            let others = || others.iter().copied().map(score);
+            others().all(|other| other <= own) && others().any(|other| other < own)
+        };
+        let merits: Vec<_> =
+            self.scores.iter().filter(leads).map(|plugin| plugin.merit()).collect();
+        let mut why = match (fitting.len(), merits.is_empty()) {
+            (1, _) => "the only node that fits".to_owned(),
+            (_, true) => "the first of equals".to_owned(),
+            (_, false) => merits.join(", "),
+        };
+        if !rejected.is_empty() {
+            why += &format!(". Passed over: {}", ByReason(&rejected));
+        }
+        Ok((placement, why))
     }
 
     /// Whether an earlier choice of `node` still meets the request. Room that was promised stays

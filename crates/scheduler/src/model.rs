@@ -89,7 +89,7 @@ pub enum Rejection {
     StorageContent(StorageId, Content),
     #[error("the credentials lack {1} on /storage/{0}")]
     StoragePrivilege(StorageId, &'static str),
-    #[error("no visible storage allows the content type {} for {}; enable it on one", .0.content(), .0)]
+    #[error("no storage with Datastore.Audit allows the content type {} for {}", .0.content(), .0)]
     NoStorageFor(Purpose),
 }
 

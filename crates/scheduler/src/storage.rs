@@ -53,7 +53,7 @@ impl Purpose {
 
     /// The named storage, or else the usable one with the most free space. Files prefer a shared
     /// storage, where one download serves every node and a seed does not hinder migration.
-    fn choose(self, named: &Option<StorageId>, node: &Node) -> Result<StorageId, Rejection> {
+    pub fn choose(self, named: &Option<StorageId>, node: &Node) -> Result<StorageId, Rejection> {
         if let Some(id) = named {
             let storage = node.storages.iter().find(|storage| storage.id == *id);
             return self

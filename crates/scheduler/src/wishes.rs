@@ -18,6 +18,13 @@ pub struct Wishes {
     pub vmid_regex: Option<Pattern>,
 }
 
+impl Wishes {
+    /// Whether the VMID is anything but a random one.
+    pub fn narrow_the_vmid(&self) -> bool {
+        self.vmid.is_some() || self.vmid_range.is_some() || self.vmid_regex.is_some()
+    }
+}
+
 /// A regular expression that may match anywhere, as CAPPX's do.
 #[derive(Clone, Debug)]
 pub struct Pattern(Regex);

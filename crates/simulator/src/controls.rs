@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use crate::{
-    Fault, Grant, LoggedRequest, Simulator, certificates,
+    Fault, Grant, LoggedRequest, Simulator, StorageProfile, certificates,
     model::{Node, storage::Volume},
 };
 
@@ -86,6 +86,21 @@ impl Simulator {
 
     pub fn clear_faults(&self) {
         *self.faults.lock() = Default::default();
+    }
+
+    /// The node then reports the storage's status as unknown.
+    pub fn deactivate_storage(&self, node: &str, storage: &str) {
+        self.change_node(node, |node| node.inactive_storages.extend([storage.to_owned()]));
+    }
+
+    /// As `pvesm add` does.
+    pub fn add_storage(&self, storage: StorageProfile) {
+        self.state.lock().storages.definitions.push(storage);
+    }
+
+    /// As `pveum pool add` does.
+    pub fn add_pool(&self, name: &str) {
+        self.state.lock().pools.entry(name.to_owned()).or_default();
     }
 
     pub fn set_bridges(&self, node: &str, bridges: &[&str]) {

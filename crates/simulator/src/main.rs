@@ -22,6 +22,9 @@ struct Options {
     /// The number of nodes; 1 is a standalone host.
     #[arg(long, default_value_t = 3)]
     nodes: usize,
+    /// A likely set-up, in place of --release and --nodes.
+    #[arg(long, conflicts_with_all = ["release", "nodes"])]
+    setup: Option<Setup>,
     /// Where to write the cluster's CA certificate.
     #[arg(long)]
     ca_file: PathBuf,
@@ -30,11 +33,27 @@ struct Options {
     image_url: String,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Setup {
+    /// One small host on ZFS
+    Standalone,
+    /// Three nodes of 8.4, whose storages do not allow `import`
+    #[value(name = "stock-8.4")]
+    Stock8,
+    /// Three nodes with Ceph and NFS
+    SharedStorage,
+}
+
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let options = Options::parse();
-    let simulator =
-        Simulator::new(Profile::cluster(options.release, options.nodes), Arc::new(SilentGuests))?;
+    let profile = match options.setup {
+        Some(Setup::Standalone) => Profile::standalone(),
+        Some(Setup::Stock8) => Profile::stock_8_4(),
+        Some(Setup::SharedStorage) => Profile::shared_storage(),
+        None => Profile::cluster(options.release, options.nodes),
+    };
+    let simulator = Simulator::new(profile, Arc::new(SilentGuests))?;
     let image = blank_qcow2(2 << 30);
     simulator.publish(&options.image_url, image.clone());
     let server = Server::start(simulator.clone(), options.port).await?;

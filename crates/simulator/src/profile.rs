@@ -99,6 +99,32 @@ impl Profile {
             timing: Timing::default(),
         }
     }
+
+    /// One small host that is in no cluster, installed on ZFS.
+    pub fn standalone() -> Self {
+        let mut profile = Self::cluster(Release::V9, 1);
+        (profile.nodes[0].cores, profile.nodes[0].memory_gib) = (8, 32);
+        profile.storages[1] =
+            StorageProfile::new("local-zfs", StorageKind::Zfs, "images,rootdir", 450);
+        profile
+    }
+
+    /// Three nodes as the installer of 8.4 leaves them, with no storage that allows `import`.
+    pub fn stock_8_4() -> Self {
+        let mut profile = Self::cluster(Release::V8, 3);
+        profile.storages[0].content = "backup,iso,vztmpl".to_owned();
+        profile
+    }
+
+    /// Three nodes that share a Ceph pool for disks and an NFS export for files.
+    pub fn shared_storage() -> Self {
+        let mut profile = Self::cluster(Release::V9, 3);
+        profile.storages.extend([
+            StorageProfile::new("ceph", StorageKind::Rbd, "images,rootdir", 8192),
+            StorageProfile::new("nfs", StorageKind::Nfs, "import,iso", 1024),
+        ]);
+        profile
+    }
 }
 
 impl StorageProfile {

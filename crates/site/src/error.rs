@@ -48,7 +48,7 @@ pub enum Error {
     #[error("{0} was reported done, but has not taken effect")]
     NoEffect(Operation),
     #[error("a task on {node} has run for over 5 minutes ({0})", node = .0.node)]
-    Overdue(Upid),
+    Overdue(Box<Upid>),
     #[error(transparent)]
     NoFit(#[from] NoFit),
     /// The owner could not record the claim or render the seed.

@@ -30,6 +30,14 @@ struct Entry {
 }
 
 impl Site {
+    pub async fn has_image(
+        &self,
+        node: &NodeName,
+        volume: &VolumeId,
+    ) -> Result<bool, capve_proxmox::Error> {
+        Ok(self.client.volumes(node, &volume.storage, Content::Import).await?.contains(volume))
+    }
+
     /// Whether the image is at `volume`. If not, it is being downloaded, and `wake` is called at the end.
     pub(crate) async fn fetch_image(
         &self,
@@ -68,7 +76,7 @@ impl Site {
                 .into_iter()
                 .find(|task| task.upid.subject == image.file && task.outcome().is_none());
             // A listed file is whole, and has passed the checksum that its name comes from.
-            if self.client.volumes(node, &volume.storage, Content::Import).await?.contains(volume) {
+            if self.has_image(node, volume).await? {
                 entry.seen = Some(Instant::now());
                 continue;
             }

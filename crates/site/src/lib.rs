@@ -9,6 +9,7 @@
 mod agent;
 mod books;
 mod cached;
+mod census;
 mod driver;
 mod error;
 mod images;
@@ -19,6 +20,7 @@ mod placement;
 mod silence;
 mod site;
 mod sites;
+mod survey;
 mod tasks;
 mod watch;
 mod world;
@@ -27,11 +29,13 @@ use std::sync::Arc;
 
 pub use agent::{AddressLookup, Addresses, FileLookup, FileState};
 pub use books::Books;
+pub use census::{Census, Item, ItemKind};
 pub use driver::{Driver, Keeper, KeeperError, Note, Progress, Report};
 pub use error::{Error, Operation};
 pub use link::Fence;
-pub use site::{Health, Site};
+pub use site::Site;
 pub use sites::{Connection, Sites};
+pub use survey::Survey;
 pub use world::World;
 
 /// Asks for another pass over one owner. It must not block.

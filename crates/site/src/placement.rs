@@ -123,7 +123,8 @@ impl Site {
         Ok(nodes.collect())
     }
 
-    async fn ask_bridges(&self, node: &mut Node) {
+    /// Fills in the bridges of `node`, or that it does not answer.
+    pub async fn ask_bridges(&self, node: &mut Node) {
         match self.silent_nodes.ask(&node.name, self.bridges(&node.name)).await {
             Ok(bridges) => node.bridges = Some(bridges),
             Err(problem) => node.unavailable = Some(Rejection::Silent(problem)),
@@ -133,8 +134,7 @@ impl Site {
     /// VMIDs that anyone freed a short while ago, which our own books may not know. A random VMID
     /// is too unlikely to be one of them to be worth the call.
     async fn lately_destroyed(&self, request: &Request) -> ReadResult<HashSet<VmId>> {
-        let wishes = &request.wishes;
-        if wishes.vmid.is_none() && wishes.vmid_range.is_none() && wishes.vmid_regex.is_none() {
+        if !request.wishes.narrow_the_vmid() {
             return Ok(HashSet::new());
         }
         let horizon = self.commons.world.now().saturating_sub(VMID_REST.as_secs());
@@ -147,7 +147,7 @@ impl Site {
 }
 
 /// Our own VMs count from their claim on, running or not. Other guests count while they run.
-fn snapshot(
+pub(crate) fn snapshot(
     mut nodes: Vec<Node>,
     inventory: &Inventory,
     book: &Book,

@@ -7,7 +7,7 @@ use std::{
 };
 
 use capve_proxmox::{Client, Credentials, Error, NodeName, Permissions, Version};
-use capve_scheduler::{NoFit, Scheduler, StorageWishes};
+use capve_scheduler::Scheduler;
 use capve_vm::Standing;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// How long settings that an administrator makes by hand are taken to stay as they are.
-const SETTINGS_LIFE: Duration = Duration::from_secs(10);
+pub(crate) const SETTINGS_LIFE: Duration = Duration::from_secs(10);
 
 /// What all sites share.
 pub(crate) struct Commons {
@@ -41,14 +41,6 @@ pub struct Site {
     version: Cached<Version>,
     permissions: Cached<Arc<Permissions>>,
     bridges: Mutex<HashMap<NodeName, Arc<Cached<BTreeSet<String>>>>>,
-}
-
-/// What a site that answers says about itself.
-#[derive(Clone, Debug)]
-pub struct Health {
-    pub quorate: bool,
-    /// Each node's complaint, if none has the storages that a machine needs.
-    pub storage_problem: Option<NoFit>,
 }
 
 impl Site {
@@ -88,21 +80,6 @@ impl Site {
     /// Any valid credentials may ask this, so it tells whether the site answers.
     pub async fn version(&self) -> Result<Version, Error> {
         self.version.get(SETTINGS_LIFE, self.client.version()).await
-    }
-
-    /// Reads only.
-    pub async fn health(&self, storages: &StorageWishes) -> Result<Health, Error> {
-        let quorate = self.standing(SETTINGS_LIFE).await?.quorate;
-        let nodes = self.nodes(&*self.inventory(SETTINGS_LIFE).await?).await?;
-        let complaints: Option<Vec<_>> = (nodes.iter())
-            .map(|node| {
-                Some((
-                    node.name.clone(),
-                    node.unavailable.clone().or(storages.resolve(node).err())?,
-                ))
-            })
-            .collect();
-        Ok(Health { quorate, storage_problem: complaints.map(NoFit::Node) })
     }
 
     pub(crate) async fn inventory(&self, max_age: Duration) -> Result<Arc<Inventory>, Error> {

@@ -26,6 +26,7 @@ pub struct Blueprint {
     pub nic: PropertyString,
     pub mac: Option<Mac>,
     pub description: String,
+    pub pool: Option<String>,
     /// Changes with whatever else goes into the seed, so that an outdated one is uploaded again.
     pub seed_digest: u64,
 }
@@ -67,6 +68,7 @@ impl Blueprint {
         let seed_drive =
             PropertyString::new().with("file", claim.seed_volume())?.with("media", "cdrom")?;
         Ok((self.settings.clone())
+            .with("pool", self.pool.as_ref())
             .with("name", &claim.owner.name)
             .with("description", claim.owner.stamp(&self.description))
             .with("smbios1", PropertyString::new().with("uuid", claim.uuid.to_string())?)

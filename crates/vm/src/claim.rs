@@ -78,6 +78,11 @@ impl Claim {
         format!("capve-seed-{}.iso", self.uuid)
     }
 
+    /// The UUID in a seed's name, if `volume` is a seed.
+    pub fn uuid_of_seed(volume: &VolumeId) -> Option<Uuid> {
+        volume.name.strip_prefix("iso/capve-seed-")?.strip_suffix(".iso")?.parse().ok()
+    }
+
     pub fn seed_volume(&self) -> Option<VolumeId> {
         Some(VolumeId {
             storage: self.seed.as_ref()?.storage.clone(),

@@ -63,6 +63,17 @@ impl Image {
         Ok(Self { url: url.into(), checksum, file })
     }
 
+    /// Whether `volume` is named as our downloads are.
+    pub fn is_download(volume: &VolumeId) -> bool {
+        volume.name.starts_with("import/capve-")
+    }
+
+    /// The URL without its login and its query.
+    pub fn public_url(&self) -> String {
+        let public = |url: Url| format!("{}{}", url.origin().ascii_serialization(), url.path());
+        Url::parse(&self.url).map(public).unwrap_or_default()
+    }
+
     pub fn volume(&self, storage: &StorageId) -> VolumeId {
         VolumeId { storage: storage.clone(), name: format!("import/{}", self.file) }
     }

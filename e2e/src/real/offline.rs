@@ -78,14 +78,14 @@ fn patient_timeouts() -> Value {
     steps.into_iter().map(|step| (format!("{step}Seconds"), 600)).collect()
 }
 
-fn push(list: &mut Value, item: Value) {
+pub(crate) fn push(list: &mut Value, item: Value) {
     if let Some(list) = list.as_array_mut() {
         list.push(item);
     }
 }
 
 /// In place of a network add-on: pods get addresses, and reach only their own node.
-fn pod_network(subnet: u8) -> Value {
+pub(crate) fn pod_network(subnet: u8) -> Value {
     let ipam = json!({"type": "host-local", "subnet": format!("10.244.{subnet}.0/24")});
     let network = json!({"cniVersion": "1.0.0", "name": "lab", "plugins": [{"type": "bridge", "isGateway": true, "ipam": ipam}]});
     json!({"path": "/etc/cni/net.d/10-lab.conflist", "content": format!("{network:#}")})

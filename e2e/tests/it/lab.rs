@@ -1,6 +1,6 @@
 //! The lab's own promise: however it ends, it leaves its logs and no process.
 
-use std::{fs, os::unix::fs::symlink, path::Path};
+use std::{fs, path::Path};
 
 use anyhow::{Context, ensure};
 use capve_e2e::eventually;
@@ -20,10 +20,7 @@ fn processes_in(folder: &Path) -> Vec<String> {
 #[tokio::test]
 async fn a_lab_that_is_killed_while_it_starts_leaves_its_logs_and_no_process() {
     for victim in ["the command", "the lab"] {
-        let checkout = labs::folder(&victim.replace(' ', "-"));
-        for part in ["config", "templates", "metadata.yaml"] {
-            symlink(labs::checkout().join(part), checkout.join(part)).unwrap();
-        }
+        let checkout = labs::copy_of_checkout(&victim.replace(' ', "-"));
         let mut up = Command::new(labs::CAPVE_LAB)
             .arg("up")
             .current_dir(&checkout)

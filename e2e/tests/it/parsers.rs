@@ -130,7 +130,7 @@ proptest! {
 /// The keys of a VM's config and of its property strings, or `None` if the spec is refused.
 async fn keys_for(spec: serde_json::Value) -> Option<Vec<String>> {
     let mut machine = Rig::new(proxmox(three_nodes())).machine("a", spec);
-    capve_machine_controller::translate::blueprint(&machine.object, &Default::default(), 0).ok()?;
+    capve_controller::translate::blueprint(&machine.object, &Default::default(), 0).ok()?;
     machine.until(|report| !matches!(report.progress, capve_site::Progress::Working(_))).await.vm?;
     let config = machine.vm().config;
     let properties = ["net0", "cpu", "scsi0", "smbios1"]

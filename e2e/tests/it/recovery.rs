@@ -1,5 +1,6 @@
 //! Each mistake is named in a condition, and the same manager goes on once it is corrected.
 
+use capve_e2e::{proxmox::lab_setup, pveum::paste};
 use serde_json::json;
 
 use crate::support::{
@@ -99,6 +100,13 @@ async fn a_wrong_bridge_corrected_in_the_spec_or_in_proxmox() {
         .patch("pxm/a", json!({"spec": {"hardware": {"networkDevice": {"bridge": "vmbr0"}}}}))
         .await;
     fixture.until_running("a").await;
+    assert_contains(
+        fixture.until_reason("pxc/c", "BridgesAvailable", "BridgeUnavailable").await,
+        "--bridge vmbr7",
+    );
+    let mut setup = lab_setup(&three_nodes()).unwrap();
+    setup.bridges.push("vmbr7".parse().unwrap());
+    paste(&fixture.proxmox.simulator, &setup.to_string()).unwrap();
     fixture.proxmox.simulator.set_bridges("pve2", &["vmbr0", "vmbr7"]);
     assert_eq!(fixture.until_running("b").await["status"]["node"], "pve2");
 }

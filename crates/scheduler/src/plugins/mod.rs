@@ -32,6 +32,9 @@ pub trait Score: Plugin {
     /// From 0 to 100; higher is better. `node` is one of `fitting`.
     fn score(&self, request: &Request, node: &Node, fitting: &[&Node], seed: u64) -> f64;
 
+    /// What a node that scores highest has, for `capve plan`.
+    fn merit(&self) -> &'static str;
+
     fn weight(&self) -> f64 {
         1.0
     }

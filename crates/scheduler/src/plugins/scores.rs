@@ -11,6 +11,10 @@ plugin!(
 );
 
 impl Score for Spread {
+    fn merit(&self) -> &'static str {
+        "fewest of its set"
+    }
+
     fn score(&self, _request: &Request, node: &Node, fitting: &[&Node], _seed: u64) -> f64 {
         if fitting.iter().any(|other| other.peers < node.peers) { 0.0 } else { 100.0 }
     }
@@ -27,6 +31,10 @@ plugin!(
 );
 
 impl Score for NodeResource {
+    fn merit(&self) -> &'static str {
+        "lowest load"
+    }
+
     fn score(&self, request: &Request, node: &Node, _fitting: &[&Node], _seed: u64) -> f64 {
         let (after, capacity) = (node.committed + request.size, node.capacity);
         // Falls from 1 towards 0, and still tells overcommitted nodes apart.
@@ -49,6 +57,10 @@ impl Plugin for Random {
 }
 
 impl Score for Random {
+    fn merit(&self) -> &'static str {
+        "drawn by lot"
+    }
+
     fn score(&self, _request: &Request, node: &Node, _fitting: &[&Node], seed: u64) -> f64 {
         let mut hasher = DefaultHasher::new();
         (seed, &node.name).hash(&mut hasher);

@@ -92,7 +92,7 @@ fn storage_entries(state: &State, caller: &str, node: &Node) -> impl Iterator<It
             "node": node_name, "plugintype": storage.kind.plugin(), "content": storage.content,
             "shared": u8::from(storage.kind.is_shared()), "status": "unknown",
         });
-        if node.online {
+        if node.online && !node.inactive_storages.contains(name) {
             entry["status"] = json!("available");
             entry["maxdisk"] = json!(storage.size_gib << 30);
             entry["disk"] = json!(state.storages.used_bytes(node_name, storage));

@@ -4,6 +4,7 @@ mod access;
 mod cluster;
 mod ha;
 mod nodes;
+mod pools;
 mod qemu;
 mod storage;
 mod tasks;
@@ -166,6 +167,7 @@ pub fn find(method: &Method, path: &str) -> Result<(&'static Route, BTreeMap<Str
             cluster::routes,
             ha::routes,
             nodes::routes,
+            pools::routes,
             qemu::routes,
             storage::routes,
             tasks::routes,

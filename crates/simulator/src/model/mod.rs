@@ -25,6 +25,8 @@ pub struct Node {
     pub online: bool,
     /// It is in the cluster, but its API does not answer.
     pub hanging: bool,
+    /// Storages that it cannot activate, such as a share whose server is away.
+    pub inactive_storages: BTreeSet<String>,
 }
 
 /// What pvestatd last reported about a VMID, whichever VM had it then.
@@ -46,14 +48,20 @@ pub struct State {
     pub tasks: Vec<Task>,
     /// The VMs that are HA resources.
     pub ha: BTreeSet<u32>,
+    /// The members of each resource pool.
+    pub pools: BTreeMap<String, BTreeSet<u32>>,
     /// Quorum is gone for a reason other than offline nodes.
     pub split: bool,
 }
 
 impl State {
     pub fn new(profile: &Profile) -> Self {
-        let node =
-            |profile: &NodeProfile| Node { profile: profile.clone(), online: true, hanging: false };
+        let node = |profile: &NodeProfile| Node {
+            profile: profile.clone(),
+            online: true,
+            hanging: false,
+            inactive_storages: BTreeSet::new(),
+        };
         Self {
             nodes: profile.nodes.iter().map(node).collect(),
             access: Access::new(profile.release),
@@ -62,6 +70,7 @@ impl State {
             samples: BTreeMap::new(),
             tasks: Vec::new(),
             ha: BTreeSet::new(),
+            pools: BTreeMap::new(),
             split: false,
         }
     }

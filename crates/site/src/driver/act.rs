@@ -54,7 +54,7 @@ impl Driver {
             (Step::Settled, ..) => return Ok(Some(self.settle(site, seen))),
             (Step::Blocked(obstacle), ..) => {
                 return match (&obstacle, self.memory.doubt.overdue_task()) {
-                    (Obstacle::InDoubt, Some(task)) => Err(Error::Overdue(task.clone())),
+                    (Obstacle::InDoubt, Some(task)) => Err(Error::Overdue(task.clone().into())),
                     _ => Ok(Some(blocked(obstacle))),
                 };
             }

@@ -180,7 +180,7 @@ impl Driver {
             return Ok(Some(
                 match OVERDUE.checked_sub(task.age()).filter(|left| !left.is_zero()) {
                     Some(left) => (Progress::Working(operation), Some(left)),
-                    None => (Progress::Failed(Error::Overdue(task.upid.clone())), None),
+                    None => (Progress::Failed(Error::Overdue(task.upid.clone().into())), None),
                 },
             ));
         };

@@ -29,6 +29,7 @@ fn blueprint() -> Blueprint {
         nic: PropertyString::new(),
         mac: None,
         description: String::new(),
+        pool: None,
         seed_digest: 0,
     }
 }

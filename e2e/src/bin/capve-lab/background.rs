@@ -4,6 +4,7 @@ use std::{
     env,
     fs::{self, File},
     io::Write,
+    ops::Deref,
     os::unix::{fs::DirBuilderExt, process::CommandExt},
     path::Path,
     process::{Command, Stdio},
@@ -11,7 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use capve_e2e::{Guests, Lab, Settings, Shell, eventually};
+use capve_e2e::{Guests, Lab, Management, Settings, Shell, eventually};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -32,25 +33,39 @@ pub fn read_shell() -> Result<Shell> {
     Ok(serde_json::from_slice(&fs::read(SHELL_FILE)?)?)
 }
 
-/// Starts the lab unless it is up.
-pub async fn up(guests: Guests) -> Result<Shell> {
+/// Starts the lab unless it is up. With no `guests`, it has no simulator, and goes on from its last run.
+pub async fn up(guests: Option<Guests>) -> Result<Shell> {
     ensure!(Path::new("metadata.yaml").exists(), "run this in the root of CAPVE's checkout");
     if running().is_some() {
         let shell = eventually("the lab that is starting", 300, async || read_shell()).await?;
-        ensure!(shell.guests == guests, "a lab with other guests is up; run `make lab-down` first");
+        ensure!(shell.guests == guests, "another kind of lab is up; run `make lab-down` first");
         return Ok(shell);
     }
-    crate::prepare(guests)?;
-    eprintln!("Starting etcd, Kubernetes, Cluster API, CAPVE and a simulated Proxmox VE...");
-    if Path::new(FOLDER).exists() {
+    let has_state = Management::has_state(Path::new(FOLDER));
+    ensure!(
+        !has_state || guests.is_none(),
+        "{FOLDER} is the management cluster of a real Proxmox; start it with `make lab PROXMOX=real`, or delete the folder once its clusters are moved or deleted"
+    );
+    crate::prepare(guests.unwrap_or_default())?;
+    let simulator = if guests.is_some() { ", with a simulated Proxmox VE" } else { "" };
+    eprintln!("Starting etcd, Kubernetes, Cluster API and CAPVE{simulator}...");
+    if has_state {
+        for stale in [PID_FILE, SHELL_FILE] {
+            let _ = fs::remove_file(stale);
+        }
+    } else if Path::new(FOLDER).exists() {
         fs::remove_dir_all(FOLDER)?;
     }
     fs::DirBuilder::new().recursive(true).mode(0o700).create(".lab/logs")?;
     let log = File::create(LOG)?;
     let mut command = Command::new(env::current_exe()?);
-    if guests == Guests::Real {
-        command = Command::new("unshare");
-        command.arg("--net").arg(env::current_exe()?).arg("--guests=real");
+    match guests {
+        Some(Guests::Modelled) => {}
+        Some(Guests::Real) => {
+            command = Command::new("unshare");
+            command.arg("--net").arg(env::current_exe()?).arg("--guests=real");
+        }
+        None => drop(command.arg("--proxmox=real")),
     }
     command
         .arg("serve")
@@ -74,7 +89,17 @@ pub async fn up(guests: Guests) -> Result<Shell> {
     }
 }
 
-pub async fn serve(guests: Guests) -> Result<()> {
+pub fn settings(folder: &str, guests: Option<Guests>) -> Result<Settings> {
+    Ok(Settings {
+        guests,
+        checkout: env::current_dir()?,
+        components: None,
+        folder: std::path::absolute(folder)?,
+        binaries: env::current_exe()?.parent().context("the program is in no folder")?.to_owned(),
+    })
+}
+
+pub async fn serve(guests: Option<Guests>) -> Result<()> {
     let mut pid_file = File::options().create(true).append(true).open(PID_FILE)?;
     pid_file.lock()?;
     write!(pid_file, "{}", std::process::id())?;
@@ -82,14 +107,12 @@ pub async fn serve(guests: Guests) -> Result<()> {
     let (abandon, abandoned) = tokio::sync::oneshot::channel();
     std::thread::spawn(|| abandon.send(std::io::read_to_string(std::io::stdin())));
 
-    let settings = Settings {
-        guests,
-        checkout: env::current_dir()?,
-        folder: std::path::absolute(FOLDER)?,
-        binaries: env::current_exe()?.parent().context("the program is in no folder")?.to_owned(),
-    };
+    let settings = settings(FOLDER, guests)?;
     let start = async {
-        let lab = Lab::start(&settings).await?;
+        let lab: Box<dyn Deref<Target = Management>> = match guests {
+            Some(_) => Box::new(Lab::start(&settings).await?),
+            None => Box::new(Box::new(Management::start(&settings).await?)),
+        };
         anyhow::Ok((lab.start_manager("capve", &[]).await?, lab))
     };
     let (mut manager, lab) = tokio::select! {
@@ -121,6 +144,13 @@ pub async fn down() -> Result<()> {
         running().is_none().then_some(()).context("it still runs")
     })
     .await?;
-    println!("The lab is down. Its logs stay in {FOLDER}/logs until it is started again.");
+    match Management::has_state(Path::new(FOLDER)) {
+        true => println!(
+            "The lab is down. {FOLDER} keeps its objects and credentials; `make lab PROXMOX=real` goes on from there."
+        ),
+        false => {
+            println!("The lab is down. Its logs stay in {FOLDER}/logs until it is started again.")
+        }
+    }
     Ok(())
 }

@@ -3,11 +3,11 @@
 use std::{cell::RefCell, collections::HashSet, time::Instant};
 
 use anyhow::{Result, anyhow, ensure};
-use capve_e2e::{Guests, Shell, eventually, real::offline::BUSYBOX};
+use capve_e2e::{Guests, Shell, condition, eventually, real::offline::BUSYBOX};
 use serde_json::Value;
 
 pub async fn run(shell: &Shell) -> Result<()> {
-    let (control_plane, workers, notice) = match shell.guests {
+    let (control_plane, workers, notice) = match shell.guests.unwrap_or_default() {
         Guests::Modelled => (
             3,
             2,
@@ -71,18 +71,13 @@ pub async fn run(shell: &Shell) -> Result<()> {
         "\nThe lab is still up, with its simulated Proxmox. Explore it after `. .lab/env`; stop it with `make lab-down`."
     );
     shell.workload("demo").await?;
-    let example = if shell.guests == Guests::Real {
+    let example = if shell.guests == Some(Guests::Real) {
         format!("run -it hello --image {BUSYBOX} -- busybox sh")
     } else {
         "get nodes".to_owned()
     };
     println!("To use the new cluster: kubectl --kubeconfig .lab/demo.kubeconfig {example}");
     Ok(())
-}
-
-fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
-    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
 }
 
 fn state(object: &Value) -> Option<(String, String)> {

@@ -3,10 +3,11 @@
 mod background;
 mod demo;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use capve_e2e::{
     Guests, real,
     tools::{self, Tools},
+    trial,
 };
 use clap::{Parser, Subcommand};
 
@@ -17,8 +18,17 @@ struct Arguments {
     /// What runs in the VMs
     #[arg(long, global = true, default_value = "modelled")]
     guests: Guests,
+    /// Whether to simulate Proxmox, or to be the management cluster of a real one
+    #[arg(long, global = true, default_value = "simulated")]
+    proxmox: Proxmox,
     #[command(subcommand)]
     command: Command,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Proxmox {
+    Simulated,
+    Real,
 }
 
 #[derive(Subcommand)]
@@ -29,6 +39,8 @@ enum Command {
     Down,
     /// Start the lab, and create a cluster in it
     Demo,
+    /// Create, scale, roll and delete a cluster on the Proxmox of the CAPVE_E2E_* variables
+    E2eProxmox,
     /// Build what the tests need, unless it is in the cache
     Tools,
     /// Read a generated cluster, and print it with the changes that the lab's guests need
@@ -40,16 +52,28 @@ enum Command {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let Arguments { guests, command } = Arguments::parse();
+    let Arguments { guests, proxmox, command } = Arguments::parse();
+    let simulated = (proxmox == Proxmox::Simulated).then_some(guests);
+    ensure!(
+        simulated.is_some()
+            || (guests == Guests::Modelled && matches!(command, Command::Up | Command::Serve)),
+        "PROXMOX=real goes with `make lab` alone, and with no GUESTS"
+    );
     match command {
         Command::Up => {
-            background::up(guests).await?;
+            let shell = background::up(simulated).await?;
+            if simulated.is_none() && std::env::var_os("PROXMOX_URL").is_some() {
+                // Only advice: the lab must also start while Proxmox is away.
+                std::process::Command::new(shell.bin.join("capve")).arg("check").status()?;
+            }
+            let kind = if simulated.is_some() { "; Proxmox is simulated" } else { "" };
             println!(
-                "The lab is up; Proxmox is simulated. Use it with `. .lab/env`, and stop it with `make lab-down`."
+                "The lab is up{kind}. Use it with `. .lab/env`, and stop it with `make lab-down`."
             );
         }
+        Command::E2eProxmox => trial::run(&background::settings(".lab-e2e", None)?).await?,
         Command::Down => background::down().await?,
-        Command::Demo => demo::run(&background::up(guests).await?).await?,
+        Command::Demo => demo::run(&background::up(simulated).await?).await?,
         Command::Tools => {
             prepare(guests)?;
             tools::kubernetes_program("kubeadm")?;
@@ -59,7 +83,7 @@ async fn main() -> Result<()> {
                 background::read_shell().context("no lab is up in this folder; run `make lab`")?;
             print!("{}", shell.adapt(&std::io::read_to_string(std::io::stdin())?)?);
         }
-        Command::Serve => background::serve(guests).await?,
+        Command::Serve => background::serve(simulated).await?,
     }
     Ok(())
 }

@@ -24,7 +24,7 @@ type Fields = BTreeMap<String, String>;
 async fn exercise(proxmox: &Proxmox) -> Vec<LoggedRequest> {
     let rig = Rig::new(proxmox.clone());
     rig.site().version().await.unwrap();
-    rig.site().health(&Default::default()).await.unwrap();
+    assert!(!rig.site().has_pool("k8s").await.unwrap());
     let mut machine = rig.machine("a", every_option(true));
     machine.object.spec.vm_id = Some(120);
     machine.until(|report| report.progress == Progress::Working(Some(Operation::Create))).await;

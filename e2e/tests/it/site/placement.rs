@@ -105,3 +105,22 @@ async fn a_missing_privilege_is_named_before_anything_is_made() {
         assert_eq!(rig.proxmox.simulator.volumes(), [""; 0]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_node_whose_storage_is_in_an_unknown_state_is_skipped() {
+    let rig = Rig::new(proxmox(three_nodes()));
+    rig.proxmox.simulator.deactivate_storage("pve1", "local-lvm");
+    let machines = join_all(["a", "b", "c"].map(|name| rig.running(name, json!({})))).await;
+    assert!(!nodes(&machines).contains(&"pve1".to_owned()));
+    let mut pinned = rig.machine("d", json!({"node": "pve1"}));
+    assert_contains(pinned.trouble().await, "storage local-lvm is not active");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_disk_storage_that_takes_no_disks_is_named_with_the_content_type() {
+    let mut machine = Rig::new(proxmox(three_nodes())).machine("a", json!({"storage": "local"}));
+    assert_contains(
+        machine.trouble().await,
+        "storage local does not allow the content type images",
+    );
+}

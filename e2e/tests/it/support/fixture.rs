@@ -2,6 +2,7 @@
 //! the cheap way to take single machines through the real controllers.
 
 use anyhow::{Context, ensure};
+pub use capve_e2e::condition;
 use capve_e2e::{
     Shell, eventually,
     proxmox::{Proxmox, TOKEN_ID},
@@ -22,11 +23,6 @@ pub struct Fixture {
     pub server: Server,
     /// The watch filter that its objects are labelled with.
     pub filter: &'static str,
-}
-
-pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
-    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
 }
 
 impl Fixture {

@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
     sync::{LazyLock, Once},
 };
@@ -41,13 +42,30 @@ pub fn folder(name: &str) -> PathBuf {
     folder
 }
 
-pub async fn start(name: &str, guests: Guests) -> Lab {
-    let settings = Settings {
-        guests,
+/// A folder in which `capve-lab` runs as in the checkout, and has its state to itself.
+pub fn copy_of_checkout(name: &str) -> PathBuf {
+    let copy = folder(name);
+    for part in ["config", "templates", "metadata.yaml"] {
+        symlink(checkout().join(part), copy.join(part)).unwrap();
+    }
+    copy
+}
+
+pub fn settings(name: &str, guests: Guests) -> Settings {
+    Settings {
+        guests: Some(guests),
         checkout: checkout(),
+        components: None,
         folder: folder(name),
         binaries: binaries().to_owned(),
-    };
+    }
+}
+
+pub async fn start(name: &str, guests: Guests) -> Lab {
+    start_with(settings(name, guests)).await
+}
+
+pub async fn start_with(settings: Settings) -> Lab {
     println!("logs: {}/logs", settings.folder.display());
     // Starting takes both cores; several at once would starve the labs that are running.
     static STARTING: Mutex<()> = Mutex::const_new(());

@@ -9,7 +9,10 @@ pub mod tap;
 
 use std::sync::Arc;
 
-use capve_e2e::proxmox::{IMAGE_URL, Proxmox, TOKEN_ID, USER, documented_grants};
+use capve_e2e::{
+    proxmox::{IMAGE_URL, Proxmox, TOKEN_ID, lab_setup},
+    pveum::paste,
+};
 use capve_simulator::{Effect, Fault, Profile, Release, SilentGuests};
 use serde_json::{Value, json};
 use tokio::runtime::Builder;
@@ -27,9 +30,24 @@ pub fn proxmox(profile: Profile) -> Proxmox {
 
 /// Leaves the token of a Proxmox VE 9 with the documented rights, less one.
 pub fn revoke(proxmox: &Proxmox, privilege: &str) {
-    let mut grants = documented_grants(Release::V9).unwrap();
-    grants.iter_mut().for_each(|grant| grant.privileges.retain(|held| held != privilege));
-    proxmox.simulator.grant(USER, grants).unwrap();
+    let script = lab_setup(&three_nodes()).unwrap().to_string();
+    paste(&proxmox.simulator, &without(&script, "", privilege)).unwrap();
+}
+
+/// What `capve role` printed, less `privilege` in each role whose name ends in `role`.
+pub fn without(script: &str, role: &str, privilege: &str) -> String {
+    let lines = script.lines().map(|line| match line.split_once(&format!("{role} --privs ")) {
+        Some((start, list)) => {
+            let rest: Vec<_> = list.split(',').filter(|held| *held != privilege).collect();
+            // A role must have something, and this is of no use to CAPVE.
+            format!(
+                "{start}{role} --privs {}\n",
+                [&rest[..], &["Mapping.Audit"]].concat().join(",")
+            )
+        }
+        None => format!("{line}\n"),
+    });
+    lines.collect()
 }
 
 /// Has `effect` strike the token's next `times` requests that match `request`.

@@ -8,9 +8,8 @@ use std::{
 
 use async_trait::async_trait;
 use capve_api::{ProxmoxMachine, site::SiteSpec};
-use capve_controller::{Finding, claim};
+use capve_controller::{Finding, claim, translate};
 use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
-use capve_machine_controller::translate;
 use capve_proxmox::{Client, Credentials, Mac, Trust};
 use capve_simulator::VmSummary;
 use capve_site::{

@@ -4,7 +4,8 @@ use http::Method;
 
 use super::{Call, Route, disks, power, settings};
 use crate::{
-    error::{Result, die},
+    api::pools::POOL_ID,
+    error::{ApiError, Result, die},
     model::vm::{Config, Drive, Vm, is_drive},
     schema::{
         Kind::{Bool, Required},
@@ -15,7 +16,7 @@ use crate::{
 pub fn routes() -> Vec<Route> {
     vec![
         Route::new(Method::POST, "/nodes/{node}/qemu", create)
-            .takes(&[("vmid", Required(&VMID)), ("start", Bool)])
+            .takes(&[("vmid", Required(&VMID)), ("start", Bool), ("pool", POOL_ID)])
             .takes_vm_config(),
     ]
 }
@@ -23,6 +24,12 @@ pub fn routes() -> Vec<Route> {
 async fn create(call: Call) -> Result {
     let vmid = call.vmid();
     call.state().check_quorum()?;
+    if let Some(pool) = call.get("pool").filter(|pool| !call.state().pools.contains_key(*pool)) {
+        return Err(ApiError::new(
+            403,
+            format!("Permission check failed (pool '{pool}' does not exist)"),
+        ));
+    }
     call.require_on_vm("VM.Allocate")?;
     let requested = settings::requested(&call);
     for (key, value) in &requested {
@@ -41,6 +48,9 @@ async fn create(call: Call) -> Result {
             disks::free_all(&call, &made).await;
             call.state().vms.remove(&vmid);
             return Err(error.prefixed(&refusal));
+        }
+        if let Some(members) = call.state().pools.get_mut(call.text("pool")) {
+            members.insert(vmid);
         }
         if call.flag("start") {
             // A task of its own, whose failure is not this one's.

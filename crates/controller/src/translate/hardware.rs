@@ -5,9 +5,10 @@ use capve_api::{
     machine::ProxmoxMachineSpec,
     options::{Arch, Options},
 };
-use capve_controller::site_spec::given;
 use capve_proxmox::{ByteSize, InvalidValue, Params, PropertyString};
 use capve_scheduler::Resources;
+
+use crate::site_spec::given;
 
 const CORES: u32 = 2;
 const MEMORY_MIB: u32 = 4096;

@@ -6,14 +6,15 @@ mod hardware;
 use std::time::Duration;
 
 use capve_api::{ProxmoxMachine, image, keys, machine::ProxmoxMachineSpec, site::SiteSpec};
-use capve_controller::{
-    Finding, Object,
-    site_spec::{self, given, parse},
-};
 use capve_proxmox::{ByteSize, VmId};
 use capve_scheduler::{Request, Wishes};
 use capve_vm::{Blueprint, DiskSize, Image, ImageFormat, Teardown};
 use kube::ResourceExt;
+
+use crate::{
+    Finding, Object,
+    site_spec::{self, given, parse},
+};
 
 pub use self::{
     guest::{network, user_config},
@@ -53,6 +54,7 @@ pub fn blueprint(
             .map_err(|problem| Finding::invalid("hardware.cpuType", problem))?,
         mac: parse("hardware.networkDevice.macAddr", given(&device.mac_addr))?,
         description: options.description.unwrap_or_default(),
+        pool: site.pool.clone(),
         nic,
         seed_digest,
     })

@@ -4,11 +4,12 @@ use std::net::IpAddr;
 
 use capve_api::machine::ProxmoxMachineSpec;
 use capve_cloudinit::{Addressing, CloudConfig, Network};
-use capve_controller::{
+use serde_json::{Value, json};
+
+use crate::{
     Finding,
     site_spec::{given, parse},
 };
-use serde_json::{Value, json};
 
 /// Proxmox's word for "the bridge's MTU", which the guest learns from its NIC.
 const INHERITED_MTU: u32 = 1;

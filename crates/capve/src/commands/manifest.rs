@@ -1,0 +1,180 @@
+//! Reads a cluster from the YAML that would be applied.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use capve_api::{ProxmoxCluster, ProxmoxMachine, ProxmoxMachineTemplate, keys};
+use capve_preflight::{MachineSet, Needs};
+use k8s_openapi::{ByteString, api::core::v1::Secret};
+use kube::{Resource, ResourceExt};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+
+use crate::files;
+
+/// Where Cluster API's kinds and the control plane providers name a machine template.
+const TEMPLATE_REFERENCES: [&str; 4] = [
+    "/spec/template/spec/infrastructureRef",
+    "/spec/machineTemplate/spec/infrastructureRef",
+    "/spec/machineTemplate/infrastructureRef",
+    "/spec/infrastructureTemplate",
+];
+/// Bounds the time that a mistyped number can cost.
+const REPLICA_LIMIT: u32 = 10_000;
+
+pub struct Manifest {
+    pub cluster: ProxmoxCluster,
+    /// The cluster's credentials, if they are in the file.
+    pub secret: Option<Secret>,
+    pub needs: Needs,
+}
+
+impl Manifest {
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(&files::read_text(path)?)
+            .with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    fn parse(yaml: &str) -> Result<Self> {
+        ensure!(
+            !yaml.contains("${CLUSTER_NAME}"),
+            "it is a template; fill it in with `clusterctl generate cluster --from`"
+        );
+        // The parser would quote the lines around a mistake, and one of them may hold the token.
+        let documents: Vec<Value> = serde_saphyr::from_multiple(yaml).map_err(|error| {
+            anyhow!(
+                "it is not YAML: {}{}",
+                error.without_snippet(),
+                files::no_break_space_hint(yaml)
+            )
+        })?;
+        let objects: Vec<_> = (documents.into_iter())
+            .flat_map(|mut document| match document.get_mut("items").map(Value::take) {
+                Some(Value::Array(items)) => items,
+                _ => vec![document],
+            })
+            .collect();
+        let cluster = match &of_kind::<ProxmoxCluster>(&objects)?[..] {
+            [cluster] => cluster.clone(),
+            [] => bail!("it has no ProxmoxCluster; give what `clusterctl generate cluster` prints"),
+            several => bail!("it has {} ProxmoxClusters; give one at a time", several.len()),
+        };
+        Ok(Self { secret: secret(&objects, &cluster)?, needs: needs(&objects, &cluster)?, cluster })
+    }
+}
+
+fn name(object: &Value) -> &str {
+    object["metadata"]["name"].as_str().unwrap_or_default()
+}
+
+/// Refuses a field that the kind does not have, as `kubectl apply` would.
+fn of_kind<K>(objects: &[Value]) -> Result<Vec<K>>
+where
+    K: Resource<DynamicType = ()> + DeserializeOwned + Serialize,
+{
+    let read = |object: &Value| {
+        ensure!(
+            object["apiVersion"] == *K::api_version(&()),
+            "its apiVersion is not {}; is it another provider's?",
+            K::api_version(&())
+        );
+        let typed: K = serde_path_to_error::deserialize(object)?;
+        match unknown_field(&object["spec"], &json!(typed)["spec"]) {
+            Some(path) => bail!("there is no field spec{path}; `kubectl explain` lists them"),
+            None => Ok(typed),
+        }
+    };
+    (objects.iter().filter(|object| object["kind"] == *K::kind(&())))
+        .map(|object| read(object).with_context(|| format!("{} {}", K::kind(&()), name(object))))
+        .collect()
+}
+
+/// The path of a field that was `given`, and did not survive being read.
+fn unknown_field(given: &Value, kept: &Value) -> Option<String> {
+    match given {
+        Value::Object(fields) => fields.iter().find_map(|(key, value)| match kept.get(key) {
+            None => (!value.is_null()).then(|| format!(".{key}")),
+            Some(kept) => unknown_field(value, kept).map(|path| format!(".{key}{path}")),
+        }),
+        Value::Array(items) => items.iter().enumerate().find_map(|(index, item)| {
+            unknown_field(item, &kept[index]).map(|path| format!("[{index}]{path}"))
+        }),
+        _ => None,
+    }
+}
+
+/// As the API server would store it. No error quotes it.
+fn secret(objects: &[Value], cluster: &ProxmoxCluster) -> Result<Option<Secret>> {
+    let wanted = &cluster.spec.site.server_ref.secret_ref.name;
+    let found = objects.iter().find(|object| object["kind"] == "Secret" && name(object) == wanted);
+    let Some(mut found) = found.cloned() else { return Ok(None) };
+    for part in ["data", "stringData"] {
+        if let Some(values) = found[part].as_object_mut() {
+            values.retain(|_, value| !value.is_null());
+        }
+    }
+    let mut secret: Secret = serde_path_to_error::deserialize(found).map_err(|error| {
+        anyhow!("Secret {wanted}: {} is not text, or under data not base64", error.path())
+    })?;
+    let texts = secret.string_data.take().into_iter().flatten();
+    secret
+        .data
+        .get_or_insert_default()
+        .extend(texts.map(|(key, text)| (key, ByteString(text.into()))));
+    Ok(Some(secret))
+}
+
+fn needs(objects: &[Value], cluster: &ProxmoxCluster) -> Result<Needs> {
+    let (site, templates) = (&cluster.spec.site, of_kind::<ProxmoxMachineTemplate>(objects)?);
+    let mut needs = Needs::new(site).map_err(|finding| anyhow!(finding.message))?;
+    let mut add = |name: &str, replicas, machine: &ProxmoxMachine| {
+        let set = MachineSet::new(name.to_owned(), replicas, machine, site);
+        needs.sets.push(set.map_err(|finding| anyhow!("{name}: {}", finding.message))?);
+        anyhow::Ok(())
+    };
+
+    let mut owners: Vec<_> = (objects.iter())
+        .filter_map(|object| {
+            let mut references = TEMPLATE_REFERENCES.iter().filter_map(|path| object.pointer(path));
+            Some((object, references.find(|to| to["kind"] == "ProxmoxMachineTemplate")?))
+        })
+        .collect();
+    owners.sort_by_key(|(owner, _)| owner["spec"]["template"].is_object());
+    for (owner, reference) in owners {
+        let (owner_name, wanted) = (name(owner), &reference["name"]);
+        let template = (templates.iter().find(|template| *wanted == template.name_any()))
+            .with_context(|| {
+                format!("it lacks the ProxmoxMachineTemplate {wanted} of {owner_name}")
+            })?;
+        let replicas: Option<u32> = serde_json::from_value(owner["spec"]["replicas"].clone())
+            .ok()
+            .filter(|replicas: &Option<u32>| replicas.is_none_or(|count| count <= REPLICA_LIMIT))
+            .with_context(|| {
+                format!("{owner_name}: replicas is not a number up to {REPLICA_LIMIT}")
+            })?;
+        add(owner_name, replicas.unwrap_or(1), &machine_of(owner, template))?;
+    }
+    for machine in of_kind::<ProxmoxMachine>(objects)? {
+        add(&machine.name_any(), 1, &machine)?;
+    }
+    Ok(needs)
+}
+
+/// The ProxmoxMachine that Cluster API would make from `template` for `owner`.
+fn machine_of(owner: &Value, template: &ProxmoxMachineTemplate) -> ProxmoxMachine {
+    let template = template.spec.template.clone();
+    let mut machine = ProxmoxMachine::new(name(owner), template.spec);
+    machine.metadata.annotations = template.metadata.and_then(|metadata| metadata.annotations);
+    for part in ["template", "machineTemplate"] {
+        let inherited =
+            owner["spec"][part]["metadata"]["annotations"].as_object().into_iter().flatten();
+        let texts =
+            inherited.filter_map(|(key, value)| Some((key.clone(), value.as_str()?.to_owned())));
+        machine.annotations_mut().extend(texts);
+    }
+    // Any labels do that put the machines of one owner, and no others, in one group.
+    for label in [keys::capi::CLUSTER_NAME, keys::capi::DEPLOYMENT_NAME] {
+        machine.labels_mut().insert(label.to_owned(), name(owner).to_owned());
+    }
+    machine
+}

@@ -1,0 +1,55 @@
+//! The operator's commands. None of them changes anything.
+
+pub mod check;
+mod connect;
+mod manifest;
+pub mod output;
+mod owners;
+pub mod plan;
+pub mod role;
+mod target;
+pub mod vms;
+
+use std::process::ExitCode;
+
+/// How a command ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Well = 0,
+    /// The command did its work, and found something wrong.
+    Found = 1,
+    /// As clap ends on a bad argument.
+    BadInput = 2,
+    NoAnswer = 3,
+}
+
+/// Marks an error as Proxmox's or Kubernetes'. Any other is in what the user gave.
+#[derive(Debug)]
+struct NoAnswer(String);
+
+impl std::fmt::Display for NoAnswer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl std::error::Error for NoAnswer {}
+
+impl From<capve_proxmox::Error> for NoAnswer {
+    fn from(error: capve_proxmox::Error) -> Self {
+        Self(format!("{error}; `capve check` says what to do"))
+    }
+}
+
+impl Exit {
+    pub fn report(error: &anyhow::Error) -> Self {
+        eprintln!("error: {error:#}");
+        if error.is::<NoAnswer>() { Self::NoAnswer } else { Self::BadInput }
+    }
+}
+
+impl From<Exit> for ExitCode {
+    fn from(exit: Exit) -> Self {
+        Self::from(exit as u8)
+    }
+}

@@ -1,0 +1,181 @@
+//! `capve plan`.
+
+use std::{fmt, path::PathBuf};
+
+use anyhow::Result;
+use capve_preflight::{Check, Depth, Landing, Status, Topic, examine, rehearse};
+use capve_proxmox::{NodeName, StorageId, VmId, VolumeId};
+use capve_scheduler::{Placement, Snapshot, Storages};
+use capve_site::Site;
+use clap::Args;
+use serde::Serialize;
+
+use super::{Exit, NoAnswer, connect, manifest::Manifest, output, target::Target};
+use crate::scheduler_config;
+
+#[derive(Args)]
+pub struct Options {
+    /// The cluster, as `clusterctl generate cluster` prints it; - is standard input
+    #[arg(short, long)]
+    file: PathBuf,
+    #[command(flatten)]
+    scheduler: scheduler_config::Options,
+    #[command(flatten)]
+    output: output::Options,
+}
+
+#[derive(Serialize)]
+struct Report {
+    ok: bool,
+    machines: Vec<Machine>,
+    images: Vec<Image>,
+    /// The failed checks that would stop even a machine that has a place.
+    obstacles: Vec<Check>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Machine {
+    set: String,
+    number: u32,
+    replicas: u32,
+    cpus: u64,
+    #[serde(rename = "memoryMiB")]
+    memory_mib: u64,
+    /// `None` if it fits nowhere.
+    node: Option<NodeName>,
+    /// `None` also if it will be a random one.
+    vmid: Option<VmId>,
+    storages: Option<Storages>,
+    why: String,
+}
+
+#[derive(Serialize)]
+struct Image {
+    volume: VolumeId,
+    /// The node that needs the file; on a shared storage, the first.
+    node: NodeName,
+    shared: bool,
+    /// Without its query, which may hold a signature.
+    url: String,
+    download: bool,
+}
+
+pub async fn run(options: Options) -> Result<Exit> {
+    let (scheduler, manifest) = (options.scheduler.load()?, Manifest::read(&options.file)?);
+    let (site, version) = connect::open(&Target::from_manifest(&manifest)?, scheduler).await?;
+    let examination = examine(&site, &version, &manifest.needs, Depth::EveryNode).await;
+    let capve_preflight::Examination { mut checks, mut snapshot } =
+        examination.map_err(NoAnswer::from)?;
+    checks.push(capve_preflight::check_version(&version));
+    checks.retain(|check| {
+        check.status == Status::Failed
+            && matches!(
+                check.topic,
+                Topic::Version | Topic::Privileges | Topic::Quorum | Topic::Pool
+            )
+    });
+
+    let landings = rehearse(site.scheduler(), &mut snapshot, &manifest.needs.sets);
+    let report = Report {
+        ok: checks.is_empty() && landings.iter().all(|landing| landing.place.is_ok()),
+        images: images(&site, &snapshot, &landings).await?,
+        machines: landings.iter().map(machine).collect(),
+        obstacles: checks,
+    };
+    options.output.print(&report)?;
+    Ok(if report.ok { Exit::Well } else { Exit::Found })
+}
+
+fn machine(Landing { set, number, place }: &Landing) -> Machine {
+    let request = &set.blueprint.request;
+    let placement = place.as_ref().ok().map(|(placement, _)| placement.clone());
+    Machine {
+        set: set.name.clone(),
+        number: *number,
+        replicas: set.replicas,
+        cpus: request.size.cpus,
+        memory_mib: request.size.memory.0 >> 20,
+        vmid: placement
+            .as_ref()
+            .map(|place| place.vmid)
+            .filter(|_| request.wishes.narrow_the_vmid()),
+        node: placement.as_ref().map(|place| place.node.clone()),
+        storages: placement.map(|place| place.storages),
+        why: place.as_ref().map_or_else(ToString::to_string, |(_, why)| why.clone()),
+    }
+}
+
+async fn images(
+    site: &Site,
+    snapshot: &Snapshot,
+    landings: &[Landing<'_>],
+) -> Result<Vec<Image>, NoAnswer> {
+    let is_shared = |id: &StorageId| {
+        let mut storages = snapshot.nodes.iter().flat_map(|node| &node.storages);
+        storages.any(|storage| storage.id == *id && storage.shared)
+    };
+    let mut images: Vec<Image> = Vec::new();
+    for Landing { set, place, .. } in landings {
+        let Ok((Placement { node, storages, .. }, _)) = place else { continue };
+        let (image, shared) = (&set.blueprint.image, is_shared(&storages.image));
+        let volume = image.volume(&storages.image);
+        if !images.iter().any(|known| known.volume == volume && (shared || known.node == *node)) {
+            let download = !site.has_image(node, &volume).await?;
+            images.push(Image {
+                volume,
+                node: node.clone(),
+                shared,
+                url: image.public_url(),
+                download,
+            });
+        }
+    }
+    Ok(images)
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let machines = self.machines.iter().map(|machine| {
+            let Machine { set, number, replicas, cpus, memory_mib, node, vmid, storages, why } =
+                machine;
+            let vmid = vmid.map_or("random".to_owned(), |vmid| vmid.to_string());
+            let (name, [node, vmid, disk]) = match node.as_ref().zip(storages.as_ref()) {
+                Some((node, storages)) => {
+                    (number.to_string(), [node.to_string(), vmid, storages.disk.to_string()])
+                }
+                None if number < replicas => {
+                    (format!("{number}-{replicas}"), ["-"; 3].map(String::from))
+                }
+                None => (number.to_string(), ["-"; 3].map(String::from)),
+            };
+            [
+                format!("{set} #{name}"),
+                cpus.to_string(),
+                format!("{memory_mib} MiB"),
+                node,
+                vmid,
+                disk,
+                why.clone(),
+            ]
+        });
+        f.write_str(&output::table(
+            ["MACHINE", "CPUS", "MEMORY", "NODE", "VMID", "DISK ON", "WHY"],
+            machines,
+        ))?;
+
+        if !self.images.is_empty() {
+            let images = self.images.iter().map(|image| {
+                let node =
+                    if image.shared { "(shared)".to_owned() } else { image.node.to_string() };
+                let action = if image.download { "download" } else { "is there" };
+                [image.url.clone(), node, image.volume.storage.to_string(), action.to_owned()]
+            });
+            write!(f, "\n{}", output::table(["IMAGE", "NODE", "STORAGE", "ACTION"], images))?;
+        }
+        for Check { detail, fix, .. } in &self.obstacles {
+            writeln!(f, "\nBut {detail}; {}.", fix.as_deref().unwrap_or_default())?;
+        }
+        Ok(())
+    }
+}

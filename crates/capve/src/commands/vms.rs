@@ -1,0 +1,89 @@
+//! `capve vms`.
+
+use std::fmt;
+
+use anyhow::Result;
+use capve_scheduler::Scheduler;
+use capve_site::{Census, Item, ItemKind};
+use clap::Args;
+use serde::Serialize;
+
+use super::{Exit, NoAnswer, connect, output, owners::Owners, target::Target};
+
+#[derive(Args)]
+pub struct Options {
+    /// List only the VMs and seeds that no object in KUBECONFIG's management cluster owns
+    #[arg(long)]
+    orphans: bool,
+    #[command(flatten)]
+    output: output::Options,
+}
+
+#[derive(Serialize)]
+struct Report {
+    #[serde(flatten)]
+    census: Census,
+    #[serde(skip)]
+    only_orphans: bool,
+}
+
+pub async fn run(options: Options) -> Result<Exit> {
+    let (site, _) = connect::open(&Target::from_environment()?, Scheduler::default()).await?;
+    let mut census = if options.orphans {
+        // Before and after, so that neither a new machine's VM nor a going one's is taken for an orphan.
+        let mut owners = Owners::default();
+        owners.read().await?;
+        let mut census = site.census().await.map_err(NoAnswer::from)?;
+        owners.read().await?;
+        census.items.retain(|item| is_orphan(item, &owners));
+        census
+    } else {
+        site.census().await.map_err(NoAnswer::from)?
+    };
+    census.items.sort_by(|a, b| (a.kind, &a.owner, &a.node).cmp(&(b.kind, &b.owner, &b.node)));
+
+    let exit = match (census.unread.is_empty(), options.orphans && !census.items.is_empty()) {
+        (false, _) => Exit::NoAnswer,
+        (true, true) => Exit::Found,
+        (true, false) => Exit::Well,
+    };
+    options.output.print(&Report { census, only_orphans: options.orphans }).map(|()| exit)
+}
+
+fn is_orphan(item: &Item, owners: &Owners) -> bool {
+    // A seed's owner is only inferred from its VM's stamp.
+    let stamp = item.owner.as_deref().filter(|_| item.kind != ItemKind::Seed);
+    item.kind != ItemKind::Image && !item.uuid.is_some_and(|uuid| owners.has(uuid, stamp))
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Census { items, unread } = &self.census;
+        let rows = items.iter().map(|item| {
+            let or_dash = |text: Option<String>| text.unwrap_or("-".to_owned());
+            [
+                item.kind.to_string(),
+                item.node.as_ref().map_or("(shared)".to_owned(), ToString::to_string),
+                or_dash(item.vmid.map(|vmid| vmid.to_string())),
+                item.name.clone(),
+                or_dash(item.state.map(String::from)),
+                or_dash(item.owner.clone()),
+            ]
+        });
+        match (items.is_empty(), self.only_orphans) {
+            (true, true) => writeln!(f, "No orphans found.")?,
+            (true, false) => writeln!(f, "Nothing of CAPVE's found.")?,
+            (false, _) => f.write_str(&output::table(
+                ["KIND", "NODE", "VMID", "NAME", "STATE", "OWNER"],
+                rows,
+            ))?,
+        }
+        if self.only_orphans && !items.is_empty() {
+            writeln!(
+                f,
+                "\nAnother management cluster may own these. Check that before you destroy any."
+            )?;
+        }
+        unread.iter().try_for_each(|problem| writeln!(f, "\nThe list is incomplete: {problem}."))
+    }
+}

@@ -1,0 +1,83 @@
+//! The result of one check.
+
+use std::fmt::Display;
+
+use capve_api::conditions::Reason;
+use capve_controller::Finding;
+use serde::Serialize;
+
+/// What a check is about, in the order in which a set-up can go wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Topic {
+    Endpoint,
+    Tls,
+    Login,
+    Version,
+    Privileges,
+    Quorum,
+    Nodes,
+    Pool,
+    Storage,
+    Bridge,
+    Capacity,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Ok,
+    /// Machines can be made, but someone should look.
+    Warning,
+    Failed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Check {
+    pub topic: Topic,
+    pub status: Status,
+    pub detail: String,
+    /// What to do, unless all is well.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fix: Option<String>,
+    #[serde(skip)]
+    reason: Reason,
+}
+
+impl Check {
+    pub fn ok(topic: Topic, detail: impl Display) -> Self {
+        let detail = detail.to_string();
+        Self { topic, status: Status::Ok, detail, fix: None, reason: Reason::AsExpected }
+    }
+
+    pub fn failed(topic: Topic, reason: Reason, detail: impl Display, fix: impl Display) -> Self {
+        Self {
+            status: Status::Failed,
+            fix: Some(fix.to_string()),
+            reason,
+            ..Self::ok(topic, detail)
+        }
+    }
+
+    pub fn warning(topic: Topic, detail: impl Display, fix: impl Display) -> Self {
+        Self { status: Status::Warning, fix: Some(fix.to_string()), ..Self::ok(topic, detail) }
+    }
+
+    /// A failure as a warning, with its reason.
+    pub(crate) fn softened(self) -> Self {
+        Self { status: Status::Warning, ..self }
+    }
+
+    /// Those of `checks` that are at least as bad as `status`, as one finding for a condition.
+    pub fn finding<'a>(
+        checks: impl IntoIterator<Item = &'a Self>,
+        status: Status,
+    ) -> Option<Finding> {
+        let failures: Vec<_> = checks.into_iter().filter(|check| check.status >= status).collect();
+        let texts = failures.iter().map(|Self { detail, fix, .. }| {
+            format!("{detail}; {}", fix.as_deref().unwrap_or_default())
+        });
+        Some(Finding::new(failures.first()?.reason, texts.collect::<Vec<_>>().join(". ")))
+    }
+}

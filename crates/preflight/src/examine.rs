@@ -1,0 +1,268 @@
+//! Runs the checks on a site that answers.
+
+use std::collections::BTreeSet;
+
+use capve_api::conditions::Reason;
+use capve_controller::Finding;
+use capve_proxmox::{Content, Error, Permissions, StorageId, Version};
+use capve_scheduler::{NoFit, Node, Purpose, Rejection, Scheduler, Snapshot};
+use capve_site::Site;
+use futures::future::join_all;
+
+use crate::{
+    Check, Needs, Status, Topic, privileges, rehearse,
+    role::{self, Release},
+};
+
+const OLDEST_RELEASE: (u32, u32) = (8, 4);
+
+/// How many nodes are asked for their bridges.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Depth {
+    /// Until each bridge has been found, so that the cost does not grow with the cluster.
+    Quick,
+    EveryNode,
+}
+
+pub struct Examination {
+    pub checks: Vec<Check>,
+    /// The cluster as the scheduler would see it.
+    pub snapshot: Snapshot,
+}
+
+pub fn check_version(version: &Version) -> Check {
+    match version.release >= OLDEST_RELEASE {
+        true => Check::ok(Topic::Version, format!("Proxmox VE {version}")),
+        false => Check::failed(
+            Topic::Version,
+            Reason::UnsupportedVersion,
+            format!("Proxmox VE {version} cannot import cloud images through its API"),
+            "upgrade to 8.4 or later",
+        ),
+    }
+}
+
+pub async fn examine(
+    site: &Site,
+    version: &Version,
+    needs: &Needs,
+    depth: Depth,
+) -> Result<Examination, Error> {
+    let survey = site.survey().await?;
+    let release = if version.release.0 < 9 { Release::V8 } else { Release::V9 };
+    let mut checks = privileges::check(&survey.permissions, release, survey.is_root, needs);
+    checks.extend(survey.quorate.map(quorum));
+
+    let mut snapshot = survey.snapshot;
+    let bridges: BTreeSet<_> = needs
+        .sets
+        .iter()
+        .filter_map(|set| set.blueprint.request.bridge.clone())
+        .chain(needs.bridge.clone())
+        .collect();
+    ask_bridges(site, &mut snapshot.nodes, &bridges, depth).await;
+    checks.extend(nodes(&snapshot.nodes));
+    if let Some(name) = &needs.pool {
+        checks.push(pool(site, name).await?);
+    }
+    let usable: Vec<_> = snapshot.nodes.iter().filter(|node| node.unavailable.is_none()).collect();
+    if !usable.is_empty() {
+        let mut findings = storages(&usable, needs);
+        findings.extend(bridges.iter().map(|name| bridge(&usable, &survey.permissions, name)));
+        findings.extend(bridges.is_empty().then(|| any_bridge(&usable)));
+        // A machine that lacks a storage or a bridge fits nowhere, and that has been said.
+        if findings.iter().all(|check| check.status != Status::Failed) {
+            findings.extend(capacity(site.scheduler(), snapshot.clone(), needs));
+        }
+        checks.extend(findings);
+    }
+    Ok(Examination { checks, snapshot })
+}
+
+async fn ask_bridges(site: &Site, nodes: &mut [Node], wanted: &BTreeSet<String>, depth: Depth) {
+    let available = nodes.iter_mut().filter(|node| node.unavailable.is_none());
+    if depth == Depth::EveryNode {
+        join_all(available.map(|node| site.ask_bridges(node))).await;
+        return;
+    }
+    let mut found = BTreeSet::new();
+    for node in available {
+        site.ask_bridges(node).await;
+        found.extend(node.bridges.iter().flatten().cloned());
+        if !found.is_empty() && wanted.is_subset(&found) {
+            return;
+        }
+    }
+}
+
+fn quorum(quorate: bool) -> Check {
+    match quorate {
+        true => Check::ok(Topic::Quorum, "Proxmox accepts changes"),
+        false => Check::failed(
+            Topic::Quorum,
+            Reason::NoQuorum,
+            "Proxmox has no quorum, and so refuses every change",
+            "bring its nodes back; `pvecm status` shows the votes",
+        ),
+    }
+}
+
+async fn pool(site: &Site, name: &str) -> Result<Check, Error> {
+    let fix = role::paste_with(&format!("--pool {name}"));
+    Ok(match site.has_pool(name).await {
+        Ok(true) => Check::ok(Topic::Pool, name),
+        Ok(false) => Check::failed(
+            Topic::Pool,
+            Reason::PoolUnavailable,
+            format!("there is no pool {name}"),
+            fix,
+        ),
+        Err(denied @ Error::Forbidden(_)) => {
+            Check::warning(Topic::Pool, denied, "see by hand that it exists")
+        }
+        Err(error) => return Err(error),
+    })
+}
+
+fn names<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> String {
+    nodes.into_iter().map(|node| node.name.as_str()).collect::<Vec<_>>().join(", ")
+}
+
+/// `rejected` as a failure if those are all the nodes, and otherwise as a warning.
+fn shortfall(
+    topic: Topic,
+    rejected: Vec<(&Node, Rejection)>,
+    of: usize,
+    fix: String,
+) -> Option<Check> {
+    let is_total = rejected.len() == of;
+    let rejections: Vec<_> =
+        rejected.into_iter().map(|(node, why)| (node.name.clone(), why)).collect();
+    let detail = NoFit::by_reason(&rejections).to_string();
+    match (rejections.is_empty(), is_total) {
+        (true, _) => None,
+        (false, false) => Some(Check::warning(topic, detail, fix)),
+        (false, true) => {
+            Some(Check::failed(topic, Finding::from(&NoFit::Node(rejections)).reason, detail, fix))
+        }
+    }
+}
+
+fn nodes(nodes: &[Node]) -> Vec<Check> {
+    let available: Vec<_> = nodes.iter().filter(|node| node.unavailable.is_none()).collect();
+    let rejected = nodes.iter().filter_map(|node| Some((node, node.unavailable.clone()?)));
+    let fix = "no machine goes to such a node until that is put right".to_owned();
+    let good = (!available.is_empty()).then(|| Check::ok(Topic::Nodes, names(available)));
+    good.into_iter().chain(shortfall(Topic::Nodes, rejected.collect(), nodes.len(), fix)).collect()
+}
+
+fn storages(nodes: &[&Node], needs: &Needs) -> Vec<Check> {
+    let mut disks: BTreeSet<_> =
+        needs.sets.iter().map(|set| &set.blueprint.request.storages.disk).collect();
+    disks.extend(disks.is_empty().then_some(&needs.storages.disk));
+    let wishes = disks.into_iter().map(|named| (Purpose::Disk, named));
+    let files = [(Purpose::Image, &needs.storages.image), (Purpose::Seed, &needs.storages.seed)];
+    wishes.chain(files).flat_map(|(purpose, named)| storage(nodes, purpose, named)).collect()
+}
+
+fn storage(nodes: &[&Node], purpose: Purpose, named: &Option<StorageId>) -> Vec<Check> {
+    let (mut chosen, mut rejected) = (BTreeSet::new(), Vec::new());
+    for node in nodes {
+        match purpose.choose(named, node) {
+            Ok(id) => drop(chosen.insert(id)),
+            Err(why) => rejected.push((*node, why)),
+        }
+    }
+    let fix = match (purpose, named) {
+        (Purpose::Disk, Some(id)) => role::paste_with(&format!("--disk-storage {id}")),
+        (Purpose::Disk, None) => role::paste_with("--disk-storage <name>"),
+        (_, Some(_)) => {
+            "name no storage, and paste what `capve role` prints, which makes one for these"
+                .to_owned()
+        }
+        (_, None) => "paste what `capve role` prints, which makes a storage for these".to_owned(),
+    };
+    let mut checks = Vec::new();
+    for id in chosen {
+        let copies =
+            nodes.iter().flat_map(|node| &node.storages).filter(|storage| storage.id == id);
+        let has_backups = copies.clone().any(|storage| storage.content.contains(&Content::Backup));
+        let free = copies.map(|storage| storage.free_bytes >> 30).min().unwrap_or_default();
+        checks
+            .push(Check::ok(Topic::Storage, format!("{purpose} go to {id}, with {free} GiB free")));
+        checks.extend((purpose == Purpose::Seed && has_backups).then(|| {
+            let risk = format!("the credentials can read and delete every backup on {id}");
+            Check::warning(
+                Topic::Storage,
+                risk,
+                "give seeds a storage of their own, as `capve role` does",
+            )
+        }));
+    }
+    checks.extend(shortfall(Topic::Storage, rejected, nodes.len(), fix));
+    checks
+}
+
+/// A bridge is listed for the right to see it too, which does not let a VM use it.
+fn bridge(nodes: &[&Node], held: &Permissions, name: &str) -> Check {
+    let asked: Vec<_> =
+        nodes.iter().filter_map(|node| Some((*node, node.bridges.as_ref()?))).collect();
+    let lacking =
+        asked.iter().filter(|(_, bridges)| !(bridges.contains(name) && held.allows_bridge(name)));
+    let rejected = lacking.map(|(node, _)| (*node, Rejection::NoBridge(name.to_owned())));
+    let fix = role::paste_with(&format!("--bridge {name}"));
+    let fix = format!("create it or name another, and {fix}; an SDN vnet is <zone>/{name}");
+    shortfall(Topic::Bridge, rejected.collect(), asked.len(), fix)
+        .unwrap_or_else(|| Check::ok(Topic::Bridge, name))
+}
+
+/// For a cluster whose machines are not known.
+fn any_bridge(nodes: &[&Node]) -> Check {
+    let visible: BTreeSet<_> =
+        nodes.iter().flat_map(|node| node.bridges.iter().flatten()).collect();
+    match visible.is_empty() {
+        false => Check::ok(Topic::Bridge, Vec::from_iter(visible.into_iter().cloned()).join(", ")),
+        true => Check::failed(
+            Topic::Bridge,
+            Reason::BridgeUnavailable,
+            "the credentials have SDN.Use on no bridge",
+            role::paste_with("--bridge <name>"),
+        ),
+    }
+}
+
+/// Whether the machines fit, and then the one more of each set that a rollout starts with.
+fn capacity(scheduler: &Scheduler, mut snapshot: Snapshot, needs: &Needs) -> Vec<Check> {
+    const FIX: &str = "make room, or ask for fewer or smaller machines";
+    let mut checks = Vec::new();
+    let landings = rehearse(scheduler, &mut snapshot, &needs.sets);
+    for landing in &landings {
+        if let Err(no_fit) = &landing.place {
+            let (number, of, set) = (landing.number, landing.set.replicas, &landing.set.name);
+            let detail = format!("machine {number} of {of} of {set}: {no_fit}");
+            checks.push(Check::failed(Topic::Capacity, Finding::from(no_fit).reason, detail, FIX));
+        }
+    }
+    if !checks.is_empty() {
+        return checks;
+    }
+    let nodes = snapshot.nodes.iter().filter(|node| node.unavailable.is_none());
+    let free = nodes.map(|node| node.capacity.memory.0.saturating_sub(node.committed.memory.0));
+    let free = free.fold(0, u64::saturating_add) >> 30;
+    checks.push(Check::ok(
+        Topic::Capacity,
+        match landings.len() {
+            0 => format!("{free} GiB of memory are free"),
+            _ => format!("every machine fits, and leaves {free} GiB of memory free"),
+        },
+    ));
+    for set in needs.sets.iter().filter(|set| set.blueprint.request.group.is_some()) {
+        if let Err(no_fit) = scheduler.place(&set.blueprint.request, &snapshot, 0) {
+            let detail = format!("a rollout of {} needs room for one more, and {no_fit}", set.name);
+            checks.push(
+                Check::failed(Topic::Capacity, Reason::Unschedulable, detail, FIX).softened(),
+            );
+        }
+    }
+    checks
+}

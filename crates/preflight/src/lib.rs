@@ -1,0 +1,17 @@
+//! What CAPVE needs of a Proxmox cluster, and whether one has it. Everything here only reads.
+//!
+//! `capve check` prints these checks, and the cluster controller reports them as conditions.
+//!
+//! This crate is internal to CAPVE and offers no stable interface.
+
+mod check;
+mod examine;
+mod needs;
+mod privileges;
+mod rehearsal;
+pub mod role;
+
+pub use check::{Check, Status, Topic};
+pub use examine::{Depth, Examination, check_version, examine};
+pub use needs::{MachineSet, Needs};
+pub use rehearsal::{Landing, rehearse};

@@ -1,0 +1,74 @@
+//! Checks the privileges that do not depend on a storage or a bridge.
+
+use capve_api::conditions::Reason;
+use capve_proxmox::Permissions;
+
+use crate::{
+    Check, Needs, Topic,
+    role::{self, Release},
+};
+
+pub fn check(held: &Permissions, release: Release, is_root: bool, needs: &Needs) -> Vec<Check> {
+    let mut vm = role::VM.to_vec();
+    let needs_agent = needs.sets.is_empty() || needs.sets.iter().any(|set| set.needs_agent);
+    let has_agent = [release.agent_audit(), "VM.GuestAgent.Unrestricted"]
+        .iter()
+        .any(|privilege| held.allows("/vms/any", privilege));
+    let mut checks = Vec::new();
+    let fix = role::paste_with(&format!("--pve {release}"));
+    match (needs_agent && !has_agent, needs.sets.is_empty()) {
+        (true, true) => checks.push(Check::warning(
+            Topic::Privileges,
+            format!("without {} on /vms, only static addresses are known", release.agent_audit()),
+            &fix,
+        )),
+        (true, false) => vm.push(release.agent_audit()),
+        (false, _) => {}
+    }
+
+    // A grant counts only if it reaches what is below its path.
+    let wanted = [
+        ("/vms", "/vms/any", &vm[..]),
+        ("/nodes", "/nodes/any", &role::NODE),
+        ("/", "/", &role::QUORUM),
+    ];
+    for (path, target, privileges) in wanted {
+        let missing: Vec<_> = privileges
+            .iter()
+            .copied()
+            .filter(|privilege| !held.allows(target, privilege))
+            .collect();
+        checks.push(match missing.is_empty() {
+            true => Check::ok(Topic::Privileges, format!("all that is needed on {path}")),
+            false => Check::failed(
+                Topic::Privileges,
+                Reason::PermissionDenied,
+                format!("the credentials lack {} on {path}", missing.join(", ")),
+                // The likeliest cause of a token with no rights at all.
+                match held.is_empty() {
+                    true => {
+                        format!("{fix}; a token with privilege separation has none of its user's")
+                    }
+                    false => fix.clone(),
+                },
+            ),
+        });
+    }
+
+    for set in needs.sets.iter().filter(|_| !is_root) {
+        let keys = set.blueprint.settings.root_only_keys();
+        checks.extend((!keys.is_empty()).then(|| {
+            Check::failed(
+                Topic::Privileges,
+                Reason::RootRequired,
+                format!(
+                    "{} sets {}, which Proxmox takes only from root",
+                    set.name,
+                    keys.join(", ")
+                ),
+                "remove those options, or log in with the password of root@pam",
+            )
+        }));
+    }
+    checks
+}

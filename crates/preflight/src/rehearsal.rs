@@ -1,0 +1,46 @@
+//! Places machines on a copy of the cluster, with the scheduler that the manager has.
+
+use capve_scheduler::{NoFit, Placement, Scheduler, Snapshot};
+
+use crate::MachineSet;
+
+/// Where one machine would go.
+#[derive(Clone, Debug)]
+pub struct Landing<'a> {
+    pub set: &'a MachineSet,
+    /// From 1.
+    pub number: u32,
+    /// The place, and why its node won.
+    pub place: Result<(Placement, String), NoFit>,
+}
+
+/// Places every replica in turn, and adds their load to `snapshot`. A set ends at its first machine
+/// that does not fit: the others would not either.
+pub fn rehearse<'a>(
+    scheduler: &Scheduler,
+    snapshot: &mut Snapshot,
+    sets: &'a [MachineSet],
+) -> Vec<Landing<'a>> {
+    let mut landings = Vec::new();
+    for set in sets {
+        let request = &set.blueprint.request;
+        for number in 1..=set.replicas {
+            let seed = landings.len() as u64;
+            let place = scheduler.explain(request, snapshot, seed);
+            if let Ok((Placement { node, vmid, .. }, _)) = &place {
+                snapshot.taken.insert(*vmid);
+                for chosen in snapshot.nodes.iter_mut().filter(|other| other.name == *node) {
+                    chosen.committed = chosen.committed + request.size;
+                    chosen.peers += usize::from(request.group.is_some());
+                }
+            }
+            let fits = place.is_ok();
+            landings.push(Landing { set, number, place });
+            if !fits {
+                break;
+            }
+        }
+        snapshot.nodes.iter_mut().for_each(|node| node.peers = 0);
+    }
+    landings
+}

@@ -1,0 +1,210 @@
+//! The least privileges that CAPVE works with, and the commands that grant them.
+
+use std::fmt::{self, Display};
+
+use capve_proxmox::{InvalidValue, StorageId};
+use serde::Serialize;
+
+/// Privileges were renamed between these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+pub enum Release {
+    #[strum(to_string = "8.4")]
+    V8,
+    #[strum(to_string = "9")]
+    V9,
+}
+
+pub(crate) const VM: [&str; 10] = [
+    "VM.Allocate",
+    "VM.Audit",
+    "VM.PowerMgmt",
+    "VM.Config.CDROM",
+    "VM.Config.CPU",
+    "VM.Config.Disk",
+    "VM.Config.HWType",
+    "VM.Config.Memory",
+    "VM.Config.Network",
+    "VM.Config.Options",
+];
+pub(crate) const NODE: [&str; 2] = ["Sys.Audit", "Sys.AccessNetwork"];
+pub(crate) const QUORUM: [&str; 1] = ["Sys.Audit"];
+const DISKS: [&str; 2] = ["Datastore.Audit", "Datastore.AllocateSpace"];
+const FILES: [&str; 3] = ["Datastore.Audit", "Datastore.AllocateTemplate", "Datastore.Allocate"];
+/// The SDN zone of ordinary bridges.
+const LOCAL_ZONE: &str = "localnetwork";
+
+impl Release {
+    /// What it takes to ask a guest for its addresses.
+    pub(crate) fn agent_audit(self) -> &'static str {
+        if self == Self::V8 { "VM.Monitor" } else { "VM.GuestAgent.Audit" }
+    }
+
+    fn agent_file_read(self) -> &'static str {
+        if self == Self::V8 { "VM.Monitor" } else { "VM.GuestAgent.FileRead" }
+    }
+}
+
+/// The fix for a missing right. The user's other flags must stay, or their rights would go.
+pub(crate) fn paste_with(flag: &str) -> String {
+    format!("add `{flag}` to your `capve role` command, and paste what it prints")
+}
+
+/// A name that is safe in a shell command and in a path of an access control list.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Word(String);
+
+impl std::str::FromStr for Word {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.@/".contains(c);
+        (!text.is_empty() && !text.starts_with('-') && text.chars().all(is_plain))
+            .then(|| Self(text.to_owned()))
+            .ok_or_else(|| InvalidValue::new(text, "made of letters, digits and -_.@/"))
+    }
+}
+
+impl std::ops::Deref for Word {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+/// The choices behind a set-up.
+#[derive(Clone, Debug)]
+pub struct Setup {
+    pub release: Release,
+    /// `name@realm`.
+    pub user: Word,
+    pub disk_storages: Vec<StorageId>,
+    /// For images and seeds.
+    pub file_storage: StorageId,
+    /// `None` if that storage exists.
+    pub directory: Option<Directory>,
+    /// Each a bridge, or `zone/vnet`.
+    pub bridges: Vec<Word>,
+    /// A resource pool to make.
+    pub pool: Option<Word>,
+    /// Whether guests are asked for the addresses that they got by DHCP.
+    pub guest_addresses: bool,
+    /// Whether cloud-init's result is read from guests.
+    pub bootstrap_results: bool,
+}
+
+/// A directory storage that is to be made.
+#[derive(Clone, Debug)]
+pub struct Directory {
+    pub path: Word,
+    /// Whether every node has the same file system mounted there.
+    pub shared: bool,
+}
+
+/// A role, and where it is given.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Role {
+    pub name: String,
+    pub purpose: &'static str,
+    pub privileges: Vec<&'static str>,
+    pub paths: Vec<String>,
+    pub propagate: bool,
+}
+
+impl Setup {
+    pub const TOKEN_NAME: &str = "manager";
+
+    pub fn token_id(&self) -> String {
+        format!("{}!{}", &*self.user, Self::TOKEN_NAME)
+    }
+
+    /// Each user has roles of its own, so that a second set-up leaves the first as it is.
+    pub fn roles(&self) -> Vec<Role> {
+        let mut vm = VM.to_vec();
+        vm.extend(self.guest_addresses.then_some(self.release.agent_audit()));
+        vm.extend(self.bootstrap_results.then_some(self.release.agent_file_read()));
+        vm.dedup();
+        let storage = |id: &StorageId| format!("/storage/{id}");
+        let bridge = |name: &Word| match name.contains('/') {
+            true => format!("/sdn/zones/{}", &**name),
+            false => format!("/sdn/zones/{LOCAL_ZONE}/{}", &**name),
+        };
+        // Proxmox keeps the names that start with "PVE" to itself.
+        let prefix = match &*self.user {
+            "capve@pve" => "capve".to_owned(),
+            user => format!("capve-{}", user.replace('@', "-")),
+        };
+        let role = |name, purpose, privileges: &[_], paths| Role {
+            name: format!("{prefix}-{name}"),
+            purpose,
+            privileges: privileges.to_vec(),
+            paths,
+            propagate: name != "quorum",
+        };
+        let disks = self.disk_storages.iter().map(storage).collect();
+        vec![
+            role("vms", "Create, start and destroy VMs", &vm, vec!["/vms".into()]),
+            role("nodes", "See capacity, and download images", &NODE, vec!["/nodes".into()]),
+            role("quorum", "See whether the cluster has quorum", &QUORUM, vec!["/".into()]),
+            role("disks", "Make VM disks", &DISKS, disks),
+            role(
+                "files",
+                "Add and delete images and seeds",
+                &FILES,
+                vec![storage(&self.file_storage)],
+            ),
+            role("network", "Attach NICs", &["SDN.Use"], self.bridges.iter().map(bridge).collect()),
+        ]
+    }
+}
+
+/// The commands, for a shell on a Proxmox node.
+impl Display for Setup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (user, storage) = (&*self.user, &self.file_storage);
+        writeln!(f, "# Paste this into a root shell on one node of Proxmox VE {}.", self.release)?;
+        if let Some(Directory { path, shared }) = &self.directory {
+            // Without is_mountpoint, files would go to the root file system while the share is away.
+            let shared = if *shared { " --shared 1 --is_mountpoint yes" } else { "" };
+            writeln!(
+                f,
+                "\n# Images and seeds get a storage of their own: the right to delete a seed"
+            )?;
+            writeln!(f, "# would, on a storage such as local, open every backup.")?;
+            writeln!(f, "pvesm add dir {storage} --path {} --content import,iso{shared}", &**path)?;
+        }
+        writeln!(f, "\npveum user add {user}")?;
+        if let Some(pool) = &self.pool {
+            writeln!(f, "pveum pool add {}", &**pool)?;
+        }
+        for Role { name, purpose, privileges, paths, propagate } in self.roles() {
+            writeln!(f, "\n# {purpose}.")?;
+            // Pasted again with other choices, this replaces the privileges.
+            writeln!(f, "pveum role add {name} 2>/dev/null")?;
+            writeln!(f, "pveum role modify {name} --privs {}", privileges.join(","))?;
+            let propagate = if propagate { "" } else { " --propagate 0" };
+            for path in paths {
+                writeln!(f, "pveum acl modify {path} --users {user} --roles {name}{propagate}")?;
+            }
+        }
+        writeln!(
+            f,
+            "\n# PROXMOX_TOKENID is {}, and PROXMOX_SECRET the value here.",
+            self.token_id()
+        )?;
+        writeln!(f, "pveum user token add {user} {} --privsep 0", Self::TOKEN_NAME)?;
+        writeln!(f, "echo PROXMOX_CA_BASE64=$(base64 -w0 /etc/pve/pve-root-ca.pem)")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_name_can_add_a_command_or_an_option() {
+        for text in ["", "a b", "a;b", "$(a)", "a\nb", "--privs", "a!b", "'"] {
+            assert!(text.parse::<Word>().is_err(), "{text}");
+        }
+    }
+}

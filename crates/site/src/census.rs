@@ -1,0 +1,141 @@
+//! Finds all that CAPVE has made at a site, by the marks that it leaves.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use capve_proxmox::{Content, Error, GuestEntry, NodeName, Power, StorageEntry, VmId, VolumeId};
+use capve_vm::{Claim, Image, Owner};
+use futures::{StreamExt, stream};
+use serde::Serialize;
+use uuid::Uuid;
+
+use crate::{Site, inventory::Inventory};
+
+/// Enough to keep every node's call slots busy, and few enough for none to queue for long.
+const READS_AT_ONCE: usize = 12;
+
+#[derive(Debug, Default, Serialize)]
+pub struct Census {
+    pub items: Vec<Item>,
+    /// Where there may be more, and why that is not known.
+    pub unread: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Item {
+    pub kind: ItemKind,
+    /// `None` on a shared storage.
+    pub node: Option<NodeName>,
+    /// A VM's own; for a seed, that of its VM.
+    pub vmid: Option<VmId>,
+    /// A VM's name, or a file's volume ID.
+    pub name: String,
+    pub state: Option<&'static str>,
+    pub uuid: Option<Uuid>,
+    /// From the stamp on the VM.
+    pub owner: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum ItemKind {
+    Vm,
+    Template,
+    Seed,
+    Image,
+}
+
+impl Site {
+    /// Reads every VM's config: nothing else shows its stamp.
+    pub async fn census(&self) -> Result<Census, Error> {
+        let (inventory, mut census) = (self.inventory(Duration::ZERO).await?, Census::default());
+        if !self.permissions().await?.allows("/vms/any", "VM.Audit") {
+            census.unread.insert("the credentials lack VM.Audit on /vms".to_owned());
+        }
+        let offline = inventory.nodes.iter().filter(|node| !node.is_online());
+        census.unread.extend(offline.map(|node| format!("{} is offline", node.node)));
+
+        let vms = inventory.vms.values().filter(|vm| inventory.is_online(&vm.node));
+        let reads = stream::iter(vms).map(async |vm| (&vm.node, self.stamped_vm(vm).await));
+        census.add(reads.buffered(READS_AT_ONCE).collect().await);
+        let vms = census.items.clone();
+        let reads = stream::iter(file_storages(&inventory)).map(async |(storage, content)| {
+            (&storage.node, self.files(storage, content, &vms).await)
+        });
+        census.add(reads.buffered(READS_AT_ONCE).collect().await);
+        Ok(census)
+    }
+
+    async fn stamped_vm(&self, vm: &GuestEntry) -> Result<Vec<Item>, String> {
+        let config =
+            match self.silent_nodes.ask(&vm.node, self.client.vm_config(&vm.node, vm.vmid)).await {
+                Err(_) if self.client.is_vmid_free(vm.vmid).await == Ok(true) => {
+                    return Ok(Vec::new());
+                }
+                config => config?,
+            };
+        let item = Owner::stamped_on(&config).map(|owner| Item {
+            kind: if config.is_set("template") { ItemKind::Template } else { ItemKind::Vm },
+            node: Some(vm.node.clone()),
+            vmid: Some(vm.vmid),
+            name: config.get("name").unwrap_or_default().to_owned(),
+            state: vm.power().map(|power| match power {
+                Power::Running => "running",
+                Power::Stopped => "stopped",
+                Power::Paused => "paused",
+            }),
+            uuid: config.uuid(),
+            owner: Some(owner.to_owned()),
+        });
+        Ok(item.into_iter().collect())
+    }
+
+    async fn files(
+        &self,
+        storage: &StorageEntry,
+        content: Content,
+        vms: &[Item],
+    ) -> Result<Vec<Item>, String> {
+        if !storage.is_active() {
+            return Err(format!("storage {} is not active", storage.storage));
+        }
+        let list = self.client.volumes(&storage.node, &storage.storage, content);
+        let item = |volume: VolumeId| {
+            let uuid = Claim::uuid_of_seed(&volume);
+            let vm = vms.iter().find(|vm| uuid.is_some() && vm.uuid == uuid);
+            (uuid.is_some() || Image::is_download(&volume)).then(|| Item {
+                kind: if uuid.is_some() { ItemKind::Seed } else { ItemKind::Image },
+                node: (!storage.shared).then(|| storage.node.clone()),
+                vmid: vm.and_then(|vm| vm.vmid),
+                name: volume.to_string(),
+                state: None,
+                uuid,
+                owner: vm.and_then(|vm| vm.owner.clone()),
+            })
+        };
+        Ok(self.silent_nodes.ask(&storage.node, list).await?.into_iter().filter_map(item).collect())
+    }
+}
+
+impl Census {
+    fn add(&mut self, reads: Vec<(&NodeName, Result<Vec<Item>, String>)>) {
+        for (node, read) in reads {
+            match read {
+                Ok(items) => self.items.extend(items),
+                Err(problem) => drop(self.unread.insert(format!("{node}: {problem}"))),
+            }
+        }
+    }
+}
+
+/// Each place that may have seeds or images; a shared storage only once.
+fn file_storages(inventory: &Inventory) -> Vec<(&StorageEntry, Content)> {
+    let mut storages: Vec<_> =
+        inventory.storages.iter().filter(|storage| inventory.is_online(&storage.node)).collect();
+    storages.sort_by_key(|storage| (&storage.storage, !storage.is_active()));
+    storages.dedup_by(|next, kept| next.shared && next.storage == kept.storage);
+    let kinds = storages
+        .into_iter()
+        .flat_map(|storage| [Content::Iso, Content::Import].map(|content| (storage, content)));
+    kinds.filter(|(storage, content)| storage.content().contains(content)).collect()
+}

@@ -1,0 +1,69 @@
+//! `capve plan` foretells what the manager does.
+
+use capve_simulator::Profile;
+use serde_json::{Value, json};
+
+use super::{Operator, script};
+use crate::support::{rig::Rig, three_nodes, writes};
+
+fn column(list: &Value, key: &str) -> Vec<Value> {
+    list.as_array().unwrap().iter().map(|item| item[key].clone()).collect()
+}
+
+#[tokio::test]
+async fn machines_land_and_images_are_downloaded_as_planned() {
+    let mut profile = three_nodes();
+    (profile.nodes[0].memory_gib, profile.nodes[2].cores) = (16, 8);
+    let operator = Operator::new(profile, &script("").await).await;
+    let manifest = operator.generate(4).await;
+    let plan = operator.capve("plan -f - -o json", &manifest).await.expect(0, &[]).json();
+    let text = operator.capve("plan -f -", &manifest).await;
+    text.expect(0, &["a-control-plane #1", "lowest load", "fewest of its set", "download"]);
+    operator.assert_only_read();
+
+    let rig = Rig::new(operator.proxmox.clone());
+    let mut landed = Vec::new();
+    for (index, set) in column(&plan["machines"], "set").into_iter().enumerate() {
+        let mut machine = rig.machine(&format!("m{index}"), json!({}));
+        let labels = machine.object.metadata.labels.as_mut().unwrap();
+        labels.insert(capve_api::keys::capi::DEPLOYMENT_NAME.into(), set.to_string());
+        machine.settle().await;
+        landed.push(json!(machine.vm().node));
+    }
+    assert_eq!((landed.len(), &landed), (7, &column(&plan["machines"], "node")));
+    let downloads =
+        writes(&operator.proxmox).into_iter().filter(|write| write.ends_with("/download-url"));
+    let downloads: Vec<_> = downloads.map(|write| json!(write.split('/').nth(2))).collect();
+    assert_eq!(downloads, column(&plan["images"], "node"));
+
+    let again = operator.capve("plan -f - -o json", &manifest).await.json();
+    assert_eq!(column(&again["images"], "download"), [false; 3]);
+}
+
+#[tokio::test]
+async fn a_shared_storage_gets_one_download_and_a_range_gives_vmids() {
+    let script = script("--disk-storage ceph --file-storage nfs").await;
+    let operator = Operator::new(Profile::shared_storage(), &script).await;
+    operator.proxmox.simulator.set_online("pve2", false);
+    let range = "  template:\n    metadata: {annotations: {vmid.qemu-scheduler/range: 200-299}}\n    spec:\n      cloudInit:";
+    let manifest =
+        operator.generate(1).await.replace("  template:\n    spec:\n      cloudInit:", range);
+    let manifest = manifest.replace("amd64.img", "amd64.img?signature=hunter2");
+    let ran = operator.capve("plan -f - -o json", &manifest).await.expect(0, &["[pve2] offline"]);
+    assert_eq!(column(&ran.json()["machines"], "vmid"), [200, 201, 202, 203]);
+    assert_eq!(column(&ran.json()["images"], "shared"), [true]);
+    assert!(!ran.out.contains("hunter2"));
+}
+
+#[tokio::test]
+async fn machines_that_fit_nowhere_say_why_and_fail_the_plan() {
+    let operator = Operator::new(Profile::standalone(), &script("").await).await;
+    let ran = operator.capve("plan -f -", &operator.generate(9).await).await;
+    ran.expect(1, &["the only node that fits", "a-md-0 #6-9", "has 0 MiB of memory left"]);
+    operator.proxmox.simulator.set_quorum(false);
+    operator.proxmox.simulator.grant("capve@pve", Vec::new()).unwrap();
+    operator
+        .capve("plan -f -", &operator.generate(1).await)
+        .await
+        .expect(1, &["But the credentials lack"]);
+}

@@ -1,0 +1,117 @@
+//! `capve role` gives enough, and nothing more.
+
+use std::{process::Command, sync::Arc, time::Duration};
+
+use capve_controller::Finding;
+use capve_e2e::proxmox::Proxmox;
+use capve_simulator::{Profile, Release, SilentGuests};
+use capve_site::{AddressLookup, Addresses, Progress};
+use serde_json::json;
+use tokio::time::sleep;
+
+use super::{Operator, Variables, run, script};
+use crate::support::{assert_contains, assert_nothing_left, on_paused_clock, rig::Rig, without};
+
+/// Takes a machine through its whole life after `script` has been pasted. Fails with its first trouble.
+fn live(profile: Profile, script: &str) -> Result<(), String> {
+    on_paused_clock(async {
+        let rig = Rig::new(Proxmox::set_up(profile, Arc::new(SilentGuests), script).unwrap());
+        let mut machine = rig.machine("a", json!({}));
+        for (joined, deleting) in [(false, false), (true, false), (true, true)] {
+            (machine.joined, machine.deleting) = (joined, deleting);
+            let has_ended = |progress: &Progress| !matches!(progress, Progress::Working(_));
+            let report = machine.until(|report| has_ended(&report.progress)).await;
+            if let Some(trouble) = Finding::of(&report.progress) {
+                return Err(trouble.message);
+            }
+            if let Some(vm) = report.vm.filter(|_| !joined) {
+                let mut lookup = AddressLookup::new(Vec::new(), Arc::new(|| ()));
+                sleep(Duration::from_secs(60)).await;
+                lookup.refresh(&rig.site(), &vm, false, &[], None).await;
+                if let Addresses::Denied(error) = lookup.addresses() {
+                    return Err(error.to_string());
+                }
+            }
+        }
+        assert_nothing_left(&rig.proxmox);
+        Ok(())
+    })
+}
+
+async fn live_in(profile: Profile, script: String) -> Result<(), String> {
+    tokio::task::spawn_blocking(move || live(profile, &script)).await.unwrap()
+}
+
+#[tokio::test]
+async fn the_role_is_enough_on_both_releases_and_each_of_its_privileges_is_needed_and_checked() {
+    for (release, flag) in [(Release::V8, "--pve 8.4"), (Release::V9, "--pve 9")] {
+        let (profile, whole) = (Profile::cluster(release, 3), script(flag).await);
+        live_in(profile.clone(), whole.clone()).await.unwrap();
+
+        let printed =
+            run(&format!("capve role {flag} -o json"), &Variables::new(), b"").await.json();
+        let mut tried = 0;
+        for role in printed["roles"].as_array().unwrap() {
+            for privilege in role["privileges"].as_array().unwrap() {
+                let privilege = privilege.as_str().unwrap();
+                let less = without(&whole, role["name"].as_str().unwrap(), privilege);
+                let trouble = live_in(profile.clone(), less.clone()).await;
+                assert_contains(trouble.expect_err(privilege), privilege);
+
+                let operator = Operator::new(profile.clone(), &less).await;
+                let manifest = operator.generate(1).await;
+                operator.capve("check -f -", &manifest).await.expect(1, &[privilege, "capve role"]);
+                tried += 1;
+            }
+        }
+        assert_eq!(tried, 20);
+    }
+}
+
+#[tokio::test]
+async fn each_likely_set_up_passes_the_check_and_runs_a_machine_after_one_paste() {
+    for (profile, flags, disks) in [
+        (Profile::standalone(), "", "local-zfs"),
+        (Profile::stock_8_4(), "--pve 8.4", "local-lvm"),
+        (Profile::shared_storage(), "--disk-storage ceph --file-storage nfs", "ceph"),
+        (Profile::shared_storage(), "--disk-storage ceph --directory /mnt/a --shared", "ceph"),
+    ] {
+        let script = script(flags).await;
+        let operator = Operator::new(profile.clone(), &script).await;
+        let manifest = operator.generate(2).await;
+        for (arguments, input) in [("check", ""), ("check -f -", &manifest)] {
+            let ran = operator.capve(arguments, input).await;
+            let ran = ran.expect(0, &[&format!("VM disks go to {disks}"), "Proxmox is ready"]);
+            assert!(!ran.out.contains("WARNING"), "{}", ran.out);
+        }
+        operator.assert_only_read();
+        live_in(profile, script).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn the_features_change_the_privileges_and_the_script_is_sound_shell() {
+    let all = script("--pool k8s --bootstrap-results --bridge vmbr1,zone/net --user ci@pve").await;
+    for part in [
+        "VM.GuestAgent.FileRead",
+        "pveum pool add k8s",
+        "/localnetwork/vmbr1",
+        "/sdn/zones/zone/net",
+        "capve-ci-pve-vms",
+    ] {
+        assert_contains(&all, part);
+    }
+    let least = script("--pve 8.4 --static-addresses").await;
+    assert!(!least.contains("VM.Monitor") && !least.contains("GuestAgent"));
+    assert!(Command::new("sh").args(["-nc", &all]).status().unwrap().success());
+
+    for (flags, cause) in [
+        ("--pve 7.4", "8.4 or 9"),
+        ("--user root@pam", "every privilege"),
+        ("--user capve", "name@realm"),
+        ("--bridge a;reboot", "letters, digits"),
+        ("--directory here", "absolute"),
+    ] {
+        run(&format!("capve role {flags}"), &Variables::new(), b"").await.expect(2, &[cause]);
+    }
+}
