@@ -2,30 +2,37 @@
 export CARGO_TARGET_DIR ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/capve/target
 # What runs in the lab's VMs: modelled or real.
 GUESTS ?= modelled
+# Whether the lab simulates Proxmox: simulated or real.
+PROXMOX ?= simulated
+DIST ?= dist
 BIN := $(CARGO_TARGET_DIR)/debug
 # The lab's errors explain themselves; a backtrace would bury them.
 export RUST_LIB_BACKTRACE ?= 0
 
+# With a target named, the flag leaves build scripts and macros alone.
+HOST = $(shell rustc --print host-tuple)
+STATIC = RUSTFLAGS=-Ctarget-feature=+crt-static CARGO_BUILD_TARGET=$(HOST)
+
 need = @command -v $(1) >/dev/null || { echo "$(1) is missing: $(2)" >&2; exit 1; }
 
-.PHONY: help demo lab lab-down test test-guests soak lint generate repository build needs-rust needs-go
+.PHONY: help demo lab lab-down test test-guests test-release e2e-proxmox soak lint generate \
+	repository release build needs-rust needs-go needs-image
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 20
+	@sed -n 's/^\([a-z0-9-]*\):.*## /make \1\t/p' Makefile | expand -t 20
 
 demo: needs-go build ## Start the lab and create a cluster in it; GUESTS=real boots its VMs
-	@"$(BIN)/capve-lab" demo --guests "$(GUESTS)"
+	@"$(BIN)/capve-lab" demo --guests "$(GUESTS)" --proxmox "$(PROXMOX)"
 
-lab: needs-go build ## Start the lab in the background
-	$(if $(PROXMOX),$(error the lab always simulates Proxmox; unset PROXMOX))
-	@"$(BIN)/capve-lab" up --guests "$(GUESTS)"
+lab: needs-go build ## Start the lab in the background; PROXMOX=real leaves the simulator out
+	@"$(BIN)/capve-lab" up --guests "$(GUESTS)" --proxmox "$(PROXMOX)"
 
 lab-down: ## Stop the lab
 	@"$(BIN)/capve-lab" down
 
 test: needs-go build ## Run the tests; TESTS=name picks some
 	@"$(BIN)/capve-lab" tools
-	cargo test --locked --workspace --lib --test it -- --skip guests:: --skip soak:: $(TESTS)
+	cargo test --locked --workspace --lib --test it -- --skip guests:: --skip release:: --skip soak:: $(TESTS)
 
 test-guests: needs-go build ## Run the tests that boot real guests, as root; TESTS=name picks some
 	@"$(BIN)/capve-lab" tools --guests real
@@ -35,17 +42,34 @@ soak: needs-rust ## Play random histories of faults; SEEDS=0..10000 picks them
 	CAPVE_SEEDS=$(or $(SEEDS),0..10000) cargo test --locked --profile soak --workspace --test it -- \
 		--ignored --nocapture soak::
 
-lint: needs-rust ## Run rustfmt, clippy and shellcheck
+test-release: needs-go build ## Build a release and `cargo install` the last commit, and test both
+	$(MAKE) release IMAGE=registry.example/capve:test DIST="$(CARGO_TARGET_DIR)/tmp/dist"
+	$(STATIC) cargo install --locked --force --git "file://$(CURDIR)" --root "$(CARGO_TARGET_DIR)/tmp/installed" capve
+	cargo test --locked --workspace --test it -- --ignored release::
+
+e2e-proxmox: needs-go build ## Create, scale, roll and delete a cluster on your own Proxmox
+	@"$(BIN)/capve-lab" e2e-proxmox
+
+lint: needs-rust ## Run rustfmt, clippy, cargo-deny, shellcheck and actionlint
+	$(call need,cargo-deny,install it with `cargo install --locked cargo-deny`)
+	$(call need,actionlint,install it with `go install github.com/rhysd/actionlint/cmd/actionlint@latest`)
 	$(call need,shellcheck,install it with your package manager)
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	cargo deny --locked check bans licenses sources
+	actionlint
 	shellcheck .ci/run $$(git ls-files '*.sh')
 
 generate: build ## Rewrite the CRDs and cluster templates from their sources
 	@"$(BIN)/capve-manifests" generate
 
-repository: build ## Write a clusterctl repository to dist/, for the image IMAGE
-	@"$(BIN)/capve-manifests" repository --image "$(IMAGE)"
+repository: needs-rust needs-image ## Write only the clusterctl repository, for the image IMAGE
+	cargo run --locked --package capve-manifests -- release --image "$(IMAGE)" --out "$(DIST)"
+
+release: needs-rust needs-image ## Write the repository, the program and its image IMAGE to dist/
+	$(STATIC) cargo build --locked --release --package capve
+	cargo run --locked --package capve-manifests -- release --image "$(IMAGE)" --out "$(DIST)" \
+		--program "$(CARGO_TARGET_DIR)/$(HOST)/release/capve"
 
 # With the tests, so that both share one build of every dependency.
 build: needs-rust ## Build every program, for debugging
@@ -57,3 +81,6 @@ needs-rust:
 
 needs-go:
 	$(call need,go,install Go 1.26 or later from https://go.dev/dl)
+
+needs-image:
+	$(if $(IMAGE),,$(error name the image, as in IMAGE=registry.example/capve:v0.1.0))

@@ -1,0 +1,32 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  check:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          # `cargo install --git` cannot fetch from a shallow clone.
+          fetch-depth: 0
+          persist-credentials: false
+      - uses: actions/setup-go@v6
+        with:
+          go-version-file: e2e/tools/go.mod
+          cache: false
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: linters
+          create-args: actionlint cargo-deny
+      - run: rustup toolchain install 1.95 --component clippy,rustfmt && rustup default 1.95
+      # Real guests need root, for their image and their network namespace.
+      - run: sudo --preserve-env env "PATH=$PATH" "HOME=$HOME" .ci/run
+        shell: bash -el {0}
