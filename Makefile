@@ -32,7 +32,7 @@ lab-down: ## Stop the lab
 
 test: needs-go build ## Run the tests; TESTS=name picks some
 	@"$(BIN)/capve-lab" tools
-	cargo test --locked --workspace --lib --test it -- --skip guests:: --skip release:: --skip soak:: $(TESTS)
+	cargo test --locked --workspace --lib --bins --test it -- --skip guests:: --skip release:: --skip soak:: $(TESTS)
 
 test-guests: needs-go build ## Run the tests that boot real guests, as root; TESTS=name picks some
 	@"$(BIN)/capve-lab" tools --guests real
