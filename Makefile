@@ -42,6 +42,7 @@ soak: needs-rust ## Play random histories of faults; SEEDS=0..10000 picks them
 	CAPVE_SEEDS=$(or $(SEEDS),0..10000) cargo test --locked --profile soak --workspace --test it -- \
 		--ignored --nocapture soak::
 
+# The install shares the release's build, and so proves the commit only in a clean checkout.
 test-release: needs-go build ## Build a release and `cargo install` the last commit, and test both
 	$(MAKE) release IMAGE=registry.example/capve:test DIST="$(CARGO_TARGET_DIR)/tmp/dist"
 	$(STATIC) cargo install --locked --force --git "file://$(CURDIR)" --root "$(CARGO_TARGET_DIR)/tmp/installed" capve

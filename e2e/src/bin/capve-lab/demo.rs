@@ -16,7 +16,7 @@ pub async fn run(shell: &Shell) -> Result<()> {
         Guests::Real => (
             1,
             1,
-            "Proxmox is SIMULATED; its guests are real. Without KVM they take about 10 minutes.",
+            "Proxmox is SIMULATED; its guests are real. Without KVM they take about 12 minutes.",
         ),
     };
     let machines = control_plane + workers;
