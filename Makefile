@@ -42,10 +42,11 @@ soak: needs-rust ## Play random histories of faults; SEEDS=0..10000 picks them
 	CAPVE_SEEDS=$(or $(SEEDS),0..10000) cargo test --locked --profile soak --workspace --test it -- \
 		--ignored --nocapture soak::
 
-# The install shares the release's build, and so proves the commit only in a clean checkout.
+# The install has a build folder of its own: in ours, Cargo would take the checkout's build for it.
 test-release: needs-go build ## Build a release and `cargo install` the last commit, and test both
 	$(MAKE) release IMAGE=registry.example/capve:test DIST="$(CARGO_TARGET_DIR)/tmp/dist"
-	$(STATIC) cargo install --locked --force --git "file://$(CURDIR)" --root "$(CARGO_TARGET_DIR)/tmp/installed" capve
+	cargo install --locked --force --debug --git "file://$(CURDIR)" --target-dir "$(CARGO_TARGET_DIR)/install" \
+		--root "$(CARGO_TARGET_DIR)/tmp/installed" capve
 	cargo test --locked --workspace --test it -- --ignored release::
 
 e2e-proxmox: needs-go build ## Create, scale, roll and delete a cluster on your own Proxmox
