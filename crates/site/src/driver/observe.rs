@@ -142,7 +142,7 @@ async fn search(
         listed.partition(|vm| vm.name.as_ref() == Some(&want.owner.name));
 
     if uuid.is_none() {
-        named.extend(unsampled_matches(site, &inventory, &others, site_id, is_sought).await);
+        named.extend(unsampled_matches(site, &inventory, &others, site_id, is_sought).await?);
     }
 
     let mut unread = None;
@@ -175,13 +175,22 @@ async fn unsampled_matches<'a>(
     vms: &[&'a GuestEntry],
     site_id: Fingerprint,
     is_sought: impl Fn(&VmConfig) -> bool,
-) -> Vec<&'a GuestEntry> {
+) -> Result<Vec<&'a GuestEntry>, Error> {
     let mut matches = Vec::new();
     for vm in vms.iter().filter(|vm| vm.name.is_none() && inventory.is_online(&vm.node)) {
-        if !site.commons.books.with(site_id, |book| book.ledger.holds(vm.vmid)) {
-            let config = site.silent_nodes.ask(&vm.node, site.client.vm_config(&vm.node, vm.vmid));
-            matches.extend(config.await.is_ok_and(|config| is_sought(&config)).then_some(*vm));
+        if site.commons.books.with(site_id, |book| book.ledger.holds(vm.vmid)) {
+            continue;
+        }
+        // Only a node that does not answer is passed over. Any other failure fails the search.
+        let read = async {
+            match site.client.vm_config(&vm.node, vm.vmid).await {
+                Err(error @ Error::NodeUnreachable(_)) => Err(error),
+                answer => Ok(answer),
+            }
+        };
+        if let Ok(answer) = site.silent_nodes.ask(&vm.node, read).await {
+            matches.extend(is_sought(&answer?).then_some(*vm));
         }
     }
-    matches
+    Ok(matches)
 }

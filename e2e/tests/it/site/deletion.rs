@@ -103,6 +103,8 @@ async fn a_machine_that_lost_its_claim_finds_its_vm_again() {
         machine.stored.record =
             if keeps_provider_id { Record::Uuid(claim.uuid) } else { Record::Nothing };
         machine.restart_in(&Rig::new(rig.proxmox.clone()));
+        // A read that fails must not pass for a VM that is not there.
+        crate::support::inject(&rig.proxmox, "^GET .*/config", 1, capve_simulator::Effect::Drop);
         machine.settle().await;
         assert_eq!((machine.claim().uuid, machine.claim().vmid), (claim.uuid, claim.vmid));
         machine.delete().await;
