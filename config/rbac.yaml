@@ -12,6 +12,20 @@ rules:
   - apiGroups: [cluster.x-k8s.io]
     resources: [clusters, machines]
     verbs: [list, watch]
+  # An API server with OwnerReferencesPermissionEnforcement asks for this before these may own claims.
+  - apiGroups: [infrastructure.cluster.x-k8s.io]
+    resources: [proxmoxclusters/finalizers, proxmoxmachines/finalizers]
+    verbs: [update]
+  - apiGroups: [ipam.cluster.x-k8s.io]
+    resources: [ipaddressclaims]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [ipam.cluster.x-k8s.io]
+    resources: [ipaddresses]
+    verbs: [list, watch]
+  # To see whether another provider acts on the same objects.
+  - apiGroups: [clusterctl.cluster.x-k8s.io]
+    resources: [providers]
+    verbs: [list]
   # Bootstrap data and credentials. The manager deletes no Secret, but an API server with
   # OwnerReferencesPermissionEnforcement asks for that verb before it lets one be given an owner.
   - apiGroups: [""]

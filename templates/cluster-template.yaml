@@ -60,6 +60,7 @@ spec:
         kind: ProxmoxMachineTemplate
         name: "${CLUSTER_NAME}-control-plane"
   kubeadmConfigSpec:
+    format: cloud-config
     initConfiguration:
       localAPIEndpoint:
         bindPort: ${CONTROLPLANE_PORT:=6443}
@@ -235,9 +236,13 @@ spec:
       cloudInit:
         user:
           ssh_authorized_keys: [${SSH_AUTHORIZED_KEY:= }]
-      hardware:
-        networkDevice:
+      networkDevices:
+        - name: eth0
           bridge: ${PROXMOX_BRIDGE:=vmbr0}
+          tag: ${PROXMOX_VLAN:=0}
+          ipv4:
+            address: dhcp
+      hardware:
         cpu: ${CONTROL_PLANE_CPU:=2}
         memory: ${CONTROL_PLANE_MEMORY:=4096}
         disk: "${CONTROL_PLANE_DISK:=50G}"
@@ -272,6 +277,7 @@ metadata:
 spec:
   template:
     spec:
+      format: cloud-config
       joinConfiguration:
         nodeRegistration:
           name: "{{ ds.meta_data.local_hostname }}"
@@ -372,9 +378,13 @@ spec:
       cloudInit:
         user:
           ssh_authorized_keys: [${SSH_AUTHORIZED_KEY:= }]
-      hardware:
-        networkDevice:
+      networkDevices:
+        - name: eth0
           bridge: ${PROXMOX_BRIDGE:=vmbr0}
+          tag: ${PROXMOX_VLAN:=0}
+          ipv4:
+            address: dhcp
+      hardware:
         cpu: ${WORKER_CPU:=2}
         memory: ${WORKER_MEMORY:=4096}
         disk: "${WORKER_DISK:=50G}"

@@ -57,6 +57,12 @@ spec:
                 minLength: 2
                 pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                 type: string
+              bootstrapDelivery:
+                description: A way to hand a VM its bootstrap data.
+                enum:
+                - ISO
+                - Snippets
+                type: string
               controlPlaneEndpoint:
                 description: >-
                   The address of the workload cluster's API. Cluster API copies it once, to a
@@ -75,9 +81,31 @@ spec:
                     minimum: 0.0
                     type: integer
                 type: object
-                x-kubernetes-validations:
-                - message: needs both a host and a port
-                  rule: (self.host == '') == (self.port == 0)
+              controlPlaneEndpointFromPool:
+                description: |-
+                  The pool that the endpoint's host is claimed from, unless it has one. The controller then
+                  writes the host, and the port 6443 if there is none. The address is given back with the cluster.
+                properties:
+                  apiGroup:
+                    description: The pool's API group, such as `ipam.cluster.x-k8s.io`.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                    type: string
+                  kind:
+                    description: The pool's kind, such as `GlobalInClusterIPPool`.
+                    maxLength: 63
+                    pattern: ^[a-zA-Z]([a-zA-Z0-9-]*[a-zA-Z0-9])?$
+                    type: string
+                  name:
+                    description: The pool's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                    type: string
+                required:
+                - apiGroup
+                - kind
+                - name
+                type: object
               diskStorage:
                 description: |-
                   The storage for the disks of machines that name none; it must allow `images`.
@@ -99,7 +127,7 @@ spec:
                 type: string
               seedStorage:
                 description: |-
-                  The storage for cloud-init seeds, which hold the cluster's keys; it must allow `iso`.
+                  The storage for ISO seeds, which hold the cluster's keys; it must allow `iso`.
                   Default: a usable shared storage, or else the usable one with the most free space.
                 maxLength: 128
                 pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
@@ -147,6 +175,35 @@ spec:
                     required:
                     - name
                     type: object
+                  ssh:
+                    description: |-
+                      How to reach the nodes over SFTP, for snippets. The Secret has the login: `PROXMOX_SSH_USER`,
+                      and `PROXMOX_SSH_PRIVATE_KEY` or `PROXMOX_SSH_PASSWORD`.
+                    properties:
+                      fingerprints:
+                        description: |-
+                          The host keys to trust, as `ssh-keygen -lf /etc/ssh/ssh_host_ed25519_key.pub` prints them
+                          on each node: `SHA256:` and 43 characters.
+                        items:
+                          pattern: ^SHA256:[a-zA-Z0-9+/]{43}$
+                          type: string
+                        maxItems: 256
+                        type: array
+                      hosts:
+                        additionalProperties:
+                          type: string
+                        description: >-
+                          A host name or IP address for each node that has another than the one that
+                          Proxmox lists.
+                        maxProperties: 256
+                        type: object
+                      port:
+                        description: "The TCP port. Default: 22."
+                        format: int32
+                        maximum: 65535.0
+                        minimum: 1.0
+                        type: integer
+                    type: object
                   tls:
                     description: >-
                       Other ways to trust the API's certificate. With none, and no `ca.crt`, public
@@ -170,9 +227,27 @@ spec:
                 - endpoint
                 - secretRef
                 type: object
+              storage:
+                description: "The storage for snippets. It counts only with `bootstrapDelivery: Snippets`."
+                properties:
+                  name:
+                    description: "Default: `local-dir-<cluster>`."
+                    maxLength: 128
+                    pattern: ^([a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9])?$
+                    type: string
+                  path:
+                    description: "The directory of a storage that has to be made. Default: `/var/lib/vz/<name>`."
+                    maxLength: 1024
+                    pattern: ^(/[a-zA-Z0-9_./@-]+)?$
+                    type: string
+                type: object
             required:
             - serverRef
             type: object
+            x-kubernetes-validations:
+            - fieldPath: .controlPlaneEndpoint
+              message: needs both a host and a port
+              rule: "!has(self.controlPlaneEndpoint) || (self.controlPlaneEndpoint.host == '' ? self.controlPlaneEndpoint.port == 0 || has(self.controlPlaneEndpointFromPool) : self.controlPlaneEndpoint.port != 0)"
           status:
             description: What was last seen of the Proxmox cluster.
             properties:

@@ -276,6 +276,12 @@ spec:
                                 type: array
                             type: object
                         type: object
+                      failureDomain:
+                        description: >-
+                          Cluster API copies this to the Machine's `spec.failureDomain`. CAPVE never sets
+                          it.
+                        maxLength: 256
+                        type: string
                       hardware:
                         description: CPU, memory, disk and NIC.
                         properties:
@@ -492,6 +498,267 @@ spec:
                             pattern: ^[a-zA-Z0-9_., ;-]*$
                             type: string
                         type: object
+                      networkDevices:
+                        description: |-
+                          The NICs, from `net0` on. `hardware.networkDevice` and `network.ipConfig` are shorthand for
+                          one that is named `eth0`.
+                        items:
+                          description: |-
+                            A NIC, its link and its addresses. With neither `ipv4` nor `ipv6`, the first NIC uses DHCP for
+                            IPv4, and any other has no address.
+                          properties:
+                            bridge:
+                              description: "A bridge or SDN vnet. Default: `vmbr0`."
+                              maxLength: 64
+                              pattern: ^[a-zA-Z0-9_.-]+$
+                              type: string
+                            excludedAddresses:
+                              description: |-
+                                Addresses or networks that the guest may report and that are not the machine's own, such
+                                as those of load balancer Services. They are left out of `status.addresses`.
+                              items:
+                                maxLength: 49
+                                type: string
+                              maxItems: 64
+                              type: array
+                              x-kubernetes-validations:
+                              - message: must be IP addresses, or networks such as 192.0.2.128/25
+                                rule: self.all(entry, isIP(entry) || isCIDR(entry))
+                            firewall:
+                              description: "Whether Proxmox's firewall may filter this NIC. Default: true."
+                              type: boolean
+                            ipv4:
+                              description: Its IPv4 address.
+                              properties:
+                                address:
+                                  description: |-
+                                    An address with its prefix length, such as `192.0.2.10/24`; `dhcp`; or for IPv6, `auto` for
+                                    router advertisements.
+                                  maxLength: 49
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: must be dhcp, auto, or an address with a prefix length such as 192.0.2.10/24
+                                    rule: self in ['dhcp', 'auto'] || isCIDR(self)
+                                fromPool:
+                                  description: The pool to claim an address from. It is given back once the VM is gone.
+                                  properties:
+                                    apiGroup:
+                                      description: The pool's API group, such as `ipam.cluster.x-k8s.io`.
+                                      maxLength: 253
+                                      pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                                      type: string
+                                    kind:
+                                      description: The pool's kind, such as `GlobalInClusterIPPool`.
+                                      maxLength: 63
+                                      pattern: ^[a-zA-Z]([a-zA-Z0-9-]*[a-zA-Z0-9])?$
+                                      type: string
+                                    name:
+                                      description: The pool's name.
+                                      maxLength: 253
+                                      pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                                      type: string
+                                  required:
+                                  - apiGroup
+                                  - kind
+                                  - name
+                                  type: object
+                                gateway:
+                                  description: "The default gateway. Default: the pool's, or none."
+                                  maxLength: 45
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: must be an IP address
+                                    rule: isIP(self)
+                              type: object
+                              x-kubernetes-validations:
+                              - message: takes an address or fromPool, not both
+                                rule: "!(has(self.address) && has(self.fromPool))"
+                              - fieldPath: .gateway
+                                message: needs a static address or fromPool
+                                rule: "!has(self.gateway) || has(self.fromPool) || (has(self.address) && self.address.contains('/'))"
+                              - fieldPath: .address
+                                message: must be dhcp, or an IPv4 address with a prefix length
+                                rule: "!has(self.address) || !(self.address == 'auto' || self.address.contains(':'))"
+                              - fieldPath: .gateway
+                                message: must be an IPv4 address
+                                rule: "!has(self.gateway) || !self.gateway.contains(':')"
+                            ipv6:
+                              description: Its IPv6 address.
+                              properties:
+                                address:
+                                  description: |-
+                                    An address with its prefix length, such as `192.0.2.10/24`; `dhcp`; or for IPv6, `auto` for
+                                    router advertisements.
+                                  maxLength: 49
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: must be dhcp, auto, or an address with a prefix length such as 192.0.2.10/24
+                                    rule: self in ['dhcp', 'auto'] || isCIDR(self)
+                                fromPool:
+                                  description: The pool to claim an address from. It is given back once the VM is gone.
+                                  properties:
+                                    apiGroup:
+                                      description: The pool's API group, such as `ipam.cluster.x-k8s.io`.
+                                      maxLength: 253
+                                      pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                                      type: string
+                                    kind:
+                                      description: The pool's kind, such as `GlobalInClusterIPPool`.
+                                      maxLength: 63
+                                      pattern: ^[a-zA-Z]([a-zA-Z0-9-]*[a-zA-Z0-9])?$
+                                      type: string
+                                    name:
+                                      description: The pool's name.
+                                      maxLength: 253
+                                      pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                                      type: string
+                                  required:
+                                  - apiGroup
+                                  - kind
+                                  - name
+                                  type: object
+                                gateway:
+                                  description: "The default gateway. Default: the pool's, or none."
+                                  maxLength: 45
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: must be an IP address
+                                    rule: isIP(self)
+                              type: object
+                              x-kubernetes-validations:
+                              - message: takes an address or fromPool, not both
+                                rule: "!(has(self.address) && has(self.fromPool))"
+                              - fieldPath: .gateway
+                                message: needs a static address or fromPool
+                                rule: "!has(self.gateway) || has(self.fromPool) || (has(self.address) && self.address.contains('/'))"
+                              - fieldPath: .address
+                                message: must be dhcp, auto, or an IPv6 address with a prefix length
+                                rule: "!has(self.address) || self.address in ['dhcp', 'auto'] || self.address.contains(':')"
+                              - fieldPath: .gateway
+                                message: must be an IPv6 address
+                                rule: "!has(self.gateway) || self.gateway.contains(':')"
+                            linkDown:
+                              description: "Whether the cable is unplugged. Default: false."
+                              type: boolean
+                            macAddr:
+                              description: "A unicast MAC address. Default: a local one that follows from the provider ID."
+                              maxLength: 17
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be a unicast MAC address such as 02:00:00:12:34:56
+                                rule: self.matches('^([0-9a-fA-F][02468aceACE](:[0-9a-fA-F]{2}){5})?$')
+                            metric:
+                              description: |-
+                                The metric of its default routes; the lowest wins. Default: the guest's own for the first
+                                NIC, and 2100, 2200 and so on for the others.
+                              format: int32
+                              maximum: 2147483647.0
+                              minimum: 1.0
+                              type: integer
+                            model:
+                              description: "The device that the guest sees. Default: `virtio`."
+                              enum:
+                              - e1000
+                              - virtio
+                              - rtl8139
+                              - vmxnet3
+                              type: string
+                            mtu:
+                              description: "The MTU of the NIC and in the guest; 1 takes the bridge's. Default, and for 0: Proxmox's choice."
+                              format: int32
+                              minimum: 0.0
+                              type: integer
+                              x-kubernetes-validations:
+                              - message: must be from 576 to 65520, or 1 for the bridge's MTU
+                                rule: self in [0, 1] || (self >= 576 && self <= 65520)
+                            name:
+                              description: Its name, such as `eth1`. cloud-init gives it this name in the guest.
+                              maxLength: 15
+                              pattern: ^[a-z][a-z0-9]*$
+                              type: string
+                            nameServers:
+                              description: "The addresses of DNS servers. Default for the first NIC: `network.nameServer`."
+                              items:
+                                maxLength: 45
+                                type: string
+                              maxItems: 16
+                              type: array
+                              x-kubernetes-validations:
+                              - message: must be IP addresses
+                                rule: self.all(server, isIP(server))
+                            queues:
+                              description: "Packet queues. Default: one."
+                              format: int32
+                              maximum: 64.0
+                              minimum: 0.0
+                              type: integer
+                            rate:
+                              description: "A rate limit in megabytes per second, such as `12.5`. Default: none."
+                              maxLength: 24
+                              pattern: ^[0-9]+(\.[0-9]*)?$
+                              type: string
+                            routes:
+                              description: Further routes through it.
+                              items:
+                                description: A route in the guest.
+                                properties:
+                                  metric:
+                                    description: "The metric; the lowest wins. Default: the guest's own."
+                                    format: int32
+                                    maximum: 2147483647.0
+                                    minimum: 1.0
+                                    type: integer
+                                  to:
+                                    description: The destination network, such as `198.51.100.0/24`.
+                                    maxLength: 49
+                                    type: string
+                                  via:
+                                    description: The gateway.
+                                    maxLength: 45
+                                    type: string
+                                required:
+                                - to
+                                - via
+                                type: object
+                                x-kubernetes-validations:
+                                - message: needs a network in `to`, and a gateway of the same family in `via`
+                                  rule: >-
+                                    isCIDR(self.to) && isIP(self.via) && self.to.contains(':') ==
+                                    self.via.contains(':')
+                              maxItems: 64
+                              type: array
+                            searchDomains:
+                              description: "DNS search domains. Default for the first NIC: `network.searchDomain`."
+                              items:
+                                maxLength: 253
+                                pattern: ^[a-zA-Z0-9_.-]+$
+                                type: string
+                              maxItems: 16
+                              type: array
+                            tag:
+                              description: "The VLAN. Default, and for 0: untagged."
+                              format: int32
+                              maximum: 4094.0
+                              minimum: 0.0
+                              type: integer
+                            trunks:
+                              description: The VLANs that pass through to the guest.
+                              items:
+                                format: int32
+                                maximum: 4094.0
+                                minimum: 1.0
+                                type: integer
+                              maxItems: 4094
+                              type: array
+                          required:
+                          - name
+                          type: object
+                        maxItems: 16
+                        minItems: 1
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - name
+                        x-kubernetes-list-type: map
                       node:
                         description: |-
                           The Proxmox node to create the VM on. Default: the scheduler's choice. `status.node` tells
@@ -644,6 +911,9 @@ spec:
                     - fieldPath: .options.vcpus
                       message: must not exceed hardware.cpu times hardware.sockets
                       rule: "!has(self.options) || !has(self.options.vcpus) || self.options.vcpus <= (has(self.hardware) && has(self.hardware.cpu) ? self.hardware.cpu : 2) * (has(self.hardware) && has(self.hardware.sockets) ? self.hardware.sockets : 1)"
+                    - fieldPath: .networkDevices
+                      message: replaces hardware.networkDevice and network.ipConfig; remove those
+                      rule: "!has(self.networkDevices) || !((has(self.hardware) && has(self.hardware.networkDevice)) || (has(self.network) && has(self.network.ipConfig)))"
                 required:
                 - spec
                 type: object

@@ -2,11 +2,12 @@
 
 use std::{
     fs,
+    net::SocketAddrV4,
     path::{Path, PathBuf},
     process::Command,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use base64::prelude::*;
 use kube::{Client, Config, config::Kubeconfig};
 use serde_json::{Value, json};
@@ -68,16 +69,18 @@ impl Host {
         Ok(Self { tools, folder: folder.to_owned(), keepsakes, etcd_url, _etcd: etcd, processes })
     }
 
-    /// Starts an API server on 127.0.0.1. `name` picks its folder, its log and its part of etcd.
+    /// Starts an API server at `address`. `name` picks its folder, its log and its part of etcd.
     pub async fn api_server(
         &self,
         name: &str,
-        port: u16,
+        address: SocketAddrV4,
         ca: &Pair,
         service_account_key: &str,
     ) -> Result<ApiServer> {
+        let (ip, port) = (address.ip(), address.port());
+        ensure!(ip.is_loopback(), "an API server of the lab must be on loopback, not at {ip}");
         let (folder, url, serving) =
-            (self.folder.join(name), format!("https://127.0.0.1:{port}"), ca.server("127.0.0.1")?);
+            (self.folder.join(name), format!("https://{address}"), ca.server(&ip.to_string())?);
         fs::create_dir_all(&folder)?;
         let verifying_key = rcgen::KeyPair::from_pem(service_account_key)?.public_key_pem();
         for (file, pem) in [
@@ -98,8 +101,8 @@ impl Host {
             &format!("--etcd-prefix=/{name}"),
             &format!("--secure-port={port}"),
             &format!("--service-account-issuer={url}"),
-            "--bind-address=127.0.0.1",
-            "--advertise-address=127.0.0.1",
+            &format!("--bind-address={ip}"),
+            &format!("--advertise-address={ip}"),
             "--endpoint-reconciler-type=none",
             "--client-ca-file=ca.crt",
             "--tls-cert-file=tls.crt",

@@ -4,6 +4,7 @@
 //! errors are for people to read and not for code to match.
 
 mod cache;
+pub mod ipam;
 mod keepsakes;
 mod kubernetes;
 mod lab;
@@ -16,9 +17,10 @@ pub mod proxmox;
 pub mod pveum;
 pub mod real;
 mod shell;
+pub mod sshd;
 pub mod tools;
 pub mod trial;
-pub mod validators;
+pub mod unpacked;
 mod wait;
 
 pub use lab::{Guests, Lab};

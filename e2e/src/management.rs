@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    net::{Ipv4Addr, SocketAddrV4},
     os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
     sync::Arc,
@@ -9,9 +10,10 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use capve_manifests::{PLACEHOLDER_IMAGE, write_repository};
+use tokio::task::JoinSet;
 
 use crate::{
-    Guests, Process, Shell,
+    Guests, Process, Shell, ipam,
     keepsakes::Keepsakes,
     kubernetes::{ApiServer, Host},
     pki::Pair,
@@ -68,7 +70,9 @@ impl Management {
             Ok((Pair::authority(MANAGEMENT)?, rcgen::KeyPair::generate()?.serialize_pem()))
         })?;
         let port = host.keepsakes.port("api-server", &host.processes)?;
-        let server = host.api_server(MANAGEMENT, port, &ca, &account_key).await?;
+        let server = host
+            .api_server(MANAGEMENT, SocketAddrV4::new(Ipv4Addr::LOCALHOST, port), &ca, &account_key)
+            .await?;
         let shell = Shell {
             bin,
             home: folder.clone(),
@@ -95,6 +99,14 @@ impl Management {
         })?;
         host.keepsakes.set_complete()?;
         Ok(Self { shell, folder, components, _controllers: controllers, server, host })
+    }
+
+    /// Installs the pools of the lab's IPAM provider, and runs it for `namespace` until the result is dropped.
+    pub async fn start_ipam(&self, namespace: &str) -> Result<JoinSet<()>> {
+        let definition = ipam::definition().to_string();
+        self.shell.pipe("kubectl apply --server-side -f -", &definition).await?;
+        self.shell.pipe("kubectl wait --for=condition=Established -f -", &definition).await?;
+        Ok(ipam::start(self.server.client.clone(), namespace))
     }
 
     /// Kills the API server, and starts it again.

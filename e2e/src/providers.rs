@@ -106,12 +106,15 @@ impl Installer<'_> {
 
     async fn run_clusterctl_init(&self) -> Result<()> {
         // clusterctl installs cert-manager unless it can create these two kinds.
-        self.shell.apply(&["Issuer", "Certificate"].map(stub_definition)).await?;
+        self.shell
+            .apply(&["Issuer", "Certificate"].map(|kind| stub_definition("cert-manager.io", kind)))
+            .await?;
         self.shell.run("kubectl wait --for=condition=Established crd --all").await?;
         // Without its rate limit of one reconcile a second, a rollout takes a fifth of the time.
         let gates = [
             ("CLUSTER_TOPOLOGY", "true"),
             ("EXP_RECONCILER_RATE_LIMITING", "false"),
+            ("EXP_KUBEADM_BOOTSTRAP_FORMAT_IGNITION", "true"),
             ("GOPROXY", "off"),
         ];
         let shell = self.shell.clone().with(gates);
@@ -186,14 +189,15 @@ fn point_webhooks_at(value: &mut Value, port: u16, ca: &Pair) {
     }
 }
 
-fn stub_definition(kind: &str) -> Value {
+/// A CRD that takes any fields.
+pub(crate) fn stub_definition(group: &str, kind: &str) -> Value {
     let plural = format!("{}s", kind.to_lowercase());
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
     json!({
         "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
-        "metadata": {"name": format!("{plural}.cert-manager.io")},
+        "metadata": {"name": format!("{plural}.{group}")},
         "spec": {
-            "group": "cert-manager.io", "scope": "Namespaced", "names": {"kind": kind, "plural": plural},
+            "group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural},
             "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
         },
     })

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use anyhow::{Context, Result, anyhow};
 use base64::prelude::*;
 use bytes::Bytes;
-use capve_preflight::role::{self, Setup};
+use capve_preflight::role::{self, Setup, SnippetStorages};
 use capve_simulator::{Backend, Profile, Release, Simulator, blank_qcow2};
 use http::{Request, header::COOKIE};
 use serde_json::{Value, json};
@@ -44,8 +44,13 @@ impl Proxmox {
 
     /// Gives the token of a Proxmox VE 9 the optional privilege to read guests' files.
     pub fn allow_file_reads(&self) -> Result<()> {
-        let setup =
-            Setup { bootstrap_results: true, ..lab_setup(&Profile::cluster(Release::V9, 1))? };
+        self.change_role(|setup| setup.bootstrap_results = true)
+    }
+
+    /// Replaces the rights of the token of a Proxmox VE 9 with those of `lab_setup`, changed.
+    pub fn change_role(&self, change: impl FnOnce(&mut Setup)) -> Result<()> {
+        let mut setup = lab_setup(&Profile::cluster(Release::V9, 1))?;
+        change(&mut setup);
         paste(&self.simulator, &setup.to_string())
     }
 
@@ -125,6 +130,7 @@ pub fn lab_setup(profile: &Profile) -> Result<Setup> {
         disk_storages: disks.map(|storage| storage.name.parse()).collect::<Result<_, _>>()?,
         file_storage: "local".parse()?,
         directory: None,
+        snippet_storages: SnippetStorages::Named(Vec::new()),
         bridges: vec!["vmbr0".parse()?],
         pool: None,
         guest_addresses: true,

@@ -10,11 +10,12 @@ pub fn paste(simulator: &Simulator, script: &str) -> Result<()> {
     let (mut roles, mut grants, mut user) = (HashMap::new(), Vec::new(), None);
     for line in script.lines().filter(|line| !line.starts_with('#')) {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
-            ["pvesm", "add", "dir", name, "--path", _, "--content", content, ref rest @ ..] => {
+            ["pvesm", "add", "dir", name, "--path", path, "--content", content, ref rest @ ..] => {
                 // A shared directory behaves as the file system that is mounted there.
                 let kind =
                     if rest.contains(&"--shared") { StorageKind::Nfs } else { StorageKind::Dir };
-                simulator.add_storage(StorageProfile::new(name, kind, content, 100));
+                let storage = StorageProfile::new(name, kind, content, 100);
+                simulator.add_storage(StorageProfile { path: path.to_owned(), ..storage });
             }
             ["pveum", "user", "add", name] => user = Some(name),
             ["pveum", "pool", "add", name] => simulator.add_pool(name),

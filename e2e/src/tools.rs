@@ -66,9 +66,17 @@ impl Tools {
 
 /// One more of Kubernetes' programs, built when it is first needed.
 pub fn kubernetes_program(name: &str) -> Result<PathBuf> {
-    let folder = cache::folder(name, &[GO_MOD, GO_SUM], |folder| {
-        build(folder, &[(name, &format!("k8s.io/kubernetes/cmd/{name}"))])
-    })?;
+    program(name, &format!("k8s.io/kubernetes/cmd/{name}"))
+}
+
+/// The validator for Ignition's spec 2, from the module that Cluster API writes that with.
+pub fn ignition_2_validator() -> Result<PathBuf> {
+    program("ignition-validate", "github.com/flatcar/ignition/validate")
+}
+
+fn program(name: &str, package: &str) -> Result<PathBuf> {
+    let folder =
+        cache::folder(name, &[GO_MOD, GO_SUM], |folder| build(folder, &[(name, package)]))?;
     Ok(folder.join(name))
 }
 

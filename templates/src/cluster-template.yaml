@@ -14,7 +14,7 @@ spec:
     name: "${CLUSTER_NAME}"
   controlPlaneRef:
     apiGroup: controlplane.cluster.x-k8s.io
-    kind: KubeadmControlPlane
+    #include control-plane-kind.yaml
     name: "${CLUSTER_NAME}-control-plane"
 ---
 apiVersion: v1
@@ -35,9 +35,7 @@ kind: ProxmoxCluster
 metadata:
   name: "${CLUSTER_NAME}"
 spec:
-  controlPlaneEndpoint:
-    host: "${CONTROLPLANE_HOST}"
-    port: ${CONTROLPLANE_PORT:=6443}
+  #include endpoint.yaml
   serverRef:
     endpoint: "${PROXMOX_URL}"
     secretRef:
@@ -45,45 +43,7 @@ spec:
     tls:
       fingerprints: [${PROXMOX_FINGERPRINT:= }]
 ---
-apiVersion: controlplane.cluster.x-k8s.io/v1beta2
-kind: KubeadmControlPlane
-metadata:
-  name: "${CLUSTER_NAME}-control-plane"
-spec:
-  replicas: ${CONTROL_PLANE_MACHINE_COUNT}
-  version: "${KUBERNETES_VERSION}"
-  machineTemplate:
-    spec:
-      infrastructureRef:
-        apiGroup: infrastructure.cluster.x-k8s.io
-        kind: ProxmoxMachineTemplate
-        name: "${CLUSTER_NAME}-control-plane"
-  kubeadmConfigSpec:
-    initConfiguration:
-      localAPIEndpoint:
-        bindPort: ${CONTROLPLANE_PORT:=6443}
-      #include node-registration.yaml
-    joinConfiguration:
-      controlPlane:
-        localAPIEndpoint:
-          bindPort: ${CONTROLPLANE_PORT:=6443}
-      #include node-registration.yaml
-    files:
-      #include install-file.yaml
-      - path: /etc/kubernetes/manifests/kube-vip.yaml
-        content: |
-          #include kube-vip.yaml
-      - path: /etc/kube-vip.hosts
-        content: |
-          127.0.0.1 localhost kubernetes
-    preKubeadmCommands:
-      #include install-command.yaml
-      # `kubeadm init` gives admin.conf its rights through the address that kube-vip is yet to
-      # bring up. Only the first machine has super-admin.conf, which needs no such step.
-      - >-
-        if [ -f /run/kubeadm/kubeadm.yaml ]; then
-        sed -i 's|path: /etc/kubernetes/admin.conf|path: /etc/kubernetes/super-admin.conf|'
-        /etc/kubernetes/manifests/kube-vip.yaml; fi
+#include control-plane.yaml
 ---
 apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
 kind: ProxmoxMachineTemplate
@@ -93,6 +53,7 @@ spec:
   template:
     spec:
       #include machine.yaml
+      hardware:
         cpu: ${CONTROL_PLANE_CPU:=2}
         memory: ${CONTROL_PLANE_MEMORY:=4096}
         disk: "${CONTROL_PLANE_DISK:=50G}"
@@ -113,26 +74,14 @@ spec:
       bootstrap:
         configRef:
           apiGroup: bootstrap.cluster.x-k8s.io
-          kind: KubeadmConfigTemplate
+          #include worker-config-kind.yaml
           name: "${CLUSTER_NAME}-md-0"
       infrastructureRef:
         apiGroup: infrastructure.cluster.x-k8s.io
         kind: ProxmoxMachineTemplate
         name: "${CLUSTER_NAME}-md-0"
 ---
-apiVersion: bootstrap.cluster.x-k8s.io/v1beta2
-kind: KubeadmConfigTemplate
-metadata:
-  name: "${CLUSTER_NAME}-md-0"
-spec:
-  template:
-    spec:
-      joinConfiguration:
-        #include node-registration.yaml
-      files:
-        #include install-file.yaml
-      preKubeadmCommands:
-        #include install-command.yaml
+#include worker-config.yaml
 ---
 apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
 kind: ProxmoxMachineTemplate
@@ -142,6 +91,7 @@ spec:
   template:
     spec:
       #include machine.yaml
+      hardware:
         cpu: ${WORKER_CPU:=2}
         memory: ${WORKER_MEMORY:=4096}
         disk: "${WORKER_DISK:=50G}"

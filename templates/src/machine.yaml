@@ -1,9 +1,9 @@
 image:
   url: "${IMAGE_URL}"
   checksum: "${IMAGE_CHECKSUM}"
-cloudInit:
-  user:
-    ssh_authorized_keys: [${SSH_AUTHORIZED_KEY:= }]
-hardware:
-  networkDevice:
+#include login.yaml
+networkDevices:
+  - name: eth0
     bridge: ${PROXMOX_BRIDGE:=vmbr0}
+    tag: ${PROXMOX_VLAN:=0}
+    #include addressing.yaml

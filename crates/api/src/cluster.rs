@@ -7,6 +7,7 @@ use serde_with::skip_serializing_none;
 
 use crate::{
     capi::{ApiEndpoint, Initialization},
+    ipam::PoolRef,
     site::SiteSpec,
 };
 
@@ -49,10 +50,13 @@ use crate::{
     ),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
+#[x_kube(validation = Rule::new("!has(self.controlPlaneEndpoint) || (self.controlPlaneEndpoint.host == '' ? self.controlPlaneEndpoint.port == 0 || has(self.controlPlaneEndpointFromPool) : self.controlPlaneEndpoint.port != 0)").message("needs both a host and a port").field_path(".controlPlaneEndpoint"))]
 pub struct ProxmoxClusterSpec {
     /// The address of the workload cluster's API. Cluster API copies it once, to a Cluster that has none.
-    #[x_kube(validation = Rule::new("(self.host == '') == (self.port == 0)").message("needs both a host and a port"))]
     pub control_plane_endpoint: Option<ApiEndpoint>,
+    /// The pool that the endpoint's host is claimed from, unless it has one. The controller then
+    /// writes the host, and the port 6443 if there is none. The address is given back with the cluster.
+    pub control_plane_endpoint_from_pool: Option<PoolRef>,
     /// How long the deletion of a machine waits for its Proxmox node, such as `10m`. After that
     /// the machine is released, and this object destroys its VM when the node returns.
     /// Default: it waits for ever.

@@ -51,7 +51,7 @@ pub enum Reason {
     DownloadingImage,
     /// The VM is being created, configured or started.
     Provisioning,
-    /// A running VM's seed is being removed, or its stamp put back.
+    /// A running VM's seed is being removed or put back, or its stamp written.
     Updating,
     /// The VM is being destroyed, or the cluster waits for its machines to go.
     Deleting,
@@ -134,4 +134,17 @@ pub enum Reason {
     DiskLeftBehind,
     /// In an event: a VM that may be a remnant of the machine's was not touched.
     VMLeftAlone,
+
+    /// The IPAM provider has not handed out an address yet.
+    WaitingForAddress,
+    /// The IPAM provider has no usable address, or a running machine has lost its claim.
+    AddressUnavailable,
+    /// A node cannot be reached or logged in to over SSH, or snippets cannot be written there.
+    SnippetsNotWritable,
+    /// A node's SSH host key is not trusted.
+    HostKeyNotTrusted,
+    /// CAPPX had begun the machine, and nothing proves which VM is its own.
+    VMHalfMade,
+    /// In an event: a storage that the cluster had made was not removed with it.
+    StorageLeftBehind,
 }

@@ -16,6 +16,10 @@ pub const DESTROY_ATTACHED_DISKS: &str = "infrastructure.cluster.x-k8s.io/destro
 pub const ABANDON: &str = "infrastructure.cluster.x-k8s.io/abandon";
 /// Starts the annotation, named by UUID, that the controller writes on a ProxmoxCluster for each abandoned VM.
 pub const ABANDONED_PREFIX: &str = "abandoned.infrastructure.cluster.x-k8s.io/";
+/// Annotation that the controller writes on an IPAddressClaim: the UUID of the abandoned VM that has its address.
+pub const HELD_FOR: &str = "infrastructure.cluster.x-k8s.io/capve-held-for";
+/// Annotation that the controller writes on a ProxmoxCluster: the storages that it has made, and may remove.
+pub const MADE_STORAGES: &str = "infrastructure.cluster.x-k8s.io/capve-made-storages";
 /// Annotation on a ProxmoxMachine: a regular expression that its node's name must match.
 pub const NODE_REGEX: &str = "node.qemu-scheduler/regex";
 /// Annotation on a ProxmoxMachine: the range of its VMID, such as `100-150`.
@@ -37,6 +41,12 @@ pub const USER: &str = "PROXMOX_USER";
 pub const PASSWORD: &str = "PROXMOX_PASSWORD";
 /// Secret key: the CA of the API's certificate, in PEM form.
 pub const CA: &str = "ca.crt";
+/// Secret key: the nodes' account that snippets are written as.
+pub const SSH_USER: &str = "PROXMOX_SSH_USER";
+/// Secret key: that account's Ed25519 or RSA key, without a passphrase.
+pub const SSH_PRIVATE_KEY: &str = "PROXMOX_SSH_PRIVATE_KEY";
+/// Secret key: that account's password.
+pub const SSH_PASSWORD: &str = "PROXMOX_SSH_PASSWORD";
 
 /// Keys that Cluster API and clusterctl define.
 pub mod capi {

@@ -16,6 +16,8 @@ pub mod conditions;
 mod definitions;
 pub mod hardware;
 pub mod image;
+pub mod interface;
+pub mod ipam;
 pub mod keys;
 pub mod machine;
 pub mod network;

@@ -11,6 +11,7 @@ use crate::{
     cloud_init::CloudInit,
     hardware::Hardware,
     image::Image,
+    interface::Interface,
     network::Network,
     options::Options,
 };
@@ -68,6 +69,7 @@ use crate::{
 )]
 #[x_kube(validation = Rule::new("!has(self.options) || !has(self.options.balloon) || self.options.balloon <= (has(self.hardware) && has(self.hardware.memory) ? self.hardware.memory : 4096)").message("must not exceed hardware.memory").field_path(".options.balloon"))]
 #[x_kube(validation = Rule::new("!has(self.options) || !has(self.options.vcpus) || self.options.vcpus <= (has(self.hardware) && has(self.hardware.cpu) ? self.hardware.cpu : 2) * (has(self.hardware) && has(self.hardware.sockets) ? self.hardware.sockets : 1)").message("must not exceed hardware.cpu times hardware.sockets").field_path(".options.vcpus"))]
+#[x_kube(validation = Rule::new("!has(self.networkDevices) || !((has(self.hardware) && has(self.hardware.networkDevice)) || (has(self.network) && has(self.network.ipConfig)))").message("replaces hardware.networkDevice and network.ipConfig; remove those").field_path(".networkDevices"))]
 pub struct ProxmoxMachineSpec {
     /// `proxmox://<SMBIOS UUID>`. The controller sets it before it creates the VM; it never changes.
     #[serde(rename = "providerID")]
@@ -86,12 +88,20 @@ pub struct ProxmoxMachineSpec {
     #[x_kube(validation = Rule::new("self == 0 || (self >= 100 && self <= 999999999)").message("must be from 100 to 999999999"))]
     #[x_kube(validation = Rule::new("self != 9999").message("9999 owns the volumes of the Proxmox CSI driver; choose another"))]
     pub vm_id: Option<u32>,
+    /// Cluster API copies this to the Machine's `spec.failureDomain`. CAPVE never sets it.
+    #[schemars(length(max = 256))]
+    pub failure_domain: Option<String>,
     /// The cloud image that the root disk is made from.
     pub image: Image,
     /// CPU, memory, disk and NIC.
     pub hardware: Option<Hardware>,
     /// The guest's addresses and resolver. Default: DHCP for IPv4.
     pub network: Option<Network>,
+    /// The NICs, from `net0` on. `hardware.networkDevice` and `network.ipConfig` are shorthand for
+    /// one that is named `eth0`.
+    #[schemars(length(min = 1, max = 16))]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["name".into()]))]
+    pub network_devices: Option<Vec<Interface>>,
     /// Cloud-config of your own.
     pub cloud_init: Option<CloudInit>,
     /// Further Proxmox settings.

@@ -1,6 +1,9 @@
 //! How to reach a Proxmox cluster, and where things go on it.
 
+use std::collections::BTreeMap;
+
 use kube::KubeSchema;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
@@ -22,13 +25,43 @@ pub struct SiteSpec {
     /// Default: a usable shared storage, or else the usable one with the most free space.
     #[schemars(length(max = 128), regex(pattern = STORAGE_ID))]
     pub image_storage: Option<String>,
-    /// The storage for cloud-init seeds, which hold the cluster's keys; it must allow `iso`.
+    /// The storage for ISO seeds, which hold the cluster's keys; it must allow `iso`.
     /// Default: a usable shared storage, or else the usable one with the most free space.
     #[schemars(length(max = 128), regex(pattern = STORAGE_ID))]
     pub seed_storage: Option<String>,
+    /// How bootstrap data reaches new VMs. Default: `ISO`.
+    pub bootstrap_delivery: Option<BootstrapDelivery>,
+    /// The storage for snippets. It counts only with `bootstrapDelivery: Snippets`.
+    pub storage: Option<SnippetStorage>,
     /// The resource pool that new VMs join; it must exist. Default: none.
     #[schemars(length(max = 128), regex(pattern = r"^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$"))]
     pub pool: Option<String>,
+}
+
+/// A way to hand a VM its bootstrap data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub enum BootstrapDelivery {
+    /// A NoCloud ISO, uploaded through the API.
+    #[serde(rename = "ISO")]
+    Iso,
+    /// Snippets that are written over SFTP, for Proxmox's own cloud-init drive.
+    Snippets,
+}
+
+/// A storage that allows `snippets`. If there is none of this name, the controller makes a
+/// directory storage, and removes that with the cluster if it is empty.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct SnippetStorage {
+    /// Default: `local-dir-<cluster>`.
+    #[schemars(length(max = 128), regex(pattern = r"^([a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9])?$"))]
+    pub name: Option<String>,
+    /// The directory of a storage that has to be made. Default: `/var/lib/vz/<name>`.
+    #[schemars(length(max = 1024), regex(pattern = r"^(/[a-zA-Z0-9_./@-]+)?$"))]
+    pub path: Option<String>,
 }
 
 /// The address of a Proxmox API, and how to log in to it.
@@ -56,6 +89,27 @@ pub struct ServerRef {
     pub secret_ref: SecretRef,
     /// Other ways to trust the API's certificate. With none, and no `ca.crt`, public CAs decide.
     pub tls: Option<Tls>,
+    /// How to reach the nodes over SFTP, for snippets. The Secret has the login: `PROXMOX_SSH_USER`,
+    /// and `PROXMOX_SSH_PRIVATE_KEY` or `PROXMOX_SSH_PASSWORD`.
+    pub ssh: Option<Ssh>,
+}
+
+/// The nodes' SSH servers.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Ssh {
+    /// The host keys to trust, as `ssh-keygen -lf /etc/ssh/ssh_host_ed25519_key.pub` prints them
+    /// on each node: `SHA256:` and 43 characters.
+    #[schemars(length(max = 256), inner(regex(pattern = r"^SHA256:[a-zA-Z0-9+/]{43}$")))]
+    pub fingerprints: Option<Vec<String>>,
+    /// The TCP port. Default: 22.
+    #[schemars(range(min = 1))]
+    pub port: Option<u16>,
+    /// A host name or IP address for each node that has another than the one that Proxmox lists.
+    #[schemars(extend("maxProperties" = 256))]
+    pub hosts: Option<BTreeMap<String, String>>,
 }
 
 /// The name of a Secret.

@@ -8,6 +8,7 @@ mod leader;
 mod logging;
 mod manager;
 mod probes;
+mod rivals;
 mod scheduler_config;
 
 use std::process::ExitCode;

@@ -9,7 +9,7 @@ use clap::Args;
 use futures::{FutureExt, future::OptionFuture};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{leader::Election, logging, probes::Probes, scheduler_config};
+use crate::{leader::Election, logging, probes::Probes, rivals, scheduler_config};
 
 /// How long passes under way get to end. Cutting one short is safe, and costs the next manager time.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(8);
@@ -72,6 +72,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let context = Arc::new(Context::start(client.clone(), &scope, Sites::new(scheduler)));
     let prepare = async {
         context.synced().await;
+        rivals::check(&client).await?;
         probes.set_ready();
         if !options.leader_elect {
             return Ok(None);

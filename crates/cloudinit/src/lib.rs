@@ -2,18 +2,24 @@
 //!
 //! This crate is internal to CAPVE and offers no stable interface.
 
+mod bootstrap;
 mod document;
+mod ignition;
 mod iso;
 mod meta_data;
+mod netplan;
 mod network;
+mod networkd;
 mod result;
 mod user_data;
 
+pub use bootstrap::Bootstrap;
+use bootstrap::Format;
 pub use iso::IsoError;
 pub use meta_data::MetaData;
-pub use network::{Addressing, Network};
+pub use network::{Addressing, Network, Nic, Route};
 pub use result::{RESULT_FILE, failed_modules};
-pub use user_data::{Bootstrap, CloudConfig};
+pub use user_data::CloudConfig;
 
 /// Everything that a guest is told at its first boot.
 pub struct Seed<'a> {
@@ -22,22 +28,52 @@ pub struct Seed<'a> {
     pub user_config: &'a CloudConfig,
     pub meta_data: MetaData<'a>,
     pub network: &'a Network,
-    /// The address of the NIC that `network` is for.
-    pub mac: String,
+    /// The address of each of the network's NICs that the VM has.
+    pub macs: Vec<String>,
+}
+
+/// The files of a seed. The user-data holds secrets, so there is no `Debug`.
+#[derive(Default)]
+pub struct Documents {
+    pub meta_data: String,
+    pub network_config: String,
+    pub user_data: Vec<u8>,
 }
 
 impl Seed<'_> {
-    /// The files of the seed, by name.
-    pub fn files(&self) -> [(&'static str, Vec<u8>); 3] {
-        [
-            ("meta-data", self.meta_data.render().into()),
-            ("network-config", self.network.render(&self.mac).into()),
-            ("user-data", user_data::render(self.bootstrap, self.user_config)),
-        ]
+    pub fn render(&self) -> Documents {
+        let Self { bootstrap, user_config, meta_data, .. } = self;
+        let nics: Vec<_> =
+            self.network.0.iter().zip(self.macs.iter().map(String::as_str)).collect();
+        match &bootstrap.format {
+            Format::CloudConfig { content_type } => Documents {
+                meta_data: meta_data.render(),
+                network_config: netplan::render(&nics),
+                user_data: user_data::render(bootstrap.bytes(), content_type, user_config),
+            },
+            Format::Ignition { version } => Documents {
+                meta_data: meta_data.render(),
+                network_config: ignition::network_config(),
+                user_data: ignition::wrap(bootstrap.bytes(), version, meta_data, &nics),
+            },
+            Format::Other => Documents {
+                meta_data: meta_data.render_for_talos(),
+                network_config: netplan::render(&nics),
+                user_data: bootstrap.bytes().to_vec(),
+            },
+        }
     }
+}
 
+impl Documents {
     /// The files as a CD-ROM image. It holds the time of its making, so no two are equal.
-    pub fn iso(&self) -> Result<Vec<u8>, IsoError> {
-        iso::pack(self.files())
+    pub fn iso(self) -> Result<Vec<u8>, IsoError> {
+        iso::pack([
+            ("meta-data", self.meta_data.into()),
+            ("network-config", self.network_config.into()),
+            ("user-data", self.user_data),
+            // Proxmox's own drive always has it, and Flatcar's Afterburn fails without it.
+            ("vendor-data", Vec::new()),
+        ])
     }
 }

@@ -1,6 +1,6 @@
 //! The meta-data document. Bootstrap data reads it as `{{ ds.meta_data.<key> }}`.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::document;
 
@@ -16,6 +16,29 @@ pub struct MetaData<'a> {
 
 impl MetaData<'_> {
     pub(crate) fn render(&self) -> String {
+        document::render(&self.keys())
+    }
+
+    /// With two keys again under the names that Talos reads.
+    pub(crate) fn render_for_talos(&self) -> String {
+        let mut keys = self.keys();
+        (keys["hostname"], keys["provider-id"]) = (json!(self.hostname), json!(self.provider_id));
+        document::render(&keys)
+    }
+
+    /// Lines such as `provider_id=...`, which a shell and systemd read alike. A value that either
+    /// would interpret is left out.
+    pub(crate) fn render_as_variables(&self) -> String {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.:/+".contains(c);
+        let keys = self.keys();
+        let lines = keys.as_object().into_iter().flatten().filter_map(|(key, value)| {
+            let text = value.as_str().map_or_else(|| value.to_string(), String::from);
+            text.chars().all(is_plain).then(|| format!("{}={text}\n", key.replace('-', "_")))
+        });
+        lines.collect()
+    }
+
+    fn keys(&self) -> Value {
         let mut keys = json!({
             "instance-id": self.instance_id,
             "local-hostname": self.hostname,
@@ -27,6 +50,31 @@ impl MetaData<'_> {
         if let Some((host, port)) = self.control_plane_endpoint {
             (keys["control_plane_host"], keys["control_plane_port"]) = (json!(host), json!(port));
         }
-        document::render(&keys)
+        keys
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_value_becomes_a_command_or_another_variable() {
+        for host in ["a\nprovider_id=b", "$(a)", "a b", "a'"] {
+            let meta_data = MetaData {
+                instance_id: "i".into(),
+                hostname: "h",
+                provider_id: "proxmox://i".into(),
+                kubernetes_version: None,
+                control_plane_endpoint: Some((host, 1)),
+            };
+            let mut lines =
+                Vec::from_iter(meta_data.render_as_variables().lines().map(String::from));
+            lines.sort();
+            assert_eq!(
+                lines.join(" "),
+                "control_plane_port=1 instance_id=i local_hostname=h provider_id=proxmox://i"
+            );
+        }
     }
 }

@@ -1,13 +1,10 @@
 //! The user-data document: bootstrap data, untouched, with our cloud-config around it.
 
-use std::hash::{Hash, Hasher};
-
 use base64::prelude::*;
 use mail_builder::{
     headers::{content_type::ContentType, raw::Raw},
     mime::MimePart,
 };
-use secrecy::{ExposeSecret, SecretSlice};
 use serde_json::{Map, Value, json};
 
 use crate::document;
@@ -24,42 +21,8 @@ const AGENT_INSTALLER: &str = "/var/lib/capve/install-agent.sh";
 /// The top-level keys of a cloud-config document.
 pub type CloudConfig = Map<String, Value>;
 
-/// What a bootstrap provider made. It is never parsed, and `Debug` leaves it out.
-#[derive(Debug)]
-pub struct Bootstrap(SecretSlice<u8>);
-
-impl Hash for Bootstrap {
-    fn hash<H: Hasher>(&self, hasher: &mut H) {
-        self.0.expose_secret().hash(hasher);
-    }
-}
-
-impl Bootstrap {
-    pub fn new(bytes: Vec<u8>) -> Self {
-        Self(bytes.into())
-    }
-
-    pub fn is_cloud_config(&self) -> bool {
-        self.cloud_config_type().is_some()
-    }
-
-    /// Goes by the first lines, as cloud-init does: not every provider labels its Secret.
-    fn cloud_config_type(&self) -> Option<&'static str> {
-        let mut lines = self.0.expose_secret().trim_ascii_start().split(|byte| *byte == b'\n');
-        let first = lines.next()?.to_ascii_lowercase();
-        if first.starts_with(b"## template: jinja") {
-            let second = lines.find(|line| !line.trim_ascii().is_empty())?;
-            return (second.trim_ascii() == b"#cloud-config").then_some("text/jinja2");
-        }
-        (first.trim_ascii() == b"#cloud-config").then_some("text/cloud-config")
-    }
-}
-
-/// Cloud-config becomes one part of a MIME message. Any other format travels alone.
-pub fn render(bootstrap: &Bootstrap, user_config: &CloudConfig) -> Vec<u8> {
-    let bytes = bootstrap.0.expose_secret();
-    let Some(content_type) = bootstrap.cloud_config_type() else { return bytes.to_vec() };
-
+/// The bootstrap data `bytes` becomes one part of a MIME message.
+pub fn render(bytes: &[u8], content_type: &'static str, user_config: &CloudConfig) -> Vec<u8> {
     let first = json!({
         // Without this, a boot after the seed is gone counts as a new instance, with new host keys.
         "manual_cache_clean": true,
@@ -109,7 +72,7 @@ mod tests {
         "## template: jinja\n#cloud-config\r\nruncmd: ['é {{ a }}']  \n--==capve==--\n";
 
     fn rendered(bootstrap: &[u8], user_config: Value) -> Vec<u8> {
-        render(&Bootstrap::new(bootstrap.to_vec()), user_config.as_object().unwrap())
+        render(bootstrap, "text/jinja2", user_config.as_object().unwrap())
     }
 
     #[test]
@@ -163,24 +126,5 @@ mod tests {
             let status = std::process::Command::new("sh").args(["-c", &script]).status().unwrap();
             assert_eq!(status.success(), succeeds, "{script}");
         }
-    }
-
-    #[test]
-    fn any_other_format_travels_alone() {
-        let others: [&[u8]; 5] = [
-            b"{\"ignition\":{}}",
-            b"version: v1alpha1",
-            b"\x1f\x8b\x08",
-            b"## template: jinja\n#!/bin/sh",
-            b"#cloud-config-archive\n",
-        ];
-        for bootstrap in others {
-            assert_eq!(rendered(bootstrap, json!({})), bootstrap);
-        }
-    }
-
-    #[test]
-    fn debug_output_leaves_the_data_out() {
-        assert!(!format!("{:?}", Bootstrap::new(vec![77; 4])).contains("77"));
     }
 }

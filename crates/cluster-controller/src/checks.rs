@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use capve_api::{ProxmoxCluster, conditions::ConditionType, keys};
-use capve_controller::{Context, Finding, Object, translate};
+use capve_controller::{Context, Finding, Object, site_spec, translate};
 use capve_preflight::{Check, Depth, MachineSet, Needs, Status, Topic, examine};
 use capve_proxmox::Version;
 use capve_site::Site;
@@ -14,7 +14,7 @@ pub const CONDITIONS: [(ConditionType, &[Topic], Status); 4] = [
     (ConditionType::Authorized, &[Topic::Privileges], Status::Failed),
     (
         ConditionType::Schedulable,
-        &[Topic::Quorum, Topic::Nodes, Topic::Pool, Topic::Storage],
+        &[Topic::Quorum, Topic::Nodes, Topic::Pool, Topic::Storage, Topic::Snippets],
         Status::Failed,
     ),
     (ConditionType::BridgesAvailable, &[Topic::Bridge], Status::Failed),
@@ -39,12 +39,13 @@ pub async fn run(
         .map(|machine| (translate::group(machine).unwrap_or_else(|| machine.name_any()), machine))
         .collect();
 
-    let mut needs = Needs::new(&object.spec.site)?;
+    let spec = site_spec::of(object);
+    let mut needs = Needs::new(&spec)?;
     // A machine whose spec cannot be read says so itself.
     needs.sets.extend(
         newest
             .into_values()
-            .flat_map(|machine| MachineSet::new(machine.name_any(), 0, machine, &object.spec.site)),
+            .flat_map(|machine| MachineSet::new(machine.name_any(), 0, machine, &spec)),
     );
     let examination = examine(site, version, &needs, Depth::Quick).await;
     Ok(examination.map_err(|error| Finding::from(&error))?.checks)

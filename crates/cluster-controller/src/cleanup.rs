@@ -4,6 +4,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use capve_api::{ProxmoxCluster, conditions::Reason};
+use capve_cloudinit::Documents;
 use capve_controller::{
     Context, Finding,
     abandoned::{self, Abandoned},
@@ -43,7 +44,7 @@ impl Keeper for RecordKeeper<'_> {
         self.store(true).await.map_err(keeping::error)
     }
 
-    fn seed(&self, _claim: &Claim, _mac: Mac) -> Result<Vec<u8>, KeeperError> {
+    async fn seed(&mut self, _claim: &Claim, _macs: &[Mac]) -> Result<Documents, KeeperError> {
         Err(KeeperError::Failed("an abandoned VM gets no seed".to_owned()))
     }
 }

@@ -1,17 +1,19 @@
-//! Reconciles ProxmoxClusters: holds their credentials, checks their Proxmox, outlives their
-//! machines, and destroys the VMs that those had to abandon.
+//! Reconciles ProxmoxClusters: holds their credentials, checks their Proxmox, provides their
+//! endpoint and snippet storage, outlives their machines, and destroys the VMs that those had to abandon.
 //!
 //! This crate is internal to CAPVE and offers no stable interface.
 
 mod checks;
 mod cleanup;
+mod endpoint;
 mod reconcile;
 mod status;
+mod storage;
 
 use std::{collections::HashMap, sync::Arc};
 
 use capve_api::ProxmoxCluster;
-use capve_controller::{Context, Object, claim, credentials, keeping};
+use capve_controller::{Context, Object, claim, credentials, ipam, keeping};
 use futures::{
     StreamExt,
     channel::mpsc::{UnboundedSender, unbounded},
@@ -23,23 +25,32 @@ use kube::{
 };
 use parking_lot::Mutex;
 
-use crate::cleanup::Cleanup;
+use crate::{cleanup::Cleanup, storage::Maker};
 
 struct Clusters {
     context: Arc<Context>,
     /// By UID.
-    cleanups: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Cleanup>>>>,
+    trackers: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Tracker>>>>,
     wake_ups: UnboundedSender<ObjectRef<ProxmoxCluster>>,
 }
 
+/// What is remembered of a cluster between passes, all of which can be lost.
+struct Tracker {
+    cleanup: Cleanup,
+    storage: Maker,
+}
+
 impl Clusters {
-    fn cleanup(&self, cluster: &ProxmoxCluster) -> Arc<tokio::sync::Mutex<Cleanup>> {
-        let new = || Arc::new(Cleanup::new(keeping::wake(&self.wake_ups, cluster)).into());
-        self.cleanups.lock().entry(cluster.uid().unwrap_or_default()).or_insert_with(new).clone()
+    fn tracker(&self, cluster: &ProxmoxCluster) -> Arc<tokio::sync::Mutex<Tracker>> {
+        let new = || {
+            let cleanup = Cleanup::new(keeping::wake(&self.wake_ups, cluster));
+            Arc::new(Tracker { cleanup, storage: Maker::default() }.into())
+        };
+        self.trackers.lock().entry(cluster.uid().unwrap_or_default()).or_insert_with(new).clone()
     }
 
     fn forget(&self, cluster: &ProxmoxCluster) {
-        self.cleanups.lock().remove(&cluster.uid().unwrap_or_default());
+        self.trackers.lock().remove(&cluster.uid().unwrap_or_default());
         self.context.sites.books().set_abandoned(claim::owner(cluster), std::iter::empty());
         tokio::spawn(release_credentials(self.context.clone(), cluster.clone()));
     }
@@ -66,7 +77,7 @@ pub async fn run(
 ) {
     let (wake_ups, woken) = unbounded();
     let clusters =
-        Arc::new(Clusters { context: context.clone(), cleanups: Mutex::default(), wake_ups });
+        Arc::new(Clusters { context: context.clone(), trackers: Mutex::default(), wake_ups });
     let own = context.proxmox_clusters.changes().map({
         let clusters = clusters.clone();
         move |change| {
@@ -112,6 +123,7 @@ pub async fn run(
         .reconcile_on(by_cluster)
         .reconcile_on(by_secret)
         .reconcile_on(by_machine)
+        .reconcile_on(ipam::triggers(&context))
         .graceful_shutdown_on(shutdown)
         .run(reconcile::reconcile, capve_controller::retry, clusters)
         .for_each(|_| async {})

@@ -4,7 +4,7 @@ use std::{iter::once, sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, capi::Cluster, conditions::Reason, keys};
 use capve_controller::{
-    Context, Finding, Object, abandoned, credentials, is_paused, owner_name, site_spec,
+    Context, Finding, Object, abandoned, credentials, ipam, is_paused, owner_name, site_spec,
 };
 use capve_preflight::{Check, Status, check_version};
 use capve_proxmox::Version;
@@ -13,8 +13,9 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, ResourceExt, api::ListParams, runtime::controller::Action};
 
 use crate::{
-    Clusters, checks,
+    Clusters, checks, endpoint,
     status::{self, Findings},
+    storage,
 };
 
 const RECHECK_HEALTHY: Duration = Duration::from_secs(60);
@@ -43,65 +44,95 @@ pub async fn reconcile(
         return status::report(context, &object, None).await.map(|_| Action::await_change());
     }
 
-    let reference = object.spec.site.server_ref.secret_ref.clone();
-    let target = credentials::target(object.namespace_name(), &reference);
-    if object.is_deleting()
+    let is_unused = object.is_deleting()
         && abandoned::read(&object).is_empty()
-        && count_machines(context, &object, cluster_name.as_ref()).await? == 0
-    {
-        // A machine writes its record before it goes, so only a read after the count can rule one out.
-        if object
-            .reread(&context.client)
-            .await?
-            .is_none_or(|now| now.resource_version() != object.resource_version())
-        {
-            return Ok(Action::requeue(Duration::from_secs(1)));
-        }
-        credentials::release(context, &object, Some(&target)).await?;
-        credentials::release_one(context, &object, &target).await?;
-        object.set_finalizer(&context.client, keys::CLUSTER_FINALIZER, false).await?;
-        return Ok(Action::await_change());
+        && count_machines(context, &object, cluster_name.as_ref()).await? == 0;
+    if is_unused && !storage::has_records(&object) {
+        return release(context, &object).await;
     }
 
-    let connected =
-        match (cluster, credentials::find(context, object.namespace_name(), &reference).await) {
-            (None, _) => Err(Finding::new(
-                Reason::WaitingForOwner,
-                "waiting for a Cluster whose infrastructureRef names this object",
-            )),
-            (Some(_), Err(finding)) => Err(finding),
-            (Some(cluster), Ok(secret)) => {
-                if !object.is_deleting() {
-                    object = object
-                        .set_finalizer(&context.client, keys::CLUSTER_FINALIZER, true)
-                        .await?;
-                }
-                credentials::hold(context, &object, &cluster.name_any(), &secret).await?;
-                credentials::release(context, &object, Some(&target)).await?;
-                connect(context, &object, &secret).await
-            }
-        };
-    let site = connected.as_ref().ok().map(|(site, _)| site);
-    let cleanup = clusters.cleanup(&object);
-    let (abandoned, retry_after) = cleanup.lock().await.advance(context, &mut object, site).await?;
+    let (connected, no_endpoint) = match cluster {
+        Some(cluster) => {
+            let connected = take_on(context, &mut object, &cluster).await?;
+            (connected, endpoint::fill(context, &mut object).await?)
+        }
+        None => {
+            let message = "waiting for a Cluster whose infrastructureRef names this object";
+            (Err(Finding::new(Reason::WaitingForOwner, message)), None)
+        }
+    };
+    let site = connected.as_ref().map(|(site, _)| site).map_err(Finding::clone);
+    let mut in_the_way = None;
+    if is_unused {
+        in_the_way =
+            storage::remove_all(context, &mut object, site.clone().map(|site| &**site)).await?;
+        if in_the_way.is_none() {
+            return release(context, &object).await;
+        }
+    }
+
+    let tracker = clusters.tracker(&object);
+    let mut tracker = tracker.lock().await;
+    let (abandoned, retry_after) = tracker.cleanup.advance(context, &mut object, site.ok()).await?;
+    ipam::release_unheld(context, &object).await?;
     let checks = match &connected {
         Ok((site, version)) => {
-            checks::run(context, &object, cluster_name.as_deref(), site, version).await
+            let no_storage = tracker.storage.ensure(context, &mut object, site).await?;
+            let checks =
+                checks::run(context, &object, cluster_name.as_deref(), site, version).await;
+            checks.map(|checks| no_storage.into_iter().chain(checks).collect())
         }
         Err(finding) => Err(finding.clone()),
     };
 
     let version = match connected {
-        _ if object.is_deleting() => Err(Finding::new(
+        _ if object.is_deleting() => Err(in_the_way.unwrap_or(Finding::new(
             Reason::Deleting,
             "waiting for its ProxmoxMachines and abandoned VMs to go",
-        )),
-        connected => connected.map(|(_, version)| version),
+        ))),
+        // Cluster API makes no machine before there is an endpoint, so there is nothing to remediate.
+        connected => connected.and_then(|(_, version)| no_endpoint.map_or(Ok(version), Err)),
     };
     let healthy =
         status::report(context, &object, Some(Findings { version, checks, abandoned })).await?;
     let recheck = if healthy { RECHECK_HEALTHY } else { RECHECK_FAULTY };
     Ok(Action::requeue(retry_after.map_or(recheck, |retry_after| retry_after.min(recheck))))
+}
+
+/// Sets the finalizer, holds the credentials, and connects with them.
+async fn take_on(
+    context: &Context,
+    object: &mut ProxmoxCluster,
+    cluster: &Cluster,
+) -> kube::Result<Result<(Arc<Site>, Version), Finding>> {
+    let reference = &object.spec.site.server_ref.secret_ref;
+    let target = credentials::target(object.namespace_name(), reference);
+    let secret = match credentials::find(context, object.namespace_name(), reference).await {
+        Ok(secret) => secret,
+        Err(finding) => return Ok(Err(finding)),
+    };
+    if !object.is_deleting() {
+        *object = object.set_finalizer(&context.client, keys::CLUSTER_FINALIZER, true).await?;
+    }
+    credentials::hold(context, object, &cluster.name_any(), &secret).await?;
+    credentials::release(context, object, Some(&target)).await?;
+    Ok(connect(context, object, &secret).await)
+}
+
+/// Lets a cluster go that was read before its machines were found to be gone.
+async fn release(context: &Context, object: &ProxmoxCluster) -> kube::Result<Action> {
+    // A machine writes its record before it goes, so only a read after the count can rule one out.
+    let now = object.reread(&context.client).await?;
+    if now.is_none_or(|now| now.resource_version() != object.resource_version()) {
+        return Ok(Action::requeue(Duration::from_secs(1)));
+    }
+    let target =
+        credentials::target(object.namespace_name(), &object.spec.site.server_ref.secret_ref);
+    ipam::release(context, object, endpoint::wish(object).as_slice()).await?;
+    credentials::release(context, object, Some(&target)).await?;
+    credentials::release_one(context, object, &target).await?;
+    object.set_finalizer(&context.client, keys::CLUSTER_FINALIZER, false).await?;
+    Ok(Action::await_change())
 }
 
 /// Tries the endpoint that is the best bet, and then each in turn. If none answers, the finding is

@@ -3,6 +3,7 @@
 use capve_api::{
     ProxmoxCluster, ProxmoxMachine,
     capi::{Cluster, Machine},
+    ipam::{IPAddress, IPAddressClaim},
     keys,
 };
 use capve_site::Sites;
@@ -33,6 +34,8 @@ pub struct Context {
     pub machines: Cache<Machine>,
     pub proxmox_clusters: Cache<ProxmoxCluster>,
     pub proxmox_machines: Cache<ProxmoxMachine>,
+    pub address_claims: Cache<IPAddressClaim>,
+    pub addresses: Cache<IPAddress>,
     /// Only the Secrets that we have labelled as credentials.
     pub secrets: Cache<Secret>,
     recorder: Recorder,
@@ -49,6 +52,8 @@ impl Context {
             machines: scope.watch(&client, None),
             proxmox_clusters: scope.watch(&client, filter.as_deref()),
             proxmox_machines: scope.watch(&client, filter.as_deref()),
+            address_claims: scope.watch(&client, None),
+            addresses: scope.watch(&client, None),
             secrets: scope.watch(&client, Some(keys::CREDENTIALS_LABEL)),
             recorder: Recorder::new(client.clone(), "capve".into()),
             sites,
@@ -63,6 +68,8 @@ impl Context {
             self.machines.store.wait_until_ready(),
             self.proxmox_clusters.store.wait_until_ready(),
             self.proxmox_machines.store.wait_until_ready(),
+            self.address_claims.store.wait_until_ready(),
+            self.addresses.store.wait_until_ready(),
             self.secrets.store.wait_until_ready(),
         );
     }

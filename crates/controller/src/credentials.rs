@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use capve_api::{conditions::Reason, keys, site::SecretRef};
 use capve_proxmox::Credentials;
+use capve_sftp::Proof;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, ResourceExt, runtime::reflector::ObjectRef};
 use serde_json::json;
@@ -79,6 +80,15 @@ pub(crate) fn login(secret: &Secret, source: &str) -> Result<Credentials, Findin
     credentials.map_err(|problem| {
         Finding::new(Reason::InvalidCredentials, format_args!("{source}: {problem}"))
     })
+}
+
+/// The SSH user and its proof, if the Secret has both. A key wins over a password.
+pub(crate) fn ssh_login(secret: &Secret) -> Option<(String, Proof)> {
+    let key = value(secret, keys::SSH_PRIVATE_KEY).map(|key| Proof::PrivateKey(key.into()));
+    // A file that a Secret is made from often ends in a line break.
+    let password = value(secret, keys::SSH_PASSWORD)
+        .map(|password| Proof::Password(password.trim_end_matches(['\r', '\n']).into()));
+    Some((value(secret, keys::SSH_USER)?.trim().to_owned(), key.or(password)?))
 }
 
 /// Each user has a finalizer of its own, so that none needs to know of the others.

@@ -5,7 +5,8 @@ use std::fmt::Display;
 use capve_api::conditions::Reason;
 use capve_proxmox::Error as ProxmoxError;
 use capve_scheduler::{NoFit, Rejection};
-use capve_site::{Error as SiteError, Operation, Progress};
+use capve_sftp::Error as SftpError;
+use capve_site::{Error as SiteError, Operation, Progress, SnippetError};
 use capve_vm::Obstacle;
 
 /// Keeps a reason for each of a hundred nodes from making a condition unreadable.
@@ -46,6 +47,7 @@ impl Finding {
             Reason::WaitingForOwner
                 | Reason::WaitingForClusterInfrastructure
                 | Reason::WaitingForBootstrapData
+                | Reason::WaitingForAddress
                 | Reason::WaitingForGuestAgent
                 | Reason::WaitingForNode
                 | Reason::WaitingForProxmox
@@ -112,6 +114,41 @@ fn judge_task(operation: Operation, cause: &str) -> (Reason, &'static str) {
     }
 }
 
+/// The reason, and the remedy.
+pub fn judge_snippets(error: &SnippetError) -> (Reason, &'static str) {
+    let unwritable = |remedy| (Reason::SnippetsNotWritable, remedy);
+    match error {
+        SnippetError::NoLogin => (
+            Reason::InvalidCredentials,
+            "add PROXMOX_SSH_USER, and PROXMOX_SSH_PRIVATE_KEY or PROXMOX_SSH_PASSWORD, to the Secret",
+        ),
+        SnippetError::NoFolder(_) => {
+            (Reason::StorageUnavailable, "enable that content type, or name another storage")
+        }
+        SnippetError::Unseen(_) => unwritable(
+            "check that this is that node, in serverRef.ssh.hosts, and that the account is in no chroot",
+        ),
+        SnippetError::Ssh { cause, .. } => match cause {
+            SftpError::Untrusted(_) => (
+                Reason::HostKeyNotTrusted,
+                "if `ssh-keygen -lf /etc/ssh/ssh_host_ed25519_key.pub` prints the same on the node, add it to serverRef.ssh.fingerprints",
+            ),
+            SftpError::UnusableKey => {
+                (Reason::InvalidCredentials, "replace PROXMOX_SSH_PRIVATE_KEY in the Secret")
+            }
+            SftpError::LoginRefused(_) => {
+                unwritable("check the SSH user, and the key or password, in the Secret")
+            }
+            SftpError::Denied { .. } => {
+                unwritable("check that the folder exists, has room, and belongs to the SSH user")
+            }
+            SftpError::Unreachable(_) | SftpError::Broken(_) => {
+                unwritable("check serverRef.ssh, and the network to the node")
+            }
+        },
+    }
+}
+
 impl From<&ProxmoxError> for Finding {
     fn from(error: &ProxmoxError) -> Self {
         Self::with_remedy(error, judge(error))
@@ -134,6 +171,7 @@ impl From<&SiteError> for Finding {
             SiteError::Task { operation, cause, .. } => {
                 Self::with_remedy(error, judge_task(*operation, cause))
             }
+            SiteError::Snippets { cause, .. } => Self::with_remedy(error, judge_snippets(cause)),
             SiteError::NoEffect(_) => {
                 Self::with_remedy(error, (Reason::WaitingForProxmox, "it is tried again"))
             }

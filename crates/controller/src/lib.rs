@@ -1,5 +1,5 @@
-//! What the controllers share: caches, credentials, pause, the claim, the reading of specs, status
-//! writes and events.
+//! What the controllers share: caches, credentials, pause, the claim, addresses from pools, the
+//! reading of specs, status writes and events.
 //!
 //! This crate is internal to CAPVE and offers no stable interface.
 
@@ -11,6 +11,7 @@ mod context;
 pub mod credentials;
 pub mod events;
 mod finding;
+pub mod ipam;
 pub mod keeping;
 mod objects;
 pub mod site_spec;
@@ -19,5 +20,5 @@ pub mod translate;
 pub use cache::{Cache, Change};
 pub use conditions::Conditions;
 pub use context::{Context, Scope};
-pub use finding::Finding;
+pub use finding::{Finding, judge_snippets};
 pub use objects::{Object, is_paused, owner_name, retry};

@@ -3,16 +3,22 @@
 use std::{fmt::Display, str::FromStr, sync::Arc};
 
 use capve_api::{
+    ProxmoxCluster,
+    capi::Cluster,
     conditions::Reason,
     keys,
-    site::{ServerRef, SiteSpec},
+    site::{BootstrapDelivery, ServerRef, SiteSpec},
 };
-use capve_proxmox::Trust;
+use capve_proxmox::{StorageId, Trust};
 use capve_scheduler::StorageWishes;
-use capve_site::{Connection, Site};
+use capve_sftp::Access;
+use capve_site::{Connection, Site, Ssh};
 use k8s_openapi::api::core::v1::Secret;
+use kube::ResourceExt;
 
-use crate::{Context, Finding, credentials};
+use crate::{Context, Finding, credentials, owner_name};
+
+const SSH_PORT: u16 = 22;
 
 /// An optional text field. CAPPX's manifests write an empty string for "not set".
 pub fn given(text: &Option<String>) -> Option<&str> {
@@ -27,11 +33,33 @@ pub fn parse<T: FromStr<Err: Display>>(
     text.map(|text| text.parse().map_err(|problem| Finding::invalid(field, problem))).transpose()
 }
 
+/// The cluster's site fields, with the default that depends on its name filled in.
+pub fn of(cluster: &ProxmoxCluster) -> SiteSpec {
+    let mut spec = cluster.spec.site.clone();
+    let name = owner_name::<Cluster>(cluster).map_or_else(|| cluster.name_any(), String::from);
+    let storage = spec.storage.get_or_insert_default();
+    storage.name = Some(given(&storage.name).map_or(format!("local-dir-{name}"), String::from));
+    spec
+}
+
+/// The storage for snippets, and the directory to make it in. `None` if the site uses none.
+pub fn snippet_storage(spec: &SiteSpec) -> Result<Option<(StorageId, String)>, Finding> {
+    let uses_snippets = spec.bootstrap_delivery == Some(BootstrapDelivery::Snippets);
+    let Some(storage) = spec.storage.as_ref().filter(|_| uses_snippets) else { return Ok(None) };
+    let with_path = |id: StorageId| {
+        let path = given(&storage.path).map_or(format!("/var/lib/vz/{id}"), String::from);
+        (id, path)
+    };
+    Ok(parse("storage.name", given(&storage.name))?.map(with_path))
+}
+
 pub fn storages(spec: &SiteSpec) -> Result<StorageWishes, Finding> {
+    let snippets = snippet_storage(spec)?.map(|(id, _)| id);
     Ok(StorageWishes {
         disk: parse("diskStorage", given(&spec.disk_storage))?,
         image: parse("imageStorage", given(&spec.image_storage))?,
-        seed: parse("seedStorage", given(&spec.seed_storage))?,
+        snippets: snippets.is_some(),
+        seed: snippets.or(parse("seedStorage", given(&spec.seed_storage))?),
     })
 }
 
@@ -82,6 +110,7 @@ pub fn connections(
             endpoint,
             trust: trust.clone(),
             credentials: credentials.clone(),
+            ssh: ssh(server, secret),
         })
     };
     let fallbacks = server
@@ -90,4 +119,15 @@ pub fn connections(
         .flatten()
         .map(|endpoint| open("serverRef.fallbackEndpoints", endpoint));
     Ok((open("serverRef.endpoint", &server.endpoint)?, fallbacks.collect::<Result<_, _>>()?))
+}
+
+/// A missing login is no fault yet: only writing snippets needs one.
+fn ssh(server: &ServerRef, secret: &Secret) -> Option<Ssh> {
+    let ((user, proof), spec) =
+        (credentials::ssh_login(secret)?, server.ssh.clone().unwrap_or_default());
+    Some(Ssh {
+        access: Access { user, proof, fingerprints: spec.fingerprints.unwrap_or_default() },
+        port: spec.port.unwrap_or(SSH_PORT),
+        hosts: spec.hosts.unwrap_or_default(),
+    })
 }

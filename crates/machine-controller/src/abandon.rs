@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::Reason, keys};
-use capve_controller::{Context, Finding, Object, abandoned::Abandoned, claim, translate};
+use capve_controller::{Context, Finding, Object, abandoned::Abandoned, claim, ipam, translate};
 use capve_site::{Progress, Site};
 use capve_vm::Record;
 use jiff::SignedDuration;
 use kube::ResourceExt;
 
-use crate::{guest, status::Outcome};
+use crate::{addresses, status::Outcome};
 
 /// Whether a pass failed for want of the VM's node, while the rest of Proxmox answers.
 pub async fn node_is_dead(site: &Site, progress: &Progress) -> bool {
@@ -32,7 +32,7 @@ pub fn is_due(object: &ProxmoxMachine, cluster: &ProxmoxCluster, outcome: &Outco
     object.is_deleting() && (is_overdue || (is_asked_for && outcome.is_stuck()))
 }
 
-/// Writes the record. The machine's finalizer may go only after this has succeeded.
+/// Writes the record, and passes the addresses on. The machine's finalizer may go only after this has succeeded.
 pub async fn hand_over(
     context: &Context,
     object: &ProxmoxMachine,
@@ -43,10 +43,10 @@ pub async fn hand_over(
         context.warn(object, &Finding::new(Reason::VMAbandoned, text)).await;
         return Ok(());
     };
-    let mut addresses: Vec<_> = translate::network(&object.spec)
+    let mut addresses: Vec<_> = translate::network(&object.spec, &Default::default())
         .unwrap_or_default()
         .static_addresses()
-        .chain(guest::reported_addresses(object))
+        .chain(addresses::reported(object))
         .collect();
     addresses.sort();
     addresses.dedup();
@@ -59,6 +59,8 @@ pub async fn hand_over(
     };
     let current = cluster.api(&context.client).get(&cluster.name_any()).await?;
     record.store(&context.client, &current, true).await?;
+    let (wishes, uuid) = (translate::address_wishes(&object.spec), record.claim.uuid.to_string());
+    ipam::hand_over(context, object, &wishes, &current, &uuid).await?;
     let text = format!(
         "released {}; its VM {} is destroyed as soon as that is possible",
         object.name_any(),

@@ -4,22 +4,27 @@ use std::{net::IpAddr, time::Duration};
 
 use capve_api::{
     ProxmoxMachine,
-    capi::MachineAddress,
     conditions::{ConditionType, Reason},
 };
-use capve_cloudinit::{RESULT_FILE, failed_modules};
-use capve_controller::{Conditions, Finding, translate};
-use capve_site::{AddressLookup, Addresses, FileLookup, FileState, Site, Wake};
+use capve_cloudinit::{Network, RESULT_FILE, failed_modules};
+use capve_controller::{Conditions, Finding};
+use capve_site::{FileLookup, FileState, Site, Wake};
 use capve_vm::{Claim, Vm};
 use tokio::time::Instant;
 
-use crate::relatives::Relatives;
+use crate::{
+    addresses::{self, AddressWatch, Found},
+    relatives::Relatives,
+};
 
 const WHERE_TO_LOOK: &str =
     "read /var/log/cloud-init-output.log in the guest, or its serial console";
 
 /// The kubelet registers while kubeadm still runs, so its result is awaited for this long after that.
 const AFTER_JOINING: Duration = Duration::from_secs(600);
+
+/// For addresses whose claims are missing or wrong.
+const RECHECK: Duration = Duration::from_secs(60);
 
 /// What a pass learnt. Each finding is `None` if all is well.
 pub struct GuestReport {
@@ -34,7 +39,7 @@ pub struct GuestReport {
 
 /// Keeps the schedules for asking one guest's agent.
 pub struct GuestWatch {
-    addresses: AddressLookup,
+    addresses: AddressWatch,
     result: FileLookup<Vec<String>>,
     bootstrap_timeout: Duration,
     joining: Joining,
@@ -48,24 +53,10 @@ enum Joining {
     Seen(Instant),
 }
 
-/// The IP addresses in the machine's status.
-pub fn reported_addresses(object: &ProxmoxMachine) -> impl Iterator<Item = IpAddr> {
-    let addresses = object.status.iter().flat_map(|status| status.addresses.iter().flatten());
-    addresses
-        .filter(|entry| entry.kind == MachineAddress::INTERNAL_IP)
-        .filter_map(|entry| entry.address.parse().ok())
-}
-
 impl GuestWatch {
-    pub fn new(object: &ProxmoxMachine, bootstrap_timeout: Duration, wake: &Wake) -> Self {
-        let fixed: Vec<_> =
-            translate::network(&object.spec).unwrap_or_default().static_addresses().collect();
-        let known = reported_addresses(object);
+    pub fn new(bootstrap_timeout: Duration, wake: &Wake) -> Self {
         Self {
-            addresses: AddressLookup::new(
-                known.filter(|address| !fixed.contains(address)).collect(),
-                wake.clone(),
-            ),
+            addresses: AddressWatch::new(wake.clone()),
             result: FileLookup::new(RESULT_FILE, failed_modules, wake.clone()),
             bootstrap_timeout,
             joining: Joining::Unseen,
@@ -75,34 +66,23 @@ impl GuestWatch {
     pub async fn look(
         &mut self,
         object: &ProxmoxMachine,
+        network: Result<Network, Finding>,
         relatives: &Relatives,
         site: &Site,
         claim: &Claim,
         vm: &Vm,
     ) -> GuestReport {
-        let network = translate::network(&object.spec).unwrap_or_default();
-        let (mut addresses, mut address_finding, mut waits) =
-            (Vec::from_iter(network.static_addresses()), None, Vec::new());
-        if network.is_dynamic() {
-            let endpoint =
-                relatives.control_plane_endpoint().and_then(|endpoint| endpoint.host.parse().ok());
-            waits.extend(
-                self.addresses
-                    .refresh(site, vm, relatives.has_joined(), &addresses, endpoint)
-                    .await,
-            );
-            match self.addresses.addresses() {
-                Addresses::Known(learnt) => addresses.extend(learnt),
-                Addresses::Denied(error) => address_finding = Some(error.into()),
-                Addresses::Pending => {
-                    address_finding = Some(Finding::new(
-                        Reason::WaitingForGuestAgent,
-                        "the QEMU guest agent has not reported an address",
-                    ));
-                }
-            }
-        }
+        let Found { addresses, finding: address_finding, retry_after } = match network {
+            Ok(network) => self.addresses.look(object, &network, relatives, site, vm).await,
+            // The guest keeps what it has, whatever has become of the spec or the claims.
+            Err(finding) => Found {
+                addresses: addresses::reported(object).collect(),
+                finding: Some(finding),
+                retry_after: Some(RECHECK),
+            },
+        };
 
+        let mut waits = Vec::from_iter(retry_after);
         let (mut bootstrap_finding, mut late_failure) = (None, None);
         if relatives.has_joined() {
             if self.awaits_late_result() && address_finding.is_none() {

@@ -3,8 +3,10 @@
 //! This crate is internal to CAPVE and offers no stable interface.
 
 mod abandon;
+mod addresses;
 mod guest;
 mod keeper;
+mod makings;
 mod reconcile;
 mod relatives;
 mod status;
@@ -13,7 +15,7 @@ mod triggers;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use capve_api::ProxmoxMachine;
-use capve_controller::{Change, Context, Object, claim, keeping, translate};
+use capve_controller::{Change, Context, Object, claim, ipam, keeping, translate};
 use capve_site::Driver;
 use futures::{
     StreamExt,
@@ -71,6 +73,7 @@ pub async fn run(
     Controller::for_stream(own, context.proxmox_machines.store.clone())
         .reconcile_on(woken)
         .reconcile_on(triggers::from_relatives(&context))
+        .reconcile_on(ipam::triggers(&context))
         .graceful_shutdown_on(shutdown)
         .run(reconcile::reconcile, capve_controller::retry, machines)
         .for_each(|_| async {})
@@ -83,7 +86,7 @@ impl Machines {
             let wake = keeping::wake(&self.wake_ups, machine);
             Arc::new(
                 Tracker {
-                    guest: GuestWatch::new(machine, self.bootstrap_timeout, &wake),
+                    guest: GuestWatch::new(self.bootstrap_timeout, &wake),
                     driver: Driver::new(wake),
                     node_dead_since: None,
                 }

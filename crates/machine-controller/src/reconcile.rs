@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxMachine, conditions::Reason, keys};
 use capve_controller::{
-    Context, Finding, Object, abandoned, claim, credentials, events, is_paused, site_spec,
+    Context, Finding, Object, abandoned, claim, credentials, events, ipam, is_paused, site_spec,
     translate,
 };
 use capve_site::Progress;
@@ -14,7 +14,8 @@ use tokio::time::Instant;
 
 use crate::{
     Machines, Tracker, abandon,
-    keeper::{MachineKeeper, Makings},
+    keeper::MachineKeeper,
+    makings::{self, Makings},
     relatives::Relatives,
     status::{self, Outcome},
 };
@@ -41,8 +42,13 @@ pub async fn reconcile(
     let outcome = if is_paused(&object, relatives.cluster.as_deref()) {
         Outcome::Paused
     } else if object.is_deleting() && object.spec.provider_id.is_none() {
-        // Proxmox is never asked for anything before there is a provider ID.
+        // We never ask Proxmox for anything before there is a provider ID.
+        if let Some(finding) = half_made(&object) {
+            context.warn(&object, &finding).await;
+        }
         return release(context, &object).await;
+    } else if let Some(finding) = half_made(&object) {
+        Outcome::Held(finding)
     } else {
         let tracker = machines.tracker(&object);
         drive(context, &mut object, &relatives, &mut *tracker.lock().await)
@@ -69,7 +75,7 @@ pub async fn reconcile(
         && abandon::is_due(&object, cluster, &outcome)
     {
         abandon::hand_over(context, &object, cluster).await?;
-        return release(context, &object).await;
+        return let_go(context, &object).await;
     }
     let (status, news) = status::derive(&object, &outcome);
     if object.status.as_ref() != Some(&status) {
@@ -81,7 +87,13 @@ pub async fn reconcile(
     Ok(retry_after.map_or(Action::await_change(), Action::requeue))
 }
 
+/// For a machine that has no VM.
 async fn release(context: &Context, object: &ProxmoxMachine) -> kube::Result<Action> {
+    ipam::release(context, object, &translate::address_wishes(&object.spec)).await?;
+    let_go(context, object).await
+}
+
+async fn let_go(context: &Context, object: &ProxmoxMachine) -> kube::Result<Action> {
     object.set_finalizer(&context.client, keys::MACHINE_FINALIZER, false).await?;
     Ok(Action::await_change())
 }
@@ -100,10 +112,10 @@ async fn drive(
     } else if record.has_run() {
         Goal::Keep { joined: relatives.has_joined() }
     } else {
-        let digest = makings.insert(gather(context, object, relatives).await?).digest();
-        Goal::Provision(
-            translate::blueprint(object, &relatives.proxmox_cluster()?.spec.site, digest)?.into(),
-        )
+        let is_born = record.claim().is_some_and(|claim| claim.stage > Stage::Claimed);
+        let gathered = makings.insert(Makings::gather(context, object, relatives, is_born).await?);
+        let site = site_spec::of(relatives.proxmox_cluster()?);
+        Goal::Provision(translate::blueprint(object, &site, gathered.digest())?.into())
     };
     let seed_removable = match (&makings, &record) {
         (Some(makings), _) => makings.bootstrap.is_cloud_config(),
@@ -114,7 +126,7 @@ async fn drive(
     };
     if record.claim().is_none() {
         let held = abandoned::enter(context, relatives.proxmox_cluster()?);
-        makings.as_ref().map_or(Ok(()), |makings| check_addresses(makings, &held))?;
+        makings.as_ref().map_or(Ok(()), |makings| makings.check_addresses(&held))?;
     }
 
     let spec = &relatives.proxmox_cluster()?.spec.site;
@@ -127,11 +139,12 @@ async fn drive(
     }
 
     let want = Desired { owner: claim::owner(object), record, goal, seed_removable };
-    let mut keeper = MachineKeeper { client: &context.client, object, relatives, makings };
+    let mut keeper = MachineKeeper { context, object, relatives, makings };
     let report = Box::new(tracker.driver.advance(&site, want, &mut keeper).await);
     let guest = match (&report.claim, &report.vm) {
         (Some(claim), Some(vm)) if claim.stage == Stage::Started && !object.is_deleting() => {
-            Some(tracker.guest.look(object, relatives, &site, claim, vm).await)
+            let network = makings::network(context, object, true).await;
+            Some(tracker.guest.look(object, network, relatives, &site, claim, vm).await)
         }
         _ => None,
     };
@@ -142,32 +155,13 @@ async fn drive(
     Ok(Outcome::Driven { report, guest, node_dead_for })
 }
 
-async fn gather(
-    context: &Context,
-    object: &ProxmoxMachine,
-    relatives: &Relatives,
-) -> Result<Makings, Finding> {
-    let bootstrap = relatives.bootstrap(context).await?;
-    let user_config = translate::user_config(&object.spec);
-    if !user_config.is_empty() && !bootstrap.is_cloud_config() {
-        return Err(Finding::new(
-            Reason::InvalidSpec,
-            "cloudInit.user cannot be merged with bootstrap data that is not cloud-config; remove it",
-        ));
-    }
-    Ok(Makings { network: translate::network(&object.spec)?, user_config, bootstrap })
-}
-
-/// An abandoned VM starts again with its node, and would then share the address.
-fn check_addresses(makings: &Makings, abandoned: &[abandoned::Abandoned]) -> Result<(), Finding> {
-    for address in makings.network.static_addresses() {
-        if let Some(holder) = abandoned.iter().find(|record| record.addresses.contains(&address)) {
-            let (vmid, key) = (holder.claim.vmid, holder.key());
-            let message = format!(
-                "abandoned VM {vmid} has the address {address}; if its node is gone for good, remove the ProxmoxCluster's annotation {key}"
-            );
-            return Err(Finding::new(Reason::AddressHeld, message));
-        }
-    }
-    Ok(())
+/// CAPPX writes the VMID once it has made the VM, and the provider ID only once that runs.
+/// We write our finalizer and the provider ID together.
+fn half_made(object: &ProxmoxMachine) -> Option<Finding> {
+    let vmid = object.spec.vm_id.filter(|vmid| *vmid != 0)?;
+    let message = format!(
+        "CAPPX may have begun VM {vmid} for this machine, but nothing proves that, so it is left alone; if it has the machine's name, destroy it in Proxmox, and delete the Machine"
+    );
+    (object.spec.provider_id.is_none() && object.has_finalizer(keys::MACHINE_FINALIZER))
+        .then(|| Finding::new(Reason::VMHalfMade, message))
 }

@@ -13,9 +13,6 @@ use capve_controller::{Context, Finding, Object, owner_name};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Resource, ResourceExt};
 
-/// Each machine that is being made holds its data in memory. A control plane's has about 25 KiB.
-const BOOTSTRAP_LIMIT: usize = 512 << 10;
-
 /// Those of them that exist.
 pub struct Relatives {
     pub machine: Option<Arc<Machine>>,
@@ -107,10 +104,10 @@ impl Relatives {
             .filter(|value| !value.0.is_empty());
         let value =
             value.ok_or_else(|| waiting(&format!("Secret {name} to have a key `value`")))?.0;
-        if value.len() > BOOTSTRAP_LIMIT {
+        if value.len() > Bootstrap::SIZE_LIMIT {
             let problem = format!(
                 "it is over {} KiB; fetch large files at boot instead",
-                BOOTSTRAP_LIMIT >> 10
+                Bootstrap::SIZE_LIMIT >> 10
             );
             return Err(Finding::invalid(&format!("the bootstrap data in Secret {name}"), problem));
         }

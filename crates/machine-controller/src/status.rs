@@ -156,7 +156,7 @@ fn finding(object: &ProxmoxMachine, report: &Report, has_run: bool) -> Option<Fi
             Finding::new(Reason::Deleting, format_args!("shutting down and destroying VM {vmid}"))
         }
         _ if has_run => {
-            Finding::new(Reason::Updating, format_args!("removing the seed of VM {vmid}"))
+            Finding::new(Reason::Updating, format_args!("updating the seed of VM {vmid}"))
         }
         Progress::Working(Some(Operation::Download)) => {
             Finding::new(Reason::DownloadingImage, format_args!("downloading the image to {node}"))

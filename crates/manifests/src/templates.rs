@@ -1,23 +1,30 @@
-//! Builds each `templates/src/cluster-template*.yaml` from the parts that it includes.
+//! Builds the cluster templates from `templates/src`. Each folder there is a flavour, whose parts
+//! replace those of the same name.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
-use crate::{Error, list, read};
+use crate::{Error, read};
+
+const WHOLE: &str = "cluster-template";
 
 pub fn render(templates: &Path) -> Result<Vec<(PathBuf, String)>, Error> {
-    let mut rendered = Vec::new();
-    for source in list(&templates.join("src"))? {
-        let name = source.file_name().unwrap_or_default();
-        if name.to_string_lossy().starts_with("cluster-template") {
-            rendered.push((templates.join(name), expand(&source)?));
-        }
+    let (common, whole) = (templates.join("src"), format!("{WHOLE}.yaml"));
+    let mut rendered = vec![(templates.join(&whole), expand(&whole, &common, &common)?)];
+    let entries = fs::read_dir(&common).map_err(|error| Error::Io(common.clone(), error))?;
+    for flavour in entries.flatten().filter(|entry| entry.path().is_dir()) {
+        let path = templates.join(format!("{WHOLE}-{}.yaml", flavour.file_name().display()));
+        rendered.push((path, expand(&whole, &flavour.path(), &common)?));
     }
     Ok(rendered)
 }
 
-/// Replaces each `#include <file>` line with that file, indented as the line was.
-fn expand(path: &Path) -> Result<String, Error> {
-    let text = read(path)?;
+/// The part `name`, with each `#include <part>` line replaced by that part, indented as the line was.
+fn expand(name: &str, flavour: &Path, common: &Path) -> Result<String, Error> {
+    let path = Some(flavour.join(name)).filter(|own| own.exists()).unwrap_or(common.join(name));
+    let text = read(&path)?;
     if path.extension().is_some_and(|extension| extension == "sh") {
         // A script's variables are the shell's, not clusterctl's.
         return Ok(text.replace('$', "$$"));
@@ -30,7 +37,7 @@ fn expand(path: &Path) -> Result<String, Error> {
             expanded += line;
             continue;
         };
-        for included in expand(&path.with_file_name(name.trim()))?.split_inclusive('\n') {
+        for included in expand(name.trim(), flavour, common)?.split_inclusive('\n') {
             expanded += if included == "\n" { "" } else { indent };
             expanded += included;
         }

@@ -20,6 +20,7 @@ pub enum Topic {
     Nodes,
     Pool,
     Storage,
+    Snippets,
     Bridge,
     Capacity,
 }

@@ -12,6 +12,7 @@ use futures::future::join_all;
 use crate::{
     Check, Needs, Status, Topic, privileges, rehearse,
     role::{self, Release},
+    snippets,
 };
 
 const OLDEST_RELEASE: (u32, u32) = (8, 4);
@@ -57,13 +58,16 @@ pub async fn examine(
     let bridges: BTreeSet<_> = needs
         .sets
         .iter()
-        .filter_map(|set| set.blueprint.request.bridge.clone())
+        .flat_map(|set| set.blueprint.request.bridges.clone())
         .chain(needs.bridge.clone())
         .collect();
     ask_bridges(site, &mut snapshot.nodes, &bridges, depth).await;
     checks.extend(nodes(&snapshot.nodes));
     if let Some(name) = &needs.pool {
         checks.push(pool(site, name).await?);
+    }
+    if let Some(id) = needs.storages.seed.as_ref().filter(|_| needs.storages.snippets) {
+        checks.extend(snippets::check(site, id, &mut snapshot.nodes).await?);
     }
     let usable: Vec<_> = snapshot.nodes.iter().filter(|node| node.unavailable.is_none()).collect();
     if !usable.is_empty() {
@@ -161,7 +165,10 @@ fn storages(nodes: &[&Node], needs: &Needs) -> Vec<Check> {
         needs.sets.iter().map(|set| &set.blueprint.request.storages.disk).collect();
     disks.extend(disks.is_empty().then_some(&needs.storages.disk));
     let wishes = disks.into_iter().map(|named| (Purpose::Disk, named));
-    let files = [(Purpose::Image, &needs.storages.image), (Purpose::Seed, &needs.storages.seed)];
+    let files = [
+        (Purpose::Image, &needs.storages.image),
+        (needs.storages.seed_purpose(), &needs.storages.seed),
+    ];
     wishes.chain(files).flat_map(|(purpose, named)| storage(nodes, purpose, named)).collect()
 }
 
@@ -176,6 +183,7 @@ fn storage(nodes: &[&Node], purpose: Purpose, named: &Option<StorageId>) -> Vec<
     let fix = match (purpose, named) {
         (Purpose::Disk, Some(id)) => role::paste_with(&format!("--disk-storage {id}")),
         (Purpose::Disk, None) => role::paste_with("--disk-storage <name>"),
+        (Purpose::Snippets, Some(id)) => role::paste_with(&format!("--snippet-storage {id}")),
         (_, Some(_)) => {
             "name no storage, and paste what `capve role` prints, which makes one for these"
                 .to_owned()
@@ -188,16 +196,22 @@ fn storage(nodes: &[&Node], purpose: Purpose, named: &Option<StorageId>) -> Vec<
             nodes.iter().flat_map(|node| &node.storages).filter(|storage| storage.id == id);
         let has_backups = copies.clone().any(|storage| storage.content.contains(&Content::Backup));
         let free = copies.map(|storage| storage.free_bytes >> 30).min().unwrap_or_default();
-        checks
-            .push(Check::ok(Topic::Storage, format!("{purpose} go to {id}, with {free} GiB free")));
-        checks.extend((purpose == Purpose::Seed && has_backups).then(|| {
-            let risk = format!("the credentials can read and delete every backup on {id}");
-            Check::warning(
-                Topic::Storage,
-                risk,
-                "give seeds a storage of their own, as `capve role` does",
-            )
-        }));
+        let room = if purpose == Purpose::Snippets {
+            String::new()
+        } else {
+            format!(", with {free} GiB free")
+        };
+        checks.push(Check::ok(Topic::Storage, format!("{purpose} go to {id}{room}")));
+        checks.extend((matches!(purpose, Purpose::Seed | Purpose::Snippets) && has_backups).then(
+            || {
+                let risk = format!("the credentials can read and delete every backup on {id}");
+                Check::warning(
+                    Topic::Storage,
+                    risk,
+                    "give seeds a storage of their own, as `capve role` does",
+                )
+            },
+        ));
     }
     checks.extend(shortfall(Topic::Storage, rejected, nodes.len(), fix));
     checks

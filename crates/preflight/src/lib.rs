@@ -10,6 +10,7 @@ mod needs;
 mod privileges;
 mod rehearsal;
 pub mod role;
+mod snippets;
 
 pub use check::{Check, Status, Topic};
 pub use examine::{Depth, Examination, check_version, examine};

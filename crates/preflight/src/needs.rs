@@ -49,7 +49,10 @@ impl MachineSet {
             name,
             replicas,
             blueprint: translate::blueprint(machine, site, 0)?,
-            needs_agent: translate::network(&machine.spec)?.is_dynamic(),
+            needs_agent: translate::network(&machine.spec, &Default::default())?
+                .0
+                .iter()
+                .any(|nic| nic.is_dynamic()),
         })
     }
 }

@@ -15,7 +15,12 @@ pub fn check(held: &Permissions, release: Release, is_root: bool, needs: &Needs)
         .iter()
         .any(|privilege| held.allows("/vms/any", privilege));
     let mut checks = Vec::new();
-    let fix = role::paste_with(&format!("--pve {release}"));
+    let mut flags = format!("--pve {release}");
+    if let Some(id) = needs.storages.seed.as_ref().filter(|_| needs.storages.snippets) {
+        vm.push(role::CLOUD_INIT);
+        flags += &format!(" --snippet-storage {id}");
+    }
+    let fix = role::paste_with(&flags);
     match (needs_agent && !has_agent, needs.sets.is_empty()) {
         (true, true) => checks.push(Check::warning(
             Topic::Privileges,

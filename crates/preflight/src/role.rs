@@ -26,10 +26,13 @@ pub(crate) const VM: [&str; 10] = [
     "VM.Config.Network",
     "VM.Config.Options",
 ];
+/// What it takes to eject Proxmox's own cloud-init drive.
+pub(crate) const CLOUD_INIT: &str = "VM.Config.Cloudinit";
 pub(crate) const NODE: [&str; 2] = ["Sys.Audit", "Sys.AccessNetwork"];
 pub(crate) const QUORUM: [&str; 1] = ["Sys.Audit"];
 const DISKS: [&str; 2] = ["Datastore.Audit", "Datastore.AllocateSpace"];
 const FILES: [&str; 3] = ["Datastore.Audit", "Datastore.AllocateTemplate", "Datastore.Allocate"];
+const SNIPPETS: [&str; 2] = ["Datastore.Audit", "Datastore.Allocate"];
 /// The SDN zone of ordinary bridges.
 const LOCAL_ZONE: &str = "localnetwork";
 
@@ -83,6 +86,7 @@ pub struct Setup {
     pub file_storage: StorageId,
     /// `None` if that storage exists.
     pub directory: Option<Directory>,
+    pub snippet_storages: SnippetStorages,
     /// Each a bridge, or `zone/vnet`.
     pub bridges: Vec<Word>,
     /// A resource pool to make.
@@ -91,6 +95,15 @@ pub struct Setup {
     pub guest_addresses: bool,
     /// Whether cloud-init's result is read from guests.
     pub bootstrap_results: bool,
+}
+
+/// Where snippets may go.
+#[derive(Clone, Debug)]
+pub enum SnippetStorages {
+    /// To these, which are made unless they exist. With none, there are no snippets.
+    Named(Vec<StorageId>),
+    /// To any, and the manager makes them.
+    Any,
 }
 
 /// A directory storage that is to be made.
@@ -125,6 +138,11 @@ impl Setup {
         vm.extend(self.bootstrap_results.then_some(self.release.agent_file_read()));
         vm.dedup();
         let storage = |id: &StorageId| format!("/storage/{id}");
+        let snippet_paths = match &self.snippet_storages {
+            SnippetStorages::Named(ids) => ids.iter().map(storage).collect(),
+            SnippetStorages::Any => vec!["/storage".to_owned()],
+        };
+        vm.extend((!snippet_paths.is_empty()).then_some(CLOUD_INIT));
         let bridge = |name: &Word| match name.contains('/') {
             true => format!("/sdn/zones/{}", &**name),
             false => format!("/sdn/zones/{LOCAL_ZONE}/{}", &**name),
@@ -142,7 +160,7 @@ impl Setup {
             propagate: name != "quorum",
         };
         let disks = self.disk_storages.iter().map(storage).collect();
-        vec![
+        let mut roles = vec![
             role("vms", "Create, start and destroy VMs", &vm, vec!["/vms".into()]),
             role("nodes", "See capacity, and download images", &NODE, vec!["/nodes".into()]),
             role("quorum", "See whether the cluster has quorum", &QUORUM, vec!["/".into()]),
@@ -154,7 +172,11 @@ impl Setup {
                 vec![storage(&self.file_storage)],
             ),
             role("network", "Attach NICs", &["SDN.Use"], self.bridges.iter().map(bridge).collect()),
-        ]
+        ];
+        if !snippet_paths.is_empty() {
+            roles.push(role("snippets", "Find and delete snippets", &SNIPPETS, snippet_paths));
+        }
+        roles
     }
 }
 
@@ -172,6 +194,12 @@ impl Display for Setup {
             )?;
             writeln!(f, "# would, on a storage such as local, open every backup.")?;
             writeln!(f, "pvesm add dir {storage} --path {} --content import,iso{shared}", &**path)?;
+        }
+        if let SnippetStorages::Named(ids) = &self.snippet_storages {
+            for id in ids {
+                writeln!(f, "\n# For snippets. If it exists already, this changes nothing.")?;
+                writeln!(f, "pvesm add dir {id} --path /var/lib/vz/{id} --content snippets")?;
+            }
         }
         writeln!(f, "\npveum user add {user}")?;
         if let Some(pool) = &self.pool {

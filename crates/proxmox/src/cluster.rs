@@ -119,6 +119,19 @@ pub struct GuestEntry {
     pub memory_bytes: u64,
 }
 
+/// An entry of `/cluster/status`: the cluster, or one of its nodes.
+#[derive(Deserialize)]
+struct Member {
+    #[serde(rename = "type")]
+    kind: String,
+    name: String,
+    ip: Option<String>,
+    #[serde(default, deserialize_with = "lenient::flag")]
+    quorate: bool,
+    #[serde(default, deserialize_with = "lenient::flag")]
+    local: bool,
+}
+
 /// The caller's privileges: for each path, whether each privilege propagates.
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct Permissions(BTreeMap<String, BTreeMap<String, serde_json::Value>>);
@@ -170,24 +183,21 @@ impl Client {
 
     /// The node that answers our calls, and whether it has quorum. A standalone host always has.
     pub async fn answering_node(&self) -> Result<(NodeName, bool), Error> {
-        #[derive(Deserialize)]
-        struct Entry {
-            #[serde(rename = "type")]
-            kind: String,
-            name: String,
-            #[serde(default, deserialize_with = "lenient::flag")]
-            quorate: bool,
-            #[serde(default, deserialize_with = "lenient::flag")]
-            local: bool,
-        }
-
-        let entries: Vec<Entry> = self.send(Call::new(Route::ClusterStatus)).await?;
+        let entries: Vec<Member> = self.send(Call::new(Route::ClusterStatus)).await?;
         let quorate = entries.iter().all(|entry| entry.kind != "cluster" || entry.quorate);
         let local =
             entries.iter().find(|entry| entry.local).and_then(|entry| entry.name.parse().ok());
         let node =
             local.ok_or_else(|| Error::BadReply("/cluster/status names no local node".into()))?;
         Ok((node, quorate))
+    }
+
+    /// The address by which the other nodes know `node`.
+    pub async fn node_address(&self, node: &NodeName) -> Result<String, Error> {
+        let entries: Vec<Member> = self.send(Call::new(Route::ClusterStatus)).await?;
+        let found = entries.into_iter().find(|is| is.kind == "node" && is.name == node.as_str());
+        let unlisted = || Error::NodeUnreachable(format!("{node} is listed with no address"));
+        found.and_then(|entry| entry.ip).filter(|ip| !ip.is_empty()).ok_or_else(unlisted)
     }
 
     /// The fingerprint of the cluster's own CA, which custom and ACME certificates leave in place.

@@ -53,9 +53,14 @@ impl VmConfig {
         self.drives().find(|drive| drive.key == key)
     }
 
-    /// The address of the NIC `key`, which Proxmox files under the name of the NIC's model.
-    pub fn mac(&self, key: &str) -> Option<Mac> {
-        let nic = PropertyString::parse(self.get(key)?, "model");
+    /// The snippet that `cicustom` names for `document`, such as `user`.
+    pub fn snippet(&self, document: &str) -> Option<VolumeId> {
+        PropertyString::parse(self.get("cicustom")?, "").get(document)?.parse().ok()
+    }
+
+    /// The address of a NIC, which Proxmox files under the name of the NIC's model.
+    pub fn mac(&self, nic: usize) -> Option<Mac> {
+        let nic = PropertyString::parse(self.get(&format!("net{nic}"))?, "model");
         nic.values().filter(|value| value.contains(':')).find_map(|value| value.parse().ok())
     }
 
@@ -99,7 +104,7 @@ mod tests {
         .unwrap();
         assert!(config.is_set("protection"));
         assert_eq!(config.uuid().unwrap().to_string(), "0b5f6e0a-1111-4222-8333-444455556666");
-        assert_eq!(config.mac("net0").unwrap().to_string(), "bc:24:11:00:00:01");
+        assert_eq!(config.mac(0).unwrap().to_string(), "bc:24:11:00:00:01");
         let drives: Vec<_> =
             config.drives().map(|d| (d.size, d.is_cdrom, d.volume.is_some())).collect();
         assert_eq!(drives, [(Some(ByteSize::mib(2252)), false, true), (None, true, false)]);

@@ -100,6 +100,11 @@ pub struct VolumeId {
 }
 
 impl VolumeId {
+    /// The name without its folder.
+    pub fn file_name(&self) -> &str {
+        self.name.rsplit('/').next().unwrap_or_default()
+    }
+
     /// The VM that the volume is named for. Destroying that VM frees it; destroying another does not.
     pub fn owner(&self) -> Option<VmId> {
         // Directory storages name the owner in the folder, whatever the file is called.

@@ -1,6 +1,6 @@
 //! Request parameters, and the `a=1,b=2` property strings that some of them hold.
 
-use std::{collections::BTreeMap, fmt};
+use std::{borrow::Cow, collections::BTreeMap, fmt};
 
 use crate::{ByteSize, InvalidValue, Mac, VmId, VolumeId};
 
@@ -45,7 +45,7 @@ as_displayed!(str, String, u8, u16, u32, u64, ByteSize, Mac, PropertyString, VmI
 
 /// The parameters of one call, or the keys of a VM config to be written.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Params(BTreeMap<&'static str, String>);
+pub struct Params(BTreeMap<Cow<'static, str>, String>);
 
 impl Params {
     pub fn new() -> Self {
@@ -53,18 +53,18 @@ impl Params {
     }
 
     /// Sets `key`, unless `value` is `None`.
-    pub fn with(mut self, key: &'static str, value: impl Value) -> Self {
-        self.0.extend(value.text().map(|text| (key, text)));
+    pub fn with(mut self, key: impl Into<Cow<'static, str>>, value: impl Value) -> Self {
+        self.0.extend(value.text().map(|text| (key.into(), text)));
         self
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&'static str, &str)> {
-        self.0.iter().map(|(key, value)| (*key, value.as_str()))
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(key, value)| (&**key, value.as_str()))
     }
 
     /// The VM config keys among these that need real root.
     pub fn root_only_keys(&self) -> Vec<&'static str> {
-        self.0.keys().copied().filter(|key| ROOT_ONLY.contains(key)).collect()
+        ROOT_ONLY.into_iter().filter(|key| self.0.contains_key(*key)).collect()
     }
 
     pub(crate) fn encode(&self) -> String {

@@ -24,6 +24,7 @@ pub enum Content {
     Import,
     Iso,
     Backup,
+    Snippets,
 }
 
 /// A hash function that Proxmox can verify a download with.

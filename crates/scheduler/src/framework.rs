@@ -186,11 +186,9 @@ impl Scheduler {
         if request.size.cpus > node.capacity.cpus {
             return Err(Rejection::TooFewCpus { has: node.capacity.cpus });
         }
-        match (&request.bridge, &node.bridges) {
-            (Some(bridge), Some(present)) if !present.contains(bridge) => {
-                Err(Rejection::NoBridge(bridge.clone()))
-            }
-            _ => request.storages.resolve(node),
+        match node.bridges.as_ref().and_then(|present| request.bridges.difference(present).next()) {
+            Some(missing) => Err(Rejection::NoBridge(missing.clone())),
+            None => request.storages.resolve(node),
         }
     }
 

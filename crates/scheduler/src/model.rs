@@ -10,7 +10,7 @@ use crate::{Purpose, StorageWishes, Wishes};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {
     pub size: Resources,
-    pub bridge: Option<String>,
+    pub bridges: BTreeSet<String>,
     pub storages: StorageWishes,
     pub wishes: Wishes,
     /// VMs of one group spread over the nodes.

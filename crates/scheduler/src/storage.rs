@@ -13,16 +13,18 @@ pub enum Purpose {
     Disk,
     Image,
     Seed,
+    Snippets,
 }
 
 impl Purpose {
-    pub const ALL: [Self; 3] = [Self::Disk, Self::Image, Self::Seed];
+    pub const ALL: [Self; 4] = [Self::Disk, Self::Image, Self::Seed, Self::Snippets];
 
     pub fn content(self) -> Content {
         match self {
             Self::Disk => Content::Images,
             Self::Image => Content::Import,
             Self::Seed => Content::Iso,
+            Self::Snippets => Content::Snippets,
         }
     }
 
@@ -32,6 +34,7 @@ impl Purpose {
             Self::Image => &["Datastore.AllocateTemplate"],
             // A seed holds the cluster's keys: never put one where it cannot be deleted.
             Self::Seed => &["Datastore.AllocateTemplate", "Datastore.Allocate"],
+            Self::Snippets => &["Datastore.Allocate"],
         }
     }
 
@@ -77,6 +80,7 @@ impl fmt::Display for Purpose {
             Self::Disk => "VM disks",
             Self::Image => "cloud images",
             Self::Seed => "cloud-init seeds",
+            Self::Snippets => "cloud-init snippets",
         })
     }
 }
@@ -87,6 +91,8 @@ pub struct StorageWishes {
     pub disk: Option<StorageId>,
     pub image: Option<StorageId>,
     pub seed: Option<StorageId>,
+    /// Whether the seed is a set of snippets, and not an ISO.
+    pub snippets: bool,
 }
 
 /// The storages that a VM gets. Claims store this type: its serialized form must not change.
@@ -98,11 +104,15 @@ pub struct Storages {
 }
 
 impl StorageWishes {
+    pub fn seed_purpose(&self) -> Purpose {
+        if self.snippets { Purpose::Snippets } else { Purpose::Seed }
+    }
+
     pub fn resolve(&self, node: &Node) -> Result<Storages, Rejection> {
         Ok(Storages {
             disk: Purpose::Disk.choose(&self.disk, node)?,
             image: Purpose::Image.choose(&self.image, node)?,
-            seed: Purpose::Seed.choose(&self.seed, node)?,
+            seed: self.seed_purpose().choose(&self.seed, node)?,
         })
     }
 
@@ -115,6 +125,7 @@ impl StorageWishes {
             disk: or(&self.disk, &chosen.disk),
             image: or(&self.image, &chosen.image),
             seed: or(&self.seed, &chosen.seed),
+            snippets: self.snippets,
         }
     }
 }

@@ -46,7 +46,7 @@ fn idle(nodes: usize) -> Snapshot {
 }
 
 fn request(wishes: Wishes) -> Request {
-    Request { size: size(2, 4), bridge: Some("vmbr0".into()), wishes, ..Request::default() }
+    Request { size: size(2, 4), bridges: ["vmbr0".into()].into(), wishes, ..Request::default() }
 }
 
 fn place(wishes: Wishes, snapshot: &Snapshot) -> Result<Placement, NoFit> {

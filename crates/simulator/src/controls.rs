@@ -54,6 +54,12 @@ impl Simulator {
         self.web.lock().insert(url.to_owned(), bytes);
     }
 
+    /// Has `bytes` pass for the file at `url`, whose digest is `checksum`.
+    pub fn stand_in_for(&self, url: &str, checksum: &str, bytes: Bytes) {
+        self.publish(url, bytes);
+        self.stand_ins.lock().insert(url.to_owned(), checksum.to_owned());
+    }
+
     pub fn set_online(&self, node: &str, online: bool) {
         self.change_node(node, |node| node.online = online);
     }
@@ -93,9 +99,21 @@ impl Simulator {
         self.change_node(node, |node| node.inactive_storages.extend([storage.to_owned()]));
     }
 
-    /// As `pvesm add` does.
+    /// As `pvesm add` does, which leaves a storage of that name as it is.
     pub fn add_storage(&self, storage: StorageProfile) {
-        self.state.lock().storages.definitions.push(storage);
+        let storages = &mut self.state.lock().storages;
+        if storages.definition(&storage.name).is_err() && self.make_folders(&storage).is_ok() {
+            storages.definitions.push(storage);
+        }
+    }
+
+    pub fn has_storage(&self, name: &str) -> bool {
+        self.state.lock().storages.definition(name).is_ok()
+    }
+
+    /// Gives every node the SDN vnet `name`.
+    pub fn add_vnet(&self, zone: &str, name: &str) {
+        self.state.lock().vnets.insert(name.to_owned(), zone.to_owned());
     }
 
     /// As `pveum pool add` does.
@@ -122,6 +140,7 @@ impl Simulator {
 
     /// The ID of every disk and file, once for each node that has a copy.
     pub fn volumes(&self) -> Vec<String> {
+        self.read_real_files();
         self.state.lock().storages.volumes.keys().map(|(_, volid)| volid.clone()).collect()
     }
 

@@ -12,6 +12,7 @@ mod certificates;
 mod controls;
 mod error;
 mod fault;
+mod files;
 mod locks;
 mod model;
 mod pages;

@@ -35,6 +35,8 @@ pub struct StorageProfile {
     /// Content types, separated by commas.
     pub content: String,
     pub size_gib: u64,
+    /// Where the nodes have its files, if it holds any.
+    pub path: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,7 +131,13 @@ impl Profile {
 
 impl StorageProfile {
     pub fn new(name: &str, kind: StorageKind, content: &str, size_gib: u64) -> Self {
-        Self { name: name.to_owned(), kind, content: content.to_owned(), size_gib }
+        let path =
+            if name == "local" { "/var/lib/vz".to_owned() } else { format!("/mnt/pve/{name}") };
+        Self { name: name.to_owned(), kind, content: content.to_owned(), size_gib, path }
+    }
+
+    pub(crate) fn snippet_folder(&self) -> Option<String> {
+        self.allows("snippets").then(|| format!("{}/snippets", self.path))
     }
 
     pub(crate) fn allows(&self, content: &str) -> bool {

@@ -3,7 +3,8 @@
 use std::{
     collections::{BTreeMap, HashMap},
     ops::Deref,
-    sync::Arc,
+    path::PathBuf,
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -51,6 +52,10 @@ pub struct Shared {
     pub(crate) faults: Mutex<Faults>,
     /// What a download finds at each URL, without dialling it.
     pub(crate) web: Mutex<HashMap<String, Bytes>>,
+    /// For URLs whose real file is not at hand, the checksum that it has.
+    pub(crate) stand_ins: Mutex<HashMap<String, String>>,
+    /// The storages below it keep their snippets in real files.
+    pub(crate) real_folder: OnceLock<PathBuf>,
     pub(crate) log: Mutex<Vec<LoggedRequest>>,
     workers: HashMap<String, Semaphore>,
     booted: (i64, Instant),
@@ -97,6 +102,8 @@ impl Simulator {
             booted: (jiff::Timestamp::now().as_second(), Instant::now()),
             locks: Locks::default(),
             web: Mutex::default(),
+            stand_ins: Mutex::default(),
+            real_folder: OnceLock::new(),
             log: Mutex::default(),
             faults: Mutex::default(),
             backend,
@@ -219,6 +226,7 @@ impl Simulator {
         logged.smbios =
             vmid.and_then(|vmid| call.state().vms.get(&vmid)?.config.get("smbios1").cloned());
         route.validate(&call)?;
+        self.read_real_files();
         (route.handler)(call).await
     }
 

@@ -134,8 +134,8 @@ fn file_storages(inventory: &Inventory) -> Vec<(&StorageEntry, Content)> {
         inventory.storages.iter().filter(|storage| inventory.is_online(&storage.node)).collect();
     storages.sort_by_key(|storage| (&storage.storage, !storage.is_active()));
     storages.dedup_by(|next, kept| next.shared && next.storage == kept.storage);
-    let kinds = storages
-        .into_iter()
-        .flat_map(|storage| [Content::Iso, Content::Import].map(|content| (storage, content)));
+    let kinds = storages.into_iter().flat_map(|storage| {
+        [Content::Iso, Content::Snippets, Content::Import].map(|content| (storage, content))
+    });
     kinds.filter(|(storage, content)| storage.content().contains(content)).collect()
 }

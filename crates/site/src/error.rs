@@ -5,6 +5,8 @@ use std::fmt;
 use capve_proxmox::{NodeName, Upid};
 use capve_scheduler::NoFit;
 
+use crate::SnippetError;
+
 /// Something that Proxmox is asked to do for a VM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
@@ -45,6 +47,8 @@ pub enum Error {
     Request { operation: Operation, cause: capve_proxmox::Error },
     #[error("{operation} failed on {node}: {cause}")]
     Task { operation: Operation, node: NodeName, cause: String },
+    #[error("snippets cannot be written on {node}: {cause}")]
+    Snippets { node: NodeName, cause: SnippetError },
     #[error("{0} was reported done, but has not taken effect")]
     NoEffect(Operation),
     #[error("a task on {node} has run for over 5 minutes ({0})", node = .0.node)]
@@ -63,6 +67,7 @@ impl Error {
             Self::Request { operation, .. }
             | Self::Task { operation, .. }
             | Self::NoEffect(operation) => Some(*operation),
+            Self::Snippets { .. } => Some(Operation::UploadSeed),
             Self::Read(_) | Self::Overdue(_) | Self::NoFit(_) | Self::Keeper(_) => None,
         }
     }

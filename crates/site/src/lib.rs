@@ -20,6 +20,8 @@ mod placement;
 mod silence;
 mod site;
 mod sites;
+mod snippets;
+mod storages;
 mod survey;
 mod tasks;
 mod watch;
@@ -27,14 +29,15 @@ mod world;
 
 use std::sync::Arc;
 
-pub use agent::{AddressLookup, Addresses, FileLookup, FileState};
+pub use agent::{AddressLookup, AddressQuery, Addresses, FileLookup, FileState};
 pub use books::Books;
 pub use census::{Census, Item, ItemKind};
-pub use driver::{Driver, Keeper, KeeperError, Note, Progress, Report};
+pub use driver::{Driver, IN_FLIGHT, Keeper, KeeperError, Note, Progress, Report};
 pub use error::{Error, Operation};
 pub use link::Fence;
 pub use site::Site;
 pub use sites::{Connection, Sites};
+pub use snippets::{SnippetError, Ssh};
 pub use survey::Survey;
 pub use world::World;
 

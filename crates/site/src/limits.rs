@@ -17,12 +17,14 @@ pub enum Scarce {
     Imports(Option<NodeName>, StorageId),
     /// Calls to guest agents, each of which can block one of the node's workers for 3 s.
     AgentCalls(NodeName),
+    /// SSH logins. With ten under way, OpenSSH starts to drop new ones.
+    Logins(NodeName),
 }
 
 impl Scarce {
     fn limit(&self) -> usize {
         match self {
-            Self::Imports(..) => 4,
+            Self::Imports(..) | Self::Logins(_) => 4,
             Self::AgentCalls(_) => 1,
         }
     }

@@ -53,6 +53,13 @@ impl Link {
         Self { inner, lanes, fence, failed: Mutex::default(), has_fallback: false.into() }
     }
 
+    pub fn check_fence(&self) -> Result<(), Error> {
+        match self.fence.is_closed() {
+            true => Err(Error::Unreachable("this manager no longer holds the lease".to_owned())),
+            false => Ok(()),
+        }
+    }
+
     pub fn has_failed_lately(&self) -> bool {
         self.failed.lock().is_some_and(|at| at.elapsed() < FAILURE_MEMORY)
     }
@@ -69,8 +76,8 @@ impl Transport for Link {
         let lane = self.lanes.0.lock().entry(request.node.clone()).or_insert_with(new_lane).clone();
         let (queued, is_write) = (Instant::now(), !request.route.method().is_safe());
         let _slot = lane.acquire().await;
-        if is_write && self.fence.is_closed() {
-            return Err(Error::Unreachable("this manager no longer holds the lease".to_owned()));
+        if is_write {
+            self.check_fence()?;
         }
         if is_write && queued.elapsed() > LONGEST_QUEUE {
             return Err(Error::NodeUnreachable("earlier calls to it are still waiting".to_owned()));

@@ -6,15 +6,16 @@ use std::{
     time::Duration,
 };
 
-use capve_proxmox::{Client, Credentials, Error, NodeName, Permissions, Version};
+use capve_proxmox::{Client, Error, NodeName, Permissions, Version};
 use capve_scheduler::Scheduler;
 use capve_vm::Standing;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    Books, World, cached::Cached, images::Images, inventory::Inventory, limits::Gates, link::Link,
-    silence::SilentNodes, tasks::TaskWatcher, watch::Watches,
+    Books, Connection, Ssh, World, cached::Cached, images::Images, inventory::Inventory,
+    limits::Gates, link::Link, silence::SilentNodes, snippets::Trials, tasks::TaskWatcher,
+    watch::Watches,
 };
 
 /// How long settings that an administrator makes by hand are taken to stay as they are.
@@ -31,6 +32,8 @@ pub(crate) struct Commons {
 pub struct Site {
     pub(crate) client: Client,
     pub(crate) link: Arc<Link>,
+    pub(crate) ssh: Option<Ssh>,
+    pub(crate) trials: Trials,
     pub(crate) commons: Arc<Commons>,
     pub(crate) tasks: TaskWatcher,
     pub(crate) watches: Watches,
@@ -44,10 +47,12 @@ pub struct Site {
 }
 
 impl Site {
-    pub(crate) fn new(link: Arc<Link>, credentials: Credentials, commons: Arc<Commons>) -> Self {
+    pub(crate) fn new(link: Arc<Link>, connection: &Connection, commons: Arc<Commons>) -> Self {
         Self {
-            client: Client::new(link.clone(), credentials),
+            client: Client::new(link.clone(), connection.credentials.clone()),
             link,
+            ssh: connection.ssh.clone(),
+            trials: Trials::default(),
             silent_nodes: SilentNodes::default(),
             commons,
             tasks: TaskWatcher::default(),

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    Books, Site,
+    Books, Site, Ssh,
     link::{Fence, Lanes, Link},
     site::Commons,
     world::{RealWorld, World},
@@ -23,6 +23,8 @@ pub struct Connection {
     pub endpoint: Endpoint,
     pub trust: Trust,
     pub credentials: Credentials,
+    /// Only snippets need it.
+    pub ssh: Option<Ssh>,
 }
 
 /// Every site of one manager.
@@ -72,7 +74,7 @@ impl Sites {
         let transport = self.commons.world.dial(&connection.endpoint, &connection.trust)?;
         let lanes = self.lanes.lock().entry(connection.endpoint.clone()).or_default().clone();
         let link = Link::new(transport, lanes, self.fence.clone()).into();
-        let site = Arc::new(Site::new(link, connection.credentials.clone(), self.commons.clone()));
+        let site = Arc::new(Site::new(link, &connection, self.commons.clone()));
         open.push((connection, site.clone(), Instant::now()));
         Ok(site)
     }

@@ -2,12 +2,17 @@
 
 use std::{sync::Arc, time::UNIX_EPOCH};
 
+use async_trait::async_trait;
 use capve_proxmox::{Endpoint, Https, InvalidValue, Transport, Trust};
+use capve_sftp::{Access, Address, Error, Session};
 
 /// The network and the calendar. Tests put a simulator's in their place.
+#[async_trait]
 pub trait World: Send + Sync {
     /// Does no I/O.
     fn dial(&self, endpoint: &Endpoint, trust: &Trust) -> Result<Arc<dyn Transport>, InvalidValue>;
+
+    async fn log_in(&self, address: &Address, access: &Access) -> Result<Box<dyn Session>, Error>;
 
     /// Seconds since 1970, to compare with the times of tasks.
     fn now(&self) -> u64;
@@ -15,9 +20,14 @@ pub trait World: Send + Sync {
 
 pub(crate) struct RealWorld;
 
+#[async_trait]
 impl World for RealWorld {
     fn dial(&self, endpoint: &Endpoint, trust: &Trust) -> Result<Arc<dyn Transport>, InvalidValue> {
         Ok(Arc::new(Https::new(endpoint.clone(), trust)?))
+    }
+
+    async fn log_in(&self, address: &Address, access: &Access) -> Result<Box<dyn Session>, Error> {
+        capve_sftp::log_in(address, access).await
     }
 
     fn now(&self) -> u64 {

@@ -2,14 +2,15 @@
 
 use std::{fmt, str::FromStr};
 
-use capve_proxmox::{ByteSize, Fingerprint, NodeName, StorageId, VmId, VolumeId};
+use capve_proxmox::{ByteSize, Fingerprint, NodeName, VmId};
 use capve_scheduler::{Placement, Storages};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::Owner;
+use crate::{Owner, SeedRecord};
 
-const FORMAT_VERSION: u32 = 1;
+/// Format 2 added snippets.
+const NEWEST_FORMAT: u32 = 2;
 
 /// Stored as JSON in an annotation. Every later release must be able to read it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,15 +46,6 @@ pub enum Stage {
     Started,
 }
 
-/// Where the seed is, or will be.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct SeedRecord {
-    pub storage: StorageId,
-    /// Whether the guest can do without it once it has joined.
-    pub removable: bool,
-}
-
 #[derive(Debug, thiserror::Error)]
 pub enum ClaimError {
     #[error(
@@ -72,23 +64,6 @@ impl Claim {
             storages: self.storages.clone()?,
         })
     }
-
-    /// Named by the UUID, so that deleting it can never hit another VM's seed.
-    pub fn seed_file(&self) -> String {
-        format!("capve-seed-{}.iso", self.uuid)
-    }
-
-    /// The UUID in a seed's name, if `volume` is a seed.
-    pub fn uuid_of_seed(volume: &VolumeId) -> Option<Uuid> {
-        volume.name.strip_prefix("iso/capve-seed-")?.strip_suffix(".iso")?.parse().ok()
-    }
-
-    pub fn seed_volume(&self) -> Option<VolumeId> {
-        Some(VolumeId {
-            storage: self.seed.as_ref()?.storage.clone(),
-            name: format!("iso/{}", self.seed_file()),
-        })
-    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -104,7 +79,7 @@ impl FromStr for Claim {
     fn from_str(json: &str) -> Result<Self, ClaimError> {
         let stored: Versioned<serde_json::Value> =
             serde_json::from_str(json).map_err(ClaimError::Damaged)?;
-        if stored.version > FORMAT_VERSION {
+        if stored.version > NEWEST_FORMAT {
             return Err(ClaimError::Newer(stored.version));
         }
         serde_json::from_value(stored.claim).map_err(ClaimError::Damaged)
@@ -113,7 +88,9 @@ impl FromStr for Claim {
 
 impl fmt::Display for Claim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let stored = Versioned { version: FORMAT_VERSION, claim: self };
+        // The oldest format that will do, so that an older release refuses only what it would misread.
+        let version = if self.seed_form().is_none_or(|form| form.is_iso()) { 1 } else { 2 };
+        let stored = Versioned { version, claim: self };
         f.write_str(&serde_json::to_string(&stored).map_err(|_| fmt::Error)?)
     }
 }
@@ -131,14 +108,23 @@ pub(crate) mod tests {
         r#""seed":{"storage":"local","removable":true},"diskBytes":1024}"#
     );
 
+    pub const FORMAT_2: &str = concat!(
+        r#"{"version":2,"owner":"ProxmoxMachine/ns/m","uuid":"0b5f6e0a-1111-4222-8333-444455556666","#,
+        r#""site":"01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01","#,
+        r#""node":"pve1","vmid":120,"stage":"Started","#,
+        r#""seed":{"storage":"local","removable":true,"form":"Snippets","copies":["pve2"]}}"#
+    );
+
     #[test]
-    fn format_1_opens_whole() {
-        assert_eq!(FORMAT_1.parse::<Claim>().unwrap().to_string(), FORMAT_1);
+    fn each_format_opens_whole() {
+        for stored in [FORMAT_1, FORMAT_2, &FORMAT_2.replace("Snippets", "Cappx")] {
+            assert_eq!(stored.parse::<Claim>().unwrap().to_string(), stored);
+        }
     }
 
     #[test]
     fn a_newer_format_is_not_guessed_at() {
-        assert!(matches!(r#"{"version":2}"#.parse::<Claim>(), Err(ClaimError::Newer(2))));
+        assert!(matches!(r#"{"version":3}"#.parse::<Claim>(), Err(ClaimError::Newer(3))));
         assert!(matches!("{".parse::<Claim>(), Err(ClaimError::Damaged(_))));
     }
 }

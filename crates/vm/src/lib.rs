@@ -9,13 +9,15 @@ mod claim;
 mod identity;
 mod image;
 mod plan;
+mod seed;
 mod state;
 mod step;
 
-pub use blueprint::{Blueprint, DiskSize, NIC, ROOT_DISK, SEED_DRIVE};
-pub use claim::{Claim, ClaimError, SeedRecord, Stage};
+pub use blueprint::{Blueprint, DiskSize, Nic, ROOT_DISK};
+pub use claim::{Claim, ClaimError, Stage};
 pub use identity::{Identity, Owner, provider_id, uuid_of_provider_id};
 pub use image::{Image, ImageFormat};
 pub use plan::plan;
+pub use seed::{SEED_DRIVE, SeedFile, SeedForm, SeedRecord};
 pub use state::{Desired, Goal, Observed, Record, SeedState, Standing, Teardown, Vm};
 pub use step::{Obstacle, Step, Write};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use capve_proxmox::{Fingerprint, NodeName, Power, VmConfig, VmId};
 use uuid::Uuid;
 
-use crate::{Blueprint, Claim, Owner, Stage};
+use crate::{Blueprint, Claim, Owner, SeedFile, Stage};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Desired {
@@ -54,6 +54,14 @@ pub enum Goal {
     Delete(Teardown),
 }
 
+impl Goal {
+    /// Whether the claim's seed is to go while its VM stays.
+    pub fn retires_seed(&self, claim: &Claim) -> bool {
+        matches!(self, Self::Keep { joined: true })
+            && claim.seed.as_ref().is_some_and(|seed| seed.removable)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Teardown {
     /// How long the guest has to shut down.
@@ -74,6 +82,8 @@ pub struct Observed {
     pub lookalikes: Vec<VmId>,
     pub standing: Standing,
     pub seed: SeedState,
+    /// The files of the seed that were seen to be deleted, or whose node has left the cluster.
+    pub seed_files_gone: Vec<SeedFile>,
     pub image_ready: bool,
     /// Whether a create, or a change to the seed, went unanswered and could still take effect.
     pub in_doubt: bool,
@@ -101,12 +111,12 @@ pub struct Standing {
     pub quorate: bool,
 }
 
-/// What is known of the seed file. A listing would not do: it shows files that are half written.
+/// What is known of the seed. For an ISO a listing would not do: it shows files that are half written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SeedState {
     /// Never uploaded, or its deletion was seen to succeed.
     Absent,
-    /// Its upload was seen to succeed.
+    /// Its upload was seen to succeed; snippets that are in use are listed where the VM is.
     Stored,
     Unknown,
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use capve_proxmox::{ByteSize, NodeName, Params, VmId, VolumeId};
 
-use crate::Claim;
+use crate::{Claim, SeedFile};
 
 /// The one thing to do next. The world is observed again before the next.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,8 +25,9 @@ pub enum Step {
 /// A change to Proxmox.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Write {
-    UploadSeed(VolumeId),
-    DeleteSeed(VolumeId),
+    /// To this node.
+    UploadSeed(NodeName),
+    DeleteSeed(SeedFile),
     Create(Params),
     Configure(Params),
     Resize(ByteSize),

@@ -65,10 +65,7 @@ impl Workloads {
 
     async fn init(&self, host: &Host, seed: &Seed, cluster: &Value) -> Result<Client> {
         let endpoint = cluster["controlPlaneEndpoint"].as_str().unwrap_or_default();
-        let port = endpoint
-            .strip_prefix("127.0.0.1:")
-            .context("a modelled control plane must be at 127.0.0.1")?
-            .parse()?;
+        let address = endpoint.parse().context("a modelled control plane needs an IPv4 address")?;
         let pki = |file| {
             seed.file(&format!("/etc/kubernetes/pki/{file}"))
                 .with_context(|| format!("the seed has no {file}"))
@@ -79,7 +76,7 @@ impl Workloads {
         drop(self.0.lock().remove(endpoint));
         let name =
             format!("workload-{}", seed.meta_data["local-hostname"].as_str().unwrap_or_default());
-        let server = host.api_server(&name, port, &ca, pki("sa.key")?).await?;
+        let server = host.api_server(&name, address, &ca, pki("sa.key")?).await?;
         let client = server.client.clone();
         self.0.lock().insert(endpoint.to_owned(), server);
 

@@ -13,6 +13,7 @@ use crate::support::{
     assert_contains, assert_nothing_left, disks_and_seeds,
     fixture::{Fixture, condition},
     labs, merge,
+    snippets::SnippetHost,
 };
 
 /// Emulation is slow, and slower on a busy machine.
@@ -108,6 +109,11 @@ async fn fixture(namespace: &'static str) -> (Fixture, impl Fn(Value) -> Value) 
     (fixture, spec)
 }
 
+/// Whether cloud-init's result has been read.
+fn is_judged(machine: &Value) -> bool {
+    condition(machine, "Bootstrapped")["message"].to_string().contains("cloud-init ")
+}
+
 async fn clean_up(fixture: &Fixture) {
     fixture.delete("cluster/c").await;
     fixture.until_gone("cluster/c").await;
@@ -130,15 +136,18 @@ async fn one_boot_applies_the_whole_seed_in_order_and_the_next_needs_none() {
         "write_files": [{"path": "/both", "content": "bootstrap", "no_such_key": true}],
         "runcmd": [note("{{ ds.meta_data.provider_id }}"), SUCCEED],
     });
-    let network = json!({"ipConfig": {"ip": "198.18.0.50/24", "gateway": GATEWAY}});
-    let fields = json!({"network": network, "hardware": {"networkDevice": {"mtu": 1400}}, "cloudInit": {"user": user}});
+    let devices = json!([
+        {"name": "eth0", "mtu": 1400, "ipv4": {"address": "198.18.0.50/24", "gateway": GATEWAY}},
+        {
+            "name": "second", "mtu": 1300, "ipv6": {"address": "2001:db8::5/64", "gateway": "2001:db8::1"},
+            "routes": [{"to": "2001:db8:7::/48", "via": "2001:db8::2", "metric": 7}],
+        },
+    ]);
+    let fields = json!({"networkDevices": devices, "cloudInit": {"user": user}});
     fixture
         .boot("first", spec(fields), &format!("## template: jinja\n#cloud-config\n{bootstrap:#}"))
         .await;
 
-    let is_judged = |found: &Value| {
-        condition(found, "Bootstrapped")["message"].to_string().contains("cloud-init ")
-    };
     let machine = fixture.until("pxm/first", is_judged).await;
     assert_contains(&condition(&machine, "Bootstrapped")["message"], "cloud-init has finished");
     let (console, provider_id) =
@@ -158,10 +167,44 @@ async fn one_boot_applies_the_whole_seed_in_order_and_the_next_needs_none() {
         console.run("df -BG --output=size / | tail -n 1 | tr -d G").await.parse().unwrap();
     assert_eq!(root_gib, 8, "the image has 2");
     assert_contains(console.identity().await, "198.18.0.50/24");
+    let second = console.run("ip address show second; ip -6 route show dev second").await;
+    for part in [
+        "mtu 1300",
+        "inet6 2001:db8::5/64",
+        "2001:db8:7::/48 via 2001:db8::2 proto static metric 7 ",
+        "default via 2001:db8::1 proto static metric 2100 ",
+    ] {
+        assert_contains(&second, part);
+    }
 
     fixture.pretend_joined("first").await;
     console.assert_survives_a_boot_without_the_seed().await;
     assert_eq!(console.run("grep -c run /order").await, "1");
+    clean_up(&fixture).await;
+}
+
+#[tokio::test]
+#[ignore = "boots real guests"]
+async fn snippets_reach_a_guest_through_proxmoxs_drive_and_the_next_boot_needs_none() {
+    let (fixture, spec) = fixture("snippets").await;
+    let host = SnippetHost::start("guests").await.unwrap();
+    fixture.create_cluster_with(host.serve(&fixture.proxmox), host.login()).await;
+    let bootstrap = json!({"runcmd": ["echo {{ ds.meta_data.provider_id }} > /seen", SUCCEED]});
+    fixture
+        .boot("snipped", spec(json!({})), format!("## template: jinja\n#cloud-config\n{bootstrap}"))
+        .await;
+    let machine = fixture.until("pxm/snipped", is_judged).await;
+    assert_contains(&condition(&machine, "Bootstrapped")["message"], "cloud-init has finished");
+    assert_eq!(host.files(), ["meta 600", "network 600", "user 600"]);
+    let console = Console::of(&fixture.proxmox, &machine);
+    assert_eq!(console.run("cat /seen").await, machine["spec"]["providerID"]);
+    assert_contains(
+        console.identity().await,
+        machine["status"]["addresses"][1]["address"].as_str().unwrap(),
+    );
+
+    fixture.pretend_joined("snipped").await;
+    console.assert_survives_a_boot_without_the_seed().await;
     clean_up(&fixture).await;
 }
 

@@ -112,7 +112,7 @@ proptest! {
         let volume = config.drive("scsi0").unwrap().volume;
         prop_assert!(volume.as_ref().is_none_or(|volume| drive.contains(&volume.to_string())));
         prop_assert!(volume.and_then(|volume| volume.owner()).is_none_or(|owner| drive.contains(&owner.to_string())));
-        prop_assert!(config.uuid().is_none() && config.mac("net0").is_none_or(|_| nic.contains(':')));
+        prop_assert!(config.uuid().is_none() && config.mac(0).is_none_or(|_| nic.contains(':')));
     }
 
     #[test]

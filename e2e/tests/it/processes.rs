@@ -3,12 +3,12 @@
 use std::{collections::BTreeSet, time::Instant};
 
 use anyhow::{Context, Result, ensure};
-use capve_e2e::{Guests, Lab, Process, eventually};
+use capve_e2e::{Guests, Lab, Process, eventually, ipam};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::{
-    assert_nothing_left, count_writes, disks_and_seeds,
+    assert_contains, assert_nothing_left, count_writes, disks_and_seeds,
     fixture::{Fixture, PATIENCE, condition},
     inject, labs, proxmox, three_nodes, writes,
 };
@@ -194,31 +194,67 @@ async fn at_home(lab: &Lab) -> Result<Vec<Value>> {
     eventually("two settled machines", PATIENCE, attempt).await
 }
 
+/// The `ipam` flavour and its pools, with a second NIC on DHCP for each machine.
+async fn cluster_on_pools(lab: &Lab) -> Result<Vec<Value>> {
+    let shell = lab.shell.clone().with([
+        ("IP_POOL_GROUP", ipam::GROUP),
+        ("IP_POOL_KIND", ipam::KIND),
+        ("IP_POOL_NAME", "machines"),
+        ("CONTROLPLANE_POOL_NAME", "endpoints"),
+        ("NAME_SERVERS", "192.0.2.53"),
+    ]);
+    let generated =
+        shell.run("clusterctl generate cluster moved --flavor ipam --worker-machine-count 1");
+    let mut objects: Vec<Value> = serde_saphyr::from_multiple(&generated.await?)?;
+    let lists =
+        objects.iter_mut().filter_map(|is| is.pointer_mut("/spec/template/spec/networkDevices"));
+    for devices in lists.filter_map(Value::as_array_mut) {
+        devices.push(json!({"name": "eth1", "ipv4": {"address": "dhcp"}}));
+    }
+    let addresses = ["192.0.2.20", "192.0.2.21", "192.0.2.22"];
+    objects.push(ipam::pool("machines", json!({"addresses": addresses, "prefix": 24})));
+    objects.push(ipam::pool("endpoints", json!({"addresses": ["127.0.0.1"], "prefix": 8})));
+    Ok(objects)
+}
+
 #[tokio::test(flavor = "multi_thread")]
-async fn clusterctl_moves_a_cluster_away_and_back_with_no_write_to_proxmox() -> Result<()> {
+async fn clusterctl_moves_a_cluster_away_and_back_with_its_addresses_and_no_write_to_proxmox()
+-> Result<()> {
     let (home, away) = tokio::join!(
         labs::start("move-home", Guests::Modelled),
         labs::start("move-away", Guests::Modelled)
     );
     let _managers =
         [home.start_manager("capve", &[]).await?, away.start_manager("capve", &[]).await?];
-    home.shell
-        .pipe(
-            "kubectl apply -f -",
-            &home.shell.run("clusterctl generate cluster moved --worker-machine-count 1").await?,
-        )
-        .await?;
+    let _providers = [home.start_ipam("default").await?, away.start_ipam("default").await?];
+    home.shell.apply(&cluster_on_pools(&home).await?).await?;
     let (before, written) = (at_home(&home).await?, writes(&home.proxmox));
+
+    for seed in
+        crate::rendered::delivered_seeds(&home).iter().filter(|seed| seed.runs("kubeadm init"))
+    {
+        let kube_vip = seed.file("/etc/kubernetes/manifests/kube-vip.yaml").unwrap();
+        assert_contains(kube_vip, r#"value: "127.0.0.1""#);
+    }
+    let addresses = before.iter().map(|machine| machine[2][1]["address"].as_str().unwrap());
+    assert_eq!(Vec::from_iter(addresses), ["192.0.2.20", "192.0.2.21"]);
 
     for (from, to) in [(&home, &away), (&away, &home)] {
         from.shell
             .run(&format!("clusterctl move --to-kubeconfig {}", to.shell.variables["KUBECONFIG"]))
             .await?;
         assert_eq!(at_home(to).await?, before);
+        assert_eq!(to.shell.list("ipaddressclaims").await?.len(), 3);
         assert_eq!(from.shell.run("kubectl get cluster-api,secrets -o name").await?, "");
     }
     assert_eq!(writes(&home.proxmox), written);
     home.shell.run("kubectl delete cluster moved --timeout 10m").await?;
     assert_nothing_left(&home.proxmox);
-    Ok(())
+    eventually("the addresses to be free", PATIENCE, || async {
+        ensure!(
+            home.shell.list("ipaddressclaims,ipaddresses.ipam.cluster.x-k8s.io").await?.is_empty()
+        );
+        Ok(())
+    })
+    .await
 }

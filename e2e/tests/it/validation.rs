@@ -69,6 +69,30 @@ async fn a_bad_machine_is_refused_with_the_field_and_the_reason() {
         assert_contains(&refusal, &format!("spec.{path}"));
         assert_contains(&refusal, reason);
     }
+    let pool = json!({"apiGroup": "a", "kind": "B", "name": "c"});
+    for (mut device, reason) in [
+        (json!({"name": "a-b"}), "should match"),
+        (json!({"mtu": 100}), "from 576"),
+        (json!({"ipv4": {"address": "2001:db8::1/64"}}), "IPv4 address"),
+        (json!({"ipv6": {"address": "192.0.2.1/24"}}), "IPv6 address"),
+        (json!({"ipv4": {"address": "192.0.2.1"}}), "prefix length"),
+        (json!({"ipv4": {"address": "dhcp", "fromPool": pool}}), "not both"),
+        (
+            json!({"ipv4": {"address": "dhcp", "gateway": "192.0.2.1"}}),
+            "static address or fromPool",
+        ),
+        (json!({"ipv6": {"fromPool": pool, "gateway": "192.0.2.1"}}), "IPv6 address"),
+        (json!({"routes": [{"to": "::/0", "via": "192.0.2.1"}]}), "same family"),
+        (json!({"nameServers": ["a.example"]}), "IP addresses"),
+        (json!({"excludedAddresses": ["192.0.2.1-9"]}), "or networks"),
+    ] {
+        device["name"] = device.get("name").cloned().unwrap_or(json!("a"));
+        let refusal = fixture.refusal(&fixture.template(json!({"networkDevices": [device]}))).await;
+        assert_contains(&refusal, "networkDevices[0]");
+        assert_contains(&refusal, reason);
+    }
+    let both = json!({"networkDevices": [{"name": "a"}], "network": {"ipConfig": {"ip": "dhcp"}}});
+    assert_contains(fixture.refusal(&fixture.template(both)).await, "remove those");
     assert_contains(
         fixture.refusal(&fixture.template(json!({"image": {"checksumType": "md5sum"}}))).await,
         "length of its checksumType",
@@ -90,6 +114,9 @@ async fn a_bad_cluster_is_refused_with_the_field_and_the_reason() {
             "spec.serverRef.tls.fingerprints[0]",
         ),
         (json!({"controlPlaneEndpoint": {"host": "127.0.0.1"}}), "both a host and a port"),
+        (json!({"controlPlaneEndpoint": {"port": 1}}), "both a host and a port"),
+        (json!({"serverRef": {"ssh": {"fingerprints": ["ssh-ed25519 A"]}}}), "ssh.fingerprints[0]"),
+        (json!({"storage": {"path": "here"}}), "spec.storage.path"),
         (json!({"diskStorage": "a/b"}), "spec.diskStorage"),
     ] {
         let mut spec =

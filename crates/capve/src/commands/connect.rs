@@ -32,7 +32,7 @@ pub async fn check(
     connection: &Connection,
     target: &Target,
 ) -> Result<(Vec<Check>, Option<Client>)> {
-    let Connection { endpoint, trust, credentials } = connection;
+    let Connection { endpoint, trust, credentials, .. } = connection;
     let https = Arc::new(Https::new(endpoint.clone(), trust)?);
     let client = Client::new(https.clone(), credentials.clone());
     let answer = client.version().await;

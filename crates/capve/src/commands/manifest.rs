@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use capve_api::{ProxmoxCluster, ProxmoxMachine, ProxmoxMachineTemplate, keys};
+use capve_controller::site_spec;
 use capve_preflight::{MachineSet, Needs};
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{Resource, ResourceExt};
@@ -125,7 +126,7 @@ fn secret(objects: &[Value], cluster: &ProxmoxCluster) -> Result<Option<Secret>>
 }
 
 fn needs(objects: &[Value], cluster: &ProxmoxCluster) -> Result<Needs> {
-    let (site, templates) = (&cluster.spec.site, of_kind::<ProxmoxMachineTemplate>(objects)?);
+    let (site, templates) = (&site_spec::of(cluster), of_kind::<ProxmoxMachineTemplate>(objects)?);
     let mut needs = Needs::new(site).map_err(|finding| anyhow!(finding.message))?;
     let mut add = |name: &str, replicas, machine: &ProxmoxMachine| {
         let set = MachineSet::new(name.to_owned(), replicas, machine, site);

@@ -72,7 +72,7 @@ pub async fn run(options: Options) -> Result<Exit> {
         check.status == Status::Failed
             && matches!(
                 check.topic,
-                Topic::Version | Topic::Privileges | Topic::Quorum | Topic::Pool
+                Topic::Version | Topic::Privileges | Topic::Quorum | Topic::Pool | Topic::Snippets
             )
     });
 

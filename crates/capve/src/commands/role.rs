@@ -3,7 +3,7 @@
 use std::fmt;
 
 use anyhow::{Result, ensure};
-use capve_preflight::role::{Directory, Release, Role, Setup, Word};
+use capve_preflight::role::{Directory, Release, Role, Setup, SnippetStorages, Word};
 use capve_proxmox::StorageId;
 use clap::Args;
 use serde::Serialize;
@@ -33,6 +33,12 @@ pub struct Options {
     /// Keep images and seeds on this existing storage; the token can then delete all that is on it
     #[arg(long, value_name = "NAME", conflicts_with_all = ["directory", "shared"])]
     file_storage: Option<StorageId>,
+    /// A storage for snippets, which is made unless it exists; give it again for more
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    snippet_storage: Vec<StorageId>,
+    /// Let the manager make each cluster's snippet storage; the token can then change or empty any storage
+    #[arg(long, conflicts_with = "snippet_storage")]
+    any_snippet_storage: bool,
     /// Make this resource pool, for the ProxmoxCluster's spec.pool
     #[arg(long, value_name = "NAME")]
     pool: Option<Word>,
@@ -86,6 +92,10 @@ pub fn run(options: Options) -> Result<Exit> {
         disk_storages: options.disk_storage,
         directory: options.file_storage.is_none().then_some(directory),
         file_storage: options.file_storage.map_or("capve".parse(), Ok)?,
+        snippet_storages: match options.any_snippet_storage {
+            true => SnippetStorages::Any,
+            false => SnippetStorages::Named(options.snippet_storage),
+        },
         bridges: options.bridge,
         pool: options.pool,
         guest_addresses: !options.static_addresses,

@@ -89,13 +89,15 @@ impl Target {
 /// The Secret that the cluster template would make of the variables.
 fn secret_in_environment() -> Result<Secret> {
     let login = [keys::TOKEN_ID, keys::TOKEN_SECRET, keys::USER, keys::PASSWORD];
-    let mut values: Vec<_> =
-        login.into_iter().filter_map(|key| Some((key, env::var(key).ok()?))).collect();
+    let ssh = [keys::SSH_USER, keys::SSH_PRIVATE_KEY, keys::SSH_PASSWORD];
+    let read = |key| Some((key, env::var(key).ok()?));
+    let mut values: Vec<_> = login.into_iter().filter_map(read).collect();
     if values.is_empty() {
         bail!(
             "set PROXMOX_TOKENID and PROXMOX_SECRET; `capve role` prints the commands that make a token"
         );
     }
+    values.extend(ssh.into_iter().filter_map(read));
     values.extend(ca_in_environment()?.map(|pem| (keys::CA, pem)));
     let data = values.into_iter().map(|(key, value)| (key.to_owned(), ByteString(value.into())));
     Ok(Secret { data: Some(data.collect()), ..Secret::default() })

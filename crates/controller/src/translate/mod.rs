@@ -1,14 +1,15 @@
 //! Turns a ProxmoxMachine's spec into the planner's and cloud-init's terms. Defaults are applied here.
 
-mod guest;
 mod hardware;
+mod network;
+mod user_config;
 
 use std::time::Duration;
 
 use capve_api::{ProxmoxMachine, image, keys, machine::ProxmoxMachineSpec, site::SiteSpec};
 use capve_proxmox::{ByteSize, VmId};
 use capve_scheduler::{Request, Wishes};
-use capve_vm::{Blueprint, DiskSize, Image, ImageFormat, Teardown};
+use capve_vm::{Blueprint, DiskSize, Image, ImageFormat, Nic, Teardown};
 use kube::ResourceExt;
 
 use crate::{
@@ -17,8 +18,9 @@ use crate::{
 };
 
 pub use self::{
-    guest::{network, user_config},
     hardware::size,
+    network::{Leases, excluded_addresses, network, wishes as address_wishes},
+    user_config::user_config,
 };
 
 const DISK_SIZE: DiskSize = DiskSize::Absolute(ByteSize::gib(50));
@@ -32,18 +34,17 @@ pub fn blueprint(
 ) -> Result<Blueprint, Finding> {
     let spec = &machine.spec;
     let hardware = spec.hardware.clone().unwrap_or_default();
-    let (options, device) = (
-        spec.options.clone().unwrap_or_default(),
-        hardware.network_device.clone().unwrap_or_default(),
-    );
-    let nic = hardware::nic(&device)
-        .map_err(|problem| Finding::invalid("hardware.networkDevice", problem))?;
+    let (options, nics) = (spec.options.clone().unwrap_or_default(), nics(spec)?);
     let mut storages = site_spec::storages(site)?;
     storages.disk = parse("storage", given(&spec.storage))?.or(storages.disk);
     Ok(Blueprint {
         request: Request {
             size: size(spec),
-            bridge: nic.get("bridge").map(String::from),
+            bridges: nics
+                .iter()
+                .filter_map(|nic| nic.settings.get("bridge"))
+                .map(String::from)
+                .collect(),
             wishes: wishes(machine)?,
             group: group(machine),
             storages,
@@ -52,10 +53,9 @@ pub fn blueprint(
         disk_size: parse("hardware.disk", given(&hardware.disk))?.unwrap_or(DISK_SIZE),
         settings: hardware::settings(&hardware, &options)
             .map_err(|problem| Finding::invalid("hardware.cpuType", problem))?,
-        mac: parse("hardware.networkDevice.macAddr", given(&device.mac_addr))?,
         description: options.description.unwrap_or_default(),
         pool: site.pool.clone(),
-        nic,
+        nics,
         seed_digest,
     })
 }
@@ -86,6 +86,20 @@ pub fn teardown(machine: &ProxmoxMachine) -> Teardown {
     }
 }
 
+fn nics(spec: &ProxmoxMachineSpec) -> Result<Vec<Nic>, Finding> {
+    let nic = |device| {
+        let field = |name| {
+            network::field_name(spec, device, name, &format!("hardware.networkDevice.{name}"))
+        };
+        Ok(Nic {
+            settings: hardware::nic(&device.link)
+                .map_err(|problem| Finding::invalid(&field("bridge or rate"), problem))?,
+            mac: parse(&field("macAddr"), given(&device.link.mac_addr))?,
+        })
+    };
+    network::devices(spec).iter().map(nic).collect()
+}
+
 fn wishes(machine: &ProxmoxMachine) -> Result<Wishes, Finding> {
     let annotation = |key| machine.annotations().get(key).map(String::as_str);
     let vmid = machine.spec.vm_id.filter(|vmid| *vmid != 0).map(VmId::try_from).transpose();
@@ -107,4 +121,26 @@ fn image(spec: &ProxmoxMachineSpec) -> Result<Image, Finding> {
     let checksum = parse("image.checksum", given(&spec.image.checksum))?;
     Image::new(&spec.image.url, checksum, format)
         .map_err(|problem| Finding::invalid("image.url", problem))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    pub fn spec(mut fields: Value) -> ProxmoxMachineSpec {
+        fields["image"] = json!({"url": "https://a.example/a.img"});
+        serde_json::from_value(fields).unwrap()
+    }
+
+    #[test]
+    fn a_mac_follows_from_the_uuid_and_the_nics_place_and_never_changes() {
+        let devices =
+            json!([{"name": "a"}, {"name": "b"}, {"name": "c", "macAddr": "02:00:00:00:00:09"}]);
+        let machine = ProxmoxMachine::new("m", spec(json!({"networkDevices": devices})));
+        let macs = blueprint(&machine, &SiteSpec::default(), 0).unwrap().macs(Default::default());
+        let macs = Vec::from_iter(macs.iter().map(ToString::to_string));
+        assert_eq!(macs, ["02:de:91:59:ad:64", "02:3f:50:b2:9f:43", "02:00:00:00:00:09"]);
+    }
 }

@@ -113,6 +113,7 @@ async fn status(call: Call) -> Result {
         let name = &node.profile.name;
         json!({
             "type": "node", "id": format!("node/{name}"), "name": name, "nodeid": id, "level": "",
+            "ip": call.simulator.address_of(name),
             "online": u8::from(node.online), "local": u8::from(*name == call.simulator.front_node),
         })
     });

@@ -7,6 +7,7 @@ mod nodes;
 mod pools;
 mod qemu;
 mod storage;
+mod storage_config;
 mod tasks;
 mod transfer;
 
@@ -170,6 +171,7 @@ pub fn find(method: &Method, path: &str) -> Result<(&'static Route, BTreeMap<Str
             pools::routes,
             qemu::routes,
             storage::routes,
+            storage_config::routes,
             tasks::routes,
             transfer::routes,
         ];

@@ -23,9 +23,14 @@ async fn certificates(call: Call) -> Result {
 
 /// Bridges that the caller may neither see nor use are left out (`PVE::API2::Network::index`).
 async fn bridges(call: Call) -> Result {
-    let bridges = call.state().node(call.node())?.profile.bridges.clone();
-    let visible = bridges.iter().filter(|name| {
-        call.require(&format!("/sdn/zones/localnetwork/{name}"), &["SDN.Audit", "SDN.Use"]).is_ok()
+    let state = call.state();
+    let bridges = state.node(call.node())?.profile.bridges.iter().map(|name| (name, "bridge"));
+    let vnets = state.vnets.keys().filter(|_| call.get("type") == Some("any_bridge"));
+    let visible = bridges.chain(vnets.map(|name| (name, "vnet"))).filter(|(name, _)| {
+        state
+            .access
+            .check(&call.caller, &state.bridge_path(name), &["SDN.Audit", "SDN.Use"])
+            .is_ok()
     });
-    Ok(visible.map(|name| json!({"iface": name, "type": "bridge", "active": 1})).collect())
+    Ok(visible.map(|(name, kind)| json!({"iface": name, "type": kind, "active": 1})).collect())
 }

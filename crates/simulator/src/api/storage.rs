@@ -1,4 +1,4 @@
-//! Storages and their content (`PVE::API2::Storage`).
+//! Storages as a node sees them, and their content (`PVE::API2::Storage`).
 
 use http::Method;
 use serde_json::{Value, json};
@@ -7,23 +7,14 @@ use tokio::time::sleep;
 use super::{Call, Route, qemu::disks};
 use crate::{
     error::{ApiError, Result, die},
-    model::{
-        property::split_list,
-        storage::{Volume, content_of, storage_of},
-    },
-    schema::{
-        Kind::{Required, Text},
-        VMID,
-    },
+    model::storage::{Volume, content_of, storage_of},
+    schema::{Kind::Text, VMID},
 };
 
 pub const READ: &[&str] = &["Datastore.Audit", "Datastore.AllocateSpace"];
 
 pub fn routes() -> Vec<Route> {
     vec![
-        Route::new(Method::PUT, "/storage/{storage}", set_content)
-            .needs(|call| call.require("/storage", &["Datastore.Allocate"]))
-            .takes(&[("content", Required(&Text))]),
         Route::new(Method::GET, "/nodes/{node}/storage", storages).takes(&[("content", Text)]),
         Route::new(Method::GET, "/nodes/{node}/storage/{storage}/content", volumes)
             .needs(|call| call.require_on_storage(call.text("storage"), READ))
@@ -39,28 +30,13 @@ pub fn check_volume_access(call: &Call, volid: &str, volume: Option<&Volume>) ->
         return Ok(());
     }
     match volume {
+        _ if content_of(volid) == "snippets" => die!("missing privileges to access {volid}"),
         Some(Volume::Disk { owner, .. }) => {
             call.require_on_storage(storage, &["Datastore.Audit"])?;
             call.require(&format!("/vms/{owner}"), &["VM.Config.Disk"])
         }
         _ => call.require_on_storage(storage, READ),
     }
-}
-
-async fn set_content(call: Call) -> Result {
-    let storages = &mut call.state().storages;
-    let storage = storages.definition(call.text("storage"))?;
-    let content: Vec<_> = split_list(call.text("content")).collect();
-    let needs_files = content.iter().find(|content| !["images", "rootdir"].contains(content));
-    if let Some(content) = needs_files.filter(|_| !storage.kind.holds_files()) {
-        die!("update storage failed: storage does not support content type '{content}'");
-    }
-    for definition in
-        storages.definitions.iter_mut().filter(|definition| definition.name == storage.name)
-    {
-        definition.content = content.join(",");
-    }
-    Ok(json!({"storage": storage.name, "type": storage.kind.plugin()}))
 }
 
 async fn storages(call: Call) -> Result {

@@ -87,7 +87,9 @@ fn destination(call: &Call, refusal: fn(&str, &str) -> String) -> Result<(String
 
 fn verify_checksum(call: &Call, bytes: &[u8]) -> Result<()> {
     let Some(expected) = call.get("checksum") else { return Ok(()) };
+    let stood_in_for = call.simulator.stand_ins.lock().get(call.text("url")).cloned();
     let actual = match call.text("checksum-algorithm") {
+        _ if let Some(checksum) = stood_in_for => checksum,
         "md5" => hex::encode(md5::Md5::digest(bytes)),
         "sha224" => hex::encode(sha2::Sha224::digest(bytes)),
         "sha256" => hex::encode(sha2::Sha256::digest(bytes)),

@@ -81,6 +81,11 @@ impl Access {
         Ok(())
     }
 
+    /// Takes away every grant on exactly `path`.
+    pub fn clear_path(&mut self, path: &str) {
+        self.grants.values_mut().for_each(|grants| grants.retain(|grant| grant.path != path));
+    }
+
     /// Returns the ticket and its CSRF token.
     pub fn issue_ticket(&mut self, user: &str) -> (String, String) {
         let ticket = format!("PVE:{user}:{}::{}==", self.tickets.len(), Uuid::new_v4().simple());

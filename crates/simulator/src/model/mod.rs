@@ -50,6 +50,8 @@ pub struct State {
     pub ha: BTreeSet<u32>,
     /// The members of each resource pool.
     pub pools: BTreeMap<String, BTreeSet<u32>>,
+    /// The zone of each SDN vnet. Every node has them all.
+    pub vnets: BTreeMap<String, String>,
     /// Quorum is gone for a reason other than offline nodes.
     pub split: bool,
 }
@@ -71,6 +73,7 @@ impl State {
             tasks: Vec::new(),
             ha: BTreeSet::new(),
             pools: BTreeMap::new(),
+            vnets: BTreeMap::new(),
             split: false,
         }
     }
@@ -78,6 +81,11 @@ impl State {
     pub fn node(&self, name: &str) -> Result<&Node> {
         let found = self.nodes.iter().find(|node| node.profile.name == name);
         found.ok_or_else(|| format!("no such cluster node '{name}'").into())
+    }
+
+    /// The path of a bridge or vnet in access control lists.
+    pub fn bridge_path(&self, name: &str) -> String {
+        format!("/sdn/zones/{}/{name}", self.vnets.get(name).map_or("localnetwork", String::as_str))
     }
 
     pub fn is_quorate(&self) -> bool {

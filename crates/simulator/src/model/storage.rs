@@ -38,7 +38,10 @@ pub fn storage_of(volid: &str) -> &str {
 
 pub fn content_of(volid: &str) -> &'static str {
     let folder = volid.split([':', '/']).nth(1);
-    ["iso", "import"].into_iter().find(|content| folder == Some(content)).unwrap_or("images")
+    ["iso", "import", "snippets"]
+        .into_iter()
+        .find(|content| folder == Some(content))
+        .unwrap_or("images")
 }
 
 impl Storages {
@@ -107,6 +110,17 @@ impl Storages {
             (false, None) => format!("vm{stem}"),
             (false, Some(base)) => format!("{base}/vm{stem}"),
         };
+        self.allocate_named(node, storage, owner, size, &name)
+    }
+
+    pub fn allocate_named(
+        &mut self,
+        node: &str,
+        storage: &StorageProfile,
+        owner: u32,
+        size: u64,
+        name: &str,
+    ) -> (String, DiskId, u64) {
         self.disks_made += 1;
         let (volid, id) = (format!("{}:{name}", storage.name), DiskId(self.disks_made));
         let size = size.next_multiple_of(storage.kind.granularity());

@@ -49,6 +49,11 @@ impl Drive {
         self.0.get("media").is_some_and(|media| media == "cdrom")
     }
 
+    /// Whether it is Proxmox's own cloud-init drive, or asks for one (`drive_is_cloudinit`).
+    pub fn is_cloud_init(&self) -> bool {
+        self.volid().is_some_and(|volid| volid.trim_end_matches(".qcow2").ends_with("cloudinit"))
+    }
+
     /// The config value, pointed at `volid`.
     pub fn print(mut self, volid: &str, size: u64) -> String {
         self.0.remove("import-from");

@@ -2,8 +2,9 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use capve_proxmox::{Error, Power};
-use capve_vm::{NIC, Vm};
+use capve_proxmox::{Error, GuestInterface, Power};
+use capve_vm::Vm;
+use ipnet::IpNet;
 use tokio::time::Instant;
 
 use super::{FIRST_PAUSE, LONGEST_PAUSE};
@@ -17,9 +18,22 @@ const ANSWER_LIFE: Duration = Duration::from_secs(6 * 3600);
 pub enum Addresses {
     /// The agent has not answered, or the guest has none yet.
     Pending,
+    /// Some NIC has none yet.
+    Partial(Vec<IpAddr>),
     Known(Vec<IpAddr>),
     /// Asking is not allowed, so waiting will not help.
     Denied(Error),
+}
+
+/// Which of a guest's addresses are wanted.
+#[derive(Clone, Debug, Default)]
+pub struct AddressQuery {
+    /// The NICs whose addresses only the guest knows, by number, each with the networks to leave out.
+    pub nics: Vec<(usize, Vec<IpNet>)>,
+    /// Those that are known already.
+    pub fixed: Vec<IpAddr>,
+    /// The control plane's.
+    pub endpoint: Option<IpAddr>,
 }
 
 /// The schedule and result of asking one guest.
@@ -45,15 +59,13 @@ impl AddressLookup {
         &self.addresses
     }
 
-    /// Asks if it is time, and returns how long until it is time again. Only the NIC's own addresses
-    /// count, and of those not the `fixed` ones, which are known already.
+    /// Asks if it is time, and returns how long until it is time again.
     pub async fn refresh(
         &mut self,
         site: &Site,
         vm: &Vm,
         joined: bool,
-        fixed: &[IpAddr],
-        endpoint: Option<IpAddr>,
+        query: &AddressQuery,
     ) -> Option<Duration> {
         if vm.power != Power::Running {
             // It may come back with another lease.
@@ -68,33 +80,21 @@ impl AddressLookup {
             let Some(_turn) = site.agent_turn(vm, &self.wake).await else {
                 return Some(FIRST_PAUSE);
             };
-            let wait = self.ask(site, vm, fixed, endpoint).await;
+            let wait = self.ask(site, vm, query).await;
             self.next = Instant::now() + wait;
         }
         Some(self.next.saturating_duration_since(Instant::now()))
     }
 
-    async fn ask(
-        &mut self,
-        site: &Site,
-        vm: &Vm,
-        fixed: &[IpAddr],
-        endpoint: Option<IpAddr>,
-    ) -> Duration {
+    async fn ask(&mut self, site: &Site, vm: &Vm, query: &AddressQuery) -> Duration {
         match site.client.guest_interfaces(&vm.node, vm.vmid).await {
             Ok(interfaces) => {
-                let mac = vm.config.mac(NIC);
-                let ours = interfaces
-                    .into_iter()
-                    .filter(|interface| mac.is_some() && interface.mac == mac);
-                let mut found = own_addresses(
-                    ours.flat_map(|interface| interface.addresses).collect(),
-                    endpoint,
-                );
-                found.retain(|address| !fixed.contains(address));
-                if !found.is_empty() {
-                    self.addresses = Addresses::Known(found);
+                let found = query.pick(vm, &interfaces);
+                if found.iter().all(|of_nic| !of_nic.is_empty()) {
+                    self.addresses = Addresses::Known(found.concat());
                     return ANSWER_LIFE;
+                } else if found.iter().any(|of_nic| !of_nic.is_empty()) {
+                    self.addresses = Addresses::Partial(found.concat());
                 }
             }
             // A refusal costs Proxmox nothing, so its end is looked for often.
@@ -110,6 +110,22 @@ impl AddressLookup {
         let pause = self.pause;
         self.pause = (pause * 2).min(LONGEST_PAUSE);
         pause
+    }
+}
+
+impl AddressQuery {
+    /// The wanted addresses of each NIC.
+    fn pick(&self, vm: &Vm, interfaces: &[GuestInterface]) -> Vec<Vec<IpAddr>> {
+        let of_nic = |(nic, excluded): &(usize, Vec<IpNet>)| {
+            let mac = vm.config.mac(*nic);
+            let ours = interfaces.iter().filter(|interface| mac.is_some() && interface.mac == mac);
+            let listed = (ours.flat_map(|interface| interface.addresses.iter().copied()))
+                .filter(|(address, _)| !excluded.iter().any(|network| network.contains(address)));
+            let mut found = own_addresses(listed.collect(), self.endpoint);
+            found.retain(|address| !self.fixed.contains(address));
+            found
+        };
+        self.nics.iter().map(of_nic).collect()
     }
 }
 

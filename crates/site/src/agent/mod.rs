@@ -8,7 +8,7 @@ use std::time::Duration;
 use capve_vm::Vm;
 
 pub use self::{
-    addresses::{AddressLookup, Addresses},
+    addresses::{AddressLookup, AddressQuery, Addresses},
     file::{FileLookup, FileState},
 };
 use crate::{

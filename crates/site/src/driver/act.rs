@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use capve_proxmox::{Content, Upid, VolumeId};
+use capve_proxmox::{Content, Upid};
 use capve_vm::{
-    Blueprint, Claim, Desired, Goal, NIC, Observed, Obstacle, Owner, ROOT_DISK, Record, SeedRecord,
-    SeedState, Stage, Step, Write,
+    Blueprint, Claim, Desired, Goal, Observed, Obstacle, Owner, ROOT_DISK, Record, SeedRecord,
+    Stage, Step, Vm, Write,
 };
 use uuid::Uuid;
 
-use super::{Driver, Keeper, KeeperError, Note, Progress, RECHECK, Stop, blocked};
+use super::{Driver, Keeper, KeeperError, Note, Progress, RECHECK, Stop, blocked, seed};
 use crate::{Error, Operation, Site, limits::Scarce, watch::POLL_INTERVAL};
 
 /// A step for the log, without the config that it may hold.
@@ -38,6 +38,18 @@ fn stop_for(error: KeeperError) -> Result<Option<Stop>, Error> {
         KeeperError::Stale => Ok(Some((Progress::Stale, Some(RECHECK)))),
         KeeperError::Failed(cause) => Err(Error::Keeper(cause)),
     }
+}
+
+/// What `write` takes that only so many may have at once.
+async fn scarce(site: &Site, claim: &Claim, write: &Write) -> Result<Option<Scarce>, Error> {
+    Ok(match (write, &claim.storages) {
+        (Write::Create(_), Some(storages)) => {
+            let shared = site.inventory(POLL_INTERVAL).await?.is_shared(&storages.disk);
+            Some(Scarce::Imports((!shared).then(|| claim.node.clone()), storages.disk.clone()))
+        }
+        (Write::UploadSeed(node), _) => claim.seed_draft().map(|_| Scarce::Logins(node.clone())),
+        _ => None,
+    })
 }
 
 impl Driver {
@@ -124,6 +136,8 @@ impl Driver {
             seed: Some(SeedRecord {
                 storage: placement.storages.seed.clone(),
                 removable: want.seed_removable,
+                form: blueprint.seed_form(),
+                copies: Vec::new(),
             }),
             storages: Some(placement.storages),
             disk_bytes: None,
@@ -148,42 +162,49 @@ impl Driver {
         {
             return Err(Error::NoEffect(operation));
         }
-        let (client, seed_before, mut permit) = (&site.client, self.memory.seed, None);
-        let sent: Result<Option<Upid>, _> = match (&write, &seen.vm) {
-            (Write::UploadSeed(volume), _) => {
-                let Goal::Provision(blueprint) = goal else { return stop_for(KeeperError::Stale) };
-                // Once there is a VM, an edit to the spec no longer changes its MAC address.
-                let mac = seen
-                    .vm
-                    .as_ref()
-                    .and_then(|vm| vm.config.mac(NIC))
-                    .unwrap_or(blueprint.mac(claim.uuid));
-                let iso = match keeper.seed(claim, mac) {
-                    Ok(iso) => iso,
+        let permit = match scarce(site, claim, &write).await? {
+            Some(work) => match site.commons.gates.enter(claim.site, work, &self.wake) {
+                None => return Ok(Some((Progress::Working(Some(operation)), Some(3 * RECHECK)))),
+                permit => permit,
+            },
+            None => None,
+        };
+        let task = match &write {
+            Write::UploadSeed(node) => {
+                let documents = match seed::render(keeper, goal, claim, seen.vm.as_ref()).await {
+                    Ok(documents) => documents,
                     Err(error) => return stop_for(error),
                 };
-                (self.memory.seed, self.memory.seed_of) = (None, Some(blueprint.clone()));
-                client
-                    .upload_iso(&claim.node, &volume.storage, &claim.seed_file(), &iso)
-                    .await
-                    .map(Some)
-            }
-            (Write::DeleteSeed(volume), _) => {
-                self.memory.seed = None;
-                client.delete_volume(&site.node_with(claim, volume).await?, volume).await.map(Some)
-            }
-            (Write::Create(config), _) => {
-                if let Some(storages) = &claim.storages {
-                    let shared = site.inventory(POLL_INTERVAL).await?.is_shared(&storages.disk);
-                    let imports = Scarce::Imports(
-                        (!shared).then(|| claim.node.clone()),
-                        storages.disk.clone(),
-                    );
-                    permit = site.commons.gates.enter(claim.site, imports, &self.wake);
-                    if permit.is_none() {
-                        return Ok(Some((Progress::Working(Some(operation)), Some(3 * RECHECK))));
-                    }
+                let task = self.upload_seed(site, claim, node, documents).await?;
+                if let Goal::Provision(blueprint) = goal {
+                    self.memory.seed_of = Some(blueprint.clone());
                 }
+                task
+            }
+            Write::DeleteSeed(file) => Some(self.delete_seed_file(site, claim, file).await?),
+            _ => self.write_to_vm(site, claim, seen.vm.as_ref(), &write).await?,
+        };
+        match task {
+            Some(upid) => {
+                self.task = Some((Some(operation), site.tasks.watch(&site.client, upid, permit)))
+            }
+            None => self.succeed(operation),
+        }
+        self.memory.last_write = Some(write);
+        Ok(None)
+    }
+
+    /// Returns the task that is to be waited for, if there is one.
+    async fn write_to_vm(
+        &mut self,
+        site: &Site,
+        claim: &Claim,
+        vm: Option<&Vm>,
+        write: &Write,
+    ) -> Result<Option<Upid>, Error> {
+        let (client, operation) = (&site.client, operation(write));
+        let sent = match (write, vm) {
+            (Write::Create(config), _) => {
                 self.memory.node = Some(claim.node.clone());
                 client.create_vm(&claim.node, claim.vmid, config.clone()).await.map(Some)
             }
@@ -205,33 +226,29 @@ impl Driver {
                     .and_then(|disk| Some((vm.node.clone(), disk.volume?)));
                 client.destroy_vm(&vm.node, vm.vmid).await.map(Some)
             }
-            (_, None) => return Err(Error::Keeper(format!("{operation} needs a VM"))),
+            _ => return Err(Error::Keeper(format!("{operation} needs a VM"))),
         };
+        self.answered(operation, sent)
+    }
 
-        match sent {
-            Ok(Some(upid)) => {
-                self.task = Some((Some(operation), site.tasks.watch(client, upid, permit)))
+    /// Notes whether a request that has failed may still take effect.
+    pub(super) fn answered<T>(
+        &mut self,
+        operation: Operation,
+        answer: Result<T, capve_proxmox::Error>,
+    ) -> Result<T, Error> {
+        answer.map_err(|cause| {
+            if cause.may_have_landed() {
+                self.memory.doubt.unanswered(operation);
             }
-            Ok(None) => self.succeed(operation),
-            Err(cause) => {
-                if cause.may_have_landed() {
-                    self.memory.doubt.unanswered(operation);
-                } else {
-                    self.memory.seed = seed_before.filter(|before| {
-                        *before == SeedState::Absent || operation != Operation::UploadSeed
-                    });
-                }
-                return Err(Error::Request { operation, cause });
-            }
-        }
-        self.memory.last_write = Some(write);
-        Ok(None)
+            Error::Request { operation, cause }
+        })
     }
 
     /// A VM on the claimed VMID with our stamp but another UUID, or with no identity at all, is
     /// most likely ours after a restore or a crash. It is not touched, but someone should know.
     fn note_left_alone(&mut self, want: &Desired, seen: &Observed) {
-        let is_suspect = |vm: &&capve_vm::Vm| match vm.config.uuid() {
+        let is_suspect = |vm: &&Vm| match vm.config.uuid() {
             Some(_) => Owner::stamped_on(&vm.config) == Some(&want.owner.to_string()),
             None => vm.config.get("digest").is_some() && vm.config.get("name").is_none(),
         };
@@ -253,24 +270,5 @@ impl Driver {
         {
             self.notes.push(Note::LeftoverDisk(disk));
         }
-    }
-}
-
-impl Site {
-    /// A node that can reach a file which was put on the claimed node.
-    async fn node_with(
-        &self,
-        claim: &Claim,
-        volume: &VolumeId,
-    ) -> Result<capve_proxmox::NodeName, Error> {
-        let inventory = self.inventory(POLL_INTERVAL).await?;
-        let mut elsewhere = inventory.storages.iter().filter(|entry| {
-            entry.storage == volume.storage
-                && entry.shared
-                && entry.is_active()
-                && inventory.is_online(&entry.node)
-        });
-        let stand_in = elsewhere.next().filter(|_| !inventory.is_online(&claim.node));
-        Ok(stand_in.map_or(&claim.node, |entry| &entry.node).clone())
     }
 }

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use crate::{Operation, Site, inventory::Inventory, tasks::OVERDUE, watch::POLL_INTERVAL};
 
 /// How long after it was sent a request can still take effect: two hops of 30 s, and a margin.
-const IN_FLIGHT: Duration = Duration::from_secs(75);
+pub const IN_FLIGHT: Duration = Duration::from_secs(75);
 /// The tasks that we start on a VM. Others, such as an open console, are not waited for.
 const VM_TASKS: [&str; 5] = ["qmcreate", "resize", "qmstart", "qmshutdown", "qmdestroy"];
 const UPLOADS: TaskFilter = TaskFilter::RunningOfKind("imgcopy");
@@ -66,8 +66,7 @@ impl Doubt {
             return Ok(None);
         };
         // A VM that only needs looking after costs no call, however many there are after a restart.
-        let retires_seed = claim.seed.as_ref().is_some_and(|seed| seed.removable);
-        if matches!(want.goal, Goal::Keep { joined } if !(joined && retires_seed)) {
+        if matches!(want.goal, Goal::Keep { .. }) && !want.goal.retires_seed(claim) {
             return Ok(None);
         }
         let mut is_over = Instant::now() >= until;

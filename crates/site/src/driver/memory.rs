@@ -1,7 +1,7 @@
 //! What a driver knows of its own requests, which no read of Proxmox can tell.
 
 use capve_proxmox::{NodeName, VmId, VolumeId};
-use capve_vm::{Blueprint, Claim, SeedState, Write};
+use capve_vm::{Blueprint, Claim, SeedFile, SeedState, Write};
 use uuid::Uuid;
 
 use super::doubt::Doubt;
@@ -14,6 +14,10 @@ pub struct Memory {
     /// Where the VM was last seen.
     pub node: Option<NodeName>,
     pub seed: Option<SeedState>,
+    /// The files of the seed that were seen to be deleted.
+    pub seed_files_gone: Vec<SeedFile>,
+    /// The one that is being deleted, and whether it is the last.
+    pub doomed_file: Option<(SeedFile, bool)>,
     /// What the last upload was made from.
     pub seed_of: Option<Box<Blueprint>>,
     /// The image that is known to be on the claimed node.
@@ -45,7 +49,11 @@ impl Memory {
     pub fn succeeded(&mut self, operation: Operation) {
         match operation {
             Operation::UploadSeed => self.seed = Some(SeedState::Stored),
-            Operation::DeleteSeed => self.seed = Some(SeedState::Absent),
+            Operation::DeleteSeed => {
+                let Some((file, is_last)) = self.doomed_file.take() else { return };
+                self.seed_files_gone.push(file);
+                self.seed = is_last.then_some(SeedState::Absent);
+            }
             _ => {}
         }
     }

@@ -5,17 +5,22 @@ mod doubt;
 mod memory;
 mod observe;
 mod report;
+mod seed;
 
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use capve_cloudinit::Documents;
 use capve_proxmox::{Mac, TaskOutcome};
 use capve_scheduler::NoFit;
-use capve_vm::{Claim, Desired, Identity, Observed, Obstacle, Step, plan};
+use capve_vm::{Claim, Desired, Identity, Observed, Obstacle, SeedState, Step, plan};
 use tokio::time::Instant;
 
 use self::memory::Memory;
-pub use self::report::{Note, Progress, Report};
+pub use self::{
+    doubt::IN_FLIGHT,
+    report::{Note, Progress, Report},
+};
 use crate::{
     Error, Operation, Site, Wake,
     tasks::{OVERDUE, Task},
@@ -36,8 +41,8 @@ pub trait Keeper: Send {
     /// Stores the claim durably, and only if the owner is still as it was read.
     async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError>;
 
-    /// The seed image for the claim's VM, whose NIC has the address `mac`.
-    fn seed(&self, claim: &Claim, mac: Mac) -> Result<Vec<u8>, KeeperError>;
+    /// The seed for the claim's VM, whose NICs have the addresses `macs`.
+    async fn seed(&mut self, claim: &Claim, macs: &[Mac]) -> Result<Documents, KeeperError>;
 }
 
 #[derive(Debug)]
@@ -207,7 +212,9 @@ impl Driver {
             setback.error.operation() == Some(operation)
                 && !matches!(setback.error, Error::NoEffect(_))
         });
-        self.notes.push(Note::Done(operation));
+        let has_ended =
+            operation != Operation::DeleteSeed || self.memory.seed == Some(SeedState::Absent);
+        self.notes.extend(has_ended.then_some(Note::Done(operation)));
     }
 
     fn set_back(&mut self, error: Error) -> Stop {

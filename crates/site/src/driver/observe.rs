@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use capve_proxmox::{Error, Fingerprint, GuestEntry, NodeName, Power, VmConfig, VmId};
-use capve_vm::{Claim, Desired, Goal, Identity, Observed, Owner, Record, SeedState, Stage, Vm};
+use capve_vm::{
+    Claim, Desired, Goal, Identity, Observed, Owner, Record, SeedFile, SeedForm, SeedState, Stage,
+    Vm,
+};
 
 use super::memory::Memory;
 use crate::{Site, inventory::Inventory, watch::POLL_INTERVAL};
@@ -23,12 +26,26 @@ pub async fn observe(site: &Site, want: &Desired, memory: &mut Memory) -> Result
     if !standing.quorate || claim.is_some_and(|claim| claim.site != standing.site) {
         standing = site.standing(Duration::ZERO).await?;
     }
-    let seed = seed_state(site, want, memory).await?;
+    let (mut seed, seed_files_gone) = seed_state(site, want, memory).await?;
     // A VM that is ours is read last, so that no other call comes between that and a write to it.
-    let (vm, lookalikes) = match claim {
+    let (mut vm, lookalikes) = match claim {
         Some(claim) => (locate(site, claim, memory.node.take()).await?, Vec::new()),
         None => search(site, want, standing.site).await?,
     };
+    if let Some((claim, user)) = claim.zip(vm.as_ref())
+        && needs_snippets(want, claim, user)
+    {
+        let node = user.node.clone();
+        // If the listing fails, so will the upload, and that says why with the VM still in sight.
+        let are_listed = site.lists_snippets(&node, &claim.seed_volumes()).await == Ok(true);
+        seed = match (are_listed, &want.goal) {
+            (false, _) => SeedState::Unknown,
+            // Those may be of an earlier spec.
+            (true, Goal::Provision(_)) => seed,
+            (true, _) => SeedState::Stored,
+        };
+        vm = locate(site, claim, Some(node)).await?;
+    }
     memory.node = vm.as_ref().map(|vm| vm.node.clone());
 
     let (mut placement_holds, mut image_ready) = (true, false);
@@ -52,6 +69,7 @@ pub async fn observe(site: &Site, want: &Desired, memory: &mut Memory) -> Result
         vm,
         standing,
         seed,
+        seed_files_gone,
         lookalikes,
         image_ready,
         in_doubt: memory.doubt.holds_claim(),
@@ -61,7 +79,20 @@ pub async fn observe(site: &Site, want: &Desired, memory: &mut Memory) -> Result
     })
 }
 
-async fn seed_state(site: &Site, want: &Desired, memory: &Memory) -> Result<SeedState, Error> {
+/// Whether the VM's next start depends on snippets of ours.
+fn needs_snippets(want: &Desired, claim: &Claim, vm: &Vm) -> bool {
+    claim.seed_form() == Some(SeedForm::Snippets)
+        && claim.stage > Stage::Claimed
+        && claim.is_seed_attached(&vm.config)
+        && !(matches!(want.goal, Goal::Delete(_)) || want.goal.retires_seed(claim))
+}
+
+/// What is known of the seed as a whole, and which of its files are gone.
+async fn seed_state(
+    site: &Site,
+    want: &Desired,
+    memory: &Memory,
+) -> Result<(SeedState, Vec<SeedFile>), Error> {
     let known = match (memory.seed, &want.goal) {
         (Some(SeedState::Stored), Goal::Provision(blueprint))
             if memory.seed_of.as_ref() != Some(blueprint) =>
@@ -71,13 +102,17 @@ async fn seed_state(site: &Site, want: &Desired, memory: &Memory) -> Result<Seed
         (known, _) => known.unwrap_or(SeedState::Unknown),
     };
     let Some(claim @ Claim { seed: Some(seed), .. }) = want.record.claim() else {
-        return Ok(known);
+        return Ok((known, Vec::new()));
     };
     // Every node is listed, online or not. One that has left the cluster has taken its files along.
     let inventory = site.inventory(STANDING_LIFE).await?;
-    let is_lost = inventory.nodes.iter().all(|node| node.node != claim.node)
-        && !inventory.is_shared(&seed.storage);
-    Ok(if is_lost { SeedState::Absent } else { known })
+    let is_lost = |file: &SeedFile| {
+        inventory.nodes.iter().all(|node| node.node != file.node)
+            && !inventory.is_shared(&seed.storage)
+    };
+    let (lost, others): (Vec<_>, Vec<_>) = claim.seed_files().into_iter().partition(is_lost);
+    let state = if others.is_empty() { SeedState::Absent } else { known };
+    Ok((state, [lost, memory.seed_files_gone.clone()].concat()))
 }
 
 async fn read(site: &Site, node: &NodeName, vmid: VmId) -> Result<Vm, Error> {

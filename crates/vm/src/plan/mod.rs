@@ -1,13 +1,15 @@
 //! Decides the next step.
 
+mod seed;
 #[cfg(test)]
 mod tests;
 
 use capve_proxmox::{Params, Power};
 
+use self::seed::{keep_seed, remove_seed, retire_seed, store_seed};
 use crate::{
     Blueprint, Claim, Desired, DiskSize, Goal, Identity, Observed, Obstacle, Owner, ROOT_DISK,
-    Record, SEED_DRIVE, SeedRecord, SeedState, Stage, Step, Teardown, Vm, Write,
+    Record, Stage, Step, Teardown, Vm, Write,
 };
 
 /// The next step towards `want`.
@@ -73,11 +75,10 @@ fn without_claim(want: &Desired, seen: &Observed) -> Step {
         seed: None,
         disk_bytes: None,
     };
-    let inserted = vm.config.drive(SEED_DRIVE).and_then(|drive| drive.volume);
-    if let Some(seed) = inserted.filter(|volume| volume.name.ends_with(&claim.seed_file())) {
-        claim.seed = Some(SeedRecord { storage: seed.storage, removable: want.seed_removable });
-        // With no provider ID, nothing says that it ever ran.
-        claim.stage = if want.record == Record::Nothing { Stage::Born } else { Stage::Started };
+    claim.seed = claim.seed_found_in(&vm.config, want.seed_removable);
+    // With no provider ID, nothing says that it ever ran.
+    if claim.seed.is_some() && want.record == Record::Nothing {
+        claim.stage = Stage::Born;
     }
     Step::Record(claim.into())
 }
@@ -95,7 +96,10 @@ fn without_vm(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
         (Goal::Provision(blueprint), Some(storages)) if claim.stage == Stage::Claimed => {
             if let Some(blocked) = needs_root(blueprint, seen) {
                 blocked
-            } else if seen.vm.is_some() || !seen.placement_holds {
+            } else if seen.vm.is_some()
+                || !seen.placement_holds
+                || claim.seed_form() != Some(blueprint.seed_form())
+            {
                 remove_seed(claim, seen).unwrap_or(Step::Place)
             } else if !seen.image_ready {
                 Step::FetchImage(blueprint.image.volume(&storages.image))
@@ -124,8 +128,8 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm, stamped: boo
         Goal::Provision(blueprint) if claim.stage < Stage::Started => {
             bring_up(blueprint, claim, seen, vm)
         }
-        Goal::Keep { joined: true } => retire_seed(claim, seen, vm),
-        Goal::Provision(_) | Goal::Keep { joined: false } => Step::Settled,
+        goal if goal.retires_seed(claim) => retire_seed(claim, seen, vm),
+        Goal::Provision(_) | Goal::Keep { .. } => keep_seed(claim, seen, vm),
     };
     match (&step, vm.config.get("lock")) {
         (Step::Write(_), Some(lock)) => Step::Blocked(Obstacle::Locked {
@@ -174,19 +178,6 @@ fn bring_up(blueprint: &Blueprint, claim: &Claim, seen: &Observed, vm: &Vm) -> S
     }
 }
 
-/// Ejects before deleting: a VM whose ISO is missing does not start.
-fn retire_seed(claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
-    if !claim.seed.as_ref().is_some_and(|seed| seed.removable) {
-        return Step::Settled;
-    }
-    let seed = claim.seed_volume();
-    if vm.config.drive(SEED_DRIVE).is_some_and(|drive| drive.volume == seed) {
-        return Step::Write(Write::Configure(Params::new().with(SEED_DRIVE, "none,media=cdrom")));
-    }
-    remove_seed(claim, seen)
-        .unwrap_or_else(|| Step::Record(Claim { seed: None, ..claim.clone() }.into()))
-}
-
 fn tear_down(vm: &Vm, teardown: &Teardown) -> Step {
     // Proxmox frees the volumes that are named for the VMID. Others, such as CSI volumes, survive.
     let attached = vm.config.drives().filter(|drive| drive.key != ROOT_DISK && !drive.is_cdrom);
@@ -216,24 +207,6 @@ fn keep_off(want: &Desired, vm: &Vm, owner: String) -> Step {
         Goal::Delete(_) => Step::Release,
         _ => Step::Blocked(Obstacle::OwnedByAnother { vmid: vm.vmid, owner }),
     }
-}
-
-fn store_seed(claim: &Claim, seen: &Observed) -> Option<Step> {
-    claim
-        .seed_volume()
-        .filter(|_| seen.seed != SeedState::Stored)
-        .map(|seed| Step::Write(Write::UploadSeed(seed)))
-}
-
-/// `None` once the seed is gone, and no request of ours can still bring a seed or a VM back.
-fn remove_seed(claim: &Claim, seen: &Observed) -> Option<Step> {
-    if seen.in_doubt {
-        return Some(Step::Blocked(Obstacle::InDoubt));
-    }
-    claim
-        .seed_volume()
-        .filter(|_| seen.seed != SeedState::Absent)
-        .map(|seed| Step::Write(Write::DeleteSeed(seed)))
 }
 
 fn needs_root(blueprint: &Blueprint, seen: &Observed) -> Option<Step> {

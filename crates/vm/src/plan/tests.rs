@@ -1,9 +1,12 @@
 use std::time::Duration;
 
-use capve_proxmox::{ByteSize, Fingerprint, PropertyString};
+use capve_proxmox::{ByteSize, Fingerprint};
 
 use super::*;
-use crate::{Image, Standing, claim::tests::FORMAT_1};
+use crate::{
+    Image, SEED_DRIVE, SeedFile, SeedState, Standing,
+    claim::tests::{FORMAT_1, FORMAT_2},
+};
 
 const SEED: &str = "local:iso/capve-seed-0b5f6e0a-1111-4222-8333-444455556666.iso";
 const OTHER_UUID: (&str, &str) = ("smbios1", "uuid=99999999-1111-4222-8333-444455556666");
@@ -26,8 +29,7 @@ fn blueprint() -> Blueprint {
         image: Image::new("https://a.example/a.img", None, None).unwrap(),
         disk_size: "50G".parse().unwrap(),
         settings: Params::new(),
-        nic: PropertyString::new(),
-        mac: None,
+        nics: Vec::new(),
         description: String::new(),
         pool: None,
         seed_digest: 0,
@@ -53,6 +55,7 @@ fn nothing() -> Observed {
         lookalikes: Vec::new(),
         standing: Standing { site: claim(Stage::Claimed).site, quorate: true },
         seed: SeedState::Stored,
+        seed_files_gone: Vec::new(),
         image_ready: true,
         in_doubt: false,
         in_flight: false,
@@ -85,7 +88,10 @@ fn recorded(step: Step) -> Claim {
 }
 
 fn delete_seed() -> Step {
-    Step::Write(Write::DeleteSeed(SEED.parse().unwrap()))
+    Step::Write(Write::DeleteSeed(SeedFile {
+        node: "pve1".parse().unwrap(),
+        volume: SEED.parse().unwrap(),
+    }))
 }
 
 #[test]
@@ -100,7 +106,7 @@ fn the_claim_comes_first_then_the_image_the_seed_and_the_vm() {
         plan(&claimed, &Observed { image_ready: false, ..bare.clone() }),
         Step::FetchImage(_)
     ));
-    assert_eq!(plan(&claimed, &bare), Step::Write(Write::UploadSeed(SEED.parse().unwrap())));
+    assert_eq!(plan(&claimed, &bare), Step::Write(Write::UploadSeed("pve1".parse().unwrap())));
     assert!(matches!(plan(&claimed, &nothing()), Step::Write(Write::Create(_))));
 }
 
@@ -301,4 +307,59 @@ fn root_only_keys_are_refused_by_name_before_anything_is_claimed() {
         Step::Blocked(Obstacle::NeedsRoot(vec!["hugepages", "keephugepages"]))
     );
     assert_eq!(plan(&want, &Observed { root: true, ..nothing() }), Step::Place);
+}
+
+#[test]
+fn snippets_are_detached_first_and_then_deleted_on_every_node_that_may_have_them() {
+    let claim: Claim = FORMAT_2.parse().unwrap();
+    let joined =
+        Desired { record: Record::Claim(claim.clone().into()), ..want(Stage::Started, JOINED) };
+    let cicustom = format!("user={}", claim.seed_volumes()[2]);
+    let (drive, named) =
+        ((SEED_DRIVE, "lvm:vm-120-cloudinit,media=cdrom"), ("cicustom", &*cicustom));
+    let ejected = (SEED_DRIVE, "none,media=cdrom");
+    let (eject, unname) =
+        (Params::new().with(ejected.0, ejected.1), Params::new().with("delete", "cicustom"));
+    for (config, change) in [
+        (&[drive, named][..], eject.clone().with("delete", "cicustom")),
+        (&[drive], eject),
+        (&[ejected, named], unname),
+    ] {
+        assert_eq!(
+            plan(&joined, &vm(Power::Running, config)),
+            Step::Write(Write::Configure(change))
+        );
+    }
+
+    let mut seen = vm(Power::Running, &[ejected]);
+    while let Step::Write(Write::DeleteSeed(file)) = plan(&joined, &seen) {
+        seen.seed_files_gone.push(file);
+    }
+    let gone = seen
+        .seed_files_gone
+        .iter()
+        .map(|file| format!("{}.{}", file.node, file.volume.name.rsplit('.').next().unwrap()));
+    assert_eq!(
+        gone.collect::<Vec<_>>().join(" "),
+        "pve1.meta pve1.network pve1.user pve1.draft pve2.meta pve2.network pve2.user pve2.draft"
+    );
+    assert_eq!(recorded(plan(&joined, &seen)).seed, None);
+}
+
+#[test]
+fn of_a_vm_that_cappx_made_only_the_snippet_with_its_name_is_ours_and_it_stays_attached() {
+    let found = Desired {
+        record: Record::Uuid(claim(Stage::Started).uuid),
+        ..want(Stage::Started, JOINED)
+    };
+    let with = |cicustom| vm(Power::Running, &[(SEED_DRIVE, ""), ("cicustom", cicustom)]);
+    assert_eq!(recorded(plan(&found, &with("user=dir:snippets/shared-user.yml"))).seed, None);
+
+    let seen = Observed { seed: SeedState::Unknown, ..with("user=dir:snippets/m-user.yml") };
+    let claim = recorded(plan(&found, &seen));
+    assert_eq!(claim.seed_volumes(), ["dir:snippets/m-user.yml".parse().unwrap()]);
+    assert_eq!(
+        plan(&Desired { record: Record::Claim(claim.into()), ..found }, &seen),
+        Step::Settled
+    );
 }

@@ -77,6 +77,7 @@ async fn main() -> Result<()> {
         Command::Tools => {
             prepare(guests)?;
             tools::kubernetes_program("kubeadm")?;
+            tools::ignition_2_validator()?;
         }
         Command::Adapt => {
             let shell =

@@ -6,17 +6,27 @@ use capve_controller::Finding;
 use capve_e2e::proxmox::Proxmox;
 use capve_simulator::{Profile, Release, SilentGuests};
 use capve_site::{AddressLookup, Addresses, Progress};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::{Operator, Variables, run, script};
-use crate::support::{assert_contains, assert_nothing_left, on_paused_clock, rig::Rig, without};
+use crate::support::{
+    assert_contains, assert_nothing_left, merge, on_paused_clock,
+    rig::{Rig, first_nic},
+    snippets::SnippetHost,
+    three_nodes, without,
+};
+
+const SNIPPETS: &str = "snips";
 
 /// Takes a machine through its whole life after `script` has been pasted. Fails with its first trouble.
 fn live(profile: Profile, script: &str) -> Result<(), String> {
     on_paused_clock(async {
         let rig = Rig::new(Proxmox::set_up(profile, Arc::new(SilentGuests), script).unwrap());
         let mut machine = rig.machine("a", json!({}));
+        if script.contains(SNIPPETS) {
+            machine.use_snippets(SNIPPETS);
+        }
         for (joined, deleting) in [(false, false), (true, false), (true, true)] {
             (machine.joined, machine.deleting) = (joined, deleting);
             let has_ended = |progress: &Progress| !matches!(progress, Progress::Working(_));
@@ -27,7 +37,7 @@ fn live(profile: Profile, script: &str) -> Result<(), String> {
             if let Some(vm) = report.vm.filter(|_| !joined) {
                 let mut lookup = AddressLookup::new(Vec::new(), Arc::new(|| ()));
                 sleep(Duration::from_secs(60)).await;
-                lookup.refresh(&rig.site(), &vm, false, &[], None).await;
+                lookup.refresh(&rig.site(), &vm, false, &first_nic()).await;
                 if let Addresses::Denied(error) = lookup.addresses() {
                     return Err(error.to_string());
                 }
@@ -114,4 +124,48 @@ async fn the_features_change_the_privileges_and_the_script_is_sound_shell() {
     ] {
         run(&format!("capve role {flags}"), &Variables::new(), b"").await.expect(2, &[cause]);
     }
+}
+
+#[tokio::test]
+async fn each_privilege_that_snippets_add_is_needed_and_checked_and_so_is_the_login() {
+    let Some(host) = SnippetHost::start("check").await else { return };
+    let whole = script(&format!("--snippet-storage {SNIPPETS}")).await;
+    let whole = whole.replace("/var/lib/vz/snips", &host.storage.display().to_string());
+    std::fs::create_dir_all(host.storage.join("snippets")).unwrap();
+    live_in(three_nodes(), whole.clone()).await.unwrap();
+
+    let check = async |script: &str, fingerprint: &str| {
+        let operator = Operator::new(three_nodes(), script).await;
+        let mut objects: Vec<Value> =
+            serde_saphyr::from_multiple(&operator.generate(1).await).unwrap();
+        let ssh = json!({"port": host.sshd.port, "fingerprints": [fingerprint]});
+        let spec = json!({"bootstrapDelivery": "Snippets", "storage": {"name": SNIPPETS}, "serverRef": {"ssh": ssh}});
+        for object in &mut objects {
+            match object["kind"].as_str() {
+                Some("ProxmoxCluster") => merge(&mut object["spec"], spec.clone()),
+                Some("Secret") => merge(&mut object["stringData"], host.login()),
+                _ => {}
+            }
+        }
+        let ran = operator.capve("check -f -", &json!({"items": objects}).to_string()).await;
+        operator.assert_only_read();
+        ran
+    };
+    let known = &*host.sshd.fingerprint;
+    check(&whole, known).await.expect(0, &["snippets go to snips", "the SSH login works on pve3"]);
+    check(&whole, "SHA256:other").await.expect(1, &[known, "serverRef.ssh.fingerprints"]);
+    check(&script("--any-snippet-storage").await, known).await.expect(0, &["snips will be made"]);
+    for (role, privilege) in [
+        ("vms", "VM.Config.Cloudinit"),
+        ("snippets", "Datastore.Audit"),
+        ("snippets", "Datastore.Allocate"),
+    ] {
+        let less = without(&whole, role, privilege);
+        assert_contains(
+            live_in(three_nodes(), less.clone()).await.expect_err(privilege),
+            privilege,
+        );
+        check(&less, known).await.expect(1, &[privilege, "--snippet-storage snips"]);
+    }
+    assert_eq!(host.files(), [""; 0]);
 }

@@ -17,6 +17,7 @@ use crate::support::{
 pub struct Fate {
     /// Its last claim, if it ever made one.
     pub claim: Option<Claim>,
+    /// Whether its guest has joined, and can do without its seed.
     pub joined: bool,
     pub gone: bool,
 }
@@ -36,11 +37,11 @@ pub fn audit_proxmox(
 ) {
     let (mut vms, mut seeds) = (proxmox.simulator.vms(), Vec::new());
     let volumes = disks_and_seeds(proxmox);
-    let mut disks: Vec<_> = vms
-        .iter()
-        .filter_map(|vm| vm.config.get("scsi0")?.split(',').next())
-        .map(String::from)
-        .collect();
+    let drives =
+        vms.iter().flat_map(|vm| ["scsi0", "scsi30", "ide2"].map(|key| vm.config.get(key)));
+    let in_drives = drives.flatten().filter_map(|drive| drive.split(',').next());
+    let mut disks =
+        Vec::from_iter(in_drives.filter(|volume| volume.contains(":vm-")).map(String::from));
     for machine in machines.iter().filter(|machine| !machine.gone) {
         let claim = machine.claim.as_ref().unwrap();
         let smbios = smbios(claim);
@@ -64,19 +65,33 @@ pub fn audit_proxmox(
             "{} kept its seed",
             claim.owner
         );
-        let seed = claim.seed_volume().map(|seed| seed.to_string());
-        assert!(
-            own.is_empty() || seed.as_ref().is_none_or(|seed| volumes.contains(seed)),
-            "{} has lost its seed",
-            claim.owner
-        );
-        seeds.extend(seed);
+        let seed = Vec::from_iter(claim.seed_volumes().iter().map(ToString::to_string));
+        for vm in &own {
+            let is_there = |volume: &str| proxmox.simulator.file(&vm.node, volume).is_some();
+            let snippets = vm.config.get("cicustom").into_iter().flat_map(|list| list.split(','));
+            let mut needed = snippets.filter_map(|snippet| Some(snippet.split_once('=')?.1));
+            assert!(needed.all(is_there), "{} lacks a snippet that it starts with", claim.owner);
+            assert!(
+                seed.iter().all(|file| volumes.contains(file)),
+                "{} has lost its seed",
+                claim.owner
+            );
+            let has_drive =
+                vm.config.get("scsi30").is_some_and(|drive| drive.contains("cloudinit"));
+            assert!(
+                !has_drive || claim.seed.is_some(),
+                "{} kept its cloud-init drive",
+                claim.owner
+            );
+        }
+        let nodes = 1 + claim.seed.as_ref().map_or(0, |seed| seed.copies.len());
+        seeds.extend(std::iter::repeat_n(seed, nodes).flatten());
     }
     let mut strangers = strangers.to_vec();
     strangers.sort_by_key(|vm| vm.vmid);
     assert_eq!(vms, strangers, "a VM has leaked, or a stranger's has changed");
     for volume in volumes {
-        let expected = if volume.contains("seed") { &mut seeds } else { &mut disks };
+        let expected = if volume.contains('/') { &mut seeds } else { &mut disks };
         let position = expected.iter().position(|expected| *expected == volume);
         expected.remove(position.unwrap_or_else(|| panic!("{volume} has leaked")));
     }

@@ -359,7 +359,7 @@ async fn a_seed_follows_an_edit_until_there_is_a_vm_and_then_follows_the_vm() {
         let seed = rig
             .proxmox
             .simulator
-            .file(&machine.vm().node, &machine.claim().seed_volume().unwrap().to_string())
+            .file(&machine.vm().node, &machine.claim().seed_volumes()[0].to_string())
             .unwrap();
         assert_contains(String::from_utf8_lossy(&seed), expected);
         assert_contains(&machine.vm().config["net0"], expected);

@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use capve_api::keys;
 use capve_simulator::Effect;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::scene::{CLUSTER, CREDENTIALS, MACHINE, Scene};
-use crate::support::{assert_contains, inject, tap::endpoint};
+use crate::support::{assert_contains, cappx, inject, tap::endpoint, writes};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
-async fn running(cluster_spec: serde_json::Value) -> Scene {
+async fn running(cluster_spec: Value) -> Scene {
     let scene = Scene::new();
     scene.add_cluster().await;
     scene.server.patch(CLUSTER, json!({"spec": cluster_spec}));
@@ -97,4 +97,19 @@ async fn a_secret_that_stays_behind_in_a_move_is_let_go() {
     scene.server.patch(CLUSTER, json!({"metadata": {"finalizers": []}}));
     scene.server.delete(CREDENTIALS);
     scene.until_gone(CREDENTIALS).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_machine_that_cappx_left_half_made_is_reported_and_its_vm_never_touched() {
+    let scene = Scene::new();
+    scene.add_cluster().await;
+    let mut left = cappx::make_vm(&scene.proxmox, "a", 100).await;
+    (left["spec"]["providerID"], left["status"]) = (Value::Null, Value::Null);
+    let before = writes(&scene.proxmox);
+    scene.add_machine_with(left);
+    assert_contains(scene.until_reason(MACHINE, "Ready", "VMHalfMade").await, "VM 100");
+    sleep(10 * MINUTE).await;
+    scene.server.delete(MACHINE);
+    scene.until_gone(MACHINE).await;
+    assert_eq!((scene.claim(), writes(&scene.proxmox)), (None, before));
 }

@@ -1,11 +1,14 @@
 //! Every write of every path, to Proxmox or to Kubernetes, broken in every way.
 //! A new path is one more test here.
 
+use std::time::Duration;
+
 use capve_api::keys;
 use serde_json::{Value, json};
+use tokio::time::sleep;
 
 use super::scene::{CLUSTER, CREDENTIALS, MACHINE, Scene};
-use crate::support::{on_paused_clock, tap::Break};
+use crate::support::{IGNITION, cappx, count_writes, on_paused_clock, tap::Break};
 
 /// Plays `prepare` and then `path`: once unbroken, and once for each break of each write on `path`.
 fn break_every_write(prepare: impl AsyncFn(&mut Scene), path: impl AsyncFn(&mut Scene)) {
@@ -43,6 +46,11 @@ async fn run_a_machine(scene: &mut Scene) {
     scene.until_true(MACHINE, "Ready").await;
 }
 
+async fn make_a_machine(scene: &mut Scene) {
+    begin_a_machine(scene).await;
+    scene.bring_up().await;
+}
+
 async fn delete_the_machine(scene: &mut Scene) {
     scene.server.delete(MACHINE);
     scene.until_gone(MACHINE).await;
@@ -50,13 +58,7 @@ async fn delete_the_machine(scene: &mut Scene) {
 
 #[test]
 fn a_cluster_and_its_machine_are_made_once() {
-    break_every_write(
-        async |_| {},
-        async |scene| {
-            begin_a_machine(scene).await;
-            scene.bring_up().await;
-        },
-    );
+    break_every_write(async |_| {}, make_a_machine);
 }
 
 #[test]
@@ -111,26 +113,107 @@ fn a_stranger_with_the_machines_vmid_and_name_stays() {
     );
 }
 
+async fn abandon_the_machine(scene: &mut Scene) {
+    let leased = scene.leased();
+    scene.proxmox.simulator.set_online("pve2", false);
+    scene.server.annotate(MACHINE, keys::ABANDON);
+    delete_the_machine(scene).await;
+    sleep(Duration::from_secs(30)).await;
+    assert_eq!(scene.leased(), leased, "the VM would come back with an address that is free");
+    scene.proxmox.simulator.set_online("pve2", true);
+    let has_record = || scene.server.get(CLUSTER).to_string().contains(keys::ABANDONED_PREFIX);
+    assert!(has_record(), "the VM has been forgotten");
+    scene.until("the record to go", || !has_record()).await;
+}
+
+async fn delete_everything(scene: &mut Scene) {
+    let (objects, leased) = ([CREDENTIALS, CLUSTER, MACHINE, "secrets/bootstrap"], scene.leased());
+    objects.iter().for_each(|name| scene.server.delete(name));
+    for name in objects {
+        scene
+            .until(name, || {
+                let has_vm = !scene.proxmox.simulator.vms().is_empty();
+                assert!(!has_vm || scene.leased() == leased, "an address went before its VM");
+                scene.server.get(name).is_null()
+            })
+            .await;
+    }
+}
+
 #[test]
 fn an_abandoned_vm_goes_when_its_node_returns() {
-    break_every_write(run_a_machine, async |scene| {
-        scene.proxmox.simulator.set_online("pve2", false);
-        scene.server.annotate(MACHINE, keys::ABANDON);
-        delete_the_machine(scene).await;
-        scene.proxmox.simulator.set_online("pve2", true);
-        let has_record = || scene.server.get(CLUSTER).to_string().contains(keys::ABANDONED_PREFIX);
-        assert!(has_record(), "the VM has been forgotten");
-        scene.until("the record to go", || !has_record()).await;
-    });
+    break_every_write(run_a_machine, abandon_the_machine);
 }
 
 #[test]
 fn a_whole_manifest_that_is_deleted_at_once_goes() {
-    break_every_write(run_a_machine, async |scene| {
-        let objects = [CREDENTIALS, CLUSTER, MACHINE, "secrets/bootstrap"];
-        objects.iter().for_each(|name| scene.server.delete(name));
-        for name in objects {
-            scene.until_gone(name).await;
-        }
+    break_every_write(run_a_machine, delete_everything);
+}
+
+#[test]
+fn a_storage_and_its_snippets_are_made_once_and_the_snippets_go_after_the_join() {
+    break_every_write(async |scene| scene.use_snippets(), make_a_machine);
+}
+
+#[test]
+fn snippets_and_their_storage_go_with_the_cluster() {
+    let prepare = async |scene: &mut Scene| {
+        scene.use_snippets();
+        run_a_machine(scene).await;
+    };
+    break_every_write(prepare, delete_everything);
+}
+
+#[test]
+fn snippets_that_a_guest_keeps_follow_it_to_another_node() {
+    let prepare = async |scene: &mut Scene| {
+        scene.use_snippets();
+        scene.bootstrap = IGNITION;
+        make_a_machine(scene).await;
+    };
+    break_every_write(prepare, async |scene| {
+        let live = json!({"target": "pve3", "online": 1, "with-local-disks": 1});
+        scene.admin(&format!("POST {}/migrate", scene.vm_path()), live).await;
+        let snippet = scene.claim().unwrap().seed_volumes()[2].to_string();
+        scene
+            .until("the snippets", || scene.proxmox.simulator.file("pve3", &snippet).is_some())
+            .await;
+        scene.until("the status", || scene.server.get(MACHINE)["status"]["node"] == "pve3").await;
     });
+}
+
+#[test]
+fn each_address_is_claimed_once() {
+    break_every_write(async |scene| scene.use_pools(), make_a_machine);
+}
+
+async fn run_a_machine_on_pools(scene: &mut Scene) {
+    scene.use_pools();
+    run_a_machine(scene).await;
+    assert_eq!(scene.leased().len(), 3);
+}
+
+#[test]
+fn addresses_are_given_back_after_the_vm_has_gone() {
+    break_every_write(run_a_machine_on_pools, delete_everything);
+}
+
+#[test]
+fn an_abandoned_vm_keeps_its_addresses_until_it_has_gone() {
+    break_every_write(run_a_machine_on_pools, abandon_the_machine);
+}
+
+#[test]
+fn a_vm_of_cappx_is_taken_over_while_it_runs_and_goes_with_its_snippet() {
+    break_every_write(
+        async |scene| scene.add_cluster().await,
+        async |scene| {
+            scene.add_machine_with(cappx::make_vm(&scene.proxmox, "a", 100).await);
+            scene.bring_up().await;
+            let switched =
+                ["/start", "/shutdown"].map(|ending| count_writes(&scene.proxmox, ending));
+            assert_eq!(switched, [1, 0], "only CAPPX has started it");
+            delete_the_machine(scene).await;
+        },
+    );
 }

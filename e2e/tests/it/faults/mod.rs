@@ -1,5 +1,6 @@
 //! The safety rules under faults, through the real planner, site, client and simulator.
 
+mod addresses;
 mod audit;
 mod cases;
 mod controllers;
@@ -7,4 +8,5 @@ mod history;
 mod matrix;
 mod outages;
 mod scene;
+mod snippets;
 mod soak;

@@ -1,14 +1,21 @@
 //! One cluster with one machine under the real controllers. The test plays Cluster API's part.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use base64::prelude::*;
 use capve_api::keys;
-use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
+use capve_e2e::{
+    ipam,
+    proxmox::{Proxmox, TOKEN_ID},
+};
+use capve_preflight::role::SnippetStorages;
 use capve_simulator::VmSummary;
-use capve_vm::Claim;
+use capve_vm::{Claim, SeedForm};
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep},
+};
 
 use super::audit::{Fate, audit_proxmox};
 use crate::support::{
@@ -16,7 +23,7 @@ use crate::support::{
     api_server::ApiServer,
     deployment::Deployment,
     fixture::{GROUP, condition},
-    machine_spec, proxmox,
+    machine_spec, merge, proxmox,
     tap::endpoint,
     three_nodes,
 };
@@ -24,6 +31,7 @@ use crate::support::{
 pub const CLUSTER: &str = "proxmoxclusters/c";
 pub const MACHINE: &str = "proxmoxmachines/a";
 pub const CREDENTIALS: &str = "secrets/credentials";
+pub const SNIPPET_STORAGE: &str = "local-dir-c";
 const CAPI: &str = "cluster.x-k8s.io/v1beta2";
 const PATIENCE: Duration = Duration::from_secs(1800);
 /// Longer than any request is on its way, and than any retry or recheck takes to come.
@@ -33,7 +41,12 @@ pub struct Scene {
     pub proxmox: Proxmox,
     pub server: ApiServer,
     pub deployment: Deployment,
+    /// What the cluster and the machine will be made with.
+    pub cluster_spec: Value,
+    pub machine_spec: Value,
+    pub bootstrap: &'static str,
     strangers: Vec<VmSummary>,
+    ipam: Option<JoinSet<()>>,
 }
 
 /// One of our objects, owned by Cluster API's `owner` of the same name.
@@ -49,7 +62,53 @@ impl Scene {
     pub fn new() -> Self {
         let (proxmox, server) = (proxmox(three_nodes()), ApiServer::default());
         let deployment = Deployment::start(&server, &proxmox);
-        Self { proxmox, server, deployment, strangers: Vec::new() }
+        let api = json!({"endpoint": endpoint("pve1"), "secretRef": {"name": "credentials"}});
+        // Its relative disk size and its protection each take a write of their own.
+        let fields = json!({
+            "node": "pve2", "hardware": {"disk": "+46.5G"}, "options": {"protection": true},
+            "network": {"ipConfig": {"ip": "192.0.2.5/24"}},
+        });
+        Self {
+            cluster_spec: json!({"serverRef": api}),
+            machine_spec: machine_spec(&proxmox, fields),
+            bootstrap: CLOUD_CONFIG,
+            strangers: Vec::new(),
+            ipam: None,
+            proxmox,
+            server,
+            deployment,
+        }
+    }
+
+    /// In a storage that the cluster is to make.
+    pub fn use_snippets(&mut self) {
+        self.proxmox.change_role(|setup| setup.snippet_storages = SnippetStorages::Any).unwrap();
+        self.cluster_spec["bootstrapDelivery"] = json!("Snippets");
+    }
+
+    /// For the endpoint, and for both of the machine's addresses.
+    pub fn use_pools(&mut self) {
+        let pools = [
+            (
+                "four",
+                json!({"addresses": ["192.0.2.10", "192.0.2.11", "192.0.2.12"], "prefix": 24}),
+            ),
+            ("six", json!({"addresses": ["2001:db8::10", "2001:db8::11"], "prefix": 64})),
+        ];
+        for (name, spec) in pools {
+            self.server.create(&format!("labpools/{name}"), ipam::pool(name, spec));
+        }
+        self.ipam = Some(ipam::start(self.server.client(Arc::default()), "ns"));
+        let [ipv4, ipv6] = ["four", "six"].map(|pool| json!({"fromPool": ipam::reference(pool)}));
+        self.cluster_spec["controlPlaneEndpointFromPool"] = ipam::reference("four");
+        self.machine_spec["networkDevices"] = json!([{"name": "eth0", "ipv4": ipv4, "ipv6": ipv6}]);
+        self.machine_spec["network"] = json!({});
+    }
+
+    /// The addresses that the pools have handed out.
+    pub fn leased(&self) -> BTreeSet<String> {
+        let addresses = self.server.list("ipaddresses");
+        addresses.iter().map(|address| address["spec"]["address"].to_string()).collect()
     }
 
     fn add_secret(&self, name: &str, data: &[(&str, &str)]) {
@@ -60,9 +119,11 @@ impl Scene {
 
     pub async fn add_cluster(&self) {
         let token = [(keys::TOKEN_ID, TOKEN_ID), (keys::TOKEN_SECRET, &self.proxmox.token_secret)];
-        self.add_secret(CREDENTIALS, &token);
-        let server = json!({"endpoint": endpoint("pve1"), "secretRef": {"name": "credentials"}});
-        self.server.create(CLUSTER, infrastructure("Cluster", "c", json!({"serverRef": server})));
+        self.add_secret(
+            CREDENTIALS,
+            &[token, [(keys::SSH_USER, "a"), (keys::SSH_PASSWORD, "b")]].concat(),
+        );
+        self.server.create(CLUSTER, infrastructure("Cluster", "c", self.cluster_spec.clone()));
         let spec = json!({"infrastructureRef": {"kind": "ProxmoxCluster", "name": "c"}});
         self.server
             .create("clusters/c", json!({"apiVersion": CAPI, "kind": "Cluster", "spec": spec}));
@@ -71,28 +132,32 @@ impl Scene {
         self.server.patch("clusters/c", json!({"status": status}));
     }
 
-    /// Its relative disk size and its protection each take a write of their own.
     pub fn add_machine(&self) {
-        self.add_secret("secrets/bootstrap", &[("value", CLOUD_CONFIG)]);
-        let fields = json!({
-            "node": "pve2", "hardware": {"disk": "+46.5G"}, "options": {"protection": true},
-            "network": {"ipConfig": {"ip": "192.0.2.5/24"}},
-        });
+        self.add_machine_with(json!({}));
+    }
+
+    /// With `changes` to the whole ProxmoxMachine.
+    pub fn add_machine_with(&self, changes: Value) {
+        self.add_secret("secrets/bootstrap", &[("value", self.bootstrap)]);
         let spec = json!({
             "infrastructureRef": {"kind": "ProxmoxMachine", "name": "a"},
             "bootstrap": {"dataSecretName": "bootstrap"},
         });
         self.server
             .create("machines/a", json!({"apiVersion": CAPI, "kind": "Machine", "spec": spec}));
-        self.server
-            .create(MACHINE, infrastructure("Machine", "a", machine_spec(&self.proxmox, fields)));
+        let mut machine = infrastructure("Machine", "a", self.machine_spec.clone());
+        merge(&mut machine, changes);
+        self.server.create(MACHINE, machine);
     }
 
-    /// Waits for the VM to run, has its guest join, and waits for the seed to go.
+    /// Waits for the VM to run, has its guest join, and waits for the seed to go if it may.
     pub async fn bring_up(&self) {
         self.until_true(MACHINE, "Ready").await;
         self.server.patch("machines/a", json!({"status": {"nodeRef": {"name": "a"}}}));
-        self.until("the seed to go", || self.claim().unwrap().seed.is_none()).await;
+        self.until("the seed to go", || {
+            self.claim().unwrap().seed.is_none_or(|seed| !seed.removable)
+        })
+        .await;
     }
 
     /// The machine's last claim.
@@ -161,10 +226,19 @@ impl Scene {
         }
 
         let [cluster, machine] = [CLUSTER, MACHINE].map(|name| self.server.get(name));
-        let joined = !self.server.get("machines/a")["status"].is_null();
+        let keeps_seed = self.bootstrap != CLOUD_CONFIG
+            || self.claim().is_some_and(|claim| claim.seed_form() == Some(SeedForm::Cappx));
+        let joined = !(keeps_seed || self.server.get("machines/a")["status"].is_null());
         let fate = Fate { claim: self.claim(), joined, gone: machine.is_null() };
         audit_proxmox(&self.proxmox, &[fate], &self.strangers, &BTreeSet::new());
         assert!(!cluster.to_string().contains(keys::ABANDONED_PREFIX), "a record has leaked");
+        let has_storage = self.proxmox.simulator.has_storage(SNIPPET_STORAGE);
+        assert_eq!(has_storage, cluster["spec"]["bootstrapDelivery"] == "Snippets", "the storage");
+        let reported = machine["status"]["addresses"].as_array().into_iter().flatten().skip(1);
+        let in_use = (reported.map(|entry| &entry["address"]))
+            .chain(cluster.pointer("/spec/controlPlaneEndpoint/host"))
+            .filter(|_| self.ipam.is_some());
+        assert_eq!(self.leased(), in_use.map(Value::to_string).collect(), "the pools' addresses");
         let is_held = self.server.get(CREDENTIALS)["metadata"]["finalizers"][0].is_string();
         assert_eq!(is_held, !cluster.is_null(), "the Secret is held while the cluster exists");
         for object in [cluster, machine] {

@@ -1,14 +1,9 @@
 use serde_json::{Value, json};
 
-/// CAPPX's fields for features that CAPVE does not have: snippets and failure domains.
-const NOT_SERVED: [&str; 4] =
-    ["spec.storage", "spec.storage.name", "spec.storage.path", "spec.failureDomain"];
-
 #[test]
 #[ignore = "needs CAPVE_TEST_DATA"]
 fn cappxs_fields_keep_their_names_types_and_values() {
     let (crds, table) = (capve_api::crds(), super::read("cappx/spec-fields.tsv"));
-    let mut missing = Vec::new();
     for row in table.lines().skip(1) {
         let [kind, path, field_type, required, _default, constraints] =
             row.split('\t').collect::<Vec<_>>()[..]
@@ -25,10 +20,7 @@ fn cappxs_fields_keep_their_names_types_and_values() {
                 path.replace("[]", "/items").replace('.', "/properties/")
             ))
         };
-        let Some(field) = at(path) else {
-            missing.push(path);
-            continue;
-        };
+        let field = at(path).unwrap_or_else(|| panic!("{path} is not served"));
         assert_eq!(field["type"], field_type, "{path}");
         if let Some((parent, name)) = path.rsplit_once('.') {
             let is_required = at(parent).unwrap()["required"]
@@ -48,5 +40,4 @@ fn cappxs_fields_keep_their_names_types_and_values() {
             );
         }
     }
-    assert_eq!(missing, NOT_SERVED);
 }

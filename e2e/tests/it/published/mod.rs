@@ -2,6 +2,7 @@
 
 mod cappx;
 mod proxmox;
+mod takeover;
 
 fn read(file: &str) -> String {
     let folder =

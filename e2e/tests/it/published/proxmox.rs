@@ -2,9 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
+use capve_e2e::proxmox::{Proxmox, TOKEN_ID, lab_setup};
+use capve_preflight::role::{Setup, SnippetStorages};
 use capve_proxmox::Route;
-use capve_simulator::{LoggedRequest, Profile, Release};
+use capve_simulator::{LoggedRequest, Profile, Release, SilentGuests};
 use capve_site::{AddressLookup, Operation, Progress};
 use regex::Regex;
 use serde_json::{Value, json};
@@ -12,16 +13,15 @@ use strum::VariantArray;
 
 use crate::{
     site::{every_option, root_options},
-    support::{
-        proxmox,
-        rig::{self, Rig},
-    },
+    support::rig::{self, Rig},
 };
 
 type Fields = BTreeMap<String, String>;
 
 /// Takes machines down every path, with every option. Returns what CAPVE sent, without the administrator's calls.
-async fn exercise(proxmox: &Proxmox) -> Vec<LoggedRequest> {
+async fn exercise(profile: Profile) -> Vec<LoggedRequest> {
+    let setup = Setup { snippet_storages: SnippetStorages::Any, ..lab_setup(&profile).unwrap() };
+    let proxmox = &Proxmox::set_up(profile, Arc::new(SilentGuests), &setup.to_string()).unwrap();
     let rig = Rig::new(proxmox.clone());
     rig.site().version().await.unwrap();
     assert!(!rig.site().has_pool("k8s").await.unwrap());
@@ -32,7 +32,7 @@ async fn exercise(proxmox: &Proxmox) -> Vec<LoggedRequest> {
     let vm = machine.settle().await.vm.unwrap();
     let mut lookup = AddressLookup::new(Vec::new(), Arc::new(|| ()));
     tokio::time::sleep(Duration::from_secs(100)).await;
-    lookup.refresh(&rig.site(), &vm, false, &[], None).await;
+    lookup.refresh(&rig.site(), &vm, false, &rig::first_nic()).await;
     let client = rig::client(proxmox, rig::token(proxmox));
     client.guest_file(&vm.node, vm.vmid, "/a b").await.unwrap_err();
     rig.admin(&format!("PUT {}/config", machine.path()), json!({"delete": "description"})).await;
@@ -40,6 +40,7 @@ async fn exercise(proxmox: &Proxmox) -> Vec<LoggedRequest> {
     machine.settle().await;
     machine.delete().await;
     rig.running("b", every_option(false)).await;
+    exercise_snippets(&rig).await;
     // Only a task that has dropped out of its node's list is asked about by name.
     client.task_outcome(&client.recent_tasks().await.unwrap()[0].upid).await.unwrap();
 
@@ -48,6 +49,16 @@ async fn exercise(proxmox: &Proxmox) -> Vec<LoggedRequest> {
     sent.retain(|request| request.user == TOKEN_ID);
     Rig::with_credentials(rig::root(proxmox), proxmox.clone()).running("c", root_options()).await;
     [sent, proxmox.simulator.requests().split_off(before_root)].concat()
+}
+
+async fn exercise_snippets(rig: &Rig) {
+    let storage = "snips".parse().unwrap();
+    rig.site().make_snippet_storage(&storage, "/snips").await.unwrap();
+    let mut machine = rig.machine("s", json!({"networkDevices": [{"name": "a"}, {"name": "b"}]}));
+    machine.use_snippets("snips");
+    machine.joined = true;
+    machine.until(|report| report.claim.as_ref().is_some_and(|claim| claim.seed.is_none())).await;
+    rig.site().remove_empty_storage(&storage).await.unwrap().unwrap();
 }
 
 /// The parameters in `path`, if it is of `template`. A volume's name may hold slashes.
@@ -136,7 +147,7 @@ async fn every_request_fits_the_schemas_of_8_and_9() {
     for (release, file) in [(Release::V8, "pve-schema-8.json"), (Release::V9, "pve-schema-9.json")]
     {
         let schema: Value = serde_json::from_str(&super::read(file)).unwrap();
-        let sent = exercise(&proxmox(Profile::cluster(release, 3))).await;
+        let sent = exercise(Profile::cluster(release, 3)).await;
         let used: Vec<_> = sent
             .iter()
             .map(|request| {

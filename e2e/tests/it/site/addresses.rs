@@ -3,11 +3,15 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use capve_e2e::proxmox::Proxmox;
 use capve_simulator::{Backend, Guest, Launch};
-use capve_site::{AddressLookup, Addresses};
+use capve_site::{AddressLookup, AddressQuery, Addresses};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use crate::support::{assert_contains, proxmox, revoke, rig::Rig, three_nodes};
+use crate::support::{
+    assert_contains, proxmox, revoke,
+    rig::{Rig, first_nic},
+    three_nodes,
+};
 
 const VIP: &str = "192.0.2.10";
 
@@ -44,8 +48,9 @@ async fn look_up(proxmox: Proxmox, seconds: u64) -> (Addresses, usize) {
     let rig = Rig::new(proxmox);
     let vm = rig.machine("a", json!({})).settle().await.vm.unwrap();
     let (mut lookup, start) = (AddressLookup::new(Vec::new(), Arc::new(|| ())), Instant::now());
+    let query = AddressQuery { endpoint: VIP.parse().ok(), ..first_nic() };
     while start.elapsed() < Duration::from_secs(seconds) {
-        sleep(lookup.refresh(&rig.site(), &vm, false, &[], VIP.parse().ok()).await.unwrap()).await;
+        sleep(lookup.refresh(&rig.site(), &vm, false, &query).await.unwrap()).await;
     }
     (
         lookup.addresses().clone(),
@@ -79,4 +84,22 @@ async fn a_refusal_is_reported_and_not_taken_for_a_boot() {
     revoke(&proxmox, "VM.GuestAgent.Audit");
     let (Addresses::Denied(error), _) = look_up(proxmox, 60).await else { panic!("not denied") };
     assert_contains(error, "VM.GuestAgent.Audit");
+}
+
+#[tokio::test(start_paused = true)]
+async fn excluded_addresses_are_left_out_and_a_nic_with_none_is_still_waited_for() {
+    let rig = Rig::new(Proxmox::new(three_nodes(), Arc::new(Leader(String::new()))).unwrap());
+    let devices = json!({"networkDevices": [{"name": "a"}, {"name": "b"}]});
+    let vm = rig.machine("a", devices).settle().await.vm.unwrap();
+    let excluded = ["192.0.2.0/28", "2001:db8::/32"].map(|network| network.parse().unwrap());
+    let (first, own) = ((0, excluded.to_vec()), vec!["192.0.2.55".parse().unwrap()]);
+    for (nics, expected) in [
+        (vec![first.clone()], Addresses::Known(own.clone())),
+        (vec![first, (1, Vec::new())], Addresses::Partial(own)),
+    ] {
+        let mut lookup = AddressLookup::new(Vec::new(), Arc::new(|| ()));
+        sleep(Duration::from_secs(60)).await;
+        lookup.refresh(&rig.site(), &vm, false, &AddressQuery { nics, ..first_nic() }).await;
+        assert_eq!(*lookup.addresses(), expected);
+    }
 }

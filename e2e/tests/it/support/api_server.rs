@@ -1,5 +1,5 @@
 //! As much of a Kubernetes API server as the controllers use, in memory, so that they can run on a
-//! paused clock: one namespace, versions, watches, patches and finalizers.
+//! paused clock: one namespace, versions, watches, patches and finalizers. It collects no garbage.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -62,6 +62,25 @@ impl Store {
         object
     }
 
+    fn create(&mut self, name: &str, mut object: Value) -> Result<Value, Refusal> {
+        if self.objects.contains_key(name) {
+            return Err((409, "AlreadyExists"));
+        }
+        let (own_name, uid) = (name.split_once('/').unwrap().1, self.history.len().to_string());
+        let metadata = json!({"name": own_name, "namespace": "ns", "uid": uid, "generation": 1});
+        json_patch::merge(&mut object["metadata"], &metadata);
+        Ok(self.put(name, object))
+    }
+
+    fn delete(&mut self, name: &str, options: &Value) -> Result<Value, Refusal> {
+        let (object, uid) =
+            (self.objects.get(name).ok_or((404, "NotFound"))?, &options["preconditions"]["uid"]);
+        if !uid.is_null() && *uid != object["metadata"]["uid"] {
+            return Err((409, "Conflict"));
+        }
+        self.patch(name, &json!({"metadata": {"deletionTimestamp": Conditions::now()}}))
+    }
+
     /// A list is a JSON patch, and anything else a merge patch.
     fn patch(&mut self, name: &str, patch: &Value) -> Result<Value, Refusal> {
         let before = self.objects.get(name).ok_or((404, "NotFound"))?;
@@ -90,11 +109,8 @@ impl ApiServer {
         result.unwrap()
     }
 
-    pub fn create(&self, name: &str, mut object: Value) {
-        let (_, own_name) = name.split_once('/').unwrap();
-        let metadata = json!({"name": own_name, "namespace": "ns", "uid": name, "generation": 1});
-        json_patch::merge(&mut object["metadata"], &metadata);
-        self.change(|store| store.put(name, object));
+    pub fn create(&self, name: &str, object: Value) {
+        self.change(|store| store.create(name, object)).unwrap();
     }
 
     pub fn patch(&self, name: &str, patch: Value) {
@@ -107,7 +123,17 @@ impl ApiServer {
     }
 
     pub fn delete(&self, name: &str) {
-        self.patch(name, json!({"metadata": {"deletionTimestamp": Conditions::now()}}));
+        self.change(|store| store.delete(name, &Value::Null)).unwrap();
+    }
+
+    pub fn list(&self, resource: &str) -> Vec<Value> {
+        let (store, all) = (self.0.borrow(), Selection { resource: resource.into(), label: None });
+        store
+            .objects
+            .iter()
+            .filter(|(name, object)| all.has(name, object))
+            .map(|(_, object)| object.clone())
+            .collect()
     }
 
     /// Null if there is no such object.
@@ -184,9 +210,9 @@ impl Session {
             }
             (&Method::GET, [_]) => Ok(self.list(&selection)),
             (&Method::GET, [_, _]) => self.read(&parts.join("/")),
-            (&Method::PATCH, _) | (&Method::POST, ["events"]) => {
+            (&Method::PATCH | &Method::POST | &Method::DELETE, _) => {
                 let body = serde_json::from_slice(&body.collect_bytes().await.unwrap()).unwrap();
-                self.write(&parts, body).await.ok_or("connection closed")?
+                self.write(&head.method, &parts, body).await.ok_or("connection closed")?
             }
             _ => panic!("{} {path} is not modelled", head.method),
         };
@@ -230,12 +256,25 @@ impl Session {
     }
 
     /// `None` if the reply is lost. Events are not kept.
-    async fn write(&self, path: &[&str], body: Value) -> Option<Result<Value, Refusal>> {
-        let name = path[..path.len().min(2)].join("/");
+    async fn write(
+        &self,
+        method: &Method,
+        path: &[&str],
+        body: Value,
+    ) -> Option<Result<Value, Refusal>> {
+        let name = format!(
+            "{}/{}",
+            path[0],
+            path.get(1).copied().or(body["metadata"]["name"].as_str()).unwrap()
+        );
         let (before, mut result) = (self.server.get(&name), Ok(body.clone()));
         let write = || {
             if path[0] != "events" {
-                result = self.server.change(|store| store.patch(&name, &body));
+                result = self.server.change(|store| match *method {
+                    Method::POST => store.create(&name, body.clone()),
+                    Method::DELETE => store.delete(&name, &body),
+                    _ => store.patch(&name, &body),
+                });
             }
         };
         match self.tap.write_object(&path.join("/"), write).await {

@@ -2,6 +2,7 @@
 //! the cheap way to take single machines through the real controllers.
 
 use anyhow::{Context, ensure};
+use base64::prelude::*;
 pub use capve_e2e::condition;
 use capve_e2e::{
     Shell, eventually,
@@ -95,10 +96,15 @@ impl Fixture {
     }
 
     /// Creates a machine whose bootstrap data is `bootstrap`.
-    pub async fn boot(&self, name: &str, spec: Value, bootstrap: &str) {
+    pub async fn boot(&self, name: &str, spec: Value, bootstrap: impl AsRef<[u8]>) {
         let [infrastructure, mut machine] = self.machine(name, spec);
         machine["spec"]["bootstrap"]["dataSecretName"] = json!(name);
-        let secret = self.object("v1", "Secret", name, json!({"stringData": {"value": bootstrap}}));
+        let secret = self.object(
+            "v1",
+            "Secret",
+            name,
+            json!({"data": {"value": BASE64_STANDARD.encode(bootstrap)}}),
+        );
         self.shell.apply(&[secret, infrastructure, machine]).await.unwrap();
     }
 

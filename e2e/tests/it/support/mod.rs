@@ -1,23 +1,28 @@
 //! What the tests share.
 
 pub mod api_server;
+pub mod cappx;
 pub mod deployment;
 pub mod fixture;
 pub mod labs;
 pub mod rig;
+mod sftp;
+pub mod snippets;
 pub mod tap;
 
-use std::sync::Arc;
+use std::{io::Read, sync::Arc};
 
 use capve_e2e::{
     proxmox::{IMAGE_URL, Proxmox, TOKEN_ID, lab_setup},
     pveum::paste,
 };
 use capve_simulator::{Effect, Fault, Profile, Release, SilentGuests};
+use flate2::{Compression, read::GzEncoder};
 use serde_json::{Value, json};
 use tokio::runtime::Builder;
 
 pub const CLOUD_CONFIG: &str = "#cloud-config\nruncmd: [echo bootstrap-secret]\n";
+pub const IGNITION: &str = r#"{"ignition": {"version": "3.2.0"}}"#;
 
 /// Runs `work` on a clock of its own, and ends whatever it has started.
 pub fn on_paused_clock<T>(work: impl Future<Output = T>) -> T {
@@ -65,6 +70,12 @@ pub fn inject(proxmox: &Proxmox, request: &str, times: u32, effect: Effect) {
 /// How many writes so far end in `ending`.
 pub fn count_writes(proxmox: &Proxmox, ending: &str) -> usize {
     writes(proxmox).iter().filter(|write| write.ends_with(ending)).count()
+}
+
+pub fn gzip(text: &str) -> Vec<u8> {
+    let mut packed = Vec::new();
+    GzEncoder::new(text.as_bytes(), Compression::fast()).read_to_end(&mut packed).unwrap();
+    packed
 }
 
 pub fn three_nodes() -> Profile {

@@ -7,13 +7,18 @@ use std::{
 };
 
 use async_trait::async_trait;
-use capve_api::{ProxmoxMachine, site::SiteSpec};
+use capve_api::{
+    ProxmoxMachine,
+    site::{BootstrapDelivery, SiteSpec},
+};
+use capve_cloudinit::Documents;
 use capve_controller::{Finding, claim, translate};
 use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
 use capve_proxmox::{Client, Credentials, Mac, Trust};
 use capve_simulator::VmSummary;
 use capve_site::{
-    Connection, Driver, Keeper, KeeperError, Note, Operation, Progress, Report, Site, Sites, Wake,
+    AddressQuery, Connection, Driver, Keeper, KeeperError, Note, Operation, Progress, Report, Site,
+    Sites, Ssh, Wake,
 };
 use capve_vm::{Claim, Desired, Goal, Record};
 use serde_json::{Value, json};
@@ -24,6 +29,7 @@ use tokio::{
 
 use super::{
     machine_spec,
+    sftp::any_login,
     tap::{Break, InProcess, Tap, endpoint},
 };
 
@@ -40,6 +46,11 @@ pub fn root(proxmox: &Proxmox) -> Credentials {
 
 pub fn client(proxmox: &Proxmox, credentials: Credentials) -> Client {
     Client::new(Arc::new(InProcess(proxmox.simulator.clone(), Arc::default())), credentials)
+}
+
+/// Asks for the first NIC's addresses.
+pub fn first_nic() -> AddressQuery {
+    AddressQuery { nics: vec![(0, Vec::new())], ..AddressQuery::default() }
 }
 
 pub fn working(operation: Operation) -> impl Fn(&Report) -> bool {
@@ -61,6 +72,7 @@ pub struct Rig {
 /// Stands in for a ProxmoxMachine in the API server, and for its part of the controller.
 pub struct Machine {
     pub object: ProxmoxMachine,
+    pub site: SiteSpec,
     pub stored: Stored,
     pub joined: bool,
     pub deleting: bool,
@@ -92,8 +104,9 @@ impl Keeper for StoredKeeper<'_> {
         }
     }
 
-    fn seed(&self, claim: &Claim, mac: Mac) -> Result<Vec<u8>, KeeperError> {
-        Ok(format!("the seed of {} at {mac}", claim.owner).into())
+    async fn seed(&mut self, claim: &Claim, macs: &[Mac]) -> Result<Documents, KeeperError> {
+        let user_data = format!("the seed of {} at {}", claim.owner, macs[0]).into();
+        Ok(Documents { user_data, ..Documents::default() })
     }
 }
 
@@ -116,6 +129,7 @@ impl Rig {
                 endpoint: endpoint(node).parse().unwrap(),
                 trust: Trust::default(),
                 credentials: credentials.clone(),
+                ssh: Some(Ssh { access: any_login(), port: 22, hosts: Default::default() }),
             };
             (*node, sites.connect(connection).unwrap())
         });
@@ -150,6 +164,7 @@ impl Rig {
         let woken = Arc::new(Notify::new());
         Machine {
             object: serde_json::from_value(object).unwrap(),
+            site: SiteSpec::default(),
             stored: Stored { record: Record::Nothing, gone: false },
             joined: false,
             deleting: false,
@@ -184,6 +199,11 @@ fn wake(woken: &Arc<Notify>) -> Wake {
 }
 
 impl Machine {
+    pub fn use_snippets(&mut self, storage: &str) {
+        self.site.bootstrap_delivery = Some(BootstrapDelivery::Snippets);
+        self.site.storage.get_or_insert_default().name = Some(storage.to_owned());
+    }
+
     pub fn claim(&self) -> &Claim {
         self.stored.record.claim().unwrap()
     }
@@ -234,9 +254,9 @@ impl Machine {
         let goal = match (self.deleting, record.has_run()) {
             (true, _) => Goal::Delete(translate::teardown(&self.object)),
             (false, true) => Goal::Keep { joined: self.joined },
-            (false, false) => Goal::Provision(
-                translate::blueprint(&self.object, &SiteSpec::default(), 0).unwrap().into(),
-            ),
+            (false, false) => {
+                Goal::Provision(translate::blueprint(&self.object, &self.site, 0).unwrap().into())
+            }
         };
         let mut report = Report {
             progress: Progress::Released,

@@ -6,11 +6,17 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use capve_proxmox::{Endpoint, Error, InvalidValue, NodeName, Reply, Request, Transport, Trust};
 use capve_scheduler::Scheduler;
+use capve_sftp::{Access, Address, Error as SftpError, Session};
 use capve_simulator::Simulator;
 use capve_site::{Sites, World};
 use hyper::ext::ReasonPhrase;
 use parking_lot::Mutex;
 use tokio::sync::watch;
+
+use super::sftp;
+
+/// How long a write that lands late is on its way.
+const LATE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Break {
@@ -90,6 +96,29 @@ impl Tap {
         plan.is_none().then_some(how)
     }
 
+    /// Makes a write to a node's files. Returns whether it was answered.
+    pub async fn write_file(&self, what: &str, write: impl FnOnce() + Send + 'static) -> bool {
+        let how = self.next_write(what.to_owned()).await;
+        match how {
+            Some(Break::CrashBefore) => {}
+            Some(Break::CrashAndLandLate) => drop(tokio::spawn(async {
+                tokio::time::sleep(LATE).await;
+                write()
+            })),
+            Some(Break::StaleRead) => {
+                *self.stale_answers.lock() = self.last_answers.lock().clone();
+                write()
+            }
+            _ => write(),
+        }
+        match how {
+            Some(Break::CrashBefore | Break::CrashAfter | Break::CrashAndLandLate) => {
+                self.die().await
+            }
+            how => how != Some(Break::LoseReply),
+        }
+    }
+
     /// Makes a write to Kubernetes. Returns the break that the caller is to act out, if any.
     pub async fn write_object(&self, what: &str, write: impl FnOnce()) -> Option<Break> {
         let how = self.next_write(what.to_owned()).await;
@@ -113,11 +142,17 @@ pub fn endpoint(node: &str) -> String {
     format!("https://{node}.invalid")
 }
 
+#[async_trait]
 impl World for InProcess {
     fn dial(&self, endpoint: &Endpoint, _: &Trust) -> Result<Arc<dyn Transport>, InvalidValue> {
         let url = endpoint.to_string();
         let node = url.split(['/', '.']).nth(2).unwrap();
         Ok(Arc::new(Self(self.0.through(node), self.1.clone())))
+    }
+
+    async fn log_in(&self, address: &Address, _: &Access) -> Result<Box<dyn Session>, SftpError> {
+        self.1.survive().await;
+        sftp::log_in(self.0.clone(), self.1.clone(), address)
     }
 
     fn now(&self) -> u64 {
@@ -193,7 +228,7 @@ impl InProcess {
                 Some(Break::LoseReply) => delivery.await.and(Err(hung_up(simulator)))?,
                 Some(Break::CrashAndLandLate) => {
                     tokio::spawn(async {
-                        tokio::time::sleep(Duration::from_secs(60)).await;
+                        tokio::time::sleep(LATE).await;
                         delivery.await
                     });
                     tap.die().await

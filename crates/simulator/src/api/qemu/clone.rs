@@ -3,7 +3,7 @@
 use http::Method;
 use tokio::time::sleep;
 
-use super::{Call, Route, disks, settings};
+use super::{Call, Route, cloud_init, disks, settings};
 use crate::{
     backend::DiskSource,
     error::{Result, die},
@@ -170,6 +170,8 @@ async fn copy_config(
             let mut nic = property::read(value, "model");
             nic.remove("macaddr");
             *value = settings::print_nic(nic);
+        } else if is_drive(key) && Drive::read(value).is_cloud_init() {
+            *value = cloud_init::allocate(call, Drive::read(value), new_id, made).await?;
         } else if is_drive(key) && !Drive::read(value).is_cdrom() {
             *value = copy_disk(call, Drive::read(value), new_id, full, made).await?;
         }

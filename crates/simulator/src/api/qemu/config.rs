@@ -23,7 +23,10 @@ const DIGEST: (&str, Kind) = ("digest", MaxLength(40));
 const UPDATE: Declared = &[DIGEST, ("delete", Text), ("skiplock", Bool)];
 
 /// Keys whose change reaches a running VM at once, with the default `hotplug` setting.
-const LIVE: [&str; 13] = [
+const LIVE: [&str; 16] = [
+    "cicustom",
+    "citype",
+    "ipconfig",
     "cpulimit",
     "cpuunits",
     "description",
@@ -145,7 +148,9 @@ async fn change(call: &Call, key: &str, new: Option<String>) -> Result<()> {
     let detached = (old_drive.as_ref().and_then(Drive::volid)).filter(|volid| {
         new_drive.as_ref().and_then(Drive::volid) != Some(volid) && disks::is_owned(call, volid)
     });
-    if let Some(volid) = detached.filter(|_| family(key) == "unused") {
+    // The cloud-init drive is never kept as unused (`vmconfig_register_unused_drive`).
+    let is_freed = family(key) == "unused" || old_drive.as_ref().is_some_and(Drive::is_cloud_init);
+    if let Some(volid) = detached.filter(|_| is_freed) {
         disks::free(call, volid).await?;
     }
 
@@ -171,7 +176,7 @@ async fn change(call: &Call, key: &str, new: Option<String>) -> Result<()> {
         {
             store(vm, "boot", Some(format!("{order};{key}")), false);
         }
-        if let Some(volid) = detached.filter(|_| family(key) != "unused") {
+        if let Some(volid) = detached.filter(|_| !is_freed) {
             let slot = (0..)
                 .map(|index| format!("unused{index}"))
                 .find(|slot| !vm.config.contains_key(slot));

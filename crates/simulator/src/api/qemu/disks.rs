@@ -2,7 +2,7 @@
 
 use tokio::time::sleep;
 
-use super::Call;
+use super::{Call, cloud_init};
 use crate::{
     Effect,
     api::storage::check_volume_access,
@@ -32,7 +32,7 @@ pub fn check(call: &Call, key: &str, drive: &Drive) -> Result<()> {
         die!("Only root can pass arbitrary filesystem paths.");
     }
     let Some(volid) = drive.volid() else { return Ok(()) };
-    let size = new_size(volid);
+    let size = new_size(volid).or(volid.ends_with(":cloudinit").then_some(cloud_init::SIZE));
     if source.is_some() && size != Some(0) {
         return invalid(
             "'import-from' requires special syntax - use <storage ID>:0,import-from=<source>"
@@ -71,6 +71,9 @@ pub async fn realize(call: &Call, drive: Drive, made: &mut Vec<String>) -> Resul
     let Some(volid) = drive.volid().map(String::from) else {
         return Ok(property::print(drive.0, "file"));
     };
+    if volid.ends_with(":cloudinit") {
+        return cloud_init::allocate(call, drive, call.vmid(), made).await;
+    }
     let Some(size) = new_size(&volid) else {
         let size = call.state().storages.get(call.node(), &volid)?.size();
         return Ok(drive.print(&volid, size));
@@ -118,7 +121,7 @@ pub async fn free(call: &Call, volid: &str) -> Result<()> {
     let storage = call.state().storages.definition(storage_of(volid))?;
     let _lock = call.simulator.locks.storage(call.node(), &storage).await?;
     sleep(call.timing().allocate).await;
-    let removed = call.state().storages.remove(call.node(), volid);
+    let removed = call.simulator.remove_volume(call.node(), volid);
     if let Some(Volume::Disk { id, .. }) = removed {
         call.simulator.backend.free_disk(id).await;
     }

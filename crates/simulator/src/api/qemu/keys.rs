@@ -17,6 +17,9 @@ pub struct Key {
     pub privilege: Option<&'static str>,
 }
 
+/// For its keys, `VM.Config.Network` does as well.
+pub const CLOUD_INIT: &str = "VM.Config.Cloudinit";
+
 const POSITIVE: Kind = Integer(1, i64::MAX);
 const UUID: &str = "[a-fA-F0-9]{8}(-[a-fA-F0-9]{4}){3}-[a-fA-F0-9]{12}";
 const MAC: Kind = Format(
@@ -101,6 +104,18 @@ const OPTIONS: Declared = &[
     ("tdf", Bool),
 ];
 const DISK: Declared = &[("boot", Pattern(r"order=[a-z]+\d+(;[a-z]+\d+)*"))];
+/// Only the syntax of a snippet's name is checked here.
+const SNIPPET: Kind = Format(r"(?i)[a-z][a-z0-9\-_.]*[a-z0-9]:.+", "unable to parse volume ID");
+const SEED: Declared = &[
+    (
+        "cicustom",
+        Properties(
+            None,
+            &[("meta", SNIPPET), ("network", SNIPPET), ("user", SNIPPET), ("vendor", SNIPPET)],
+        ),
+    ),
+    ("citype", OneOf(&["nocloud"])),
+];
 const ROOT_ONLY: Declared = &[
     ("affinity", Text),
     ("arch", OneOf(&["x86_64", "aarch64"])),
@@ -123,6 +138,7 @@ pub fn find(name: &str) -> Option<Key> {
         (HARDWARE, Some("VM.Config.HWType")),
         (OPTIONS, Some("VM.Config.Options")),
         (DISK, Some("VM.Config.Disk")),
+        (SEED, Some(CLOUD_INIT)),
         (ROOT_ONLY, None),
     ];
     let plain = groups.into_iter().find_map(|(group, privilege)| {
@@ -139,6 +155,7 @@ fn numbered(name: &str) -> Option<Key> {
         "virtio" => (16, DRIVE, "VM.Config.Disk"),
         "unused" => (256, Properties(Some("file"), &[FILE]), "VM.Config.Disk"),
         "net" => (32, NIC, "VM.Config.Network"),
+        "ipconfig" => (32, Properties(None, &[("ip", OneOf(&["dhcp"]))]), CLOUD_INIT),
         "serial" => (4, Pattern("socket"), "VM.Config.HWType"),
         _ => return None,
     };

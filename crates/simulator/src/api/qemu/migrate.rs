@@ -37,7 +37,10 @@ async fn migrate(call: Call) -> Result {
         });
         let needs_consent = running && !local.is_empty() && !call.flag("with-local-disks");
         // The cause, such as "local cdrom image", goes to the task's log only.
-        if !reachable || needs_consent || local.iter().any(|(_, drive)| drive.is_cdrom()) {
+        if !reachable
+            || needs_consent
+            || local.iter().any(|(_, drive)| drive.is_cdrom() && !drive.is_cloud_init())
+        {
             die!("migration aborted");
         }
         call.with_vm(|vm| Ok(vm.config.insert("lock".into(), "migrate".into())))?;

@@ -2,6 +2,7 @@
 
 mod agent;
 mod clone;
+mod cloud_init;
 mod config;
 mod create;
 mod destroy;

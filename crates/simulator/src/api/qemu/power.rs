@@ -6,7 +6,7 @@ use http::Method;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::{Call, Route};
+use super::{Call, Route, cloud_init};
 use crate::{
     backend::{Launch, LaunchDrive, LaunchNic, Medium},
     error::{Result, die},
@@ -119,6 +119,11 @@ fn prepare_launch(call: &Call) -> Result<Launch> {
     for (key, drive) in attached.into_iter().filter(|(key, _)| family(key) != "unused") {
         let medium =
             match drive.volid().map(|volid| state.storages.get(call.node(), volid)).transpose()? {
+                Some(_) if drive.is_cloud_init() => Medium::Cdrom(Some(cloud_init::generate(
+                    &state.storages,
+                    call.node(),
+                    &config,
+                )?)),
                 Some(Volume::Disk { id, .. }) => Medium::Disk(id),
                 Some(Volume::File(bytes)) => Medium::Cdrom(Some(bytes)),
                 None => Medium::Cdrom(None),
@@ -129,7 +134,8 @@ fn prepare_launch(call: &Call) -> Result<Launch> {
     for (_, text) in config.iter().filter(|(key, _)| family(key) == "net") {
         let mut nic = property::read(text, "model");
         let bridge = nic.remove("bridge");
-        if bridge.as_ref().is_some_and(|bridge| !host.bridges.contains(bridge)) {
+        let exists = |bridge| host.bridges.contains(bridge) || state.vnets.contains_key(bridge);
+        if !bridge.as_ref().is_none_or(exists) {
             // Proxmox's network script names the bridge in the task's log only.
             die!("start failed: QEMU exited with code 1");
         }

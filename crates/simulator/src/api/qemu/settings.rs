@@ -23,8 +23,13 @@ pub fn requested(call: &Call) -> Config {
 pub fn check_permission(call: &Call, key: &str, value: &str) -> Result<()> {
     match keys::find(key).and_then(|key| key.privilege) {
         _ if is_drive(key) && Drive::read(value).is_cdrom() => {
+            if Drive::read(value).is_cloud_init() {
+                call.require_on_vm(keys::CLOUD_INIT)?;
+            }
             call.require_on_vm("VM.Config.CDROM")?
         }
+        Some(keys::CLOUD_INIT) => call
+            .require(&format!("/vms/{}", call.vmid()), &[keys::CLOUD_INIT, "VM.Config.Network"])?,
         Some(privilege) => call.require_on_vm(privilege)?,
         None if call.is_root() => {}
         None => die!("only root can set '{key}' config"),
@@ -36,8 +41,17 @@ pub fn check_permission(call: &Call, key: &str, value: &str) -> Result<()> {
 pub fn check_bridge_access(call: &Call, key: &str, value: &str) -> Result<()> {
     let nic = property::read(value, "model");
     let Some(bridge) = nic.get("bridge").filter(|_| family(key) == "net") else { return Ok(()) };
-    let vlan = nic.get("tag").map(|tag| format!("/{tag}")).unwrap_or_default();
-    call.require(&format!("/sdn/zones/localnetwork/{bridge}{vlan}"), &["SDN.Use"])
+    let path = call.state().bridge_path(bridge);
+    let trunks = nic.get("trunks").into_iter().flat_map(|list| list.split(';'));
+    let mut paths = Vec::from_iter(
+        nic.get("tag")
+            .map(String::as_str)
+            .into_iter()
+            .chain(trunks)
+            .map(|tag| format!("{path}/{tag}")),
+    );
+    paths.extend(paths.is_empty().then_some(path));
+    paths.iter().try_for_each(|path| call.require(path, &["SDN.Use"]))
 }
 
 /// A value as it reads back. Drives are rewritten when their volumes are made.

@@ -1,57 +1,8 @@
-//! The fields that reach the guest through its seed.
-
-use std::net::IpAddr;
+//! The user's own cloud-config.
 
 use capve_api::machine::ProxmoxMachineSpec;
-use capve_cloudinit::{Addressing, CloudConfig, Network};
+use capve_cloudinit::CloudConfig;
 use serde_json::{Value, json};
-
-use crate::{
-    Finding,
-    site_spec::{given, parse},
-};
-
-/// Proxmox's word for "the bridge's MTU", which the guest learns from its NIC.
-const INHERITED_MTU: u32 = 1;
-
-pub fn network(spec: &ProxmoxMachineSpec) -> Result<Network, Finding> {
-    let network = spec.network.clone().unwrap_or_default();
-    let config = network.ip_config.unwrap_or_default();
-    let ipv6 = addressing("network.ipConfig.ip6", &config.ip6, &config.gateway6)?;
-    let ipv4 = addressing("network.ipConfig.ip", &config.ip, &config.gateway)?;
-    let name_servers = words(&network.name_server).map(|word| {
-        word.parse::<IpAddr>().map_err(|_| {
-            Finding::invalid("network.nameServer", format_args!("{word:?} is not an IP address"))
-        })
-    });
-    let mtu = spec.hardware.as_ref().and_then(|hardware| hardware.network_device.as_ref()?.mtu);
-    Ok(Network {
-        ipv4: ipv4.or(ipv6.is_none().then_some(Addressing::Dhcp)),
-        ipv6,
-        mtu: mtu.filter(|mtu| *mtu > INHERITED_MTU),
-        name_servers: name_servers.collect::<Result<_, _>>()?,
-        search_domains: words(&network.search_domain).map(String::from).collect(),
-    })
-}
-
-fn addressing(
-    field: &str,
-    address: &Option<String>,
-    gateway: &Option<String>,
-) -> Result<Option<Addressing>, Finding> {
-    Ok(match given(address) {
-        Some("dhcp") => Some(Addressing::Dhcp),
-        Some("auto") => Some(Addressing::Slaac),
-        address => {
-            let gateway = parse(&format!("the gateway of {field}"), given(gateway))?;
-            parse(field, address)?.map(|address| Addressing::Static { address, gateway })
-        }
-    })
-}
-
-fn words(list: &Option<String>) -> impl Iterator<Item = &str> {
-    given(list).unwrap_or_default().split([' ', ',', ';']).filter(|word| !word.is_empty())
-}
 
 /// `cloudInit.user`, with the names and types that cloud-init expects where CAPPX's differ.
 pub fn user_config(spec: &ProxmoxMachineSpec) -> CloudConfig {
@@ -106,32 +57,7 @@ fn drop_empty(value: &mut Value) {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn spec(mut fields: Value) -> ProxmoxMachineSpec {
-        fields["image"] = json!({"url": "https://a.example/a.img"});
-        serde_json::from_value(fields).unwrap()
-    }
-
-    #[test]
-    fn dhcp_is_the_default_unless_there_is_only_ipv6() {
-        assert_eq!(network(&spec(json!({}))).unwrap().ipv4, Some(Addressing::Dhcp));
-        let only_ipv6 =
-            network(&spec(json!({"network": {"ipConfig": {"ip": "", "ip6": "auto"}}}))).unwrap();
-        assert_eq!((only_ipv6.ipv4, only_ipv6.ipv6), (None, Some(Addressing::Slaac)));
-    }
-
-    #[test]
-    fn name_servers_are_split_as_proxmox_splits_them() {
-        let servers = |list| {
-            network(&spec(json!({"network": {"nameServer": list}})))
-                .map(|network| network.name_servers.len())
-        };
-        assert_eq!(servers("192.0.2.1, 192.0.2.2;2001:db8::1 "), Ok(3));
-        assert_eq!(
-            servers("192.0.2").unwrap_err().message,
-            r#"network.nameServer: "192.0.2" is not an IP address"#
-        );
-    }
+    use crate::translate::tests::spec;
 
     #[test]
     fn user_config_takes_cloud_inits_names_and_types() {

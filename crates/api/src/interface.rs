@@ -1,0 +1,88 @@
+//! One NIC: its link, and its settings in the guest.
+
+use kube::KubeSchema;
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use crate::{hardware::NetworkDevice, ipam::PoolRef};
+
+/// A NIC, its link and its addresses. With neither `ipv4` nor `ipv6`, the first NIC uses DHCP for
+/// IPv4, and any other has no address.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Interface {
+    /// Its name, such as `eth1`. cloud-init gives it this name in the guest.
+    #[schemars(length(max = 15), regex(pattern = r"^[a-z][a-z0-9]*$"))]
+    pub name: String,
+    /// The NIC, and the link that it is on.
+    #[serde(flatten)]
+    pub link: NetworkDevice,
+    /// Its IPv4 address.
+    #[x_kube(validation = Rule::new("!has(self.address) || !(self.address == 'auto' || self.address.contains(':'))").message("must be dhcp, or an IPv4 address with a prefix length").field_path(".address"))]
+    #[x_kube(validation = Rule::new("!has(self.gateway) || !self.gateway.contains(':')").message("must be an IPv4 address").field_path(".gateway"))]
+    pub ipv4: Option<AddressSource>,
+    /// Its IPv6 address.
+    #[x_kube(validation = Rule::new("!has(self.address) || self.address in ['dhcp', 'auto'] || self.address.contains(':')").message("must be dhcp, auto, or an IPv6 address with a prefix length").field_path(".address"))]
+    #[x_kube(validation = Rule::new("!has(self.gateway) || self.gateway.contains(':')").message("must be an IPv6 address").field_path(".gateway"))]
+    pub ipv6: Option<AddressSource>,
+    /// The metric of its default routes; the lowest wins. Default: the guest's own for the first
+    /// NIC, and 2100, 2200 and so on for the others.
+    #[schemars(range(min = 1, max = 2147483647))]
+    pub metric: Option<u32>,
+    /// Further routes through it.
+    #[schemars(length(max = 64))]
+    pub routes: Option<Vec<Route>>,
+    /// The addresses of DNS servers. Default for the first NIC: `network.nameServer`.
+    #[schemars(length(max = 16), inner(length(max = 45)))]
+    #[x_kube(validation = Rule::new("self.all(server, isIP(server))").message("must be IP addresses"))]
+    pub name_servers: Option<Vec<String>>,
+    /// DNS search domains. Default for the first NIC: `network.searchDomain`.
+    #[schemars(length(max = 16), inner(length(max = 253), regex(pattern = r"^[a-zA-Z0-9_.-]+$")))]
+    pub search_domains: Option<Vec<String>>,
+    /// Addresses or networks that the guest may report and that are not the machine's own, such
+    /// as those of load balancer Services. They are left out of `status.addresses`.
+    #[schemars(length(max = 64), inner(length(max = 49)))]
+    #[x_kube(validation = Rule::new("self.all(entry, isIP(entry) || isCIDR(entry))").message("must be IP addresses, or networks such as 192.0.2.128/25"))]
+    pub excluded_addresses: Option<Vec<String>>,
+}
+
+/// Where a NIC's address of one family comes from. With no field set, it has none.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+#[x_kube(validation = Rule::new("!(has(self.address) && has(self.fromPool))").message("takes an address or fromPool, not both"))]
+#[x_kube(validation = Rule::new("!has(self.gateway) || has(self.fromPool) || (has(self.address) && self.address.contains('/'))").message("needs a static address or fromPool").field_path(".gateway"))]
+pub struct AddressSource {
+    /// An address with its prefix length, such as `192.0.2.10/24`; `dhcp`; or for IPv6, `auto` for
+    /// router advertisements.
+    #[schemars(length(max = 49))]
+    #[x_kube(validation = Rule::new("self in ['dhcp', 'auto'] || isCIDR(self)").message("must be dhcp, auto, or an address with a prefix length such as 192.0.2.10/24"))]
+    pub address: Option<String>,
+    /// The pool to claim an address from. It is given back once the VM is gone.
+    pub from_pool: Option<PoolRef>,
+    /// The default gateway. Default: the pool's, or none.
+    #[schemars(length(max = 45))]
+    #[x_kube(validation = Rule::new("isIP(self)").message("must be an IP address"))]
+    pub gateway: Option<String>,
+}
+
+/// A route in the guest.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+#[x_kube(validation = Rule::new("isCIDR(self.to) && isIP(self.via) && self.to.contains(':') == self.via.contains(':')").message("needs a network in `to`, and a gateway of the same family in `via`"))]
+pub struct Route {
+    /// The destination network, such as `198.51.100.0/24`.
+    #[schemars(length(max = 49))]
+    pub to: String,
+    /// The gateway.
+    #[schemars(length(max = 45))]
+    pub via: String,
+    /// The metric; the lowest wins. Default: the guest's own.
+    #[schemars(range(min = 1, max = 2147483647))]
+    pub metric: Option<u32>,
+}

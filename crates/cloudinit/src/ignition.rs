@@ -1,0 +1,45 @@
+//! The seed of a system that is set up by Ignition, such as Flatcar.
+//!
+//! Ignition reads only the user-data, so that carries the host name, the network and the meta-data.
+
+use base64::prelude::*;
+use serde_json::{Value, json};
+
+use crate::{MetaData, Nic, document, networkd};
+
+const META_DATA_FILE: &str = "/etc/capve/meta-data.env";
+
+/// A config with our files, which includes `config` untouched. Where the two differ, `config` wins.
+pub fn wrap(config: &[u8], version: &str, meta_data: &MetaData, nics: &[(&Nic, &str)]) -> Vec<u8> {
+    let mut files = vec![
+        ("/etc/hostname".to_owned(), format!("{}\n", meta_data.hostname)),
+        (META_DATA_FILE.to_owned(), meta_data.render_as_variables()),
+    ];
+    // After the numbers that people give their own units, and before Afterburn's 20.
+    files.extend(nics.iter().map(|(nic, mac)| {
+        (format!("/etc/systemd/network/15-capve-{}.network", nic.name), networkd::unit(nic, mac))
+    }));
+
+    // Not every system lets a config include one of another major version.
+    let (include, (key, value)) = match version.starts_with("2.") {
+        true => ("append", ("filesystem", json!("root"))),
+        false => ("merge", ("overwrite", json!(true))),
+    };
+    let files = files.iter().map(|(path, text)| {
+        json!({"path": path, "mode": 0o644, "contents": source(text.as_bytes()), key: value})
+    });
+    let wrapper = json!({
+        "ignition": {"version": version, "config": {include: [source(config)]}},
+        "storage": {"files": Value::from_iter(files)},
+    });
+    wrapper.to_string().into()
+}
+
+/// Flatcar's Afterburn reads version 1 only, which has no routes or MTU, and fails on any other.
+pub fn network_config() -> String {
+    document::render(&json!({"version": 1, "config": []}))
+}
+
+fn source(bytes: &[u8]) -> Value {
+    json!({"source": format!("data:;base64,{}", BASE64_STANDARD.encode(bytes))})
+}

@@ -1,0 +1,85 @@
+//! The network-config document, in cloud-init's version 2. Talos reads it too.
+
+use std::net::IpAddr;
+
+use serde_json::{Value, json};
+
+use crate::{Addressing, Nic, document};
+
+/// Each NIC comes with its MAC address.
+pub fn render(nics: &[(&Nic, &str)]) -> String {
+    let ethernets: Value = nics.iter().map(|(nic, mac)| (&*nic.name, ethernet(nic, mac))).collect();
+    document::render(&json!({"version": 2, "ethernets": ethernets}))
+}
+
+fn ethernet(nic: &Nic, mac: &str) -> Value {
+    let mut keys = json!({"match": {"macaddress": mac}, "set-name": nic.name});
+    for (family, dhcp) in [(nic.ipv4, "dhcp4"), (nic.ipv6, "dhcp6")] {
+        if family == Some(Addressing::Dhcp) {
+            keys[dhcp] = json!(true);
+            let overrides = nic.metric.map(|metric| json!({"route-metric": metric}));
+            set(&mut keys, &format!("{dhcp}-overrides"), overrides);
+        }
+    }
+    // The default identifier comes from the machine ID, which copies of an image may share.
+    set(&mut keys, "dhcp-identifier", (nic.ipv4 == Some(Addressing::Dhcp)).then_some("mac"));
+    set(&mut keys, "accept-ra", (nic.ipv6 == Some(Addressing::Slaac)).then_some(true));
+    // The boot would wait for an address that never comes.
+    set(&mut keys, "optional", (!nic.is_addressed()).then_some(true));
+    set(&mut keys, "mtu", nic.mtu);
+    set(&mut keys, "addresses", list(nic.addresses().map(|address| address.to_string())));
+
+    // Older releases of cloud-init and Talos do not know `to: default`.
+    let routes = nic.all_routes().map(|route| {
+        let mut keys = json!({"to": route.to.to_string(), "via": route.via});
+        set(&mut keys, "metric", route.metric);
+        set(&mut keys, "on-link", nic.needs_on_link(route.via).then_some(true));
+        keys
+    });
+    set(&mut keys, "routes", list(routes));
+    let mut resolver = Value::Null;
+    set(&mut resolver, "addresses", list(nic.name_servers.iter().map(IpAddr::to_string)));
+    set(&mut resolver, "search", list(nic.search_domains.iter().cloned()));
+    set(&mut keys, "nameservers", Some(resolver).filter(|resolver| !resolver.is_null()));
+    keys
+}
+
+fn set(object: &mut Value, key: &str, value: Option<impl Into<Value>>) {
+    if let Some(value) = value {
+        object[key] = value.into();
+    }
+}
+
+fn list(items: impl Iterator<Item: Into<Value>>) -> Option<Vec<Value>> {
+    Some(Vec::from_iter(items.map(Into::into))).filter(|items| !items.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::network::tests::{MAC, fixed, leased};
+
+    #[test]
+    fn dhcp_identifies_the_client_by_its_mac() {
+        assert_eq!(
+            ethernet(&leased(), MAC),
+            json!({"match": {"macaddress": MAC}, "set-name": "eth0", "dhcp4": true, "dhcp-identifier": "mac"})
+        );
+    }
+
+    #[test]
+    fn static_addresses_get_their_routes_and_resolver_and_need_no_gateway() {
+        assert_eq!(
+            ethernet(&fixed(), MAC),
+            json!({
+                "match": {"macaddress": MAC}, "set-name": "eth1", "mtu": 1400,
+                "addresses": ["192.0.2.5/24", "2001:db8::5/64"],
+                "routes": [
+                    {"to": "::/0", "via": "fe80::1", "metric": 200, "on-link": true},
+                    {"to": "198.51.100.0/24", "via": "192.0.2.9"},
+                ],
+                "nameservers": {"addresses": ["192.0.2.53"]},
+            })
+        );
+    }
+}

@@ -1,0 +1,184 @@
+//! Makes a cluster's snippet storage if there is none, and removes only what it has made.
+
+use std::time::Duration;
+
+use capve_api::{ProxmoxCluster, conditions::Reason, keys};
+use capve_controller::{Context, Finding, Object, site_spec};
+use capve_preflight::{Check, Topic};
+use capve_proxmox::{Error, Fingerprint, StorageId};
+use capve_site::{IN_FLIGHT, Site};
+use kube::ResourceExt;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::time::Instant;
+
+/// Each attempt writes to the cluster, and that would bring the next at once.
+const PAUSE: Duration = Duration::from_secs(30);
+
+/// A storage that Proxmox was asked to make. A list of these is stored as JSON in an annotation,
+/// and every later release must be able to read it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Made {
+    site: Fingerprint,
+    name: StorageId,
+    path: String,
+    /// When it was last asked for, in seconds since 1970.
+    asked: u64,
+}
+
+/// A record that cannot be read proves nothing, and so removes nothing.
+fn records(cluster: &ProxmoxCluster) -> Vec<Made> {
+    let stored = cluster.annotations().get(keys::MADE_STORAGES);
+    stored.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+}
+
+pub fn has_records(cluster: &ProxmoxCluster) -> bool {
+    !records(cluster).is_empty()
+}
+
+async fn store(
+    context: &Context,
+    cluster: &mut ProxmoxCluster,
+    records: &[Made],
+) -> kube::Result<()> {
+    let value = (!records.is_empty()).then(|| json!(records).to_string());
+    let patch = json!({"metadata": {"annotations": {keys::MADE_STORAGES: value}}});
+    *cluster = cluster.patch_unchanged(&context.client, patch).await?;
+    Ok(())
+}
+
+/// Remembers one cluster's last failure to make its storage.
+#[derive(Default)]
+pub struct Maker(Option<(Instant, Check)>);
+
+impl Maker {
+    /// Returns the failure, if Proxmox refuses. The checks report whatever keeps it from being asked.
+    pub async fn ensure(
+        &mut self,
+        context: &Context,
+        cluster: &mut ProxmoxCluster,
+        site: &Site,
+    ) -> kube::Result<Option<Check>> {
+        self.0.take_if(|(since, _)| since.elapsed() >= PAUSE);
+        if self.0.is_none()
+            && let Some(wanted) = missing(cluster, site).await
+            && let Err(error) = make(context, cluster, site, &wanted).await?
+        {
+            let detail = format!("cannot make storage {} at {}: {error}", wanted.name, wanted.path);
+            let fix = "correct storage.path, or make the storage in Proxmox";
+            let check = Check::failed(Topic::Storage, Reason::StorageUnavailable, detail, fix);
+            self.0 = Some((Instant::now(), check));
+        }
+        Ok(self.0.as_ref().map(|(_, check)| check.clone()))
+    }
+}
+
+/// The storage to make, if the cluster needs one that is absent and that it may make.
+async fn missing(cluster: &ProxmoxCluster, site: &Site) -> Option<Made> {
+    let (name, path) = site_spec::snippet_storage(&site_spec::of(cluster)).ok()??;
+    let is_due = !cluster.is_deleting()
+        && site.may_make_storages().await.ok()?
+        && site.storage_config(&name).await.ok()?.is_none();
+    let identity = if is_due { site.identity().await.ok()? } else { return None };
+    Some(Made { site: identity, name, path, asked: site.now() })
+}
+
+/// Records the storage first, so that it is known to be ours whatever happens next.
+async fn make(
+    context: &Context,
+    cluster: &mut ProxmoxCluster,
+    site: &Site,
+    wanted: &Made,
+) -> kube::Result<Result<(), Error>> {
+    let before = records(cluster);
+    let is_other = |made: &&Made| **made != Made { asked: made.asked, ..wanted.clone() };
+    let after = Vec::from_iter(before.iter().filter(is_other).chain([wanted]).cloned());
+    store(context, cluster, &after).await?;
+    let result = site.make_snippet_storage(&wanted.name, &wanted.path).await;
+    if result.as_ref().is_err_and(|error| !error.may_have_landed()) {
+        // If there is such a storage later, it is someone else's.
+        store(context, cluster, &before).await?;
+    }
+    Ok(result)
+}
+
+/// Removes, or knowingly leaves, each storage that the cluster has made. Returns why it cannot yet.
+pub async fn remove_all(
+    context: &Context,
+    cluster: &mut ProxmoxCluster,
+    site: Result<&Site, Finding>,
+) -> kube::Result<Option<Finding>> {
+    let mut left = records(cluster);
+    while let Some(made) = left.pop() {
+        let outcome = async { remove(context, cluster, site.clone()?, &made).await };
+        match outcome.await {
+            Ok(Ok(())) => {}
+            Ok(Err(why)) => {
+                let name = &made.name;
+                let text =
+                    format!("storage {name} stays, as {why}; `pvesm remove {name}` removes it");
+                context.warn(cluster, &Finding::new(Reason::StorageLeftBehind, text)).await;
+            }
+            Err(Finding { reason, message }) => {
+                let (name, key) = (&made.name, keys::MADE_STORAGES);
+                let text = format!(
+                    "cannot remove storage {name} yet: {message}. To leave it, remove the annotation {key}"
+                );
+                return Ok(Some(Finding::new(reason, text)));
+            }
+        }
+        store(context, cluster, &left).await?;
+    }
+    Ok(None)
+}
+
+/// The inner error is why the storage is to stay.
+async fn remove(
+    context: &Context,
+    cluster: &ProxmoxCluster,
+    site: &Site,
+    made: &Made,
+) -> Result<Result<(), String>, Finding> {
+    let judge = |error: Error| Finding::from(&error);
+    if site.identity().await.map_err(judge)? != made.site {
+        return Ok(Err("the endpoint now leads to another Proxmox cluster".to_owned()));
+    }
+    let config = match site.storage_config(&made.name).await {
+        // Removing a storage takes the rights on it along.
+        Err(denied @ Error::Forbidden(_)) => return Ok(Err(denied.to_string())),
+        config => config.map_err(judge)?,
+    };
+    let Some(config) = config else {
+        let may_still_land = site.now().abs_diff(made.asked) < IN_FLIGHT.as_secs();
+        let waiting =
+            Finding::new(Reason::WaitingForProxmox, "the request for it could still arrive");
+        return if may_still_land { Err(waiting) } else { Ok(Ok(())) };
+    };
+    let uses_it = |other: &ProxmoxCluster| {
+        let storage = site_spec::snippet_storage(&site_spec::of(other)).ok().flatten();
+        other.uid() != cluster.uid() && storage.is_some_and(|(name, _)| name == made.name)
+    };
+    if let Some(other) = context.proxmox_clusters.store.find(uses_it) {
+        return Ok(Err(format!("ProxmoxCluster {} names it too", other.name_any())));
+    }
+    if !config.is_only_for_snippets_at(&made.path) {
+        return Ok(Err("it has been changed".to_owned()));
+    }
+    match site.remove_empty_storage(&made.name).await {
+        Err(denied @ Error::Forbidden(_)) => Ok(Err(denied.to_string())),
+        removed => removed.map_err(judge),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Users have stored this format. Never change it here: add the next one beside it.
+    #[test]
+    fn format_1_opens_whole() {
+        let stored =
+            json!([{"site": (["01"; 32].join(":")), "name": "a1", "path": "/a", "asked": 5}]);
+        assert_eq!(json!(serde_json::from_value::<Vec<Made>>(stored.clone()).unwrap()), stored);
+    }
+}

@@ -1,0 +1,272 @@
+//! Claims addresses from any IPAM provider, by Cluster API's contract.
+//!
+//! A provider frees an address as soon as its claim is marked for deletion, whatever finalizers that
+//! has. So a claim is kept by its owner alone, which outlives the VM.
+
+use std::{net::IpAddr, sync::Arc};
+
+use capve_api::{
+    ProxmoxCluster,
+    conditions::{ConditionType, Reason},
+    ipam::{IPAddress, IPAddressClaim, IPAddressClaimSpec, PoolRef},
+    keys,
+};
+use futures::{Stream, StreamExt, stream};
+use ipnet::IpNet;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::{
+    Api, ResourceExt,
+    api::{DeleteParams, PostParams, Preconditions},
+    runtime::reflector::ObjectRef,
+};
+use serde_json::json;
+
+use crate::{Conditions, Context, Finding, Object};
+
+/// An address that an object wants.
+#[derive(Clone, Debug)]
+pub struct Wish {
+    /// Tells it from the object's others, and ends its claim's name.
+    pub purpose: String,
+    pub pool: PoolRef,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lease {
+    pub address: IpNet,
+    pub gateway: Option<IpAddr>,
+}
+
+impl Wish {
+    fn claim_name(&self, owner: &impl Object) -> String {
+        format!("{}-{}", owner.name_any(), self.purpose)
+    }
+}
+
+/// The address for `wish`. One that is `in_use` is never claimed anew: that would be another.
+pub async fn lease(
+    context: &Context,
+    owner: &impl Object,
+    wish: &Wish,
+    in_use: bool,
+) -> Result<Lease, Finding> {
+    let name = wish.claim_name(owner);
+    let claim = context.address_claims.get(owner.namespace_name(), &name);
+    let holder = claim.as_deref().and_then(controller_of);
+    match claim.as_deref() {
+        claim if in_use && claim.is_none_or(Object::is_deleting) => Err(Finding::new(
+            Reason::AddressUnavailable,
+            format_args!(
+                "IPAddressClaim {name} is gone, so its pool may hand the address out again; replace the Machine"
+            ),
+        )),
+        None => create(context, owner, wish).await.and(Err(waiting(&name, &wish.pool))),
+        Some(claim) if claim.annotations().contains_key(keys::HELD_FOR) => Err(Finding::new(
+            Reason::AddressHeld,
+            format_args!(
+                "an abandoned VM has IPAddressClaim {name}; see the ProxmoxCluster's CleanedUp condition"
+            ),
+        )),
+        Some(claim) if claim.is_deleting() || holder.is_some_and(|is| !is_of(is, owner)) => {
+            let message = format!("waiting for another owner's IPAddressClaim {name} to go");
+            Err(Finding::new(Reason::WaitingForAddress, message))
+        }
+        // A claim's spec cannot change.
+        Some(claim) if !in_use && claim.spec.pool_ref != wish.pool => {
+            delete(context, claim).await?;
+            Err(waiting(&name, &wish.pool))
+        }
+        Some(claim) => {
+            if holder.is_none() {
+                // A restore from backup drops owners.
+                give(context, claim, owner, None).await?;
+            }
+            answer(context, claim, in_use)
+        }
+    }
+}
+
+fn answer(context: &Context, claim: &IPAddressClaim, in_use: bool) -> Result<Lease, Finding> {
+    let (name, status) = (claim.name_any(), claim.status.clone().unwrap_or_default());
+    let address = (status.address_ref.as_ref())
+        .and_then(|address| context.addresses.get(claim.namespace_name(), &address.name))
+        // The cache may still show what an earlier claim of this name had.
+        .filter(|address| in_use || controller_of(&**address).is_none_or(|is| is_of(is, claim)));
+    let unavailable = |problem: String| Finding::new(Reason::AddressUnavailable, problem);
+    let refusal = Conditions::find(&status.conditions, ConditionType::Ready)
+        .filter(|ready| ready.status == "False");
+    match (address, refusal) {
+        (Some(address), _) => read(&address).ok_or_else(|| {
+            let address = address.name_any();
+            unavailable(format!(
+                "IPAddress {address} is malformed; check its pool's gateway and prefix"
+            ))
+        }),
+        (None, Some(ready)) => Err(unavailable(format!(
+            "IPAddressClaim {name} has no address ({}: {}); work goes on once {} has one",
+            ready.reason,
+            ready.message,
+            describe(&claim.spec.pool_ref)
+        ))),
+        (None, None) => Err(waiting(&name, &claim.spec.pool_ref)),
+    }
+}
+
+fn read(IPAddress { spec, .. }: &IPAddress) -> Option<Lease> {
+    let address = IpNet::new(spec.address.parse().ok()?, spec.prefix).ok()?;
+    let gateway = spec.gateway.as_deref().filter(|gateway| !gateway.is_empty());
+    let gateway: Option<IpAddr> = gateway.map(str::parse).transpose().ok()?;
+    let is_sound = gateway.is_none_or(|gateway| gateway.is_ipv4() == address.addr().is_ipv4());
+    is_sound.then_some(Lease { address, gateway })
+}
+
+/// The in-cluster provider does not say why it hands out nothing.
+fn waiting(claim: &str, pool: &PoolRef) -> Finding {
+    let message = format!(
+        "waiting for IPAddressClaim {claim}; if this lasts, check that {} exists, has a free address, and has its IPAM provider running",
+        describe(pool)
+    );
+    Finding::new(Reason::WaitingForAddress, message)
+}
+
+fn describe(pool: &PoolRef) -> String {
+    format!("{} {}", pool.kind, pool.name)
+}
+
+async fn create(context: &Context, owner: &impl Object, wish: &Wish) -> Result<(), Finding> {
+    let mut spec = IPAddressClaimSpec::default();
+    spec.pool_ref = wish.pool.clone();
+    spec.cluster_name = cluster_name(owner).unwrap_or_default().to_owned();
+    let mut claim = IPAddressClaim::new(&wish.claim_name(owner), spec);
+    claim.metadata.namespace = owner.namespace();
+    claim.metadata.owner_references = Some(Vec::from_iter(reference_to(owner)));
+    let labels = [keys::capi::CLUSTER_NAME, keys::capi::WATCH_FILTER];
+    let inherited = owner.labels().iter().filter(|(key, _)| labels.contains(&key.as_str()));
+    claim.labels_mut().extend(inherited.map(|(key, value)| (key.clone(), value.clone())));
+    match claim.api(&context.client).create(&PostParams::default(), &claim).await {
+        // The cache lags behind our last pass.
+        Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
+        created => Ok(created.map(drop)?),
+    }
+}
+
+/// Deletes this claim, and no later one of its name.
+async fn delete(context: &Context, claim: &IPAddressClaim) -> kube::Result<()> {
+    let this_one = Preconditions { uid: claim.uid(), resource_version: None };
+    let params = DeleteParams::default().preconditions(this_one);
+    match claim.api(&context.client).delete(&claim.name_any(), &params).await {
+        Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => Ok(()),
+        deleted => deleted.map(drop),
+    }
+}
+
+async fn give(
+    context: &Context,
+    claim: &IPAddressClaim,
+    owner: &impl Object,
+    held_for: Option<&str>,
+) -> kube::Result<()> {
+    let others = claim.owner_references().iter().filter(|other| other.controller != Some(true));
+    let owners = Vec::from_iter(others.cloned().chain(reference_to(owner)));
+    let metadata = json!({"ownerReferences": owners, "annotations": {keys::HELD_FOR: held_for}});
+    claim.patch_unchanged(&context.client, json!({"metadata": metadata})).await.map(drop)
+}
+
+/// `owner`'s claims as the API server has them: the cache may lag behind our own writes.
+async fn claims_of(
+    context: &Context,
+    owner: &impl Object,
+    wishes: &[Wish],
+) -> kube::Result<Vec<IPAddressClaim>> {
+    let mut names: Vec<_> = wishes.iter().map(|wish| wish.claim_name(owner)).collect();
+    names.extend(cached_claims_of(context, owner).iter().map(|claim| claim.name_any()));
+    names.sort();
+    names.dedup();
+    let api = Api::<IPAddressClaim>::namespaced(context.client.clone(), owner.namespace_name());
+    let mut claims = Vec::new();
+    for name in names {
+        claims.extend(api.get_opt(&name).await?);
+    }
+    claims.retain(|claim| is_owned_by(claim, owner) && !claim.is_deleting());
+    Ok(claims)
+}
+
+fn cached_claims_of(context: &Context, owner: &impl Object) -> Vec<Arc<IPAddressClaim>> {
+    context.address_claims.store.state_filter(|claim| is_owned_by(claim, owner))
+}
+
+/// Gives all of `owner`'s addresses back. Any that this misses go with it, by garbage collection.
+pub async fn release(context: &Context, owner: &impl Object, wishes: &[Wish]) -> kube::Result<()> {
+    for claim in claims_of(context, owner, wishes).await? {
+        delete(context, &claim).await?;
+    }
+    Ok(())
+}
+
+/// Has `cluster` keep `owner`'s addresses for the abandoned VM `uuid`, whose record it has already.
+pub async fn hand_over(
+    context: &Context,
+    owner: &impl Object,
+    wishes: &[Wish],
+    cluster: &ProxmoxCluster,
+    uuid: &str,
+) -> kube::Result<()> {
+    for claim in claims_of(context, owner, wishes).await? {
+        give(context, &claim, cluster, Some(uuid)).await?;
+    }
+    Ok(())
+}
+
+/// Gives back the addresses of the abandoned VMs that `cluster` no longer has a record of.
+pub async fn release_unheld(context: &Context, cluster: &ProxmoxCluster) -> kube::Result<()> {
+    let has_record =
+        |uuid| cluster.annotations().contains_key(&format!("{}{uuid}", keys::ABANDONED_PREFIX));
+    for claim in cached_claims_of(context, cluster) {
+        if claim.annotations().get(keys::HELD_FOR).cloned().is_some_and(|uuid| !has_record(uuid))
+            && !claim.is_deleting()
+        {
+            // Fails if a record has been added since the cluster was read.
+            cluster.patch_unchanged(&context.client, json!({})).await?;
+            delete(context, &claim).await?;
+        }
+    }
+    Ok(())
+}
+
+/// The objects of kind `K` whose claims or addresses change.
+pub fn triggers<K: Object>(
+    context: &Arc<Context>,
+) -> impl Stream<Item = ObjectRef<K>> + Send + use<K> {
+    let (claims, addresses) = (context.address_claims.changes(), context.addresses.changes());
+    let context = context.clone();
+    let by_address = addresses.flat_map(move |change| {
+        let (namespace, claim) = (change.object.namespace_name(), &change.object.spec.claim_ref);
+        stream::iter(context.address_claims.get(namespace, &claim.name))
+    });
+    stream::select(claims.map(|change| change.object), by_address).flat_map(|claim| {
+        let owner = controller_of(&*claim).filter(|owner| owner.kind == K::kind(&()));
+        stream::iter(owner.map(|owner| ObjectRef::new(&owner.name).within(claim.namespace_name())))
+    })
+}
+
+fn cluster_name(owner: &impl Object) -> Option<&str> {
+    owner.labels().get(keys::capi::CLUSTER_NAME).map(String::as_str)
+}
+
+/// As the contract asks, so that `clusterctl move` takes the claim along.
+fn reference_to(owner: &impl Object) -> Option<OwnerReference> {
+    let reference = owner.controller_owner_ref(&())?;
+    Some(OwnerReference { block_owner_deletion: Some(true), ..reference })
+}
+
+fn controller_of(object: &impl Object) -> Option<&OwnerReference> {
+    object.owner_references().iter().find(|owner| owner.controller == Some(true))
+}
+
+fn is_of(reference: &OwnerReference, object: &impl Object) -> bool {
+    object.meta().uid.as_ref() == Some(&reference.uid)
+}
+
+fn is_owned_by(claim: &IPAddressClaim, owner: &impl Object) -> bool {
+    controller_of(claim).is_some_and(|reference| is_of(reference, owner))
+}

@@ -1,0 +1,93 @@
+//! Uploads a seed, and deletes its files.
+
+use capve_cloudinit::Documents;
+use capve_proxmox::{NodeName, Upid, VolumeId};
+use capve_vm::{Claim, Goal, SeedFile, SeedState, Vm};
+
+use super::{Driver, Keeper, KeeperError};
+use crate::{Error, Operation, Site, SnippetError, watch::POLL_INTERVAL};
+
+/// What the seed is to say. Once there is a VM, an edit to the spec no longer changes its NICs.
+pub async fn render(
+    keeper: &mut dyn Keeper,
+    goal: &Goal,
+    claim: &Claim,
+    vm: Option<&Vm>,
+) -> Result<Documents, KeeperError> {
+    let macs = match (vm, goal) {
+        (Some(vm), _) => (0..).map_while(|nic| vm.config.mac(nic)).collect(),
+        (None, Goal::Provision(blueprint)) => blueprint.macs(claim.uuid),
+        (None, _) => return Err(KeeperError::Stale),
+    };
+    keeper.seed(claim, &macs).await
+}
+
+impl Driver {
+    /// Returns the task that is to be waited for, if there is one.
+    pub(super) async fn upload_seed(
+        &mut self,
+        site: &Site,
+        claim: &Claim,
+        node: &NodeName,
+        documents: Documents,
+    ) -> Result<Option<Upid>, Error> {
+        let volumes = claim.seed_volumes();
+        let Some(first) = volumes.first() else { return Ok(None) };
+        let Some(draft) = claim.seed_draft() else {
+            return self.upload_iso(site, node, first, documents).await.map(Some);
+        };
+        let folder = site.open_snippet_folder(node, &first.storage).await?;
+        (self.memory.seed, self.memory.seed_files_gone) = (None, Vec::new());
+        folder.write(&draft, &volumes, &documents).await.map(|()| None).inspect_err(|error| {
+            if let Error::Snippets { cause: SnippetError::Ssh { cause, .. }, .. } = error
+                && cause.may_have_landed()
+            {
+                self.memory.doubt.unanswered(Operation::UploadSeed);
+            }
+        })
+    }
+
+    async fn upload_iso(
+        &mut self,
+        site: &Site,
+        node: &NodeName,
+        volume: &VolumeId,
+        documents: Documents,
+    ) -> Result<Upid, Error> {
+        let iso = documents.iso().map_err(|error| Error::Keeper(error.to_string()))?;
+        let before = self.memory.seed.take().filter(|before| *before == SeedState::Absent);
+        self.memory.seed_files_gone.clear();
+        let sent = site.client.upload_iso(node, &volume.storage, volume.file_name(), &iso).await;
+        if sent.as_ref().is_err_and(|cause| !cause.may_have_landed()) {
+            self.memory.seed = before;
+        }
+        self.answered(Operation::UploadSeed, sent)
+    }
+
+    pub(super) async fn delete_seed_file(
+        &mut self,
+        site: &Site,
+        claim: &Claim,
+        file: &SeedFile,
+    ) -> Result<Upid, Error> {
+        let node = site.node_with(file).await?;
+        self.memory.seed = None;
+        self.memory.doomed_file = Some((file.clone(), claim.seed_files().last() == Some(file)));
+        self.answered(Operation::DeleteSeed, site.client.delete_volume(&node, &file.volume).await)
+    }
+}
+
+impl Site {
+    /// A node that can reach `file`.
+    async fn node_with(&self, file: &SeedFile) -> Result<NodeName, Error> {
+        let inventory = self.inventory(POLL_INTERVAL).await?;
+        let mut elsewhere = inventory.storages.iter().filter(|entry| {
+            entry.storage == file.volume.storage
+                && entry.shared
+                && entry.is_active()
+                && inventory.is_online(&entry.node)
+        });
+        let stand_in = elsewhere.next().filter(|_| !inventory.is_online(&file.node));
+        Ok(stand_in.map_or(&file.node, |entry| &entry.node).clone())
+    }
+}

@@ -1,0 +1,165 @@
+//! Writes snippets over SFTP, because no release of Proxmox takes them through its API.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
+
+use capve_cloudinit::Documents;
+use capve_proxmox::{Content, NodeName, StorageId, VolumeId};
+use capve_sftp::{Access, Address, Session};
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
+
+use crate::{Error, Operation, Site};
+
+/// Ends a write well within the time that a new leader waits for its predecessor's.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// How long the result of a trial login stands. Each is a line in the node's log.
+const SUCCESS_LIFE: Duration = Duration::from_secs(3600);
+const FAILURE_LIFE: Duration = Duration::from_secs(60);
+
+/// How to log in to the nodes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ssh {
+    pub access: Access,
+    pub port: u16,
+    /// By node, in place of the addresses that Proxmox lists.
+    pub hosts: BTreeMap<String, String>,
+}
+
+/// Why snippets cannot be put on a node.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SnippetError {
+    #[error("there is no SSH login")]
+    NoLogin,
+    #[error("there is no storage {0} that allows snippets")]
+    NoFolder(StorageId),
+    #[error("SSH to {address}: {cause}")]
+    Ssh { address: Address, cause: capve_sftp::Error },
+    #[error("Proxmox does not see the files that were written through {0}")]
+    Unseen(Address),
+}
+
+type Trial = (Instant, Result<(), Error>);
+
+/// The last trial login for each node and storage.
+#[derive(Default)]
+pub struct Trials(Mutex<HashMap<(NodeName, StorageId), Trial>>);
+
+/// A storage's snippet folder on one node, with a login there.
+pub(crate) struct Folder<'a> {
+    site: &'a Site,
+    node: &'a NodeName,
+    address: Address,
+    path: String,
+    session: Box<dyn Session>,
+}
+
+impl Site {
+    /// Whether the SSH login works on `node`, and finds the storage's folder. It writes nothing.
+    pub async fn try_snippet_folder(
+        &self,
+        node: &NodeName,
+        storage: &StorageId,
+    ) -> Result<(), Error> {
+        let key = (node.clone(), storage.clone());
+        if let Some((since, result)) = self.trials.0.lock().get(&key)
+            && since.elapsed() < if result.is_ok() { SUCCESS_LIFE } else { FAILURE_LIFE }
+        {
+            return result.clone();
+        }
+        let trial = async {
+            let folder = self.open_snippet_folder(node, storage).await?;
+            let found = folder.session.look_at(&folder.path).await;
+            folder.session.log_out().await;
+            found.map_err(|cause| folder.failure(cause))
+        };
+        let result = trial.await;
+        self.trials.0.lock().insert(key, (Instant::now(), result.clone()));
+        result
+    }
+
+    pub(crate) async fn open_snippet_folder<'a>(
+        &'a self,
+        node: &'a NodeName,
+        storage: &StorageId,
+    ) -> Result<Folder<'a>, Error> {
+        let failed = |cause| Error::Snippets { node: node.clone(), cause };
+        let ssh = self.ssh.as_ref().ok_or_else(|| failed(SnippetError::NoLogin))?;
+        let config = self.client.storage_config(storage).await.map_err(refused)?;
+        let path = (config.and_then(|config| config.snippet_folder()))
+            .ok_or_else(|| failed(SnippetError::NoFolder(storage.clone())))?;
+        let host = match ssh.hosts.get(node.as_str()) {
+            Some(host) => host.clone(),
+            None => self.client.node_address(node).await.map_err(refused)?,
+        };
+        let address = Address { host, port: ssh.port };
+        match self.commons.world.log_in(&address, &ssh.access).await {
+            Ok(session) => Ok(Folder { site: self, node, address, path, session }),
+            Err(cause) => Err(failed(SnippetError::Ssh { address, cause })),
+        }
+    }
+
+    /// A listed snippet is whole.
+    pub(crate) async fn lists_snippets(
+        &self,
+        node: &NodeName,
+        volumes: &[VolumeId],
+    ) -> Result<bool, capve_proxmox::Error> {
+        let Some(first) = volumes.first() else { return Ok(true) };
+        let listed = self.client.volumes(node, &first.storage, Content::Snippets).await?;
+        Ok(volumes.iter().all(|volume| listed.contains(volume)))
+    }
+}
+
+impl Folder<'_> {
+    /// `volumes` are the meta-data's, the network-config's and the user-data's.
+    pub async fn write(
+        self,
+        draft: &VolumeId,
+        volumes: &[VolumeId],
+        documents: &Documents,
+    ) -> Result<(), Error> {
+        let Documents { meta_data, network_config, user_data } = documents;
+        let contents = [meta_data.as_bytes(), network_config.as_bytes(), user_data];
+        let write_all = async {
+            for (volume, bytes) in volumes.iter().zip(contents) {
+                self.put(draft, volume, bytes).await?;
+                // Before the secrets go to what may be the wrong host, where nothing would delete them.
+                if Some(volume) == volumes.first() {
+                    self.confirm(&volumes[..1]).await?;
+                }
+            }
+            self.confirm(volumes).await
+        };
+        let result = write_all.await;
+        self.session.log_out().await;
+        result
+    }
+
+    async fn put(&self, draft: &VolumeId, volume: &VolumeId, bytes: &[u8]) -> Result<(), Error> {
+        self.site.link.check_fence().map_err(refused)?;
+        let put = self.session.put(&self.path, draft.file_name(), volume.file_name(), bytes);
+        let timed_out = || Err(capve_sftp::Error::Broken("it timed out".to_owned()));
+        let result = timeout(PATIENCE, put).await.unwrap_or_else(|_| timed_out());
+        result.map_err(|cause| self.failure(cause))
+    }
+
+    async fn confirm(&self, volumes: &[VolumeId]) -> Result<(), Error> {
+        let is_seen = self.site.lists_snippets(self.node, volumes).await.map_err(refused)?;
+        is_seen.then_some(()).ok_or_else(|| Error::Snippets {
+            node: self.node.clone(),
+            cause: SnippetError::Unseen(self.address.clone()),
+        })
+    }
+
+    fn failure(&self, cause: capve_sftp::Error) -> Error {
+        let cause = SnippetError::Ssh { address: self.address.clone(), cause };
+        Error::Snippets { node: self.node.clone(), cause }
+    }
+}
+
+fn refused(cause: capve_proxmox::Error) -> Error {
+    Error::Request { operation: Operation::UploadSeed, cause }
+}

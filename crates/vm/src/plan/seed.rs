@@ -1,0 +1,42 @@
+//! The steps that keep a seed where its VM needs it, and nowhere once it does not.
+
+use crate::{Claim, Observed, Obstacle, SeedForm, SeedState, Step, Vm, Write};
+
+/// `None` once the VM, wherever it is, would find its seed.
+pub fn store_seed(claim: &Claim, seen: &Observed) -> Option<Step> {
+    let form = claim.seed_form()?;
+    // An ISO on local storage keeps its VM from migrating. Snippets do not.
+    let moves = seen.vm.as_ref().filter(|_| form != SeedForm::Iso);
+    let node = moves.map_or(&claim.node, |vm| &vm.node);
+    if claim.seed_nodes().all(|known| known != node) {
+        let mut claim = claim.clone();
+        claim.seed.as_mut()?.copies.push(node.clone());
+        return Some(Step::Record(claim.into()));
+    }
+    let is_due = form != SeedForm::Cappx && seen.seed != SeedState::Stored;
+    is_due.then(|| Step::Write(Write::UploadSeed(node.clone())))
+}
+
+/// Snippets follow a VM that still uses them, and are put back if they go missing.
+pub fn keep_seed(claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
+    let uses_snippets =
+        claim.seed_form() != Some(SeedForm::Iso) && claim.is_seed_attached(&vm.config);
+    uses_snippets.then(|| store_seed(claim, seen)).flatten().unwrap_or(Step::Settled)
+}
+
+/// Detaches before deleting: a VM whose ISO or snippet is missing does not start.
+pub fn retire_seed(claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
+    let detach = claim.detach_seed(&vm.config).map(|change| Step::Write(Write::Configure(change)));
+    (detach.or_else(|| remove_seed(claim, seen)))
+        .unwrap_or_else(|| Step::Record(Claim { seed: None, ..claim.clone() }.into()))
+}
+
+/// `None` once the seed is gone, and no request of ours can still bring a seed or a VM back.
+pub fn remove_seed(claim: &Claim, seen: &Observed) -> Option<Step> {
+    if seen.in_doubt {
+        return Some(Step::Blocked(Obstacle::InDoubt));
+    }
+    let mut files = claim.seed_files().into_iter().filter(|_| seen.seed != SeedState::Absent);
+    let left = files.find(|file| !seen.seed_files_gone.contains(file))?;
+    Some(Step::Write(Write::DeleteSeed(left)))
+}

@@ -1,0 +1,170 @@
+//! A VM's seed: the files that it consists of, and how they are attached.
+
+use capve_proxmox::{
+    InvalidValue, NodeName, Params, PropertyString, StorageId, VmConfig, VolumeId,
+};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::Claim;
+
+/// SCSI, because cloud kernels lack the driver for an IDE drive on `q35`. The last slot leaves the
+/// others to data disks.
+pub const SEED_DRIVE: &str = "scsi30";
+/// The keys of `cicustom`, in the order of writing: the one with secrets goes last.
+const DOCUMENTS: [&str; 3] = ["meta", "network", "user"];
+const PREFIX: &str = "capve-seed-";
+
+/// Where the seed is, or will be.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SeedRecord {
+    pub storage: StorageId,
+    /// Whether the guest can do without it once it has joined.
+    pub removable: bool,
+    #[serde(default, skip_serializing_if = "SeedForm::is_iso")]
+    pub form: SeedForm,
+    /// The nodes, besides the claimed one, that may have its snippets: the VM has been there.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub copies: Vec<NodeName>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SeedForm {
+    #[default]
+    Iso,
+    /// Proxmox fills its cloud-init drive from them at every start, and fails if one is missing.
+    Snippets,
+    /// The one snippet that CAPPX wrote, which is named for the machine.
+    Cappx,
+}
+
+impl SeedForm {
+    pub(crate) fn is_iso(&self) -> bool {
+        *self == Self::Iso
+    }
+}
+
+/// A file of a seed, on one node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SeedFile {
+    pub node: NodeName,
+    pub volume: VolumeId,
+}
+
+impl Claim {
+    pub fn seed_form(&self) -> Option<SeedForm> {
+        self.seed.as_ref().map(|seed| seed.form)
+    }
+
+    /// What the VM needs. Ours are named by the UUID, so that deleting one can never hit another VM's.
+    pub fn seed_volumes(&self) -> Vec<VolumeId> {
+        let Some(SeedRecord { storage, form, .. }) = &self.seed else { return Vec::new() };
+        let uuid = self.uuid;
+        let names = match form {
+            SeedForm::Iso => vec![format!("iso/{PREFIX}{uuid}.iso")],
+            SeedForm::Snippets => {
+                DOCUMENTS.map(|of| format!("snippets/{PREFIX}{uuid}.{of}")).into()
+            }
+            SeedForm::Cappx => vec![format!("snippets/{}-user.yml", self.owner.name)],
+        };
+        names.into_iter().map(|name| VolumeId { storage: storage.clone(), name }).collect()
+    }
+
+    /// The name that each snippet has until it is whole.
+    pub fn seed_draft(&self) -> Option<VolumeId> {
+        let seed = self.seed.as_ref().filter(|seed| seed.form == SeedForm::Snippets)?;
+        let name = format!("snippets/{PREFIX}{}.draft", self.uuid);
+        Some(VolumeId { storage: seed.storage.clone(), name })
+    }
+
+    /// Every file that there may be of the seed.
+    pub fn seed_files(&self) -> Vec<SeedFile> {
+        let volumes: Vec<_> = self.seed_volumes().into_iter().chain(self.seed_draft()).collect();
+        let on = |node: &NodeName| {
+            Vec::from_iter(
+                volumes.iter().cloned().map(|volume| SeedFile { node: node.clone(), volume }),
+            )
+        };
+        self.seed_nodes().flat_map(on).collect()
+    }
+
+    pub(crate) fn seed_nodes(&self) -> impl Iterator<Item = &NodeName> {
+        [&self.node].into_iter().chain(self.seed.iter().flat_map(|seed| &seed.copies))
+    }
+
+    /// The UUID in a file's name, if `volume` is part of a seed.
+    pub fn uuid_of_seed(volume: &VolumeId) -> Option<Uuid> {
+        let (uuid, ending) = volume.file_name().strip_prefix(PREFIX)?.split_once('.')?;
+        let is_known = ["iso", "draft"].contains(&ending) || DOCUMENTS.contains(&ending);
+        uuid.parse().ok().filter(|_| is_known)
+    }
+
+    /// Whether a VM with `config` cannot start without this claim's seed.
+    pub fn is_seed_attached(&self, config: &VmConfig) -> bool {
+        let volumes = self.seed_volumes();
+        attached(config).any(|volume| volumes.contains(&volume))
+    }
+
+    /// The record of the seed that a VM with `config` has, if that is this claim's.
+    pub(crate) fn seed_found_in(&self, config: &VmConfig, removable: bool) -> Option<SeedRecord> {
+        let forms = [SeedForm::Iso, SeedForm::Snippets, SeedForm::Cappx];
+        let mut guesses = attached(config).flat_map(|volume| {
+            forms.map(|form| SeedRecord {
+                storage: volume.storage.clone(),
+                // CAPPX's guests take a boot without their drive for a new instance.
+                removable: removable && form != SeedForm::Cappx,
+                form,
+                copies: Vec::new(),
+            })
+        });
+        guesses
+            .find(|seed| Self { seed: Some(seed.clone()), ..self.clone() }.is_seed_attached(config))
+    }
+
+    /// `config` with the seed attached. Proxmox's own drive goes to `disk_storage`.
+    pub(crate) fn attach_seed(
+        &self,
+        config: Params,
+        disk_storage: &StorageId,
+    ) -> Result<Params, InvalidValue> {
+        let cdrom = |file| PropertyString::new().with("file", file)?.with("media", "cdrom");
+        let volumes = self.seed_volumes();
+        if self.seed_form() != Some(SeedForm::Snippets) {
+            return Ok(config.with(SEED_DRIVE, cdrom(volumes.first().map(VolumeId::to_string))?));
+        }
+        let snippets = (DOCUMENTS.into_iter().zip(volumes))
+            .try_fold(PropertyString::new(), |all, (document, volume)| {
+                all.with(document, volume)
+            })?;
+        Ok(config
+            .with(SEED_DRIVE, cdrom(Some(format!("{disk_storage}:cloudinit")))?)
+            .with("cicustom", snippets)
+            // For some values of `ostype`, the default is another format.
+            .with("citype", "nocloud"))
+    }
+
+    /// The change after which a VM with `config` holds nothing of the seed, and starts without it.
+    pub(crate) fn detach_seed(&self, config: &VmConfig) -> Option<Params> {
+        let (volumes, has_snippets) =
+            (self.seed_volumes(), self.seed_form() == Some(SeedForm::Snippets));
+        // Ejecting Proxmox's drive also frees it, with its copy of the snippets.
+        let ejects = inserted(config).is_some_and(|volume| match has_snippets {
+            true => volume.file_name().contains("-cloudinit"),
+            false => volumes.contains(&volume),
+        });
+        let unnames = has_snippets && self.is_seed_attached(config);
+        let change = Params::new()
+            .with(SEED_DRIVE, ejects.then_some("none,media=cdrom"))
+            .with("delete", unnames.then_some("cicustom"));
+        (ejects || unnames).then_some(change)
+    }
+}
+
+fn inserted(config: &VmConfig) -> Option<VolumeId> {
+    config.drive(SEED_DRIVE)?.volume
+}
+
+fn attached(config: &VmConfig) -> impl Iterator<Item = VolumeId> {
+    inserted(config).into_iter().chain(DOCUMENTS.into_iter().filter_map(|of| config.snippet(of)))
+}

@@ -1,0 +1,90 @@
+//! What becomes of addresses from pools when things go wrong, on a paused clock.
+
+use std::time::Duration;
+
+use capve_api::keys;
+use capve_e2e::ipam;
+use serde_json::json;
+use tokio::time::sleep;
+
+use super::scene::{CLUSTER, MACHINE, Scene};
+use crate::support::{assert_contains, writes};
+
+const CLAIM: &str = "ipaddressclaims/a-eth0-ipv4";
+
+async fn with_a_cluster() -> Scene {
+    let mut scene = Scene::new();
+    scene.use_pools();
+    scene.add_cluster().await;
+    scene
+}
+
+async fn running() -> Scene {
+    let scene = with_a_cluster().await;
+    scene.add_machine();
+    scene.bring_up().await;
+    scene
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wrong_pool_is_named_and_can_be_corrected_before_anything_is_made() {
+    let scene = with_a_cluster().await;
+    let with_pool = |pool| {
+        let mut spec = scene.machine_spec.clone();
+        spec["networkDevices"][0]["ipv4"]["fromPool"] = ipam::reference(pool);
+        json!({"spec": spec})
+    };
+    scene.add_machine_with(with_pool("misspelt"));
+    assert_contains(
+        scene.until_reason(MACHINE, "Ready", "AddressUnavailable").await,
+        "LabPool misspelt",
+    );
+    scene.server.patch(MACHINE, with_pool("six"));
+    assert_contains(scene.until_reason(MACHINE, "Ready", "InvalidSpec").await, "other family");
+    assert_eq!(writes(&scene.proxmox), [""; 0]);
+    scene.server.patch(MACHINE, with_pool("four"));
+    scene.bring_up().await;
+    scene.audit().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_running_machine_that_loses_its_claim_says_so_and_claims_no_other_address() {
+    let scene = running().await;
+    let addresses = scene.server.get(MACHINE)["status"]["addresses"].take();
+    scene.server.delete(CLAIM);
+    assert_contains(
+        scene.until_reason(MACHINE, "AddressesKnown", "AddressUnavailable").await,
+        "is gone",
+    );
+    sleep(Duration::from_secs(300)).await;
+    assert!(scene.server.get(CLAIM).is_null());
+    assert_eq!(scene.server.get(MACHINE)["status"]["addresses"], addresses);
+    scene.until_true(MACHINE, "Ready").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn claims_that_a_restore_has_left_with_no_owner_are_taken_back() {
+    let scene = running().await;
+    for claim in [CLAIM, "ipaddressclaims/c-control-plane-endpoint"] {
+        scene.server.patch(claim, json!({"metadata": {"ownerReferences": null}}));
+    }
+    sleep(Duration::from_secs(120)).await;
+    [CLUSTER, MACHINE].iter().for_each(|name| scene.server.delete(name));
+    scene.until_gone(CLUSTER).await;
+    scene.audit().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn giving_an_abandoned_vm_up_frees_its_addresses() {
+    let scene = running().await;
+    scene.proxmox.simulator.set_online("pve2", false);
+    scene.server.annotate(MACHINE, keys::ABANDON);
+    scene.server.delete(MACHINE);
+    scene.until_gone(MACHINE).await;
+    sleep(Duration::from_secs(300)).await;
+    assert_eq!(scene.leased().len(), 3);
+
+    let record = format!("{}{}", keys::ABANDONED_PREFIX, scene.claim().unwrap().uuid);
+    scene.server.patch(CLUSTER, json!({"metadata": {"annotations": {record: null}}}));
+    scene.until("only the endpoint to be left", || scene.leased().len() == 1).await;
+}

@@ -1,0 +1,133 @@
+//! What each flavour of the cluster template generates.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use capve_e2e::{Guests, Lab, Shell, eventually};
+use serde_json::{Value, json};
+
+use super::{
+    assert_cloud_init_accepts, assert_kubeadm_accepts, check_ignition, check_kubeadm,
+    delivered_seeds,
+    other_systems::{content, document, files},
+    run, validators,
+};
+use crate::support::{assert_contains, labs};
+
+/// Its comment could be taken for YAML, so it needs the quotes that the docs ask for.
+const SSH_KEY: &str = r#"ssh-ed25519 AAAA HOME\me: "work", [old] #2"#;
+const INSTALLER: &str = include_str!("../../../../templates/src/install-kubernetes.sh");
+
+async fn generate(shell: &Shell, name: &str, flavour: &str) -> Result<Vec<Value>> {
+    let line =
+        format!("clusterctl generate cluster {name} --worker-machine-count 1 --flavor={flavour}");
+    Ok(serde_saphyr::from_multiple(&shell.run(&line).await?)?)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_every_template_generates_is_accepted() -> Result<()> {
+    let lab = labs::start("templates", Guests::Modelled).await;
+    let _manager = lab.start_manager("capve", &[]).await?;
+    let shell = lab.shell.clone().with([
+        ("SSH_AUTHORIZED_KEY", &*format!("'{SSH_KEY}'")),
+        ("IP_POOL_NAME", "pool"),
+        ("NAME_SERVERS", "192.0.2.53,2001:db8::53"),
+        ("TALOS_VERSION", "v1.13"),
+    ]);
+    for file in fs::read_dir(labs::checkout().join("templates"))? {
+        let name = file?.file_name().to_string_lossy().replace(".yaml", "");
+        let Some(flavour) = name.strip_prefix("cluster-template") else { continue };
+        for shell in [shell.clone(), shell.clone().with([("PROXMOX_VLAN", "20")])] {
+            let objects = generate(&shell, "dry", flavour.trim_start_matches('-')).await?;
+            assert_accepted(&shell, objects).await?;
+        }
+    }
+    let on_pool = generate(&shell, "dry", "ipam").await?;
+    let cluster = on_pool.iter().find(|object| object["kind"] == "ProxmoxCluster").unwrap();
+    assert_eq!(
+        cluster["spec"]["controlPlaneEndpointFromPool"],
+        json!({"apiGroup": "ipam.cluster.x-k8s.io", "kind": "InClusterIPPool", "name": "pool"})
+    );
+
+    stock_forms_a_cluster(&lab, &shell.clone().with([("PROXMOX_VLAN", "20")])).await?;
+    // No modelled guest reads Ignition, so nothing answers on this port.
+    flatcar_gets_a_sound_kubeadm_config(&lab, &shell.with([("CONTROLPLANE_PORT", "1")])).await
+}
+
+/// Talos's CRDs are not at hand, so of its kinds only the patches are read.
+async fn assert_accepted(shell: &Shell, mut objects: Vec<Value>) -> Result<()> {
+    for object in objects.extract_if(.., |object| object["kind"].to_string().contains("Talos")) {
+        let configs = ["/spec/template/spec", "/spec/controlPlaneConfig/controlplane"];
+        let config = configs.iter().find_map(|path| object.pointer(path)).unwrap();
+        for patch in config["strategicPatches"].as_array().unwrap() {
+            ensure!(
+                serde_saphyr::from_str::<Value>(patch.as_str().unwrap())?["machine"].is_object()
+            );
+        }
+    }
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string();
+    shell.pipe("kubectl apply --dry-run=server -f -", &list).await.map(drop)
+}
+
+async fn stock_forms_a_cluster(lab: &Lab, shell: &Shell) -> Result<()> {
+    shell.apply(&generate(shell, "stock", "").await?).await?;
+    eventually("two Nodes", 600, || async {
+        let machines = shell.list("machines").await?;
+        ensure!(
+            machines.iter().filter(|machine| machine["status"]["phase"] == "Running").count() == 2
+        );
+        Ok(())
+    })
+    .await?;
+    lab.proxmox.simulator.vms().iter().for_each(|vm| assert_contains(&vm.config["net0"], "tag=20"));
+
+    let seeds = delivered_seeds(lab);
+    assert_kubeadm_accepts(&seeds, 2);
+    for seed in &seeds {
+        assert_eq!(seed.cloud_config["ssh_authorized_keys"], json!([SSH_KEY]));
+        let installer = seed.file("/var/lib/capve/install-kubernetes.sh");
+        assert_eq!(installer.map(str::trim), Some(INSTALLER.trim()));
+        if let Some(validators) = validators() {
+            assert_contains(assert_cloud_init_accepts(&validators, seed), "ClientIdentifier=mac");
+        }
+    }
+    Ok(())
+}
+
+/// Plays the guest's part as far as filling in the meta-data.
+async fn flatcar_gets_a_sound_kubeadm_config(lab: &Lab, shell: &Shell) -> Result<()> {
+    shell.apply(&generate(shell, "flatcar", "flatcar").await?).await?;
+    let (vm, iso) = eventually("a VM with its seed", 600, || async {
+        let mut vms = lab.proxmox.simulator.vms().into_iter();
+        let vm = vms
+            .find(|vm| vm.running && vm.config["name"].starts_with("flatcar"))
+            .context("no VM")?;
+        let volume = vm.config["scsi30"].split(',').next().unwrap();
+        Ok((vm.clone(), lab.proxmox.simulator.file(&vm.node, volume).context("no seed")?))
+    })
+    .await?;
+    let ours = document(&iso, "user-data");
+    let theirs: Value = serde_json::from_str(&content(&ours["ignition"]["config"]["append"][0]))?;
+    if let Some(validators) = validators() {
+        [&ours, &theirs].iter().for_each(|config| check_ignition(&validators, config).unwrap());
+    }
+    assert_eq!(theirs["passwd"]["users"][0]["sshAuthorizedKeys"], json!([SSH_KEY]));
+
+    let (root, files) = (labs::folder("flatcar"), [files(&ours), files(&theirs)]);
+    for (path, text) in files.iter().flatten() {
+        fs::create_dir_all(root.join(&path[1..]).parent().unwrap())?;
+        fs::write(root.join(&path[1..]), text)?;
+    }
+    let script = &files[1]["/etc/kubeadm.sh"];
+    assert_contains(script, "\nkubeadm init");
+    let fill_in = script.lines().find(|line| line.starts_with("/etc/capve/fill-in.sh")).unwrap();
+    run(Path::new("sh"), &fill_in.replace("/etc/", "etc/"), &root).unwrap();
+
+    let [kubeadm, kube_vip] = ["kubeadm.yml", "kubernetes/manifests/kube-vip.yaml"]
+        .map(|path| fs::read_to_string(root.join("etc").join(path)).unwrap());
+    check_kubeadm(&kubeadm).unwrap();
+    assert_contains(&kubeadm, &vm.config["smbios1"].replace("uuid=", "proxmox://"));
+    assert_contains(&kube_vip, r#"value: "127.0.0.1""#);
+    assert!(!(kubeadm + &kube_vip).contains("{{"));
+    Ok(())
+}

@@ -1,0 +1,71 @@
+//! Stands in for a node's SSH server, so that snippets can be written on a paused clock.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use capve_sftp::{Access, Address, Error, Proof, Session};
+use capve_simulator::Simulator;
+
+use super::tap::Tap;
+
+struct Login {
+    simulator: Simulator,
+    tap: Arc<Tap>,
+    node: String,
+}
+
+/// The stand-in lets anyone in.
+pub fn any_login() -> Access {
+    Access { user: "a".into(), proof: Proof::Password("b".into()), fingerprints: Vec::new() }
+}
+
+pub fn log_in(
+    simulator: Simulator,
+    tap: Arc<Tap>,
+    address: &Address,
+) -> Result<Box<dyn Session>, Error> {
+    let node = simulator.node_at(address.host.parse().unwrap());
+    let node = node.ok_or(Error::Unreachable("no route to host".into()))?;
+    Ok(Box::new(Login { simulator, tap, node }))
+}
+
+impl Login {
+    fn volume(&self, folder: &str, name: &str) -> Result<String, Error> {
+        let missing = || Error::Denied { folder: folder.into(), problem: "No such file".into() };
+        Ok(format!("{}:snippets/{name}", self.simulator.storage_at(folder).ok_or_else(missing)?))
+    }
+
+    async fn write(
+        &self,
+        what: String,
+        write: impl FnOnce(&Simulator, &str) + Send + 'static,
+    ) -> Result<(), Error> {
+        let (simulator, node) = (self.simulator.clone(), self.node.clone());
+        let is_answered = self.tap.write_file(&what, move || write(&simulator, &node)).await;
+        is_answered.then_some(()).ok_or(Error::Broken("connection closed".into()))
+    }
+}
+
+#[async_trait]
+impl Session for Login {
+    async fn look_at(&self, folder: &str) -> Result<(), Error> {
+        self.volume(folder, "").map(drop)
+    }
+
+    async fn put(&self, folder: &str, draft: &str, name: &str, bytes: &[u8]) -> Result<(), Error> {
+        let (draft, file) = (self.volume(folder, draft)?, self.volume(folder, name)?);
+        let (written, bytes) = (draft.clone(), Bytes::copy_from_slice(bytes));
+        self.write(format!("SFTP write {draft}"), move |simulator, node| {
+            simulator.set_file(node, &written, Some(bytes))
+        })
+        .await?;
+        self.write(format!("SFTP rename to {file}"), move |simulator, node| {
+            if let Some(bytes) = simulator.file(node, &draft) {
+                simulator.set_file(node, &file, Some(bytes));
+                simulator.set_file(node, &draft, None);
+            }
+        })
+        .await
+    }
+}

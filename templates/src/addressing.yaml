@@ -1,0 +1,2 @@
+ipv4:
+  address: dhcp

@@ -1,0 +1,3 @@
+controlPlaneEndpoint:
+  host: "${CONTROLPLANE_HOST}"
+  port: ${CONTROLPLANE_PORT:=6443}

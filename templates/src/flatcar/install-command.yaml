@@ -1,0 +1,3 @@
+- . /etc/capve/meta-data.env
+- /etc/capve/install-kubernetes.sh "$$kubernetes_version" '${KUBERNETES_SYSEXT_URL:=https://extensions.flatcar.org/extensions/kubernetes}'
+- /etc/capve/fill-in.sh /etc/capve/meta-data.env /etc/kubeadm.yml /etc/kubernetes/manifests/kube-vip.yaml

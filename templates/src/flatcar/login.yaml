@@ -1,0 +1,1 @@
+# The SSH keys are in the Ignition config.

@@ -1,0 +1,1 @@
+format: cloud-config

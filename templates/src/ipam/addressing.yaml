@@ -1,0 +1,5 @@
+ipv4:
+  fromPool:
+    #include pool-kind.yaml
+    name: "${IP_POOL_NAME}"
+nameServers: [${NAME_SERVERS}]

@@ -1,0 +1,3 @@
+cloudInit:
+  user:
+    ssh_authorized_keys: [${SSH_AUTHORIZED_KEY:= }]

@@ -1,0 +1,1 @@
+# Talos has no SSH.
