@@ -24,6 +24,8 @@ pub enum ConditionType {
     CapacityAvailable,
     /// On a cluster: no abandoned VM is left to destroy.
     CleanedUp,
+    /// On a cluster whose endpoint is from a pool: its claim still holds that address.
+    EndpointHeld,
 }
 
 /// The reason of a condition or a warning event. None is final: each clears once its cause is gone.
@@ -143,6 +145,8 @@ pub enum Reason {
     SnippetsNotWritable,
     /// A node's SSH host key is not trusted.
     HostKeyNotTrusted,
+    /// The snippet that CAPPX wrote is not on the node that its VM is on.
+    SnippetMissing,
     /// CAPPX had begun the machine, and nothing proves which VM is its own.
     VMHalfMade,
     /// In an event: a storage that the cluster had made was not removed with it.

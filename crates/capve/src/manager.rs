@@ -71,8 +71,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     );
     let context = Arc::new(Context::start(client.clone(), &scope, Sites::new(scheduler)));
     let prepare = async {
-        context.synced().await;
+        // First, because with a rival's CRDs the caches may never fill.
         rivals::check(&client).await?;
+        context.synced().await;
         probes.set_ready();
         if !options.leader_elect {
             return Ok(None);

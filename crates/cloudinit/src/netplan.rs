@@ -15,7 +15,9 @@ pub fn render(nics: &[(&Nic, &str)]) -> String {
 fn ethernet(nic: &Nic, mac: &str) -> Value {
     let mut keys = json!({"match": {"macaddress": mac}, "set-name": nic.name});
     for (family, dhcp) in [(nic.ipv4, "dhcp4"), (nic.ipv6, "dhcp6")] {
-        if family == Some(Addressing::Dhcp) {
+        // netplan has no metric for router advertisements, and networkd gives them that of DHCPv6.
+        let needs_metric = family == Some(Addressing::Slaac) && nic.metric.is_some();
+        if family == Some(Addressing::Dhcp) || needs_metric {
             keys[dhcp] = json!(true);
             let overrides = nic.metric.map(|metric| json!({"route-metric": metric}));
             set(&mut keys, &format!("{dhcp}-overrides"), overrides);

@@ -1,6 +1,6 @@
 //! Takes the control plane's address from a pool.
 
-use capve_api::ProxmoxCluster;
+use capve_api::{ProxmoxCluster, conditions::Reason};
 use capve_controller::{
     Context, Finding, Object,
     ipam::{self, Wish},
@@ -14,24 +14,38 @@ pub fn wish(cluster: &ProxmoxCluster) -> Option<Wish> {
     Some(Wish { purpose: "control-plane-endpoint".to_owned(), pool })
 }
 
-/// Writes the endpoint into the spec, if it is to come from a pool. Returns why it cannot yet.
-pub async fn fill(
-    context: &Context,
-    cluster: &mut ProxmoxCluster,
-) -> kube::Result<Option<Finding>> {
-    let Some(wish) = wish(cluster).filter(|_| !cluster.is_deleting()) else { return Ok(None) };
+/// How it stands with an address from a pool.
+pub enum Endpoint {
+    NotFromPool,
+    /// There is none yet, and why.
+    Awaited(Finding),
+    /// With why the pool might hand it out again, if so.
+    InUse(Option<Finding>),
+}
+
+/// Writes the endpoint into the spec, if it is to come from a pool.
+pub async fn fill(context: &Context, cluster: &mut ProxmoxCluster) -> kube::Result<Endpoint> {
+    let Some(wish) = wish(cluster).filter(|_| !cluster.is_deleting()) else {
+        return Ok(Endpoint::NotFromPool);
+    };
     let endpoint = cluster.spec.control_plane_endpoint.clone().unwrap_or_default();
-    let in_use = !endpoint.host.is_empty();
-    // For an address that is in use, this only takes back a claim that has lost its owner.
-    match ipam::lease(context, cluster, &wish, in_use).await {
-        _ if in_use => Ok(None),
-        Ok(lease) => {
+    let (host, in_use) = (&endpoint.host, !endpoint.host.is_empty());
+    Ok(match ipam::lease(context, cluster, &wish, in_use).await {
+        Ok(lease) if !in_use => {
             let port = if endpoint.port == 0 { DEFAULT_PORT } else { endpoint.port };
             let spec =
                 json!({"controlPlaneEndpoint": {"host": lease.address.addr(), "port": port}});
             *cluster = cluster.patch_unchanged(&context.client, json!({"spec": spec})).await?;
-            Ok(None)
+            Endpoint::InUse(None)
         }
-        Err(finding) => Ok(Some(finding)),
-    }
+        Err(finding) if !in_use => Endpoint::Awaited(finding),
+        Ok(lease) if host.parse() == Ok(lease.address.addr()) => Endpoint::InUse(None),
+        Err(finding) if finding.reason == Reason::KubernetesError => Endpoint::InUse(Some(finding)),
+        _ => Endpoint::InUse(Some(Finding::new(
+            Reason::AddressUnavailable,
+            format_args!(
+                "no claim holds the endpoint's address {host}, so its pool may hand it out; take it out of the pool, and remove controlPlaneEndpointFromPool"
+            ),
+        ))),
+    })
 }

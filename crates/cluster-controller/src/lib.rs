@@ -38,13 +38,16 @@ struct Clusters {
 struct Tracker {
     cleanup: Cleanup,
     storage: Maker,
+    storage_hindered_since: Option<tokio::time::Instant>,
 }
 
 impl Clusters {
     fn tracker(&self, cluster: &ProxmoxCluster) -> Arc<tokio::sync::Mutex<Tracker>> {
         let new = || {
             let cleanup = Cleanup::new(keeping::wake(&self.wake_ups, cluster));
-            Arc::new(Tracker { cleanup, storage: Maker::default() }.into())
+            Arc::new(
+                Tracker { cleanup, storage: Maker::default(), storage_hindered_since: None }.into(),
+            )
         };
         self.trackers.lock().entry(cluster.uid().unwrap_or_default()).or_insert_with(new).clone()
     }

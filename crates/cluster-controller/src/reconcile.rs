@@ -13,7 +13,8 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, ResourceExt, api::ListParams, runtime::controller::Action};
 
 use crate::{
-    Clusters, checks, endpoint,
+    Clusters, checks,
+    endpoint::{self, Endpoint},
     status::{self, Findings},
     storage,
 };
@@ -51,28 +52,33 @@ pub async fn reconcile(
         return release(context, &object).await;
     }
 
-    let (connected, no_endpoint) = match cluster {
+    let (connected, endpoint) = match cluster {
         Some(cluster) => {
             let connected = take_on(context, &mut object, &cluster).await?;
             (connected, endpoint::fill(context, &mut object).await?)
         }
         None => {
             let message = "waiting for a Cluster whose infrastructureRef names this object";
-            (Err(Finding::new(Reason::WaitingForOwner, message)), None)
+            (Err(Finding::new(Reason::WaitingForOwner, message)), Endpoint::NotFromPool)
         }
     };
     let site = connected.as_ref().map(|(site, _)| site).map_err(Finding::clone);
+    let tracker = clusters.tracker(&object);
+    let mut tracker = tracker.lock().await;
     let mut in_the_way = None;
     if is_unused {
-        in_the_way =
-            storage::remove_all(context, &mut object, site.clone().map(|site| &**site)).await?;
+        in_the_way = storage::remove_all(
+            context,
+            &mut object,
+            site.clone().map(|site| &**site),
+            &mut tracker.storage_hindered_since,
+        )
+        .await?;
         if in_the_way.is_none() {
             return release(context, &object).await;
         }
     }
 
-    let tracker = clusters.tracker(&object);
-    let mut tracker = tracker.lock().await;
     let (abandoned, retry_after) = tracker.cleanup.advance(context, &mut object, site.ok()).await?;
     ipam::release_unheld(context, &object).await?;
     let checks = match &connected {
@@ -90,11 +96,11 @@ pub async fn reconcile(
             Reason::Deleting,
             "waiting for its ProxmoxMachines and abandoned VMs to go",
         ))),
-        // Cluster API makes no machine before there is an endpoint, so there is nothing to remediate.
-        connected => connected.and_then(|(_, version)| no_endpoint.map_or(Ok(version), Err)),
+        connected => connected.map(|(_, version)| version),
     };
     let healthy =
-        status::report(context, &object, Some(Findings { version, checks, abandoned })).await?;
+        status::report(context, &object, Some(Findings { version, checks, abandoned, endpoint }))
+            .await?;
     let recheck = if healthy { RECHECK_HEALTHY } else { RECHECK_FAULTY };
     Ok(Action::requeue(retry_after.map_or(recheck, |retry_after| retry_after.min(recheck))))
 }

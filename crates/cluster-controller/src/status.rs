@@ -9,13 +9,14 @@ use capve_controller::{Conditions, Context, Finding, Object};
 use capve_preflight::Check;
 use capve_proxmox::Version;
 
-use crate::checks::CONDITIONS;
+use crate::{checks::CONDITIONS, endpoint::Endpoint};
 
 pub struct Findings {
     /// What Proxmox answered, or why it was not reached.
     pub version: Result<Version, Finding>,
     pub checks: Result<Vec<Check>, Finding>,
     pub abandoned: Option<Finding>,
+    pub endpoint: Endpoint,
 }
 
 /// Writes the status if it has changed; with no findings, the object is paused. Returns whether nothing is wrong.
@@ -28,8 +29,14 @@ pub async fn report(
     let mut conditions = Conditions::new(status.conditions.take(), object.metadata.generation);
     conditions.set_paused(findings.is_none());
     let mut others = Vec::new();
-    if let Some(Findings { version, checks, abandoned }) = findings {
+    if let Some(Findings { mut version, checks, abandoned, endpoint }) = findings {
         others.push((ConditionType::CleanedUp, abandoned));
+        match endpoint {
+            Endpoint::NotFromPool => conditions.remove(ConditionType::EndpointHeld),
+            // Cluster API makes no machine before there is an endpoint, so there is nothing to remediate.
+            Endpoint::Awaited(finding) => version = version.and(Err(finding)),
+            Endpoint::InUse(finding) => others.push((ConditionType::EndpointHeld, finding)),
+        }
         match version {
             // A false `Ready` suspends remediation, so a site that answers is ready whatever else is wrong.
             Ok(version) => {

@@ -15,6 +15,9 @@ use tokio::time::Instant;
 /// Each attempt writes to the cluster, and that would bring the next at once.
 const PAUSE: Duration = Duration::from_secs(30);
 
+/// How long a reason to leave a storage must last. Over NFS, a deleted file is listed for this long.
+const LINGERING: Duration = Duration::from_secs(60);
+
 /// A storage that Proxmox was asked to make. A list of these is stored as JSON in an annotation,
 /// and every later release must be able to read it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -103,16 +106,24 @@ async fn make(
 }
 
 /// Removes, or knowingly leaves, each storage that the cluster has made. Returns why it cannot yet.
+/// `hindered_since` is the caller's to keep between passes.
 pub async fn remove_all(
     context: &Context,
     cluster: &mut ProxmoxCluster,
     site: Result<&Site, Finding>,
+    hindered_since: &mut Option<Instant>,
 ) -> kube::Result<Option<Finding>> {
     let mut left = records(cluster);
     while let Some(made) = left.pop() {
         let outcome = async { remove(context, cluster, site.clone()?, &made).await };
         match outcome.await {
             Ok(Ok(())) => {}
+            Ok(Err(why))
+                if hindered_since.get_or_insert_with(Instant::now).elapsed() < LINGERING =>
+            {
+                let text = format!("storage {} is about to be left, as {why}", made.name);
+                return Ok(Some(Finding::new(Reason::Deleting, text)));
+            }
             Ok(Err(why)) => {
                 let name = &made.name;
                 let text =

@@ -49,6 +49,10 @@ impl Conditions {
         }
     }
 
+    pub fn remove(&mut self, kind: ConditionType) {
+        self.list.retain(|condition| condition.type_ != kind.to_string());
+    }
+
     pub fn set_paused(&mut self, paused: bool) {
         let (status, reason) =
             if paused { ("True", Reason::Paused) } else { ("False", Reason::NotPaused) };

@@ -218,6 +218,7 @@ impl From<&Obstacle> for Finding {
             Obstacle::Protected(_) | Obstacle::Template(_) | Obstacle::AttachedDisks { .. } => {
                 Reason::DeletionBlocked
             }
+            Obstacle::SnippetMissing(_) => Reason::SnippetMissing,
             Obstacle::Malformed(_) => Reason::InvalidSpec,
         };
         Self::new(reason, obstacle)

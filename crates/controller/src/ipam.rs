@@ -53,6 +53,8 @@ pub async fn lease(
     let name = wish.claim_name(owner);
     let claim = context.address_claims.get(owner.namespace_name(), &name);
     let holder = claim.as_deref().and_then(controller_of);
+    let has_other_pool = |claim: &IPAddressClaim| !in_use && claim.spec.pool_ref != wish.pool;
+    let is_foreign = |claim| holder.map_or(has_other_pool(claim), |holder| !is_of(holder, owner));
     match claim.as_deref() {
         claim if in_use && claim.is_none_or(Object::is_deleting) => Err(Finding::new(
             Reason::AddressUnavailable,
@@ -67,12 +69,12 @@ pub async fn lease(
                 "an abandoned VM has IPAddressClaim {name}; see the ProxmoxCluster's CleanedUp condition"
             ),
         )),
-        Some(claim) if claim.is_deleting() || holder.is_some_and(|is| !is_of(is, owner)) => {
+        Some(claim) if claim.is_deleting() || is_foreign(claim) => {
             let message = format!("waiting for another owner's IPAddressClaim {name} to go");
             Err(Finding::new(Reason::WaitingForAddress, message))
         }
         // A claim's spec cannot change.
-        Some(claim) if !in_use && claim.spec.pool_ref != wish.pool => {
+        Some(claim) if has_other_pool(claim) => {
             delete(context, claim).await?;
             Err(waiting(&name, &wish.pool))
         }
@@ -179,7 +181,8 @@ async fn claims_of(
     wishes: &[Wish],
 ) -> kube::Result<Vec<IPAddressClaim>> {
     let mut names: Vec<_> = wishes.iter().map(|wish| wish.claim_name(owner)).collect();
-    names.extend(cached_claims_of(context, owner).iter().map(|claim| claim.name_any()));
+    let cached = context.address_claims.store.state_filter(|claim| is_owned_by(claim, owner));
+    names.extend(cached.iter().map(|claim| claim.name_any()));
     names.sort();
     names.dedup();
     let api = Api::<IPAddressClaim>::namespaced(context.client.clone(), owner.namespace_name());
@@ -189,10 +192,6 @@ async fn claims_of(
     }
     claims.retain(|claim| is_owned_by(claim, owner) && !claim.is_deleting());
     Ok(claims)
-}
-
-fn cached_claims_of(context: &Context, owner: &impl Object) -> Vec<Arc<IPAddressClaim>> {
-    context.address_claims.store.state_filter(|claim| is_owned_by(claim, owner))
 }
 
 /// Gives all of `owner`'s addresses back. Any that this misses go with it, by garbage collection.
@@ -221,7 +220,15 @@ pub async fn hand_over(
 pub async fn release_unheld(context: &Context, cluster: &ProxmoxCluster) -> kube::Result<()> {
     let has_record =
         |uuid| cluster.annotations().contains_key(&format!("{}{uuid}", keys::ABANDONED_PREFIX));
-    for claim in cached_claims_of(context, cluster) {
+    // A restore from backup drops owners, and keeps labels.
+    let is_the_clusters = |claim: &IPAddressClaim| match controller_of(claim) {
+        Some(holder) => is_of(holder, cluster),
+        None => {
+            claim.namespace() == cluster.namespace()
+                && cluster_name(claim).is_some_and(|name| Some(name) == cluster_name(cluster))
+        }
+    };
+    for claim in context.address_claims.store.state_filter(is_the_clusters) {
         if claim.annotations().get(keys::HELD_FOR).cloned().is_some_and(|uuid| !has_record(uuid))
             && !claim.is_deleting()
         {

@@ -23,6 +23,8 @@ pub struct Found {
     pub addresses: Vec<IpAddr>,
     /// Why they may not be all.
     pub finding: Option<Finding>,
+    /// Whether the agent was to be asked, and has not answered.
+    pub is_agent_silent: bool,
     pub retry_after: Option<Duration>,
 }
 
@@ -71,7 +73,7 @@ impl AddressWatch {
             Some(_) => [&query.fixed, learnt].concat(),
             None => [learnt, &query.fixed].concat(),
         };
-        Found { addresses, finding, retry_after }
+        Found { addresses, is_agent_silent: learnt.is_empty(), finding, retry_after }
     }
 }
 

@@ -72,20 +72,22 @@ impl GuestWatch {
         claim: &Claim,
         vm: &Vm,
     ) -> GuestReport {
-        let Found { addresses, finding: address_finding, retry_after } = match network {
-            Ok(network) => self.addresses.look(object, &network, relatives, site, vm).await,
-            // The guest keeps what it has, whatever has become of the spec or the claims.
-            Err(finding) => Found {
-                addresses: addresses::reported(object).collect(),
-                finding: Some(finding),
-                retry_after: Some(RECHECK),
-            },
-        };
+        let Found { addresses, finding: address_finding, is_agent_silent, retry_after } =
+            match network {
+                Ok(network) => self.addresses.look(object, &network, relatives, site, vm).await,
+                // The guest keeps what it has, whatever has become of the spec or the claims.
+                Err(finding) => Found {
+                    addresses: addresses::reported(object).collect(),
+                    finding: Some(finding),
+                    is_agent_silent: false,
+                    retry_after: Some(RECHECK),
+                },
+            };
 
         let mut waits = Vec::from_iter(retry_after);
         let (mut bootstrap_finding, mut late_failure) = (None, None);
         if relatives.has_joined() {
-            if self.awaits_late_result() && address_finding.is_none() {
+            if self.awaits_late_result() && !is_agent_silent {
                 waits.extend(self.result.refresh(site, vm).await);
                 late_failure = failure(self.result.state());
             }
@@ -93,7 +95,7 @@ impl GuestWatch {
             // Only a cloud-config seed is removable. An agent that gave no address is not asked twice.
             if claim.seed.as_ref().is_some_and(|seed| seed.removable) {
                 self.joining = Joining::Awaited;
-                if address_finding.is_none() {
+                if !is_agent_silent {
                     waits.extend(self.result.refresh(site, vm).await);
                 }
             }

@@ -9,7 +9,7 @@ use capve_controller::{
 };
 use capve_site::Progress;
 use capve_vm::{Desired, Goal, Record, Stage};
-use kube::runtime::controller::Action;
+use kube::{ResourceExt, runtime::controller::Action};
 use tokio::time::Instant;
 
 use crate::{
@@ -43,11 +43,11 @@ pub async fn reconcile(
         Outcome::Paused
     } else if object.is_deleting() && object.spec.provider_id.is_none() {
         // We never ask Proxmox for anything before there is a provider ID.
-        if let Some(finding) = half_made(&object) {
+        if let Some(finding) = half_made(&object, object.spec.vm_id) {
             context.warn(&object, &finding).await;
         }
         return release(context, &object).await;
-    } else if let Some(finding) = half_made(&object) {
+    } else if let Some(finding) = half_made(&object, object.spec.vm_id) {
         Outcome::Held(finding)
     } else {
         let tracker = machines.tracker(&object);
@@ -133,6 +133,12 @@ async fn drive(
     let secret =
         credentials::find(context, object.namespace_name(), &spec.server_ref.secret_ref).await?;
     let site = site_spec::connect(context, spec, &secret)?;
+    if was_begun_by_cappx(object) {
+        // CAPPX writes the VMID only after its create has returned.
+        let namesake =
+            site.vmid_named(&object.name_any()).await.map_err(|error| Finding::from(&error))?;
+        half_made(object, namesake.map(|vmid| vmid.get())).map_or(Ok(()), Err)?;
+    }
     if record.claim().is_some() && !object.is_deleting() {
         // A restore may bring the claim back without it.
         *object = object.set_finalizer(&context.client, keys::MACHINE_FINALIZER, true).await?;
@@ -155,13 +161,15 @@ async fn drive(
     Ok(Outcome::Driven { report, guest, node_dead_for })
 }
 
-/// CAPPX writes the VMID once it has made the VM, and the provider ID only once that runs.
-/// We write our finalizer and the provider ID together.
-fn half_made(object: &ProxmoxMachine) -> Option<Finding> {
-    let vmid = object.spec.vm_id.filter(|vmid| *vmid != 0)?;
+/// CAPPX writes its finalizer first, and the provider ID once the VM runs. We write both together.
+fn was_begun_by_cappx(object: &ProxmoxMachine) -> bool {
+    object.spec.provider_id.is_none() && object.has_finalizer(keys::MACHINE_FINALIZER)
+}
+
+fn half_made(object: &ProxmoxMachine, vmid: Option<u32>) -> Option<Finding> {
+    let vmid = vmid.filter(|vmid| *vmid != 0 && was_begun_by_cappx(object))?;
     let message = format!(
         "CAPPX may have begun VM {vmid} for this machine, but nothing proves that, so it is left alone; if it has the machine's name, destroy it in Proxmox, and delete the Machine"
     );
-    (object.spec.provider_id.is_none() && object.has_finalizer(keys::MACHINE_FINALIZER))
-        .then(|| Finding::new(Reason::VMHalfMade, message))
+    Some(Finding::new(Reason::VMHalfMade, message))
 }

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, de::IgnoredAny};
 
-use crate::{Client, Content, Error, Params, PropertyString, Route, StorageId, client::Call};
+use crate::{
+    Client, Content, Error, NodeName, Params, PropertyString, Route, StorageId, client::Call,
+};
 
 /// How a storage is set up.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -15,6 +17,8 @@ pub struct StorageConfig {
     content: String,
     #[serde(default, rename = "content-dirs")]
     content_dirs: String,
+    /// With no list, it is on every node.
+    nodes: Option<String>,
 }
 
 impl StorageConfig {
@@ -25,6 +29,10 @@ impl StorageConfig {
             self.path.as_ref().filter(|_| self.content.split(',').any(|is| is == content))?;
         let folders = PropertyString::parse(&self.content_dirs, "");
         Some(format!("{path}/{}", folders.get(&content).unwrap_or(&content)))
+    }
+
+    pub fn is_on(&self, node: &NodeName) -> bool {
+        self.nodes.as_ref().is_none_or(|nodes| nodes.split(',').any(|is| is == node.as_str()))
     }
 
     /// Whether it is as `create_snippet_storage` leaves it.
@@ -66,6 +74,15 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_storage_is_on_the_nodes_that_it_lists_or_else_on_all() {
+        for (nodes, expected) in [(None, true), (Some("a,pve1"), true), (Some("pve10"), false)] {
+            let config: StorageConfig =
+                serde_json::from_value(json!({"type": "dir", "nodes": nodes})).unwrap();
+            assert_eq!(config.is_on(&"pve1".parse().unwrap()), expected);
+        }
+    }
 
     #[test]
     fn the_snippet_folder_follows_the_storages_own_settings() {

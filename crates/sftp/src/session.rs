@@ -12,16 +12,20 @@ use crate::{Error, login::Doorman};
 
 /// What every server must take in one request.
 const CHUNK: usize = 32 << 10;
+/// Proxmox does not list hidden files.
+const PROBE: &str = ".capve-probe";
 
 /// A login. Tests put a simulator's in its place.
 #[async_trait]
 pub trait Session: Send + Sync {
-    /// Fails unless `folder` is there for this account to see.
-    async fn look_at(&self, folder: &str) -> Result<(), Error>;
+    /// Fails unless this account can make files in `folder`.
+    async fn probe(&self, folder: &str) -> Result<(), Error>;
 
-    /// Writes `bytes` to the file `draft` with mode 0600, and then renames that to `name`. A failure
-    /// may leave the draft behind.
-    async fn put(&self, folder: &str, draft: &str, name: &str, bytes: &[u8]) -> Result<(), Error>;
+    /// Writes a new file with mode 0600. A failure may leave part of it behind.
+    async fn write(&self, folder: &str, name: &str, bytes: &[u8]) -> Result<(), Error>;
+
+    /// Replaces the file `to` at a stroke.
+    async fn rename(&self, folder: &str, from: &str, to: &str) -> Result<(), Error>;
 
     async fn log_out(&self) {}
 }
@@ -33,14 +37,23 @@ pub(crate) struct Sftp {
 
 #[async_trait]
 impl Session for Sftp {
-    async fn look_at(&self, folder: &str) -> Result<(), Error> {
-        self.requests.stat(format!("{folder}/.")).await.map(drop).map_err(within(folder))
+    async fn probe(&self, folder: &str) -> Result<(), Error> {
+        let (path, flags) = (format!("{folder}/{PROBE}"), OpenFlags::WRITE | OpenFlags::CREATE);
+        let make_and_remove = async {
+            let file = self.requests.open(&path, flags, FileAttributes::empty()).await?.handle;
+            self.requests.close(file).await?;
+            self.remove(&path).await
+        };
+        make_and_remove.await.map_err(within(folder))
     }
 
-    async fn put(&self, folder: &str, draft: &str, name: &str, bytes: &[u8]) -> Result<(), Error> {
-        let [draft, path] = [draft, name].map(|file| format!("{folder}/{file}"));
-        self.write(&draft, bytes).await.map_err(within(folder))?;
-        self.replace(&draft, &path).await.map_err(within(folder))
+    async fn write(&self, folder: &str, name: &str, bytes: &[u8]) -> Result<(), Error> {
+        self.write_anew(&format!("{folder}/{name}"), bytes).await.map_err(within(folder))
+    }
+
+    async fn rename(&self, folder: &str, from: &str, to: &str) -> Result<(), Error> {
+        let [from, to] = [from, to].map(|file| format!("{folder}/{file}"));
+        self.replace(&from, &to).await.map_err(within(folder))
     }
 
     async fn log_out(&self) {
@@ -49,12 +62,18 @@ impl Session for Sftp {
 }
 
 impl Sftp {
-    /// Always a new file: an old one could have another mode, be a link, or have another writer.
-    async fn write(&self, path: &str, bytes: &[u8]) -> Result<(), SftpError> {
+    async fn remove(&self, path: &str) -> Result<(), SftpError> {
         match self.requests.remove(path).await {
-            Err(SftpError::Status(status)) if status.status_code == StatusCode::NoSuchFile => {}
-            removed => drop(removed?),
+            Err(SftpError::Status(status)) if status.status_code == StatusCode::NoSuchFile => {
+                Ok(())
+            }
+            removed => removed.map(drop),
         }
+    }
+
+    /// An old file could have another mode, be a link, or have another writer.
+    async fn write_anew(&self, path: &str, bytes: &[u8]) -> Result<(), SftpError> {
+        self.remove(path).await?;
         let flags = OpenFlags::WRITE | OpenFlags::CREATE | OpenFlags::EXCLUDE;
         let private = FileAttributes { permissions: Some(0o600), ..FileAttributes::empty() };
         let file = self.requests.open(path, flags, private).await?.handle;

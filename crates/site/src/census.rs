@@ -8,7 +8,7 @@ use futures::{StreamExt, stream};
 use serde::Serialize;
 use uuid::Uuid;
 
-use crate::{Site, inventory::Inventory};
+use crate::{Site, inventory::Inventory, watch::POLL_INTERVAL};
 
 /// Enough to keep every node's call slots busy, and few enough for none to queue for long.
 const READS_AT_ONCE: usize = 12;
@@ -64,6 +64,12 @@ impl Site {
         });
         census.add(reads.buffered(READS_AT_ONCE).collect().await);
         Ok(census)
+    }
+
+    /// A VM that is listed with this name, whoever made it.
+    pub async fn vmid_named(&self, name: &str) -> Result<Option<VmId>, Error> {
+        let inventory = self.inventory(POLL_INTERVAL).await?;
+        Ok(inventory.vms.values().find(|vm| vm.name.as_deref() == Some(name)).map(|vm| vm.vmid))
     }
 
     async fn stamped_vm(&self, vm: &GuestEntry) -> Result<Vec<Item>, String> {

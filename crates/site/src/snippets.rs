@@ -57,7 +57,7 @@ pub(crate) struct Folder<'a> {
 }
 
 impl Site {
-    /// Whether the SSH login works on `node`, and finds the storage's folder. It writes nothing.
+    /// Whether the SSH login works on `node`, and may write in the storage's folder.
     pub async fn try_snippet_folder(
         &self,
         node: &NodeName,
@@ -71,7 +71,7 @@ impl Site {
         }
         let trial = async {
             let folder = self.open_snippet_folder(node, storage).await?;
-            let found = folder.session.look_at(&folder.path).await;
+            let found = folder.session.probe(&folder.path).await;
             folder.session.log_out().await;
             found.map_err(|cause| folder.failure(cause))
         };
@@ -125,11 +125,14 @@ impl Folder<'_> {
         let contents = [meta_data.as_bytes(), network_config.as_bytes(), user_data];
         let write_all = async {
             for (volume, bytes) in volumes.iter().zip(contents) {
-                self.put(draft, volume, bytes).await?;
-                // Before the secrets go to what may be the wrong host, where nothing would delete them.
+                self.change(self.session.write(&self.path, draft.file_name(), bytes)).await?;
+                // Before the secrets go to what may be the wrong host, where nothing would delete
+                // them. The snippets themselves prove nothing: they may be from an earlier upload.
                 if Some(volume) == volumes.first() {
-                    self.confirm(&volumes[..1]).await?;
+                    self.confirm(std::slice::from_ref(draft)).await?;
                 }
+                self.change(self.session.rename(&self.path, draft.file_name(), volume.file_name()))
+                    .await?;
             }
             self.confirm(volumes).await
         };
@@ -138,11 +141,13 @@ impl Folder<'_> {
         result
     }
 
-    async fn put(&self, draft: &VolumeId, volume: &VolumeId, bytes: &[u8]) -> Result<(), Error> {
+    async fn change(
+        &self,
+        change: impl Future<Output = Result<(), capve_sftp::Error>>,
+    ) -> Result<(), Error> {
         self.site.link.check_fence().map_err(refused)?;
-        let put = self.session.put(&self.path, draft.file_name(), volume.file_name(), bytes);
         let timed_out = || Err(capve_sftp::Error::Broken("it timed out".to_owned()));
-        let result = timeout(PATIENCE, put).await.unwrap_or_else(|_| timed_out());
+        let result = timeout(PATIENCE, change).await.unwrap_or_else(|_| timed_out());
         result.map_err(|cause| self.failure(cause))
     }
 

@@ -89,7 +89,7 @@ impl Claim {
         self.seed_nodes().flat_map(on).collect()
     }
 
-    pub(crate) fn seed_nodes(&self) -> impl Iterator<Item = &NodeName> {
+    pub fn seed_nodes(&self) -> impl Iterator<Item = &NodeName> {
         [&self.node].into_iter().chain(self.seed.iter().flat_map(|seed| &seed.copies))
     }
 

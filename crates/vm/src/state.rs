@@ -82,7 +82,7 @@ pub struct Observed {
     pub lookalikes: Vec<VmId>,
     pub standing: Standing,
     pub seed: SeedState,
-    /// The files of the seed that were seen to be deleted, or whose node has left the cluster.
+    /// The files of the seed that were seen to be deleted, or whose node or storage has been removed.
     pub seed_files_gone: Vec<SeedFile>,
     pub image_ready: bool,
     /// Whether a create, or a change to the seed, went unanswered and could still take effect.

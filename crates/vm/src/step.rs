@@ -71,6 +71,8 @@ pub enum Obstacle {
     Template(VmId),
     #[error("destroying VM {vmid} would destroy {}, attached by hand; move or remove that, or annotate the object with infrastructure.cluster.x-k8s.io/destroy-attached-disks=true", .disks.join(", "))]
     AttachedDisks { vmid: VmId, disks: Vec<String> },
+    #[error("the VM cannot start without {}, which is not listed on {}; copy it there, or add `--snippet-storage {}` to `capve role`", .0.volume, .0.node, .0.volume.storage)]
+    SnippetMissing(SeedFile),
     #[error("the VM cannot be set up: {0}")]
     Malformed(String),
 }

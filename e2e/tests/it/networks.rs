@@ -131,6 +131,10 @@ async fn machines_wait_for_a_slow_or_exhausted_pool_and_give_their_addresses_bac
         sent.iter().position(|write| write.starts_with("DELETE") && write.contains("/qemu/"));
     assert!(destroy.unwrap() < sent.iter().rposition(|write| write.ends_with("/upload")).unwrap());
 
+    fixture.create_machine("d", spec).await;
+    fixture.set_pool(json!({"addresses": ["192.0.2.20", "192.0.2.21"], "prefix": 24})).await;
+    assert_eq!(addresses(&fixture.until_running("d").await), ["192.0.2.21"]);
+
     fixture.delete("cluster/c").await;
     fixture.until_gone("cluster/c").await;
     fixture.until_leased(&[]).await;

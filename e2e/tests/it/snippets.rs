@@ -107,12 +107,13 @@ async fn a_file_is_replaced_whole_and_privately_whatever_was_in_its_place() -> a
     symlink(&outside, folder.join("a.draft"))?;
     let (path, bytes) =
         (folder.display().to_string(), Vec::from_iter((0..=250).cycle().take(700_001)));
-    session.put(&path, "a.draft", "a.user", &bytes).await?;
+    session.write(&path, "a.draft", &bytes).await?;
+    session.rename(&path, "a.draft", "a.user").await?;
+    session.probe(&path).await?;
     ensure!(fs::read(folder.join("a.user"))? == bytes && fs::read(&outside)? == b"untouched");
     assert_eq!(host.files(), ["user 600"]);
 
-    session.look_at(&path).await?;
-    for failure in [session.look_at("/none").await, session.put("/none", "a", "b", b"").await] {
+    for failure in [session.probe("/none").await, session.write("/none", "a", b"").await] {
         assert_eq!(failure.unwrap_err().to_string(), "cannot write in /none: No such file");
     }
     Ok(())

@@ -242,9 +242,10 @@ impl Driver {
 fn blocked(obstacle: Obstacle) -> Stop {
     let recheck = match obstacle {
         // Only a restore from backup, or an edit by hand, can change these.
-        Obstacle::Missing | Obstacle::OwnedByAnother { .. } | Obstacle::Ambiguous(_) => {
-            12 * RECHECK
-        }
+        Obstacle::SnippetMissing(_)
+        | Obstacle::Missing
+        | Obstacle::OwnedByAnother { .. }
+        | Obstacle::Ambiguous(_) => 12 * RECHECK,
         _ => RECHECK,
     };
     (Progress::Blocked(obstacle), Some(recheck))

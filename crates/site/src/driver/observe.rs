@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use capve_proxmox::{Error, Fingerprint, GuestEntry, NodeName, Power, VmConfig, VmId};
+use capve_proxmox::{
+    Error, Fingerprint, GuestEntry, NodeName, Power, StorageConfig, StorageId, VmConfig, VmId,
+};
 use capve_vm::{
     Claim, Desired, Goal, Identity, Observed, Owner, Record, SeedFile, SeedForm, SeedState, Stage,
     Vm,
@@ -41,7 +43,7 @@ pub async fn observe(site: &Site, want: &Desired, memory: &mut Memory) -> Result
         seed = match (are_listed, &want.goal) {
             (false, _) => SeedState::Unknown,
             // Those may be of an earlier spec.
-            (true, Goal::Provision(_)) => seed,
+            (true, Goal::Provision(_)) if claim.seed_form() == Some(SeedForm::Snippets) => seed,
             (true, _) => SeedState::Stored,
         };
         vm = locate(site, claim, Some(node)).await?;
@@ -79,9 +81,9 @@ pub async fn observe(site: &Site, want: &Desired, memory: &mut Memory) -> Result
     })
 }
 
-/// Whether the VM's next start depends on snippets of ours.
+/// Whether the VM's next start depends on snippets.
 fn needs_snippets(want: &Desired, claim: &Claim, vm: &Vm) -> bool {
-    claim.seed_form() == Some(SeedForm::Snippets)
+    claim.seed_form() != Some(SeedForm::Iso)
         && claim.stage > Stage::Claimed
         && claim.is_seed_attached(&vm.config)
         && !(matches!(want.goal, Goal::Delete(_)) || want.goal.retires_seed(claim))
@@ -104,15 +106,27 @@ async fn seed_state(
     let Some(claim @ Claim { seed: Some(seed), .. }) = want.record.claim() else {
         return Ok((known, Vec::new()));
     };
-    // Every node is listed, online or not. One that has left the cluster has taken its files along.
-    let inventory = site.inventory(STANDING_LIFE).await?;
-    let is_lost = |file: &SeedFile| {
-        inventory.nodes.iter().all(|node| node.node != file.node)
-            && !inventory.is_shared(&seed.storage)
-    };
-    let (lost, others): (Vec<_>, Vec<_>) = claim.seed_files().into_iter().partition(is_lost);
+    let mut lost_nodes = Vec::new();
+    for node in claim.seed_nodes() {
+        lost_nodes.extend(has_lost(site, node, &seed.storage).await?.then_some(node));
+    }
+    let (lost, others): (Vec<_>, Vec<_>) =
+        claim.seed_files().into_iter().partition(|file| lost_nodes.contains(&&file.node));
     let state = if others.is_empty() { SeedState::Absent } else { known };
     Ok((state, [lost, memory.seed_files_gone.clone()].concat()))
+}
+
+/// Whether what was put on `storage` through `node` is out of Proxmox's reach for good.
+async fn has_lost(site: &Site, node: &NodeName, storage: &StorageId) -> Result<bool, Error> {
+    let inventory = site.inventory(STANDING_LIFE).await?;
+    // Every node is listed, online or not. One that has left the cluster has taken its files along.
+    if inventory.nodes.iter().all(|listed| listed.node != *node) {
+        return Ok(!inventory.is_shared(storage));
+    }
+    // A storage is also unlisted while it is disabled, or the credentials may not see it.
+    let is_listed = inventory.storages.iter().any(|is| is.node == *node && is.storage == *storage);
+    let is_absent = |config: Option<StorageConfig>| config.is_none_or(|config| !config.is_on(node));
+    Ok(!is_listed && site.client.storage_config(storage).await.is_ok_and(is_absent))
 }
 
 async fn read(site: &Site, node: &NodeName, vmid: VmId) -> Result<Vm, Error> {

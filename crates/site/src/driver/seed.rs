@@ -1,8 +1,8 @@
 //! Uploads a seed, and deletes its files.
 
 use capve_cloudinit::Documents;
-use capve_proxmox::{NodeName, Upid, VolumeId};
-use capve_vm::{Claim, Goal, SeedFile, SeedState, Vm};
+use capve_proxmox::{Content, NodeName, Upid, VolumeId};
+use capve_vm::{Claim, Goal, SeedFile, SeedForm, SeedRecord, SeedState, Stage, Vm};
 
 use super::{Driver, Keeper, KeeperError};
 use crate::{Error, Operation, Site, SnippetError, watch::POLL_INTERVAL};
@@ -36,6 +36,13 @@ impl Driver {
         let Some(draft) = claim.seed_draft() else {
             return self.upload_iso(site, node, first, documents).await.map(Some);
         };
+        // The listing that called for this may have failed, and the spec may have been edited since.
+        let failed = |cause| Error::Request { operation: Operation::UploadSeed, cause };
+        if claim.stage == Stage::Started
+            && site.lists_snippets(node, &volumes).await.map_err(failed)?
+        {
+            return Ok(None);
+        }
         let folder = site.open_snippet_folder(node, &first.storage).await?;
         (self.memory.seed, self.memory.seed_files_gone) = (None, Vec::new());
         folder.write(&draft, &volumes, &documents).await.map(|()| None).inspect_err(|error| {
@@ -78,6 +85,33 @@ impl Driver {
 }
 
 impl Site {
+    /// `claim`, which is of a VM that was found, with the nodes where that has left snippets behind.
+    /// Only ours are named so that they can be no other VM's.
+    pub(super) async fn with_seed_copies(&self, mut claim: Claim) -> Result<Claim, Error> {
+        let Some(SeedRecord { form: SeedForm::Snippets, storage, copies, .. }) = &mut claim.seed
+        else {
+            return Ok(claim);
+        };
+        let inventory = self.inventory(POLL_INTERVAL).await?;
+        let others = inventory.storages.iter().filter(|entry| {
+            entry.storage == *storage
+                && !entry.shared
+                && entry.node != claim.node
+                && inventory.is_online(&entry.node)
+        });
+        for node in others.map(|entry| &entry.node) {
+            // Another node's trouble must not keep the VM from its owner.
+            let files = self
+                .silent_nodes
+                .ask(node, self.client.volumes(node, storage, Content::Snippets))
+                .await;
+            let has_any =
+                files.iter().flatten().any(|file| Claim::uuid_of_seed(file) == Some(claim.uuid));
+            copies.extend(has_any.then(|| node.clone()));
+        }
+        Ok(claim)
+    }
+
     /// A node that can reach `file`.
     async fn node_with(&self, file: &SeedFile) -> Result<NodeName, Error> {
         let inventory = self.inventory(POLL_INTERVAL).await?;

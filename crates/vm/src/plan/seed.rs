@@ -1,6 +1,6 @@
 //! The steps that keep a seed where its VM needs it, and nowhere once it does not.
 
-use crate::{Claim, Observed, Obstacle, SeedForm, SeedState, Step, Vm, Write};
+use crate::{Claim, Observed, Obstacle, SeedFile, SeedForm, SeedState, Step, Vm, Write};
 
 /// `None` once the VM, wherever it is, would find its seed.
 pub fn store_seed(claim: &Claim, seen: &Observed) -> Option<Step> {
@@ -13,8 +13,17 @@ pub fn store_seed(claim: &Claim, seen: &Observed) -> Option<Step> {
         claim.seed.as_mut()?.copies.push(node.clone());
         return Some(Step::Record(claim.into()));
     }
-    let is_due = form != SeedForm::Cappx && seen.seed != SeedState::Stored;
-    is_due.then(|| Step::Write(Write::UploadSeed(node.clone())))
+    Some(match form {
+        _ if seen.seed == SeedState::Stored => return None,
+        // Only CAPPX could render it.
+        SeedForm::Cappx => {
+            let file = SeedFile { node: node.clone(), volume: claim.seed_volumes().pop()? };
+            Step::Blocked(Obstacle::SnippetMissing(file))
+        }
+        // A write that lands late would get into the draft of the next.
+        SeedForm::Snippets if seen.in_flight => Step::Blocked(Obstacle::InDoubt),
+        _ => Step::Write(Write::UploadSeed(node.clone())),
+    })
 }
 
 /// Snippets follow a VM that still uses them, and are put back if they go missing.

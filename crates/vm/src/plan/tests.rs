@@ -358,8 +358,7 @@ fn of_a_vm_that_cappx_made_only_the_snippet_with_its_name_is_ours_and_it_stays_a
     let seen = Observed { seed: SeedState::Unknown, ..with("user=dir:snippets/m-user.yml") };
     let claim = recorded(plan(&found, &seen));
     assert_eq!(claim.seed_volumes(), ["dir:snippets/m-user.yml".parse().unwrap()]);
-    assert_eq!(
-        plan(&Desired { record: Record::Claim(claim.into()), ..found }, &seen),
-        Step::Settled
-    );
+    let kept = Desired { record: Record::Claim(claim.into()), ..found };
+    assert!(matches!(plan(&kept, &seen), Step::Blocked(Obstacle::SnippetMissing(_))));
+    assert_eq!(plan(&kept, &Observed { seed: SeedState::Stored, ..seen }), Step::Settled);
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use super::scene::{CLUSTER, MACHINE, Scene};
-use crate::support::{assert_contains, writes};
+use crate::support::{assert_contains, fixture::condition, writes};
 
 const CLAIM: &str = "ipaddressclaims/a-eth0-ipv4";
 
@@ -83,8 +83,39 @@ async fn giving_an_abandoned_vm_up_frees_its_addresses() {
     scene.until_gone(MACHINE).await;
     sleep(Duration::from_secs(300)).await;
     assert_eq!(scene.leased().len(), 3);
+    // As a restore from backup does.
+    scene.server.patch(CLAIM, json!({"metadata": {"ownerReferences": null}}));
 
     let record = format!("{}{}", keys::ABANDONED_PREFIX, scene.claim().unwrap().uuid);
     scene.server.patch(CLUSTER, json!({"metadata": {"annotations": {record: null}}}));
     scene.until("only the endpoint to be left", || scene.leased().len() == 1).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cluster_that_loses_its_endpoints_claim_says_so_and_stays_ready() {
+    let scene = with_a_cluster().await;
+    scene.until_true(CLUSTER, "EndpointHeld").await;
+    scene.server.delete("ipaddressclaims/c-control-plane-endpoint");
+    let message = scene.until_reason(CLUSTER, "EndpointHeld", "AddressUnavailable").await;
+    assert_contains(message, "192.0.2.10");
+    scene.until_true(CLUSTER, "Ready").await;
+    scene.server.patch(CLUSTER, json!({"spec": {"controlPlaneEndpointFromPool": null}}));
+    let has_gone = || condition(&scene.server.get(CLUSTER), "EndpointHeld").is_null();
+    scene.until("the condition to go", has_gone).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_claim_that_has_the_name_but_no_owner_and_another_pool_is_left_alone() {
+    let scene = with_a_cluster().await;
+    let spec = json!({"poolRef": ipam::reference("six"), "clusterName": "c"});
+    let kind = ("ipam.cluster.x-k8s.io/v1beta2", "IPAddressClaim");
+    scene.server.create(CLAIM, json!({"apiVersion": kind.0, "kind": kind.1, "spec": spec}));
+    scene.until("its address", || scene.leased().len() == 2).await;
+    scene.add_machine();
+    sleep(Duration::from_secs(300)).await;
+    assert_contains(
+        scene.until_reason(MACHINE, "Ready", "WaitingForAddress").await,
+        "another owner",
+    );
+    assert_eq!(scene.server.get(CLAIM)["spec"], spec);
 }

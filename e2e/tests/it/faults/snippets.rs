@@ -4,19 +4,25 @@ use std::time::Duration;
 
 use capve_api::keys;
 use capve_preflight::role::SnippetStorages;
-use capve_simulator::{StorageKind, StorageProfile};
+use capve_simulator::{Effect, StorageKind, StorageProfile};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::scene::{CLUSTER, MACHINE, SNIPPET_STORAGE, Scene};
 use crate::support::{
-    IGNITION, assert_contains, assert_nothing_left, count_writes, disks_and_seeds,
+    IGNITION, assert_contains, assert_nothing_left, cappx, count_writes, disks_and_seeds, inject,
 };
 
 fn scene() -> Scene {
     let mut scene = Scene::new();
     scene.use_snippets();
     scene
+}
+
+async fn migrate(scene: &Scene, from: &str, to: &str) {
+    let live = json!({"target": to, "online": 1, "with-local-disks": 1});
+    let vmid = scene.claim().unwrap().vmid;
+    scene.admin(&format!("POST /nodes/{from}/qemu/{vmid}/migrate"), live).await;
 }
 
 async fn delete_the_cluster(scene: &Scene) {
@@ -51,11 +57,12 @@ async fn snippets_are_found_again_after_a_restore_and_go_from_every_node_that_th
     scene.add_cluster().await;
     scene.add_machine();
     scene.until_true(MACHINE, "Ready").await;
+    migrate(&scene, "pve2", "pve3").await;
+    scene.until("six snippets", || disks_and_seeds(&scene.proxmox).len() == 8).await;
     scene.server.patch(MACHINE, json!({"metadata": {"annotations": null}, "status": null}));
     scene.until_true(MACHINE, "Ready").await;
-    let live = json!({"target": "pve3", "online": 1, "with-local-disks": 1});
-    scene.admin(&format!("POST {}/migrate", scene.vm_path()), live).await;
-    scene.until("six snippets", || disks_and_seeds(&scene.proxmox).len() == 8).await;
+    migrate(&scene, "pve3", "pve1").await;
+    scene.until("nine snippets", || disks_and_seeds(&scene.proxmox).len() == 11).await;
     scene.bring_up().await;
     assert_eq!(disks_and_seeds(&scene.proxmox).len(), 1);
     scene.audit().await;
@@ -65,12 +72,7 @@ async fn snippets_are_found_again_after_a_restore_and_go_from_every_node_that_th
 async fn a_change_of_delivery_before_the_vm_is_made_leaves_nothing_of_the_first() {
     let scene = scene();
     scene.add_cluster().await;
-    crate::support::inject(
-        &scene.proxmox,
-        "^POST .*/qemu$",
-        3,
-        capve_simulator::Effect::NotForwarded,
-    );
+    inject(&scene.proxmox, "^POST .*/qemu$", 3, Effect::NotForwarded);
     scene.add_machine();
     scene.until_reason(MACHINE, "Ready", "ProxmoxUnreachable").await;
     assert_eq!(disks_and_seeds(&scene.proxmox).len(), 3);
@@ -91,7 +93,91 @@ async fn no_secret_is_written_to_a_host_that_is_not_the_node() {
     scene.add_machine();
     let message = scene.until_reason(MACHINE, "Ready", "SnippetsNotWritable").await;
     assert_contains(message, "does not see the files that were written through 127.0.0.3:22");
-    assert!(disks_and_seeds(&scene.proxmox).iter().all(|volume| volume.ends_with(".meta")));
+    assert!(disks_and_seeds(&scene.proxmox).iter().all(|volume| volume.ends_with(".draft")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn nor_is_one_when_the_node_has_the_others_from_before() {
+    let mut scene = scene();
+    scene.bootstrap = IGNITION;
+    scene.add_cluster().await;
+    scene.add_machine();
+    scene.bring_up().await;
+    let user_data = scene.claim().unwrap().seed_volumes()[2].to_string();
+    let ssh = json!({"hosts": {"pve2": "127.0.0.3"}});
+    scene.proxmox.simulator.set_file("pve2", &user_data, None);
+    scene.server.patch(CLUSTER, json!({"spec": {"serverRef": {"ssh": ssh}}}));
+    scene.admin(&format!("POST {}/status/stop", scene.vm_path()), Value::Null).await;
+    scene.until_reason(MACHINE, "Reconciled", "SnippetsNotWritable").await;
+    assert_eq!(scene.proxmox.simulator.file("pve3", &user_data), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_storage_that_someone_has_removed_holds_no_deletion_up() {
+    let scene = Scene::new();
+    scene.add_cluster().await;
+    scene.add_machine_with(cappx::make_vm(&scene.proxmox, "a", 100).await);
+    scene.proxmox.change_role(|setup| setup.snippet_storages = SnippetStorages::Any).unwrap();
+    scene.bring_up().await;
+    scene.admin(&format!("DELETE /storage/{}", cappx::STORAGE), Value::Null).await;
+    scene.server.delete(MACHINE);
+    scene.until_gone(MACHINE).await;
+    assert_eq!(scene.proxmox.simulator.vms(), []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_of_cappx_that_has_left_its_snippet_behind_is_reported_and_stays_ready() {
+    let scene = Scene::new();
+    scene.add_cluster().await;
+    scene.add_machine_with(cappx::make_vm(&scene.proxmox, "a", 100).await);
+    scene.bring_up().await;
+    migrate(&scene, "pve2", "pve3").await;
+    let snippet = format!("{}:snippets/a-user.yml", cappx::STORAGE);
+    let message = scene.until_reason(MACHINE, "Reconciled", "SnippetMissing").await;
+    assert_contains(message, &format!("{snippet}, which is not listed on pve3"));
+    scene.until_true(MACHINE, "Ready").await;
+    scene.proxmox.simulator.set_file("pve3", &snippet, Some("#cloud-config\n".into()));
+    scene.until_true(MACHINE, "Reconciled").await;
+    scene.server.delete(MACHINE);
+    scene.until_gone(MACHINE).await;
+    assert_nothing_left(&scene.proxmox);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_machine_that_cappx_had_begun_gets_no_second_vm() {
+    let scene = Scene::new();
+    scene.add_cluster().await;
+    let left = cappx::make_vm(&scene.proxmox, "a", 100).await;
+    sleep(Duration::from_secs(30)).await;
+    scene.add_machine_with(json!({"metadata": left["metadata"]}));
+    assert_contains(scene.until_reason(MACHINE, "Ready", "VMHalfMade").await, "VM 100");
+    for (call, parameters) in [
+        ("PUT /config", json!({"protection": 0})),
+        ("POST /status/stop", Value::Null),
+        ("DELETE ", Value::Null),
+    ] {
+        scene.admin(&call.replace(' ', " /nodes/pve2/qemu/100"), parameters).await;
+    }
+    scene.until_true(MACHINE, "Ready").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_iso_reaches_a_vm_on_another_node_slowly_on_scsi_and_with_no_ssh() {
+    let mut scene = Scene::new();
+    let files = StorageProfile::new("cephfs", StorageKind::Nfs, "import,iso", 100);
+    scene.proxmox.simulator.add_storage(files);
+    scene.proxmox.change_role(|setup| setup.file_storage = "cephfs".parse().unwrap()).unwrap();
+    scene.cluster_spec["seedStorage"] = json!("cephfs");
+    inject(&scene.proxmox, "/upload$", 1, Effect::SlowTask(120));
+    scene.add_cluster().await;
+    scene.add_machine();
+    scene.until_true(MACHINE, "Ready").await;
+    let vm = scene.proxmox.simulator.vms().remove(0);
+    assert!(vm.node == "pve2" && vm.config["scsi30"].starts_with("cephfs:iso/"), "{vm:?}");
+    assert!(vm.config.keys().all(|key| !key.starts_with("ide")));
+    scene.server.delete(MACHINE);
+    scene.until_gone(MACHINE).await;
+    assert!(scene.deployment.tap().writes.lock().iter().all(|write| !write.contains("SFTP")));
 }
 
 #[tokio::test(start_paused = true)]

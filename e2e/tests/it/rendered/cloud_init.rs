@@ -70,7 +70,10 @@ async fn packed_bootstrap_data_is_merged_and_an_ipv6_only_second_nic_gets_its_ad
     let fixture = Fixture::new("rendered-nics").await;
     fixture.create_cluster().await;
     let mut spec = every_network_field();
-    spec["networkDevices"].as_array_mut().unwrap().push(json!({"name": "bare"}));
+    spec["networkDevices"]
+        .as_array_mut()
+        .unwrap()
+        .extend([json!({"name": "slaac", "ipv6": {"address": "auto"}}), json!({"name": "bare"})]);
     spec["cloudInit"] = json!({"user": {"runCmd": ["mine"]}});
     fixture.boot("a", spec, gzip(CLOUD_CONFIG)).await;
     fixture.until_running("a").await;
@@ -79,6 +82,7 @@ async fn packed_bootstrap_data_is_merged_and_an_ipv6_only_second_nic_gets_its_ad
     let units = assert_cloud_init_accepts(&validators, &seed).replace('\n', " ");
     for part in [
         "RouteMetric=50",
+        "[DHCP] RouteMetric=2300",
         "Address=2001:db8::5/64 DNS=2001:db8::53 Domains=a.example",
         "Destination=::/0 Gateway=2001:db8::1 Metric=300",
         "Destination=2001:db8:1::/48 Gateway=2001:db8::2 Metric=7",

@@ -36,7 +36,7 @@ impl Login {
         Ok(format!("{}:snippets/{name}", self.simulator.storage_at(folder).ok_or_else(missing)?))
     }
 
-    async fn write(
+    async fn change(
         &self,
         what: String,
         write: impl FnOnce(&Simulator, &str) + Send + 'static,
@@ -49,18 +49,21 @@ impl Login {
 
 #[async_trait]
 impl Session for Login {
-    async fn look_at(&self, folder: &str) -> Result<(), Error> {
+    async fn probe(&self, folder: &str) -> Result<(), Error> {
         self.volume(folder, "").map(drop)
     }
 
-    async fn put(&self, folder: &str, draft: &str, name: &str, bytes: &[u8]) -> Result<(), Error> {
-        let (draft, file) = (self.volume(folder, draft)?, self.volume(folder, name)?);
-        let (written, bytes) = (draft.clone(), Bytes::copy_from_slice(bytes));
-        self.write(format!("SFTP write {draft}"), move |simulator, node| {
-            simulator.set_file(node, &written, Some(bytes))
+    async fn write(&self, folder: &str, name: &str, bytes: &[u8]) -> Result<(), Error> {
+        let (file, bytes) = (self.volume(folder, name)?, Bytes::copy_from_slice(bytes));
+        self.change(format!("SFTP write {file}"), move |simulator, node| {
+            simulator.set_file(node, &file, Some(bytes))
         })
-        .await?;
-        self.write(format!("SFTP rename to {file}"), move |simulator, node| {
+        .await
+    }
+
+    async fn rename(&self, folder: &str, from: &str, to: &str) -> Result<(), Error> {
+        let (draft, file) = (self.volume(folder, from)?, self.volume(folder, to)?);
+        self.change(format!("SFTP rename to {file}"), move |simulator, node| {
             if let Some(bytes) = simulator.file(node, &draft) {
                 simulator.set_file(node, &file, Some(bytes));
                 simulator.set_file(node, &draft, None);
