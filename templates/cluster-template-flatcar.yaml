@@ -143,6 +143,7 @@ spec:
             done <"$$meta_data"
           done
       - path: /etc/kubernetes/manifests/kube-vip.yaml
+        permissions: "0644"
         content: |
           apiVersion: v1
           kind: Pod
@@ -198,6 +199,7 @@ spec:
                   path: /etc/kube-vip.hosts
                   type: File
       - path: /etc/kube-vip.hosts
+        permissions: "0644"
         content: |
           127.0.0.1 localhost kubernetes
     preKubeadmCommands:

@@ -160,6 +160,7 @@ spec:
           systemctl daemon-reload
           systemctl enable kubelet
       - path: /etc/kubernetes/manifests/kube-vip.yaml
+        permissions: "0644"
         content: |
           apiVersion: v1
           kind: Pod
@@ -215,6 +216,7 @@ spec:
                   path: /etc/kube-vip.hosts
                   type: File
       - path: /etc/kube-vip.hosts
+        permissions: "0644"
         content: |
           127.0.0.1 localhost kubernetes
     preKubeadmCommands:

@@ -157,6 +157,7 @@ spec:
           systemctl daemon-reload
           systemctl enable kubelet
       - path: /etc/kubernetes/manifests/kube-vip.yaml
+        permissions: "0644"
         content: |
           apiVersion: v1
           kind: Pod
@@ -212,6 +213,7 @@ spec:
                   path: /etc/kube-vip.hosts
                   type: File
       - path: /etc/kube-vip.hosts
+        permissions: "0644"
         content: |
           127.0.0.1 localhost kubernetes
     preKubeadmCommands:

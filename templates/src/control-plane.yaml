@@ -25,9 +25,11 @@ spec:
     files:
       #include install-file.yaml
       - path: /etc/kubernetes/manifests/kube-vip.yaml
+        permissions: "0644"
         content: |
           #include kube-vip.yaml
       - path: /etc/kube-vip.hosts
+        permissions: "0644"
         content: |
           127.0.0.1 localhost kubernetes
     preKubeadmCommands:

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use capve_api::{ProxmoxCluster, conditions::Reason, keys};
-use capve_controller::{Context, Finding, Object, site_spec};
+use capve_controller::{Context, Finding, Object, credentials, site_spec};
 use capve_preflight::{Check, Topic};
 use capve_proxmox::{Error, Fingerprint, StorageId};
 use capve_site::{IN_FLIGHT, Site};
@@ -165,12 +165,8 @@ async fn remove(
             Finding::new(Reason::WaitingForProxmox, "the request for it could still arrive");
         return if may_still_land { Err(waiting) } else { Ok(Ok(())) };
     };
-    let uses_it = |other: &ProxmoxCluster| {
-        let storage = site_spec::snippet_storage(&site_spec::of(other)).ok().flatten();
-        other.uid() != cluster.uid() && storage.is_some_and(|(name, _)| name == made.name)
-    };
-    if let Some(other) = context.proxmox_clusters.store.find(uses_it) {
-        return Ok(Err(format!("ProxmoxCluster {} names it too", other.name_any())));
+    if let Some(other) = other_user(context, cluster, made).await {
+        return Ok(Err(format!("ProxmoxCluster {other} names it too")));
     }
     if !config.is_only_for_snippets_at(&made.path) {
         return Ok(Err("it has been changed".to_owned()));
@@ -179,6 +175,25 @@ async fn remove(
         Err(denied @ Error::Forbidden(_)) => Ok(Err(denied.to_string())),
         removed => removed.map_err(judge),
     }
+}
+
+/// Another cluster that names the storage, and cannot be shown to be on another Proxmox.
+async fn other_user(context: &Context, cluster: &ProxmoxCluster, made: &Made) -> Option<String> {
+    let names_it = |other: &ProxmoxCluster| {
+        let storage = site_spec::snippet_storage(&site_spec::of(other)).ok().flatten();
+        other.uid() != cluster.uid() && storage.is_some_and(|(name, _)| name == made.name)
+    };
+    for other in context.proxmox_clusters.store.state_filter(names_it) {
+        let (namespace, spec) = (other.namespace_name(), &other.spec.site);
+        let identity = async {
+            let secret = credentials::find(context, namespace, &spec.server_ref.secret_ref).await;
+            site_spec::connect(context, spec, &*secret.ok()?).ok()?.identity().await.ok()
+        };
+        if identity.await.is_none_or(|identity| identity == made.site) {
+            return Some(other.name_any());
+        }
+    }
+    None
 }
 
 #[cfg(test)]

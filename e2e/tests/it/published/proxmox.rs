@@ -56,6 +56,7 @@ async fn exercise_snippets(rig: &Rig) {
     rig.site().make_snippet_storage(&storage, "/snips").await.unwrap();
     let mut machine = rig.machine("s", json!({"networkDevices": [{"name": "a"}, {"name": "b"}]}));
     machine.use_snippets("snips");
+    machine.settle().await;
     machine.joined = true;
     machine.until(|report| report.claim.as_ref().is_some_and(|claim| claim.seed.is_none())).await;
     rig.site().remove_empty_storage(&storage).await.unwrap().unwrap();

@@ -109,7 +109,8 @@ async fn flatcar_gets_a_sound_kubeadm_config(lab: &Lab, shell: &Shell) -> Result
     let ours = document(&iso, "user-data");
     let theirs: Value = serde_json::from_str(&content(&ours["ignition"]["config"]["append"][0]))?;
     if let Some(validators) = validators() {
-        [&ours, &theirs].iter().for_each(|config| check_ignition(&validators, config).unwrap());
+        // Cluster API has checked the one inside, in its strict mode.
+        check_ignition(&validators, &ours).unwrap();
     }
     assert_eq!(theirs["passwd"]["users"][0]["sshAuthorizedKeys"], json!([SSH_KEY]));
 
