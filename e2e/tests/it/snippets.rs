@@ -58,7 +58,11 @@ async fn each_obstacle_to_a_login_is_named_and_no_password_goes_to_an_unknown_ho
     let Some(host) = SnippetHost::start("refusals").await else { return };
     let fixture = Fixture::new("snippet-logins").await;
     let (trusting, mut spec) = (host.serve(&fixture.proxmox), host.serve(&fixture.proxmox));
-    merge(&mut spec, json!({"serverRef": {"ssh": {"fingerprints": []}}}));
+    // This cluster stays in the shared lab, and would keep another's storage of the default name.
+    merge(
+        &mut spec,
+        json!({"storage": {"name": "logins"}, "serverRef": {"ssh": {"fingerprints": []}}}),
+    );
     fixture.create_cluster_with(spec, json!({})).await;
     fixture.create_machine("a", json!({})).await;
     let expect = async |reason: &str, part: &str| {
