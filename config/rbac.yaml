@@ -9,6 +9,9 @@ rules:
   - apiGroups: [infrastructure.cluster.x-k8s.io]
     resources: [proxmoxclusters/status, proxmoxmachines/status]
     verbs: [patch]
+  - apiGroups: [infrastructure.cluster.x-k8s.io]
+    resources: [proxmoxinstancetypes]
+    verbs: [list, watch]
   - apiGroups: [cluster.x-k8s.io]
     resources: [clusters, machines]
     verbs: [list, watch]
@@ -26,6 +29,11 @@ rules:
   - apiGroups: [clusterctl.cluster.x-k8s.io]
     resources: [providers]
     verbs: [list]
+  # Its UID tells this management cluster's base templates from another's.
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [kube-system]
+    verbs: [get]
   # Bootstrap data and credentials. The manager deletes no Secret, but an API server with
   # OwnerReferencesPermissionEnforcement asks for that verb before it lets one be given an owner.
   - apiGroups: [""]

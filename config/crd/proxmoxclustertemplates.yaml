@@ -117,6 +117,14 @@ spec:
                         maxLength: 128
                         pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                         type: string
+                      imageRetention:
+                        description: |-
+                          How long a downloaded image and its base templates stay once no machine names the image,
+                          such as `168h`. Default: `24h`.
+                        maxLength: 18
+                        minLength: 2
+                        pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                        type: string
                       imageStorage:
                         description: |-
                           The storage that cloud images are downloaded to; it must allow `import`.

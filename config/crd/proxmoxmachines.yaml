@@ -275,6 +275,71 @@ spec:
                         type: array
                     type: object
                 type: object
+              disks:
+                description: The root disk's settings, and further disks from `scsi1` on.
+                items:
+                  description: A disk. The one named `root` is made from the image; any other starts blank.
+                  properties:
+                    backup:
+                      description: "Whether Proxmox's backups include it. Default: true."
+                      type: boolean
+                    cache:
+                      description: "How the host caches it. Default: `none`, which is safe for etcd."
+                      enum:
+                      - none
+                      - directsync
+                      - writethrough
+                      - writeback
+                      - unsafe
+                      type: string
+                    discard:
+                      description: "Whether space that the guest frees goes back to the storage. Default: true."
+                      type: boolean
+                    iothread:
+                      description: "Whether it has an I/O thread of its own. Default: true."
+                      type: boolean
+                    keep:
+                      description: |-
+                        Whether it outlives the machine. On local storage, such a disk keeps the VM from migrating.
+                        Default: false.
+                      type: boolean
+                    name:
+                      description: >-
+                        Its name. The guest sees the serial number `capve-<name>` on all but the root
+                        disk.
+                      maxLength: 14
+                      pattern: ^[a-z][a-z0-9-]*$
+                      type: string
+                    size:
+                      description: "Its size in binary units, such as `100G`. Required, but for the root disk: see `hardware.disk`."
+                      maxLength: 24
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a size such as 100G
+                        rule: self.matches('^[+]?[0-9]+([.][0-9]+)?([KMGT]i?B?)?$')
+                    ssd:
+                      description: "Whether the guest takes it for an SSD. Default: true."
+                      type: boolean
+                    storage:
+                      description: "Its storage. Default: the root disk's, and for that the machine's `storage`."
+                      maxLength: 128
+                      pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
+                      type: string
+                  required:
+                  - name
+                  type: object
+                  x-kubernetes-validations:
+                  - fieldPath: .keep
+                    message: the root disk cannot be kept
+                    rule: self.name != 'root' || !has(self.keep) || !self.keep
+                  - fieldPath: .size
+                    message: only the root disk has a size to add to
+                    rule: self.name == 'root' || !has(self.size) || !self.size.startsWith('+')
+                maxItems: 25
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               failureDomain:
                 description: >-
                   Cluster API copies this to the Machine's `spec.failureDomain`. CAPVE never sets
@@ -285,7 +350,9 @@ spec:
                 description: CPU, memory, disk and NIC.
                 properties:
                   bios:
-                    description: "The firmware. Default: `seabios`."
+                    description: |-
+                      The firmware; `ovmf` is UEFI, and comes with an EFI disk. Default: the template's, or `seabios`;
+                      for ARM, `ovmf`.
                     enum:
                     - seabios
                     - ovmf
@@ -316,6 +383,11 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a size such as 50G or +10G
                       rule: self.matches('^[+]?[0-9]+([.][0-9]+)?([KMGT]i?B?)?$')
+                  machine:
+                    description: "The machine type, such as `q35` or `pc-q35-9.0`. Default: the template's, or Proxmox's."
+                    maxLength: 40
+                    pattern: ^(pc|q35|virt|(pc|pc-i440fx|pc-q35|virt)-[0-9]+(\.[0-9]+)+(\+pve[0-9]+)?)$
+                    type: string
                   memory:
                     description: "Memory in MiB. Default: 4096."
                     format: int32
@@ -386,20 +458,148 @@ spec:
                         maxItems: 4094
                         type: array
                     type: object
+                  pciDevices:
+                    description: >-
+                      Devices of the host, such as GPUs. The machine goes to a node where they are
+                      free.
+                    items:
+                      description: A device that is passed through.
+                      properties:
+                        mapping:
+                          description: The name of a PCI resource mapping in Proxmox.
+                          maxLength: 128
+                          pattern: ^[a-zA-Z][a-zA-Z0-9_-]+$
+                          type: string
+                        mdev:
+                          description: "A type of mediated device, such as `nvidia-63`, for a share of the device. Default: all of it."
+                          maxLength: 128
+                          pattern: ^[a-zA-Z0-9_-]+$
+                          type: string
+                        pcie:
+                          description: "Whether the guest sees it as PCI Express, which needs the machine type `q35`. Default: false."
+                          type: boolean
+                        romBar:
+                          description: "Whether the guest sees its ROM. Default: true."
+                          type: boolean
+                      required:
+                      - mapping
+                      type: object
+                    maxItems: 16
+                    type: array
                   sockets:
                     description: "CPU sockets. Default: 1."
                     format: int32
                     maximum: 64.0
                     minimum: 1.0
                     type: integer
+                  tpm:
+                    description: "Whether the VM has a TPM 2.0. Default: false."
+                    type: boolean
                 type: object
               image:
-                description: The cloud image that the root disk is made from.
+                description: What the root disk is made from.
                 properties:
+                  byVersion:
+                    description: >-
+                      A source for each Kubernetes version. The first that matches the Machine's is
+                      taken.
+                    items:
+                      description: |-
+                        The source for some Kubernetes versions. In its `url`, `volume`, and `template`'s name and tags,
+                        `{version}` stands for the Machine's version, such as `v1.36.3`.
+                      properties:
+                        checksum:
+                          description: |-
+                            The file's MD5, SHA-256 or SHA-512 digest in hex. Without one the download is not verified,
+                            and is repeated on each day (UTC) on which a machine is made.
+                          maxLength: 128
+                          type: string
+                          x-kubernetes-validations:
+                          - message: "must be an MD5, SHA-256 or SHA-512 digest: 32, 64 or 128 hex digits"
+                            rule: size(self) in [0, 32, 64, 128] && self.matches('^[0-9a-fA-F]*$')
+                        checksumType:
+                          description: "The algorithm that the checksum must be of. Default: the one that its length tells."
+                          enum:
+                          - sha256
+                          - sha256sum
+                          - sha512
+                          - sha512sum
+                          - md5
+                          - md5sum
+                          type: string
+                        format:
+                          description: "The file's format. Default: the one that the URL's extension tells, with `.img` taken for qcow2."
+                          enum:
+                          - qcow2
+                          - raw
+                          - vmdk
+                          type: string
+                        template:
+                          description: A VM template of your own. The machine gets its boot disk.
+                          properties:
+                            name:
+                              description: Its name.
+                              maxLength: 256
+                              minLength: 1
+                              type: string
+                            tags:
+                              description: Tags that it has, among any others.
+                              items:
+                                maxLength: 256
+                                minLength: 1
+                                type: string
+                              maxItems: 16
+                              minItems: 1
+                              type: array
+                            vmID:
+                              description: Its VMID.
+                              format: int32
+                              maximum: 999999999.0
+                              minimum: 100.0
+                              type: integer
+                          type: object
+                          x-kubernetes-validations:
+                          - message: needs a name, a vmID or tags
+                            rule: has(self.name) || has(self.vmID) || has(self.tags)
+                        url:
+                          description: >-
+                            The HTTP or HTTPS URL of an uncompressed qcow2, raw or vmdk image, which
+                            Proxmox downloads.
+                          maxLength: 4096
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be an HTTP or HTTPS URL
+                            rule: self.matches('^https?://[^ ]+$')
+                          - message: Proxmox cannot import a compressed image; unpack it and serve that
+                            rule: "!self.matches('^[^?]*[.](gz|xz|zst|bz2|lzo|zip)([?].*)?$')"
+                        version:
+                          description: "A version such as `v1.36.3`, or `v1.36` for all its patch releases. Default: any."
+                          maxLength: 64
+                          pattern: ^v[0-9]+\.[0-9]+(\.[0-9]+([+-][a-zA-Z0-9.+-]+)?)?$
+                          type: string
+                        volume:
+                          description: A disk image that Proxmox has already, such as `local:import/noble.qcow2`.
+                          maxLength: 512
+                          pattern: ^[a-zA-Z][a-zA-Z0-9._-]*:import/[a-zA-Z0-9_.+{}-]+$
+                          type: string
+                      type: object
+                      x-kubernetes-validations:
+                      - message: needs exactly one of url, volume and template
+                        rule: "[has(self.url), has(self.volume), has(self.template)].exists_one(given, given)"
+                      - message: checksum, checksumType and format go with url
+                        rule: >-
+                          has(self.url) || !(has(self.checksum) || has(self.checksumType) ||
+                          has(self.format))
+                      - fieldPath: .checksum
+                        message: does not have the length of its checksumType
+                        rule: "!has(self.checksumType) || !has(self.checksum) || size(self.checksum) in [0, self.checksumType.startsWith('md5') ? 32 : self.checksumType.startsWith('sha256') ? 64 : 128]"
+                    maxItems: 64
+                    minItems: 1
+                    type: array
                   checksum:
                     description: |-
                       The file's MD5, SHA-256 or SHA-512 digest in hex. Without one the download is not verified,
-                      and a changed file at the same URL is not noticed.
+                      and is repeated on each day (UTC) on which a machine is made.
                     maxLength: 128
                     type: string
                     x-kubernetes-validations:
@@ -415,6 +615,13 @@ spec:
                     - md5
                     - md5sum
                     type: string
+                  cloneMode:
+                    description: How a root disk is made.
+                    enum:
+                    - Auto
+                    - Linked
+                    - Full
+                    type: string
                   format:
                     description: "The file's format. Default: the one that the URL's extension tells, with `.img` taken for qcow2."
                     enum:
@@ -422,8 +629,37 @@ spec:
                     - raw
                     - vmdk
                     type: string
+                  template:
+                    description: A VM template of your own. The machine gets its boot disk.
+                    properties:
+                      name:
+                        description: Its name.
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                      tags:
+                        description: Tags that it has, among any others.
+                        items:
+                          maxLength: 256
+                          minLength: 1
+                          type: string
+                        maxItems: 16
+                        minItems: 1
+                        type: array
+                      vmID:
+                        description: Its VMID.
+                        format: int32
+                        maximum: 999999999.0
+                        minimum: 100.0
+                        type: integer
+                    type: object
+                    x-kubernetes-validations:
+                    - message: needs a name, a vmID or tags
+                      rule: has(self.name) || has(self.vmID) || has(self.tags)
                   url:
-                    description: The HTTP or HTTPS URL of an uncompressed qcow2, raw or vmdk image.
+                    description: >-
+                      The HTTP or HTTPS URL of an uncompressed qcow2, raw or vmdk image, which
+                      Proxmox downloads.
                     maxLength: 4096
                     type: string
                     x-kubernetes-validations:
@@ -431,13 +667,29 @@ spec:
                       rule: self.matches('^https?://[^ ]+$')
                     - message: Proxmox cannot import a compressed image; unpack it and serve that
                       rule: "!self.matches('^[^?]*[.](gz|xz|zst|bz2|lzo|zip)([?].*)?$')"
-                required:
-                - url
+                  volume:
+                    description: A disk image that Proxmox has already, such as `local:import/noble.qcow2`.
+                    maxLength: 512
+                    pattern: ^[a-zA-Z][a-zA-Z0-9._-]*:import/[a-zA-Z0-9_.+{}-]+$
+                    type: string
                 type: object
                 x-kubernetes-validations:
+                - message: needs exactly one of url, volume, template and byVersion
+                  rule: "[has(self.url), has(self.volume), has(self.template), has(self.byVersion)].exists_one(given, given)"
+                - message: checksum, checksumType and format go with url
+                  rule: >-
+                    has(self.url) || !(has(self.checksum) || has(self.checksumType) ||
+                    has(self.format))
                 - fieldPath: .checksum
                   message: does not have the length of its checksumType
                   rule: "!has(self.checksumType) || !has(self.checksum) || size(self.checksum) in [0, self.checksumType.startsWith('md5') ? 32 : self.checksumType.startsWith('sha256') ? 64 : 128]"
+              instanceType:
+                description: >-
+                  The ProxmoxInstanceType, in this namespace, that gives what `hardware` and
+                  `disks` leave out.
+                maxLength: 253
+                minLength: 1
+                type: string
               network:
                 description: "The guest's addresses and resolver. Default: DHCP for IPv4."
                 properties:
@@ -778,15 +1030,46 @@ spec:
                     - aarch64
                     type: string
                   balloon:
-                    description: The memory in MiB that ballooning leaves the VM; 0 turns ballooning off.
+                    description: >-
+                      The VM's guaranteed memory in MiB, which ballooning leaves it; 0 turns
+                      ballooning off.
                     format: int32
                     maximum: 1073741824.0
                     minimum: 0.0
                     type: integer
+                  clusterTags:
+                    description: "Whether the VM gets the tags `cluster-<name>`, and `control-plane` or `worker`. Default: true."
+                    type: boolean
+                  cpuAffinity:
+                    description: >-
+                      The host's CPUs that the VM is pinned to, such as `0-3,8`. Needs the `root@pam`
+                      password.
+                    maxLength: 1024
+                    pattern: ^[0-9]+(-[0-9]+)?(,[0-9]+(-[0-9]+)?)*$
+                    type: string
                   description:
                     description: The VM's notes. A line that names this object is added.
                     maxLength: 7680
                     type: string
+                  extraConfig:
+                    additionalProperties:
+                      type: string
+                    description: |-
+                      Keys of Proxmox's VM config with their raw values, such as `watchdog: model=i6300esb`. They
+                      win over other fields. Keys for identity, drives, NICs and access to the host are refused.
+                    maxProperties: 32
+                    type: object
+                    x-kubernetes-validations:
+                    - message: >-
+                        takes only the keys agent, allow-ksm, amd-sev, audio0, cpu, cpuunits, hotplug,
+                        intel-tdx, keyboard, machine, migrate_downtime, migrate_speed, numa0, numa1,
+                        numa2, numa3, numa4, numa5, numa6, numa7, rng0, scsihw, spice_enhancements,
+                        startdate, startup, vga, watchdog
+                      rule: >-
+                        self.all(key, key in ["agent", "allow-ksm", "amd-sev", "audio0", "cpu",
+                        "cpuunits", "hotplug", "intel-tdx", "keyboard", "machine", "migrate_downtime",
+                        "migrate_speed", "numa0", "numa1", "numa2", "numa3", "numa4", "numa5", "numa6", "numa7",
+                        "rng0", "scsihw", "spice_enhancements", "startdate", "startup", "vga", "watchdog"])
                   hugePages:
                     description: "The size of huge pages in MiB: 2, 1024, or 0 for any. Needs the `root@pam` password."
                     format: int32
@@ -813,7 +1096,7 @@ spec:
                     - message: a locked VM can be neither started nor destroyed; remove this field
                       rule: "false"
                   numa:
-                    description: Whether the VM has a NUMA topology.
+                    description: "Whether the VM has a NUMA topology. Default: only with huge pages, which need one."
                     type: boolean
                   onBoot:
                     description: "Whether the VM starts with its Proxmox node. Default: true."
@@ -878,13 +1161,26 @@ spec:
                     pattern: ^([a-fA-F0-9]{8}(-[a-fA-F0-9]{4}){3}-[a-fA-F0-9]{12}|[01])$
                     type: string
                 type: object
+              pool:
+                description: "The resource pool that the VM joins; it must exist. Default: the ProxmoxCluster's `pool`."
+                maxLength: 128
+                pattern: ^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$
+                type: string
               providerID:
                 description: "`proxmox://<SMBIOS UUID>`. The controller sets it before it creates the VM; it never changes."
                 maxLength: 512
                 minLength: 1
                 type: string
+              sshAuthorizedKeys:
+                description: Public keys for the image's default user; with Ignition, for `core`.
+                items:
+                  maxLength: 16384
+                  minLength: 1
+                  type: string
+                maxItems: 64
+                type: array
               storage:
-                description: "The storage for the VM's disk. Default: the ProxmoxCluster's `diskStorage`."
+                description: "The storage for the root disk, unless that names one. Default: the ProxmoxCluster's `diskStorage`."
                 maxLength: 128
                 pattern: ^([a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9])?$
                 type: string
@@ -906,13 +1202,16 @@ spec:
             x-kubernetes-validations:
             - fieldPath: .options.balloon
               message: must not exceed hardware.memory
-              rule: "!has(self.options) || !has(self.options.balloon) || self.options.balloon <= (has(self.hardware) && has(self.hardware.memory) ? self.hardware.memory : 4096)"
+              rule: "!has(self.options) || !has(self.options.balloon) || has(self.instanceType) || self.options.balloon <= (has(self.hardware) && has(self.hardware.memory) ? self.hardware.memory : 4096)"
             - fieldPath: .options.vcpus
               message: must not exceed hardware.cpu times hardware.sockets
-              rule: "!has(self.options) || !has(self.options.vcpus) || self.options.vcpus <= (has(self.hardware) && has(self.hardware.cpu) ? self.hardware.cpu : 2) * (has(self.hardware) && has(self.hardware.sockets) ? self.hardware.sockets : 1)"
+              rule: "!has(self.options) || !has(self.options.vcpus) || has(self.instanceType) || self.options.vcpus <= (has(self.hardware) && has(self.hardware.cpu) ? self.hardware.cpu : 2) * (has(self.hardware) && has(self.hardware.sockets) ? self.hardware.sockets : 1)"
             - fieldPath: .networkDevices
               message: replaces hardware.networkDevice and network.ipConfig; remove those
               rule: "!has(self.networkDevices) || !((has(self.hardware) && has(self.hardware.networkDevice)) || (has(self.network) && has(self.network.ipConfig)))"
+            - fieldPath: .hardware.disk
+              message: is shorthand for the size of the disk named root; give only one
+              rule: "!has(self.disks) || !has(self.hardware) || !has(self.hardware.disk) || self.disks.all(disk, disk.name != 'root' || !has(disk.size))"
           status:
             description: What was last seen of the VM. All of it can be rebuilt.
             properties:

@@ -132,6 +132,7 @@ pub fn lab_setup(profile: &Profile) -> Result<Setup> {
         directory: None,
         snippet_storages: SnippetStorages::Named(Vec::new()),
         bridges: vec!["vmbr0".parse()?],
+        pci_mappings: Vec::new(),
         pool: None,
         guest_addresses: true,
         bootstrap_results: false,

@@ -160,6 +160,8 @@ impl Trial {
                 "ProxmoxMachineTemplate" => {
                     spec["template"]["metadata"]["annotations"]["vmid.qemu-scheduler/range"] =
                         json!(self.shell.variables["VMID_RANGE"]);
+                    // A base template would be outside the range, and outlive the cluster.
+                    spec["template"]["spec"]["image"]["cloneMode"] = json!("Full");
                 }
                 "KubeadmControlPlane" => {
                     push(&mut spec["kubeadmConfigSpec"]["files"], pod_network(0))

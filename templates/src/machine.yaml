@@ -1,6 +1,5 @@
 image:
-  url: "${IMAGE_URL}"
-  checksum: "${IMAGE_CHECKSUM}"
+  #include image.yaml
 #include login.yaml
 networkDevices:
   - name: eth0

@@ -65,6 +65,13 @@ pub struct ProxmoxClusterSpec {
         regex(pattern = r"^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$")
     )]
     pub abandon_after: Option<String>,
+    /// How long a downloaded image and its base templates stay once no machine names the image,
+    /// such as `168h`. Default: `24h`.
+    #[schemars(
+        length(min = 2, max = 18),
+        regex(pattern = r"^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$")
+    )]
+    pub image_retention: Option<String>,
     /// The Proxmox cluster.
     #[serde(flatten)]
     pub site: SiteSpec,

@@ -151,4 +151,13 @@ pub enum Reason {
     VMHalfMade,
     /// In an event: a storage that the cluster had made was not removed with it.
     StorageLeftBehind,
+
+    /// The base template that the VM is to be cloned from is being built.
+    BuildingTemplate,
+    /// The template or volume is missing, ambiguous, or cannot be used where the machine may go.
+    ImageUnavailable,
+    /// No node has a free device of a PCI mapping.
+    DeviceUnavailable,
+    /// The machine's ProxmoxInstanceType does not exist.
+    InstanceTypeMissing,
 }

@@ -5,7 +5,10 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 };
 use kube::CustomResourceExt;
 
-use crate::{ProxmoxCluster, ProxmoxClusterTemplate, ProxmoxMachine, ProxmoxMachineTemplate};
+use crate::{
+    ProxmoxCluster, ProxmoxClusterTemplate, ProxmoxInstanceType, ProxmoxMachine,
+    ProxmoxMachineTemplate,
+};
 
 /// The definition of every kind.
 pub fn crds() -> Vec<CustomResourceDefinition> {
@@ -14,6 +17,7 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         ProxmoxClusterTemplate::crd(),
         ProxmoxMachine::crd(),
         ProxmoxMachineTemplate::crd(),
+        ProxmoxInstanceType::crd(),
     ];
     let versions = crds.iter_mut().flat_map(|crd| &mut crd.spec.versions);
     versions

@@ -31,10 +31,42 @@ pub struct Hardware {
     #[schemars(length(max = 24))]
     #[x_kube(validation = Rule::new("self.matches('^[+]?[0-9]+([.][0-9]+)?([KMGT]i?B?)?$')").message("must be a size such as 50G or +10G"))]
     pub disk: Option<String>,
-    /// The firmware. Default: `seabios`.
+    /// The firmware; `ovmf` is UEFI, and comes with an EFI disk. Default: the template's, or `seabios`;
+    /// for ARM, `ovmf`.
     pub bios: Option<Bios>,
+    /// The machine type, such as `q35` or `pc-q35-9.0`. Default: the template's, or Proxmox's.
+    #[schemars(
+        length(max = 40),
+        regex(
+            pattern = r"^(pc|q35|virt|(pc|pc-i440fx|pc-q35|virt)-[0-9]+(\.[0-9]+)+(\+pve[0-9]+)?)$"
+        )
+    )]
+    pub machine: Option<String>,
+    /// Whether the VM has a TPM 2.0. Default: false.
+    pub tpm: Option<bool>,
+    /// Devices of the host, such as GPUs. The machine goes to a node where they are free.
+    #[schemars(length(max = 16))]
+    pub pci_devices: Option<Vec<PciDevice>>,
     /// The NIC.
     pub network_device: Option<NetworkDevice>,
+}
+
+/// A device that is passed through.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct PciDevice {
+    /// The name of a PCI resource mapping in Proxmox.
+    #[schemars(length(max = 128), regex(pattern = r"^[a-zA-Z][a-zA-Z0-9_-]+$"))]
+    pub mapping: String,
+    /// A type of mediated device, such as `nvidia-63`, for a share of the device. Default: all of it.
+    #[schemars(length(max = 128), regex(pattern = r"^[a-zA-Z0-9_-]+$"))]
+    pub mdev: Option<String>,
+    /// Whether the guest sees it as PCI Express, which needs the machine type `q35`. Default: false.
+    pub pcie: Option<bool>,
+    /// Whether the guest sees its ROM. Default: true.
+    pub rom_bar: Option<bool>,
 }
 
 /// A VM's firmware.

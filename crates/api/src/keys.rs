@@ -20,6 +20,10 @@ pub const ABANDONED_PREFIX: &str = "abandoned.infrastructure.cluster.x-k8s.io/";
 pub const HELD_FOR: &str = "infrastructure.cluster.x-k8s.io/capve-held-for";
 /// Annotation that the controller writes on a ProxmoxCluster: the storages that it has made, and may remove.
 pub const MADE_STORAGES: &str = "infrastructure.cluster.x-k8s.io/capve-made-storages";
+/// Annotation that the controller writes on a ProxmoxCluster: the mark of the base templates that it may use and remove.
+pub const INSTALLATION: &str = "infrastructure.cluster.x-k8s.io/capve-installation";
+/// Annotation that the controller writes on a ProxmoxCluster: the images that it looks after, and since when each is unused.
+pub const IMAGES: &str = "infrastructure.cluster.x-k8s.io/capve-images";
 /// Annotation on a ProxmoxMachine: a regular expression that its node's name must match.
 pub const NODE_REGEX: &str = "node.qemu-scheduler/regex";
 /// Annotation on a ProxmoxMachine: the range of its VMID, such as `100-150`.

@@ -14,8 +14,10 @@ pub mod cloud_init;
 pub mod cluster;
 pub mod conditions;
 mod definitions;
+pub mod disk;
 pub mod hardware;
 pub mod image;
+pub mod instance_type;
 pub mod interface;
 pub mod ipam;
 pub mod keys;
@@ -28,6 +30,7 @@ pub mod template;
 pub use crate::{
     cluster::ProxmoxCluster,
     definitions::crds,
+    instance_type::ProxmoxInstanceType,
     machine::ProxmoxMachine,
     template::{ProxmoxClusterTemplate, ProxmoxMachineTemplate},
 };

@@ -9,6 +9,7 @@ use serde_with::skip_serializing_none;
 use crate::{
     capi::{Initialization, MachineAddress},
     cloud_init::CloudInit,
+    disk::Disk,
     hardware::Hardware,
     image::Image,
     interface::Interface,
@@ -67,9 +68,10 @@ use crate::{
     ),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
-#[x_kube(validation = Rule::new("!has(self.options) || !has(self.options.balloon) || self.options.balloon <= (has(self.hardware) && has(self.hardware.memory) ? self.hardware.memory : 4096)").message("must not exceed hardware.memory").field_path(".options.balloon"))]
-#[x_kube(validation = Rule::new("!has(self.options) || !has(self.options.vcpus) || self.options.vcpus <= (has(self.hardware) && has(self.hardware.cpu) ? self.hardware.cpu : 2) * (has(self.hardware) && has(self.hardware.sockets) ? self.hardware.sockets : 1)").message("must not exceed hardware.cpu times hardware.sockets").field_path(".options.vcpus"))]
+#[x_kube(validation = Rule::new("!has(self.options) || !has(self.options.balloon) || has(self.instanceType) || self.options.balloon <= (has(self.hardware) && has(self.hardware.memory) ? self.hardware.memory : 4096)").message("must not exceed hardware.memory").field_path(".options.balloon"))]
+#[x_kube(validation = Rule::new("!has(self.options) || !has(self.options.vcpus) || has(self.instanceType) || self.options.vcpus <= (has(self.hardware) && has(self.hardware.cpu) ? self.hardware.cpu : 2) * (has(self.hardware) && has(self.hardware.sockets) ? self.hardware.sockets : 1)").message("must not exceed hardware.cpu times hardware.sockets").field_path(".options.vcpus"))]
 #[x_kube(validation = Rule::new("!has(self.networkDevices) || !((has(self.hardware) && has(self.hardware.networkDevice)) || (has(self.network) && has(self.network.ipConfig)))").message("replaces hardware.networkDevice and network.ipConfig; remove those").field_path(".networkDevices"))]
+#[x_kube(validation = Rule::new("!has(self.disks) || !has(self.hardware) || !has(self.hardware.disk) || self.disks.all(disk, disk.name != 'root' || !has(disk.size))").message("is shorthand for the size of the disk named root; give only one").field_path(".hardware.disk"))]
 pub struct ProxmoxMachineSpec {
     /// `proxmox://<SMBIOS UUID>`. The controller sets it before it creates the VM; it never changes.
     #[serde(rename = "providerID")]
@@ -79,7 +81,7 @@ pub struct ProxmoxMachineSpec {
     /// where the VM is now.
     #[schemars(length(max = 63), regex(pattern = r"^([a-zA-Z0-9][a-zA-Z0-9-]*)?$"))]
     pub node: Option<String>,
-    /// The storage for the VM's disk. Default: the ProxmoxCluster's `diskStorage`.
+    /// The storage for the root disk, unless that names one. Default: the ProxmoxCluster's `diskStorage`.
     #[schemars(length(max = 128), regex(pattern = r"^([a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9])?$"))]
     pub storage: Option<String>,
     /// The VMID to create the VM with; the machine waits while it is taken. Default, and for 0:
@@ -91,10 +93,20 @@ pub struct ProxmoxMachineSpec {
     /// Cluster API copies this to the Machine's `spec.failureDomain`. CAPVE never sets it.
     #[schemars(length(max = 256))]
     pub failure_domain: Option<String>,
-    /// The cloud image that the root disk is made from.
+    /// The resource pool that the VM joins; it must exist. Default: the ProxmoxCluster's `pool`.
+    #[schemars(length(max = 128), regex(pattern = r"^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$"))]
+    pub pool: Option<String>,
+    /// What the root disk is made from.
     pub image: Image,
+    /// The ProxmoxInstanceType, in this namespace, that gives what `hardware` and `disks` leave out.
+    #[schemars(length(min = 1, max = 253))]
+    pub instance_type: Option<String>,
     /// CPU, memory, disk and NIC.
     pub hardware: Option<Hardware>,
+    /// The root disk's settings, and further disks from `scsi1` on.
+    #[schemars(length(max = 25))]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["name".into()]))]
+    pub disks: Option<Vec<Disk>>,
     /// The guest's addresses and resolver. Default: DHCP for IPv4.
     pub network: Option<Network>,
     /// The NICs, from `net0` on. `hardware.networkDevice` and `network.ipConfig` are shorthand for
@@ -102,6 +114,9 @@ pub struct ProxmoxMachineSpec {
     #[schemars(length(min = 1, max = 16))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["name".into()]))]
     pub network_devices: Option<Vec<Interface>>,
+    /// Public keys for the image's default user; with Ignition, for `core`.
+    #[schemars(length(max = 64), inner(length(min = 1, max = 16384)))]
+    pub ssh_authorized_keys: Option<Vec<String>>,
     /// Cloud-config of your own.
     pub cloud_init: Option<CloudInit>,
     /// Further Proxmox settings.

@@ -1,9 +1,43 @@
 //! Proxmox settings that most machines leave alone.
 
+use std::collections::BTreeMap;
+
 use kube::KubeSchema;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
+
+/// The keys that `extraConfig` may have. None touches a VM's identity, its disks or its host's
+/// files and devices, and a key that Proxmox adds later is refused until that is known of it.
+pub const EXTRA_CONFIG_KEYS: &[&str] = &[
+    "agent",
+    "allow-ksm",
+    "amd-sev",
+    "audio0",
+    "cpu",
+    "cpuunits",
+    "hotplug",
+    "intel-tdx",
+    "keyboard",
+    "machine",
+    "migrate_downtime",
+    "migrate_speed",
+    "numa0",
+    "numa1",
+    "numa2",
+    "numa3",
+    "numa4",
+    "numa5",
+    "numa6",
+    "numa7",
+    "rng0",
+    "scsihw",
+    "spice_enhancements",
+    "startdate",
+    "startup",
+    "vga",
+    "watchdog",
+];
 
 /// Further Proxmox settings. One that is not set keeps Proxmox's default, unless another is named.
 #[skip_serializing_none]
@@ -15,12 +49,22 @@ pub struct Options {
     pub acpi: Option<bool>,
     /// The CPU architecture. Needs the `root@pam` password.
     pub arch: Option<Arch>,
-    /// The memory in MiB that ballooning leaves the VM; 0 turns ballooning off.
+    /// The VM's guaranteed memory in MiB, which ballooning leaves it; 0 turns ballooning off.
     #[schemars(range(max = 1073741824))]
     pub balloon: Option<u32>,
+    /// Whether the VM gets the tags `cluster-<name>`, and `control-plane` or `worker`. Default: true.
+    pub cluster_tags: Option<bool>,
+    /// The host's CPUs that the VM is pinned to, such as `0-3,8`. Needs the `root@pam` password.
+    #[schemars(length(max = 1024), regex(pattern = r"^[0-9]+(-[0-9]+)?(,[0-9]+(-[0-9]+)?)*$"))]
+    pub cpu_affinity: Option<String>,
     /// The VM's notes. A line that names this object is added.
     #[schemars(length(max = 7680))]
     pub description: Option<String>,
+    /// Keys of Proxmox's VM config with their raw values, such as `watchdog: model=i6300esb`. They
+    /// win over other fields. Keys for identity, drives, NICs and access to the host are refused.
+    #[schemars(extend("maxProperties" = 32))]
+    #[x_kube(validation = Rule::new(format!("self.all(key, key in {EXTRA_CONFIG_KEYS:?})")).message(format!("takes only the keys {}", EXTRA_CONFIG_KEYS.join(", ")).as_str()))]
+    pub extra_config: Option<BTreeMap<String, String>>,
     /// The size of huge pages in MiB: 2, 1024, or 0 for any. Needs the `root@pam` password.
     #[x_kube(validation = Rule::new("self in [0, 2, 1024]").message("must be 2, 1024, or 0 for any size"))]
     pub huge_pages: Option<u32>,
@@ -33,7 +77,7 @@ pub struct Options {
     /// Refused: a locked VM can be neither started nor destroyed.
     #[x_kube(validation = Rule::new("false").message("a locked VM can be neither started nor destroyed; remove this field"))]
     pub lock: Option<String>,
-    /// Whether the VM has a NUMA topology.
+    /// Whether the VM has a NUMA topology. Default: only with huge pages, which need one.
     pub numa: Option<bool>,
     /// Whether the VM starts with its Proxmox node. Default: true.
     pub on_boot: Option<bool>,

@@ -4,6 +4,7 @@
 
 mod commands;
 mod files;
+mod installation;
 mod leader;
 mod logging;
 mod manager;

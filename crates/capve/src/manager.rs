@@ -9,7 +9,7 @@ use clap::Args;
 use futures::{FutureExt, future::OptionFuture};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{leader::Election, logging, probes::Probes, rivals, scheduler_config};
+use crate::{installation, leader::Election, logging, probes::Probes, rivals, scheduler_config};
 
 /// How long passes under way get to end. Cutting one short is safe, and costs the next manager time.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(8);
@@ -61,12 +61,14 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let probes = Probes::serve(options.health_addr).await?;
 
     let given = |value: Option<String>| value.filter(|value| !value.is_empty());
-    let scope =
-        Scope { namespace: given(options.namespace), watch_filter: given(options.watch_filter) };
+    let (namespace, watch_filter) = (given(options.namespace), given(options.watch_filter));
+    let installation = installation::identify(&client, &namespace, &watch_filter).await?;
+    let scope = Scope { namespace, watch_filter, installation };
     tracing::info!(
         version = env!("CARGO_PKG_VERSION"),
         scope.namespace,
         scope.watch_filter,
+        scope.installation,
         "starting"
     );
     let context = Arc::new(Context::start(client.clone(), &scope, Sites::new(scheduler)));

@@ -51,6 +51,10 @@ impl Bootstrap {
         matches!(self.format, Format::CloudConfig { .. })
     }
 
+    pub fn is_ignition(&self) -> bool {
+        matches!(self.format, Format::Ignition { .. })
+    }
+
     pub(crate) fn bytes(&self) -> &[u8] {
         self.bytes.expose_secret()
     }

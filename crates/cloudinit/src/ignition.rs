@@ -10,7 +10,13 @@ use crate::{MetaData, Nic, document, networkd};
 const META_DATA_FILE: &str = "/etc/capve/meta-data.env";
 
 /// A config with our files, which includes `config` untouched. Where the two differ, `config` wins.
-pub fn wrap(config: &[u8], version: &str, meta_data: &MetaData, nics: &[(&Nic, &str)]) -> Vec<u8> {
+pub fn wrap(
+    config: &[u8],
+    version: &str,
+    meta_data: &MetaData,
+    nics: &[(&Nic, &str)],
+    ssh_keys: &[String],
+) -> Vec<u8> {
     let mut files = vec![
         ("/etc/hostname".to_owned(), format!("{}\n", meta_data.hostname)),
         (META_DATA_FILE.to_owned(), meta_data.render_as_variables()),
@@ -28,10 +34,13 @@ pub fn wrap(config: &[u8], version: &str, meta_data: &MetaData, nics: &[(&Nic, &
     let files = files.iter().map(|(path, text)| {
         json!({"path": path, "mode": 0o644, "contents": source(text.as_bytes()), key: value})
     });
-    let wrapper = json!({
+    let mut wrapper = json!({
         "ignition": {"version": version, "config": {include: [source(config)]}},
         "storage": {"files": Value::from_iter(files)},
     });
+    if !ssh_keys.is_empty() {
+        wrapper["passwd"] = json!({"users": [{"name": "core", "sshAuthorizedKeys": ssh_keys}]});
+    }
     wrapper.to_string().into()
 }
 

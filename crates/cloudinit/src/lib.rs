@@ -26,6 +26,8 @@ pub struct Seed<'a> {
     pub bootstrap: &'a Bootstrap,
     /// The user's own cloud-config, which goes before the bootstrap data.
     pub user_config: &'a CloudConfig,
+    /// For a system with Ignition. Cloud-config has them in `user_config`.
+    pub ssh_keys: &'a [String],
     pub meta_data: MetaData<'a>,
     pub network: &'a Network,
     /// The address of each of the network's NICs that the VM has.
@@ -54,7 +56,13 @@ impl Seed<'_> {
             Format::Ignition { version } => Documents {
                 meta_data: meta_data.render(),
                 network_config: ignition::network_config(),
-                user_data: ignition::wrap(bootstrap.bytes(), version, meta_data, &nics),
+                user_data: ignition::wrap(
+                    bootstrap.bytes(),
+                    version,
+                    meta_data,
+                    &nics,
+                    self.ssh_keys,
+                ),
             },
             Format::Other => Documents {
                 meta_data: meta_data.render_for_talos(),

@@ -1,8 +1,8 @@
 //! The checks of `capve check`, for a cluster and the machines that it has now.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use capve_api::{ProxmoxCluster, conditions::ConditionType, keys};
+use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::ConditionType};
 use capve_controller::{Context, Finding, Object, site_spec, translate};
 use capve_preflight::{Check, Depth, MachineSet, Needs, Status, Topic, examine};
 use capve_proxmox::Version;
@@ -14,7 +14,7 @@ pub const CONDITIONS: [(ConditionType, &[Topic], Status); 4] = [
     (ConditionType::Authorized, &[Topic::Privileges], Status::Failed),
     (
         ConditionType::Schedulable,
-        &[Topic::Quorum, Topic::Nodes, Topic::Pool, Topic::Storage, Topic::Snippets],
+        &[Topic::Quorum, Topic::Nodes, Topic::Pool, Topic::Storage, Topic::Snippets, Topic::Image],
         Status::Failed,
     ),
     (ConditionType::BridgesAvailable, &[Topic::Bridge], Status::Failed),
@@ -24,29 +24,22 @@ pub const CONDITIONS: [(ConditionType, &[Topic], Status); 4] = [
 pub async fn run(
     context: &Context,
     object: &ProxmoxCluster,
-    cluster_name: Option<&str>,
+    mut machines: Vec<Arc<ProxmoxMachine>>,
     site: &Site,
     version: &Version,
 ) -> Result<Vec<Check>, Finding> {
-    let mut machines = context.proxmox_machines.store.state_filter(|machine| {
-        machine.namespace_name() == object.namespace_name()
-            && machine.labels().get(keys::capi::CLUSTER_NAME).map(String::as_str) == cluster_name
-            && !machine.is_deleting()
-    });
+    machines.retain(|machine| !machine.is_deleting());
     // The newest machine of each group stands for it, as the next will be like that one.
     machines.sort_by_cached_key(|machine| (machine.creation_timestamp(), machine.name_any()));
     let newest: BTreeMap<_, _> = (machines.iter())
         .map(|machine| (translate::group(machine).unwrap_or_else(|| machine.name_any()), machine))
         .collect();
 
-    let spec = site_spec::of(object);
-    let mut needs = Needs::new(&spec)?;
+    let mut needs = Needs::new(&site_spec::of(object))?;
     // A machine whose spec cannot be read says so itself.
-    needs.sets.extend(
-        newest
-            .into_values()
-            .flat_map(|machine| MachineSet::new(machine.name_any(), 0, machine, &spec)),
-    );
+    needs.sets.extend(newest.into_values().flat_map(|machine| {
+        MachineSet::new(machine.name_any(), 0, machine, context.blueprint(machine, object, 0)?)
+    }));
     let examination = examine(site, version, &needs, Depth::Quick).await;
     Ok(examination.map_err(|error| Finding::from(&error))?.checks)
 }

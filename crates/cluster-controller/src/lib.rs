@@ -1,11 +1,12 @@
 //! Reconciles ProxmoxClusters: holds their credentials, checks their Proxmox, provides their
-//! endpoint and snippet storage, outlives their machines, and destroys the VMs that those had to abandon.
+//! endpoint and snippet storage, removes their unused images, outlives their machines, and destroys the VMs that those had to abandon.
 //!
 //! This crate is internal to CAPVE and offers no stable interface.
 
 mod checks;
 mod cleanup;
 mod endpoint;
+mod images;
 mod reconcile;
 mod status;
 mod storage;
@@ -25,7 +26,7 @@ use kube::{
 };
 use parking_lot::Mutex;
 
-use crate::{cleanup::Cleanup, storage::Maker};
+use crate::{cleanup::Cleanup, images::Collector, storage::Maker};
 
 struct Clusters {
     context: Arc<Context>,
@@ -37,6 +38,7 @@ struct Clusters {
 /// What is remembered of a cluster between passes, all of which can be lost.
 struct Tracker {
     cleanup: Cleanup,
+    images: Collector,
     storage: Maker,
     storage_hindered_since: Option<tokio::time::Instant>,
 }
@@ -46,7 +48,13 @@ impl Clusters {
         let new = || {
             let cleanup = Cleanup::new(keeping::wake(&self.wake_ups, cluster));
             Arc::new(
-                Tracker { cleanup, storage: Maker::default(), storage_hindered_since: None }.into(),
+                Tracker {
+                    cleanup,
+                    images: Collector::default(),
+                    storage: Maker::default(),
+                    storage_hindered_since: None,
+                }
+                .into(),
             )
         };
         self.trackers.lock().entry(cluster.uid().unwrap_or_default()).or_insert_with(new).clone()

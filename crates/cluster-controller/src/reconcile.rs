@@ -84,8 +84,14 @@ pub async fn reconcile(
     let checks = match &connected {
         Ok((site, version)) => {
             let no_storage = tracker.storage.ensure(context, &mut object, site).await?;
-            let checks =
-                checks::run(context, &object, cluster_name.as_deref(), site, version).await;
+            let machines = context.proxmox_machines.store.state_filter(|machine| {
+                machine.namespace_name() == object.namespace_name()
+                    && machine.labels().get(keys::capi::CLUSTER_NAME) == cluster_name.as_ref()
+            });
+            if !object.is_deleting() {
+                tracker.images.advance(context, &mut object, &machines, site).await?;
+            }
+            let checks = checks::run(context, &object, machines, site, version).await;
             checks.map(|checks| no_storage.into_iter().chain(checks).collect())
         }
         Err(finding) => Err(finding.clone()),

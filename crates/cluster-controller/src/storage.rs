@@ -64,7 +64,7 @@ impl Maker {
     ) -> kube::Result<Option<Check>> {
         self.0.take_if(|(since, _)| since.elapsed() >= PAUSE);
         if self.0.is_none()
-            && let Some(wanted) = missing(cluster, site).await
+            && let Some(wanted) = missing(context, cluster, site).await
             && let Err(error) = make(context, cluster, site, &wanted).await?
         {
             let detail = format!("cannot make storage {} at {}: {error}", wanted.name, wanted.path);
@@ -77,13 +77,13 @@ impl Maker {
 }
 
 /// The storage to make, if the cluster needs one that is absent and that it may make.
-async fn missing(cluster: &ProxmoxCluster, site: &Site) -> Option<Made> {
+async fn missing(context: &Context, cluster: &ProxmoxCluster, site: &Site) -> Option<Made> {
     let (name, path) = site_spec::snippet_storage(&site_spec::of(cluster)).ok()??;
     let is_due = !cluster.is_deleting()
         && site.may_make_storages().await.ok()?
         && site.storage_config(&name).await.ok()?.is_none();
     let identity = if is_due { site.identity().await.ok()? } else { return None };
-    Some(Made { site: identity, name, path, asked: site.now() })
+    Some(Made { site: identity, name, path, asked: context.sites.now() })
 }
 
 /// Records the storage first, so that it is known to be ours whatever happens next.
@@ -160,7 +160,7 @@ async fn remove(
         config => config.map_err(judge)?,
     };
     let Some(config) = config else {
-        let may_still_land = site.now().abs_diff(made.asked) < IN_FLIGHT.as_secs();
+        let may_still_land = context.sites.now().abs_diff(made.asked) < IN_FLIGHT.as_secs();
         let waiting =
             Finding::new(Reason::WaitingForProxmox, "the request for it could still arrive");
         return if may_still_land { Err(waiting) } else { Ok(Ok(())) };

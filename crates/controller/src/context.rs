@@ -1,19 +1,25 @@
 //! What every reconcile works with.
 
+use std::sync::Arc;
+
 use capve_api::{
-    ProxmoxCluster, ProxmoxMachine,
+    ProxmoxCluster, ProxmoxInstanceType, ProxmoxMachine,
     capi::{Cluster, Machine},
     ipam::{IPAddress, IPAddressClaim},
     keys,
 };
 use capve_site::Sites;
+use capve_vm::Blueprint;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
-    Api, Client,
+    Api, Client, ResourceExt,
     runtime::events::{Event, EventType, Recorder},
 };
 
-use crate::{Cache, Finding, Object};
+use crate::{
+    Cache, Finding, Object, owner_name, site_spec,
+    translate::{self, Surroundings},
+};
 
 /// The API server refuses an event whose note is longer.
 const NOTE_LIMIT: usize = 1024;
@@ -25,6 +31,8 @@ pub struct Scope {
     pub namespace: Option<String>,
     /// The value that their `cluster.x-k8s.io/watch-filter` label must have.
     pub watch_filter: Option<String>,
+    /// Tells these objects' base templates from those of any other manager.
+    pub installation: String,
 }
 
 pub struct Context {
@@ -34,10 +42,12 @@ pub struct Context {
     pub machines: Cache<Machine>,
     pub proxmox_clusters: Cache<ProxmoxCluster>,
     pub proxmox_machines: Cache<ProxmoxMachine>,
+    pub instance_types: Cache<ProxmoxInstanceType>,
     pub address_claims: Cache<IPAddressClaim>,
     pub addresses: Cache<IPAddress>,
     /// Only the Secrets that we have labelled as credentials.
     pub secrets: Cache<Secret>,
+    installation: String,
     recorder: Recorder,
 }
 
@@ -52,6 +62,8 @@ impl Context {
             machines: scope.watch(&client, None),
             proxmox_clusters: scope.watch(&client, filter.as_deref()),
             proxmox_machines: scope.watch(&client, filter.as_deref()),
+            instance_types: scope.watch(&client, None),
+            installation: scope.installation.clone(),
             address_claims: scope.watch(&client, None),
             addresses: scope.watch(&client, None),
             secrets: scope.watch(&client, Some(keys::CREDENTIALS_LABEL)),
@@ -68,10 +80,46 @@ impl Context {
             self.machines.store.wait_until_ready(),
             self.proxmox_clusters.store.wait_until_ready(),
             self.proxmox_machines.store.wait_until_ready(),
+            self.instance_types.store.wait_until_ready(),
             self.address_claims.store.wait_until_ready(),
             self.addresses.store.wait_until_ready(),
             self.secrets.store.wait_until_ready(),
         );
+    }
+
+    /// The one that `cluster` was first seen by, so that it keeps its base templates through a move.
+    pub fn installation<'a>(&'a self, cluster: &'a ProxmoxCluster) -> &'a str {
+        let is_sound = |id: &&String| {
+            (1..=16).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_alphanumeric())
+        };
+        cluster.annotations().get(keys::INSTALLATION).filter(is_sound).unwrap_or(&self.installation)
+    }
+
+    pub fn instance_type(&self, machine: &ProxmoxMachine) -> Option<Arc<ProxmoxInstanceType>> {
+        self.instance_types.get(machine.namespace_name(), machine.spec.instance_type.as_ref()?)
+    }
+
+    pub fn kubernetes_version(&self, machine: &ProxmoxMachine) -> Option<String> {
+        let owner = self.machines.get(machine.namespace_name(), owner_name::<Machine>(machine)?)?;
+        owner.spec.version.clone()
+    }
+
+    pub fn blueprint(
+        &self,
+        machine: &ProxmoxMachine,
+        cluster: &ProxmoxCluster,
+        seed_digest: u64,
+    ) -> Result<Blueprint, Finding> {
+        let (instance_type, version) =
+            (self.instance_type(machine), self.kubernetes_version(machine));
+        let around = Surroundings {
+            instance_type: instance_type.as_deref(),
+            kubernetes_version: version.as_deref(),
+            installation: self.installation(cluster),
+            now: self.sites.now(),
+            seed_digest,
+        };
+        translate::blueprint(machine, &site_spec::of(cluster), around)
     }
 
     /// Logs something that happened to `object`, and publishes it as an event.

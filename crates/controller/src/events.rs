@@ -17,6 +17,7 @@ pub async fn announce(context: &Context, object: &impl Object, report: &Report) 
             }
             Note::Done(Operation::Destroy) => ("Destroyed", format!("destroyed {vm}")),
             Note::Done(_) => continue,
+            Note::KeptDisk(disk) => ("DiskKept", format!("{disk} has outlived {vm}")),
             Note::Warnings { operation, task } => {
                 let text = format!("{operation} succeeded with warnings; see the log of {task}");
                 context.warn(object, &Finding::new(Reason::TaskWarnings, text)).await;

@@ -6,7 +6,7 @@ use capve_api::conditions::Reason;
 use capve_proxmox::Error as ProxmoxError;
 use capve_scheduler::{NoFit, Rejection};
 use capve_sftp::Error as SftpError;
-use capve_site::{Error as SiteError, Operation, Progress, SnippetError};
+use capve_site::{Error as SiteError, Operation, Progress, SnippetError, SourceError};
 use capve_vm::Obstacle;
 
 /// Keeps a reason for each of a hundred nodes from making a condition unreadable.
@@ -53,6 +53,7 @@ impl Finding {
                 | Reason::WaitingForProxmox
                 | Reason::NotChecked
                 | Reason::DownloadingImage
+                | Reason::BuildingTemplate
                 | Reason::Provisioning
                 | Reason::Updating
                 | Reason::Deleting
@@ -80,7 +81,7 @@ fn judge(error: &ProxmoxError) -> (Reason, &'static str) {
             (Reason::AuthenticationFailed, "check the token or password in the Secret")
         }
         ProxmoxError::Forbidden(text) if text.contains("pool '") => {
-            (Reason::PoolUnavailable, "create it, or name another in the ProxmoxCluster's pool")
+            (Reason::PoolUnavailable, "create it, or name another in the field pool")
         }
         ProxmoxError::Forbidden(_) => {
             (Reason::PermissionDenied, "grant the privileges that `capve role` prints")
@@ -183,19 +184,25 @@ impl From<&SiteError> for Finding {
                 ),
             ),
             SiteError::NoFit(no_fit) => no_fit.into(),
+            SiteError::Source(SourceError::MayNotClone) => {
+                Self::new(Reason::PermissionDenied, error)
+            }
+            SiteError::Source(_) => Self::new(Reason::ImageUnavailable, error),
             SiteError::Keeper(_) => Self::new(Reason::KubernetesError, error),
         }
     }
 }
 
 impl From<&NoFit> for Finding {
-    /// Names the storage or the bridge if that is all that is wrong with the nodes that are in question.
+    /// Names the storage, bridge, device or image if that is all that is wrong with the nodes that are in question.
     fn from(no_fit: &NoFit) -> Self {
         let rejections = if let NoFit::Node(rejections) = no_fit { &rejections[..] } else { &[] };
         let mut reasons = rejections.iter().filter_map(|(_, rejection)| match rejection {
             Rejection::Offline | Rejection::NotNamed(_) | Rejection::NoMatch(_) => None,
             Rejection::CapacityHidden => Some(Reason::PermissionDenied),
             Rejection::NoBridge(_) => Some(Reason::BridgeUnavailable),
+            Rejection::NoDevice(_) | Rejection::DevicesTaken(_) => Some(Reason::DeviceUnavailable),
+            Rejection::NoSource | Rejection::NotClonable(_) => Some(Reason::ImageUnavailable),
             _ if rejection.is_about_storage() => Some(Reason::StorageUnavailable),
             _ => Some(Reason::Unschedulable),
         });

@@ -1,6 +1,6 @@
 //! Reads the site fields of a spec.
 
-use std::{fmt::Display, str::FromStr, sync::Arc};
+use std::{fmt::Display, str::FromStr, sync::Arc, time::Duration};
 
 use capve_api::{
     ProxmoxCluster,
@@ -33,6 +33,11 @@ pub fn parse<T: FromStr<Err: Display>>(
     text.map(|text| text.parse().map_err(|problem| Finding::invalid(field, problem))).transpose()
 }
 
+/// A field such as `10m`, whose form the CRD has checked.
+pub fn duration(text: &Option<String>) -> Option<Duration> {
+    Duration::try_from(text.as_ref()?.parse::<jiff::SignedDuration>().ok()?).ok()
+}
+
 /// The cluster's site fields, with the default that depends on its name filled in.
 pub fn of(cluster: &ProxmoxCluster) -> SiteSpec {
     let mut spec = cluster.spec.site.clone();
@@ -60,6 +65,7 @@ pub fn storages(spec: &SiteSpec) -> Result<StorageWishes, Finding> {
         image: parse("imageStorage", given(&spec.image_storage))?,
         snippets: snippets.is_some(),
         seed: snippets.or(parse("seedStorage", given(&spec.seed_storage))?),
+        ..StorageWishes::default()
     })
 }
 

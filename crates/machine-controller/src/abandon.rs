@@ -1,12 +1,11 @@
 //! Lets a machine go whose VM cannot be destroyed just now, and leaves that to its ProxmoxCluster.
 
-use std::time::Duration;
-
 use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::Reason, keys};
-use capve_controller::{Context, Finding, Object, abandoned::Abandoned, claim, ipam, translate};
+use capve_controller::{
+    Context, Finding, Object, abandoned::Abandoned, claim, ipam, site_spec, translate,
+};
 use capve_site::{Progress, Site};
 use capve_vm::Record;
-use jiff::SignedDuration;
 use kube::ResourceExt;
 
 use crate::{addresses, status::Outcome};
@@ -19,11 +18,7 @@ pub async fn node_is_dead(site: &Site, progress: &Progress) -> bool {
 
 /// Whether a machine whose pass ended in `outcome` is to be abandoned.
 pub fn is_due(object: &ProxmoxMachine, cluster: &ProxmoxCluster, outcome: &Outcome) -> bool {
-    let patience = cluster
-        .spec
-        .abandon_after
-        .as_ref()
-        .and_then(|text| Duration::try_from(text.parse::<SignedDuration>().ok()?).ok());
+    let patience = site_spec::duration(&cluster.spec.abandon_after);
     let is_overdue = matches!(
         (outcome, patience),
         (Outcome::Driven { node_dead_for: Some(waited), .. }, Some(patience)) if *waited >= patience

@@ -43,7 +43,7 @@ impl Keeper for MachineKeeper<'_> {
                     ))
                 })?,
         };
-        let Makings { bootstrap, user_config, network } = self.makings.insert(makings);
+        let Makings { bootstrap, user_config, ssh_keys, network } = self.makings.insert(makings);
         let machine = self.relatives.machine.as_ref();
         let meta_data = MetaData {
             instance_id: claim.uuid.to_string(),
@@ -54,6 +54,6 @@ impl Keeper for MachineKeeper<'_> {
                 .map(|endpoint| (endpoint.host.as_str(), endpoint.port)),
         };
         let macs = macs.iter().map(Mac::to_string).collect();
-        Ok(Seed { bootstrap, user_config, meta_data, network, macs }.render())
+        Ok(Seed { bootstrap, user_config, ssh_keys, meta_data, network, macs }.render())
     }
 }

@@ -15,7 +15,7 @@ mod triggers;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use capve_api::ProxmoxMachine;
-use capve_controller::{Change, Context, Object, claim, ipam, keeping, translate};
+use capve_controller::{Change, Context, claim, ipam, keeping, translate};
 use capve_site::Driver;
 use futures::{
     StreamExt,
@@ -114,8 +114,9 @@ impl Machines {
     fn enter_claim(&self, machine: &ProxmoxMachine) {
         let record = claim::read(machine, machine.spec.provider_id.as_deref());
         if let Some(claim) = record.as_ref().ok().and_then(|record| record.claim()) {
-            let group = translate::group(machine).filter(|_| !machine.is_deleting());
-            self.context.sites.books().enter(claim, translate::size(&machine.spec), group);
+            let footprint =
+                translate::footprint(machine, self.context.instance_type(machine).as_deref());
+            self.context.sites.books().enter(claim, footprint);
         }
     }
 }

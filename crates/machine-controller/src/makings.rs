@@ -16,6 +16,7 @@ use crate::relatives::Relatives;
 pub struct Makings {
     pub bootstrap: Bootstrap,
     pub user_config: CloudConfig,
+    pub ssh_keys: Vec<String>,
     pub network: Network,
 }
 
@@ -29,13 +30,26 @@ impl Makings {
     ) -> Result<Self, Finding> {
         let bootstrap = relatives.bootstrap(context).await?;
         let user_config = translate::user_config(&object.spec);
-        if !user_config.is_empty() && !bootstrap.is_cloud_config() {
+        let ssh_keys = object.spec.ssh_authorized_keys.clone().unwrap_or_default();
+        let is_only_keys = !ssh_keys.is_empty() && object.spec.cloud_init.is_none();
+        if !(user_config.is_empty()
+            || bootstrap.is_cloud_config()
+            || (is_only_keys && bootstrap.is_ignition()))
+        {
+            let field = if is_only_keys { "sshAuthorizedKeys" } else { "cloudInit.user" };
             return Err(Finding::new(
                 Reason::InvalidSpec,
-                "cloudInit.user cannot be merged with bootstrap data that is not cloud-config; remove it",
+                format_args!(
+                    "{field} cannot be merged with bootstrap data that is not cloud-config; remove it"
+                ),
             ));
         }
-        Ok(Self { network: network(context, object, is_born).await?, user_config, bootstrap })
+        Ok(Self {
+            network: network(context, object, is_born).await?,
+            user_config,
+            ssh_keys,
+            bootstrap,
+        })
     }
 
     pub fn digest(&self) -> u64 {

@@ -114,8 +114,9 @@ async fn drive(
     } else {
         let is_born = record.claim().is_some_and(|claim| claim.stage > Stage::Claimed);
         let gathered = makings.insert(Makings::gather(context, object, relatives, is_born).await?);
-        let site = site_spec::of(relatives.proxmox_cluster()?);
-        Goal::Provision(translate::blueprint(object, &site, gathered.digest())?.into())
+        Goal::Provision(
+            context.blueprint(object, relatives.proxmox_cluster()?, gathered.digest())?.into(),
+        )
     };
     let seed_removable = match (&makings, &record) {
         (Some(makings), _) => makings.bootstrap.is_cloud_config(),

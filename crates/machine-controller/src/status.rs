@@ -161,6 +161,10 @@ fn finding(object: &ProxmoxMachine, report: &Report, has_run: bool) -> Option<Fi
         Progress::Working(Some(Operation::Download)) => {
             Finding::new(Reason::DownloadingImage, format_args!("downloading the image to {node}"))
         }
+        Progress::Working(Some(Operation::BuildBase)) => Finding::new(
+            Reason::BuildingTemplate,
+            format_args!("building the image's base template for {node}"),
+        ),
         _ => Finding::new(
             Reason::Provisioning,
             format_args!("creating and starting VM {vmid} on {node}"),

@@ -42,7 +42,14 @@ pub fn from_relatives(
         });
         users.iter().flat_map(|user| of_proxmox_cluster(context, user)).collect()
     });
-    stream::select_all([by_machine, by_cluster, by_proxmox_cluster, by_secret])
+    let by_instance_type = mapped(context, context.instance_types.changes(), |context, change| {
+        let users = context.proxmox_machines.store.state_filter(|machine| {
+            machine.namespace_name() == change.object.namespace_name()
+                && machine.spec.instance_type == change.object.metadata.name
+        });
+        users.iter().map(|machine| ObjectRef::from_obj(&**machine)).collect()
+    });
+    stream::select_all([by_instance_type, by_machine, by_cluster, by_proxmox_cluster, by_secret])
 }
 
 fn mapped<K: Object>(

@@ -21,6 +21,7 @@ pub enum Topic {
     Pool,
     Storage,
     Snippets,
+    Image,
     Bridge,
     Capacity,
 }

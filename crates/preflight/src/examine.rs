@@ -10,9 +10,9 @@ use capve_site::Site;
 use futures::future::join_all;
 
 use crate::{
-    Check, Needs, Status, Topic, privileges, rehearse,
+    Check, MachineSet, Needs, Status, Topic, privileges, rehearse,
     role::{self, Release},
-    snippets,
+    snippets, sources,
 };
 
 const OLDEST_RELEASE: (u32, u32) = (8, 4);
@@ -29,6 +29,8 @@ pub struct Examination {
     pub checks: Vec<Check>,
     /// The cluster as the scheduler would see it.
     pub snapshot: Snapshot,
+    /// With the places of their templates and volumes.
+    pub sets: Vec<MachineSet>,
 }
 
 pub fn check_version(version: &Version) -> Check {
@@ -54,7 +56,12 @@ pub async fn examine(
     let mut checks = privileges::check(&survey.permissions, release, survey.is_root, needs);
     checks.extend(survey.quorate.map(quorum));
 
-    let mut snapshot = survey.snapshot;
+    let (mut snapshot, mut located) = (survey.snapshot, needs.clone());
+    let sources = sources::locate(site, &mut located.sets).await?;
+    let needs = &located;
+    if needs.sets.iter().any(|set| !set.blueprint.request.devices.is_empty()) {
+        site.count_devices(&mut snapshot.nodes).await?;
+    }
     let bridges: BTreeSet<_> = needs
         .sets
         .iter()
@@ -63,7 +70,8 @@ pub async fn examine(
         .collect();
     ask_bridges(site, &mut snapshot.nodes, &bridges, depth).await;
     checks.extend(nodes(&snapshot.nodes));
-    if let Some(name) = &needs.pool {
+    let pools = needs.sets.iter().flat_map(|set| &set.blueprint.pool).chain(&needs.pool);
+    for name in BTreeSet::from_iter(pools) {
         checks.push(pool(site, name).await?);
     }
     if let Some(id) = needs.storages.seed.as_ref().filter(|_| needs.storages.snippets) {
@@ -72,15 +80,16 @@ pub async fn examine(
     let usable: Vec<_> = snapshot.nodes.iter().filter(|node| node.unavailable.is_none()).collect();
     if !usable.is_empty() {
         let mut findings = storages(&usable, needs);
+        findings.extend(sources);
         findings.extend(bridges.iter().map(|name| bridge(&usable, &survey.permissions, name)));
         findings.extend(bridges.is_empty().then(|| any_bridge(&usable)));
-        // A machine that lacks a storage or a bridge fits nowhere, and that has been said.
+        // A machine that lacks a storage, its source or a bridge fits nowhere, and that has been said.
         if findings.iter().all(|check| check.status != Status::Failed) {
             findings.extend(capacity(site.scheduler(), snapshot.clone(), needs));
         }
         checks.extend(findings);
     }
-    Ok(Examination { checks, snapshot })
+    Ok(Examination { checks, snapshot, sets: located.sets })
 }
 
 async fn ask_bridges(site: &Site, nodes: &mut [Node], wanted: &BTreeSet<String>, depth: Depth) {
@@ -161,14 +170,14 @@ fn nodes(nodes: &[Node]) -> Vec<Check> {
 }
 
 fn storages(nodes: &[&Node], needs: &Needs) -> Vec<Check> {
-    let mut disks: BTreeSet<_> =
-        needs.sets.iter().map(|set| &set.blueprint.request.storages.disk).collect();
-    disks.extend(disks.is_empty().then_some(&needs.storages.disk));
-    let wishes = disks.into_iter().map(|named| (Purpose::Disk, named));
-    let files = [
-        (Purpose::Image, &needs.storages.image),
-        (needs.storages.seed_purpose(), &needs.storages.seed),
-    ];
+    let own = || needs.sets.iter().map(|set| &set.blueprint.request.storages);
+    let mut disks: BTreeSet<_> = own().map(|wishes| wishes.disk.clone()).collect();
+    disks.extend(disks.is_empty().then(|| needs.storages.disk.clone()));
+    disks.extend(own().flat_map(|wishes| wishes.data.iter().cloned().map(Some)));
+    let wishes = disks.iter().map(|named| (Purpose::Disk, named));
+    let downloads = needs.sets.is_empty() || own().any(|wishes| wishes.copies.is_none());
+    let files = (downloads.then_some((Purpose::Image, &needs.storages.image)).into_iter())
+        .chain([(needs.storages.seed_purpose(), &needs.storages.seed)]);
     wishes.chain(files).flat_map(|(purpose, named)| storage(nodes, purpose, named)).collect()
 }
 
@@ -254,7 +263,17 @@ fn capacity(scheduler: &Scheduler, mut snapshot: Snapshot, needs: &Needs) -> Vec
         if let Err(no_fit) = &landing.place {
             let (number, of, set) = (landing.number, landing.set.replicas, &landing.set.name);
             let detail = format!("machine {number} of {of} of {set}: {no_fit}");
-            checks.push(Check::failed(Topic::Capacity, Finding::from(no_fit).reason, detail, FIX));
+            let reason = Finding::from(no_fit).reason;
+            let fix = match reason {
+                Reason::DeviceUnavailable => {
+                    role::paste_with("--pci-mapping <name>") + ", or free a device"
+                }
+                Reason::ImageUnavailable => {
+                    "put a copy on each node, or all of it on a shared storage".to_owned()
+                }
+                _ => FIX.to_owned(),
+            };
+            checks.push(Check::failed(Topic::Capacity, reason, detail, fix));
         }
     }
     if !checks.is_empty() {

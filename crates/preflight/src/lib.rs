@@ -11,6 +11,7 @@ mod privileges;
 mod rehearsal;
 pub mod role;
 mod snippets;
+mod sources;
 
 pub use check::{Check, Status, Topic};
 pub use examine::{Depth, Examination, check_version, examine};

@@ -43,12 +43,12 @@ impl MachineSet {
         name: String,
         replicas: u32,
         machine: &ProxmoxMachine,
-        site: &SiteSpec,
+        blueprint: Blueprint,
     ) -> Result<Self, Finding> {
         Ok(Self {
             name,
             replicas,
-            blueprint: translate::blueprint(machine, site, 0)?,
+            blueprint,
             needs_agent: translate::network(&machine.spec, &Default::default())?
                 .0
                 .iter()

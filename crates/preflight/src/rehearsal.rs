@@ -31,6 +31,7 @@ pub fn rehearse<'a>(
                 snapshot.taken.insert(*vmid);
                 for chosen in snapshot.nodes.iter_mut().filter(|other| other.name == *node) {
                     chosen.committed = chosen.committed + request.size;
+                    chosen.take_devices(&request.devices);
                     chosen.peers += usize::from(request.group.is_some());
                 }
             }

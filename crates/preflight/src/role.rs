@@ -26,8 +26,10 @@ pub(crate) const VM: [&str; 10] = [
     "VM.Config.Network",
     "VM.Config.Options",
 ];
-/// What it takes to eject Proxmox's own cloud-init drive.
+/// What it takes to remove Proxmox's own cloud-init drive: a template's, or one for snippets.
 pub(crate) const CLOUD_INIT: &str = "VM.Config.Cloudinit";
+/// Without it, every disk is a copy of an image.
+const CLONE: &str = "VM.Clone";
 pub(crate) const NODE: [&str; 2] = ["Sys.Audit", "Sys.AccessNetwork"];
 pub(crate) const QUORUM: [&str; 1] = ["Sys.Audit"];
 const DISKS: [&str; 2] = ["Datastore.Audit", "Datastore.AllocateSpace"];
@@ -89,6 +91,8 @@ pub struct Setup {
     pub snippet_storages: SnippetStorages,
     /// Each a bridge, or `zone/vnet`.
     pub bridges: Vec<Word>,
+    /// PCI resource mappings that VMs may use.
+    pub pci_mappings: Vec<Word>,
     /// A resource pool to make.
     pub pool: Option<Word>,
     /// Whether guests are asked for the addresses that they got by DHCP.
@@ -142,7 +146,7 @@ impl Setup {
             SnippetStorages::Named(ids) => ids.iter().map(storage).collect(),
             SnippetStorages::Any => vec!["/storage".to_owned()],
         };
-        vm.extend((!snippet_paths.is_empty()).then_some(CLOUD_INIT));
+        vm.extend([CLONE, CLOUD_INIT]);
         let bridge = |name: &Word| match name.contains('/') {
             true => format!("/sdn/zones/{}", &**name),
             false => format!("/sdn/zones/{LOCAL_ZONE}/{}", &**name),
@@ -175,6 +179,15 @@ impl Setup {
         ];
         if !snippet_paths.is_empty() {
             roles.push(role("snippets", "Find and delete snippets", &SNIPPETS, snippet_paths));
+        }
+        if !self.pci_mappings.is_empty() {
+            let paths = self.pci_mappings.iter().map(|name| format!("/mapping/pci/{}", &**name));
+            roles.push(role(
+                "devices",
+                "Pass PCI devices through",
+                &["Mapping.Use"],
+                paths.collect(),
+            ));
         }
         roles
     }

@@ -2,7 +2,7 @@
 
 use capve_api::conditions::Reason;
 use capve_controller::{Finding, judge_snippets};
-use capve_proxmox::{Content, Error, StorageId};
+use capve_proxmox::{Content, Error, StorageId, StorageKind};
 use capve_scheduler::{Node, Purpose, Storage};
 use capve_site::{Error as SiteError, Site};
 use futures::future::join_all;
@@ -33,6 +33,7 @@ fn yet_to_be_made(id: &StorageId) -> Storage {
         id: id.clone(),
         active: true,
         shared: false,
+        kind: StorageKind::Files,
         content: [Content::Snippets].into(),
         free_bytes: 0,
         privileges: Purpose::Snippets.privileges().iter().copied().collect(),

@@ -76,6 +76,8 @@ impl NodeEntry {
 pub struct StorageEntry {
     pub node: NodeName,
     pub storage: StorageId,
+    #[serde(rename = "plugintype", default)]
+    pub kind: StorageKind,
     #[serde(default, deserialize_with = "lenient::flag")]
     pub shared: bool,
     #[serde(default)]
@@ -86,6 +88,24 @@ pub struct StorageEntry {
     maxdisk: u64,
     #[serde(default, deserialize_with = "lenient::number")]
     disk: u64,
+}
+
+/// What a storage does with a linked clone, and how it names a disk.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub enum StorageKind {
+    /// Disks are files. A linked clone needs its base for life.
+    #[serde(alias = "btrfs", alias = "cifs", alias = "dir", alias = "glusterfs", alias = "nfs")]
+    Files,
+    /// A linked clone needs its base for life.
+    #[serde(alias = "rbd", alias = "zfs", alias = "zfspool")]
+    Snapshots,
+    /// A linked clone is as good as a copy.
+    #[serde(alias = "lvmthin")]
+    LvmThin,
+    /// It is not known to make linked clones.
+    #[default]
+    #[serde(other)]
+    Plain,
 }
 
 impl StorageEntry {
@@ -103,14 +123,18 @@ impl StorageEntry {
     }
 }
 
-/// A VM or container. Only `vmid`, `node` and `lock` are current: the rest is a sample that
+/// A VM or container. Only `vmid`, `node`, `lock` and `tags` are current: the rest is a sample that
 /// may be missing, minutes old, or of the VMID's previous owner.
 #[derive(Clone, Debug, Deserialize)]
 pub struct GuestEntry {
     pub vmid: VmId,
     pub node: NodeName,
     pub lock: Option<String>,
+    /// Separated by semicolons.
+    pub tags: Option<String>,
     pub name: Option<String>,
+    #[serde(default, deserialize_with = "lenient::flag")]
+    pub template: bool,
     #[serde(default)]
     pub(crate) status: String,
     #[serde(rename = "maxcpu", default, deserialize_with = "lenient::number")]

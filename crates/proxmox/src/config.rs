@@ -20,11 +20,16 @@ pub struct Drive {
     pub volume: Option<VolumeId>,
     pub size: Option<ByteSize>,
     pub is_cdrom: bool,
+    pub serial: Option<String>,
 }
 
 impl VmConfig {
     pub fn get(&self, key: &str) -> Option<&str> {
         self.0.get(key).map(String::as_str)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(key, value)| (key.as_str(), value.as_str()))
     }
 
     pub fn is_set(&self, flag: &str) -> bool {
@@ -33,7 +38,41 @@ impl VmConfig {
 
     /// The SMBIOS UUID.
     pub fn uuid(&self) -> Option<Uuid> {
-        PropertyString::parse(self.get("smbios1")?, "").get("uuid")?.parse().ok()
+        self.smbios("uuid")?.parse().ok()
+    }
+
+    pub fn smbios(&self, field: &str) -> Option<String> {
+        PropertyString::parse(self.get("smbios1")?, "").get(field).map(String::from)
+    }
+
+    /// The first disk in the boot order; with none there, the likeliest.
+    pub fn boot_disk(&self) -> Option<Drive> {
+        let boot = PropertyString::parse(self.get("boot").unwrap_or_default(), "legacy");
+        let order = boot.get("order").unwrap_or_default().split(';').chain(self.get("bootdisk"));
+        let listed = order.chain(["scsi0", "virtio0", "sata0"]).filter_map(|key| self.drive(key));
+        let is_disk = |drive: &Drive| {
+            !drive.is_cdrom && drive.volume.is_some() && !drive.key.starts_with("unused")
+        };
+        listed.chain(self.drives()).find(is_disk)
+    }
+
+    /// Every volume that a clone would copy or refer to, firmware state and ISOs included.
+    pub fn volumes(&self) -> impl Iterator<Item = VolumeId> {
+        let drives = self.numbered(&["efidisk", "ide", "sata", "scsi", "tpmstate", "virtio"]);
+        drives.filter_map(|(_, text)| PropertyString::parse(text, "file").get("file")?.parse().ok())
+    }
+
+    pub fn bridges(&self) -> impl Iterator<Item = String> {
+        let nics = self.numbered(&["net"]).map(|(_, text)| PropertyString::parse(text, "model"));
+        nics.filter_map(|nic| nic.get("bridge").map(String::from))
+    }
+
+    /// The mapping of each PCI device that the VM takes whole.
+    pub fn pci_mappings(&self) -> impl Iterator<Item = String> {
+        let devices =
+            self.numbered(&["hostpci"]).map(|(_, text)| PropertyString::parse(text, "host"));
+        (devices.filter(|device| device.get("mdev").is_none()))
+            .filter_map(|device| device.get("mapping").map(String::from))
     }
 
     /// The drives that can hold data; the EFI and TPM state disks are not among them.
@@ -45,6 +84,7 @@ impl VmConfig {
                 volume: drive.get("file").and_then(|file| file.parse().ok()),
                 size: drive.get("size").and_then(|size| size.parse().ok()),
                 is_cdrom: drive.get("media") == Some("cdrom"),
+                serial: drive.get("serial").map(String::from),
             }
         })
     }
@@ -65,7 +105,7 @@ impl VmConfig {
     }
 
     fn numbered(&self, prefixes: &'static [&str]) -> impl Iterator<Item = (&str, &str)> {
-        self.0.iter().map(|(key, value)| (key.as_str(), value.as_str())).filter(|(key, _)| {
+        self.iter().filter(|(key, _)| {
             let prefix = key.trim_end_matches(|c: char| c.is_ascii_digit());
             prefix != *key && prefixes.contains(&prefix)
         })
@@ -90,6 +130,26 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn the_boot_disk_is_found_however_the_boot_order_is_written() {
+        let drives = [
+            ("ide2", "s:iso/a.iso,media=cdrom"),
+            ("sata1", "s:a"),
+            ("scsi3", "s:b"),
+            ("unused0", "s:c"),
+        ];
+        for (boot, expected) in [
+            (("boot", "order=net0;ide2;scsi3;sata1"), "scsi3"),
+            (("bootdisk", "scsi3"), "scsi3"),
+            (("boot", "order=ide2"), "sata1"),
+            (("virtio0", "s:d"), "virtio0"),
+        ] {
+            let config = VmConfig::from_iter(drives.into_iter().chain([boot]));
+            assert_eq!(config.boot_disk().unwrap().key, expected);
+        }
+        assert_eq!(VmConfig::from_iter([drives[0], drives[3]]).boot_disk(), None);
+    }
 
     #[test]
     fn values_are_read_as_proxmox_rewrites_them() {

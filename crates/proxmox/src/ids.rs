@@ -105,6 +105,11 @@ impl VolumeId {
         self.name.rsplit('/').next().unwrap_or_default()
     }
 
+    /// Whether it is a template's disk that linked clones can be made of.
+    pub fn is_base(&self) -> bool {
+        self.file_name().starts_with("base-")
+    }
+
     /// The VM that the volume is named for. Destroying that VM frees it; destroying another does not.
     pub fn owner(&self) -> Option<VmId> {
         // Directory storages name the owner in the folder, whatever the file is called.

@@ -13,6 +13,7 @@ mod endpoint;
 mod error;
 mod ids;
 mod lenient;
+mod mapping;
 mod params;
 mod qemu;
 mod route;
@@ -25,12 +26,15 @@ mod transport;
 
 pub use auth::Credentials;
 pub use client::Client;
-pub use cluster::{GuestEntry, NodeEntry, Permissions, Resource, StorageEntry, Version};
+pub use cluster::{
+    GuestEntry, NodeEntry, Permissions, Resource, StorageEntry, StorageKind, Version,
+};
 pub use config::{Drive, VmConfig};
 pub use endpoint::Endpoint;
 pub use error::{Error, InvalidValue};
 pub use ids::{Mac, NodeName, StorageId, VmId, VolumeId};
-pub use params::{Params, PropertyString};
+pub use mapping::PciMapping;
+pub use params::{Params, PropertyString, is_root_only};
 pub use qemu::{GuestInterface, Power};
 pub use route::Route;
 pub use size::ByteSize;

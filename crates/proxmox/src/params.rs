@@ -4,9 +4,20 @@ use std::{borrow::Cow, collections::BTreeMap, fmt};
 
 use crate::{ByteSize, InvalidValue, Mac, VmId, VolumeId};
 
-/// VM config keys that Proxmox takes only from `root@pam` itself, never from a token.
-const ROOT_ONLY: [&str; 8] =
-    ["affinity", "arch", "args", "hookscript", "hugepages", "keephugepages", "lock", "vmgenid"];
+/// Whether Proxmox lets only `root@pam` itself, and no token, set or remove this key of a VM's config.
+pub fn is_root_only(key: &str, value: &str) -> bool {
+    let device = || PropertyString::parse(value, "host");
+    match key.trim_end_matches(|c: char| c.is_ascii_digit()) {
+        "affinity" | "amd-sev" | "arch" | "args" | "hookscript" | "hugepages" | "intel-tdx"
+        | "ivshmem" | "keephugepages" | "lock" | "parallel" | "spice_enhancements" | "vmgenid" => {
+            true
+        }
+        "hostpci" => device().get("host").or(device().get("romfile")).is_some(),
+        "usb" => device().get("host").is_some_and(|host| host != "spice"),
+        "serial" => value != "socket",
+        _ => false,
+    }
+}
 
 /// A value in the form that Proxmox reads. `None` leaves its key out.
 pub trait Value {
@@ -62,9 +73,16 @@ impl Params {
         self.0.iter().map(|(key, value)| (&**key, value.as_str()))
     }
 
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.0.get(key).map(String::as_str)
+    }
+
     /// The VM config keys among these that need real root.
-    pub fn root_only_keys(&self) -> Vec<&'static str> {
-        ROOT_ONLY.into_iter().filter(|key| self.0.contains_key(*key)).collect()
+    pub fn root_only_keys(&self) -> Vec<String> {
+        self.iter()
+            .filter(|(key, value)| is_root_only(key, value))
+            .map(|(key, _)| key.to_owned())
+            .collect()
     }
 
     pub(crate) fn encode(&self) -> String {
@@ -102,6 +120,12 @@ impl PropertyString {
 
     pub fn get(&self, key: &str) -> Option<&str> {
         self.0.iter().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
+    }
+
+    /// These pairs, and then `more`.
+    pub fn and(mut self, more: &Self) -> Self {
+        self.0.extend(more.0.iter().cloned());
+        self
     }
 
     pub(crate) fn values(&self) -> impl Iterator<Item = &str> {

@@ -5,8 +5,8 @@ use std::{net::IpAddr, time::Duration};
 use serde::Deserialize;
 
 use crate::{
-    ByteSize, Client, Error, GuestEntry, Mac, NodeName, Params, Route, Upid, VmConfig, VmId,
-    client::Call,
+    ByteSize, Client, Error, GuestEntry, Mac, NodeName, Params, Route, StorageId, Upid, VmConfig,
+    VmId, client::Call,
 };
 
 /// Whether a VM runs.
@@ -62,6 +62,23 @@ impl Client {
         self.send(Call::on(Route::CreateVm, node).params(&config.with("vmid", vmid))).await
     }
 
+    /// Clones `source`, which is on `node`. The new VMID is taken only once the task runs, so after
+    /// a failure it may be anyone's.
+    pub async fn clone_vm(
+        &self,
+        node: &NodeName,
+        source: VmId,
+        new: VmId,
+        params: Params,
+    ) -> Result<Upid, Error> {
+        self.send(on_vm(Route::CloneVm, node, source).params(&params.with("newid", new))).await
+    }
+
+    /// The VM counts as a template before the task has made its disks fit for linked clones.
+    pub async fn make_template(&self, node: &NodeName, vmid: VmId) -> Result<Upid, Error> {
+        self.send(on_vm(Route::MakeTemplate, node, vmid).params(&Params::new())).await
+    }
+
     /// A VM on another node fails just as a missing one does.
     pub async fn vm_config(&self, node: &NodeName, vmid: VmId) -> Result<VmConfig, Error> {
         self.send(on_vm(Route::Config, node, vmid)).await
@@ -77,6 +94,33 @@ impl Client {
     ) -> Result<(), Error> {
         let params = changes.with("digest", read.get("digest"));
         self.send(on_vm(Route::UpdateConfig, node, vmid).params(&params)).await
+    }
+
+    /// As `update_vm`, for changes that make disks, and so may outlast a request.
+    pub async fn update_vm_in_task(
+        &self,
+        node: &NodeName,
+        vmid: VmId,
+        read: &VmConfig,
+        changes: Params,
+    ) -> Result<Upid, Error> {
+        let params = changes.with("digest", read.get("digest"));
+        self.send(on_vm(Route::UpdateConfigInTask, node, vmid).params(&params)).await
+    }
+
+    /// Copies `disk` whole, and frees the original. Fails if the VM's config is no longer the one that was `read`.
+    pub async fn move_disk(
+        &self,
+        node: &NodeName,
+        vmid: VmId,
+        read: &VmConfig,
+        disk: &str,
+        to: &StorageId,
+    ) -> Result<Upid, Error> {
+        let params = (Params::new().with("disk", disk).with("storage", to.as_str()))
+            .with("delete", true)
+            .with("digest", read.get("digest"));
+        self.send(on_vm(Route::MoveDisk, node, vmid).params(&params)).await
     }
 
     /// Grows `disk` to an absolute size, so that a repeat is harmless. Its task fails if the VM's

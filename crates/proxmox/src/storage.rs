@@ -4,7 +4,8 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 use crate::{
-    Client, Error, InvalidValue, NodeName, Params, Route, StorageId, Upid, VolumeId, client::Call,
+    ByteSize, Client, Error, InvalidValue, NodeName, Params, Route, StorageId, Upid, VmId,
+    VolumeId, client::Call,
 };
 
 /// Random, so that no payload holds it by accident. The checksum catches one that does.
@@ -112,6 +113,20 @@ impl Client {
         let entries: Vec<Entry> =
             self.send(on_storage(Route::Volumes, node, storage).params(&params)).await?;
         Ok(entries.into_iter().map(|entry| entry.volid).collect())
+    }
+
+    /// Makes a blank raw disk, which is named for `owner`. Fails if there is one of that name.
+    pub async fn allocate_volume(
+        &self,
+        node: &NodeName,
+        volume: &VolumeId,
+        owner: VmId,
+        size: ByteSize,
+    ) -> Result<VolumeId, Error> {
+        let params = (Params::new().with("vmid", owner).with("filename", volume.file_name()))
+            .with("size", format!("{}M", size.0.div_ceil(1 << 20)))
+            .with("format", "raw");
+        self.send(on_storage(Route::AllocateVolume, node, &volume.storage).params(&params)).await
     }
 
     /// Deletes a file, even one that a VM uses. A missing file counts as deleted.

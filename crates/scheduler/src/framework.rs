@@ -5,15 +5,15 @@ use std::{cmp::Reverse, collections::HashSet, fmt};
 use capve_proxmox::{NodeName, VmId};
 
 use crate::{
-    Config, ConfigError, Node, Rejection, Request, Resources, Storages, VmIdRange,
+    Config, ConfigError, Devices, Node, Rejection, Request, Resources, Storages, VmIdRange,
     config::Stage,
     plugins::{self, Filter, Plugin, Score, VmIdRule},
 };
 
-/// Owns the volumes of proxmox-csi-plugin: destroying a VM of this number could free them.
-const CSI_VMID: u32 = 9999;
+/// Owns kept disks and the volumes of proxmox-csi-plugin: destroying a VM of this number could free them.
+pub const VOLUME_OWNER: u32 = 9999;
 /// Clear of the numbers that people pick, and inside Proxmox's default `next-id` range.
-const DEFAULT_VMIDS: std::ops::Range<u32> = 100_000..1_000_000;
+pub const DEFAULT_VMIDS: std::ops::Range<u32> = 100_000..1_000_000;
 /// How far a regex with no range is searched.
 const REGEX_VMIDS: std::ops::Range<u32> = VmId::MIN..DEFAULT_VMIDS.end;
 
@@ -172,7 +172,8 @@ impl Scheduler {
     pub fn upholds(&self, request: &Request, node: &Node, earlier: &Placement) -> bool {
         let request =
             Request { storages: request.storages.or(&earlier.storages), ..request.clone() };
-        let node = Node { committed: Resources::default(), ..node.clone() };
+        let node =
+            Node { committed: Resources::default(), devices_taken: Devices::new(), ..node.clone() };
         self.check(&request, &node).as_ref() == Ok(&earlier.storages)
             && self.allows_vmid(&request, earlier.vmid)
     }
@@ -186,6 +187,7 @@ impl Scheduler {
         if request.size.cpus > node.capacity.cpus {
             return Err(Rejection::TooFewCpus { has: node.capacity.cpus });
         }
+        node.check_devices(&request.devices)?;
         match node.bridges.as_ref().and_then(|present| request.bridges.difference(present).next()) {
             Some(missing) => Err(Rejection::NoBridge(missing.clone())),
             None => request.storages.resolve(node),
@@ -193,7 +195,7 @@ impl Scheduler {
     }
 
     fn allows_vmid(&self, request: &Request, vmid: VmId) -> bool {
-        vmid.get() != CSI_VMID
+        vmid.get() != VOLUME_OWNER
             && match request.wishes.vmid {
                 Some(pinned) => vmid == pinned,
                 None => self.vmid_rules.iter().all(|rule| rule.allows(&request.wishes, vmid)),

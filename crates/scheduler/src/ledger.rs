@@ -4,16 +4,29 @@ use std::collections::BTreeMap;
 
 use capve_proxmox::{NodeName, VmId};
 
-use crate::Resources;
+use crate::{Devices, Request, Resources};
 
 /// A VM's hold on a VMID and on room.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reservation {
     pub vmid: VmId,
     pub node: NodeName,
+    pub footprint: Footprint,
+}
+
+/// What a VM means to the placement of others.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Footprint {
     pub size: Resources,
+    pub devices: Devices,
     /// `None` also for a VM that is on its way out, and so no reason to avoid its node.
     pub group: Option<String>,
+}
+
+impl From<&Request> for Footprint {
+    fn from(request: &Request) -> Self {
+        Self { size: request.size, devices: request.devices.clone(), group: request.group.clone() }
+    }
 }
 
 /// The reservations of one Proxmox cluster, by owner.

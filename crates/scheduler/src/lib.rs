@@ -9,6 +9,7 @@ mod framework;
 mod ledger;
 mod model;
 mod plugins;
+mod source;
 mod storage;
 mod wishes;
 
@@ -16,8 +17,9 @@ mod wishes;
 mod tests;
 
 pub use config::{Config, ConfigError};
-pub use framework::{NoFit, Placement, Scheduler, Snapshot};
-pub use ledger::{Ledger, Reservation};
-pub use model::{Node, Rejection, Request, Resources, Storage};
+pub use framework::{DEFAULT_VMIDS, NoFit, Placement, Scheduler, Snapshot, VOLUME_OWNER};
+pub use ledger::{Footprint, Ledger, Reservation};
+pub use model::{Devices, Node, Rejection, Request, Resources, Storage};
+pub use source::{CloneMode, SourceCopy};
 pub use storage::{Purpose, StorageWishes, Storages};
 pub use wishes::{Pattern, VmIdRange, Wishes};

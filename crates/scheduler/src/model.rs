@@ -1,8 +1,8 @@
 //! What the scheduler is asked, and what it knows of each node.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use capve_proxmox::{ByteSize, Content, NodeName, StorageId};
+use capve_proxmox::{ByteSize, Content, NodeName, StorageId, StorageKind};
 
 use crate::{Purpose, StorageWishes, Wishes};
 
@@ -11,11 +11,16 @@ use crate::{Purpose, StorageWishes, Wishes};
 pub struct Request {
     pub size: Resources,
     pub bridges: BTreeSet<String>,
+    /// For each PCI mapping, how many of its devices the VM takes whole. With none, it shares one.
+    pub devices: Devices,
     pub storages: StorageWishes,
     pub wishes: Wishes,
     /// VMs of one group spread over the nodes.
     pub group: Option<String>,
 }
+
+/// A number for each PCI mapping.
+pub type Devices = BTreeMap<String, usize>;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Resources {
@@ -45,6 +50,9 @@ pub struct Node {
     /// How many VMs of the request's group it has.
     pub peers: usize,
     pub storages: Vec<Storage>,
+    /// Both are empty unless a request has asked for devices.
+    pub devices: Devices,
+    pub devices_taken: Devices,
     /// `None` until the node has been asked. Asking is left for the node that wins.
     pub bridges: Option<BTreeSet<String>>,
 }
@@ -54,6 +62,7 @@ pub struct Storage {
     pub id: StorageId,
     pub active: bool,
     pub shared: bool,
+    pub kind: StorageKind,
     pub content: BTreeSet<Content>,
     pub free_bytes: u64,
     /// Which of [`Purpose::privileges`] the credentials hold on it.
@@ -91,6 +100,46 @@ pub enum Rejection {
     StoragePrivilege(StorageId, &'static str),
     #[error("no storage with Datastore.Audit allows the content type {} for {}", .0.content(), .0)]
     NoStorageFor(Purpose),
+    #[error("has no device of the PCI mapping {0}, or the credentials lack Mapping.Use on it")]
+    NoDevice(String),
+    #[error("has too few free devices of the PCI mapping {0}")]
+    DevicesTaken(String),
+    #[error(
+        "has no copy of the template or volume, and none is wholly on a storage that it shares"
+    )]
+    NoSource,
+    #[error("the template cannot be cloned: {0}")]
+    NotClonable(String),
+    #[error("storage {0} cannot make linked clones; name another, or set cloneMode to Auto")]
+    CannotLink(StorageId),
+    #[error(
+        "a linked clone stays on its template's storage {0}; name that, or set cloneMode to Auto"
+    )]
+    LinkedElsewhere(StorageId),
+}
+
+impl Node {
+    pub fn storage(&self, id: &StorageId) -> Option<&Storage> {
+        self.storages.iter().find(|storage| storage.id == *id)
+    }
+
+    pub fn take_devices(&mut self, devices: &Devices) {
+        for (mapping, count) in devices {
+            *self.devices_taken.entry(mapping.clone()).or_default() += count;
+        }
+    }
+
+    pub(crate) fn check_devices(&self, wanted: &Devices) -> Result<(), Rejection> {
+        wanted.iter().try_for_each(|(mapping, count)| {
+            let [all, taken] = [&self.devices, &self.devices_taken]
+                .map(|of| of.get(mapping).copied().unwrap_or(0));
+            match all {
+                0 => Err(Rejection::NoDevice(mapping.clone())),
+                _ if taken + count.max(&1) > all => Err(Rejection::DevicesTaken(mapping.clone())),
+                _ => Ok(()),
+            }
+        })
+    }
 }
 
 impl Rejection {
@@ -102,6 +151,8 @@ impl Rejection {
                 | Self::StorageContent(..)
                 | Self::StoragePrivilege(..)
                 | Self::NoStorageFor(_)
+                | Self::CannotLink(_)
+                | Self::LinkedElsewhere(_)
         )
     }
 }

@@ -1,11 +1,11 @@
 //! Chooses the storages for a VM's disk, image and seed.
 
-use std::{cmp::Reverse, fmt};
+use std::{cmp::Reverse, collections::BTreeSet, fmt};
 
 use capve_proxmox::{Content, StorageId};
 use serde::{Deserialize, Serialize};
 
-use crate::{Node, Rejection, Storage};
+use crate::{CloneMode, Node, Rejection, SourceCopy, Storage};
 
 /// What a storage is needed for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,7 +58,7 @@ impl Purpose {
     /// storage, where one download serves every node and a seed does not hinder migration.
     pub fn choose(self, named: &Option<StorageId>, node: &Node) -> Result<StorageId, Rejection> {
         if let Some(id) = named {
-            let storage = node.storages.iter().find(|storage| storage.id == *id);
+            let storage = node.storage(id);
             return self
                 .check(storage.ok_or_else(|| Rejection::NoSuchStorage(id.clone()))?)
                 .map(|()| id.clone());
@@ -93,12 +93,18 @@ pub struct StorageWishes {
     pub seed: Option<StorageId>,
     /// Whether the seed is a set of snippets, and not an ISO.
     pub snippets: bool,
+    /// Those of further disks.
+    pub data: BTreeSet<StorageId>,
+    pub clone_mode: CloneMode,
+    /// Where the user's template or volume is. `None` for an image that is downloaded.
+    pub copies: Option<Vec<SourceCopy>>,
 }
 
 /// The storages that a VM gets. Claims store this type: its serialized form must not change.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Storages {
     pub disk: StorageId,
+    /// Where the root disk's source is.
     pub image: StorageId,
     pub seed: StorageId,
 }
@@ -109,11 +115,44 @@ impl StorageWishes {
     }
 
     pub fn resolve(&self, node: &Node) -> Result<Storages, Rejection> {
-        Ok(Storages {
-            disk: Purpose::Disk.choose(&self.disk, node)?,
-            image: Purpose::Image.choose(&self.image, node)?,
-            seed: self.seed_purpose().choose(&self.seed, node)?,
-        })
+        let copy =
+            self.copies.as_ref().map(|copies| SourceCopy::choose(copies, node)).transpose()?;
+        let disk = self.choose_disk(copy.filter(|copy| copy.template.is_some()), node)?;
+        for id in &self.data {
+            Purpose::Disk.choose(&Some(id.clone()), node)?;
+        }
+        let image = match copy.map(|copy| &copy.storage) {
+            Some(id) if node.storage(id).is_some_and(|storage| !storage.active) => {
+                return Err(Rejection::StorageInactive(id.clone()));
+            }
+            Some(id) => id.clone(),
+            None => Purpose::Image.choose(&self.image, node)?,
+        };
+        Ok(Storages { disk, image, seed: self.seed_purpose().choose(&self.seed, node)? })
+    }
+
+    /// Unless the user says otherwise, a template's clone stays on its storage.
+    fn choose_disk(
+        &self,
+        template: Option<&SourceCopy>,
+        node: &Node,
+    ) -> Result<StorageId, Rejection> {
+        let beside_template = template.map(|copy| copy.storage.clone());
+        if self.clone_mode != CloneMode::Linked {
+            let own = Purpose::Disk.choose(&self.disk.clone().or(beside_template), node);
+            return own.or_else(|_| Purpose::Disk.choose(&self.disk, node));
+        }
+        if let Some(copy) = template.map(SourceCopy::clonable).transpose()?
+            && self.disk.as_ref().is_some_and(|named| *named != copy.storage)
+        {
+            return Err(Rejection::LinkedElsewhere(copy.storage.clone()));
+        }
+        let named = self.disk.clone().or(beside_template);
+        let mut linking = node.clone();
+        linking.storages.retain(|storage| self.clone_mode.links_on(storage));
+        Purpose::Disk
+            .choose(&named, &linking)
+            .or_else(|_| Err(Rejection::CannotLink(Purpose::Disk.choose(&named, node)?)))
     }
 
     /// These wishes, with every gap filled by an earlier choice.
@@ -125,7 +164,7 @@ impl StorageWishes {
             disk: or(&self.disk, &chosen.disk),
             image: or(&self.image, &chosen.image),
             seed: or(&self.seed, &chosen.seed),
-            snippets: self.snippets,
+            ..self.clone()
         }
     }
 }

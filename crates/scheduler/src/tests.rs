@@ -18,6 +18,7 @@ fn storage(id: &str, content: &[Content], free_bytes: u64) -> Storage {
         id: parse(id),
         active: true,
         shared: false,
+        kind: Default::default(),
         content: content.iter().copied().collect(),
         free_bytes,
         privileges: Purpose::ALL.iter().flat_map(|purpose| purpose.privileges()).copied().collect(),
@@ -32,6 +33,8 @@ fn cluster(committed: &[Resources]) -> Snapshot {
         capacity: size(16, 64),
         committed: *committed,
         peers: 0,
+        devices: Devices::new(),
+        devices_taken: Devices::new(),
         storages: vec![
             storage("local", &[Content::Import, Content::Iso], 9),
             storage("lvm", &[Content::Images], 9),

@@ -16,6 +16,8 @@ pub enum DiskSource {
     /// A file's bytes, and its format by `qemu-img`'s name.
     Image(Bytes, String),
     Copy(DiskId),
+    /// A linked clone of this disk, which never changes again. On LVM-thin it may be freed first.
+    Base(DiskId),
 }
 
 /// Starts guests, and keeps their disks if they read any. Errors are the text that the Proxmox task ends with.

@@ -76,6 +76,8 @@ pub struct LoggedRequest {
     pub parameters: BTreeMap<String, String>,
     /// The `smbios1` of the VM in the path, as the request found it.
     pub smbios: Option<String>,
+    /// Likewise its description.
+    pub description: Option<String>,
 }
 
 impl Deref for Simulator {
@@ -223,8 +225,9 @@ impl Simulator {
         let workers = self.forward(call.get("node").unwrap_or(&self.front_node)).await?;
         let _worker = workers.acquire().await;
         sleep(self.profile.timing.request).await;
-        logged.smbios =
-            vmid.and_then(|vmid| call.state().vms.get(&vmid)?.config.get("smbios1").cloned());
+        let found =
+            |key| vmid.and_then(|vmid| call.state().vms.get(&vmid)?.config.get(key).cloned());
+        (logged.smbios, logged.description) = (found("smbios1"), found("description"));
         route.validate(&call)?;
         self.read_real_files();
         (route.handler)(call).await

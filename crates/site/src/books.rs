@@ -3,7 +3,7 @@
 use std::{collections::HashMap, time::Duration};
 
 use capve_proxmox::{Fingerprint, VmId};
-use capve_scheduler::{Ledger, NoFit, Placement, Reservation, Resources, Wishes};
+use capve_scheduler::{Footprint, Ledger, NoFit, Placement, Reservation, Wishes};
 use capve_vm::{Claim, Owner};
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -54,13 +54,13 @@ impl Book {
 }
 
 impl Books {
-    /// Counts a claim's VM against its node, and as a member of `group`.
-    pub fn enter(&self, claim: &Claim, size: Resources, group: Option<String>) {
+    /// Counts a claim's VM against its node.
+    pub fn enter(&self, claim: &Claim, footprint: Footprint) {
         let (owner, mut books) = (claim.owner.to_string(), self.books.lock());
         for book in books.values_mut() {
             book.ledger.release(&owner);
         }
-        let reservation = Reservation { vmid: claim.vmid, node: claim.node.clone(), size, group };
+        let reservation = Reservation { vmid: claim.vmid, node: claim.node.clone(), footprint };
         books.entry(claim.site).or_default().ledger.reserve(&owner, reservation);
     }
 

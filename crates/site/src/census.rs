@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use capve_proxmox::{Content, Error, GuestEntry, NodeName, Power, StorageEntry, VmId, VolumeId};
-use capve_vm::{Claim, Image, Owner};
+use capve_vm::{Base, Claim, DataDisk, Identity, ImageId, Owner};
 use futures::{StreamExt, stream};
 use serde::Serialize;
 use uuid::Uuid;
@@ -25,7 +25,7 @@ pub struct Item {
     pub kind: ItemKind,
     /// `None` on a shared storage.
     pub node: Option<NodeName>,
-    /// A VM's own; for a seed, that of its VM.
+    /// A VM's own; for a seed or a disk, that of its VM.
     pub vmid: Option<VmId>,
     /// A VM's name, or a file's volume ID.
     pub name: String,
@@ -43,6 +43,10 @@ pub enum ItemKind {
     Template,
     Seed,
     Image,
+    /// A template that linked clones of an image are made of.
+    Base,
+    /// A disk that outlives its VM.
+    Disk,
 }
 
 impl Site {
@@ -80,8 +84,13 @@ impl Site {
                 }
                 config => config?,
             };
-        let item = Owner::stamped_on(&config).map(|owner| Item {
-            kind: if config.is_set("template") { ItemKind::Template } else { ItemKind::Vm },
+        let (kind, owner) = match (Owner::stamped_on(&config), config.is_set("template")) {
+            (None, _) => (ItemKind::Base, Base::stamped_on(&config)),
+            (owner, true) => (ItemKind::Template, owner),
+            (owner, false) => (ItemKind::Vm, owner),
+        };
+        let item = owner.map(|owner| Item {
+            kind,
             node: Some(vm.node.clone()),
             vmid: Some(vm.vmid),
             name: config.get("name").unwrap_or_default().to_owned(),
@@ -90,7 +99,7 @@ impl Site {
                 Power::Stopped => "stopped",
                 Power::Paused => "paused",
             }),
-            uuid: config.uuid(),
+            uuid: Identity::uuid_of(&config),
             owner: Some(owner.to_owned()),
         });
         Ok(item.into_iter().collect())
@@ -107,10 +116,14 @@ impl Site {
         }
         let list = self.client.volumes(&storage.node, &storage.storage, content);
         let item = |volume: VolumeId| {
-            let uuid = Claim::uuid_of_seed(&volume);
+            let (kind, uuid) = match content {
+                Content::Import => (ImageId::of_download(&volume).map(|_| ItemKind::Image)?, None),
+                Content::Images => (ItemKind::Disk, Some(DataDisk::uuid_of_kept(&volume)?)),
+                _ => (ItemKind::Seed, Some(Claim::uuid_of_seed(&volume)?)),
+            };
             let vm = vms.iter().find(|vm| uuid.is_some() && vm.uuid == uuid);
-            (uuid.is_some() || Image::is_download(&volume)).then(|| Item {
-                kind: if uuid.is_some() { ItemKind::Seed } else { ItemKind::Image },
+            Some(Item {
+                kind,
                 node: (!storage.shared).then(|| storage.node.clone()),
                 vmid: vm.and_then(|vm| vm.vmid),
                 name: volume.to_string(),
@@ -134,14 +147,15 @@ impl Census {
     }
 }
 
-/// Each place that may have seeds or images; a shared storage only once.
-fn file_storages(inventory: &Inventory) -> Vec<(&StorageEntry, Content)> {
+/// Each place that may have seeds, images or kept disks; a shared storage only once.
+pub(crate) fn file_storages(inventory: &Inventory) -> Vec<(&StorageEntry, Content)> {
     let mut storages: Vec<_> =
         inventory.storages.iter().filter(|storage| inventory.is_online(&storage.node)).collect();
     storages.sort_by_key(|storage| (&storage.storage, !storage.is_active()));
     storages.dedup_by(|next, kept| next.shared && next.storage == kept.storage);
     let kinds = storages.into_iter().flat_map(|storage| {
-        [Content::Iso, Content::Snippets, Content::Import].map(|content| (storage, content))
+        [Content::Iso, Content::Snippets, Content::Import, Content::Images]
+            .map(|content| (storage, content))
     });
     kinds.filter(|(storage, content)| storage.content().contains(content)).collect()
 }

@@ -5,14 +5,18 @@ use std::fmt;
 use capve_proxmox::{NodeName, Upid};
 use capve_scheduler::NoFit;
 
-use crate::SnippetError;
+use crate::{SnippetError, SourceError};
 
 /// Something that Proxmox is asked to do for a VM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
     Download,
+    BuildBase,
     UploadSeed,
     Create,
+    Fit,
+    MoveDisk,
+    AttachKept,
     Resize,
     Start,
     Configure,
@@ -27,6 +31,10 @@ impl fmt::Display for Operation {
             Self::Download => "downloading the image",
             Self::UploadSeed => "uploading the seed",
             Self::Create => "creating the VM",
+            Self::BuildBase => "building the base template",
+            Self::Fit => "setting the clone up",
+            Self::MoveDisk => "moving the disk to its storage",
+            Self::AttachKept => "adding a disk that is to be kept",
             Self::Resize => "growing the disk",
             Self::Start => "starting the VM",
             Self::Configure => "changing the VM's config",
@@ -55,6 +63,8 @@ pub enum Error {
     Overdue(Box<Upid>),
     #[error(transparent)]
     NoFit(#[from] NoFit),
+    #[error(transparent)]
+    Source(#[from] SourceError),
     /// The owner could not record the claim or render the seed.
     #[error("{0}")]
     Keeper(String),
@@ -68,7 +78,11 @@ impl Error {
             | Self::Task { operation, .. }
             | Self::NoEffect(operation) => Some(*operation),
             Self::Snippets { .. } => Some(Operation::UploadSeed),
-            Self::Read(_) | Self::Overdue(_) | Self::NoFit(_) | Self::Keeper(_) => None,
+            Self::Read(_)
+            | Self::Overdue(_)
+            | Self::NoFit(_)
+            | Self::Source(_)
+            | Self::Keeper(_) => None,
         }
     }
 

@@ -13,7 +13,7 @@ use crate::Wake;
 /// Work of which only so much may go on at once.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Scarce {
-    /// Disk imports into a storage; with no node, a shared one.
+    /// Imports, clones and moves of disks into a storage; with no node, a shared one.
     Imports(Option<NodeName>, StorageId),
     /// Calls to guest agents, each of which can block one of the node's workers for 3 s.
     AgentCalls(NodeName),

@@ -4,7 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use capve_proxmox::{ByteSize, Fingerprint, GuestEntry, Power, VmId};
 use capve_scheduler::{
-    Node, Placement, Purpose, Rejection, Request, Reservation, Resources, Snapshot, Storage,
+    Devices, Node, Placement, Purpose, Rejection, Request, Reservation, Resources, Snapshot,
+    Storage,
 };
 
 use crate::{
@@ -30,6 +31,9 @@ impl Site {
     ) -> Result<Placement, Error> {
         let inventory = self.inventory(POLL_INTERVAL).await?;
         let mut nodes = self.nodes(&inventory).await?;
+        if !request.devices.is_empty() {
+            self.count_devices(&mut nodes).await?;
+        }
         let mut unusable = self.lately_destroyed(request).await?;
         unusable.extend(self.commons.books.abandoned_vmids(site));
         let mut hidden = 0;
@@ -42,10 +46,7 @@ impl Site {
                     self.commons.scheduler.place(request, &snapshot, seed)
                 })?;
                 let Placement { vmid, node, .. } = placement.clone();
-                book.ledger.reserve(
-                    owner,
-                    Reservation { vmid, node, size: request.size, group: request.group.clone() },
-                );
+                book.ledger.reserve(owner, Reservation { vmid, node, footprint: request.into() });
                 Ok::<_, Error>(placement)
             })?;
 
@@ -74,7 +75,10 @@ impl Site {
 
     /// Whether `earlier` is still a place for `request`.
     pub(crate) async fn upholds(&self, request: &Request, earlier: &Placement) -> ReadResult<bool> {
-        let nodes = self.nodes(&*self.inventory(POLL_INTERVAL).await?).await?;
+        let mut nodes = self.nodes(&*self.inventory(POLL_INTERVAL).await?).await?;
+        if !request.devices.is_empty() {
+            self.count_devices(&mut nodes).await?;
+        }
         let Some(mut node) = nodes.into_iter().find(|node| node.name == earlier.node) else {
             return Ok(false);
         };
@@ -98,6 +102,7 @@ impl Site {
                             id: storage.storage.clone(),
                             active: storage.is_active(),
                             shared: storage.shared,
+                            kind: storage.kind,
                             content: storage.content(),
                             free_bytes: storage.free_bytes(),
                             privileges: needed
@@ -117,6 +122,8 @@ impl Site {
                 committed: Resources::default(),
                 peers: 0,
                 storages: storages.collect(),
+                devices: Devices::new(),
+                devices_taken: Devices::new(),
                 bridges: None,
             }
         });
@@ -157,11 +164,20 @@ pub(crate) fn snapshot(
     let mut load = HashMap::<_, (Resources, usize)>::new();
     let mut taken: HashSet<_> =
         book.ledger.others(owner).map(|reservation| reservation.vmid).collect();
-    for reservation in book.ledger.others(owner) {
-        let node = inventory.vms.get(&reservation.vmid).map_or(&reservation.node, |vm| &vm.node);
+    for Reservation { vmid, node, footprint } in book.ledger.others(owner) {
+        let listed = inventory.vms.get(vmid);
+        let node = listed.map_or(node, |vm| &vm.node);
         let (committed, peers) = load.entry(node).or_default();
-        *committed = *committed + reservation.size;
-        *peers += usize::from(request.group.is_some() && reservation.group == request.group);
+        // It may have been grown by hand, or its instance type be gone.
+        let (cpus, memory) = listed.map_or((0, 0), |vm| (vm.cpus, vm.memory_bytes));
+        let size = footprint.size;
+        *committed = *committed
+            + Resources { cpus: size.cpus.max(cpus), memory: size.memory.max(ByteSize(memory)) };
+        *peers += usize::from(request.group.is_some() && footprint.group == request.group);
+        if !footprint.devices.is_empty() {
+            let host = nodes.iter_mut().filter(|host| host.name == *node);
+            host.for_each(|host| host.take_devices(&footprint.devices));
+        }
     }
     for guest in inventory.vms.values().chain(inventory.containers.values()) {
         let GuestEntry { vmid, node, cpus, memory_bytes, .. } = guest;

@@ -15,6 +15,21 @@ const MEMORY: Duration = Duration::from_secs(30);
 pub struct SilentNodes(Mutex<HashMap<NodeName, Instant>>);
 
 impl SilentNodes {
+    /// `None` if `node` does not answer. Any other failure is one.
+    pub async fn unless_silent<T>(
+        &self,
+        node: &NodeName,
+        read: impl Future<Output = Result<T, Error>>,
+    ) -> Result<Option<T>, Error> {
+        let answer = async {
+            match read.await {
+                Err(error @ Error::NodeUnreachable(_)) => Err(error),
+                answer => Ok(answer),
+            }
+        };
+        self.ask(node, answer).await.ok().transpose()
+    }
+
     /// The result of `read`, which goes to `node`, or why there is none.
     pub async fn ask<T>(
         &self,

@@ -6,15 +6,22 @@ use std::{
     time::Duration,
 };
 
-use capve_proxmox::{Client, Error, NodeName, Permissions, Version};
-use capve_scheduler::Scheduler;
-use capve_vm::Standing;
+use capve_proxmox::{Client, Error, NodeName, PciMapping, Permissions, Version, VmId};
+use capve_scheduler::{Devices, Scheduler};
+use capve_vm::{Standing, Vm};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    Books, Connection, Ssh, World, cached::Cached, images::Images, inventory::Inventory,
-    limits::Gates, link::Link, silence::SilentNodes, snippets::Trials, tasks::TaskWatcher,
+    Books, Connection, Ssh, World,
+    cached::Cached,
+    inventory::Inventory,
+    limits::Gates,
+    link::Link,
+    silence::SilentNodes,
+    snippets::Trials,
+    sources::{Bases, Copies, Downloads},
+    tasks::TaskWatcher,
     watch::Watches,
 };
 
@@ -37,12 +44,16 @@ pub struct Site {
     pub(crate) commons: Arc<Commons>,
     pub(crate) tasks: TaskWatcher,
     pub(crate) watches: Watches,
-    pub(crate) images: Images,
+    pub(crate) downloads: Downloads,
+    pub(crate) bases: Bases,
+    pub(crate) copies: Copies,
+    pub(crate) foreign_devices: Cached<Arc<HashMap<NodeName, Devices>>>,
     pub(crate) silent_nodes: SilentNodes,
     inventory: Cached<Arc<Inventory>>,
     standing: Cached<Standing>,
     version: Cached<Version>,
     permissions: Cached<Arc<Permissions>>,
+    mappings: Cached<Vec<PciMapping>>,
     bridges: Mutex<HashMap<NodeName, Arc<Cached<BTreeSet<String>>>>>,
 }
 
@@ -57,7 +68,11 @@ impl Site {
             commons,
             tasks: TaskWatcher::default(),
             watches: Watches::default(),
-            images: Images::default(),
+            downloads: Downloads::default(),
+            bases: Bases::default(),
+            copies: Copies::default(),
+            foreign_devices: Cached::default(),
+            mappings: Cached::default(),
             inventory: Cached::default(),
             standing: Cached::default(),
             version: Cached::default(),
@@ -108,6 +123,16 @@ impl Site {
         self.permissions
             .get(SETTINGS_LIFE, async { self.client.permissions().await.map(Arc::new) })
             .await
+    }
+
+    pub(crate) async fn mappings(&self) -> Result<Vec<PciMapping>, Error> {
+        self.mappings.get(SETTINGS_LIFE, self.client.pci_mappings()).await
+    }
+
+    /// Never from a cache. The config is read last, to be as fresh as can be for a write.
+    pub(crate) async fn read_vm(&self, node: &NodeName, vmid: VmId) -> Result<Vm, Error> {
+        let power = self.client.vm_power(node, vmid).await?;
+        Ok(Vm { vmid, node: node.clone(), power, config: self.client.vm_config(node, vmid).await? })
     }
 
     pub(crate) async fn bridges(&self, node: &NodeName) -> Result<BTreeSet<String>, Error> {

@@ -59,6 +59,11 @@ impl Sites {
         &self.commons.books
     }
 
+    /// Seconds since 1970.
+    pub fn now(&self) -> u64 {
+        self.commons.world.now()
+    }
+
     pub fn fence(&self) -> &Fence {
         &self.fence
     }

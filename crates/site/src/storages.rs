@@ -12,11 +12,6 @@ impl Site {
         Ok(self.standing(Duration::ZERO).await?.site)
     }
 
-    /// Seconds since 1970.
-    pub fn now(&self) -> u64 {
-        self.commons.world.now()
-    }
-
     /// `None` if there is no such storage.
     pub async fn storage_config(&self, id: &StorageId) -> Result<Option<StorageConfig>, Error> {
         self.client.storage_config(id).await

@@ -51,6 +51,13 @@ impl Task {
         self.since.elapsed()
     }
 
+    /// Fails once it has run for so long that someone should look.
+    pub fn check_age(&self) -> Result<(), crate::Error> {
+        (self.age() < OVERDUE)
+            .then_some(())
+            .ok_or_else(|| crate::Error::Overdue(self.upid.clone().into()))
+    }
+
     fn finish(&self, end: TaskEnd) {
         let before = std::mem::replace(
             &mut *self.state.lock(),

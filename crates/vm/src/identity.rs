@@ -7,6 +7,7 @@ use serde_with::{DeserializeFromStr, SerializeDisplay};
 use uuid::Uuid;
 
 const STAMP: &str = "capve-owner:";
+const CLONE_MARK: &str = "capve-clone:";
 const PROVIDER_ID_SCHEME: &str = "proxmox://";
 
 pub fn provider_id(uuid: Uuid) -> String {
@@ -61,6 +62,29 @@ impl FromStr for Owner {
     }
 }
 
+/// The last line of a clone's description, until the clone is as its spec says. Proxmox gives a
+/// clone a random UUID, and the description is all that can carry ours from the first moment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CloneMark {
+    pub uuid: Uuid,
+    /// Of the base template that it is meant to be a clone of.
+    pub key: Option<String>,
+}
+
+impl CloneMark {
+    /// The user's own text never comes after the stamp, and so cannot forge this.
+    pub fn description(&self, owner: &Owner) -> String {
+        let key = self.key.as_deref().unwrap_or_default();
+        format!("{}\n{CLONE_MARK} {} {key}", owner.stamp(""), self.uuid)
+    }
+
+    pub fn on(config: &VmConfig) -> Option<Self> {
+        let mut words =
+            config.get("description")?.lines().last()?.strip_prefix(CLONE_MARK)?.split_whitespace();
+        Some(Self { uuid: words.next()?.parse().ok()?, key: words.next().map(String::from) })
+    }
+}
+
 /// How a VM relates to an owner that looks for the VM with a certain UUID.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Identity {
@@ -78,8 +102,13 @@ pub enum Identity {
 }
 
 impl Identity {
+    /// The UUID that a VM has, or as a fresh clone is to have.
+    pub fn uuid_of(config: &VmConfig) -> Option<Uuid> {
+        CloneMark::on(config).map(|mark| mark.uuid).or(config.uuid())
+    }
+
     pub fn of(config: &VmConfig, owner: &Owner, uuid: Uuid) -> Self {
-        match (config.uuid(), config.get("lock"), Owner::stamped_on(config)) {
+        match (Self::uuid_of(config), config.get("lock"), Owner::stamped_on(config)) {
             (None, Some(lock @ ("create" | "clone" | "destroyed")), _) => {
                 Self::Unknown { lock: lock.to_owned() }
             }
@@ -107,9 +136,10 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn no_description_hides_or_forges_the_stamp(text in "(capve-owner: K/evil/x|\n|\r| |é){0,5}") {
+        fn no_description_hides_or_forges_the_stamp(text in "(capve-owner: K/evil/x|capve-clone: 0{32}|\n|\r| |é){0,5}") {
             let owner: Owner = "K/ns/name".parse().unwrap();
             let config = VmConfig::from_iter([("description", owner.stamp(&text))]);
+            prop_assert_eq!(CloneMark::on(&config), None);
             prop_assert_eq!(Owner::stamped_on(&config), Some("K/ns/name"));
         }
     }

@@ -1,6 +1,7 @@
 //! A cloud image, and the name of its file on a storage.
 
 use capve_proxmox::{Checksum, InvalidValue, StorageId, VolumeId};
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use url::Url;
 
@@ -12,6 +13,40 @@ pub enum ImageFormat {
     Vmdk,
 }
 
+/// An image with no checksum may change, so it gets a new ID this often, in seconds.
+const UNVERIFIED_LIFE: u64 = 24 * 3600;
+
+/// What a downloaded file and the base templates of an image have in their names.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ImageId(String);
+
+impl ImageId {
+    const BYTES: usize = 12;
+
+    /// `now` is in seconds since 1970.
+    pub(crate) fn new(place: &str, checksum: Option<&Checksum>, now: u64) -> Self {
+        let edition = checksum.map_or((now / UNVERIFIED_LIFE).to_string(), |sum| sum.hex.clone());
+        Self(hex::encode(&Sha256::digest(format!("{place}\n{edition}"))[..Self::BYTES]))
+    }
+
+    /// The one that `name` ends in, after a hyphen.
+    pub(crate) fn ending(name: &str) -> Option<Self> {
+        let (_, id) = name.rsplit_once('-')?;
+        (hex::decode(id).ok()?.len() == Self::BYTES).then(|| Self(id.to_owned()))
+    }
+
+    /// `None` unless `volume` is named as our downloads are.
+    pub fn of_download(volume: &VolumeId) -> Option<Self> {
+        Self::ending(volume.name.strip_prefix("import/capve-")?.rsplit_once('.')?.0)
+    }
+}
+
+impl std::fmt::Display for ImageId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
 /// An image to download. Its URL may hold a signature, so messages name its `file` instead.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Image {
@@ -19,6 +54,7 @@ pub struct Image {
     pub checksum: Option<Checksum>,
     /// Differs for every URL and checksum, and is recognisable to an administrator.
     pub file: String,
+    pub id: ImageId,
 }
 
 impl Image {
@@ -27,6 +63,7 @@ impl Image {
         url: &str,
         checksum: Option<Checksum>,
         format: Option<ImageFormat>,
+        now: u64,
     ) -> Result<Self, InvalidValue> {
         let invalid = |expected| InvalidValue::unquoted("the URL", expected);
         let url =
@@ -50,22 +87,14 @@ impl Image {
             }
         };
 
-        let key = Sha256::digest(format!(
-            "{url}\n{}",
-            checksum.as_ref().map_or("", |checksum| &checksum.hex)
-        ));
+        let id = ImageId::new(url.as_str(), checksum.as_ref(), now);
         let stem: String = stem
             .chars()
             .filter(|c| c.is_ascii_alphanumeric() || "-_.".contains(*c))
             .take(60)
             .collect();
-        let file = format!("capve-{stem}-{}.{extension}", hex::encode(&key[..12]));
-        Ok(Self { url: url.into(), checksum, file })
-    }
-
-    /// Whether `volume` is named as our downloads are.
-    pub fn is_download(volume: &VolumeId) -> bool {
-        volume.name.starts_with("import/capve-")
+        let file = format!("capve-{stem}-{id}.{extension}");
+        Ok(Self { url: url.into(), checksum, file, id })
     }
 
     /// The URL without its login and its query.
@@ -94,7 +123,7 @@ mod tests {
         checksum: Option<&str>,
         format: Option<ImageFormat>,
     ) -> Result<String, InvalidValue> {
-        Image::new(url, checksum.map(|hex| hex.parse().unwrap()), format).map(|image| image.file)
+        Image::new(url, checksum.map(|hex| hex.parse().unwrap()), format, 0).map(|image| image.file)
     }
 
     #[test]
@@ -114,6 +143,27 @@ mod tests {
         assert_eq!(file(url, Some(&lower), None), file(url, Some(&upper), None));
         assert_ne!(file(url, Some(&lower), None), file(url, None, None));
         assert_ne!(file(url, None, None), file("https://b.example/x.img", None, None));
+    }
+
+    #[test]
+    fn only_a_file_with_a_checksum_keeps_its_name_for_ever() {
+        let on = |checksum: Option<&str>, now| {
+            Image::new(
+                "https://a.example/x.img",
+                checksum.map(|hex| hex.parse().unwrap()),
+                None,
+                now,
+            )
+            .unwrap()
+        };
+        let verified = on(Some(&"ab".repeat(16)), 1 << 40);
+        assert_eq!(verified.file, "capve-x-2004e1095878c8a11e9b8aec.qcow2");
+        assert_eq!(
+            ImageId::of_download(&verified.volume(&"s1".parse().unwrap())),
+            Some(verified.id)
+        );
+        assert_eq!(on(None, 0), on(None, UNVERIFIED_LIFE - 1));
+        assert_ne!(on(None, 0).file, on(None, UNVERIFIED_LIFE).file);
     }
 
     #[test]

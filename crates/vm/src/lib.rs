@@ -4,20 +4,26 @@
 //!
 //! This crate is internal to CAPVE and offers no stable interface.
 
+mod base;
 mod blueprint;
 mod claim;
+mod disk;
 mod identity;
 mod image;
 mod plan;
 mod seed;
+mod source;
 mod state;
 mod step;
 
-pub use blueprint::{Blueprint, DiskSize, Nic, ROOT_DISK};
+pub use base::{Base, BaseState};
+pub use blueprint::{Blueprint, Nic};
 pub use claim::{Claim, ClaimError, Stage};
-pub use identity::{Identity, Owner, provider_id, uuid_of_provider_id};
-pub use image::{Image, ImageFormat};
-pub use plan::plan;
+pub use disk::{DataDisk, DiskSize, ROOT_DISK};
+pub use identity::{CloneMark, Identity, Owner, provider_id, uuid_of_provider_id};
+pub use image::{Image, ImageFormat, ImageId};
+pub use plan::{inheritance, plan};
 pub use seed::{SEED_DRIVE, SeedFile, SeedForm, SeedRecord};
+pub use source::{Origin, Source, TemplateSelector, firmware};
 pub use state::{Desired, Goal, Observed, Record, SeedState, Standing, Teardown, Vm};
 pub use step::{Obstacle, Step, Write};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use capve_proxmox::{Fingerprint, NodeName, Power, VmConfig, VmId};
 use uuid::Uuid;
 
-use crate::{Blueprint, Claim, Owner, SeedFile, Stage};
+use crate::{Blueprint, Claim, Origin, Owner, SeedFile, Stage};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Desired {
@@ -84,7 +84,10 @@ pub struct Observed {
     pub seed: SeedState,
     /// The files of the seed that were seen to be deleted, or whose node or storage has been removed.
     pub seed_files_gone: Vec<SeedFile>,
-    pub image_ready: bool,
+    /// How the VM can be made, once its source is ready.
+    pub origin: Option<Origin>,
+    /// Whether a clone was seen to get its fittings.
+    pub is_fitted: bool,
     /// Whether a create, or a change to the seed, went unanswered and could still take effect.
     pub in_doubt: bool,
     /// Whether that request may not even have arrived yet.

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use capve_proxmox::{ByteSize, NodeName, Params, VmId, VolumeId};
+use capve_proxmox::{ByteSize, NodeName, Params, StorageId, VmId};
 
-use crate::{Claim, SeedFile};
+use crate::{Claim, DataDisk, SeedFile};
 
 /// The one thing to do next. The world is observed again before the next.
 #[derive(Clone, Debug, PartialEq)]
@@ -13,8 +13,8 @@ pub enum Step {
     Place,
     /// Write this claim to the owner.
     Record(Box<Claim>),
-    /// See that the image is on this storage of the claimed node.
-    FetchImage(VolumeId),
+    /// Get the root disk's source ready for the claimed node, and say how the VM can be made from it.
+    PrepareSource,
     Write(Write),
     /// Nothing of ours is left: the owner may go.
     Release,
@@ -29,6 +29,18 @@ pub enum Write {
     UploadSeed(NodeName),
     DeleteSeed(SeedFile),
     Create(Params),
+    /// Of the template `source`, which is on `node`.
+    Clone {
+        node: NodeName,
+        source: VmId,
+        params: Params,
+    },
+    /// Give a clone its identity and its hardware.
+    Fit(Params),
+    /// The root disk, to this storage.
+    MoveDisk(StorageId),
+    /// Make the disk unless it exists, and attach it.
+    AttachKept(Box<DataDisk>),
     Configure(Params),
     Resize(ByteSize),
     Start,
@@ -64,7 +76,7 @@ pub enum Obstacle {
     #[error("the Proxmox node at the endpoint has no quorum, so its answers prove nothing")]
     NoQuorum,
     #[error("Proxmox takes {} only from root@pam with its password, not from a token; remove the options or use that login", .0.join(", "))]
-    NeedsRoot(Vec<&'static str>),
+    NeedsRoot(Vec<String>),
     #[error("VM {0} has been protected in Proxmox; turn its protection off to let it be destroyed")]
     Protected(VmId),
     #[error("VM {0} has been made a template; destroy it in Proxmox once it is no longer needed")]

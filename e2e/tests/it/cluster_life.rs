@@ -7,7 +7,8 @@ use capve_e2e::{Guests, Lab, eventually, proxmox::TOKEN_ID};
 use serde_json::{Value, json};
 
 use crate::support::{
-    assert_contains, assert_nothing_left, count_writes, disks_and_seeds, fixture::condition, labs,
+    assert_contains, assert_nothing_left, bases_and_vms, count_writes, disks_and_seeds,
+    fixture::condition, labs,
 };
 
 const PATIENCE: u64 = 600;
@@ -43,7 +44,7 @@ async fn settled(lab: &Lab, count: usize) -> Result<Vec<Value>> {
                 .all(|kind| condition(machine, kind)["status"] == "True")
     }));
 
-    let vms = lab.proxmox.simulator.vms();
+    let (_, vms) = bases_and_vms(&lab.proxmox);
     let provider_ids: Vec<_> = vms
         .iter()
         .filter_map(|vm| Some(vm.config.get("smbios1")?.replace("uuid=", "proxmox://")))
@@ -104,7 +105,7 @@ async fn a_cluster_is_created_scaled_rolled_and_deleted_without_a_trace() -> Res
     .await?;
     assert!(texts(&control_plane, "/metadata/name").is_subset(&texts(&rolled, "/metadata/name")));
     assert_eq!(
-        lab.proxmox.simulator.vms().iter().filter(|vm| vm.config["memory"] == "8192").count(),
+        bases_and_vms(&lab.proxmox).1.iter().filter(|vm| vm.config["memory"] == "8192").count(),
         3
     );
 
@@ -136,7 +137,7 @@ async fn a_cluster_is_created_scaled_rolled_and_deleted_without_a_trace() -> Res
     assert_nothing_left(&lab.proxmox);
 
     let count = |ending| count_writes(&lab.proxmox, ending);
-    assert_eq!((count("/download-url"), count("/qemu")), (3, 12));
+    assert_eq!((count("/download-url"), count("/qemu"), count("/clone")), (3, 3, 12));
     assert!(
         lab.proxmox
             .simulator

@@ -10,7 +10,7 @@ use capve_e2e::{
 use serde_json::{Value, json};
 
 use crate::support::{
-    assert_contains, assert_nothing_left, disks_and_seeds,
+    assert_contains, assert_nothing_left, count_writes, disks_and_seeds,
     fixture::{Fixture, condition},
     labs, merge,
     snippets::SnippetHost,
@@ -124,6 +124,7 @@ async fn clean_up(fixture: &Fixture) {
 #[ignore = "boots real guests"]
 async fn one_boot_applies_the_whole_seed_in_order_and_the_next_needs_none() {
     let (fixture, spec) = fixture("one-boot").await;
+    let clones = count_writes(&fixture.proxmox, "/clone");
     let note = |text: &str| format!("echo {text} >> /order");
     let user = json!({
         "bootcmd": [note("user-boot")],
@@ -143,7 +144,10 @@ async fn one_boot_applies_the_whole_seed_in_order_and_the_next_needs_none() {
             "routes": [{"to": "2001:db8:7::/48", "via": "2001:db8::2", "metric": 7}],
         },
     ]);
-    let fields = json!({"networkDevices": devices, "cloudInit": {"user": user}});
+    let fields = json!({
+        "networkDevices": devices, "cloudInit": {"user": user}, "image": {"cloneMode": "Linked"},
+        "hardware": {"machine": "q35"}, "disks": [{"name": "data", "size": "3G"}],
+    });
     fixture
         .boot("first", spec(fields), &format!("## template: jinja\n#cloud-config\n{bootstrap:#}"))
         .await;
@@ -166,6 +170,9 @@ async fn one_boot_applies_the_whole_seed_in_order_and_the_next_needs_none() {
     let root_gib: u32 =
         console.run("df -BG --output=size / | tail -n 1 | tr -d G").await.parse().unwrap();
     assert_eq!(root_gib, 8, "the image has 2");
+    assert_eq!(count_writes(&fixture.proxmox, "/clone"), clones + 1);
+    assert_contains(console.run("cat /sys/class/dmi/id/product_name").await, "Q35");
+    assert_eq!(console.run("lsblk -dnro SERIAL,SIZE | grep capve-").await, "capve-data 3G");
     assert_contains(console.identity().await, "198.18.0.50/24");
     let second = console.run("ip address show second; ip -6 route show dev second").await;
     for part in [

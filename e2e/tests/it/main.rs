@@ -11,6 +11,7 @@ mod commands;
 mod controllers;
 mod faults;
 mod guests;
+mod hardware;
 mod lab;
 mod manager;
 mod networks;

@@ -102,7 +102,7 @@ proptest! {
 
     #[test]
     fn an_images_file_name_is_one_plain_word(url in near("https://a.example/b/c%2F.img?d=e")) {
-        let file = Image::new(&url, None, None).map(|image| image.file).unwrap_or_default();
+        let file = Image::new(&url, None, None, 0).map(|image| image.file).unwrap_or_default();
         prop_assert!(file.len() < 128 && file.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)), "{file}");
     }
 
@@ -130,7 +130,12 @@ proptest! {
 /// The keys of a VM's config and of its property strings, or `None` if the spec is refused.
 async fn keys_for(spec: serde_json::Value) -> Option<Vec<String>> {
     let mut machine = Rig::new(proxmox(three_nodes())).machine("a", spec);
-    capve_controller::translate::blueprint(&machine.object, &Default::default(), 0).ok()?;
+    capve_controller::translate::blueprint(
+        &machine.object,
+        &Default::default(),
+        Default::default(),
+    )
+    .ok()?;
     machine.until(|report| !matches!(report.progress, capve_site::Progress::Working(_))).await.vm?;
     let config = machine.vm().config;
     let properties = ["net0", "cpu", "scsi0", "smbios1"]

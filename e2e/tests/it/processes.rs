@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     assert_contains, assert_nothing_left, count_writes, disks_and_seeds,
-    fixture::{Fixture, PATIENCE, condition},
+    fixture::{Fixture, GROUP, PATIENCE, condition},
     inject, labs, proxmox, three_nodes, writes,
 };
 
@@ -194,7 +194,7 @@ async fn at_home(lab: &Lab) -> Result<Vec<Value>> {
     eventually("two settled machines", PATIENCE, attempt).await
 }
 
-/// The `ipam` flavour and its pools, with a second NIC on DHCP for each machine.
+/// The `ipam` flavour with its pools and an instance type, and a second NIC on DHCP for each machine.
 async fn cluster_on_pools(lab: &Lab) -> Result<Vec<Value>> {
     let shell = lab.shell.clone().with([
         ("IP_POOL_GROUP", ipam::GROUP),
@@ -211,6 +211,13 @@ async fn cluster_on_pools(lab: &Lab) -> Result<Vec<Value>> {
     for devices in lists.filter_map(Value::as_array_mut) {
         devices.push(json!({"name": "eth1", "ipv4": {"address": "dhcp"}}));
     }
+    let templates = objects.iter_mut().filter(|is| is["kind"] == "ProxmoxMachineTemplate");
+    templates
+        .for_each(|template| template["spec"]["template"]["spec"]["instanceType"] = json!("small"));
+    objects.push(json!({
+        "apiVersion": format!("{GROUP}/v1beta1"), "kind": "ProxmoxInstanceType",
+        "metadata": {"name": "small"}, "spec": {"sockets": 2},
+    }));
     let addresses = ["192.0.2.20", "192.0.2.21", "192.0.2.22"];
     objects.push(ipam::pool("machines", json!({"addresses": addresses, "prefix": 24})));
     objects.push(ipam::pool("endpoints", json!({"addresses": ["127.0.0.1"], "prefix": 8})));
@@ -244,6 +251,7 @@ async fn clusterctl_moves_a_cluster_away_and_back_with_its_addresses_and_no_writ
             .run(&format!("clusterctl move --to-kubeconfig {}", to.shell.variables["KUBECONFIG"]))
             .await?;
         assert_eq!(at_home(to).await?, before);
+        assert_eq!(to.shell.get("proxmoxinstancetype small").await?["spec"]["sockets"], 2);
         assert_eq!(to.shell.list("ipaddressclaims").await?.len(), 3);
         assert_eq!(from.shell.run("kubectl get cluster-api,secrets -o name").await?, "");
     }

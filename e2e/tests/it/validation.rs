@@ -60,6 +60,16 @@ async fn a_bad_machine_is_refused_with_the_field_and_the_reason() {
         ("options.balloon", json!(8192), "hardware.memory"),
         ("options.vcpus", json!(3), "hardware.cpu"),
         ("cloudInit.user.runCmd", json!(vec!["a"; 1025]), "at most 1024"),
+        ("options.extraConfig", json!({"args": "-a"}), "takes only the keys"),
+        ("options.cpuAffinity", json!("all"), "should match"),
+        ("image.volume", json!("local:iso/a.iso"), "should match"),
+        ("image.template", json!({"name": null}), "needs a name"),
+        ("image", json!({"volume": "a1:import/a.raw", "template": {"name": "a"}}), "exactly one"),
+        ("image", json!({"volume": "a1:import/a.raw", "checksum": ""}), "go with url"),
+        ("image.byVersion", json!([{"version": "v1.36"}]), "exactly one"),
+        ("disks", json!([{"name": "root", "keep": true}]), "cannot be kept"),
+        ("disks", json!([{"name": "data", "size": "+1G"}]), "only the root disk"),
+        ("hardware.pciDevices", json!([{"mapping": "gpu,host=1"}]), "should match"),
         ("options.hugePages", json!(4), "1024"),
     ] {
         let fields = path.rsplit('.').fold(value, |value, key| json!({key: value}));

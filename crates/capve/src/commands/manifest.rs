@@ -1,10 +1,15 @@
 //! Reads a cluster from the YAML that would be applied.
 
-use std::path::Path;
+use std::{path::Path, time::UNIX_EPOCH};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use capve_api::{ProxmoxCluster, ProxmoxMachine, ProxmoxMachineTemplate, keys};
-use capve_controller::site_spec;
+use capve_api::{
+    ProxmoxCluster, ProxmoxInstanceType, ProxmoxMachine, ProxmoxMachineTemplate, keys,
+};
+use capve_controller::{
+    site_spec,
+    translate::{self, Surroundings},
+};
 use capve_preflight::{MachineSet, Needs};
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{Resource, ResourceExt};
@@ -128,8 +133,22 @@ fn secret(objects: &[Value], cluster: &ProxmoxCluster) -> Result<Option<Secret>>
 fn needs(objects: &[Value], cluster: &ProxmoxCluster) -> Result<Needs> {
     let (site, templates) = (&site_spec::of(cluster), of_kind::<ProxmoxMachineTemplate>(objects)?);
     let mut needs = Needs::new(site).map_err(|finding| anyhow!(finding.message))?;
-    let mut add = |name: &str, replicas, machine: &ProxmoxMachine| {
-        let set = MachineSet::new(name.to_owned(), replicas, machine, site);
+    let (instance_types, now) =
+        (of_kind::<ProxmoxInstanceType>(objects)?, UNIX_EPOCH.elapsed()?.as_secs());
+    let mut add = |name: &str, replicas, machine: &ProxmoxMachine, owner: &Value| {
+        let instance_type = machine.spec.instance_type.as_ref().map(|wanted| {
+            let found = instance_types.iter().find(|known| known.name_any() == *wanted);
+            found.with_context(|| format!("it lacks the ProxmoxInstanceType {wanted} of {name}"))
+        });
+        let versions = ["/spec/version", "/spec/template/spec/version"];
+        let around = Surroundings {
+            instance_type: instance_type.transpose()?,
+            kubernetes_version: versions.iter().find_map(|path| owner.pointer(path)?.as_str()),
+            now,
+            ..Surroundings::default()
+        };
+        let set = translate::blueprint(machine, site, around)
+            .and_then(|blueprint| MachineSet::new(name.to_owned(), replicas, machine, blueprint));
         needs.sets.push(set.map_err(|finding| anyhow!("{name}: {}", finding.message))?);
         anyhow::Ok(())
     };
@@ -153,10 +172,19 @@ fn needs(objects: &[Value], cluster: &ProxmoxCluster) -> Result<Needs> {
             .with_context(|| {
                 format!("{owner_name}: replicas is not a number up to {REPLICA_LIMIT}")
             })?;
-        add(owner_name, replicas.unwrap_or(1), &machine_of(owner, template))?;
+        add(owner_name, replicas.unwrap_or(1), &machine_of(owner, template), owner)?;
     }
     for machine in of_kind::<ProxmoxMachine>(objects)? {
-        add(&machine.name_any(), 1, &machine)?;
+        let owns_it = |other: &&Value| {
+            other["kind"] == "Machine"
+                && other["spec"]["infrastructureRef"]["name"] == machine.name_any()
+        };
+        add(
+            &machine.name_any(),
+            1,
+            &machine,
+            objects.iter().find(owns_it).unwrap_or(&Value::Null),
+        )?;
     }
     Ok(needs)
 }

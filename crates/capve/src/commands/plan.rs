@@ -7,6 +7,7 @@ use capve_preflight::{Check, Depth, Landing, Status, Topic, examine, rehearse};
 use capve_proxmox::{NodeName, StorageId, VmId, VolumeId};
 use capve_scheduler::{Placement, Snapshot, Storages};
 use capve_site::Site;
+use capve_vm::Source;
 use clap::Args;
 use serde::Serialize;
 
@@ -65,18 +66,23 @@ pub async fn run(options: Options) -> Result<Exit> {
     let (scheduler, manifest) = (options.scheduler.load()?, Manifest::read(&options.file)?);
     let (site, version) = connect::open(&Target::from_manifest(&manifest)?, scheduler).await?;
     let examination = examine(&site, &version, &manifest.needs, Depth::EveryNode).await;
-    let capve_preflight::Examination { mut checks, mut snapshot } =
+    let capve_preflight::Examination { mut checks, mut snapshot, sets } =
         examination.map_err(NoAnswer::from)?;
     checks.push(capve_preflight::check_version(&version));
     checks.retain(|check| {
         check.status == Status::Failed
             && matches!(
                 check.topic,
-                Topic::Version | Topic::Privileges | Topic::Quorum | Topic::Pool | Topic::Snippets
+                Topic::Version
+                    | Topic::Privileges
+                    | Topic::Quorum
+                    | Topic::Pool
+                    | Topic::Snippets
+                    | Topic::Image
             )
     });
 
-    let landings = rehearse(site.scheduler(), &mut snapshot, &manifest.needs.sets);
+    let landings = rehearse(site.scheduler(), &mut snapshot, &sets);
     let report = Report {
         ok: checks.is_empty() && landings.iter().all(|landing| landing.place.is_ok()),
         images: images(&site, &snapshot, &landings).await?,
@@ -118,7 +124,8 @@ async fn images(
     let mut images: Vec<Image> = Vec::new();
     for Landing { set, place, .. } in landings {
         let Ok((Placement { node, storages, .. }, _)) = place else { continue };
-        let (image, shared) = (&set.blueprint.image, is_shared(&storages.image));
+        let Source::Download(image) = &set.blueprint.source else { continue };
+        let shared = is_shared(&storages.image);
         let volume = image.volume(&storages.image);
         if !images.iter().any(|known| known.volume == volume && (shared || known.node == *node)) {
             let download = !site.has_image(node, &volume).await?;

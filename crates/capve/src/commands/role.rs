@@ -39,6 +39,9 @@ pub struct Options {
     /// Let the manager make each cluster's snippet storage; the token can then change or empty any storage
     #[arg(long, conflicts_with = "snippet_storage")]
     any_snippet_storage: bool,
+    /// A PCI resource mapping that VMs may use; give it again for more
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pci_mapping: Vec<Word>,
     /// Make this resource pool, for the ProxmoxCluster's spec.pool
     #[arg(long, value_name = "NAME")]
     pool: Option<Word>,
@@ -97,6 +100,7 @@ pub fn run(options: Options) -> Result<Exit> {
             false => SnippetStorages::Named(options.snippet_storage),
         },
         bridges: options.bridge,
+        pci_mappings: options.pci_mapping,
         pool: options.pool,
         guest_addresses: !options.static_addresses,
         bootstrap_results: options.bootstrap_results,

@@ -12,7 +12,7 @@ use super::{Exit, NoAnswer, connect, output, owners::Owners, target::Target};
 
 #[derive(Args)]
 pub struct Options {
-    /// List only the VMs and seeds that no object in KUBECONFIG's management cluster owns
+    /// List only the VMs, seeds and kept disks that no object in KUBECONFIG's management cluster owns
     #[arg(long)]
     orphans: bool,
     #[command(flatten)]
@@ -51,9 +51,11 @@ pub async fn run(options: Options) -> Result<Exit> {
 }
 
 fn is_orphan(item: &Item, owners: &Owners) -> bool {
-    // A seed's owner is only inferred from its VM's stamp.
-    let stamp = item.owner.as_deref().filter(|_| item.kind != ItemKind::Seed);
-    item.kind != ItemKind::Image && !item.uuid.is_some_and(|uuid| owners.has(uuid, stamp))
+    // A file's owner is only inferred from its VM's stamp.
+    let stamp =
+        item.owner.as_deref().filter(|_| !matches!(item.kind, ItemKind::Seed | ItemKind::Disk));
+    !matches!(item.kind, ItemKind::Image | ItemKind::Base)
+        && !item.uuid.is_some_and(|uuid| owners.has(uuid, stamp))
 }
 
 impl fmt::Display for Report {

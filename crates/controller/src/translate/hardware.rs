@@ -1,14 +1,14 @@
 //! The one mapping from hardware and option fields to Proxmox's config keys.
 
 use capve_api::{
-    hardware::{Hardware, NetworkDevice},
+    hardware::{Bios, Hardware, NetworkDevice, PciDevice},
     machine::ProxmoxMachineSpec,
-    options::{Arch, Options},
+    options::{Arch, EXTRA_CONFIG_KEYS, Options},
 };
 use capve_proxmox::{ByteSize, InvalidValue, Params, PropertyString};
-use capve_scheduler::Resources;
+use capve_scheduler::{Devices, Resources};
 
-use crate::site_spec::given;
+use crate::{Finding, site_spec::given};
 
 const CORES: u32 = 2;
 const MEMORY_MIB: u32 = 4096;
@@ -34,9 +34,74 @@ pub fn size(spec: &ProxmoxMachineSpec) -> Resources {
     }
 }
 
-pub fn settings(hardware: &Hardware, options: &Options) -> Result<Params, InvalidValue> {
-    let cpu_type =
-        given(&hardware.cpu_type).or((options.arch != Some(Arch::Aarch64)).then_some(CPU_TYPE));
+/// How many devices of each mapping the machine takes whole.
+pub fn devices(spec: &ProxmoxMachineSpec) -> Devices {
+    let mut devices = Devices::new();
+    for device in spec.hardware.iter().flat_map(|hardware| hardware.pci_devices.iter().flatten()) {
+        *devices.entry(device.mapping.clone()).or_default() += usize::from(device.mdev.is_none());
+    }
+    devices
+}
+
+/// `own_tags` come before the user's.
+pub fn settings(
+    hardware: &Hardware,
+    options: &Options,
+    own_tags: Vec<String>,
+) -> Result<Params, Finding> {
+    check_bounds(hardware, options)?;
+    let tags = own_tags.into_iter().filter(|_| options.cluster_tags.unwrap_or(true));
+    let tags = Vec::from_iter(tags.chain(options.tags.clone().into_iter().flatten()));
+    let settings = plain_settings(hardware, options)
+        .map_err(|problem| Finding::invalid("hardware.cpuType", problem))?;
+    let mut settings = settings.with("tags", list(&Some(tags)));
+    for (index, device) in hardware.pci_devices.iter().flatten().enumerate() {
+        let device = pci_device(device)
+            .map_err(|problem| Finding::invalid("hardware.pciDevices", problem))?;
+        settings = settings.with(format!("hostpci{index}"), device);
+    }
+    for (key, value) in options.extra_config.iter().flatten() {
+        let refuse =
+            |problem: &str| Err(Finding::invalid(&format!("options.extraConfig[{key}]"), problem));
+        if !EXTRA_CONFIG_KEYS.contains(&key.as_str()) {
+            return refuse(&format!("it takes only the keys {}", EXTRA_CONFIG_KEYS.join(", ")));
+        }
+        if value.is_empty() || value.contains(char::is_control) {
+            return refuse("its value must be one line of text");
+        }
+        settings = settings.with(key.clone(), value);
+    }
+    Ok(settings)
+}
+
+/// What the CRD's rules cannot check of a machine that has an instance type.
+fn check_bounds(hardware: &Hardware, options: &Options) -> Result<(), Finding> {
+    let cpus = u64::from(hardware.cpu.unwrap_or(CORES)) * u64::from(hardware.sockets.unwrap_or(1));
+    let memory = hardware.memory.unwrap_or(MEMORY_MIB).into();
+    for (field, value, limit) in
+        [("options.balloon", options.balloon, memory), ("options.vcpus", options.vcpus, cpus)]
+    {
+        if value.is_some_and(|value| u64::from(value) > limit) {
+            return Err(Finding::invalid(
+                field,
+                format_args!("must not exceed the machine's {limit}"),
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn pci_device(device: &PciDevice) -> Result<PropertyString, InvalidValue> {
+    PropertyString::new()
+        .with("mapping", &device.mapping)?
+        .with("mdev", given(&device.mdev))?
+        .with("pcie", device.pcie)?
+        .with("rombar", device.rom_bar)
+}
+
+fn plain_settings(hardware: &Hardware, options: &Options) -> Result<Params, InvalidValue> {
+    let is_arm = options.arch == Some(Arch::Aarch64);
+    let cpu_type = given(&hardware.cpu_type).or((!is_arm).then_some(CPU_TYPE));
     let cpu = cpu_type.map(|model| PropertyString::new().with("cputype", model)).transpose()?;
     let huge_pages =
         options.huge_pages.map(|size| if size == 0 { "any".to_owned() } else { size.to_string() });
@@ -46,7 +111,9 @@ pub fn settings(hardware: &Hardware, options: &Options) -> Result<Params, Invali
         .with("cpu", cpu)
         .with("cpulimit", hardware.cpu_limit)
         .with("memory", hardware.memory.unwrap_or(MEMORY_MIB))
-        .with("bios", hardware.bios.map(<&str>::from))
+        .with("bios", hardware.bios.or(is_arm.then_some(Bios::Ovmf)).map(<&str>::from))
+        .with("machine", given(&hardware.machine))
+        .with("affinity", given(&options.cpu_affinity))
         .with("acpi", options.acpi)
         .with("arch", options.arch.map(<&str>::from))
         .with("balloon", options.balloon)
@@ -54,14 +121,13 @@ pub fn settings(hardware: &Hardware, options: &Options) -> Result<Params, Invali
         .with("keephugepages", options.keep_huge_pages)
         .with("kvm", options.kvm)
         .with("localtime", options.local_time)
-        .with("numa", options.numa)
+        .with("numa", options.numa.or(options.huge_pages.map(|_| true)))
         .with("onboot", options.on_boot.unwrap_or(true))
         .with("ostype", options.os_type.map_or("l26", <&str>::from))
         .with("protection", options.protection)
         .with("reboot", options.reboot)
         .with("shares", options.shares)
         .with("tablet", options.tablet)
-        .with("tags", list(&options.tags))
         .with("tdf", options.time_drift_fix)
         .with("vcpus", nonzero(options.vcpus))
         .with("vmgenid", given(&options.vm_generation_id))

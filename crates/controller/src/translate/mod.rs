@@ -1,15 +1,20 @@
 //! Turns a ProxmoxMachine's spec into the planner's and cloud-init's terms. Defaults are applied here.
 
+mod disks;
 mod hardware;
+mod instance_type;
 mod network;
+mod source;
 mod user_config;
 
 use std::time::Duration;
 
-use capve_api::{ProxmoxMachine, image, keys, machine::ProxmoxMachineSpec, site::SiteSpec};
-use capve_proxmox::{ByteSize, VmId};
-use capve_scheduler::{Request, Wishes};
-use capve_vm::{Blueprint, DiskSize, Image, ImageFormat, Nic, Teardown};
+use capve_api::{
+    ProxmoxInstanceType, ProxmoxMachine, keys, machine::ProxmoxMachineSpec, site::SiteSpec,
+};
+use capve_proxmox::VmId;
+use capve_scheduler::{Footprint, Request, Wishes};
+use capve_vm::{Blueprint, Nic, Teardown};
 use kube::ResourceExt;
 
 use crate::{
@@ -18,28 +23,42 @@ use crate::{
 };
 
 pub use self::{
-    hardware::size,
     network::{Leases, excluded_addresses, network, wishes as address_wishes},
+    source::source,
     user_config::user_config,
 };
 
-const DISK_SIZE: DiskSize = DiskSize::Absolute(ByteSize::gib(50));
 /// Proxmox's own default. Cluster API has drained the Node by then.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(60);
+
+/// What a blueprint depends on, besides the machine and its site.
+#[derive(Clone, Copy, Default)]
+pub struct Surroundings<'a> {
+    /// The one that the machine names, if that exists.
+    pub instance_type: Option<&'a ProxmoxInstanceType>,
+    pub kubernetes_version: Option<&'a str>,
+    pub installation: &'a str,
+    /// Seconds since 1970.
+    pub now: u64,
+    pub seed_digest: u64,
+}
 
 pub fn blueprint(
     machine: &ProxmoxMachine,
     site: &SiteSpec,
-    seed_digest: u64,
+    around: Surroundings,
 ) -> Result<Blueprint, Finding> {
-    let spec = &machine.spec;
-    let hardware = spec.hardware.clone().unwrap_or_default();
+    let spec = &instance_type::sized(&machine.spec, around.instance_type)?;
+    let (hardware, disks) = (spec.hardware.clone().unwrap_or_default(), disks::disks(spec)?);
     let (options, nics) = (spec.options.clone().unwrap_or_default(), nics(spec)?);
     let mut storages = site_spec::storages(site)?;
-    storages.disk = parse("storage", given(&spec.storage))?.or(storages.disk);
+    storages.disk = disks.storage.or(storages.disk);
+    storages.data = disks.data.iter().filter_map(|disk| disk.storage.clone()).collect();
+    storages.clone_mode = source::clone_mode(&spec.image);
     Ok(Blueprint {
         request: Request {
-            size: size(spec),
+            size: hardware::size(spec),
+            devices: hardware::devices(spec),
             bridges: nics
                 .iter()
                 .filter_map(|nic| nic.settings.get("bridge"))
@@ -49,15 +68,37 @@ pub fn blueprint(
             group: group(machine),
             storages,
         },
-        image: image(spec)?,
-        disk_size: parse("hardware.disk", given(&hardware.disk))?.unwrap_or(DISK_SIZE),
-        settings: hardware::settings(&hardware, &options)
-            .map_err(|problem| Finding::invalid("hardware.cpuType", problem))?,
+        source: source(&spec.image, around.kubernetes_version, around.now)?,
+        installation: around.installation.to_owned(),
+        disk_size: disks.size,
+        disk_options: disks.options,
+        data_disks: disks.data,
+        tpm: hardware.tpm.unwrap_or(false),
+        settings: hardware::settings(&hardware, &options, own_tags(machine))?,
         description: options.description.unwrap_or_default(),
-        pool: site.pool.clone(),
+        pool: spec.pool.clone().or(site.pool.clone()),
         nics,
-        seed_digest,
+        seed_digest: around.seed_digest,
     })
+}
+
+/// What a machine that has been placed means to others. It never fails, as its VM is there regardless.
+pub fn footprint(
+    machine: &ProxmoxMachine,
+    instance_type: Option<&ProxmoxInstanceType>,
+) -> Footprint {
+    let sized = instance_type::sized(&machine.spec, instance_type);
+    let spec = sized.as_ref().unwrap_or(&machine.spec);
+    let group = group(machine).filter(|_| !machine.is_deleting());
+    Footprint { size: hardware::size(spec), devices: hardware::devices(spec), group }
+}
+
+fn own_tags(machine: &ProxmoxMachine) -> Vec<String> {
+    let labels = machine.labels();
+    let role =
+        if labels.contains_key(keys::capi::CONTROL_PLANE) { "control-plane" } else { "worker" };
+    let cluster = labels.get(keys::capi::CLUSTER_NAME).map(|name| format!("cluster-{name}"));
+    cluster.into_iter().chain([role.to_owned()]).collect()
 }
 
 /// The machines that should not share a host: one control plane, or one MachineDeployment.
@@ -112,17 +153,6 @@ fn wishes(machine: &ProxmoxMachine) -> Result<Wishes, Finding> {
     })
 }
 
-fn image(spec: &ProxmoxMachineSpec) -> Result<Image, Finding> {
-    let format = spec.image.format.map(|format| match format {
-        image::ImageFormat::Raw => ImageFormat::Raw,
-        image::ImageFormat::Vmdk => ImageFormat::Vmdk,
-        _ => ImageFormat::Qcow2,
-    });
-    let checksum = parse("image.checksum", given(&spec.image.checksum))?;
-    Image::new(&spec.image.url, checksum, format)
-        .map_err(|problem| Finding::invalid("image.url", problem))
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, json};
@@ -139,7 +169,9 @@ mod tests {
         let devices =
             json!([{"name": "a"}, {"name": "b"}, {"name": "c", "macAddr": "02:00:00:00:00:09"}]);
         let machine = ProxmoxMachine::new("m", spec(json!({"networkDevices": devices})));
-        let macs = blueprint(&machine, &SiteSpec::default(), 0).unwrap().macs(Default::default());
+        let macs = blueprint(&machine, &SiteSpec::default(), Surroundings::default())
+            .unwrap()
+            .macs(Default::default());
         let macs = Vec::from_iter(macs.iter().map(ToString::to_string));
         assert_eq!(macs, ["02:de:91:59:ad:64", "02:3f:50:b2:9f:43", "02:00:00:00:00:09"]);
     }

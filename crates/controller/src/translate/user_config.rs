@@ -4,10 +4,14 @@ use capve_api::machine::ProxmoxMachineSpec;
 use capve_cloudinit::CloudConfig;
 use serde_json::{Value, json};
 
-/// `cloudInit.user`, with the names and types that cloud-init expects where CAPPX's differ.
+/// `cloudInit.user` and the SSH keys, with the names and types that cloud-init expects where CAPPX's differ.
 pub fn user_config(spec: &ProxmoxMachineSpec) -> CloudConfig {
     let user = spec.cloud_init.as_ref().and_then(|cloud_init| cloud_init.user.as_ref());
     let mut config = json!(user);
+    if let Some(keys) = &spec.ssh_authorized_keys {
+        let own = user.and_then(|user| user.ssh_authorized_keys.as_ref()).into_iter().flatten();
+        config["ssh_authorized_keys"] = json!(Vec::from_iter(own.chain(keys)));
+    }
     if let Some(expire) = config.pointer_mut("/chpasswd/expire") {
         *expire = json!(
             expire

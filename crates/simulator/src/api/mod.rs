@@ -3,6 +3,7 @@
 mod access;
 mod cluster;
 mod ha;
+mod mappings;
 mod nodes;
 mod pools;
 mod qemu;
@@ -167,6 +168,7 @@ pub fn find(method: &Method, path: &str) -> Result<(&'static Route, BTreeMap<Str
             access::routes,
             cluster::routes,
             ha::routes,
+            mappings::routes,
             nodes::routes,
             pools::routes,
             qemu::routes,

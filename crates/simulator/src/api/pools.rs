@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Call, Route};
 use crate::{
-    error::{Result, die},
+    error::{ApiError, Result, die},
     schema::Kind::{Pattern, Required},
 };
 
@@ -17,6 +17,17 @@ pub fn routes() -> Vec<Route> {
         Route::new(Method::POST, "/pools", create).takes(&[("poolid", Required(&POOL_ID))]),
         Route::new(Method::GET, "/pools", read).takes(&[("poolid", Required(&POOL_ID))]),
     ]
+}
+
+/// Of the pool that the call names, if any (`check_pool_exist`).
+pub fn check_exists(call: &Call) -> Result<()> {
+    match call.get("pool").filter(|pool| !call.state().pools.contains_key(*pool)) {
+        Some(pool) => Err(ApiError::new(
+            403,
+            format!("Permission check failed (pool '{pool}' does not exist)"),
+        )),
+        None => Ok(()),
+    }
 }
 
 async fn create(call: Call) -> Result {

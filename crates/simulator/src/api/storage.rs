@@ -4,11 +4,21 @@ use http::Method;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::{Call, Route, qemu::disks};
+use super::{
+    Call, Route,
+    qemu::{disks, keys},
+};
 use crate::{
+    backend::DiskSource,
     error::{ApiError, Result, die},
-    model::storage::{Volume, content_of, storage_of},
-    schema::{Kind::Text, VMID},
+    model::{
+        property,
+        storage::{Volume, content_of, storage_of},
+    },
+    schema::{
+        Kind::{Pattern, Required, Text},
+        VMID,
+    },
 };
 
 pub const READ: &[&str] = &["Datastore.Audit", "Datastore.AllocateSpace"];
@@ -19,6 +29,16 @@ pub fn routes() -> Vec<Route> {
         Route::new(Method::GET, "/nodes/{node}/storage/{storage}/content", volumes)
             .needs(|call| call.require_on_storage(call.text("storage"), READ))
             .takes(&[("content", Text), ("vmid", VMID)]),
+        Route::new(Method::POST, "/nodes/{node}/storage/{storage}/content", allocate)
+            .needs(|call| {
+                call.require_on_storage(call.text("storage"), &["Datastore.AllocateSpace"])
+            })
+            .takes(&[
+                ("filename", Required(&Text)),
+                ("vmid", Required(&VMID)),
+                ("size", Required(&Pattern(r"\d+[MG]?"))),
+                keys::FORMAT,
+            ]),
         Route::new(Method::DELETE, "/nodes/{node}/storage/{storage}/content/{*volume}", delete),
     ]
 }
@@ -79,6 +99,36 @@ async fn volumes(call: Call) -> Result {
         wanted.then_some(entry)
     });
     Ok(entries.collect())
+}
+
+/// The owner need not exist. A block storage insists on its name in the disk's, and a directory on a format.
+async fn allocate(call: Call) -> Result {
+    let (storage, file, owner) = (
+        call.state().storages.definition(call.text("storage"))?,
+        call.text("filename"),
+        call.vmid(),
+    );
+    let name = match storage.kind.holds_files() {
+        true if file.ends_with(".raw") => format!("{owner}/{file}"),
+        true => die!("unable to parse volume filename '{file}'"),
+        false if file.starts_with(&format!("vm-{owner}-")) => file.to_owned(),
+        false => die!("illegal name '{file}' - should be 'vm-{owner}-*'"),
+    };
+    let asked = call.text("size");
+    let size = property::parse_size(asked).unwrap_or_default();
+    let size =
+        if asked.ends_with(['M', 'G']) { size } else { size.saturating_mul(1024) }.min(1 << 60);
+
+    let _lock = call.simulator.locks.storage(call.node(), &storage).await?;
+    call.suffer().await?;
+    sleep(call.timing().allocate).await;
+    if call.state().storages.get(call.node(), &format!("{}:{name}", storage.name)).is_ok() {
+        die!("disk image '{name}' already exists");
+    }
+    let (volid, id, size) =
+        call.state().storages.allocate_named(call.node(), &storage, owner, size, &name);
+    call.simulator.backend.make_disk(id, DiskSource::Blank, size).await?;
+    Ok(volid.into())
 }
 
 /// Nothing checks whether a VM uses the volume, and a missing one ends `OK`.

@@ -52,6 +52,8 @@ pub struct State {
     pub pools: BTreeMap<String, BTreeSet<u32>>,
     /// The zone of each SDN vnet. Every node has them all.
     pub vnets: BTreeMap<String, String>,
+    /// For each PCI mapping, a property string for each of its devices.
+    pub pci_mappings: BTreeMap<String, Vec<String>>,
     /// Quorum is gone for a reason other than offline nodes.
     pub split: bool,
 }
@@ -74,6 +76,7 @@ impl State {
             ha: BTreeSet::new(),
             pools: BTreeMap::new(),
             vnets: BTreeMap::new(),
+            pci_mappings: BTreeMap::new(),
             split: false,
         }
     }

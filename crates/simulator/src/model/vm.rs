@@ -28,7 +28,7 @@ pub fn family(key: &str) -> &str {
 }
 
 pub fn is_drive(key: &str) -> bool {
-    ["ide", "sata", "scsi", "virtio", "efidisk", "unused"].contains(&family(key))
+    ["ide", "sata", "scsi", "virtio", "efidisk", "tpmstate", "unused"].contains(&family(key))
 }
 
 /// A drive's settings, parsed.
@@ -46,7 +46,7 @@ impl Drive {
     }
 
     pub fn is_cdrom(&self) -> bool {
-        self.0.get("media").is_some_and(|media| media == "cdrom")
+        self.0.get("media").is_some_and(|media| media == "cdrom") || self.is_cloud_init()
     }
 
     /// Whether it is Proxmox's own cloud-init drive, or asks for one (`drive_is_cloudinit`).
@@ -56,7 +56,7 @@ impl Drive {
 
     /// The config value, pointed at `volid`.
     pub fn print(mut self, volid: &str, size: u64) -> String {
-        self.0.remove("import-from");
+        self.0.retain(|key, _| key != "import-from" && key != "format");
         self.0.insert("file".into(), volid.into());
         self.0.insert("size".into(), property::print_size(size));
         property::print(self.0, "file")
@@ -104,6 +104,12 @@ impl Vm {
     pub fn drives(&self) -> Vec<(String, Drive)> {
         let drives = self.config.iter().filter(|(key, _)| is_drive(key));
         drives.map(|(key, text)| (key.clone(), Drive::read(text))).collect()
+    }
+
+    pub fn add_unused(&mut self, volid: &str) {
+        let mut slots = (0..).map(|index| format!("unused{index}"));
+        let slot = slots.find(|slot| !self.config.contains_key(slot));
+        self.config.extend(slot.map(|slot| (slot, volid.to_owned())));
     }
 
     /// The config with its pending changes made.

@@ -123,7 +123,10 @@ fn drives(vm: &Launch, files: &[Option<String>]) -> Result<Vec<(&'static str, St
             boot_order.and_then(|order| order.split(['=', ';']).position(|entry| entry == key));
         let boot = rank.map(|rank| format!(",bootindex={rank}")).unwrap_or_default();
         options.push(("drive", format!("if=none,id=drive-{key},{medium}{file}")));
-        options.push(("device", format!("{device},drive=drive-{key},id={key}{boot}")));
+        let serial =
+            vm.config.get(key).and_then(|text| property::read(text, "file").remove("serial"));
+        let serial = serial.map(|serial| format!(",serial={serial}")).unwrap_or_default();
+        options.push(("device", format!("{device},drive=drive-{key},id={key}{boot}{serial}")));
     }
     Ok(options)
 }

@@ -114,6 +114,12 @@ impl Backend for Qemu {
             DiskSource::Copy(original) => {
                 qemu_img(&["convert", "-U", "-O", "qcow2", &self.disk(original), &path]).await?
             }
+            DiskSource::Base(original) => {
+                let backing = format!("{path}.base");
+                fs::hard_link(self.disk(original), &backing).await.map_err(text)?;
+                let backing = std::path::absolute(backing).map_err(text)?.display().to_string();
+                qemu_img(&["create", "-f", "qcow2", "-F", "qcow2", "-b", &backing, &path]).await?
+            }
             DiskSource::Image(bytes, format) => {
                 let file = format!("{path}.import");
                 fs::write(&file, bytes).await.map_err(text)?;
@@ -131,6 +137,8 @@ impl Backend for Qemu {
     }
 
     async fn free_disk(&self, disk: DiskId) {
-        let _ = fs::remove_file(self.disk(disk)).await;
+        for ending in ["", ".base"] {
+            let _ = fs::remove_file(self.disk(disk) + ending).await;
+        }
     }
 }

@@ -2,15 +2,19 @@
 
 use std::sync::Arc;
 
-use capve_proxmox::{Content, Upid};
+use capve_proxmox::Content;
 use capve_vm::{
-    Blueprint, Claim, Desired, Goal, Observed, Obstacle, Owner, ROOT_DISK, Record, SeedRecord,
-    Stage, Step, Vm, Write,
+    Blueprint, Claim, Desired, Goal, Observed, Obstacle, Owner, Record, SeedRecord, Stage, Step,
+    Vm, Write,
 };
+use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::{Driver, Keeper, KeeperError, Note, Progress, RECHECK, Stop, blocked, seed};
-use crate::{Error, Operation, Site, limits::Scarce, watch::POLL_INTERVAL};
+use crate::{
+    Error, Operation, Site, limits::Scarce, sources::Readiness, tasks::OVERDUE,
+    watch::POLL_INTERVAL,
+};
 
 /// A step for the log, without the config that it may hold.
 pub fn describe(step: &Step) -> String {
@@ -20,11 +24,14 @@ pub fn describe(step: &Step) -> String {
     }
 }
 
-fn operation(write: &Write) -> Operation {
+pub fn operation(write: &Write) -> Operation {
     match write {
         Write::UploadSeed(_) => Operation::UploadSeed,
         Write::DeleteSeed(_) => Operation::DeleteSeed,
-        Write::Create(_) => Operation::Create,
+        Write::Create(_) | Write::Clone { .. } => Operation::Create,
+        Write::Fit(_) => Operation::Fit,
+        Write::MoveDisk(_) => Operation::MoveDisk,
+        Write::AttachKept(_) => Operation::AttachKept,
         Write::Configure(_) => Operation::Configure,
         Write::Resize(_) => Operation::Resize,
         Write::Start => Operation::Start,
@@ -43,7 +50,7 @@ fn stop_for(error: KeeperError) -> Result<Option<Stop>, Error> {
 /// What `write` takes that only so many may have at once.
 async fn scarce(site: &Site, claim: &Claim, write: &Write) -> Result<Option<Scarce>, Error> {
     Ok(match (write, &claim.storages) {
-        (Write::Create(_), Some(storages)) => {
+        (Write::Create(_) | Write::Clone { .. } | Write::MoveDisk(_), Some(storages)) => {
             let shared = site.inventory(POLL_INTERVAL).await?.is_shared(&storages.disk);
             Some(Scarce::Imports((!shared).then(|| claim.node.clone()), storages.disk.clone()))
         }
@@ -73,19 +80,14 @@ impl Driver {
             (Step::Release, ..) => {
                 self.note_leftover_disk(site, seen).await;
                 self.note_left_alone(want, seen);
+                self.notes.extend(self.memory.kept_disks.drain(..).map(Note::KeptDisk));
                 return Ok(Some((Progress::Released, None)));
             }
             (Step::Write(write), goal, Some(claim)) => {
                 return self.write(site, goal, claim, seen, write, keeper).await;
             }
-            (Step::FetchImage(volume), Goal::Provision(blueprint), Some(claim)) => {
-                if !site.fetch_image(&claim.node, &volume, &blueprint.image, &self.wake).await? {
-                    return Ok(Some((Progress::Working(Some(Operation::Download)), None)));
-                }
-                self.memory.image = Some(volume);
-                self.setback
-                    .take_if(|setback| setback.error.operation() == Some(Operation::Download));
-                return Ok(None);
+            (Step::PrepareSource, Goal::Provision(blueprint), Some(claim)) => {
+                return self.prepare_source(site, blueprint, claim).await;
             }
             (Step::Place, Goal::Provision(blueprint), _) => {
                 self.place(site, want, blueprint, seen).await?
@@ -113,6 +115,30 @@ impl Driver {
         Ok(None)
     }
 
+    async fn prepare_source(
+        &mut self,
+        site: &Site,
+        blueprint: &Blueprint,
+        claim: &Claim,
+    ) -> Result<Option<Stop>, Error> {
+        let place = claim.placement().ok_or(Error::Keeper("the claim names no storages".into()))?;
+        match site.prepare(blueprint, &place, &self.wake).await? {
+            Readiness::Awaiting(operation) => {
+                Ok(Some((Progress::Working(Some(operation)), Some(OVERDUE))))
+            }
+            Readiness::Ready(origin) => {
+                self.memory.origin = Some((origin, blueprint.clone().into(), Instant::now()));
+                self.setback.take_if(|setback| {
+                    matches!(
+                        setback.error.operation(),
+                        Some(Operation::Download | Operation::BuildBase)
+                    )
+                });
+                Ok(None)
+            }
+        }
+    }
+
     /// A claim that moves keeps its UUID, which the provider ID already names.
     async fn place(
         &mut self,
@@ -123,9 +149,12 @@ impl Driver {
     ) -> Result<Claim, Error> {
         let uuid = want.record.claim().map_or_else(Uuid::new_v4, |claim| claim.uuid);
         let seed = uuid.as_u64_pair().1;
-        let placement =
-            site.place(seen.standing.site, &want.owner.to_string(), &blueprint.request, seed).await;
+        let placement = async {
+            let request = site.request_for(blueprint).await?;
+            site.place(seen.standing.site, &want.owner.to_string(), &request, seed).await
+        };
         let placement = placement
+            .await
             .inspect_err(|_| site.commons.books.cancel(seen.standing.site, &want.owner))?;
         let claim = Claim {
             owner: want.owner.clone(),
@@ -193,43 +222,6 @@ impl Driver {
         }
         self.memory.last_write = Some(write);
         Ok(None)
-    }
-
-    /// Returns the task that is to be waited for, if there is one.
-    async fn write_to_vm(
-        &mut self,
-        site: &Site,
-        claim: &Claim,
-        vm: Option<&Vm>,
-        write: &Write,
-    ) -> Result<Option<Upid>, Error> {
-        let (client, operation) = (&site.client, operation(write));
-        let sent = match (write, vm) {
-            (Write::Create(config), _) => {
-                self.memory.node = Some(claim.node.clone());
-                client.create_vm(&claim.node, claim.vmid, config.clone()).await.map(Some)
-            }
-            (Write::Configure(changes), Some(vm)) => client
-                .update_vm(&vm.node, vm.vmid, &vm.config, changes.clone())
-                .await
-                .map(|()| None),
-            (Write::Resize(size), Some(vm)) => {
-                client.resize_disk(&vm.node, vm.vmid, &vm.config, ROOT_DISK, *size).await.map(Some)
-            }
-            (Write::Start, Some(vm)) => client.start_vm(&vm.node, vm.vmid).await.map(Some),
-            (Write::ShutDown(grace), Some(vm)) => {
-                client.shut_down_vm(&vm.node, vm.vmid, *grace).await.map(Some)
-            }
-            (Write::Destroy, Some(vm)) => {
-                self.memory.doomed_disk = vm
-                    .config
-                    .drive(ROOT_DISK)
-                    .and_then(|disk| Some((vm.node.clone(), disk.volume?)));
-                client.destroy_vm(&vm.node, vm.vmid).await.map(Some)
-            }
-            _ => return Err(Error::Keeper(format!("{operation} needs a VM"))),
-        };
-        self.answered(operation, sent)
     }
 
     /// Notes whether a request that has failed may still take effect.

@@ -11,7 +11,8 @@ use crate::{Operation, Site, inventory::Inventory, tasks::OVERDUE, watch::POLL_I
 /// How long after it was sent a request can still take effect: two hops of 30 s, and a margin.
 pub const IN_FLIGHT: Duration = Duration::from_secs(75);
 /// The tasks that we start on a VM. Others, such as an open console, are not waited for.
-const VM_TASKS: [&str; 5] = ["qmcreate", "resize", "qmstart", "qmshutdown", "qmdestroy"];
+const VM_TASKS: [&str; 7] =
+    ["qmcreate", "qmconfig", "qmmove", "resize", "qmstart", "qmshutdown", "qmdestroy"];
 const UPLOADS: TaskFilter = TaskFilter::RunningOfKind("imgcopy");
 const DELETIONS: TaskFilter = TaskFilter::RunningOfKind("imgdel");
 

@@ -1,11 +1,17 @@
 //! What a driver knows of its own requests, which no read of Proxmox can tell.
 
+use std::time::Duration;
+
 use capve_proxmox::{NodeName, VmId, VolumeId};
-use capve_vm::{Blueprint, Claim, SeedFile, SeedState, Write};
+use capve_vm::{Blueprint, Claim, Origin, SeedFile, SeedState, Write};
+use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::doubt::Doubt;
 use crate::Operation;
+
+/// A template's VMID may become another's, so it is not cloned on the strength of an older read.
+const ORIGIN_LIFE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Memory {
@@ -20,10 +26,13 @@ pub struct Memory {
     pub doomed_file: Option<(SeedFile, bool)>,
     /// What the last upload was made from.
     pub seed_of: Option<Box<Blueprint>>,
-    /// The image that is known to be on the claimed node.
-    pub image: Option<VolumeId>,
+    /// How the VM can be made, for which blueprint, and as of when.
+    pub origin: Option<(Origin, Box<Blueprint>, Instant)>,
+    pub is_fitted: bool,
     /// The root disk of a VM that we asked to have destroyed.
     pub doomed_disk: Option<(NodeName, VolumeId)>,
+    /// Those of its disks that outlive it.
+    pub kept_disks: Vec<VolumeId>,
     /// The last write, if it was seen to succeed.
     pub last_write: Option<Write>,
     pub doubt: Doubt,
@@ -46,9 +55,16 @@ impl Memory {
         }
     }
 
+    pub fn origin_for(&self, blueprint: &Blueprint) -> Option<Origin> {
+        let (origin, of, since) = self.origin.as_ref()?;
+        (**of == *blueprint && since.elapsed() < ORIGIN_LIFE).then(|| origin.clone())
+    }
+
     pub fn succeeded(&mut self, operation: Operation) {
         match operation {
             Operation::UploadSeed => self.seed = Some(SeedState::Stored),
+            Operation::Fit => self.is_fitted = true,
+            Operation::Create | Operation::Destroy => (self.origin, self.is_fitted) = (None, false),
             Operation::DeleteSeed => {
                 let Some((file, is_last)) = self.doomed_file.take() else { return };
                 self.seed_files_gone.push(file);
@@ -61,8 +77,8 @@ impl Memory {
     /// The cause may be that someone deleted a file that the operation needs.
     pub fn failed(&mut self, operation: Operation) {
         self.last_write = None;
-        if matches!(operation, Operation::Create | Operation::Start) {
-            (self.image, self.seed) = (None, None);
+        if matches!(operation, Operation::Create | Operation::Fit | Operation::Start) {
+            (self.origin, self.seed) = (None, None);
         }
     }
 }

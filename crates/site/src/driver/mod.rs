@@ -6,6 +6,7 @@ mod memory;
 mod observe;
 mod report;
 mod seed;
+mod send;
 
 use std::{sync::Arc, time::Duration};
 
@@ -219,7 +220,7 @@ impl Driver {
 
     fn set_back(&mut self, error: Error) -> Stop {
         let pause = match (&error, &self.setback) {
-            (Error::NoFit(NoFit::Node(_)), _) => RECHECK,
+            (Error::NoFit(NoFit::Node(_)) | Error::Source(_), _) => RECHECK,
             (_, Some(earlier)) => (earlier.pause * 2).min(SLOWEST_RETRY),
             (_, None) => FIRST_RETRY,
         };

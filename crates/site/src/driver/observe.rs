@@ -16,7 +16,11 @@ use crate::{Site, inventory::Inventory, watch::POLL_INTERVAL};
 /// How old the word on the site's identity and quorum may be where nothing is concluded from absence.
 const STANDING_LIFE: Duration = Duration::from_secs(30);
 
-pub async fn observe(site: &Site, want: &Desired, memory: &mut Memory) -> Result<Observed, Error> {
+pub async fn observe(
+    site: &Site,
+    want: &Desired,
+    memory: &mut Memory,
+) -> Result<Observed, crate::Error> {
     let claim = want.record.claim();
     let blueprint = match &want.goal {
         Goal::Provision(blueprint) if claim.is_none_or(|claim| claim.stage == Stage::Claimed) => {
@@ -50,12 +54,12 @@ pub async fn observe(site: &Site, want: &Desired, memory: &mut Memory) -> Result
     }
     memory.node = vm.as_ref().map(|vm| vm.node.clone());
 
-    let (mut placement_holds, mut image_ready) = (true, false);
+    let (mut placement_holds, mut origin) = (true, None);
     if let (None, Some(blueprint), Some(placement)) =
         (&vm, blueprint, claim.and_then(Claim::placement))
     {
-        placement_holds = site.upholds(&blueprint.request, &placement).await?;
-        image_ready = memory.image == Some(blueprint.image.volume(&placement.storages.image));
+        placement_holds = site.upholds(&site.request_for(blueprint).await?, &placement).await?;
+        origin = memory.origin_for(blueprint);
     }
     let concludes_absence = match (&vm, claim) {
         (Some(vm), Some(claim)) => {
@@ -73,7 +77,8 @@ pub async fn observe(site: &Site, want: &Desired, memory: &mut Memory) -> Result
         seed,
         seed_files_gone,
         lookalikes,
-        image_ready,
+        origin,
+        is_fitted: memory.is_fitted,
         in_doubt: memory.doubt.holds_claim(),
         in_flight: memory.doubt.is_in_flight(),
         placement_holds,
@@ -129,11 +134,6 @@ async fn has_lost(site: &Site, node: &NodeName, storage: &StorageId) -> Result<b
     Ok(!is_listed && site.client.storage_config(storage).await.is_ok_and(is_absent))
 }
 
-async fn read(site: &Site, node: &NodeName, vmid: VmId) -> Result<Vm, Error> {
-    let power = site.client.vm_power(node, vmid).await?;
-    Ok(Vm { vmid, node: node.clone(), power, config: site.client.vm_config(node, vmid).await? })
-}
-
 /// Whatever has the claimed VMID, on any node. No error text is taken to mean that nothing has.
 async fn locate(
     site: &Site,
@@ -147,7 +147,7 @@ async fn locate(
     };
     let mut first_try = None;
     if let Some(node) = likely_node {
-        match read(site, &node, vmid).await {
+        match site.read_vm(&node, vmid).await {
             Ok(vm) => return Ok(Some(vm)),
             Err(error) => first_try = Some((node, error)),
         }
@@ -167,7 +167,7 @@ async fn locate(
     let node = inventory.vms.get(&vmid).map_or(&claim.node, |vm| &vm.node);
     match first_try {
         Some((tried, error)) if tried == *node => Err(error),
-        _ => read(site, node, vmid).await.map(Some),
+        _ => site.read_vm(node, vmid).await.map(Some),
     }
 }
 
@@ -180,7 +180,7 @@ async fn search(
 ) -> Result<(Option<Vm>, Vec<VmId>), Error> {
     let uuid = if let Record::Uuid(uuid) = want.record { Some(uuid) } else { None };
     let is_sought = |config: &VmConfig| match uuid {
-        Some(uuid) => config.uuid() == Some(uuid),
+        Some(uuid) => Identity::uuid_of(config) == Some(uuid),
         None => Owner::stamped_on(config) == Some(&want.owner.to_string()),
     };
     let inventory =
@@ -205,7 +205,7 @@ async fn search(
         }
         if let [first, lookalikes @ ..] = &found[..] {
             return Ok((
-                Some(read(site, &first.node, first.vmid).await?),
+                Some(site.read_vm(&first.node, first.vmid).await?),
                 lookalikes.iter().map(|vm| vm.vmid).collect(),
             ));
         }
@@ -230,16 +230,9 @@ async fn unsampled_matches<'a>(
         if site.commons.books.with(site_id, |book| book.ledger.holds(vm.vmid)) {
             continue;
         }
-        // Only a node that does not answer is passed over. Any other failure fails the search.
-        let read = async {
-            match site.client.vm_config(&vm.node, vm.vmid).await {
-                Err(error @ Error::NodeUnreachable(_)) => Err(error),
-                answer => Ok(answer),
-            }
-        };
-        if let Ok(answer) = site.silent_nodes.ask(&vm.node, read).await {
-            matches.extend(is_sought(&answer?).then_some(*vm));
-        }
+        let read = site.client.vm_config(&vm.node, vm.vmid);
+        let config = site.silent_nodes.unless_silent(&vm.node, read).await?;
+        matches.extend(config.filter(&is_sought).map(|_| *vm));
     }
     Ok(matches)
 }

@@ -46,6 +46,8 @@ pub enum Note {
     },
     /// Proxmox destroyed the VM but not this disk. Its VMID is free, so it is no longer ours to delete.
     LeftoverDisk(VolumeId),
+    /// The VM is gone, and this disk stays as its spec asked.
+    KeptDisk(VolumeId),
     /// A VM that may once have been ours is being left behind, because it cannot be shown to be.
     LeftAlone(VmId),
 }

@@ -2,7 +2,7 @@
 
 use capve_cloudinit::Documents;
 use capve_proxmox::{Content, NodeName, Upid, VolumeId};
-use capve_vm::{Claim, Goal, SeedFile, SeedForm, SeedRecord, SeedState, Stage, Vm};
+use capve_vm::{Claim, CloneMark, Goal, SeedFile, SeedForm, SeedRecord, SeedState, Stage, Vm};
 
 use super::{Driver, Keeper, KeeperError};
 use crate::{Error, Operation, Site, SnippetError, watch::POLL_INTERVAL};
@@ -14,7 +14,8 @@ pub async fn render(
     claim: &Claim,
     vm: Option<&Vm>,
 ) -> Result<Documents, KeeperError> {
-    let macs = match (vm, goal) {
+    // An unfinished clone has its template's NICs, or none.
+    let macs = match (vm.filter(|vm| CloneMark::on(&vm.config).is_none()), goal) {
         (Some(vm), _) => (0..).map_while(|nic| vm.config.mac(nic)).collect(),
         (None, Goal::Provision(blueprint)) => blueprint.macs(claim.uuid),
         (None, _) => return Err(KeeperError::Stale),

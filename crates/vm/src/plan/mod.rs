@@ -1,15 +1,20 @@
 //! Decides the next step.
 
+mod making;
 mod seed;
 #[cfg(test)]
 mod tests;
 
 use capve_proxmox::{Params, Power};
 
-use self::seed::{keep_seed, remove_seed, retire_seed, store_seed};
+pub use self::making::inheritance;
+use self::{
+    making::{discard, finish_clone, make},
+    seed::{keep_seed, remove_seed, retire_seed, store_seed},
+};
 use crate::{
-    Blueprint, Claim, Desired, DiskSize, Goal, Identity, Observed, Obstacle, Owner, ROOT_DISK,
-    Record, Stage, Step, Teardown, Vm, Write,
+    Blueprint, Claim, CloneMark, DataDisk, Desired, DiskSize, Goal, Identity, Observed, Obstacle,
+    Owner, ROOT_DISK, Record, Stage, Step, Teardown, Vm, Write,
 };
 
 /// The next step towards `want`.
@@ -32,7 +37,7 @@ pub fn plan(want: &Desired, seen: &Observed) -> Step {
 /// Adopts the VM that a search found, or starts afresh if there never was one.
 fn without_claim(want: &Desired, seen: &Observed) -> Step {
     let stamp = seen.vm.as_ref().and_then(|vm| Owner::stamped_on(&vm.config));
-    let found = seen.vm.as_ref().and_then(|vm| Some((vm, vm.config.uuid()?))).filter(
+    let found = seen.vm.as_ref().and_then(|vm| Some((vm, Identity::uuid_of(&vm.config)?))).filter(
         |(_, uuid)| match want.record {
             Record::Uuid(recorded) => *uuid == recorded,
             _ => stamp == Some(&want.owner.to_string()),
@@ -80,6 +85,9 @@ fn without_claim(want: &Desired, seen: &Observed) -> Step {
     if claim.seed.is_some() && want.record == Record::Nothing {
         claim.stage = Stage::Born;
     }
+    if CloneMark::on(&vm.config).is_some() {
+        claim.stage = Stage::Claimed;
+    }
     Step::Record(claim.into())
 }
 
@@ -93,22 +101,18 @@ fn without_vm(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
     }
     match (&want.goal, &claim.storages) {
         (Goal::Delete(_), _) => remove_seed(claim, seen).unwrap_or(Step::Release),
-        (Goal::Provision(blueprint), Some(storages)) if claim.stage == Stage::Claimed => {
-            if let Some(blocked) = needs_root(blueprint, seen) {
-                blocked
-            } else if seen.vm.is_some()
-                || !seen.placement_holds
-                || claim.seed_form() != Some(blueprint.seed_form())
-            {
-                remove_seed(claim, seen).unwrap_or(Step::Place)
-            } else if !seen.image_ready {
-                Step::FetchImage(blueprint.image.volume(&storages.image))
-            } else {
-                store_seed(claim, seen).unwrap_or_else(|| match blueprint.config(claim, storages) {
-                    Ok(config) => Step::Write(Write::Create(config)),
-                    Err(invalid) => Step::Blocked(Obstacle::Malformed(invalid.to_string())),
-                })
-            }
+        (Goal::Provision(blueprint), storages) if claim.stage == Stage::Claimed => {
+            let may_stay = seen.vm.is_none()
+                && seen.placement_holds
+                && claim.seed_form() == Some(blueprint.seed_form());
+            needs_root(blueprint, seen).unwrap_or_else(|| {
+                match (storages.as_ref().filter(|_| may_stay), &seen.origin) {
+                    (None, _) => remove_seed(claim, seen).unwrap_or(Step::Place),
+                    (Some(_), None) => Step::PrepareSource,
+                    (Some(storages), Some(origin)) => store_seed(claim, seen)
+                        .unwrap_or_else(|| make(blueprint, claim, storages, origin)),
+                }
+            })
         }
         _ => Step::Blocked(Obstacle::Missing),
     }
@@ -119,17 +123,22 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm, stamped: boo
     if seen.standing.site != claim.site {
         return Step::Record(Claim { site: seen.standing.site, ..claim.clone() }.into());
     }
-    let step = match &want.goal {
-        Goal::Delete(teardown) => tear_down(vm, teardown),
+    let mark = CloneMark::on(&vm.config).filter(|_| claim.stage == Stage::Claimed);
+    let step = match (&want.goal, &mark) {
+        (Goal::Delete(_), Some(_)) => discard(vm),
+        (Goal::Delete(teardown), None) => tear_down(vm, teardown),
+        (Goal::Provision(blueprint), Some(mark)) => finish_clone(blueprint, claim, seen, vm, mark),
+        // It has just been adopted, and its owner is yet to say what it should be.
+        (Goal::Keep { .. }, Some(_)) => Step::Blocked(Obstacle::InDoubt),
         _ if !stamped => {
             let description = want.owner.stamp(vm.config.get("description").unwrap_or_default());
             Step::Write(Write::Configure(Params::new().with("description", description)))
         }
-        Goal::Provision(blueprint) if claim.stage < Stage::Started => {
+        (Goal::Provision(blueprint), _) if claim.stage < Stage::Started => {
             bring_up(blueprint, claim, seen, vm)
         }
-        goal if goal.retires_seed(claim) => retire_seed(claim, seen, vm),
-        Goal::Provision(_) | Goal::Keep { .. } => keep_seed(claim, seen, vm),
+        (goal, _) if goal.retires_seed(claim) => retire_seed(claim, seen, vm),
+        _ => keep_seed(claim, seen, vm),
     };
     match (&step, vm.config.get("lock")) {
         (Step::Write(_), Some(lock)) => Step::Blocked(Obstacle::Locked {
@@ -161,8 +170,14 @@ fn bring_up(blueprint: &Blueprint, claim: &Claim, seen: &Observed, vm: &Vm) -> S
         (DiskSize::Extra(_), None) => size,
     };
 
+    let unattached = blueprint.data_disks.iter().find(|disk| {
+        disk.keep && claim.stage == Stage::Claimed && vm.config.get(&disk.key).is_none()
+    });
+
     if size < wanted {
         Step::Write(Write::Resize(wanted))
+    } else if let Some(disk) = unattached {
+        Step::Write(Write::AttachKept(disk.clone().into()))
     } else if vm.power == Power::Running {
         record(&|claim| claim.stage = Stage::Started)
     } else if claim.stage == Stage::Claimed && seen.in_flight {
@@ -180,7 +195,7 @@ fn bring_up(blueprint: &Blueprint, claim: &Claim, seen: &Observed, vm: &Vm) -> S
 
 fn tear_down(vm: &Vm, teardown: &Teardown) -> Step {
     // Proxmox frees the volumes that are named for the VMID. Others, such as CSI volumes, survive.
-    let attached = vm.config.drives().filter(|drive| drive.key != ROOT_DISK && !drive.is_cdrom);
+    let attached = vm.config.drives().filter(|drive| !DataDisk::is_ours(drive) && !drive.is_cdrom);
     let doomed =
         attached.filter_map(|drive| drive.volume).filter(|volume| volume.owner() == Some(vm.vmid));
     let disks: Vec<_> = doomed.map(|volume| volume.to_string()).collect();

@@ -4,7 +4,7 @@ use capve_proxmox::{ByteSize, Fingerprint};
 
 use super::*;
 use crate::{
-    Image, SEED_DRIVE, SeedFile, SeedState, Standing,
+    Origin, SEED_DRIVE, SeedFile, SeedState, Source, Standing,
     claim::tests::{FORMAT_1, FORMAT_2},
 };
 
@@ -26,7 +26,11 @@ fn claim(stage: Stage) -> Claim {
 fn blueprint() -> Blueprint {
     Blueprint {
         request: Default::default(),
-        image: Image::new("https://a.example/a.img", None, None).unwrap(),
+        source: Source::volume("local:import/a.raw".parse().unwrap(), 0),
+        installation: String::new(),
+        disk_options: Default::default(),
+        data_disks: Vec::new(),
+        tpm: false,
         disk_size: "50G".parse().unwrap(),
         settings: Params::new(),
         nics: Vec::new(),
@@ -56,7 +60,11 @@ fn nothing() -> Observed {
         standing: Standing { site: claim(Stage::Claimed).site, quorate: true },
         seed: SeedState::Stored,
         seed_files_gone: Vec::new(),
-        image_ready: true,
+        origin: Some(Origin::Import {
+            volume: "local:import/a.raw".parse().unwrap(),
+            firmware: Params::new(),
+        }),
+        is_fitted: false,
         in_doubt: false,
         in_flight: false,
         placement_holds: true,
@@ -103,8 +111,8 @@ fn the_claim_comes_first_then_the_image_the_seed_and_the_vm() {
     );
     let bare = Observed { seed: SeedState::Absent, ..nothing() };
     assert!(matches!(
-        plan(&claimed, &Observed { image_ready: false, ..bare.clone() }),
-        Step::FetchImage(_)
+        plan(&claimed, &Observed { origin: None, ..bare.clone() }),
+        Step::PrepareSource
     ));
     assert_eq!(plan(&claimed, &bare), Step::Write(Write::UploadSeed("pve1".parse().unwrap())));
     assert!(matches!(plan(&claimed, &nothing()), Step::Write(Write::Create(_))));

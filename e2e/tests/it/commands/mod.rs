@@ -102,13 +102,15 @@ impl Operator {
         run(&format!("capve {arguments}"), &variables, b"").await
     }
 
-    /// Cluster `a` from the stock template, with three control plane machines.
+    /// Cluster `a` with three control plane machines, of the flavour that the variables call for.
     async fn generate(&self, workers: u32) -> String {
         let line = format!(
             "clusterctl generate cluster a --from - --target-namespace ns --kubernetes-version v1.36.3 --control-plane-machine-count 3 --worker-machine-count {workers}"
         );
-        let template = include_bytes!("../../../../templates/cluster-template.yaml");
-        run(&line, &self.variables, template).await.expect(0, &[]).out
+        let file = if self.variables.contains_key("TEMPLATE_NAME") { "-template" } else { "" };
+        let template =
+            std::fs::read(labs::checkout().join(format!("templates/cluster-template{file}.yaml")));
+        run(&line, &self.variables, &template.unwrap()).await.expect(0, &[]).out
     }
 
     fn assert_only_read(&self) {

@@ -4,7 +4,7 @@ use capve_simulator::Profile;
 use serde_json::{Value, json};
 
 use super::{Operator, script};
-use crate::support::{rig::Rig, three_nodes, writes};
+use crate::support::{rig::Rig, templates, three_nodes, writes};
 
 fn column(list: &Value, key: &str) -> Vec<Value> {
     list.as_array().unwrap().iter().map(|item| item[key].clone()).collect()
@@ -66,4 +66,51 @@ async fn machines_that_fit_nowhere_say_why_and_fail_the_plan() {
         .capve("plan -f -", &operator.generate(1).await)
         .await
         .expect(1, &["But the credentials lack"]);
+}
+
+#[tokio::test]
+async fn a_template_is_looked_for_by_version_and_instance_types_and_devices_count() {
+    let mut profile = three_nodes();
+    profile.timing.sample_interval = std::time::Duration::from_millis(10);
+    let mut operator = Operator::new(profile, &script("").await).await;
+    operator.variables.insert("TEMPLATE_NAME", "ubuntu-2404-kube-{version}".into());
+    let manifest = operator.generate(1).await;
+    for command in ["check -f -", "plan -f -"] {
+        operator
+            .capve(command, &manifest)
+            .await
+            .expect(1, &[&format!("no template has the name {}", templates::NAME)]);
+    }
+    templates::build(&operator.proxmox, "pve2", 900, "local-lvm", json!({})).await;
+    let is_found = || async {
+        let ran = operator.capve("check -f -", &manifest).await;
+        anyhow::ensure!(ran.code == 0 && ran.out.contains("is on local-lvm of pve2"), "{ran:?}");
+        Ok(())
+    };
+    capve_e2e::eventually("a sample of the template", 60, is_found).await.unwrap();
+
+    let mut objects: Vec<Value> = serde_saphyr::from_multiple(&manifest).unwrap();
+    let mut plan_with = async |fields: Value, more: Option<Value>| {
+        let spec = &mut objects
+            .iter_mut()
+            .rfind(|object| object["kind"] == "ProxmoxMachineTemplate")
+            .unwrap()["spec"]["template"]["spec"];
+        (spec["hardware"], spec["instanceType"]) = (fields, json!("big"));
+        objects.extend(more);
+        operator.capve("plan -f - -o json", &json!({"items": objects}).to_string()).await
+    };
+    plan_with(json!({}), None).await.expect(2, &["lacks the ProxmoxInstanceType big"]);
+    let big = json!({"apiVersion": "infrastructure.cluster.x-k8s.io/v1beta1", "kind": "ProxmoxInstanceType", "metadata": {"name": "big"}, "spec": {"cpu": 12}});
+    let plan = plan_with(json!({}), Some(big)).await.expect(0, &[]).json();
+    assert_eq!(
+        json!([
+            column(&plan["machines"], "node"),
+            column(&plan["machines"], "cpus"),
+            plan["images"]
+        ]),
+        json!([(["pve2"; 4]), [2, 2, 2, 12], []])
+    );
+    plan_with(json!({"pciDevices": [{"mapping": "gpu"}]}), None)
+        .await
+        .expect(1, &["no device of the PCI mapping gpu"]);
 }

@@ -64,6 +64,10 @@ async fn the_role_is_enough_on_both_releases_and_each_of_its_privileges_is_neede
         for role in printed["roles"].as_array().unwrap() {
             for privilege in role["privileges"].as_array().unwrap() {
                 let privilege = privilege.as_str().unwrap();
+                // Only clones need these; `site::sources` shows that they do.
+                if ["VM.Clone", "VM.Config.Cloudinit"].contains(&privilege) {
+                    continue;
+                }
                 let less = without(&whole, role["name"].as_str().unwrap(), privilege);
                 let trouble = live_in(profile.clone(), less.clone()).await;
                 assert_contains(trouble.expect_err(privilege), privilege);
@@ -101,10 +105,14 @@ async fn each_likely_set_up_passes_the_check_and_runs_a_machine_after_one_paste(
 
 #[tokio::test]
 async fn the_features_change_the_privileges_and_the_script_is_sound_shell() {
-    let all = script("--pool k8s --bootstrap-results --bridge vmbr1,zone/net --user ci@pve").await;
+    let all = script(
+        "--pool k8s --bootstrap-results --bridge vmbr1,zone/net --pci-mapping gpu --user ci@pve",
+    )
+    .await;
     for part in [
         "VM.GuestAgent.FileRead",
         "pveum pool add k8s",
+        "/mapping/pci/gpu",
         "/localnetwork/vmbr1",
         "/sdn/zones/zone/net",
         "capve-ci-pve-vms",

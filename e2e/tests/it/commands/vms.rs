@@ -28,7 +28,7 @@ async fn everything_of_ours_is_listed_and_an_orphan_is_what_no_object_claims() {
     capve("--orphans").await.expect(0, &["No orphans"]);
 
     // One of another management cluster, and a copy of ours that someone has made a template.
-    Rig::new(proxmox.clone()).running("lost", json!({"node": "pve1"})).await;
+    Rig::new(proxmox.clone()).running("lost", json!({"node": "pve1", "image": {"cloneMode": "Auto"}, "disks": [{"name": "a", "size": "1G", "keep": true}]})).await;
     let clone = format!("POST {}/clone", fixture.vm_path("a").await);
     proxmox.admin(&clone, json!({"newid": 101})).await.unwrap();
     proxmox.admin("POST /nodes/pve1/qemu/101/template", json!({})).await.unwrap();
@@ -42,12 +42,19 @@ async fn everything_of_ours_is_listed_and_an_orphan_is_what_no_object_claims() {
             format!("template {ours}"),
             format!("seed {ours}"),
             format!("seed {lost}"),
-            "image null".to_owned()
+            "image null".to_owned(),
+            "base tests".to_owned(),
+            format!("disk {lost}")
         ]
     );
     assert_eq!(
         listed(capve("--orphans -o json").await.expect(1, &[])),
-        [format!("vm {lost}"), format!("template {ours}"), format!("seed {lost}")]
+        [
+            format!("vm {lost}"),
+            format!("template {ours}"),
+            format!("seed {lost}"),
+            format!("disk {lost}")
+        ]
     );
 
     simulator.set_online("pve3", false);

@@ -8,7 +8,7 @@ use capve_site::Progress;
 use capve_vm::{Claim, Obstacle};
 
 use crate::support::{
-    disks_and_seeds,
+    bases_and_vms, disks_and_seeds,
     rig::{Machine, Rig},
     writes,
 };
@@ -35,13 +35,12 @@ pub fn audit_proxmox(
     strangers: &[VmSummary],
     destroyed: &BTreeSet<String>,
 ) {
-    let (mut vms, mut seeds) = (proxmox.simulator.vms(), Vec::new());
+    let (mut vms, mut seeds) = (bases_and_vms(proxmox).1, Vec::new());
     let volumes = disks_and_seeds(proxmox);
-    let drives =
-        vms.iter().flat_map(|vm| ["scsi0", "scsi30", "ide2"].map(|key| vm.config.get(key)));
-    let in_drives = drives.flatten().filter_map(|drive| drive.split(',').next());
-    let mut disks =
-        Vec::from_iter(in_drives.filter(|volume| volume.contains(":vm-")).map(String::from));
+    let is_disk = |volume: &str| volume.contains(":vm-") || volume.contains(":base-");
+    let in_drives =
+        vms.iter().flat_map(|vm| vm.config.values()).filter_map(|drive| drive.split(',').next());
+    let mut disks = Vec::from_iter(in_drives.filter(|volume| is_disk(volume)).map(String::from));
     for machine in machines.iter().filter(|machine| !machine.gone) {
         let claim = machine.claim.as_ref().unwrap();
         let smbios = smbios(claim);
@@ -91,7 +90,7 @@ pub fn audit_proxmox(
     strangers.sort_by_key(|vm| vm.vmid);
     assert_eq!(vms, strangers, "a VM has leaked, or a stranger's has changed");
     for volume in volumes {
-        let expected = if volume.contains('/') { &mut seeds } else { &mut disks };
+        let expected = if is_disk(&volume) { &mut disks } else { &mut seeds };
         let position = expected.iter().position(|expected| *expected == volume);
         expected.remove(position.unwrap_or_else(|| panic!("{volume} has leaked")));
     }
@@ -106,15 +105,25 @@ pub fn audit_proxmox(
         .into_iter()
         .filter(|request| request.user == TOKEN_ID && request.status == 200)
     {
+        let notes = request.description.as_deref().unwrap_or_default();
+        let is_fresh_clone = machines
+            .iter()
+            .flat_map(|machine| &machine.claim)
+            .any(|claim| notes.contains(&format!("capve-clone: {}", claim.uuid)));
         assert!(
             request.method == "GET"
+                || request.path.ends_with("/clone")
+                || (is_fresh_clone || notes.contains("capve-base: tests"))
+                    && !request.path.ends_with("/start")
                 || request.smbios.as_ref().is_none_or(|target| ours.contains(target)),
             "{request:?} is for a stranger"
         );
         assert!(!request.parameters.contains_key("destroy-unreferenced-disks"));
         if request.path.ends_with("/start") {
             started.extend(request.smbios);
-        } else if let Some(created) = request.parameters.get("smbios1") {
+        } else if let Some(created) =
+            request.parameters.get("smbios1").filter(|smbios| !smbios.starts_with("sku="))
+        {
             assert!(ours.contains(created), "{request:?} has no claim");
             assert!(!started.contains(created), "{created} was made again after its birth");
         }

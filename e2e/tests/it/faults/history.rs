@@ -30,11 +30,13 @@ const NODES: [&str; 3] = ["pve1", "pve2", "pve3"];
 /// for the VMID's last owner is still on its way. Outsiders wait this long after any such request.
 const IN_FLIGHT: Duration = Duration::from_secs(100);
 
-const REQUESTS: [&str; 14] = [
+const REQUESTS: [&str; 16] = [
     "",
     "^GET",
     "^(POST|PUT|DELETE)",
     "/qemu$",
+    "/clone",
+    "/template",
     "/upload",
     "/download-url",
     "/resize",
@@ -183,9 +185,12 @@ impl History {
     }
 
     fn create(&mut self) {
+        let mode = self.pick(&["Auto", "Full"]);
+        let disks =
+            Vec::from_iter(self.random.bool().then(|| json!({"name": "data", "size": "1G"})));
         let mut machine = self.rig.machine(
             &format!("m{}", self.machines.len()),
-            json!({"options": {"protection": self.random.u32(..5) == 0}}),
+            json!({"options": {"protection": self.random.u32(..5) == 0}, "image": {"cloneMode": mode}, "disks": disks}),
         );
         if self.lowest_vmids {
             machine.object.annotations_mut().insert(keys::VMID_RANGE.into(), "100-199".into());
@@ -216,7 +221,8 @@ impl History {
             .find(|vm| vm.config.get("smbios1") == Some(&smbios))
         else {
             let had_a_vm = proxmox.simulator.requests().iter().any(|request| {
-                request.parameters.get("vmid") == Some(&vmid.to_string())
+                request.parameters.get("vmid").or(request.parameters.get("newid"))
+                    == Some(&vmid.to_string())
                     && request.method == "POST"
             });
             if had_a_vm && !is_quiet {
@@ -292,7 +298,8 @@ impl Drop for Transcript {
     fn drop(&mut self) {
         let requests = std::thread::panicking().then(|| self.0.simulator.requests());
         for request in requests.into_iter().flatten() {
-            let LoggedRequest { second, method, path, user, status, parameters, smbios } = request;
+            let LoggedRequest { second, method, path, user, status, parameters, smbios, .. } =
+                request;
             if method != "GET" && path != "/access/ticket" {
                 let [vmid, new_smbios] =
                     ["vmid", "smbios1"].map(|key| parameters.get(key).cloned());

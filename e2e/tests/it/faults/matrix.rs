@@ -4,11 +4,17 @@
 use std::time::Duration;
 
 use capve_api::keys;
+use capve_simulator::Profile;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
+use super::images;
 use super::scene::{CLUSTER, CREDENTIALS, MACHINE, Scene};
-use crate::support::{IGNITION, cappx, count_writes, on_paused_clock, tap::Break};
+use crate::site::every_disk;
+use crate::support::{
+    IGNITION, bases_and_vms, cappx, count_writes, disks_and_seeds, linked, merge, on_paused_clock,
+    tap::Break,
+};
 
 /// Plays `prepare` and then `path`: once unbroken, and once for each break of each write on `path`.
 fn break_every_write(prepare: impl AsyncFn(&mut Scene), path: impl AsyncFn(&mut Scene)) {
@@ -216,4 +222,56 @@ fn a_vm_of_cappx_is_taken_over_while_it_runs_and_goes_with_its_snippet() {
             delete_the_machine(scene).await;
         },
     );
+}
+
+#[test]
+fn a_base_and_its_linked_clone_are_made_once() {
+    let prepare = async |scene: &mut Scene| {
+        merge(&mut scene.machine_spec, linked());
+        scene.add_cluster().await;
+    };
+    break_every_write(prepare, async |scene| {
+        scene.add_machine();
+        scene.bring_up().await;
+        assert_eq!(bases_and_vms(&scene.proxmox).0.len(), 1);
+    });
+}
+
+async fn with_a_template(scene: &mut Scene) {
+    *scene = Scene::on(Profile::shared_storage());
+    scene.use_template().await;
+    scene.add_cluster().await;
+}
+
+#[test]
+fn a_templates_clone_is_stripped_moved_and_given_each_disk_once() {
+    break_every_write(with_a_template, async |scene| {
+        merge(&mut scene.machine_spec, every_disk());
+        scene.add_machine();
+        scene.bring_up().await;
+        assert_eq!(
+            disks_and_seeds(&scene.proxmox).len(),
+            4 + 6,
+            "the template's, and the machine's"
+        );
+    });
+}
+
+#[test]
+fn an_unfinished_clone_goes_with_all_that_it_inherited() {
+    let prepare = async |scene: &mut Scene| {
+        with_a_template(scene).await;
+        scene.add_machine();
+        scene.until_sent("/clone").await;
+    };
+    break_every_write(prepare, delete_the_machine);
+}
+
+#[test]
+fn an_unused_image_goes_with_its_base() {
+    let prepare = async |scene: &mut Scene| {
+        images::with_a_clone(scene, "local-lvm").await;
+        delete_the_machine(scene).await;
+    };
+    break_every_write(prepare, async |scene| images::until_collected(scene).await);
 }

@@ -5,6 +5,7 @@ mod audit;
 mod cases;
 mod controllers;
 mod history;
+mod images;
 mod matrix;
 mod outages;
 mod scene;

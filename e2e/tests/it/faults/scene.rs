@@ -9,7 +9,7 @@ use capve_e2e::{
     proxmox::{Proxmox, TOKEN_ID},
 };
 use capve_preflight::role::SnippetStorages;
-use capve_simulator::VmSummary;
+use capve_simulator::{Profile, VmSummary};
 use capve_vm::{Claim, SeedForm};
 use serde_json::{Value, json};
 use tokio::{
@@ -25,7 +25,7 @@ use crate::support::{
     fixture::{GROUP, condition},
     machine_spec, merge, proxmox,
     tap::endpoint,
-    three_nodes,
+    templates, three_nodes,
 };
 
 pub const CLUSTER: &str = "proxmoxclusters/c";
@@ -60,7 +60,11 @@ fn infrastructure(owner: &str, name: &str, spec: Value) -> Value {
 
 impl Scene {
     pub fn new() -> Self {
-        let (proxmox, server) = (proxmox(three_nodes()), ApiServer::default());
+        Self::on(three_nodes())
+    }
+
+    pub fn on(profile: Profile) -> Self {
+        let (proxmox, server) = (proxmox(profile), ApiServer::default());
         let deployment = Deployment::start(&server, &proxmox);
         let api = json!({"endpoint": endpoint("pve1"), "secretRef": {"name": "credentials"}});
         // Its relative disk size and its protection each take a write of their own.
@@ -103,6 +107,18 @@ impl Scene {
         self.cluster_spec["controlPlaneEndpointFromPool"] = ipam::reference("four");
         self.machine_spec["networkDevices"] = json!([{"name": "eth0", "ipv4": ipv4, "ipv6": ipv6}]);
         self.machine_spec["network"] = json!({});
+    }
+
+    /// On another node, and on a shared storage from which the disk has to be moved.
+    pub async fn use_template(&mut self) {
+        templates::build(&self.proxmox, "pve1", 900, "ceph", json!({})).await;
+        templates::until_sampled().await;
+        self.strangers = self.proxmox.simulator.vms();
+        self.machine_spec["image"] = templates::by_name("Auto")["image"].take();
+        merge(
+            &mut self.machine_spec,
+            json!({"storage": "local-lvm", "hardware": {"disk": "+30G"}}),
+        );
     }
 
     /// The addresses that the pools have handed out.

@@ -12,15 +12,23 @@ use serde_json::{Value, json};
 use strum::VariantArray;
 
 use crate::{
-    site::{every_option, root_options},
-    support::rig::{self, Rig},
+    site::{every_disk, every_option, map_gpus, root_options},
+    support::{
+        linked, merge,
+        rig::{self, Rig},
+        templates,
+    },
 };
 
 type Fields = BTreeMap<String, String>;
 
 /// Takes machines down every path, with every option. Returns what CAPVE sent, without the administrator's calls.
 async fn exercise(profile: Profile) -> Vec<LoggedRequest> {
-    let setup = Setup { snippet_storages: SnippetStorages::Any, ..lab_setup(&profile).unwrap() };
+    let setup = Setup {
+        snippet_storages: SnippetStorages::Any,
+        pci_mappings: vec!["gpu".parse().unwrap()],
+        ..lab_setup(&profile).unwrap()
+    };
     let proxmox = &Proxmox::set_up(profile, Arc::new(SilentGuests), &setup.to_string()).unwrap();
     let rig = Rig::new(proxmox.clone());
     rig.site().version().await.unwrap();
@@ -41,6 +49,7 @@ async fn exercise(profile: Profile) -> Vec<LoggedRequest> {
     machine.delete().await;
     rig.running("b", every_option(false)).await;
     exercise_snippets(&rig).await;
+    exercise_clones(&rig).await;
     // Only a task that has dropped out of its node's list is asked about by name.
     client.task_outcome(&client.recent_tasks().await.unwrap()[0].upid).await.unwrap();
 
@@ -60,6 +69,17 @@ async fn exercise_snippets(rig: &Rig) {
     machine.joined = true;
     machine.until(|report| report.claim.as_ref().is_some_and(|claim| claim.seed.is_none())).await;
     rig.site().remove_empty_storage(&storage).await.unwrap().unwrap();
+}
+
+async fn exercise_clones(rig: &Rig) {
+    rig.running("linked", linked()).await;
+    templates::build(&rig.proxmox, "pve1", 900, "ceph", json!({})).await;
+    map_gpus(rig, &["pve2"]).await;
+    templates::until_sampled().await;
+    let mut spec = every_disk();
+    merge(&mut spec, templates::by_name("Auto"));
+    spec["hardware"]["pciDevices"] = json!([{"mapping": "gpu", "mdev": "nvidia-63"}]);
+    rig.running("moved", spec).await;
 }
 
 /// The parameters in `path`, if it is of `template`. A volume's name may hold slashes.
@@ -148,7 +168,7 @@ async fn every_request_fits_the_schemas_of_8_and_9() {
     for (release, file) in [(Release::V8, "pve-schema-8.json"), (Release::V9, "pve-schema-9.json")]
     {
         let schema: Value = serde_json::from_str(&super::read(file)).unwrap();
-        let sent = exercise(Profile::cluster(release, 3)).await;
+        let sent = exercise(Profile { release, ..Profile::shared_storage() }).await;
         let used: Vec<_> = sent
             .iter()
             .map(|request| {

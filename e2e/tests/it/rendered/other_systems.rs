@@ -45,11 +45,17 @@ async fn ignition_gets_its_config_untouched_inside_one_with_the_host_name_networ
     fixture.create_cluster().await;
     for (name, version, include) in [("two", "2.3.0", "append"), ("three", "3.2.0", "merge")] {
         let bootstrap = format!("{{ \"ignition\": {{\"version\": \"{version}\"}} }}\n");
-        fixture.boot(name, every_network_field(), gzip(&bootstrap)).await;
+        let mut spec = every_network_field();
+        spec["sshAuthorizedKeys"] = json!(["ssh-ed25519 AAAA"]);
+        fixture.boot(name, spec, gzip(&bootstrap)).await;
         let (machine, iso) = (fixture.until_running(name).await, fixture.seed_of(name));
         let config: Value =
             serde_json::from_slice(&Seed::extract(&iso, "user-data").unwrap()).unwrap();
         check_ignition(&validators, &config).unwrap();
+        assert_eq!(
+            config["passwd"]["users"],
+            json!([{"name": "core", "sshAuthorizedKeys": ["ssh-ed25519 AAAA"]}])
+        );
         assert_eq!(content(&config["ignition"]["config"][include][0]), bootstrap);
 
         let (files, provider_id) =

@@ -12,7 +12,7 @@ use super::{
     other_systems::{content, document, files},
     run, validators,
 };
-use crate::support::{assert_contains, labs};
+use crate::support::{assert_contains, bases_and_vms, labs};
 
 /// Its comment could be taken for YAML, so it needs the quotes that the docs ask for.
 const SSH_KEY: &str = r#"ssh-ed25519 AAAA HOME\me: "work", [old] #2"#;
@@ -33,6 +33,7 @@ async fn what_every_template_generates_is_accepted() -> Result<()> {
         ("IP_POOL_NAME", "pool"),
         ("NAME_SERVERS", "192.0.2.53,2001:db8::53"),
         ("TALOS_VERSION", "v1.13"),
+        ("TEMPLATE_NAME", "ubuntu-2404-kube-{version}"),
     ]);
     for file in fs::read_dir(labs::checkout().join("templates"))? {
         let name = file?.file_name().to_string_lossy().replace(".yaml", "");
@@ -79,7 +80,10 @@ async fn stock_forms_a_cluster(lab: &Lab, shell: &Shell) -> Result<()> {
         Ok(())
     })
     .await?;
-    lab.proxmox.simulator.vms().iter().for_each(|vm| assert_contains(&vm.config["net0"], "tag=20"));
+    bases_and_vms(&lab.proxmox)
+        .1
+        .iter()
+        .for_each(|vm| assert_contains(&vm.config["net0"], "tag=20"));
 
     let seeds = delivered_seeds(lab);
     assert_kubeadm_accepts(&seeds, 2);

@@ -201,8 +201,9 @@ async fn settled_machines_cost_one_shared_poll_and_nothing_each() {
 
 #[tokio::test(start_paused = true)]
 async fn a_start_with_warnings_is_a_success_and_is_noted() {
-    let machine =
-        Rig::new(proxmox(three_nodes())).running("a", json!({"hardware": {"bios": "ovmf"}})).await;
+    let rig = Rig::new(proxmox(three_nodes()));
+    crate::support::inject(&rig.proxmox, "/start$", 1, capve_simulator::Effect::Warnings);
+    let machine = rig.running("a", json!({})).await;
     assert!(
         machine
             .notes

@@ -1,7 +1,13 @@
+use std::time::Duration;
+
+use capve_api::ProxmoxMachine;
+use capve_controller::translate;
+use capve_simulator::{Profile, StorageKind};
+use capve_site::{Note, Operation};
 use serde_json::{Value, json};
 
 use crate::support::{
-    assert_contains, assert_nothing_left, proxmox,
+    assert_config, assert_contains, assert_nothing_left, disks_and_seeds, linked, merge, proxmox,
     rig::{self, Rig},
     three_nodes, writes,
 };
@@ -10,7 +16,7 @@ use crate::support::{
 pub fn every_option(flag: bool) -> Value {
     json!({
         "hardware": {
-            "cpu": 3, "sockets": 2, "cpuType": "host", "cpuLimit": 0, "memory": 2048, "disk": "+1.5G", "bios": "seabios",
+            "cpu": 3, "sockets": 2, "cpuType": "host", "cpuLimit": 0, "memory": 2048, "disk": "+1.5G", "bios": "seabios", "machine": "q35",
             "networkDevice": {
                 "model": "e1000", "bridge": "vmbr0", "firewall": flag, "linkDown": flag, "macAddr": "02:AA:00:00:00:01",
                 "mtu": 1400, "queues": 0, "rate": "12.5", "tag": 7, "trunks": [10, 20],
@@ -20,53 +26,54 @@ pub fn every_option(flag: bool) -> Value {
             "acpi": flag, "balloon": 0, "description": "mine; a=b&c", "kvm": flag, "localTime": flag, "numa": flag,
             "onBoot": flag, "osType": "other", "protection": flag, "reboot": flag, "shares": 0, "tablet": flag,
             "tags": ["k8s", "a;b"], "template": false, "timeDriftFix": flag, "vcpus": 4,
+            "extraConfig": {"watchdog": "model=i6300esb"},
         },
     })
 }
 
 pub fn root_options() -> Value {
-    json!({"options": {"arch": "x86_64", "hugePages": 0, "keepHugePages": false, "vmGenerationID": "0"}})
-}
-
-#[track_caller]
-fn assert_config(config: &std::collections::BTreeMap<String, String>, expected: &str) {
-    for (key, value) in expected.split_whitespace().filter_map(|pair| pair.split_once('=')) {
-        assert_eq!(config.get(key).map(String::as_str), Some(value), "{key}");
-    }
+    json!({"options": {"arch": "aarch64", "cpuAffinity": "0-1", "hugePages": 0, "keepHugePages": false, "vmGenerationID": "0"}})
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_empty_spec_gets_the_documented_defaults() {
     let machine = Rig::new(proxmox(three_nodes())).running("a", json!({})).await;
-    let config = machine.vm().config;
+    let (vm, config) = (machine.vm(), machine.vm().config);
     assert_config(
-        &config,
+        &vm,
         "name=a cores=2 memory=4096 cpu=cputype=x86-64-v2-AES scsihw=virtio-scsi-single ostype=l26",
     );
     assert_config(
-        &config,
+        &vm,
         &format!("onboot=1 agent=1 serial0=socket smbios1=uuid={}", machine.claim().uuid),
     );
     assert!(
         config["net0"].starts_with("virtio=02:")
             && config["net0"].ends_with(",bridge=vmbr0,firewall=1")
     );
+    assert_contains(&config["scsi0"], "discard=on,iothread=1,size=50G,ssd=1");
     assert_eq!(config["description"], "capve-owner: ProxmoxMachine/ns/a");
 }
 
 #[tokio::test(start_paused = true)]
 async fn every_field_reaches_the_vm_false_and_zero_included() {
-    for flag in [false, true] {
-        let rig = Rig::new(proxmox(three_nodes()));
-        let mut machine = rig.running("a", every_option(flag)).await;
-        let (config, f) = (machine.vm().config, u8::from(flag));
+    for (flag, source) in
+        [(false, json!({})), (true, json!({})), (false, linked()), (true, linked())]
+    {
+        let (rig, mut spec) = (Rig::new(proxmox(three_nodes())), every_option(flag));
+        merge(&mut spec, source);
+        let mut machine = rig.running("a", spec).await;
+        let (vm, config, f) = (machine.vm(), machine.vm().config, u8::from(flag));
         assert_config(
-            &config,
+            &vm,
             "cores=3 sockets=2 cpu=cputype=host cpulimit=0 memory=2048 bios=seabios",
         );
-        assert_config(&config, "balloon=0 ostype=other shares=0 tags=a;b;k8s vcpus=4");
         assert_config(
-            &config,
+            &vm,
+            "balloon=0 ostype=other shares=0 tags=a;b;cluster-c;k8s;worker vcpus=4 machine=q35 watchdog=model=i6300esb",
+        );
+        assert_config(
+            &vm,
             &format!(
                 "acpi={f} kvm={f} localtime={f} numa={f} onboot={f} protection={f} reboot={f} tablet={f} tdf={f}"
             ),
@@ -86,10 +93,136 @@ async fn every_field_reaches_the_vm_false_and_zero_included() {
 async fn root_only_keys_work_with_roots_password_and_are_refused_by_name_with_a_token() {
     let proxmox = proxmox(three_nodes());
     let mut machine = Rig::new(proxmox.clone()).machine("a", root_options());
-    assert_contains(machine.trouble().await, "arch, hugepages, keephugepages, vmgenid");
+    assert_contains(machine.trouble().await, "affinity, arch, hugepages, keephugepages, vmgenid");
     assert_eq!((writes(&proxmox).len(), machine.stored.record.claim()), (0, None));
 
     machine.restart_in(&Rig::with_credentials(rig::root(&proxmox), proxmox));
     machine.settle().await;
-    assert_config(&machine.vm().config, "arch=x86_64 hugepages=any keephugepages=0 vmgenid=0");
+    assert_config(
+        &machine.vm(),
+        "affinity=0-1 arch=aarch64 bios=ovmf numa=1 hugepages=any keephugepages=0 vmgenid=0",
+    );
+}
+
+/// UEFI, a TPM, and three further disks, of which `vault` is kept.
+pub fn every_disk() -> Value {
+    json!({
+        "hardware": {"bios": "ovmf", "tpm": true},
+        "disks": [
+            {"name": "etcd", "size": "1.5G", "cache": "writeback", "backup": false, "ssd": false},
+            {"name": "root", "discard": false, "iothread": false},
+            {"name": "bulk", "size": "100G", "storage": "ceph"},
+            {"name": "vault", "size": "2G", "storage": "ceph", "keep": true},
+        ],
+        "storage": "local-lvm",
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_disk_is_there_before_the_first_boot_and_all_but_a_kept_one_go() {
+    for source in [json!({}), linked()] {
+        let (rig, mut spec) = (Rig::new(proxmox(Profile::shared_storage())), every_disk());
+        merge(&mut spec, source);
+        let mut machine = rig.machine("a", spec);
+        machine.until(rig::working(Operation::Start)).await;
+        let config = machine.vm().config;
+        for (key, parts) in [
+            ("scsi0", "local-lvm: discard=ignore iothread=0 size=50G"),
+            ("scsi1", "local-lvm:vm- size=1536M backup=0 cache=writeback ssd=0 serial=capve-etcd"),
+            ("scsi2", "ceph:vm- size=100G discard=on iothread=1 ssd=1"),
+            ("scsi3", "ceph:vm-9999-capve- size=2G serial=capve-vault"),
+            ("efidisk0", "local-lvm:vm- efitype=4m"),
+            ("tpmstate0", "local-lvm:vm- version=v2.0"),
+        ] {
+            parts.split(' ').for_each(|part| assert_contains(&config[key], part));
+        }
+        machine.settle().await;
+        machine.delete().await;
+        let kept = config["scsi3"].split(',').next().unwrap();
+        assert_eq!(disks_and_seeds(&rig.proxmox), [kept]);
+        assert!(machine.notes.contains(&Note::KeptDisk(kept.parse().unwrap())));
+        assert!(!machine.notes.iter().any(|note| matches!(note, Note::Warnings { .. })));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_kept_disk_survives_the_reuse_of_its_vmid_and_on_local_storage_prevents_migration() {
+    for (kind, migrates) in
+        [(StorageKind::LvmThin, false), (StorageKind::Dir, false), (StorageKind::Nfs, true)]
+    {
+        let mut profile = three_nodes();
+        profile.storages[1].kind = kind;
+        let rig = Rig::new(proxmox(profile));
+        let disks = json!([{"name": "vault", "size": "1G", "keep": true}]);
+        let mut machine =
+            rig.running("a", json!({"vmID": 120, "node": "pve1", "disks": disks})).await;
+        machine.joined = true;
+        machine.settle().await;
+        let live = json!({"target": "pve2", "online": 1, "with-local-disks": 1});
+        assert_eq!(
+            rig.proxmox.admin("POST /nodes/pve1/qemu/120/migrate", live).await.is_ok(),
+            migrates
+        );
+        machine.delete().await;
+
+        rig.admin("POST /nodes/pve1/qemu", json!({"vmid": 120, "scsi0": "local-lvm:1"})).await;
+        rig.admin("DELETE /nodes/pve1/qemu/120?destroy-unreferenced-disks=1", Value::Null).await;
+        assert!(
+            matches!(&disks_and_seeds(&rig.proxmox)[..], [kept] if kept.contains("vm-9999-capve-"))
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_disk_on_a_storage_that_is_missing_is_named() {
+    let rig = Rig::new(proxmox(three_nodes()));
+    assert_contains(rig.machine("a", every_disk()).trouble().await, "has no storage ceph");
+}
+
+/// Makes the mapping `gpu`, with a device on each of `nodes`.
+pub async fn map_gpus(rig: &Rig, nodes: &[&str]) {
+    let devices = nodes
+        .iter()
+        .zip(1..)
+        .map(|(node, bus)| format!("node={node},path=0000:0{bus}:00.0,id=10de:2204"));
+    rig.admin("POST /cluster/mapping/pci", json!({"id": "gpu", "map": Vec::from_iter(devices)}))
+        .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn machines_with_a_gpu_go_only_where_one_is_free() {
+    let rig = Rig::new(proxmox(three_nodes()));
+    map_gpus(&rig, &["pve2", "pve3", "pve3"]).await;
+    rig.admin("POST /nodes/pve2/qemu", json!({"vmid": 100, "hostpci0": "mapping=gpu", "start": 1}))
+        .await;
+    let spec = json!({"hardware": {"machine": "q35", "pciDevices": [{"mapping": "gpu", "pcie": true, "romBar": false}]}});
+    let mut machines = ["a", "b", "c"].map(|name| rig.machine(name, spec.clone()));
+    assert_contains(machines[0].trouble().await, "lack Mapping.Use");
+
+    rig.proxmox.change_role(|setup| setup.pci_mappings = vec!["gpu".parse().unwrap()]).unwrap();
+    tokio::time::sleep(Duration::from_secs(30)).await;
+    let [a, b, c] = &mut machines;
+    tokio::join!(a.settle(), b.settle());
+    assert_eq!([a.vm().node, b.vm().node], ["pve3"; 2]);
+    assert_config(&a.vm(), "hostpci0=mapping=gpu,pcie=1,rombar=0");
+    assert_contains(
+        c.trouble().await,
+        "[pve2, pve3] has too few free devices of the PCI mapping gpu",
+    );
+    a.delete().await;
+    c.settle().await;
+}
+
+#[test]
+fn raw_keys_reach_neither_identity_nor_disks_nor_the_host() {
+    let keys = "smbios1 description name scsi0 scsi5 unused0 boot net0 args hookscript hostpci0 usb0 serial1 \
+                virtiofs0 cicustom lock template vmid delete archive start";
+    let cases = keys.split(' ').map(|key| (key, "a")).chain([("vga", "std\nargs: -a")]);
+    for (key, value) in cases {
+        let spec = json!({"image": {"volume": "a1:import/a.raw"}, "options": {"extraConfig": {key: value}}});
+        let machine = ProxmoxMachine::new("a", serde_json::from_value(spec).unwrap());
+        let refusal =
+            translate::blueprint(&machine, &Default::default(), Default::default()).unwrap_err();
+        assert_contains(refusal.message, &format!("options.extraConfig[{key}]"));
+    }
 }

@@ -1,9 +1,11 @@
 //! Machines on a paused clock, through the real planner, site and client.
 
 mod addresses;
+mod bases;
 mod creation;
 mod deletion;
 mod hardware;
 mod placement;
+mod sources;
 
-pub use hardware::{every_option, root_options};
+pub use hardware::{every_disk, every_option, map_gpus, root_options};

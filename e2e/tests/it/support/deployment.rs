@@ -21,10 +21,11 @@ impl Deployment {
         let current = Arc::<Mutex<Arc<Tap>>>::default();
         let (server, simulator, own) = (server.clone(), proxmox.simulator.clone(), current.clone());
         tokio::spawn(async move {
+            let scope = Scope { installation: super::INSTALLATION.into(), ..Scope::default() };
             loop {
                 let tap = own.lock().clone();
                 let sites = InProcess(simulator.clone(), tap.clone()).into_sites();
-                let context = Context::start(server.client(tap.clone()), &Scope::default(), sites);
+                let context = Context::start(server.client(tap.clone()), &scope, sites);
                 tokio::select! {
                     () = tap.crashed() => *own.lock() = Arc::default(),
                     () = manage(context.into()) => unreachable!("the controllers have stopped"),

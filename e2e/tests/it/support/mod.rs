@@ -9,6 +9,7 @@ pub mod rig;
 mod sftp;
 pub mod snippets;
 pub mod tap;
+pub mod templates;
 
 use std::{io::Read, sync::Arc};
 
@@ -16,11 +17,12 @@ use capve_e2e::{
     proxmox::{IMAGE_URL, Proxmox, TOKEN_ID, lab_setup},
     pveum::paste,
 };
-use capve_simulator::{Effect, Fault, Profile, Release, SilentGuests};
+use capve_simulator::{Effect, Fault, Profile, Release, SilentGuests, VmSummary};
 use flate2::{Compression, read::GzEncoder};
 use serde_json::{Value, json};
 use tokio::runtime::Builder;
 
+pub const INSTALLATION: &str = "tests";
 pub const CLOUD_CONFIG: &str = "#cloud-config\nruncmd: [echo bootstrap-secret]\n";
 pub const IGNITION: &str = r#"{"ignition": {"version": "3.2.0"}}"#;
 
@@ -82,9 +84,13 @@ pub fn three_nodes() -> Profile {
     Profile::cluster(Release::V9, 3)
 }
 
-/// A ProxmoxMachine's spec: the lab's image, and `fields`.
+/// A ProxmoxMachine's spec: `fields`, and unless they name another source, a full copy of the lab's image.
 pub fn machine_spec(proxmox: &Proxmox, fields: Value) -> Value {
-    let mut spec = json!({"image": {"url": IMAGE_URL, "checksum": proxmox.image_checksum()}});
+    let mut spec = json!({});
+    if ["volume", "template", "byVersion"].iter().all(|source| fields["image"][source].is_null()) {
+        spec["image"] =
+            json!({"url": IMAGE_URL, "checksum": proxmox.image_checksum(), "cloneMode": "Full"});
+    }
     merge(&mut spec, fields);
     spec
 }
@@ -106,15 +112,40 @@ pub fn writes(proxmox: &Proxmox) -> Vec<String> {
     writes.map(|request| format!("{} {}", request.method, request.path)).collect()
 }
 
-/// Every volume but the downloaded images, which outlive machines.
+/// A spec's fields for the default mode, in which LVM-thin and shared storages get linked clones.
+pub fn linked() -> Value {
+    json!({"image": {"cloneMode": "Auto"}})
+}
+
+/// The base templates, finished or not, and all other VMs.
+pub fn bases_and_vms(proxmox: &Proxmox) -> (Vec<VmSummary>, Vec<VmSummary>) {
+    let is_base =
+        |vm: &VmSummary| vm.config.get("name").is_some_and(|name| name.starts_with("capve-base-"));
+    proxmox.simulator.vms().into_iter().partition(is_base)
+}
+
+/// Every volume but the downloaded images and their bases' disks, which outlive machines.
 pub fn disks_and_seeds(proxmox: &Proxmox) -> Vec<String> {
-    proxmox.simulator.volumes().into_iter().filter(|volume| !volume.contains(":import/")).collect()
+    let (mut volumes, (bases, _)) = (proxmox.simulator.volumes(), bases_and_vms(proxmox));
+    let is_of_base = |volume: &str| {
+        bases.iter().any(|base| base.config["scsi0"].split(',').next() == Some(volume))
+    };
+    volumes.retain(|volume| !volume.contains(":import/") && !is_of_base(volume));
+    volumes
 }
 
 #[track_caller]
 pub fn assert_nothing_left(proxmox: &Proxmox) {
-    assert_eq!(proxmox.simulator.vms(), []);
+    assert_eq!(bases_and_vms(proxmox).1, []);
     assert_eq!(disks_and_seeds(proxmox), [""; 0]);
+}
+
+/// Checks each `key=value` of `expected`.
+#[track_caller]
+pub fn assert_config(vm: &VmSummary, expected: &str) {
+    for (key, value) in expected.split_whitespace().filter_map(|pair| pair.split_once('=')) {
+        assert_eq!(vm.config.get(key).map(String::as_str), Some(value), "{key}");
+    }
 }
 
 #[track_caller]

@@ -12,7 +12,10 @@ use capve_api::{
     site::{BootstrapDelivery, SiteSpec},
 };
 use capve_cloudinit::Documents;
-use capve_controller::{Finding, claim, translate};
+use capve_controller::{
+    Finding, claim,
+    translate::{self, Surroundings},
+};
 use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
 use capve_proxmox::{Client, Credentials, Mac, Trust};
 use capve_simulator::VmSummary;
@@ -28,7 +31,7 @@ use tokio::{
 };
 
 use super::{
-    machine_spec,
+    INSTALLATION, machine_spec,
     sftp::any_login,
     tap::{Break, InProcess, Tap, endpoint},
 };
@@ -227,11 +230,7 @@ impl Machine {
     pub fn restart_in(&mut self, rig: &Rig) {
         (self.rig, self.driver) = (rig.clone(), Driver::new(wake(&self.woken)));
         if let Some(claim) = self.stored.record.claim().filter(|_| !self.stored.gone) {
-            rig.sites.books().enter(
-                claim,
-                translate::size(&self.object.spec),
-                translate::group(&self.object),
-            );
+            rig.sites.books().enter(claim, translate::footprint(&self.object, None));
         }
     }
 
@@ -255,7 +254,14 @@ impl Machine {
             (true, _) => Goal::Delete(translate::teardown(&self.object)),
             (false, true) => Goal::Keep { joined: self.joined },
             (false, false) => {
-                Goal::Provision(translate::blueprint(&self.object, &self.site, 0).unwrap().into())
+                let around = Surroundings {
+                    installation: INSTALLATION,
+                    now: self.rig.sites.now(),
+                    ..Default::default()
+                };
+                Goal::Provision(
+                    translate::blueprint(&self.object, &self.site, around).unwrap().into(),
+                )
             }
         };
         let mut report = Report {

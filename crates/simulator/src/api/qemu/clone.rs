@@ -1,15 +1,20 @@
 //! Templates and clones (`template`, `clone_vm`).
 
+use std::collections::btree_map::Entry;
+
 use http::Method;
 use tokio::time::sleep;
 
-use super::{Call, Route, cloud_init, disks, settings};
+use super::{Call, Route, cloud_init, disks, keys, settings};
 use crate::{
-    backend::DiskSource,
+    api::{
+        mappings,
+        pools::{self, POOL_ID},
+    },
     error::{Result, die},
     model::{
         property,
-        storage::{Volume, storage_of},
+        storage::storage_of,
         vm::{Config, Drive, Vm, family, is_drive},
     },
     profile::StorageKind,
@@ -34,6 +39,8 @@ pub fn routes() -> Vec<Route> {
                 ("name", DNS_NAME),
                 ("description", Text),
                 ("full", Bool),
+                keys::FORMAT,
+                ("pool", POOL_ID),
                 ("storage", STORAGE_ID),
                 ("target", Text),
             ]),
@@ -55,7 +62,7 @@ async fn make_template(call: Call) -> Result {
             Ok(vm.drives())
         })?;
         sleep(call.timing().small_task).await;
-        for (key, drive) in drives {
+        for (key, drive) in drives.into_iter().filter(|(_, drive)| !drive.is_cdrom()) {
             let Some(volid) = drive.volid().filter(|volid| disks::is_owned(&call, volid)) else {
                 continue;
             };
@@ -79,30 +86,25 @@ async fn make_template(call: Call) -> Result {
 /// The new VMID is not taken before the reply, and the early check sees only the source's node.
 async fn clone(call: Call) -> Result {
     let (vmid, new_id) = (call.vmid(), call.number::<u32>("newid").unwrap_or_default());
-    call.state().check_quorum()?;
-    let (source, is_template) =
-        call.with_vm(|vm| vm.check_lock().map(|()| (vm.config.clone(), vm.is_set("template"))))?;
-    let full = call.get("full").map_or(!is_template, |full| full == "1");
-    check_clone(&call, &source, full)?;
-    let taken = format!("unable to create VM {new_id}: config file already exists");
-    if call.state().vm(call.node(), new_id).is_ok() {
-        return Err(taken.into());
-    }
-
+    load_and_check(&call, new_id)?;
     Ok(call.fork("qmclone", vmid, move |call| async move {
         let _source_lock = call.simulator.locks.config_shared(call.node(), vmid).await?;
         let _lock = call.simulator.locks.config(call.node(), new_id, 1).await?;
+        let (source, full) = load_and_check(&call, new_id)?;
         match call.state().vms.entry(new_id) {
-            std::collections::btree_map::Entry::Vacant(slot) => {
-                slot.insert(Vm::locked(call.node(), "clone"))
+            Entry::Vacant(slot) => slot.insert(Vm::locked(call.node(), "clone")),
+            Entry::Occupied(_) => {
+                die!("close (rename) atomic file '/etc/pve/nodes/{}/qemu-server/{new_id}.conf' failed: File exists", call.node())
             }
-            _ => return Err(taken.into()),
         };
         let mut made = Vec::new();
         match copy_config(&call, source, new_id, full, &mut made).await {
             Ok(config) => {
                 let node = call.get("target").unwrap_or(call.node());
                 call.state().vms.insert(new_id, Vm { config, ..Vm::locked(node, "clone") });
+                if let Some(members) = call.state().pools.get_mut(call.text("pool")) {
+                    members.insert(new_id);
+                }
                 Ok(0)
             }
             Err(error) => {
@@ -114,9 +116,24 @@ async fn clone(call: Call) -> Result {
     }))
 }
 
+/// Runs before the reply, and again in the task. Returns the source's config, and whether the clone is full.
+fn load_and_check(call: &Call, new_id: u32) -> Result<(Config, bool)> {
+    pools::check_exists(call)?;
+    call.state().check_quorum()?;
+    let (source, is_template) =
+        call.with_vm(|vm| vm.check_lock().map(|()| (vm.config.clone(), vm.is_set("template"))))?;
+    let full = call.get("full").map_or(!is_template, |full| full == "1");
+    check_clone(call, &source, full)?;
+    if call.state().vm(call.node(), new_id).is_ok() {
+        die!("unable to create VM {new_id}: config file already exists");
+    }
+    Ok((source, full))
+}
+
 fn check_clone(call: &Call, source: &Config, full: bool) -> Result<()> {
-    if !full && call.get("storage").is_some() {
-        die!("parameter 'storage' not allowed for linked clones");
+    if let Some(name) = ["storage", "format"].iter().find(|name| !full && call.get(name).is_some())
+    {
+        die!("parameter '{name}' not allowed for linked clones");
     }
     let elsewhere = call.get("target").filter(|target| *target != call.node());
     if let Some(target) = elsewhere {
@@ -129,6 +146,7 @@ fn check_clone(call: &Call, source: &Config, full: bool) -> Result<()> {
     }
     for (key, value) in source {
         settings::check_bridge_access(call, key, value)?;
+        mappings::check_access(call, key, value)?;
         let drive = Drive::read(value);
         let Some(volid) = drive.volid().filter(|_| is_drive(key) && family(key) != "unused") else {
             continue;
@@ -141,7 +159,9 @@ fn check_clone(call: &Call, source: &Config, full: bool) -> Result<()> {
                 call.get("storage").unwrap_or(storage_of(volid)),
                 &["Datastore.AllocateSpace"],
             )?;
-            if !full && !volid.contains("base-") {
+            let is_base =
+                volid.rsplit([':', '/']).next().is_some_and(|name| name.starts_with("base-"));
+            if !full && !is_base && key != "tpmstate0" {
                 die!("Linked clone feature is not supported for '{volid}' ({key})");
             }
         }
@@ -170,39 +190,26 @@ async fn copy_config(
             let mut nic = property::read(value, "model");
             nic.remove("macaddr");
             *value = settings::print_nic(nic);
-        } else if is_drive(key) && Drive::read(value).is_cloud_init() {
-            *value = cloud_init::allocate(call, Drive::read(value), new_id, made).await?;
-        } else if is_drive(key) && !Drive::read(value).is_cdrom() {
-            *value = copy_disk(call, Drive::read(value), new_id, full, made).await?;
         }
     }
-    Ok(config)
-}
 
-async fn copy_disk(
-    call: &Call,
-    drive: Drive,
-    new_id: u32,
-    full: bool,
-    made: &mut Vec<String>,
-) -> Result<String> {
-    let source = drive.volid().unwrap_or_default();
-    let volume = call.state().storages.get(call.node(), source)?;
-    let Volume::Disk { id: original, size, .. } = volume else {
-        die!("unable to parse volume ID '{source}'")
+    call.suffer().await?;
+    let has_volume = |key: &String, value: &mut String| {
+        is_drive(key) && (Drive::read(value).is_cloud_init() || !Drive::read(value).is_cdrom())
     };
-    let storage =
-        call.state().storages.definition(call.get("storage").unwrap_or(storage_of(source)))?;
-    // An LVM-thin clone does not name its base, so nothing keeps that base from being destroyed.
-    let base = source
-        .split_once(':')
-        .map(|(_, name)| name)
-        .filter(|_| !full && storage.kind != StorageKind::LvmThin);
-    let (volid, id, size) = disks::allocate(call, &storage, new_id, size, base).await?;
-    made.push(volid.clone());
-    if full {
-        sleep(call.timing().copy).await;
+    for (key, value) in Vec::from_iter(config.extract_if(.., has_volume)) {
+        let mut drive = Drive::read(&value);
+        let copy = if drive.is_cloud_init() {
+            drive.0.extend(
+                call.get("storage").map(|storage| ("file".into(), format!("{storage}:cloudinit"))),
+            );
+            cloud_init::allocate(call, drive, new_id, made).await?
+        } else {
+            disks::copy(call, drive, new_id, full || key == "tpmstate0", made).await?
+        };
+        config.insert(key, copy);
+        // From the first disk on, the locked config shows all that is done.
+        call.state().vm(call.node(), new_id)?.config.extend(config.clone());
     }
-    call.simulator.backend.make_disk(id, DiskSource::Copy(original), size).await?;
-    Ok(drive.print(&volid, size))
+    Ok(config)
 }

@@ -1,25 +1,23 @@
-//! Reads and edits a VM's config (`vm_config`, `update_vm_api`, `resize_vm`).
+//! Reads and edits a VM's config (`vm_config`, `update_vm_api`).
 
 use http::Method;
 use serde_json::{Value, json};
-use tokio::time::sleep;
 
 use super::{Call, Route, disks, keys, settings};
 use crate::{
     error::{ApiError, Result, die},
     model::{
         property,
-        storage::{Volume, storage_of},
         vm::{Drive, Vm, family, is_drive},
     },
     schema::{
         Declared,
-        Kind::{self, Bool, Integer, MaxLength, Pattern, Required, Text},
+        Kind::{self, Bool, Integer, MaxLength, Text},
     },
 };
 
 const PATH: &str = "/nodes/{node}/qemu/{vmid}/config";
-const DIGEST: (&str, Kind) = ("digest", MaxLength(40));
+pub const DIGEST: (&str, Kind) = ("digest", MaxLength(40));
 const UPDATE: Declared = &[DIGEST, ("delete", Text), ("skiplock", Bool)];
 
 /// Keys whose change reaches a running VM at once, with the default `hotplug` setting.
@@ -52,13 +50,6 @@ pub fn routes() -> Vec<Route> {
             .needs(may_configure)
             .takes(UPDATE)
             .takes_vm_config(),
-        Route::new(Method::PUT, "/nodes/{node}/qemu/{vmid}/resize", resize)
-            .needs(|call| call.require_on_vm("VM.Config.Disk"))
-            .takes(&[
-                DIGEST,
-                ("disk", Required(&Pattern(r"(ide|sata|scsi|virtio)\d+"))),
-                ("size", Required(&Pattern(r"\+?\d+(\.\d+)?[KMGT]?"))),
-            ]),
     ]
 }
 
@@ -126,7 +117,7 @@ async fn apply(call: &Call) -> Result<()> {
     }
     for (key, value) in settings::requested(call) {
         let stored = if is_drive(&key) {
-            disks::realize(call, Drive::read(&value), &mut Vec::new()).await?
+            disks::realize(call, &key, Drive::read(&value), &mut Vec::new()).await?
         } else {
             settings::normalize(&key, &value)
         };
@@ -171,17 +162,21 @@ async fn change(call: &Call, key: &str, new: Option<String>) -> Result<()> {
         store(vm, key, new, LIVE.contains(&family(key)) || (was_cdrom && is_cdrom));
         // A CD-ROM that is set joins the boot order, even if only its medium changed.
         let order = vm.next_config().remove("boot");
-        if let Some(order) =
-            order.filter(|order| is_cdrom && !order.split(['=', ';']).any(|entry| entry == key))
-        {
+        if let Some(order) = order.filter(|order| {
+            is_cdrom
+                && order.starts_with("order=")
+                && !order.split(['=', ';']).any(|entry| entry == key)
+        }) {
             store(vm, "boot", Some(format!("{order};{key}")), false);
         }
         if let Some(volid) = detached.filter(|_| !is_freed) {
-            let slot = (0..)
-                .map(|index| format!("unused{index}"))
-                .find(|slot| !vm.config.contains_key(slot));
-            vm.config.extend(slot.map(|slot| (slot, volid.to_owned())));
+            vm.add_unused(volid);
         }
+        // A volume that some drive has is not unused (`write_vm_config`).
+        let drives = vm.drives().into_iter().filter(|(key, _)| family(key) != "unused");
+        let in_use: Vec<_> =
+            drives.filter_map(|(_, drive)| drive.volid().map(String::from)).collect();
+        vm.config.retain(|key, volid| family(key) != "unused" || !in_use.contains(volid));
         Ok(())
     })
 }
@@ -195,45 +190,4 @@ fn store(vm: &mut Vm, key: &str, value: Option<String>, live: bool) {
     } else {
         vm.config.remove(key);
     }
-}
-
-/// Everything but the permission on the VM is checked inside the task.
-async fn resize(call: Call) -> Result {
-    let vmid = call.vmid();
-    Ok(call.fork("resize", vmid, |call| async move {
-        let key = call.text("disk");
-        let _lock = call.lock_vm().await?;
-        let drive = call.with_vm(|vm| {
-            vm.check_digest(call.get("digest"))?;
-            Ok(Drive::read(vm.config.get(key).ok_or(format!("disk '{key}' does not exist"))?))
-        })?;
-        let volid = drive.volid().unwrap_or_default().to_owned();
-        let volume = call.state().storages.get(call.node(), &volid);
-        let Ok(Volume::Disk { id, size: old_size, owner }) = volume else {
-            die!("you can't resize a cdrom")
-        };
-        call.require_on_storage(storage_of(&volid), &["Datastore.AllocateSpace"])?;
-
-        let asked = call.text("size");
-        let base = if asked.starts_with('+') { old_size } else { 0 };
-        let size =
-            base.saturating_add(property::parse_size(asked).unwrap_or_default()).min(1 << 60);
-        if size < old_size {
-            die!("shrinking disks is not supported");
-        }
-        sleep(call.timing().small_task).await;
-        call.simulator.backend.resize_disk(id, size).await?;
-        let mut state = call.state();
-        let granularity = state.storages.definition(storage_of(&volid))?.kind.granularity();
-        state.storages.put(
-            call.node(),
-            &volid,
-            Volume::Disk { id, size: size.next_multiple_of(granularity), owner },
-        );
-        state
-            .vm(call.node(), call.vmid())?
-            .config
-            .insert(key.to_owned(), drive.print(&volid, size));
-        Ok(0)
-    }))
 }

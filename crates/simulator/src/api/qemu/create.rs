@@ -4,8 +4,8 @@ use http::Method;
 
 use super::{Call, Route, disks, power, settings};
 use crate::{
-    api::pools::POOL_ID,
-    error::{ApiError, Result, die},
+    api::pools::{self, POOL_ID},
+    error::{Result, die},
     model::vm::{Config, Drive, Vm, is_drive},
     schema::{
         Kind::{Bool, Required},
@@ -24,12 +24,7 @@ pub fn routes() -> Vec<Route> {
 async fn create(call: Call) -> Result {
     let vmid = call.vmid();
     call.state().check_quorum()?;
-    if let Some(pool) = call.get("pool").filter(|pool| !call.state().pools.contains_key(*pool)) {
-        return Err(ApiError::new(
-            403,
-            format!("Permission check failed (pool '{pool}' does not exist)"),
-        ));
-    }
+    pools::check_exists(&call)?;
     call.require_on_vm("VM.Allocate")?;
     let requested = settings::requested(&call);
     for (key, value) in &requested {
@@ -79,7 +74,9 @@ async fn build(call: &Call, requested: Config, made: &mut Vec<String>) -> Result
     let mut config = Config::new();
     for (key, value) in requested {
         let stored = match key.as_str() {
-            drive if is_drive(drive) => disks::realize(call, Drive::read(&value), made).await?,
+            drive if is_drive(drive) => {
+                disks::realize(call, drive, Drive::read(&value), made).await?
+            }
             "tags" if call.is_v8() => value,
             _ => settings::normalize(&key, &value),
         };

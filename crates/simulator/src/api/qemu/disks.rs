@@ -13,8 +13,11 @@ use crate::{
         storage::{Volume, content_of, storage_of},
         vm::Drive,
     },
-    profile::StorageProfile,
+    profile::{StorageKind, StorageProfile},
 };
+
+const EFI_VARIABLES: u64 = 528 << 10;
+const TPM_STATE: u64 = 4 << 20;
 
 /// The size in `<storage>:<GiB>`, which asks for a new disk.
 fn new_size(volid: &str) -> Option<u64> {
@@ -67,7 +70,12 @@ pub fn check(call: &Call, key: &str, drive: &Drive) -> Result<()> {
 
 /// Makes what the drive needs, and returns its config value (`create_disks`).
 /// New volumes are added to `made`, for the caller to free if it fails later.
-pub async fn realize(call: &Call, drive: Drive, made: &mut Vec<String>) -> Result<String> {
+pub async fn realize(
+    call: &Call,
+    key: &str,
+    drive: Drive,
+    made: &mut Vec<String>,
+) -> Result<String> {
     let Some(volid) = drive.volid().map(String::from) else {
         return Ok(property::print(drive.0, "file"));
     };
@@ -85,12 +93,23 @@ pub async fn realize(call: &Call, drive: Drive, made: &mut Vec<String>) -> Resul
         volume.map(|volume| (source, volume)).map_err(|_| format!("failed to stat '{source}'"))
     });
     let source = source.transpose()?;
+    let _source_lock = match &source {
+        Some((name, Volume::Disk { owner, .. })) => {
+            if call.state().vms.get(owner).is_some_and(|vm| vm.node != call.node()) {
+                die!("cannot import from '{name}' - owner VM {owner} not on local node");
+            }
+            Some(call.simulator.locks.config_shared(call.node(), *owner).await?)
+        }
+        _ => None,
+    };
     let (size, source) = match source {
         Some((name, Volume::File(bytes))) => {
             let format = name.rsplit('.').next().unwrap_or_default().to_owned();
             (image::virtual_size(name, &bytes)?, DiskSource::Image(bytes, format))
         }
         Some((_, Volume::Disk { id, size, .. })) => (size, DiskSource::Copy(id)),
+        None if key == "efidisk0" => (EFI_VARIABLES, DiskSource::Blank),
+        None if key == "tpmstate0" => (TPM_STATE, DiskSource::Blank),
         None => (size, DiskSource::Blank),
     };
     let (volid, id, size) = allocate(call, &storage, call.vmid(), size, None).await?;
@@ -98,6 +117,36 @@ pub async fn realize(call: &Call, drive: Drive, made: &mut Vec<String>) -> Resul
     if !matches!(source, DiskSource::Blank) {
         sleep(call.timing().copy).await;
     }
+    call.simulator.backend.make_disk(id, source, size).await?;
+    Ok(drive.print(&volid, size))
+}
+
+/// Gives `owner` a copy or a linked clone of the drive's disk, and returns the config value (`clone_disk`).
+pub async fn copy(
+    call: &Call,
+    drive: Drive,
+    owner: u32,
+    full: bool,
+    made: &mut Vec<String>,
+) -> Result<String> {
+    let source = drive.volid().unwrap_or_default();
+    let volume = call.state().storages.get(call.node(), source)?;
+    let Volume::Disk { id: original, size, .. } = volume else {
+        die!("unable to parse volume ID '{source}'")
+    };
+    let storage =
+        call.state().storages.definition(call.get("storage").unwrap_or(storage_of(source)))?;
+    // An LVM-thin clone does not name its base, so nothing keeps that base from being destroyed.
+    let base = source
+        .split_once(':')
+        .map(|(_, name)| name)
+        .filter(|_| !full && storage.kind != StorageKind::LvmThin);
+    let (volid, id, size) = allocate(call, &storage, owner, size, base).await?;
+    made.push(volid.clone());
+    if full {
+        sleep(call.timing().copy).await;
+    }
+    let source = if full { DiskSource::Copy(original) } else { DiskSource::Base(original) };
     call.simulator.backend.make_disk(id, source, size).await?;
     Ok(drive.print(&volid, size))
 }

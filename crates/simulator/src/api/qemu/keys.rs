@@ -28,17 +28,40 @@ const MAC: Kind = Format(
 );
 
 const FILE: (&str, Kind) = ("file", Required(&Text));
+pub const FORMAT: (&str, Kind) = ("format", OneOf(&["raw", "qcow2", "vmdk"]));
+const SIZE: (&str, Kind) = ("size", Pattern(r"\d+(\.\d+)?[KMGT]?"));
+const EFI_DISK: Kind = Properties(
+    Some("file"),
+    &[FILE, FORMAT, SIZE, ("efitype", OneOf(&["2m", "4m"])), ("pre-enrolled-keys", Bool)],
+);
+const TPM_STATE: Kind =
+    Properties(Some("file"), &[FILE, SIZE, ("version", OneOf(&["v1.2", "v2.0"]))]);
+const PCI_DEVICE: Kind = Properties(
+    Some("host"),
+    &[
+        ("host", Text),
+        ("mapping", Text),
+        ("mdev", Text),
+        ("pcie", Bool),
+        ("rombar", Bool),
+        ("x-vga", Bool),
+    ],
+);
 const DRIVE: Kind = Properties(
     Some("file"),
     &[
         FILE,
+        ("aio", OneOf(&["native", "threads", "io_uring"])),
         ("backup", Bool),
         ("cache", OneOf(&["none", "writethrough", "writeback", "unsafe", "directsync"])),
         ("discard", OneOf(&["ignore", "on"])),
+        FORMAT,
         ("import-from", Text),
         ("iothread", Bool),
         ("media", OneOf(&["cdrom", "disk"])),
-        ("size", Pattern(r"\d+(\.\d+)?[KMGT]?")),
+        ("replicate", Bool),
+        ("serial", MaxLength(20)),
+        SIZE,
         ("ssd", Bool),
     ],
 );
@@ -74,6 +97,7 @@ const MEMORY: Declared = &[
 ];
 const HARDWARE: Declared = &[
     ("acpi", Bool),
+    ("hotplug", Text),
     ("kvm", Bool),
     ("machine", Pattern(r"pc|q35|virt|pc-(i440fx|q35)-\d+(\.\d+)+(\+pve\d+)?")),
     (
@@ -88,22 +112,31 @@ const HARDWARE: Declared = &[
         ),
     ),
     ("tablet", Bool),
+    (
+        "watchdog",
+        Properties(Some("model"), &[("model", OneOf(&["i6300esb", "ib700"])), ("action", Text)]),
+    ),
     ("vga", OneOf(&["cirrus", "none", "qxl", "serial0", "std", "virtio", "vmware"])),
 ];
 const OPTIONS: Declared = &[
     ("agent", Properties(Some("enabled"), &[("enabled", Bool), ("fstrim_cloned_disks", Bool)])),
     ("bios", OneOf(&["seabios", "ovmf"])),
     ("description", MaxLength(8192)),
+    ("keyboard", Text),
     ("localtime", Bool),
     ("name", DNS_NAME),
     ("onboot", Bool),
     ("ostype", Pattern("other|wxp|w2k|w2k3|w2k8|wvista|win7|win8|win10|win11|l24|l26|solaris")),
     ("protection", Bool),
     ("reboot", Bool),
+    ("startup", Text),
     ("tags", Format(r"(?i)[;, ]*([a-z0-9_][a-z0-9_+.-]*[;, ]*)*", "invalid characters in tag")),
     ("tdf", Bool),
 ];
-const DISK: Declared = &[("boot", Pattern(r"order=[a-z]+\d+(;[a-z]+\d+)*"))];
+const DISK: Declared = &[
+    ("boot", Pattern(r"[acdn]{1,4}|order=[a-z]+\d+(;[a-z]+\d+)*")),
+    ("bootdisk", Pattern(r"(ide|sata|scsi|virtio)\d+")),
+];
 /// Only the syntax of a snippet's name is checked here.
 const SNIPPET: Kind = Format(r"(?i)[a-z][a-z0-9\-_.]*[a-z0-9]:.+", "unable to parse volume ID");
 const SEED: Declared = &[
@@ -114,12 +147,19 @@ const SEED: Declared = &[
             &[("meta", SNIPPET), ("network", SNIPPET), ("user", SNIPPET), ("vendor", SNIPPET)],
         ),
     ),
+    ("cipassword", Text),
     ("citype", OneOf(&["nocloud"])),
+    ("ciupgrade", Bool),
+    ("ciuser", Text),
+    ("nameserver", Text),
+    ("searchdomain", Text),
+    ("sshkeys", Text),
 ];
 const ROOT_ONLY: Declared = &[
     ("affinity", Text),
     ("arch", OneOf(&["x86_64", "aarch64"])),
     ("args", Text),
+    ("hookscript", Text),
     ("hugepages", OneOf(&["any", "2", "1024"])),
     ("keephugepages", Bool),
     (
@@ -153,9 +193,21 @@ fn numbered(name: &str) -> Option<Key> {
         "sata" => (6, DRIVE, "VM.Config.Disk"),
         "scsi" => (31, DRIVE, "VM.Config.Disk"),
         "virtio" => (16, DRIVE, "VM.Config.Disk"),
+        "efidisk" => (1, EFI_DISK, "VM.Config.Disk"),
+        "tpmstate" => (1, TPM_STATE, "VM.Config.Disk"),
+        "hostpci" => (16, PCI_DEVICE, "VM.Config.HWType"),
+        "rng" => (
+            1,
+            Properties(Some("source"), &[("source", OneOf(&["/dev/urandom", "/dev/random"]))]),
+            "VM.Config.HWType",
+        ),
         "unused" => (256, Properties(Some("file"), &[FILE]), "VM.Config.Disk"),
         "net" => (32, NIC, "VM.Config.Network"),
-        "ipconfig" => (32, Properties(None, &[("ip", OneOf(&["dhcp"]))]), CLOUD_INIT),
+        "ipconfig" => (
+            32,
+            Properties(None, &[("ip", Text), ("gw", Text), ("ip6", Text), ("gw6", Text)]),
+            CLOUD_INIT,
+        ),
         "serial" => (4, Pattern("socket"), "VM.Config.HWType"),
         _ => return None,
     };

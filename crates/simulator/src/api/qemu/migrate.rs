@@ -3,7 +3,7 @@
 use http::Method;
 use tokio::time::sleep;
 
-use super::{Call, Route};
+use super::{Call, Route, disks};
 use crate::{
     error::{ApiError, Result, die},
     schema::Kind::{Bool, Required, Text},
@@ -36,10 +36,13 @@ async fn migrate(call: Call) -> Result {
             drive.volid().is_some_and(|volid| !call.state().storages.is_shared(volid))
         });
         let needs_consent = running && !local.is_empty() && !call.flag("with-local-disks");
-        // The cause, such as "local cdrom image", goes to the task's log only.
+        // An ISO, a linked clone and another VM's disk cannot be copied. That goes to the task's log only.
+        let is_tied = |volid: &str| {
+            volid.contains("base-") && volid.contains("/vm-") || !disks::is_owned(&call, volid)
+        };
         if !reachable
             || needs_consent
-            || local.iter().any(|(_, drive)| drive.is_cdrom() && !drive.is_cloud_init())
+            || local.iter().any(|(_, drive)| drive.volid().is_some_and(is_tied))
         {
             die!("migration aborted");
         }

@@ -10,6 +10,7 @@ pub mod disks;
 pub mod keys;
 mod migrate;
 pub mod power;
+mod resize;
 mod settings;
 
 use super::{Call, Route};
@@ -24,6 +25,7 @@ pub fn routes() -> Vec<Route> {
         destroy::routes,
         migrate::routes,
         power::routes,
+        resize::routes,
     ];
     modules.into_iter().flat_map(|routes| routes()).collect()
 }

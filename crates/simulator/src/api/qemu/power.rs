@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{Call, Route, cloud_init};
 use crate::{
+    api::mappings,
     backend::{Launch, LaunchDrive, LaunchNic, Medium},
     error::{Result, die},
     model::{
@@ -115,6 +116,10 @@ fn prepare_launch(call: &Call) -> Result<Launch> {
     }
 
     let (config, attached) = (vm.config.clone(), vm.drives());
+    mappings::check_free(&state, call.node(), &config)?;
+    if config.contains_key("hugepages") && config.get("numa").is_none_or(|on| on != "1") {
+        die!("numa needs to be enabled to use hugepages");
+    }
     let mut drives = Vec::new();
     for (key, drive) in attached.into_iter().filter(|(key, _)| family(key) != "unused") {
         let medium =

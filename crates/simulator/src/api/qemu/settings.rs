@@ -6,6 +6,7 @@ use uuid::Uuid;
 
 use super::{Call, keys};
 use crate::{
+    api::mappings,
     error::{Result, die},
     model::{
         property,
@@ -34,6 +35,10 @@ pub fn check_permission(call: &Call, key: &str, value: &str) -> Result<()> {
         None if call.is_root() => {}
         None => die!("only root can set '{key}' config"),
     }
+    if key == "startup" {
+        call.require("/", &["Sys.Modify"])?;
+    }
+    mappings::check_access(call, key, value)?;
     check_bridge_access(call, key, value)
 }
 

@@ -19,7 +19,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(900);
 type Key = (Option<NodeName>, VolumeId);
 
 #[derive(Default)]
-pub struct Images(Mutex<HashMap<Key, Arc<tokio::sync::Mutex<Entry>>>>);
+pub struct Downloads(Mutex<HashMap<Key, Arc<tokio::sync::Mutex<Entry>>>>);
 
 #[derive(Default)]
 struct Entry {
@@ -39,7 +39,7 @@ impl Site {
     }
 
     /// Whether the image is at `volume`. If not, it is being downloaded, and `wake` is called at the end.
-    pub(crate) async fn fetch_image(
+    pub(super) async fn fetch_image(
         &self,
         node: &NodeName,
         volume: &VolumeId,
@@ -48,7 +48,7 @@ impl Site {
     ) -> Result<bool, Error> {
         let shared = self.inventory(POLL_INTERVAL).await?.is_shared(&volume.storage);
         let entry = self
-            .images
+            .downloads
             .0
             .lock()
             .entry(((!shared).then(|| node.clone()), volume.clone()))

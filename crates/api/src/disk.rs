@@ -1,0 +1,57 @@
+//! A machine's disks.
+
+use kube::KubeSchema;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+/// The name of the disk that is made from the image.
+pub const ROOT: &str = "root";
+
+/// A disk. The one named `root` is made from the image; any other starts blank.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+#[x_kube(validation = Rule::new("self.name != 'root' || !has(self.keep) || !self.keep").message("the root disk cannot be kept").field_path(".keep"))]
+#[x_kube(validation = Rule::new("self.name == 'root' || !has(self.size) || !self.size.startsWith('+')").message("only the root disk has a size to add to").field_path(".size"))]
+pub struct Disk {
+    /// Its name. The guest sees the serial number `capve-<name>` on all but the root disk.
+    #[schemars(length(max = 14), regex(pattern = r"^[a-z][a-z0-9-]*$"))]
+    pub name: String,
+    /// Its size in binary units, such as `100G`. Required, but for the root disk: see `hardware.disk`.
+    #[schemars(length(max = 24))]
+    #[x_kube(validation = Rule::new("self.matches('^[+]?[0-9]+([.][0-9]+)?([KMGT]i?B?)?$')").message("must be a size such as 100G"))]
+    pub size: Option<String>,
+    /// Its storage. Default: the root disk's, and for that the machine's `storage`.
+    #[schemars(length(max = 128), regex(pattern = r"^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$"))]
+    pub storage: Option<String>,
+    /// Whether it outlives the machine. On local storage, such a disk keeps the VM from migrating.
+    /// Default: false.
+    pub keep: Option<bool>,
+    /// Whether the guest takes it for an SSD. Default: true.
+    pub ssd: Option<bool>,
+    /// Whether space that the guest frees goes back to the storage. Default: true.
+    pub discard: Option<bool>,
+    /// Whether it has an I/O thread of its own. Default: true.
+    pub iothread: Option<bool>,
+    /// How the host caches it. Default: `none`, which is safe for etcd.
+    pub cache: Option<Cache>,
+    /// Whether Proxmox's backups include it. Default: true.
+    pub backup: Option<bool>,
+}
+
+/// One of QEMU's cache modes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+#[derive(strum::IntoStaticStr)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum Cache {
+    None,
+    Directsync,
+    Writethrough,
+    Writeback,
+    Unsafe,
+}

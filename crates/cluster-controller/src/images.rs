@@ -1,0 +1,107 @@
+//! Keeps track of the images that a cluster has used, and removes each once it has been unused for long.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use capve_api::{ProxmoxCluster, ProxmoxMachine, keys};
+use capve_controller::{Context, Object, site_spec, translate};
+use capve_site::Site;
+use capve_vm::ImageId;
+use kube::ResourceExt;
+use serde_json::json;
+use tokio::time::Instant;
+
+const RETENTION: Duration = Duration::from_secs(24 * 3600);
+/// A base that a clone still needs may be due for months.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(600);
+
+/// For each image, since when no machine names it, in seconds since 1970. It is stored as JSON in an
+/// annotation, and every later release must be able to read it.
+type Ledger = BTreeMap<ImageId, Option<u64>>;
+
+/// Remembers when one cluster's unused images were last looked for.
+#[derive(Default)]
+pub struct Collector(Option<Instant>);
+
+impl Collector {
+    /// `machines` are the cluster's. What cannot be done now is left for a later pass.
+    pub async fn advance(
+        &mut self,
+        context: &Context,
+        cluster: &mut ProxmoxCluster,
+        machines: &[Arc<ProxmoxMachine>],
+        site: &Site,
+    ) -> kube::Result<()> {
+        let (installation, now) = (context.installation(cluster).to_owned(), context.sites.now());
+        let stored = cluster.annotations().get(keys::IMAGES);
+        let before: Ledger =
+            stored.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
+
+        // A base may be left by a cluster that has gone.
+        let Ok(with_bases) = site.images_with_bases(&installation).await else { return Ok(()) };
+        let mut used = images_of(context, machines, now);
+        let known = BTreeSet::from_iter(before.keys().chain(&used).chain(&with_bases).cloned());
+        if known != used {
+            used = images_of(context, &context.proxmox_machines.store.state(), now);
+        }
+        let unused_since = |image: &ImageId| {
+            (!used.contains(image)).then(|| before.get(image).copied().flatten().unwrap_or(now))
+        };
+        let mut ledger: Ledger =
+            known.iter().map(|image| (image.clone(), unused_since(image))).collect();
+
+        let retention =
+            site_spec::duration(&cluster.spec.image_retention).unwrap_or(RETENTION).as_secs();
+        let is_due =
+            |since: &Option<u64>| since.is_some_and(|since| now.saturating_sub(since) >= retention);
+        let due = BTreeSet::from_iter(
+            ledger.iter().filter(|(_, since)| is_due(since)).map(|(image, _)| image.clone()),
+        );
+        if !due.is_empty() && self.0.is_none_or(|last| last.elapsed() >= SWEEP_INTERVAL) {
+            self.0 = Some(Instant::now());
+            match site.collect(&installation, due).await {
+                Ok(gone) => ledger.retain(|image, _| !gone.contains(image)),
+                Err(error) => tracing::warn!(%error, "cannot remove unused images"),
+            }
+        }
+        if ledger != before {
+            let annotations =
+                json!({keys::IMAGES: json!(ledger).to_string(), keys::INSTALLATION: installation});
+            *cluster = cluster
+                .patch_unchanged(&context.client, json!({"metadata": {"annotations": annotations}}))
+                .await?;
+        }
+        Ok(())
+    }
+}
+
+fn images_of(context: &Context, machines: &[Arc<ProxmoxMachine>], now: u64) -> BTreeSet<ImageId> {
+    let mut distinct = Vec::new();
+    for machine in machines {
+        let image = &machine.spec.image;
+        let wish =
+            (image, image.by_version.as_ref().and_then(|_| context.kubernetes_version(machine)));
+        if !distinct.contains(&wish) {
+            distinct.push(wish);
+        }
+    }
+    let sources = distinct
+        .into_iter()
+        .flat_map(|(image, version)| translate::source(image, version.as_deref(), now));
+    sources.flat_map(|source| source.image_ids()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Users have stored this format. Never change it here: add the next one beside it.
+    #[test]
+    fn format_1_opens_whole() {
+        let stored = json!({"ab".repeat(12): null, "cd".repeat(12): 5});
+        assert_eq!(json!(serde_json::from_value::<Ledger>(stored.clone()).unwrap()), stored);
+    }
+}

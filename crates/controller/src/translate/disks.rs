@@ -1,0 +1,73 @@
+//! A machine's disks.
+
+use capve_api::{
+    disk::{Disk, ROOT},
+    machine::ProxmoxMachineSpec,
+};
+use capve_proxmox::{ByteSize, PropertyString, StorageId};
+use capve_vm::{DataDisk, DiskSize};
+
+use crate::{
+    Finding,
+    site_spec::{given, parse},
+};
+
+const ROOT_SIZE: DiskSize = DiskSize::Absolute(ByteSize::gib(50));
+/// `scsi0` is the root disk, and `scsi30` the seed.
+const DATA_SLOTS: std::ops::Range<u32> = 1..30;
+
+pub struct Disks {
+    pub size: DiskSize,
+    pub storage: Option<StorageId>,
+    pub options: PropertyString,
+    pub data: Vec<DataDisk>,
+}
+
+pub fn disks(spec: &ProxmoxMachineSpec) -> Result<Disks, Finding> {
+    let (roots, others): (Vec<_>, Vec<_>) =
+        spec.disks.iter().flatten().partition(|disk| disk.name == ROOT);
+    let root = roots.first().copied().cloned().unwrap_or_default();
+    if others.len() > DATA_SLOTS.len() {
+        return Err(Finding::invalid(
+            "disks",
+            format_args!("a VM has room for {} besides the root disk", DATA_SLOTS.len()),
+        ));
+    }
+    let shorthand = spec.hardware.as_ref().and_then(|hardware| given(&hardware.disk));
+    let size = parse("hardware.disk", shorthand)?.or(parse("disks[root].size", given(&root.size))?);
+    let storage = parse("disks[root].storage", given(&root.storage))?;
+    Ok(Disks {
+        size: size.unwrap_or(ROOT_SIZE),
+        storage: storage.or(parse("storage", given(&spec.storage))?),
+        options: options(&root)?,
+        data: others.into_iter().zip(DATA_SLOTS).map(data_disk).collect::<Result<_, _>>()?,
+    })
+}
+
+fn data_disk((disk, slot): (&Disk, u32)) -> Result<DataDisk, Finding> {
+    let field = |name| format!("disks[{}].{name}", disk.name);
+    let size =
+        parse(&field("size"), given(&disk.size))?.filter(|size: &ByteSize| size.0 >= 1 << 20);
+    Ok(DataDisk {
+        key: format!("scsi{slot}"),
+        name: disk.name.clone(),
+        size: size.ok_or_else(|| {
+            Finding::invalid(&field("size"), "give one of 1M or more, such as 100G")
+        })?,
+        storage: parse(&field("storage"), given(&disk.storage))?,
+        options: options(disk)?,
+        keep: disk.keep.unwrap_or(false),
+    })
+}
+
+fn options(disk: &Disk) -> Result<PropertyString, Finding> {
+    let build = || {
+        PropertyString::new()
+            .with("backup", disk.backup)?
+            .with("cache", disk.cache.map(<&str>::from))?
+            .with("discard", if disk.discard.unwrap_or(true) { "on" } else { "ignore" })?
+            .with("iothread", disk.iothread.unwrap_or(true))?
+            .with("ssd", disk.ssd.unwrap_or(true))
+    };
+    build().map_err(|problem| Finding::invalid("disks", problem))
+}

@@ -1,0 +1,107 @@
+//! What the root disk is made from.
+
+use capve_api::image::{self, Image, VersionedImage};
+use capve_proxmox::VmId;
+use capve_scheduler::CloneMode;
+use capve_vm::{ImageFormat, Source, TemplateSelector};
+
+use crate::{
+    Finding,
+    site_spec::{given, parse},
+};
+
+const PLACEHOLDER: &str = "{version}";
+
+pub fn clone_mode(image: &Image) -> CloneMode {
+    match image.clone_mode {
+        Some(image::CloneMode::Linked) => CloneMode::Linked,
+        Some(image::CloneMode::Full) => CloneMode::Full,
+        _ => CloneMode::Auto,
+    }
+}
+
+/// For a machine of the Kubernetes `version`, at the time `now` in seconds since 1970.
+pub fn source(image: &Image, version: Option<&str>, now: u64) -> Result<Source, Finding> {
+    let Some(entries) = &image.by_version else {
+        let mut only = VersionedImage::default();
+        let Image { url, checksum, format, volume, template, .. } = image.clone();
+        (only.url, only.checksum, only.format, only.volume, only.template) =
+            (url, checksum, format, volume, template);
+        return read("image", &only, str::to_owned, now);
+    };
+    let unmatched = |problem: String| Finding::invalid("image.byVersion", problem);
+    let version =
+        version.ok_or_else(|| unmatched("the Machine has no version; give it one".into()))?;
+    let entry =
+        entries.iter().find(|entry| given(&entry.version).is_none_or(|own| covers(own, version)));
+    let entry = entry.ok_or_else(|| {
+        unmatched(format!("no entry is for {version}; refer to a machine template that has one"))
+    })?;
+    read("image.byVersion", entry, |text| text.replace(PLACEHOLDER, version), now)
+}
+
+/// `v1.3` covers `v1.3.1`, and that `v1.3.1+k3s1`; neither covers `v1.30.1`.
+fn covers(wanted: &str, version: &str) -> bool {
+    version
+        .strip_prefix(wanted)
+        .is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '+', '-']))
+}
+
+fn read(
+    field: &str,
+    entry: &VersionedImage,
+    fill: impl Fn(&str) -> String,
+    now: u64,
+) -> Result<Source, Finding> {
+    let field = |name| format!("{field}.{name}");
+    if let Some(template) = &entry.template {
+        let vmid = template.vm_id.map(VmId::try_from).transpose();
+        let selector = TemplateSelector {
+            name: given(&template.name).map(&fill),
+            vmid: vmid.map_err(|problem| Finding::invalid(&field("template.vmID"), problem))?,
+            tags: template.tags.iter().flatten().map(|tag| fill(tag)).collect(),
+        };
+        let is_empty = selector == TemplateSelector::default();
+        let empty = || Finding::invalid(&field("template"), "needs a name, a vmID or tags");
+        return (!is_empty).then_some(Source::Template(selector)).ok_or_else(empty);
+    }
+    if let Some(volume) = parse(&field("volume"), given(&entry.volume).map(&fill).as_deref())? {
+        return Ok(Source::volume(volume, now));
+    }
+    let format = entry.format.map(|format| match format {
+        image::ImageFormat::Raw => ImageFormat::Raw,
+        image::ImageFormat::Vmdk => ImageFormat::Vmdk,
+        _ => ImageFormat::Qcow2,
+    });
+    let checksum = parse(&field("checksum"), given(&entry.checksum))?;
+    let image = capve_vm::Image::new(&fill(&entry.url), checksum, format, now);
+    image.map(Source::Download).map_err(|problem| Finding::invalid(&field("url"), problem))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_first_entry_that_covers_the_version_is_taken_and_filled_in() {
+        let image = serde_json::from_value(json!({"byVersion": [
+            {"version": "v1.3.1", "volume": "s1:import/exact.raw"},
+            {"version": "v1.3", "url": "https://a.example/{version}.img"},
+            {"version": "v1.30", "template": {"name": "kube-{version}", "tags": ["{version}"]}},
+        ]}));
+        let of = |version| {
+            source(image.as_ref().unwrap(), version, 0)
+                .map_or_else(|finding| finding.message, |source| source.to_string())
+        };
+        assert_eq!(of(Some("v1.3.1+k3s1")), "s1:import/exact.raw");
+        assert_eq!(of(Some("v1.3.10")), "https://a.example/v1.3.10.img");
+        assert_eq!(
+            of(Some("v1.30.1")),
+            "the template with the name kube-v1.30.1 and the tags v1.30.1"
+        );
+        assert!(of(Some("v1.31.0")).starts_with("image.byVersion: no entry is for v1.31.0"));
+        assert!(of(None).contains("has no version"));
+    }
+}

@@ -1,0 +1,54 @@
+//! Checks the templates and volumes that machines are to be made from.
+
+use capve_api::conditions::Reason;
+use capve_controller::Finding;
+use capve_proxmox::Error;
+use capve_scheduler::{CloneMode, SourceCopy};
+use capve_site::{Error as SiteError, Site, SourceError};
+
+use crate::{Check, MachineSet, Topic};
+
+/// Fills in where each set's source is. One that is not found is nowhere.
+pub async fn locate(site: &Site, sets: &mut [MachineSet]) -> Result<Vec<Check>, Error> {
+    let mut checks = Vec::new();
+    for MachineSet { name, blueprint, .. } in sets {
+        let must_link = blueprint.request.storages.clone_mode == CloneMode::Linked;
+        let request = match must_link && !site.may_clone().await? {
+            true => Err(SourceError::MayNotClone.into()),
+            false => site.request_for(blueprint).await,
+        };
+        match request {
+            Ok(request) => {
+                let found = request.storages.copies.as_ref().map(|copies| places(copies));
+                checks.extend(found.map(|places| {
+                    Check::ok(Topic::Image, format!("{name}: {} is on {places}", blueprint.source))
+                }));
+                blueprint.request = request;
+            }
+            Err(SiteError::Read(error)) if !matches!(error, Error::NodeUnreachable(_)) => {
+                return Err(error);
+            }
+            Err(error) => {
+                let Finding { reason, message } = Finding::from(&error);
+                let (problem, fix) =
+                    message.rsplit_once("; ").unwrap_or((&message, "correct image"));
+                let topic = if reason == Reason::PermissionDenied {
+                    Topic::Privileges
+                } else {
+                    Topic::Image
+                };
+                checks.push(Check::failed(topic, reason, format!("{name}: {problem}"), fix));
+                blueprint.request.storages.copies = Some(Vec::new());
+            }
+        }
+    }
+    Ok(checks)
+}
+
+fn places(copies: &[SourceCopy]) -> String {
+    let place = |copy: &SourceCopy| match copy.is_shared {
+        true => format!("{} (shared)", copy.storage),
+        false => format!("{} of {}", copy.storage, copy.node),
+    };
+    Vec::from_iter(copies.iter().map(place)).join(", ")
+}

@@ -1,0 +1,56 @@
+//! Which copy of a template or volume a node can use, and whether its VM is a linked clone.
+
+use capve_proxmox::{NodeName, StorageId, StorageKind, VmId};
+
+use crate::{Node, Rejection, Storage};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CloneMode {
+    #[default]
+    Auto,
+    Linked,
+    Full,
+}
+
+impl CloneMode {
+    /// Whether a disk on `storage` is to be a linked clone. Proxmox does not migrate one that needs
+    /// a base on local storage.
+    pub fn links_on(self, storage: &Storage) -> bool {
+        match (self, storage.kind) {
+            (Self::Full, _) | (_, StorageKind::Plain) => false,
+            (Self::Linked, _) | (_, StorageKind::LvmThin) => true,
+            (Self::Auto, _) => storage.shared,
+        }
+    }
+}
+
+/// One copy of a template or volume that the user has made.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SourceCopy {
+    pub node: NodeName,
+    /// Of the volume, or of the template's boot disk.
+    pub storage: StorageId,
+    /// Whether all of it is on shared storage.
+    pub is_shared: bool,
+    /// `None` for a volume.
+    pub template: Option<VmId>,
+    /// Why a template cannot be cloned. Its disk can still be copied on its own node.
+    pub hindrance: Option<String>,
+}
+
+impl SourceCopy {
+    /// The node's own copy, or else the first that it can reach.
+    pub fn choose<'a>(copies: &'a [Self], node: &Node) -> Result<&'a Self, Rejection> {
+        if let Some(own) = copies.iter().find(|copy| copy.node == node.name) {
+            return Ok(own);
+        }
+        let reachable =
+            copies.iter().filter(|copy| copy.is_shared && node.storage(&copy.storage).is_some());
+        let best = reachable.min_by_key(|copy| copy.hindrance.is_some());
+        best.ok_or(Rejection::NoSource)?.clonable()
+    }
+
+    pub(crate) fn clonable(&self) -> Result<&Self, Rejection> {
+        self.hindrance.clone().map_or(Ok(self), |why| Err(Rejection::NotClonable(why)))
+    }
+}

@@ -1,0 +1,53 @@
+//! Counts the PCI devices that each node has, and those that strangers' VMs have taken.
+
+use std::{collections::HashMap, sync::Arc};
+
+use capve_proxmox::{Error, NodeName, Power};
+use capve_scheduler::{Devices, Node};
+
+use crate::{Site, site::SETTINGS_LIFE, watch::POLL_INTERVAL};
+
+impl Site {
+    /// Fills in the devices of `nodes`. Those of our own VMs are in the books.
+    pub async fn count_devices(&self, nodes: &mut [Node]) -> Result<(), Error> {
+        let (mappings, held) = (self.mappings().await?, self.permissions().await?);
+        for node in nodes.iter_mut() {
+            let usable = mappings.iter().filter(|mapping| {
+                held.allows(&format!("/mapping/pci/{}", mapping.id), "Mapping.Use")
+            });
+            let counts = usable.map(|mapping| (mapping.id.clone(), mapping.devices_on(&node.name)));
+            node.devices = counts.filter(|(_, count)| *count > 0).collect();
+        }
+        let taken =
+            self.foreign_devices.get(SETTINGS_LIFE, self.read_foreign_devices(nodes)).await?;
+        for node in nodes {
+            taken.get(&node.name).into_iter().for_each(|devices| node.take_devices(devices));
+        }
+        Ok(())
+    }
+
+    /// Only its config shows what a VM has, so each that runs on a node with devices is read.
+    async fn read_foreign_devices(
+        &self,
+        nodes: &[Node],
+    ) -> Result<Arc<HashMap<NodeName, Devices>>, Error> {
+        let inventory = self.inventory(POLL_INTERVAL).await?;
+        let site = self.standing(SETTINGS_LIFE).await?.site;
+        let mut taken = HashMap::<_, Devices>::new();
+        let strangers = inventory.vms.values().filter(|vm| {
+            vm.power() != Some(Power::Stopped)
+                && nodes.iter().any(|node| {
+                    node.name == vm.node && node.unavailable.is_none() && !node.devices.is_empty()
+                })
+                && !self.commons.books.with(site, |book| book.ledger.holds(vm.vmid))
+        });
+        for vm in strangers {
+            let config =
+                self.silent_nodes.ask(&vm.node, self.client.vm_config(&vm.node, vm.vmid)).await;
+            for mapping in config.iter().flat_map(|config| config.pci_mappings()) {
+                *taken.entry(vm.node.clone()).or_default().entry(mapping).or_default() += 1;
+            }
+        }
+        Ok(taken.into())
+    }
+}

@@ -1,0 +1,165 @@
+//! Builds each base template once, however many VMs wait for it.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use capve_proxmox::{NodeName, TaskFilter, TaskOutcome, Upid, VmId, VolumeId};
+use capve_vm::{Base, BaseState, Blueprint, Origin, Vm};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{Readiness, SourceError};
+use crate::{Error, Operation, Site, Wake, tasks::Task};
+
+/// How long a base that was seen is taken to be still there. Each clone is checked all the same.
+const SIGHTING_LIFE: Duration = Duration::from_secs(10);
+/// How long those who wait share a failure.
+const PAUSE: Duration = Duration::from_secs(10);
+const BUILD_TASKS: [&str; 3] = ["qmcreate", "qmtemplate", "qmdestroy"];
+
+#[derive(Default)]
+pub struct Bases(Mutex<HashMap<Base, Arc<tokio::sync::Mutex<Option<Entry>>>>>);
+
+enum Entry {
+    Seen(Origin, Instant),
+    /// On a shared storage, one node's download serves all.
+    Downloading(NodeName, VolumeId),
+    Building(Arc<Task>),
+    Failed(Error, Instant),
+}
+
+/// What a base would be built from, and where.
+#[derive(Clone, Copy)]
+pub struct Recipe<'a> {
+    pub blueprint: &'a Blueprint,
+    pub file: &'a VolumeId,
+    pub node: &'a NodeName,
+}
+
+/// What there is on a base's VMIDs.
+enum Finding {
+    Built(Vm, BaseState),
+    Busy(Upid),
+    Free(VmId),
+}
+
+impl Site {
+    pub(super) async fn provide_base(
+        &self,
+        base: &Base,
+        recipe: Recipe<'_>,
+        wake: &Wake,
+    ) -> Result<Readiness<Origin>, Error> {
+        let entry = self.bases.0.lock().entry(base.clone()).or_default().clone();
+        let mut entry = entry.lock().await;
+        loop {
+            match &*entry {
+                Some(Entry::Seen(origin, at)) if at.elapsed() < SIGHTING_LIFE => {
+                    return Ok(Readiness::Ready(origin.clone()));
+                }
+                Some(Entry::Failed(error, at)) if at.elapsed() < PAUSE => return Err(error.clone()),
+                Some(Entry::Building(task)) => {
+                    let Some(end) = task.end(wake) else {
+                        return task
+                            .check_age()
+                            .map(|()| Readiness::Awaiting(Operation::BuildBase));
+                    };
+                    *entry = match end {
+                        Ok(TaskOutcome::Failed(cause)) => {
+                            let (operation, node) = (Operation::BuildBase, task.upid.node.clone());
+                            Some(Entry::Failed(
+                                Error::Task { operation, node, cause },
+                                Instant::now(),
+                            ))
+                        }
+                        _ => None,
+                    };
+                }
+                _ => {
+                    let (node, file) = match entry.take() {
+                        Some(Entry::Downloading(node, file)) => (node, file),
+                        _ => (recipe.node.clone(), recipe.file.clone()),
+                    };
+                    let recipe = Recipe { node: &node, file: &file, ..recipe };
+                    if let Entry::Downloading(..) =
+                        entry.insert(self.advance_base(base, recipe, wake).await?)
+                    {
+                        return Ok(Readiness::Awaiting(Operation::Download));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Takes one step from what Proxmox shows now.
+    async fn advance_base(
+        &self,
+        base: &Base,
+        recipe: Recipe<'_>,
+        wake: &Wake,
+    ) -> Result<Entry, Error> {
+        let sent = match self.find_base(base).await? {
+            Finding::Built(Vm { node, vmid, .. }, BaseState::Ready) => {
+                let origin = Origin::Clone { node, vmid, full: false, key: Some(base.key()) };
+                return Ok(Entry::Seen(origin, Instant::now()));
+            }
+            Finding::Built(vm, BaseState::Imported) => {
+                self.client.make_template(&vm.node, vm.vmid).await
+            }
+            Finding::Built(vm, _) => self.client.destroy_vm(&vm.node, vm.vmid).await,
+            Finding::Busy(upid) => Ok(upid),
+            Finding::Free(_) if !self.fetch(recipe, wake).await? => {
+                return Ok(Entry::Downloading(recipe.node.clone(), recipe.file.clone()));
+            }
+            Finding::Free(vmid) => {
+                let Recipe { blueprint, file, node } = recipe;
+                let config = base
+                    .config(file, &blueprint.source.to_string())
+                    .map_err(|invalid| Error::Keeper(invalid.to_string()))?;
+                self.client
+                    .create_vm(node, vmid, config.with("pool", blueprint.pool.as_ref()))
+                    .await
+            }
+        };
+        Ok(match sent {
+            Ok(upid) => Entry::Building(self.tasks.watch(&self.client, upid, None)),
+            Err(cause) => Entry::Failed(
+                Error::Request { operation: Operation::BuildBase, cause },
+                Instant::now(),
+            ),
+        })
+    }
+
+    /// A base on a node that does not answer is passed over, so that another takes its place.
+    async fn find_base(&self, base: &Base) -> Result<Finding, Error> {
+        let inventory = self.inventory(Duration::ZERO).await?;
+        let listed = base.vmids().filter_map(|vmid| inventory.vms.get(&vmid));
+        for entry in listed.filter(|entry| inventory.is_online(&entry.node)) {
+            let (node, vmid) = (&entry.node, entry.vmid);
+            let look = async {
+                // Tasks first: one that ends between the calls has then left its result.
+                let tasks = self.client.tasks(node, TaskFilter::RunningOn(vmid)).await?.into_iter();
+                let mut builds = tasks.filter(|task| {
+                    BUILD_TASKS.contains(&task.upid.kind.as_str()) && task.outcome().is_none()
+                });
+                Ok((builds.next(), self.read_vm(node, vmid).await?))
+            };
+            let Some((task, vm)) = self.silent_nodes.unless_silent(node, look).await? else {
+                continue;
+            };
+            match (base.judge(&vm), task) {
+                (BaseState::Foreign, _) | (BaseState::Unknown, None) => {}
+                (_, Some(task)) => return Ok(Finding::Busy(task.upid)),
+                (state, None) => return Ok(Finding::Built(vm, state)),
+            }
+        }
+        let site = self.identity().await?;
+        for vmid in base.vmids().filter(|vmid| !inventory.vms.contains_key(vmid)) {
+            if !self.commons.books.with(site, |book| book.ledger.holds(vmid))
+                && self.client.is_vmid_free(vmid).await?
+            {
+                return Ok(Finding::Free(vmid));
+            }
+        }
+        Err(SourceError::NoRoomForBase(Vec::from_iter(base.vmids())).into())
+    }
+}

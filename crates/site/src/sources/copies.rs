@@ -1,0 +1,190 @@
+//! Finds the copies of a template or volume that the user has made.
+
+use std::{collections::HashMap, sync::Arc};
+
+use capve_proxmox::{GuestEntry, Permissions, VmConfig, VmId, VolumeId, is_root_only};
+use capve_scheduler::{Request, SourceCopy};
+use capve_vm::{Blueprint, Source, TemplateSelector, inheritance};
+use parking_lot::Mutex;
+
+use crate::{
+    Error, Site, cached::Cached, inventory::Inventory, site::SETTINGS_LIFE, watch::POLL_INTERVAL,
+};
+
+/// Why a root disk cannot be made from its source. Each message says what would help.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SourceError {
+    #[error("no template has {0}; make one, or correct image.template")]
+    NoTemplate(TemplateSelector),
+    #[error("VM {vmid} is {found}, not a template with {wanted}; correct image.template")]
+    Disagreement { vmid: VmId, found: String, wanted: TemplateSelector },
+    #[error("the templates {} and {} on one node both have {wanted}; add a vmID or a tag to image.template", .vmids[0], .vmids[1])]
+    Ambiguous { vmids: [VmId; 2], wanted: TemplateSelector },
+    #[error("template {0} has no disk; name another")]
+    NoDisk(VmId),
+    #[error("the disk of template {0} allows no linked clones; set cloneMode to Auto")]
+    NotLinkable(VmId),
+    #[error("no node that answers lists {0}; upload it, or correct image.volume")]
+    NoVolume(VolumeId),
+    #[error("the credentials lack VM.Clone on /vms; paste what `capve role` prints")]
+    MayNotClone,
+    #[error("the VMIDs for a base template are all taken ({}); free one, or set cloneMode to Full", .0.iter().map(VmId::to_string).collect::<Vec<_>>().join(", "))]
+    NoRoomForBase(Vec<VmId>),
+}
+
+type Found = Result<Vec<SourceCopy>, SourceError>;
+
+/// The machines of one deployment share a search.
+#[derive(Default)]
+pub struct Copies(Mutex<HashMap<String, Arc<Cached<Found>>>>);
+
+impl Site {
+    /// The blueprint's request, with the places of its source filled in.
+    pub async fn request_for(&self, blueprint: &Blueprint) -> Result<Request, Error> {
+        let mut request = blueprint.request.clone();
+        request.storages.copies = self.copies_of(&blueprint.source).await?;
+        Ok(request)
+    }
+
+    /// `None` for an image that any node can download.
+    pub(super) async fn copies_of(
+        &self,
+        source: &Source,
+    ) -> Result<Option<Vec<SourceCopy>>, Error> {
+        let cached = || self.copies.0.lock().entry(source.to_string()).or_default().clone();
+        let found = match source {
+            Source::Download(_) => return Ok(None),
+            Source::Volume(volume, _) => {
+                cached().get(SETTINGS_LIFE, self.find_volume(volume)).await
+            }
+            Source::Template(selector) => {
+                cached().get(SETTINGS_LIFE, self.find_templates(selector)).await
+            }
+        };
+        Ok(Some(found??))
+    }
+
+    async fn find_volume(&self, volume: &VolumeId) -> Result<Found, capve_proxmox::Error> {
+        let (inventory, mut copies) = (self.inventory(POLL_INTERVAL).await?, Vec::new());
+        for entry in inventory
+            .storages
+            .iter()
+            .filter(|entry| entry.storage == volume.storage && entry.is_active())
+        {
+            if self.silent_nodes.ask(&entry.node, self.has_image(&entry.node, volume)).await
+                == Ok(true)
+            {
+                let (node, storage) = (entry.node.clone(), entry.storage.clone());
+                copies.push(SourceCopy {
+                    node,
+                    storage,
+                    is_shared: entry.shared,
+                    template: None,
+                    hindrance: None,
+                });
+                if entry.shared {
+                    break;
+                }
+            }
+        }
+        Ok(if copies.is_empty() { Err(SourceError::NoVolume(volume.clone())) } else { Ok(copies) })
+    }
+
+    async fn find_templates(
+        &self,
+        selector: &TemplateSelector,
+    ) -> Result<Found, capve_proxmox::Error> {
+        let (inventory, held) = (self.inventory(POLL_INTERVAL).await?, self.permissions().await?);
+        let listed = match select(&inventory, selector) {
+            Ok(listed) => listed,
+            Err(error) => return Ok(Err(error)),
+        };
+        let (mut copies, mut unread) = (Vec::new(), None);
+        for GuestEntry { vmid, node, .. } in listed {
+            if !held.allows(&format!("/vms/{vmid}"), "VM.Clone") {
+                return Ok(Err(SourceError::MayNotClone));
+            }
+            let config = match self.silent_nodes.ask(node, self.client.vm_config(node, *vmid)).await
+            {
+                Ok(config) => config,
+                Err(problem) => {
+                    unread = Some(format!("template {vmid} on {node} cannot be read: {problem}"));
+                    continue;
+                }
+            };
+            let Some(disk) = config.boot_disk().and_then(|disk| disk.volume) else {
+                return Ok(Err(SourceError::NoDisk(*vmid)));
+            };
+            copies.push(SourceCopy {
+                node: node.clone(),
+                storage: disk.storage,
+                is_shared: config.volumes().all(|volume| inventory.is_shared(&volume.storage)),
+                template: Some(*vmid),
+                hindrance: hindrance(&config, &held)
+                    .filter(|_| !self.client.credentials().is_root()),
+            });
+        }
+        match unread.filter(|_| copies.is_empty()) {
+            Some(problem) => Err(capve_proxmox::Error::NodeUnreachable(problem)),
+            None => Ok(Ok(copies)),
+        }
+    }
+}
+
+/// The templates that match, of which each node has one at most.
+fn select<'a>(
+    inventory: &'a Inventory,
+    wanted: &TemplateSelector,
+) -> Result<Vec<&'a GuestEntry>, SourceError> {
+    let matches = |vm: &&GuestEntry| {
+        vm.template && wanted.matches(vm.vmid, vm.name.as_deref(), vm.tags.as_deref())
+    };
+    let mut found: Vec<_> = inventory.vms.values().filter(matches).collect();
+    found.sort_by_key(|vm| &vm.node);
+    if let Some(pair) = found.windows(2).find(|pair| pair[0].node == pair[1].node) {
+        return Err(SourceError::Ambiguous {
+            vmids: [pair[0].vmid, pair[1].vmid],
+            wanted: wanted.clone(),
+        });
+    }
+    let numbered = wanted.vmid.and_then(|vmid| inventory.vms.get(&vmid));
+    match (found.is_empty(), numbered.and_then(|vm| Some((vm, vm.name.as_ref()?)))) {
+        (false, _) => Ok(found),
+        (true, None) => Err(SourceError::NoTemplate(wanted.clone())),
+        (true, Some((vm, name))) => Err(SourceError::Disagreement {
+            vmid: vm.vmid,
+            found: format!("the {} {name}", if vm.template { "template" } else { "ordinary VM" }),
+            wanted: TemplateSelector {
+                vmid: wanted.vmid.filter(|_| !vm.template),
+                ..wanted.clone()
+            },
+        }),
+    }
+}
+
+/// Why a token could not clone a template with `config`, or not strip the clone.
+fn hindrance(config: &VmConfig, held: &Permissions) -> Option<String> {
+    let lacks = |path: &str, privilege| {
+        (!held.allows(path, privilege)).then(|| format!("{privilege} on {path}"))
+    };
+    let has_cloud_init = config.volumes().any(|volume| volume.file_name().contains("-cloudinit"));
+    let obstacle = inheritance(config).find_map(|(key, value)| {
+        let needed = match key {
+            _ if is_root_only(key, value) => Some("the root@pam password".to_owned()),
+            "startup" => lacks("/", "Sys.Modify"),
+            _ => None,
+        };
+        Some(format!("its {key} takes {}; remove it from the template", needed?))
+    });
+    let bridge = config.bridges().find(|bridge| !held.allows_bridge(bridge));
+    obstacle
+        .or(bridge.map(|bridge| {
+            format!("its NIC takes SDN.Use on {bridge}; remove the NIC, or grant that")
+        }))
+        .or_else(|| {
+            let needed = lacks("/vms/any", "VM.Config.Cloudinit")
+                .filter(|_| has_cloud_init)?
+                .replace("/any", "");
+            Some(format!("its cloud-init drive takes {needed}; paste what `capve role` prints"))
+        })
+}

@@ -1,0 +1,130 @@
+//! Gets the source of a root disk ready, and decides between a copy and a clone.
+
+mod bases;
+mod collection;
+mod copies;
+mod downloads;
+
+use capve_proxmox::{Params, VolumeId};
+use capve_scheduler::{CloneMode, NoFit, Node, Placement, Rejection, SourceCopy};
+use capve_vm::{Base, Blueprint, ImageId, Origin, Source, TemplateSelector, firmware};
+
+use self::bases::Recipe;
+pub use self::copies::SourceError;
+pub(crate) use self::{bases::Bases, copies::Copies, downloads::Downloads};
+use crate::{Error, Operation, Site, Wake, watch::POLL_INTERVAL};
+
+/// Whether a source is ready. If not, the caller is woken when the operation ends.
+pub(crate) enum Readiness<T> {
+    Ready(T),
+    Awaiting(Operation),
+}
+
+impl Site {
+    pub(crate) async fn prepare(
+        &self,
+        blueprint: &Blueprint,
+        place: &Placement,
+        wake: &Wake,
+    ) -> Result<Readiness<Origin>, Error> {
+        let no_fit = |why| Error::NoFit(NoFit::Node(vec![(place.node.clone(), why)]));
+        let nodes = self.nodes(&*self.inventory(POLL_INTERVAL).await?).await?;
+        let node =
+            nodes.iter().find(|node| node.name == place.node).ok_or(no_fit(Rejection::Offline))?;
+        let (file, id) = match &blueprint.source {
+            Source::Download(image) => (image.volume(&place.storages.image), &image.id),
+            Source::Volume(volume, id) => (volume.clone(), id),
+            Source::Template(selector) => {
+                let copies = self.copies_of(&blueprint.source).await?.unwrap_or_default();
+                let copy = SourceCopy::choose(&copies, node).map_err(no_fit)?;
+                let mode = blueprint.request.storages.clone_mode;
+                return self
+                    .origin_of_template(selector, copy, mode, node, place)
+                    .await
+                    .map(Readiness::Ready);
+            }
+        };
+        let recipe = Recipe { blueprint, file: &file, node: &place.node };
+        match self.base_for(blueprint, id, node, place).await? {
+            Some(base) => self.provide_base(&base, recipe, wake).await,
+            None if self.fetch(recipe, wake).await? => {
+                Ok(Readiness::Ready(Origin::Import { volume: file, firmware: Params::new() }))
+            }
+            None => Ok(Readiness::Awaiting(Operation::Download)),
+        }
+    }
+
+    /// Whether the recipe's file is there.
+    async fn fetch(&self, recipe: Recipe<'_>, wake: &Wake) -> Result<bool, Error> {
+        match &recipe.blueprint.source {
+            Source::Download(image) => {
+                self.fetch_image(recipe.node, recipe.file, image, wake).await
+            }
+            _ => Ok(true),
+        }
+    }
+
+    /// Credentials from before there were clones go on working, with copies.
+    pub async fn may_clone(&self) -> Result<bool, capve_proxmox::Error> {
+        Ok(self.permissions().await?.allows("/vms/any", "VM.Clone"))
+    }
+
+    /// `None` if the disk is to be a copy.
+    async fn base_for(
+        &self,
+        blueprint: &Blueprint,
+        image: &ImageId,
+        node: &Node,
+        place: &Placement,
+    ) -> Result<Option<Base>, Error> {
+        let mode = blueprint.request.storages.clone_mode;
+        let Some(storage) =
+            node.storage(&place.storages.disk).filter(|storage| mode.links_on(storage))
+        else {
+            return Ok(None);
+        };
+        match (self.may_clone().await?, mode) {
+            (false, CloneMode::Linked) => Err(SourceError::MayNotClone.into()),
+            (may_clone, _) => Ok(may_clone.then(|| Base {
+                installation: blueprint.installation.clone(),
+                image: image.clone(),
+                storage: storage.id.clone(),
+                node: (!storage.shared).then(|| node.name.clone()),
+            })),
+        }
+    }
+
+    /// Proxmox imports a template's disk only on the template's node, and clones to another only on
+    /// shared storage. From there the planner moves the disk, if it is wanted elsewhere.
+    async fn origin_of_template(
+        &self,
+        selector: &TemplateSelector,
+        copy: &SourceCopy,
+        mode: CloneMode,
+        node: &Node,
+        place: &Placement,
+    ) -> Result<Origin, Error> {
+        let vanished = || SourceError::NoTemplate(selector.clone());
+        let vmid = copy.template.ok_or_else(vanished)?;
+        let config = self.client.vm_config(&copy.node, vmid).await?;
+        let is_still_it = config.is_set("template")
+            && selector.matches(vmid, config.get("name"), config.get("tags"));
+        let disk: VolumeId = config
+            .boot_disk()
+            .and_then(|disk| disk.volume)
+            .filter(|_| is_still_it)
+            .ok_or_else(vanished)?;
+
+        let stays = disk.storage == place.storages.disk;
+        // A clone that is about to be moved may as well be linked, which spares a copy.
+        let mode_of_clone = if stays { mode } else { CloneMode::Auto };
+        let can_link = disk.is_base()
+            && node.storage(&disk.storage).is_some_and(|storage| mode_of_clone.links_on(storage));
+        let is_linked = stays && can_link && copy.hindrance.is_none();
+        match (is_linked, copy.node == node.name) {
+            (false, _) if mode == CloneMode::Linked => Err(SourceError::NotLinkable(vmid).into()),
+            (false, true) => Ok(Origin::Import { volume: disk, firmware: firmware(&config) }),
+            _ => Ok(Origin::Clone { node: copy.node.clone(), vmid, full: !can_link, key: None }),
+        }
+    }
+}

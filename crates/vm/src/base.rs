@@ -1,0 +1,174 @@
+//! The base templates that we build from images, to make linked clones of.
+
+use capve_proxmox::{
+    InvalidValue, NodeName, Params, Power, PropertyString, StorageId, VmConfig, VmId, VolumeId,
+};
+use capve_scheduler::DEFAULT_VMIDS;
+use sha2::{Digest, Sha256};
+
+use crate::{ImageId, ROOT_DISK, Vm};
+
+const PREFIX: &str = "capve-base-";
+const STAMP: &str = "capve-base:";
+/// How many VMIDs a base may have. Strangers, and bases on dead nodes, take some.
+const SLOTS: u32 = 16;
+
+/// The base of one image on one storage.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Base {
+    pub installation: String,
+    pub image: ImageId,
+    pub storage: StorageId,
+    /// `None` on a shared storage.
+    pub node: Option<NodeName>,
+}
+
+/// What a VM on one of a base's VMIDs is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BaseState {
+    Ready,
+    /// It has its disk, and is yet to be made a template.
+    Imported,
+    /// It counts as a template, and its disk cannot be cloned.
+    Broken,
+    /// It is being made or destroyed, and may be anyone's.
+    Unknown,
+    /// It is a stranger's, or someone has changed it.
+    Foreign,
+}
+
+impl Base {
+    /// Clones inherit it, which shows what they were really made from.
+    pub fn key(&self) -> String {
+        hex::encode(&self.digest()[..16])
+    }
+
+    /// Its VMID follows from what it is. So it is found with no record of it, a repeated create
+    /// makes no second one, and whoever cannot see it cannot put another in its place.
+    pub fn vmids(&self) -> impl Iterator<Item = VmId> + use<> {
+        let (start, count) = (DEFAULT_VMIDS.start, DEFAULT_VMIDS.len() as u32);
+        let [.., a, b, c] = self.digest();
+        let first = u32::from_be_bytes([0, a, b, c]);
+        (0..SLOTS).filter_map(move |slot| VmId::try_from(start + (first + slot) % count).ok())
+    }
+
+    fn digest(&self) -> [u8; 32] {
+        let Self { installation, image, storage, node } = self;
+        let node = node.as_ref().map_or("", NodeName::as_str);
+        Sha256::digest(format!("{installation}\n{image}\n{storage}\n{node}")).into()
+    }
+
+    /// It has no NIC and is never started. `origin` says where the image is from.
+    pub fn config(&self, file: &VolumeId, origin: &str) -> Result<Params, InvalidValue> {
+        let disk = PropertyString::new().with("file", format!("{}:0", self.storage))?;
+        let note = format!(
+            "CAPVE makes linked clones of this copy of {origin}, and removes it once it is unused."
+        );
+        Ok(Params::new()
+            .with("name", format!("{PREFIX}{}-{}", self.installation, self.image))
+            .with("description", format!("{note}\n\n{STAMP} {}", self.installation))
+            .with("smbios1", PropertyString::new().with("sku", self.key())?)
+            .with(ROOT_DISK, disk.with("import-from", file)?))
+    }
+
+    pub fn judge(&self, vm: &Vm) -> BaseState {
+        let is_intact = vm.config.smbios("sku") == Some(self.key())
+            && Self::stamped_on(&vm.config) == Some(&self.installation)
+            && self.node.as_ref().is_none_or(|node| *node == vm.node);
+        let disk = Self::lone_disk(vm).filter(|disk| is_intact && disk.storage == self.storage);
+        match (disk, vm.config.is_set("template"), vm.config.get("lock")) {
+            (None, _, Some("create" | "destroyed")) => BaseState::Unknown,
+            (None, ..) => BaseState::Foreign,
+            (Some(disk), true, _) if disk.is_base() => BaseState::Ready,
+            (Some(_), true, _) => BaseState::Broken,
+            (Some(_), false, _) => BaseState::Imported,
+        }
+    }
+
+    /// The installation and the image that a VM's name gives, if it is named as bases are.
+    pub fn named(name: &str) -> Option<(&str, ImageId)> {
+        Some((name.strip_prefix(PREFIX)?.rsplit_once('-')?.0, ImageId::ending(name)?))
+    }
+
+    /// The installation that built it.
+    pub fn stamped_on(config: &VmConfig) -> Option<&str> {
+        config.get("description")?.lines().find_map(|line| Some(line.strip_prefix(STAMP)?.trim()))
+    }
+
+    /// The disk that destroying `vm` would free, if that is `installation`'s base of `image`, as it
+    /// was built. A person's clone of a base has another VMID.
+    pub fn collectable(vm: &Vm, installation: &str, image: &ImageId) -> Option<VolumeId> {
+        let disk = Self::lone_disk(vm).filter(|_| !vm.config.is_set("protection"))?;
+        let is_base = [None, Some(vm.node.clone())].into_iter().any(|node| {
+            let (installation, image) = (installation.to_owned(), image.clone());
+            let base = Self { installation, image, storage: disk.storage.clone(), node };
+            base.vmids().any(|vmid| vmid == vm.vmid) && base.judge(vm) != BaseState::Foreign
+        });
+        is_base.then_some(disk)
+    }
+
+    fn lone_disk(vm: &Vm) -> Option<VolumeId> {
+        let is_alone = vm.power == Power::Stopped && vm.config.drives().count() == 1;
+        vm.config.drive(ROOT_DISK)?.volume.filter(|_| is_alone)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn base() -> Base {
+        let image = ImageId::new("a", None, 0);
+        Base {
+            installation: "ours".into(),
+            image,
+            storage: "lvm".parse().unwrap(),
+            node: "pve1".parse().ok(),
+        }
+    }
+
+    fn vm(changes: &[(&str, &str)]) -> Vm {
+        let built = base().config(&"s1:import/a.raw".parse().unwrap(), "a").unwrap();
+        let made = [(ROOT_DISK, "lvm:base-1-disk-0"), ("template", "1")];
+        let config = built.iter().chain(made).chain(changes.iter().copied()).collect();
+        Vm {
+            vmid: base().vmids().next().unwrap(),
+            node: "pve1".parse().unwrap(),
+            config,
+            power: Power::Stopped,
+        }
+    }
+
+    #[test]
+    fn only_an_untouched_base_of_this_installation_is_used_or_collected() {
+        let unconverted = (ROOT_DISK, "lvm:vm-1-disk-0");
+        for (vm, state) in [
+            (vm(&[]), BaseState::Ready),
+            (vm(&[unconverted]), BaseState::Broken),
+            (vm(&[unconverted, ("template", "0")]), BaseState::Imported),
+            (vm(&[("description", "capve-base: theirs")]), BaseState::Foreign),
+            (vm(&[("smbios1", "sku=other")]), BaseState::Foreign),
+            (vm(&[("unused0", "lvm:vm-1-disk-1")]), BaseState::Foreign),
+            (vm(&[(ROOT_DISK, "zfs:base-1-disk-0")]), BaseState::Foreign),
+            (Vm { power: Power::Running, ..vm(&[]) }, BaseState::Foreign),
+            (Vm { node: "pve2".parse().unwrap(), ..vm(&[]) }, BaseState::Foreign),
+        ] {
+            assert_eq!(base().judge(&vm), state, "{vm:?}");
+            assert_eq!(
+                Base::collectable(&vm, "ours", &base().image).is_some(),
+                state != BaseState::Foreign
+            );
+        }
+        for kept in [vm(&[("protection", "1")]), Vm { vmid: "100".parse().unwrap(), ..vm(&[]) }] {
+            assert_eq!(Base::collectable(&kept, "ours", &base().image), None);
+        }
+    }
+
+    /// Users have bases of these names and numbers, which later releases must find.
+    #[test]
+    fn a_base_keeps_its_name_key_and_vmid() {
+        let vm = vm(&[]);
+        assert_eq!(Base::named(vm.config.get("name").unwrap()), Some(("ours", base().image)));
+        assert_eq!((vm.vmid.get(), &*base().key()), (144583, "7aa24c471d83f71afeb8c329de6d1095"));
+    }
+}

@@ -1,0 +1,75 @@
+//! A VM's disks.
+
+use std::str::FromStr;
+
+use capve_proxmox::{ByteSize, Drive, InvalidValue, PropertyString, StorageId, VolumeId};
+use capve_scheduler::VOLUME_OWNER;
+use uuid::Uuid;
+
+pub const ROOT_DISK: &str = "scsi0";
+/// Starts the serial number of each data disk, which tells it from one that was attached by hand.
+const SERIAL: &str = "capve-";
+
+/// The size of the root disk. A disk that is larger already stays as it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DiskSize {
+    Absolute(ByteSize),
+    /// On top of the image's own size.
+    Extra(ByteSize),
+}
+
+impl FromStr for DiskSize {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        match text.strip_prefix('+') {
+            Some(extra) => extra.parse().map(Self::Extra),
+            None => text.parse().map(Self::Absolute),
+        }
+    }
+}
+
+/// A disk that starts blank.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DataDisk {
+    /// Such as `scsi1`.
+    pub key: String,
+    pub name: String,
+    pub size: ByteSize,
+    /// `None` is the root disk's.
+    pub storage: Option<StorageId>,
+    pub options: PropertyString,
+    /// Whether it outlives the VM.
+    pub keep: bool,
+}
+
+impl DataDisk {
+    /// The drive that has `volume`, or that asks for it.
+    pub fn drive(&self, volume: &str) -> Result<PropertyString, InvalidValue> {
+        let drive = PropertyString::new().with("file", volume)?.and(&self.options);
+        drive.with("serial", format!("{SERIAL}{}", self.name))
+    }
+
+    /// The drive that asks Proxmox for a disk of the VM's own, which takes a size in GiB.
+    pub(crate) fn new_drive(&self, default: &StorageId) -> Result<PropertyString, InvalidValue> {
+        let gib = self.size.0.div_ceil(1 << 20) as f64 / 1024.0;
+        self.drive(&format!("{}:{gib}", self.storage.as_ref().unwrap_or(default)))
+    }
+
+    /// A kept disk's name. Proxmox frees what is named for a VM with it, so this is named for none.
+    pub fn kept_name(&self, uuid: Uuid) -> String {
+        format!("vm-{VOLUME_OWNER}-{SERIAL}{uuid}-{}", self.name)
+    }
+
+    /// The UUID of the VM that `volume` was made for, if it is a kept disk.
+    pub fn uuid_of_kept(volume: &VolumeId) -> Option<Uuid> {
+        let rest = volume.file_name().strip_prefix(&format!("vm-{VOLUME_OWNER}-{SERIAL}"))?;
+        rest.get(..uuid::fmt::Hyphenated::LENGTH)?.parse().ok()
+    }
+
+    /// Whether the spec has asked for `drive`.
+    pub(crate) fn is_ours(drive: &Drive) -> bool {
+        drive.key == ROOT_DISK
+            || drive.serial.as_ref().is_some_and(|serial| serial.starts_with(SERIAL))
+    }
+}

@@ -1,0 +1,104 @@
+//! The steps that make a VM, and that turn a clone into what its spec says.
+
+use std::time::Duration;
+
+use capve_proxmox::{InvalidValue, Params, Power, PropertyString, VmConfig};
+use capve_scheduler::Storages;
+
+use super::seed::store_seed;
+use crate::{
+    Blueprint, Claim, CloneMark, Observed, Obstacle, Origin, ROOT_DISK, Step, Vm, Write,
+    source::FIRMWARE_KEYS,
+};
+
+/// What a clone keeps, besides its firmware: what is its own, or what Proxmox maintains.
+const OWN_KEYS: [&str; 9] =
+    ["boot", "description", "digest", "lock", "meta", "name", ROOT_DISK, "smbios1", "vmgenid"];
+
+fn write(write: Result<Write, InvalidValue>) -> Step {
+    write
+        .map_or_else(|invalid| Step::Blocked(Obstacle::Malformed(invalid.to_string())), Step::Write)
+}
+
+pub fn make(blueprint: &Blueprint, claim: &Claim, storages: &Storages, origin: &Origin) -> Step {
+    match origin {
+        Origin::Import { volume, firmware } => {
+            write(blueprint.config(claim, storages, volume, firmware).map(Write::Create))
+        }
+        Origin::Clone { node, vmid, full, key } => {
+            let mark = CloneMark { uuid: claim.uuid, key: key.clone() };
+            let params = Params::new()
+                .with("name", &claim.owner.name)
+                .with("description", mark.description(&claim.owner))
+                .with("full", *full)
+                .with("target", (*node != claim.node).then_some(claim.node.as_str()))
+                .with("pool", blueprint.pool.as_ref());
+            Step::Write(Write::Clone { node: node.clone(), source: *vmid, params })
+        }
+    }
+}
+
+/// The keys of a template's `config` that a clone of it must lose.
+pub fn inheritance(config: &VmConfig) -> impl Iterator<Item = (&str, &str)> {
+    config.iter().filter(|(key, _)| !OWN_KEYS.contains(key) && !FIRMWARE_KEYS.contains(key))
+}
+
+/// For a clone that still has its `mark`. It is stripped while it has a random UUID, and gets ours
+/// with its fittings: so all that it has besides is inherited in the one case, and ours in the other.
+pub fn finish_clone(
+    blueprint: &Blueprint,
+    claim: &Claim,
+    seen: &Observed,
+    vm: &Vm,
+    mark: &CloneMark,
+) -> Step {
+    let configure = |change: Params| Step::Write(Write::Configure(change));
+    let is_raw = vm.config.uuid() != Some(claim.uuid);
+    let is_of_another_source = is_raw && mark.key.is_some() && vm.config.smbios("sku") != mark.key;
+    let root = vm.config.boot_disk().and_then(|disk| Some((disk.key, disk.volume?)));
+    let root = root.filter(|_| !is_of_another_source);
+    let (Some(storages), Some((key, root))) = (&claim.storages, root) else { return discard(vm) };
+    // It may have inherited a start with its host. Our seed makes it a new instance all the same.
+    if vm.power != Power::Stopped {
+        return Step::Write(Write::ShutDown(Duration::ZERO));
+    }
+
+    if is_raw {
+        let inherited = Vec::from_iter(inheritance(&vm.config).map(|(key, _)| key));
+        if vm.config.is_set("protection") {
+            return unprotect();
+        } else if key != ROOT_DISK {
+            let drive = PropertyString::new().with("file", root);
+            let order = Params::new().with("boot", format!("order={ROOT_DISK}"));
+            return write(drive.map(|drive| Write::Configure(order.with(ROOT_DISK, drive))));
+        } else if !inherited.is_empty() {
+            // A disk first turns `unused`, and is freed by the next round.
+            return configure(Params::new().with("delete", inherited.join(",")));
+        }
+    }
+    if root.storage != storages.disk {
+        Step::Write(Write::MoveDisk(storages.disk.clone()))
+    } else if is_raw || !seen.is_fitted {
+        let fittings =
+            || write(blueprint.fittings(claim, storages, &vm.config, &root).map(Write::Fit));
+        store_seed(claim, seen).unwrap_or_else(fittings)
+    } else {
+        // Proxmox writes keys one at a time, so the mark goes only after all have been written.
+        configure(Params::new().with("description", claim.owner.stamp(&blueprint.description)))
+    }
+}
+
+/// Destroys an unfinished clone. Nothing on it is anyone's, whatever its template had.
+pub fn discard(vm: &Vm) -> Step {
+    if vm.power != Power::Stopped {
+        Step::Write(Write::ShutDown(Duration::ZERO))
+    } else if vm.config.is_set("protection") {
+        unprotect()
+    } else {
+        Step::Write(Write::Destroy)
+    }
+}
+
+fn unprotect() -> Step {
+    Step::Write(Write::Configure(Params::new().with("delete", "protection")))
+}

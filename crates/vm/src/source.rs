@@ -1,0 +1,91 @@
+//! What a root disk is to be made from, and how it will be.
+
+use std::fmt;
+
+use capve_proxmox::{NodeName, Params, VmConfig, VmId, VolumeId};
+
+use crate::{Image, ImageId};
+
+/// What an image needs in order to boot. A VM takes these from its template, unless its spec has them.
+pub(crate) const FIRMWARE_KEYS: [&str; 2] = ["bios", "machine"];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    Download(Image),
+    Volume(VolumeId, ImageId),
+    Template(TemplateSelector),
+}
+
+impl Source {
+    /// `now` is in seconds since 1970.
+    pub fn volume(volume: VolumeId, now: u64) -> Self {
+        let id = ImageId::new(&volume.to_string(), None, now);
+        Self::Volume(volume, id)
+    }
+
+    /// The images whose files and bases it needs.
+    pub fn image_ids(&self) -> Vec<ImageId> {
+        match self {
+            Self::Download(image) => vec![image.id.clone()],
+            Self::Volume(volume, id) => {
+                [id.clone()].into_iter().chain(ImageId::of_download(volume)).collect()
+            }
+            Self::Template(_) => Vec::new(),
+        }
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Download(image) => f.write_str(&image.public_url()),
+            Self::Volume(volume, _) => volume.fmt(f),
+            Self::Template(selector) => write!(f, "the template with {selector}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TemplateSelector {
+    pub name: Option<String>,
+    pub vmid: Option<VmId>,
+    pub tags: Vec<String>,
+}
+
+impl TemplateSelector {
+    /// Proxmox may or may not have turned a VM's `tags` to lower case.
+    pub fn matches(&self, vmid: VmId, name: Option<&str>, tags: Option<&str>) -> bool {
+        let has = |wanted: &String| {
+            tags.unwrap_or_default()
+                .split([';', ',', ' '])
+                .any(|tag| tag.eq_ignore_ascii_case(wanted))
+        };
+        self.vmid.is_none_or(|wanted| wanted == vmid)
+            && self.name.as_deref().is_none_or(|wanted| Some(wanted) == name)
+            && self.tags.iter().all(has)
+    }
+}
+
+impl fmt::Display for TemplateSelector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = [
+            self.vmid.map(|vmid| format!("the VMID {vmid}")),
+            self.name.as_ref().map(|name| format!("the name {name}")),
+            (!self.tags.is_empty()).then(|| format!("the tags {}", self.tags.join(", "))),
+        ];
+        f.write_str(&Vec::from_iter(parts.into_iter().flatten()).join(" and "))
+    }
+}
+
+/// How a VM can be made just now.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// A new VM, with a copy of `volume`. Nothing else of a template can reach it.
+    Import { volume: VolumeId, firmware: Params },
+    /// A clone, which starts with all that its source has. `key` is that of a base template.
+    Clone { node: NodeName, vmid: VmId, full: bool, key: Option<String> },
+}
+
+pub fn firmware(config: &VmConfig) -> Params {
+    FIRMWARE_KEYS.into_iter().fold(Params::new(), |all, key| all.with(key, config.get(key)))
+}

@@ -1,0 +1,2 @@
+url: "${IMAGE_URL}"
+checksum: "${IMAGE_CHECKSUM}"

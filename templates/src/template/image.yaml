@@ -1,0 +1,3 @@
+byVersion:
+  - template:
+      name: "${TEMPLATE_NAME}"
