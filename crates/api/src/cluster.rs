@@ -66,7 +66,7 @@ pub struct ProxmoxClusterSpec {
     )]
     pub abandon_after: Option<String>,
     /// How long a downloaded image and its base templates stay once no machine names the image,
-    /// such as `168h`. Default: `24h`.
+    /// such as `168h`. The longest of all clusters counts. Default: `24h`.
     #[schemars(
         length(min = 2, max = 18),
         regex(pattern = r"^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$")

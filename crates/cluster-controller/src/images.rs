@@ -9,7 +9,7 @@ use std::{
 use capve_api::{ProxmoxCluster, ProxmoxMachine, keys};
 use capve_controller::{Context, Object, site_spec, translate};
 use capve_site::Site;
-use capve_vm::ImageId;
+use capve_vm::{ImageId, Source};
 use kube::ResourceExt;
 use serde_json::json;
 use tokio::time::Instant;
@@ -42,10 +42,17 @@ impl Collector {
 
         // A base may be left by a cluster that has gone.
         let Ok(with_bases) = site.images_with_bases(&installation).await else { return Ok(()) };
-        let mut used = images_of(context, machines, now);
+        let mut used = BTreeSet::from_iter(
+            sources(context, machines, now).iter().filter_map(Source::image_id),
+        );
         let known = BTreeSet::from_iter(before.keys().chain(&used).chain(&with_bases).cloned());
         if known != used {
-            used = images_of(context, &context.proxmox_machines.store.state(), now);
+            let all = sources(context, &context.proxmox_machines.store.state(), now);
+            used = all
+                .iter()
+                .flat_map(|source| [source.image_id(), source.borrowed_id()])
+                .flatten()
+                .collect();
         }
         let unused_since = |image: &ImageId| {
             (!used.contains(image)).then(|| before.get(image).copied().flatten().unwrap_or(now))
@@ -53,8 +60,12 @@ impl Collector {
         let mut ledger: Ledger =
             known.iter().map(|image| (image.clone(), unused_since(image))).collect();
 
-        let retention =
-            site_spec::duration(&cluster.spec.image_retention).unwrap_or(RETENTION).as_secs();
+        // Clusters share images, so the longest wish counts.
+        let clusters = context.proxmox_clusters.store.state();
+        let wishes = clusters
+            .iter()
+            .map(|other| site_spec::duration(&other.spec.image_retention).unwrap_or(RETENTION));
+        let retention = wishes.max().unwrap_or(RETENTION).as_secs();
         let is_due =
             |since: &Option<u64>| since.is_some_and(|since| now.saturating_sub(since) >= retention);
         let due = BTreeSet::from_iter(
@@ -78,7 +89,7 @@ impl Collector {
     }
 }
 
-fn images_of(context: &Context, machines: &[Arc<ProxmoxMachine>], now: u64) -> BTreeSet<ImageId> {
+fn sources(context: &Context, machines: &[Arc<ProxmoxMachine>], now: u64) -> Vec<Source> {
     let mut distinct = Vec::new();
     for machine in machines {
         let image = &machine.spec.image;
@@ -88,10 +99,10 @@ fn images_of(context: &Context, machines: &[Arc<ProxmoxMachine>], now: u64) -> B
             distinct.push(wish);
         }
     }
-    let sources = distinct
+    distinct
         .into_iter()
-        .flat_map(|(image, version)| translate::source(image, version.as_deref(), now));
-    sources.flat_map(|source| source.image_ids()).collect()
+        .flat_map(|(image, version)| translate::source(image, version.as_deref(), now))
+        .collect()
 }
 
 #[cfg(test)]

@@ -21,6 +21,7 @@ pub struct Drive {
     pub size: Option<ByteSize>,
     pub is_cdrom: bool,
     pub serial: Option<String>,
+    pub wwn: Option<String>,
 }
 
 impl VmConfig {
@@ -67,12 +68,9 @@ impl VmConfig {
         nics.filter_map(|nic| nic.get("bridge").map(String::from))
     }
 
-    /// The mapping of each PCI device that the VM takes whole.
-    pub fn pci_mappings(&self) -> impl Iterator<Item = String> {
-        let devices =
-            self.numbered(&["hostpci"]).map(|(_, text)| PropertyString::parse(text, "host"));
-        (devices.filter(|device| device.get("mdev").is_none()))
-            .filter_map(|device| device.get("mapping").map(String::from))
+    /// Each has a `mapping`, or a `host` address.
+    pub fn pci_devices(&self) -> impl Iterator<Item = PropertyString> {
+        self.numbered(&["hostpci"]).map(|(_, text)| PropertyString::parse(text, "host"))
     }
 
     /// The drives that can hold data; the EFI and TPM state disks are not among them.
@@ -85,6 +83,7 @@ impl VmConfig {
                 size: drive.get("size").and_then(|size| size.parse().ok()),
                 is_cdrom: drive.get("media") == Some("cdrom"),
                 serial: drive.get("serial").map(String::from),
+                wwn: drive.get("wwn").map(String::from),
             }
         })
     }

@@ -110,6 +110,11 @@ impl VolumeId {
         self.file_name().starts_with("base-")
     }
 
+    /// Whether it is behind Proxmox's own cloud-init drive.
+    pub fn is_cloud_init(&self) -> bool {
+        self.file_name().contains("-cloudinit")
+    }
+
     /// The VM that the volume is named for. Destroying that VM frees it; destroying another does not.
     pub fn owner(&self) -> Option<VmId> {
         // Directory storages name the owner in the folder, whatever the file is called.

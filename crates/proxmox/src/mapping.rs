@@ -14,9 +14,27 @@ pub struct PciMapping {
 }
 
 impl PciMapping {
-    pub fn devices_on(&self, node: &NodeName) -> usize {
+    pub fn devices_on(&self, node: &NodeName) -> impl Iterator<Item = PropertyString> {
         let devices = self.map.iter().map(|device| PropertyString::parse(device, ""));
-        devices.filter(|device| device.get("node") == Some(node.as_str())).count()
+        devices.filter(|device| device.get("node") == Some(node.as_str()))
+    }
+
+    /// Whether a VM on `node` with the `hostpci` setting `device` takes one of these.
+    pub fn provides(&self, node: &NodeName, device: &PropertyString) -> bool {
+        // An address may leave out its domain, and its function to mean all of them.
+        let whole = |address: &str| {
+            format!("{}{address}", if address.matches(':').count() < 2 { "0000:" } else { "" })
+                .to_lowercase()
+        };
+        let addresses = |list: Option<&str>| {
+            Vec::from_iter(list.into_iter().flat_map(|list| list.split(';')).map(whole))
+        };
+        let taken = addresses(device.get("host"));
+        let mut own = self.devices_on(node).flat_map(|device| addresses(device.get("path")));
+        device.get("mapping") == Some(&self.id)
+            || own.any(|own| {
+                taken.iter().any(|taken| own.starts_with(taken) || taken.starts_with(&own))
+            })
     }
 }
 

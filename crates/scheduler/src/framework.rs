@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::HashSet, fmt};
 use capve_proxmox::{NodeName, VmId};
 
 use crate::{
-    Config, ConfigError, Devices, Node, Rejection, Request, Resources, Storages, VmIdRange,
+    Config, ConfigError, Node, Rejection, Request, Resources, Storages, VmIdRange,
     config::Stage,
     plugins::{self, Filter, Plugin, Score, VmIdRule},
 };
@@ -172,8 +172,11 @@ impl Scheduler {
     pub fn upholds(&self, request: &Request, node: &Node, earlier: &Placement) -> bool {
         let request =
             Request { storages: request.storages.or(&earlier.storages), ..request.clone() };
-        let node =
-            Node { committed: Resources::default(), devices_taken: Devices::new(), ..node.clone() };
+        let node = Node {
+            committed: Resources::default(),
+            devices_taken: Default::default(),
+            ..node.clone()
+        };
         self.check(&request, &node).as_ref() == Ok(&earlier.storages)
             && self.allows_vmid(&request, earlier.vmid)
     }

@@ -19,7 +19,7 @@ mod tests;
 pub use config::{Config, ConfigError};
 pub use framework::{DEFAULT_VMIDS, NoFit, Placement, Scheduler, Snapshot, VOLUME_OWNER};
 pub use ledger::{Footprint, Ledger, Reservation};
-pub use model::{Devices, Node, Rejection, Request, Resources, Storage};
+pub use model::{Devices, Node, Rejection, Request, Resources, Storage, TakenDevices};
 pub use source::{CloneMode, SourceCopy};
 pub use storage::{Purpose, StorageWishes, Storages};
 pub use wishes::{Pattern, VmIdRange, Wishes};

@@ -22,6 +22,13 @@ pub struct Request {
 /// A number for each PCI mapping.
 pub type Devices = BTreeMap<String, usize>;
 
+#[derive(Clone, Debug, Default)]
+pub struct TakenDevices {
+    whole: Devices,
+    /// The mappings of which VMs share a device.
+    shared: BTreeSet<String>,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Resources {
     pub cpus: u64,
@@ -52,7 +59,7 @@ pub struct Node {
     pub storages: Vec<Storage>,
     /// Both are empty unless a request has asked for devices.
     pub devices: Devices,
-    pub devices_taken: Devices,
+    pub devices_taken: TakenDevices,
     /// `None` until the node has been asked. Asking is left for the node that wins.
     pub bridges: Option<BTreeSet<String>>,
 }
@@ -125,17 +132,19 @@ impl Node {
 
     pub fn take_devices(&mut self, devices: &Devices) {
         for (mapping, count) in devices {
-            *self.devices_taken.entry(mapping.clone()).or_default() += count;
+            *self.devices_taken.whole.entry(mapping.clone()).or_default() += count;
+            self.devices_taken.shared.extend((*count == 0).then(|| mapping.clone()));
         }
     }
 
     pub(crate) fn check_devices(&self, wanted: &Devices) -> Result<(), Rejection> {
         wanted.iter().try_for_each(|(mapping, count)| {
-            let [all, taken] = [&self.devices, &self.devices_taken]
+            let [all, taken] = [&self.devices, &self.devices_taken.whole]
                 .map(|of| of.get(mapping).copied().unwrap_or(0));
+            let shared = usize::from(*count == 0 || self.devices_taken.shared.contains(mapping));
             match all {
                 0 => Err(Rejection::NoDevice(mapping.clone())),
-                _ if taken + count.max(&1) > all => Err(Rejection::DevicesTaken(mapping.clone())),
+                _ if taken + shared + count > all => Err(Rejection::DevicesTaken(mapping.clone())),
                 _ => Ok(()),
             }
         })

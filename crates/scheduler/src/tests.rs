@@ -34,7 +34,7 @@ fn cluster(committed: &[Resources]) -> Snapshot {
         committed: *committed,
         peers: 0,
         devices: Devices::new(),
-        devices_taken: Devices::new(),
+        devices_taken: Default::default(),
         storages: vec![
             storage("local", &[Content::Import, Content::Iso], 9),
             storage("lvm", &[Content::Images], 9),

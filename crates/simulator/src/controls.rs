@@ -116,6 +116,11 @@ impl Simulator {
         self.state.lock().vnets.insert(name.to_owned(), zone.to_owned());
     }
 
+    /// Keeps `tag` for those who have `Sys.Modify`.
+    pub fn register_tag(&self, tag: &str) {
+        self.state.lock().registered_tags.insert(tag.to_owned());
+    }
+
     /// As `pveum pool add` does.
     pub fn add_pool(&self, name: &str) {
         self.state.lock().pools.entry(name.to_owned()).or_default();

@@ -15,13 +15,18 @@ impl Site {
             let usable = mappings.iter().filter(|mapping| {
                 held.allows(&format!("/mapping/pci/{}", mapping.id), "Mapping.Use")
             });
-            let counts = usable.map(|mapping| (mapping.id.clone(), mapping.devices_on(&node.name)));
+            let counts =
+                usable.map(|mapping| (mapping.id.clone(), mapping.devices_on(&node.name).count()));
             node.devices = counts.filter(|(_, count)| *count > 0).collect();
         }
         let taken =
             self.foreign_devices.get(SETTINGS_LIFE, self.read_foreign_devices(nodes)).await?;
         for node in nodes {
-            taken.get(&node.name).into_iter().for_each(|devices| node.take_devices(devices));
+            taken
+                .get(&node.name)
+                .into_iter()
+                .flatten()
+                .for_each(|devices| node.take_devices(devices));
         }
         Ok(())
     }
@@ -30,10 +35,11 @@ impl Site {
     async fn read_foreign_devices(
         &self,
         nodes: &[Node],
-    ) -> Result<Arc<HashMap<NodeName, Devices>>, Error> {
+    ) -> Result<Arc<HashMap<NodeName, Vec<Devices>>>, Error> {
         let inventory = self.inventory(POLL_INTERVAL).await?;
+        let mappings = self.mappings().await?;
         let site = self.standing(SETTINGS_LIFE).await?.site;
-        let mut taken = HashMap::<_, Devices>::new();
+        let mut taken = HashMap::<_, Vec<Devices>>::new();
         let strangers = inventory.vms.values().filter(|vm| {
             vm.power() != Some(Power::Stopped)
                 && nodes.iter().any(|node| {
@@ -44,8 +50,25 @@ impl Site {
         for vm in strangers {
             let config =
                 self.silent_nodes.ask(&vm.node, self.client.vm_config(&vm.node, vm.vmid)).await;
-            for mapping in config.iter().flat_map(|config| config.pci_mappings()) {
-                *taken.entry(vm.node.clone()).or_default().entry(mapping).or_default() += 1;
+            // Whatever a VM that cannot be read has, it may not be promised to another.
+            let Ok(config) = config else {
+                taken.insert(
+                    vm.node.clone(),
+                    nodes
+                        .iter()
+                        .filter(|node| node.name == vm.node)
+                        .map(|node| node.devices.clone())
+                        .collect(),
+                );
+                continue;
+            };
+            for device in config.pci_devices() {
+                let sources = mappings.iter().filter(|mapping| mapping.provides(&vm.node, &device));
+                let whole = usize::from(device.get("mdev").is_none());
+                taken
+                    .entry(vm.node.clone())
+                    .or_default()
+                    .push(sources.map(|mapping| (mapping.id.clone(), whole)).collect());
             }
         }
         Ok(taken.into())

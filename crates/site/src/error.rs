@@ -86,6 +86,11 @@ impl Error {
         }
     }
 
+    pub(crate) fn refused_tag(&self) -> Option<String> {
+        let text = self.to_string();
+        Some(text.split_once("for modifying tag '")?.1.split_once('\'')?.0.to_owned())
+    }
+
     /// Whether a read got no answer at all.
     pub(crate) fn is_outage(&self) -> bool {
         use capve_proxmox::Error::{Unanswered, Unreachable};

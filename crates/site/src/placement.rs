@@ -123,7 +123,7 @@ impl Site {
                 peers: 0,
                 storages: storages.collect(),
                 devices: Devices::new(),
-                devices_taken: Devices::new(),
+                devices_taken: Default::default(),
                 bridges: None,
             }
         });

@@ -47,7 +47,9 @@ pub struct Site {
     pub(crate) downloads: Downloads,
     pub(crate) bases: Bases,
     pub(crate) copies: Copies,
-    pub(crate) foreign_devices: Cached<Arc<HashMap<NodeName, Devices>>>,
+    pub(crate) foreign_devices: Cached<Arc<HashMap<NodeName, Vec<Devices>>>>,
+    /// Those that the datacenter keeps for its administrators. Ours are then left out.
+    pub(crate) refused_tags: Mutex<BTreeSet<String>>,
     pub(crate) silent_nodes: SilentNodes,
     inventory: Cached<Arc<Inventory>>,
     standing: Cached<Standing>,
@@ -64,6 +66,7 @@ impl Site {
             link,
             ssh: connection.ssh.clone(),
             trials: Trials::default(),
+            refused_tags: Mutex::default(),
             silent_nodes: SilentNodes::default(),
             commons,
             tasks: TaskWatcher::default(),

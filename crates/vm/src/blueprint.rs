@@ -21,6 +21,8 @@ pub struct Blueprint {
     pub settings: Params,
     /// From `net0` on.
     pub nics: Vec<Nic>,
+    /// They join those in `settings`, where Proxmox allows that.
+    pub own_tags: Vec<String>,
     pub description: String,
     pub pool: Option<String>,
     /// Changes with whatever else goes into the seed, so that an outdated one is uploaded again.
@@ -103,13 +105,17 @@ impl Blueprint {
             config = config.with(nic_key(index), nic.settings.clone().with("macaddr", mac)?);
         }
         for disk in self.data_disks.iter().filter(|disk| !disk.keep) {
-            config = config.with(disk.key.clone(), disk.new_drive(&storages.disk)?);
+            config = config.with(disk.key.clone(), disk.new_drive(&storages.disk, claim.uuid)?);
         }
+        let tags = Vec::from_iter(
+            self.own_tags.iter().map(String::as_str).chain(self.settings.get("tags")),
+        );
         // Proxmox ignores the size of these two.
         let state_disk = |options| format!("{}:1,{options}", storages.disk);
         let has_uefi = config.get("bios") == Some("ovmf");
         Ok(config
             .with("efidisk0", has_uefi.then(|| state_disk("efitype=4m,pre-enrolled-keys=0")))
+            .with("tags", (!tags.is_empty()).then(|| tags.join(";")))
             .with("tpmstate0", self.tpm.then(|| state_disk("version=v2.0")))
             .with("name", &claim.owner.name)
             .with("smbios1", PropertyString::new().with("uuid", claim.uuid.to_string())?)

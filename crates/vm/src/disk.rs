@@ -4,10 +4,11 @@ use std::str::FromStr;
 
 use capve_proxmox::{ByteSize, Drive, InvalidValue, PropertyString, StorageId, VolumeId};
 use capve_scheduler::VOLUME_OWNER;
+use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 pub const ROOT_DISK: &str = "scsi0";
-/// Starts the serial number of each data disk, which tells it from one that was attached by hand.
+/// Starts the serial number of each data disk.
 const SERIAL: &str = "capve-";
 
 /// The size of the root disk. A disk that is larger already stays as it is.
@@ -51,9 +52,14 @@ impl DataDisk {
     }
 
     /// The drive that asks Proxmox for a disk of the VM's own, which takes a size in GiB.
-    pub(crate) fn new_drive(&self, default: &StorageId) -> Result<PropertyString, InvalidValue> {
+    pub(crate) fn new_drive(
+        &self,
+        default: &StorageId,
+        uuid: Uuid,
+    ) -> Result<PropertyString, InvalidValue> {
         let gib = self.size.0.div_ceil(1 << 20) as f64 / 1024.0;
-        self.drive(&format!("{}:{gib}", self.storage.as_ref().unwrap_or(default)))
+        self.drive(&format!("{}:{gib}", self.storage.as_ref().unwrap_or(default)))?
+            .with("wwn", wwn(uuid, &format!("{SERIAL}{}", self.name)))
     }
 
     /// A kept disk's name. Proxmox frees what is named for a VM with it, so this is named for none.
@@ -67,9 +73,15 @@ impl DataDisk {
         rest.get(..uuid::fmt::Hyphenated::LENGTH)?.parse().ok()
     }
 
-    /// Whether the spec has asked for `drive`.
-    pub(crate) fn is_ours(drive: &Drive) -> bool {
-        drive.key == ROOT_DISK
-            || drive.serial.as_ref().is_some_and(|serial| serial.starts_with(SERIAL))
+    /// Whether `drive` was made to go with the VM `uuid`. A kept disk was not, wherever it is moved.
+    pub(crate) fn goes_with(drive: &Drive, uuid: Uuid) -> bool {
+        let expected = drive.serial.as_ref().map(|serial| wwn(uuid, serial));
+        drive.key == ROOT_DISK || (expected.is_some() && drive.wwn == expected)
     }
+}
+
+/// A locally assigned World Wide Name, which ties a disk to one VM through any move.
+fn wwn(uuid: Uuid, serial: &str) -> String {
+    let digest = hex::encode(Sha256::new().chain_update(uuid).chain_update(serial).finalize());
+    format!("0x3{}", &digest[..15])
 }

@@ -71,13 +71,14 @@ impl Image {
         let url = url.ok_or_else(|| invalid("an HTTP or HTTPS URL"))?;
         let name = url.path().rsplit('/').next().unwrap_or_default();
         let (stem, extension) = name.rsplit_once('.').unwrap_or((name, ""));
-        let extension = match (extension.to_lowercase().as_str(), format) {
+        let implied = extension.to_lowercase().replace("img", "qcow2");
+        let extension = match (implied.as_str(), format) {
             ("gz" | "xz" | "zst" | "bz2" | "lzo" | "zip", _) => {
                 return Err(invalid(
                     "of an uncompressed image, which Proxmox needs; unpack it and serve that",
                 ));
             }
-            (_, Some(ImageFormat::Qcow2)) | ("img" | "qcow2", None) => "qcow2",
+            (_, Some(ImageFormat::Qcow2)) | ("qcow2", None) => "qcow2",
             (_, Some(ImageFormat::Raw)) | ("raw", None) => "raw",
             (_, Some(ImageFormat::Vmdk)) | ("vmdk", None) => "vmdk",
             _ => {
@@ -87,7 +88,10 @@ impl Image {
             }
         };
 
-        let id = ImageId::new(url.as_str(), checksum.as_ref(), now);
+        // Read as another format, the same file is another disk.
+        let place =
+            if extension == implied { url.to_string() } else { format!("{url} {extension}") };
+        let id = ImageId::new(&place, checksum.as_ref(), now);
         let stem: String = stem
             .chars()
             .filter(|c| c.is_ascii_alphanumeric() || "-_.".contains(*c))
@@ -142,6 +146,8 @@ mod tests {
         let (url, lower, upper) = ("https://a.example/x.img", "ab".repeat(16), "AB".repeat(16));
         assert_eq!(file(url, Some(&lower), None), file(url, Some(&upper), None));
         assert_ne!(file(url, Some(&lower), None), file(url, None, None));
+        let id = |format| Image::new(url, None, format, 0).unwrap().id;
+        assert!(id(None) == id(Some(ImageFormat::Qcow2)) && id(None) != id(Some(ImageFormat::Raw)));
         assert_ne!(file(url, None, None), file("https://b.example/x.img", None, None));
     }
 

@@ -150,7 +150,7 @@ impl Claim {
             (self.seed_volumes(), self.seed_form() == Some(SeedForm::Snippets));
         // Ejecting Proxmox's drive also frees it, with its copy of the snippets.
         let ejects = inserted(config).is_some_and(|volume| match has_snippets {
-            true => volume.file_name().contains("-cloudinit"),
+            true => volume.is_cloud_init(),
             false => volumes.contains(&volume),
         });
         let unnames = has_snippets && self.is_seed_attached(config);

@@ -23,15 +23,17 @@ impl Source {
         Self::Volume(volume, id)
     }
 
-    /// The images whose files and bases it needs.
-    pub fn image_ids(&self) -> Vec<ImageId> {
+    /// What its file and its bases are named for.
+    pub fn image_id(&self) -> Option<ImageId> {
         match self {
-            Self::Download(image) => vec![image.id.clone()],
-            Self::Volume(volume, id) => {
-                [id.clone()].into_iter().chain(ImageId::of_download(volume)).collect()
-            }
-            Self::Template(_) => Vec::new(),
+            Self::Download(Image { id, .. }) | Self::Volume(_, id) => Some(id.clone()),
+            Self::Template(_) => None,
         }
+    }
+
+    /// The image of another source, if this one names its download.
+    pub fn borrowed_id(&self) -> Option<ImageId> {
+        if let Self::Volume(volume, _) = self { ImageId::of_download(volume) } else { None }
     }
 }
 

@@ -43,18 +43,11 @@ pub fn devices(spec: &ProxmoxMachineSpec) -> Devices {
     devices
 }
 
-/// `own_tags` come before the user's.
-pub fn settings(
-    hardware: &Hardware,
-    options: &Options,
-    own_tags: Vec<String>,
-) -> Result<Params, Finding> {
+pub fn settings(hardware: &Hardware, options: &Options) -> Result<Params, Finding> {
     check_bounds(hardware, options)?;
-    let tags = own_tags.into_iter().filter(|_| options.cluster_tags.unwrap_or(true));
-    let tags = Vec::from_iter(tags.chain(options.tags.clone().into_iter().flatten()));
     let settings = plain_settings(hardware, options)
         .map_err(|problem| Finding::invalid("hardware.cpuType", problem))?;
-    let mut settings = settings.with("tags", list(&Some(tags)));
+    let mut settings = settings.with("tags", list(&options.tags));
     for (index, device) in hardware.pci_devices.iter().flatten().enumerate() {
         let device = pci_device(device)
             .map_err(|problem| Finding::invalid("hardware.pciDevices", problem))?;

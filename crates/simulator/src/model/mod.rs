@@ -54,6 +54,8 @@ pub struct State {
     pub vnets: BTreeMap<String, String>,
     /// For each PCI mapping, a property string for each of its devices.
     pub pci_mappings: BTreeMap<String, Vec<String>>,
+    /// The datacenter's `registered-tags`.
+    pub registered_tags: BTreeSet<String>,
     /// Quorum is gone for a reason other than offline nodes.
     pub split: bool,
 }
@@ -77,6 +79,7 @@ impl State {
             pools: BTreeMap::new(),
             vnets: BTreeMap::new(),
             pci_mappings: BTreeMap::new(),
+            registered_tags: BTreeSet::new(),
             split: false,
         }
     }

@@ -123,10 +123,11 @@ fn drives(vm: &Launch, files: &[Option<String>]) -> Result<Vec<(&'static str, St
             boot_order.and_then(|order| order.split(['=', ';']).position(|entry| entry == key));
         let boot = rank.map(|rank| format!(",bootindex={rank}")).unwrap_or_default();
         options.push(("drive", format!("if=none,id=drive-{key},{medium}{file}")));
-        let serial =
-            vm.config.get(key).and_then(|text| property::read(text, "file").remove("serial"));
-        let serial = serial.map(|serial| format!(",serial={serial}")).unwrap_or_default();
-        options.push(("device", format!("{device},drive=drive-{key},id={key}{boot}{serial}")));
+        let settings = property::read(vm.config.get(key).map_or("", String::as_str), "file");
+        let names = ["serial", "wwn"]
+            .map(|name| settings.get(name).map(|value| format!(",{name}={value}")));
+        let names = String::from_iter(names.into_iter().flatten());
+        options.push(("device", format!("{device},drive=drive-{key},id={key}{boot}{names}")));
     }
     Ok(options)
 }

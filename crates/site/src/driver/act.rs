@@ -8,7 +8,6 @@ use capve_vm::{
     Vm, Write,
 };
 use tokio::time::Instant;
-use uuid::Uuid;
 
 use super::{Driver, Keeper, KeeperError, Note, Progress, RECHECK, Stop, blocked, seed};
 use crate::{
@@ -147,7 +146,8 @@ impl Driver {
         blueprint: &Blueprint,
         seen: &Observed,
     ) -> Result<Claim, Error> {
-        let uuid = want.record.claim().map_or_else(Uuid::new_v4, |claim| claim.uuid);
+        let uuid =
+            want.record.claim().map_or_else(|| site.commons.world.new_uuid(), |claim| claim.uuid);
         let seed = uuid.as_u64_pair().1;
         let placement = async {
             let request = site.request_for(blueprint).await?;

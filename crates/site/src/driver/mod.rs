@@ -14,7 +14,7 @@ use async_trait::async_trait;
 use capve_cloudinit::Documents;
 use capve_proxmox::{Mac, TaskOutcome};
 use capve_scheduler::NoFit;
-use capve_vm::{Claim, Desired, Identity, Observed, Obstacle, SeedState, Step, plan};
+use capve_vm::{Claim, Desired, Goal, Identity, Observed, Obstacle, SeedState, Step, plan};
 use tokio::time::Instant;
 
 use self::memory::Memory;
@@ -97,6 +97,10 @@ impl Driver {
         keeper: &mut dyn Keeper,
     ) -> Report {
         self.memory.follow(want.record.claim());
+        if let Goal::Provision(blueprint) = &mut want.goal {
+            let refused = site.refused_tags.lock();
+            blueprint.own_tags.retain(|tag| !refused.contains(tag));
+        }
         let same_site = self.inputs.as_ref().is_some_and(|(_, last)| Arc::ptr_eq(last, site));
         if !same_site {
             self.settled = None;
@@ -115,7 +119,10 @@ impl Driver {
                 }
                 None => match self.run(site, &mut want, keeper, &mut seen).await {
                     Ok(stop) => stop,
-                    Err(error) => self.set_back(error),
+                    Err(error) => {
+                        site.refused_tags.lock().extend(error.refused_tag());
+                        self.set_back(error)
+                    }
                 },
             };
         let claim = want.record.claim();

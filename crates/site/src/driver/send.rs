@@ -5,7 +5,7 @@ use capve_scheduler::VOLUME_OWNER;
 use capve_vm::{Blueprint, Claim, DataDisk, ROOT_DISK, Vm, Write};
 
 use super::{Driver, act::operation};
-use crate::{Error, Site, watch::POLL_INTERVAL};
+use crate::{Error, Operation, Site, watch::POLL_INTERVAL};
 
 impl Driver {
     /// Returns the task that is to be waited for, if there is one.
@@ -59,6 +59,9 @@ impl Driver {
             }
             _ => return Err(Error::Keeper(format!("{operation} needs a VM"))),
         };
+        if sent.is_err() && operation == Operation::Fit {
+            self.memory.failed(operation);
+        }
         self.answered(operation, sent)
     }
 }

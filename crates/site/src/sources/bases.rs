@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use capve_proxmox::{NodeName, TaskFilter, TaskOutcome, Upid, VmId, VolumeId};
-use capve_vm::{Base, BaseState, Blueprint, Origin, Vm};
+use capve_vm::{Base, BaseState, Blueprint, Obstacle, Origin, Vm};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -12,12 +12,20 @@ use crate::{Error, Operation, Site, Wake, tasks::Task};
 
 /// How long a base that was seen is taken to be still there. Each clone is checked all the same.
 const SIGHTING_LIFE: Duration = Duration::from_secs(10);
-/// How long those who wait share a failure.
-const PAUSE: Duration = Duration::from_secs(10);
+/// A failed build may have copied gigabytes, so the pause doubles from the first to the longest.
+const FIRST_PAUSE: Duration = Duration::from_secs(5);
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const BUILD_TASKS: [&str; 3] = ["qmcreate", "qmtemplate", "qmdestroy"];
 
 #[derive(Default)]
-pub struct Bases(Mutex<HashMap<Base, Arc<tokio::sync::Mutex<Option<Entry>>>>>);
+pub struct Bases(Mutex<HashMap<Base, Arc<tokio::sync::Mutex<Build>>>>);
+
+#[derive(Default)]
+struct Build {
+    entry: Option<Entry>,
+    /// How many steps have failed since the base was last ready.
+    failures: u32,
+}
 
 enum Entry {
     Seen(Origin, Instant),
@@ -49,14 +57,16 @@ impl Site {
         recipe: Recipe<'_>,
         wake: &Wake,
     ) -> Result<Readiness<Origin>, Error> {
-        let entry = self.bases.0.lock().entry(base.clone()).or_default().clone();
-        let mut entry = entry.lock().await;
+        let build = self.bases.0.lock().entry(base.clone()).or_default().clone();
+        let Build { entry, failures } = &mut *build.lock().await;
         loop {
+            let pause =
+                FIRST_PAUSE.saturating_mul(2u32.saturating_pow(*failures)).min(LONGEST_PAUSE);
             match &*entry {
                 Some(Entry::Seen(origin, at)) if at.elapsed() < SIGHTING_LIFE => {
                     return Ok(Readiness::Ready(origin.clone()));
                 }
-                Some(Entry::Failed(error, at)) if at.elapsed() < PAUSE => return Err(error.clone()),
+                Some(Entry::Failed(error, at)) if at.elapsed() < pause => return Err(error.clone()),
                 Some(Entry::Building(task)) => {
                     let Some(end) = task.end(wake) else {
                         return task
@@ -75,6 +85,11 @@ impl Site {
                     };
                 }
                 _ => {
+                    *failures = match entry {
+                        Some(Entry::Failed(..)) => *failures + 1,
+                        Some(Entry::Seen(..)) => 0,
+                        _ => *failures,
+                    };
                     let (node, file) = match entry.take() {
                         Some(Entry::Downloading(node, file)) => (node, file),
                         _ => (recipe.node.clone(), recipe.file.clone()),
@@ -97,7 +112,7 @@ impl Site {
         recipe: Recipe<'_>,
         wake: &Wake,
     ) -> Result<Entry, Error> {
-        let sent = match self.find_base(base).await? {
+        let sent = match self.find_base(base, recipe.node).await? {
             Finding::Built(Vm { node, vmid, .. }, BaseState::Ready) => {
                 let origin = Origin::Clone { node, vmid, full: false, key: Some(base.key()) };
                 return Ok(Entry::Seen(origin, Instant::now()));
@@ -129,8 +144,8 @@ impl Site {
         })
     }
 
-    /// A base on a node that does not answer is passed over, so that another takes its place.
-    async fn find_base(&self, base: &Base) -> Result<Finding, Error> {
+    /// A base on another node that does not answer is passed over, so that `builder` makes one.
+    async fn find_base(&self, base: &Base, builder: &NodeName) -> Result<Finding, Error> {
         let inventory = self.inventory(Duration::ZERO).await?;
         let listed = base.vmids().filter_map(|vmid| inventory.vms.get(&vmid));
         for entry in listed.filter(|entry| inventory.is_online(&entry.node)) {
@@ -143,11 +158,19 @@ impl Site {
                 });
                 Ok((builds.next(), self.read_vm(node, vmid).await?))
             };
-            let Some((task, vm)) = self.silent_nodes.unless_silent(node, look).await? else {
-                continue;
+            let answer = if node == builder {
+                Some(look.await?)
+            } else {
+                self.silent_nodes.unless_silent(node, look).await?
             };
+            let Some((task, vm)) = answer else { continue };
             match (base.judge(&vm), task) {
-                (BaseState::Foreign, _) | (BaseState::Unknown, None) => {}
+                (BaseState::Foreign, _) => {}
+                (BaseState::Unknown, None) => {
+                    let remains =
+                        Obstacle::Unfinished { vmid, node: node.clone(), lock: "create".into() };
+                    tracing::warn!("a base template's VMID is passed over: {remains}");
+                }
                 (_, Some(task)) => return Ok(Finding::Busy(task.upid)),
                 (state, None) => return Ok(Finding::Built(vm, state)),
             }

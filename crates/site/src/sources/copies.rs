@@ -2,7 +2,9 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use capve_proxmox::{GuestEntry, Permissions, VmConfig, VmId, VolumeId, is_root_only};
+use capve_proxmox::{
+    GuestEntry, Permissions, PropertyString, VmConfig, VmId, VolumeId, is_root_only,
+};
 use capve_scheduler::{Request, SourceCopy};
 use capve_vm::{Blueprint, Source, TemplateSelector, inheritance};
 use parking_lot::Mutex;
@@ -167,17 +169,33 @@ fn hindrance(config: &VmConfig, held: &Permissions) -> Option<String> {
     let lacks = |path: &str, privilege| {
         (!held.allows(path, privilege)).then(|| format!("{privilege} on {path}"))
     };
-    let has_cloud_init = config.volumes().any(|volume| volume.file_name().contains("-cloudinit"));
+    let has_cloud_init = config.volumes().any(|volume| volume.is_cloud_init());
     let obstacle = inheritance(config).find_map(|(key, value)| {
+        let setting = PropertyString::parse(value, "file");
         let needed = match key {
             _ if is_root_only(key, value) => Some("the root@pam password".to_owned()),
             "startup" => lacks("/", "Sys.Modify"),
-            _ => None,
+            _ if setting.get("file") == Some("cdrom") => lacks("/", "Sys.Console"),
+            _ if key.starts_with("virtiofs") => lacks(
+                &format!("/mapping/dir/{}", setting.get("dirid").or(setting.get("file"))?),
+                "Mapping.Use",
+            ),
+            _ => {
+                let kind = if key.starts_with("usb") { "usb" } else { "pci" };
+                lacks(&format!("/mapping/{kind}/{}", setting.get("mapping")?), "Mapping.Use")
+            }
         };
         Some(format!("its {key} takes {}; remove it from the template", needed?))
     });
     let bridge = config.bridges().find(|bridge| !held.allows_bridge(bridge));
+    let mut disks =
+        config.volumes().filter(|volume| volume.owner().is_some() && !volume.is_cloud_init());
+    let room = disks
+        .find_map(|disk| lacks(&format!("/storage/{}", disk.storage), "Datastore.AllocateSpace"));
     obstacle
+        .or(room.map(|needed| {
+            format!("its disks take {needed}; add that storage to `capve role --disk-storage`")
+        }))
         .or(bridge.map(|bridge| {
             format!("its NIC takes SDN.Use on {bridge}; remove the NIC, or grant that")
         }))

@@ -118,7 +118,13 @@ impl Site {
         let stays = disk.storage == place.storages.disk;
         // A clone that is about to be moved may as well be linked, which spares a copy.
         let mode_of_clone = if stays { mode } else { CloneMode::Auto };
-        let can_link = disk.is_base()
+        let tpm_state = config.get("tpmstate0").unwrap_or_default();
+        let is_copied_anyway = |volume: &VolumeId| {
+            volume.owner().is_none()
+                || volume.is_cloud_init()
+                || tpm_state.starts_with(&volume.to_string())
+        };
+        let can_link = config.volumes().all(|volume| volume.is_base() || is_copied_anyway(&volume))
             && node.storage(&disk.storage).is_some_and(|storage| mode_of_clone.links_on(storage));
         let is_linked = stays && can_link && copy.hindrance.is_none();
         match (is_linked, copy.node == node.name) {

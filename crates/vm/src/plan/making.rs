@@ -15,6 +15,9 @@ use crate::{
 const OWN_KEYS: [&str; 9] =
     ["boot", "description", "digest", "lock", "meta", "name", ROOT_DISK, "smbios1", "vmgenid"];
 
+/// Proxmox picks an EFI disk by what the config had before the request that asks for one.
+const EARLY_KEYS: [&str; 3] = ["arch", "amd-sev", "intel-tdx"];
+
 fn write(write: Result<Write, InvalidValue>) -> Step {
     write
         .map_or_else(|invalid| Step::Blocked(Obstacle::Malformed(invalid.to_string())), Step::Write)
@@ -58,13 +61,25 @@ pub fn finish_clone(
     let root = vm.config.boot_disk().and_then(|disk| Some((disk.key, disk.volume?)));
     let root = root.filter(|_| !is_of_another_source);
     let (Some(storages), Some((key, root))) = (&claim.storages, root) else { return discard(vm) };
-    // It may have inherited a start with its host. Our seed makes it a new instance all the same.
-    if vm.power != Power::Stopped {
-        return Step::Write(Write::ShutDown(Duration::ZERO));
+    let finish =
+        || configure(Params::new().with("description", claim.owner.stamp(&blueprint.description)));
+    match (vm.power, is_raw) {
+        (Power::Stopped, _) => {}
+        // It has booted with its template's users and passwords. No source has this key.
+        (_, true) => {
+            let spoilt = CloneMark { uuid: claim.uuid, key: Some("spoilt".to_owned()) };
+            return configure(Params::new().with("description", spoilt.description(&claim.owner)));
+        }
+        // It has booted our seed, which runs only once.
+        (_, false) => return finish(),
     }
 
     if is_raw {
-        let inherited = Vec::from_iter(inheritance(&vm.config).map(|(key, _)| key));
+        let early =
+            EARLY_KEYS.into_iter().filter_map(|key| Some((key, blueprint.settings.get(key)?)));
+        let early = Vec::from_iter(early);
+        let inherited = inheritance(&vm.config).filter(|pair| !early.contains(pair));
+        let inherited = Vec::from_iter(inherited.map(|(key, _)| key));
         if vm.config.is_set("protection") {
             return unprotect();
         } else if key != ROOT_DISK {
@@ -74,6 +89,10 @@ pub fn finish_clone(
         } else if !inherited.is_empty() {
             // A disk first turns `unused`, and is freed by the next round.
             return configure(Params::new().with("delete", inherited.join(",")));
+        } else if let Some((key, value)) =
+            early.into_iter().find(|(key, _)| vm.config.get(key).is_none())
+        {
+            return configure(Params::new().with(key, value));
         }
     }
     if root.storage != storages.disk {
@@ -84,7 +103,7 @@ pub fn finish_clone(
         store_seed(claim, seen).unwrap_or_else(fittings)
     } else {
         // Proxmox writes keys one at a time, so the mark goes only after all have been written.
-        configure(Params::new().with("description", claim.owner.stamp(&blueprint.description)))
+        finish()
     }
 }
 

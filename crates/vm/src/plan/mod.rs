@@ -126,7 +126,7 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm, stamped: boo
     let mark = CloneMark::on(&vm.config).filter(|_| claim.stage == Stage::Claimed);
     let step = match (&want.goal, &mark) {
         (Goal::Delete(_), Some(_)) => discard(vm),
-        (Goal::Delete(teardown), None) => tear_down(vm, teardown),
+        (Goal::Delete(teardown), None) => tear_down(claim, vm, teardown),
         (Goal::Provision(blueprint), Some(mark)) => finish_clone(blueprint, claim, seen, vm, mark),
         // It has just been adopted, and its owner is yet to say what it should be.
         (Goal::Keep { .. }, Some(_)) => Step::Blocked(Obstacle::InDoubt),
@@ -193,9 +193,12 @@ fn bring_up(blueprint: &Blueprint, claim: &Claim, seen: &Observed, vm: &Vm) -> S
     }
 }
 
-fn tear_down(vm: &Vm, teardown: &Teardown) -> Step {
+fn tear_down(claim: &Claim, vm: &Vm, teardown: &Teardown) -> Step {
     // Proxmox frees the volumes that are named for the VMID. Others, such as CSI volumes, survive.
-    let attached = vm.config.drives().filter(|drive| !DataDisk::is_ours(drive) && !drive.is_cdrom);
+    let attached = vm
+        .config
+        .drives()
+        .filter(|drive| !DataDisk::goes_with(drive, claim.uuid) && !drive.is_cdrom);
     let doomed =
         attached.filter_map(|drive| drive.volume).filter(|volume| volume.owner() == Some(vm.vmid));
     let disks: Vec<_> = doomed.map(|volume| volume.to_string()).collect();

@@ -31,6 +31,7 @@ fn blueprint() -> Blueprint {
         disk_options: Default::default(),
         data_disks: Vec::new(),
         tpm: false,
+        own_tags: Vec::new(),
         disk_size: "50G".parse().unwrap(),
         settings: Params::new(),
         nics: Vec::new(),
@@ -312,7 +313,7 @@ fn root_only_keys_are_refused_by_name_before_anything_is_claimed() {
     let want = Desired { record: Record::Nothing, ..want(Stage::Claimed, goal) };
     assert_eq!(
         plan(&want, &nothing()),
-        Step::Blocked(Obstacle::NeedsRoot(vec!["hugepages", "keephugepages"]))
+        Step::Blocked(Obstacle::NeedsRoot(vec!["hugepages".into(), "keephugepages".into()]))
     );
     assert_eq!(plan(&want, &Observed { root: true, ..nothing() }), Step::Place);
 }

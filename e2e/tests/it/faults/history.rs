@@ -316,6 +316,7 @@ impl Drop for Transcript {
 
 async fn live(seed: u64) -> Proxmox {
     let mut random = Rng::with_seed(seed);
+    fastrand::seed(!seed);
     let mut profile = Profile::cluster(if random.bool() { Release::V8 } else { Release::V9 }, 3);
     if random.bool() {
         (profile.storages[0].kind, profile.storages[1].kind) = (StorageKind::Nfs, StorageKind::Rbd);

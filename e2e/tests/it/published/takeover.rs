@@ -92,6 +92,7 @@ async fn run_under_cappx(fixture: &Fixture) {
         let mut objects = fixture
             .machine(name, json!({"hardware": {"disk": "+10G"}, "network": {"ipConfig": {}}}));
         merge(&mut objects[0], left);
+        objects[0]["spec"]["image"].as_object_mut().unwrap().remove("cloneMode");
         fixture.shell.apply(&objects).await.unwrap();
         if name == "whole" {
             fixture.patch("proxmoxmachine/whole --subresource status", status).await;

@@ -193,8 +193,7 @@ pub async fn map_gpus(rig: &Rig, nodes: &[&str]) {
 async fn machines_with_a_gpu_go_only_where_one_is_free() {
     let rig = Rig::new(proxmox(three_nodes()));
     map_gpus(&rig, &["pve2", "pve3", "pve3"]).await;
-    rig.admin("POST /nodes/pve2/qemu", json!({"vmid": 100, "hostpci0": "mapping=gpu", "start": 1}))
-        .await;
+    rig.admin("POST /nodes/pve2/qemu", json!({"vmid": 100, "hostpci0": "01:00", "start": 1})).await;
     let spec = json!({"hardware": {"machine": "q35", "pciDevices": [{"mapping": "gpu", "pcie": true, "romBar": false}]}});
     let mut machines = ["a", "b", "c"].map(|name| rig.machine(name, spec.clone()));
     assert_contains(machines[0].trouble().await, "lack Mapping.Use");
@@ -225,4 +224,58 @@ fn raw_keys_reach_neither_identity_nor_disks_nor_the_host() {
             translate::blueprint(&machine, &Default::default(), Default::default()).unwrap_err();
         assert_contains(refusal.message, &format!("options.extraConfig[{key}]"));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gpu_that_is_shared_is_not_handed_out_whole() {
+    let rig = Rig::new(proxmox(three_nodes()));
+    map_gpus(&rig, &["pve2"]).await;
+    rig.proxmox.change_role(|setup| setup.pci_mappings = vec!["gpu".parse().unwrap()]).unwrap();
+    let spec = |mdev: Option<&str>| json!({"hardware": {"pciDevices": [{"mapping": "gpu", "mdev": mdev}]}});
+    for name in ["a", "b"] {
+        rig.running(name, spec(Some("nvidia-63"))).await;
+    }
+    assert_contains(rig.machine("c", spec(None)).trouble().await, "too few free devices");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_kept_disk_that_was_moved_and_another_machines_disk_are_not_destroyed_silently() {
+    let rig = Rig::new(proxmox(Profile::shared_storage()));
+    let mut machine = rig.running("a", every_disk()).await;
+    let other = rig.running("b", every_disk()).await.vm();
+    let wwn = other.config["scsi1"].split(',').find(|part| part.starts_with("wwn=")).unwrap();
+    let moved = json!({"disk": "scsi3", "storage": "local-lvm", "delete": 1});
+    rig.admin(&format!("POST {}/move_disk", machine.path()), moved).await;
+    rig.admin(
+        &format!("PUT {}/config", machine.path()),
+        json!({"scsi9": format!("ceph:1,serial=capve-etcd,{wwn}")}),
+    )
+    .await;
+    machine.deleting = true;
+    let [kept, reassigned] = ["scsi3", "scsi9"]
+        .map(|key| machine.vm().config[key].split(',').next().unwrap().to_owned());
+    assert_contains(
+        machine.trouble().await,
+        &format!("would destroy {kept}, {reassigned}, attached"),
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tag_of_ours_that_the_datacenter_refuses_is_left_out() {
+    for source in [json!({}), linked()] {
+        let rig = Rig::new(proxmox(three_nodes()));
+        rig.proxmox.simulator.register_tag("worker");
+        assert_config(&rig.running("a", source).await.vm(), "tags=cluster-c");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_arm_clone_has_its_architecture_before_it_gets_its_efi_disk() {
+    let (proxmox, mut spec) = (proxmox(three_nodes()), root_options());
+    merge(&mut spec, linked());
+    Rig::with_credentials(rig::root(&proxmox), proxmox.clone()).running("a", spec).await;
+    let requests = proxmox.simulator.requests();
+    let first =
+        |key| requests.iter().position(|request| request.parameters.contains_key(key)).unwrap();
+    assert!(first("newid") < first("arch") && first("arch") < first("efidisk0"));
 }

@@ -150,6 +150,8 @@ async fn what_a_token_could_not_strip_is_never_cloned() {
             "its hookscript takes the root@pam password",
         ),
         (json!({"hostpci0": "0000:01:00.0"}), "its hostpci0 takes the root@pam password"),
+        (json!({"hostpci0": "mapping=gpu"}), "Mapping.Use on /mapping/pci/gpu"),
+        (json!({"sata0": "cdrom,media=cdrom"}), "Sys.Console"),
         (json!({"startup": "order=1"}), "its startup takes Sys.Modify"),
         (json!({"net1": "virtio,bridge=build"}), "SDN.Use on build"),
     ] {
@@ -186,7 +188,7 @@ async fn a_linked_clone_that_cannot_be_made_is_named_with_the_cause() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_clone_that_its_host_has_started_is_stopped_and_does_not_count_as_running() {
+async fn a_clone_that_its_host_has_started_is_replaced_and_never_counts_as_running() {
     let rig = with_template(
         three_nodes(),
         "local-lvm",
@@ -198,7 +200,7 @@ async fn a_clone_that_its_host_has_started_is_stopped_and_does_not_count_as_runn
     until_sampled().await;
     rig.admin(&format!("POST {}/status/start", machine.path()), Value::Null).await;
     machine.settle().await;
-    assert_eq!(["/shutdown", "/start"].map(|ending| count_writes(&rig.proxmox, ending)), [1, 2]);
+    assert_eq!(clones(&rig).len(), 2);
     assert_config(&machine.vm(), "bios=ovmf cores=2");
     assert_contains(&machine.vm().config["efidisk0"], "efitype=4m");
 }

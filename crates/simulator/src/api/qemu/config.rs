@@ -131,6 +131,13 @@ async fn change(call: &Call, key: &str, new: Option<String>) -> Result<()> {
     if let Some(old) = &old {
         settings::check_permission(call, key, old)?;
     }
+    if key == "tags" {
+        settings::check_tags(
+            call,
+            old.as_deref().unwrap_or_default(),
+            new.as_deref().unwrap_or_default(),
+        )?;
+    }
     let [old_drive, new_drive] =
         [&old, &new].map(|value| value.as_deref().filter(|_| is_drive(key)).map(Drive::read));
     if old_drive.is_some() && new.is_none() {

@@ -82,6 +82,9 @@ async fn build(call: &Call, requested: Config, made: &mut Vec<String>) -> Result
         };
         config.insert(key, stored);
     }
+    if !call.is_v8() {
+        settings::check_tags(call, "", call.text("tags"))?;
+    }
     if !config.contains_key("smbios1") {
         settings::renew_uuid(&mut config);
     }

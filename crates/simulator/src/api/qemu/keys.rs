@@ -63,6 +63,7 @@ const DRIVE: Kind = Properties(
         ("serial", MaxLength(20)),
         SIZE,
         ("ssd", Bool),
+        ("wwn", Pattern("0x[0-9a-fA-F]{16}")),
     ],
 );
 const NIC: Kind = Properties(

@@ -7,7 +7,7 @@ use uuid::Uuid;
 use super::{Call, keys};
 use crate::{
     api::mappings,
-    error::{Result, die},
+    error::{ApiError, Result, die},
     model::{
         property,
         vm::{Config, Drive, family, is_drive},
@@ -40,6 +40,20 @@ pub fn check_permission(call: &Call, key: &str, value: &str) -> Result<()> {
     }
     mappings::check_access(call, key, value)?;
     check_bridge_access(call, key, value)
+}
+
+/// Whether the caller may add and remove the tags in which two lists differ (`assert_tag_permissions`).
+pub fn check_tags(call: &Call, old: &str, new: &str) -> Result<()> {
+    let [old, new] = [old, new].map(|list| BTreeSet::from_iter(property::split_list(list)));
+    let registered =
+        old.symmetric_difference(&new).find(|tag| call.state().registered_tags.contains(**tag));
+    match registered.filter(|_| call.require("/", &["Sys.Modify"]).is_err()) {
+        Some(tag) => Err(ApiError::new(
+            403,
+            format!("Permission check failed (/, Sys.Modify for modifying tag '{tag}')"),
+        )),
+        None => Ok(()),
+    }
 }
 
 /// That the bridge exists is not checked until the VM starts (`check_vnet_access`).
