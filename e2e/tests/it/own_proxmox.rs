@@ -147,8 +147,9 @@ async fn the_lab_makes_a_cluster_survives_a_restart_and_moves_the_cluster_into_i
     assert_eq!((settled(&itself).await?, writes(&other.proxmox)), (provider_ids, written));
 
     itself.run("kubectl scale machinedeployment own-md-0 --replicas 0").await?;
-    let one_left =
-        || async { (other.proxmox.simulator.vms().len() == 1).then_some(()).context("two") };
+    let one_left = || async {
+        (crate::support::bases_and_vms(&other.proxmox).1.len() == 1).then_some(()).context("two")
+    };
     eventually("the cluster to manage itself", PATIENCE, one_left).await
 }
 

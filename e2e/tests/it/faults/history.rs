@@ -370,15 +370,20 @@ fn a_quick_set_of_histories_keeps_every_rule() {
 
 #[test]
 fn a_seed_replays_the_same_history() {
+    // What follows a colon in a path may hold the time of day.
     let shape = |proxmox: Proxmox| {
         proxmox
             .simulator
             .requests()
             .into_iter()
-            .map(|request| (request.method, request.status))
+            .map(|request| {
+                (request.method, request.path.split(':').next().map(String::from), request.status)
+            })
             .collect::<Vec<_>>()
     };
     for seed in 0..3 {
-        assert!(shape(play(seed)) == shape(play(seed)), "seed {seed}");
+        let [first, second] = [seed; 2].map(|seed| shape(play(seed)));
+        assert_eq!(first.iter().zip(&second).find(|(a, b)| a != b), None, "seed {seed}");
+        assert_eq!(first.len(), second.len());
     }
 }

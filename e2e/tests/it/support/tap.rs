@@ -11,7 +11,7 @@ use capve_simulator::Simulator;
 use capve_site::{Sites, World};
 use hyper::ext::ReasonPhrase;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::SetOnce;
 
 use super::sftp;
 
@@ -47,7 +47,8 @@ pub struct Tap {
     plan: Mutex<Option<(usize, Break)>>,
     /// What each write was, to Proxmox or to Kubernetes.
     pub writes: Mutex<Vec<String>>,
-    crashed: watch::Sender<bool>,
+    /// Not a `watch`, which wakes those who wait in a random order: a history must replay.
+    crashed: SetOnce<()>,
     last_answers: Mutex<HashMap<String, Answer>>,
     stale_answers: Mutex<HashMap<String, Answer>>,
     /// For each node: the calls in flight now, and the most that there have been.
@@ -68,16 +69,16 @@ impl Tap {
     }
 
     pub fn crash(&self) {
-        self.crashed.send_replace(true);
+        let _ = self.crashed.set(());
     }
 
     pub async fn crashed(&self) {
-        self.crashed.subscribe().wait_for(|crashed| *crashed).await.unwrap();
+        self.crashed.wait().await;
     }
 
     /// A dead process does nothing more.
     pub async fn survive(&self) {
-        if *self.crashed.borrow() {
+        if self.crashed.initialized() {
             pending::<()>().await;
         }
     }
