@@ -120,7 +120,7 @@ spec:
                       imageRetention:
                         description: |-
                           How long a downloaded image and its base templates stay once no machine names the image,
-                          such as `168h`. Default: `24h`.
+                          such as `168h`. The longest of all clusters counts. Default: `24h`.
                         maxLength: 18
                         minLength: 2
                         pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$

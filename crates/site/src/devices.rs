@@ -52,14 +52,8 @@ impl Site {
                 self.silent_nodes.ask(&vm.node, self.client.vm_config(&vm.node, vm.vmid)).await;
             // Whatever a VM that cannot be read has, it may not be promised to another.
             let Ok(config) = config else {
-                taken.insert(
-                    vm.node.clone(),
-                    nodes
-                        .iter()
-                        .filter(|node| node.name == vm.node)
-                        .map(|node| node.devices.clone())
-                        .collect(),
-                );
+                let host = nodes.iter().filter(|node| node.name == vm.node);
+                taken.insert(vm.node.clone(), host.map(|node| node.devices.clone()).collect());
                 continue;
             };
             for device in config.pci_devices() {

@@ -125,8 +125,8 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm, stamped: boo
     }
     let mark = CloneMark::on(&vm.config).filter(|_| claim.stage == Stage::Claimed);
     let step = match (&want.goal, &mark) {
-        (Goal::Delete(_), Some(_)) => discard(vm),
-        (Goal::Delete(teardown), None) => tear_down(claim, vm, teardown),
+        (Goal::Delete(_), Some(_)) if vm.config.uuid() != Some(claim.uuid) => discard(vm),
+        (Goal::Delete(teardown), _) => tear_down(claim, vm, teardown),
         (Goal::Provision(blueprint), Some(mark)) => finish_clone(blueprint, claim, seen, vm, mark),
         // It has just been adopted, and its owner is yet to say what it should be.
         (Goal::Keep { .. }, Some(_)) => Step::Blocked(Obstacle::InDoubt),
