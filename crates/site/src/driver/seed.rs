@@ -101,14 +101,15 @@ impl Site {
                 && inventory.is_online(&entry.node)
         });
         for node in others.map(|entry| &entry.node) {
-            // Another node's trouble must not keep the VM from its owner.
+            // A failed listing neither keeps the VM from its owner, nor shows that there are none.
             let files = self
                 .silent_nodes
                 .ask(node, self.client.volumes(node, storage, Content::Snippets))
                 .await;
-            let has_any =
-                files.iter().flatten().any(|file| Claim::uuid_of_seed(file) == Some(claim.uuid));
-            copies.extend(has_any.then(|| node.clone()));
+            let may_have_any = files.map_or(true, |files| {
+                files.iter().any(|file| Claim::uuid_of_seed(file) == Some(claim.uuid))
+            });
+            copies.extend(may_have_any.then(|| node.clone()));
         }
         Ok(claim)
     }

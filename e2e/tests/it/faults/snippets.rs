@@ -240,3 +240,17 @@ async fn a_storage_that_cannot_be_made_is_named_with_the_cause_and_not_taken_for
     assert!(count_writes(&scene.proxmox, "POST /storage") <= 11, "it spins");
     assert!(scene.server.get(CLUSTER)["metadata"]["annotations"][keys::MADE_STORAGES].is_null());
 }
+
+#[tokio::test(start_paused = true)]
+async fn snippets_on_a_node_that_could_not_be_listed_at_an_adoption_still_go() {
+    let scene = scene();
+    scene.add_cluster().await;
+    scene.add_machine();
+    scene.until_true(MACHINE, "Ready").await;
+    migrate(&scene, "pve2", "pve3").await;
+    scene.until("six snippets", || disks_and_seeds(&scene.proxmox).len() == 8).await;
+    inject(&scene.proxmox, "^GET /nodes/pve2/storage/.*/content", 1, Effect::NotForwarded);
+    scene.server.patch(MACHINE, json!({"metadata": {"annotations": null}, "status": null}));
+    scene.bring_up().await;
+    assert_eq!(disks_and_seeds(&scene.proxmox).len(), 1);
+}
