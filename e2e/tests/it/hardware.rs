@@ -93,3 +93,19 @@ async fn the_machines_version_picks_the_template_and_a_missing_one_or_a_missing_
         "mapping gpu",
     );
 }
+
+#[tokio::test]
+async fn what_needs_root_is_refused_by_name_with_a_token_and_works_with_roots_password() {
+    let fixture = Fixture::new("root-hardware").await;
+    fixture.create_cluster().await;
+    fixture.create_machine("a", crate::site::root_options()).await;
+    assert_contains(
+        fixture.until_reason("pxm/a", "Ready", "RootRequired").await,
+        "affinity, arch, hugepages",
+    );
+    let login = json!({"PROXMOX_USER": "root@pam", "PROXMOX_PASSWORD": fixture.proxmox.simulator.root_password()});
+    let no_token = json!({"PROXMOX_TOKENID": null, "PROXMOX_SECRET": null});
+    fixture.patch("secret/credentials", json!({"data": no_token, "stringData": login})).await;
+    fixture.until_running("a").await;
+    assert_config(&fixture.proxmox.simulator.vms()[0], "affinity=0-1 arch=aarch64 hugepages=any");
+}

@@ -89,6 +89,14 @@ async fn a_template_is_looked_for_by_version_and_instance_types_and_devices_coun
     };
     capve_e2e::eventually("a sample of the template", 60, is_found).await.unwrap();
 
+    let linked =
+        manifest.replace("        byVersion:", "        cloneMode: Linked\n        byVersion:");
+    for privilege in ["VM.Clone", "VM.Config.Cloudinit"] {
+        crate::support::revoke(&operator.proxmox, privilege);
+        operator.capve("check -f -", &linked).await.expect(1, &[privilege, "capve role"]);
+    }
+    operator.proxmox.change_role(|_| ()).unwrap();
+
     let mut objects: Vec<Value> = serde_saphyr::from_multiple(&manifest).unwrap();
     let mut plan_with = async |fields: Value, more: Option<Value>| {
         let spec = &mut objects

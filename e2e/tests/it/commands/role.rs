@@ -64,7 +64,7 @@ async fn the_role_is_enough_on_both_releases_and_each_of_its_privileges_is_neede
         for role in printed["roles"].as_array().unwrap() {
             for privilege in role["privileges"].as_array().unwrap() {
                 let privilege = privilege.as_str().unwrap();
-                // Only clones need these; `site::sources` shows that they do.
+                // Only clones need these; `site::sources` and `commands::plan` try them.
                 if ["VM.Clone", "VM.Config.Cloudinit"].contains(&privilege) {
                     continue;
                 }

@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use capve_api::keys;
+use capve_e2e::proxmox::IMAGE_URL;
 use capve_simulator::Profile;
 use serde_json::{Value, json};
 use tokio::time::sleep;
@@ -12,8 +13,8 @@ use super::images;
 use super::scene::{CLUSTER, CREDENTIALS, MACHINE, Scene};
 use crate::site::every_disk;
 use crate::support::{
-    IGNITION, bases_and_vms, cappx, count_writes, disks_and_seeds, linked, merge, on_paused_clock,
-    tap::Break,
+    IGNITION, assert_config, bases_and_vms, cappx, count_writes, disks_and_seeds, fixture::GROUP,
+    linked, merge, on_paused_clock, tap::Break,
 };
 
 /// Plays `prepare` and then `path`: once unbroken, and once for each break of each write on `path`.
@@ -274,4 +275,33 @@ fn an_unused_image_goes_with_its_base() {
         delete_the_machine(scene).await;
     };
     break_every_write(prepare, async |scene| images::until_collected(scene).await);
+}
+
+#[test]
+fn a_machine_with_an_instance_type_a_gpu_and_a_volume_for_its_version_is_made_once() {
+    let prepare = async |scene: &mut Scene| {
+        let download = json!({"content": "import", "filename": "v1.36.3.qcow2", "url": IMAGE_URL});
+        scene.admin("POST /nodes/pve2/storage/local/download-url", download).await;
+        let gpu = json!({"id": "gpu", "map": ["node=pve2,path=0000:01:00.0,id=10de:2204"]});
+        scene.admin("POST /cluster/mapping/pci", gpu).await;
+        scene
+            .proxmox
+            .change_role(|setup| setup.pci_mappings = vec!["gpu".parse().unwrap()])
+            .unwrap();
+        let size = json!({"apiVersion": format!("{GROUP}/v1beta1"), "kind": "ProxmoxInstanceType", "spec": {"cpu": 6}});
+        scene.server.create("proxmoxinstancetypes/big", size);
+        scene.machine_spec["image"] =
+            json!({"byVersion": [{"volume": "local:import/{version}.qcow2"}], "cloneMode": "Full"});
+        merge(
+            &mut scene.machine_spec,
+            json!({"instanceType": "big", "hardware": {"pciDevices": [{"mapping": "gpu"}]}}),
+        );
+        scene.add_cluster().await;
+    };
+    break_every_write(prepare, async |scene| {
+        scene.add_machine();
+        scene.server.patch("machines/a", json!({"spec": {"version": "v1.36.3"}}));
+        scene.bring_up().await;
+        assert_config(&scene.proxmox.simulator.vms()[0], "cores=6 hostpci0=mapping=gpu");
+    });
 }
