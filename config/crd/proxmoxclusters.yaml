@@ -113,6 +113,223 @@ spec:
                 maxLength: 128
                 pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                 type: string
+              failureDomainPerNode:
+                description: "Publishes each Proxmox node as a failure domain of its name. Default: false."
+                type: boolean
+              failureDomains:
+                description: >-
+                  The failure domains to publish. A machine that is in none goes to any node of
+                  `serverRef`.
+                items:
+                  description: A failure domain. The site fields that it leaves out are the ProxmoxCluster's.
+                  properties:
+                    bootstrapDelivery:
+                      description: A way to hand a VM its bootstrap data.
+                      enum:
+                      - ISO
+                      - Snippets
+                      type: string
+                    bridge:
+                      description: Replaces the bridge of each machine's first NIC.
+                      maxLength: 15
+                      pattern: ^[a-zA-Z0-9_.-]+$
+                      type: string
+                    controlPlane:
+                      description: "Whether control plane machines may go there. Default: true."
+                      type: boolean
+                    diskStorage:
+                      description: |-
+                        The storage for the disks of machines that name none; it must allow `images`.
+                        Default: the usable storage with the most free space on the chosen node.
+                      maxLength: 128
+                      pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
+                      type: string
+                    imageStorage:
+                      description: |-
+                        The storage that cloud images are downloaded to; it must allow `import`.
+                        Default: a usable shared storage, or else the usable one with the most free space.
+                      maxLength: 128
+                      pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
+                      type: string
+                    name:
+                      description: What a Machine's `spec.failureDomain` names.
+                      maxLength: 63
+                      pattern: ^[a-zA-Z0-9]([a-zA-Z0-9._-]*[a-zA-Z0-9])?$
+                      type: string
+                    nodes:
+                      description: "Its Proxmox nodes. Default: all of its Proxmox cluster."
+                      items:
+                        maxLength: 63
+                        pattern: ^[a-zA-Z0-9][a-zA-Z0-9-]*$
+                        type: string
+                      maxItems: 256
+                      minItems: 1
+                      type: array
+                    pool:
+                      description: "The resource pool that new VMs join; it must exist. Default: none."
+                      maxLength: 128
+                      pattern: ^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$
+                      type: string
+                    region:
+                      description: "The value of the Nodes' region label. Default: the name of the Proxmox cluster."
+                      maxLength: 63
+                      pattern: ^[a-zA-Z0-9]([a-zA-Z0-9._-]*[a-zA-Z0-9])?$
+                      type: string
+                    scheduling:
+                      description: How full nodes and storages may get, and which VMIDs to use.
+                      properties:
+                        cpuOvercommit:
+                          description: "How many vCPUs a node may have for each of its CPUs. Default: 4."
+                          format: double
+                          maximum: 100.0
+                          minimum: 0.1
+                          type: number
+                        memoryOvercommit:
+                          description: "How many times its memory, less the reserve, a node may promise. Default: 1."
+                          format: double
+                          maximum: 10.0
+                          minimum: 0.1
+                          type: number
+                        reservedMemory:
+                          description: "The memory, in MiB, that each node keeps for itself. Default: 0."
+                          format: int32
+                          minimum: 0.0
+                          type: integer
+                        storageOvercommit:
+                          description: "How many times the free space of a thin storage new disks may be given. Default: 4."
+                          format: double
+                          maximum: 1000.0
+                          minimum: 1.0
+                          type: number
+                        vmIDRange:
+                          description: The VMIDs of machines that have no range of their own, such as `2000-2999`.
+                          pattern: ^[1-9][0-9]{2,8}-[1-9][0-9]{2,8}$
+                          type: string
+                      type: object
+                    seedStorage:
+                      description: |-
+                        The storage for ISO seeds, which hold the cluster's keys; it must allow `iso`.
+                        Default: a usable shared storage, or else the usable one with the most free space.
+                      maxLength: 128
+                      pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
+                      type: string
+                    serverRef:
+                      description: The Proxmox API and the credentials for it.
+                      properties:
+                        endpoint:
+                          description: |-
+                            The URL of any node, such as `https://pve1.example:8006`, with or without `/api2/json`.
+                            A bare host name or address means port 8006.
+                          maxLength: 512
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be an HTTPS URL without credentials, such as https://pve1.example:8006
+                            rule: self.matches('^ *(https://[^/@ ]+(/.*)?|[^/@ ]+(/([^/].*)?)?) *$')
+                        fallbackEndpoints:
+                          description: >-
+                            Other nodes of the same Proxmox cluster, used in turn when one fails or has no
+                            quorum.
+                          items:
+                            maxLength: 512
+                            pattern: ^(https://[^/@ ]+(/.*)?|[^/@ ]+(/([^/].*)?)?)$
+                            type: string
+                          maxItems: 16
+                          type: array
+                        secretRef:
+                          description: |-
+                            A Secret with `PROXMOX_TOKENID` and `PROXMOX_SECRET`, or with `PROXMOX_USER` and
+                            `PROXMOX_PASSWORD`. Its `ca.crt`, if any, is the CA that the API's certificate is checked against.
+                          properties:
+                            name:
+                              description: The Secret's name.
+                              maxLength: 253
+                              minLength: 1
+                              pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              type: string
+                            namespace:
+                              description: |-
+                                Default: this object's namespace. A Secret in another must list this one in its annotation
+                                `infrastructure.cluster.x-k8s.io/allowed-namespaces`.
+                              maxLength: 63
+                              pattern: ^[a-z0-9-]*$
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        ssh:
+                          description: |-
+                            How to reach the nodes over SFTP, for snippets. The Secret has the login: `PROXMOX_SSH_USER`,
+                            and `PROXMOX_SSH_PRIVATE_KEY` or `PROXMOX_SSH_PASSWORD`.
+                          properties:
+                            fingerprints:
+                              description: |-
+                                The host keys to trust, as `ssh-keygen -lf /etc/ssh/ssh_host_ed25519_key.pub` prints them
+                                on each node: `SHA256:` and 43 characters.
+                              items:
+                                pattern: ^SHA256:[a-zA-Z0-9+/]{43}$
+                                type: string
+                              maxItems: 256
+                              type: array
+                            hosts:
+                              additionalProperties:
+                                type: string
+                              description: >-
+                                A host name or IP address for each node that has another than the one that
+                                Proxmox lists.
+                              maxProperties: 256
+                              type: object
+                            port:
+                              description: "The TCP port. Default: 22."
+                              format: int32
+                              maximum: 65535.0
+                              minimum: 1.0
+                              type: integer
+                          type: object
+                        tls:
+                          description: >-
+                            Other ways to trust the API's certificate. With none, and no `ca.crt`, public
+                            CAs decide.
+                          properties:
+                            fingerprints:
+                              description: SHA-256 fingerprints of certificates to trust, whatever their signer and names.
+                              items:
+                                pattern: ^([0-9a-fA-F]{2}:?){31}[0-9a-fA-F]{2}$
+                                type: string
+                              maxItems: 64
+                              type: array
+                            insecureSkipVerify:
+                              description: "Trusts any certificate, so that anyone on the network can read the credentials. Default: false."
+                              type: boolean
+                          type: object
+                          x-kubernetes-validations:
+                          - message: insecureSkipVerify would make the fingerprints pointless; set one of the two
+                            rule: "!(has(self.insecureSkipVerify) && self.insecureSkipVerify && has(self.fingerprints) && size(self.fingerprints) > 0)"
+                      required:
+                      - endpoint
+                      - secretRef
+                      type: object
+                    storage:
+                      description: "The storage for snippets. It counts only with `bootstrapDelivery: Snippets`."
+                      properties:
+                        name:
+                          description: "Default: `local-dir-<cluster>`."
+                          maxLength: 128
+                          pattern: ^([a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9])?$
+                          type: string
+                        path:
+                          description: "The directory of a storage that has to be made. Default: `/var/lib/vz/<name>`."
+                          maxLength: 1024
+                          pattern: ^(/[a-zA-Z0-9_./@-]+)?$
+                          type: string
+                      type: object
+                  required:
+                  - name
+                  type: object
+                maxItems: 100
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               imageRetention:
                 description: |-
                   How long a downloaded image and its base templates stay once no machine names the image,
@@ -128,11 +345,60 @@ spec:
                 maxLength: 128
                 pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                 type: string
+              nodeMetadata:
+                description: What is written to the workload cluster's Nodes.
+                properties:
+                  enabled:
+                    description: "If false, the workload cluster is never contacted. Default: true."
+                    type: boolean
+                  zone:
+                    description: What a Node's zone is.
+                    enum:
+                    - FailureDomain
+                    - Host
+                    type: string
+                type: object
               pool:
                 description: "The resource pool that new VMs join; it must exist. Default: none."
                 maxLength: 128
                 pattern: ^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$
                 type: string
+              region:
+                description: "The value of the Nodes' region label. Default: the name of the Proxmox cluster."
+                maxLength: 63
+                pattern: ^[a-zA-Z0-9]([a-zA-Z0-9._-]*[a-zA-Z0-9])?$
+                type: string
+              scheduling:
+                description: How full nodes and storages may get, and which VMIDs to use.
+                properties:
+                  cpuOvercommit:
+                    description: "How many vCPUs a node may have for each of its CPUs. Default: 4."
+                    format: double
+                    maximum: 100.0
+                    minimum: 0.1
+                    type: number
+                  memoryOvercommit:
+                    description: "How many times its memory, less the reserve, a node may promise. Default: 1."
+                    format: double
+                    maximum: 10.0
+                    minimum: 0.1
+                    type: number
+                  reservedMemory:
+                    description: "The memory, in MiB, that each node keeps for itself. Default: 0."
+                    format: int32
+                    minimum: 0.0
+                    type: integer
+                  storageOvercommit:
+                    description: "How many times the free space of a thin storage new disks may be given. Default: 4."
+                    format: double
+                    maximum: 1000.0
+                    minimum: 1.0
+                    type: number
+                  vmIDRange:
+                    description: The VMIDs of machines that have no range of their own, such as `2000-2999`.
+                    pattern: ^[1-9][0-9]{2,8}-[1-9][0-9]{2,8}$
+                    type: string
+                type: object
               seedStorage:
                 description: |-
                   The storage for ISO seeds, which hold the cluster's keys; it must allow `iso`.
@@ -256,11 +522,14 @@ spec:
             - fieldPath: .controlPlaneEndpoint
               message: needs both a host and a port
               rule: "!has(self.controlPlaneEndpoint) || (self.controlPlaneEndpoint.host == '' ? self.controlPlaneEndpoint.port == 0 || has(self.controlPlaneEndpointFromPool) : self.controlPlaneEndpoint.port != 0)"
+            - fieldPath: .failureDomainPerNode
+              message: cannot be combined with failureDomains; remove one of the two
+              rule: "!has(self.failureDomains) || !has(self.failureDomainPerNode) || !self.failureDomainPerNode"
           status:
             description: What was last seen of the Proxmox cluster.
             properties:
               conditions:
-                description: "`Ready`, `Authorized`, `Schedulable`, `BridgesAvailable`, `CapacityAvailable`, `CleanedUp` and `Paused`."
+                description: "`Ready`, `Authorized`, `Schedulable`, `BridgesAvailable`, `CapacityAvailable`, `FailureDomainsAvailable`, `NodesLabeled`, `CleanedUp` and `Paused`."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -310,6 +579,27 @@ spec:
                 type: array
                 x-kubernetes-list-map-keys:
                 - type
+                x-kubernetes-list-type: map
+              failureDomains:
+                description: The failure domains that Cluster API may put machines in.
+                items:
+                  description: A failure domain, as Cluster API reads it.
+                  properties:
+                    controlPlane:
+                      description: >-
+                        Whether new control plane machines may go there. It is false while the domain
+                        is down.
+                      type: boolean
+                    name:
+                      description: Its name.
+                      type: string
+                  required:
+                  - name
+                  type: object
+                maxItems: 100
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
                 x-kubernetes-list-type: map
               initialization:
                 description: Whether machines may be created.

@@ -36,6 +36,10 @@ spec:
     - jsonPath: .status.addresses[?(@.type=='InternalIP')].address
       name: Address
       type: string
+    - jsonPath: .status.failureDomain
+      name: Domain
+      priority: 1
+      type: string
     - jsonPath: .status.instanceStatus
       name: Power
       priority: 1
@@ -495,6 +499,30 @@ spec:
                   tpm:
                     description: "Whether the VM has a TPM 2.0. Default: false."
                     type: boolean
+                type: object
+              highAvailability:
+                description: "Enrolment in Proxmox's HA manager. Default: none."
+                properties:
+                  enabled:
+                    description: Whether Proxmox starts the VM on another node when its own fails.
+                    type: boolean
+                  group:
+                    description: |-
+                      The administrator's HA group (8.4) or node affinity rule (9) to join. It then decides where
+                      a failover goes. Default: the VM is kept to its failure domain and `placement.nodes`.
+                    maxLength: 128
+                    pattern: ^[a-zA-Z][a-zA-Z0-9_-]+$
+                    type: string
+                  rules:
+                    description: The administrator's resource affinity rules to join. Proxmox VE 8.4 has none.
+                    items:
+                      maxLength: 128
+                      pattern: ^[a-zA-Z][a-zA-Z0-9_-]+$
+                      type: string
+                    maxItems: 8
+                    type: array
+                required:
+                - enabled
                 type: object
               image:
                 description: What the root disk is made from.
@@ -1161,6 +1189,65 @@ spec:
                     pattern: ^([a-fA-F0-9]{8}(-[a-fA-F0-9]{4}){3}-[a-fA-F0-9]{12}|[01])$
                     type: string
                 type: object
+              placement:
+                description: The nodes that the VM may go to, and the VMs that it is to be with or away from.
+                properties:
+                  affinity:
+                    description: Groups to join, whose members are to share a node.
+                    items:
+                      description: A group, and how much its rule matters.
+                      properties:
+                        group:
+                          description: A Proxmox tag. The VM gets it, and every guest that has it is a member.
+                          maxLength: 48
+                          pattern: ^[a-z0-9_][a-z0-9_-]*$
+                          type: string
+                        required:
+                          description: "Whether the VM waits for a node that meets the rule. Default: false, which only prefers one."
+                          type: boolean
+                      required:
+                      - group
+                      type: object
+                    maxItems: 8
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - group
+                    x-kubernetes-list-type: map
+                  antiAffinity:
+                    description: Groups to join, whose members are each to have a node of their own.
+                    items:
+                      description: A group, and how much its rule matters.
+                      properties:
+                        group:
+                          description: A Proxmox tag. The VM gets it, and every guest that has it is a member.
+                          maxLength: 48
+                          pattern: ^[a-z0-9_][a-z0-9_-]*$
+                          type: string
+                        required:
+                          description: "Whether the VM waits for a node that meets the rule. Default: false, which only prefers one."
+                          type: boolean
+                      required:
+                      - group
+                      type: object
+                    maxItems: 8
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - group
+                    x-kubernetes-list-type: map
+                  nodes:
+                    description: "The only Proxmox nodes to use. Default: all."
+                    items:
+                      maxLength: 63
+                      pattern: ^[a-zA-Z0-9][a-zA-Z0-9-]*$
+                      type: string
+                    maxItems: 256
+                    minItems: 1
+                    type: array
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .antiAffinity
+                  message: names a group that affinity names too
+                  rule: "!has(self.affinity) || !has(self.antiAffinity) || self.affinity.all(a, self.antiAffinity.all(b, a.group != b.group))"
               pool:
                 description: "The resource pool that the VM joins; it must exist. Default: the ProxmoxCluster's `pool`."
                 maxLength: 128
@@ -1233,7 +1320,7 @@ spec:
                 maxItems: 256
                 type: array
               conditions:
-                description: "`Ready`, `Reconciled`, `AddressesKnown`, `Bootstrapped` and `Paused`."
+                description: "`Ready`, `Reconciled`, `AddressesKnown`, `Bootstrapped`, `InFailureDomain`, `HighlyAvailable` and `Paused`."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -1284,6 +1371,9 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              failureDomain:
+                description: The failure domain that this node is in.
+                type: string
               initialization:
                 description: Whether the VM has been configured and seen running.
                 properties:
@@ -1310,6 +1400,9 @@ spec:
                   The same as `initialization.provisioned`, for tools that know the older
                   contract.
                 type: boolean
+              region:
+                description: The site's `region`, or else the name of the Proxmox cluster.
+                type: string
               vmID:
                 description: The VM's number.
                 format: int32

@@ -42,14 +42,18 @@ impl Proxmox {
         Ok(Self { token_secret: simulator.add_token(TOKEN_ID), simulator, image })
     }
 
-    /// Gives the token of a Proxmox VE 9 the optional privilege to read guests' files.
+    /// Gives the token the optional privilege to read guests' files.
     pub fn allow_file_reads(&self) -> Result<()> {
         self.change_role(|setup| setup.bootstrap_results = true)
     }
 
-    /// Replaces the rights of the token of a Proxmox VE 9 with those of `lab_setup`, changed.
+    pub fn allow_ha(&self) -> Result<()> {
+        self.change_role(|setup| setup.high_availability = true)
+    }
+
+    /// Replaces the rights of the token with those of `lab_setup`, changed.
     pub fn change_role(&self, change: impl FnOnce(&mut Setup)) -> Result<()> {
-        let mut setup = lab_setup(&Profile::cluster(Release::V9, 1))?;
+        let mut setup = lab_setup(self.simulator.profile())?;
         change(&mut setup);
         paste(&self.simulator, &setup.to_string())
     }
@@ -136,5 +140,6 @@ pub fn lab_setup(profile: &Profile) -> Result<Setup> {
         pool: None,
         guest_addresses: true,
         bootstrap_results: false,
+        high_availability: false,
     })
 }

@@ -3,7 +3,7 @@
 //! `Cluster` and `Machine` are views: they ignore other fields, and must never be written back.
 
 use kube::{CustomResource, KubeSchema};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_with::skip_serializing_none;
 
 /// The address of a Kubernetes API.
@@ -117,6 +117,8 @@ pub struct ClusterInitialization {
 pub struct MachineSpec {
     /// The Kubernetes version.
     pub version: Option<String>,
+    /// The failure domain that it is to be in.
+    pub failure_domain: Option<String>,
     /// The ProxmoxMachine, or another provider's object.
     pub infrastructure_ref: Reference,
     /// Where the bootstrap data is.
@@ -139,4 +141,18 @@ pub struct MachineBootstrap {
 pub struct MachineStatus {
     /// The Node, once it has joined.
     pub node_ref: Option<Reference>,
+    /// Whether its `UpToDate` condition is false, so that a rollout will replace it.
+    #[serde(rename = "conditions", deserialize_with = "is_outdated", skip_serializing)]
+    pub is_outdated: bool,
+}
+
+/// The other conditions change often, and are of no use here.
+fn is_outdated<'de, D: Deserializer<'de>>(input: D) -> Result<bool, D::Error> {
+    #[derive(Deserialize)]
+    struct Condition {
+        r#type: String,
+        status: String,
+    }
+    let conditions = Option::<Vec<Condition>>::deserialize(input)?;
+    Ok(conditions.iter().flatten().any(|is| is.r#type == "UpToDate" && is.status == "False"))
 }

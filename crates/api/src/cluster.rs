@@ -2,11 +2,13 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use crate::{
     capi::{ApiEndpoint, Initialization},
+    failure_domain::{FailureDomain, PublishedDomain},
     ipam::PoolRef,
     site::SiteSpec,
 };
@@ -51,6 +53,7 @@ use crate::{
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 #[x_kube(validation = Rule::new("!has(self.controlPlaneEndpoint) || (self.controlPlaneEndpoint.host == '' ? self.controlPlaneEndpoint.port == 0 || has(self.controlPlaneEndpointFromPool) : self.controlPlaneEndpoint.port != 0)").message("needs both a host and a port").field_path(".controlPlaneEndpoint"))]
+#[x_kube(validation = Rule::new("!has(self.failureDomains) || !has(self.failureDomainPerNode) || !self.failureDomainPerNode").message("cannot be combined with failureDomains; remove one of the two").field_path(".failureDomainPerNode"))]
 pub struct ProxmoxClusterSpec {
     /// The address of the workload cluster's API. Cluster API copies it once, to a Cluster that has none.
     pub control_plane_endpoint: Option<ApiEndpoint>,
@@ -72,9 +75,39 @@ pub struct ProxmoxClusterSpec {
         regex(pattern = r"^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$")
     )]
     pub image_retention: Option<String>,
+    /// The failure domains to publish. A machine that is in none goes to any node of `serverRef`.
+    #[schemars(length(max = 100))]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["name".into()]))]
+    pub failure_domains: Option<Vec<FailureDomain>>,
+    /// Publishes each Proxmox node as a failure domain of its name. Default: false.
+    pub failure_domain_per_node: Option<bool>,
+    /// What is written to the workload cluster's Nodes.
+    pub node_metadata: Option<NodeMetadata>,
     /// The Proxmox cluster.
     #[serde(flatten)]
     pub site: SiteSpec,
+}
+
+/// Region, zone and host labels for each Node, and a provider ID for one that has none.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct NodeMetadata {
+    /// If false, the workload cluster is never contacted. Default: true.
+    pub enabled: Option<bool>,
+    /// What the zone label names. Default: `FailureDomain`.
+    pub zone: Option<ZoneSource>,
+}
+
+/// What a Node's zone is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub enum ZoneSource {
+    /// Its failure domain, or its Proxmox node if that is in none.
+    FailureDomain,
+    /// Its Proxmox node, as proxmox-csi-plugin needs.
+    Host,
 }
 
 /// What was last seen of the Proxmox cluster.
@@ -83,7 +116,7 @@ pub struct ProxmoxClusterSpec {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct ProxmoxClusterStatus {
-    /// `Ready`, `Authorized`, `Schedulable`, `BridgesAvailable`, `CapacityAvailable`, `CleanedUp` and `Paused`.
+    /// `Ready`, `Authorized`, `Schedulable`, `BridgesAvailable`, `CapacityAvailable`, `FailureDomainsAvailable`, `NodesLabeled`, `CleanedUp` and `Paused`.
     #[schemars(length(max = 32))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Option<Vec<Condition>>,
@@ -93,4 +126,8 @@ pub struct ProxmoxClusterStatus {
     pub ready: Option<bool>,
     /// The release of Proxmox VE on the node that answers.
     pub proxmox_version: Option<String>,
+    /// The failure domains that Cluster API may put machines in.
+    #[schemars(length(max = 100))]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["name".into()]))]
+    pub failure_domains: Option<Vec<PublishedDomain>>,
 }

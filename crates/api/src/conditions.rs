@@ -26,6 +26,14 @@ pub enum ConditionType {
     CleanedUp,
     /// On a cluster whose endpoint is from a pool: its claim still holds that address.
     EndpointHeld,
+    /// On a cluster with failure domains: each has a node that can take a VM.
+    FailureDomainsAvailable,
+    /// On a cluster that has a kubeconfig: its Nodes have their labels and provider IDs.
+    NodesLabeled,
+    /// On a machine that was put in a failure domain: its VM is still there.
+    InFailureDomain,
+    /// On a machine that asks for HA: Proxmox would start its VM on another node.
+    HighlyAvailable,
 }
 
 /// The reason of a condition or a warning event. None is final: each clears once its cause is gone.
@@ -53,7 +61,7 @@ pub enum Reason {
     DownloadingImage,
     /// The VM is being created, configured or started.
     Provisioning,
-    /// A running VM's seed is being removed or put back, or its stamp written.
+    /// A running VM's seed is being removed or put back, or its stamp or HA entries written.
     Updating,
     /// The VM is being destroyed, or the cluster waits for its machines to go.
     Deleting,
@@ -160,4 +168,21 @@ pub enum Reason {
     DeviceUnavailable,
     /// The machine's ProxmoxInstanceType does not exist.
     InstanceTypeMissing,
+
+    /// The ProxmoxCluster has no failure domain of the name that the Machine gives.
+    FailureDomainUnknown,
+    /// No node of a failure domain can take a VM, or it names a node that does not exist.
+    FailureDomainUnavailable,
+    /// The VM is on a node outside its Machine's failure domain.
+    LeftFailureDomain,
+    /// The VM cannot be enrolled in HA, or join a group or rule, as its spec says.
+    HighAvailabilityFailed,
+    /// The VM is enrolled in HA, but cannot move, or is not kept apart from its group.
+    FailoverLimited,
+    /// The workload cluster's API does not answer, or refuses.
+    WaitingForWorkloadCluster,
+    /// The cluster's kubeconfig Secret cannot be used.
+    InvalidKubeconfig,
+    /// A Node has another provider ID than its machine.
+    ProviderIDMismatch,
 }

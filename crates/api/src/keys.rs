@@ -35,6 +35,11 @@ pub const ALLOWED_NAMESPACES: &str = "infrastructure.cluster.x-k8s.io/allowed-na
 /// Label that the controller puts on credentials Secrets, so that it need watch no others.
 pub const CREDENTIALS_LABEL: &str = "infrastructure.cluster.x-k8s.io/capve-credentials";
 
+/// Label that the controller puts on a Node: the Proxmox node that its VM is on.
+pub const HOST_LABEL: &str = "infrastructure.cluster.x-k8s.io/proxmox-node";
+/// Annotation that the controller writes on a Node: the labels that it has set, and so may change.
+pub const OWN_LABELS: &str = "infrastructure.cluster.x-k8s.io/capve-labels";
+
 /// Secret key: an API token's ID, `user@realm!name`.
 pub const TOKEN_ID: &str = "PROXMOX_TOKENID";
 /// Secret key: that token's secret.

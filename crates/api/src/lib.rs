@@ -15,6 +15,7 @@ pub mod cluster;
 pub mod conditions;
 mod definitions;
 pub mod disk;
+pub mod failure_domain;
 pub mod hardware;
 pub mod image;
 pub mod instance_type;
@@ -24,6 +25,7 @@ pub mod keys;
 pub mod machine;
 pub mod network;
 pub mod options;
+pub mod placement;
 pub mod site;
 pub mod template;
 

@@ -15,6 +15,7 @@ use crate::{
     interface::Interface,
     network::Network,
     options::Options,
+    placement::{HighAvailability, Placement},
 };
 
 /// The VM to make. It is read until the VM is created; to change a machine, replace it.
@@ -55,6 +56,12 @@ use crate::{
         json_path = ".status.addresses[?(@.type=='InternalIP')].address"
     ),
     printcolumn(
+        name = "Domain",
+        type_ = "string",
+        json_path = ".status.failureDomain",
+        priority = "1"
+    ),
+    printcolumn(
         name = "Power",
         type_ = "string",
         json_path = ".status.instanceStatus",
@@ -93,6 +100,10 @@ pub struct ProxmoxMachineSpec {
     /// Cluster API copies this to the Machine's `spec.failureDomain`. CAPVE never sets it.
     #[schemars(length(max = 256))]
     pub failure_domain: Option<String>,
+    /// The nodes that the VM may go to, and the VMs that it is to be with or away from.
+    pub placement: Option<Placement>,
+    /// Enrolment in Proxmox's HA manager. Default: none.
+    pub high_availability: Option<HighAvailability>,
     /// The resource pool that the VM joins; it must exist. Default: the ProxmoxCluster's `pool`.
     #[schemars(length(max = 128), regex(pattern = r"^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$"))]
     pub pool: Option<String>,
@@ -129,7 +140,7 @@ pub struct ProxmoxMachineSpec {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct ProxmoxMachineStatus {
-    /// `Ready`, `Reconciled`, `AddressesKnown`, `Bootstrapped` and `Paused`.
+    /// `Ready`, `Reconciled`, `AddressesKnown`, `Bootstrapped`, `InFailureDomain`, `HighlyAvailable` and `Paused`.
     #[schemars(length(max = 32))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Option<Vec<Condition>>,
@@ -139,6 +150,10 @@ pub struct ProxmoxMachineStatus {
     pub ready: Option<bool>,
     /// The Proxmox node that has the VM.
     pub node: Option<String>,
+    /// The failure domain that this node is in.
+    pub failure_domain: Option<String>,
+    /// The site's `region`, or else the name of the Proxmox cluster.
+    pub region: Option<String>,
     /// The VM's number.
     #[serde(rename = "vmID")]
     pub vm_id: Option<u32>,

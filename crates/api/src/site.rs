@@ -9,14 +9,23 @@ use serde_with::skip_serializing_none;
 
 pub(crate) const STORAGE_ID: &str = r"^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$";
 
+pub(crate) const NODE_NAME: &str = r"^[a-zA-Z0-9][a-zA-Z0-9-]*$";
+pub(crate) const LABEL_VALUE: &str = r"^[a-zA-Z0-9]([a-zA-Z0-9._-]*[a-zA-Z0-9])?$";
+
 /// A Proxmox cluster and the storages to use on it.
+pub type SiteSpec = SiteFields<ServerRef>;
+
+/// Changes to a [`SiteSpec`]. A field that is unset stays as it is.
+pub type SiteOverrides = SiteFields<Option<ServerRef>>;
+
+/// The site fields.
 #[skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
-pub struct SiteSpec {
+pub struct SiteFields<Server> {
     /// The Proxmox API and the credentials for it.
-    pub server_ref: ServerRef,
+    pub server_ref: Server,
     /// The storage for the disks of machines that name none; it must allow `images`.
     /// Default: the usable storage with the most free space on the chosen node.
     #[schemars(length(max = 128), regex(pattern = STORAGE_ID))]
@@ -36,6 +45,35 @@ pub struct SiteSpec {
     /// The resource pool that new VMs join; it must exist. Default: none.
     #[schemars(length(max = 128), regex(pattern = r"^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$"))]
     pub pool: Option<String>,
+    /// How full nodes and storages may get, and which VMIDs to use.
+    pub scheduling: Option<Scheduling>,
+    /// The value of the Nodes' region label. Default: the name of the Proxmox cluster.
+    #[schemars(length(max = 63), regex(pattern = LABEL_VALUE))]
+    pub region: Option<String>,
+}
+
+/// The limits that new VMs are placed within.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Scheduling {
+    /// How many vCPUs a node may have for each of its CPUs. Default: 4.
+    #[schemars(range(min = 0.1, max = 100))]
+    pub cpu_overcommit: Option<f64>,
+    /// How many times its memory, less the reserve, a node may promise. Default: 1.
+    #[schemars(range(min = 0.1, max = 10))]
+    pub memory_overcommit: Option<f64>,
+    /// The memory, in MiB, that each node keeps for itself. Default: 0.
+    #[schemars(range(min = 0))]
+    pub reserved_memory: Option<u32>,
+    /// How many times the free space of a thin storage new disks may be given. Default: 4.
+    #[schemars(range(min = 1, max = 1000))]
+    pub storage_overcommit: Option<f64>,
+    /// The VMIDs of machines that have no range of their own, such as `2000-2999`.
+    #[serde(rename = "vmIDRange")]
+    #[schemars(regex(pattern = r"^[1-9][0-9]{2,8}-[1-9][0-9]{2,8}$"))]
+    pub vm_id_range: Option<String>,
 }
 
 /// A way to hand a VM its bootstrap data.

@@ -3,43 +3,72 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::ConditionType};
-use capve_controller::{Context, Finding, Object, site_spec, translate};
-use capve_preflight::{Check, Depth, MachineSet, Needs, Status, Topic, examine};
-use capve_proxmox::Version;
-use capve_site::Site;
+use capve_controller::{Context, Domain, Finding, Object, translate};
+use capve_preflight::{Check, Depth, Examination, MachineSet, Needs, Status, Topic, examine};
+use futures::future::join_all;
 use kube::ResourceExt;
+
+use crate::links::{Link, Links};
 
 /// Each condition, the checks that it sums up, and how bad one must be to make it false.
 pub const CONDITIONS: [(ConditionType, &[Topic], Status); 4] = [
     (ConditionType::Authorized, &[Topic::Privileges], Status::Failed),
     (
         ConditionType::Schedulable,
-        &[Topic::Quorum, Topic::Nodes, Topic::Pool, Topic::Storage, Topic::Snippets, Topic::Image],
+        &[
+            Topic::Quorum,
+            Topic::Nodes,
+            Topic::Pool,
+            Topic::Ha,
+            Topic::Storage,
+            Topic::Snippets,
+            Topic::Image,
+        ],
         Status::Failed,
     ),
     (ConditionType::BridgesAvailable, &[Topic::Bridge], Status::Failed),
     (ConditionType::CapacityAvailable, &[Topic::Capacity], Status::Warning),
 ];
 
-pub async fn run(
+/// A failure domain, and how its checks went or why they were not made.
+pub type Examined<'a> = (&'a Domain, Result<Examination, Finding>);
+
+pub async fn run<'a>(
     context: &Context,
     object: &ProxmoxCluster,
     mut machines: Vec<Arc<ProxmoxMachine>>,
-    site: &Site,
-    version: &Version,
-) -> Result<Vec<Check>, Finding> {
+    links: &'a Links,
+) -> Vec<Examined<'a>> {
     machines.retain(|machine| !machine.is_deleting());
-    // The newest machine of each group stands for it, as the next will be like that one.
+    // The newest machine of each set stands for it, as the next will be like that one.
     machines.sort_by_cached_key(|machine| (machine.creation_timestamp(), machine.name_any()));
-    let newest: BTreeMap<_, _> = (machines.iter())
-        .map(|machine| (translate::group(machine).unwrap_or_else(|| machine.name_any()), machine))
-        .collect();
-
-    let mut needs = Needs::new(&site_spec::of(object))?;
-    // A machine whose spec cannot be read says so itself.
-    needs.sets.extend(newest.into_values().flat_map(|machine| {
-        MachineSet::new(machine.name_any(), 0, machine, context.blueprint(machine, object, 0)?)
+    let newest = BTreeMap::from_iter(machines.iter().map(|machine| {
+        let asked = context.owner(machine).and_then(|owner| owner.spec.failure_domain.clone());
+        let set = translate::set_name(machine).unwrap_or_else(|| machine.name_any());
+        ((&links.of(&asked).domain.name, set), machine)
     }));
-    let examination = examine(site, version, &needs, Depth::Quick).await;
-    Ok(examination.map_err(|error| Finding::from(&error))?.checks)
+
+    let check = async |Link { domain, answer }: &Link| {
+        let ((site, version), mut needs) = (answer.clone()?, Needs::new(domain)?);
+        let own = newest.iter().filter(|((name, _), _)| **name == domain.name);
+        // A machine whose spec cannot be read says so itself.
+        needs.sets.extend(own.flat_map(|(_, machine)| {
+            let blueprint = context.blueprint(machine, object, domain, 0)?;
+            MachineSet::new(machine.name_any(), 0, machine, blueprint)
+        }));
+        examine(&site, &version, &needs, Depth::Quick).await.map_err(|error| Finding::from(&error))
+    };
+    let results = join_all(links.iter().map(check)).await;
+    links.iter().map(|link| &link.domain).zip(results).collect()
+}
+
+/// The checks that were made; if none was, why not.
+pub fn combine(examined: &[Examined]) -> Result<Vec<Check>, Finding> {
+    let made = examined.iter().filter_map(|(domain, result)| {
+        Some((domain.name.as_deref(), &result.as_ref().ok()?.checks[..]))
+    });
+    match (Check::combine(made), examined.first()) {
+        (checks, Some((_, Err(finding)))) if checks.is_empty() => Err(finding.clone()),
+        (checks, _) => Ok(checks),
+    }
 }

@@ -1,6 +1,6 @@
 //! Destroys the VMs of abandoned machines, with the same driver and the same checks as any other.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, time::Duration};
 
 use async_trait::async_trait;
 use capve_api::{ProxmoxCluster, conditions::Reason};
@@ -11,11 +11,13 @@ use capve_controller::{
     events, keeping,
 };
 use capve_proxmox::Mac;
-use capve_site::{Driver, Keeper, KeeperError, Progress, Site, Wake};
+use capve_site::{Driver, Keeper, KeeperError, Progress, Wake};
 use capve_vm::{Claim, Desired, Goal, Record};
 use futures::future::join_all;
 use kube::Client;
 use tokio::sync::Mutex;
+
+use crate::links::Links;
 
 /// The drivers of one cluster's abandoned VMs, by annotation.
 pub struct Cleanup {
@@ -59,7 +61,7 @@ impl Cleanup {
         &mut self,
         context: &Context,
         cluster: &mut ProxmoxCluster,
-        site: Option<&Arc<Site>>,
+        links: &Links,
     ) -> kube::Result<(Option<Finding>, Option<Duration>)> {
         let records = abandoned::enter(context, cluster);
         let mut left: Vec<_> = abandoned::read(cluster)
@@ -76,11 +78,14 @@ impl Cleanup {
             let mut keeper = RecordKeeper { client: &context.client, cluster: &shared, record };
             async move {
                 let claim = keeper.record.claim.clone();
+                let site = links.of(&claim.domain).site();
                 let want = Desired {
                     owner: claim.owner.clone(),
                     record: Record::Claim(claim.into()),
                     goal,
                     seed_removable: false,
+                    domain: None,
+                    may_be_enrolled: false,
                 };
                 let report = match site {
                     Some(site) => Some(driver.advance(site, want, &mut keeper).await),

@@ -10,6 +10,7 @@ use capve_api::{ProxmoxCluster, ProxmoxMachine, keys};
 use capve_controller::{Context, Object, site_spec, translate};
 use capve_site::Site;
 use capve_vm::{ImageId, Source};
+use futures::future::try_join_all;
 use kube::ResourceExt;
 use serde_json::json;
 use tokio::time::Instant;
@@ -33,7 +34,7 @@ impl Collector {
         context: &Context,
         cluster: &mut ProxmoxCluster,
         machines: &[Arc<ProxmoxMachine>],
-        site: &Site,
+        sites: &[&Arc<Site>],
     ) -> kube::Result<()> {
         let (installation, now) = (context.installation(cluster).to_owned(), context.sites.now());
         let stored = cluster.annotations().get(keys::IMAGES);
@@ -41,11 +42,14 @@ impl Collector {
             stored.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
 
         // A base may be left by a cluster that has gone.
-        let Ok(with_bases) = site.images_with_bases(&installation).await else { return Ok(()) };
+        let listings = sites.iter().map(|site| site.images_with_bases(&installation));
+        let Ok(with_bases) = try_join_all(listings).await else { return Ok(()) };
         let mut used = BTreeSet::from_iter(
             sources(context, machines, now).iter().filter_map(Source::image_id),
         );
-        let known = BTreeSet::from_iter(before.keys().chain(&used).chain(&with_bases).cloned());
+        let known = BTreeSet::from_iter(
+            before.keys().chain(&used).chain(with_bases.iter().flatten()).cloned(),
+        );
         if known != used {
             let all = sources(context, &context.proxmox_machines.store.state(), now);
             used = all
@@ -73,10 +77,14 @@ impl Collector {
         );
         if !due.is_empty() && self.0.is_none_or(|last| last.elapsed() >= SWEEP_INTERVAL) {
             self.0 = Some(Instant::now());
-            match site.collect(&installation, due).await {
-                Ok(gone) => ledger.retain(|image, _| !gone.contains(image)),
-                Err(error) => tracing::warn!(%error, "cannot remove unused images"),
+            let mut gone = due.clone();
+            for site in sites {
+                let there = site.collect(&installation, due.clone()).await;
+                let there = there
+                    .inspect_err(|error| tracing::warn!(%error, "cannot remove unused images"));
+                gone = &gone & &there.unwrap_or_default();
             }
+            ledger.retain(|image, _| !gone.contains(image));
         }
         if ledger != before {
             let annotations =

@@ -1,12 +1,16 @@
 //! Reconciles ProxmoxClusters: holds their credentials, checks their Proxmox, provides their
-//! endpoint and snippet storage, removes their unused images, outlives their machines, and destroys the VMs that those had to abandon.
+//! endpoint, failure domains and snippet storage, labels their Nodes, removes their unused images,
+//! outlives their machines, and destroys the VMs that those had to abandon.
 //!
 //! This crate is internal to CAPVE and offers no stable interface.
 
 mod checks;
 mod cleanup;
+mod domains;
 mod endpoint;
 mod images;
+mod links;
+mod nodes;
 mod reconcile;
 mod status;
 mod storage;
@@ -26,7 +30,7 @@ use kube::{
 };
 use parking_lot::Mutex;
 
-use crate::{cleanup::Cleanup, images::Collector, storage::Maker};
+use crate::{cleanup::Cleanup, images::Collector, nodes::Labeller, storage::Maker};
 
 struct Clusters {
     context: Arc<Context>,
@@ -39,6 +43,7 @@ struct Clusters {
 struct Tracker {
     cleanup: Cleanup,
     images: Collector,
+    nodes: Labeller,
     storage: Maker,
     storage_hindered_since: Option<tokio::time::Instant>,
 }
@@ -46,10 +51,11 @@ struct Tracker {
 impl Clusters {
     fn tracker(&self, cluster: &ProxmoxCluster) -> Arc<tokio::sync::Mutex<Tracker>> {
         let new = || {
-            let cleanup = Cleanup::new(keeping::wake(&self.wake_ups, cluster));
+            let wake = keeping::wake(&self.wake_ups, cluster);
             Arc::new(
                 Tracker {
-                    cleanup,
+                    cleanup: Cleanup::new(wake.clone()),
+                    nodes: Labeller::new(wake),
                     images: Collector::default(),
                     storage: Maker::default(),
                     storage_hindered_since: None,
@@ -72,7 +78,7 @@ impl Clusters {
 async fn release_credentials(context: Arc<Context>, cluster: ProxmoxCluster) {
     let release = async {
         if cluster.reread(&context.client).await?.is_none() {
-            credentials::release(&context, &cluster, None).await?;
+            credentials::release(&context, &cluster, &[]).await?;
         }
         Ok::<_, kube::Error>(())
     };
@@ -113,10 +119,7 @@ pub async fn run(
     let store = context.proxmox_clusters.store.clone();
     let by_secret = context.secrets.changes().flat_map(move |change| {
         let secret = ObjectRef::from_obj(&*change.object);
-        references(store.state_filter(|user| {
-            credentials::target(user.namespace_name(), &user.spec.site.server_ref.secret_ref)
-                == secret
-        }))
+        references(store.state_filter(|user| credentials::targets(user).contains(&secret)))
     });
     let store = context.proxmox_clusters.store.clone();
     let by_machine = context.proxmox_machines.changes().flat_map(move |change| {

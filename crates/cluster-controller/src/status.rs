@@ -9,7 +9,7 @@ use capve_controller::{Conditions, Context, Finding, Object};
 use capve_preflight::Check;
 use capve_proxmox::Version;
 
-use crate::{checks::CONDITIONS, endpoint::Endpoint};
+use crate::{checks::CONDITIONS, domains::Published, endpoint::Endpoint, nodes};
 
 pub struct Findings {
     /// What Proxmox answered, or why it was not reached.
@@ -17,6 +17,9 @@ pub struct Findings {
     pub checks: Result<Vec<Check>, Finding>,
     pub abandoned: Option<Finding>,
     pub endpoint: Endpoint,
+    pub domains: Option<Published>,
+    /// `None` while the Nodes have not been looked at.
+    pub nodes: Option<Result<(), Finding>>,
 }
 
 /// Writes the status if it has changed; with no findings, the object is paused. Returns whether nothing is wrong.
@@ -29,7 +32,24 @@ pub async fn report(
     let mut conditions = Conditions::new(status.conditions.take(), object.metadata.generation);
     conditions.set_paused(findings.is_none());
     let mut others = Vec::new();
-    if let Some(Findings { mut version, checks, abandoned, endpoint }) = findings {
+    if let Some(Findings { mut version, checks, abandoned, endpoint, domains, nodes }) = findings {
+        match &domains {
+            Some(Published { list, finding }) => {
+                // Cluster API makes the first machine as soon as the cluster is provisioned.
+                if let (true, Some(finding)) = (list.is_empty(), finding) {
+                    version = version.and(Err(finding.clone()));
+                }
+                others.push((ConditionType::FailureDomainsAvailable, finding.clone()));
+            }
+            None => conditions.remove(ConditionType::FailureDomainsAvailable),
+        }
+        status.failure_domains =
+            domains.map(|domains| domains.list).filter(|list| !list.is_empty());
+        match nodes {
+            Some(outcome) => others.push((ConditionType::NodesLabeled, outcome.err())),
+            None if !nodes::is_wanted(object) => conditions.remove(ConditionType::NodesLabeled),
+            None => {}
+        }
         others.push((ConditionType::CleanedUp, abandoned));
         match endpoint {
             Endpoint::NotFromPool => conditions.remove(ConditionType::EndpointHeld),
@@ -49,9 +69,9 @@ pub async fn report(
             Err(finding) => others.push((ConditionType::Ready, Some(finding))),
         }
     }
-    // A cluster may be full for months, and is not looked at more often for that.
-    let healthy = (others.iter())
-        .all(|(kind, finding)| finding.is_none() || *kind == ConditionType::CapacityAvailable);
+    // A cluster may be full for months, and the Nodes' labeller wakes us itself.
+    let calm = [ConditionType::CapacityAvailable, ConditionType::NodesLabeled];
+    let healthy = others.iter().all(|(kind, finding)| finding.is_none() || calm.contains(kind));
     others.retain(|(kind, finding)| conditions.set_unless(*kind, finding.as_ref()));
     status.conditions = conditions.into_list();
 

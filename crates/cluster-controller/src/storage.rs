@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use capve_api::{ProxmoxCluster, conditions::Reason, keys};
-use capve_controller::{Context, Finding, Object, credentials, site_spec};
+use capve_controller::{Context, Domain, Finding, Object, site_spec};
 use capve_preflight::{Check, Topic};
 use capve_proxmox::{Error, Fingerprint, StorageId};
 use capve_site::{IN_FLIGHT, Site};
@@ -11,6 +11,8 @@ use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::Instant;
+
+use crate::links::Links;
 
 /// Each attempt writes to the cluster, and that would bring the next at once.
 const PAUSE: Duration = Duration::from_secs(30);
@@ -27,6 +29,12 @@ struct Made {
     path: String,
     /// When it was last asked for, in seconds since 1970.
     asked: u64,
+}
+
+impl Made {
+    fn is_same(&self, other: &Self) -> bool {
+        *self == Self { asked: self.asked, ..other.clone() }
+    }
 }
 
 /// A record that cannot be read proves nothing, and so removes nothing.
@@ -50,38 +58,41 @@ async fn store(
     Ok(())
 }
 
-/// Remembers one cluster's last failure to make its storage.
+/// Remembers one cluster's last failures to make its storages.
 #[derive(Default)]
-pub struct Maker(Option<(Instant, Check)>);
+pub struct Maker(Vec<(Made, Instant, Check)>);
 
 impl Maker {
-    /// Returns the failure, if Proxmox refuses. The checks report whatever keeps it from being asked.
+    /// Returns the failures, where Proxmox refuses. The checks report whatever keeps it from being asked.
     pub async fn ensure(
         &mut self,
         context: &Context,
         cluster: &mut ProxmoxCluster,
-        site: &Site,
-    ) -> kube::Result<Option<Check>> {
-        self.0.take_if(|(since, _)| since.elapsed() >= PAUSE);
-        if self.0.is_none()
-            && let Some(wanted) = missing(context, cluster, site).await
-            && let Err(error) = make(context, cluster, site, &wanted).await?
-        {
-            let detail = format!("cannot make storage {} at {}: {error}", wanted.name, wanted.path);
-            let fix = "correct storage.path, or make the storage in Proxmox";
-            let check = Check::failed(Topic::Storage, Reason::StorageUnavailable, detail, fix);
-            self.0 = Some((Instant::now(), check));
+        links: &Links,
+    ) -> kube::Result<Vec<Check>> {
+        self.0.retain(|(_, since, _)| since.elapsed() < PAUSE);
+        for link in links.iter() {
+            if let Some(site) = link.site().filter(|_| !cluster.is_deleting())
+                && let Some(wanted) = missing(context, &link.domain, site).await
+                && !self.0.iter().any(|(failed, ..)| failed.is_same(&wanted))
+                && let Err(error) = make(context, cluster, site, &wanted).await?
+            {
+                let detail =
+                    format!("cannot make storage {} at {}: {error}", wanted.name, wanted.path);
+                let fix = "correct storage.path, or make the storage in Proxmox";
+                let check = Check::failed(Topic::Storage, Reason::StorageUnavailable, detail, fix);
+                self.0.push((wanted, Instant::now(), check));
+            }
         }
-        Ok(self.0.as_ref().map(|(_, check)| check.clone()))
+        Ok(self.0.iter().map(|(.., check)| check.clone()).collect())
     }
 }
 
-/// The storage to make, if the cluster needs one that is absent and that it may make.
-async fn missing(context: &Context, cluster: &ProxmoxCluster, site: &Site) -> Option<Made> {
-    let (name, path) = site_spec::snippet_storage(&site_spec::of(cluster)).ok()??;
-    let is_due = !cluster.is_deleting()
-        && site.may_make_storages().await.ok()?
-        && site.storage_config(&name).await.ok()?.is_none();
+/// The storage to make, if the domain needs one that is absent and that it may make.
+async fn missing(context: &Context, domain: &Domain, site: &Site) -> Option<Made> {
+    let (name, path) = site_spec::snippet_storage(&domain.site).ok()??;
+    let is_due =
+        site.may_make_storages().await.ok()? && site.storage_config(&name).await.ok()?.is_none();
     let identity = if is_due { site.identity().await.ok()? } else { return None };
     Some(Made { site: identity, name, path, asked: context.sites.now() })
 }
@@ -94,7 +105,7 @@ async fn make(
     wanted: &Made,
 ) -> kube::Result<Result<(), Error>> {
     let before = records(cluster);
-    let is_other = |made: &&Made| **made != Made { asked: made.asked, ..wanted.clone() };
+    let is_other = |made: &&Made| !made.is_same(wanted);
     let after = Vec::from_iter(before.iter().filter(is_other).chain([wanted]).cloned());
     store(context, cluster, &after).await?;
     let result = site.make_snippet_storage(&wanted.name, &wanted.path).await;
@@ -110,13 +121,12 @@ async fn make(
 pub async fn remove_all(
     context: &Context,
     cluster: &mut ProxmoxCluster,
-    site: Result<&Site, Finding>,
+    links: &Links,
     hindered_since: &mut Option<Instant>,
 ) -> kube::Result<Option<Finding>> {
     let mut left = records(cluster);
     while let Some(made) = left.pop() {
-        let outcome = async { remove(context, cluster, site.clone()?, &made).await };
-        match outcome.await {
+        match remove(context, cluster, links, &made).await {
             Ok(Ok(())) => {}
             Ok(Err(why))
                 if hindered_since.get_or_insert_with(Instant::now).elapsed() < LINGERING =>
@@ -147,13 +157,13 @@ pub async fn remove_all(
 async fn remove(
     context: &Context,
     cluster: &ProxmoxCluster,
-    site: &Site,
+    links: &Links,
     made: &Made,
 ) -> Result<Result<(), String>, Finding> {
     let judge = |error: Error| Finding::from(&error);
-    if site.identity().await.map_err(judge)? != made.site {
+    let Some(site) = site_of(links, made).await? else {
         return Ok(Err("the endpoint now leads to another Proxmox cluster".to_owned()));
-    }
+    };
     let config = match site.storage_config(&made.name).await {
         // Removing a storage takes the rights on it along.
         Err(denied @ Error::Forbidden(_)) => return Ok(Err(denied.to_string())),
@@ -177,20 +187,36 @@ async fn remove(
     }
 }
 
+/// `None` if every endpoint leads to another Proxmox cluster than the storage's.
+async fn site_of<'a>(links: &'a Links, made: &Made) -> Result<Option<&'a Site>, Finding> {
+    let mut doubt = None;
+    for link in links.iter() {
+        match &link.answer {
+            Ok((site, _)) => match site.identity().await {
+                Ok(identity) if identity == made.site => return Ok(Some(site)),
+                Ok(_) => {}
+                Err(error) => doubt = Some(Finding::from(&error)),
+            },
+            Err(finding) => doubt = Some(finding.clone()),
+        }
+    }
+    doubt.map_or(Ok(None), Err)
+}
+
 /// Another cluster that names the storage, and cannot be shown to be on another Proxmox.
 async fn other_user(context: &Context, cluster: &ProxmoxCluster, made: &Made) -> Option<String> {
-    let names_it = |other: &ProxmoxCluster| {
-        let storage = site_spec::snippet_storage(&site_spec::of(other)).ok().flatten();
-        other.uid() != cluster.uid() && storage.is_some_and(|(name, _)| name == made.name)
-    };
-    for other in context.proxmox_clusters.store.state_filter(names_it) {
-        let (namespace, spec) = (other.namespace_name(), &other.spec.site);
-        let identity = async {
-            let secret = credentials::find(context, namespace, &spec.server_ref.secret_ref).await;
-            site_spec::connect(context, spec, &*secret.ok()?).ok()?.identity().await.ok()
-        };
-        if identity.await.is_none_or(|identity| identity == made.site) {
-            return Some(other.name_any());
+    for other in context.proxmox_clusters.store.state_filter(|other| other.uid() != cluster.uid()) {
+        for Domain { site: spec, .. } in Domain::all(&other) {
+            let named = site_spec::snippet_storage(&spec).ok().flatten();
+            let identity = async {
+                let site = site_spec::connect(context, other.namespace_name(), &spec).await;
+                site.ok()?.identity().await.ok()
+            };
+            if named.is_some_and(|(name, _)| name == made.name)
+                && identity.await.is_none_or(|identity| identity == made.site)
+            {
+                return Some(other.name_any());
+            }
         }
     }
     None

@@ -8,6 +8,7 @@ use capve_api::{
     ipam::{IPAddress, IPAddressClaim},
     keys,
 };
+use capve_scheduler::Footprint;
 use capve_site::Sites;
 use capve_vm::Blueprint;
 use k8s_openapi::api::core::v1::Secret;
@@ -17,7 +18,7 @@ use kube::{
 };
 
 use crate::{
-    Cache, Finding, Object, owner_name, site_spec,
+    Cache, Domain, Finding, Object, owner_name,
     translate::{self, Surroundings},
 };
 
@@ -99,15 +100,20 @@ impl Context {
         self.instance_types.get(machine.namespace_name(), machine.spec.instance_type.as_ref()?)
     }
 
+    /// The Machine that owns `machine`.
+    pub fn owner(&self, machine: &ProxmoxMachine) -> Option<Arc<Machine>> {
+        self.machines.get(machine.namespace_name(), owner_name::<Machine>(machine)?)
+    }
+
     pub fn kubernetes_version(&self, machine: &ProxmoxMachine) -> Option<String> {
-        let owner = self.machines.get(machine.namespace_name(), owner_name::<Machine>(machine)?)?;
-        owner.spec.version.clone()
+        self.owner(machine)?.spec.version.clone()
     }
 
     pub fn blueprint(
         &self,
         machine: &ProxmoxMachine,
         cluster: &ProxmoxCluster,
+        domain: &Domain,
         seed_digest: u64,
     ) -> Result<Blueprint, Finding> {
         let (instance_type, version) =
@@ -119,7 +125,13 @@ impl Context {
             now: self.sites.now(),
             seed_digest,
         };
-        translate::blueprint(machine, &site_spec::of(cluster), around)
+        translate::blueprint(machine, domain, around)
+    }
+
+    pub fn footprint(&self, machine: &ProxmoxMachine) -> Footprint {
+        let (instance_type, owner) = (self.instance_type(machine), self.owner(machine));
+        let is_outdated = owner.and_then(|owner| Some(owner.status.as_ref()?.is_outdated));
+        translate::footprint(machine, instance_type.as_deref(), is_outdated.unwrap_or(false))
     }
 
     /// Logs something that happened to `object`, and publishes it as an event.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use capve_api::{conditions::Reason, keys, site::SecretRef};
+use capve_api::{ProxmoxCluster, conditions::Reason, keys, site::SecretRef};
 use capve_proxmox::Credentials;
 use capve_sftp::Proof;
 use k8s_openapi::api::core::v1::Secret;
@@ -15,6 +15,15 @@ use crate::{Context, Finding, Object, claim, site_spec::given};
 /// The Secret that an object in `namespace` means by `reference`.
 pub fn target(namespace: &str, reference: &SecretRef) -> ObjectRef<Secret> {
     ObjectRef::new(&reference.name).within(given(&reference.namespace).unwrap_or(namespace))
+}
+
+/// Every Secret that `cluster` names.
+pub fn targets(cluster: &ProxmoxCluster) -> Vec<ObjectRef<Secret>> {
+    let domains = cluster.spec.failure_domains.iter().flatten();
+    let servers = domains.flat_map(|domain| &domain.site.server_ref);
+    (servers.chain([&cluster.spec.site.server_ref]))
+        .map(|server| target(cluster.namespace_name(), &server.secret_ref))
+        .collect()
 }
 
 /// The Secret, if an object in `namespace` may use it.
@@ -131,11 +140,11 @@ pub async fn hold(
 pub async fn release(
     context: &Context,
     user: &impl Object,
-    keep: Option<&ObjectRef<Secret>>,
+    keep: &[ObjectRef<Secret>],
 ) -> kube::Result<()> {
     let finalizer = finalizer(user);
     let held = context.secrets.store.state_filter(|secret| {
-        secret.has_finalizer(&finalizer) && Some(&ObjectRef::from_obj(secret)) != keep
+        secret.has_finalizer(&finalizer) && !keep.contains(&ObjectRef::from_obj(secret))
     });
     for secret in held {
         release_one(context, user, &ObjectRef::from_obj(&*secret)).await?;

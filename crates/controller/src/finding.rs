@@ -7,7 +7,7 @@ use capve_proxmox::Error as ProxmoxError;
 use capve_scheduler::{NoFit, Rejection};
 use capve_sftp::Error as SftpError;
 use capve_site::{Error as SiteError, Operation, Progress, SnippetError, SourceError};
-use capve_vm::Obstacle;
+use capve_vm::{Obstacle, Shortfall};
 
 /// Keeps a reason for each of a hundred nodes from making a condition unreadable.
 const MESSAGE_LIMIT: usize = 4096;
@@ -51,6 +51,7 @@ impl Finding {
                 | Reason::WaitingForGuestAgent
                 | Reason::WaitingForNode
                 | Reason::WaitingForProxmox
+                | Reason::WaitingForWorkloadCluster
                 | Reason::NotChecked
                 | Reason::DownloadingImage
                 | Reason::BuildingTemplate
@@ -94,6 +95,19 @@ fn judge(error: &ProxmoxError) -> (Reason, &'static str) {
             (Reason::ProxmoxError, "check that serverRef.endpoint leads to Proxmox VE")
         }
     }
+}
+
+fn judge_ha(error: &ProxmoxError) -> (Reason, &'static str) {
+    let remedy = match error {
+        ProxmoxError::Forbidden(_) => {
+            "add `--ha` to your `capve role` command, and paste what it prints"
+        }
+        ProxmoxError::Failed { .. } => {
+            "it is tried again; look for a rule that is in conflict with it"
+        }
+        other => return judge(other),
+    };
+    (Reason::HighAvailabilityFailed, remedy)
 }
 
 fn judge_task(operation: Operation, cause: &str) -> (Reason, &'static str) {
@@ -168,6 +182,9 @@ impl From<&SiteError> for Finding {
                 error,
                 (Reason::PermissionDenied, "grant Sys.AccessNetwork on /nodes"),
             ),
+            SiteError::Request { operation: Operation::ChangeHa, cause } => {
+                Self::with_remedy(error, judge_ha(cause))
+            }
             SiteError::Request { cause, .. } => Self::with_remedy(error, judge(cause)),
             SiteError::Task { operation, cause, .. } => {
                 Self::with_remedy(error, judge_task(*operation, cause))
@@ -198,7 +215,7 @@ impl From<&NoFit> for Finding {
     fn from(no_fit: &NoFit) -> Self {
         let rejections = if let NoFit::Node(rejections) = no_fit { &rejections[..] } else { &[] };
         let mut reasons = rejections.iter().filter_map(|(_, rejection)| match rejection {
-            Rejection::Offline | Rejection::NotNamed(_) | Rejection::NoMatch(_) => None,
+            _ if rejection.is_exclusion() => None,
             Rejection::CapacityHidden => Some(Reason::PermissionDenied),
             Rejection::NoBridge(_) => Some(Reason::BridgeUnavailable),
             Rejection::NoDevice(_) | Rejection::DevicesTaken(_) => Some(Reason::DeviceUnavailable),
@@ -226,9 +243,22 @@ impl From<&Obstacle> for Finding {
                 Reason::DeletionBlocked
             }
             Obstacle::SnippetMissing(_) => Reason::SnippetMissing,
+            Obstacle::HaUnread(_) | Obstacle::HaRuleMissing { .. } => {
+                Reason::HighAvailabilityFailed
+            }
             Obstacle::Malformed(_) => Reason::InvalidSpec,
         };
         Self::new(reason, obstacle)
+    }
+}
+
+impl From<&Shortfall> for Finding {
+    fn from(shortfall: &Shortfall) -> Self {
+        let is_passing = *shortfall == Shortfall::LocalSeed;
+        Self::new(
+            if is_passing { Reason::WaitingForNode } else { Reason::FailoverLimited },
+            shortfall,
+        )
     }
 }
 

@@ -3,20 +3,17 @@
 use std::{fmt::Display, str::FromStr, sync::Arc, time::Duration};
 
 use capve_api::{
-    ProxmoxCluster,
-    capi::Cluster,
     conditions::Reason,
     keys,
     site::{BootstrapDelivery, ServerRef, SiteSpec},
 };
-use capve_proxmox::{StorageId, Trust};
-use capve_scheduler::StorageWishes;
+use capve_proxmox::{ByteSize, StorageId, Trust};
+use capve_scheduler::{Limits, StorageWishes, VmIdRange};
 use capve_sftp::Access;
 use capve_site::{Connection, Site, Ssh};
 use k8s_openapi::api::core::v1::Secret;
-use kube::ResourceExt;
 
-use crate::{Context, Finding, credentials, owner_name};
+use crate::{Context, Finding, credentials};
 
 const SSH_PORT: u16 = 22;
 
@@ -36,15 +33,6 @@ pub fn parse<T: FromStr<Err: Display>>(
 /// A field such as `10m`, whose form the CRD has checked.
 pub fn duration(text: &Option<String>) -> Option<Duration> {
     Duration::try_from(text.as_ref()?.parse::<jiff::SignedDuration>().ok()?).ok()
-}
-
-/// The cluster's site fields, with the default that depends on its name filled in.
-pub fn of(cluster: &ProxmoxCluster) -> SiteSpec {
-    let mut spec = cluster.spec.site.clone();
-    let name = owner_name::<Cluster>(cluster).map_or_else(|| cluster.name_any(), String::from);
-    let storage = spec.storage.get_or_insert_default();
-    storage.name = Some(given(&storage.name).map_or(format!("local-dir-{name}"), String::from));
-    spec
 }
 
 /// The storage for snippets, and the directory to make it in. `None` if the site uses none.
@@ -69,9 +57,28 @@ pub fn storages(spec: &SiteSpec) -> Result<StorageWishes, Finding> {
     })
 }
 
-/// The site that `spec` names, with the credentials in `secret`, through the endpoint that is the best bet.
-pub fn connect(context: &Context, spec: &SiteSpec, secret: &Secret) -> Result<Arc<Site>, Finding> {
-    let (first, fallbacks) = connect_each(context, spec, secret)?;
+pub fn limits(spec: &SiteSpec) -> Limits {
+    let (own, default) = (spec.scheduling.clone().unwrap_or_default(), Limits::default());
+    Limits {
+        cpu_overcommit: own.cpu_overcommit.unwrap_or(default.cpu_overcommit),
+        memory_overcommit: own.memory_overcommit.unwrap_or(default.memory_overcommit),
+        reserved_memory: ByteSize(u64::from(own.reserved_memory.unwrap_or(0)) << 20),
+        storage_overcommit: own.storage_overcommit.unwrap_or(default.storage_overcommit),
+    }
+}
+
+pub fn vmid_range(spec: &SiteSpec) -> Result<Option<VmIdRange>, Finding> {
+    parse("scheduling.vmIDRange", spec.scheduling.as_ref().and_then(|own| given(&own.vm_id_range)))
+}
+
+/// The site that `spec` names for an object in `namespace`, through the endpoint that is the best bet.
+pub async fn connect(
+    context: &Context,
+    namespace: &str,
+    spec: &SiteSpec,
+) -> Result<Arc<Site>, Finding> {
+    let secret = credentials::find(context, namespace, &spec.server_ref.secret_ref).await?;
+    let (first, fallbacks) = connect_each(context, spec, &secret)?;
     Ok(first.or_fallback(fallbacks))
 }
 

@@ -11,11 +11,12 @@ mod reconcile;
 mod relatives;
 mod status;
 mod triggers;
+mod whereabouts;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use capve_api::ProxmoxMachine;
-use capve_controller::{Change, Context, claim, ipam, keeping, translate};
+use capve_controller::{Change, Context, claim, ipam, keeping};
 use capve_site::Driver;
 use futures::{
     StreamExt,
@@ -70,8 +71,22 @@ pub async fn run(
         }
     });
 
+    let outdated = triggers::outdated(&context).inspect({
+        let machines = machines.clone();
+        move |key| {
+            machines
+                .context
+                .proxmox_machines
+                .store
+                .get(key)
+                .iter()
+                .for_each(|machine| machines.enter_claim(machine))
+        }
+    });
+
     Controller::for_stream(own, context.proxmox_machines.store.clone())
         .reconcile_on(woken)
+        .reconcile_on(outdated)
         .reconcile_on(triggers::from_relatives(&context))
         .reconcile_on(ipam::triggers(&context))
         .graceful_shutdown_on(shutdown)
@@ -114,9 +129,7 @@ impl Machines {
     fn enter_claim(&self, machine: &ProxmoxMachine) {
         let record = claim::read(machine, machine.spec.provider_id.as_deref());
         if let Some(claim) = record.as_ref().ok().and_then(|record| record.claim()) {
-            let footprint =
-                translate::footprint(machine, self.context.instance_type(machine).as_deref());
-            self.context.sites.books().enter(claim, footprint);
+            self.context.sites.books().enter(claim, self.context.footprint(machine));
         }
     }
 }

@@ -4,8 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxMachine, conditions::Reason, keys};
 use capve_controller::{
-    Context, Finding, Object, abandoned, claim, credentials, events, ipam, is_paused, site_spec,
-    translate,
+    Context, Finding, Object, abandoned, claim, events, ipam, is_paused, site_spec, translate,
 };
 use capve_site::Progress;
 use capve_vm::{Desired, Goal, Record, Stage};
@@ -18,6 +17,7 @@ use crate::{
     makings::{self, Makings},
     relatives::Relatives,
     status::{self, Outcome},
+    whereabouts::{self, Whereabouts},
 };
 
 /// For what is missing or wrong in Kubernetes. Most of it also wakes us when it changes.
@@ -107,16 +107,21 @@ async fn drive(
     let node_dead_since = tracker.node_dead_since.take();
     let record = claim::read(object, object.spec.provider_id.as_deref())?;
     let mut makings = None;
-    let goal = if object.is_deleting() {
-        Goal::Delete(translate::teardown(object))
-    } else if record.has_run() {
-        Goal::Keep { joined: relatives.has_joined() }
-    } else {
+    if !(object.is_deleting() || record.has_run()) {
         let is_born = record.claim().is_some_and(|claim| claim.stage > Stage::Claimed);
-        let gathered = makings.insert(Makings::gather(context, object, relatives, is_born).await?);
-        Goal::Provision(
-            context.blueprint(object, relatives.proxmox_cluster()?, gathered.digest())?.into(),
-        )
+        makings = Some(Makings::gather(context, object, relatives, is_born).await?);
+    }
+    let (cluster, domain) =
+        (relatives.proxmox_cluster()?, whereabouts::home(object, relatives, &record)?);
+    let goal = match &makings {
+        Some(makings) => {
+            Goal::Provision(context.blueprint(object, cluster, &domain, makings.digest())?.into())
+        }
+        None if object.is_deleting() => Goal::Delete(translate::teardown(object)),
+        None => Goal::Keep {
+            joined: relatives.has_joined(),
+            enrolment: translate::enrolment(&object.spec, &domain),
+        },
     };
     let seed_removable = match (&makings, &record) {
         (Some(makings), _) => makings.bootstrap.is_cloud_config(),
@@ -126,14 +131,11 @@ async fn drive(
         (None, _) => false,
     };
     if record.claim().is_none() {
-        let held = abandoned::enter(context, relatives.proxmox_cluster()?);
+        let held = abandoned::enter(context, cluster);
         makings.as_ref().map_or(Ok(()), |makings| makings.check_addresses(&held))?;
     }
 
-    let spec = &relatives.proxmox_cluster()?.spec.site;
-    let secret =
-        credentials::find(context, object.namespace_name(), &spec.server_ref.secret_ref).await?;
-    let site = site_spec::connect(context, spec, &secret)?;
+    let site = site_spec::connect(context, object.namespace_name(), &domain.site).await?;
     if was_begun_by_cappx(object) {
         // CAPPX writes the VMID only after its create has returned.
         let namesake =
@@ -145,7 +147,14 @@ async fn drive(
         *object = object.set_finalizer(&context.client, keys::MACHINE_FINALIZER, true).await?;
     }
 
-    let want = Desired { owner: claim::owner(object), record, goal, seed_removable };
+    let want = Desired {
+        owner: claim::owner(object),
+        record,
+        goal,
+        seed_removable,
+        domain: domain.name.clone(),
+        may_be_enrolled: object.spec.high_availability.is_some(),
+    };
     let mut keeper = MachineKeeper { context, object, relatives, makings };
     let report = Box::new(tracker.driver.advance(&site, want, &mut keeper).await);
     let guest = match (&report.claim, &report.vm) {
@@ -159,7 +168,9 @@ async fn drive(
         tracker.node_dead_since = node_dead_since.or(Some(Instant::now()));
     }
     let node_dead_for = tracker.node_dead_since.map(|since| since.elapsed());
-    Ok(Outcome::Driven { report, guest, node_dead_for })
+    let whereabouts =
+        report.vm.as_ref().map(|vm| Whereabouts::of(vm, &domain, &site, cluster, relatives).into());
+    Ok(Outcome::Driven { report, guest, whereabouts, node_dead_for })
 }
 
 /// CAPPX writes its finalizer first, and the provider ID once the VM runs. We write both together.

@@ -9,7 +9,7 @@ use capve_api::{
     keys,
 };
 use capve_cloudinit::Bootstrap;
-use capve_controller::{Context, Finding, Object, owner_name};
+use capve_controller::{Context, Finding, Object};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Resource, ResourceExt};
 
@@ -30,8 +30,7 @@ impl Relatives {
         let infrastructure =
             cluster.as_ref().and_then(|cluster| cluster.spec.infrastructure_ref.as_ref());
         Self {
-            machine: owner_name::<Machine>(object)
-                .and_then(|name| context.machines.get(namespace, name)),
+            machine: context.owner(object),
             proxmox_cluster: infrastructure
                 .filter(|reference| reference.kind == ProxmoxCluster::kind(&()))
                 .and_then(|reference| context.proxmox_clusters.get(namespace, &reference.name)),

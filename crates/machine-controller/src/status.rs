@@ -14,7 +14,7 @@ use capve_site::{Operation, Progress, Report};
 use capve_vm::{Obstacle, Record};
 use kube::ResourceExt;
 
-use crate::guest::GuestReport;
+use crate::{guest::GuestReport, whereabouts::Whereabouts};
 
 /// A guest chooses how many addresses it reports; Cluster API takes no more than this.
 const ADDRESS_LIMIT: usize = 256;
@@ -27,6 +27,7 @@ pub enum Outcome {
     Driven {
         report: Box<Report>,
         guest: Option<GuestReport>,
+        whereabouts: Option<Box<Whereabouts>>,
         /// How long a deletion has now waited for the VM's node.
         node_dead_for: Option<Duration>,
     },
@@ -103,6 +104,28 @@ pub fn derive(object: &ProxmoxMachine, outcome: &Outcome) -> (ProxmoxMachineStat
         (None, _) => {}
     }
 
+    let mut others = Vec::new();
+    if let (Outcome::Driven { whereabouts: Some(now), .. }, true) = (outcome, has_run) {
+        (status.failure_domain, status.region) = (now.domain.clone(), now.region.clone());
+        match now.belonging.clone() {
+            Some(belonging) => others.push((ConditionType::InFailureDomain, belonging.err())),
+            None => conditions.remove(ConditionType::InFailureDomain),
+        }
+    }
+    let wants_ha = object.spec.high_availability.as_ref().is_some_and(|wish| wish.enabled);
+    match (report, &finding) {
+        _ if !wants_ha || object.is_deleting() => conditions.remove(ConditionType::HighlyAvailable),
+        (Some(Report { enrolment: Some(outcome), .. }), _) => {
+            others
+                .push((ConditionType::HighlyAvailable, outcome.as_ref().err().map(Finding::from)));
+        }
+        // `Reconciled` has announced it.
+        (_, Some(failure)) if failure.reason == Reason::HighAvailabilityFailed => {
+            conditions.set_false(ConditionType::HighlyAvailable, failure);
+        }
+        _ => {}
+    }
+
     if let Outcome::Driven { guest: Some(guest), .. } = outcome {
         let ips = guest.addresses.iter().copied().map(MachineAddress::internal_ip);
         status.addresses = Some(
@@ -113,15 +136,11 @@ pub fn derive(object: &ProxmoxMachine, outcome: &Outcome) -> (ProxmoxMachineStat
                 .collect(),
         );
         news.extend(guest.late_failure.clone());
-        for (kind, finding) in [
-            (ConditionType::AddressesKnown, &guest.address_finding),
-            (ConditionType::Bootstrapped, &guest.bootstrap_finding),
-        ] {
-            if conditions.set_unless(kind, finding.as_ref()) {
-                news.extend(finding.clone());
-            }
-        }
+        others.push((ConditionType::AddressesKnown, guest.address_finding.clone()));
+        others.push((ConditionType::Bootstrapped, guest.bootstrap_finding.clone()));
     }
+    others.retain(|(kind, finding)| conditions.set_unless(*kind, finding.as_ref()));
+    news.extend(others.into_iter().filter_map(|(_, finding)| finding));
     (finish(status, conditions), news)
 }
 
@@ -154,6 +173,9 @@ fn finding(object: &ProxmoxMachine, report: &Report, has_run: bool) -> Option<Fi
         Progress::Failed(error) => error.into(),
         _ if object.is_deleting() => {
             Finding::new(Reason::Deleting, format_args!("shutting down and destroying VM {vmid}"))
+        }
+        Progress::Working(Some(Operation::ChangeHa)) => {
+            Finding::new(Reason::Updating, format_args!("updating the HA entries of VM {vmid}"))
         }
         _ if has_run => {
             Finding::new(Reason::Updating, format_args!("updating the seed of VM {vmid}"))

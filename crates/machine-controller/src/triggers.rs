@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use capve_api::{ProxmoxCluster, ProxmoxMachine, capi::Cluster, keys};
+use capve_api::{
+    ProxmoxCluster, ProxmoxMachine,
+    capi::{Cluster, Machine},
+    keys,
+};
 use capve_controller::{Change, Context, Object, credentials, owner_name};
 use futures::{Stream, StreamExt, stream};
 use kube::{Resource, ResourceExt, runtime::reflector::ObjectRef};
@@ -13,13 +17,10 @@ pub fn from_relatives(
     context: &Arc<Context>,
 ) -> impl Stream<Item = ObjectRef<ProxmoxMachine>> + Send + use<> {
     let by_machine = mapped(context, context.machines.changes(), |_, change| {
-        let reference = &change.object.spec.infrastructure_ref;
-        let concerned = reference.kind == ProxmoxMachine::kind(&())
-            && change.touches(|machine| (&machine.spec, &machine.status));
-        Vec::from_iter(
-            concerned
-                .then(|| ObjectRef::new(&reference.name).within(change.object.namespace_name())),
-        )
+        let has_changed = change.touches(|machine| {
+            (&machine.spec, machine.status.as_ref().and_then(|status| status.node_ref.as_ref()))
+        });
+        of_machine(&change.object, has_changed)
     });
     let by_cluster = mapped(context, context.clusters.changes(), |context, change| {
         match change.touches(|cluster| (&cluster.spec, &cluster.status)) {
@@ -36,10 +37,10 @@ pub fn from_relatives(
         });
     let by_secret = mapped(context, context.secrets.changes(), |context, change| {
         let secret = ObjectRef::from_obj(&*change.object);
-        let users = context.proxmox_clusters.store.state_filter(|user| {
-            credentials::target(user.namespace_name(), &user.spec.site.server_ref.secret_ref)
-                == secret
-        });
+        let users = context
+            .proxmox_clusters
+            .store
+            .state_filter(|user| credentials::targets(user).contains(&secret));
         users.iter().flat_map(|user| of_proxmox_cluster(context, user)).collect()
     });
     let by_instance_type = mapped(context, context.instance_types.changes(), |context, change| {
@@ -50,6 +51,26 @@ pub fn from_relatives(
         users.iter().map(|machine| ObjectRef::from_obj(&**machine)).collect()
     });
     stream::select_all([by_instance_type, by_machine, by_cluster, by_proxmox_cluster, by_secret])
+}
+
+/// Those whose Machine has become outdated, or is no longer.
+pub fn outdated(
+    context: &Arc<Context>,
+) -> impl Stream<Item = ObjectRef<ProxmoxMachine>> + Send + use<> {
+    mapped(context, context.machines.changes(), |_, change| {
+        let is_outdated =
+            |machine: &Machine| machine.status.as_ref().is_some_and(|it| it.is_outdated);
+        let was = change.before.as_deref().is_some_and(is_outdated);
+        of_machine(&change.object, was != is_outdated(&change.object))
+    })
+}
+
+fn of_machine(machine: &Machine, is_concerned: bool) -> Machines {
+    let reference = &machine.spec.infrastructure_ref;
+    let is_ours = is_concerned && reference.kind == ProxmoxMachine::kind(&());
+    Vec::from_iter(
+        is_ours.then(|| ObjectRef::new(&reference.name).within(machine.namespace_name())),
+    )
 }
 
 fn mapped<K: Object>(

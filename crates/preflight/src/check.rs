@@ -19,6 +19,7 @@ pub enum Topic {
     Quorum,
     Nodes,
     Pool,
+    Ha,
     Storage,
     Snippets,
     Image,
@@ -69,6 +70,23 @@ impl Check {
     /// A failure as a warning, with its reason.
     pub(crate) fn softened(self) -> Self {
         Self { status: Status::Warning, ..self }
+    }
+
+    /// The checks of several failure domains as one list. What they have in common is said once.
+    pub fn combine<'a>(
+        domains: impl IntoIterator<Item = (Option<&'a str>, &'a [Self])>,
+    ) -> Vec<Self> {
+        let (mut said, mut all) = (Vec::new(), Vec::new());
+        for (name, checks) in domains {
+            let prefix = name.map(|name| format!("in {name}: ")).unwrap_or_default();
+            let news = checks.iter().filter(|check| !said.contains(check));
+            all.extend(news.map(|check| Self {
+                detail: format!("{prefix}{}", check.detail),
+                ..check.clone()
+            }));
+            said.extend(checks);
+        }
+        all
     }
 
     /// Those of `checks` that are at least as bad as `status`, as one finding for a condition.

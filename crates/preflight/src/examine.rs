@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use capve_api::conditions::Reason;
 use capve_controller::Finding;
 use capve_proxmox::{Content, Error, Permissions, StorageId, Version};
-use capve_scheduler::{NoFit, Node, Purpose, Rejection, Scheduler, Snapshot};
+use capve_scheduler::{NoFit, Node, NodeList, Purpose, Rejection, Scheduler, Snapshot};
 use capve_site::Site;
 use futures::future::join_all;
 
 use crate::{
-    Check, MachineSet, Needs, Status, Topic, privileges, rehearse,
+    Check, MachineSet, Needs, Status, Topic, ha, privileges, rehearse,
     role::{self, Release},
     snippets, sources,
 };
@@ -57,6 +57,9 @@ pub async fn examine(
     checks.extend(survey.quorate.map(quorum));
 
     let (mut snapshot, mut located) = (survey.snapshot, needs.clone());
+    needs.promised.iter().for_each(|reservation| snapshot.admit(reservation));
+    checks.extend(needs.nodes.as_ref().and_then(|list| narrow(&mut snapshot.nodes, list)));
+    checks.extend(ha::check(site, &survey.permissions, &needs.sets).await?);
     let sources = sources::locate(site, &mut located.sets).await?;
     let needs = &located;
     if needs.sets.iter().any(|set| !set.blueprint.request.devices.is_empty()) {
@@ -161,6 +164,17 @@ fn shortfall(
     }
 }
 
+/// Drops the nodes that are not in `list`, and names those of it that do not exist.
+fn narrow(nodes: &mut Vec<Node>, list: &NodeList) -> Option<Check> {
+    nodes.retain(|node| list.nodes.contains(&node.name));
+    let unknown = list.nodes.iter().filter(|name| nodes.iter().all(|node| node.name != **name));
+    let unknown = Vec::from_iter(unknown.map(|name| name.as_str())).join(", ");
+    let (reason, detail) =
+        (Reason::FailureDomainUnavailable, format!("there is no node {unknown}"));
+    let check = Check::failed(Topic::Nodes, reason, detail, "correct the failure domain's nodes");
+    (!unknown.is_empty()).then(|| if nodes.is_empty() { check } else { check.softened() })
+}
+
 fn nodes(nodes: &[Node]) -> Vec<Check> {
     let available: Vec<_> = nodes.iter().filter(|node| node.unavailable.is_none()).collect();
     let rejected = nodes.iter().filter_map(|node| Some((node, node.unavailable.clone()?)));
@@ -173,7 +187,9 @@ fn storages(nodes: &[&Node], needs: &Needs) -> Vec<Check> {
     let own = || needs.sets.iter().map(|set| &set.blueprint.request.storages);
     let mut disks: BTreeSet<_> = own().map(|wishes| wishes.disk.clone()).collect();
     disks.extend(disks.is_empty().then(|| needs.storages.disk.clone()));
-    disks.extend(own().flat_map(|wishes| wishes.data.iter().cloned().map(Some)));
+    disks.extend(
+        own().flat_map(|wishes| &wishes.disks).filter_map(|disk| disk.storage.clone()).map(Some),
+    );
     let wishes = disks.iter().map(|named| (Purpose::Disk, named));
     let downloads = needs.sets.is_empty() || own().any(|wishes| wishes.copies.is_none());
     let files = (downloads.then_some((Purpose::Image, &needs.storages.image)).into_iter())
@@ -204,12 +220,9 @@ fn storage(nodes: &[&Node], purpose: Purpose, named: &Option<StorageId>) -> Vec<
         let copies =
             nodes.iter().flat_map(|node| &node.storages).filter(|storage| storage.id == id);
         let has_backups = copies.clone().any(|storage| storage.content.contains(&Content::Backup));
-        let free = copies.map(|storage| storage.free_bytes >> 30).min().unwrap_or_default();
-        let room = if purpose == Purpose::Snippets {
-            String::new()
-        } else {
-            format!(", with {free} GiB free")
-        };
+        let free = copies.filter_map(|storage| storage.free_bytes).min();
+        let room = free.filter(|_| purpose != Purpose::Snippets);
+        let room = room.map(|free| format!(", with {} GiB free", free >> 30)).unwrap_or_default();
         checks.push(Check::ok(Topic::Storage, format!("{purpose} go to {id}{room}")));
         checks.extend((matches!(purpose, Purpose::Seed | Purpose::Snippets) && has_backups).then(
             || {
@@ -280,7 +293,8 @@ fn capacity(scheduler: &Scheduler, mut snapshot: Snapshot, needs: &Needs) -> Vec
         return checks;
     }
     let nodes = snapshot.nodes.iter().filter(|node| node.unavailable.is_none());
-    let free = nodes.map(|node| node.capacity.memory.0.saturating_sub(node.committed.memory.0));
+    let free =
+        nodes.map(|node| node.capacity.memory.0.saturating_sub(node.load.committed.memory.0));
     let free = free.fold(0, u64::saturating_add) >> 30;
     checks.push(Check::ok(
         Topic::Capacity,
@@ -289,7 +303,7 @@ fn capacity(scheduler: &Scheduler, mut snapshot: Snapshot, needs: &Needs) -> Vec
             _ => format!("every machine fits, and leaves {free} GiB of memory free"),
         },
     ));
-    for set in needs.sets.iter().filter(|set| set.blueprint.request.group.is_some()) {
+    for set in needs.sets.iter().filter(|set| set.blueprint.request.company.set.is_some()) {
         if let Err(no_fit) = scheduler.place(&set.blueprint.request, &snapshot, 0) {
             let detail = format!("a rollout of {} needs room for one more, and {no_fit}", set.name);
             checks.push(

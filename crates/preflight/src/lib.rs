@@ -6,6 +6,7 @@
 
 mod check;
 mod examine;
+mod ha;
 mod needs;
 mod privileges;
 mod rehearsal;

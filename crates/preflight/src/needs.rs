@@ -1,15 +1,20 @@
 //! What a cluster's specs ask of Proxmox.
 
-use capve_api::{ProxmoxMachine, site::SiteSpec};
-use capve_controller::{Finding, site_spec, translate};
-use capve_scheduler::StorageWishes;
+use capve_api::ProxmoxMachine;
+use capve_controller::{Domain, Finding, site_spec, translate};
+use capve_scheduler::{NodeList, Reservation, StorageWishes};
 use capve_vm::Blueprint;
 
+/// Of one failure domain, or of the machines that are in none.
 #[derive(Clone, Debug, Default)]
 pub struct Needs {
     /// The storages that the cluster names.
     pub storages: StorageWishes,
     pub pool: Option<String>,
+    /// `None` is every node.
+    pub nodes: Option<NodeList>,
+    /// What other failure domains would put on the same Proxmox cluster first.
+    pub promised: Vec<Reservation>,
     /// A bridge that is needed besides those of the sets.
     pub bridge: Option<String>,
     /// In the order in which they would be made.
@@ -29,10 +34,13 @@ pub struct MachineSet {
 
 impl Needs {
     /// Of a cluster with no machines.
-    pub fn new(site: &SiteSpec) -> Result<Self, Finding> {
+    pub fn new(domain: &Domain) -> Result<Self, Finding> {
+        site_spec::vmid_range(&domain.site)?;
         Ok(Self {
-            storages: site_spec::storages(site)?,
-            pool: site.pool.clone(),
+            storages: site_spec::storages(&domain.site)?,
+            pool: domain.site.pool.clone(),
+            nodes: domain.nodes.clone(),
+            bridge: domain.bridge.clone(),
             ..Self::default()
         })
     }

@@ -1,6 +1,6 @@
 //! Places machines on a copy of the cluster, with the scheduler that the manager has.
 
-use capve_scheduler::{NoFit, Placement, Scheduler, Snapshot};
+use capve_scheduler::{NoFit, Placement, Reservation, Scheduler, Snapshot};
 
 use crate::MachineSet;
 
@@ -27,13 +27,8 @@ pub fn rehearse<'a>(
         for number in 1..=set.replicas {
             let seed = landings.len() as u64;
             let place = scheduler.explain(request, snapshot, seed);
-            if let Ok((Placement { node, vmid, .. }, _)) = &place {
-                snapshot.taken.insert(*vmid);
-                for chosen in snapshot.nodes.iter_mut().filter(|other| other.name == *node) {
-                    chosen.committed = chosen.committed + request.size;
-                    chosen.take_devices(&request.devices);
-                    chosen.peers += usize::from(request.group.is_some());
-                }
+            if let Ok((placement, _)) = &place {
+                snapshot.admit(&Reservation::new(request, placement));
             }
             let fits = place.is_ok();
             landings.push(Landing { set, number, place });
@@ -41,7 +36,6 @@ pub fn rehearse<'a>(
                 break;
             }
         }
-        snapshot.nodes.iter_mut().for_each(|node| node.peers = 0);
     }
     landings
 }

@@ -32,6 +32,8 @@ pub(crate) const CLOUD_INIT: &str = "VM.Config.Cloudinit";
 const CLONE: &str = "VM.Clone";
 pub(crate) const NODE: [&str; 2] = ["Sys.Audit", "Sys.AccessNetwork"];
 pub(crate) const QUORUM: [&str; 1] = ["Sys.Audit"];
+/// Proxmox has no lesser privilege for a change to HA. On `/` alone, it opens no node's shell.
+pub(crate) const HA: &str = "Sys.Console";
 const DISKS: [&str; 2] = ["Datastore.Audit", "Datastore.AllocateSpace"];
 const FILES: [&str; 3] = ["Datastore.Audit", "Datastore.AllocateTemplate", "Datastore.Allocate"];
 const SNIPPETS: [&str; 2] = ["Datastore.Audit", "Datastore.Allocate"];
@@ -99,6 +101,8 @@ pub struct Setup {
     pub guest_addresses: bool,
     /// Whether cloud-init's result is read from guests.
     pub bootstrap_results: bool,
+    /// Whether VMs may be enrolled in HA.
+    pub high_availability: bool,
 }
 
 /// Where snippets may go.
@@ -161,7 +165,7 @@ impl Setup {
             purpose,
             privileges: privileges.to_vec(),
             paths,
-            propagate: name != "quorum",
+            propagate: !["quorum", "ha"].contains(&name),
         };
         let disks = self.disk_storages.iter().map(storage).collect();
         let mut roles = vec![
@@ -188,6 +192,9 @@ impl Setup {
                 &["Mapping.Use"],
                 paths.collect(),
             ));
+        }
+        if self.high_availability {
+            roles.push(role("ha", "Enrol VMs in HA", &[HA], vec!["/".into()]));
         }
         roles
     }

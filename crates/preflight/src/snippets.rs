@@ -35,7 +35,8 @@ fn yet_to_be_made(id: &StorageId) -> Storage {
         shared: false,
         kind: StorageKind::Files,
         content: [Content::Snippets].into(),
-        free_bytes: 0,
+        free_bytes: None,
+        promised_bytes: 0,
         privileges: Purpose::Snippets.privileges().iter().copied().collect(),
     }
 }

@@ -63,9 +63,14 @@ pub struct NodeEntry {
     pub cpus: u64,
     #[serde(rename = "maxmem", default, deserialize_with = "lenient::number")]
     pub memory_bytes: u64,
+    hastate: Option<String>,
 }
 
 impl NodeEntry {
+    pub fn is_in_maintenance(&self) -> bool {
+        self.hastate.as_deref() == Some("maintenance")
+    }
+
     pub fn is_online(&self) -> bool {
         self.status == "online"
     }
@@ -118,12 +123,13 @@ impl StorageEntry {
         self.content.split(',').filter_map(|name| name.parse().ok()).collect()
     }
 
-    pub fn free_bytes(&self) -> u64 {
-        self.maxdisk.saturating_sub(self.disk)
+    /// `None` if it tells no size.
+    pub fn free_bytes(&self) -> Option<u64> {
+        (self.maxdisk > 0).then(|| self.maxdisk.saturating_sub(self.disk))
     }
 }
 
-/// A VM or container. Only `vmid`, `node`, `lock` and `tags` are current: the rest is a sample that
+/// A VM or container. Only `vmid`, `node`, `lock`, `tags` and `hastate` are current: the rest is a sample that
 /// may be missing, minutes old, or of the VMID's previous owner.
 #[derive(Clone, Debug, Deserialize)]
 pub struct GuestEntry {
@@ -132,6 +138,8 @@ pub struct GuestEntry {
     pub lock: Option<String>,
     /// Separated by semicolons.
     pub tags: Option<String>,
+    /// There is one while it is an HA resource.
+    pub hastate: Option<String>,
     pub name: Option<String>,
     #[serde(default, deserialize_with = "lenient::flag")]
     pub template: bool,
@@ -141,6 +149,16 @@ pub struct GuestEntry {
     pub cpus: u64,
     #[serde(rename = "maxmem", default, deserialize_with = "lenient::number")]
     pub memory_bytes: u64,
+}
+
+/// The node that answers our calls.
+#[derive(Clone, Debug)]
+pub struct Front {
+    pub node: NodeName,
+    /// A standalone host always is.
+    pub quorate: bool,
+    /// The name of its cluster, or of a standalone host its own.
+    pub cluster: String,
 }
 
 /// An entry of `/cluster/status`: the cluster, or one of its nodes.
@@ -205,15 +223,18 @@ impl Client {
         self.send(Call::new(Route::Resources)).await
     }
 
-    /// The node that answers our calls, and whether it has quorum. A standalone host always has.
-    pub async fn answering_node(&self) -> Result<(NodeName, bool), Error> {
+    pub async fn front(&self) -> Result<Front, Error> {
         let entries: Vec<Member> = self.send(Call::new(Route::ClusterStatus)).await?;
-        let quorate = entries.iter().all(|entry| entry.kind != "cluster" || entry.quorate);
+        let cluster = entries.iter().find(|entry| entry.kind == "cluster");
         let local =
             entries.iter().find(|entry| entry.local).and_then(|entry| entry.name.parse().ok());
-        let node =
+        let node: NodeName =
             local.ok_or_else(|| Error::BadReply("/cluster/status names no local node".into()))?;
-        Ok((node, quorate))
+        Ok(Front {
+            quorate: cluster.is_none_or(|cluster| cluster.quorate),
+            cluster: cluster.map_or(node.to_string(), |cluster| cluster.name.clone()),
+            node,
+        })
     }
 
     /// The address by which the other nodes know `node`.

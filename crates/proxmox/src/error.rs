@@ -44,6 +44,12 @@ impl Error {
         matches!(self, Self::Unanswered(_) | Self::BadReply(_))
     }
 
+    /// Whether someone else changed an HA table between our read and our write.
+    pub fn is_lost_race(&self) -> bool {
+        let signs = ["detected modified configuration", "already defined"];
+        matches!(self, Self::Failed { message, .. } if signs.iter().any(|sign| message.contains(sign)))
+    }
+
     pub(crate) fn from_reply(reply: &Reply) -> Self {
         #[derive(Default, Deserialize)]
         struct Body {

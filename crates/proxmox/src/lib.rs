@@ -11,6 +11,7 @@ mod cluster;
 mod config;
 mod endpoint;
 mod error;
+mod ha;
 mod ids;
 mod lenient;
 mod mapping;
@@ -27,14 +28,15 @@ mod transport;
 pub use auth::Credentials;
 pub use client::Client;
 pub use cluster::{
-    GuestEntry, NodeEntry, Permissions, Resource, StorageEntry, StorageKind, Version,
+    Front, GuestEntry, NodeEntry, Permissions, Resource, StorageEntry, StorageKind, Version,
 };
 pub use config::{Drive, VmConfig};
 pub use endpoint::Endpoint;
 pub use error::{Error, InvalidValue};
+pub use ha::{HaChange, HaConfig, HaResource, HaRule, HaTable};
 pub use ids::{Mac, NodeName, StorageId, VmId, VolumeId};
 pub use mapping::PciMapping;
-pub use params::{Params, PropertyString, is_root_only};
+pub use params::{Params, PropertyString, is_root_only, split_tags};
 pub use qemu::{GuestInterface, Power};
 pub use route::Route;
 pub use size::ByteSize;

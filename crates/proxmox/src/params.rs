@@ -19,6 +19,11 @@ pub fn is_root_only(key: &str, value: &str) -> bool {
     }
 }
 
+/// The tags in a config's `tags`.
+pub fn split_tags(text: &str) -> impl Iterator<Item = &str> {
+    text.split([';', ',', ' ']).filter(|tag| !tag.is_empty())
+}
+
 /// A value in the form that Proxmox reads. `None` leaves its key out.
 pub trait Value {
     fn text(&self) -> Option<String>;

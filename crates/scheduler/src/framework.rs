@@ -1,11 +1,11 @@
 //! Runs the plugins, stage by stage.
 
-use std::{cmp::Reverse, collections::HashSet, fmt};
+use std::cmp::Reverse;
 
 use capve_proxmox::{NodeName, VmId};
 
 use crate::{
-    Config, ConfigError, Node, Rejection, Request, Resources, Storages, VmIdRange,
+    Config, ConfigError, Load, NoFit, Node, Rejection, Request, Snapshot, Storages, VmIdRange,
     config::Stage,
     plugins::{self, Filter, Plugin, Score, VmIdRule},
 };
@@ -17,54 +17,11 @@ pub const DEFAULT_VMIDS: std::ops::Range<u32> = 100_000..1_000_000;
 /// How far a regex with no range is searched.
 const REGEX_VMIDS: std::ops::Range<u32> = VmId::MIN..DEFAULT_VMIDS.end;
 
-/// A Proxmox cluster as it stands, reservations included.
-#[derive(Clone, Debug, Default)]
-pub struct Snapshot {
-    pub nodes: Vec<Node>,
-    /// In use, reserved or lately freed.
-    pub taken: HashSet<VmId>,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Placement {
     pub node: NodeName,
     pub vmid: VmId,
     pub storages: Storages,
-}
-
-/// Why a VM cannot be placed just now.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum NoFit {
-    #[error("no node fits: {}", ByReason(.0))]
-    Node(Vec<(NodeName, Rejection)>),
-    #[error("no free VMID {0}; a freed one is not reused for 10 minutes, and 9999 never is")]
-    VmId(String),
-}
-
-impl NoFit {
-    pub fn by_reason(rejections: &[(NodeName, Rejection)]) -> impl fmt::Display {
-        ByReason(rejections)
-    }
-}
-
-/// Lists nodes that were rejected for the same reason together.
-struct ByReason<'a>(&'a [(NodeName, Rejection)]);
-
-impl fmt::Display for ByReason<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut groups: Vec<(Vec<&str>, &Rejection)> = Vec::new();
-        for (node, rejection) in self.0 {
-            match groups.iter_mut().find(|(_, reason)| *reason == rejection) {
-                Some((nodes, _)) => nodes.push(node.as_str()),
-                None => groups.push((vec![node.as_str()], rejection)),
-            }
-        }
-        let groups: Vec<_> = groups
-            .iter()
-            .map(|(nodes, reason)| format!("[{}] {reason}", nodes.join(", ")))
-            .collect();
-        f.write_str(&groups.join(". "))
-    }
 }
 
 pub struct Scheduler {
@@ -104,7 +61,7 @@ impl Scheduler {
     ) -> Result<Placement, NoFit> {
         let (mut fitting, mut storages, mut rejected) = (Vec::new(), Vec::new(), Vec::new());
         for node in &snapshot.nodes {
-            match self.check(request, node) {
+            match self.check(request, node, &snapshot.nodes) {
                 Ok(chosen) => {
                     fitting.push(node);
                     storages.push(chosen);
@@ -141,7 +98,7 @@ impl Scheduler {
         let placement = self.place(request, snapshot, seed)?;
         let (mut fitting, mut rejected) = (Vec::new(), Vec::new());
         for node in &snapshot.nodes {
-            match self.check(request, node) {
+            match self.check(request, node, &snapshot.nodes) {
                 Ok(_) => fitting.push(node),
                 Err(rejection) => rejected.push((node.name.clone(), rejection)),
             }
@@ -162,7 +119,7 @@ impl Scheduler {
             (_, false) => merits.join(", "),
         };
         if !rejected.is_empty() {
-            why += &format!(". Passed over: {}", ByReason(&rejected));
+            why += &format!(". Passed over: {}", NoFit::by_reason(&rejected));
         }
         Ok((placement, why))
     }
@@ -172,20 +129,18 @@ impl Scheduler {
     pub fn upholds(&self, request: &Request, node: &Node, earlier: &Placement) -> bool {
         let request =
             Request { storages: request.storages.or(&earlier.storages), ..request.clone() };
-        let node = Node {
-            committed: Resources::default(),
-            devices_taken: Default::default(),
-            ..node.clone()
-        };
-        self.check(&request, &node).as_ref() == Ok(&earlier.storages)
+        let mut node = Node { load: Load::default(), ..node.clone() };
+        node.storages.iter_mut().for_each(|storage| storage.free_bytes = None);
+        self.check(&request, &node, &[]).as_ref() == Ok(&earlier.storages)
             && self.allows_vmid(&request, earlier.vmid)
     }
 
-    fn check(&self, request: &Request, node: &Node) -> Result<Storages, Rejection> {
+    fn check(&self, request: &Request, node: &Node, all: &[Node]) -> Result<Storages, Rejection> {
+        request.wishes.check_lists(&node.name)?;
         if let Some(rejection) = &node.unavailable {
             return Err(rejection.clone());
         }
-        self.filters.iter().try_for_each(|filter| filter.check(request, node))?;
+        self.filters.iter().try_for_each(|filter| filter.check(request, node, all))?;
         // What Proxmox itself would refuse cannot be configured away.
         if request.size.cpus > node.capacity.cpus {
             return Err(Rejection::TooFewCpus { has: node.capacity.cpus });
@@ -193,7 +148,7 @@ impl Scheduler {
         node.check_devices(&request.devices)?;
         match node.bridges.as_ref().and_then(|present| request.bridges.difference(present).next()) {
             Some(missing) => Err(Rejection::NoBridge(missing.clone())),
-            None => request.storages.resolve(node),
+            None => request.storages.resolve(node, &request.limits),
         }
     }
 

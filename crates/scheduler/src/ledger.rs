@@ -2,15 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use capve_proxmox::{NodeName, VmId};
+use capve_proxmox::{ByteSize, NodeName, StorageId, VmId};
 
-use crate::{Devices, Request, Resources};
+use crate::{Company, Devices, Disk, Placement, Request, Resources};
 
 /// A VM's hold on a VMID and on room.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reservation {
     pub vmid: VmId,
     pub node: NodeName,
+    /// Of the root disk. `None` for a VM that was found, not placed.
+    pub storage: Option<StorageId>,
     pub footprint: Footprint,
 }
 
@@ -19,13 +21,24 @@ pub struct Reservation {
 pub struct Footprint {
     pub size: Resources,
     pub devices: Devices,
-    /// `None` also for a VM that is on its way out, and so no reason to avoid its node.
-    pub group: Option<String>,
+    pub disks: Vec<Disk>,
+    pub company: Company,
 }
 
-impl From<&Request> for Footprint {
-    fn from(request: &Request) -> Self {
-        Self { size: request.size, devices: request.devices.clone(), group: request.group.clone() }
+impl Reservation {
+    pub fn new(request: &Request, placement: &Placement) -> Self {
+        let Request { size, devices, storages, company, .. } = request.clone();
+        Self {
+            vmid: placement.vmid,
+            node: placement.node.clone(),
+            storage: Some(placement.storages.disk.clone()),
+            footprint: Footprint { size, devices, disks: storages.disks, company },
+        }
+    }
+
+    pub(crate) fn disks(&self) -> impl Iterator<Item = (&StorageId, ByteSize)> {
+        let root = self.storage.as_ref();
+        self.footprint.disks.iter().filter_map(move |disk| Some((disk.place(root?), disk.size)))
     }
 }
 
@@ -48,11 +61,7 @@ impl Ledger {
         self.0.values().any(|reservation| reservation.vmid == vmid)
     }
 
-    /// The reservations of everyone but `owner`.
-    pub fn others(&self, owner: &str) -> impl Iterator<Item = &Reservation> {
-        self.0
-            .iter()
-            .filter(move |(holder, _)| *holder != owner)
-            .map(|(_, reservation)| reservation)
+    pub fn reservations(&self) -> impl Iterator<Item = &Reservation> {
+        self.0.values()
     }
 }

@@ -7,19 +7,25 @@
 mod config;
 mod framework;
 mod ledger;
-mod model;
+mod node;
 mod plugins;
+mod rejection;
+mod request;
 mod source;
 mod storage;
 mod wishes;
 
 #[cfg(test)]
+mod properties;
+#[cfg(test)]
 mod tests;
 
 pub use config::{Config, ConfigError};
-pub use framework::{DEFAULT_VMIDS, NoFit, Placement, Scheduler, Snapshot, VOLUME_OWNER};
+pub use framework::{DEFAULT_VMIDS, Placement, Scheduler, VOLUME_OWNER};
 pub use ledger::{Footprint, Ledger, Reservation};
-pub use model::{Devices, Node, Rejection, Request, Resources, Storage, TakenDevices};
+pub use node::{Load, Node, Snapshot, Storage};
+pub use rejection::{NoFit, Rejection};
+pub use request::{Company, Devices, GroupRule, Limits, Request, Resources, Set};
 pub use source::{CloneMode, SourceCopy};
-pub use storage::{Purpose, StorageWishes, Storages};
-pub use wishes::{Pattern, VmIdRange, Wishes};
+pub use storage::{Disk, Purpose, StorageWishes, Storages};
+pub use wishes::{NodeList, Pattern, VmIdRange, Wishes};

@@ -1,11 +1,11 @@
 //! Chooses the storages for a VM's disk, image and seed.
 
-use std::{cmp::Reverse, collections::BTreeSet, fmt};
+use std::{cmp::Reverse, fmt};
 
-use capve_proxmox::{Content, StorageId};
+use capve_proxmox::{ByteSize, Content, StorageId, StorageKind};
 use serde::{Deserialize, Serialize};
 
-use crate::{CloneMode, Node, Rejection, SourceCopy, Storage};
+use crate::{CloneMode, Limits, Node, Rejection, SourceCopy, Storage, request::scaled};
 
 /// What a storage is needed for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +38,15 @@ impl Purpose {
         }
     }
 
+    /// The free space that its files need. An image's size is not known before its download.
+    fn least_room(self) -> u64 {
+        match self {
+            Self::Disk => 0,
+            Self::Image => 1 << 30,
+            Self::Seed | Self::Snippets => 4 << 20,
+        }
+    }
+
     fn check(self, storage: &Storage) -> Result<(), Rejection> {
         let id = storage.id.clone();
         if !storage.content.contains(&self.content()) {
@@ -51,26 +60,50 @@ impl Purpose {
         if !storage.active {
             return Err(Rejection::StorageInactive(id));
         }
-        Ok(())
+        check_room(storage, self.least_room(), storage.free_bytes)
     }
 
     /// The named storage, or else the usable one with the most free space. Files prefer a shared
     /// storage, where one download serves every node and a seed does not hinder migration.
     pub fn choose(self, named: &Option<StorageId>, node: &Node) -> Result<StorageId, Rejection> {
-        if let Some(id) = named {
-            let storage = node.storage(id);
-            return self
-                .check(storage.ok_or_else(|| Rejection::NoSuchStorage(id.clone()))?)
-                .map(|()| id.clone());
-        }
-        let best = (node.storages.iter())
-            .filter(|storage| storage.content.contains(&self.content()))
-            .max_by_key(|storage| {
-                let preferred = storage.shared && self != Self::Disk;
-                (self.check(storage).is_ok(), preferred, storage.free_bytes, Reverse(&storage.id))
-            })
-            .ok_or(Rejection::NoStorageFor(self))?;
-        self.check(best).map(|()| best.id.clone())
+        self.choose_among(named, node, self != Self::Disk, |_| Ok(()))
+    }
+
+    fn choose_among(
+        self,
+        named: &Option<StorageId>,
+        node: &Node,
+        prefers_shared: bool,
+        suits: impl Fn(&Storage) -> Result<(), Rejection>,
+    ) -> Result<StorageId, Rejection> {
+        let check = |storage: &Storage| self.check(storage).and_then(|()| suits(storage));
+        let best = match named {
+            Some(id) => node.storage(id).ok_or_else(|| Rejection::NoSuchStorage(id.clone()))?,
+            None => (node.storages.iter())
+                .filter(|storage| storage.content.contains(&self.content()))
+                .max_by_key(|storage| {
+                    let usable = (check(storage).is_ok(), self.check(storage).is_ok());
+                    let preferred = storage.shared && prefers_shared;
+                    (usable, preferred, storage.free_bytes, Reverse(&storage.id))
+                })
+                .ok_or(Rejection::NoStorageFor(self))?,
+        };
+        check(best).map(|()| best.id.clone())
+    }
+}
+
+fn check_room(storage: &Storage, wanted: u64, room: Option<u64>) -> Result<(), Rejection> {
+    room.filter(|room| *room < wanted).map_or(Ok(()), |room| {
+        let (wanted_mib, room_mib) = (wanted.div_ceil(1 << 20), room >> 20);
+        Err(Rejection::StorageFull { storage: storage.id.clone(), wanted_mib, room_mib })
+    })
+}
+
+impl Storage {
+    /// How large further disks may be in all. A thin disk takes only what is written to it.
+    fn room_for_disks(&self, limits: &Limits) -> Option<u64> {
+        let ratio = if self.kind == StorageKind::Plain { 1.0 } else { limits.storage_overcommit };
+        Some(scaled(self.free_bytes?, ratio).saturating_sub(self.promised_bytes))
     }
 }
 
@@ -85,7 +118,21 @@ impl fmt::Display for Purpose {
     }
 }
 
-/// The storages that the user named.
+/// A disk that needs room.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Disk {
+    /// `None` is the root disk's.
+    pub storage: Option<StorageId>,
+    pub size: ByteSize,
+}
+
+impl Disk {
+    pub(crate) fn place<'a>(&'a self, root: &'a StorageId) -> &'a StorageId {
+        self.storage.as_ref().unwrap_or(root)
+    }
+}
+
+/// The storages that the user named, and what goes on them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct StorageWishes {
     pub disk: Option<StorageId>,
@@ -93,8 +140,11 @@ pub struct StorageWishes {
     pub seed: Option<StorageId>,
     /// Whether the seed is a set of snippets, and not an ISO.
     pub snippets: bool,
-    /// Those of further disks.
-    pub data: BTreeSet<StorageId>,
+    pub disks: Vec<Disk>,
+    /// Whether the VM is to be able to start on another node.
+    pub fails_over: bool,
+    /// Whether it needs its seed for life.
+    pub keeps_seed: bool,
     pub clone_mode: CloneMode,
     /// Where the user's template or volume is. `None` for an image that is downloaded.
     pub copies: Option<Vec<SourceCopy>>,
@@ -114,12 +164,12 @@ impl StorageWishes {
         if self.snippets { Purpose::Snippets } else { Purpose::Seed }
     }
 
-    pub fn resolve(&self, node: &Node) -> Result<Storages, Rejection> {
+    pub fn resolve(&self, node: &Node, limits: &Limits) -> Result<Storages, Rejection> {
         let copy =
             self.copies.as_ref().map(|copies| SourceCopy::choose(copies, node)).transpose()?;
-        let disk = self.choose_disk(copy.filter(|copy| copy.template.is_some()), node)?;
-        for id in &self.data {
-            Purpose::Disk.choose(&Some(id.clone()), node)?;
+        let disk = self.choose_disk(copy.filter(|copy| copy.template.is_some()), node, limits)?;
+        for named in self.disks.iter().map(|data| &data.storage).filter(|id| id.is_some()) {
+            Purpose::Disk.choose_among(named, node, false, |it| self.fit(it, &disk, limits))?;
         }
         let image = match copy.map(|copy| &copy.storage) {
             Some(id) if node.storage(id).is_some_and(|storage| !storage.active) => {
@@ -128,7 +178,18 @@ impl StorageWishes {
             Some(id) => id.clone(),
             None => Purpose::Image.choose(&self.image, node)?,
         };
-        Ok(Storages { disk, image, seed: self.seed_purpose().choose(&self.seed, node)? })
+        let seed = self.seed_purpose().choose_among(&self.seed, node, true, |storage| {
+            let is_in_the_way = self.fails_over && self.keeps_seed && !storage.shared;
+            if is_in_the_way { Err(Rejection::SeedNotShared(storage.id.clone())) } else { Ok(()) }
+        })?;
+        Ok(Storages { disk, image, seed })
+    }
+
+    /// Whether `storage` has room for its share of the disks, if the root disk is on `root`.
+    fn fit(&self, storage: &Storage, root: &StorageId, limits: &Limits) -> Result<(), Rejection> {
+        let share = self.disks.iter().filter(|disk| *disk.place(root) == storage.id);
+        let wanted = share.map(|disk| disk.size.0).fold(0, u64::saturating_add);
+        check_room(storage, wanted, storage.room_for_disks(limits))
     }
 
     /// Unless the user says otherwise, a template's clone stays on its storage.
@@ -136,23 +197,29 @@ impl StorageWishes {
         &self,
         template: Option<&SourceCopy>,
         node: &Node,
+        limits: &Limits,
     ) -> Result<StorageId, Rejection> {
-        let beside_template = template.map(|copy| copy.storage.clone());
+        let choose = |named: &Option<StorageId>| {
+            Purpose::Disk.choose_among(named, node, self.fails_over, |storage| {
+                if self.clone_mode == CloneMode::Linked && !self.clone_mode.links_on(storage) {
+                    return Err(Rejection::CannotLink(storage.id.clone()));
+                }
+                self.fit(storage, &storage.id, limits)
+            })
+        };
+        let or_beside = |template: Option<&SourceCopy>| {
+            self.disk.clone().or(template.map(|copy| copy.storage.clone()))
+        };
         if self.clone_mode != CloneMode::Linked {
-            let own = Purpose::Disk.choose(&self.disk.clone().or(beside_template), node);
-            return own.or_else(|_| Purpose::Disk.choose(&self.disk, node));
+            let template = template.filter(|copy| copy.is_shared || !self.fails_over);
+            return choose(&or_beside(template)).or_else(|_| choose(&self.disk));
         }
         if let Some(copy) = template.map(SourceCopy::clonable).transpose()?
             && self.disk.as_ref().is_some_and(|named| *named != copy.storage)
         {
             return Err(Rejection::LinkedElsewhere(copy.storage.clone()));
         }
-        let named = self.disk.clone().or(beside_template);
-        let mut linking = node.clone();
-        linking.storages.retain(|storage| self.clone_mode.links_on(storage));
-        Purpose::Disk
-            .choose(&named, &linking)
-            .or_else(|_| Err(Rejection::CannotLink(Purpose::Disk.choose(&named, node)?)))
+        choose(&or_beside(template))
     }
 
     /// These wishes, with every gap filled by an earlier choice.

@@ -1,40 +1,44 @@
 use std::{collections::BTreeSet, fmt::Debug, str::FromStr};
 
 use capve_proxmox::{ByteSize, Content, VmId};
-use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
 
-fn parse<T: FromStr<Err: Debug>>(text: &str) -> T {
+pub fn parse<T: FromStr<Err: Debug>>(text: &str) -> T {
     text.parse().unwrap()
 }
 
-fn size(cpus: u64, gib: u32) -> Resources {
+pub fn size(cpus: u64, gib: u32) -> Resources {
     Resources { cpus, memory: ByteSize::gib(gib) }
 }
 
-fn storage(id: &str, content: &[Content], free_bytes: u64) -> Storage {
+pub fn storage(id: &str, content: &[Content], free_gib: u64) -> Storage {
     Storage {
         id: parse(id),
         active: true,
         shared: false,
         kind: Default::default(),
         content: content.iter().copied().collect(),
-        free_bytes,
+        free_bytes: Some(free_gib << 30),
+        promised_bytes: 0,
         privileges: Purpose::ALL.iter().flat_map(|purpose| purpose.privileges()).copied().collect(),
     }
 }
 
+fn load(size: Resources) -> Load {
+    let mut load = Load::default();
+    load.committed = size;
+    load
+}
+
 /// Nodes `pve1` and up, each with 16 CPUs and 64 GiB, of which `committed` is taken.
-fn cluster(committed: &[Resources]) -> Snapshot {
+pub fn cluster(committed: &[Resources]) -> Snapshot {
     let nodes = committed.iter().zip(1..).map(|(committed, number)| Node {
         name: parse(&format!("pve{number}")),
         unavailable: None,
         capacity: size(16, 64),
-        committed: *committed,
-        peers: 0,
+        load: load(*committed),
         devices: Devices::new(),
-        devices_taken: Default::default(),
         storages: vec![
             storage("local", &[Content::Import, Content::Iso], 9),
             storage("lvm", &[Content::Images], 9),
@@ -66,11 +70,40 @@ fn the_least_loaded_node_wins() {
     assert_eq!(place(Wishes::default(), &snapshot).unwrap().node, parse("pve2"));
 }
 
+/// Places one more of generation `generation`, and returns the index of its node.
+fn grow(snapshot: &mut Snapshot, generation: &str) -> usize {
+    let mut request = request(Wishes::default());
+    request.company.set = Some(Set { name: "md".into(), generation: generation.into() });
+    let placement = Scheduler::default().place(&request, snapshot, 7).unwrap();
+    snapshot.admit(&Reservation::new(&request, &placement));
+    snapshot.nodes.iter().position(|node| node.name == placement.node).unwrap()
+}
+
 #[test]
-fn a_group_spreads_before_load_counts() {
-    let mut snapshot = cluster(&[size(2, 4), size(50, 56)]);
-    snapshot.nodes[0].peers = 1;
-    assert_eq!(place(Wishes::default(), &snapshot).unwrap().node, parse("pve2"));
+fn a_set_spreads_before_load_counts_and_from_two_each_on_by_the_hosts_size() {
+    let mut snapshot = cluster(&[size(2, 4), size(40, 40)]);
+    snapshot.nodes[0].capacity = size(32, 128);
+    let mut counts = [0, 0];
+    for expected in [[2, 2], [5, 3], [8, 4]] {
+        (0..4).for_each(|_| counts[grow(&mut snapshot, "")] += 1);
+        assert_eq!(counts, expected);
+    }
+}
+
+#[test]
+fn a_new_generation_spreads_by_itself_and_of_equals_avoids_the_old() {
+    let mut snapshot = cluster(&[size(0, 0), size(0, 0), size(40, 40)]);
+    assert_eq!([(); 2].map(|()| grow(&mut snapshot, "old")), [0, 1]);
+    assert_eq!([(); 3].map(|()| grow(&mut snapshot, "new")), [2, 0, 1]);
+}
+
+#[test]
+fn having_the_image_decides_only_among_equals() {
+    let request = Request { warm_nodes: [parse("pve2")].into(), ..request(Wishes::default()) };
+    for (load, expected) in [(size(0, 0), "pve2"), (size(1, 1), "pve1")] {
+        let placed = Scheduler::default().place(&request, &cluster(&[size(0, 0), load]), 7);
+        assert_eq!(placed.unwrap().node, parse(expected));
+    }
 }
 
 #[test]
@@ -112,10 +145,12 @@ fn an_unset_storage_is_the_usable_one_with_most_room_and_files_prefer_shared() {
         },
     ]);
     let expected = Storages { disk: parse("big"), image: parse("nfs"), seed: parse("local") };
-    assert_eq!(StorageWishes::default().resolve(&node), Ok(expected));
+    assert_eq!(StorageWishes::default().resolve(&node, &Limits::default()), Ok(expected));
 
-    let named =
-        |seed| StorageWishes { seed: Some(parse(seed)), ..StorageWishes::default() }.resolve(&node);
+    let named = |seed| {
+        StorageWishes { seed: Some(parse(seed)), ..StorageWishes::default() }
+            .resolve(&node, &Limits::default())
+    };
     assert_eq!(
         named("isos"),
         Err(Rejection::StoragePrivilege(parse("isos"), "Datastore.Allocate"))
@@ -170,7 +205,8 @@ fn a_placement_is_upheld_until_the_request_or_the_node_changes() {
         (Scheduler::default(), request(Wishes::default()), idle(2));
     let earlier = scheduler.place(&request, &snapshot, 7).unwrap();
     snapshot.nodes[0].storages.push(storage("roomier", &[Content::Images], 99));
-    snapshot.nodes[0].committed = size(64, 64);
+    snapshot.nodes[0].load = load(size(64, 64));
+    snapshot.nodes[0].storages[0].free_bytes = Some(0);
     assert!(scheduler.upholds(&request, &snapshot.nodes[0], &earlier));
 
     let storages = StorageWishes { disk: Some(parse("roomier")), ..StorageWishes::default() };
@@ -208,22 +244,9 @@ fn a_misspelt_plugin_is_named_with_the_right_ones() {
     assert!(configured("filter: {}").is_err());
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
-    #[test]
-    fn a_vm_is_placed_exactly_when_a_node_has_room(
-        loads in prop::collection::vec((50..70u64, 50..70u32), 1..5),
-        seed: u64,
-    ) {
-        let snapshot = cluster(&loads.iter().map(|(cpus, gib)| size(*cpus, *gib)).collect::<Vec<_>>());
-        let has_room = |node: &Node| node.committed.cpus <= 62 && node.committed.memory <= ByteSize::gib(60);
-        match Scheduler::default().place(&request(Wishes::default()), &snapshot, seed) {
-            Ok(placed) => {
-                prop_assert!(snapshot.nodes.iter().any(|node| node.name == placed.node && has_room(node)));
-                prop_assert!((100_000..1_000_000).contains(&placed.vmid.get()));
-            }
-            Err(_) => prop_assert!(!snapshot.nodes.iter().any(has_room)),
-        }
-    }
+#[test]
+fn the_docs_show_a_plugin_as_it_is() {
+    let page = include_str!("../../../docs/scheduling.md");
+    let example = page.split("```rust\n").nth(1).unwrap().split("```").next().unwrap();
+    assert!(include_str!("plugins/scores.rs").contains(example));
 }

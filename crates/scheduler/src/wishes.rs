@@ -1,9 +1,11 @@
 //! The user's say in where a VM goes.
 
-use std::{fmt, str::FromStr};
+use std::{collections::BTreeSet, fmt, str::FromStr};
 
 use capve_proxmox::{InvalidValue, NodeName, VmId};
 use regex::{Regex, RegexBuilder};
+
+use crate::Rejection;
 
 /// Bounds the memory and time that one annotation can cost.
 const COMPILED_SIZE_LIMIT: usize = 256 << 10;
@@ -13,12 +15,33 @@ const TEXT_LIMIT: usize = 1024;
 pub struct Wishes {
     pub node: Option<NodeName>,
     pub node_regex: Option<Pattern>,
+    /// The node must be in each.
+    pub node_lists: Vec<NodeList>,
     pub vmid: Option<VmId>,
     pub vmid_range: Option<VmIdRange>,
     pub vmid_regex: Option<Pattern>,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeList {
+    /// What it is called in a message.
+    pub title: String,
+    pub nodes: BTreeSet<NodeName>,
+}
+
+impl NodeList {
+    /// No node can have a name that is not valid, so such a one is left out.
+    pub fn new(title: impl Into<String>, names: &[String]) -> Self {
+        Self { title: title.into(), nodes: names.iter().flat_map(|name| name.parse()).collect() }
+    }
+}
+
 impl Wishes {
+    pub fn check_lists(&self, node: &NodeName) -> Result<(), Rejection> {
+        let lacking = self.node_lists.iter().find(|list| !list.nodes.contains(node));
+        lacking.map_or(Ok(()), |list| Err(Rejection::NotListed(list.title.clone())))
+    }
+
     /// Whether the VMID is anything but a random one.
     pub fn narrow_the_vmid(&self) -> bool {
         self.vmid.is_some() || self.vmid_range.is_some() || self.vmid_regex.is_some()

@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use tokio::time::Instant;
 
 use crate::{
-    Fault, Grant, LoggedRequest, Simulator, StorageProfile, certificates,
-    model::{Node, storage::Volume},
+    Container, Fault, Grant, LoggedRequest, Simulator, StorageProfile,
+    api::qemu::power,
+    certificates,
+    model::{Node, storage::Volume, vm::Vm},
 };
 
 /// A VM as it really is, with no sampling in between.
@@ -61,7 +64,43 @@ impl Simulator {
     }
 
     pub fn set_online(&self, node: &str, online: bool) {
-        self.change_node(node, |node| node.online = online);
+        self.change_node(node, |node| {
+            if node.online != online {
+                (node.online, node.changed) = (online, Instant::now());
+            }
+        });
+    }
+
+    /// Takes the node offline, and its guests with it.
+    pub async fn cut_power(&self, node: &str) {
+        self.set_online(node, false);
+        let guests: Vec<_> = {
+            let vms = &self.state.lock().vms;
+            vms.values().filter(|vm| vm.node == node).filter_map(Vm::running_guest).collect()
+        };
+        for guest in guests {
+            guest.kill().await;
+        }
+    }
+
+    /// Brings the node back. It starts the VMs that have `onboot`, unless HA manages them.
+    pub fn boot(&self, node: &str) {
+        self.set_online(node, true);
+        for vm in self.vms().into_iter().filter(|vm| vm.node == node && !vm.running) {
+            let is_managed = self.state.lock().ha.manages(vm.vmid);
+            if vm.config.get("onboot").is_some_and(|on| on == "1") && !is_managed {
+                power::start_unasked(self, node, vm.vmid);
+            }
+        }
+    }
+
+    /// As `ha-manager crm-command node-maintenance` does.
+    pub fn set_maintenance(&self, node: &str, maintenance: bool) {
+        self.change_node(node, |node| node.maintenance = maintenance);
+    }
+
+    pub fn add_container(&self, vmid: u32, container: Container) {
+        self.state.lock().containers.insert(vmid, container);
     }
 
     /// A hanging node stays in the cluster, and every call to it times out.

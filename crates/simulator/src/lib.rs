@@ -30,7 +30,7 @@ pub use backend::{
 pub use controls::VmSummary;
 pub use error::SetupError;
 pub use fault::{Effect, Fault};
-pub use model::{access::Grant, image::blank_qcow2};
+pub use model::{Container, access::Grant, image::blank_qcow2};
 pub use profile::{NodeProfile, Profile, Release, StorageKind, StorageProfile, Timing};
 pub use qemu::Qemu;
 pub use server::Server;

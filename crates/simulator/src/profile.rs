@@ -14,6 +14,7 @@ pub enum Release {
 /// What a simulator starts with. The first node takes the connections by default.
 #[derive(Clone, Debug)]
 pub struct Profile {
+    pub name: String,
     pub release: Release,
     pub nodes: Vec<NodeProfile>,
     pub storages: Vec<StorageProfile>,
@@ -92,6 +93,7 @@ impl Profile {
             bridges: vec!["vmbr0".to_owned()],
         };
         Self {
+            name: "simulated".to_owned(),
             release,
             nodes: (1..=nodes).map(node).collect(),
             storages: vec![

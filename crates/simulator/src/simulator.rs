@@ -20,7 +20,7 @@ use tokio::{
 
 use crate::{
     Backend, Effect, Profile, SetupError,
-    api::{self, Call},
+    api::{self, Call, ha::manager},
     certificates::Certificates,
     error::{ApiError, Result},
     fault::Faults,
@@ -118,6 +118,14 @@ impl Simulator {
                 sleep(interval).await;
             }
         });
+        let (managed, node) = (Arc::downgrade(&shared), front_node.clone());
+        tokio::spawn(async move {
+            while let Some(shared) = managed.upgrade() {
+                manager::work(&Self { shared, front_node: node.clone(), suffers_faults: false })
+                    .await;
+                sleep(manager::ROUND).await;
+            }
+        });
         Ok(Self { shared, front_node, suffers_faults: true })
     }
 
@@ -129,6 +137,10 @@ impl Simulator {
     /// The same cluster, for a request that has had its fault already.
     pub fn without_faults(&self) -> Self {
         Self { suffers_faults: false, ..self.clone() }
+    }
+
+    pub fn profile(&self) -> &Profile {
+        &self.shared.profile
     }
 
     pub fn front_node(&self) -> &str {
@@ -217,7 +229,7 @@ impl Simulator {
         logged.parameters = parameters.values.clone();
         logged.parameters.entry("password".into()).and_modify(|password| *password = "*".into());
 
-        let (route, in_path) = api::find(request.method(), path)?;
+        let (route, in_path) = api::find(self.profile.release, request.method(), path)?;
         let vmid = in_path.get("vmid").and_then(|vmid| vmid.parse().ok());
         let call =
             Call { effect, ..Call::new(self.clone(), logged.user.clone(), in_path, parameters) };

@@ -60,7 +60,9 @@ impl Books {
         for book in books.values_mut() {
             book.ledger.release(&owner);
         }
-        let reservation = Reservation { vmid: claim.vmid, node: claim.node.clone(), footprint };
+        let storage = claim.storages.as_ref().map(|storages| storages.disk.clone());
+        let reservation =
+            Reservation { vmid: claim.vmid, node: claim.node.clone(), storage, footprint };
         books.entry(claim.site).or_default().ledger.reserve(&owner, reservation);
     }
 

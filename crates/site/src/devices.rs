@@ -26,7 +26,7 @@ impl Site {
                 .get(&node.name)
                 .into_iter()
                 .flatten()
-                .for_each(|devices| node.take_devices(devices));
+                .for_each(|devices| node.load.take_devices(devices));
         }
         Ok(())
     }

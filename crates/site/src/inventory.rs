@@ -46,9 +46,10 @@ impl Inventory {
     }
 
     /// Whether there is a sign that `vm` is no longer as it was seen.
-    pub fn contradicts(&self, vm: &Vm) -> bool {
+    pub fn contradicts(&self, vm: &Vm, was_enrolled: bool) -> bool {
         self.vms.get(&vm.vmid).is_none_or(|listed| {
             listed.node != vm.node
+                || (was_enrolled && listed.hastate.is_none())
                 || !self.is_online(&vm.node)
                 || listed.lock.as_deref() != vm.config.get("lock")
                 || listed.power().is_some_and(|power| power != vm.power)

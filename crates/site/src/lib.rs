@@ -13,6 +13,7 @@ mod census;
 mod devices;
 mod driver;
 mod error;
+mod ha;
 mod inventory;
 mod limits;
 mod link;

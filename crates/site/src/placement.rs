@@ -1,10 +1,10 @@
 //! Gives the scheduler its view of the site, and checks its choice with Proxmox.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
-use capve_proxmox::{ByteSize, Fingerprint, GuestEntry, Power, VmId};
+use capve_proxmox::{ByteSize, Fingerprint, GuestEntry, Power, VmId, split_tags};
 use capve_scheduler::{
-    Devices, Node, Placement, Purpose, Rejection, Request, Reservation, Resources, Snapshot,
+    Devices, Load, Node, Placement, Purpose, Rejection, Request, Reservation, Resources, Snapshot,
     Storage,
 };
 
@@ -35,18 +35,17 @@ impl Site {
             self.count_devices(&mut nodes).await?;
         }
         let mut unusable = self.lately_destroyed(request).await?;
-        unusable.extend(self.commons.books.abandoned_vmids(site));
+        let abandoned = self.commons.books.abandoned_vmids(site);
         let mut hidden = 0;
         loop {
             let placement = self.commons.books.with(site, |book| {
                 book.ledger.release(owner);
                 let placement = book.unless_unmet(&request.wishes, |book| {
-                    let mut snapshot = snapshot(nodes.clone(), &inventory, book, owner, request);
+                    let mut snapshot = snapshot(nodes.clone(), &inventory, book, &abandoned);
                     snapshot.taken.extend(&unusable);
                     self.commons.scheduler.place(request, &snapshot, seed)
                 })?;
-                let Placement { vmid, node, .. } = placement.clone();
-                book.ledger.reserve(owner, Reservation { vmid, node, footprint: request.into() });
+                book.ledger.reserve(owner, Reservation::new(request, &placement));
                 Ok::<_, Error>(placement)
             })?;
 
@@ -105,6 +104,7 @@ impl Site {
                             kind: storage.kind,
                             content: storage.content(),
                             free_bytes: storage.free_bytes(),
+                            promised_bytes: 0,
                             privileges: needed
                                 .filter(|privilege| permissions.allows(&path, privilege))
                                 .collect(),
@@ -115,15 +115,14 @@ impl Site {
                 name: entry.node.clone(),
                 unavailable: match (entry.is_online(), entry.cpus) {
                     (false, _) => Some(Rejection::Offline),
+                    _ if entry.is_in_maintenance() => Some(Rejection::Maintenance),
                     (true, 0) => Some(Rejection::CapacityHidden),
                     (true, _) => None,
                 },
                 capacity: Resources { cpus: entry.cpus, memory: ByteSize(entry.memory_bytes) },
-                committed: Resources::default(),
-                peers: 0,
+                load: Load::default(),
                 storages: storages.collect(),
                 devices: Devices::new(),
-                devices_taken: Default::default(),
                 bridges: None,
             }
         });
@@ -153,42 +152,48 @@ impl Site {
     }
 }
 
-/// Our own VMs count from their claim on, running or not. Other guests count while they run.
+fn tags(guest: &GuestEntry) -> impl Iterator<Item = String> {
+    guest.tags.iter().flat_map(|tags| split_tags(tags)).map(str::to_lowercase)
+}
+
+/// Our own VMs count from their claim on, running or not. Other guests take room while they run.
 pub(crate) fn snapshot(
-    mut nodes: Vec<Node>,
+    nodes: Vec<Node>,
     inventory: &Inventory,
     book: &Book,
-    owner: &str,
-    request: &Request,
+    abandoned: &[VmId],
 ) -> Snapshot {
-    let mut load = HashMap::<_, (Resources, usize)>::new();
-    let mut taken: HashSet<_> =
-        book.ledger.others(owner).map(|reservation| reservation.vmid).collect();
-    for Reservation { vmid, node, footprint } in book.ledger.others(owner) {
-        let listed = inventory.vms.get(vmid);
-        let node = listed.map_or(node, |vm| &vm.node);
-        let (committed, peers) = load.entry(node).or_default();
-        // It may have been grown by hand, or its instance type be gone.
-        let (cpus, memory) = listed.map_or((0, 0), |vm| (vm.cpus, vm.memory_bytes));
-        let size = footprint.size;
-        *committed = *committed
-            + Resources { cpus: size.cpus.max(cpus), memory: size.memory.max(ByteSize(memory)) };
-        *peers += usize::from(request.group.is_some() && footprint.group == request.group);
-        if !footprint.devices.is_empty() {
-            let host = nodes.iter_mut().filter(|host| host.name == *node);
-            host.for_each(|host| host.take_devices(&footprint.devices));
+    let places: HashMap<_, _> = nodes.iter().map(|node| node.name.clone()).zip(0..).collect();
+    let mut snapshot = Snapshot { nodes, taken: HashSet::new() };
+    for reservation in book.ledger.reservations() {
+        let Some(vm) = inventory.vms.get(&reservation.vmid) else {
+            snapshot.admit(reservation);
+            continue;
+        };
+        snapshot.taken.insert(vm.vmid);
+        // A storage's figures are sampled with its node's VMs.
+        if vm.power() != Some(Power::Running) && inventory.is_online(&vm.node) {
+            snapshot.promise_disks(reservation);
         }
+        // It may have been grown or tagged by hand, or its instance type be gone.
+        let mut footprint = reservation.footprint.clone();
+        footprint.size.cpus = footprint.size.cpus.max(vm.cpus);
+        footprint.size.memory = footprint.size.memory.max(ByteSize(vm.memory_bytes));
+        footprint.company.tags.extend(tags(vm));
+        places.get(&vm.node).inspect(|at| snapshot.nodes[**at].load.add(&footprint));
     }
     for guest in inventory.vms.values().chain(inventory.containers.values()) {
-        let GuestEntry { vmid, node, cpus, memory_bytes, .. } = guest;
-        if taken.insert(*vmid) && guest.power().is_some_and(|power| power != Power::Stopped) {
-            let (committed, _) = load.entry(node).or_default();
-            *committed = *committed + Resources { cpus: *cpus, memory: ByteSize(*memory_bytes) };
+        let is_new = snapshot.taken.insert(guest.vmid);
+        let Some(at) = places.get(&guest.node).filter(|_| is_new) else { continue };
+        let load = &mut snapshot.nodes[*at].load;
+        if guest.power().is_some_and(|power| power != Power::Stopped) {
+            let size = Resources { cpus: guest.cpus, memory: ByteSize(guest.memory_bytes) };
+            load.committed = load.committed + size;
+        }
+        if !guest.template && !abandoned.contains(&guest.vmid) {
+            BTreeSet::from_iter(tags(guest)).iter().for_each(|tag| load.add_member(tag));
         }
     }
-    taken.extend(book.resting_vmids());
-    for node in &mut nodes {
-        (node.committed, node.peers) = load.get(&node.name).copied().unwrap_or_default();
-    }
-    Snapshot { nodes, taken }
+    snapshot.taken.extend(book.resting_vmids().chain(abandoned.iter().copied()));
+    snapshot
 }

@@ -6,7 +6,9 @@ use std::{
     time::Duration,
 };
 
-use capve_proxmox::{Client, Error, NodeName, PciMapping, Permissions, Version, VmId};
+use capve_proxmox::{
+    Client, Error, Front, HaConfig, NodeName, PciMapping, Permissions, Version, VmId,
+};
 use capve_scheduler::{Devices, Scheduler};
 use capve_vm::{Standing, Vm};
 use parking_lot::Mutex;
@@ -51,6 +53,8 @@ pub struct Site {
     /// Those that the datacenter keeps for its administrators. Ours are then left out.
     pub(crate) refused_tags: Mutex<BTreeSet<String>>,
     pub(crate) silent_nodes: SilentNodes,
+    pub(crate) ha: Cached<Arc<HaConfig>>,
+    name: Mutex<Option<String>>,
     inventory: Cached<Arc<Inventory>>,
     standing: Cached<Standing>,
     version: Cached<Version>,
@@ -75,6 +79,8 @@ impl Site {
             bases: Bases::default(),
             copies: Copies::default(),
             foreign_devices: Cached::default(),
+            ha: Cached::default(),
+            name: Mutex::default(),
             mappings: Cached::default(),
             inventory: Cached::default(),
             standing: Cached::default(),
@@ -100,6 +106,11 @@ impl Site {
         self.link.has_fallback.load(Ordering::Relaxed)
     }
 
+    /// The Proxmox cluster's, once it has answered a pass.
+    pub fn name(&self) -> Option<String> {
+        self.name.lock().clone()
+    }
+
     /// Any valid credentials may ask this, so it tells whether the site answers.
     pub async fn version(&self) -> Result<Version, Error> {
         self.version.get(SETTINGS_LIFE, self.client.version()).await
@@ -113,7 +124,8 @@ impl Site {
 
     pub(crate) async fn standing(&self, max_age: Duration) -> Result<Standing, Error> {
         let fetch = async {
-            let (node, quorate) = self.client.answering_node().await?;
+            let Front { node, quorate, cluster } = self.client.front().await?;
+            *self.name.lock() = Some(cluster);
             if !quorate {
                 self.link.note_failure();
             }

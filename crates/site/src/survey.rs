@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use capve_proxmox::{Error, Permissions};
-use capve_scheduler::{Request, Scheduler, Snapshot};
+use capve_scheduler::{Scheduler, Snapshot};
 
 use crate::{Site, books::Book, placement::snapshot, site::SETTINGS_LIFE};
 
@@ -33,7 +33,7 @@ impl Site {
         };
         let inventory = self.inventory(SETTINGS_LIFE).await?;
         let nodes = self.nodes(&inventory).await?;
-        let take = |book: &mut Book| snapshot(nodes, &inventory, book, "", &Request::default());
+        let take = |book: &mut Book| snapshot(nodes, &inventory, book, &[]);
         Ok(Survey {
             quorate: standing.map(|standing| standing.quorate),
             permissions: self.permissions().await?,

@@ -19,7 +19,9 @@ pub const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 /// A VM as it was seen. Watching ends when this is dropped.
 pub struct Watch {
-    vm: Vm,
+    pub vm: Vm,
+    /// Whether it is to have an HA resource, and had one.
+    is_enrolled: bool,
     since: Instant,
     contradicted: AtomicBool,
     wake: Wake,
@@ -37,8 +39,14 @@ impl Watch {
 pub struct Watches(Mutex<Vec<Weak<Watch>>>);
 
 impl Site {
-    pub(crate) fn watch(self: &Arc<Self>, vm: Vm, wake: Wake) -> Arc<Watch> {
-        let watch = Arc::new(Watch { vm, since: Instant::now(), contradicted: false.into(), wake });
+    pub(crate) fn watch(self: &Arc<Self>, vm: Vm, is_enrolled: bool, wake: Wake) -> Arc<Watch> {
+        let watch = Arc::new(Watch {
+            vm,
+            is_enrolled,
+            since: Instant::now(),
+            contradicted: false.into(),
+            wake,
+        });
         let mut watches = self.watches.0.lock();
         if watches.is_empty() {
             tokio::spawn(self.clone().poll());
@@ -56,7 +64,7 @@ impl Site {
             watches.retain(|watch| {
                 let Some(watch) = watch.upgrade() else { return false };
                 let changed = inventory.as_ref().map_or(self.has_fallback(), |now| {
-                    now.asked > watch.since && now.contradicts(&watch.vm)
+                    now.asked > watch.since && now.contradicts(&watch.vm, watch.is_enrolled)
                 });
                 if changed {
                     watch.contradicted.store(true, Ordering::Relaxed);

@@ -25,6 +25,8 @@ pub struct Blueprint {
     pub own_tags: Vec<String>,
     pub description: String,
     pub pool: Option<String>,
+    /// The administrator's HA group or rule that it will join, and so must start on a node of.
+    pub ha_group: Option<String>,
     /// Changes with whatever else goes into the seed, so that an outdated one is uploaded again.
     pub seed_digest: u64,
 }

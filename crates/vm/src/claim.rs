@@ -9,8 +9,8 @@ use uuid::Uuid;
 
 use crate::{Owner, SeedRecord};
 
-/// Format 2 added snippets.
-const NEWEST_FORMAT: u32 = 2;
+/// Format 2 added snippets, and format 3 failure domains and HA.
+const NEWEST_FORMAT: u32 = 3;
 
 /// Stored as JSON in an annotation. Every later release must be able to read it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,6 +21,9 @@ pub struct Claim {
     pub uuid: Uuid,
     /// The Proxmox cluster, known by its CA.
     pub site: Fingerprint,
+    /// The failure domain whose site fields lead there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub domain: Option<String>,
     /// Where the VM is made. It may migrate later.
     pub node: NodeName,
     pub vmid: VmId,
@@ -34,6 +37,9 @@ pub struct Claim {
     /// What a relative disk size came to, so that it is added only once.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub disk_bytes: Option<ByteSize>,
+    /// Whether the HA manager may have entries for it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub enrolled: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -89,7 +95,11 @@ impl FromStr for Claim {
 impl fmt::Display for Claim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // The oldest format that will do, so that an older release refuses only what it would misread.
-        let version = if self.seed_form().is_none_or(|form| form.is_iso()) { 1 } else { 2 };
+        let version = match self.seed_form() {
+            _ if self.domain.is_some() || self.enrolled => 3,
+            Some(form) if !form.is_iso() => 2,
+            _ => 1,
+        };
         let stored = Versioned { version, claim: self };
         f.write_str(&serde_json::to_string(&stored).map_err(|_| fmt::Error)?)
     }
@@ -115,16 +125,22 @@ pub(crate) mod tests {
         r#""seed":{"storage":"local","removable":true,"form":"Snippets","copies":["pve2"]}}"#
     );
 
+    pub const FORMAT_3: &str = concat!(
+        r#"{"version":3,"owner":"ProxmoxMachine/ns/m","uuid":"0b5f6e0a-1111-4222-8333-444455556666","#,
+        r#""site":"01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01","#,
+        r#""domain":"east","node":"pve1","vmid":120,"stage":"Started","enrolled":true}"#
+    );
+
     #[test]
     fn each_format_opens_whole() {
-        for stored in [FORMAT_1, FORMAT_2, &FORMAT_2.replace("Snippets", "Cappx")] {
+        for stored in [FORMAT_1, FORMAT_2, FORMAT_3, &FORMAT_2.replace("Snippets", "Cappx")] {
             assert_eq!(stored.parse::<Claim>().unwrap().to_string(), stored);
         }
     }
 
     #[test]
     fn a_newer_format_is_not_guessed_at() {
-        assert!(matches!(r#"{"version":3}"#.parse::<Claim>(), Err(ClaimError::Newer(3))));
+        assert!(matches!(r#"{"version":4}"#.parse::<Claim>(), Err(ClaimError::Newer(4))));
         assert!(matches!("{".parse::<Claim>(), Err(ClaimError::Damaged(_))));
     }
 }

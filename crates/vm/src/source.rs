@@ -58,8 +58,7 @@ impl TemplateSelector {
     /// Proxmox may or may not have turned a VM's `tags` to lower case.
     pub fn matches(&self, vmid: VmId, name: Option<&str>, tags: Option<&str>) -> bool {
         let has = |wanted: &String| {
-            tags.unwrap_or_default()
-                .split([';', ',', ' '])
+            capve_proxmox::split_tags(tags.unwrap_or_default())
                 .any(|tag| tag.eq_ignore_ascii_case(wanted))
         };
         self.vmid.is_none_or(|wanted| wanted == vmid)

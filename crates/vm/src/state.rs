@@ -5,7 +5,7 @@ use std::time::Duration;
 use capve_proxmox::{Fingerprint, NodeName, Power, VmConfig, VmId};
 use uuid::Uuid;
 
-use crate::{Blueprint, Claim, Origin, Owner, SeedFile, Stage};
+use crate::{Blueprint, Claim, Enrolment, HaView, Origin, Owner, SeedFile, Stage};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Desired {
@@ -14,6 +14,10 @@ pub struct Desired {
     pub goal: Goal,
     /// For a claim that is yet to be made: whether the guest can do without its seed once it has joined.
     pub seed_removable: bool,
+    /// Likewise, the failure domain that it is made in.
+    pub domain: Option<String>,
+    /// For a claim that has to be rebuilt: whether its VM may have been enrolled in HA.
+    pub may_be_enrolled: bool,
 }
 
 /// What the owner has written down about its VM.
@@ -50,6 +54,7 @@ pub enum Goal {
     /// Look after a VM that has run. Its seed is spent once its guest has `joined`.
     Keep {
         joined: bool,
+        enrolment: Option<Box<Enrolment>>,
     },
     Delete(Teardown),
 }
@@ -57,7 +62,7 @@ pub enum Goal {
 impl Goal {
     /// Whether the claim's seed is to go while its VM stays.
     pub fn retires_seed(&self, claim: &Claim) -> bool {
-        matches!(self, Self::Keep { joined: true })
+        matches!(self, Self::Keep { joined: true, .. })
             && claim.seed.as_ref().is_some_and(|seed| seed.removable)
     }
 }
@@ -94,6 +99,8 @@ pub struct Observed {
     pub in_flight: bool,
     /// Whether the claimed node, storages and VMID still suit a VM that is not made yet.
     pub placement_holds: bool,
+    /// For a claim that is enrolled: the HA manager's config, or why that cannot be read.
+    pub ha: Option<Result<HaView, String>>,
     /// Whether the credentials are real root's.
     pub root: bool,
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use capve_proxmox::{ByteSize, NodeName, Params, StorageId, VmId};
+use capve_proxmox::{ByteSize, HaChange, NodeName, Params, StorageId, VmId};
 
 use crate::{Claim, DataDisk, SeedFile};
 
@@ -44,6 +44,7 @@ pub enum Write {
     Configure(Params),
     Resize(ByteSize),
     Start,
+    ChangeHa(HaChange),
     ShutDown(Duration),
     Destroy,
 }
@@ -70,7 +71,7 @@ pub enum Obstacle {
     )]
     OwnedByAnother { vmid: VmId, owner: String },
     #[error(
-        "the endpoint leads to another Proxmox cluster than the one that has VM {0}; point it back"
+        "the endpoint leads to another Proxmox cluster than the one that has VM {0}; point it back, or restore the failure domain that the VM was made in"
     )]
     WrongSite(VmId),
     #[error("the Proxmox node at the endpoint has no quorum, so its answers prove nothing")]
@@ -85,6 +86,10 @@ pub enum Obstacle {
     AttachedDisks { vmid: VmId, disks: Vec<String> },
     #[error("the VM cannot start without {}, which is not listed on {}; copy it there, or add `--snippet-storage {}` to `capve role`", .0.volume, .0.node, .0.volume.storage)]
     SnippetMissing(SeedFile),
+    #[error("the HA manager's config cannot be read: {0}")]
+    HaUnread(String),
+    #[error("Proxmox has no {kind} named {name}; make it, or correct highAvailability")]
+    HaRuleMissing { kind: &'static str, name: String },
     #[error("the VM cannot be set up: {0}")]
     Malformed(String),
 }

@@ -56,6 +56,8 @@ async fn settled(lab: &Lab, count: usize) -> Result<Vec<Value>> {
             "provider IDs differ"
         );
     }
+    let hosts = texts(&nodes, "/metadata/labels/topology.kubernetes.io~1zone");
+    ensure!(hosts == texts(&ours, "/status/node"), "the Nodes' zones are {hosts:?}");
     ensure!(vms.len() == count && nodes.len() == count && vms.iter().all(|vm| vm.running));
     ensure!(
         disks_and_seeds(&lab.proxmox).len() == count,

@@ -13,6 +13,7 @@ mod faults;
 mod guests;
 mod hardware;
 mod lab;
+mod lost_host;
 mod manager;
 mod networks;
 mod own_proxmox;

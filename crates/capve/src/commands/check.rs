@@ -4,14 +4,15 @@ use std::{collections::HashSet, fmt, path::PathBuf};
 
 use anyhow::Result;
 use capve_api::conditions::Reason;
-use capve_preflight::{Check, Depth, Needs, Status, Topic, examine};
+use capve_preflight::{Check, Needs, Status, Topic};
 use capve_proxmox::{Client, Fingerprint};
 use clap::Args;
 use futures::future::try_join_all;
 use serde::Serialize;
 
 use super::{
-    Exit, NoAnswer, connect,
+    Exit, connect,
+    examination::Examiner,
     manifest::Manifest,
     output,
     target::{Target, variable},
@@ -36,44 +37,58 @@ struct Report {
 }
 
 pub async fn run(options: Options) -> Result<Exit> {
-    let scheduler = options.scheduler.load()?;
-    let (target, mut needs) = match options.file.as_deref().map(Manifest::read).transpose()? {
-        Some(manifest) => (Target::from_manifest(&manifest)?, manifest.needs),
-        None => (Target::from_environment()?, Needs::default()),
+    let mut examiner = Examiner::new(options.scheduler.load()?);
+    let parts = match options.file.as_deref().map(Manifest::read).transpose()? {
+        Some(manifest) => {
+            let targets = Target::of_manifest(&manifest)?.into_iter();
+            targets
+                .zip(manifest.parts)
+                .map(|(target, part)| (part.domain.name, target, part.needs))
+                .collect()
+        }
+        None => {
+            let bridge = Some(variable("PROXMOX_BRIDGE").unwrap_or("vmbr0".to_owned()));
+            vec![(None, Target::from_environment()?, Needs { bridge, ..Needs::default() })]
+        }
     };
-    if options.file.is_none() {
-        needs.bridge = Some(variable("PROXMOX_BRIDGE").unwrap_or("vmbr0".to_owned()));
+
+    let (mut domains, mut all_answer) = (Vec::new(), true);
+    for (name, target, needs) in &parts {
+        let (mut checks, mut clients) = (Vec::new(), Vec::new());
+        let endpoints = target.connections().map(|connection| connect::check(connection, target));
+        for (more, client) in try_join_all(endpoints).await? {
+            add_news(&mut checks, more);
+            clients.extend(client);
+        }
+        checks.extend(one_cluster(&clients).await);
+        checks.extend(options.file.is_none().then(ca_reaches_the_template).flatten());
+        if !clients.is_empty() {
+            add_news(&mut checks, examiner.examine(target, needs).await?.1.checks);
+        }
+        all_answer &= !clients.is_empty();
+        domains.push((name.as_deref(), checks));
     }
 
-    let (mut checks, mut clients) = (Vec::new(), Vec::new());
-    let endpoints = target.connections().map(|connection| connect::check(connection, &target));
-    for (more, client) in try_join_all(endpoints).await? {
-        let news: Vec<_> = more.into_iter().filter(|check| !checks.contains(check)).collect();
-        checks.extend(news);
-        clients.extend(client);
-    }
-    checks.extend(one_cluster(&clients).await);
-    checks.extend(options.file.is_none().then(ca_reaches_the_template).flatten());
-    if !clients.is_empty() {
-        let (site, version) = connect::open(&target, scheduler).await?;
-        let examination = examine(&site, &version, &needs, Depth::EveryNode).await;
-        checks.extend(examination.map_err(NoAnswer::from)?.checks);
-    }
-
+    let checks = Check::combine(domains.iter().map(|(name, checks)| (*name, &checks[..])));
     let ok = checks.iter().all(|check| check.status != Status::Failed);
     options.output.print(&Report { ok, checks })?;
-    Ok(match (ok, clients.is_empty()) {
+    Ok(match (ok, all_answer) {
         (true, _) => Exit::Well,
-        (false, false) => Exit::Found,
-        (false, true) => Exit::NoAnswer,
+        (false, true) => Exit::Found,
+        (false, false) => Exit::NoAnswer,
     })
+}
+
+fn add_news(checks: &mut Vec<Check>, mut more: Vec<Check>) {
+    more.retain(|check| !checks.contains(check));
+    checks.extend(more);
 }
 
 /// An endpoint that does not tell its cluster fails another check.
 async fn one_cluster(clients: &[Client]) -> Option<Check> {
     let mut clusters = HashSet::<Fingerprint>::new();
     for client in clients.iter().filter(|_| clients.len() > 1) {
-        let cluster = async { client.cluster_ca(&client.answering_node().await?.0).await };
+        let cluster = async { client.cluster_ca(&client.front().await?.node).await };
         clusters.extend(cluster.await);
     }
     (clusters.len() > 1).then(|| {

@@ -6,7 +6,6 @@ use anyhow::Result;
 use capve_api::conditions::Reason;
 use capve_preflight::{Check, Topic, check_version};
 use capve_proxmox::{Client, Error, Https, Version};
-use capve_scheduler::Scheduler;
 use capve_site::{Connection, Site, Sites};
 
 use super::{NoAnswer, target::Target};
@@ -15,8 +14,8 @@ const GET_THE_CA: &str =
     "export PROXMOX_CA_BASE64=$(ssh root@<node> base64 -w0 /etc/pve/pve-root-ca.pem)";
 
 /// The site through the first endpoint that answers, and its version.
-pub async fn open(target: &Target, scheduler: Scheduler) -> Result<(Arc<Site>, Version)> {
-    let (sites, mut first_error) = (Sites::new(scheduler), None);
+pub async fn open(sites: &Sites, target: &Target) -> Result<(Arc<Site>, Version)> {
+    let mut first_error = None;
     for connection in target.connections() {
         let site = sites.connect(connection.clone())?;
         match site.version().await {

@@ -7,7 +7,7 @@ use capve_api::{
     ProxmoxCluster, ProxmoxInstanceType, ProxmoxMachine, ProxmoxMachineTemplate, keys,
 };
 use capve_controller::{
-    site_spec,
+    Domain, Finding,
     translate::{self, Surroundings},
 };
 use capve_preflight::{MachineSet, Needs};
@@ -29,8 +29,14 @@ const TEMPLATE_REFERENCES: [&str; 4] = [
 const REPLICA_LIMIT: u32 = 10_000;
 
 pub struct Manifest {
-    pub cluster: ProxmoxCluster,
-    /// The cluster's credentials, if they are in the file.
+    /// The first is for the machines that are in no failure domain.
+    pub parts: Vec<Part>,
+}
+
+/// What goes to one failure domain.
+pub struct Part {
+    pub domain: Domain,
+    /// Its credentials, if they are in the file.
     pub secret: Option<Secret>,
     pub needs: Needs,
 }
@@ -65,7 +71,13 @@ impl Manifest {
             [] => bail!("it has no ProxmoxCluster; give what `clusterctl generate cluster` prints"),
             several => bail!("it has {} ProxmoxClusters; give one at a time", several.len()),
         };
-        Ok(Self { secret: secret(&objects, &cluster)?, needs: needs(&objects, &cluster)?, cluster })
+        let part = |domain: Domain| {
+            let needs = Needs::new(&domain).map_err(|finding| anyhow!(finding.message))?;
+            Ok(Part { secret: secret(&objects, &domain)?, needs, domain })
+        };
+        let mut parts = Domain::all(&cluster).into_iter().map(part).collect::<Result<Vec<_>>>()?;
+        add_machines(&objects, &cluster, &mut parts)?;
+        Ok(Self { parts })
     }
 }
 
@@ -110,8 +122,8 @@ fn unknown_field(given: &Value, kept: &Value) -> Option<String> {
 }
 
 /// As the API server would store it. No error quotes it.
-fn secret(objects: &[Value], cluster: &ProxmoxCluster) -> Result<Option<Secret>> {
-    let wanted = &cluster.spec.site.server_ref.secret_ref.name;
+fn secret(objects: &[Value], domain: &Domain) -> Result<Option<Secret>> {
+    let wanted = &domain.site.server_ref.secret_ref.name;
     let found = objects.iter().find(|object| object["kind"] == "Secret" && name(object) == wanted);
     let Some(mut found) = found.cloned() else { return Ok(None) };
     for part in ["data", "stringData"] {
@@ -130,9 +142,8 @@ fn secret(objects: &[Value], cluster: &ProxmoxCluster) -> Result<Option<Secret>>
     Ok(Some(secret))
 }
 
-fn needs(objects: &[Value], cluster: &ProxmoxCluster) -> Result<Needs> {
-    let (site, templates) = (&site_spec::of(cluster), of_kind::<ProxmoxMachineTemplate>(objects)?);
-    let mut needs = Needs::new(site).map_err(|finding| anyhow!(finding.message))?;
+fn add_machines(objects: &[Value], cluster: &ProxmoxCluster, parts: &mut [Part]) -> Result<()> {
+    let templates = of_kind::<ProxmoxMachineTemplate>(objects)?;
     let (instance_types, now) =
         (of_kind::<ProxmoxInstanceType>(objects)?, UNIX_EPOCH.elapsed()?.as_secs());
     let mut add = |name: &str, replicas, machine: &ProxmoxMachine, owner: &Value| {
@@ -147,9 +158,14 @@ fn needs(objects: &[Value], cluster: &ProxmoxCluster) -> Result<Needs> {
             now,
             ..Surroundings::default()
         };
-        let set = translate::blueprint(machine, site, around)
-            .and_then(|blueprint| MachineSet::new(name.to_owned(), replicas, machine, blueprint));
-        needs.sets.push(set.map_err(|finding| anyhow!("{name}: {}", finding.message))?);
+        let named = |finding: Finding| anyhow!("{name}: {}", finding.message);
+        for (domain, replicas) in shares(cluster, owner, replicas).map_err(named)? {
+            let set = translate::blueprint(machine, &domain, around).and_then(|blueprint| {
+                MachineSet::new(name.to_owned(), replicas, machine, blueprint)
+            });
+            let part = parts.iter().position(|part| part.domain.name == domain.name).unwrap_or(0);
+            parts[part].needs.sets.push(set.map_err(named)?);
+        }
         anyhow::Ok(())
     };
 
@@ -186,7 +202,27 @@ fn needs(objects: &[Value], cluster: &ProxmoxCluster) -> Result<Needs> {
             objects.iter().find(owns_it).unwrap_or(&Value::Null),
         )?;
     }
-    Ok(needs)
+    Ok(())
+}
+
+/// How many of `owner`'s machines go to each failure domain. A control plane takes them in turn.
+fn shares(
+    cluster: &ProxmoxCluster,
+    owner: &Value,
+    replicas: u32,
+) -> Result<Vec<(Domain, u32)>, Finding> {
+    let mut domains = Domain::all(cluster);
+    let is_control_plane =
+        owner["kind"].as_str().is_some_and(|kind| kind.ends_with("ControlPlane"));
+    domains.retain(|domain| is_control_plane && domain.control_plane);
+    if domains.is_empty() {
+        let paths = ["/spec/failureDomain", "/spec/template/spec/failureDomain"];
+        let name = paths.iter().find_map(|path| owner.pointer(path)?.as_str());
+        domains.push(Domain::find(cluster, name.filter(|name| !name.is_empty()))?);
+    }
+    let count = domains.len() as u32;
+    let shares = (0..).map(|turn| (replicas + count - 1 - turn) / count);
+    Ok(domains.into_iter().zip(shares).collect())
 }
 
 /// The ProxmoxMachine that Cluster API would make from `template` for `owner`.

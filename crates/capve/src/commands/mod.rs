@@ -2,6 +2,7 @@
 
 pub mod check;
 mod connect;
+mod examination;
 mod manifest;
 pub mod output;
 mod owners;

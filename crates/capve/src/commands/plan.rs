@@ -3,7 +3,7 @@
 use std::{fmt, path::PathBuf};
 
 use anyhow::Result;
-use capve_preflight::{Check, Depth, Landing, Status, Topic, examine, rehearse};
+use capve_preflight::{Check, Examination, Landing, Status, Topic, rehearse};
 use capve_proxmox::{NodeName, StorageId, VmId, VolumeId};
 use capve_scheduler::{Placement, Snapshot, Storages};
 use capve_site::Site;
@@ -11,8 +11,19 @@ use capve_vm::Source;
 use clap::Args;
 use serde::Serialize;
 
-use super::{Exit, NoAnswer, connect, manifest::Manifest, output, target::Target};
+use super::{Exit, NoAnswer, examination::Examiner, manifest::Manifest, output, target::Target};
 use crate::scheduler_config;
+
+/// The other checks show in a machine's own lack of a place.
+const OBSTACLES: [Topic; 7] = [
+    Topic::Version,
+    Topic::Privileges,
+    Topic::Quorum,
+    Topic::Pool,
+    Topic::Ha,
+    Topic::Snippets,
+    Topic::Image,
+];
 
 #[derive(Args)]
 pub struct Options {
@@ -38,6 +49,8 @@ struct Report {
 #[serde(rename_all = "camelCase")]
 struct Machine {
     set: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    failure_domain: Option<String>,
     number: u32,
     replicas: u32,
     cpus: u64,
@@ -53,6 +66,8 @@ struct Machine {
 
 #[derive(Serialize)]
 struct Image {
+    /// The name of its Proxmox cluster.
+    site: Option<String>,
     volume: VolumeId,
     /// The node that needs the file; on a shared storage, the first.
     node: NodeName,
@@ -63,41 +78,31 @@ struct Image {
 }
 
 pub async fn run(options: Options) -> Result<Exit> {
-    let (scheduler, manifest) = (options.scheduler.load()?, Manifest::read(&options.file)?);
-    let (site, version) = connect::open(&Target::from_manifest(&manifest)?, scheduler).await?;
-    let examination = examine(&site, &version, &manifest.needs, Depth::EveryNode).await;
-    let capve_preflight::Examination { mut checks, mut snapshot, sets } =
-        examination.map_err(NoAnswer::from)?;
-    checks.push(capve_preflight::check_version(&version));
-    checks.retain(|check| {
-        check.status == Status::Failed
-            && matches!(
-                check.topic,
-                Topic::Version
-                    | Topic::Privileges
-                    | Topic::Quorum
-                    | Topic::Pool
-                    | Topic::Snippets
-                    | Topic::Image
-            )
-    });
-
-    let landings = rehearse(site.scheduler(), &mut snapshot, &sets);
-    let report = Report {
-        ok: checks.is_empty() && landings.iter().all(|landing| landing.place.is_ok()),
-        images: images(&site, &snapshot, &landings).await?,
-        machines: landings.iter().map(machine).collect(),
-        obstacles: checks,
-    };
+    let mut examiner = Examiner::new(options.scheduler.load()?);
+    let manifest = Manifest::read(&options.file)?;
+    let (mut machines, mut images, mut domains) = (Vec::new(), Vec::new(), Vec::new());
+    for (target, part) in Target::of_manifest(&manifest)?.iter().zip(&manifest.parts) {
+        let (site, Examination { mut checks, mut snapshot, sets }) =
+            examiner.examine(target, &part.needs).await?;
+        checks.retain(|check| check.status == Status::Failed && OBSTACLES.contains(&check.topic));
+        domains.push((part.domain.name.as_deref(), checks));
+        let landings = rehearse(site.scheduler(), &mut snapshot, &sets);
+        add_images(&mut images, &site, &snapshot, &landings).await?;
+        machines.extend(landings.iter().map(|landing| machine(landing, &part.domain.name)));
+    }
+    let obstacles = Check::combine(domains.iter().map(|(name, checks)| (*name, &checks[..])));
+    let ok = obstacles.is_empty() && machines.iter().all(|machine| machine.node.is_some());
+    let report = Report { ok, machines, images, obstacles };
     options.output.print(&report)?;
     Ok(if report.ok { Exit::Well } else { Exit::Found })
 }
 
-fn machine(Landing { set, number, place }: &Landing) -> Machine {
+fn machine(Landing { set, number, place }: &Landing, domain: &Option<String>) -> Machine {
     let request = &set.blueprint.request;
     let placement = place.as_ref().ok().map(|(placement, _)| placement.clone());
     Machine {
         set: set.name.clone(),
+        failure_domain: domain.clone(),
         number: *number,
         replicas: set.replicas,
         cpus: request.size.cpus,
@@ -112,24 +117,28 @@ fn machine(Landing { set, number, place }: &Landing) -> Machine {
     }
 }
 
-async fn images(
+async fn add_images(
+    images: &mut Vec<Image>,
     site: &Site,
     snapshot: &Snapshot,
     landings: &[Landing<'_>],
-) -> Result<Vec<Image>, NoAnswer> {
+) -> Result<(), NoAnswer> {
     let is_shared = |id: &StorageId| {
         let mut storages = snapshot.nodes.iter().flat_map(|node| &node.storages);
         storages.any(|storage| storage.id == *id && storage.shared)
     };
-    let mut images: Vec<Image> = Vec::new();
     for Landing { set, place, .. } in landings {
         let Ok((Placement { node, storages, .. }, _)) = place else { continue };
         let Source::Download(image) = &set.blueprint.source else { continue };
         let shared = is_shared(&storages.image);
         let volume = image.volume(&storages.image);
-        if !images.iter().any(|known| known.volume == volume && (shared || known.node == *node)) {
+        let is_it = |known: &Image| {
+            known.site == site.name() && known.volume == volume && (shared || known.node == *node)
+        };
+        if !images.iter().any(is_it) {
             let download = !site.has_image(node, &volume).await?;
             images.push(Image {
+                site: site.name(),
                 volume,
                 node: node.clone(),
                 shared,
@@ -138,14 +147,16 @@ async fn images(
             });
         }
     }
-    Ok(images)
+    Ok(())
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let machines = self.machines.iter().map(|machine| {
-            let Machine { set, number, replicas, cpus, memory_mib, node, vmid, storages, why } =
-                machine;
+            let Machine {
+                set, number, replicas, cpus, memory_mib, node, vmid, storages, why, ..
+            } = machine;
+            let domain = machine.failure_domain.as_ref().map(|name| format!(" in {name}"));
             let vmid = vmid.map_or("random".to_owned(), |vmid| vmid.to_string());
             let (name, [node, vmid, disk]) = match node.as_ref().zip(storages.as_ref()) {
                 Some((node, storages)) => {
@@ -157,7 +168,7 @@ impl fmt::Display for Report {
                 None => (number.to_string(), ["-"; 3].map(String::from)),
             };
             [
-                format!("{set} #{name}"),
+                format!("{set} #{name}{}", domain.unwrap_or_default()),
                 cpus.to_string(),
                 format!("{memory_mib} MiB"),
                 node,

@@ -51,6 +51,9 @@ pub struct Options {
     /// Report a failed bootstrap at once; the token can then read every file of every guest
     #[arg(long)]
     bootstrap_results: bool,
+    /// Let machines enrol in HA; the token can then change any HA resource, group or rule
+    #[arg(long)]
+    ha: bool,
     #[command(flatten)]
     output: output::Options,
 }
@@ -104,6 +107,7 @@ pub fn run(options: Options) -> Result<Exit> {
         pool: options.pool,
         guest_addresses: !options.static_addresses,
         bootstrap_results: options.bootstrap_results,
+        high_availability: options.ha,
     };
     let report =
         Report { token_id: setup.token_id(), roles: setup.roles(), script: setup.to_string() };

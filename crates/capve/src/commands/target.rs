@@ -10,7 +10,7 @@ use capve_proxmox::Endpoint;
 use capve_site::Connection;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 
-use super::manifest::Manifest;
+use super::manifest::{Manifest, Part};
 use crate::files;
 
 pub struct Target {
@@ -45,11 +45,22 @@ impl Target {
         Self::new(&server, &secret_in_environment()?, "the environment", false)
     }
 
+    /// One for each part. The environment's credentials never go to more than one Proxmox.
+    pub fn of_manifest(manifest: &Manifest) -> Result<Vec<Self>> {
+        let targets = manifest.parts.iter().map(Self::from_part).collect::<Result<Vec<_>>>()?;
+        let mut lacking = targets.iter().filter(|target| !target.is_from_manifest);
+        ensure!(
+            lacking.next().is_none_or(|one| lacking.all(|other| other.first == one.first)),
+            "the file names several Proxmox clusters, and the environment has the credentials of one; add their Secrets to the file"
+        );
+        Ok(targets)
+    }
+
     /// A manifest with its Secret is judged as it stands, whatever the environment has.
-    pub fn from_manifest(manifest: &Manifest) -> Result<Self> {
-        let server = &manifest.cluster.spec.site.server_ref;
+    fn from_part(part: &Part) -> Result<Self> {
+        let server = &part.domain.site.server_ref;
         let name = &server.secret_ref.name;
-        if let Some(secret) = &manifest.secret {
+        if let Some(secret) = &part.secret {
             return Self::new(server, secret, &format!("Secret {name}"), true);
         }
         let context = || {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::Result;
 use capve_scheduler::Scheduler;
-use capve_site::{Census, Item, ItemKind};
+use capve_site::{Census, Item, ItemKind, Sites};
 use clap::Args;
 use serde::Serialize;
 
@@ -28,7 +28,8 @@ struct Report {
 }
 
 pub async fn run(options: Options) -> Result<Exit> {
-    let (site, _) = connect::open(&Target::from_environment()?, Scheduler::default()).await?;
+    let (site, _) =
+        connect::open(&Sites::new(Scheduler::default()), &Target::from_environment()?).await?;
     let mut census = if options.orphans {
         // Before and after, so that neither a new machine's VM nor a going one's is taken for an orphan.
         let mut owners = Owners::default();

@@ -5,6 +5,7 @@ use capve_api::{
     machine::ProxmoxMachineSpec,
 };
 use capve_proxmox::{ByteSize, PropertyString, StorageId};
+use capve_scheduler::Disk as Room;
 use capve_vm::{DataDisk, DiskSize};
 
 use crate::{
@@ -21,6 +22,16 @@ pub struct Disks {
     pub storage: Option<StorageId>,
     pub options: PropertyString,
     pub data: Vec<DataDisk>,
+}
+
+impl Disks {
+    /// The image's own size, which a relative size adds to, is not known.
+    pub fn room(&self) -> Vec<Room> {
+        let (DiskSize::Absolute(size) | DiskSize::Extra(size)) = self.size;
+        let data =
+            self.data.iter().map(|disk| Room { storage: disk.storage.clone(), size: disk.size });
+        [Room { storage: None, size }].into_iter().chain(data).collect()
+    }
 }
 
 pub fn disks(spec: &ProxmoxMachineSpec) -> Result<Disks, Finding> {

@@ -4,26 +4,25 @@ mod disks;
 mod hardware;
 mod instance_type;
 mod network;
+mod placement;
 mod source;
 mod user_config;
 
 use std::time::Duration;
 
-use capve_api::{
-    ProxmoxInstanceType, ProxmoxMachine, keys, machine::ProxmoxMachineSpec, site::SiteSpec,
-};
-use capve_proxmox::VmId;
-use capve_scheduler::{Footprint, Request, Wishes};
+use capve_api::{ProxmoxInstanceType, ProxmoxMachine, keys, machine::ProxmoxMachineSpec};
+use capve_scheduler::{Footprint, Request};
 use capve_vm::{Blueprint, Nic, Teardown};
 use kube::ResourceExt;
 
 use crate::{
-    Finding, Object,
+    Domain, Finding,
     site_spec::{self, given, parse},
 };
 
 pub use self::{
     network::{Leases, excluded_addresses, network, wishes as address_wishes},
+    placement::{enrolment, set_name},
     source::source,
     user_config::user_config,
 };
@@ -45,15 +44,17 @@ pub struct Surroundings<'a> {
 
 pub fn blueprint(
     machine: &ProxmoxMachine,
-    site: &SiteSpec,
+    domain: &Domain,
     around: Surroundings,
 ) -> Result<Blueprint, Finding> {
-    let spec = &instance_type::sized(&machine.spec, around.instance_type)?;
+    let (spec, site) = (&instance_type::sized(&machine.spec, around.instance_type)?, &domain.site);
     let (hardware, disks) = (spec.hardware.clone().unwrap_or_default(), disks::disks(spec)?);
-    let (options, nics) = (spec.options.clone().unwrap_or_default(), nics(spec)?);
+    let (mut options, nics) = (spec.options.clone().unwrap_or_default(), nics(spec, domain)?);
+    options.tags = Some(placement::named_tags(spec));
+    let ha = placement::high_availability(spec);
     let mut storages = site_spec::storages(site)?;
+    (storages.disks, storages.fails_over) = (disks.room(), ha.is_some());
     storages.disk = disks.storage.or(storages.disk);
-    storages.data = disks.data.iter().filter_map(|disk| disk.storage.clone()).collect();
     storages.clone_mode = source::clone_mode(&spec.image);
     Ok(Blueprint {
         request: Request {
@@ -64,8 +65,10 @@ pub fn blueprint(
                 .filter_map(|nic| nic.settings.get("bridge"))
                 .map(String::from)
                 .collect(),
-            wishes: wishes(machine)?,
-            group: group(machine),
+            wishes: placement::wishes(machine, domain)?,
+            company: placement::company(machine, false),
+            limits: site_spec::limits(site),
+            warm_nodes: Default::default(),
             storages,
         },
         source: source(&spec.image, around.kubernetes_version, around.now)?,
@@ -75,9 +78,10 @@ pub fn blueprint(
         data_disks: disks.data,
         tpm: hardware.tpm.unwrap_or(false),
         settings: hardware::settings(&hardware, &options)?,
-        own_tags: if options.cluster_tags.unwrap_or(true) { own_tags(machine) } else { Vec::new() },
+        own_tags: placement::cluster_tags(machine),
         description: options.description.unwrap_or_default(),
         pool: spec.pool.clone().or(site.pool.clone()),
+        ha_group: ha.and_then(|ha| ha.group.clone()),
         nics,
         seed_digest: around.seed_digest,
     })
@@ -87,29 +91,16 @@ pub fn blueprint(
 pub fn footprint(
     machine: &ProxmoxMachine,
     instance_type: Option<&ProxmoxInstanceType>,
+    is_outdated: bool,
 ) -> Footprint {
     let sized = instance_type::sized(&machine.spec, instance_type);
     let spec = sized.as_ref().unwrap_or(&machine.spec);
-    let group = group(machine).filter(|_| !machine.is_deleting());
-    Footprint { size: hardware::size(spec), devices: hardware::devices(spec), group }
-}
-
-fn own_tags(machine: &ProxmoxMachine) -> Vec<String> {
-    let labels = machine.labels();
-    let role =
-        if labels.contains_key(keys::capi::CONTROL_PLANE) { "control-plane" } else { "worker" };
-    let cluster = labels.get(keys::capi::CLUSTER_NAME).map(|name| format!("cluster-{name}"));
-    cluster.into_iter().chain([role.to_owned()]).collect()
-}
-
-/// The machines that should not share a host: one control plane, or one MachineDeployment.
-pub fn group(machine: &ProxmoxMachine) -> Option<String> {
-    let labels = machine.labels();
-    let pool = match labels.contains_key(keys::capi::CONTROL_PLANE) {
-        true => "",
-        false => labels.get(keys::capi::DEPLOYMENT_NAME).or(labels.get(keys::capi::SET_NAME))?,
-    };
-    Some(format!("{}/{}/{pool}", machine.namespace_name(), labels.get(keys::capi::CLUSTER_NAME)?))
+    Footprint {
+        size: hardware::size(spec),
+        devices: hardware::devices(spec),
+        disks: disks::disks(spec).map(|disks| disks.room()).unwrap_or_default(),
+        company: placement::company(machine, is_outdated),
+    }
 }
 
 pub fn teardown(machine: &ProxmoxMachine) -> Teardown {
@@ -128,7 +119,11 @@ pub fn teardown(machine: &ProxmoxMachine) -> Teardown {
     }
 }
 
-fn nics(spec: &ProxmoxMachineSpec) -> Result<Vec<Nic>, Finding> {
+fn nics(spec: &ProxmoxMachineSpec, domain: &Domain) -> Result<Vec<Nic>, Finding> {
+    let mut devices = network::devices(spec);
+    if let Some((first, bridge)) = devices.first_mut().zip(domain.bridge.clone()) {
+        first.link.bridge = Some(bridge);
+    }
     let nic = |device| {
         let field = |name| {
             network::field_name(spec, device, name, &format!("hardware.networkDevice.{name}"))
@@ -139,19 +134,7 @@ fn nics(spec: &ProxmoxMachineSpec) -> Result<Vec<Nic>, Finding> {
             mac: parse(&field("macAddr"), given(&device.link.mac_addr))?,
         })
     };
-    network::devices(spec).iter().map(nic).collect()
-}
-
-fn wishes(machine: &ProxmoxMachine) -> Result<Wishes, Finding> {
-    let annotation = |key| machine.annotations().get(key).map(String::as_str);
-    let vmid = machine.spec.vm_id.filter(|vmid| *vmid != 0).map(VmId::try_from).transpose();
-    Ok(Wishes {
-        node: parse("node", given(&machine.spec.node))?,
-        node_regex: parse(keys::NODE_REGEX, annotation(keys::NODE_REGEX))?,
-        vmid: vmid.map_err(|problem| Finding::invalid("vmID", problem))?,
-        vmid_range: parse(keys::VMID_RANGE, annotation(keys::VMID_RANGE))?,
-        vmid_regex: parse(keys::VMID_REGEX, annotation(keys::VMID_REGEX))?,
-    })
+    devices.iter().map(nic).collect()
 }
 
 #[cfg(test)]
@@ -170,7 +153,7 @@ mod tests {
         let devices =
             json!([{"name": "a"}, {"name": "b"}, {"name": "c", "macAddr": "02:00:00:00:00:09"}]);
         let machine = ProxmoxMachine::new("m", spec(json!({"networkDevices": devices})));
-        let macs = blueprint(&machine, &SiteSpec::default(), Surroundings::default())
+        let macs = blueprint(&machine, &Domain::default(), Surroundings::default())
             .unwrap()
             .macs(Default::default());
         let macs = Vec::from_iter(macs.iter().map(ToString::to_string));

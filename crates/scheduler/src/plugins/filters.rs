@@ -3,15 +3,13 @@
 use super::{Filter, plugin};
 use crate::{Node, Rejection, Request};
 
-const VCPUS_PER_CPU: u64 = 4;
-
 plugin!(
     /// Passes only the node that the user named.
     NodeName = "NodeName"
 );
 
 impl Filter for NodeName {
-    fn check(&self, request: &Request, node: &Node) -> Result<(), Rejection> {
+    fn check(&self, request: &Request, node: &Node, _all: &[Node]) -> Result<(), Rejection> {
         match &request.wishes.node {
             Some(named) if *named != node.name => Err(Rejection::NotNamed(named.clone())),
             _ => Ok(()),
@@ -25,7 +23,7 @@ plugin!(
 );
 
 impl Filter for NodeRegex {
-    fn check(&self, request: &Request, node: &Node) -> Result<(), Rejection> {
+    fn check(&self, request: &Request, node: &Node, _all: &[Node]) -> Result<(), Rejection> {
         match &request.wishes.node_regex {
             Some(regex) if !regex.matches(node.name.as_str()) => {
                 Err(Rejection::NoMatch(regex.to_string()))
@@ -36,14 +34,14 @@ impl Filter for NodeRegex {
 }
 
 plugin!(
-    /// Allows four vCPUs for each of a node's CPUs.
+    /// Allows only so many vCPUs for each of a node's CPUs.
     CpuOvercommit = "CPUOvercommit"
 );
 
 impl Filter for CpuOvercommit {
-    fn check(&self, request: &Request, node: &Node) -> Result<(), Rejection> {
-        let (wanted, committed) = (request.size.cpus, node.committed.cpus);
-        let limit = node.capacity.cpus.saturating_mul(VCPUS_PER_CPU);
+    fn check(&self, request: &Request, node: &Node, _all: &[Node]) -> Result<(), Rejection> {
+        let (wanted, committed) = (request.size.cpus, node.load.committed.cpus);
+        let limit = request.limits.of(node.capacity).cpus;
         if wanted > limit.saturating_sub(committed) {
             return Err(Rejection::CpuOvercommit { wanted, committed, limit });
         }
@@ -52,14 +50,15 @@ impl Filter for CpuOvercommit {
 }
 
 plugin!(
-    /// Promises no more memory than a node has.
+    /// Promises no more memory than a node may.
     MemoryOvercommit = "MemoryOvercommit"
 );
 
 impl Filter for MemoryOvercommit {
-    fn check(&self, request: &Request, node: &Node) -> Result<(), Rejection> {
+    fn check(&self, request: &Request, node: &Node, _all: &[Node]) -> Result<(), Rejection> {
+        let limit = request.limits.of(node.capacity).memory;
         let (wanted, free) =
-            (request.size.memory.0, node.capacity.memory.0.saturating_sub(node.committed.memory.0));
+            (request.size.memory.0, limit.0.saturating_sub(node.load.committed.memory.0));
         if wanted > free {
             return Err(Rejection::MemoryOvercommit {
                 wanted_mib: wanted >> 20,

@@ -1,5 +1,6 @@
 //! The plugin interfaces, and the plugins in the order in which they run.
 
+mod affinity;
 mod filters;
 mod scores;
 mod vmids;
@@ -8,9 +9,20 @@ use capve_proxmox::VmId;
 
 use crate::{Node, Rejection, Request, VmIdRange, Wishes};
 
-pub const FILTERS: &[&dyn Filter] =
-    &[&filters::NodeName, &filters::NodeRegex, &filters::CpuOvercommit, &filters::MemoryOvercommit];
-pub const SCORES: &[&dyn Score] = &[&scores::Spread, &scores::NodeResource, &scores::Random];
+pub const FILTERS: &[&dyn Filter] = &[
+    &filters::NodeName,
+    &filters::NodeRegex,
+    &affinity::Affinity,
+    &filters::CpuOvercommit,
+    &filters::MemoryOvercommit,
+];
+pub const SCORES: &[&dyn Score] = &[
+    &affinity::Affinity,
+    &scores::Spread,
+    &scores::NodeResource,
+    &scores::ImageLocality,
+    &scores::Random,
+];
 pub const VMID_RULES: &[&dyn VmIdRule] = &[&vmids::Range, &vmids::Regex];
 
 pub trait Plugin: Sync {
@@ -24,7 +36,8 @@ pub trait Plugin: Sync {
 
 /// Rules nodes out. The first rejection is the one that the user reads.
 pub trait Filter: Plugin {
-    fn check(&self, request: &Request, node: &Node) -> Result<(), Rejection>;
+    /// `node` is one of `all`.
+    fn check(&self, request: &Request, node: &Node, all: &[Node]) -> Result<(), Rejection>;
 }
 
 /// Ranks the nodes that passed every filter.

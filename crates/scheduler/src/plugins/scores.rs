@@ -5,8 +5,11 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use super::{Plugin, Score, plugin};
 use crate::{Node, Request};
 
+/// No node gets more of a set before each has this many, so that none has three of five.
+const EVEN_UP_TO: usize = 2;
+
 plugin!(
-    /// Prefers the nodes with the fewest VMs of the request's group.
+    /// Prefers the nodes with the fewest VMs of the request's set.
     Spread = "Spread"
 );
 
@@ -15,11 +18,20 @@ impl Score for Spread {
         "fewest of its set"
     }
 
-    fn score(&self, _request: &Request, node: &Node, fitting: &[&Node], _seed: u64) -> f64 {
-        if fitting.iter().any(|other| other.peers < node.peers) { 0.0 } else { 100.0 }
+    fn score(&self, request: &Request, node: &Node, fitting: &[&Node], _seed: u64) -> f64 {
+        let Some(set) = &request.company.set else { return 0.0 };
+        // Its own generation counts first: that is what a rollout leaves.
+        let crowding = |node: &Node| {
+            node.load.peers(set).map(|peers| match peers {
+                ..EVEN_UP_TO => (peers, 0.0),
+                _ => (EVEN_UP_TO, peers as f64 / node.capacity.cpus as f64),
+            })
+        };
+        let own = crowding(node);
+        if fitting.iter().any(|other| crowding(other) < own) { 0.0 } else { 100.0 }
     }
 
-    /// More than all other scores together: losing a host must not take a quorum with it.
+    /// More than load and chance together: losing a host must not take a quorum with it.
     fn weight(&self) -> f64 {
         10.0
     }
@@ -36,10 +48,30 @@ impl Score for NodeResource {
     }
 
     fn score(&self, request: &Request, node: &Node, _fitting: &[&Node], _seed: u64) -> f64 {
-        let (after, capacity) = (node.committed + request.size, node.capacity);
+        let (after, capacity) = (node.load.committed + request.size, node.capacity);
         // Falls from 1 towards 0, and still tells overcommitted nodes apart.
         let room = |used: u64, total: u64| total as f64 / (total as f64 + used as f64).max(1.0);
         50.0 * (room(after.cpus, capacity.cpus) + room(after.memory.0, capacity.memory.0))
+    }
+}
+
+plugin!(
+    /// Prefers a node that has the image already.
+    ImageLocality = "ImageLocality"
+);
+
+impl Score for ImageLocality {
+    fn merit(&self) -> &'static str {
+        "has the image"
+    }
+
+    fn score(&self, request: &Request, node: &Node, _fitting: &[&Node], _seed: u64) -> f64 {
+        if request.warm_nodes.contains(&node.name) { 100.0 } else { 0.0 }
+    }
+
+    /// It decides only among equals: a download is soon over, and a VM stays.
+    fn weight(&self) -> f64 {
+        0.0001
     }
 }
 

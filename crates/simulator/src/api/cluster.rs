@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::{Call, Route};
 use crate::{
     error::{ApiError, Result},
-    model::{Node, State},
+    model::{Node, State, ha::sid},
     schema::{Kind::OneOf, VMID},
 };
 
@@ -38,7 +38,9 @@ async fn resources(call: Call) -> Result {
     let wanted = |kind| call.get("type").is_none_or(|wanted| wanted == kind);
     let mut entries = Vec::new();
     if wanted("vm") {
-        entries.extend(vm_entries(&state, &call.caller));
+        entries.extend(
+            vm_entries(&state, &call.caller).chain(container_entries(&state, &call.caller)),
+        );
     }
     for node in &state.nodes {
         if wanted("node") {
@@ -59,6 +61,9 @@ fn vm_entries(state: &State, caller: &str) -> impl Iterator<Item = Value> {
         for (key, value) in vm.config.iter().filter(|(key, _)| ["lock", "tags"].contains(&key.as_str())) {
             entry[key] = json!(value);
         }
+        if let Some(ha_state) = state.ha.state(&sid(*vmid)) {
+            entry["hastate"] = json!(ha_state);
+        }
         if let Some(sample) = state.samples.get(vmid) {
             entry["name"] = json!(sample.name);
             entry["status"] = json!(sample.status);
@@ -70,11 +75,25 @@ fn vm_entries(state: &State, caller: &str) -> impl Iterator<Item = Value> {
     })
 }
 
+fn container_entries(state: &State, caller: &str) -> impl Iterator<Item = Value> {
+    state.containers.iter().filter_map(move |(vmid, container)| {
+        state.access.check(caller, &format!("/vms/{vmid}"), &["VM.Audit"]).ok()?;
+        Some(json!({
+            "id": format!("lxc/{vmid}"), "type": "lxc", "vmid": vmid, "node": container.node,
+            "status": "running", "tags": container.tags, "maxcpu": container.cores,
+            "maxmem": container.memory_gib << 30,
+        }))
+    })
+}
+
 fn node_entry(state: &State, caller: &str, node: &Node) -> Value {
     let name = &node.profile.name;
     let status = if node.online { "online" } else { "offline" };
     let mut entry =
         json!({"id": format!("node/{name}"), "type": "node", "node": name, "status": status});
+    if node.maintenance {
+        entry["hastate"] = json!("maintenance");
+    }
     if node.online && state.access.check(caller, &format!("/nodes/{name}"), &["Sys.Audit"]).is_ok()
     {
         entry["maxcpu"] = json!(node.profile.cores);
@@ -105,7 +124,7 @@ async fn status(call: Call) -> Result {
     let state = call.state();
     let cluster = (state.nodes.len() > 1).then(|| {
         json!({
-            "type": "cluster", "id": "cluster", "name": "simulated", "version": 1,
+            "type": "cluster", "id": "cluster", "name": call.simulator.profile.name, "version": 1,
             "nodes": state.nodes.len(), "quorate": u8::from(state.is_quorate()),
         })
     });
@@ -122,13 +141,13 @@ async fn status(call: Call) -> Result {
 
 /// Reserves nothing, ignores permissions, and answers with a string.
 async fn next_id(call: Call) -> Result {
-    let vms = &call.state().vms;
+    let state = call.state();
     let free = match call.number("vmid") {
-        Some(vmid) if vms.contains_key(&vmid) => {
+        Some(vmid) if state.has_guest(vmid) => {
             return Err(ApiError::parameter("vmid", format!("VM {vmid} already exists")));
         }
         Some(vmid) => Some(vmid),
-        None => (100..1_000_000).find(|vmid| !vms.contains_key(vmid)),
+        None => (100..1_000_000).find(|vmid| !state.has_guest(*vmid)),
     };
     Ok(free.ok_or("unable to get any free VMID".to_owned())?.to_string().into())
 }

@@ -2,11 +2,11 @@
 
 mod access;
 mod cluster;
-mod ha;
+pub mod ha;
 mod mappings;
 mod nodes;
 mod pools;
-mod qemu;
+pub mod qemu;
 mod storage;
 mod storage_config;
 mod tasks;
@@ -113,6 +113,7 @@ pub struct Route {
     permission: fn(&Call) -> Result<()>,
     parameters: Declared,
     takes_vm_config: bool,
+    is_new_in_9: bool,
     pub handler: Handler,
 }
 
@@ -129,6 +130,7 @@ impl Route {
             permission: |_| Ok(()),
             parameters: &[],
             takes_vm_config: false,
+            is_new_in_9: false,
             handler,
         }
     }
@@ -143,6 +145,10 @@ impl Route {
 
     fn takes_vm_config(self) -> Self {
         Self { takes_vm_config: true, ..self }
+    }
+
+    fn since_9(self) -> Self {
+        Self { is_new_in_9: true, ..self }
     }
 
     pub fn check_permission(&self, call: &Call) -> Result<()> {
@@ -162,7 +168,11 @@ impl Route {
 }
 
 /// The route for a request, and the parameters in its path.
-pub fn find(method: &Method, path: &str) -> Result<(&'static Route, BTreeMap<String, String>)> {
+pub fn find(
+    release: Release,
+    method: &Method,
+    path: &str,
+) -> Result<(&'static Route, BTreeMap<String, String>)> {
     static ROUTER: LazyLock<matchit::Router<Vec<Route>>> = LazyLock::new(|| {
         let modules = [
             access::routes,
@@ -190,7 +200,11 @@ pub fn find(method: &Method, path: &str) -> Result<(&'static Route, BTreeMap<Str
     });
 
     let found = ROUTER.at(path).ok().and_then(|found| {
-        let route = found.value.iter().find(|route| route.method == method)?;
+        let route = found
+            .value
+            .iter()
+            .find(|route| route.method == method)
+            .filter(|route| release == Release::V9 || !route.is_new_in_9)?;
         Some((
             route,
             found.params.iter().map(|(name, value)| (name.to_owned(), unescape(value))).collect(),

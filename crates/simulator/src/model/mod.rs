@@ -1,6 +1,7 @@
 //! Everything that the simulated cluster knows. No I/O and no waiting happens here.
 
 pub mod access;
+pub mod ha;
 pub mod image;
 pub mod property;
 pub mod storage;
@@ -11,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tokio::time::Instant;
 
-use self::{access::Access, storage::Storages, task::Task, vm::Vm};
+use self::{access::Access, ha::Ha, storage::Storages, task::Task, vm::Vm};
 use crate::{
     error::{Result, die},
     profile::{NodeProfile, Profile},
@@ -23,10 +24,22 @@ const SAMPLE_LIFE_SECONDS: u64 = 300;
 pub struct Node {
     pub profile: NodeProfile,
     pub online: bool,
+    /// When it last went offline or came back.
+    pub changed: Instant,
+    pub maintenance: bool,
     /// It is in the cluster, but its API does not answer.
     pub hanging: bool,
     /// Storages that it cannot activate, such as a share whose server is away.
     pub inactive_storages: BTreeSet<String>,
+}
+
+/// One that runs. It shows in `/cluster/resources` and takes its VMID; no call is about it.
+#[derive(Clone, Debug)]
+pub struct Container {
+    pub node: String,
+    pub cores: u64,
+    pub memory_gib: u64,
+    pub tags: String,
 }
 
 /// What pvestatd last reported about a VMID, whichever VM had it then.
@@ -46,8 +59,8 @@ pub struct State {
     pub vms: BTreeMap<u32, Vm>,
     pub samples: BTreeMap<u32, Sample>,
     pub tasks: Vec<Task>,
-    /// The VMs that are HA resources.
-    pub ha: BTreeSet<u32>,
+    pub containers: BTreeMap<u32, Container>,
+    pub ha: Ha,
     /// The members of each resource pool.
     pub pools: BTreeMap<String, BTreeSet<u32>>,
     /// The zone of each SDN vnet. Every node has them all.
@@ -65,6 +78,8 @@ impl State {
         let node = |profile: &NodeProfile| Node {
             profile: profile.clone(),
             online: true,
+            changed: Instant::now(),
+            maintenance: false,
             hanging: false,
             inactive_storages: BTreeSet::new(),
         };
@@ -75,7 +90,8 @@ impl State {
             vms: BTreeMap::new(),
             samples: BTreeMap::new(),
             tasks: Vec::new(),
-            ha: BTreeSet::new(),
+            containers: BTreeMap::new(),
+            ha: Ha::default(),
             pools: BTreeMap::new(),
             vnets: BTreeMap::new(),
             pci_mappings: BTreeMap::new(),
@@ -87,6 +103,10 @@ impl State {
     pub fn node(&self, name: &str) -> Result<&Node> {
         let found = self.nodes.iter().find(|node| node.profile.name == name);
         found.ok_or_else(|| format!("no such cluster node '{name}'").into())
+    }
+
+    pub fn has_guest(&self, vmid: u32) -> bool {
+        self.vms.contains_key(&vmid) || self.containers.contains_key(&vmid)
     }
 
     /// The path of a bridge or vnet in access control lists.

@@ -9,7 +9,9 @@ use capve_vm::{
 };
 use tokio::time::Instant;
 
-use super::{Driver, Keeper, KeeperError, Note, Progress, RECHECK, Stop, blocked, seed};
+use super::{
+    Driver, FIRST_RETRY, Keeper, KeeperError, Note, Progress, RECHECK, Stop, blocked, seed,
+};
 use crate::{
     Error, Operation, Site, limits::Scarce, sources::Readiness, tasks::OVERDUE,
     watch::POLL_INTERVAL,
@@ -33,6 +35,7 @@ pub fn operation(write: &Write) -> Operation {
         Write::AttachKept(_) => Operation::AttachKept,
         Write::Configure(_) => Operation::Configure,
         Write::Resize(_) => Operation::Resize,
+        Write::ChangeHa(_) => Operation::ChangeHa,
         Write::Start => Operation::Start,
         Write::ShutDown(_) => Operation::ShutDown,
         Write::Destroy => Operation::Destroy,
@@ -69,7 +72,7 @@ impl Driver {
         keeper: &mut dyn Keeper,
     ) -> Result<Option<Stop>, Error> {
         let claim = match (step, &want.goal, want.record.claim()) {
-            (Step::Settled, ..) => return Ok(Some(self.settle(site, seen))),
+            (Step::Settled, ..) => return Ok(Some(self.settle(site, want, seen))),
             (Step::Blocked(obstacle), ..) => {
                 return match (&obstacle, self.memory.doubt.overdue_task()) {
                     (Obstacle::InDoubt, Some(task)) => Err(Error::Overdue(task.clone().into())),
@@ -171,6 +174,8 @@ impl Driver {
             }),
             storages: Some(placement.storages),
             disk_bytes: None,
+            domain: want.domain.clone(),
+            enrolled: false,
         };
         self.memory.begin(&claim);
         Ok(claim)
@@ -212,6 +217,15 @@ impl Driver {
                 task
             }
             Write::DeleteSeed(file) => Some(self.delete_seed_file(site, claim, file).await?),
+            Write::ChangeHa(change) => {
+                let answer = site.client.change_ha(change).await;
+                self.memory.ha_changed = Some(Instant::now());
+                // The machines of a group share rules. Whoever came second reads them again.
+                if answer.as_ref().is_err_and(|error| error.is_lost_race()) {
+                    return Ok(Some((Progress::Working(Some(operation)), Some(FIRST_RETRY))));
+                }
+                self.answered(operation, answer).map(|()| None)?
+            }
             _ => self.write_to_vm(site, claim, seen.vm.as_ref(), &write).await?,
         };
         match task {

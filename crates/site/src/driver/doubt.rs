@@ -20,7 +20,7 @@ const DELETIONS: TaskFilter = TaskFilter::RunningOfKind("imgdel");
 pub struct Doubt {
     /// Until then, a request may still land or start a task.
     until: Option<Instant>,
-    /// Whether that request may make a VM, or make or delete a seed.
+    /// Whether that request may make a VM or an HA entry, or make or delete a seed.
     holds_claim: bool,
     /// A task that runs beyond that time, and may be working on the seed.
     file_task: Option<Upid>,
@@ -50,8 +50,10 @@ impl Doubt {
     /// Called when the answer to `operation`'s request did not come.
     pub fn unanswered(&mut self, operation: Operation) {
         self.until = Some(Instant::now() + IN_FLIGHT);
-        self.holds_claim |=
-            matches!(operation, Operation::Create | Operation::UploadSeed | Operation::DeleteSeed);
+        self.holds_claim |= matches!(
+            operation,
+            Operation::Create | Operation::UploadSeed | Operation::DeleteSeed | Operation::ChangeHa
+        );
     }
 
     /// Called when the end of a task cannot be learnt. No request is in flight, but the task may run.
@@ -103,7 +105,7 @@ async fn file_task(
     inventory: &Inventory,
     claim: &Claim,
 ) -> Result<(Option<Upid>, bool), Error> {
-    let (front, _) = site.client.answering_node().await?;
+    let front = site.client.front().await?.node;
     let mut tasks = site.client.tasks(&front, UPLOADS).await?;
     // A node that has dropped out of the cluster may have been the endpoint, and may still copy.
     let mut all_answered = !site.has_fallback() || inventory.nodes.iter().all(NodeEntry::is_online);

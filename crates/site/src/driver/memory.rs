@@ -29,6 +29,8 @@ pub struct Memory {
     /// How the VM can be made, for which blueprint, and as of when.
     pub origin: Option<(Origin, Box<Blueprint>, Instant)>,
     pub is_fitted: bool,
+    /// When the HA manager was last written to. An older read of it will not do.
+    pub ha_changed: Option<Instant>,
     /// The root disk of a VM that we asked to have destroyed.
     pub doomed_disk: Option<(NodeName, VolumeId)>,
     /// Those of its disks that outlive it.

@@ -14,7 +14,9 @@ use async_trait::async_trait;
 use capve_cloudinit::Documents;
 use capve_proxmox::{Mac, TaskOutcome};
 use capve_scheduler::NoFit;
-use capve_vm::{Claim, Desired, Goal, Identity, Observed, Obstacle, SeedState, Step, plan};
+use capve_vm::{
+    Claim, Desired, Goal, Identity, Observed, Obstacle, SeedState, Shortfall, Vm, plan,
+};
 use tokio::time::Instant;
 
 use self::memory::Memory;
@@ -63,8 +65,13 @@ pub struct Driver {
     /// With no operation, the task was found running, and its outcome is not ours to judge.
     task: Option<(Option<Operation>, Arc<Task>)>,
     setback: Option<Setback>,
-    settled: Option<(Observed, Arc<Watch>)>,
+    settled: Option<Settled>,
     notes: Vec<Note>,
+}
+
+struct Settled {
+    watch: Arc<Watch>,
+    enrolment: Option<Result<(), Shortfall>>,
 }
 
 struct Setback {
@@ -100,14 +107,16 @@ impl Driver {
         if let Goal::Provision(blueprint) = &mut want.goal {
             let refused = site.refused_tags.lock();
             blueprint.own_tags.retain(|tag| !refused.contains(tag));
+            blueprint.request.storages.keeps_seed = !want.seed_removable;
         }
         let same_site = self.inputs.as_ref().is_some_and(|(_, last)| Arc::ptr_eq(last, site));
-        if !same_site {
+        let has_new_wish = self.inputs.as_ref().is_some_and(|(last, _)| *last != want);
+        if !same_site || has_new_wish {
             self.settled = None;
         }
         // With every endpoint down, each failure leads to another. That must not skip the pause.
         let has_new_hope = !same_site && !site.link.has_failed_lately();
-        if has_new_hope || self.inputs.as_ref().is_some_and(|(last, _)| *last != want) {
+        if has_new_hope || has_new_wish {
             self.setback = None;
         }
 
@@ -126,7 +135,7 @@ impl Driver {
                 },
             };
         let claim = want.record.claim();
-        let vm = seen.and_then(|seen| seen.vm).filter(|vm| {
+        let vm = seen.filter(|vm| {
             claim.is_some_and(|claim| {
                 matches!(Identity::of(&vm.config, &want.owner, claim.uuid), Identity::Ours { .. })
             })
@@ -140,6 +149,7 @@ impl Driver {
             progress,
             retry_after,
             vm,
+            enrolment: self.settled.as_ref().and_then(|settled| settled.enrolment.clone()),
             claim: claim.cloned(),
             notes: std::mem::take(&mut self.notes),
         };
@@ -152,15 +162,12 @@ impl Driver {
         site: &Arc<Site>,
         want: &mut Desired,
         keeper: &mut dyn Keeper,
-        last_seen: &mut Option<Observed>,
+        last_seen: &mut Option<Vm>,
     ) -> Result<Stop, Error> {
         // What was seen a while ago may show that there is nothing to do, and nothing else.
-        if let Some((seen, watch)) = self.settled.take()
-            && watch.holds(RESYNC)
-            && plan(want, &seen) == Step::Settled
-        {
-            *last_seen = Some(seen.clone());
-            self.settled = Some((seen, watch));
+        self.settled.take_if(|settled| !settled.watch.holds(RESYNC));
+        if let Some(Settled { watch, .. }) = &self.settled {
+            *last_seen = Some(watch.vm.clone());
             return Ok((Progress::Settled, Some(RESYNC)));
         }
 
@@ -173,7 +180,8 @@ impl Driver {
                 continue;
             }
             *last_seen = None;
-            let seen = last_seen.insert(observe::observe(site, want, &mut self.memory).await?);
+            let seen = &observe::observe(site, want, &mut self.memory).await?;
+            *last_seen = seen.vm.clone();
             let step = plan(want, seen);
             tracing::debug!(step = act::describe(&step), "planned");
             if let Some(stop) = self.act(site, want, seen, step, keeper).await? {
@@ -240,9 +248,18 @@ impl Driver {
         (Progress::Failed(error), Some(pause))
     }
 
-    fn settle(&mut self, site: &Arc<Site>, seen: &Observed) -> Stop {
+    fn settle(&mut self, site: &Arc<Site>, want: &Desired, seen: &Observed) -> Stop {
         self.memory.last_write = None;
-        self.settled = seen.vm.clone().map(|vm| (seen.clone(), site.watch(vm, self.wake.clone())));
+        self.settled = seen.vm.clone().map(|vm| {
+            let (enrolment, is_enrolled) = match (&want.goal, want.record.claim(), &seen.ha) {
+                (Goal::Keep { enrolment: Some(wanted), .. }, Some(claim), Some(Ok(view))) => (
+                    Some(wanted.shortfall(claim, &vm, view).map_or(Ok(()), Err)),
+                    view.config.resource(&vm.vmid.sid()).is_some(),
+                ),
+                _ => (None, false),
+            };
+            Settled { watch: site.watch(vm, is_enrolled, self.wake.clone()), enrolment }
+        });
         (Progress::Settled, Some(RESYNC))
     }
 }
@@ -254,6 +271,7 @@ fn blocked(obstacle: Obstacle) -> Stop {
         | Obstacle::Missing
         | Obstacle::OwnedByAnother { .. }
         | Obstacle::Ambiguous(_) => 12 * RECHECK,
+        Obstacle::HaRuleMissing { .. } => SLOWEST_RETRY,
         _ => RECHECK,
     };
     (Progress::Blocked(obstacle), Some(recheck))

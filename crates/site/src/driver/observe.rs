@@ -33,6 +33,11 @@ pub async fn observe(
         standing = site.standing(Duration::ZERO).await?;
     }
     let (mut seed, seed_files_gone) = seed_state(site, want, memory).await?;
+    let mut ha = None;
+    if claim.is_some_and(|claim| claim.enrolled) {
+        let max_age = memory.ha_changed.map_or(POLL_INTERVAL, |at| at.elapsed().min(POLL_INTERVAL));
+        ha = Some(site.ha_view(max_age).await.map_err(|error| error.to_string()));
+    }
     // A VM that is ours is read last, so that no other call comes between that and a write to it.
     let (mut vm, lookalikes) = match claim {
         Some(claim) => (locate(site, claim, memory.node.take()).await?, Vec::new()),
@@ -82,6 +87,7 @@ pub async fn observe(
         in_doubt: memory.doubt.holds_claim(),
         in_flight: memory.doubt.is_in_flight(),
         placement_holds,
+        ha,
         root: site.client.credentials().is_root(),
     })
 }

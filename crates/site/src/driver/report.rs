@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use capve_proxmox::{NodeName, Upid, VmId, VolumeId};
-use capve_vm::{Claim, Obstacle, Vm};
+use capve_vm::{Claim, Obstacle, Shortfall, Vm};
 
 use crate::{Error, Operation};
 
@@ -16,6 +16,8 @@ pub struct Report {
     pub claim: Option<Claim>,
     /// The owner's VM, if this pass saw it. `None` says nothing about whether it exists.
     pub vm: Option<Vm>,
+    /// How it stands with HA, once that was asked for and there is nothing more to do.
+    pub enrolment: Option<Result<(), Shortfall>>,
     pub notes: Vec<Note>,
 }
 

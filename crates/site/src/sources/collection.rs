@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use capve_proxmox::{Content, Error, GuestEntry, NodeEntry};
+use capve_proxmox::{Content, Error, GuestEntry, NodeEntry, NodeName};
 use capve_vm::{Base, ImageId};
 
 use crate::{Site, census::file_storages, inventory::Inventory, site::SETTINGS_LIFE};
@@ -22,6 +22,20 @@ impl Site {
     pub async fn images_with_bases(&self, installation: &str) -> Result<BTreeSet<ImageId>, Error> {
         let inventory = self.inventory(SETTINGS_LIFE).await?;
         Ok(bases(&inventory, installation).map(|(_, image)| image).collect())
+    }
+
+    /// Those that have a base of `image`, or that this process has had it downloaded to.
+    pub(super) async fn nodes_with(
+        &self,
+        image: &ImageId,
+        installation: &str,
+    ) -> Result<BTreeSet<NodeName>, Error> {
+        let inventory = self.inventory(SETTINGS_LIFE).await?;
+        let with_base = bases(&inventory, installation).filter(|(_, of)| of == image);
+        Ok(with_base
+            .map(|(vm, _)| vm.node.clone())
+            .chain(self.downloads.nodes_with(image))
+            .collect())
     }
 
     /// Starts to remove what there is of the `unused` images. Returns those of which nothing was left.

@@ -1,6 +1,9 @@
 //! Finds the copies of a template or volume that the user has made.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use capve_proxmox::{
     GuestEntry, Permissions, PropertyString, VmConfig, VmId, VolumeId, is_root_only,
@@ -41,10 +44,18 @@ type Found = Result<Vec<SourceCopy>, SourceError>;
 pub struct Copies(Mutex<HashMap<String, Arc<Cached<Found>>>>);
 
 impl Site {
-    /// The blueprint's request, with the places of its source filled in.
+    /// The blueprint's request, with the places of its source and of its HA group filled in.
     pub async fn request_for(&self, blueprint: &Blueprint) -> Result<Request, Error> {
         let mut request = blueprint.request.clone();
         request.storages.copies = self.copies_of(&blueprint.source).await?;
+        request.warm_nodes = match (&request.storages.copies, blueprint.source.image_id()) {
+            (Some(copies), _) => copies.iter().map(|copy| copy.node.clone()).collect(),
+            (None, Some(image)) => self.nodes_with(&image, &blueprint.installation).await?,
+            (None, None) => BTreeSet::new(),
+        };
+        if let Some(name) = &blueprint.ha_group {
+            request.wishes.node_lists.extend(self.ha_group(name).await?);
+        }
         Ok(request)
     }
 

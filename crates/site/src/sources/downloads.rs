@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use capve_proxmox::{Content, NodeName, TaskFilter, TaskOutcome, VolumeId};
-use capve_vm::Image;
+use capve_vm::{Image, ImageId};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -27,6 +27,17 @@ struct Entry {
     download: Option<Arc<Task>>,
     failure: Option<(Error, Instant)>,
     pause: Duration,
+}
+
+impl Downloads {
+    pub(super) fn nodes_with(&self, image: &ImageId) -> Vec<NodeName> {
+        let entries = self.0.lock();
+        let files = entries.iter().filter(|((_, file), entry)| {
+            ImageId::of_download(file).as_ref() == Some(image)
+                && entry.try_lock().is_ok_and(|entry| entry.seen.is_some())
+        });
+        files.filter_map(|((node, _), _)| node.clone()).collect()
+    }
 }
 
 impl Site {

@@ -1,5 +1,6 @@
 //! Decides the next step.
 
+mod ha;
 mod making;
 mod seed;
 #[cfg(test)]
@@ -9,6 +10,7 @@ use capve_proxmox::{Params, Power};
 
 pub use self::making::inheritance;
 use self::{
+    ha::{keep_enrolment, withdraw},
     making::{discard, finish_clone, make},
     seed::{keep_seed, remove_seed, retire_seed, store_seed},
 };
@@ -79,6 +81,8 @@ fn without_claim(want: &Desired, seen: &Observed) -> Step {
         storages: None,
         seed: None,
         disk_bytes: None,
+        domain: want.domain.clone(),
+        enrolled: want.may_be_enrolled,
     };
     claim.seed = claim.seed_found_in(&vm.config, want.seed_removable);
     // With no provider ID, nothing says that it ever ran.
@@ -100,7 +104,8 @@ fn without_vm(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
         return Step::Blocked(Obstacle::NoQuorum);
     }
     match (&want.goal, &claim.storages) {
-        (Goal::Delete(_), _) => remove_seed(claim, seen).unwrap_or(Step::Release),
+        (Goal::Delete(_), _) => (remove_seed(claim, seen).or_else(|| withdraw(claim, seen, false)))
+            .unwrap_or(Step::Release),
         (Goal::Provision(blueprint), storages) if claim.stage == Stage::Claimed => {
             let may_stay = seen.vm.is_none()
                 && seen.placement_holds
@@ -126,7 +131,7 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm, stamped: boo
     let mark = CloneMark::on(&vm.config).filter(|_| claim.stage == Stage::Claimed);
     let step = match (&want.goal, &mark) {
         (Goal::Delete(_), Some(_)) if vm.config.uuid() != Some(claim.uuid) => discard(vm),
-        (Goal::Delete(teardown), _) => tear_down(claim, vm, teardown),
+        (Goal::Delete(teardown), _) => tear_down(claim, seen, vm, teardown),
         (Goal::Provision(blueprint), Some(mark)) => finish_clone(blueprint, claim, seen, vm, mark),
         // It has just been adopted, and its owner is yet to say what it should be.
         (Goal::Keep { .. }, Some(_)) => Step::Blocked(Obstacle::InDoubt),
@@ -138,7 +143,10 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm, stamped: boo
             bring_up(blueprint, claim, seen, vm)
         }
         (goal, _) if goal.retires_seed(claim) => retire_seed(claim, seen, vm),
-        _ => keep_seed(claim, seen, vm),
+        (Goal::Keep { enrolment, .. }, _) => keep_seed(claim, seen, vm)
+            .or_else(|| keep_enrolment(enrolment.as_deref(), claim, seen, vm))
+            .unwrap_or(Step::Settled),
+        _ => keep_seed(claim, seen, vm).unwrap_or(Step::Settled),
     };
     match (&step, vm.config.get("lock")) {
         (Step::Write(_), Some(lock)) => Step::Blocked(Obstacle::Locked {
@@ -193,7 +201,7 @@ fn bring_up(blueprint: &Blueprint, claim: &Claim, seen: &Observed, vm: &Vm) -> S
     }
 }
 
-fn tear_down(claim: &Claim, vm: &Vm, teardown: &Teardown) -> Step {
+fn tear_down(claim: &Claim, seen: &Observed, vm: &Vm, teardown: &Teardown) -> Step {
     // Proxmox frees the volumes that are named for the VMID. Others, such as CSI volumes, survive.
     let attached = vm
         .config
@@ -210,6 +218,9 @@ fn tear_down(claim: &Claim, vm: &Vm, teardown: &Teardown) -> Step {
         Step::Blocked(Obstacle::AttachedDisks { vmid: vm.vmid, disks })
     } else if protected && !teardown.lift_protection {
         Step::Blocked(Obstacle::Protected(vm.vmid))
+    } else if let Some(step) = withdraw(claim, seen, true) {
+        // Under HA a shutdown is only a request, and one that a resource in error refuses.
+        step
     } else if vm.power != Power::Stopped {
         Step::Write(Write::ShutDown(teardown.grace))
     } else if protected {

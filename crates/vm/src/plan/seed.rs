@@ -27,10 +27,10 @@ pub fn store_seed(claim: &Claim, seen: &Observed) -> Option<Step> {
 }
 
 /// Snippets follow a VM that still uses them, and are put back if they go missing.
-pub fn keep_seed(claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
+pub fn keep_seed(claim: &Claim, seen: &Observed, vm: &Vm) -> Option<Step> {
     let uses_snippets =
         claim.seed_form() != Some(SeedForm::Iso) && claim.is_seed_attached(&vm.config);
-    uses_snippets.then(|| store_seed(claim, seen)).flatten().unwrap_or(Step::Settled)
+    uses_snippets.then(|| store_seed(claim, seen)).flatten()
 }
 
 /// Detaches before deleting: a VM whose ISO or snippet is missing does not start.

@@ -1,10 +1,10 @@
 use std::time::Duration;
 
-use capve_proxmox::{ByteSize, Fingerprint};
+use capve_proxmox::{ByteSize, Fingerprint, HaChange, HaConfig, HaResource, HaTable};
 
 use super::*;
 use crate::{
-    Origin, SEED_DRIVE, SeedFile, SeedState, Source, Standing,
+    HaView, Origin, SEED_DRIVE, SeedFile, SeedState, Source, Standing,
     claim::tests::{FORMAT_1, FORMAT_2},
 };
 
@@ -17,7 +17,7 @@ const TEARDOWN: Teardown = Teardown {
     destroy_attached_disks: false,
 };
 const DELETE: Goal = Goal::Delete(TEARDOWN);
-const JOINED: Goal = Goal::Keep { joined: true };
+const JOINED: Goal = Goal::Keep { joined: true, enrolment: None };
 
 fn claim(stage: Stage) -> Claim {
     Claim { stage, disk_bytes: None, ..FORMAT_1.parse().unwrap() }
@@ -37,6 +37,7 @@ fn blueprint() -> Blueprint {
         nics: Vec::new(),
         description: String::new(),
         pool: None,
+        ha_group: None,
         seed_digest: 0,
     }
 }
@@ -51,6 +52,8 @@ fn want(stage: Stage, goal: Goal) -> Desired {
         record: Record::Claim(claim(stage).into()),
         goal,
         seed_removable: true,
+        domain: None,
+        may_be_enrolled: false,
     }
 }
 
@@ -69,6 +72,7 @@ fn nothing() -> Observed {
         in_doubt: false,
         in_flight: false,
         placement_holds: true,
+        ha: None,
         root: false,
     }
 }
@@ -259,7 +263,10 @@ fn only_protection_that_we_set_is_lifted() {
 #[test]
 fn a_spent_seed_is_ejected_then_deleted_then_forgotten() {
     let inserted = vm(Power::Running, &[]);
-    assert_eq!(plan(&want(Stage::Started, Goal::Keep { joined: false }), &inserted), Step::Settled);
+    assert_eq!(
+        plan(&want(Stage::Started, Goal::Keep { joined: false, enrolment: None }), &inserted),
+        Step::Settled
+    );
     let want = want(Stage::Started, JOINED);
     assert!(matches!(plan(&want, &inserted), Step::Write(Write::Configure(_))));
     let ejected = vm(Power::Running, &[(SEED_DRIVE, "none,media=cdrom")]);
@@ -370,4 +377,29 @@ fn of_a_vm_that_cappx_made_only_the_snippet_with_its_name_is_ours_and_it_stays_a
     let kept = Desired { record: Record::Claim(claim.into()), ..found };
     assert!(matches!(plan(&kept, &seen), Step::Blocked(Obstacle::SnippetMissing(_))));
     assert_eq!(plan(&kept, &Observed { seed: SeedState::Stored, ..seen }), Step::Settled);
+}
+
+#[test]
+fn once_the_vm_is_not_ours_only_an_unused_rule_with_our_uuid_is_removed() {
+    let claim = Claim { enrolled: true, seed: None, ..claim(Stage::Started) };
+    let name = claim.ha_name();
+    let want = Desired { record: Record::Claim(claim.into()), ..want(Stage::Started, DELETE) };
+    let rule = serde_json::json!({"rule": name, "nodes": "pve1", "resources": "vm:120"});
+    let removal = Step::Write(Write::ChangeHa(HaChange::Remove(HaTable::Rules, name.clone())));
+    for (comment, expected) in
+        [(None, removal), (Some("theirs"), Step::Release), (Some(&name), Step::Release)]
+    {
+        let resource = |comment: &str| HaResource {
+            sid: "vm:120".into(),
+            comment: comment.into(),
+            ..HaResource::default()
+        };
+        let config = HaConfig {
+            resources: Vec::from_iter(comment.map(resource)),
+            has_rules: true,
+            rules: vec![serde_json::from_value(rule.clone()).unwrap()],
+        };
+        let ha = Some(Ok(HaView { config: config.into(), ..HaView::default() }));
+        assert_eq!(plan(&want, &Observed { ha, ..vm(Power::Running, &[OTHER_UUID]) }), expected);
+    }
 }

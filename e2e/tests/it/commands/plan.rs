@@ -122,3 +122,37 @@ async fn a_template_is_looked_for_by_version_and_instance_types_and_devices_coun
         .await
         .expect(1, &["no device of the PCI mapping gpu"]);
 }
+
+#[tokio::test]
+async fn each_failure_domain_is_checked_and_planned_on_its_own_site() {
+    let (west, east) = (Operator::stock().await, Operator::stock().await);
+    let mut objects: Vec<Value> = serde_saphyr::from_multiple(&west.generate(2).await).unwrap();
+    let [url, token] = ["PROXMOX_URL", "PROXMOX_SECRET"].map(|name| &east.variables[name]);
+    let data = json!({"PROXMOX_TOKENID": east.variables["PROXMOX_TOKENID"], "PROXMOX_SECRET": token, "ca.crt": east.proxmox.simulator.ca_pem()});
+    objects.push(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "east"}, "stringData": data}));
+    for object in &mut objects {
+        let change = match object["kind"].as_str().unwrap() {
+            "ProxmoxCluster" => json!({"failureDomains": [
+                {"name": "a", "nodes": ["pve1"]}, {"name": "b", "nodes": ["pve2", "pve9"]},
+                {"name": "c", "serverRef": {"endpoint": url, "secretRef": {"name": "east"}}},
+            ]}),
+            "MachineDeployment" => json!({"template": {"spec": {"failureDomain": "c"}}}),
+            _ => continue,
+        };
+        crate::support::merge(&mut object["spec"], change);
+    }
+    let manifest = json!({"items": objects}).to_string();
+    east.proxmox.simulator.set_maintenance("pve1", true);
+
+    let plan = west.capve("plan -f - -o json", &manifest).await.expect(0, &[]).json();
+    assert_eq!(column(&plan["machines"], "failureDomain"), ["a", "b", "c", "c", "c"]);
+    assert_eq!(column(&plan["machines"], "node"), ["pve1", "pve2", "pve2", "pve3", "pve2"]);
+    let said = ["in b: there is no node pve9", "in c: [pve1] in HA maintenance"];
+    west.capve("check -f -", &manifest).await.expect(0, &said);
+    let with_ha = manifest
+        .replace(r#""image":{"#, r#""highAvailability":{"enabled":true,"group":"rack"},"image":{"#);
+    west.capve("check -f -", &with_ha)
+        .await
+        .expect(1, &["add `--ha`", "no HA group or node affinity rule rack"]);
+    east.assert_only_read();
+}

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use capve_api::keys;
 use capve_e2e::proxmox::IMAGE_URL;
-use capve_simulator::Profile;
+use capve_simulator::{Profile, Release};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
@@ -303,5 +303,41 @@ fn a_machine_with_an_instance_type_a_gpu_and_a_volume_for_its_version_is_made_on
         scene.server.patch("machines/a", json!({"spec": {"version": "v1.36.3"}}));
         scene.bring_up().await;
         assert_config(&scene.proxmox.simulator.vms()[0], "cores=6 hostpci0=mapping=gpu");
+    });
+}
+
+#[test]
+fn a_machine_is_enrolled_in_ha_once_and_goes_with_all_its_entries() {
+    for release in [Release::V8, Release::V9] {
+        let prepare = async |scene: &mut Scene| {
+            *scene = Scene::with_ha(release);
+            scene.machine_spec["highAvailability"]["enabled"] = json!(false);
+            make_a_machine(scene).await;
+        };
+        let enrol = async |scene: &mut Scene| {
+            scene.server.patch(MACHINE, json!({"spec": {"highAvailability": {"enabled": true}}}));
+            scene.until_true(MACHINE, "HighlyAvailable").await;
+        };
+        break_every_write(prepare, enrol);
+        break_every_write(prepare, async |scene| {
+            enrol(scene).await;
+            delete_the_machine(scene).await;
+        });
+    }
+}
+
+#[test]
+fn a_machine_is_let_off_its_node_once_its_local_seed_has_gone() {
+    let prepare = async |scene: &mut Scene| {
+        *scene = Scene::with_ha(Release::V9);
+        scene.machine_spec["placement"] = json!({});
+        scene.machine_spec["highAvailability"]["group"] = json!("rack");
+        scene.add_ha_rule("rack", "pve2,pve3").await;
+        run_a_machine(scene).await;
+        scene.until_reason(MACHINE, "HighlyAvailable", "WaitingForNode").await;
+    };
+    break_every_write(prepare, async |scene| {
+        scene.bring_up().await;
+        scene.until_true(MACHINE, "HighlyAvailable").await;
     });
 }

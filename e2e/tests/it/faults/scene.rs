@@ -9,7 +9,7 @@ use capve_e2e::{
     proxmox::{Proxmox, TOKEN_ID},
 };
 use capve_preflight::role::SnippetStorages;
-use capve_simulator::{Profile, VmSummary};
+use capve_simulator::{Profile, Release, VmSummary};
 use capve_vm::{Claim, SeedForm};
 use serde_json::{Value, json};
 use tokio::{
@@ -23,7 +23,7 @@ use crate::support::{
     api_server::ApiServer,
     deployment::Deployment,
     fixture::{GROUP, condition},
-    machine_spec, merge, proxmox,
+    ha_entries, machine_spec, merge, proxmox,
     tap::endpoint,
     templates, three_nodes,
 };
@@ -64,8 +64,14 @@ impl Scene {
     }
 
     pub fn on(profile: Profile) -> Self {
+        Self::beside(profile, None)
+    }
+
+    /// Where the manager can reach another Proxmox too.
+    pub fn beside(profile: Profile, other: Option<&Proxmox>) -> Self {
         let (proxmox, server) = (proxmox(profile), ApiServer::default());
-        let deployment = Deployment::start(&server, &proxmox);
+        let deployment =
+            Deployment::start(&server, &Vec::from_iter([&proxmox].into_iter().chain(other)));
         let api = json!({"endpoint": endpoint("pve1"), "secretRef": {"name": "credentials"}});
         // Its relative disk size and its protection each take a write of their own.
         let fields = json!({
@@ -121,13 +127,33 @@ impl Scene {
         );
     }
 
+    /// On shared disks, and kept to two nodes.
+    pub fn with_ha(release: Release) -> Self {
+        let mut scene = Self::on(Profile { release, ..Profile::shared_storage() });
+        scene.proxmox.allow_ha().unwrap();
+        let wishes = json!({"highAvailability": {"enabled": true}, "placement": {"nodes": ["pve2", "pve3"]}});
+        merge(&mut scene.machine_spec, wishes);
+        scene
+    }
+
+    /// An administrator's node rule, which needs a member.
+    pub async fn add_ha_rule(&mut self, name: &str, nodes: &str) {
+        self.admin("POST /nodes/pve2/qemu", json!({"vmid": 100})).await;
+        self.admin("POST /cluster/ha/resources", json!({"sid": "vm:100", "state": "stopped"}))
+            .await;
+        let rule =
+            json!({"rule": name, "type": "node-affinity", "nodes": nodes, "resources": "vm:100"});
+        self.admin("POST /cluster/ha/rules", rule).await;
+        self.strangers = self.proxmox.simulator.vms();
+    }
+
     /// The addresses that the pools have handed out.
     pub fn leased(&self) -> BTreeSet<String> {
         let addresses = self.server.list("ipaddresses");
         addresses.iter().map(|address| address["spec"]["address"].to_string()).collect()
     }
 
-    fn add_secret(&self, name: &str, data: &[(&str, &str)]) {
+    pub fn add_secret(&self, name: &str, data: &[(&str, &str)]) {
         let data = data.iter().map(|(key, value)| (*key, BASE64_STANDARD.encode(value)));
         let secret = json!({"apiVersion": "v1", "kind": "Secret", "data": Value::from_iter(data)});
         self.server.create(name, secret);
@@ -154,16 +180,24 @@ impl Scene {
 
     /// With `changes` to the whole ProxmoxMachine.
     pub fn add_machine_with(&self, changes: Value) {
-        self.add_secret("secrets/bootstrap", &[("value", self.bootstrap)]);
+        self.add_named("a", json!({}), changes);
+    }
+
+    /// With changes to the whole Machine, and to the whole ProxmoxMachine.
+    pub fn add_named(&self, name: &str, owner_changes: Value, changes: Value) {
+        if self.server.get("secrets/bootstrap").is_null() {
+            self.add_secret("secrets/bootstrap", &[("value", self.bootstrap)]);
+        }
         let spec = json!({
-            "infrastructureRef": {"kind": "ProxmoxMachine", "name": "a"},
+            "infrastructureRef": {"kind": "ProxmoxMachine", "name": name},
             "bootstrap": {"dataSecretName": "bootstrap"},
         });
-        self.server
-            .create("machines/a", json!({"apiVersion": CAPI, "kind": "Machine", "spec": spec}));
-        let mut machine = infrastructure("Machine", "a", self.machine_spec.clone());
+        let mut owner = json!({"apiVersion": CAPI, "kind": "Machine", "spec": spec});
+        merge(&mut owner, owner_changes);
+        self.server.create(&format!("machines/{name}"), owner);
+        let mut machine = infrastructure("Machine", name, self.machine_spec.clone());
         merge(&mut machine, changes);
-        self.server.create(MACHINE, machine);
+        self.server.create(&format!("proxmoxmachines/{name}"), machine);
     }
 
     /// Waits for the VM to run, has its guest join, and waits for the seed to go if it may.
@@ -247,6 +281,11 @@ impl Scene {
         let joined = !(keeps_seed || self.server.get("machines/a")["status"].is_null());
         let fate = Fate { claim: self.claim(), joined, gone: machine.is_null() };
         audit_proxmox(&self.proxmox, &[fate], &self.strangers, &BTreeSet::new());
+        let is_enrolled = machine["spec"]["highAvailability"]["enabled"] == true;
+        let mut entries = ha_entries(&self.proxmox).await;
+        let sid = self.claim().map(|claim| claim.vmid.sid()).unwrap_or_default();
+        entries.retain(|entry| entry.contains(&sid) || entry.starts_with("capve-"));
+        assert_eq!(entries.len(), if is_enrolled { 2 } else { 0 }, "{entries:?}");
         assert!(!cluster.to_string().contains(keys::ABANDONED_PREFIX), "a record has leaked");
         let has_storage = self.proxmox.simulator.has_storage(SNIPPET_STORAGE);
         assert_eq!(has_storage, cluster["spec"]["bootstrapDelivery"] == "Snippets", "the storage");

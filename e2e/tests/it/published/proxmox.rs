@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use capve_e2e::proxmox::{Proxmox, TOKEN_ID, lab_setup};
 use capve_preflight::role::{Setup, SnippetStorages};
-use capve_proxmox::Route;
+use capve_proxmox::{HaChange, HaTable, Route};
 use capve_simulator::{LoggedRequest, Profile, Release, SilentGuests};
 use capve_site::{AddressLookup, Operation, Progress};
 use regex::Regex;
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use strum::VariantArray;
 
 use crate::{
-    site::{every_disk, every_option, map_gpus, root_options},
+    site::{every_disk, every_option, ha::joined, map_gpus, root_options},
     support::{
         linked, merge,
         rig::{self, Rig},
@@ -26,6 +26,7 @@ type Fields = BTreeMap<String, String>;
 async fn exercise(profile: Profile) -> Vec<LoggedRequest> {
     let setup = Setup {
         snippet_storages: SnippetStorages::Any,
+        high_availability: true,
         pci_mappings: vec!["gpu".parse().unwrap()],
         ..lab_setup(&profile).unwrap()
     };
@@ -50,6 +51,7 @@ async fn exercise(profile: Profile) -> Vec<LoggedRequest> {
     rig.running("b", every_option(false)).await;
     exercise_snippets(&rig).await;
     exercise_clones(&rig).await;
+    exercise_ha(&rig).await;
     // Only a task that has dropped out of its node's list is asked about by name.
     client.task_outcome(&client.recent_tasks().await.unwrap()[0].upid).await.unwrap();
 
@@ -80,6 +82,26 @@ async fn exercise_clones(rig: &Rig) {
     merge(&mut spec, templates::by_name("Auto"));
     spec["hardware"]["pciDevices"] = json!([{"mapping": "gpu", "mdev": "nvidia-63"}]);
     rig.running("moved", spec).await;
+}
+
+async fn exercise_ha(rig: &Rig) {
+    let placement = json!({"nodes": ["pve1", "pve2", "pve3"], "antiAffinity": [{"group": "db", "required": true}]});
+    let mut machines = Vec::new();
+    for name in ["h1", "h2", "h3"] {
+        machines.push(joined(rig, name, json!({"placement": placement})).await);
+    }
+    // Its own group or rule is changed, and then has to go.
+    for nodes in [Some(vec!["pve1".into(), "pve2".into()]), None] {
+        machines[0].object.spec.placement.as_mut().unwrap().nodes = nodes;
+        machines[0].settle().await;
+    }
+    machines[0].delete().await;
+    // Only early releases of 9 leave a resource's rule behind.
+    let removal = HaChange::Remove(HaTable::Rules, "capve-gone".into());
+    let client = rig::client(&rig.proxmox, rig::token(&rig.proxmox));
+    if client.ha_config().await.unwrap().has_rules {
+        client.change_ha(&removal).await.unwrap();
+    }
 }
 
 /// The parameters in `path`, if it is of `template`. A volume's name may hold slashes.
@@ -175,8 +197,15 @@ async fn every_request_fits_the_schemas_of_8_and_9() {
                 check(&schema, request).unwrap_or_else(|problem| panic!("{request:?}: {problem}"))
             })
             .collect();
-        let unchecked: Vec<_> =
-            Route::VARIANTS.iter().filter(|route| !used.contains(route)).collect();
+        // 8.4 has no rules, and 9 takes no change to a group.
+        let applies = |route: &Route| match release {
+            Release::V8 => !route.template().contains("/ha/rules"),
+            Release::V9 => !route.template().contains("/ha/groups"),
+        };
+        let unchecked: Vec<_> = Route::VARIANTS
+            .iter()
+            .filter(|route| !used.contains(route) && applies(route))
+            .collect();
         assert!(unchecked.is_empty(), "never sent, so never checked: {unchecked:?}");
 
         let create = &sent[used.iter().position(|route| *route == Route::CreateVm).unwrap()];

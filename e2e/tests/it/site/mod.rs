@@ -1,9 +1,11 @@
 //! Machines on a paused clock, through the real planner, site and client.
 
 mod addresses;
+mod affinity;
 mod bases;
 mod creation;
 mod deletion;
+pub mod ha;
 mod hardware;
 mod placement;
 mod sources;

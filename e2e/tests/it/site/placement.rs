@@ -1,10 +1,11 @@
 use std::time::Duration;
 
 use capve_api::keys;
+use capve_simulator::{Container, Profile, Release, StorageKind};
 use capve_site::{Operation, Progress};
 use futures::future::join_all;
 use kube::ResourceExt;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::support::{
@@ -13,7 +14,7 @@ use crate::support::{
     three_nodes,
 };
 
-fn nodes(machines: &[Machine]) -> Vec<String> {
+pub fn nodes(machines: &[Machine]) -> Vec<String> {
     let mut nodes: Vec<_> = machines.iter().map(|machine| machine.vm().node).collect();
     nodes.sort();
     nodes
@@ -123,4 +124,120 @@ async fn a_disk_storage_that_takes_no_disks_is_named_with_the_content_type() {
         machine.trouble().await,
         "storage local does not allow the content type images",
     );
+}
+
+/// Whose ProxmoxCluster has these `scheduling` fields.
+fn limited(rig: &Rig, name: &str, scheduling: &Value, spec: Value) -> Machine {
+    let mut machine = rig.machine(name, spec);
+    machine.domain.site.scheduling = serde_json::from_value(scheduling.clone()).unwrap();
+    machine
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rollout_ends_even_whichever_old_machine_goes_first() {
+    for order in [[0, 1, 2, 3, 4, 5], [5, 4, 3, 2, 1, 0], [0, 3, 1, 4, 2, 5]] {
+        let rig = Rig::new(proxmox(three_nodes()));
+        rig.admin("POST /nodes/pve1/qemu", json!({"vmid": 100, "memory": 200_000, "start": 1}))
+            .await;
+        let of_set = async |set: &str, index: usize| {
+            let mut machine = rig.machine(&format!("{set}{index}"), json!({}));
+            machine.object.labels_mut().insert(keys::capi::SET_NAME.into(), set.into());
+            machine.settle().await;
+            machine
+        };
+        let (mut old, mut new) =
+            (join_all((0..6).map(|index| of_set("old", index))).await, Vec::new());
+        for index in order {
+            new.push(of_set("new", index).await);
+            old[index].delete().await;
+        }
+        assert_eq!(nodes(&new), ["pve1", "pve1", "pve2", "pve2", "pve3", "pve3"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn small_and_large_hosts_end_with_the_same_cpu_ratio_in_one_set_or_many() {
+    for sets in [1, 16] {
+        let mut profile = three_nodes();
+        (profile.nodes[0].cores, profile.nodes[1].cores) = (32, 32);
+        let rig = Rig::new(proxmox(profile));
+        let machines = (0..16).map(async |index| {
+            let mut machine = rig.machine(&format!("m{index}"), json!({"hardware": {"cpu": 8}}));
+            let set = (index % sets).to_string();
+            machine.object.labels_mut().insert(keys::capi::DEPLOYMENT_NAME.into(), set);
+            machine.settle().await.vm.unwrap().node.to_string()
+        });
+        let nodes = join_all(machines).await;
+        let counts =
+            ["pve1", "pve2", "pve3"].map(|node| nodes.iter().filter(|it| *it == node).count());
+        assert_eq!(counts, [4, 4, 8]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn ratios_and_the_reserve_are_obeyed_and_containers_count() {
+    let rig = Rig::new(proxmox(Profile::cluster(Release::V9, 1)));
+    let container =
+        Container { node: "pve1".into(), cores: 60, memory_gib: 100, tags: String::new() };
+    rig.proxmox.simulator.add_container(200, container);
+    let mut limits = json!({"cpuOvercommit": 1, "memoryOvercommit": 1.5, "reservedMemory": 56 * 1024, "vmIDRange": "200-299"});
+    let large = json!({"hardware": {"cpu": 4, "memory": 200 * 1024}});
+    let mut first = limited(&rig, "a", &limits, large);
+    assert_eq!(first.settle().await.vm.unwrap().vmid.get(), 201);
+    assert_contains(
+        limited(&rig, "b", &limits, json!({})).trouble().await,
+        "would exceed 64 (64 are taken)",
+    );
+    limits["cpuOvercommit"] = json!(2);
+    let mut waiting = limited(&rig, "b", &limits, json!({}));
+    assert_contains(waiting.trouble().await, "has 0 MiB of memory left");
+    first.delete().await;
+    waiting.settle().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn disks_that_are_on_their_way_count_in_full_on_thick_storage_and_by_the_ratio_on_thin() {
+    for (kind, ratio, fitting) in
+        [(StorageKind::Lvm, 4, 2), (StorageKind::LvmThin, 1, 2), (StorageKind::LvmThin, 2, 4)]
+    {
+        let mut profile = Profile::cluster(Release::V9, 1);
+        (profile.storages[1].kind, profile.storages[1].size_gib) = (kind, 120);
+        let (rig, limits) = (Rig::new(proxmox(profile)), json!({"storageOvercommit": ratio}));
+        let mut machines =
+            Vec::from_iter((0..5).map(|n| limited(&rig, &format!("m{n}"), &limits, json!({}))));
+        let first_passes = join_all(machines.iter_mut().map(Machine::pass)).await;
+        assert_eq!(first_passes.iter().filter(|report| report.claim.is_some()).count(), fitting);
+        let waiting = machines.iter_mut().find(|machine| machine.stored.record.claim().is_none());
+        assert_contains(waiting.unwrap().trouble().await, "local-lvm has room for");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pool_keeps_to_its_hosts_and_none_goes_to_one_in_maintenance() {
+    let (rig, spec) =
+        (Rig::new(proxmox(three_nodes())), json!({"placement": {"nodes": ["pve2", "pve3"]}}));
+    let machines = join_all(["a", "b", "c"].map(|name| rig.running(name, spec.clone()))).await;
+    assert_eq!(nodes(&machines), ["pve2", "pve2", "pve3"]);
+    rig.proxmox.simulator.set_maintenance("pve3", true);
+    rig.proxmox.simulator.set_online("pve2", false);
+    sleep(Duration::from_secs(10)).await;
+    assert_eq!(
+        rig.machine("d", spec).trouble().await,
+        "no node fits: [pve1] not in placement.nodes. [pve2] offline. [pve3] in HA maintenance"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn of_equal_nodes_one_that_has_the_image_or_its_base_wins() {
+    for (mode, restarts) in [("Full", false), ("Auto", true)] {
+        let mut rig = Rig::new(proxmox(three_nodes()));
+        let mut spec = json!({"node": "pve3", "image": {"cloneMode": mode}});
+        rig.running("a", spec.clone()).await.delete().await;
+        sleep(Duration::from_secs(20)).await;
+        if restarts {
+            rig = Rig::new(rig.proxmox);
+        }
+        spec["node"].take();
+        assert_eq!(rig.running("b", spec).await.vm().node, "pve3");
+    }
 }

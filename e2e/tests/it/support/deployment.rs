@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::{
     api_server::ApiServer,
-    tap::{InProcess, Tap},
+    tap::{Estate, Tap},
 };
 
 const BOOTSTRAP_TIMEOUT: Duration = Duration::from_secs(900);
@@ -17,14 +17,15 @@ const BOOTSTRAP_TIMEOUT: Duration = Duration::from_secs(900);
 pub struct Deployment(Arc<Mutex<Arc<Tap>>>);
 
 impl Deployment {
-    pub fn start(server: &ApiServer, proxmox: &Proxmox) -> Self {
+    pub fn start(server: &ApiServer, sites: &[&Proxmox]) -> Self {
         let current = Arc::<Mutex<Arc<Tap>>>::default();
-        let (server, simulator, own) = (server.clone(), proxmox.simulator.clone(), current.clone());
+        let simulators = Vec::from_iter(sites.iter().map(|site| site.simulator.clone()));
+        let (server, own) = (server.clone(), current.clone());
         tokio::spawn(async move {
             let scope = Scope { installation: super::INSTALLATION.into(), ..Scope::default() };
             loop {
                 let tap = own.lock().clone();
-                let sites = InProcess(simulator.clone(), tap.clone()).into_sites();
+                let sites = Estate(simulators.clone(), tap.clone()).into_sites();
                 let context = Context::start(server.client(tap.clone()), &scope, sites);
                 tokio::select! {
                     () = tap.crashed() => *own.lock() = Arc::default(),

@@ -140,6 +140,19 @@ pub fn assert_nothing_left(proxmox: &Proxmox) {
     assert_eq!(disks_and_seeds(proxmox), [""; 0]);
 }
 
+/// Each HA resource, group and rule, as `id nodes resources`, less what it lacks.
+pub async fn ha_entries(proxmox: &Proxmox) -> Vec<String> {
+    let mut entries = Vec::new();
+    for (table, id) in [("resources", "sid"), ("groups", "group"), ("rules", "rule")] {
+        let listed = proxmox.admin(&format!("GET /cluster/ha/{table}"), Value::Null).await;
+        for entry in listed.iter().flat_map(|list| list.as_array().unwrap()) {
+            let parts = [id, "nodes", "resources"].map(|key| entry[key].as_str());
+            entries.push(Vec::from_iter(parts.into_iter().flatten()).join(" "));
+        }
+    }
+    entries
+}
+
 /// Checks each `key=value` of `expected`.
 #[track_caller]
 pub fn assert_config(vm: &VmSummary, expected: &str) {

@@ -7,13 +7,10 @@ use std::{
 };
 
 use async_trait::async_trait;
-use capve_api::{
-    ProxmoxMachine,
-    site::{BootstrapDelivery, SiteSpec},
-};
+use capve_api::{ProxmoxMachine, site::BootstrapDelivery};
 use capve_cloudinit::Documents;
 use capve_controller::{
-    Finding, claim,
+    Domain, Finding, claim,
     translate::{self, Surroundings},
 };
 use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
@@ -33,7 +30,7 @@ use tokio::{
 use super::{
     INSTALLATION, machine_spec,
     sftp::any_login,
-    tap::{Break, InProcess, Tap, endpoint},
+    tap::{Break, Estate, InProcess, Tap, endpoint},
 };
 
 /// Of the paused clock's time, which costs nothing.
@@ -75,9 +72,10 @@ pub struct Rig {
 /// Stands in for a ProxmoxMachine in the API server, and for its part of the controller.
 pub struct Machine {
     pub object: ProxmoxMachine,
-    pub site: SiteSpec,
+    pub domain: Domain,
     pub stored: Stored,
     pub joined: bool,
+    pub seed_removable: bool,
     pub deleting: bool,
     pub notes: Vec<Note>,
     pub rig: Rig,
@@ -126,7 +124,7 @@ impl Rig {
     /// With an endpoint on each of `nodes`.
     pub fn through(nodes: &[&'static str], credentials: Credentials, proxmox: Proxmox) -> Self {
         let tap = Arc::<Tap>::default();
-        let sites = InProcess(proxmox.simulator.clone(), tap.clone()).into_sites();
+        let sites = Estate(vec![proxmox.simulator.clone()], tap.clone()).into_sites();
         let endpoints = nodes.iter().map(|node| {
             let connection = Connection {
                 endpoint: endpoint(node).parse().unwrap(),
@@ -167,9 +165,10 @@ impl Rig {
         let woken = Arc::new(Notify::new());
         Machine {
             object: serde_json::from_value(object).unwrap(),
-            site: SiteSpec::default(),
+            domain: Domain::default(),
             stored: Stored { record: Record::Nothing, gone: false },
             joined: false,
+            seed_removable: true,
             deleting: false,
             notes: Vec::new(),
             rig: self.clone(),
@@ -203,8 +202,8 @@ fn wake(woken: &Arc<Notify>) -> Wake {
 
 impl Machine {
     pub fn use_snippets(&mut self, storage: &str) {
-        self.site.bootstrap_delivery = Some(BootstrapDelivery::Snippets);
-        self.site.storage.get_or_insert_default().name = Some(storage.to_owned());
+        self.domain.site.bootstrap_delivery = Some(BootstrapDelivery::Snippets);
+        self.domain.site.storage.get_or_insert_default().name = Some(storage.to_owned());
     }
 
     pub fn claim(&self) -> &Claim {
@@ -230,7 +229,7 @@ impl Machine {
     pub fn restart_in(&mut self, rig: &Rig) {
         (self.rig, self.driver) = (rig.clone(), Driver::new(wake(&self.woken)));
         if let Some(claim) = self.stored.record.claim().filter(|_| !self.stored.gone) {
-            rig.sites.books().enter(claim, translate::footprint(&self.object, None));
+            rig.sites.books().enter(claim, translate::footprint(&self.object, None, false));
         }
     }
 
@@ -252,7 +251,10 @@ impl Machine {
         let record = self.stored.record.clone();
         let goal = match (self.deleting, record.has_run()) {
             (true, _) => Goal::Delete(translate::teardown(&self.object)),
-            (false, true) => Goal::Keep { joined: self.joined },
+            (false, true) => Goal::Keep {
+                joined: self.joined,
+                enrolment: translate::enrolment(&self.object.spec, &self.domain),
+            },
             (false, false) => {
                 let around = Surroundings {
                     installation: INSTALLATION,
@@ -260,7 +262,7 @@ impl Machine {
                     ..Default::default()
                 };
                 Goal::Provision(
-                    translate::blueprint(&self.object, &self.site, around).unwrap().into(),
+                    translate::blueprint(&self.object, &self.domain, around).unwrap().into(),
                 )
             }
         };
@@ -269,10 +271,18 @@ impl Machine {
             retry_after: None,
             claim: None,
             vm: None,
+            enrolment: None,
             notes: Vec::new(),
         };
         if !(self.stored.gone || (self.deleting && record == Record::Nothing)) {
-            let want = Desired { owner: owner.clone(), record, goal, seed_removable: true };
+            let want = Desired {
+                owner: owner.clone(),
+                record,
+                goal,
+                seed_removable: self.seed_removable,
+                domain: self.domain.name.clone(),
+                may_be_enrolled: false,
+            };
             let mut keeper = StoredKeeper { stored: &mut self.stored, tap };
             report = self.driver.advance(&self.rig.site(), want, &mut keeper).await;
             self.notes.extend(report.notes.iter().cloned());

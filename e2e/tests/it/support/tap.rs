@@ -138,22 +138,26 @@ impl Tap {
 /// The simulator, with no socket in between.
 pub struct InProcess(pub Simulator, pub Arc<Tap>);
 
+/// Several Proxmox clusters. An endpoint that names none of them leads to the first.
+pub struct Estate(pub Vec<Simulator>, pub Arc<Tap>);
+
 /// The address of a node's API, which is never dialled.
 pub fn endpoint(node: &str) -> String {
     format!("https://{node}.invalid")
 }
 
 #[async_trait]
-impl World for InProcess {
+impl World for Estate {
     fn dial(&self, endpoint: &Endpoint, _: &Trust) -> Result<Arc<dyn Transport>, InvalidValue> {
         let url = endpoint.to_string();
         let node = url.split(['/', '.']).nth(2).unwrap();
-        Ok(Arc::new(Self(self.0.through(node), self.1.clone())))
+        let named = self.0.iter().find(|site| url.contains(&format!(".{}.", site.profile().name)));
+        Ok(Arc::new(InProcess(named.unwrap_or(&self.0[0]).through(node), self.1.clone())))
     }
 
     async fn log_in(&self, address: &Address, _: &Access) -> Result<Box<dyn Session>, SftpError> {
         self.1.survive().await;
-        sftp::log_in(self.0.clone(), self.1.clone(), address)
+        sftp::log_in(self.0[0].clone(), self.1.clone(), address)
     }
 
     /// From the thread's generator, which a history seeds: VMIDs follow from it.
@@ -162,7 +166,7 @@ impl World for InProcess {
     }
 
     fn now(&self) -> u64 {
-        self.0.now() as u64
+        self.0[0].now() as u64
     }
 }
 
@@ -203,11 +207,13 @@ impl Transport for InProcess {
     }
 }
 
-impl InProcess {
+impl Estate {
     pub fn into_sites(self) -> Sites {
         Sites::within(self, Scheduler::default())
     }
+}
 
+impl InProcess {
     async fn exchange(&self, request: Request) -> Result<Reply, Error> {
         let (Self(simulator, tap), method, target) =
             (self, request.route.method(), request.target.clone());

@@ -59,6 +59,9 @@ async fn create(call: Call) -> Result {
 async fn reserve(call: &Call) -> Result<()> {
     let vmid = call.vmid();
     let _lock = call.simulator.locks.config(call.node(), vmid, 5).await?;
+    if let Some(container) = call.state().containers.get(&vmid) {
+        die!("CT {vmid} already exists on node '{}'", container.node);
+    }
     let vms = &mut call.state().vms;
     if let Some(existing) = vms.get(&vmid) {
         die!("VM {vmid} already exists on node '{}'", existing.node);

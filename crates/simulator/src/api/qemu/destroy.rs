@@ -5,7 +5,7 @@ use http::Method;
 use super::{Call, Route, disks};
 use crate::{
     error::{Result, die},
-    model::{storage::Volume, vm::Vm},
+    model::{ha::sid, storage::Volume, vm::Vm},
     schema::Kind::Bool,
 };
 
@@ -19,7 +19,7 @@ pub fn routes() -> Vec<Route> {
 
 fn check(call: &Call) -> Result<()> {
     let vmid = call.vmid();
-    let is_under_ha = call.state().ha.contains(&vmid);
+    let is_under_ha = call.state().ha.state(&sid(vmid)).is_some();
     call.with_vm(|vm| {
         vm.check_protection(&format!("can't remove VM {vmid}"))?;
         if is_under_ha && !call.flag("purge") {
@@ -48,7 +48,7 @@ async fn destroy(call: Call) -> Result {
             .pools
             .values_mut()
             .for_each(|members| members.retain(|member| *member != vmid));
-        call.state().ha.remove(&vmid);
+        call.state().ha.remove(&sid(vmid));
         call.state().vms.remove(&vmid);
         Ok(if call.is_v8() { 0 } else { failures })
     }))

@@ -8,10 +8,12 @@ use tokio::time::{Instant, sleep};
 
 use super::{Call, Route, cloud_init};
 use crate::{
-    api::mappings,
+    Simulator,
+    api::{ha::manager, mappings},
     backend::{Launch, LaunchDrive, LaunchNic, Medium},
     error::{Result, die},
     model::{
+        access::ROOT,
         property,
         storage::Volume,
         vm::{Vm, family},
@@ -19,7 +21,6 @@ use crate::{
     schema::{COUNT, Kind::Bool},
 };
 
-const HA_ROUND: Duration = Duration::from_secs(10);
 const SHUTDOWN_POLL: Duration = Duration::from_millis(200);
 
 pub fn routes() -> Vec<Route> {
@@ -69,7 +70,7 @@ async fn list(call: Call) -> Result {
 }
 
 async fn status(call: Call) -> Result {
-    let managed = u8::from(call.state().ha.contains(&call.vmid()));
+    let managed = u8::from(call.state().ha.manages(call.vmid()));
     call.with_vm(|vm| {
         let mut status = describe(call.vmid(), vm);
         (status["qmpstatus"], status["ha"]) = (json!(vm.run_state()), json!({"managed": managed}));
@@ -79,7 +80,30 @@ async fn status(call: Call) -> Result {
 
 pub async fn start(call: Call) -> Result {
     let vmid = call.vmid();
-    Ok(call.fork("qmstart", vmid, move |call| async move {
+    if !call.state().ha.manages(vmid) {
+        return Ok(launch(call));
+    }
+    Ok(call.fork("hastart", vmid, move |call| async move {
+        call.state().ha.request(vmid, "started").map(|()| 0)
+    }))
+}
+
+/// As the HA manager does, and a node that boots.
+pub fn start_unasked(simulator: &Simulator, node: &str, vmid: u32) {
+    let values =
+        [("node".to_owned(), node.to_owned()), ("vmid".to_owned(), vmid.to_string())].into();
+    launch(Call {
+        simulator: simulator.clone(),
+        caller: ROOT.to_owned(),
+        values,
+        file: None,
+        effect: None,
+    });
+}
+
+fn launch(call: Call) -> Value {
+    let vmid = call.vmid();
+    call.fork("qmstart", vmid, move |call| async move {
         let _lock = call.lock_vm().await?;
         let launch = prepare_launch(&call)?;
         // Without an EFI disk, UEFI settings do not last; Proxmox warns of that.
@@ -96,7 +120,7 @@ pub async fn start(call: Call) -> Result {
             (vm.guest, vm.held) = (Some(guest), None);
             Ok(u32::from(warns))
         })
-    }))
+    })
 }
 
 fn prepare_launch(call: &Call) -> Result<Launch> {
@@ -155,10 +179,11 @@ fn prepare_launch(call: &Call) -> Result<Launch> {
 /// The task only files a request, and ends `OK`. The HA manager acts on it in its next round.
 fn request_ha_stop(call: Call) -> Value {
     let vmid = call.vmid();
-    call.fork("hastop", vmid, |call| async move {
+    call.fork("hastop", vmid, move |call| async move {
+        call.state().ha.request(vmid, "stopped")?;
         let guest = call.with_vm(|vm| Ok(vm.running_guest()))?;
         tokio::spawn(async move {
-            sleep(HA_ROUND).await;
+            sleep(manager::ROUND).await;
             if let Some(guest) = guest {
                 guest.kill().await;
             }
@@ -170,7 +195,7 @@ fn request_ha_stop(call: Call) -> Value {
 async fn stop(call: Call) -> Result {
     let vmid = call.vmid();
     call.skips_lock()?;
-    if call.state().ha.contains(&vmid) {
+    if call.state().ha.manages(vmid) {
         return Ok(request_ha_stop(call));
     }
     Ok(call.fork("qmstop", vmid, |call| async move {
@@ -189,7 +214,7 @@ async fn shut_down(call: Call) -> Result {
     if paused && !forced {
         die!("VM is paused - cannot shutdown");
     }
-    if call.state().ha.contains(&vmid) {
+    if call.state().ha.manages(vmid) {
         return Ok(request_ha_stop(call));
     }
     Ok(call.fork("qmshutdown", vmid, move |call| async move {

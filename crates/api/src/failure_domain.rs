@@ -1,0 +1,41 @@
+//! Groups of Proxmox nodes that can fail together.
+
+use kube::KubeSchema;
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use crate::site::{LABEL_VALUE, NODE_NAME, SiteOverrides};
+
+/// A failure domain. The site fields that it leaves out are the ProxmoxCluster's.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct FailureDomain {
+    /// What a Machine's `spec.failureDomain` names.
+    #[schemars(length(max = 63), regex(pattern = LABEL_VALUE))]
+    pub name: String,
+    /// Its Proxmox nodes. Default: all of its Proxmox cluster.
+    #[schemars(length(min = 1, max = 256), inner(length(max = 63), regex(pattern = NODE_NAME)))]
+    pub nodes: Option<Vec<String>>,
+    /// Whether control plane machines may go there. Default: true.
+    pub control_plane: Option<bool>,
+    /// Replaces the bridge of each machine's first NIC.
+    #[schemars(length(max = 15), regex(pattern = r"^[a-zA-Z0-9_.-]+$"))]
+    pub bridge: Option<String>,
+    /// What is different there.
+    #[serde(flatten)]
+    pub site: SiteOverrides,
+}
+
+/// A failure domain, as Cluster API reads it.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct PublishedDomain {
+    /// Its name.
+    pub name: String,
+    /// Whether new control plane machines may go there. It is false while the domain is down.
+    pub control_plane: Option<bool>,
+}

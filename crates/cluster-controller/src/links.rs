@@ -1,0 +1,118 @@
+//! Holds a cluster's credentials, and connects to each of its Proxmox clusters.
+
+use std::{iter::once, sync::Arc};
+
+use capve_api::{ProxmoxCluster, keys, site::SiteSpec};
+use capve_controller::{Context, Domain, Finding, Object, credentials, site_spec};
+use capve_preflight::{Check, Status, check_version};
+use capve_proxmox::Version;
+use capve_site::Site;
+use futures::future::join_all;
+use k8s_openapi::api::core::v1::Secret;
+
+type Answer = Result<(Arc<Site>, Version), Finding>;
+
+/// A failure domain, and what its Proxmox has answered.
+pub struct Link {
+    pub domain: Domain,
+    pub answer: Answer,
+}
+
+/// The first is for the machines that are in no failure domain.
+pub struct Links(Vec<Link>);
+
+impl Links {
+    /// For a cluster that is not to reach Proxmox yet.
+    pub fn held(cluster: &ProxmoxCluster, why: Finding) -> Self {
+        Self(vec![Link { domain: Domain::outside(cluster), answer: Err(why) }])
+    }
+
+    /// Sets the finalizer, holds the credentials, and connects with them.
+    pub async fn take_on(
+        context: &Context,
+        object: &mut ProxmoxCluster,
+        cluster_name: &str,
+    ) -> kube::Result<Self> {
+        let (domains, mut secrets) = (Domain::all(object), Vec::new());
+        for domain in &domains {
+            let reference = &domain.site.server_ref.secret_ref;
+            secrets.push(credentials::find(context, object.namespace_name(), reference).await);
+        }
+        let mut found = Vec::from_iter(secrets.iter().flatten());
+        found.sort_by_key(|secret| &secret.metadata.uid);
+        found.dedup_by_key(|secret| &secret.metadata.uid);
+        if !found.is_empty() && !object.is_deleting() {
+            *object = object.set_finalizer(&context.client, keys::CLUSTER_FINALIZER, true).await?;
+        }
+        for secret in found {
+            credentials::hold(context, object, cluster_name, secret).await?;
+        }
+        // A mistyped name must not cost the cluster its hold on the Secret that it had.
+        if secrets.iter().all(Result::is_ok) {
+            credentials::release(context, object, &credentials::targets(object)).await?;
+        }
+        let links = domains.into_iter().zip(secrets).map(async |(domain, secret)| {
+            let answer = async { connect(context, &domain.site, &*secret?).await };
+            Link { answer: answer.await, domain }
+        });
+        Ok(Self(join_all(links).await))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Link> {
+        self.0.iter()
+    }
+
+    /// Of the first Proxmox that answers; if none does, why the first does not.
+    pub fn version(&self) -> Result<Version, Finding> {
+        let best = self.iter().find(|link| link.answer.is_ok()).unwrap_or(&self.0[0]);
+        best.answer.clone().map(|(_, version)| version)
+    }
+
+    /// Each site once, or why one of them does not answer.
+    pub fn sites(&self) -> Result<Vec<&Arc<Site>>, Finding> {
+        let mut sites: Vec<&Arc<Site>> = Vec::new();
+        for link in self.iter() {
+            let (site, _) = link.answer.as_ref().map_err(Finding::clone)?;
+            if !sites.iter().any(|known| Arc::ptr_eq(known, site)) {
+                sites.push(site);
+            }
+        }
+        Ok(sites)
+    }
+
+    /// The link of the failure domain `name`, or the first if the spec lists no such domain.
+    pub fn of(&self, name: &Option<String>) -> &Link {
+        self.iter().find(|link| link.domain.name == *name).unwrap_or(&self.0[0])
+    }
+}
+
+impl Link {
+    pub fn site(&self) -> Option<&Arc<Site>> {
+        self.answer.as_ref().ok().map(|(site, _)| site)
+    }
+}
+
+/// Tries the endpoint that is the best bet, and then each in turn. If none answers, the finding is
+/// always the first one's, so that it does not change from pass to pass.
+async fn connect(context: &Context, spec: &SiteSpec, secret: &Secret) -> Answer {
+    let (first, fallbacks) = site_spec::connect_each(context, spec, secret)?;
+    let best = first.clone().or_fallback(fallbacks.clone());
+    let (mut result, others) =
+        (ask_version(best.clone()).await, once(first.clone()).chain(fallbacks));
+    for site in others.filter(|site| !Arc::ptr_eq(site, &best)) {
+        if result.is_ok() {
+            break;
+        }
+        let is_first = Arc::ptr_eq(&site, &first);
+        let next = ask_version(site).await;
+        if next.is_ok() || is_first {
+            result = next;
+        }
+    }
+    result
+}
+
+async fn ask_version(site: Arc<Site>) -> Answer {
+    let version = site.version().await.map_err(|error| Finding::from(&error))?;
+    Check::finding([&check_version(&version)], Status::Failed).map_or(Ok((site, version)), Err)
+}

@@ -1,0 +1,108 @@
+//! Tells a workload cluster's Nodes where they run.
+//!
+//! Each cluster has a task of its own, so that an API server that hangs holds up no reconcile.
+
+mod kubeconfig;
+mod metadata;
+mod session;
+
+use std::{sync::Arc, time::Duration};
+
+use capve_api::{ProxmoxCluster, ProxmoxMachine, capi::Cluster, cluster::ZoneSource, keys};
+use capve_controller::{Context, Finding, Object};
+use capve_site::Wake;
+use kube::ResourceExt;
+use parking_lot::Mutex;
+use tokio::{task::JoinSet, time::sleep};
+
+use self::{metadata::Place, session::Session};
+
+const PAUSE: Duration = Duration::from_secs(5);
+
+/// Whose Nodes, and how.
+#[derive(Clone, PartialEq)]
+struct Job {
+    namespace: String,
+    cluster: String,
+    zone: ZoneSource,
+}
+
+/// The last outcome, and who is to hear of a new one.
+struct Board {
+    outcome: Mutex<Option<Result<(), Finding>>>,
+    wake: Wake,
+}
+
+/// Its task ends when it is dropped.
+pub struct Labeller {
+    running: Option<(Job, JoinSet<()>)>,
+    board: Arc<Board>,
+}
+
+pub fn is_wanted(object: &ProxmoxCluster) -> bool {
+    object.spec.node_metadata.as_ref().is_none_or(|wish| wish.enabled != Some(false))
+}
+
+impl Labeller {
+    pub fn new(wake: Wake) -> Self {
+        Self { running: None, board: Board { outcome: Mutex::default(), wake }.into() }
+    }
+
+    /// Starts, restarts or ends the task. With no `cluster`, there is nothing to do just now.
+    pub fn follow(
+        &mut self,
+        context: &Arc<Context>,
+        object: &ProxmoxCluster,
+        cluster: Option<&Cluster>,
+    ) {
+        let zone = object.spec.node_metadata.as_ref().and_then(|wish| wish.zone);
+        let job = cluster.filter(|it| is_wanted(object) && !it.is_deleting()).map(|cluster| Job {
+            namespace: object.namespace_name().to_owned(),
+            cluster: cluster.name_any(),
+            zone: zone.unwrap_or(ZoneSource::FailureDomain),
+        });
+        if self.running.as_ref().map(|(running, _)| running) != job.as_ref() {
+            *self = Self::new(self.board.wake.clone());
+            self.running = job.map(|job| {
+                let mut task = JoinSet::new();
+                task.spawn(run(context.clone(), job.clone(), self.board.clone()));
+                (job, task)
+            });
+        }
+    }
+
+    /// `None` until there is a machine that has run, and a kubeconfig.
+    pub fn outcome(&self) -> Option<Result<(), Finding>> {
+        self.board.outcome.lock().clone()
+    }
+}
+
+impl Board {
+    fn post(&self, outcome: Result<(), Finding>) {
+        if self.outcome.lock().replace(outcome.clone()) != Some(outcome) {
+            (self.wake)();
+        }
+    }
+}
+
+impl Job {
+    fn has(&self, machine: &ProxmoxMachine) -> bool {
+        machine.namespace_name() == self.namespace
+            && machine.labels().get(keys::capi::CLUSTER_NAME) == Some(&self.cluster)
+    }
+}
+
+/// The kubeconfig is read anew for each session, so a rotation needs no restart.
+async fn run(context: Arc<Context>, job: Job, board: Arc<Board>) {
+    loop {
+        let has_run = |it: &ProxmoxMachine| job.has(it) && Place::of(it, job.zone).is_some();
+        if context.proxmox_machines.store.find(has_run).is_some() {
+            match kubeconfig::client(&context, &job.namespace, &job.cluster).await {
+                Ok(Some(client)) => Session::run(&context, client, &job, &board).await,
+                Ok(None) => {}
+                Err(finding) => board.post(Err(finding)),
+            }
+        }
+        sleep(PAUSE).await;
+    }
+}

@@ -1,0 +1,143 @@
+//! Watches one workload cluster's Nodes, and patches those that differ from their machines.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    pin::pin,
+};
+
+use capve_api::{ProxmoxMachine, conditions::Reason};
+use capve_controller::{Change, Context, Finding};
+use futures::{StreamExt, future::Either, stream};
+use k8s_openapi::api::core::v1::Node;
+use kube::{
+    Api, Client, ResourceExt,
+    api::{Patch, PatchParams},
+    runtime::watcher::{self, Event, watcher},
+};
+use serde_json::json;
+
+use super::{
+    Board, Job,
+    metadata::{Place, Seen},
+};
+
+const BATCH: usize = 1024;
+
+pub struct Session {
+    api: Api<Node>,
+    /// By name, with their versions.
+    nodes: BTreeMap<String, (Seen, Option<String>)>,
+    /// By the machine's name.
+    places: HashMap<String, Place>,
+    is_listed: bool,
+    is_due: bool,
+}
+
+impl Session {
+    /// Ends with the first failure.
+    pub(super) async fn run(context: &Context, client: Client, job: &Job, board: &Board) {
+        let mut session = Self {
+            api: Api::all(client),
+            nodes: BTreeMap::new(),
+            places: HashMap::new(),
+            is_listed: false,
+            is_due: true,
+        };
+        let nodes = watcher(session.api.clone(), watcher::Config::default()).map(Either::Left);
+        let machines = context.proxmox_machines.changes().map(Either::Right);
+        let mut batches = pin!(stream::select(nodes, machines).ready_chunks(BATCH));
+        while let Some(batch) = batches.next().await {
+            for news in batch {
+                match news {
+                    Either::Left(Ok(event)) => session.take_node(event),
+                    // Watches break now and then. If the cause lasts, the next session reports it.
+                    Either::Left(Err(_)) if session.is_listed => return,
+                    Either::Left(Err(watcher::Error::InitialListFailed(error))) => {
+                        return board.post(Err(judge(error)));
+                    }
+                    Either::Left(Err(_)) => return,
+                    Either::Right(change) => session.take_machine(job, &change),
+                }
+            }
+            if session.is_listed && std::mem::take(&mut session.is_due) {
+                match session.align().await {
+                    Ok(mismatch) => board.post(mismatch.map_or(Ok(()), Err)),
+                    Err(error) => return board.post(Err(judge(error))),
+                }
+            }
+        }
+    }
+
+    fn take_node(&mut self, event: Event<Node>) {
+        match event {
+            Event::Init => (self.nodes, self.is_listed) = (BTreeMap::new(), false),
+            Event::InitDone => self.is_listed = true,
+            Event::Delete(node) => self.is_due |= self.nodes.remove(&node.name_any()).is_some(),
+            Event::InitApply(node) | Event::Apply(node) => {
+                let (name, version, seen) =
+                    (node.name_any(), node.resource_version(), Seen::from(node));
+                let before = self.nodes.insert(name, (seen.clone(), version));
+                self.is_due |= before.is_none_or(|(before, _)| before != seen);
+            }
+        }
+    }
+
+    fn take_machine(&mut self, job: &Job, Change { object, removed, .. }: &Change<ProxmoxMachine>) {
+        if job.has(object) {
+            let place = Place::of(object, job.zone).filter(|_| !removed);
+            self.is_due |= self.places.get(&object.name_any()) != place.as_ref();
+            match place {
+                Some(place) => self.places.insert(object.name_any(), place),
+                None => self.places.remove(&object.name_any()),
+            };
+        }
+    }
+
+    /// Returns what no patch can put right.
+    async fn align(&mut self) -> kube::Result<Option<Finding>> {
+        let places: HashMap<_, _> = self.places.values().map(|place| (place.uuid, place)).collect();
+        let mut ids: HashSet<_> =
+            self.nodes.values().filter_map(|(it, _)| it.provider_id.clone()).collect();
+        let params =
+            PatchParams { field_manager: Some("capve".to_owned()), ..PatchParams::default() };
+        let mut mismatch = None;
+        for (name, (seen, version)) in &mut self.nodes {
+            let Some(place) = seen.uuid().and_then(|uuid| places.get(&uuid)) else { continue };
+            match &seen.provider_id {
+                // Cluster API matches no Node at all to an ID that two have.
+                None if !ids.insert(place.provider_id.clone()) => continue,
+                Some(id) if *id != place.provider_id => mismatch = Some(differs(name, id, place)),
+                _ => {}
+            }
+            let Some(mut patch) = seen.patch(place) else { continue };
+            patch["metadata"]["resourceVersion"] = json!(version);
+            match self.api.patch(name, &params, &Patch::Merge(patch)).await {
+                Ok(node) => (*version, *seen) = (node.resource_version(), node.into()),
+                // The event that says how it has changed is on its way.
+                Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => {
+                    self.is_due = true;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(mismatch)
+    }
+}
+
+fn differs(node: &str, id: &str, place: &Place) -> Finding {
+    let message = format!(
+        "Node {node} has the provider ID {id}, not {}; have its kubelet or cloud controller manager use that form, and delete the Machine",
+        place.provider_id
+    );
+    Finding::new(Reason::ProviderIDMismatch, message)
+}
+
+/// Whoever writes the kubeconfig picks the server, so nothing that it says is passed on.
+fn judge(error: kube::Error) -> Finding {
+    let problem = match error {
+        kube::Error::Api(status) => format!("answers {}", status.code),
+        _ => "does not answer".to_owned(),
+    };
+    let message = format!("the workload cluster's API {problem}; it is tried again");
+    Finding::new(Reason::WaitingForWorkloadCluster, message)
+}

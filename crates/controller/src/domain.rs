@@ -1,0 +1,172 @@
+//! A cluster's failure domains, each with the site fields that it inherits filled in.
+
+use capve_api::{
+    ProxmoxCluster,
+    capi::Cluster,
+    conditions::Reason,
+    failure_domain::FailureDomain,
+    site::{Scheduling, SiteSpec},
+};
+use capve_proxmox::NodeName;
+use capve_scheduler::NodeList;
+use kube::ResourceExt;
+
+use crate::{Finding, owner_name, site_spec::given};
+
+/// Where a machine goes.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Domain {
+    /// `None` for the machines that are in no failure domain.
+    pub name: Option<String>,
+    pub site: SiteSpec,
+    /// `None` is every node of the site.
+    pub nodes: Option<NodeList>,
+    pub bridge: Option<String>,
+    pub control_plane: bool,
+}
+
+impl Domain {
+    /// For the machines that are in none.
+    pub fn outside(cluster: &ProxmoxCluster) -> Self {
+        Self { site: with_defaults(cluster.spec.site.clone(), cluster), ..Self::default() }
+    }
+
+    /// That, and then each that the spec lists.
+    pub fn all(cluster: &ProxmoxCluster) -> Vec<Self> {
+        let listed = listed(cluster).map(|spec| Self::new(cluster, spec));
+        [Self::outside(cluster)].into_iter().chain(listed).collect()
+    }
+
+    /// A cluster that publishes no domains ignores the name.
+    pub fn find(cluster: &ProxmoxCluster, name: Option<&str>) -> Result<Self, Finding> {
+        let Some(name) = name.filter(|_| Self::are_published(cluster)) else {
+            return Ok(Self::outside(cluster));
+        };
+        let found = match Self::are_per_node(cluster) {
+            true => name.parse().ok().map(|node| Self::of_node(cluster, &node)),
+            false => listed(cluster).find(|it| it.name == name).map(|it| Self::new(cluster, it)),
+        };
+        found.ok_or_else(|| {
+            let message = format!(
+                "the ProxmoxCluster has no failure domain {name}; add it, or name another in the Machine"
+            );
+            Finding::new(Reason::FailureDomainUnknown, message)
+        })
+    }
+
+    pub fn are_per_node(cluster: &ProxmoxCluster) -> bool {
+        cluster.spec.failure_domain_per_node == Some(true)
+    }
+
+    pub fn are_published(cluster: &ProxmoxCluster) -> bool {
+        Self::are_per_node(cluster) || listed(cluster).next().is_some()
+    }
+
+    /// Whether the cluster's machines may be on more than one Proxmox cluster.
+    pub fn span_sites(cluster: &ProxmoxCluster) -> bool {
+        listed(cluster).any(|spec| spec.site.server_ref.is_some())
+    }
+
+    /// The failure domain that has `node` of this one's site: this one itself, if it does.
+    pub fn around(&self, cluster: &ProxmoxCluster, node: &NodeName) -> Option<String> {
+        if Self::are_per_node(cluster) {
+            return Some(node.to_string());
+        }
+        let has_it = |other: &Self| {
+            other.name.is_some()
+                && other.site.server_ref.endpoint == self.site.server_ref.endpoint
+                && other.nodes.as_ref().is_none_or(|list| list.nodes.contains(node))
+        };
+        if has_it(self) {
+            return self.name.clone();
+        }
+        listed(cluster).map(|spec| Self::new(cluster, spec)).find(has_it)?.name
+    }
+
+    fn of_node(cluster: &ProxmoxCluster, node: &NodeName) -> Self {
+        let mut spec = FailureDomain::default();
+        (spec.name, spec.nodes) = (node.to_string(), Some(vec![node.to_string()]));
+        Self::new(cluster, &spec)
+    }
+
+    fn new(cluster: &ProxmoxCluster, spec: &FailureDomain) -> Self {
+        let (own, mut site) = (spec.site.clone(), cluster.spec.site.clone());
+        if let Some(server) = own.server_ref {
+            // The cluster's region names another Proxmox.
+            (site.server_ref, site.region) = (server, None);
+        }
+        site.disk_storage = own.disk_storage.or(site.disk_storage);
+        site.image_storage = own.image_storage.or(site.image_storage);
+        site.seed_storage = own.seed_storage.or(site.seed_storage);
+        site.bootstrap_delivery = own.bootstrap_delivery.or(site.bootstrap_delivery);
+        site.storage = own.storage.or(site.storage);
+        site.pool = own.pool.or(site.pool);
+        site.region = own.region.or(site.region);
+        if let Some(own) = own.scheduling {
+            site.scheduling = Some(overridden(own, site.scheduling.unwrap_or_default()));
+        }
+        let title = format!("the failure domain {}", spec.name);
+        Self {
+            name: Some(spec.name.clone()),
+            site: with_defaults(site, cluster),
+            nodes: spec.nodes.as_ref().map(|names| NodeList::new(title, names)),
+            bridge: spec.bridge.clone(),
+            control_plane: spec.control_plane.unwrap_or(true),
+        }
+    }
+}
+
+fn listed(cluster: &ProxmoxCluster) -> impl Iterator<Item = &FailureDomain> {
+    cluster.spec.failure_domains.iter().flatten()
+}
+
+fn overridden(mut own: Scheduling, general: Scheduling) -> Scheduling {
+    own.cpu_overcommit = own.cpu_overcommit.or(general.cpu_overcommit);
+    own.memory_overcommit = own.memory_overcommit.or(general.memory_overcommit);
+    own.reserved_memory = own.reserved_memory.or(general.reserved_memory);
+    own.storage_overcommit = own.storage_overcommit.or(general.storage_overcommit);
+    own.vm_id_range = own.vm_id_range.or(general.vm_id_range);
+    own
+}
+
+/// The snippet storage's default depends on the cluster's name.
+fn with_defaults(mut site: SiteSpec, cluster: &ProxmoxCluster) -> SiteSpec {
+    let name = owner_name::<Cluster>(cluster).map_or_else(|| cluster.name_any(), String::from);
+    let storage = site.storage.get_or_insert_default();
+    storage.name = Some(given(&storage.name).map_or(format!("local-dir-{name}"), String::from));
+    site
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn site(tag: &str, number: u32, delivery: &str) -> Value {
+        json!({
+            "serverRef": {"endpoint": tag, "secretRef": {"name": tag}}, "region": tag, "pool": tag,
+            "diskStorage": tag, "imageStorage": tag, "seedStorage": tag, "storage": {"name": tag},
+            "bootstrapDelivery": delivery,
+            "scheduling": {
+                "cpuOvercommit": number, "memoryOvercommit": number, "storageOvercommit": number,
+                "reservedMemory": number, "vmIDRange": tag,
+            },
+        })
+    }
+
+    #[test]
+    fn a_domain_inherits_each_site_field_that_it_does_not_set() {
+        let (mut spec, mut own) = (site("a", 1, "ISO"), site("b", 2, "Snippets"));
+        let parse = |fields: &Value| serde_json::from_value::<SiteSpec>(fields.clone()).unwrap();
+        let schema = schemars::schema_for!(SiteSpec);
+        for field in schema.get("properties").unwrap().as_object().unwrap().keys() {
+            assert!(!own[field].is_null(), "this test does not know {field}");
+        }
+        let expected = [parse(&spec), parse(&own), parse(&spec)];
+        own["name"] = json!("own");
+        spec["failureDomains"] = json!([own, {"name": "bare", "scheduling": {}}]);
+        let cluster = ProxmoxCluster::new("c", serde_json::from_value(spec).unwrap());
+        assert_eq!(Vec::from_iter(Domain::all(&cluster).into_iter().map(|it| it.site)), expected);
+    }
+}

@@ -1,0 +1,151 @@
+//! Calls about the HA manager's resources, groups and rules.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Deserializer};
+
+use crate::{Client, Error, NodeName, Params, Route, VmId, client::Call};
+
+/// All that the HA manager has been told.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct HaConfig {
+    pub resources: Vec<HaResource>,
+    /// Whether rules have replaced groups, as on any installation of 9 that has been upgraded in full.
+    pub has_rules: bool,
+    /// The rules, or else the groups.
+    pub rules: Vec<HaRule>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct HaResource {
+    pub sid: String,
+    pub comment: String,
+    pub group: Option<String>,
+    pub state: Option<String>,
+}
+
+/// A rule or a group.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct HaRule {
+    #[serde(alias = "rule", alias = "group")]
+    pub id: String,
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// A group lists none: its members name it.
+    #[serde(deserialize_with = "list")]
+    pub resources: BTreeSet<String>,
+    /// Each may have a priority, as in `pve1:2`.
+    #[serde(deserialize_with = "list")]
+    nodes: BTreeSet<String>,
+    /// Of the whole file.
+    pub digest: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HaTable {
+    Resources,
+    Groups,
+    Rules,
+}
+
+/// A change to the entry `id`.
+#[derive(Clone, Debug, PartialEq)]
+pub enum HaChange {
+    Add(HaTable, String, Params),
+    /// Of a group or a rule.
+    Update(HaTable, String, Params),
+    /// A resource's removal leaves its VM as it is, and takes it out of its rules.
+    Remove(HaTable, String),
+}
+
+fn list<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeSet<String>, D::Error> {
+    let text = String::deserialize(input)?;
+    Ok(text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(String::from).collect())
+}
+
+impl VmId {
+    /// The name of its HA resource.
+    pub fn sid(self) -> String {
+        format!("vm:{self}")
+    }
+}
+
+impl HaRule {
+    pub fn nodes(&self) -> BTreeSet<NodeName> {
+        self.nodes.iter().filter_map(|node| node.split(':').next()?.parse().ok()).collect()
+    }
+
+    pub fn is_about_nodes(&self) -> bool {
+        !self.nodes.is_empty()
+    }
+}
+
+impl HaConfig {
+    pub fn resource(&self, sid: &str) -> Option<&HaResource> {
+        self.resources.iter().find(|resource| resource.sid == sid)
+    }
+
+    pub fn rule(&self, id: &str) -> Option<&HaRule> {
+        self.rules.iter().find(|rule| rule.id == id)
+    }
+
+    /// The group or node affinity rule `name`. An upgrade to 9 puts a prefix before a group's name.
+    pub fn node_rule(&self, name: &str) -> Option<&HaRule> {
+        let named = self.rule(name).or_else(|| self.rule(&format!("ha-group-{name}")));
+        named.filter(|rule| rule.is_about_nodes())
+    }
+
+    /// A rule may still list a resource that is gone.
+    pub fn members<'a>(&'a self, rule: &'a HaRule) -> impl Iterator<Item = &'a str> {
+        let members = self.resources.iter().filter(|resource| {
+            rule.resources.contains(&resource.sid) || resource.group.as_ref() == Some(&rule.id)
+        });
+        members.map(|resource| resource.sid.as_str())
+    }
+}
+
+impl Client {
+    pub async fn ha_config(&self) -> Result<HaConfig, Error> {
+        let (has_rules, rules) = match self.send(Call::new(Route::HaGroups)).await {
+            Ok(groups) => (false, groups),
+            Err(refusal @ Error::Failed { .. }) => match self.send(Call::new(Route::HaRules)).await
+            {
+                Err(Error::Failed { status: 501, .. }) => return Err(refusal),
+                rules => (true, rules?),
+            },
+            Err(error) => return Err(error),
+        };
+        // Last, so that no member of a rule is too new to be among them.
+        Ok(HaConfig {
+            has_rules,
+            rules,
+            resources: self.send(Call::new(Route::HaResources)).await?,
+        })
+    }
+
+    pub async fn change_ha(&self, change: &HaChange) -> Result<(), Error> {
+        use HaTable::{Groups, Resources, Rules};
+        let call = match change.clone() {
+            HaChange::Add(table, id, params) => {
+                let (route, key) = match table {
+                    Resources => (Route::AddHaResource, "sid"),
+                    Groups => (Route::AddHaGroup, "group"),
+                    Rules => (Route::AddHaRule, "rule"),
+                };
+                Call::new(route).params(&params.with(key, id))
+            }
+            HaChange::Update(Groups, id, params) => {
+                Call::new(Route::UpdateHaGroup).path("{group}", id).params(&params)
+            }
+            HaChange::Update(_, id, params) => {
+                Call::new(Route::UpdateHaRule).path("{rule}", id).params(&params)
+            }
+            HaChange::Remove(Resources, id) => Call::new(Route::RemoveHaResource).path("{sid}", id),
+            HaChange::Remove(Groups, id) => Call::new(Route::RemoveHaGroup).path("{group}", id),
+            HaChange::Remove(Rules, id) => Call::new(Route::RemoveHaRule).path("{rule}", id),
+        };
+        self.send(call).await
+    }
+}

@@ -1,0 +1,136 @@
+//! What the scheduler knows of each node.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use capve_proxmox::{Content, NodeName, StorageId, StorageKind, VmId};
+
+use crate::{Company, Devices, Footprint, Rejection, Reservation, Resources, Set};
+
+/// A Proxmox cluster as it stands, reservations included.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub nodes: Vec<Node>,
+    /// In use, reserved or lately freed.
+    pub taken: HashSet<VmId>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub name: NodeName,
+    /// Why the node cannot take any VM just now.
+    pub unavailable: Option<Rejection>,
+    pub capacity: Resources,
+    pub load: Load,
+    pub storages: Vec<Storage>,
+    /// Empty unless a request has asked for devices.
+    pub devices: Devices,
+    /// `None` until the node has been asked. Asking is left for the node that wins.
+    pub bridges: Option<BTreeSet<String>>,
+}
+
+/// What a node's guests and reservations come to.
+#[derive(Clone, Debug, Default)]
+pub struct Load {
+    pub committed: Resources,
+    sets: BTreeMap<Set, usize>,
+    /// For each tag, how many have it.
+    members: BTreeMap<String, usize>,
+    /// The groups that one of them must stay away from.
+    shunned: BTreeSet<String>,
+    whole_devices: Devices,
+    /// The mappings of which they share a device.
+    shared_devices: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Storage {
+    pub id: StorageId,
+    pub active: bool,
+    pub shared: bool,
+    pub kind: StorageKind,
+    pub content: BTreeSet<Content>,
+    /// `None` if it tells no size.
+    pub free_bytes: Option<u64>,
+    /// The full size of the disks that are on their way to it.
+    pub promised_bytes: u64,
+    /// Which of [`crate::Purpose::privileges`] the credentials hold on it.
+    pub privileges: BTreeSet<&'static str>,
+}
+
+impl Snapshot {
+    /// Counts a VM that is yet to be made.
+    pub fn admit(&mut self, reservation: &Reservation) {
+        self.taken.insert(reservation.vmid);
+        self.promise_disks(reservation);
+        let hosts = self.nodes.iter_mut().filter(|node| node.name == reservation.node);
+        hosts.for_each(|node| node.load.add(&reservation.footprint));
+    }
+
+    /// For disks that their storage does not count yet.
+    pub fn promise_disks(&mut self, reservation: &Reservation) {
+        for (id, size) in reservation.disks() {
+            for Node { name, storages, .. } in &mut self.nodes {
+                let is_it =
+                    |it: &&mut Storage| it.id == *id && (it.shared || *name == reservation.node);
+                for storage in storages.iter_mut().filter(is_it) {
+                    storage.promised_bytes = storage.promised_bytes.saturating_add(size.0);
+                }
+            }
+        }
+    }
+}
+
+impl Load {
+    pub fn add(&mut self, Footprint { size, devices, company, .. }: &Footprint) {
+        let Company { set, tags, .. } = company;
+        self.committed = self.committed + *size;
+        self.take_devices(devices);
+        set.iter().for_each(|set| *self.sets.entry(set.clone()).or_default() += 1);
+        tags.iter().for_each(|tag| self.add_member(tag));
+        self.shunned.extend(company.shunned().cloned());
+    }
+
+    pub fn add_member(&mut self, group: &str) {
+        *self.members.entry(group.to_owned()).or_default() += 1;
+    }
+
+    pub fn take_devices(&mut self, devices: &Devices) {
+        for (mapping, count) in devices {
+            *self.whole_devices.entry(mapping.clone()).or_default() += count;
+            self.shared_devices.extend((*count == 0).then(|| mapping.clone()));
+        }
+    }
+
+    pub(crate) fn members(&self, group: &str) -> usize {
+        self.members.get(group).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn shuns(&self, group: &str) -> bool {
+        self.shunned.contains(group)
+    }
+
+    /// How many are of the same generation of `set`, and how many of any.
+    pub(crate) fn peers(&self, set: &Set) -> [usize; 2] {
+        let all = self.sets.iter().filter(|(other, _)| other.name == set.name);
+        [self.sets.get(set).copied().unwrap_or(0), all.map(|(_, count)| count).sum()]
+    }
+}
+
+impl Node {
+    pub fn storage(&self, id: &StorageId) -> Option<&Storage> {
+        self.storages.iter().find(|storage| storage.id == *id)
+    }
+
+    pub(crate) fn check_devices(&self, wanted: &Devices) -> Result<(), Rejection> {
+        wanted.iter().try_for_each(|(mapping, count)| {
+            let [all, taken] = [&self.devices, &self.load.whole_devices]
+                .map(|of| of.get(mapping).copied().unwrap_or(0));
+            let shared = usize::from(*count == 0 || self.load.shared_devices.contains(mapping));
+            match all {
+                0 => Err(Rejection::NoDevice(mapping.clone())),
+                _ if taken + shared + count > all => Err(Rejection::DevicesTaken(mapping.clone())),
+                _ => Ok(()),
+            }
+        })
+    }
+}

@@ -1,0 +1,50 @@
+//! Keeps VMs with, or away from, the members of their groups.
+
+use super::{Filter, Score, plugin};
+use crate::{GroupRule, Node, Rejection, Request};
+
+plugin!(
+    /// As a filter it enforces the required rules, and as a score it follows all.
+    Affinity = "Affinity"
+);
+
+impl Filter for Affinity {
+    fn check(&self, request: &Request, node: &Node, all: &[Node]) -> Result<(), Rejection> {
+        let company = &request.company;
+        for GroupRule { group, together, .. } in company.rules.iter().filter(|rule| rule.required) {
+            let has_member = |node: &Node| node.load.members(group) > 0;
+            match (together, has_member(node)) {
+                (false, true) => return Err(Rejection::HasMember(group.clone())),
+                // A group's first member may go anywhere.
+                (true, false) if all.iter().any(has_member) => {
+                    return Err(Rejection::NoMember(group.clone()));
+                }
+                _ => {}
+            }
+        }
+        // What another VM requires binds this one too.
+        let unwelcome = company.tags.iter().find(|tag| node.load.shuns(tag));
+        unwelcome.map_or(Ok(()), |tag| Err(Rejection::HasMember(tag.clone())))
+    }
+}
+
+impl Score for Affinity {
+    fn merit(&self) -> &'static str {
+        "best for its groups"
+    }
+
+    fn score(&self, request: &Request, node: &Node, fitting: &[&Node], _seed: u64) -> f64 {
+        let is_best = |GroupRule { group, together, .. }: &&GroupRule| {
+            let own = node.load.members(group);
+            let mut others = fitting.iter().map(|other| other.load.members(group));
+            others.all(|other| if *together { other <= own } else { other >= own })
+        };
+        let rules = &request.company.rules;
+        100.0 * rules.iter().filter(is_best).count() as f64 / rules.len().max(1) as f64
+    }
+
+    /// Even one rule of sixteen outweighs the default spread: the user asked for it.
+    fn weight(&self) -> f64 {
+        1000.0
+    }
+}

@@ -1,0 +1,113 @@
+//! What the scheduler is asked.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use capve_proxmox::{ByteSize, NodeName};
+
+use crate::{StorageWishes, Wishes};
+
+/// The VM to place.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Request {
+    pub size: Resources,
+    pub bridges: BTreeSet<String>,
+    /// For each PCI mapping, how many of its devices the VM takes whole. With none, it shares one.
+    pub devices: Devices,
+    pub storages: StorageWishes,
+    pub wishes: Wishes,
+    pub company: Company,
+    pub limits: Limits,
+    /// The nodes that are known to have its image.
+    pub warm_nodes: BTreeSet<NodeName>,
+}
+
+/// A number for each PCI mapping.
+pub type Devices = BTreeMap<String, usize>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Resources {
+    pub cpus: u64,
+    pub memory: ByteSize,
+}
+
+impl std::ops::Add for Resources {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            cpus: self.cpus.saturating_add(other.cpus),
+            memory: self.memory.saturating_add(other.memory),
+        }
+    }
+}
+
+/// How a VM relates to other guests.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Company {
+    /// `None` also for a VM that is on its way out, and so no reason to avoid its node.
+    pub set: Option<Set>,
+    /// In lower case. Each makes it a member of the group of that name.
+    pub tags: BTreeSet<String>,
+    pub rules: Vec<GroupRule>,
+}
+
+/// VMs that spread over the nodes: one control plane, or one MachineDeployment.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Set {
+    pub name: String,
+    /// A rollout replaces one generation with the next.
+    pub generation: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GroupRule {
+    pub group: String,
+    /// Whether the VM is to be with the group's members, or else away from them.
+    pub together: bool,
+    pub required: bool,
+}
+
+impl Company {
+    /// The groups whose members must not be on the VM's node.
+    pub fn shunned(&self) -> impl Iterator<Item = &String> {
+        self.rules.iter().filter(|rule| rule.required && !rule.together).map(|rule| &rule.group)
+    }
+}
+
+/// How full a node may get.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Limits {
+    pub cpu_overcommit: f64,
+    pub memory_overcommit: f64,
+    pub reserved_memory: ByteSize,
+    /// Of a thin storage's free space.
+    pub storage_overcommit: f64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            cpu_overcommit: 4.0,
+            memory_overcommit: 1.0,
+            reserved_memory: ByteSize(0),
+            storage_overcommit: 4.0,
+        }
+    }
+}
+
+impl Limits {
+    /// What a node with `capacity` may promise in all.
+    pub fn of(&self, capacity: Resources) -> Resources {
+        let memory = capacity.memory.0.saturating_sub(self.reserved_memory.0);
+        Resources {
+            cpus: scaled(capacity.cpus, self.cpu_overcommit),
+            memory: ByteSize(scaled(memory, self.memory_overcommit)),
+        }
+    }
+}
+
+/// By way of thousandths, as a float makes 1.15 times 20 less than 23.
+pub(crate) fn scaled(amount: u64, ratio: f64) -> u64 {
+    let product = u128::from(amount) * u128::from((ratio * 1000.0).round() as u64) / 1000;
+    product.try_into().unwrap_or(u64::MAX)
+}

@@ -1,0 +1,151 @@
+//! A VM's enrolment in Proxmox's HA manager.
+//!
+//! Our resource is known by the UUID in its comment, and our group or node rule by that in its name.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use capve_proxmox::{HaConfig, HaResource, NodeName, StorageId, VolumeId};
+use capve_scheduler::VOLUME_OWNER;
+
+use crate::{Claim, DataDisk, Vm};
+
+const APART: &str = "apart=";
+
+/// What the owner asks for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Enrolment {
+    /// Where a failover may go; `None` is anywhere.
+    pub nodes: Option<BTreeSet<NodeName>>,
+    /// The administrator's group or node rule, which takes the place of `nodes`.
+    pub group: Option<String>,
+    /// The administrator's further rules.
+    pub rules: Vec<String>,
+    /// The groups whose members must not share a node.
+    pub apart: Vec<String>,
+}
+
+/// What was read for an enrolment.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct HaView {
+    pub config: Arc<HaConfig>,
+    pub nodes: BTreeSet<NodeName>,
+    pub shared_storages: BTreeSet<StorageId>,
+}
+
+/// Why HA would not do all that was asked. Each message says what would help.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Shortfall {
+    #[error("it is off, and enrolling it would start it")]
+    Off,
+    #[error("someone else has enrolled it, and that is left as it is; remove their HA resource")]
+    EnrolledByHand,
+    #[error("its HA resource is {0}; set that to started")]
+    Suspended(String),
+    #[error("it is kept to its node until it has joined and its seed, on local storage, is gone")]
+    LocalSeed,
+    #[error(
+        "it is kept to its node, as {0} is on local storage; use a shared one, or replicate it and name a group"
+    )]
+    LocalVolume(VolumeId),
+    #[error("it may be on no other node; widen its failure domain or placement.nodes")]
+    NoOtherNode,
+    #[error(
+        "a failover may put it with another member of {0}, which has more than there are nodes"
+    )]
+    NotApart(String),
+}
+
+/// What keeps a VM to certain nodes.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Bound<'a> {
+    Free,
+    Own(BTreeSet<NodeName>),
+    Administrators(&'a str),
+}
+
+impl Claim {
+    /// The name of its own group or node rule.
+    pub(crate) fn ha_name(&self) -> String {
+        format!("capve-{}", self.uuid)
+    }
+
+    pub(crate) fn owns_resource(&self, resource: &HaResource) -> bool {
+        resource.comment.split(' ').next() == Some(&self.ha_name())
+    }
+}
+
+impl HaView {
+    /// The resources that have said that they are to stay away from each other as members of `group`.
+    pub(crate) fn apart(&self, group: &str) -> BTreeSet<&str> {
+        let is_member = |resource: &&HaResource| {
+            let mut groups =
+                resource.comment.split(' ').filter_map(|word| word.strip_prefix(APART));
+            resource.comment.starts_with("capve-") && groups.any(|named| named == group)
+        };
+        self.config.resources.iter().filter(is_member).map(|resource| &*resource.sid).collect()
+    }
+}
+
+impl Enrolment {
+    /// Proxmox moves a VM whatever its storage, and it would not start without these.
+    fn tie(&self, claim: &Claim, vm: &Vm, view: &HaView) -> Option<Shortfall> {
+        let is_local = |volume: &VolumeId| !view.shared_storages.contains(&volume.storage);
+        let seed = claim.seed_volumes();
+        // A CSI driver's volumes come and go unseen.
+        let stays = |volume: &VolumeId| {
+            volume.owner().is_none_or(|owner| owner.get() != VOLUME_OWNER)
+                || DataDisk::uuid_of_kept(volume).is_some()
+        };
+        // Whoever names a group answers for the disks, which may be replicated.
+        let mut disks = vm.config.volumes().filter(|disk| stays(disk) && !seed.contains(disk));
+        let disk = disks.find(is_local).filter(|_| self.group.is_none());
+        let seed = seed.into_iter().find(is_local).filter(|_| claim.is_seed_attached(&vm.config));
+        match (disk, seed) {
+            (None, Some(_)) if claim.seed.as_ref()?.removable => Some(Shortfall::LocalSeed),
+            (disk, seed) => disk.or(seed).map(Shortfall::LocalVolume),
+        }
+    }
+
+    pub(crate) fn bound(&self, claim: &Claim, vm: &Vm, view: &HaView) -> Bound<'_> {
+        let here = || Bound::Own([vm.node.clone()].into());
+        match (&self.group, &self.nodes) {
+            _ if self.tie(claim, vm, view).is_some() => here(),
+            (Some(group), _) => Bound::Administrators(group),
+            (None, Some(nodes)) if nodes.is_disjoint(&view.nodes) => here(),
+            (None, Some(nodes)) => Bound::Own(nodes & &view.nodes),
+            (None, None) => Bound::Free,
+        }
+    }
+
+    /// It names all that the resource has joined, so that a change to any of it shows.
+    pub(crate) fn comment(&self, claim: &Claim, bound: &Bound) -> String {
+        let mut words = vec![claim.ha_name()];
+        words.extend(match bound {
+            Bound::Free => None,
+            Bound::Own(_) => Some("restricted".to_owned()),
+            Bound::Administrators(group) => Some(format!("group={group}")),
+        });
+        words.extend(self.rules.iter().map(|rule| format!("rule={rule}")));
+        words.extend(self.apart.iter().map(|group| format!("{APART}{group}")));
+        words.join(" ")
+    }
+
+    /// For a VM for which there is nothing more to do.
+    pub fn shortfall(&self, claim: &Claim, vm: &Vm, view: &HaView) -> Option<Shortfall> {
+        let Some(resource) = view.config.resource(&vm.vmid.sid()) else {
+            return Some(Shortfall::Off);
+        };
+        let suspended =
+            resource.state.clone().filter(|state| ["disabled", "ignored"].contains(&&**state));
+        let choice = match self.bound(claim, vm, view) {
+            Bound::Own(nodes) => nodes.len(),
+            _ => view.nodes.len(),
+        };
+        let crowded = self.apart.iter().find(|group| view.apart(group).len() > view.nodes.len());
+        ((!claim.owns_resource(resource)).then_some(Shortfall::EnrolledByHand))
+            .or(suspended.map(Shortfall::Suspended))
+            .or(self.tie(claim, vm, view))
+            .or((choice < 2).then_some(Shortfall::NoOtherNode))
+            .or(crowded.cloned().map(Shortfall::NotApart))
+    }
+}

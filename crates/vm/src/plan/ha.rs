@@ -1,0 +1,156 @@
+//! The steps that enrol a VM in HA, and that take it out again.
+
+use std::collections::BTreeSet;
+
+use capve_proxmox::{HaChange, HaConfig, HaRule, HaTable, NodeName, Params, Power};
+
+use crate::{Claim, Enrolment, HaView, Observed, Obstacle, Step, Vm, Write, ha::Bound};
+
+/// `None` once the HA manager has all that is wanted for `vm`, and nothing else of ours.
+pub fn keep_enrolment(
+    wanted: Option<&Enrolment>,
+    claim: &Claim,
+    seen: &Observed,
+    vm: &Vm,
+) -> Option<Step> {
+    match wanted {
+        None => withdraw(claim, seen, true),
+        Some(_) if !claim.enrolled => {
+            Some(Step::Record(Claim { enrolled: true, ..claim.clone() }.into()))
+        }
+        Some(wanted) => with_view(seen, |view| enrol(wanted, claim, vm, view)),
+    }
+}
+
+/// `None` once nothing of ours is left. Unless the claim `has_vm`, a resource is another VM's.
+pub fn withdraw(claim: &Claim, seen: &Observed, has_vm: bool) -> Option<Step> {
+    with_view(seen, |HaView { config, .. }| {
+        let resource = config.resource(&claim.vmid.sid());
+        let own = resource.filter(|resource| has_vm && claim.owns_resource(resource));
+        let removal = own.map(|own| HaChange::Remove(HaTable::Resources, own.sid.clone()));
+        Ok(removal.or_else(|| remove_own_rule(claim, config)))
+    })
+}
+
+type Next = Result<Option<HaChange>, Obstacle>;
+
+fn with_view(seen: &Observed, next: impl FnOnce(&HaView) -> Next) -> Option<Step> {
+    match seen.ha.as_ref()?.as_ref().map_err(|why| Obstacle::HaUnread(why.clone())).and_then(next) {
+        Ok(change) => Some(Step::Write(Write::ChangeHa(change?))),
+        Err(obstacle) => Some(Step::Blocked(obstacle)),
+    }
+}
+
+fn enrol(wanted: &Enrolment, claim: &Claim, vm: &Vm, view: &HaView) -> Next {
+    let (config, sid, bound) = (&*view.config, vm.vmid.sid(), wanted.bound(claim, vm, view));
+    let (comment, resource) = (wanted.comment(claim, &bound), config.resource(&sid));
+    let to_join = rules_to_join(wanted, &bound, config)?;
+    let own_rule = match &bound {
+        Bound::Own(nodes) => keep_own_rule(claim, nodes, config),
+        _ => remove_own_rule(claim, config),
+    };
+
+    Ok(match resource {
+        Some(resource) if !claim.owns_resource(resource) => None,
+        Some(resource) if resource.comment == comment => own_rule
+            .or_else(|| to_join.into_iter().find_map(|rule| join(rule, &sid, config)))
+            .or_else(|| wanted.apart.iter().find_map(|group| keep_apart(group, &sid, view))),
+        // A new resource starts its VM, which someone may have had a reason to stop.
+        _ if vm.power != Power::Running => None,
+        // It leaves all that it had joined, and starts over.
+        Some(_) => Some(HaChange::Remove(HaTable::Resources, sid)),
+        // A group comes before its members, and a rule after them.
+        None if !config.has_rules && own_rule.is_some() => own_rule,
+        None => {
+            let group = match bound {
+                Bound::Own(_) => Some(claim.ha_name()),
+                _ => to_join.first().map(|group| group.id.clone()),
+            };
+            let group = group.filter(|_| !config.has_rules);
+            let params = Params::new().with("comment", comment).with("group", group);
+            Some(HaChange::Add(HaTable::Resources, sid, params))
+        }
+    })
+}
+
+fn rules_to_join<'a>(
+    wanted: &Enrolment,
+    bound: &Bound,
+    config: &'a HaConfig,
+) -> Result<Vec<&'a HaRule>, Obstacle> {
+    let missing = |kind, name: &str| Obstacle::HaRuleMissing { kind, name: name.to_owned() };
+    let mut rules = Vec::new();
+    if let Bound::Administrators(name) = bound {
+        let kind = if config.has_rules { "node affinity rule" } else { "HA group" };
+        rules.push(config.node_rule(name).ok_or_else(|| missing(kind, name))?);
+    }
+    for name in &wanted.rules {
+        let rule = config.rule(name).filter(|rule| !rule.is_about_nodes());
+        rules.push(rule.ok_or_else(|| missing("resource affinity rule", name))?);
+    }
+    Ok(rules)
+}
+
+fn table(config: &HaConfig) -> HaTable {
+    if config.has_rules { HaTable::Rules } else { HaTable::Groups }
+}
+
+fn listing<'a>(items: impl IntoIterator<Item = &'a str>) -> String {
+    Vec::from_iter(items).join(",")
+}
+
+fn keep_own_rule(claim: &Claim, nodes: &BTreeSet<NodeName>, config: &HaConfig) -> Option<HaChange> {
+    let (name, sid) = (claim.ha_name(), claim.vmid.sid());
+    let params = Params::new().with("nodes", listing(nodes.iter().map(NodeName::as_str)));
+    let params = match config.has_rules {
+        true => params.with("type", "node-affinity").with("resources", &sid).with("strict", true),
+        false => params.with("restricted", true),
+    };
+    // A resource can have only one node rule, and an administrator's stays.
+    let has_another =
+        config.rules.iter().any(|rule| rule.is_about_nodes() && rule.resources.contains(&sid));
+    match config.node_rule(&name) {
+        Some(rule) if rule.nodes() == *nodes => None,
+        Some(rule) => Some(HaChange::Update(table(config), rule.id.clone(), params)),
+        None if has_another => None,
+        None => Some(HaChange::Add(
+            table(config),
+            name,
+            params.with("comment", claim.owner.to_string()),
+        )),
+    }
+}
+
+/// Its resource goes first. One that is still a member is no longer ours.
+fn remove_own_rule(claim: &Claim, config: &HaConfig) -> Option<HaChange> {
+    let rule = config.node_rule(&claim.ha_name())?;
+    config.members(rule).next().is_none().then(|| HaChange::Remove(table(config), rule.id.clone()))
+}
+
+/// Fails if anyone has changed any rule since it was read.
+fn set_members<'a>(rule: &HaRule, members: impl IntoIterator<Item = &'a str>) -> HaChange {
+    let params = (Params::new().with("type", &rule.kind).with("digest", &rule.digest))
+        .with("resources", listing(members));
+    HaChange::Update(HaTable::Rules, rule.id.clone(), params)
+}
+
+fn join(rule: &HaRule, sid: &str, config: &HaConfig) -> Option<HaChange> {
+    let is_due = config.has_rules && !rule.resources.contains(sid);
+    is_due.then(|| set_members(rule, config.members(rule).chain([sid])))
+}
+
+/// Proxmox refuses a rule with one member, or with more members than there are nodes.
+fn keep_apart(group: &str, sid: &str, view: &HaView) -> Option<HaChange> {
+    let (name, members) = (format!("capve-apart-{group}"), view.apart(group));
+    if !view.config.has_rules || !(2..=view.nodes.len()).contains(&members.len()) {
+        return None;
+    }
+    match view.config.rule(&name) {
+        Some(rule) => (!rule.resources.contains(sid)).then(|| set_members(rule, members)),
+        None => {
+            let params =
+                Params::new().with("type", "resource-affinity").with("affinity", "negative");
+            Some(HaChange::Add(HaTable::Rules, name, params.with("resources", listing(members))))
+        }
+    }
+}

@@ -1,0 +1,204 @@
+use std::time::Duration;
+
+use capve_simulator::{Profile, Release};
+use capve_site::Progress;
+use capve_vm::Shortfall;
+use futures::future::join_all;
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::affinity::rule;
+use crate::support::{
+    assert_contains, assert_nothing_left, ha_entries, merge, proxmox,
+    rig::{Machine, Rig},
+    writes,
+};
+
+const RELEASES: [Release; 2] = [Release::V8, Release::V9];
+
+/// Its disks can be shared, and its seeds are local.
+fn rig(release: Release, nodes: usize) -> Rig {
+    let storages = Profile::shared_storage().storages;
+    let proxmox = proxmox(Profile { storages, ..Profile::cluster(release, nodes) });
+    proxmox.allow_ha().unwrap();
+    Rig::new(proxmox)
+}
+
+pub fn with_ha(mut spec: Value) -> Value {
+    merge(&mut spec, json!({"highAvailability": {"enabled": true}}));
+    spec
+}
+
+/// Settled, and with no seed left.
+pub async fn joined(rig: &Rig, name: &str, spec: Value) -> Machine {
+    let mut machine = rig.running(name, with_ha(spec)).await;
+    machine.joined = true;
+    machine.settle().await;
+    machine
+}
+
+async fn lose(rig: &Rig, node: &str) {
+    rig.proxmox.simulator.cut_power(node).await;
+    sleep(Duration::from_secs(200)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_fails_over_within_its_nodes_is_followed_and_goes_with_its_entries() {
+    for release in RELEASES {
+        let rig = rig(release, 3);
+        let mut machine =
+            joined(&rig, "a", json!({"placement": {"nodes": ["pve2", "pve3", "gone"]}})).await;
+        assert_eq!((machine.settle().await.enrolment, &*machine.vm().node), (Some(Ok(())), "pve2"));
+        lose(&rig, "pve2").await;
+        assert_eq!(machine.settle().await.vm.unwrap().node.as_str(), "pve3");
+        assert!(machine.vm().running);
+        machine.delete().await;
+        assert_nothing_left(&rig.proxmox);
+        assert_eq!(ha_entries(&rig.proxmox).await, [""; 0]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_with_a_local_seed_or_disk_is_never_moved_to_where_it_cannot_start() {
+    for (release, storage) in RELEASES.into_iter().zip(["ceph", "local-lvm"]) {
+        let rig = rig(release, 3);
+        let mut machine =
+            rig.running("a", with_ha(json!({"node": "pve2", "storage": storage}))).await;
+        machine.joined = storage != "ceph";
+        match machine.settle().await.enrolment.unwrap().unwrap_err() {
+            Shortfall::LocalVolume(disk) => assert_eq!(disk.storage.as_str(), "local-lvm"),
+            other => assert_eq!((other, storage), (Shortfall::LocalSeed, "ceph")),
+        }
+        lose(&rig, "pve2").await;
+        rig.proxmox.simulator.boot("pve2");
+        sleep(Duration::from_secs(20)).await;
+        assert_eq!((&*machine.vm().node, machine.vm().running), ("pve2", true));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_seed_that_stays_goes_to_a_shared_storage_and_fails_over() {
+    let rig = rig(Release::V9, 3);
+    let mut machine = rig.machine("a", with_ha(json!({"node": "pve2"})));
+    machine.seed_removable = false;
+    assert_contains(machine.trouble().await, "storage local is not shared");
+    let with_nfs = |setup: &mut capve_preflight::role::Setup| {
+        (setup.high_availability, setup.file_storage) = (true, "nfs".parse().unwrap());
+    };
+    rig.proxmox.change_role(with_nfs).unwrap();
+    machine.settle().await;
+    assert_eq!(machine.settle().await.enrolment, Some(Ok(())));
+    lose(&rig, "pve2").await;
+    assert!(machine.vm().running && machine.vm().node != "pve2");
+}
+
+#[tokio::test(start_paused = true)]
+async fn members_that_must_be_apart_stay_so_through_a_failover_on_9() {
+    let rig = rig(Release::V9, 4);
+    let spec = rule("antiAffinity", true);
+    let mut machines = join_all(["a", "b", "c"].map(|name| joined(&rig, name, spec.clone()))).await;
+    // HA goes by the number of its resources, so without the rule it would pick pve1.
+    for vmid in [100, 101] {
+        rig.admin("POST /nodes/pve4/qemu", json!({"vmid": vmid})).await;
+        rig.admin("POST /cluster/ha/resources", json!({"sid": format!("vm:{vmid}")})).await;
+    }
+    lose(&rig, "pve2").await;
+    assert_eq!(super::placement::nodes(&machines), ["pve1", "pve3", "pve4"]);
+    join_all(machines.iter_mut().map(Machine::delete)).await;
+    assert_eq!(ha_entries(&rig.proxmox).await, ["vm:100", "vm:101"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn machines_start_in_an_administrators_group_join_it_and_leave_it_as_it_was() {
+    for release in RELEASES {
+        let (rig, spec) = (rig(release, 4), json!({"highAvailability": {"group": "rack"}}));
+        rig.admin("POST /nodes/pve3/qemu", json!({"vmid": 100})).await;
+        rig.admin("POST /cluster/ha/resources", json!({"sid": "vm:100"})).await;
+        let nodes = "pve3:2,pve4";
+        match release {
+            Release::V8 => {
+                rig.admin("POST /cluster/ha/groups", json!({"group": "rack", "nodes": nodes})).await
+            }
+            // As an upgrade leaves it.
+            Release::V9 => {
+                let rule = json!({"rule": "ha-group-rack", "type": "node-affinity", "nodes": nodes, "resources": "vm:100"});
+                rig.admin("POST /cluster/ha/rules", rule).await;
+            }
+        }
+        let before = ha_entries(&rig.proxmox).await;
+        let mut machines = join_all(["a", "b"].map(|name| joined(&rig, name, spec.clone()))).await;
+        assert_eq!(super::placement::nodes(&machines), ["pve3", "pve4"]);
+        lose(&rig, "pve4").await;
+        assert_eq!(super::placement::nodes(&machines), ["pve3", "pve3"]);
+        join_all(machines.iter_mut().map(Machine::delete)).await;
+        assert_eq!(ha_entries(&rig.proxmox).await, before);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rule_that_is_missing_or_a_lacking_privilege_is_named_while_the_vm_runs() {
+    let rig = rig(Release::V9, 3);
+    let mut machine =
+        rig.running("a", with_ha(json!({"highAvailability": {"rules": ["pair"]}}))).await;
+    machine.joined = true;
+    assert_contains(machine.trouble().await, "no resource affinity rule named pair");
+    for vmid in [100, 101] {
+        rig.admin("POST /nodes/pve1/qemu", json!({"vmid": vmid})).await;
+        rig.admin("POST /cluster/ha/resources", json!({"sid": format!("vm:{vmid}")})).await;
+    }
+    let rule = json!({"rule": "pair", "type": "resource-affinity", "affinity": "positive", "resources": "vm:100,vm:101"});
+    rig.admin("POST /cluster/ha/rules", rule).await;
+    machine.settle().await;
+    assert_contains(ha_entries(&rig.proxmox).await.pop().unwrap(), &machine.claim().vmid.sid());
+
+    let mut denied =
+        Rig::new(proxmox(Profile::shared_storage())).running("a", with_ha(json!({}))).await;
+    assert_contains(denied.trouble().await, "add `--ha`");
+    assert!(denied.vm().running);
+    denied.delete().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resource_is_put_back_unless_that_would_start_the_vm_and_anothers_is_left_alone() {
+    let rig = rig(Release::V9, 3);
+    let mut machine = joined(&rig, "a", json!({})).await;
+    let sid = machine.claim().vmid.sid();
+    let removal = format!("DELETE /cluster/ha/resources/{sid}");
+    rig.admin(&removal, Value::Null).await;
+    sleep(Duration::from_secs(15)).await;
+    machine.settle().await;
+    rig.admin(&removal, Value::Null).await;
+    rig.admin(&format!("POST {}/status/stop", machine.path()), Value::Null).await;
+    for (expected, next) in
+        [(Shortfall::Off, Some(json!({"sid": sid}))), (Shortfall::EnrolledByHand, None)]
+    {
+        let before = writes(&rig.proxmox);
+        sleep(Duration::from_secs(20)).await;
+        let report = machine.pass().await;
+        assert_eq!((report.progress, report.enrolment), (Progress::Settled, Some(Err(expected))));
+        assert_eq!(writes(&rig.proxmox), before);
+        if let Some(resource) = next {
+            rig.admin("POST /cluster/ha/resources", resource).await;
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_of_ours_stays_after_opting_out_or_a_destroy_by_hand() {
+    for (release, by_hand) in RELEASES.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let rig = rig(release, 3);
+        let mut machine =
+            joined(&rig, "a", json!({"placement": {"nodes": ["pve2", "pve3"]}})).await;
+        if by_hand {
+            rig.admin(&format!("POST {}/status/stop", machine.path()), Value::Null).await;
+            sleep(Duration::from_secs(20)).await;
+            rig.admin(&format!("DELETE {}?purge=1", machine.path()), Value::Null).await;
+            machine.delete().await;
+        } else {
+            machine.object.spec.high_availability = None;
+            machine.settle().await;
+            assert!(machine.vm().running);
+        }
+        assert_eq!(ha_entries(&rig.proxmox).await, [""; 0]);
+    }
+}
