@@ -43,7 +43,7 @@ pub async fn run<'a>(
     // The newest machine of each set stands for it, as the next will be like that one.
     machines.sort_by_cached_key(|machine| (machine.creation_timestamp(), machine.name_any()));
     let newest = BTreeMap::from_iter(machines.iter().map(|machine| {
-        let asked = context.owner(machine).and_then(|owner| owner.spec.failure_domain.clone());
+        let asked = context.failure_domain(machine);
         let set = translate::set_name(machine).unwrap_or_else(|| machine.name_any());
         ((&links.of(&asked).domain.name, set), machine)
     }));

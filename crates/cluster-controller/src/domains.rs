@@ -83,7 +83,7 @@ fn of_listed((domain, result): &Examined) -> Verdict {
                 .clone()
                 .or(Check::finding(of_nodes, Status::Warning).filter(|_| is_mistyped));
             let fault = fault.map(|it| Finding::new(Reason::FailureDomainUnavailable, it.message));
-            (outage.is_some() && !snapshot.nodes.is_empty(), fault)
+            (outage.is_some(), fault)
         }
     };
     Verdict {

@@ -19,6 +19,7 @@ use kube::{
 
 use crate::{
     Cache, Domain, Finding, Object, owner_name,
+    site_spec::given,
     translate::{self, Surroundings},
 };
 
@@ -103,6 +104,12 @@ impl Context {
     /// The Machine that owns `machine`.
     pub fn owner(&self, machine: &ProxmoxMachine) -> Option<Arc<Machine>> {
         self.machines.get(machine.namespace_name(), owner_name::<Machine>(machine)?)
+    }
+
+    /// The one that `machine` is to be in. Cluster API copies the machine's own over its Machine's.
+    pub fn failure_domain(&self, machine: &ProxmoxMachine) -> Option<String> {
+        let own = given(&machine.spec.failure_domain).map(String::from);
+        own.or_else(|| given(&self.owner(machine)?.spec.failure_domain).map(String::from))
     }
 
     pub fn kubernetes_version(&self, machine: &ProxmoxMachine) -> Option<String> {

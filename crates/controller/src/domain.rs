@@ -39,9 +39,11 @@ impl Domain {
 
     /// A cluster that publishes no domains ignores the name.
     pub fn find(cluster: &ProxmoxCluster, name: Option<&str>) -> Result<Self, Finding> {
-        let Some(name) = name.filter(|_| Self::are_published(cluster)) else {
-            return Ok(Self::outside(cluster));
-        };
+        let name = name.filter(|_| Self::are_published(cluster));
+        name.map_or_else(|| Ok(Self::outside(cluster)), |name| Self::named(cluster, name))
+    }
+
+    pub fn named(cluster: &ProxmoxCluster, name: &str) -> Result<Self, Finding> {
         let found = match Self::are_per_node(cluster) {
             true => name.parse().ok().map(|node| Self::of_node(cluster, &node)),
             false => listed(cluster).find(|it| it.name == name).map(|it| Self::new(cluster, it)),

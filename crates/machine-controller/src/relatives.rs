@@ -17,6 +17,8 @@ use kube::{Api, Resource, ResourceExt};
 pub struct Relatives {
     pub machine: Option<Arc<Machine>>,
     pub cluster: Option<Arc<Cluster>>,
+    /// The one that the machine is to be in.
+    pub failure_domain: Option<String>,
     proxmox_cluster: Option<Arc<ProxmoxCluster>>,
 }
 
@@ -31,6 +33,7 @@ impl Relatives {
             cluster.as_ref().and_then(|cluster| cluster.spec.infrastructure_ref.as_ref());
         Self {
             machine: context.owner(object),
+            failure_domain: context.failure_domain(object),
             proxmox_cluster: infrastructure
                 .filter(|reference| reference.kind == ProxmoxCluster::kind(&()))
                 .and_then(|reference| context.proxmox_clusters.get(namespace, &reference.name)),

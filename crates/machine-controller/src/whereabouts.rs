@@ -1,7 +1,7 @@
 //! Which failure domain a machine belongs in, and which its VM is in.
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::Reason};
-use capve_controller::{Domain, Finding, Object, site_spec::given};
+use capve_controller::{Domain, Finding, Object};
 use capve_site::Site;
 use capve_vm::{Record, Stage, Vm};
 
@@ -21,20 +21,27 @@ pub fn home(
     record: &Record,
 ) -> Result<Domain, Finding> {
     let cluster = relatives.proxmox_cluster()?;
-    match (record.claim(), &relatives.machine) {
+    let (status, outside) = (object.status.clone().unwrap_or_default(), Domain::outside(cluster));
+    match (record.claim(), &relatives.failure_domain) {
         (Some(claim), _) => match Domain::find(cluster, claim.domain.as_deref()) {
-            // The claim names its Proxmox cluster, so looking in the wrong one does no harm.
+            // The claim names its Proxmox cluster, so looking in the wrong one does no harm. If the
+            // domain was only renamed, the one that now has the VM's node takes its place.
             Err(_) if claim.stage > Stage::Claimed || object.is_deleting() => {
-                Ok(Domain::outside(cluster))
+                let node = status.node.and_then(|node| node.parse().ok());
+                let heir = outside.around(cluster, node.as_ref().unwrap_or(&claim.node));
+                Domain::find(cluster, heir.as_deref())
             }
             found => found,
         },
-        (None, Some(machine)) => Domain::find(cluster, given(&machine.spec.failure_domain)),
-        (None, None) if Domain::span_sites(cluster) => Err(Finding::new(
-            Reason::WaitingForOwner,
-            "waiting for the Machine, whose failure domain tells which Proxmox has the VM",
-        )),
-        (None, None) => Ok(Domain::outside(cluster)),
+        // With no claim, a search of the wrong Proxmox would show the VM to be gone.
+        (None, _) if let Some(last) = &status.failure_domain => Domain::named(cluster, last),
+        (None, None) if relatives.machine.is_none() && Domain::span_sites(cluster) => {
+            Err(Finding::new(
+                Reason::WaitingForOwner,
+                "waiting for the Machine, whose failure domain tells which Proxmox has the VM",
+            ))
+        }
+        (None, asked) => Domain::find(cluster, asked.as_deref()),
     }
 }
 
@@ -47,7 +54,7 @@ impl Whereabouts {
         relatives: &Relatives,
     ) -> Self {
         let domain = home.around(cluster, &vm.node);
-        let asked = relatives.machine.as_ref().and_then(|it| given(&it.spec.failure_domain));
+        let asked = relatives.failure_domain.as_deref();
         let belonging = asked.filter(|_| Domain::are_published(cluster)).map(|asked| {
             Domain::find(cluster, Some(asked))?;
             (domain.as_deref() == Some(asked)).then_some(()).ok_or_else(|| {

@@ -72,6 +72,12 @@ impl VmId {
     }
 }
 
+impl HaResource {
+    pub fn is_suspended(&self) -> bool {
+        matches!(self.state.as_deref(), Some("disabled" | "ignored"))
+    }
+}
+
 impl HaRule {
     pub fn nodes(&self) -> BTreeSet<NodeName> {
         self.nodes.iter().filter_map(|node| node.split(':').next()?.parse().ok()).collect()
@@ -95,6 +101,11 @@ impl HaConfig {
     pub fn node_rule(&self, name: &str) -> Option<&HaRule> {
         let named = self.rule(name).or_else(|| self.rule(&format!("ha-group-{name}")));
         named.filter(|rule| rule.is_about_nodes())
+    }
+
+    /// A resource can be in only one.
+    pub fn node_rule_of(&self, sid: &str) -> Option<&HaRule> {
+        self.rules.iter().find(|rule| rule.is_about_nodes() && rule.resources.contains(sid))
     }
 
     /// A rule may still list a resource that is gone.

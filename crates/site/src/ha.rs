@@ -1,6 +1,10 @@
 //! Reads the HA manager's config, once for all who need it at the same time.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use capve_proxmox::{Error, HaConfig};
 use capve_scheduler::NodeList;
@@ -15,10 +19,13 @@ impl Site {
 
     pub(crate) async fn ha_view(&self, max_age: Duration) -> Result<HaView, Error> {
         let inventory = self.inventory(SETTINGS_LIFE).await?;
-        let shared = inventory.storages.iter().filter(|entry| entry.shared);
+        let mut shared_storages = BTreeMap::<_, BTreeSet<_>>::new();
+        for entry in inventory.storages.iter().filter(|entry| entry.shared) {
+            shared_storages.entry(entry.storage.clone()).or_default().insert(entry.node.clone());
+        }
         Ok(HaView {
             nodes: inventory.nodes.iter().map(|entry| entry.node.clone()).collect(),
-            shared_storages: shared.map(|entry| entry.storage.clone()).collect(),
+            shared_storages,
             config: self.ha_config(max_age).await?,
         })
     }

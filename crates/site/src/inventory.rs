@@ -49,7 +49,7 @@ impl Inventory {
     pub fn contradicts(&self, vm: &Vm, was_enrolled: bool) -> bool {
         self.vms.get(&vm.vmid).is_none_or(|listed| {
             listed.node != vm.node
-                || (was_enrolled && listed.hastate.is_none())
+                || (was_enrolled && listed.hastate.as_deref().is_none_or(|it| it == "ignored"))
                 || !self.is_online(&vm.node)
                 || listed.lock.as_deref() != vm.config.get("lock")
                 || listed.power().is_some_and(|power| power != vm.power)

@@ -20,7 +20,7 @@ pub const POLL_INTERVAL: Duration = Duration::from_secs(5);
 /// A VM as it was seen. Watching ends when this is dropped.
 pub struct Watch {
     pub vm: Vm,
-    /// Whether it is to have an HA resource, and had one.
+    /// Whether it is to have an HA resource, and had one that was not suspended.
     is_enrolled: bool,
     since: Instant,
     contradicted: AtomicBool,

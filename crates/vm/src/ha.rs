@@ -2,7 +2,10 @@
 //!
 //! Our resource is known by the UUID in its comment, and our group or node rule by that in its name.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use capve_proxmox::{HaConfig, HaResource, NodeName, StorageId, VolumeId};
 use capve_scheduler::VOLUME_OWNER;
@@ -29,7 +32,8 @@ pub struct Enrolment {
 pub struct HaView {
     pub config: Arc<HaConfig>,
     pub nodes: BTreeSet<NodeName>,
-    pub shared_storages: BTreeSet<StorageId>,
+    /// Each with the nodes that have it.
+    pub shared_storages: BTreeMap<StorageId, BTreeSet<NodeName>>,
 }
 
 /// Why HA would not do all that was asked. Each message says what would help.
@@ -41,6 +45,8 @@ pub enum Shortfall {
     EnrolledByHand,
     #[error("its HA resource is {0}; set that to started")]
     Suspended(String),
+    #[error("the rule {0} decides where it may go; take it out of that, or name that as its group")]
+    Overruled(String),
     #[error("it is kept to its node until it has joined and its seed, on local storage, is gone")]
     LocalSeed,
     #[error(
@@ -89,7 +95,7 @@ impl HaView {
 impl Enrolment {
     /// Proxmox moves a VM whatever its storage, and it would not start without these.
     fn tie(&self, claim: &Claim, vm: &Vm, view: &HaView) -> Option<Shortfall> {
-        let is_local = |volume: &VolumeId| !view.shared_storages.contains(&volume.storage);
+        let is_local = |volume: &VolumeId| !view.shared_storages.contains_key(&volume.storage);
         let seed = claim.seed_volumes();
         // A CSI driver's volumes come and go unseen.
         let stays = |volume: &VolumeId| {
@@ -108,12 +114,14 @@ impl Enrolment {
 
     pub(crate) fn bound(&self, claim: &Claim, vm: &Vm, view: &HaView) -> Bound<'_> {
         let here = || Bound::Own([vm.node.clone()].into());
-        match (&self.group, &self.nodes) {
+        let reaches = vm.config.volumes().filter_map(|it| view.shared_storages.get(&it.storage));
+        let nodes = reaches.chain(&self.nodes).fold(view.nodes.clone(), |all, some| &all & some);
+        match &self.group {
             _ if self.tie(claim, vm, view).is_some() => here(),
-            (Some(group), _) => Bound::Administrators(group),
-            (None, Some(nodes)) if nodes.is_disjoint(&view.nodes) => here(),
-            (None, Some(nodes)) => Bound::Own(nodes & &view.nodes),
-            (None, None) => Bound::Free,
+            Some(group) => Bound::Administrators(group),
+            None if nodes.is_empty() => here(),
+            None if self.nodes.is_none() && nodes == view.nodes => Bound::Free,
+            None => Bound::Own(nodes),
         }
     }
 
@@ -135,15 +143,17 @@ impl Enrolment {
         let Some(resource) = view.config.resource(&vm.vmid.sid()) else {
             return Some(Shortfall::Off);
         };
-        let suspended =
-            resource.state.clone().filter(|state| ["disabled", "ignored"].contains(&&**state));
-        let choice = match self.bound(claim, vm, view) {
-            Bound::Own(nodes) => nodes.len(),
-            _ => view.nodes.len(),
+        let suspended = resource.state.clone().filter(|_| resource.is_suspended());
+        let (choice, is_own) = match self.bound(claim, vm, view) {
+            Bound::Own(nodes) => (nodes.len(), true),
+            _ => (view.nodes.len(), false),
         };
+        let overruled = (view.config.node_rule_of(&resource.sid))
+            .filter(|rule| is_own && !rule.id.ends_with(&claim.ha_name()));
         let crowded = self.apart.iter().find(|group| view.apart(group).len() > view.nodes.len());
         ((!claim.owns_resource(resource)).then_some(Shortfall::EnrolledByHand))
             .or(suspended.map(Shortfall::Suspended))
+            .or(overruled.map(|rule| Shortfall::Overruled(rule.id.clone())))
             .or(self.tie(claim, vm, view))
             .or((choice < 2).then_some(Shortfall::NoOtherNode))
             .or(crowded.cloned().map(Shortfall::NotApart))

@@ -100,7 +100,7 @@ impl Session {
             self.nodes.values().filter_map(|(it, _)| it.provider_id.clone()).collect();
         let params =
             PatchParams { field_manager: Some("capve".to_owned()), ..PatchParams::default() };
-        let mut mismatch = None;
+        let (mut mismatch, mut refusal) = (None, None);
         for (name, (seen, version)) in &mut self.nodes {
             let Some(place) = seen.uuid().and_then(|uuid| places.get(&uuid)) else { continue };
             match &seen.provider_id {
@@ -117,10 +117,12 @@ impl Session {
                 Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => {
                     self.is_due = true;
                 }
+                // It may be a policy's word on this Node alone.
+                Err(error @ kube::Error::Api(_)) => refusal = Some(error),
                 Err(error) => return Err(error),
             }
         }
-        Ok(mismatch)
+        refusal.map_or(Ok(mismatch), Err)
     }
 }
 

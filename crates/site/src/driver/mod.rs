@@ -74,6 +74,18 @@ struct Settled {
     enrolment: Option<Result<(), Shortfall>>,
 }
 
+impl Settled {
+    /// No poll shows that an administrator has put an HA entry right.
+    fn life(&self) -> Duration {
+        match self.enrolment {
+            Some(Err(
+                Shortfall::Suspended(_) | Shortfall::Overruled(_) | Shortfall::EnrolledByHand,
+            )) => 12 * RECHECK,
+            _ => RESYNC,
+        }
+    }
+}
+
 struct Setback {
     error: Error,
     pause: Duration,
@@ -165,10 +177,10 @@ impl Driver {
         last_seen: &mut Option<Vm>,
     ) -> Result<Stop, Error> {
         // What was seen a while ago may show that there is nothing to do, and nothing else.
-        self.settled.take_if(|settled| !settled.watch.holds(RESYNC));
-        if let Some(Settled { watch, .. }) = &self.settled {
-            *last_seen = Some(watch.vm.clone());
-            return Ok((Progress::Settled, Some(RESYNC)));
+        self.settled.take_if(|settled| !settled.watch.holds(settled.life()));
+        if let Some(settled) = &self.settled {
+            *last_seen = Some(settled.watch.vm.clone());
+            return Ok((Progress::Settled, Some(settled.life())));
         }
 
         loop {
@@ -254,13 +266,13 @@ impl Driver {
             let (enrolment, is_enrolled) = match (&want.goal, want.record.claim(), &seen.ha) {
                 (Goal::Keep { enrolment: Some(wanted), .. }, Some(claim), Some(Ok(view))) => (
                     Some(wanted.shortfall(claim, &vm, view).map_or(Ok(()), Err)),
-                    view.config.resource(&vm.vmid.sid()).is_some(),
+                    view.config.resource(&vm.vmid.sid()).is_some_and(|it| !it.is_suspended()),
                 ),
                 _ => (None, false),
             };
             Settled { watch: site.watch(vm, is_enrolled, self.wake.clone()), enrolment }
         });
-        (Progress::Settled, Some(RESYNC))
+        (Progress::Settled, Some(self.settled.as_ref().map_or(RESYNC, Settled::life)))
     }
 }
 

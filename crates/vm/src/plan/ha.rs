@@ -14,7 +14,7 @@ pub fn keep_enrolment(
     vm: &Vm,
 ) -> Option<Step> {
     match wanted {
-        None => withdraw(claim, seen, true),
+        None => withdraw(claim, seen, false),
         Some(_) if !claim.enrolled => {
             Some(Step::Record(Claim { enrolled: true, ..claim.clone() }.into()))
         }
@@ -22,11 +22,11 @@ pub fn keep_enrolment(
     }
 }
 
-/// `None` once nothing of ours is left. Unless the claim `has_vm`, a resource is another VM's.
-pub fn withdraw(claim: &Claim, seen: &Observed, has_vm: bool) -> Option<Step> {
+/// `None` once nothing of ours is left. If a stranger has the VMID, a resource protects that.
+pub fn withdraw(claim: &Claim, seen: &Observed, is_strangers: bool) -> Option<Step> {
     with_view(seen, |HaView { config, .. }| {
         let resource = config.resource(&claim.vmid.sid());
-        let own = resource.filter(|resource| has_vm && claim.owns_resource(resource));
+        let own = resource.filter(|resource| !is_strangers && claim.owns_resource(resource));
         let removal = own.map(|own| HaChange::Remove(HaTable::Resources, own.sid.clone()));
         Ok(removal.or_else(|| remove_own_rule(claim, config)))
     })
@@ -55,6 +55,8 @@ fn enrol(wanted: &Enrolment, claim: &Claim, vm: &Vm, view: &HaView) -> Next {
         Some(resource) if resource.comment == comment => own_rule
             .or_else(|| to_join.into_iter().find_map(|rule| join(rule, &sid, config)))
             .or_else(|| wanted.apart.iter().find_map(|group| keep_apart(group, &sid, view))),
+        // Making it again would undo what the administrator has set.
+        Some(resource) if resource.is_suspended() => None,
         // A new resource starts its VM, which someone may have had a reason to stop.
         _ if vm.power != Power::Running => None,
         // It leaves all that it had joined, and starts over.
@@ -68,7 +70,7 @@ fn enrol(wanted: &Enrolment, claim: &Claim, vm: &Vm, view: &HaView) -> Next {
             };
             let group = group.filter(|_| !config.has_rules);
             let params = Params::new().with("comment", comment).with("group", group);
-            Some(HaChange::Add(HaTable::Resources, sid, params))
+            Some(HaChange::Add(HaTable::Resources, sid, params.with("state", "started")))
         }
     })
 }
@@ -107,8 +109,7 @@ fn keep_own_rule(claim: &Claim, nodes: &BTreeSet<NodeName>, config: &HaConfig) -
         false => params.with("restricted", true),
     };
     // A resource can have only one node rule, and an administrator's stays.
-    let has_another =
-        config.rules.iter().any(|rule| rule.is_about_nodes() && rule.resources.contains(&sid));
+    let has_another = config.node_rule_of(&sid).is_some();
     match config.node_rule(&name) {
         Some(rule) if rule.nodes() == *nodes => None,
         Some(rule) => Some(HaChange::Update(table(config), rule.id.clone(), params)),

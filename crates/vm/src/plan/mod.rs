@@ -104,8 +104,9 @@ fn without_vm(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
         return Step::Blocked(Obstacle::NoQuorum);
     }
     match (&want.goal, &claim.storages) {
-        (Goal::Delete(_), _) => (remove_seed(claim, seen).or_else(|| withdraw(claim, seen, false)))
-            .unwrap_or(Step::Release),
+        (Goal::Delete(_), _) => (remove_seed(claim, seen)
+            .or_else(|| withdraw(claim, seen, seen.vm.is_some())))
+        .unwrap_or(Step::Release),
         (Goal::Provision(blueprint), storages) if claim.stage == Stage::Claimed => {
             let may_stay = seen.vm.is_none()
                 && seen.placement_holds
@@ -218,7 +219,7 @@ fn tear_down(claim: &Claim, seen: &Observed, vm: &Vm, teardown: &Teardown) -> St
         Step::Blocked(Obstacle::AttachedDisks { vmid: vm.vmid, disks })
     } else if protected && !teardown.lift_protection {
         Step::Blocked(Obstacle::Protected(vm.vmid))
-    } else if let Some(step) = withdraw(claim, seen, true) {
+    } else if let Some(step) = withdraw(claim, seen, false) {
         // Under HA a shutdown is only a request, and one that a resource in error refuses.
         step
     } else if vm.power != Power::Stopped {

@@ -403,3 +403,29 @@ fn once_the_vm_is_not_ours_only_an_unused_rule_with_our_uuid_is_removed() {
         assert_eq!(plan(&want, &Observed { ha, ..vm(Power::Running, &[OTHER_UUID]) }), expected);
     }
 }
+
+#[test]
+fn a_resource_that_outlived_our_vm_is_removed() {
+    let claim = Claim { enrolled: true, seed: None, ..claim(Stage::Started) };
+    let resource =
+        HaResource { sid: "vm:120".into(), comment: claim.ha_name(), ..HaResource::default() };
+    let want = Desired { record: Record::Claim(claim.into()), ..want(Stage::Started, DELETE) };
+    let config = HaConfig { resources: vec![resource], ..HaConfig::default() };
+    let ha = Some(Ok(HaView { config: config.into(), ..HaView::default() }));
+    let removal = HaChange::Remove(HaTable::Resources, "vm:120".into());
+    assert_eq!(plan(&want, &Observed { ha, ..nothing() }), Step::Write(Write::ChangeHa(removal)));
+}
+
+#[test]
+fn a_failover_is_kept_to_the_nodes_that_have_the_vms_shared_storage() {
+    let nodes = |list: &str| list.split(',').map(|name| name.parse().unwrap()).collect();
+    let view = HaView {
+        nodes: nodes("pve1,pve2,pve3"),
+        shared_storages: [("lvm".parse().unwrap(), nodes("pve1,pve2"))].into(),
+        ..HaView::default()
+    };
+    let (vm, wanted) =
+        (vm(Power::Running, &[(SEED_DRIVE, "")]).vm.unwrap(), crate::Enrolment::default());
+    let bound = wanted.bound(&claim(Stage::Started), &vm, &view);
+    assert_eq!(bound, crate::ha::Bound::Own(nodes("pve1,pve2")));
+}

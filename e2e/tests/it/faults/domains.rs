@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use super::scene::{CLUSTER, MACHINE, Scene};
 use crate::support::{
-    assert_contains, assert_nothing_left, fixture::condition, machine_spec, proxmox, three_nodes,
+    assert_contains, assert_nothing_left, fixture::condition, ha_entries, machine_spec, proxmox,
+    three_nodes,
 };
 
 const EAST_SECRET: &str = "secrets/east";
@@ -170,7 +171,7 @@ async fn a_vm_is_never_taken_for_gone_because_the_wrong_site_was_asked() {
     scene.server.delete("machines/b");
     scene.server.patch(CLUSTER, json!({"spec": {"failureDomains": domains}}));
     scene.until_reason(other, "Paused", "Paused").await;
-    scene.server.patch(other, json!({"metadata": {"annotations": null}}));
+    scene.server.patch(other, json!({"metadata": {"annotations": null}, "status": null}));
     scene.until_reason(other, "Ready", "WaitingForOwner").await;
     scene.server.create("machines/b", owner);
     scene.until_gone(other).await;
@@ -236,4 +237,34 @@ async fn after_a_failover_the_same_machine_shows_the_new_host() {
         scene.proxmox.simulator.boot("pve2");
         scene.audit().await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_machine_that_has_lost_its_claim_and_its_domain_is_not_released() {
+    let (scene, _east) = two_sites().await;
+    run_in(&scene, "a", "east").await;
+    scene.server.annotate(MACHINE, keys::capi::PAUSED);
+    scene.server.patch(CLUSTER, json!({"spec": {"failureDomains": null}}));
+    scene.server.delete(MACHINE);
+    scene.until_reason(MACHINE, "Paused", "Paused").await;
+    scene.server.patch(MACHINE, json!({"metadata": {"annotations": null}}));
+    scene.until_reason(MACHINE, "Ready", "FailureDomainUnknown").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_machines_own_failure_domain_counts_and_ha_keeps_to_it_under_a_new_name() {
+    let mut scene = Scene::with_ha(Release::V9);
+    let named = |name| json!([{"name": name, "nodes": ["pve2", "pve3"]}]);
+    scene.cluster_spec["failureDomains"] = named("old");
+    scene.machine_spec["placement"] = json!({});
+    scene.machine_spec["failureDomain"] = json!("old");
+    scene.add_cluster().await;
+    scene.add_machine();
+    scene.bring_up().await;
+    scene.until_true(MACHINE, "HighlyAvailable").await;
+    let before = ha_entries(&scene.proxmox).await;
+    assert_contains(&before[1], "pve2,pve3");
+    scene.server.patch(CLUSTER, json!({"spec": {"failureDomains": named("new")}}));
+    scene.until("the name", || scene.server.get(MACHINE)["status"]["failureDomain"] == "new").await;
+    assert_eq!(ha_entries(&scene.proxmox).await, before);
 }

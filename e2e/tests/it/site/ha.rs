@@ -202,3 +202,19 @@ async fn nothing_of_ours_stays_after_opting_out_or_a_destroy_by_hand() {
         assert_eq!(ha_entries(&rig.proxmox).await, [""; 0]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_administrators_node_rule_stays_and_is_named_where_it_overrules_the_spec() {
+    let rig = rig(Release::V9, 3);
+    let mut machine = joined(&rig, "a", json!({"placement": {"nodes": ["pve2", "pve3"]}})).await;
+    let (own, sid) = (format!("capve-{}", machine.claim().uuid), machine.claim().vmid.sid());
+    rig.admin(&format!("DELETE /cluster/ha/rules/{own}"), Value::Null).await;
+    let rule =
+        json!({"rule": "theirs", "type": "node-affinity", "nodes": "pve2", "resources": sid});
+    rig.admin("POST /cluster/ha/rules", rule).await;
+    machine.restart_in(&rig.successor());
+    assert_eq!(machine.settle().await.enrolment, Some(Err(Shortfall::Overruled("theirs".into()))));
+    rig.admin("DELETE /cluster/ha/rules/theirs", Value::Null).await;
+    sleep(Duration::from_secs(61)).await;
+    assert_eq!(machine.settle().await.enrolment, Some(Ok(())));
+}
