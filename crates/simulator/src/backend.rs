@@ -98,32 +98,3 @@ pub struct LaunchNic {
     pub mac: String,
     pub bridge: Option<String>,
 }
-
-/// Guests that do nothing but run, and shut down when asked.
-pub struct SilentGuests;
-
-#[async_trait]
-impl Backend for SilentGuests {
-    async fn start(&self, _vm: Launch) -> Result<Arc<dyn Guest>, String> {
-        Ok(Arc::new(SilentGuest { running: true.into() }))
-    }
-}
-
-struct SilentGuest {
-    running: parking_lot::Mutex<bool>,
-}
-
-#[async_trait]
-impl Guest for SilentGuest {
-    fn is_running(&self) -> bool {
-        *self.running.lock()
-    }
-
-    async fn press_power_button(&self) {
-        self.kill().await;
-    }
-
-    async fn kill(&self) {
-        *self.running.lock() = false;
-    }
-}

@@ -1,15 +1,16 @@
 //! What a test can see and change from outside the API.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
 use tokio::time::Instant;
 
 use crate::{
-    Container, Fault, Grant, LoggedRequest, Simulator, StorageProfile,
+    Container, Fault, Grant, LoggedRequest, LoggedTask, Simulator, StorageProfile,
     api::qemu::power,
     certificates,
-    model::{Node, storage::Volume, vm::Vm},
+    idle::Idle,
+    model::{Node, storage::Volume, task::Task, vm::Vm},
 };
 
 /// A VM as it really is, with no sampling in between.
@@ -108,6 +109,13 @@ impl Simulator {
         self.change_node(node, |node| node.hanging = hanging);
     }
 
+    /// While a storage hangs, so does every task that makes or frees a volume on it.
+    pub fn set_storage_hanging(&self, storage: &str, hanging: bool) {
+        let all = &mut self.state.lock().storages.hanging;
+        all.remove(storage);
+        all.extend(hanging.then(|| storage.to_owned()));
+    }
+
     /// As `pvecm delnode` does to a node that has died. Its local storage is gone with it.
     pub fn remove_node(&self, name: &str) {
         let mut state = self.state.lock();
@@ -199,6 +207,29 @@ impl Simulator {
     /// Every request answered so far, oldest first.
     pub fn requests(&self) -> Vec<LoggedRequest> {
         self.log.lock().clone()
+    }
+
+    /// Every task so far, oldest first.
+    pub fn tasks(&self) -> Vec<LoggedTask> {
+        self.state.lock().tasks.iter().map(Task::logged).collect()
+    }
+
+    /// A task's exit status, the moment that it has one, and at no cost to the API.
+    pub async fn until_ended(&self, upid: &str) -> Option<String> {
+        let index = self.state.lock().tasks.iter().rposition(|task| task.upid() == upid)?;
+        loop {
+            let next_end = self.task_ends.notified();
+            if let Some((_, status)) = &self.state.lock().tasks[index].ended {
+                return Some(status.clone());
+            }
+            next_end.await;
+        }
+    }
+
+    /// Puts a VM in place as if it had long been there. Its drives name no real volumes.
+    pub fn add_vm(&self, VmSummary { vmid, node, running, config }: VmSummary) {
+        let guest = running.then(|| Arc::new(Idle::silent()) as _);
+        self.state.lock().vms.insert(vmid, Vm { config, guest, ..Vm::locked(&node, "") });
     }
 
     fn change_node(&self, name: &str, change: impl FnMut(&mut Node)) {

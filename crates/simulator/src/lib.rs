@@ -13,6 +13,7 @@ mod controls;
 mod error;
 mod fault;
 mod files;
+mod idle;
 mod locks;
 mod model;
 mod pages;
@@ -21,17 +22,18 @@ mod qemu;
 mod schema;
 mod server;
 mod simulator;
+mod timing;
 mod wire;
 mod worker;
 
-pub use backend::{
-    Backend, DiskId, DiskSource, Guest, Launch, LaunchDrive, LaunchNic, Medium, SilentGuests,
-};
+pub use backend::{Backend, DiskId, DiskSource, Guest, Launch, LaunchDrive, LaunchNic, Medium};
 pub use controls::VmSummary;
 pub use error::SetupError;
 pub use fault::{Effect, Fault};
-pub use model::{Container, access::Grant, image::blank_qcow2};
-pub use profile::{NodeProfile, Profile, Release, StorageKind, StorageProfile, Timing};
+pub use idle::{IdleGuests, SilentGuests};
+pub use model::{Container, access::Grant, image::blank_qcow2, task::LoggedTask};
+pub use profile::{NodeProfile, Profile, Release, StorageKind, StorageProfile};
 pub use qemu::Qemu;
 pub use server::Server;
 pub use simulator::{LoggedRequest, Simulator};
+pub use timing::Timing;

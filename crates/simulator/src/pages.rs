@@ -16,6 +16,9 @@ impl Simulator {
         if path == "/_sim/requests" {
             return response::json(&json!(*self.log.lock()));
         }
+        if path == "/_sim/tasks" {
+            return response::json(&json!(self.tasks()));
+        }
         if path == "/_sim/faults" && request.method() == Method::POST {
             let fault = serde_json::from_slice(request.body()).map_err(|error| error.to_string());
             return match fault.and_then(|fault| self.inject(fault)) {

@@ -1,6 +1,6 @@
 //! The shape and speed of a simulated cluster.
 
-use std::time::Duration;
+use crate::Timing;
 
 /// A line of Proxmox VE releases.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -50,39 +50,6 @@ pub enum StorageKind {
     Rbd,
 }
 
-/// How long things take. These are assumptions, not measurements of a real host.
-#[derive(Clone, Debug)]
-pub struct Timing {
-    /// How long a request occupies one of a node's three workers.
-    pub request: Duration,
-    pub download: Duration,
-    /// Importing or fully cloning one disk.
-    pub copy: Duration,
-    /// Allocating, freeing or link-cloning one disk, under the storage's lock.
-    pub allocate: Duration,
-    /// An upload's copy, a resize, or the removal of a file.
-    pub small_task: Duration,
-    pub start: Duration,
-    pub migrate: Duration,
-    pub sample_interval: Duration,
-}
-
-impl Default for Timing {
-    fn default() -> Self {
-        let ms = Duration::from_millis;
-        Self {
-            request: ms(2),
-            download: ms(1500),
-            copy: ms(1000),
-            allocate: ms(100),
-            small_task: ms(100),
-            start: ms(300),
-            migrate: ms(2000),
-            sample_interval: ms(10_000),
-        }
-    }
-}
-
 impl Profile {
     /// Nodes `pve1`, `pve2` and so on, each with the storages and bridge of a fresh installation of 9.
     pub fn cluster(release: Release, nodes: usize) -> Self {
@@ -122,12 +89,15 @@ impl Profile {
 
     /// Three nodes that share a Ceph pool for disks and an NFS export for files.
     pub fn shared_storage() -> Self {
-        let mut profile = Self::cluster(Release::V9, 3);
-        profile.storages.extend([
+        Self::cluster(Release::V9, 3).with_shared_storages()
+    }
+
+    pub fn with_shared_storages(mut self) -> Self {
+        self.storages.extend([
             StorageProfile::new("ceph", StorageKind::Rbd, "images,rootdir", 8192),
             StorageProfile::new("nfs", StorageKind::Nfs, "import,iso", 1024),
         ]);
-        profile
+        self
     }
 }
 

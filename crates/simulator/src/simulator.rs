@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::json;
 use tokio::{
-    sync::Semaphore,
+    sync::{Notify, Semaphore},
     time::{Instant, sleep},
 };
 
@@ -57,6 +57,7 @@ pub struct Shared {
     /// The storages below it keep their snippets in real files.
     pub(crate) real_folder: OnceLock<PathBuf>,
     pub(crate) log: Mutex<Vec<LoggedRequest>>,
+    pub(crate) task_ends: Notify,
     workers: HashMap<String, Semaphore>,
     booted: (i64, Instant),
 }
@@ -107,6 +108,7 @@ impl Simulator {
             stand_ins: Mutex::default(),
             real_folder: OnceLock::new(),
             log: Mutex::default(),
+            task_ends: Notify::new(),
             faults: Mutex::default(),
             backend,
             profile,
@@ -150,6 +152,11 @@ impl Simulator {
     /// Seconds since 1970.
     pub fn now(&self) -> i64 {
         self.booted.0 + self.booted.1.elapsed().as_secs() as i64
+    }
+
+    /// The clock of its logs: seconds since its start.
+    pub fn second(&self) -> f64 {
+        self.booted.1.elapsed().as_secs_f64()
     }
 
     /// Answers one request; `None` closes the connection instead. As on a real host, the work goes
@@ -209,7 +216,7 @@ impl Simulator {
                 }
             };
         logged.status = response.status().as_u16();
-        logged.second = self.booted.1.elapsed().as_secs_f64();
+        logged.second = self.second();
         self.log.lock().push(logged);
         response
     }

@@ -46,6 +46,7 @@ impl Call {
                 subject,
                 caller,
                 ended: None,
+                seconds: (simulator.second(), None),
             });
             (index, tasks[index].upid())
         };
@@ -58,7 +59,11 @@ impl Call {
                 Ok(warnings) => format!("WARNINGS: {warnings}"),
                 Err(error) => error.flatten().replace('\n', " "),
             };
-            simulator.state.lock().tasks[index].ended = Some((simulator.now(), status));
+            if let Some(task) = simulator.state.lock().tasks.get_mut(index) {
+                task.ended = Some((simulator.now(), status));
+                task.seconds.1 = Some(simulator.second());
+            }
+            simulator.task_ends.notify_waiters();
         });
         upid.into()
     }

@@ -14,7 +14,7 @@ use crate::{
     },
 };
 
-/// How many finished tasks of each node the cluster-wide list keeps.
+/// Finished tasks fill a node's share of the cluster-wide list up to this (`active_workers`).
 const RECENT_PER_NODE: usize = 25;
 
 pub fn routes() -> Vec<Route> {
@@ -72,7 +72,8 @@ async fn recent(call: Call) -> Result {
     let recent = state.nodes.iter().flat_map(|node| {
         let tasks = state.tasks.iter().rev().filter(|task| task.node == node.profile.name);
         let (running, ended): (Vec<_>, Vec<_>) = tasks.partition(|task| task.ended.is_none());
-        running.into_iter().chain(ended.into_iter().take(RECENT_PER_NODE))
+        let room = RECENT_PER_NODE.saturating_sub(running.len());
+        running.into_iter().chain(ended.into_iter().take(room))
     });
     Ok(recent
         .filter(|task| sees_all || user_of(&task.caller) == call.caller)

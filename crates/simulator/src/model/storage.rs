@@ -1,6 +1,6 @@
 //! Storages and their volumes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 
@@ -29,6 +29,7 @@ pub struct Storages {
     pub definitions: Vec<StorageProfile>,
     /// By node and volume ID. The node is empty on a shared storage.
     pub volumes: BTreeMap<(String, String), Volume>,
+    pub hanging: BTreeSet<String>,
     disks_made: u64,
 }
 
@@ -46,7 +47,7 @@ pub fn content_of(volid: &str) -> &'static str {
 
 impl Storages {
     pub fn new(definitions: Vec<StorageProfile>) -> Self {
-        Self { definitions, volumes: BTreeMap::new(), disks_made: 0 }
+        Self { definitions, volumes: BTreeMap::new(), hanging: BTreeSet::new(), disks_made: 0 }
     }
 
     pub fn definition(&self, name: &str) -> Result<StorageProfile> {

@@ -1,5 +1,6 @@
 //! The record of a background worker.
 
+use serde::Serialize;
 use serde_json::{Value, json};
 
 pub struct Task {
@@ -11,12 +12,38 @@ pub struct Task {
     pub caller: String,
     /// The time and the exit status, once it has stopped.
     pub ended: Option<(i64, String)>,
+    /// Its start and end, counted from the simulator's start.
+    pub seconds: (f64, Option<f64>),
+}
+
+/// A line of the task log. Its times are counted from the simulator's start.
+#[derive(Clone, Debug, Serialize)]
+pub struct LoggedTask {
+    pub node: String,
+    pub kind: &'static str,
+    pub subject: String,
+    pub user: String,
+    pub started: f64,
+    pub ended: Option<f64>,
+    pub status: Option<String>,
 }
 
 impl Task {
     pub fn upid(&self) -> String {
         let Self { node, pid, started, kind, subject, caller, .. } = self;
         format!("UPID:{node}:{pid:08X}:{pid:08X}:{started:08X}:{kind}:{subject}:{caller}:")
+    }
+
+    pub fn logged(&self) -> LoggedTask {
+        LoggedTask {
+            node: self.node.clone(),
+            kind: self.kind,
+            subject: self.subject.clone(),
+            user: self.caller.clone(),
+            started: self.seconds.0,
+            ended: self.seconds.1,
+            status: self.ended.clone().map(|(_, status)| status),
+        }
     }
 
     /// The fields that every view of a task has.

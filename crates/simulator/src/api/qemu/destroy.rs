@@ -43,7 +43,7 @@ async fn destroy(call: Call) -> Result {
         // A disk that cannot be freed stays behind, and the VM still goes.
         let failures = disks::free_all(&call, &doomed).await;
         call.state().vms.insert(vmid, Vm::locked(call.node(), "destroyed"));
-        tokio::time::sleep(call.timing().small_task).await;
+        tokio::time::sleep(call.timing().destroy).await;
         call.state()
             .pools
             .values_mut()

@@ -1,5 +1,7 @@
 //! Makes, copies and frees the volumes behind drives.
 
+use std::time::Duration;
+
 use tokio::time::sleep;
 
 use super::{Call, cloud_init};
@@ -8,6 +10,7 @@ use crate::{
     api::storage::check_volume_access,
     backend::{DiskId, DiskSource},
     error::{ApiError, Result, die},
+    locks::Exclusive,
     model::{
         image, property,
         storage::{Volume, content_of, storage_of},
@@ -143,12 +146,20 @@ pub async fn copy(
         .filter(|_| !full && storage.kind != StorageKind::LvmThin);
     let (volid, id, size) = allocate(call, &storage, owner, size, base).await?;
     made.push(volid.clone());
-    if full {
-        sleep(call.timing().copy).await;
-    }
+    sleep(if full { call.timing().copy } else { call.timing().link }).await;
     let source = if full { DiskSource::Copy(original) } else { DiskSource::Base(original) };
     call.simulator.backend.make_disk(id, source, size).await?;
     Ok(drive.print(&volid, size))
+}
+
+/// Takes the storage's lock, and the time that making or freeing a volume takes.
+async fn work_on(call: &Call, storage: &StorageProfile) -> Result<Exclusive> {
+    while call.state().storages.hanging.contains(&storage.name) {
+        sleep(Duration::from_secs(1)).await;
+    }
+    let lock = call.simulator.locks.storage(call.node(), storage).await?;
+    sleep(call.timing().allocate).await;
+    Ok(lock)
 }
 
 pub async fn allocate(
@@ -158,8 +169,7 @@ pub async fn allocate(
     size: u64,
     base: Option<&str>,
 ) -> Result<(String, DiskId, u64)> {
-    let _lock = call.simulator.locks.storage(call.node(), storage).await?;
-    sleep(call.timing().allocate).await;
+    let _lock = work_on(call, storage).await?;
     Ok(call.state().storages.allocate(call.node(), storage, owner, size, base))
 }
 
@@ -168,8 +178,7 @@ pub async fn free(call: &Call, volid: &str) -> Result<()> {
         die!("error during cfs-locked operation: rbd error");
     }
     let storage = call.state().storages.definition(storage_of(volid))?;
-    let _lock = call.simulator.locks.storage(call.node(), &storage).await?;
-    sleep(call.timing().allocate).await;
+    let _lock = work_on(call, &storage).await?;
     let removed = call.simulator.remove_volume(call.node(), volid);
     if let Some(Volume::Disk { id, .. }) = removed {
         call.simulator.backend.free_disk(id).await;

@@ -224,6 +224,7 @@ async fn shut_down(call: Call) -> Result {
         let (asked, patience) =
             (Instant::now(), if paused { 0 } else { call.number("timeout").unwrap_or(60) });
         if !held {
+            sleep(call.timing().shutdown.min(Duration::from_secs(patience))).await;
             guest.press_power_button().await;
         }
         while guest.is_running() && asked.elapsed().as_secs() < patience {

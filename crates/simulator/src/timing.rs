@@ -1,0 +1,85 @@
+//! How long things take. These are assumptions, not measurements of a real host.
+
+use std::time::Duration;
+
+#[derive(Clone, Debug)]
+pub struct Timing {
+    /// How long a request occupies one of a node's three workers.
+    pub request: Duration,
+    pub download: Duration,
+    /// Allocating, freeing or link-cloning one disk, under the storage's lock.
+    pub allocate: Duration,
+    /// The rest of importing or fully cloning one disk.
+    pub copy: Duration,
+    /// The rest of link-cloning one.
+    pub link: Duration,
+    /// An upload's copy, a resize, or the removal of a file.
+    pub small_task: Duration,
+    pub start: Duration,
+    pub shutdown: Duration,
+    /// The rest of destroying a VM, once its disks are freed.
+    pub destroy: Duration,
+    pub migrate: Duration,
+    /// From a start until the agent of an [`crate::IdleGuests`] guest answers.
+    pub agent: Duration,
+    pub sample_interval: Duration,
+}
+
+/// Quick, for tests and demos.
+impl Default for Timing {
+    fn default() -> Self {
+        let ms = Duration::from_millis;
+        Self {
+            request: ms(2),
+            download: ms(1500),
+            allocate: ms(100),
+            copy: ms(1000),
+            link: ms(0),
+            small_task: ms(100),
+            start: ms(300),
+            shutdown: ms(0),
+            destroy: ms(100),
+            migrate: ms(2000),
+            agent: ms(3000),
+            sample_interval: ms(10_000),
+        }
+    }
+}
+
+impl Timing {
+    /// What `make bench` assumes of a real host.
+    pub fn benchmark() -> Self {
+        let ms = Duration::from_millis;
+        Self {
+            request: ms(10),
+            download: ms(5000),
+            allocate: ms(500),
+            copy: ms(19_500),
+            link: ms(500),
+            small_task: ms(500),
+            start: ms(2000),
+            shutdown: ms(3000),
+            destroy: ms(1500),
+            agent: ms(30_000),
+            ..Self::default()
+        }
+    }
+
+    /// Each duration, by its name on the command line.
+    pub fn named(&mut self) -> [(&'static str, &mut Duration); 12] {
+        [
+            ("request", &mut self.request),
+            ("download", &mut self.download),
+            ("allocate", &mut self.allocate),
+            ("copy", &mut self.copy),
+            ("link", &mut self.link),
+            ("small-task", &mut self.small_task),
+            ("start", &mut self.start),
+            ("shutdown", &mut self.shutdown),
+            ("destroy", &mut self.destroy),
+            ("migrate", &mut self.migrate),
+            ("agent", &mut self.agent),
+            ("sample-interval", &mut self.sample_interval),
+        ]
+    }
+}
