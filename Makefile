@@ -15,7 +15,7 @@ STATIC = RUSTFLAGS=-Ctarget-feature=+crt-static CARGO_BUILD_TARGET=$(HOST)
 
 need = @command -v $(1) >/dev/null || { echo "$(1) is missing: $(2)" >&2; exit 1; }
 
-.PHONY: help demo lab lab-down test test-guests test-release e2e-proxmox soak lint generate \
+.PHONY: help demo lab lab-down test test-guests test-release e2e-proxmox bench soak lint generate \
 	repository release build needs-rust needs-go needs-image
 
 help: ## List the targets
@@ -37,6 +37,10 @@ test: needs-go build ## Run the tests; TESTS=name picks some
 test-guests: needs-go build ## Run the tests that boot real guests, as root; TESTS=name picks some
 	@"$(BIN)/capve-lab" tools --guests real
 	unshare --net cargo test --frozen --workspace --test it -- --ignored --test-threads 1 guests::$(TESTS)
+
+bench: needs-rust needs-go ## Measure a release build against the simulator; CASES=local,rest picks some
+	$(STATIC) cargo build --locked --release --package capve --package capve-e2e
+	@"$(CARGO_TARGET_DIR)/$(HOST)/release/capve-lab" bench $(CASES)
 
 soak: needs-rust ## Play random histories of faults; SEEDS=0..10000 picks them
 	CAPVE_SEEDS=$(or $(SEEDS),0..10000) cargo test --locked --profile soak --workspace --test it -- \

@@ -326,6 +326,25 @@ spec:
                                   pattern: ^(/[a-zA-Z0-9_./@-]+)?$
                                   type: string
                               type: object
+                            storageConcurrency:
+                              description: How many disks are made at once on one storage, and how many freed.
+                              properties:
+                                max:
+                                  description: "Default: 8."
+                                  format: int32
+                                  maximum: 64.0
+                                  minimum: 1.0
+                                  type: integer
+                                min:
+                                  description: "Default: 1."
+                                  format: int32
+                                  maximum: 64.0
+                                  minimum: 1.0
+                                  type: integer
+                              type: object
+                              x-kubernetes-validations:
+                              - message: min is more than max, whose default is 8; raise max
+                                rule: "!has(self.min) || self.min <= (has(self.max) ? self.max : 8)"
                           required:
                           - name
                           type: object
@@ -519,6 +538,25 @@ spec:
                             pattern: ^(/[a-zA-Z0-9_./@-]+)?$
                             type: string
                         type: object
+                      storageConcurrency:
+                        description: How many disks are made at once on one storage, and how many freed.
+                        properties:
+                          max:
+                            description: "Default: 8."
+                            format: int32
+                            maximum: 64.0
+                            minimum: 1.0
+                            type: integer
+                          min:
+                            description: "Default: 1."
+                            format: int32
+                            maximum: 64.0
+                            minimum: 1.0
+                            type: integer
+                        type: object
+                        x-kubernetes-validations:
+                        - message: min is more than max, whose default is 8; raise max
+                          rule: "!has(self.min) || self.min <= (has(self.max) ? self.max : 8)"
                     required:
                     - serverRef
                     type: object

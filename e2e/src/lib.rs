@@ -3,6 +3,7 @@
 //! This crate is internal to CAPVE and offers no stable interface. It is test equipment, so its
 //! errors are for people to read and not for code to match.
 
+pub mod bench;
 mod cache;
 pub mod ipam;
 mod keepsakes;

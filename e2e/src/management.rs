@@ -42,7 +42,7 @@ pub struct Management {
     pub folder: PathBuf,
     components: PathBuf,
     _controllers: Vec<Process>,
-    server: ApiServer,
+    pub(crate) server: ApiServer,
     pub(crate) host: Arc<Host>,
 }
 
@@ -54,6 +54,15 @@ impl Management {
 
     /// Starts everything but CAPVE's manager.
     pub async fn start(settings: &Settings) -> Result<Self> {
+        Self::start_with(settings, true).await
+    }
+
+    /// With Cluster API's kinds but none of its controllers or webhooks, and no garbage collector.
+    pub(crate) async fn start_bare(settings: &Settings) -> Result<Self> {
+        Self::start_with(settings, false).await
+    }
+
+    async fn start_with(settings: &Settings, has_cluster_api: bool) -> Result<Self> {
         let (tools, folder) =
             (tokio::task::spawn_blocking(Tools::ensure).await??, settings.folder.clone());
         // It will hold keys to the management cluster, and the credentials for Proxmox.
@@ -92,8 +101,11 @@ impl Management {
                 write_repository(&settings.checkout, &folder.join("repository"), PLACEHOLDER_IMAGE)?
             }
         };
-        let installed =
-            Installer { host: &host, shell: &shell, name: MANAGEMENT }.install(&components).await;
+        let installer = Installer { host: &host, shell: &shell, name: MANAGEMENT };
+        let installed = match has_cluster_api {
+            true => installer.install(&components).await,
+            false => installer.install_bare(&components).await.map(|()| Vec::new()),
+        };
         let controllers = installed.with_context(|| {
             format!("cannot install the providers; see {}/logs", folder.display())
         })?;

@@ -90,6 +90,10 @@ impl Drop for Processes {
 }
 
 impl Process {
+    pub fn id(&self) -> u32 {
+        self.child.lock().id()
+    }
+
     pub fn exit_status(&self) -> Option<ExitStatus> {
         self.child.lock().try_wait().ok().flatten()
     }

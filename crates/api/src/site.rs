@@ -47,6 +47,8 @@ pub struct SiteFields<Server> {
     pub pool: Option<String>,
     /// How full nodes and storages may get, and which VMIDs to use.
     pub scheduling: Option<Scheduling>,
+    /// How many disks are made at once on one storage, and how many freed.
+    pub storage_concurrency: Option<Concurrency>,
     /// The value of the Nodes' region label. Default: the name of the Proxmox cluster.
     #[schemars(length(max = 63), regex(pattern = LABEL_VALUE))]
     pub region: Option<String>,
@@ -74,6 +76,22 @@ pub struct Scheduling {
     #[serde(rename = "vmIDRange")]
     #[schemars(regex(pattern = r"^[1-9][0-9]{2,8}-[1-9][0-9]{2,8}$"))]
     pub vm_id_range: Option<String>,
+}
+
+/// The bounds of a number that starts at 4, grows while tasks are quick, and falls when they
+/// wait in vain for a lock.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+#[x_kube(validation = Rule::new("!has(self.min) || self.min <= (has(self.max) ? self.max : 8)").message("min is more than max, whose default is 8; raise max"))]
+pub struct Concurrency {
+    /// Default: 1.
+    #[schemars(range(min = 1, max = 64))]
+    pub min: Option<u8>,
+    /// Default: 8.
+    #[schemars(range(min = 1, max = 64))]
+    pub max: Option<u8>,
 }
 
 /// A way to hand a VM its bootstrap data.

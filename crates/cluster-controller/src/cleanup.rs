@@ -8,7 +8,7 @@ use capve_cloudinit::Documents;
 use capve_controller::{
     Context, Finding,
     abandoned::{self, Abandoned},
-    events, keeping,
+    events, keeping, site_spec,
 };
 use capve_proxmox::Mac;
 use capve_site::{Driver, Keeper, KeeperError, Progress, Wake};
@@ -78,7 +78,7 @@ impl Cleanup {
             let mut keeper = RecordKeeper { client: &context.client, cluster: &shared, record };
             async move {
                 let claim = keeper.record.claim.clone();
-                let site = links.of(&claim.domain).site();
+                let link = links.of(&claim.domain);
                 let want = Desired {
                     owner: claim.owner.clone(),
                     record: Record::Claim(claim.into()),
@@ -86,8 +86,9 @@ impl Cleanup {
                     seed_removable: false,
                     domain: None,
                     may_be_enrolled: false,
+                    concurrency: site_spec::concurrency(&link.domain.site),
                 };
-                let report = match site {
+                let report = match link.site() {
                     Some(site) => Some(driver.advance(site, want, &mut keeper).await),
                     None => None,
                 };

@@ -29,11 +29,13 @@ use kube::{
     runtime::{Controller, reflector::ObjectRef},
 };
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use crate::{cleanup::Cleanup, images::Collector, nodes::Labeller, storage::Maker};
 
 struct Clusters {
     context: Arc<Context>,
+    started: Instant,
     /// By UID.
     trackers: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Tracker>>>>,
     wake_ups: UnboundedSender<ObjectRef<ProxmoxCluster>>,
@@ -45,7 +47,7 @@ struct Tracker {
     images: Collector,
     nodes: Labeller,
     storage: Maker,
-    storage_hindered_since: Option<tokio::time::Instant>,
+    storage_hindered_since: Option<Instant>,
 }
 
 impl Clusters {
@@ -93,8 +95,12 @@ pub async fn run(
     shutdown: impl Future<Output = ()> + Send + Sync + 'static,
 ) {
     let (wake_ups, woken) = unbounded();
-    let clusters =
-        Arc::new(Clusters { context: context.clone(), trackers: Mutex::default(), wake_ups });
+    let clusters = Arc::new(Clusters {
+        context: context.clone(),
+        started: Instant::now(),
+        trackers: Mutex::default(),
+        wake_ups,
+    });
     let own = context.proxmox_clusters.changes().map({
         let clusters = clusters.clone();
         move |change| {

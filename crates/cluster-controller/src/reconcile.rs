@@ -102,7 +102,10 @@ pub async fn reconcile(
         endpoint,
     };
     let healthy = status::report(context, &object, Some(findings)).await?;
-    let recheck = if healthy { RECHECK_HEALTHY } else { RECHECK_FAULTY };
+    // Clusters on one site are checked at the same moment, and so share its answers.
+    let period = if healthy { RECHECK_HEALTHY } else { RECHECK_FAULTY };
+    let recheck =
+        period - Duration::from_secs(clusters.started.elapsed().as_secs() % period.as_secs());
     Ok(Action::requeue(retry_after.map_or(recheck, |retry_after| retry_after.min(recheck))))
 }
 

@@ -19,6 +19,9 @@ use parking_lot::Mutex;
 
 use crate::Object;
 
+/// A page is in memory twice over while it is read.
+const PAGE: u32 = 100;
+
 /// An object that was added, changed or removed. The cache already shows it.
 pub struct Change<K> {
     /// As it is now, or as it last was.
@@ -45,7 +48,8 @@ impl<K: Object> Cache<K> {
     /// Starts watching, and goes on through any error for as long as the runtime lives.
     pub(crate) fn start(api: Api<DeserializeGuard<K>>, labels: Option<&str>) -> Self {
         let config =
-            watcher::Config { label_selector: labels.map(String::from), ..Default::default() };
+            watcher::Config { label_selector: labels.map(String::from), ..Default::default() }
+                .page_size(PAGE);
         let (writer, subscribers) = (Writer::default(), Subscribers::default());
         let store = writer.as_reader();
         tokio::spawn(reflect(api, config, writer, subscribers.clone()));

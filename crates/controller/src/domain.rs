@@ -103,6 +103,7 @@ impl Domain {
         site.bootstrap_delivery = own.bootstrap_delivery.or(site.bootstrap_delivery);
         site.storage = own.storage.or(site.storage);
         site.pool = own.pool.or(site.pool);
+        site.storage_concurrency = own.storage_concurrency.or(site.storage_concurrency);
         site.region = own.region.or(site.region);
         if let Some(own) = own.scheduling {
             site.scheduling = Some(overridden(own, site.scheduling.unwrap_or_default()));
@@ -149,7 +150,7 @@ mod tests {
         json!({
             "serverRef": {"endpoint": tag, "secretRef": {"name": tag}}, "region": tag, "pool": tag,
             "diskStorage": tag, "imageStorage": tag, "seedStorage": tag, "storage": {"name": tag},
-            "bootstrapDelivery": delivery,
+            "bootstrapDelivery": delivery, "storageConcurrency": {"max": number},
             "scheduling": {
                 "cpuOvercommit": number, "memoryOvercommit": number, "storageOvercommit": number,
                 "reservedMemory": number, "vmIDRange": tag,

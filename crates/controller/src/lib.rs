@@ -4,6 +4,7 @@
 //! This crate is internal to CAPVE and offers no stable interface.
 
 pub mod abandoned;
+mod backlog;
 mod cache;
 pub mod claim;
 mod conditions;
@@ -18,6 +19,7 @@ mod objects;
 pub mod site_spec;
 pub mod translate;
 
+pub use backlog::Backlog;
 pub use cache::{Cache, Change};
 pub use conditions::Conditions;
 pub use context::{Context, Scope};

@@ -11,6 +11,7 @@ use capve_proxmox::{ByteSize, StorageId, Trust};
 use capve_scheduler::{Limits, StorageWishes, VmIdRange};
 use capve_sftp::Access;
 use capve_site::{Connection, Site, Ssh};
+use capve_vm::Concurrency;
 use k8s_openapi::api::core::v1::Secret;
 
 use crate::{Context, Finding, credentials};
@@ -65,6 +66,12 @@ pub fn limits(spec: &SiteSpec) -> Limits {
         reserved_memory: ByteSize(u64::from(own.reserved_memory.unwrap_or(0)) << 20),
         storage_overcommit: own.storage_overcommit.unwrap_or(default.storage_overcommit),
     }
+}
+
+pub fn concurrency(spec: &SiteSpec) -> Concurrency {
+    let (own, default) =
+        (spec.storage_concurrency.clone().unwrap_or_default(), Concurrency::default());
+    Concurrency { min: own.min.unwrap_or(default.min), max: own.max.unwrap_or(default.max) }
 }
 
 pub fn vmid_range(spec: &SiteSpec) -> Result<Option<VmIdRange>, Finding> {

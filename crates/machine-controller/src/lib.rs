@@ -16,7 +16,7 @@ mod whereabouts;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use capve_api::ProxmoxMachine;
-use capve_controller::{Change, Context, claim, ipam, keeping};
+use capve_controller::{Backlog, Change, Context, claim, ipam, keeping};
 use capve_site::Driver;
 use futures::{
     StreamExt,
@@ -34,6 +34,7 @@ use crate::guest::GuestWatch;
 struct Machines {
     context: Arc<Context>,
     bootstrap_timeout: Duration,
+    backlog: Backlog,
     /// By UID, so that a new object of an old name starts afresh.
     trackers: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Tracker>>>>,
     wake_ups: UnboundedSender<ObjectRef<ProxmoxMachine>>,
@@ -56,6 +57,7 @@ pub async fn run(
     let machines = Arc::new(Machines {
         context: context.clone(),
         bootstrap_timeout,
+        backlog: Backlog::default(),
         trackers: Mutex::default(),
         wake_ups,
     });

@@ -23,11 +23,16 @@ use crate::{
 /// For what is missing or wrong in Kubernetes. Most of it also wakes us when it changes.
 const RECHECK: Duration = Duration::from_secs(15);
 
-#[tracing::instrument(name = "ProxmoxMachine", level = "error", skip_all, fields(namespace = cached.metadata.namespace, object = cached.metadata.name))]
 pub async fn reconcile(
     cached: Arc<ProxmoxMachine>,
     machines: Arc<Machines>,
 ) -> kube::Result<Action> {
+    let is_provisioned = cached.status.as_ref().is_some_and(|it| it.initialization.is_some());
+    machines.backlog.run(is_provisioned && !cached.is_deleting(), || pass(&cached, &machines)).await
+}
+
+#[tracing::instrument(name = "ProxmoxMachine", level = "error", skip_all, fields(namespace = cached.metadata.namespace, object = cached.metadata.name))]
+async fn pass(cached: &ProxmoxMachine, machines: &Machines) -> kube::Result<Action> {
     let context = &*machines.context;
     let Some(mut object) = cached.reread(&context.client).await? else {
         return Ok(Action::await_change());
@@ -154,6 +159,7 @@ async fn drive(
         seed_removable,
         domain: domain.name.clone(),
         may_be_enrolled: object.spec.high_availability.is_some(),
+        concurrency: site_spec::concurrency(&domain.site),
     };
     let mut keeper = MachineKeeper { context, object, relatives, makings };
     let report = Box::new(tracker.driver.advance(&site, want, &mut keeper).await);

@@ -177,6 +177,8 @@ fn finding(object: &ProxmoxMachine, report: &Report, has_run: bool) -> Option<Fi
         Progress::Working(Some(Operation::ChangeHa)) => {
             Finding::new(Reason::Updating, format_args!("updating the HA entries of VM {vmid}"))
         }
+        // Removing a spent seed is routine, and not worth two status writes.
+        Progress::Working(Some(Operation::DeleteSeed)) if has_run => return None,
         _ if has_run => {
             Finding::new(Reason::Updating, format_args!("updating the seed of VM {vmid}"))
         }

@@ -58,6 +58,14 @@ pub enum TaskOutcome {
 }
 
 impl TaskOutcome {
+    /// Whether it gave up waiting for a storage's lock.
+    pub fn is_lock_timeout(&self) -> bool {
+        let signs = [("pve-storage-", "got timeout"), ("'storage-", "got lock request timeout")];
+        let has =
+            |text: &str| signs.iter().any(|(lock, end)| text.contains(lock) && text.contains(end));
+        matches!(self, Self::Failed(text) if has(text))
+    }
+
     fn from_exit_status(status: &str) -> Self {
         match status.strip_prefix("WARNINGS: ").map(str::parse) {
             Some(Ok(warnings)) => Self::Succeeded { warnings },

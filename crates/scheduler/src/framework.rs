@@ -69,16 +69,14 @@ impl Scheduler {
                 Err(rejection) => rejected.push((node.name.clone(), rejection)),
             }
         }
-        let score = |node: &Node| -> f64 {
-            self.scores
-                .iter()
-                .map(|plugin| plugin.weight() * plugin.score(request, node, &fitting, seed))
-                .sum()
-        };
-        let scored = fitting
-            .iter()
-            .zip(storages)
-            .map(|(node, storages)| (score(node), Reverse(&node.name), storages));
+        let mut totals = vec![0.0; fitting.len()];
+        for plugin in &self.scores {
+            for (total, score) in totals.iter_mut().zip(plugin.scores(request, &fitting, seed)) {
+                *total += plugin.weight() * score;
+            }
+        }
+        let scored = (totals.into_iter().zip(fitting).zip(storages))
+            .map(|((total, node), storages)| (total, Reverse(&node.name), storages));
         let best = scored.max_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
         let (_, Reverse(node), storages) = best.ok_or(NoFit::Node(rejected))?;
         Ok(Placement {
@@ -103,13 +101,11 @@ impl Scheduler {
                 Err(rejection) => rejected.push((node.name.clone(), rejection)),
             }
         }
+        let winner = fitting.iter().position(|node| node.name == placement.node).unwrap_or(0);
         let leads = |plugin: &&&dyn Score| {
-            let score = |node: &&Node| plugin.score(request, node, &fitting, seed);
-            let (winner, others): (Vec<_>, Vec<_>) =
-                fitting.iter().partition(|node| node.name == placement.node);
-            let own: f64 = winner.into_iter().map(score).sum();
-            let others = || others.iter().copied().map(score);
-            others().all(|other| other <= own) && others().any(|other| other < own)
+            let scores = plugin.scores(request, &fitting, seed);
+            scores.iter().all(|other| *other <= scores[winner])
+                && scores.iter().any(|other| *other < scores[winner])
         };
         let merits: Vec<_> =
             self.scores.iter().filter(leads).map(|plugin| plugin.merit()).collect();

@@ -1,6 +1,6 @@
 //! The reserve stage: what has been promised, whether or not Proxmox shows it yet.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use capve_proxmox::{ByteSize, NodeName, StorageId, VmId};
 
@@ -44,24 +44,37 @@ impl Reservation {
 
 /// The reservations of one Proxmox cluster, by owner.
 #[derive(Debug, Default)]
-pub struct Ledger(BTreeMap<String, Reservation>);
+pub struct Ledger {
+    by_owner: BTreeMap<String, Reservation>,
+    /// How many hold each VMID. Two claims may name one, of which the later will move.
+    holders: HashMap<VmId, usize>,
+}
 
 impl Ledger {
     /// Replaces any earlier reservation of `owner`.
     pub fn reserve(&mut self, owner: &str, reservation: Reservation) {
-        self.0.insert(owner.to_owned(), reservation);
+        self.release(owner);
+        *self.holders.entry(reservation.vmid).or_default() += 1;
+        self.by_owner.insert(owner.to_owned(), reservation);
     }
 
     /// Safe to repeat.
     pub fn release(&mut self, owner: &str) -> Option<Reservation> {
-        self.0.remove(owner)
+        let reservation = self.by_owner.remove(owner)?;
+        let others = self.holders.remove(&reservation.vmid).filter(|count| *count > 1);
+        self.holders.extend(others.map(|count| (reservation.vmid, count - 1)));
+        Some(reservation)
+    }
+
+    pub fn of(&self, owner: &str) -> Option<&Reservation> {
+        self.by_owner.get(owner)
     }
 
     pub fn holds(&self, vmid: VmId) -> bool {
-        self.0.values().any(|reservation| reservation.vmid == vmid)
+        self.holders.contains_key(&vmid)
     }
 
     pub fn reservations(&self) -> impl Iterator<Item = &Reservation> {
-        self.0.values()
+        self.by_owner.values()
     }
 }

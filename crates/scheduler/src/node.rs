@@ -32,7 +32,8 @@ pub struct Node {
 #[derive(Clone, Debug, Default)]
 pub struct Load {
     pub committed: Resources,
-    sets: BTreeMap<Set, usize>,
+    /// By set and generation, how many belong to it.
+    sets: BTreeMap<String, BTreeMap<String, usize>>,
     /// For each tag, how many have it.
     members: BTreeMap<String, usize>,
     /// The groups that one of them must stay away from.
@@ -85,7 +86,9 @@ impl Load {
         let Company { set, tags, .. } = company;
         self.committed = self.committed + *size;
         self.take_devices(devices);
-        set.iter().for_each(|set| *self.sets.entry(set.clone()).or_default() += 1);
+        if let Some(Set { name, generation }) = set.clone() {
+            *self.sets.entry(name).or_default().entry(generation).or_default() += 1;
+        }
         tags.iter().for_each(|tag| self.add_member(tag));
         self.shunned.extend(company.shunned().cloned());
     }
@@ -111,8 +114,8 @@ impl Load {
 
     /// How many are of the same generation of `set`, and how many of any.
     pub(crate) fn peers(&self, set: &Set) -> [usize; 2] {
-        let all = self.sets.iter().filter(|(other, _)| other.name == set.name);
-        [self.sets.get(set).copied().unwrap_or(0), all.map(|(_, count)| count).sum()]
+        let Some(generations) = self.sets.get(&set.name) else { return [0, 0] };
+        [generations.get(&set.generation).copied().unwrap_or(0), generations.values().sum()]
     }
 }
 

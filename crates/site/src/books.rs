@@ -1,12 +1,20 @@
 //! What has been promised on each Proxmox cluster, across all credentials.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
-use capve_proxmox::{Fingerprint, VmId};
-use capve_scheduler::{Footprint, Ledger, NoFit, Placement, Reservation, Wishes};
+use capve_proxmox::{Fingerprint, Permissions, VmId};
+use capve_scheduler::{
+    Footprint, Ledger, NoFit, Placement, Request, Reservation, Snapshot, Wishes,
+};
 use capve_vm::{Claim, Owner};
 use parking_lot::Mutex;
 use tokio::time::Instant;
+
+use crate::inventory::Inventory;
 
 /// Long enough for every request and sample about a VMID's last owner to have passed.
 pub(crate) const VMID_REST: Duration = Duration::from_secs(600);
@@ -23,28 +31,69 @@ pub struct Books {
 
 #[derive(Default)]
 pub(crate) struct Book {
-    pub ledger: Ledger,
+    ledger: Ledger,
     freed: HashMap<VmId, Instant>,
     /// Wishes that no VMID met, and when.
     unmet: Vec<(Wishes, NoFit, Instant)>,
+    /// Counting every guest takes far longer than a choice, so a burst counts once.
+    tally: Option<(Basis, Snapshot)>,
+}
+
+/// What a tally is made from, besides the book.
+#[derive(Clone)]
+pub(crate) struct Basis(Weak<Inventory>, Weak<Permissions>, Vec<VmId>);
+
+impl Basis {
+    pub fn new(inventory: &Arc<Inventory>, held: &Arc<Permissions>, abandoned: &[VmId]) -> Self {
+        Self(Arc::downgrade(inventory), Arc::downgrade(held), abandoned.to_vec())
+    }
+
+    fn is(&self, other: &Self) -> bool {
+        self.0.ptr_eq(&other.0) && self.1.ptr_eq(&other.1) && self.2 == other.2
+    }
 }
 
 impl Book {
-    /// Runs `place`, unless it has just found no VMID for the same wishes. A regex may be tried on
-    /// a million, which each machine of a deployment must not do again.
-    pub fn unless_unmet(
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    fn release(&mut self, owner: &str) -> Option<Reservation> {
+        self.ledger.release(owner).inspect(|_| self.tally = None)
+    }
+
+    /// Replaces `owner`'s reservation with what `choose` picks from a tally. With no `basis`, that
+    /// is made for this request alone.
+    pub fn place(
         &mut self,
-        wishes: &Wishes,
-        place: impl FnOnce(&Self) -> Result<Placement, NoFit>,
+        owner: &str,
+        request: &Request,
+        basis: Option<&Basis>,
+        tally: impl FnOnce(&Self) -> Snapshot,
+        choose: impl FnOnce(&mut Snapshot) -> Result<Placement, NoFit>,
     ) -> Result<Placement, NoFit> {
+        self.release(owner);
+        // A regex may be tried on a million VMIDs, which each machine of a deployment must not do again.
         self.unmet.retain(|(.., since)| since.elapsed() < UNMET_MEMORY);
-        if let Some((_, no_fit, _)) = self.unmet.iter().find(|(known, ..)| known == wishes) {
+        if let Some((_, no_fit, _)) = self.unmet.iter().find(|(known, ..)| *known == request.wishes)
+        {
             return Err(no_fit.clone());
         }
-        let placement = place(self);
-        if let (Err(no_fit @ NoFit::VmId(_)), Some(_)) = (&placement, &wishes.vmid_regex) {
-            self.unmet.push((wishes.clone(), no_fit.clone(), Instant::now()));
+        let kept = self.tally.take().filter(|(of, _)| basis.is_some_and(|basis| basis.is(of)));
+        let mut snapshot = kept.map_or_else(|| tally(self), |(_, snapshot)| snapshot);
+        let placement = choose(&mut snapshot);
+        match &placement {
+            Ok(placement) => {
+                let reservation = Reservation::new(request, placement);
+                snapshot.admit(&reservation);
+                self.ledger.reserve(owner, reservation);
+            }
+            Err(no_fit @ NoFit::VmId(_)) if request.wishes.vmid_regex.is_some() => {
+                self.unmet.push((request.wishes.clone(), no_fit.clone(), Instant::now()));
+            }
+            Err(_) => {}
         }
+        self.tally = basis.map(|basis| (basis.clone(), snapshot));
         placement
     }
 
@@ -57,19 +106,24 @@ impl Books {
     /// Counts a claim's VM against its node.
     pub fn enter(&self, claim: &Claim, footprint: Footprint) {
         let (owner, mut books) = (claim.owner.to_string(), self.books.lock());
-        for book in books.values_mut() {
-            book.ledger.release(&owner);
-        }
         let storage = claim.storages.as_ref().map(|storages| storages.disk.clone());
         let reservation =
             Reservation { vmid: claim.vmid, node: claim.node.clone(), storage, footprint };
-        books.entry(claim.site).or_default().ledger.reserve(&owner, reservation);
+        if books.get(&claim.site).and_then(|book| book.ledger.of(&owner)) == Some(&reservation) {
+            return;
+        }
+        for book in books.values_mut() {
+            book.release(&owner);
+        }
+        let book = books.entry(claim.site).or_default();
+        book.ledger.reserve(&owner, reservation);
+        book.tally = None;
     }
 
     /// Frees the room of an owner that is gone, and lets its VMID rest.
     pub fn close(&self, owner: &Owner) {
         for book in self.books.lock().values_mut() {
-            if let Some(reservation) = book.ledger.release(&owner.to_string()) {
+            if let Some(reservation) = book.release(&owner.to_string()) {
                 book.freed.retain(|_, since| since.elapsed() < VMID_REST);
                 book.freed.insert(reservation.vmid, Instant::now());
             }
@@ -78,7 +132,7 @@ impl Books {
 
     /// Takes back a reservation that never became a claim.
     pub(crate) fn cancel(&self, site: Fingerprint, owner: &Owner) {
-        self.with(site, |book| book.ledger.release(&owner.to_string()));
+        self.with(site, |book| book.release(&owner.to_string()));
     }
 
     /// Replaces what `keeper` holds. Such a VMID is not handed out, and its VM not adopted.
@@ -113,10 +167,16 @@ mod tests {
         let (mut book, mut tries) = (Book::default(), 0);
         for regex in ["x", "x", "y"] {
             let wishes = Wishes { vmid_regex: regex.parse().ok(), ..Wishes::default() };
-            let result = book.unless_unmet(&wishes, |_| {
-                tries += 1;
-                Err(NoFit::VmId(regex.into()))
-            });
+            let result = book.place(
+                "a",
+                &Request { wishes, ..Request::default() },
+                None,
+                |_| Snapshot::default(),
+                |_| {
+                    tries += 1;
+                    Err(NoFit::VmId(regex.into()))
+                },
+            );
             assert_eq!(result, Err(NoFit::VmId(regex.into())));
         }
         assert_eq!(tries, 2);

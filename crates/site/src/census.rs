@@ -77,13 +77,8 @@ impl Site {
     }
 
     async fn stamped_vm(&self, vm: &GuestEntry) -> Result<Vec<Item>, String> {
-        let config =
-            match self.silent_nodes.ask(&vm.node, self.client.vm_config(&vm.node, vm.vmid)).await {
-                Err(_) if self.client.is_vmid_free(vm.vmid).await == Ok(true) => {
-                    return Ok(Vec::new());
-                }
-                config => config?,
-            };
+        let read = self.silent_nodes.ask(&vm.node, self.config_unless_gone(vm));
+        let Some(config) = read.await? else { return Ok(Vec::new()) };
         let (kind, owner) = match (Owner::stamped_on(&config), config.is_set("template")) {
             (None, _) => (ItemKind::Base, Base::stamped_on(&config)),
             (owner, true) => (ItemKind::Template, owner),

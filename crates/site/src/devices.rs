@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use capve_proxmox::{Error, NodeName, Power};
+use capve_proxmox::{Error, NodeName, Power, VmConfig};
 use capve_scheduler::{Devices, Node};
 
 use crate::{Site, site::SETTINGS_LIFE, watch::POLL_INTERVAL};
@@ -10,6 +10,18 @@ use crate::{Site, site::SETTINGS_LIFE, watch::POLL_INTERVAL};
 impl Site {
     /// Fills in the devices of `nodes`. Those of our own VMs are in the books.
     pub async fn count_devices(&self, nodes: &mut [Node]) -> Result<(), Error> {
+        self.count_mappings(nodes).await?;
+        let taken =
+            self.foreign_devices.get(SETTINGS_LIFE, self.read_foreign_devices(nodes)).await?;
+        for node in nodes {
+            let foreign = taken.get(&node.name).into_iter().flatten();
+            foreign.for_each(|devices| node.load.take_devices(devices));
+        }
+        Ok(())
+    }
+
+    /// Fills in the devices of `nodes`, as if none were taken.
+    pub(crate) async fn count_mappings(&self, nodes: &mut [Node]) -> Result<(), Error> {
         let (mappings, held) = (self.mappings().await?, self.permissions().await?);
         for node in nodes.iter_mut() {
             let usable = mappings.iter().filter(|mapping| {
@@ -18,15 +30,6 @@ impl Site {
             let counts =
                 usable.map(|mapping| (mapping.id.clone(), mapping.devices_on(&node.name).count()));
             node.devices = counts.filter(|(_, count)| *count > 0).collect();
-        }
-        let taken =
-            self.foreign_devices.get(SETTINGS_LIFE, self.read_foreign_devices(nodes)).await?;
-        for node in nodes {
-            taken
-                .get(&node.name)
-                .into_iter()
-                .flatten()
-                .for_each(|devices| node.load.take_devices(devices));
         }
         Ok(())
     }
@@ -45,18 +48,17 @@ impl Site {
                 && nodes.iter().any(|node| {
                     node.name == vm.node && node.unavailable.is_none() && !node.devices.is_empty()
                 })
-                && !self.commons.books.with(site, |book| book.ledger.holds(vm.vmid))
+                && !self.commons.books.with(site, |book| book.ledger().holds(vm.vmid))
         });
         for vm in strangers {
-            let config =
-                self.silent_nodes.ask(&vm.node, self.client.vm_config(&vm.node, vm.vmid)).await;
+            let config = self.silent_nodes.ask(&vm.node, self.config_unless_gone(vm)).await;
             // Whatever a VM that cannot be read has, it may not be promised to another.
             let Ok(config) = config else {
                 let host = nodes.iter().filter(|node| node.name == vm.node);
                 taken.insert(vm.node.clone(), host.map(|node| node.devices.clone()).collect());
                 continue;
             };
-            for device in config.pci_devices() {
+            for device in config.iter().flat_map(VmConfig::pci_devices) {
                 let sources = mappings.iter().filter(|mapping| mapping.provides(&vm.node, &device));
                 let whole = usize::from(device.get("mdev").is_none());
                 taken

@@ -1,6 +1,6 @@
 //! One reading of `/cluster/resources`.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::OnceLock};
 
 use capve_proxmox::{GuestEntry, NodeEntry, NodeName, Resource, StorageEntry, StorageId, VmId};
 use capve_vm::Vm;
@@ -14,6 +14,8 @@ pub struct Inventory {
     pub storages: Vec<StorageEntry>,
     pub vms: BTreeMap<VmId, GuestEntry>,
     pub containers: BTreeMap<VmId, GuestEntry>,
+    /// Every VMID in order of its VM's name, once that is needed. The nameless come first.
+    by_name: OnceLock<Vec<(Option<String>, VmId)>>,
 }
 
 impl Inventory {
@@ -30,7 +32,26 @@ impl Inventory {
             }
         }
         nodes.sort_by(|a, b| a.node.cmp(&b.node));
-        Self { asked, nodes, storages, vms, containers }
+        Self { asked, nodes, storages, vms, containers, by_name: OnceLock::new() }
+    }
+
+    /// The VMs whose names start with `prefix`; with none, those that have not been sampled.
+    pub fn vms_named(&self, prefix: Option<&str>) -> impl Iterator<Item = &GuestEntry> {
+        let by_name = self.by_name.get_or_init(|| {
+            let mut all = Vec::from_iter(self.vms.values().map(|vm| (vm.name.clone(), vm.vmid)));
+            all.sort();
+            all
+        });
+        let first = by_name.partition_point(|(name, _)| name.as_deref() < prefix);
+        let matching = by_name[first..].iter().take_while(move |(name, _)| match (name, prefix) {
+            (Some(name), Some(prefix)) => name.starts_with(prefix),
+            (name, _) => name.is_none(),
+        });
+        matching.filter_map(|(_, vmid)| self.vms.get(vmid))
+    }
+
+    pub fn node(&self, name: &NodeName) -> Option<&NodeEntry> {
+        self.nodes.get(self.nodes.binary_search_by(|entry| entry.node.cmp(name)).ok()?)
     }
 
     pub fn online_nodes(&self) -> impl Iterator<Item = &NodeName> {
@@ -38,7 +59,7 @@ impl Inventory {
     }
 
     pub fn is_online(&self, node: &NodeName) -> bool {
-        self.online_nodes().any(|online| online == node)
+        self.node(node).is_some_and(NodeEntry::is_online)
     }
 
     pub fn is_shared(&self, storage: &StorageId) -> bool {

@@ -25,6 +25,7 @@ mod snippets;
 mod sources;
 mod storages;
 mod survey;
+mod tally;
 mod tasks;
 mod watch;
 mod world;

@@ -7,7 +7,8 @@ use std::{
 };
 
 use capve_proxmox::{
-    Client, Error, Front, HaConfig, NodeName, PciMapping, Permissions, Version, VmId,
+    Client, Error, Front, GuestEntry, HaConfig, NodeName, PciMapping, Permissions, Version,
+    VmConfig, VmId,
 };
 use capve_scheduler::{Devices, Scheduler};
 use capve_vm::{Standing, Vm};
@@ -148,6 +149,17 @@ impl Site {
     pub(crate) async fn read_vm(&self, node: &NodeName, vmid: VmId) -> Result<Vm, Error> {
         let power = self.client.vm_power(node, vmid).await?;
         Ok(Vm { vmid, node: node.clone(), power, config: self.client.vm_config(node, vmid).await? })
+    }
+
+    /// `None` if the VM has been destroyed since it was listed.
+    pub(crate) async fn config_unless_gone(
+        &self,
+        vm: &GuestEntry,
+    ) -> Result<Option<VmConfig>, Error> {
+        match self.client.vm_config(&vm.node, vm.vmid).await {
+            Err(Error::Failed { .. }) if self.client.is_vmid_free(vm.vmid).await? => Ok(None),
+            config => config.map(Some),
+        }
     }
 
     pub(crate) async fn bridges(&self, node: &NodeName) -> Result<BTreeSet<String>, Error> {

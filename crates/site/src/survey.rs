@@ -5,7 +5,7 @@ use std::sync::Arc;
 use capve_proxmox::{Error, Permissions};
 use capve_scheduler::{Scheduler, Snapshot};
 
-use crate::{Site, books::Book, placement::snapshot, site::SETTINGS_LIFE};
+use crate::{Site, books::Book, site::SETTINGS_LIFE, tally};
 
 pub struct Survey {
     /// `None` if the credentials may not ask.
@@ -32,11 +32,12 @@ impl Site {
             standing => Some(standing?),
         };
         let inventory = self.inventory(SETTINGS_LIFE).await?;
-        let nodes = self.nodes(&inventory).await?;
-        let take = |book: &mut Book| snapshot(nodes, &inventory, book, &[]);
+        let permissions = self.permissions().await?;
+        let nodes = tally::nodes(&inventory, &permissions);
+        let take = |book: &mut Book| tally::snapshot(nodes, &inventory, book, &[]);
         Ok(Survey {
             quorate: standing.map(|standing| standing.quorate),
-            permissions: self.permissions().await?,
+            permissions,
             is_root: self.client.credentials().is_root(),
             snapshot: match standing {
                 Some(standing) => self.commons.books.with(standing.site, take),

@@ -1,4 +1,4 @@
-//! Waits for tasks, with one list call for each node that has any.
+//! Waits for tasks, with one list call for each node that has any, or one for all if several have.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -9,9 +9,15 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{Wake, limits::Permit};
+use crate::{Wake, cached::Cached, limits::Permit};
 
-const FASTEST_POLL: Duration = Duration::from_millis(200);
+const FASTEST_POLL: Duration = Duration::from_millis(100);
+/// In a burst that has lasted a while, a moment's delay matters less than the calls.
+const BURST_POLL: Duration = Duration::from_millis(400);
+/// The cluster's list has only what nodes have broadcast, so an older task's own node is asked.
+const HEARSAY: Duration = Duration::from_secs(10);
+/// How long a new task may take to show in that list.
+const BROADCAST: Duration = Duration::from_secs(1);
 const SLOWEST_POLL: Duration = Duration::from_secs(3);
 /// How long a task's node may fail to answer before those who wait are told.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -34,7 +40,7 @@ struct State {
     end: Option<TaskEnd>,
     waiting: Vec<Wake>,
     /// Given back when the task ends, even if its owner never looks again.
-    _permit: Option<Permit>,
+    permit: Option<Permit>,
 }
 
 impl Task {
@@ -58,7 +64,14 @@ impl Task {
             .ok_or_else(|| crate::Error::Overdue(self.upid.clone().into()))
     }
 
+    fn is_running(&self) -> bool {
+        self.state.lock().end.is_none()
+    }
+
     fn finish(&self, end: TaskEnd) {
+        if let (Some(permit), Ok(outcome)) = (&self.state.lock().permit, &end) {
+            permit.learn(outcome);
+        }
         let before = std::mem::replace(
             &mut *self.state.lock(),
             State { end: Some(end), ..State::default() },
@@ -67,9 +80,19 @@ impl Task {
     }
 }
 
-/// A node has an entry exactly while its poll runs.
 #[derive(Clone, Default)]
-pub struct TaskWatcher(Arc<Mutex<HashMap<NodeName, BusyNode>>>);
+pub struct TaskWatcher {
+    busy: Arc<Mutex<Busy>>,
+    recent: Arc<Cached<Arc<Recent>>>,
+}
+
+#[derive(Default)]
+struct Busy {
+    /// A node has an entry exactly while its poll runs.
+    nodes: HashMap<NodeName, BusyNode>,
+    /// Since when some node has had one.
+    since: Option<Instant>,
+}
 
 #[derive(Default)]
 struct BusyNode {
@@ -77,13 +100,22 @@ struct BusyNode {
     arrival: Arc<Notify>,
 }
 
+/// The latest few tasks of every node.
+pub struct Recent {
+    asked: Instant,
+    pub outcomes: HashMap<Upid, Option<TaskOutcome>>,
+}
+
 impl TaskWatcher {
     pub fn watch(&self, client: &Client, upid: Upid, permit: Option<Permit>) -> Arc<Task> {
         let node = upid.node.clone();
-        let state = Mutex::new(State { _permit: permit, ..State::default() });
+        let state = Mutex::new(State { permit, ..State::default() });
         let task = Arc::new(Task { upid, since: Instant::now(), state });
-        let mut nodes = self.0.lock();
-        let busy = nodes.entry(node.clone()).or_default();
+        let mut all = self.busy.lock();
+        if all.nodes.is_empty() {
+            all.since = Some(Instant::now());
+        }
+        let busy = all.nodes.entry(node.clone()).or_default();
         if busy.tasks.is_empty() {
             tokio::spawn(self.clone().poll(client.clone(), node, busy.arrival.clone()));
         } else {
@@ -93,29 +125,73 @@ impl TaskWatcher {
         task
     }
 
+    pub async fn recent(&self, client: &Client, max_age: Duration) -> Result<Arc<Recent>, Error> {
+        let fetch = async {
+            let (asked, listed) = (Instant::now(), client.recent_tasks().await?);
+            let outcomes = listed.iter().map(|task| (task.upid.clone(), task.outcome()));
+            Ok(Recent { asked, outcomes: outcomes.collect() }.into())
+        };
+        self.recent.get(max_age, fetch).await
+    }
+
     async fn poll(self, client: Client, node: NodeName, arrival: Arc<Notify>) {
-        let mut answered = Instant::now();
+        let (mut failing_since, mut asked) = (None, Instant::now());
         loop {
-            sleep(FASTEST_POLL).await;
-            let tasks = self.0.lock().get(&node).map(|busy| busy.tasks.clone()).unwrap_or_default();
-            match check(&client, &node, &tasks).await {
-                Ok(()) => answered = Instant::now(),
-                Err(error) if answered.elapsed() > PATIENCE => {
-                    tasks.iter().for_each(|task| task.finish(Err(error.clone())))
+            let pause = self.pause();
+            sleep(pause).await;
+            let (tasks, has_company) = {
+                let nodes = &self.busy.lock().nodes;
+                (
+                    nodes.get(&node).map(|busy| busy.tasks.clone()).unwrap_or_default(),
+                    nodes.len() > 1,
+                )
+            };
+            let is_fresh = tasks.iter().any(|task| task.age() < HEARSAY);
+            let is_due =
+                tasks.iter().any(|task| task.age() >= HEARSAY) && asked.elapsed() >= SLOWEST_POLL;
+            if !(has_company && is_fresh && !is_due && self.overhear(&client, &tasks, pause).await)
+            {
+                asked = Instant::now();
+                match check(&client, &node, &tasks).await {
+                    Ok(()) => failing_since = None,
+                    Err(error) if failing_since.get_or_insert(asked).elapsed() > PATIENCE => {
+                        let lost = tasks.iter().filter(|task| task.is_running());
+                        lost.for_each(|task| task.finish(Err(error.clone())))
+                    }
+                    Err(_) => {}
                 }
-                Err(_) => {}
             }
             let Some(youngest) = self.prune(&node) else { return };
             // The longer a task has run, the less a moment's delay matters.
-            let _ = timeout((youngest / 10).min(SLOWEST_POLL), arrival.notified()).await;
+            let longer = (youngest / 10).min(SLOWEST_POLL).saturating_sub(pause);
+            let _ = timeout(longer, arrival.notified()).await;
         }
+    }
+
+    fn pause(&self) -> Duration {
+        let busy_for = self.busy.lock().since.map(|since| since.elapsed()).unwrap_or_default();
+        (busy_for / 50).clamp(FASTEST_POLL, BURST_POLL)
+    }
+
+    /// Looks for `tasks` in the cluster's list. Returns whether that accounts for them all.
+    async fn overhear(&self, client: &Client, tasks: &[Arc<Task>], max_age: Duration) -> bool {
+        let Ok(recent) = self.recent(client, max_age).await else { return false };
+        let mut has_all = true;
+        for task in tasks {
+            match recent.outcomes.get(&task.upid) {
+                Some(Some(outcome)) => task.finish(Ok(outcome.clone())),
+                Some(None) => {}
+                None => has_all &= recent.asked < task.since + BROADCAST,
+            }
+        }
+        has_all
     }
 
     /// Forgets the tasks that have ended, and returns the age of the youngest that has not.
     fn prune(&self, node: &NodeName) -> Option<Duration> {
-        let mut nodes = self.0.lock();
+        let nodes = &mut self.busy.lock().nodes;
         let tasks = &mut nodes.get_mut(node)?.tasks;
-        tasks.retain(|task| task.state.lock().end.is_none());
+        tasks.retain(|task| task.is_running());
         let youngest = tasks.iter().map(|task| task.age()).min();
         if youngest.is_none() {
             nodes.remove(node);
@@ -127,7 +203,7 @@ impl TaskWatcher {
 async fn check(client: &Client, node: &NodeName, tasks: &[Arc<Task>]) -> Result<(), Error> {
     let oldest = tasks.iter().map(|task| task.upid.started).min().unwrap_or_default();
     let listed = client.tasks(node, TaskFilter::Since(oldest)).await?;
-    for task in tasks {
+    for task in tasks.iter().filter(|task| task.is_running()) {
         let outcome =
             match listed.iter().find(|entry| entry.upid == task.upid).map(TaskEntry::outcome) {
                 Some(outcome) => Ok(outcome),

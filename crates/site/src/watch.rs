@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use capve_proxmox::VmId;
 use capve_vm::Vm;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
@@ -16,6 +17,15 @@ use crate::{Site, Wake};
 
 /// Half of Proxmox's sampling interval, so that a change is noticed within 15 s.
 pub const POLL_INTERVAL: Duration = Duration::from_secs(5);
+
+/// How often a settled VM is read again for changes that the inventory cannot show.
+pub const RESYNC: Duration = Duration::from_secs(6 * 3600);
+
+/// From a sixth of `RESYNC` to all of it, so that VMs that were seen together are not read together again.
+pub fn phase(vmid: VmId) -> Duration {
+    const GOLDEN_RATIO: f64 = 1.618_033_988_749_895;
+    RESYNC.mul_f64((1.0 + 5.0 * (f64::from(vmid.get()) * GOLDEN_RATIO).fract()) / 6.0)
+}
 
 /// A VM as it was seen. Watching ends when this is dropped.
 pub struct Watch {
@@ -28,9 +38,9 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// Whether the VM was seen less than `max_age` ago, with no sign of a change since.
-    pub fn holds(&self, max_age: Duration) -> bool {
-        !self.contradicted.load(Ordering::Relaxed) && self.since.elapsed() < max_age
+    /// Whether there has been no sign of a change.
+    pub fn holds(&self) -> bool {
+        !self.contradicted.load(Ordering::Relaxed)
     }
 }
 

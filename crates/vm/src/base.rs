@@ -8,7 +8,6 @@ use sha2::{Digest, Sha256};
 
 use crate::{ImageId, ROOT_DISK, Vm};
 
-const PREFIX: &str = "capve-base-";
 const STAMP: &str = "capve-base:";
 /// How many VMIDs a base may have. Strangers, and bases on dead nodes, take some.
 const SLOTS: u32 = 16;
@@ -38,6 +37,8 @@ pub enum BaseState {
 }
 
 impl Base {
+    pub const NAME_PREFIX: &str = "capve-base-";
+
     /// Clones inherit it, which shows what they were really made from.
     pub fn key(&self) -> String {
         hex::encode(&self.digest()[..16])
@@ -65,7 +66,7 @@ impl Base {
             "CAPVE makes linked clones of this copy of {origin}, and removes it once it is unused."
         );
         Ok(Params::new()
-            .with("name", format!("{PREFIX}{}-{}", self.installation, self.image))
+            .with("name", format!("{}{}-{}", Self::NAME_PREFIX, self.installation, self.image))
             .with("description", format!("{note}\n\n{STAMP} {}", self.installation))
             .with("smbios1", PropertyString::new().with("sku", self.key())?)
             .with(ROOT_DISK, disk.with("import-from", file)?))
@@ -87,7 +88,7 @@ impl Base {
 
     /// The installation and the image that a VM's name gives, if it is named as bases are.
     pub fn named(name: &str) -> Option<(&str, ImageId)> {
-        Some((name.strip_prefix(PREFIX)?.rsplit_once('-')?.0, ImageId::ending(name)?))
+        Some((name.strip_prefix(Self::NAME_PREFIX)?.rsplit_once('-')?.0, ImageId::ending(name)?))
     }
 
     /// The installation that built it.

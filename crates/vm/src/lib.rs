@@ -27,5 +27,5 @@ pub use image::{Image, ImageFormat, ImageId};
 pub use plan::{inheritance, plan};
 pub use seed::{SEED_DRIVE, SeedFile, SeedForm, SeedRecord};
 pub use source::{Origin, Source, TemplateSelector, firmware};
-pub use state::{Desired, Goal, Observed, Record, SeedState, Standing, Teardown, Vm};
+pub use state::{Concurrency, Desired, Goal, Observed, Record, SeedState, Standing, Teardown, Vm};
 pub use step::{Obstacle, Step, Write};

@@ -18,6 +18,35 @@ pub struct Desired {
     pub domain: Option<String>,
     /// For a claim that has to be rebuilt: whether its VM may have been enrolled in HA.
     pub may_be_enrolled: bool,
+    pub concurrency: Concurrency,
+}
+
+impl Desired {
+    /// Whether a VM that needed nothing for `earlier` needs nothing for this.
+    pub fn asks_no_more_than(&self, earlier: &Self) -> bool {
+        let is_handed_on = matches!(
+            (&earlier.goal, &self.goal),
+            (Goal::Provision(_), Goal::Keep { joined: false, enrolment: None })
+        );
+        let is_done = |claim: &Claim| claim.stage == Stage::Started && !claim.enrolled;
+        self == earlier
+            || (is_handed_on
+                && self.record == earlier.record
+                && self.record.claim().is_some_and(is_done))
+    }
+}
+
+/// The bounds on how many tasks of ours one storage has at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Concurrency {
+    pub min: u8,
+    pub max: u8,
+}
+
+impl Default for Concurrency {
+    fn default() -> Self {
+        Self { min: 1, max: 8 }
+    }
 }
 
 /// What the owner has written down about its VM.

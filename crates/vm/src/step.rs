@@ -16,6 +16,8 @@ pub enum Step {
     /// Get the root disk's source ready for the claimed node, and say how the VM can be made from it.
     PrepareSource,
     Write(Write),
+    /// Two writes of which neither needs the other. The second is left out if the first cannot be sent.
+    Both(Box<[Write; 2]>),
     /// Nothing of ours is left: the owner may go.
     Release,
     Blocked(Obstacle),

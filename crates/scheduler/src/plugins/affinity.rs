@@ -33,14 +33,16 @@ impl Score for Affinity {
         "best for its groups"
     }
 
-    fn score(&self, request: &Request, node: &Node, fitting: &[&Node], _seed: u64) -> f64 {
-        let is_best = |GroupRule { group, together, .. }: &&GroupRule| {
-            let own = node.load.members(group);
-            let mut others = fitting.iter().map(|other| other.load.members(group));
-            others.all(|other| if *together { other <= own } else { other >= own })
-        };
-        let rules = &request.company.rules;
-        100.0 * rules.iter().filter(is_best).count() as f64 / rules.len().max(1) as f64
+    fn scores(&self, request: &Request, nodes: &[&Node], _seed: u64) -> Vec<f64> {
+        let (rules, mut met) = (&request.company.rules, vec![0.0; nodes.len()]);
+        for GroupRule { group, together, .. } in rules {
+            let members = nodes.iter().map(|node| node.load.members(group));
+            let best = if *together { members.clone().max() } else { members.clone().min() };
+            for (met, own) in met.iter_mut().zip(members) {
+                *met += f64::from(Some(own) == best);
+            }
+        }
+        met.iter().map(|met| 100.0 * met / rules.len().max(1) as f64).collect()
     }
 
     /// Even one rule of sixteen outweighs the default spread: the user asked for it.

@@ -42,8 +42,8 @@ pub trait Filter: Plugin {
 
 /// Ranks the nodes that passed every filter.
 pub trait Score: Plugin {
-    /// From 0 to 100; higher is better. `node` is one of `fitting`.
-    fn score(&self, request: &Request, node: &Node, fitting: &[&Node], seed: u64) -> f64;
+    /// For each of `nodes`, from 0 to 100; higher is better.
+    fn scores(&self, request: &Request, nodes: &[&Node], seed: u64) -> Vec<f64>;
 
     /// What a node that scores highest has, for `capve plan`.
     fn merit(&self) -> &'static str;

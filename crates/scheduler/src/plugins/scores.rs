@@ -18,17 +18,17 @@ impl Score for Spread {
         "fewest of its set"
     }
 
-    fn score(&self, request: &Request, node: &Node, fitting: &[&Node], _seed: u64) -> f64 {
-        let Some(set) = &request.company.set else { return 0.0 };
+    fn scores(&self, request: &Request, nodes: &[&Node], _seed: u64) -> Vec<f64> {
+        let Some(set) = &request.company.set else { return vec![0.0; nodes.len()] };
         // Its own generation counts first: that is what a rollout leaves.
-        let crowding = |node: &Node| {
+        let crowding = |node: &&Node| {
             node.load.peers(set).map(|peers| match peers {
                 ..EVEN_UP_TO => (peers, 0.0),
                 _ => (EVEN_UP_TO, peers as f64 / node.capacity.cpus as f64),
             })
         };
-        let own = crowding(node);
-        if fitting.iter().any(|other| crowding(other) < own) { 0.0 } else { 100.0 }
+        let least = nodes.iter().map(crowding).reduce(|a, b| if b < a { b } else { a });
+        nodes.iter().map(|node| if Some(crowding(node)) > least { 0.0 } else { 100.0 }).collect()
     }
 
     /// More than load and chance together: losing a host must not take a quorum with it.
@@ -47,11 +47,14 @@ impl Score for NodeResource {
         "lowest load"
     }
 
-    fn score(&self, request: &Request, node: &Node, _fitting: &[&Node], _seed: u64) -> f64 {
-        let (after, capacity) = (node.load.committed + request.size, node.capacity);
+    fn scores(&self, request: &Request, nodes: &[&Node], _seed: u64) -> Vec<f64> {
         // Falls from 1 towards 0, and still tells overcommitted nodes apart.
         let room = |used: u64, total: u64| total as f64 / (total as f64 + used as f64).max(1.0);
-        50.0 * (room(after.cpus, capacity.cpus) + room(after.memory.0, capacity.memory.0))
+        let score = |node: &&Node| {
+            let (after, capacity) = (node.load.committed + request.size, node.capacity);
+            50.0 * (room(after.cpus, capacity.cpus) + room(after.memory.0, capacity.memory.0))
+        };
+        nodes.iter().map(score).collect()
     }
 }
 
@@ -65,8 +68,9 @@ impl Score for ImageLocality {
         "has the image"
     }
 
-    fn score(&self, request: &Request, node: &Node, _fitting: &[&Node], _seed: u64) -> f64 {
-        if request.warm_nodes.contains(&node.name) { 100.0 } else { 0.0 }
+    fn scores(&self, request: &Request, nodes: &[&Node], _seed: u64) -> Vec<f64> {
+        let is_warm = |node: &Node| request.warm_nodes.contains(&node.name);
+        nodes.iter().map(|node| if is_warm(node) { 100.0 } else { 0.0 }).collect()
     }
 
     /// It decides only among equals: a download is soon over, and a VM stays.
@@ -93,9 +97,12 @@ impl Score for Random {
         "drawn by lot"
     }
 
-    fn score(&self, _request: &Request, node: &Node, _fitting: &[&Node], seed: u64) -> f64 {
-        let mut hasher = DefaultHasher::new();
-        (seed, &node.name).hash(&mut hasher);
-        100.0 * hasher.finish() as f64 / u64::MAX as f64
+    fn scores(&self, _request: &Request, nodes: &[&Node], seed: u64) -> Vec<f64> {
+        let draw = |node: &&Node| {
+            let mut hasher = DefaultHasher::new();
+            (seed, &node.name).hash(&mut hasher);
+            100.0 * hasher.finish() as f64 / u64::MAX as f64
+        };
+        nodes.iter().map(draw).collect()
     }
 }

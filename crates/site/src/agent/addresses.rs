@@ -8,10 +8,15 @@ use ipnet::IpNet;
 use tokio::time::Instant;
 
 use super::{FIRST_PAUSE, LONGEST_PAUSE};
-use crate::{Site, Wake};
+use crate::{
+    Site, Wake,
+    watch::{RESYNC, phase},
+};
 
 /// How long addresses are trusted while the VM keeps running.
-const ANSWER_LIFE: Duration = Duration::from_secs(6 * 3600);
+fn answer_life(vm: &Vm) -> Duration {
+    RESYNC + phase(vm.vmid)
+}
 
 /// The last thing learnt about a guest's addresses.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,6 +44,8 @@ pub struct AddressQuery {
 /// The schedule and result of asking one guest.
 pub struct AddressLookup {
     addresses: Addresses,
+    /// Whether they are from before a restart, and yet to be given their time.
+    is_inherited: bool,
     next: Instant,
     pause: Duration,
     joined: Option<bool>,
@@ -48,11 +55,10 @@ pub struct AddressLookup {
 impl AddressLookup {
     /// `known` spares the guest a call after a restart of the manager.
     pub fn new(known: Vec<IpAddr>, wake: Wake) -> Self {
-        let (addresses, wait) = match known.is_empty() {
-            true => (Addresses::Pending, FIRST_PAUSE),
-            false => (Addresses::Known(known), ANSWER_LIFE),
-        };
-        Self { addresses, next: Instant::now() + wait, pause: FIRST_PAUSE, joined: None, wake }
+        let is_inherited = !known.is_empty();
+        let addresses = if is_inherited { Addresses::Known(known) } else { Addresses::Pending };
+        let next = Instant::now() + FIRST_PAUSE;
+        Self { addresses, is_inherited, next, pause: FIRST_PAUSE, joined: None, wake }
     }
 
     pub fn addresses(&self) -> &Addresses {
@@ -67,6 +73,9 @@ impl AddressLookup {
         joined: bool,
         query: &AddressQuery,
     ) -> Option<Duration> {
+        if std::mem::take(&mut self.is_inherited) {
+            self.next = Instant::now() + answer_life(vm);
+        }
         if vm.power != Power::Running {
             // It may come back with another lease.
             (self.next, self.pause) = (Instant::now(), FIRST_PAUSE);
@@ -92,7 +101,7 @@ impl AddressLookup {
                 let found = query.pick(vm, &interfaces);
                 if found.iter().all(|of_nic| !of_nic.is_empty()) {
                     self.addresses = Addresses::Known(found.concat());
-                    return ANSWER_LIFE;
+                    return answer_life(vm);
                 } else if found.iter().any(|of_nic| !of_nic.is_empty()) {
                     self.addresses = Addresses::Partial(found.concat());
                 }

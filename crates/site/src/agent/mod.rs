@@ -24,6 +24,10 @@ impl Site {
     /// The turn to call an agent on `vm`'s node, unless another call has it.
     async fn agent_turn(&self, vm: &Vm, wake: &Wake) -> Option<Permit> {
         let site = self.standing(LONGEST_PAUSE).await.ok()?.site;
-        self.commons.gates.enter(site, Scarce::AgentCalls(vm.node.clone()), wake)
+        self.commons.gates.enter(
+            &(site, Scarce::AgentCalls(vm.node.clone())),
+            Default::default(),
+            wake,
+        )
     }
 }

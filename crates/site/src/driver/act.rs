@@ -10,17 +10,18 @@ use capve_vm::{
 use tokio::time::Instant;
 
 use super::{
-    Driver, FIRST_RETRY, Keeper, KeeperError, Note, Progress, RECHECK, Stop, blocked, seed,
+    Driver, FIRST_RETRY, Keeper, KeeperError, Note, Progress, RECHECK, Stop, blocked, in_line,
+    seed, turn::scarce,
 };
-use crate::{
-    Error, Operation, Site, limits::Scarce, sources::Readiness, tasks::OVERDUE,
-    watch::POLL_INTERVAL,
-};
+use crate::{Error, Operation, Site, sources::Readiness, tasks::OVERDUE};
 
 /// A step for the log, without the config that it may hold.
 pub fn describe(step: &Step) -> String {
     match step {
         Step::Write(write) => operation(write).to_string(),
+        Step::Both(writes) => {
+            writes.each_ref().map(|write| operation(write).to_string()).join(", ")
+        }
         other => format!("{other:?}"),
     }
 }
@@ -49,18 +50,6 @@ fn stop_for(error: KeeperError) -> Result<Option<Stop>, Error> {
     }
 }
 
-/// What `write` takes that only so many may have at once.
-async fn scarce(site: &Site, claim: &Claim, write: &Write) -> Result<Option<Scarce>, Error> {
-    Ok(match (write, &claim.storages) {
-        (Write::Create(_) | Write::Clone { .. } | Write::MoveDisk(_), Some(storages)) => {
-            let shared = site.inventory(POLL_INTERVAL).await?.is_shared(&storages.disk);
-            Some(Scarce::Imports((!shared).then(|| claim.node.clone()), storages.disk.clone()))
-        }
-        (Write::UploadSeed(node), _) => claim.seed_draft().map(|_| Scarce::Logins(node.clone())),
-        _ => None,
-    })
-}
-
 impl Driver {
     /// `None` means that the step is done or under way, and the pass goes on.
     pub(super) async fn act(
@@ -85,8 +74,15 @@ impl Driver {
                 self.notes.extend(self.memory.kept_disks.drain(..).map(Note::KeptDisk));
                 return Ok(Some((Progress::Released, None)));
             }
-            (Step::Write(write), goal, Some(claim)) => {
-                return self.write(site, goal, claim, seen, write, keeper).await;
+            (Step::Write(write), _, Some(claim)) => {
+                return self.write(site, want, claim, seen, write, keeper).await;
+            }
+            (Step::Both(writes), _, Some(claim)) => {
+                let [first, second] = *writes;
+                return match self.write(site, want, claim, seen, first, keeper).await? {
+                    None => self.write(site, want, claim, seen, second, keeper).await,
+                    stop => Ok(stop),
+                };
             }
             (Step::PrepareSource, Goal::Provision(blueprint), Some(claim)) => {
                 return self.prepare_source(site, blueprint, claim).await;
@@ -184,25 +180,26 @@ impl Driver {
     async fn write(
         &mut self,
         site: &Site,
-        goal: &Goal,
+        want: &Desired,
         claim: &Claim,
         seen: &Observed,
         write: Write,
         keeper: &mut dyn Keeper,
     ) -> Result<Option<Stop>, Error> {
-        let operation = operation(&write);
+        let (operation, goal) = (operation(&write), &want.goal);
         // Under HA, say, a shutdown only files a request. Asking again at once would spin.
         if self.memory.last_write.take().as_ref() == Some(&write)
             && operation != Operation::UploadSeed
         {
             return Err(Error::NoEffect(operation));
         }
-        let permit = match scarce(site, claim, &write).await? {
-            Some(work) => match site.commons.gates.enter(claim.site, work, &self.wake) {
-                None => return Ok(Some((Progress::Working(Some(operation)), Some(3 * RECHECK)))),
-                permit => permit,
-            },
-            None => None,
+        let gate =
+            scarce(site, claim, seen.vm.as_ref(), &write).await?.map(|work| (claim.site, work));
+        let turn =
+            gate.map(|gate| self.turn.take(site, gate, operation, want.concurrency, &self.wake));
+        let permit = match turn.transpose() {
+            Ok(permit) => permit,
+            Err(waiting) => return Ok(Some(in_line(waiting))),
         };
         let task = match &write {
             Write::UploadSeed(node) => {
@@ -230,7 +227,7 @@ impl Driver {
         };
         match task {
             Some(upid) => {
-                self.task = Some((Some(operation), site.tasks.watch(&site.client, upid, permit)))
+                self.tasks.push((Some(operation), site.tasks.watch(&site.client, upid, permit)))
             }
             None => self.succeed(operation),
         }

@@ -13,12 +13,19 @@ use crate::Operation;
 /// A template's VMID may become another's, so it is not cloned on the strength of an older read.
 const ORIGIN_LIFE: Duration = Duration::from_secs(10);
 
+/// How long a read is taken to hold where being wrong costs only a retry.
+const TRUST: Duration = Duration::from_secs(3);
+
 #[derive(Default)]
 pub struct Memory {
     /// The claim that the rest is about.
     claim: Option<(Uuid, NodeName, VmId)>,
     /// Where the VM was last seen.
     pub node: Option<NodeName>,
+    /// When the VMID was seen to be free, if no VM has been asked for since the claim was made.
+    pub untouched: Option<Instant>,
+    /// When the VM was last seen to be off.
+    pub off: Option<Instant>,
     pub seed: Option<SeedState>,
     /// The files of the seed that were seen to be deleted.
     pub seed_files_gone: Vec<SeedFile>,
@@ -47,7 +54,12 @@ fn key(claim: &Claim) -> (Uuid, NodeName, VmId) {
 impl Memory {
     /// Starts from nothing, for a claim that this driver is about to make.
     pub fn begin(&mut self, claim: &Claim) {
-        *self = Self { claim: Some(key(claim)), seed: Some(SeedState::Absent), ..Self::default() };
+        *self = Self {
+            claim: Some(key(claim)),
+            seed: Some(SeedState::Absent),
+            untouched: Some(Instant::now()),
+            ..Self::default()
+        };
     }
 
     /// A claim that this driver did not make may have anything under way.
@@ -55,6 +67,22 @@ impl Memory {
         if let Some(claim) = claim.filter(|claim| self.claim != Some(key(claim))) {
             *self = Self { claim: Some(key(claim)), doubt: Doubt::inherited(), ..Self::default() };
         }
+    }
+
+    /// Whether a create may go ahead unasked. On a VMID that has been taken since, it only fails.
+    pub fn trusts_vmid_to_be_free(&self) -> bool {
+        self.untouched.is_some_and(|since| since.elapsed() < TRUST)
+    }
+
+    /// Whether a VM that is being set up may be taken to be still off. Once it has its identity
+    /// and its seed, no step harms it if someone has started it.
+    pub fn trusts_vm_to_be_off(&self) -> bool {
+        let is_between_steps = match self.last_write {
+            Some(Write::Fit(_) | Write::Configure(_)) => self.is_fitted,
+            Some(Write::Resize(_)) => true,
+            _ => false,
+        };
+        is_between_steps && self.off.is_some_and(|since| since.elapsed() < TRUST)
     }
 
     pub fn origin_for(&self, blueprint: &Blueprint) -> Option<Origin> {

@@ -7,6 +7,8 @@ mod observe;
 mod report;
 mod seed;
 mod send;
+mod settled;
+mod turn;
 
 use std::{sync::Arc, time::Duration};
 
@@ -15,23 +17,24 @@ use capve_cloudinit::Documents;
 use capve_proxmox::{Mac, TaskOutcome};
 use capve_scheduler::NoFit;
 use capve_vm::{
-    Claim, Desired, Goal, Identity, Observed, Obstacle, SeedState, Shortfall, Vm, plan,
+    Claim, Desired, Goal, Identity, Observed, Obstacle, SeedState, Step, Vm, Write, plan,
 };
 use tokio::time::Instant;
 
-use self::memory::Memory;
 pub use self::{
     doubt::IN_FLIGHT,
     report::{Note, Progress, Report},
 };
+use self::{
+    memory::Memory,
+    settled::Rest,
+    turn::{Turn, Waiting},
+};
 use crate::{
     Error, Operation, Site, Wake,
-    tasks::{OVERDUE, Task},
-    watch::Watch,
+    tasks::{OVERDUE, Task, TaskEnd},
 };
 
-/// How often a settled VM is read again for changes that the inventory cannot show.
-const RESYNC: Duration = Duration::from_secs(6 * 3600);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 /// Short enough for a VM that stops to be noticed within 20 s, whatever else keeps failing.
 const SLOWEST_RETRY: Duration = Duration::from_secs(15);
@@ -62,28 +65,12 @@ pub struct Driver {
     memory: Memory,
     /// What the last pass worked from. A change to either is worth a new try at once.
     inputs: Option<(Desired, Arc<Site>)>,
-    /// With no operation, the task was found running, and its outcome is not ours to judge.
-    task: Option<(Option<Operation>, Arc<Task>)>,
+    /// With no operation, a task was found running, and its outcome is not ours to judge.
+    tasks: Vec<(Option<Operation>, Arc<Task>)>,
+    turn: Turn,
     setback: Option<Setback>,
-    settled: Option<Settled>,
+    rest: Rest,
     notes: Vec<Note>,
-}
-
-struct Settled {
-    watch: Arc<Watch>,
-    enrolment: Option<Result<(), Shortfall>>,
-}
-
-impl Settled {
-    /// No poll shows that an administrator has put an HA entry right.
-    fn life(&self) -> Duration {
-        match self.enrolment {
-            Some(Err(
-                Shortfall::Suspended(_) | Shortfall::Overruled(_) | Shortfall::EnrolledByHand,
-            )) => 12 * RECHECK,
-            _ => RESYNC,
-        }
-    }
 }
 
 struct Setback {
@@ -101,9 +88,10 @@ impl Driver {
             wake,
             memory: Memory::default(),
             inputs: None,
-            task: None,
+            tasks: Vec::new(),
+            turn: Turn::default(),
             setback: None,
-            settled: None,
+            rest: Rest::default(),
             notes: Vec::new(),
         }
     }
@@ -124,7 +112,12 @@ impl Driver {
         let same_site = self.inputs.as_ref().is_some_and(|(_, last)| Arc::ptr_eq(last, site));
         let has_new_wish = self.inputs.as_ref().is_some_and(|(last, _)| *last != want);
         if !same_site || has_new_wish {
-            self.settled = None;
+            self.turn = Turn::default();
+        }
+        if !(same_site
+            && self.inputs.as_ref().is_some_and(|(last, _)| want.asks_no_more_than(last)))
+        {
+            self.rest.end();
         }
         // With every endpoint down, each failure leads to another. That must not skip the pause.
         let has_new_hope = !same_site && !site.link.has_failed_lately();
@@ -146,6 +139,7 @@ impl Driver {
                     }
                 },
             };
+        self.turn.end_pass();
         let claim = want.record.claim();
         let vm = seen.filter(|vm| {
             claim.is_some_and(|claim| {
@@ -161,7 +155,7 @@ impl Driver {
             progress,
             retry_after,
             vm,
-            enrolment: self.settled.as_ref().and_then(|settled| settled.enrolment.clone()),
+            enrolment: self.rest.enrolment(),
             claim: claim.cloned(),
             notes: std::mem::take(&mut self.notes),
         };
@@ -177,47 +171,75 @@ impl Driver {
         last_seen: &mut Option<Vm>,
     ) -> Result<Stop, Error> {
         // What was seen a while ago may show that there is nothing to do, and nothing else.
-        self.settled.take_if(|settled| !settled.watch.holds(settled.life()));
-        if let Some(settled) = &self.settled {
-            *last_seen = Some(settled.watch.vm.clone());
-            return Ok((Progress::Settled, Some(settled.life())));
+        if let Some((vm, left)) = self.rest.holds() {
+            *last_seen = Some(vm.clone());
+            return Ok((Progress::Settled, Some(left)));
+        }
+        if let Err(waiting) = self.turn.resume(site, want.concurrency, &self.wake) {
+            return Ok(in_line(waiting));
         }
 
+        let mut still_seen = None;
         loop {
-            if let Some(stop) = self.collect_task()? {
+            if let Some(stop) = self.collect_tasks()? {
                 return Ok(stop);
             }
             if let Some(upid) = self.memory.doubt.stray_task(site, want).await? {
-                self.task = Some((None, site.tasks.watch(&site.client, upid, None)));
+                self.tasks.push((None, site.tasks.watch(&site.client, upid, None)));
                 continue;
             }
             *last_seen = None;
-            let seen = &observe::observe(site, want, &mut self.memory).await?;
+            // A resize fails unless the VM is still as it was read, so that read is fresh enough.
+            let needs_no_read = |seen: &Observed| {
+                matches!(plan(want, seen), Step::Settled | Step::Write(Write::Resize(_)))
+            };
+            let seen = match still_seen.take().filter(needs_no_read) {
+                Some(seen) => seen,
+                None => observe::observe(site, want, &mut self.memory).await?,
+            };
             *last_seen = seen.vm.clone();
-            let step = plan(want, seen);
+            let step = plan(want, &seen);
             tracing::debug!(step = act::describe(&step), "planned");
-            if let Some(stop) = self.act(site, want, seen, step, keeper).await? {
+            let moves_on = matches!(
+                (&step, want.record.claim()),
+                (Step::Record(next), Some(claim)) if next.stage > claim.stage
+            );
+            if let Some(stop) = self.act(site, want, &seen, step, keeper).await? {
                 // Whatever the pass has stopped for, it is no longer a failure to get this far.
                 let waits = matches!(stop.0, Progress::Working(_));
                 self.setback.take_if(|setback| !waits || setback.error.operation().is_none());
                 return Ok(stop);
             }
+            still_seen = moves_on.then_some(seen);
         }
     }
 
-    /// Takes in the end of the running task, or stops to wait for it.
-    fn collect_task(&mut self) -> Result<Option<Stop>, Error> {
-        let Some((operation, task)) = self.task.clone() else { return Ok(None) };
-        let Some(end) = task.end(&self.wake) else {
-            self.setback.take_if(|setback| setback.error.operation().is_none());
-            return Ok(Some(
-                match OVERDUE.checked_sub(task.age()).filter(|left| !left.is_zero()) {
-                    Some(left) => (Progress::Working(operation), Some(left)),
-                    None => (Progress::Failed(Error::Overdue(task.upid.clone().into())), None),
-                },
-            ));
-        };
-        self.task = None;
+    /// Takes in the ends of the tasks, or stops to wait until all have ended.
+    fn collect_tasks(&mut self) -> Result<Option<Stop>, Error> {
+        let mut ends = Vec::new();
+        for (operation, task) in &self.tasks {
+            let Some(end) = task.end(&self.wake) else {
+                self.setback.take_if(|setback| setback.error.operation().is_none());
+                return Ok(Some(match task.check_age() {
+                    Ok(()) => {
+                        (Progress::Working(*operation), Some(OVERDUE.saturating_sub(task.age())))
+                    }
+                    Err(overdue) => (Progress::Failed(overdue), None),
+                }));
+            };
+            ends.push(end);
+        }
+        let ended = std::mem::take(&mut self.tasks).into_iter().zip(ends);
+        let results = ended.map(|((operation, task), end)| self.conclude(operation, &task, end));
+        results.fold(Ok(()), Result::and).map(|()| None)
+    }
+
+    fn conclude(
+        &mut self,
+        operation: Option<Operation>,
+        task: &Task,
+        end: TaskEnd,
+    ) -> Result<(), Error> {
         match (operation, end.inspect_err(|_| self.memory.doubt.lose_track())?) {
             (None, _) => {}
             (Some(operation), TaskOutcome::Succeeded { warnings }) => {
@@ -231,7 +253,7 @@ impl Driver {
                 return Err(Error::Task { operation, node: task.upid.node.clone(), cause });
             }
         }
-        Ok(None)
+        Ok(())
     }
 
     fn succeed(&mut self, operation: Operation) {
@@ -262,18 +284,12 @@ impl Driver {
 
     fn settle(&mut self, site: &Arc<Site>, want: &Desired, seen: &Observed) -> Stop {
         self.memory.last_write = None;
-        self.settled = seen.vm.clone().map(|vm| {
-            let (enrolment, is_enrolled) = match (&want.goal, want.record.claim(), &seen.ha) {
-                (Goal::Keep { enrolment: Some(wanted), .. }, Some(claim), Some(Ok(view))) => (
-                    Some(wanted.shortfall(claim, &vm, view).map_or(Ok(()), Err)),
-                    view.config.resource(&vm.vmid.sid()).is_some_and(|it| !it.is_suspended()),
-                ),
-                _ => (None, false),
-            };
-            Settled { watch: site.watch(vm, is_enrolled, self.wake.clone()), enrolment }
-        });
-        (Progress::Settled, Some(self.settled.as_ref().map_or(RESYNC, Settled::life)))
+        (Progress::Settled, Some(self.rest.begin(site, want, seen, &self.wake)))
     }
+}
+
+fn in_line(Waiting(operation): Waiting) -> Stop {
+    (Progress::Working(Some(operation)), Some(3 * RECHECK))
 }
 
 fn blocked(obstacle: Obstacle) -> Stop {

@@ -10,6 +10,8 @@ use capve_vm::{
     Vm,
 };
 
+use tokio::time::Instant;
+
 use super::memory::Memory;
 use crate::{Site, inventory::Inventory, watch::POLL_INTERVAL};
 
@@ -38,11 +40,27 @@ pub async fn observe(
         let max_age = memory.ha_changed.map_or(POLL_INTERVAL, |at| at.elapsed().min(POLL_INTERVAL));
         ha = Some(site.ha_view(max_age).await.map_err(|error| error.to_string()));
     }
+    let unmade = blueprint.zip(claim.and_then(Claim::placement));
+    let upholds = async || match &unmade {
+        Some((blueprint, place)) => {
+            Ok(site.upholds(&site.request_for(blueprint).await?, place).await?)
+        }
+        None => Ok::<_, crate::Error>(true),
+    };
+    let is_off = matches!(want.goal, Goal::Provision(_)) && memory.trusts_vm_to_be_off();
+    let is_free = unmade.is_some() && memory.trusts_vmid_to_be_free() && upholds().await?;
     // A VM that is ours is read last, so that no other call comes between that and a write to it.
     let (mut vm, lookalikes) = match claim {
-        Some(claim) => (locate(site, claim, memory.node.take()).await?, Vec::new()),
+        Some(_) if is_free => (None, Vec::new()),
+        Some(claim) => (locate(site, claim, memory.node.take(), is_off).await?, Vec::new()),
         None => search(site, want, standing.site).await?,
     };
+    if !is_free {
+        memory.untouched = memory.untouched.filter(|_| vm.is_none()).map(|_| Instant::now());
+    }
+    if !is_off {
+        memory.off = vm.as_ref().filter(|vm| vm.power == Power::Stopped).map(|_| Instant::now());
+    }
     if let Some((claim, user)) = claim.zip(vm.as_ref())
         && needs_snippets(want, claim, user)
     {
@@ -55,17 +73,12 @@ pub async fn observe(
             (true, Goal::Provision(_)) if claim.seed_form() == Some(SeedForm::Snippets) => seed,
             (true, _) => SeedState::Stored,
         };
-        vm = locate(site, claim, Some(node)).await?;
+        vm = locate(site, claim, Some(node), is_off).await?;
     }
     memory.node = vm.as_ref().map(|vm| vm.node.clone());
 
-    let (mut placement_holds, mut origin) = (true, None);
-    if let (None, Some(blueprint), Some(placement)) =
-        (&vm, blueprint, claim.and_then(Claim::placement))
-    {
-        placement_holds = site.upholds(&site.request_for(blueprint).await?, &placement).await?;
-        origin = memory.origin_for(blueprint);
-    }
+    let placement_holds = is_free || vm.is_some() || upholds().await?;
+    let origin = unmade.as_ref().filter(|_| vm.is_none()).and_then(|(of, _)| memory.origin_for(of));
     let concludes_absence = match (&vm, claim) {
         (Some(vm), Some(claim)) => {
             Identity::of(&vm.config, &want.owner, claim.uuid) == Identity::Stranger
@@ -145,6 +158,7 @@ async fn locate(
     site: &Site,
     claim: &Claim,
     last_node: Option<NodeName>,
+    is_off: bool,
 ) -> Result<Option<Vm>, Error> {
     let vmid = claim.vmid;
     let likely_node = match last_node {
@@ -153,7 +167,12 @@ async fn locate(
     };
     let mut first_try = None;
     if let Some(node) = likely_node {
-        match site.read_vm(&node, vmid).await {
+        let off = |config| Vm { vmid, node: node.clone(), power: Power::Stopped, config };
+        let read = match is_off {
+            true => site.client.vm_config(&node, vmid).await.map(off),
+            false => site.read_vm(&node, vmid).await,
+        };
+        match read {
             Ok(vm) => return Ok(Some(vm)),
             Err(error) => first_try = Some((node, error)),
         }
@@ -192,20 +211,23 @@ async fn search(
     let inventory =
         site.inventory(if uuid.is_some() { Duration::ZERO } else { POLL_INTERVAL }).await?;
     let abandoned = site.commons.books.abandoned_vmids(site_id);
-    let listed = inventory.vms.values().filter(|vm| !abandoned.contains(&vm.vmid));
-    let (mut named, others): (Vec<_>, Vec<_>) =
-        listed.partition(|vm| vm.name.as_ref() == Some(&want.owner.name));
-
-    if uuid.is_none() {
-        named.extend(unsampled_matches(site, &inventory, &others, site_id, is_sought).await?);
+    let is_listed = |vm: &&GuestEntry| !abandoned.contains(&vm.vmid);
+    let has_name = |vm: &&GuestEntry| vm.name.as_ref() == Some(&want.owner.name);
+    let named = inventory.vms_named(Some(&want.owner.name)).take_while(has_name);
+    let (mut named, mut others) = (Vec::from_iter(named.filter(is_listed)), Vec::new());
+    if uuid.is_some() {
+        others.extend(inventory.vms.values().filter(|vm| is_listed(vm) && !has_name(vm)));
+    } else {
+        let unsampled = Vec::from_iter(inventory.vms_named(None).filter(is_listed));
+        named.extend(unsampled_matches(site, &inventory, &unsampled, site_id, is_sought).await?);
     }
 
     let mut unread = None;
-    for candidates in [named, if uuid.is_some() { others } else { Vec::new() }] {
+    for candidates in [named, others] {
         let mut found = Vec::new();
         for candidate in candidates {
-            match site.client.vm_config(&candidate.node, candidate.vmid).await {
-                Ok(config) => found.extend(is_sought(&config).then_some(candidate)),
+            match site.config_unless_gone(candidate).await {
+                Ok(config) => found.extend(config.filter(is_sought).map(|_| candidate)),
                 Err(error) => unread = Some(error),
             }
         }
@@ -232,13 +254,13 @@ async fn unsampled_matches<'a>(
     is_sought: impl Fn(&VmConfig) -> bool,
 ) -> Result<Vec<&'a GuestEntry>, Error> {
     let mut matches = Vec::new();
-    for vm in vms.iter().filter(|vm| vm.name.is_none() && inventory.is_online(&vm.node)) {
-        if site.commons.books.with(site_id, |book| book.ledger.holds(vm.vmid)) {
+    for vm in vms.iter().filter(|vm| inventory.is_online(&vm.node)) {
+        if site.commons.books.with(site_id, |book| book.ledger().holds(vm.vmid)) {
             continue;
         }
-        let read = site.client.vm_config(&vm.node, vm.vmid);
+        let read = site.config_unless_gone(vm);
         let config = site.silent_nodes.unless_silent(&vm.node, read).await?;
-        matches.extend(config.filter(&is_sought).map(|_| *vm));
+        matches.extend(config.flatten().filter(&is_sought).map(|_| *vm));
     }
     Ok(matches)
 }

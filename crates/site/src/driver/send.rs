@@ -19,11 +19,11 @@ impl Driver {
         let (client, operation) = (&site.client, operation(write));
         let sent = match (write, vm) {
             (Write::Create(config), _) => {
-                self.memory.node = Some(claim.node.clone());
+                (self.memory.node, self.memory.untouched) = (Some(claim.node.clone()), None);
                 client.create_vm(&claim.node, claim.vmid, config.clone()).await.map(Some)
             }
             (Write::Clone { node, source, params }, _) => {
-                self.memory.node = Some(claim.node.clone());
+                (self.memory.node, self.memory.untouched) = (Some(claim.node.clone()), None);
                 client.clone_vm(node, *source, claim.vmid, params.clone()).await.map(Some)
             }
             (Write::Fit(changes), Some(vm)) if Blueprint::makes_disks(changes) => client

@@ -177,7 +177,7 @@ impl Site {
         }
         let site = self.identity().await?;
         for vmid in base.vmids().filter(|vmid| !inventory.vms.contains_key(vmid)) {
-            if !self.commons.books.with(site, |book| book.ledger.holds(vmid))
+            if !self.commons.books.with(site, |book| book.ledger().holds(vmid))
                 && self.client.is_vmid_free(vmid).await?
             {
                 return Ok(Finding::Free(vmid));

@@ -11,7 +11,7 @@ fn bases<'a>(
     inventory: &'a Inventory,
     installation: &'a str,
 ) -> impl Iterator<Item = (&'a GuestEntry, ImageId)> {
-    inventory.vms.values().filter_map(move |vm| {
+    inventory.vms_named(Some(Base::NAME_PREFIX)).filter_map(move |vm| {
         let (owner, image) = Base::named(vm.name.as_ref()?)?;
         (owner == installation).then_some((vm, image))
     })

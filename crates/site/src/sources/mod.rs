@@ -12,7 +12,7 @@ use capve_vm::{Base, Blueprint, ImageId, Origin, Source, TemplateSelector, firmw
 use self::bases::Recipe;
 pub use self::copies::SourceError;
 pub(crate) use self::{bases::Bases, copies::Copies, downloads::Downloads};
-use crate::{Error, Operation, Site, Wake, watch::POLL_INTERVAL};
+use crate::{Error, Operation, Site, Wake};
 
 /// Whether a source is ready. If not, the caller is woken when the operation ends.
 pub(crate) enum Readiness<T> {
@@ -28,9 +28,7 @@ impl Site {
         wake: &Wake,
     ) -> Result<Readiness<Origin>, Error> {
         let no_fit = |why| Error::NoFit(NoFit::Node(vec![(place.node.clone(), why)]));
-        let nodes = self.nodes(&*self.inventory(POLL_INTERVAL).await?).await?;
-        let node =
-            nodes.iter().find(|node| node.name == place.node).ok_or(no_fit(Rejection::Offline))?;
+        let node = &self.node(&place.node).await?.ok_or(no_fit(Rejection::Offline))?;
         let (file, id) = match &blueprint.source {
             Source::Download(image) => (image.volume(&place.storages.image), &image.id),
             Source::Volume(volume, id) => (volume.clone(), id),

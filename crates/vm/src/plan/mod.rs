@@ -12,7 +12,7 @@ pub use self::making::inheritance;
 use self::{
     ha::{keep_enrolment, withdraw},
     making::{discard, finish_clone, make},
-    seed::{keep_seed, remove_seed, retire_seed, store_seed},
+    seed::{keep_seed, remove_seed, retire_seed, store_seed, with_seed},
 };
 use crate::{
     Blueprint, Claim, CloneMark, DataDisk, Desired, DiskSize, Goal, Identity, Observed, Obstacle,
@@ -115,8 +115,9 @@ fn without_vm(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
                 match (storages.as_ref().filter(|_| may_stay), &seen.origin) {
                     (None, _) => remove_seed(claim, seen).unwrap_or(Step::Place),
                     (Some(_), None) => Step::PrepareSource,
-                    (Some(storages), Some(origin)) => store_seed(claim, seen)
-                        .unwrap_or_else(|| make(blueprint, claim, storages, origin)),
+                    (Some(storages), Some(origin)) => {
+                        with_seed(make(blueprint, claim, storages, origin), claim, seen)
+                    }
                 }
             })
         }
@@ -183,17 +184,17 @@ fn bring_up(blueprint: &Blueprint, claim: &Claim, seen: &Observed, vm: &Vm) -> S
         disk.keep && claim.stage == Stage::Claimed && vm.config.get(&disk.key).is_none()
     });
 
-    if size < wanted {
-        Step::Write(Write::Resize(wanted))
-    } else if let Some(disk) = unattached {
+    if let Some(disk) = unattached {
         Step::Write(Write::AttachKept(disk.clone().into()))
+    } else if claim.stage == Stage::Claimed && !seen.in_flight {
+        record(&|claim| claim.stage = Stage::Born)
+    } else if size < wanted {
+        Step::Write(Write::Resize(wanted))
     } else if vm.power == Power::Running {
         record(&|claim| claim.stage = Stage::Started)
-    } else if claim.stage == Stage::Claimed && seen.in_flight {
+    } else if claim.stage == Stage::Claimed {
         // Were the VM destroyed meanwhile, a create that arrives late would make it a second time.
         Step::Blocked(Obstacle::InDoubt)
-    } else if claim.stage == Stage::Claimed {
-        record(&|claim| claim.stage = Stage::Born)
     } else if vm.power == Power::Paused {
         // Someone else's doing, and theirs to undo.
         Step::Settled

@@ -26,6 +26,16 @@ pub fn store_seed(claim: &Claim, seen: &Observed) -> Option<Step> {
     })
 }
 
+/// `making`, after the seed; or beside it for a clone, which gets its drives only later.
+pub fn with_seed(making: Step, claim: &Claim, seen: &Observed) -> Step {
+    match (making, store_seed(claim, seen)) {
+        (Step::Write(clone @ Write::Clone { .. }), Some(Step::Write(upload))) => {
+            Step::Both([clone, upload].into())
+        }
+        (making, first) => first.unwrap_or(making),
+    }
+}
+
 /// Snippets follow a VM that still uses them, and are put back if they go missing.
 pub fn keep_seed(claim: &Claim, seen: &Observed, vm: &Vm) -> Option<Step> {
     let uses_snippets =

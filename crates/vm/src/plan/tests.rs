@@ -54,6 +54,7 @@ fn want(stage: Stage, goal: Goal) -> Desired {
         seed_removable: true,
         domain: None,
         may_be_enrolled: false,
+        concurrency: Default::default(),
     }
 }
 
@@ -124,10 +125,10 @@ fn the_claim_comes_first_then_the_image_the_seed_and_the_vm() {
 }
 
 #[test]
-fn a_vm_is_grown_then_marked_born_then_started_until_seen_running() {
+fn a_vm_is_marked_born_then_grown_then_started_until_seen_running() {
     let small = vm(Power::Stopped, &[(ROOT_DISK, "lvm:vm-120-disk-0,size=2G")]);
     let (claimed, born) = (want(Stage::Claimed, provision()), want(Stage::Born, provision()));
-    assert_eq!(plan(&claimed, &small), Step::Write(Write::Resize(ByteSize::gib(50))));
+    assert_eq!(plan(&born, &small), Step::Write(Write::Resize(ByteSize::gib(50))));
     assert_eq!(recorded(plan(&claimed, &vm(Power::Stopped, &[]))).stage, Stage::Born);
     assert_eq!(plan(&born, &vm(Power::Stopped, &[])), Step::Write(Write::Start));
     assert_eq!(recorded(plan(&born, &vm(Power::Running, &[]))).stage, Stage::Started);
@@ -139,13 +140,15 @@ fn a_relative_size_is_added_once() {
     let goal =
         Goal::Provision(Blueprint { disk_size: "+10G".parse().unwrap(), ..blueprint() }.into());
     let mut want = want(Stage::Claimed, goal);
-    want.record = Record::Claim(recorded(plan(&want, &vm(Power::Stopped, &[]))).into());
+    for _size_and_birth in 0..2 {
+        want.record = Record::Claim(recorded(plan(&want, &vm(Power::Stopped, &[]))).into());
+    }
     assert_eq!(
         plan(&want, &vm(Power::Stopped, &[])),
         Step::Write(Write::Resize(ByteSize::gib(60)))
     );
     let grown = vm(Power::Stopped, &[(ROOT_DISK, "lvm:vm-120-disk-0,size=60G")]);
-    assert_eq!(recorded(plan(&want, &grown)).stage, Stage::Born);
+    assert_eq!(plan(&want, &grown), Step::Write(Write::Start));
 }
 
 #[test]

@@ -1,11 +1,11 @@
-//! The commands behind `make lab`, `make lab-down` and `make demo`. Run it in the checkout's root.
+//! The commands behind `make lab`, `make demo` and their like. Run it in the checkout's root.
 
 mod background;
 mod demo;
 
 use anyhow::{Context, Result, ensure};
 use capve_e2e::{
-    Guests, real,
+    Guests, bench, real,
     tools::{self, Tools},
     trial,
 };
@@ -41,6 +41,12 @@ enum Command {
     Demo,
     /// Create, scale, roll and delete a cluster on the Proxmox of the CAPVE_E2E_* variables
     E2eProxmox,
+    /// Measure the `capve` beside this program against a simulated Proxmox
+    Bench {
+        /// Default: all
+        #[arg(value_delimiter = ',')]
+        cases: Vec<bench::Case>,
+    },
     /// Build what the tests need, unless it is in the cache
     Tools,
     /// Read a generated cluster, and print it with the changes that the lab's guests need
@@ -72,6 +78,9 @@ async fn main() -> Result<()> {
             );
         }
         Command::E2eProxmox => trial::run(&background::settings(".lab-e2e", None)?).await?,
+        Command::Bench { cases } => {
+            bench::run(&background::settings(".lab-bench", Some(guests))?, &cases).await?
+        }
         Command::Down => background::down().await?,
         Command::Demo => demo::run(&background::up(simulated).await?).await?,
         Command::Tools => {

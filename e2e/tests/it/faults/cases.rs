@@ -203,7 +203,23 @@ async fn thirty_machines_converge_on_a_shared_storage_whose_lock_is_slow() {
     let rig = Rig::new(proxmox(profile));
     let mut machines = burst(&rig, "m", 30, |_, _| {}).await;
     assert!(count_writes(&rig.proxmox, "/qemu") > 30, "no import met the lock");
+    assert!(count_writes(&rig.proxmox, "/qemu") < 38, "the lock taught it nothing");
     assert_sound(&rig, &mut machines).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_users_bounds_decide_how_many_imports_run_at_once() {
+    for (bounds, rounds) in [(json!({"max": 2}), 3), (json!({"min": 6}), 1)] {
+        let mut profile = Profile::cluster(Release::V9, 1);
+        profile.timing.copy = Duration::from_secs(100);
+        let (rig, start) = (Rig::new(proxmox(profile)), Instant::now());
+        burst(&rig, "m", 6, |_, machine| {
+            machine.domain.site.storage_concurrency =
+                serde_json::from_value(bounds.clone()).unwrap()
+        })
+        .await;
+        assert_eq!(start.elapsed().as_secs() / 100, rounds);
+    }
 }
 
 #[tokio::test(start_paused = true)]

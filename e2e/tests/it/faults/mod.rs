@@ -4,6 +4,7 @@ mod addresses;
 mod audit;
 mod cases;
 mod controllers;
+mod cost;
 mod domains;
 mod history;
 mod images;

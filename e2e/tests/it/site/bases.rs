@@ -180,6 +180,7 @@ async fn a_seed_that_goes_before_its_clone_is_set_up_is_uploaded_again() {
     let rig = Rig::new(proxmox(three_nodes()));
     let mut machine = rig.machine("a", on("pve1"));
     machine.until(working(Operation::Create)).await;
+    sleep(Duration::from_secs(1)).await;
     rig.proxmox.simulator.set_file("pve1", &machine.claim().seed_volumes()[0].to_string(), None);
     machine.settle().await;
     assert_eq!(count_writes(&rig.proxmox, "/upload"), 2);

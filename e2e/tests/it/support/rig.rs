@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use capve_api::{ProxmoxMachine, site::BootstrapDelivery};
 use capve_cloudinit::Documents;
 use capve_controller::{
-    Domain, Finding, claim,
+    Domain, Finding, claim, site_spec,
     translate::{self, Surroundings},
 };
 use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
@@ -282,6 +282,7 @@ impl Machine {
                 seed_removable: self.seed_removable,
                 domain: self.domain.name.clone(),
                 may_be_enrolled: false,
+                concurrency: site_spec::concurrency(&self.domain.site),
             };
             let mut keeper = StoredKeeper { stored: &mut self.stored, tap };
             report = self.driver.advance(&self.rig.site(), want, &mut keeper).await;

@@ -1,0 +1,75 @@
+//! The time in which a VM needs nothing, and so costs no call.
+
+use std::{sync::Arc, time::Duration};
+
+use capve_vm::{Desired, Goal, Observed, Shortfall, Vm};
+use tokio::time::Instant;
+
+use crate::{
+    Site, Wake,
+    watch::{RESYNC, Watch, phase},
+};
+
+/// No poll shows that an administrator has put an HA entry right.
+const HA_RECHECK: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Rest {
+    settled: Option<Settled>,
+    /// It keeps its phase, however often the VM is read in between.
+    resync: Option<Instant>,
+}
+
+struct Settled {
+    watch: Arc<Watch>,
+    enrolment: Option<Result<(), Shortfall>>,
+    until: Instant,
+}
+
+impl Rest {
+    /// Returns how long it lasts, unless the VM changes.
+    pub fn begin(
+        &mut self,
+        site: &Arc<Site>,
+        want: &Desired,
+        seen: &Observed,
+        wake: &Wake,
+    ) -> Duration {
+        let (Some(vm), now) = (&seen.vm, Instant::now()) else { return RESYNC };
+        let resync = self.resync.get_or_insert_with(|| now + phase(vm.vmid));
+        while *resync <= now {
+            *resync += RESYNC;
+        }
+        let (enrolment, is_enrolled) = match (&want.goal, want.record.claim(), &seen.ha) {
+            (Goal::Keep { enrolment: Some(wanted), .. }, Some(claim), Some(Ok(view))) => (
+                Some(wanted.shortfall(claim, vm, view).map_or(Ok(()), Err)),
+                view.config.resource(&vm.vmid.sid()).is_some_and(|it| !it.is_suspended()),
+            ),
+            _ => (None, false),
+        };
+        let until = match enrolment {
+            Some(Err(
+                Shortfall::Suspended(_) | Shortfall::Overruled(_) | Shortfall::EnrolledByHand,
+            )) => now + HA_RECHECK,
+            _ => *resync,
+        };
+        let watch = site.watch(vm.clone(), is_enrolled, wake.clone());
+        self.settled = Some(Settled { watch, enrolment, until });
+        until - now
+    }
+
+    pub fn end(&mut self) {
+        self.settled = None;
+    }
+
+    /// The VM as it was seen, and for how much longer that will do.
+    pub fn holds(&mut self) -> Option<(&Vm, Duration)> {
+        let now = Instant::now();
+        self.settled.take_if(|settled| !settled.watch.holds() || now >= settled.until);
+        self.settled.as_ref().map(|settled| (&settled.watch.vm, settled.until - now))
+    }
+
+    pub fn enrolment(&self) -> Option<Result<(), Shortfall>> {
+        self.settled.as_ref()?.enrolment.clone()
+    }
+}
