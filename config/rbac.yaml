@@ -4,10 +4,10 @@ metadata:
   name: capve-manager
 rules:
   - apiGroups: [infrastructure.cluster.x-k8s.io]
-    resources: [proxmoxclusters, proxmoxmachines]
+    resources: [proxmoxclusters, proxmoxmachines, proxmoxvms]
     verbs: [get, list, watch, patch]
   - apiGroups: [infrastructure.cluster.x-k8s.io]
-    resources: [proxmoxclusters/status, proxmoxmachines/status]
+    resources: [proxmoxclusters/status, proxmoxmachines/status, proxmoxvms/status]
     verbs: [patch]
   - apiGroups: [infrastructure.cluster.x-k8s.io]
     resources: [proxmoxinstancetypes]

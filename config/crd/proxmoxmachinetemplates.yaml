@@ -1144,7 +1144,9 @@ spec:
                             - solaris
                             type: string
                           protection:
-                            description: Whether Proxmox refuses to destroy the VM. Deleting the Machine lifts this.
+                            description: |-
+                              Whether Proxmox refuses to destroy the VM. Deleting a Machine lifts this, and
+                              deleting a ProxmoxVM does not.
                             type: boolean
                           reboot:
                             description: Whether the guest may reboot; if not, a reboot turns the VM off.

@@ -36,6 +36,15 @@ pub struct Settings {
     pub binaries: PathBuf,
 }
 
+/// How much of it a management cluster has. Only the whole comes with a garbage collector.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ClusterApi {
+    Whole,
+    /// None of its controllers or webhooks.
+    Kinds,
+    Absent,
+}
+
 /// Dropping it stops it.
 pub struct Management {
     pub shell: Shell,
@@ -54,15 +63,10 @@ impl Management {
 
     /// Starts everything but CAPVE's manager.
     pub async fn start(settings: &Settings) -> Result<Self> {
-        Self::start_with(settings, true).await
+        Self::start_with(settings, ClusterApi::Whole).await
     }
 
-    /// With Cluster API's kinds but none of its controllers or webhooks, and no garbage collector.
-    pub(crate) async fn start_bare(settings: &Settings) -> Result<Self> {
-        Self::start_with(settings, false).await
-    }
-
-    async fn start_with(settings: &Settings, has_cluster_api: bool) -> Result<Self> {
+    pub async fn start_with(settings: &Settings, cluster_api: ClusterApi) -> Result<Self> {
         let (tools, folder) =
             (tokio::task::spawn_blocking(Tools::ensure).await??, settings.folder.clone());
         // It will hold keys to the management cluster, and the credentials for Proxmox.
@@ -102,15 +106,24 @@ impl Management {
             }
         };
         let installer = Installer { host: &host, shell: &shell, name: MANAGEMENT };
-        let installed = match has_cluster_api {
-            true => installer.install(&components).await,
-            false => installer.install_bare(&components).await.map(|()| Vec::new()),
+        let installed = match cluster_api {
+            ClusterApi::Whole => installer.install(&components).await,
+            _ => installer.install_bare(&components).await.map(|()| Vec::new()),
         };
         let controllers = installed.with_context(|| {
             format!("cannot install the providers; see {}/logs", folder.display())
         })?;
+        if cluster_api == ClusterApi::Kinds {
+            installer.add_cluster_api_kinds().await?;
+        }
         host.keepsakes.set_complete()?;
         Ok(Self { shell, folder, components, _controllers: controllers, server, host })
+    }
+
+    pub async fn add_cluster_api_kinds(&self) -> Result<()> {
+        Installer { host: &self.host, shell: &self.shell, name: MANAGEMENT }
+            .add_cluster_api_kinds()
+            .await
     }
 
     /// Installs the pools of the lab's IPAM provider, and runs it for `namespace` until the result is dropped.

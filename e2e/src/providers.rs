@@ -72,17 +72,24 @@ impl Installer<'_> {
         Ok(processes)
     }
 
-    /// Applies CAPVE's components, and of Cluster API's only the definitions of its kinds.
+    /// Applies CAPVE's components alone.
     pub async fn install_bare(&self, components: &Path) -> Result<()> {
+        self.establish(
+            &self.shell.pipe("clusterctl generate yaml", &fs::read_to_string(components)?).await?,
+        )
+        .await
+    }
+
+    pub async fn add_cluster_api_kinds(&self) -> Result<()> {
         let mut objects: Vec<Value> =
             serde_json::from_slice(&fs::read(self.host.tools.path("cluster-api.json"))?)?;
         objects.retain(|object| object["kind"] == "CustomResourceDefinition");
         objects.iter_mut().for_each(|it| it["spec"]["conversion"] = json!({"strategy": "None"}));
-        let ours =
-            self.shell.pipe("clusterctl generate yaml", &fs::read_to_string(components)?).await?;
-        for manifest in [documents(&objects), ours] {
-            self.shell.pipe("kubectl apply --server-side -f -", &manifest).await?;
-        }
+        self.establish(&documents(&objects)).await
+    }
+
+    async fn establish(&self, manifest: &str) -> Result<()> {
+        self.shell.pipe("kubectl apply --server-side -f -", manifest).await?;
         self.shell.run("kubectl wait --for=condition=Established crd --all").await.map(drop)
     }
 

@@ -5,10 +5,11 @@
 #[non_exhaustive]
 pub enum ConditionType {
     /// On a machine: its VM runs. On a cluster: Proxmox answers. Cluster API mirrors it.
+    /// On a ProxmoxVM: its VM exists, in the power state that is asked for.
     Ready,
     /// Controllers leave the object alone.
     Paused,
-    /// On a machine: nothing is left to do. Trouble that leaves the VM running shows only here.
+    /// On a machine or ProxmoxVM: nothing is left to do. Trouble that leaves the VM running shows only here.
     Reconciled,
     /// On a machine: its IP addresses are in its status.
     AddressesKnown,
@@ -34,6 +35,8 @@ pub enum ConditionType {
     InFailureDomain,
     /// On a machine that asks for HA: Proxmox would start its VM on another node.
     HighlyAvailable,
+    /// On a ProxmoxVM: its config is as its spec says, and in force.
+    InSync,
 }
 
 /// The reason of a condition or a warning event. None is final: each clears once its cause is gone.
@@ -61,7 +64,7 @@ pub enum Reason {
     DownloadingImage,
     /// The VM is being created, configured or started.
     Provisioning,
-    /// A running VM's seed is being removed or put back, or its stamp or HA entries written.
+    /// A VM's seed is being put back, its HA entries written, or a ProxmoxVM's config or power changed.
     Updating,
     /// The VM is being destroyed, or the cluster waits for its machines to go.
     Deleting,
@@ -185,4 +188,13 @@ pub enum Reason {
     InvalidKubeconfig,
     /// A Node has another provider ID than its machine.
     ProviderIDMismatch,
+
+    /// A ProxmoxVM's config differs from its spec.
+    OutOfSync,
+    /// Changes to a ProxmoxVM's config take effect when it is next started.
+    PendingRestart,
+    /// The VM to adopt does not exist, or is not the one that the spec describes.
+    AdoptionRefused,
+    /// The VM is to be destroyed once someone else has shut it down.
+    WaitingForShutdown,
 }

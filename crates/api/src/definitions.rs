@@ -7,7 +7,7 @@ use kube::CustomResourceExt;
 
 use crate::{
     ProxmoxCluster, ProxmoxClusterTemplate, ProxmoxInstanceType, ProxmoxMachine,
-    ProxmoxMachineTemplate,
+    ProxmoxMachineTemplate, ProxmoxVM,
 };
 
 /// The definition of every kind.
@@ -18,6 +18,7 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         ProxmoxMachine::crd(),
         ProxmoxMachineTemplate::crd(),
         ProxmoxInstanceType::crd(),
+        ProxmoxVM::crd(),
     ];
     let versions = crds.iter_mut().flat_map(|crd| &mut crd.spec.versions);
     versions

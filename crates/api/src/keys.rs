@@ -4,12 +4,14 @@
 pub const CLUSTER_FINALIZER: &str = "proxmoxcluster.infrastructure.cluster.x-k8s.io";
 /// Keeps a ProxmoxMachine until its VM and seed are gone.
 pub const MACHINE_FINALIZER: &str = "proxmoxmachine.infrastructure.cluster.x-k8s.io";
-/// Starts the finalizer that each ProxmoxCluster puts on its credentials Secret.
+/// Keeps a ProxmoxVM until its VM is gone, or no longer marked as its own.
+pub const VM_FINALIZER: &str = "proxmoxvm.infrastructure.cluster.x-k8s.io";
+/// Starts the finalizers on a credentials Secret: one for each ProxmoxCluster, and one for all ProxmoxVMs.
 pub const CREDENTIALS_FINALIZER_PREFIX: &str = "infrastructure.cluster.x-k8s.io/capve-";
 
-/// Annotation that the controller writes: which VM a ProxmoxMachine has claimed.
+/// Annotation that the controller writes: which VM a ProxmoxMachine or ProxmoxVM has claimed.
 pub const CLAIM: &str = "infrastructure.cluster.x-k8s.io/capve-claim";
-/// Annotation on a ProxmoxMachine: `true` lets its deletion destroy disks that were attached by hand.
+/// Annotation on a ProxmoxMachine or ProxmoxVM: `true` lets its deletion destroy disks that were attached by hand.
 /// On a ProxmoxCluster, it does that for abandoned VMs.
 pub const DESTROY_ATTACHED_DISKS: &str = "infrastructure.cluster.x-k8s.io/destroy-attached-disks";
 /// Annotation on a ProxmoxMachine: `true` releases it if its deletion fails, and leaves its VM to the ProxmoxCluster.

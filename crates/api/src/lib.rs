@@ -28,6 +28,8 @@ pub mod options;
 pub mod placement;
 pub mod site;
 pub mod template;
+pub mod vm;
+pub mod vm_parts;
 
 pub use crate::{
     cluster::ProxmoxCluster,
@@ -35,4 +37,5 @@ pub use crate::{
     instance_type::ProxmoxInstanceType,
     machine::ProxmoxMachine,
     template::{ProxmoxClusterTemplate, ProxmoxMachineTemplate},
+    vm::ProxmoxVM,
 };

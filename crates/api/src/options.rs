@@ -83,7 +83,8 @@ pub struct Options {
     pub on_boot: Option<bool>,
     /// The guest's operating system. Default: `l26`.
     pub os_type: Option<OsType>,
-    /// Whether Proxmox refuses to destroy the VM. Deleting the Machine lifts this.
+    /// Whether Proxmox refuses to destroy the VM. Deleting a Machine lifts this, and
+    /// deleting a ProxmoxVM does not.
     pub protection: Option<bool>,
     /// Whether the guest may reboot; if not, a reboot turns the VM off.
     pub reboot: Option<bool>,

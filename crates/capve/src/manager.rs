@@ -88,16 +88,31 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         () = shutdown.clone() => return Ok(()),
     };
 
+    let of_cluster_api = async {
+        tokio::select! {
+            biased;
+            () = context.cluster_api_synced() => {}
+            () = shutdown.clone() => return,
+        }
+        tokio::join!(
+            capve_cluster_controller::run(context.clone(), shutdown.clone()),
+            capve_machine_controller::run(
+                context.clone(),
+                options.bootstrap_timeout,
+                shutdown.clone()
+            ),
+        );
+    };
     let controllers = futures::future::join(
-        capve_cluster_controller::run(context.clone(), shutdown.clone()),
-        capve_machine_controller::run(context, options.bootstrap_timeout, shutdown.clone()),
+        of_cluster_api,
+        capve_vm_controller::run(context.clone(), shutdown.clone()),
     );
     tokio::select! {
         // First, so that after a long pause of this process no reconcile gets another turn.
         biased;
         Some(lost) = OptionFuture::from(election.as_ref().map(Election::hold)) => return lost,
         _ = controllers => {}
-        () = shutdown.then(|()| tokio::time::sleep(SHUTDOWN_GRACE)) => {}
+        () = shutdown.clone().then(|()| tokio::time::sleep(SHUTDOWN_GRACE)) => {}
     }
     OptionFuture::from(election.map(Election::leave)).await;
     tracing::info!("stopped");

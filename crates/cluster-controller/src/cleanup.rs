@@ -8,7 +8,7 @@ use capve_cloudinit::Documents;
 use capve_controller::{
     Context, Finding,
     abandoned::{self, Abandoned},
-    events, keeping, site_spec,
+    claim, events, site_spec,
 };
 use capve_proxmox::Mac;
 use capve_site::{Driver, Keeper, KeeperError, Progress, Wake};
@@ -43,7 +43,7 @@ impl RecordKeeper<'_> {
 impl Keeper for RecordKeeper<'_> {
     async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError> {
         self.record.claim = claim.clone();
-        self.store(true).await.map_err(keeping::error)
+        self.store(true).await.map_err(claim::keeper_error)
     }
 
     async fn seed(&mut self, _claim: &Claim, _macs: &[Mac]) -> Result<Documents, KeeperError> {
@@ -86,6 +86,7 @@ impl Cleanup {
                     seed_removable: false,
                     domain: None,
                     may_be_enrolled: false,
+                    target: None,
                     concurrency: site_spec::concurrency(&link.domain.site),
                 };
                 let report = match link.site() {

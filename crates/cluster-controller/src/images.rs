@@ -51,7 +51,10 @@ impl Collector {
             before.keys().chain(&used).chain(with_bases.iter().flatten()).cloned(),
         );
         if known != used {
-            let all = sources(context, &context.proxmox_machines.store.state(), now);
+            let mut all = sources(context, &context.proxmox_machines.store.state(), now);
+            for vm in context.vms.store.state() {
+                all.extend(vm.spec.image.iter().flat_map(|it| translate::source(it, None, now)));
+            }
             used = all
                 .iter()
                 .flat_map(|source| [source.image_id(), source.borrowed_id()])

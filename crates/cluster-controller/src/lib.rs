@@ -15,20 +15,16 @@ mod reconcile;
 mod status;
 mod storage;
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 use capve_api::ProxmoxCluster;
-use capve_controller::{Context, Object, claim, credentials, ipam, keeping};
-use futures::{
-    StreamExt,
-    channel::mpsc::{UnboundedSender, unbounded},
-    stream,
-};
+use capve_controller::{Context, Object, Trackers, claim, credentials, ipam};
+use capve_site::Wake;
+use futures::{StreamExt, stream};
 use kube::{
     ResourceExt,
     runtime::{Controller, reflector::ObjectRef},
 };
-use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{cleanup::Cleanup, images::Collector, nodes::Labeller, storage::Maker};
@@ -36,12 +32,9 @@ use crate::{cleanup::Cleanup, images::Collector, nodes::Labeller, storage::Maker
 struct Clusters {
     context: Arc<Context>,
     started: Instant,
-    /// By UID.
-    trackers: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Tracker>>>>,
-    wake_ups: UnboundedSender<ObjectRef<ProxmoxCluster>>,
+    trackers: Trackers<ProxmoxCluster, Tracker>,
 }
 
-/// What is remembered of a cluster between passes, all of which can be lost.
 struct Tracker {
     cleanup: Cleanup,
     images: Collector,
@@ -50,26 +43,20 @@ struct Tracker {
     storage_hindered_since: Option<Instant>,
 }
 
-impl Clusters {
-    fn tracker(&self, cluster: &ProxmoxCluster) -> Arc<tokio::sync::Mutex<Tracker>> {
-        let new = || {
-            let wake = keeping::wake(&self.wake_ups, cluster);
-            Arc::new(
-                Tracker {
-                    cleanup: Cleanup::new(wake.clone()),
-                    nodes: Labeller::new(wake),
-                    images: Collector::default(),
-                    storage: Maker::default(),
-                    storage_hindered_since: None,
-                }
-                .into(),
-            )
-        };
-        self.trackers.lock().entry(cluster.uid().unwrap_or_default()).or_insert_with(new).clone()
+impl Tracker {
+    fn new(wake: Wake) -> Self {
+        Self {
+            cleanup: Cleanup::new(wake.clone()),
+            nodes: Labeller::new(wake),
+            images: Collector::default(),
+            storage: Maker::default(),
+            storage_hindered_since: None,
+        }
     }
+}
 
+impl Clusters {
     fn forget(&self, cluster: &ProxmoxCluster) {
-        self.trackers.lock().remove(&cluster.uid().unwrap_or_default());
         self.context.sites.books().set_abandoned(claim::owner(cluster), std::iter::empty());
         tokio::spawn(release_credentials(self.context.clone(), cluster.clone()));
     }
@@ -94,18 +81,14 @@ pub async fn run(
     context: Arc<Context>,
     shutdown: impl Future<Output = ()> + Send + Sync + 'static,
 ) {
-    let (wake_ups, woken) = unbounded();
-    let clusters = Arc::new(Clusters {
-        context: context.clone(),
-        started: Instant::now(),
-        trackers: Mutex::default(),
-        wake_ups,
-    });
+    let (trackers, woken) = Trackers::new();
+    let clusters =
+        Arc::new(Clusters { context: context.clone(), started: Instant::now(), trackers });
     let own = context.proxmox_clusters.changes().map({
         let clusters = clusters.clone();
         move |change| {
-            if change.removed {
-                clusters.forget(&change.object);
+            if let Some(gone) = clusters.trackers.forget(&change) {
+                clusters.forget(gone);
             }
             Ok(ProxmoxCluster::clone(&change.object))
         }

@@ -9,7 +9,7 @@ use capve_controller::{
 use kube::{Api, ResourceExt, api::ListParams, runtime::controller::Action};
 
 use crate::{
-    Clusters, checks, domains,
+    Clusters, Tracker, checks, domains,
     endpoint::{self, Endpoint},
     links::Links,
     status::{self, Findings},
@@ -36,8 +36,7 @@ pub async fn reconcile(
         cluster_name.as_ref().and_then(|name| context.clusters.get(object.namespace_name(), name));
     let (is_left_alone, is_paused) =
         (managed_elsewhere || object.is_moving(), is_paused(&object, cluster.as_deref()));
-    let tracker = clusters.tracker(&object);
-    let mut tracker = tracker.lock().await;
+    let mut tracker = clusters.trackers.lock(&object, Tracker::new).await;
     let workload = cluster.as_deref().filter(|_| !(is_left_alone || is_paused));
     tracker.nodes.follow(&clusters.context, &object, workload);
     if is_left_alone {

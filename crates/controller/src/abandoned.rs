@@ -4,7 +4,7 @@
 use std::{net::IpAddr, time::Duration};
 
 use capve_api::{ProxmoxCluster, keys};
-use capve_vm::{Claim, Teardown};
+use capve_vm::{Claim, Disposal, Teardown};
 use kube::{Client, ResourceExt};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -34,6 +34,7 @@ impl Abandoned {
     pub fn teardown(&self, cluster: &ProxmoxCluster) -> Teardown {
         let consent = cluster.annotations().get(keys::DESTROY_ATTACHED_DISKS);
         Teardown {
+            disposal: Disposal::Destroy,
             grace: Duration::ZERO,
             lift_protection: self.lift_protection,
             destroy_attached_disks: self.destroy_attached_disks

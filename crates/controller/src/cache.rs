@@ -16,6 +16,7 @@ use kube::{
     },
 };
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use crate::Object;
 
@@ -39,8 +40,18 @@ impl<K> Change<K> {
 
 type Subscribers<K> = Arc<Mutex<Vec<UnboundedSender<Change<K>>>>>;
 
+/// How far a cache has come.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(crate) enum Fill {
+    Unknown,
+    /// The API server does not have the kind, so far.
+    NotInstalled,
+    Whole,
+}
+
 pub struct Cache<K: Object> {
     pub store: Store<K>,
+    fill: watch::Receiver<Fill>,
     subscribers: Subscribers<K>,
 }
 
@@ -51,9 +62,13 @@ impl<K: Object> Cache<K> {
             watcher::Config { label_selector: labels.map(String::from), ..Default::default() }
                 .page_size(PAGE);
         let (writer, subscribers) = (Writer::default(), Subscribers::default());
-        let store = writer.as_reader();
-        tokio::spawn(reflect(api, config, writer, subscribers.clone()));
-        Self { store, subscribers }
+        let (store, (progress, fill)) = (writer.as_reader(), watch::channel(Fill::Unknown));
+        tokio::spawn(reflect(api, config, writer, progress, subscribers.clone()));
+        Self { store, fill, subscribers }
+    }
+
+    pub(crate) async fn until(&self, least: Fill) {
+        let _ = self.fill.clone().wait_for(|fill| *fill >= least).await;
     }
 
     pub fn get(&self, namespace: &str, name: &str) -> Option<Arc<K>> {
@@ -76,6 +91,7 @@ async fn reflect<K: Object>(
     api: Api<DeserializeGuard<K>>,
     config: watcher::Config,
     mut writer: Writer<K>,
+    progress: watch::Sender<Fill>,
     subscribers: Subscribers<K>,
 ) {
     let store = writer.as_reader();
@@ -83,6 +99,14 @@ async fn reflect<K: Object>(
     while let Some(event) = events.next().await {
         let event = match event {
             Ok(event) => readable(event),
+            Err(watcher::Error::InitialListFailed(kube::Error::Api(status)))
+                if status.code == 404 && *progress.borrow() != Fill::Whole =>
+            {
+                if progress.send_replace(Fill::NotInstalled) == Fill::Unknown {
+                    tracing::info!(kind = %K::kind(&()), "not installed; waiting for it");
+                }
+                None
+            }
             Err(error) => {
                 tracing::warn!(kind = %K::kind(&()), %error, "watch failed; retrying");
                 None
@@ -104,6 +128,9 @@ async fn reflect<K: Object>(
         let mut subscribers = subscribers.lock();
         let mut before = affected(&store);
         writer.apply_watcher_event(&event);
+        if matches!(event, Event::InitDone) {
+            progress.send_replace(Fill::Whole);
+        }
         let mut changes: Vec<_> = affected(&store)
             .into_iter()
             .map(|(key, object)| (object, before.remove(&key), false))

@@ -1,6 +1,7 @@
 //! Keeps the claim on its owner, in an annotation that moves and restores with it.
 
 use capve_api::keys;
+use capve_site::KeeperError;
 use capve_vm::{Claim, Owner, Record, provider_id, uuid_of_provider_id};
 use kube::{Client, ResourceExt};
 use serde_json::json;
@@ -15,15 +16,20 @@ pub fn owner<K: Object>(object: &K) -> Owner {
     }
 }
 
-/// A claim counts only on the object that made it, beside the provider ID that was set with it.
+/// A claim counts only on the object that made it.
+pub fn stored(object: &impl Object) -> Result<Option<Claim>, Finding> {
+    let claim = object.annotations().get(keys::CLAIM).map(|json| json.parse::<Claim>()).transpose();
+    let claim = claim
+        .map_err(|problem| Finding::invalid(&format!("annotation {}", keys::CLAIM), problem))?;
+    Ok(claim.filter(|claim| claim.owner == owner(object)))
+}
+
+/// A machine's claim counts only beside the provider ID that was set with it.
 pub fn read(object: &impl Object, provider_id: Option<&str>) -> Result<Record, Finding> {
     let Some(provider_id) = provider_id else { return Ok(Record::Nothing) };
     let uuid = uuid_of_provider_id(provider_id)
         .map_err(|problem| Finding::invalid("spec.providerID", problem))?;
-    let claim = object.annotations().get(keys::CLAIM).map(|json| json.parse::<Claim>()).transpose();
-    let claim = claim
-        .map_err(|problem| Finding::invalid(&format!("annotation {}", keys::CLAIM), problem))?;
-    let own = claim.filter(|claim| claim.uuid == uuid && claim.owner == owner(object));
+    let own = stored(object)?.filter(|claim| claim.uuid == uuid);
     Ok(own.map_or(Record::Uuid(uuid), |claim| Record::Claim(claim.into())))
 }
 
@@ -31,7 +37,7 @@ pub fn read(object: &impl Object, provider_id: Option<&str>) -> Result<Record, F
 pub async fn write<K: Object>(
     client: &Client,
     object: &K,
-    has_provider_id: bool,
+    lacks_provider_id: bool,
     finalizer: &str,
     claim: &Claim,
 ) -> kube::Result<K> {
@@ -39,8 +45,21 @@ pub async fn write<K: Object>(
     if !object.has_finalizer(finalizer) {
         patch["metadata"]["finalizers"] = json!(object.finalizers_with(finalizer, true));
     }
-    if !has_provider_id {
+    if lacks_provider_id {
         patch["spec"] = json!({"providerID": provider_id(claim.uuid)});
     }
     object.patch_unchanged(client, patch).await
+}
+
+/// A failure to record a claim.
+pub fn keeper_error(error: kube::Error) -> KeeperError {
+    match error {
+        kube::Error::Api(status) if status.is_conflict() || status.is_not_found() => {
+            KeeperError::Stale
+        }
+        error => KeeperError::Failed(format!(
+            "cannot record the claim: {}",
+            Finding::from(error).message
+        )),
+    }
 }

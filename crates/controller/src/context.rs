@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use capve_api::{
-    ProxmoxCluster, ProxmoxInstanceType, ProxmoxMachine,
+    ProxmoxCluster, ProxmoxInstanceType, ProxmoxMachine, ProxmoxVM,
     capi::{Cluster, Machine},
     ipam::{IPAddress, IPAddressClaim},
     keys,
@@ -16,9 +16,12 @@ use kube::{
     Api, Client, ResourceExt,
     runtime::events::{Event, EventType, Recorder},
 };
+use sha2::{Digest, Sha256};
 
 use crate::{
-    Cache, Domain, Finding, Object, owner_name,
+    Cache, Domain, Finding, Object,
+    cache::Fill,
+    owner_name,
     site_spec::given,
     translate::{self, Surroundings},
 };
@@ -44,12 +47,13 @@ pub struct Context {
     pub machines: Cache<Machine>,
     pub proxmox_clusters: Cache<ProxmoxCluster>,
     pub proxmox_machines: Cache<ProxmoxMachine>,
+    pub vms: Cache<ProxmoxVM>,
     pub instance_types: Cache<ProxmoxInstanceType>,
     pub address_claims: Cache<IPAddressClaim>,
     pub addresses: Cache<IPAddress>,
     /// Only the Secrets that we have labelled as credentials.
     pub secrets: Cache<Secret>,
-    installation: String,
+    pub scope: Scope,
     recorder: Recorder,
 }
 
@@ -65,7 +69,8 @@ impl Context {
             proxmox_clusters: scope.watch(&client, filter.as_deref()),
             proxmox_machines: scope.watch(&client, filter.as_deref()),
             instance_types: scope.watch(&client, None),
-            installation: scope.installation.clone(),
+            vms: scope.watch(&client, filter.as_deref()),
+            scope: scope.clone(),
             address_claims: scope.watch(&client, None),
             addresses: scope.watch(&client, None),
             secrets: scope.watch(&client, Some(keys::CREDENTIALS_LABEL)),
@@ -75,17 +80,30 @@ impl Context {
         }
     }
 
-    /// Ends when every cache has been filled. Before that, a missing object means nothing.
+    /// Ends when every cache has been filled, but for those of a Cluster API that is not installed.
+    /// Before that, a missing object means nothing.
     pub async fn synced(&self) {
-        let _ = futures::join!(
-            self.clusters.store.wait_until_ready(),
-            self.machines.store.wait_until_ready(),
-            self.proxmox_clusters.store.wait_until_ready(),
-            self.proxmox_machines.store.wait_until_ready(),
-            self.instance_types.store.wait_until_ready(),
-            self.address_claims.store.wait_until_ready(),
-            self.addresses.store.wait_until_ready(),
-            self.secrets.store.wait_until_ready(),
+        futures::join!(
+            self.proxmox_clusters.until(Fill::Whole),
+            self.proxmox_machines.until(Fill::Whole),
+            self.vms.until(Fill::Whole),
+            self.instance_types.until(Fill::Whole),
+            self.secrets.until(Fill::Whole),
+            self.cluster_api_at(Fill::NotInstalled),
+        );
+    }
+
+    /// Ends when Cluster API is installed, and the caches of its kinds have been filled.
+    pub async fn cluster_api_synced(&self) {
+        self.cluster_api_at(Fill::Whole).await;
+    }
+
+    async fn cluster_api_at(&self, least: Fill) {
+        futures::join!(
+            self.clusters.until(least),
+            self.machines.until(least),
+            self.address_claims.until(least),
+            self.addresses.until(least),
         );
     }
 
@@ -94,7 +112,11 @@ impl Context {
         let is_sound = |id: &&String| {
             (1..=16).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_alphanumeric())
         };
-        cluster.annotations().get(keys::INSTALLATION).filter(is_sound).unwrap_or(&self.installation)
+        cluster
+            .annotations()
+            .get(keys::INSTALLATION)
+            .filter(is_sound)
+            .unwrap_or(&self.scope.installation)
     }
 
     pub fn instance_type(&self, machine: &ProxmoxMachine) -> Option<Arc<ProxmoxInstanceType>> {
@@ -169,6 +191,15 @@ impl Context {
 }
 
 impl Scope {
+    /// Ends a name that managers of different scopes must not share.
+    pub fn suffix(&self) -> String {
+        match [&self.namespace, &self.watch_filter].map(|part| part.as_deref().unwrap_or_default())
+        {
+            ["", ""] => String::new(),
+            parts => format!("-{}", hex::encode(&Sha256::digest(parts.join("/"))[..4])),
+        }
+    }
+
     fn watch<K: Object>(&self, client: &Client, labels: Option<&str>) -> Cache<K> {
         let api = match &self.namespace {
             Some(namespace) => Api::namespaced(client.clone(), namespace),

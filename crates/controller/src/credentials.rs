@@ -5,7 +5,7 @@ use std::sync::Arc;
 use capve_api::{ProxmoxCluster, conditions::Reason, keys, site::SecretRef};
 use capve_proxmox::Credentials;
 use capve_sftp::Proof;
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use kube::{Api, ResourceExt, runtime::reflector::ObjectRef};
 use serde_json::json;
 use sha2::{Digest, Sha256};
@@ -114,7 +114,18 @@ pub async fn hold(
     cluster_name: &str,
     secret: &Secret,
 ) -> kube::Result<()> {
-    let (finalizer, mut metadata) = (finalizer(user), secret.metadata.clone());
+    let belongs = secret.namespace() == user.namespace()
+        && secret.labels().get(keys::capi::CLUSTER_NAME).is_some_and(|name| name == cluster_name);
+    hold_by(context, finalizer(user), user.owner_ref(&()).filter(|_| belongs), secret).await
+}
+
+pub async fn hold_by(
+    context: &Context,
+    finalizer: String,
+    owner: Option<OwnerReference>,
+    secret: &Secret,
+) -> kube::Result<()> {
+    let mut metadata = secret.metadata.clone();
     // The API server refuses a new finalizer on an object that is being deleted.
     if !secret.has_finalizer(&finalizer) && !secret.is_deleting() {
         metadata.finalizers.get_or_insert_default().push(finalizer);
@@ -122,11 +133,10 @@ pub async fn hold(
     for label in [keys::CREDENTIALS_LABEL, keys::capi::MOVE] {
         metadata.labels.get_or_insert_default().entry(label.to_owned()).or_default();
     }
-    let belongs = secret.namespace() == user.namespace()
-        && secret.labels().get(keys::capi::CLUSTER_NAME).is_some_and(|name| name == cluster_name);
-    if let Some(owner) = user.owner_ref(&()).filter(|owner| {
-        belongs && secret.owner_references().iter().all(|known| known.uid != owner.uid)
-    }) {
+    let is_new = |owner: &OwnerReference| {
+        secret.owner_references().iter().all(|known| known.uid != owner.uid)
+    };
+    if let Some(owner) = owner.filter(is_new) {
         metadata.owner_references.get_or_insert_default().push(owner);
     }
     if metadata != secret.metadata {

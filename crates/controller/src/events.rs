@@ -7,6 +7,7 @@ use crate::{Context, Finding, Object};
 
 pub async fn announce(context: &Context, object: &impl Object, report: &Report) {
     let vm = report.claim.as_ref().map(|claim| format!("VM {}", claim.vmid)).unwrap_or_default();
+    let is_kept_in_sync = report.claim.as_ref().is_some_and(|claim| claim.managed.is_some());
     for note in &report.notes {
         let (reason, text) = match note {
             Note::Placed { node, vmid } => ("Placed", format!("claimed VMID {vmid} on {node}")),
@@ -16,7 +17,11 @@ pub async fn announce(context: &Context, object: &impl Object, report: &Report) 
                 ("SeedRemoved", format!("removed the cloud-init seed of {vm}"))
             }
             Note::Done(Operation::Destroy) => ("Destroyed", format!("destroyed {vm}")),
+            Note::Done(Operation::ShutDown) if is_kept_in_sync => {
+                ("ShutDown", format!("shut down {vm}"))
+            }
             Note::Done(_) => continue,
+            Note::Corrected(keys) => ("Corrected", format!("wrote {} of {vm}", keys.join(", "))),
             Note::KeptDisk(disk) => ("DiskKept", format!("{disk} has outlived {vm}")),
             Note::Warnings { operation, task } => {
                 let text = format!("{operation} succeeded with warnings; see the log of {task}");
@@ -25,7 +30,7 @@ pub async fn announce(context: &Context, object: &impl Object, report: &Report) 
             }
             Note::LeftAlone(vmid) => {
                 let text = format!(
-                    "VM {vmid} lacks this machine's UUID, so it is left alone; destroy it in Proxmox if it is a remnant, or else eject its seed, which is deleted"
+                    "VM {vmid} lacks this object's UUID, so it is left alone; destroy it in Proxmox if it is a remnant, or else eject its seed, which is deleted"
                 );
                 context.warn(object, &Finding::new(Reason::VMLeftAlone, text)).await;
                 continue;

@@ -52,6 +52,8 @@ impl Finding {
                 | Reason::WaitingForNode
                 | Reason::WaitingForProxmox
                 | Reason::WaitingForWorkloadCluster
+                | Reason::WaitingForShutdown
+                | Reason::PendingRestart
                 | Reason::NotChecked
                 | Reason::DownloadingImage
                 | Reason::BuildingTemplate
@@ -123,7 +125,7 @@ fn judge_task(operation: Operation, cause: &str) -> (Reason, &'static str) {
         }
         Operation::Start => (
             Reason::ProxmoxError,
-            "it is tried again; if the task's log in Proxmox blames the spec, replace the Machine",
+            "it is tried again; if the task's log in Proxmox blames the spec, correct that, and replace a Machine",
         ),
         _ => (Reason::ProxmoxError, "it is tried again; the task's log in Proxmox has the details"),
     }
@@ -246,6 +248,8 @@ impl From<&Obstacle> for Finding {
             Obstacle::HaUnread(_) | Obstacle::HaRuleMissing { .. } => {
                 Reason::HighAvailabilityFailed
             }
+            Obstacle::NotAdoptable(_) => Reason::AdoptionRefused,
+            Obstacle::StillOn(_) => Reason::WaitingForShutdown,
             Obstacle::Malformed(_) => Reason::InvalidSpec,
         };
         Self::new(reason, obstacle)

@@ -14,9 +14,11 @@ mod domain;
 pub mod events;
 mod finding;
 pub mod ipam;
-pub mod keeping;
+pub mod makings;
 mod objects;
+pub mod progress;
 pub mod site_spec;
+mod trackers;
 pub mod translate;
 
 pub use backlog::Backlog;
@@ -26,3 +28,4 @@ pub use context::{Context, Scope};
 pub use domain::Domain;
 pub use finding::{Finding, judge_snippets};
 pub use objects::{Object, is_paused, owner_name, retry};
+pub use trackers::Trackers;

@@ -3,7 +3,7 @@
 use std::{net::IpAddr, time::Duration};
 
 use capve_api::{ProxmoxMachine, capi::MachineAddress, conditions::Reason};
-use capve_cloudinit::{Network, Nic};
+use capve_cloudinit::Network;
 use capve_controller::{Finding, translate};
 use capve_site::{AddressLookup, AddressQuery, Addresses, Site, Wake};
 use capve_vm::Vm;
@@ -47,45 +47,32 @@ impl AddressWatch {
         site: &Site,
         vm: &Vm,
     ) -> Found {
-        let query = query(object, network, relatives);
+        let query = AddressQuery {
+            endpoint: relatives.control_plane_endpoint().and_then(|it| it.host.parse().ok()),
+            ..AddressQuery::of(network, translate::excluded_addresses(&object.spec))
+        };
         if query.nics.is_empty() {
             return Found { addresses: query.fixed, ..Found::default() };
         }
-        let lookup = self.lookup.get_or_insert_with(|| {
-            let known =
-                Vec::from_iter(reported(object).filter(|known| !query.fixed.contains(known)));
-            let is_whole = known.len() >= query.nics.len();
-            AddressLookup::new(if is_whole { known } else { Vec::new() }, self.wake.clone())
-        });
+        let resume = || AddressLookup::resume(reported(object), &query, self.wake.clone());
+        let lookup = self.lookup.get_or_insert_with(resume);
         let retry_after = lookup.refresh(site, vm, relatives.has_joined(), &query).await;
         let waiting = |what: &str| {
             let message = format!("the QEMU guest agent has not reported {what}");
             Some(Finding::new(Reason::WaitingForGuestAgent, message))
         };
-        let (learnt, finding) = match lookup.addresses() {
-            Addresses::Known(learnt) => (&learnt[..], None),
-            Addresses::Partial(learnt) => (&learnt[..], waiting("an address of every NIC")),
-            Addresses::Pending => (&[][..], waiting("an address")),
-            Addresses::Denied(error) => (&[][..], Some(error.into())),
+        let found = lookup.addresses();
+        let finding = match found {
+            Addresses::Known(_) => None,
+            Addresses::Partial(_) => waiting("an address of every NIC"),
+            Addresses::Pending => waiting("an address"),
+            Addresses::Denied(error) => Some(error.into()),
         };
-        // Readers take the first address for the machine's own, so it must be the first NIC's.
-        let addresses = match network.0.first().and_then(|nic| nic.addresses().next()) {
-            Some(_) => [&query.fixed, learnt].concat(),
-            None => [learnt, &query.fixed].concat(),
-        };
-        Found { addresses, is_agent_silent: learnt.is_empty(), finding, retry_after }
-    }
-}
-
-fn query(object: &ProxmoxMachine, network: &Network, relatives: &Relatives) -> AddressQuery {
-    let excluded = translate::excluded_addresses(&object.spec).into_iter().enumerate();
-    AddressQuery {
-        nics: excluded
-            .filter(|(nic, _)| network.0.get(*nic).is_some_and(Nic::is_dynamic))
-            .collect(),
-        fixed: network.static_addresses().collect(),
-        endpoint: relatives
-            .control_plane_endpoint()
-            .and_then(|endpoint| endpoint.host.parse().ok()),
+        Found {
+            addresses: query.in_order(found),
+            is_agent_silent: found.learnt().is_empty(),
+            finding,
+            retry_after,
+        }
     }
 }

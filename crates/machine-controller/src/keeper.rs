@@ -2,13 +2,16 @@
 
 use async_trait::async_trait;
 use capve_api::{ProxmoxMachine, keys};
-use capve_cloudinit::{Documents, MetaData, Seed};
-use capve_controller::{Context, claim, keeping};
+use capve_cloudinit::{Documents, MetaData};
+use capve_controller::{
+    Context, claim,
+    makings::{Makings, meta_data},
+};
 use capve_proxmox::Mac;
 use capve_site::{Keeper, KeeperError};
-use capve_vm::{Claim, provider_id};
+use capve_vm::Claim;
 
-use crate::{makings::Makings, relatives::Relatives};
+use crate::{makings, relatives::Relatives};
 
 pub struct MachineKeeper<'a> {
     pub context: &'a Context,
@@ -22,19 +25,19 @@ pub struct MachineKeeper<'a> {
 #[async_trait]
 impl Keeper for MachineKeeper<'_> {
     async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError> {
-        let (client, has_provider_id) =
-            (&self.context.client, self.object.spec.provider_id.is_some());
+        let (client, lacks_provider_id) =
+            (&self.context.client, self.object.spec.provider_id.is_none());
         let written =
-            claim::write(client, self.object, has_provider_id, keys::MACHINE_FINALIZER, claim)
+            claim::write(client, self.object, lacks_provider_id, keys::MACHINE_FINALIZER, claim)
                 .await;
-        *self.object = written.map_err(keeping::error)?;
+        *self.object = written.map_err(claim::keeper_error)?;
         Ok(())
     }
 
     async fn seed(&mut self, claim: &Claim, macs: &[Mac]) -> Result<Documents, KeeperError> {
         let makings = match self.makings.take() {
             Some(makings) => makings,
-            None => Makings::gather(self.context, self.object, self.relatives, true)
+            None => makings::gather(self.context, self.object, self.relatives, true)
                 .await
                 .map_err(|finding| {
                     KeeperError::Failed(format!(
@@ -43,17 +46,13 @@ impl Keeper for MachineKeeper<'_> {
                     ))
                 })?,
         };
-        let Makings { bootstrap, user_config, ssh_keys, network } = self.makings.insert(makings);
         let machine = self.relatives.machine.as_ref();
         let meta_data = MetaData {
-            instance_id: claim.uuid.to_string(),
-            hostname: &claim.owner.name,
-            provider_id: provider_id(claim.uuid),
             kubernetes_version: machine.and_then(|machine| machine.spec.version.as_deref()),
             control_plane_endpoint: (self.relatives.control_plane_endpoint())
                 .map(|endpoint| (endpoint.host.as_str(), endpoint.port)),
+            ..meta_data(claim)
         };
-        let macs = macs.iter().map(Mac::to_string).collect();
-        Ok(Seed { bootstrap, user_config, ssh_keys, meta_data, network, macs }.render())
+        Ok(self.makings.insert(makings).render(meta_data, macs))
     }
 }

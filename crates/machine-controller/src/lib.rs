@@ -13,20 +13,13 @@ mod status;
 mod triggers;
 mod whereabouts;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use capve_api::ProxmoxMachine;
-use capve_controller::{Backlog, Change, Context, claim, ipam, keeping};
-use capve_site::Driver;
-use futures::{
-    StreamExt,
-    channel::mpsc::{UnboundedSender, unbounded},
-};
-use kube::{
-    ResourceExt,
-    runtime::{Controller, reflector::ObjectRef},
-};
-use parking_lot::Mutex;
+use capve_controller::{Backlog, Change, Context, Trackers, claim, ipam};
+use capve_site::{Driver, Wake};
+use futures::StreamExt;
+use kube::runtime::Controller;
 use tokio::time::Instant;
 
 use crate::guest::GuestWatch;
@@ -35,12 +28,9 @@ struct Machines {
     context: Arc<Context>,
     bootstrap_timeout: Duration,
     backlog: Backlog,
-    /// By UID, so that a new object of an old name starts afresh.
-    trackers: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Tracker>>>>,
-    wake_ups: UnboundedSender<ObjectRef<ProxmoxMachine>>,
+    trackers: Trackers<ProxmoxMachine, Tracker>,
 }
 
-/// What is remembered of a machine between passes, all of which can be lost.
 struct Tracker {
     driver: Driver,
     guest: GuestWatch,
@@ -53,13 +43,12 @@ pub async fn run(
     bootstrap_timeout: Duration,
     shutdown: impl Future<Output = ()> + Send + Sync + 'static,
 ) {
-    let (wake_ups, woken) = unbounded();
+    let (trackers, woken) = Trackers::new();
     let machines = Arc::new(Machines {
         context: context.clone(),
         bootstrap_timeout,
         backlog: Backlog::default(),
-        trackers: Mutex::default(),
-        wake_ups,
+        trackers,
     });
 
     // Every claim is in the books before the first machine is placed.
@@ -98,30 +87,17 @@ pub async fn run(
 }
 
 impl Machines {
-    fn tracker(&self, machine: &ProxmoxMachine) -> Arc<tokio::sync::Mutex<Tracker>> {
-        let new_tracker = || {
-            let wake = keeping::wake(&self.wake_ups, machine);
-            Arc::new(
-                Tracker {
-                    guest: GuestWatch::new(self.bootstrap_timeout, &wake),
-                    driver: Driver::new(wake),
-                    node_dead_since: None,
-                }
-                .into(),
-            )
-        };
-        self.trackers
-            .lock()
-            .entry(machine.uid().unwrap_or_default())
-            .or_insert_with(new_tracker)
-            .clone()
+    fn new_tracker(&self, wake: Wake) -> Tracker {
+        Tracker {
+            guest: GuestWatch::new(self.bootstrap_timeout, &wake),
+            driver: Driver::new(wake),
+            node_dead_since: None,
+        }
     }
 
     fn follow(&self, change: &Change<ProxmoxMachine>) {
-        let replaced = change.before.as_ref().filter(|before| before.uid() != change.object.uid());
-        if let Some(gone) = replaced.or(change.removed.then_some(&change.object)) {
-            self.trackers.lock().remove(&gone.uid().unwrap_or_default());
-            self.context.sites.books().close(&claim::owner(&**gone));
+        if let Some(gone) = self.trackers.forget(change) {
+            self.context.sites.books().close(&claim::owner(gone));
         }
         if !change.removed {
             self.enter_claim(&change.object);

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use crate::{
     Machines, Tracker, abandon,
     keeper::MachineKeeper,
-    makings::{self, Makings},
+    makings,
     relatives::Relatives,
     status::{self, Outcome},
     whereabouts::{self, Whereabouts},
@@ -55,10 +55,8 @@ async fn pass(cached: &ProxmoxMachine, machines: &Machines) -> kube::Result<Acti
     } else if let Some(finding) = half_made(&object, object.spec.vm_id) {
         Outcome::Held(finding)
     } else {
-        let tracker = machines.tracker(&object);
-        drive(context, &mut object, &relatives, &mut *tracker.lock().await)
-            .await
-            .unwrap_or_else(Outcome::Held)
+        let mut tracker = machines.trackers.lock(&object, |wake| machines.new_tracker(wake)).await;
+        drive(context, &mut object, &relatives, &mut tracker).await.unwrap_or_else(Outcome::Held)
     };
 
     let retry_after = match &outcome {
@@ -114,7 +112,7 @@ async fn drive(
     let mut makings = None;
     if !(object.is_deleting() || record.has_run()) {
         let is_born = record.claim().is_some_and(|claim| claim.stage > Stage::Claimed);
-        makings = Some(Makings::gather(context, object, relatives, is_born).await?);
+        makings = Some(makings::gather(context, object, relatives, is_born).await?);
     }
     let (cluster, domain) =
         (relatives.proxmox_cluster()?, whereabouts::home(object, relatives, &record)?);
@@ -137,7 +135,7 @@ async fn drive(
     };
     if record.claim().is_none() {
         let held = abandoned::enter(context, cluster);
-        makings.as_ref().map_or(Ok(()), |makings| makings.check_addresses(&held))?;
+        makings.as_ref().map_or(Ok(()), |it| makings::check_addresses(&it.network, &held))?;
     }
 
     let site = site_spec::connect(context, object.namespace_name(), &domain.site).await?;
@@ -159,12 +157,13 @@ async fn drive(
         seed_removable,
         domain: domain.name.clone(),
         may_be_enrolled: object.spec.high_availability.is_some(),
+        target: None,
         concurrency: site_spec::concurrency(&domain.site),
     };
     let mut keeper = MachineKeeper { context, object, relatives, makings };
     let report = Box::new(tracker.driver.advance(&site, want, &mut keeper).await);
-    let guest = match (&report.claim, &report.vm) {
-        (Some(claim), Some(vm)) if claim.stage == Stage::Started && !object.is_deleting() => {
+    let guest = match (report.started_claim(), &report.vm) {
+        (Some(claim), Some(vm)) if !object.is_deleting() => {
             let network = makings::network(context, object, true).await;
             Some(tracker.guest.look(object, network, relatives, &site, claim, vm).await)
         }

@@ -9,9 +9,8 @@ use capve_api::{
     keys,
 };
 use capve_cloudinit::Bootstrap;
-use capve_controller::{Context, Finding, Object};
-use k8s_openapi::api::core::v1::Secret;
-use kube::{Api, Resource, ResourceExt};
+use capve_controller::{Context, Finding, Object, makings::read_bootstrap};
+use kube::{Resource, ResourceExt};
 
 /// Those of them that exist.
 pub struct Relatives {
@@ -89,30 +88,12 @@ impl Relatives {
             return Err(Finding::new(Reason::WaitingForClusterInfrastructure, message));
         }
 
-        let waiting = |what: &str| {
-            Finding::new(Reason::WaitingForBootstrapData, format_args!("waiting for {what}"))
-        };
-        let name = machine
-            .spec
-            .bootstrap
-            .data_secret_name
-            .as_ref()
-            .ok_or_else(|| waiting("the Machine's bootstrap data"))?;
-        let secret = Api::<Secret>::namespaced(context.client.clone(), machine.namespace_name())
-            .get_opt(name)
-            .await?;
-        let value = secret
-            .and_then(|secret| secret.data?.remove("value"))
-            .filter(|value| !value.0.is_empty());
-        let value =
-            value.ok_or_else(|| waiting(&format!("Secret {name} to have a key `value`")))?.0;
-        if value.len() > Bootstrap::SIZE_LIMIT {
-            let problem = format!(
-                "it is over {} KiB; fetch large files at boot instead",
-                Bootstrap::SIZE_LIMIT >> 10
-            );
-            return Err(Finding::invalid(&format!("the bootstrap data in Secret {name}"), problem));
-        }
-        Ok(Bootstrap::new(value))
+        let name = machine.spec.bootstrap.data_secret_name.as_ref().ok_or_else(|| {
+            Finding::new(
+                Reason::WaitingForBootstrapData,
+                "waiting for the Machine's bootstrap data",
+            )
+        })?;
+        read_bootstrap(context, machine.namespace_name(), name, "value").await
     }
 }

@@ -6,12 +6,12 @@ use capve_api::{
     ProxmoxMachine,
     capi::{Initialization, MachineAddress},
     conditions::{ConditionType, Reason},
-    machine::{InstanceStatus, ProxmoxMachineStatus},
+    machine::ProxmoxMachineStatus,
 };
-use capve_controller::{Conditions, Finding, Object, claim};
+use capve_controller::{Conditions, Finding, Object, claim, progress};
 use capve_proxmox::Power;
 use capve_site::{Operation, Progress, Report};
-use capve_vm::{Obstacle, Record};
+use capve_vm::Record;
 use kube::ResourceExt;
 
 use crate::{guest::GuestReport, whereabouts::Whereabouts};
@@ -69,12 +69,7 @@ pub fn derive(object: &ProxmoxMachine, outcome: &Outcome) -> (ProxmoxMachineStat
     }
 
     let vm = report.and_then(|report| report.vm.as_ref());
-    let is_gone = report.is_some_and(|report| {
-        matches!(
-            report.progress,
-            Progress::Blocked(Obstacle::Missing | Obstacle::OwnedByAnother { .. })
-        )
-    });
+    let is_gone = report.is_some_and(Report::is_gone);
     if let Some(claim) = record.as_ref().ok().and_then(Record::claim) {
         status.vm_id = Some(claim.vmid.get());
         if vm.is_some() || !has_run || status.node.is_none() {
@@ -149,13 +144,7 @@ fn finish(mut status: ProxmoxMachineStatus, conditions: Conditions) -> ProxmoxMa
     status
 }
 
-/// The steps of one stretch of work share a message, so that the status is not rewritten for each.
 fn finding(object: &ProxmoxMachine, report: &Report, has_run: bool) -> Option<Finding> {
-    let (vmid, node) = report
-        .claim
-        .as_ref()
-        .map(|claim| (claim.vmid.get(), claim.node.as_str()))
-        .unwrap_or_default();
     Some(match &report.progress {
         Progress::Settled if has_run => return None,
         Progress::Settled => halted(Power::Paused),
@@ -171,28 +160,14 @@ fn finding(object: &ProxmoxMachine, report: &Report, has_run: bool) -> Option<Fi
         }
         Progress::Blocked(obstacle) => obstacle.into(),
         Progress::Failed(error) => error.into(),
-        _ if object.is_deleting() => {
-            Finding::new(Reason::Deleting, format_args!("shutting down and destroying VM {vmid}"))
-        }
+        _ if object.is_deleting() => progress::deleting(report),
         Progress::Working(Some(Operation::ChangeHa)) => {
-            Finding::new(Reason::Updating, format_args!("updating the HA entries of VM {vmid}"))
+            progress::updating("the HA entries", report)
         }
         // Removing a spent seed is routine, and not worth two status writes.
         Progress::Working(Some(Operation::DeleteSeed)) if has_run => return None,
-        _ if has_run => {
-            Finding::new(Reason::Updating, format_args!("updating the seed of VM {vmid}"))
-        }
-        Progress::Working(Some(Operation::Download)) => {
-            Finding::new(Reason::DownloadingImage, format_args!("downloading the image to {node}"))
-        }
-        Progress::Working(Some(Operation::BuildBase)) => Finding::new(
-            Reason::BuildingTemplate,
-            format_args!("building the image's base template for {node}"),
-        ),
-        _ => Finding::new(
-            Reason::Provisioning,
-            format_args!("creating and starting VM {vmid} on {node}"),
-        ),
+        _ if has_run => progress::updating("the seed", report),
+        _ => progress::making(report),
     })
 }
 
@@ -202,19 +177,12 @@ fn halted(power: Power) -> Finding {
             Reason::VMStopped,
             "the VM is off; start it in Proxmox, or delete the Machine to have it replaced",
         ),
-        _ => Finding::new(
-            Reason::VMPaused,
-            "the VM is paused, or halted by an I/O error; check its storage, and resume it in Proxmox",
-        ),
+        _ => progress::paused(),
     }
 }
 
 fn set_power(status: &mut ProxmoxMachineStatus, power: Option<Power>) {
-    let seen = power.map(|power| match power {
-        Power::Running => InstanceStatus::Running,
-        Power::Stopped => InstanceStatus::Stopped,
-        Power::Paused => InstanceStatus::Paused,
-    });
+    let seen = power.map(progress::instance_status);
     if status.instance_status != seen {
         (status.instance_status, status.instance_status_since) = (seen, Some(Conditions::now()));
     }

@@ -100,7 +100,20 @@ impl VmConfig {
     /// The address of a NIC, which Proxmox files under the name of the NIC's model.
     pub fn mac(&self, nic: usize) -> Option<Mac> {
         let nic = PropertyString::parse(self.get(&format!("net{nic}"))?, "model");
-        nic.values().filter(|value| value.contains(':')).find_map(|value| value.parse().ok())
+        nic.iter()
+            .map(|(_, value)| value)
+            .filter(|value| value.contains(':'))
+            .find_map(|value| value.parse().ok())
+    }
+
+    /// Each NIC's number and address, in order.
+    pub fn macs(&self) -> impl Iterator<Item = (usize, Mac)> {
+        (0..32).filter_map(|nic| Some((nic, self.mac(nic)?)))
+    }
+
+    pub fn has_agent(&self) -> bool {
+        let agent = PropertyString::parse(self.get("agent").unwrap_or_default(), "enabled");
+        matches!(agent.get("enabled"), Some("1" | "on" | "yes" | "true"))
     }
 
     fn numbered(&self, prefixes: &'static [&str]) -> impl Iterator<Item = (&str, &str)> {

@@ -19,6 +19,12 @@ pub fn is_root_only(key: &str, value: &str) -> bool {
     }
 }
 
+/// Whether this key of a VM's config holds a volume that is attached.
+pub fn is_drive(key: &str) -> bool {
+    let family = key.trim_end_matches(|c: char| c.is_ascii_digit());
+    ["efidisk", "ide", "sata", "scsi", "tpmstate", "virtio"].contains(&family)
+}
+
 /// The tags in a config's `tags`.
 pub fn split_tags(text: &str) -> impl Iterator<Item = &str> {
     text.split([';', ',', ' ']).filter(|tag| !tag.is_empty())
@@ -90,6 +96,26 @@ impl Params {
             .collect()
     }
 
+    /// These, with `more` added or in their place.
+    pub fn and(mut self, more: &Self) -> Self {
+        self.0.extend(more.0.clone());
+        self
+    }
+
+    pub fn without(mut self, key: &str) -> Self {
+        self.0.remove(key);
+        self
+    }
+
+    /// Whether these VM config keys have Proxmox make a disk, as `scsi1=local:8` does.
+    pub fn make_disks(&self) -> bool {
+        self.iter().filter(|(key, _)| is_drive(key)).any(|(_, value)| {
+            let drive = PropertyString::parse(value, "file");
+            let name = drive.get("file").and_then(|file| Some(file.split_once(':')?.1));
+            name.is_some_and(|name| name == "cloudinit" || name.parse::<f64>().is_ok())
+        })
+    }
+
     pub(crate) fn encode(&self) -> String {
         form_urlencoded::Serializer::new(String::new()).extend_pairs(self.iter()).finish()
     }
@@ -133,8 +159,13 @@ impl PropertyString {
         self
     }
 
-    pub(crate) fn values(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().map(|(_, value)| value.as_str())
+    pub fn without(mut self, key: &str) -> Self {
+        self.0.retain(|(name, _)| name != key);
+        self
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(key, value)| (key.as_str(), value.as_str()))
     }
 }
 

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use crate::{
     ByteSize, Client, Error, GuestEntry, Mac, NodeName, Params, Route, StorageId, Upid, VmConfig,
-    VmId, client::Call,
+    VmId, client::Call, lenient,
 };
 
 /// Whether a VM runs.
@@ -82,6 +82,21 @@ impl Client {
     /// A VM on another node fails just as a missing one does.
     pub async fn vm_config(&self, node: &NodeName, vmid: VmId) -> Result<VmConfig, Error> {
         self.send(on_vm(Route::Config, node, vmid)).await
+    }
+
+    /// The keys whose change or removal waits for the VM's next start.
+    pub async fn pending_keys(&self, node: &NodeName, vmid: VmId) -> Result<Vec<String>, Error> {
+        #[derive(Deserialize)]
+        struct Entry {
+            key: String,
+            pending: Option<serde::de::IgnoredAny>,
+            #[serde(default, deserialize_with = "lenient::number")]
+            delete: u64,
+        }
+
+        let entries: Vec<Entry> = self.send(on_vm(Route::Pending, node, vmid)).await?;
+        let pending = entries.into_iter().filter(|it| it.pending.is_some() || it.delete > 0);
+        Ok(pending.map(|entry| entry.key).collect())
     }
 
     /// Fails if the VM's config is no longer the one that was `read`.

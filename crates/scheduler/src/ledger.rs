@@ -74,6 +74,10 @@ impl Ledger {
         self.holders.contains_key(&vmid)
     }
 
+    pub fn holders(&self, vmid: VmId) -> impl Iterator<Item = &str> {
+        self.by_owner.iter().filter(move |(_, it)| it.vmid == vmid).map(|(owner, _)| &**owner)
+    }
+
     pub fn reservations(&self) -> impl Iterator<Item = &Reservation> {
         self.by_owner.values()
     }

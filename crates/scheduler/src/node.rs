@@ -104,7 +104,7 @@ impl Load {
         }
     }
 
-    pub(crate) fn members(&self, group: &str) -> usize {
+    pub fn members(&self, group: &str) -> usize {
         self.members.get(group).copied().unwrap_or(0)
     }
 

@@ -140,6 +140,9 @@ pub struct StorageWishes {
     pub seed: Option<StorageId>,
     /// Whether the seed is a set of snippets, and not an ISO.
     pub snippets: bool,
+    /// Whether it does without a seed, and without an image. Such a storage is given as the disk's.
+    pub is_seedless: bool,
+    pub is_blank: bool,
     pub disks: Vec<Disk>,
     /// Whether the VM is to be able to start on another node.
     pub fails_over: bool,
@@ -176,8 +179,12 @@ impl StorageWishes {
                 return Err(Rejection::StorageInactive(id.clone()));
             }
             Some(id) => id.clone(),
+            None if self.is_blank => disk.clone(),
             None => Purpose::Image.choose(&self.image, node)?,
         };
+        if self.is_seedless {
+            return Ok(Storages { seed: disk.clone(), disk, image });
+        }
         let seed = self.seed_purpose().choose_among(&self.seed, node, true, |storage| {
             let is_in_the_way = self.fails_over && self.keeps_seed && !storage.shared;
             if is_in_the_way { Err(Rejection::SeedNotShared(storage.id.clone())) } else { Ok(()) }

@@ -58,7 +58,12 @@ impl Book {
         &self.ledger
     }
 
-    fn release(&mut self, owner: &str) -> Option<Reservation> {
+    pub fn reserve(&mut self, owner: &str, reservation: Reservation) {
+        self.ledger.reserve(owner, reservation);
+        self.tally = None;
+    }
+
+    pub fn release(&mut self, owner: &str) -> Option<Reservation> {
         self.ledger.release(owner).inspect(|_| self.tally = None)
     }
 
@@ -115,9 +120,7 @@ impl Books {
         for book in books.values_mut() {
             book.release(&owner);
         }
-        let book = books.entry(claim.site).or_default();
-        book.ledger.reserve(&owner, reservation);
-        book.tally = None;
+        books.entry(claim.site).or_default().reserve(&owner, reservation);
     }
 
     /// Frees the room of an owner that is gone, and lets its VMID rest.
@@ -142,6 +145,17 @@ impl Books {
         abandoned.retain(|_, vms| !vms.is_empty());
     }
 
+    /// An owner other than `owner` whose claim names `vmid`.
+    pub(crate) fn other_holder(
+        &self,
+        site: Fingerprint,
+        vmid: VmId,
+        owner: &Owner,
+    ) -> Option<String> {
+        let own = owner.to_string();
+        self.with(site, |book| book.ledger.holders(vmid).find(|it| *it != own).map(String::from))
+    }
+
     pub(crate) fn abandoned_vmids(&self, site: Fingerprint) -> Vec<VmId> {
         self.abandoned
             .lock()
@@ -150,6 +164,11 @@ impl Books {
             .filter(|(of, _)| *of == site)
             .map(|(_, vmid)| *vmid)
             .collect()
+    }
+
+    /// Runs `work` with no other placement in between, on any site.
+    pub(crate) fn with_all<T>(&self, work: impl FnOnce(&mut HashMap<Fingerprint, Book>) -> T) -> T {
+        work(&mut self.books.lock())
     }
 
     /// Runs `work` with no other placement in between.

@@ -7,7 +7,7 @@ use std::{
 };
 
 use capve_proxmox::{
-    Client, Error, Front, GuestEntry, HaConfig, NodeName, PciMapping, Permissions, Version,
+    Client, Error, Front, GuestEntry, HaConfig, NodeName, PciMapping, Permissions, Power, Version,
     VmConfig, VmId,
 };
 use capve_scheduler::{Devices, Scheduler};
@@ -112,6 +112,11 @@ impl Site {
         self.name.lock().clone()
     }
 
+    /// Whether the credentials are real root's.
+    pub fn is_root(&self) -> bool {
+        self.client.credentials().is_root()
+    }
+
     /// Any valid credentials may ask this, so it tells whether the site answers.
     pub async fn version(&self) -> Result<Version, Error> {
         self.version.get(SETTINGS_LIFE, self.client.version()).await
@@ -148,7 +153,28 @@ impl Site {
     /// Never from a cache. The config is read last, to be as fresh as can be for a write.
     pub(crate) async fn read_vm(&self, node: &NodeName, vmid: VmId) -> Result<Vm, Error> {
         let power = self.client.vm_power(node, vmid).await?;
-        Ok(Vm { vmid, node: node.clone(), power, config: self.client.vm_config(node, vmid).await? })
+        self.read_config(node, vmid, power, Vec::new()).await
+    }
+
+    /// With the keys whose changes are pending.
+    pub(crate) async fn read_vm_whole(&self, node: &NodeName, vmid: VmId) -> Result<Vm, Error> {
+        let power = self.client.vm_power(node, vmid).await?;
+        let pending = match power {
+            Power::Stopped => Vec::new(),
+            _ => self.client.pending_keys(node, vmid).await?,
+        };
+        self.read_config(node, vmid, power, pending).await
+    }
+
+    pub(crate) async fn read_config(
+        &self,
+        node: &NodeName,
+        vmid: VmId,
+        power: Power,
+        pending: Vec<String>,
+    ) -> Result<Vm, Error> {
+        let config = self.client.vm_config(node, vmid).await?;
+        Ok(Vm { vmid, node: node.clone(), power, config, pending })
     }
 
     /// `None` if the VM has been destroyed since it was listed.

@@ -59,6 +59,10 @@ impl Sites {
         &self.commons.books
     }
 
+    pub(crate) fn scheduler(&self) -> &Scheduler {
+        &self.commons.scheduler
+    }
+
     /// Seconds since 1970.
     pub fn now(&self) -> u64 {
         self.commons.world.now()

@@ -38,7 +38,7 @@ impl Site {
         Ok(Survey {
             quorate: standing.map(|standing| standing.quorate),
             permissions,
-            is_root: self.client.credentials().is_root(),
+            is_root: self.is_root(),
             snapshot: match standing {
                 Some(standing) => self.commons.books.with(standing.site, take),
                 None => take(&mut Book::default()),

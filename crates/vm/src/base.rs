@@ -137,6 +137,7 @@ mod tests {
             node: "pve1".parse().unwrap(),
             config,
             power: Power::Stopped,
+            pending: Vec::new(),
         }
     }
 

@@ -1,11 +1,13 @@
 //! What a VM is made from, and the config that it is created with.
 
-use capve_proxmox::{InvalidValue, Mac, Params, PropertyString, VmConfig, VolumeId};
+use capve_proxmox::{
+    ByteSize, InvalidValue, Mac, Params, PropertyString, StorageId, VmConfig, VolumeId, is_drive,
+};
 use capve_scheduler::{Request, Storages};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use crate::{Claim, DataDisk, DiskSize, ROOT_DISK, SEED_DRIVE, SeedForm, Source, firmware};
+use crate::{Claim, DataDisk, DiskSize, Inherited, SEED_DRIVE, SeedForm, Source, disk};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Blueprint {
@@ -13,6 +15,8 @@ pub struct Blueprint {
     pub source: Source,
     /// Whose base templates it may use.
     pub installation: String,
+    /// Such as `scsi0`.
+    pub root_key: String,
     pub disk_size: DiskSize,
     pub disk_options: PropertyString,
     pub data_disks: Vec<DataDisk>,
@@ -38,34 +42,53 @@ pub struct Nic {
     pub mac: Option<Mac>,
 }
 
-impl Blueprint {
-    /// For each NIC the user's address, or one that follows from the UUID: the seed names it before
-    /// the VM exists.
-    pub fn macs(&self, uuid: Uuid) -> Vec<Mac> {
+impl Nic {
+    /// The user's address, or one that follows from the UUID: the seed names it before the VM exists.
+    pub(crate) fn mac_in(&self, uuid: Uuid, index: usize) -> Mac {
         const LOCAL_UNICAST: u8 = 0x02;
-        let mac = |(index, nic): (usize, &Nic)| {
-            let hash = Sha256::new().chain_update(uuid).chain_update(nic_key(index)).finalize();
-            nic.mac.unwrap_or(Mac([LOCAL_UNICAST, hash[0], hash[1], hash[2], hash[3], hash[4]]))
-        };
-        self.nics.iter().enumerate().map(mac).collect()
+        let hash = Sha256::new().chain_update(uuid).chain_update(nic_key(index)).finalize();
+        self.mac.unwrap_or(Mac([LOCAL_UNICAST, hash[0], hash[1], hash[2], hash[3], hash[4]]))
+    }
+}
+
+impl Blueprint {
+    pub fn macs(&self, uuid: Uuid) -> Vec<Mac> {
+        self.nics.iter().enumerate().map(|(index, nic)| nic.mac_in(uuid, index)).collect()
     }
 
-    pub fn seed_form(&self) -> SeedForm {
-        if self.request.storages.snippets { SeedForm::Snippets } else { SeedForm::Iso }
+    pub fn seed_form(&self) -> Option<SeedForm> {
+        let wishes = &self.request.storages;
+        (!wishes.is_seedless).then_some(if wishes.snippets {
+            SeedForm::Snippets
+        } else {
+            SeedForm::Iso
+        })
     }
 
     /// A new VM's whole config, so that it has its identity from the moment that it has any.
-    pub fn config(
+    pub(crate) fn config(
         &self,
         claim: &Claim,
         storages: &Storages,
-        source: &VolumeId,
-        firmware: &Params,
+        source: Option<&VolumeId>,
+        inherited: &Inherited,
     ) -> Result<Params, InvalidValue> {
-        let root_disk = PropertyString::new().with("file", format!("{}:0", storages.disk))?;
-        let root_disk = root_disk.with("import-from", source)?;
-        Ok((self.hardware(claim, storages, root_disk, firmware)?)
-            .with("pool", self.pool.as_ref())
+        let (DiskSize::Absolute(size) | DiskSize::Extra(size)) = self.disk_size;
+        let file = disk::blank(&storages.disk, if source.is_some() { ByteSize(0) } else { size });
+        let root_disk = PropertyString::new().with("file", file)?.with("import-from", source)?;
+        let mut config = self.hardware(claim, storages, root_disk, &inherited.firmware)?;
+        for (key, volume) in &inherited.disks {
+            let named = self.data_disks.iter().find(|disk| disk.key == *key);
+            if *key == self.root_key || *key == SEED_DRIVE || named.is_some_and(|disk| disk.keep) {
+                return Err(InvalidValue::new(
+                    key,
+                    "free for the source's disk; give ours another slot",
+                ));
+            }
+            let storage = named.and_then(|disk| disk.storage.as_ref()).unwrap_or(&storages.disk);
+            config = config.with(key.clone(), disk::copy_of(volume, key, storage, claim.uuid)?);
+        }
+        Ok((config.with("pool", self.pool.as_ref()))
             .with("description", claim.owner.stamp(&self.description)))
     }
 
@@ -78,18 +101,11 @@ impl Blueprint {
         root: &VolumeId,
     ) -> Result<Params, InvalidValue> {
         let root_disk = PropertyString::new().with("file", root)?;
-        let all = self.hardware(claim, storages, root_disk, &firmware(present))?;
+        let all =
+            self.hardware(claim, storages, root_disk, &Inherited::firmware_of(present).firmware)?;
         // An earlier try may have made some disks.
-        let is_made = |key: &str| key != ROOT_DISK && is_drive(key) && present.get(key).is_some();
-        let due = all.iter().filter(|(key, _)| !is_made(key));
-        Ok(due.fold(Params::new(), |due, (key, value)| due.with(key.to_owned(), value)))
-    }
-
-    /// Whether `fittings` has Proxmox make a disk.
-    pub fn makes_disks(fittings: &Params) -> bool {
-        fittings
-            .iter()
-            .any(|(key, value)| key != ROOT_DISK && is_drive(key) && !value.contains(":iso/"))
+        let made = present.iter().filter(|(key, _)| *key != self.root_key && is_drive(key));
+        Ok(made.fold(all, |due, (key, _)| due.without(key)))
     }
 
     fn hardware(
@@ -99,10 +115,7 @@ impl Blueprint {
         root_disk: PropertyString,
         firmware: &Params,
     ) -> Result<Params, InvalidValue> {
-        let mut config = claim.attach_seed(self.settings.clone(), &storages.disk)?;
-        for (key, value) in firmware.iter().filter(|(key, _)| self.settings.get(key).is_none()) {
-            config = config.with(key.to_owned(), value);
-        }
+        let mut config = claim.attach_seed(firmware.clone().and(&self.settings), &storages.disk)?;
         for (index, (nic, mac)) in self.nics.iter().zip(self.macs(claim.uuid)).enumerate() {
             config = config.with(nic_key(index), nic.settings.clone().with("macaddr", mac)?);
         }
@@ -112,25 +125,27 @@ impl Blueprint {
         let tags = Vec::from_iter(
             self.own_tags.iter().map(String::as_str).chain(self.settings.get("tags")),
         );
-        // Proxmox ignores the size of these two.
-        let state_disk = |options| format!("{}:1,{options}", storages.disk);
         let has_uefi = config.get("bios") == Some("ovmf");
+        // Ejecting a drive that is not in the order would add it, as a change pending a restart.
+        let seed = claim.seed.as_ref().map(|_| format!(";{SEED_DRIVE}")).unwrap_or_default();
         Ok(config
-            .with("efidisk0", has_uefi.then(|| state_disk("efitype=4m,pre-enrolled-keys=0")))
+            .and(&state_disks(&storages.disk, has_uefi, self.tpm))
             .with("tags", (!tags.is_empty()).then(|| tags.join(";")))
-            .with("tpmstate0", self.tpm.then(|| state_disk("version=v2.0")))
             .with("name", &claim.owner.name)
             .with("smbios1", PropertyString::new().with("uuid", claim.uuid.to_string())?)
-            .with(ROOT_DISK, root_disk.and(&self.disk_options))
-            // Ejecting a drive that is not in this list would add it, as a change pending a restart.
-            .with("boot", format!("order={ROOT_DISK};{SEED_DRIVE}")))
+            .with(self.root_key.clone(), root_disk.and(&self.disk_options))
+            .with("boot", format!("order={}{seed}", self.root_key)))
     }
 }
 
-fn is_drive(key: &str) -> bool {
-    ["efidisk", "scsi", "tpmstate"].contains(&key.trim_end_matches(|c: char| c.is_ascii_digit()))
+/// Those for UEFI's variables and the TPM. Proxmox ignores their size.
+pub(crate) fn state_disks(storage: &StorageId, uefi: bool, tpm: bool) -> Params {
+    let disk = |options| format!("{storage}:1,{options}");
+    Params::new()
+        .with("efidisk0", uefi.then(|| disk("efitype=4m,pre-enrolled-keys=0")))
+        .with("tpmstate0", tpm.then(|| disk("version=v2.0")))
 }
 
-fn nic_key(index: usize) -> String {
+pub(crate) fn nic_key(index: usize) -> String {
     format!("net{index}")
 }

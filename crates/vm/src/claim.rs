@@ -7,10 +7,10 @@ use capve_scheduler::{Placement, Storages};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Owner, SeedRecord};
+use crate::{Managed, Owner, SeedRecord};
 
-/// Format 2 added snippets, and format 3 failure domains and HA.
-const NEWEST_FORMAT: u32 = 3;
+/// Format 2 added snippets, format 3 failure domains and HA, and format 4 what is kept in sync.
+const NEWEST_FORMAT: u32 = 4;
 
 /// Stored as JSON in an annotation. Every later release must be able to read it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,7 +21,7 @@ pub struct Claim {
     pub uuid: Uuid,
     /// The Proxmox cluster, known by its CA.
     pub site: Fingerprint,
-    /// The failure domain whose site fields lead there.
+    /// The failure domain, or the entry of `sites`, whose site fields lead there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub domain: Option<String>,
     /// Where the VM is made. It may migrate later.
@@ -40,6 +40,9 @@ pub struct Claim {
     /// Whether the HA manager may have entries for it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub enrolled: bool,
+    /// For a VM that is kept in sync.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub managed: Option<Managed>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -48,7 +51,7 @@ pub enum Stage {
     Claimed,
     /// A guest may have run. The VM is never made again, and is started until it is seen running.
     Born,
-    /// It has been seen running.
+    /// It has been seen running; or, if it is kept in sync, set up.
     Started,
 }
 
@@ -96,6 +99,7 @@ impl fmt::Display for Claim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // The oldest format that will do, so that an older release refuses only what it would misread.
         let version = match self.seed_form() {
+            _ if self.managed.is_some() => 4,
             _ if self.domain.is_some() || self.enrolled => 3,
             Some(form) if !form.is_iso() => 2,
             _ => 1,
@@ -131,16 +135,25 @@ pub(crate) mod tests {
         r#""domain":"east","node":"pve1","vmid":120,"stage":"Started","enrolled":true}"#
     );
 
+    pub const FORMAT_4: &str = concat!(
+        r#"{"version":4,"owner":"ProxmoxVM/ns/m","uuid":"0b5f6e0a-1111-4222-8333-444455556666","#,
+        r#""site":"01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01","#,
+        r#""domain":"east","node":"pve1","vmid":120,"stage":"Started","#,
+        r#""managed":{"keys":["cores"],"disks":["scsi0"],"tags":["a"],"smbios":["serial"]}}"#
+    );
+
     #[test]
     fn each_format_opens_whole() {
-        for stored in [FORMAT_1, FORMAT_2, FORMAT_3, &FORMAT_2.replace("Snippets", "Cappx")] {
+        for stored in
+            [FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4, &FORMAT_2.replace("Snippets", "Cappx")]
+        {
             assert_eq!(stored.parse::<Claim>().unwrap().to_string(), stored);
         }
     }
 
     #[test]
     fn a_newer_format_is_not_guessed_at() {
-        assert!(matches!(r#"{"version":4}"#.parse::<Claim>(), Err(ClaimError::Newer(4))));
+        assert!(matches!(r#"{"version":5}"#.parse::<Claim>(), Err(ClaimError::Newer(5))));
         assert!(matches!("{".parse::<Claim>(), Err(ClaimError::Damaged(_))));
     }
 }

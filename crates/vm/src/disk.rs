@@ -7,6 +7,9 @@ use capve_scheduler::VOLUME_OWNER;
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
+use crate::Claim;
+
+/// Where the root disk is, unless a ProxmoxVM says otherwise.
 pub const ROOT_DISK: &str = "scsi0";
 /// Starts the serial number of each data disk.
 const SERIAL: &str = "capve-";
@@ -57,9 +60,8 @@ impl DataDisk {
         default: &StorageId,
         uuid: Uuid,
     ) -> Result<PropertyString, InvalidValue> {
-        let gib = self.size.0.div_ceil(1 << 20) as f64 / 1024.0;
-        self.drive(&format!("{}:{gib}", self.storage.as_ref().unwrap_or(default)))?
-            .with("wwn", wwn(uuid, &format!("{SERIAL}{}", self.name)))
+        let drive = self.drive(&blank(self.storage.as_ref().unwrap_or(default), self.size))?;
+        tied(drive, &self.key, uuid)
     }
 
     /// A kept disk's name. Proxmox frees what is named for a VM with it, so this is named for none.
@@ -72,12 +74,40 @@ impl DataDisk {
         let rest = volume.file_name().strip_prefix(&format!("vm-{VOLUME_OWNER}-{SERIAL}"))?;
         rest.get(..uuid::fmt::Hyphenated::LENGTH)?.parse().ok()
     }
+}
 
-    /// Whether `drive` was made to go with the VM `uuid`. A kept disk was not, wherever it is moved.
-    pub(crate) fn goes_with(drive: &Drive, uuid: Uuid) -> bool {
-        let expected = drive.serial.as_ref().map(|serial| wwn(uuid, serial));
-        drive.key == ROOT_DISK || (expected.is_some() && drive.wwn == expected)
+impl Claim {
+    /// Whether `drive` was made to go with the VM. A kept disk was not, wherever it is moved.
+    pub(crate) fn goes_with_vm(&self, drive: &Drive) -> bool {
+        let expected = drive.serial.as_ref().map(|serial| wwn(self.uuid, serial));
+        let is_named = match &self.managed {
+            Some(managed) => managed.disks.contains(&drive.key),
+            None => drive.key == ROOT_DISK,
+        };
+        is_named || (expected.is_some() && drive.wwn == expected)
     }
+}
+
+/// What asks Proxmox for a blank disk, whose size it takes in GiB.
+pub(crate) fn blank(storage: &StorageId, size: ByteSize) -> String {
+    format!("{storage}:{}", size.0.div_ceil(1 << 20) as f64 / 1024.0)
+}
+
+/// The drive that asks for a copy of `volume` as the disk `key` of the VM `uuid`.
+pub(crate) fn copy_of(
+    volume: &VolumeId,
+    key: &str,
+    storage: &StorageId,
+    uuid: Uuid,
+) -> Result<PropertyString, InvalidValue> {
+    let drive = PropertyString::new().with("file", format!("{storage}:0"))?;
+    tied(drive.with("import-from", volume)?.with("serial", format!("{SERIAL}{key}"))?, key, uuid)
+}
+
+/// A virtio disk can have no World Wide Name.
+fn tied(drive: PropertyString, key: &str, uuid: Uuid) -> Result<PropertyString, InvalidValue> {
+    let name = drive.get("serial").filter(|_| !key.starts_with("virtio")).map(|it| wwn(uuid, it));
+    drive.with("wwn", name)
 }
 
 /// A locally assigned World Wide Name, which ties a disk to one VM through any move.

@@ -33,6 +33,12 @@ impl Owner {
         format!("{}\n\n{STAMP} {self}", description.trim_end()).trim_start().to_owned()
     }
 
+    /// `description` with no one's stamp.
+    pub(crate) fn unstamp(description: &str) -> String {
+        let lines = description.lines().filter(|line| !line.trim().starts_with(STAMP));
+        Vec::from_iter(lines).join("\n").trim_end().to_owned()
+    }
+
     /// The owner that a VM's stamp names. The last stamp counts, so the user's own text cannot forge one.
     pub fn stamped_on(config: &VmConfig) -> Option<&str> {
         config

@@ -8,6 +8,7 @@ mod base;
 mod blueprint;
 mod claim;
 mod disk;
+mod drift;
 mod ha;
 mod identity;
 mod image;
@@ -16,16 +17,21 @@ mod seed;
 mod source;
 mod state;
 mod step;
+mod target;
 
 pub use base::{Base, BaseState};
 pub use blueprint::{Blueprint, Nic};
 pub use claim::{Claim, ClaimError, Stage};
 pub use disk::{DataDisk, DiskSize, ROOT_DISK};
+pub use drift::Difference;
 pub use ha::{Enrolment, HaView, Shortfall};
 pub use identity::{CloneMark, Identity, Owner, provider_id, uuid_of_provider_id};
 pub use image::{Image, ImageFormat, ImageId};
 pub use plan::{inheritance, plan};
 pub use seed::{SEED_DRIVE, SeedFile, SeedForm, SeedRecord};
-pub use source::{Origin, Source, TemplateSelector, firmware};
-pub use state::{Concurrency, Desired, Goal, Observed, Record, SeedState, Standing, Teardown, Vm};
+pub use source::{Inherited, Origin, Source, TemplateSelector};
+pub use state::{
+    Concurrency, Desired, Disposal, Goal, Observed, Record, SeedState, Standing, Teardown, Vm,
+};
 pub use step::{Obstacle, Step, Write};
+pub use target::{ISO_DRIVE, Managed, Target, TargetDisk};

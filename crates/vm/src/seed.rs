@@ -130,6 +130,9 @@ impl Claim {
     ) -> Result<Params, InvalidValue> {
         let cdrom = |file| PropertyString::new().with("file", file)?.with("media", "cdrom");
         let volumes = self.seed_volumes();
+        if volumes.is_empty() {
+            return Ok(config);
+        }
         if self.seed_form() != Some(SeedForm::Snippets) {
             return Ok(config.with(SEED_DRIVE, cdrom(volumes.first().map(VolumeId::to_string))?));
         }

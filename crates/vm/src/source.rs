@@ -14,6 +14,8 @@ pub enum Source {
     Download(Image),
     Volume(VolumeId, ImageId),
     Template(TemplateSelector),
+    /// The VM must be where this ISO is.
+    Blank(Option<VolumeId>),
 }
 
 impl Source {
@@ -27,7 +29,7 @@ impl Source {
     pub fn image_id(&self) -> Option<ImageId> {
         match self {
             Self::Download(Image { id, .. }) | Self::Volume(_, id) => Some(id.clone()),
-            Self::Template(_) => None,
+            Self::Template(_) | Self::Blank(_) => None,
         }
     }
 
@@ -41,8 +43,9 @@ impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Download(image) => f.write_str(&image.public_url()),
-            Self::Volume(volume, _) => volume.fmt(f),
-            Self::Template(selector) => write!(f, "the template with {selector}"),
+            Self::Volume(volume, _) | Self::Blank(Some(volume)) => volume.fmt(f),
+            Self::Blank(None) => f.write_str("a blank disk"),
+            Self::Template(selector) => write!(f, "the {} with {selector}", selector.kind()),
         }
     }
 }
@@ -52,9 +55,20 @@ pub struct TemplateSelector {
     pub name: Option<String>,
     pub vmid: Option<VmId>,
     pub tags: Vec<String>,
+    /// Whether it picks an ordinary VM instead, all of whose disks are copied.
+    pub is_ordinary: bool,
 }
 
 impl TemplateSelector {
+    pub fn kind(&self) -> &'static str {
+        if self.is_ordinary { "ordinary VM" } else { "template" }
+    }
+
+    /// The field that it comes from.
+    pub fn field(&self) -> &'static str {
+        if self.is_ordinary { "copyOf" } else { "image.template" }
+    }
+
     /// Proxmox may or may not have turned a VM's `tags` to lower case.
     pub fn matches(&self, vmid: VmId, name: Option<&str>, tags: Option<&str>) -> bool {
         let has = |wanted: &String| {
@@ -82,11 +96,38 @@ impl fmt::Display for TemplateSelector {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Origin {
     /// A new VM, with a copy of `volume`. Nothing else of a template can reach it.
-    Import { volume: VolumeId, firmware: Params },
+    Import {
+        volume: VolumeId,
+        inherited: Inherited,
+    },
+    Blank,
     /// A clone, which starts with all that its source has. `key` is that of a base template.
-    Clone { node: NodeName, vmid: VmId, full: bool, key: Option<String> },
+    Clone {
+        node: NodeName,
+        vmid: VmId,
+        full: bool,
+        key: Option<String>,
+    },
 }
 
-pub fn firmware(config: &VmConfig) -> Params {
-    FIRMWARE_KEYS.into_iter().fold(Params::new(), |all, key| all.with(key, config.get(key)))
+/// What a new VM takes from its source, besides the root disk.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Inherited {
+    pub firmware: Params,
+    /// Each with its key.
+    pub disks: Vec<(String, VolumeId)>,
+}
+
+impl Inherited {
+    pub fn firmware_of(config: &VmConfig) -> Self {
+        let add = |all: Params, key| all.with(key, config.get(key));
+        Self { firmware: FIRMWARE_KEYS.into_iter().fold(Params::new(), add), disks: Vec::new() }
+    }
+
+    /// With every disk but `root`.
+    pub fn all_of(config: &VmConfig, root: &VolumeId) -> Self {
+        let drives = config.drives().filter(|it| !it.is_cdrom && !it.key.starts_with("unused"));
+        let disks = drives.filter_map(|it| Some((it.key, it.volume.filter(|disk| disk != root)?)));
+        Self { disks: disks.collect(), ..Self::firmware_of(config) }
+    }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use capve_proxmox::{Fingerprint, NodeName, Power, VmConfig, VmId};
 use uuid::Uuid;
 
-use crate::{Blueprint, Claim, Enrolment, HaView, Origin, Owner, SeedFile, Stage};
+use crate::{Blueprint, Claim, Enrolment, HaView, Origin, Owner, SeedFile, Stage, Target};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Desired {
@@ -19,6 +19,8 @@ pub struct Desired {
     /// For a claim that has to be rebuilt: whether its VM may have been enrolled in HA.
     pub may_be_enrolled: bool,
     pub concurrency: Concurrency,
+    /// For a VM that is kept in sync. Any other is set up once.
+    pub target: Option<Box<Target>>,
 }
 
 impl Desired {
@@ -31,6 +33,7 @@ impl Desired {
         let is_done = |claim: &Claim| claim.stage == Stage::Started && !claim.enrolled;
         self == earlier
             || (is_handed_on
+                && self.target.is_none()
                 && self.record == earlier.record
                 && self.record.claim().is_some_and(is_done))
     }
@@ -55,6 +58,11 @@ pub enum Record {
     Nothing,
     /// A provider ID with no claim of this owner's. The VM counts as born.
     Uuid(Uuid),
+    /// No claim, and the wish to take over this VM.
+    Adoptee {
+        vmid: VmId,
+        name: String,
+    },
     Claim(Box<Claim>),
 }
 
@@ -63,7 +71,7 @@ impl Record {
     pub fn has_run(&self) -> bool {
         match self {
             Self::Nothing => false,
-            Self::Uuid(_) => true,
+            Self::Uuid(_) | Self::Adoptee { .. } => true,
             Self::Claim(claim) => claim.stage == Stage::Started,
         }
     }
@@ -71,7 +79,7 @@ impl Record {
     pub fn claim(&self) -> Option<&Claim> {
         match self {
             Self::Claim(claim) => Some(claim),
-            Self::Nothing | Self::Uuid(_) => None,
+            _ => None,
         }
     }
 }
@@ -98,12 +106,21 @@ impl Goal {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Teardown {
+    pub disposal: Disposal,
     /// How long the guest has to shut down.
     pub grace: Duration,
     /// Whether the VM's protection is our own doing, and so ours to lift.
     pub lift_protection: bool,
     /// Whether the user agrees to lose disks that were attached by hand.
     pub destroy_attached_disks: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Disposal {
+    Destroy,
+    /// Once someone else has shut it down.
+    DestroyOnceOff,
+    Retain,
 }
 
 /// What was read from Proxmox just now, while no task of ours was known to run on the VM.
@@ -114,6 +131,8 @@ pub struct Observed {
     pub vm: Option<Vm>,
     /// Further VMs that the search could not tell from that one.
     pub lookalikes: Vec<VmId>,
+    /// For a VM that is to be adopted: another owner whose claim names it.
+    pub claimant: Option<String>,
     pub standing: Standing,
     pub seed: SeedState,
     /// The files of the seed that were seen to be deleted, or whose node or storage has been removed.
@@ -122,6 +141,8 @@ pub struct Observed {
     pub origin: Option<Origin>,
     /// Whether a clone was seen to get its fittings.
     pub is_fitted: bool,
+    /// Whether the changes that are pending have outlasted a restart, so that another would not help.
+    pub has_restarted: bool,
     /// Whether a create, or a change to the seed, went unanswered and could still take effect.
     pub in_doubt: bool,
     /// Whether that request may not even have arrived yet.
@@ -141,6 +162,8 @@ pub struct Vm {
     /// Empty for a container.
     pub config: VmConfig,
     pub power: Power,
+    /// The keys whose changes wait for its next start. They are read only for a target.
+    pub pending: Vec<String>,
 }
 
 /// Who answered.

@@ -39,16 +39,32 @@ pub enum Write {
     },
     /// Give a clone its identity and its hardware.
     Fit(Params),
-    /// The root disk, to this storage.
-    MoveDisk(StorageId),
+    /// The disk with this key, to this storage.
+    MoveDisk(String, StorageId),
     /// Make the disk unless it exists, and attach it.
     AttachKept(Box<DataDisk>),
     Configure(Params),
-    Resize(ByteSize),
+    /// The disk with this key.
+    Resize(String, ByteSize),
     Start,
     ChangeHa(HaChange),
     ShutDown(Duration),
     Destroy,
+}
+
+impl Write {
+    /// Those that it changes in the config of a VM that is set up.
+    pub fn keys(&self) -> Option<Vec<String>> {
+        let of_pair = |(key, value): (&str, &str)| {
+            Vec::from_iter(if key == "delete" { value } else { key }.split(',').map(String::from))
+        };
+        match self {
+            Self::Configure(change) => Some(change.iter().flat_map(of_pair).collect()),
+            Self::Resize(key, _) => Some(vec![key.clone()]),
+            Self::AttachKept(disk) => Some(vec![disk.key.clone()]),
+            _ => None,
+        }
+    }
 }
 
 /// Why nothing can be done just now. Each message says what would help.
@@ -92,6 +108,10 @@ pub enum Obstacle {
     HaUnread(String),
     #[error("Proxmox has no {kind} named {name}; make it, or correct highAvailability")]
     HaRuleMissing { kind: &'static str, name: String },
+    #[error("the VM cannot be adopted: {0}")]
+    NotAdoptable(String),
+    #[error("VM {0} is on; shut it down, or set deletion.shutDown to true")]
+    StillOn(VmId),
     #[error("the VM cannot be set up: {0}")]
     Malformed(String),
 }

@@ -78,6 +78,7 @@ pub async fn run(table: &Table) -> Result<()> {
             seed_removable: true,
             domain: None,
             may_be_enrolled: false,
+            target: None,
             concurrency: site_spec::concurrency(&domain.site),
         };
         let (mut driver, mut keeper) = (Driver::new(Arc::new(|| {})), Claimed(None));

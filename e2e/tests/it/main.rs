@@ -28,3 +28,4 @@ mod site;
 mod snippets;
 mod support;
 mod validation;
+mod vms;

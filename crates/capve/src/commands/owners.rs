@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use capve_api::{ProxmoxCluster, ProxmoxMachine};
+use capve_api::{ProxmoxCluster, ProxmoxMachine, ProxmoxVM};
 use capve_controller::{abandoned, claim};
 use capve_vm::uuid_of_provider_id;
 use kube::{Api, Client, api::ListParams};
@@ -19,7 +19,7 @@ impl Owners {
     pub async fn read(&mut self) -> Result<(), NoAnswer> {
         let refused = |error: kube::Error| {
             NoAnswer(format!(
-                "cannot list ProxmoxMachines and ProxmoxClusters in every namespace: {error}; point KUBECONFIG at the management cluster"
+                "cannot list ProxmoxMachines, ProxmoxVMs and ProxmoxClusters in every namespace: {error}; point KUBECONFIG at the management cluster"
             ))
         };
         let (client, all) = (Client::try_default().await.map_err(refused)?, ListParams::default());
@@ -30,6 +30,14 @@ impl Owners {
             if let Some(Ok(uuid)) = machine.spec.provider_id.as_deref().map(uuid_of_provider_id) {
                 self.0.entry(uuid).or_default().push(claim::owner(&machine).to_string());
             }
+        }
+        let vms = match Api::<ProxmoxVM>::all(client.clone()).list(&all).await {
+            // The manager may be older than this program.
+            Err(kube::Error::Api(status)) if status.code == 404 => Vec::new(),
+            listed => listed.map_err(refused)?.items,
+        };
+        for claim in vms.iter().flat_map(claim::stored).flatten() {
+            self.0.entry(claim.uuid).or_default().push(claim.owner.to_string());
         }
         for cluster in Api::<ProxmoxCluster>::all(client).list(&all).await.map_err(refused)? {
             for record in abandoned::read(&cluster).into_iter().flatten() {

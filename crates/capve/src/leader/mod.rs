@@ -13,7 +13,6 @@ use capve_site::Fence;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Api, Client};
 use kube_lease_manager::{LeaseManager, LeaseManagerBuilder};
-use sha2::{Digest, Sha256};
 use tokio::{
     sync::watch,
     task::JoinHandle,
@@ -40,7 +39,9 @@ impl Election {
     /// Stands for the Lease of `scope`, in the Pod's or the kubeconfig's namespace. Closes the fence.
     pub async fn join(client: Client, scope: &Scope, fence: Fence) -> Result<Self> {
         fence.allow_until(Instant::now());
-        let (name, namespace) = (lease_name(scope), client.default_namespace().to_owned());
+        // Managers of different scopes handle different objects, and so do not compete.
+        let (name, namespace) =
+            (format!("capve-manager{}", scope.suffix()), client.default_namespace().to_owned());
         let identity = format!(
             "{}_{}",
             std::env::var("HOSTNAME").unwrap_or_else(|_| "capve".to_owned()),
@@ -112,13 +113,5 @@ impl Election {
             .and_then(|spec| spec.renew_time)
             .map(|renewed| jiff::Timestamp::now().duration_since(renewed.0).unsigned_abs());
         self.fence.allow_until(Instant::now() + WRITE_FOR.saturating_sub(age.unwrap_or(WRITE_FOR)));
-    }
-}
-
-/// Managers of different scopes handle different objects, and so do not compete.
-fn lease_name(scope: &Scope) -> String {
-    match [&scope.namespace, &scope.watch_filter].map(|part| part.as_deref().unwrap_or_default()) {
-        ["", ""] => "capve-manager".to_owned(),
-        parts => format!("capve-manager-{}", hex::encode(&Sha256::digest(parts.join("/"))[..4])),
     }
 }

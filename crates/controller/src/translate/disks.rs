@@ -72,13 +72,21 @@ fn data_disk((disk, slot): (&Disk, u32)) -> Result<DataDisk, Finding> {
 }
 
 fn options(disk: &Disk) -> Result<PropertyString, Finding> {
+    let mut disk = disk.clone();
+    for option in [&mut disk.discard, &mut disk.iothread, &mut disk.ssd] {
+        option.get_or_insert(true);
+    }
+    stated_options(&disk)
+}
+
+pub fn stated_options(disk: &Disk) -> Result<PropertyString, Finding> {
     let build = || {
         PropertyString::new()
             .with("backup", disk.backup)?
             .with("cache", disk.cache.map(<&str>::from))?
-            .with("discard", if disk.discard.unwrap_or(true) { "on" } else { "ignore" })?
-            .with("iothread", disk.iothread.unwrap_or(true))?
-            .with("ssd", disk.ssd.unwrap_or(true))
+            .with("discard", disk.discard.map(|is_on| if is_on { "on" } else { "ignore" }))?
+            .with("iothread", disk.iothread)?
+            .with("ssd", disk.ssd)
     };
     build().map_err(|problem| Finding::invalid("disks", problem))
 }

@@ -45,6 +45,26 @@ pub fn devices(spec: &ProxmoxMachineSpec) -> Devices {
 
 pub fn settings(hardware: &Hardware, options: &Options) -> Result<Params, Finding> {
     check_bounds(hardware, options)?;
+    Ok(default_settings(options).and(&stated_settings(hardware, options)?))
+}
+
+fn default_settings(options: &Options) -> Params {
+    let is_arm = options.arch == Some(Arch::Aarch64);
+    Params::new()
+        .with("cores", CORES)
+        .with("cpu", (!is_arm).then(|| format!("cputype={CPU_TYPE}")))
+        .with("memory", MEMORY_MIB)
+        .with("bios", is_arm.then_some(<&str>::from(Bios::Ovmf)))
+        .with("onboot", true)
+        .with("ostype", "l26")
+        .with("agent", true)
+        .with("scsihw", "virtio-scsi-single")
+        // Cloud images log to the serial port, and some do not boot without one.
+        .with("serial0", "socket")
+        .with("vga", "serial0")
+}
+
+pub fn stated_settings(hardware: &Hardware, options: &Options) -> Result<Params, Finding> {
     let settings = plain_settings(hardware, options)
         .map_err(|problem| Finding::invalid("hardware.cpuType", problem))?;
     let mut settings = settings.with("tags", list(&options.tags));
@@ -93,18 +113,18 @@ fn pci_device(device: &PciDevice) -> Result<PropertyString, InvalidValue> {
 }
 
 fn plain_settings(hardware: &Hardware, options: &Options) -> Result<Params, InvalidValue> {
-    let is_arm = options.arch == Some(Arch::Aarch64);
-    let cpu_type = given(&hardware.cpu_type).or((!is_arm).then_some(CPU_TYPE));
-    let cpu = cpu_type.map(|model| PropertyString::new().with("cputype", model)).transpose()?;
+    let cpu = given(&hardware.cpu_type)
+        .map(|model| PropertyString::new().with("cputype", model))
+        .transpose()?;
     let huge_pages =
         options.huge_pages.map(|size| if size == 0 { "any".to_owned() } else { size.to_string() });
     Ok(Params::new()
-        .with("cores", hardware.cpu.unwrap_or(CORES))
+        .with("cores", hardware.cpu)
         .with("sockets", hardware.sockets)
         .with("cpu", cpu)
         .with("cpulimit", hardware.cpu_limit)
-        .with("memory", hardware.memory.unwrap_or(MEMORY_MIB))
-        .with("bios", hardware.bios.or(is_arm.then_some(Bios::Ovmf)).map(<&str>::from))
+        .with("memory", hardware.memory)
+        .with("bios", hardware.bios.map(<&str>::from))
         .with("machine", given(&hardware.machine))
         .with("affinity", given(&options.cpu_affinity))
         .with("acpi", options.acpi)
@@ -115,20 +135,15 @@ fn plain_settings(hardware: &Hardware, options: &Options) -> Result<Params, Inva
         .with("kvm", options.kvm)
         .with("localtime", options.local_time)
         .with("numa", options.numa.or(options.huge_pages.map(|_| true)))
-        .with("onboot", options.on_boot.unwrap_or(true))
-        .with("ostype", options.os_type.map_or("l26", <&str>::from))
+        .with("onboot", options.on_boot)
+        .with("ostype", options.os_type.map(<&str>::from))
         .with("protection", options.protection)
         .with("reboot", options.reboot)
         .with("shares", options.shares)
         .with("tablet", options.tablet)
         .with("tdf", options.time_drift_fix)
         .with("vcpus", nonzero(options.vcpus))
-        .with("vmgenid", given(&options.vm_generation_id))
-        .with("agent", true)
-        .with("scsihw", "virtio-scsi-single")
-        // Cloud images log to the serial port, and some do not boot without one.
-        .with("serial0", "socket")
-        .with("vga", "serial0"))
+        .with("vmgenid", given(&options.vm_generation_id)))
 }
 
 pub fn nic(device: &NetworkDevice) -> Result<PropertyString, InvalidValue> {

@@ -1,4 +1,4 @@
-//! Turns a ProxmoxMachine's spec into the planner's and cloud-init's terms. Defaults are applied here.
+//! Turns a ProxmoxMachine's or ProxmoxVM's spec into the planner's and cloud-init's terms. Defaults are applied here.
 
 mod disks;
 mod hardware;
@@ -7,12 +7,14 @@ mod network;
 mod placement;
 mod source;
 mod user_config;
+pub mod vm;
+mod vm_disks;
 
 use std::time::Duration;
 
 use capve_api::{ProxmoxInstanceType, ProxmoxMachine, keys, machine::ProxmoxMachineSpec};
 use capve_scheduler::{Footprint, Request};
-use capve_vm::{Blueprint, Nic, Teardown};
+use capve_vm::{Blueprint, Disposal, Nic, ROOT_DISK, Source, Teardown};
 use kube::ResourceExt;
 
 use crate::{
@@ -47,6 +49,16 @@ pub fn blueprint(
     domain: &Domain,
     around: Surroundings,
 ) -> Result<Blueprint, Finding> {
+    let source = source(&machine.spec.image, around.kubernetes_version, around.now)?;
+    blueprint_from(source, machine, domain, around)
+}
+
+fn blueprint_from(
+    source: Source,
+    machine: &ProxmoxMachine,
+    domain: &Domain,
+    around: Surroundings,
+) -> Result<Blueprint, Finding> {
     let (spec, site) = (&instance_type::sized(&machine.spec, around.instance_type)?, &domain.site);
     let (hardware, disks) = (spec.hardware.clone().unwrap_or_default(), disks::disks(spec)?);
     let (mut options, nics) = (spec.options.clone().unwrap_or_default(), nics(spec, domain)?);
@@ -71,7 +83,8 @@ pub fn blueprint(
             warm_nodes: Default::default(),
             storages,
         },
-        source: source(&spec.image, around.kubernetes_version, around.now)?,
+        source,
+        root_key: ROOT_DISK.to_owned(),
         installation: around.installation.to_owned(),
         disk_size: disks.size,
         disk_options: disks.options,
@@ -105,6 +118,7 @@ pub fn footprint(
 
 pub fn teardown(machine: &ProxmoxMachine) -> Teardown {
     Teardown {
+        disposal: Disposal::Destroy,
         grace: SHUTDOWN_GRACE,
         lift_protection: machine
             .spec

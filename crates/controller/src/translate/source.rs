@@ -60,6 +60,7 @@ fn read(
             name: given(&template.name).map(&fill),
             vmid: vmid.map_err(|problem| Finding::invalid(&field("template.vmID"), problem))?,
             tags: template.tags.iter().flatten().map(|tag| fill(tag)).collect(),
+            is_ordinary: false,
         };
         let is_empty = selector == TemplateSelector::default();
         let empty = || Finding::invalid(&field("template"), "needs a name, a vmID or tags");

@@ -2,6 +2,7 @@
 
 use std::{net::IpAddr, time::Duration};
 
+use capve_cloudinit::{Network, Nic};
 use capve_proxmox::{Error, GuestInterface, Power};
 use capve_vm::Vm;
 use ipnet::IpNet;
@@ -37,6 +38,8 @@ pub struct AddressQuery {
     pub nics: Vec<(usize, Vec<IpNet>)>,
     /// Those that are known already.
     pub fixed: Vec<IpAddr>,
+    /// Whether the first NIC has one of those.
+    pub first_is_fixed: bool,
     /// The control plane's.
     pub endpoint: Option<IpAddr>,
 }
@@ -59,6 +62,19 @@ impl AddressLookup {
         let addresses = if is_inherited { Addresses::Known(known) } else { Addresses::Pending };
         let next = Instant::now() + FIRST_PAUSE;
         Self { addresses, is_inherited, next, pause: FIRST_PAUSE, joined: None, wake }
+    }
+
+    /// From the addresses that a status has. Unless those are all, the guest is soon asked.
+    pub fn resume(
+        reported: impl Iterator<Item = IpAddr>,
+        query: &AddressQuery,
+        wake: Wake,
+    ) -> Self {
+        let known = Vec::from_iter(reported.filter(|known| !query.fixed.contains(known)));
+        if known.is_empty() || known.len() >= query.nics.len() {
+            return Self::new(known, wake);
+        }
+        Self { addresses: Addresses::Partial(known), ..Self::new(Vec::new(), wake) }
     }
 
     pub fn addresses(&self) -> &Addresses {
@@ -122,7 +138,37 @@ impl AddressLookup {
     }
 }
 
+impl Addresses {
+    pub fn learnt(&self) -> &[IpAddr] {
+        match self {
+            Self::Known(learnt) | Self::Partial(learnt) => learnt,
+            Self::Pending | Self::Denied(_) => &[],
+        }
+    }
+}
+
 impl AddressQuery {
+    /// For the NICs that `network` leaves to the guest, each less its `excluded` networks.
+    pub fn of(network: &Network, excluded: Vec<Vec<IpNet>>) -> Self {
+        let nics = excluded.into_iter().enumerate();
+        Self {
+            nics: nics
+                .filter(|(nic, _)| network.0.get(*nic).is_some_and(Nic::is_dynamic))
+                .collect(),
+            fixed: network.static_addresses().collect(),
+            first_is_fixed: network.0.first().is_some_and(|nic| nic.addresses().next().is_some()),
+            endpoint: None,
+        }
+    }
+
+    /// Readers take the first address for the VM's own, so it must be the first NIC's.
+    pub fn in_order(&self, found: &Addresses) -> Vec<IpAddr> {
+        match self.first_is_fixed {
+            true => [&self.fixed, found.learnt()].concat(),
+            false => [found.learnt(), &self.fixed].concat(),
+        }
+    }
+
     /// The wanted addresses of each NIC.
     fn pick(&self, vm: &Vm, interfaces: &[GuestInterface]) -> Vec<Vec<IpAddr>> {
         let of_nic = |(nic, excluded): &(usize, Vec<IpNet>)| {

@@ -32,10 +32,10 @@ pub fn operation(write: &Write) -> Operation {
         Write::DeleteSeed(_) => Operation::DeleteSeed,
         Write::Create(_) | Write::Clone { .. } => Operation::Create,
         Write::Fit(_) => Operation::Fit,
-        Write::MoveDisk(_) => Operation::MoveDisk,
+        Write::MoveDisk(..) => Operation::MoveDisk,
         Write::AttachKept(_) => Operation::AttachKept,
         Write::Configure(_) => Operation::Configure,
-        Write::Resize(_) => Operation::Resize,
+        Write::Resize(..) => Operation::Resize,
         Write::ChangeHa(_) => Operation::ChangeHa,
         Write::Start => Operation::Start,
         Write::ShutDown(_) => Operation::ShutDown,
@@ -162,16 +162,17 @@ impl Driver {
             node: placement.node,
             vmid: placement.vmid,
             stage: Stage::Claimed,
-            seed: Some(SeedRecord {
+            seed: blueprint.seed_form().map(|form| SeedRecord {
                 storage: placement.storages.seed.clone(),
                 removable: want.seed_removable,
-                form: blueprint.seed_form(),
+                form,
                 copies: Vec::new(),
             }),
             storages: Some(placement.storages),
             disk_bytes: None,
             domain: want.domain.clone(),
             enrolled: false,
+            managed: want.target.as_ref().map(|_| Default::default()),
         };
         self.memory.begin(&claim);
         Ok(claim)
@@ -230,6 +231,9 @@ impl Driver {
                 self.tasks.push((Some(operation), site.tasks.watch(&site.client, upid, permit)))
             }
             None => self.succeed(operation),
+        }
+        if want.target.is_some() && matches!(goal, Goal::Keep { .. }) {
+            self.notes.extend(write.keys().map(Note::Corrected));
         }
         self.memory.last_write = Some(write);
         Ok(None)

@@ -69,7 +69,10 @@ impl Doubt {
             return Ok(None);
         };
         // A VM that only needs looking after costs no call, however many there are after a restart.
-        if matches!(want.goal, Goal::Keep { .. }) && !want.goal.retires_seed(claim) {
+        if matches!(want.goal, Goal::Keep { .. })
+            && !want.goal.retires_seed(claim)
+            && want.target.is_none()
+        {
             return Ok(None);
         }
         let mut is_over = Instant::now() >= until;

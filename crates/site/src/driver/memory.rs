@@ -36,6 +36,8 @@ pub struct Memory {
     /// How the VM can be made, for which blueprint, and as of when.
     pub origin: Option<(Origin, Box<Blueprint>, Instant)>,
     pub is_fitted: bool,
+    /// Whether the VM was shut down, and has had pending changes whenever it was seen running since.
+    pub has_restarted: bool,
     /// When the HA manager was last written to. An older read of it will not do.
     pub ha_changed: Option<Instant>,
     /// The root disk of a VM that we asked to have destroyed.
@@ -79,7 +81,7 @@ impl Memory {
     pub fn trusts_vm_to_be_off(&self) -> bool {
         let is_between_steps = match self.last_write {
             Some(Write::Fit(_) | Write::Configure(_)) => self.is_fitted,
-            Some(Write::Resize(_)) => true,
+            Some(Write::Resize(..)) => true,
             _ => false,
         };
         is_between_steps && self.off.is_some_and(|since| since.elapsed() < TRUST)
@@ -93,6 +95,7 @@ impl Memory {
     pub fn succeeded(&mut self, operation: Operation) {
         match operation {
             Operation::UploadSeed => self.seed = Some(SeedState::Stored),
+            Operation::ShutDown => self.has_restarted = true,
             Operation::Fit => self.is_fitted = true,
             Operation::Create | Operation::Destroy => (self.origin, self.is_fitted) = (None, false),
             Operation::DeleteSeed => {

@@ -2,6 +2,7 @@
 
 mod act;
 mod doubt;
+mod find;
 mod memory;
 mod observe;
 mod report;
@@ -121,6 +122,7 @@ impl Driver {
         }
         // With every endpoint down, each failure leads to another. That must not skip the pause.
         let has_new_hope = !same_site && !site.link.has_failed_lately();
+        self.memory.has_restarted &= !has_new_wish;
         if has_new_hope || has_new_wish {
             self.setback = None;
         }
@@ -191,7 +193,7 @@ impl Driver {
             *last_seen = None;
             // A resize fails unless the VM is still as it was read, so that read is fresh enough.
             let needs_no_read = |seen: &Observed| {
-                matches!(plan(want, seen), Step::Settled | Step::Write(Write::Resize(_)))
+                matches!(plan(want, seen), Step::Settled | Step::Write(Write::Resize(..)))
             };
             let seen = match still_seen.take().filter(needs_no_read) {
                 Some(seen) => seen,
@@ -299,7 +301,9 @@ fn blocked(obstacle: Obstacle) -> Stop {
         | Obstacle::Missing
         | Obstacle::OwnedByAnother { .. }
         | Obstacle::Ambiguous(_) => 12 * RECHECK,
-        Obstacle::HaRuleMissing { .. } => SLOWEST_RETRY,
+        Obstacle::HaRuleMissing { .. } | Obstacle::NotAdoptable(_) | Obstacle::StillOn(_) => {
+            SLOWEST_RETRY
+        }
         _ => RECHECK,
     };
     (Progress::Blocked(obstacle), Some(recheck))

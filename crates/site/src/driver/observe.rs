@@ -2,18 +2,17 @@
 
 use std::time::Duration;
 
-use capve_proxmox::{
-    Error, Fingerprint, GuestEntry, NodeName, Power, StorageConfig, StorageId, VmConfig, VmId,
-};
+use capve_proxmox::{Error, NodeName, Power, StorageConfig, StorageId};
 use capve_vm::{
-    Claim, Desired, Goal, Identity, Observed, Owner, Record, SeedFile, SeedForm, SeedState, Stage,
-    Vm,
+    Claim, Desired, Goal, Identity, Observed, Record, SeedFile, SeedForm, SeedState, Stage, Vm,
 };
-
 use tokio::time::Instant;
 
-use super::memory::Memory;
-use crate::{Site, inventory::Inventory, watch::POLL_INTERVAL};
+use super::{
+    find::{Reading, locate, search},
+    memory::Memory,
+};
+use crate::{Site, watch::POLL_INTERVAL};
 
 /// How old the word on the site's identity and quorum may be where nothing is concluded from absence.
 const STANDING_LIFE: Duration = Duration::from_secs(30);
@@ -47,18 +46,22 @@ pub async fn observe(
         }
         None => Ok::<_, crate::Error>(true),
     };
-    let is_off = matches!(want.goal, Goal::Provision(_)) && memory.trusts_vm_to_be_off();
+    let reading = match &want.goal {
+        Goal::Provision(_) if memory.trusts_vm_to_be_off() => Reading::Config,
+        Goal::Provision(_) | Goal::Keep { .. } if want.target.is_some() => Reading::WithPending,
+        _ => Reading::WithPower,
+    };
     let is_free = unmade.is_some() && memory.trusts_vmid_to_be_free() && upholds().await?;
     // A VM that is ours is read last, so that no other call comes between that and a write to it.
     let (mut vm, lookalikes) = match claim {
         Some(_) if is_free => (None, Vec::new()),
-        Some(claim) => (locate(site, claim, memory.node.take(), is_off).await?, Vec::new()),
+        Some(claim) => (locate(site, claim, memory.node.take(), reading).await?, Vec::new()),
         None => search(site, want, standing.site).await?,
     };
     if !is_free {
         memory.untouched = memory.untouched.filter(|_| vm.is_none()).map(|_| Instant::now());
     }
-    if !is_off {
+    if reading != Reading::Config {
         memory.off = vm.as_ref().filter(|vm| vm.power == Power::Stopped).map(|_| Instant::now());
     }
     if let Some((claim, user)) = claim.zip(vm.as_ref())
@@ -73,7 +76,7 @@ pub async fn observe(
             (true, Goal::Provision(_)) if claim.seed_form() == Some(SeedForm::Snippets) => seed,
             (true, _) => SeedState::Stored,
         };
-        vm = locate(site, claim, Some(node), is_off).await?;
+        vm = locate(site, claim, Some(node), reading).await?;
     }
     memory.node = vm.as_ref().map(|vm| vm.node.clone());
 
@@ -89,7 +92,18 @@ pub async fn observe(
     if concludes_absence {
         standing = site.standing(Duration::ZERO).await?;
     }
+    if vm.as_ref().is_some_and(|vm| vm.power == Power::Running && vm.pending.is_empty()) {
+        memory.has_restarted = false;
+    }
+    let claimant = match want.record {
+        Record::Adoptee { vmid, .. } => {
+            site.commons.books.other_holder(standing.site, vmid, &want.owner)
+        }
+        _ => None,
+    };
     Ok(Observed {
+        claimant,
+        has_restarted: memory.has_restarted,
         vm,
         standing,
         seed,
@@ -101,7 +115,7 @@ pub async fn observe(
         in_flight: memory.doubt.is_in_flight(),
         placement_holds,
         ha,
-        root: site.client.credentials().is_root(),
+        root: site.is_root(),
     })
 }
 
@@ -151,116 +165,4 @@ async fn has_lost(site: &Site, node: &NodeName, storage: &StorageId) -> Result<b
     let is_listed = inventory.storages.iter().any(|is| is.node == *node && is.storage == *storage);
     let is_absent = |config: Option<StorageConfig>| config.is_none_or(|config| !config.is_on(node));
     Ok(!is_listed && site.client.storage_config(storage).await.is_ok_and(is_absent))
-}
-
-/// Whatever has the claimed VMID, on any node. No error text is taken to mean that nothing has.
-async fn locate(
-    site: &Site,
-    claim: &Claim,
-    last_node: Option<NodeName>,
-    is_off: bool,
-) -> Result<Option<Vm>, Error> {
-    let vmid = claim.vmid;
-    let likely_node = match last_node {
-        Some(node) => Some(node),
-        None => site.inventory(POLL_INTERVAL).await?.vms.get(&vmid).map(|vm| vm.node.clone()),
-    };
-    let mut first_try = None;
-    if let Some(node) = likely_node {
-        let off = |config| Vm { vmid, node: node.clone(), power: Power::Stopped, config };
-        let read = match is_off {
-            true => site.client.vm_config(&node, vmid).await.map(off),
-            false => site.read_vm(&node, vmid).await,
-        };
-        match read {
-            Ok(vm) => return Ok(Some(vm)),
-            Err(error) => first_try = Some((node, error)),
-        }
-    }
-    if site.client.is_vmid_free(vmid).await? {
-        return Ok(None);
-    }
-    let inventory = site.inventory(Duration::ZERO).await?;
-    if let Some(container) = inventory.containers.get(&vmid) {
-        return Ok(Some(Vm {
-            vmid,
-            node: container.node.clone(),
-            config: VmConfig::default(),
-            power: Power::Stopped,
-        }));
-    }
-    let node = inventory.vms.get(&vmid).map_or(&claim.node, |vm| &vm.node);
-    match first_try {
-        Some((tried, error)) if tried == *node => Err(error),
-        _ => site.read_vm(node, vmid).await.map(Some),
-    }
-}
-
-/// The VM of an owner that has no claim: the one with its UUID, or else with its name and stamp.
-/// Any others that match as well come second.
-async fn search(
-    site: &Site,
-    want: &Desired,
-    site_id: Fingerprint,
-) -> Result<(Option<Vm>, Vec<VmId>), Error> {
-    let uuid = if let Record::Uuid(uuid) = want.record { Some(uuid) } else { None };
-    let is_sought = |config: &VmConfig| match uuid {
-        Some(uuid) => Identity::uuid_of(config) == Some(uuid),
-        None => Owner::stamped_on(config) == Some(&want.owner.to_string()),
-    };
-    let inventory =
-        site.inventory(if uuid.is_some() { Duration::ZERO } else { POLL_INTERVAL }).await?;
-    let abandoned = site.commons.books.abandoned_vmids(site_id);
-    let is_listed = |vm: &&GuestEntry| !abandoned.contains(&vm.vmid);
-    let has_name = |vm: &&GuestEntry| vm.name.as_ref() == Some(&want.owner.name);
-    let named = inventory.vms_named(Some(&want.owner.name)).take_while(has_name);
-    let (mut named, mut others) = (Vec::from_iter(named.filter(is_listed)), Vec::new());
-    if uuid.is_some() {
-        others.extend(inventory.vms.values().filter(|vm| is_listed(vm) && !has_name(vm)));
-    } else {
-        let unsampled = Vec::from_iter(inventory.vms_named(None).filter(is_listed));
-        named.extend(unsampled_matches(site, &inventory, &unsampled, site_id, is_sought).await?);
-    }
-
-    let mut unread = None;
-    for candidates in [named, others] {
-        let mut found = Vec::new();
-        for candidate in candidates {
-            match site.config_unless_gone(candidate).await {
-                Ok(config) => found.extend(config.filter(is_sought).map(|_| candidate)),
-                Err(error) => unread = Some(error),
-            }
-        }
-        if let [first, lookalikes @ ..] = &found[..] {
-            return Ok((
-                Some(site.read_vm(&first.node, first.vmid).await?),
-                lookalikes.iter().map(|vm| vm.vmid).collect(),
-            ));
-        }
-    }
-    if uuid.is_some() && !site.permissions().await?.allows("/vms/any", "VM.Audit") {
-        return Err(Error::Forbidden("searching for the VM needs VM.Audit on /vms".to_owned()));
-    }
-    unread.map_or(Ok((None, Vec::new())), Err)
-}
-
-/// A VM is listed with no name until Proxmox has sampled it. Those that no one has claimed are read,
-/// as far as their nodes answer: one that is down must not keep every new machine waiting.
-async fn unsampled_matches<'a>(
-    site: &Site,
-    inventory: &Inventory,
-    vms: &[&'a GuestEntry],
-    site_id: Fingerprint,
-    is_sought: impl Fn(&VmConfig) -> bool,
-) -> Result<Vec<&'a GuestEntry>, Error> {
-    let mut matches = Vec::new();
-    for vm in vms.iter().filter(|vm| inventory.is_online(&vm.node)) {
-        if site.commons.books.with(site_id, |book| book.ledger().holds(vm.vmid)) {
-            continue;
-        }
-        let read = site.config_unless_gone(vm);
-        let config = site.silent_nodes.unless_silent(&vm.node, read).await?;
-        matches.extend(config.flatten().filter(&is_sought).map(|_| *vm));
-    }
-    Ok(matches)
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use capve_proxmox::{NodeName, Upid, VmId, VolumeId};
-use capve_vm::{Claim, Obstacle, Shortfall, Vm};
+use capve_vm::{Claim, Obstacle, Shortfall, Stage, Vm};
 
 use crate::{Error, Operation};
 
@@ -19,6 +19,21 @@ pub struct Report {
     /// How it stands with HA, once that was asked for and there is nothing more to do.
     pub enrolment: Option<Result<(), Shortfall>>,
     pub notes: Vec<Note>,
+}
+
+impl Report {
+    /// The claim, once its VM is past being provisioned.
+    pub fn started_claim(&self) -> Option<&Claim> {
+        self.claim.as_ref().filter(|claim| claim.stage == Stage::Started)
+    }
+
+    /// Whether the pass has shown that the owner has no VM, and will get none.
+    pub fn is_gone(&self) -> bool {
+        matches!(
+            self.progress,
+            Progress::Blocked(Obstacle::Missing | Obstacle::OwnedByAnother { .. })
+        )
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -42,6 +57,8 @@ pub enum Note {
         vmid: VmId,
     },
     Done(Operation),
+    /// These keys of a VM that is kept in sync were written.
+    Corrected(Vec<String>),
     Warnings {
         operation: Operation,
         task: Upid,

@@ -2,7 +2,7 @@
 
 use capve_proxmox::{Content, Params, StorageKind, Upid, VmId, VolumeId};
 use capve_scheduler::VOLUME_OWNER;
-use capve_vm::{Blueprint, Claim, DataDisk, ROOT_DISK, Vm, Write};
+use capve_vm::{Claim, DataDisk, Vm, Write};
 
 use super::{Driver, act::operation};
 use crate::{Error, Operation, Site, watch::POLL_INTERVAL};
@@ -26,12 +26,14 @@ impl Driver {
                 (self.memory.node, self.memory.untouched) = (Some(claim.node.clone()), None);
                 client.clone_vm(node, *source, claim.vmid, params.clone()).await.map(Some)
             }
-            (Write::Fit(changes), Some(vm)) if Blueprint::makes_disks(changes) => client
-                .update_vm_in_task(&vm.node, vm.vmid, &vm.config, changes.clone())
-                .await
-                .map(Some),
-            (Write::MoveDisk(to), Some(vm)) => {
-                client.move_disk(&vm.node, vm.vmid, &vm.config, ROOT_DISK, to).await.map(Some)
+            (Write::Configure(changes) | Write::Fit(changes), Some(vm)) if changes.make_disks() => {
+                client
+                    .update_vm_in_task(&vm.node, vm.vmid, &vm.config, changes.clone())
+                    .await
+                    .map(Some)
+            }
+            (Write::MoveDisk(key, to), Some(vm)) => {
+                client.move_disk(&vm.node, vm.vmid, &vm.config, key, to).await.map(Some)
             }
             (Write::AttachKept(disk), Some(vm)) => {
                 attach_kept(site, claim, vm, disk).await?.map(|()| None)
@@ -40,8 +42,8 @@ impl Driver {
                 .update_vm(&vm.node, vm.vmid, &vm.config, changes.clone())
                 .await
                 .map(|()| None),
-            (Write::Resize(size), Some(vm)) => {
-                client.resize_disk(&vm.node, vm.vmid, &vm.config, ROOT_DISK, *size).await.map(Some)
+            (Write::Resize(key, size), Some(vm)) => {
+                client.resize_disk(&vm.node, vm.vmid, &vm.config, key, *size).await.map(Some)
             }
             (Write::Start, Some(vm)) => client.start_vm(&vm.node, vm.vmid).await.map(Some),
             (Write::ShutDown(grace), Some(vm)) => {
@@ -51,10 +53,8 @@ impl Driver {
                 let volumes = vm.config.volumes();
                 self.memory.kept_disks =
                     volumes.filter(|disk| DataDisk::uuid_of_kept(disk).is_some()).collect();
-                self.memory.doomed_disk = vm
-                    .config
-                    .drive(ROOT_DISK)
-                    .and_then(|disk| Some((vm.node.clone(), disk.volume?)));
+                self.memory.doomed_disk =
+                    vm.config.boot_disk().and_then(|disk| Some((vm.node.clone(), disk.volume?)));
                 client.destroy_vm(&vm.node, vm.vmid).await.map(Some)
             }
             _ => return Err(Error::Keeper(format!("{operation} needs a VM"))),
@@ -74,7 +74,7 @@ async fn attach_kept(
     disk: &DataDisk,
 ) -> Result<Result<(), capve_proxmox::Error>, Error> {
     let malformed = |problem: &dyn ToString| Error::Keeper(problem.to_string());
-    let beside_root = vm.config.drive(ROOT_DISK).and_then(|root| Some(root.volume?.storage));
+    let beside_root = vm.config.boot_disk().and_then(|root| Some(root.volume?.storage));
     let storage =
         disk.storage.clone().or(beside_root).ok_or_else(|| malformed(&"there is no root disk"))?;
     let inventory = site.inventory(POLL_INTERVAL).await?;

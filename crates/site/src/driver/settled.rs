@@ -51,7 +51,7 @@ impl Rest {
             Some(Err(
                 Shortfall::Suspended(_) | Shortfall::Overruled(_) | Shortfall::EnrolledByHand,
             )) => now + HA_RECHECK,
-            _ => *resync,
+            _ => want.target.as_ref().map_or(*resync, |target| now + target.interval),
         };
         let watch = site.watch(vm.clone(), is_enrolled, wake.clone());
         self.settled = Some(Settled { watch, enrolment, until });

@@ -1,7 +1,7 @@
 //! Waits for a turn at what only so many may do at once.
 
 use capve_proxmox::{Fingerprint, NodeName, StorageId};
-use capve_vm::{Blueprint, Claim, Concurrency, ROOT_DISK, Vm, Write};
+use capve_vm::{Claim, Concurrency, Vm, Write};
 
 use crate::{
     Error, Operation, Site, Wake,
@@ -59,12 +59,14 @@ pub async fn scarce(
     let node = vm.map_or(&claim.node, |vm| &vm.node);
     let claimed = || Some(claim.storages.as_ref()?.disk.clone());
     let (kind, node, storage): (Kind, _, _) = match write {
-        Write::Create(_) | Write::Clone { .. } | Write::MoveDisk(_) => {
+        Write::Create(_) | Write::Clone { .. } | Write::MoveDisk(..) => {
             (Scarce::Making, node, claimed())
         }
-        Write::Fit(changes) if Blueprint::makes_disks(changes) => (Scarce::Making, node, claimed()),
+        Write::Fit(changes) | Write::Configure(changes) if changes.make_disks() => {
+            (Scarce::Making, node, claimed())
+        }
         Write::Destroy => {
-            let root = vm.and_then(|vm| vm.config.drive(ROOT_DISK)?.volume);
+            let root = vm.and_then(|vm| vm.config.boot_disk()?.volume);
             (Scarce::Freeing, node, root.map(|disk| disk.storage))
         }
         Write::DeleteSeed(file) => (Scarce::Freeing, &file.node, Some(file.volume.storage.clone())),

@@ -9,7 +9,7 @@ use capve_proxmox::{
     GuestEntry, Permissions, PropertyString, VmConfig, VmId, VolumeId, is_root_only,
 };
 use capve_scheduler::{Request, SourceCopy};
-use capve_vm::{Blueprint, Source, TemplateSelector, inheritance};
+use capve_vm::{Blueprint, ROOT_DISK, Source, TemplateSelector, inheritance};
 use parking_lot::Mutex;
 
 use crate::{
@@ -19,17 +19,17 @@ use crate::{
 /// Why a root disk cannot be made from its source. Each message says what would help.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SourceError {
-    #[error("no template has {0}; make one, or correct image.template")]
+    #[error("no {kind} has {0}; make one, or correct {field}", kind = .0.kind(), field = .0.field())]
     NoTemplate(TemplateSelector),
-    #[error("VM {vmid} is {found}, not a template with {wanted}; correct image.template")]
+    #[error("VM {vmid} is {found}, not a{} {} with {wanted}; correct {}", if .wanted.is_ordinary { "n" } else { "" }, .wanted.kind(), .wanted.field())]
     Disagreement { vmid: VmId, found: String, wanted: TemplateSelector },
-    #[error("the templates {} and {} on one node both have {wanted}; add a vmID or a tag to image.template", .vmids[0], .vmids[1])]
+    #[error("the {}s {} and {} both have {wanted}; add a vmID to {}", .wanted.kind(), .vmids[0], .vmids[1], .wanted.field())]
     Ambiguous { vmids: [VmId; 2], wanted: TemplateSelector },
     #[error("template {0} has no disk; name another")]
     NoDisk(VmId),
     #[error("the disk of template {0} allows no linked clones; set cloneMode to Auto")]
     NotLinkable(VmId),
-    #[error("no node that answers lists {0}; upload it, or correct image.volume")]
+    #[error("no node that answers lists {0}; upload it, or correct the field that names it")]
     NoVolume(VolumeId),
     #[error("the credentials lack VM.Clone on /vms; paste what `capve role` prints")]
     MayNotClone,
@@ -66,8 +66,8 @@ impl Site {
     ) -> Result<Option<Vec<SourceCopy>>, Error> {
         let cached = || self.copies.0.lock().entry(source.to_string()).or_default().clone();
         let found = match source {
-            Source::Download(_) => return Ok(None),
-            Source::Volume(volume, _) => {
+            Source::Download(_) | Source::Blank(None) => return Ok(None),
+            Source::Volume(volume, _) | Source::Blank(Some(volume)) => {
                 cached().get(SETTINGS_LIFE, self.find_volume(volume)).await
             }
             Source::Template(selector) => {
@@ -131,10 +131,11 @@ impl Site {
             copies.push(SourceCopy {
                 node: node.clone(),
                 storage: disk.storage,
-                is_shared: config.volumes().all(|volume| inventory.is_shared(&volume.storage)),
+                // Proxmox imports from a VM only on its node.
+                is_shared: !selector.is_ordinary
+                    && config.volumes().all(|volume| inventory.is_shared(&volume.storage)),
                 template: Some(*vmid),
-                hindrance: hindrance(&config, &held)
-                    .filter(|_| !self.client.credentials().is_root()),
+                hindrance: hindrance(&config, &held).filter(|_| !self.is_root()),
             });
         }
         match unread.filter(|_| copies.is_empty()) {
@@ -150,11 +151,14 @@ fn select<'a>(
     wanted: &TemplateSelector,
 ) -> Result<Vec<&'a GuestEntry>, SourceError> {
     let matches = |vm: &&GuestEntry| {
-        vm.template && wanted.matches(vm.vmid, vm.name.as_deref(), vm.tags.as_deref())
+        vm.template != wanted.is_ordinary
+            && wanted.matches(vm.vmid, vm.name.as_deref(), vm.tags.as_deref())
     };
     let mut found: Vec<_> = inventory.vms.values().filter(matches).collect();
     found.sort_by_key(|vm| &vm.node);
-    if let Some(pair) = found.windows(2).find(|pair| pair[0].node == pair[1].node) {
+    if let Some(pair) =
+        found.windows(2).find(|pair| wanted.is_ordinary || pair[0].node == pair[1].node)
+    {
         return Err(SourceError::Ambiguous {
             vmids: [pair[0].vmid, pair[1].vmid],
             wanted: wanted.clone(),
@@ -168,7 +172,7 @@ fn select<'a>(
             vmid: vm.vmid,
             found: format!("the {} {name}", if vm.template { "template" } else { "ordinary VM" }),
             wanted: TemplateSelector {
-                vmid: wanted.vmid.filter(|_| !vm.template),
+                vmid: wanted.vmid.filter(|_| vm.template == wanted.is_ordinary),
                 ..wanted.clone()
             },
         }),
@@ -181,7 +185,7 @@ fn hindrance(config: &VmConfig, held: &Permissions) -> Option<String> {
         (!held.allows(path, privilege)).then(|| format!("{privilege} on {path}"))
     };
     let has_cloud_init = config.volumes().any(|volume| volume.is_cloud_init());
-    let obstacle = inheritance(config).find_map(|(key, value)| {
+    let obstacle = inheritance(config, ROOT_DISK).find_map(|(key, value)| {
         let setting = PropertyString::parse(value, "file");
         let needed = match key {
             _ if is_root_only(key, value) => Some("the root@pam password".to_owned()),

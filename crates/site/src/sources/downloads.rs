@@ -46,7 +46,8 @@ impl Site {
         node: &NodeName,
         volume: &VolumeId,
     ) -> Result<bool, capve_proxmox::Error> {
-        Ok(self.client.volumes(node, &volume.storage, Content::Import).await?.contains(volume))
+        let content = if volume.name.starts_with("iso/") { Content::Iso } else { Content::Import };
+        Ok(self.client.volumes(node, &volume.storage, content).await?.contains(volume))
     }
 
     /// Whether the image is at `volume`. If not, it is being downloaded, and `wake` is called at the end.

@@ -5,9 +5,9 @@ mod collection;
 mod copies;
 mod downloads;
 
-use capve_proxmox::{Params, VolumeId};
+use capve_proxmox::VolumeId;
 use capve_scheduler::{CloneMode, NoFit, Node, Placement, Rejection, SourceCopy};
-use capve_vm::{Base, Blueprint, ImageId, Origin, Source, TemplateSelector, firmware};
+use capve_vm::{Base, Blueprint, ImageId, Inherited, Origin, Source, TemplateSelector};
 
 use self::bases::Recipe;
 pub use self::copies::SourceError;
@@ -32,6 +32,7 @@ impl Site {
         let (file, id) = match &blueprint.source {
             Source::Download(image) => (image.volume(&place.storages.image), &image.id),
             Source::Volume(volume, id) => (volume.clone(), id),
+            Source::Blank(_) => return Ok(Readiness::Ready(Origin::Blank)),
             Source::Template(selector) => {
                 let copies = self.copies_of(&blueprint.source).await?.unwrap_or_default();
                 let copy = SourceCopy::choose(&copies, node).map_err(no_fit)?;
@@ -45,9 +46,10 @@ impl Site {
         let recipe = Recipe { blueprint, file: &file, node: &place.node };
         match self.base_for(blueprint, id, node, place).await? {
             Some(base) => self.provide_base(&base, recipe, wake).await,
-            None if self.fetch(recipe, wake).await? => {
-                Ok(Readiness::Ready(Origin::Import { volume: file, firmware: Params::new() }))
-            }
+            None if self.fetch(recipe, wake).await? => Ok(Readiness::Ready(Origin::Import {
+                volume: file,
+                inherited: Inherited::default(),
+            })),
             None => Ok(Readiness::Awaiting(Operation::Download)),
         }
     }
@@ -105,7 +107,7 @@ impl Site {
         let vanished = || SourceError::NoTemplate(selector.clone());
         let vmid = copy.template.ok_or_else(vanished)?;
         let config = self.client.vm_config(&copy.node, vmid).await?;
-        let is_still_it = config.is_set("template")
+        let is_still_it = config.is_set("template") != selector.is_ordinary
             && selector.matches(vmid, config.get("name"), config.get("tags"));
         let disk: VolumeId = config
             .boot_disk()
@@ -113,6 +115,12 @@ impl Site {
             .filter(|_| is_still_it)
             .ok_or_else(vanished)?;
 
+        if selector.is_ordinary {
+            return Ok(Origin::Import {
+                inherited: Inherited::all_of(&config, &disk),
+                volume: disk,
+            });
+        }
         let stays = disk.storage == place.storages.disk;
         // A clone that is about to be moved may as well be linked, which spares a copy.
         let mode_of_clone = if stays { mode } else { CloneMode::Auto };
@@ -127,7 +135,9 @@ impl Site {
         let is_linked = stays && can_link && copy.hindrance.is_none();
         match (is_linked, copy.node == node.name) {
             (false, _) if mode == CloneMode::Linked => Err(SourceError::NotLinkable(vmid).into()),
-            (false, true) => Ok(Origin::Import { volume: disk, firmware: firmware(&config) }),
+            (false, true) => {
+                Ok(Origin::Import { volume: disk, inherited: Inherited::firmware_of(&config) })
+            }
             _ => Ok(Origin::Clone { node: copy.node.clone(), vmid, full: !can_link, key: None }),
         }
     }

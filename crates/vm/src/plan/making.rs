@@ -7,13 +7,12 @@ use capve_scheduler::Storages;
 
 use super::seed::store_seed;
 use crate::{
-    Blueprint, Claim, CloneMark, Observed, Obstacle, Origin, ROOT_DISK, Step, Vm, Write,
-    source::FIRMWARE_KEYS,
+    Blueprint, Claim, CloneMark, Observed, Obstacle, Origin, Step, Vm, Write, source::FIRMWARE_KEYS,
 };
 
 /// What a clone keeps, besides its firmware: what is its own, or what Proxmox maintains.
-const OWN_KEYS: [&str; 9] =
-    ["boot", "description", "digest", "lock", "meta", "name", ROOT_DISK, "smbios1", "vmgenid"];
+const OWN_KEYS: [&str; 8] =
+    ["boot", "description", "digest", "lock", "meta", "name", "smbios1", "vmgenid"];
 
 /// Proxmox picks an EFI disk by what the config had before the request that asks for one.
 const EARLY_KEYS: [&str; 3] = ["arch", "amd-sev", "intel-tdx"];
@@ -25,8 +24,11 @@ fn write(write: Result<Write, InvalidValue>) -> Step {
 
 pub fn make(blueprint: &Blueprint, claim: &Claim, storages: &Storages, origin: &Origin) -> Step {
     match origin {
-        Origin::Import { volume, firmware } => {
-            write(blueprint.config(claim, storages, volume, firmware).map(Write::Create))
+        Origin::Import { volume, inherited } => {
+            write(blueprint.config(claim, storages, Some(volume), inherited).map(Write::Create))
+        }
+        Origin::Blank => {
+            write(blueprint.config(claim, storages, None, &Default::default()).map(Write::Create))
         }
         Origin::Clone { node, vmid, full, key } => {
             let mark = CloneMark { uuid: claim.uuid, key: key.clone() };
@@ -41,9 +43,14 @@ pub fn make(blueprint: &Blueprint, claim: &Claim, storages: &Storages, origin: &
     }
 }
 
-/// The keys of a template's `config` that a clone of it must lose.
-pub fn inheritance(config: &VmConfig) -> impl Iterator<Item = (&str, &str)> {
-    config.iter().filter(|(key, _)| !OWN_KEYS.contains(key) && !FIRMWARE_KEYS.contains(key))
+/// The keys of a template's `config` that a clone of it must lose, if its disk is at `root`.
+pub fn inheritance<'a>(
+    config: &'a VmConfig,
+    root: &'a str,
+) -> impl Iterator<Item = (&'a str, &'a str)> {
+    config.iter().filter(move |(key, _)| {
+        *key != root && !OWN_KEYS.contains(key) && !FIRMWARE_KEYS.contains(key)
+    })
 }
 
 /// For a clone that still has its `mark`. It is stripped while it has a random UUID, and gets ours
@@ -56,6 +63,7 @@ pub fn finish_clone(
     mark: &CloneMark,
 ) -> Step {
     let configure = |change: Params| Step::Write(Write::Configure(change));
+    let root_key = &blueprint.root_key;
     let is_raw = vm.config.uuid() != Some(claim.uuid);
     let is_of_another_source = is_raw && mark.key.is_some() && vm.config.smbios("sku") != mark.key;
     let root = vm.config.boot_disk().and_then(|disk| Some((disk.key, disk.volume?)));
@@ -78,14 +86,14 @@ pub fn finish_clone(
         let early =
             EARLY_KEYS.into_iter().filter_map(|key| Some((key, blueprint.settings.get(key)?)));
         let early = Vec::from_iter(early);
-        let inherited = inheritance(&vm.config).filter(|pair| !early.contains(pair));
+        let inherited = inheritance(&vm.config, root_key).filter(|pair| !early.contains(pair));
         let inherited = Vec::from_iter(inherited.map(|(key, _)| key));
         if vm.config.is_set("protection") {
             return unprotect();
-        } else if key != ROOT_DISK {
+        } else if key != *root_key {
             let drive = PropertyString::new().with("file", root);
-            let order = Params::new().with("boot", format!("order={ROOT_DISK}"));
-            return write(drive.map(|drive| Write::Configure(order.with(ROOT_DISK, drive))));
+            let order = Params::new().with("boot", format!("order={root_key}"));
+            return write(drive.map(|drive| Write::Configure(order.with(root_key.clone(), drive))));
         } else if !inherited.is_empty() {
             // A disk first turns `unused`, and is freed by the next round.
             return configure(Params::new().with("delete", inherited.join(",")));
@@ -96,7 +104,7 @@ pub fn finish_clone(
         }
     }
     if root.storage != storages.disk {
-        Step::Write(Write::MoveDisk(storages.disk.clone()))
+        Step::Write(Write::MoveDisk(key, storages.disk.clone()))
     } else if is_raw || !seen.is_fitted {
         let fittings =
             || write(blueprint.fittings(claim, storages, &vm.config, &root).map(Write::Fit));

@@ -1,8 +1,11 @@
 //! Decides the next step.
 
+mod adoption;
 mod ha;
 mod making;
 mod seed;
+mod sync;
+mod teardown;
 #[cfg(test)]
 mod tests;
 
@@ -10,13 +13,16 @@ use capve_proxmox::{Params, Power};
 
 pub use self::making::inheritance;
 use self::{
+    adoption::without_claim,
     ha::{keep_enrolment, withdraw},
     making::{discard, finish_clone, make},
     seed::{keep_seed, remove_seed, retire_seed, store_seed, with_seed},
+    sync::{correct, keep_in_sync, note_managed},
+    teardown::tear_down,
 };
 use crate::{
-    Blueprint, Claim, CloneMark, DataDisk, Desired, DiskSize, Goal, Identity, Observed, Obstacle,
-    Owner, ROOT_DISK, Record, Stage, Step, Teardown, Vm, Write,
+    Blueprint, Claim, CloneMark, Desired, DiskSize, Goal, Identity, Observed, Obstacle, Stage,
+    Step, Target, Vm, Write,
 };
 
 /// The next step towards `want`.
@@ -25,6 +31,9 @@ use crate::{
 /// quorate node of the claimed site.
 pub fn plan(want: &Desired, seen: &Observed) -> Step {
     let Some(claim) = want.record.claim() else { return without_claim(want, seen) };
+    if let Some(step) = note_managed(want, claim) {
+        return step;
+    }
     let Some(vm) = &seen.vm else { return without_vm(want, claim, seen) };
     match Identity::of(&vm.config, &want.owner, claim.uuid) {
         Identity::Ours { stamped } => with_vm(want, claim, seen, vm, stamped),
@@ -34,65 +43,6 @@ pub fn plan(want: &Desired, seen: &Observed) -> Step {
             Step::Blocked(Obstacle::Unfinished { vmid: vm.vmid, node: vm.node.clone(), lock })
         }
     }
-}
-
-/// Adopts the VM that a search found, or starts afresh if there never was one.
-fn without_claim(want: &Desired, seen: &Observed) -> Step {
-    let stamp = seen.vm.as_ref().and_then(|vm| Owner::stamped_on(&vm.config));
-    let found = seen.vm.as_ref().and_then(|vm| Some((vm, Identity::uuid_of(&vm.config)?))).filter(
-        |(_, uuid)| match want.record {
-            Record::Uuid(recorded) => *uuid == recorded,
-            _ => stamp == Some(&want.owner.to_string()),
-        },
-    );
-    let Some((vm, uuid)) = found else {
-        return match (&want.goal, &want.record) {
-            _ if !seen.standing.quorate => Step::Blocked(Obstacle::NoQuorum),
-            (Goal::Delete(_), _) => Step::Release,
-            (Goal::Provision(blueprint), Record::Nothing) => {
-                needs_root(blueprint, seen).unwrap_or(Step::Place)
-            }
-            _ => Step::Blocked(Obstacle::Missing),
-        };
-    };
-
-    if !seen.lookalikes.is_empty() {
-        return Step::Blocked(Obstacle::Ambiguous([&[vm.vmid], &seen.lookalikes[..]].concat()));
-    }
-    match Identity::of(&vm.config, &want.owner, uuid) {
-        Identity::OwnedBy(owner) => return keep_off(want, vm, owner),
-        Identity::Ours { stamped }
-            if stamped || vm.config.get("name") == Some(&want.owner.name) => {}
-        _ => {
-            return keep_off(
-                want,
-                vm,
-                format!("whoever named it {}", vm.config.get("name").unwrap_or("nothing")),
-            );
-        }
-    }
-    let mut claim = Claim {
-        owner: want.owner.clone(),
-        uuid,
-        site: seen.standing.site,
-        node: vm.node.clone(),
-        vmid: vm.vmid,
-        stage: Stage::Started,
-        storages: None,
-        seed: None,
-        disk_bytes: None,
-        domain: want.domain.clone(),
-        enrolled: want.may_be_enrolled,
-    };
-    claim.seed = claim.seed_found_in(&vm.config, want.seed_removable);
-    // With no provider ID, nothing says that it ever ran.
-    if claim.seed.is_some() && want.record == Record::Nothing {
-        claim.stage = Stage::Born;
-    }
-    if CloneMark::on(&vm.config).is_some() {
-        claim.stage = Stage::Claimed;
-    }
-    Step::Record(claim.into())
 }
 
 /// The claimed VMID is free, or a stranger's.
@@ -110,7 +60,7 @@ fn without_vm(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
         (Goal::Provision(blueprint), storages) if claim.stage == Stage::Claimed => {
             let may_stay = seen.vm.is_none()
                 && seen.placement_holds
-                && claim.seed_form() == Some(blueprint.seed_form());
+                && claim.seed_form() == blueprint.seed_form();
             needs_root(blueprint, seen).unwrap_or_else(|| {
                 match (storages.as_ref().filter(|_| may_stay), &seen.origin) {
                     (None, _) => remove_seed(claim, seen).unwrap_or(Step::Place),
@@ -130,6 +80,7 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm, stamped: boo
     if seen.standing.site != claim.site {
         return Step::Record(Claim { site: seen.standing.site, ..claim.clone() }.into());
     }
+    let target = want.target.as_deref();
     let mark = CloneMark::on(&vm.config).filter(|_| claim.stage == Stage::Claimed);
     let step = match (&want.goal, &mark) {
         (Goal::Delete(_), Some(_)) if vm.config.uuid() != Some(claim.uuid) => discard(vm),
@@ -142,9 +93,12 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm, stamped: boo
             Step::Write(Write::Configure(Params::new().with("description", description)))
         }
         (Goal::Provision(blueprint), _) if claim.stage < Stage::Started => {
-            bring_up(blueprint, claim, seen, vm)
+            bring_up(blueprint, target, claim, seen, vm)
         }
         (goal, _) if goal.retires_seed(claim) => retire_seed(claim, seen, vm),
+        _ if let Some(target) = target => (keep_seed(claim, seen, vm))
+            .or_else(|| keep_in_sync(target, claim, seen, vm))
+            .unwrap_or(Step::Settled),
         (Goal::Keep { enrolment, .. }, _) => keep_seed(claim, seen, vm)
             .or_else(|| keep_enrolment(enrolment.as_deref(), claim, seen, vm))
             .unwrap_or(Step::Settled),
@@ -160,15 +114,22 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm, stamped: boo
     }
 }
 
-fn bring_up(blueprint: &Blueprint, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
+fn bring_up(
+    blueprint: &Blueprint,
+    target: Option<&Target>,
+    claim: &Claim,
+    seen: &Observed,
+    vm: &Vm,
+) -> Step {
     let record = |change: &dyn Fn(&mut Claim)| {
         let mut claim = claim.clone();
         change(&mut claim);
         Step::Record(claim.into())
     };
-    let Some(size) = vm.config.drive(ROOT_DISK).and_then(|disk| disk.size) else {
+    let root = &blueprint.root_key;
+    let Some(size) = vm.config.drive(root).and_then(|disk| disk.size) else {
         return Step::Blocked(Obstacle::Malformed(format!(
-            "it has no disk {ROOT_DISK}; delete the Machine"
+            "it has no disk {root}; delete the object"
         )));
     };
     let wanted = match (blueprint.disk_size, claim.disk_bytes) {
@@ -189,7 +150,11 @@ fn bring_up(blueprint: &Blueprint, claim: &Claim, seen: &Observed, vm: &Vm) -> S
     } else if claim.stage == Stage::Claimed && !seen.in_flight {
         record(&|claim| claim.stage = Stage::Born)
     } else if size < wanted {
-        Step::Write(Write::Resize(wanted))
+        Step::Write(Write::Resize(root.clone(), wanted))
+    } else if let Some(target) = target.filter(|_| claim.stage == Stage::Born) {
+        // Whatever its policy, it begins as its spec says. Its power is then the target's concern.
+        (correct(target, claim, seen, vm).or_else(|| store_seed(claim, seen)))
+            .unwrap_or_else(|| record(&|claim| claim.stage = Stage::Started))
     } else if vm.power == Power::Running {
         record(&|claim| claim.stage = Stage::Started)
     } else if claim.stage == Stage::Claimed {
@@ -200,35 +165,6 @@ fn bring_up(blueprint: &Blueprint, claim: &Claim, seen: &Observed, vm: &Vm) -> S
         Step::Settled
     } else {
         store_seed(claim, seen).unwrap_or(Step::Write(Write::Start))
-    }
-}
-
-fn tear_down(claim: &Claim, seen: &Observed, vm: &Vm, teardown: &Teardown) -> Step {
-    // Proxmox frees the volumes that are named for the VMID. Others, such as CSI volumes, survive.
-    let attached = vm
-        .config
-        .drives()
-        .filter(|drive| !DataDisk::goes_with(drive, claim.uuid) && !drive.is_cdrom);
-    let doomed =
-        attached.filter_map(|drive| drive.volume).filter(|volume| volume.owner() == Some(vm.vmid));
-    let disks: Vec<_> = doomed.map(|volume| volume.to_string()).collect();
-    let protected = vm.config.is_set("protection");
-
-    if vm.config.is_set("template") {
-        Step::Blocked(Obstacle::Template(vm.vmid))
-    } else if !disks.is_empty() && !teardown.destroy_attached_disks {
-        Step::Blocked(Obstacle::AttachedDisks { vmid: vm.vmid, disks })
-    } else if protected && !teardown.lift_protection {
-        Step::Blocked(Obstacle::Protected(vm.vmid))
-    } else if let Some(step) = withdraw(claim, seen, false) {
-        // Under HA a shutdown is only a request, and one that a resource in error refuses.
-        step
-    } else if vm.power != Power::Stopped {
-        Step::Write(Write::ShutDown(teardown.grace))
-    } else if protected {
-        Step::Write(Write::Configure(Params::new().with("protection", false)))
-    } else {
-        Step::Write(Write::Destroy)
     }
 }
 

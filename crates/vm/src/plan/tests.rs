@@ -4,7 +4,8 @@ use capve_proxmox::{ByteSize, Fingerprint, HaChange, HaConfig, HaResource, HaTab
 
 use super::*;
 use crate::{
-    HaView, Origin, SEED_DRIVE, SeedFile, SeedState, Source, Standing,
+    Disposal, HaView, Origin, ROOT_DISK, Record, SEED_DRIVE, SeedFile, SeedState, Source, Standing,
+    Teardown,
     claim::tests::{FORMAT_1, FORMAT_2},
 };
 
@@ -12,6 +13,7 @@ const SEED: &str = "local:iso/capve-seed-0b5f6e0a-1111-4222-8333-444455556666.is
 const OTHER_UUID: (&str, &str) = ("smbios1", "uuid=99999999-1111-4222-8333-444455556666");
 const OTHER_STAMP: (&str, &str) = ("description", "capve-owner: ProxmoxMachine/ns/original");
 const TEARDOWN: Teardown = Teardown {
+    disposal: Disposal::Destroy,
     grace: Duration::from_secs(60),
     lift_protection: false,
     destroy_attached_disks: false,
@@ -28,6 +30,7 @@ fn blueprint() -> Blueprint {
         request: Default::default(),
         source: Source::volume("local:import/a.raw".parse().unwrap(), 0),
         installation: String::new(),
+        root_key: ROOT_DISK.into(),
         disk_options: Default::default(),
         data_disks: Vec::new(),
         tpm: false,
@@ -55,6 +58,7 @@ fn want(stage: Stage, goal: Goal) -> Desired {
         domain: None,
         may_be_enrolled: false,
         concurrency: Default::default(),
+        target: None,
     }
 }
 
@@ -67,9 +71,11 @@ fn nothing() -> Observed {
         seed_files_gone: Vec::new(),
         origin: Some(Origin::Import {
             volume: "local:import/a.raw".parse().unwrap(),
-            firmware: Params::new(),
+            inherited: Default::default(),
         }),
         is_fitted: false,
+        has_restarted: false,
+        claimant: None,
         in_doubt: false,
         in_flight: false,
         placement_holds: true,
@@ -91,7 +97,7 @@ fn vm(power: Power, changes: &[(&str, &str)]) -> Observed {
     config.extend(changes.iter().copied());
     let Claim { vmid, node, .. } = claim(Stage::Claimed);
     let config = config.into_iter().filter(|(_, value)| !value.is_empty()).collect();
-    Observed { vm: Some(Vm { vmid, node, config, power }), ..nothing() }
+    Observed { vm: Some(Vm { vmid, node, config, power, pending: Vec::new() }), ..nothing() }
 }
 
 fn recorded(step: Step) -> Claim {
@@ -128,7 +134,10 @@ fn the_claim_comes_first_then_the_image_the_seed_and_the_vm() {
 fn a_vm_is_marked_born_then_grown_then_started_until_seen_running() {
     let small = vm(Power::Stopped, &[(ROOT_DISK, "lvm:vm-120-disk-0,size=2G")]);
     let (claimed, born) = (want(Stage::Claimed, provision()), want(Stage::Born, provision()));
-    assert_eq!(plan(&born, &small), Step::Write(Write::Resize(ByteSize::gib(50))));
+    assert_eq!(
+        plan(&born, &small),
+        Step::Write(Write::Resize(ROOT_DISK.into(), ByteSize::gib(50)))
+    );
     assert_eq!(recorded(plan(&claimed, &vm(Power::Stopped, &[]))).stage, Stage::Born);
     assert_eq!(plan(&born, &vm(Power::Stopped, &[])), Step::Write(Write::Start));
     assert_eq!(recorded(plan(&born, &vm(Power::Running, &[]))).stage, Stage::Started);
@@ -145,7 +154,7 @@ fn a_relative_size_is_added_once() {
     }
     assert_eq!(
         plan(&want, &vm(Power::Stopped, &[])),
-        Step::Write(Write::Resize(ByteSize::gib(60)))
+        Step::Write(Write::Resize(ROOT_DISK.into(), ByteSize::gib(60)))
     );
     let grown = vm(Power::Stopped, &[(ROOT_DISK, "lvm:vm-120-disk-0,size=60G")]);
     assert_eq!(plan(&want, &grown), Step::Write(Write::Start));

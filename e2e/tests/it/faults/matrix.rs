@@ -1,7 +1,7 @@
 //! Every write of every path, to Proxmox or to Kubernetes, broken in every way.
 //! A new path is one more test here.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use capve_api::keys;
 use capve_e2e::proxmox::IMAGE_URL;
@@ -13,16 +13,44 @@ use super::images;
 use super::scene::{CLUSTER, CREDENTIALS, MACHINE, Scene};
 use crate::site::every_disk;
 use crate::support::{
-    IGNITION, assert_config, bases_and_vms, cappx, count_writes, disks_and_seeds, fixture::GROUP,
-    linked, merge, on_paused_clock, tap::Break,
+    IGNITION, assert_config, bases_and_vms, cappx, count_writes, disks_and_seeds,
+    fixture::GROUP,
+    linked, merge, on_paused_clock,
+    tap::{Break, Tap},
 };
 
-/// Plays `prepare` and then `path`: once unbroken, and once for each break of each write on `path`.
+/// Real controllers, and what they work on.
+pub trait Setting {
+    fn new() -> Self;
+    fn tap(&self) -> Arc<Tap>;
+    /// Checks the outcome.
+    async fn audit(&self);
+}
+
+impl Setting for Scene {
+    fn new() -> Self {
+        Self::new()
+    }
+
+    fn tap(&self) -> Arc<Tap> {
+        self.deployment.tap()
+    }
+
+    async fn audit(&self) {
+        self.audit().await;
+    }
+}
+
 fn break_every_write(prepare: impl AsyncFn(&mut Scene), path: impl AsyncFn(&mut Scene)) {
+    break_every_write_in(prepare, path);
+}
+
+/// Plays `prepare` and then `path`: once unbroken, and once for each break of each write on `path`.
+pub fn break_every_write_in<S: Setting>(prepare: impl AsyncFn(&mut S), path: impl AsyncFn(&mut S)) {
     let run = async |broken: Option<(usize, Break)>| {
-        let mut scene = Scene::new();
+        let mut scene = S::new();
         prepare(&mut scene).await;
-        let tap = scene.deployment.tap();
+        let tap = scene.tap();
         tap.writes.lock().clear();
         if let Some((index, how)) = broken {
             tap.break_after(index, how);

@@ -8,7 +8,7 @@ mod cost;
 mod domains;
 mod history;
 mod images;
-mod matrix;
+pub mod matrix;
 mod outages;
 mod scene;
 mod snippets;

@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use base64::prelude::*;
 use capve_api::keys;
 use capve_e2e::{
     ipam,
@@ -34,8 +33,6 @@ pub const CREDENTIALS: &str = "secrets/credentials";
 pub const SNIPPET_STORAGE: &str = "local-dir-c";
 const CAPI: &str = "cluster.x-k8s.io/v1beta2";
 const PATIENCE: Duration = Duration::from_secs(1800);
-/// Longer than any request is on its way, and than any retry or recheck takes to come.
-const REST: Duration = Duration::from_secs(100);
 
 pub struct Scene {
     pub proxmox: Proxmox,
@@ -154,9 +151,7 @@ impl Scene {
     }
 
     pub fn add_secret(&self, name: &str, data: &[(&str, &str)]) {
-        let data = data.iter().map(|(key, value)| (*key, BASE64_STANDARD.encode(value)));
-        let secret = json!({"apiVersion": "v1", "kind": "Secret", "data": Value::from_iter(data)});
-        self.server.create(name, secret);
+        self.server.create_secret(name, data);
     }
 
     pub async fn add_cluster(&self) {
@@ -262,19 +257,9 @@ impl Scene {
         self.until(ending, || crate::support::count_writes(&self.proxmox, ending) > 0).await;
     }
 
-    /// Lets everything land, and then checks Proxmox and the objects, and that neither this manager
-    /// nor a new one writes anything more.
+    /// Checks Proxmox and the objects, once all is at rest.
     pub async fn audit(&self) {
-        sleep(REST).await;
-        let tap = self.deployment.tap();
-        tap.writes.lock().clear();
-        sleep(REST).await;
-        tap.crash();
-        sleep(REST).await;
-        for tap in [tap, self.deployment.tap()] {
-            assert_eq!(*tap.writes.lock(), [""; 0], "a further pass wrote");
-        }
-
+        self.deployment.assert_at_rest().await;
         let [cluster, machine] = [CLUSTER, MACHINE].map(|name| self.server.get(name));
         let keeps_seed = self.bootstrap != CLOUD_CONFIG
             || self.claim().is_some_and(|claim| claim.seed_form() == Some(SeedForm::Cappx));

@@ -132,7 +132,7 @@ async fn a_selector_that_fits_none_or_several_is_refused_before_anything_is_clai
             json!({"vmID": 901, "name": NAME}),
             "VM 901 is the template twin, not a template with the name ubuntu",
         ),
-        (json!({"tags": ["k8s"]}), "the templates 900 and 901 on one node both have the tags k8s"),
+        (json!({"tags": ["k8s"]}), "the templates 900 and 901 both have the tags k8s"),
     ] {
         let mut machine = rig.machine("a", json!({"image": {"template": selector}}));
         assert_contains(machine.trouble().await, message);

@@ -9,6 +9,7 @@ use std::{
 };
 
 use axum::body::Body;
+use base64::prelude::*;
 use capve_controller::Conditions;
 use futures::stream;
 use http::{Method, Request, Response};
@@ -98,6 +99,10 @@ impl Store {
         if is_deleting(before) && adds_finalizer {
             return Err((422, "Invalid"));
         }
+        if after["spec"] != before["spec"] {
+            after["metadata"]["generation"] =
+                json!(before["metadata"]["generation"].as_u64().map(|it| it + 1));
+        }
         Ok(self.put(name, after))
     }
 }
@@ -111,6 +116,14 @@ impl ApiServer {
 
     pub fn create(&self, name: &str, object: Value) {
         self.change(|store| store.create(name, object)).unwrap();
+    }
+
+    pub fn create_secret(&self, name: &str, data: &[(&str, &str)]) {
+        let data = data.iter().map(|(key, value)| (*key, BASE64_STANDARD.encode(value)));
+        self.create(
+            name,
+            json!({"apiVersion": "v1", "kind": "Secret", "data": Value::from_iter(data)}),
+        );
     }
 
     pub fn patch(&self, name: &str, patch: Value) {

@@ -5,6 +5,7 @@ use std::{future::pending, sync::Arc, time::Duration};
 use capve_controller::{Context, Scope};
 use capve_e2e::proxmox::Proxmox;
 use parking_lot::Mutex;
+use tokio::time::sleep;
 
 use super::{
     api_server::ApiServer,
@@ -12,6 +13,8 @@ use super::{
 };
 
 const BOOTSTRAP_TIMEOUT: Duration = Duration::from_secs(900);
+/// Longer than any request is on its way, and than any retry or recheck takes to come.
+const REST: Duration = Duration::from_secs(100);
 
 /// Runs until the test's runtime ends.
 pub struct Deployment(Arc<Mutex<Arc<Tap>>>);
@@ -36,6 +39,19 @@ impl Deployment {
         Self(current)
     }
 
+    /// Lets everything land, and checks that neither this manager nor a new one writes anything more.
+    pub async fn assert_at_rest(&self) {
+        sleep(REST).await;
+        let tap = self.tap();
+        tap.writes.lock().clear();
+        sleep(REST).await;
+        tap.crash();
+        sleep(REST).await;
+        for tap in [tap, self.tap()] {
+            assert_eq!(*tap.writes.lock(), [""; 0], "a further pass wrote");
+        }
+    }
+
     /// Of the manager that runs now.
     pub fn tap(&self) -> Arc<Tap> {
         self.0.lock().clone()
@@ -46,6 +62,7 @@ async fn manage(context: Arc<Context>) {
     context.synced().await;
     tokio::join!(
         capve_cluster_controller::run(context.clone(), pending()),
+        capve_vm_controller::run(context.clone(), pending()),
         capve_machine_controller::run(context, BOOTSTRAP_TIMEOUT, pending()),
     );
 }

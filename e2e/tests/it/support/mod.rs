@@ -5,6 +5,7 @@ pub mod cappx;
 pub mod deployment;
 pub mod fixture;
 pub mod labs;
+pub mod manual;
 pub mod rig;
 mod sftp;
 pub mod snippets;

@@ -282,6 +282,7 @@ impl Machine {
                 seed_removable: self.seed_removable,
                 domain: self.domain.name.clone(),
                 may_be_enrolled: false,
+                target: None,
                 concurrency: site_spec::concurrency(&self.domain.site),
             };
             let mut keeper = StoredKeeper { stored: &mut self.stored, tap };

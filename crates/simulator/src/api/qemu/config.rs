@@ -1,5 +1,7 @@
 //! Reads and edits a VM's config (`vm_config`, `update_vm_api`).
 
+use std::collections::BTreeSet;
+
 use http::Method;
 use serde_json::{Value, json};
 
@@ -45,6 +47,8 @@ pub fn routes() -> Vec<Route> {
         Route::new(Method::GET, PATH, read)
             .needs(|call| call.require_on_vm("VM.Audit"))
             .takes(&[("current", Bool)]),
+        Route::new(Method::GET, "/nodes/{node}/qemu/{vmid}/pending", pending)
+            .needs(|call| call.require_on_vm("VM.Audit")),
         Route::new(Method::PUT, PATH, update).needs(may_configure).takes(UPDATE).takes_vm_config(),
         Route::new(Method::POST, PATH, update_in_task)
             .needs(may_configure)
@@ -71,6 +75,26 @@ async fn read(call: Call) -> Result {
                 value.parse::<u64>().ok().filter(|_| is_number).map_or(json!(value), Value::from);
         }
         Ok(reply)
+    })
+}
+
+/// Every key, with the value that is in force and any that waits (`config_with_pending_array`).
+async fn pending(call: Call) -> Result {
+    call.with_vm(|vm| {
+        let keys = BTreeSet::from_iter(vm.config.keys().chain(vm.pending.keys()));
+        let entries = keys.into_iter().map(|key| {
+            let mut entry = json!({"key": key});
+            if let Some(value) = vm.config.get(key) {
+                entry["value"] = json!(value);
+            }
+            match vm.pending.get(key) {
+                Some(Some(value)) => entry["pending"] = json!(value),
+                Some(None) => entry["delete"] = json!(1),
+                None => {}
+            }
+            entry
+        });
+        Ok(entries.collect())
     })
 }
 
@@ -165,8 +189,14 @@ async fn change(call: &Call, key: &str, new: Option<String>) -> Result<()> {
             .map_err(|why| ApiError::parameter(key, format!("hotplug problem - {why}")))?;
     }
 
+    // A disk that is in use cannot be told to work in another way (`vmconfig_update_disk`).
+    let is_retuned = old_drive.as_ref().zip(new_drive.as_ref()).is_some_and(|(old, new)| {
+        let fixed = ["cache", "discard", "iothread", "ssd"];
+        old.volid() == new.volid() && fixed.iter().any(|key| old.0.get(*key) != new.0.get(*key))
+    });
     call.with_vm(|vm| {
-        store(vm, key, new, LIVE.contains(&family(key)) || (was_cdrom && is_cdrom));
+        let is_live = (LIVE.contains(&family(key)) && !is_retuned) || (was_cdrom && is_cdrom);
+        store(vm, key, new, is_live);
         // A CD-ROM that is set joins the boot order, even if only its medium changed.
         let order = vm.next_config().remove("boot");
         if let Some(order) = order.filter(|order| {
@@ -190,7 +220,8 @@ async fn change(call: &Call, key: &str, new: Option<String>) -> Result<()> {
 
 fn store(vm: &mut Vm, key: &str, value: Option<String>, live: bool) {
     vm.pending.remove(key);
-    if vm.is_running() && !live {
+    // A change back to what is in force does not wait (`cleanup_pending`).
+    if vm.is_running() && !live && vm.config.get(key) != value.as_ref() {
         vm.pending.insert(key.to_owned(), value);
     } else if let Some(value) = value {
         vm.config.insert(key.to_owned(), value);

@@ -14,7 +14,7 @@ use crate::{
     model::{
         image, property,
         storage::{Volume, content_of, storage_of},
-        vm::Drive,
+        vm::{Drive, family},
     },
     profile::{StorageKind, StorageProfile},
 };
@@ -31,6 +31,14 @@ fn new_size(volid: &str) -> Option<u64> {
 /// The checks that come before the reply (`check_drive_param`, `check_storage_access`).
 pub fn check(call: &Call, key: &str, drive: &Drive) -> Result<()> {
     let invalid = |problem: String| Err(ApiError::parameter(key, problem));
+    let foreign: &[&str] = match family(key) {
+        "virtio" => &["ssd", "wwn"],
+        "ide" | "sata" => &["iothread"],
+        _ => &[],
+    };
+    if let Some(name) = foreign.iter().find(|name| drive.0.contains_key(**name)) {
+        return invalid(format!("format error: {name}: property is not defined in schema"));
+    }
     let source = drive.0.get("import-from");
     let paths =
         [drive.0.get("file"), source].into_iter().flatten().any(|file| file.starts_with('/'));

@@ -22,6 +22,7 @@ pub const CLOUD_INIT: &str = "VM.Config.Cloudinit";
 
 const POSITIVE: Kind = Integer(1, i64::MAX);
 const UUID: &str = "[a-fA-F0-9]{8}(-[a-fA-F0-9]{4}){3}-[a-fA-F0-9]{12}";
+const BASE64: Kind = Pattern("[A-Za-z0-9+/]+={0,2}");
 const MAC: Kind = Format(
     "(?i)[a-f0-9][02468ace](:[a-f0-9]{2}){5}",
     "value does not look like a valid unicast MAC address",
@@ -109,7 +110,16 @@ const HARDWARE: Declared = &[
         "smbios1",
         Properties(
             None,
-            &[("uuid", Pattern(UUID)), ("base64", Bool), ("serial", Text), ("sku", Text)],
+            &[
+                ("uuid", Pattern(UUID)),
+                ("base64", Bool),
+                ("family", BASE64),
+                ("manufacturer", BASE64),
+                ("product", BASE64),
+                ("serial", BASE64),
+                ("sku", BASE64),
+                ("version", BASE64),
+            ],
         ),
     ),
     ("tablet", Bool),

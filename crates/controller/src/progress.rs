@@ -1,0 +1,55 @@
+//! Puts what a pass saw into the words of a status.
+
+use capve_api::{conditions::Reason, machine::InstanceStatus};
+use capve_proxmox::Power;
+use capve_site::{Operation, Progress, Report};
+
+use crate::Finding;
+
+fn place(report: &Report) -> (u32, &str) {
+    report.claim.as_ref().map(|claim| (claim.vmid.get(), claim.node.as_str())).unwrap_or_default()
+}
+
+/// The steps of one stretch of work share a message, so that the status is not rewritten for each.
+pub fn making(report: &Report) -> Finding {
+    let (vmid, node) = place(report);
+    match report.progress {
+        Progress::Working(Some(Operation::Download)) => {
+            Finding::new(Reason::DownloadingImage, format_args!("downloading the image to {node}"))
+        }
+        Progress::Working(Some(Operation::BuildBase)) => Finding::new(
+            Reason::BuildingTemplate,
+            format_args!("building the image's base template for {node}"),
+        ),
+        _ => Finding::new(
+            Reason::Provisioning,
+            format_args!("creating and starting VM {vmid} on {node}"),
+        ),
+    }
+}
+
+pub fn updating(what: &str, report: &Report) -> Finding {
+    Finding::new(Reason::Updating, format_args!("updating {what} of VM {}", place(report).0))
+}
+
+pub fn deleting(report: &Report) -> Finding {
+    Finding::new(
+        Reason::Deleting,
+        format_args!("shutting down and destroying VM {}", place(report).0),
+    )
+}
+
+pub fn paused() -> Finding {
+    Finding::new(
+        Reason::VMPaused,
+        "the VM is paused, or halted by an I/O error; check its storage, and resume it in Proxmox",
+    )
+}
+
+pub fn instance_status(power: Power) -> InstanceStatus {
+    match power {
+        Power::Running => InstanceStatus::Running,
+        Power::Stopped => InstanceStatus::Stopped,
+        Power::Paused => InstanceStatus::Paused,
+    }
+}

@@ -1,0 +1,43 @@
+//! What a controller remembers of each object between passes, all of which can be lost.
+
+use std::{collections::HashMap, sync::Arc};
+
+use capve_site::Wake;
+use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
+use kube::{ResourceExt, runtime::reflector::ObjectRef};
+use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
+
+use crate::{Change, Object};
+
+pub struct Trackers<K: Object, T> {
+    /// By UID, so that a new object of an old name starts afresh.
+    known: Mutex<HashMap<String, Arc<tokio::sync::Mutex<T>>>>,
+    wake_ups: UnboundedSender<ObjectRef<K>>,
+}
+
+impl<K: Object, T> Trackers<K, T> {
+    /// With the objects that ask for another pass.
+    pub fn new() -> (Self, UnboundedReceiver<ObjectRef<K>>) {
+        let (wake_ups, woken) = unbounded();
+        (Self { known: Mutex::default(), wake_ups }, woken)
+    }
+
+    pub async fn lock(&self, object: &K, new: impl FnOnce(Wake) -> T) -> OwnedMutexGuard<T> {
+        let start = || {
+            let (wake_ups, key) = (self.wake_ups.clone(), ObjectRef::from_obj(object));
+            Arc::new(new(Arc::new(move || drop(wake_ups.unbounded_send(key.clone())))).into())
+        };
+        let tracker =
+            self.known.lock().entry(object.uid().unwrap_or_default()).or_insert_with(start).clone();
+        tracker.lock_owned().await
+    }
+
+    /// Forgets the object that `change` has removed or replaced, and returns it.
+    pub fn forget<'a>(&self, change: &'a Change<K>) -> Option<&'a K> {
+        let replaced = change.before.as_ref().filter(|before| before.uid() != change.object.uid());
+        let gone = replaced.or(change.removed.then_some(&change.object))?;
+        self.known.lock().remove(&gone.uid().unwrap_or_default());
+        Some(gone)
+    }
+}

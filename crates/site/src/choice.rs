@@ -1,0 +1,138 @@
+//! Chooses one of several Proxmox clusters for a VM that has no claim yet.
+
+use std::{cmp::Reverse, sync::Arc, time::Duration};
+
+use capve_proxmox::Fingerprint;
+use capve_scheduler::{
+    NoFit, Node, Placement, Rejection, Request, Reservation, Resources, Snapshot,
+};
+use capve_vm::{Blueprint, Owner};
+use futures::future::join_all;
+use tokio::time::timeout;
+
+use crate::{
+    Error, Site, Sites, inventory::Inventory, site::SETTINGS_LIFE, tally, watch::POLL_INTERVAL,
+};
+
+/// How long a site that hangs may hold up a VM that could go elsewhere.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// All that a site must be asked before it can be judged.
+pub struct Offer {
+    site: Fingerprint,
+    inventory: Arc<Inventory>,
+    nodes: Vec<Node>,
+    request: Request,
+}
+
+/// The lowest wins: by the VM's groups on its node and on the site, and then by load.
+type Rank = (Reverse<usize>, usize, usize, u64);
+
+async fn patiently<T>(read: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    let silence = capve_proxmox::Error::Unanswered("timed out".to_owned());
+    timeout(PATIENCE, read).await.unwrap_or(Err(silence.into()))
+}
+
+impl Site {
+    /// Whether a VM with `owner`'s name and stamp is here.
+    pub async fn has_vm_of(&self, owner: &Owner) -> Result<bool, Error> {
+        patiently(async {
+            let inventory = self.inventory(POLL_INTERVAL).await?;
+            for vm in inventory
+                .vms_named(Some(&owner.name))
+                .filter(|it| it.name.as_ref() == Some(&owner.name))
+            {
+                let config = self.config_unless_gone(vm).await?;
+                if config.is_some_and(|it| Owner::stamped_on(&it) == Some(&owner.to_string())) {
+                    return Ok(true);
+                }
+            }
+            Ok(false)
+        })
+        .await
+    }
+
+    pub async fn offer(&self, blueprint: &Blueprint) -> Result<Offer, Error> {
+        patiently(async {
+            let (standing, request) =
+                (self.standing(SETTINGS_LIFE).await?, self.request_for(blueprint).await?);
+            let inventory = self.inventory(POLL_INTERVAL).await?;
+            let mut nodes = tally::nodes(&inventory, &*self.permissions().await?);
+            if !request.devices.is_empty() {
+                self.count_devices(&mut nodes).await?;
+            }
+            let available = nodes.iter_mut().filter(|node| node.unavailable.is_none());
+            join_all(available.map(|node| self.ask_bridges(node))).await;
+            for node in nodes.iter_mut().filter(|_| !standing.quorate) {
+                node.unavailable = Some(Rejection::Silent("there is no quorum".to_owned()));
+            }
+            Ok(Offer { site: standing.site, inventory, nodes, request })
+        })
+        .await
+    }
+}
+
+impl Sites {
+    /// The place among `offers` of the best, where `owner`'s room is then reserved; or for each, why
+    /// the VM does not fit.
+    pub fn choose(&self, owner: &Owner, offers: &[&Offer]) -> Result<usize, Vec<NoFit>> {
+        let owner = owner.to_string();
+        self.books().with_all(|books| {
+            books.values_mut().for_each(|book| drop(book.release(&owner)));
+            let snapshots = Vec::from_iter(offers.iter().map(|offer| {
+                let book = books.entry(offer.site).or_default();
+                tally::snapshot(offer.nodes.clone(), &offer.inventory, book, &[])
+            }));
+            let places = offers.iter().zip(&snapshots).map(|(offer, snapshot)| {
+                check_affinity(&offer.request, snapshot, &snapshots)?;
+                self.scheduler().place(&offer.request, snapshot, 0)
+            });
+            let places = Vec::from_iter(places);
+            let fitting =
+                places.iter().enumerate().filter_map(|(at, it)| Some((at, it.as_ref().ok()?)));
+            match fitting
+                .min_by_key(|(at, place)| rank(&offers[*at].request, &snapshots[*at], place))
+            {
+                Some((at, place)) => {
+                    let reservation = Reservation::new(&offers[at].request, place);
+                    books.entry(offers[at].site).or_default().reserve(&owner, reservation);
+                    Ok(at)
+                }
+                None => Err(places.into_iter().filter_map(Result::err).collect()),
+            }
+        })
+    }
+}
+
+/// A group's first member may go to any site, and the others must follow it.
+fn check_affinity(request: &Request, snapshot: &Snapshot, all: &[Snapshot]) -> Result<(), NoFit> {
+    let has = |site: &Snapshot, group| site.nodes.iter().any(|node| node.load.members(group) > 0);
+    let mut required = request.company.rules.iter().filter(|rule| rule.required && rule.together);
+    let elsewhere = required
+        .find(|it| !has(snapshot, &it.group) && all.iter().any(|site| has(site, &it.group)));
+    elsewhere.map_or(Ok(()), |rule| {
+        let reject = |node: &Node| (node.name.clone(), Rejection::NoMember(rule.group.clone()));
+        Err(NoFit::Node(snapshot.nodes.iter().map(reject).collect()))
+    })
+}
+
+fn rank(request: &Request, snapshot: &Snapshot, place: &Placement) -> Rank {
+    let members = |together: bool, is_counted: &dyn Fn(&Node) -> bool| -> usize {
+        let rules = request.company.rules.iter().filter(|rule| rule.together == together);
+        let nodes = || snapshot.nodes.iter().filter(|node| is_counted(node));
+        rules.flat_map(|rule| nodes().map(|node| node.load.members(&rule.group))).sum()
+    };
+    let is_chosen = |node: &Node| node.name == place.node;
+    let usable = snapshot.nodes.iter().filter(|node| node.unavailable.is_none());
+    let (used, all) = usable.fold((request.size, Resources::default()), |(used, all), node| {
+        (used + node.load.committed, all + node.capacity)
+    });
+    let share = |used: u64, all: u64| (1e6 * used as f64 / all.max(1) as f64) as u64;
+    let load = share(used.cpus, all.cpus) + share(used.memory.0, all.memory.0);
+    (
+        Reverse(members(true, &is_chosen)),
+        members(false, &is_chosen),
+        members(false, &|_| true),
+        load,
+    )
+}

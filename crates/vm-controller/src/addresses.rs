@@ -1,0 +1,51 @@
+//! A VM's IP addresses: those that its seed gave it, and those that its guest reports.
+
+use std::{net::IpAddr, time::Duration};
+
+use capve_api::ProxmoxVM;
+use capve_controller::translate;
+use capve_site::{AddressLookup, AddressQuery, Site, Wake};
+use capve_vm::Vm;
+
+pub struct AddressWatch {
+    /// It starts from the status, which tells nothing until the given addresses are known.
+    lookup: Option<AddressLookup>,
+    wake: Wake,
+}
+
+impl AddressWatch {
+    pub fn new(wake: Wake) -> Self {
+        Self { lookup: None, wake }
+    }
+
+    /// With when there may be more to learn.
+    pub async fn look(
+        &mut self,
+        object: &ProxmoxVM,
+        site: &Site,
+        vm: &Vm,
+    ) -> (Vec<IpAddr>, Option<Duration>) {
+        let query = query(object, vm);
+        if query.nics.is_empty() || !vm.config.has_agent() {
+            return (query.fixed, None);
+        }
+        let reported = object.status.iter().flat_map(|status| status.addresses.iter().flatten());
+        let lookup = self.lookup.get_or_insert_with(|| {
+            AddressLookup::resume(reported.flat_map(|text| text.parse()), &query, self.wake.clone())
+        });
+        let retry_after = lookup.refresh(site, vm, true, &query).await;
+        (query.in_order(lookup.addresses()), retry_after)
+    }
+}
+
+fn query(object: &ProxmoxVM, vm: &Vm) -> AddressQuery {
+    let machine = translate::vm::as_machine(object).spec;
+    let excluded = translate::excluded_addresses(&machine);
+    if translate::vm::has_seed(&object.spec) {
+        let network = translate::network(&machine, &Default::default()).unwrap_or_default();
+        return AddressQuery::of(&network, excluded);
+    }
+    let nics =
+        vm.config.macs().map(|(nic, _)| (nic, excluded.get(nic).cloned().unwrap_or_default()));
+    AddressQuery { nics: nics.collect(), ..AddressQuery::default() }
+}

@@ -1,0 +1,85 @@
+//! Reconciles ProxmoxVMs: chooses a site for each, and keeps its VM as its spec says.
+//!
+//! This crate is internal to CAPVE and offers no stable interface.
+
+mod addresses;
+mod home;
+mod keeper;
+mod reconcile;
+mod secrets;
+mod status;
+
+use std::sync::Arc;
+
+use capve_api::ProxmoxVM;
+use capve_controller::{Backlog, Change, Context, Trackers, claim, translate};
+use capve_site::{Driver, Wake};
+use futures::StreamExt;
+use kube::runtime::Controller;
+
+use crate::addresses::AddressWatch;
+
+struct Vms {
+    context: Arc<Context>,
+    backlog: Backlog,
+    trackers: Trackers<ProxmoxVM, Tracker>,
+}
+
+struct Tracker {
+    driver: Driver,
+    addresses: AddressWatch,
+}
+
+impl Tracker {
+    fn new(wake: Wake) -> Self {
+        Self { addresses: AddressWatch::new(wake.clone()), driver: Driver::new(wake) }
+    }
+}
+
+/// Runs until `shutdown`, and then until the reconciles under way have ended. The caches must be filled.
+pub async fn run(
+    context: Arc<Context>,
+    shutdown: impl Future<Output = ()> + Send + Sync + 'static,
+) {
+    let (trackers, woken) = Trackers::new();
+    let vms = Arc::new(Vms { context: context.clone(), backlog: Backlog::default(), trackers });
+
+    // Every claim is in the books before the first VM is placed.
+    let changes = context.vms.changes();
+    context.vms.store.state().iter().for_each(|vm| vms.enter_claim(vm));
+    let own = changes.map({
+        let vms = vms.clone();
+        move |change| {
+            vms.follow(&change);
+            Ok(ProxmoxVM::clone(&change.object))
+        }
+    });
+
+    let passes = Controller::for_stream(own, context.vms.store.clone())
+        .reconcile_on(woken)
+        .reconcile_on(secrets::triggers(&context))
+        .graceful_shutdown_on(shutdown)
+        .run(reconcile::reconcile, capve_controller::retry, vms)
+        .for_each(|_| async {});
+    tokio::select! {
+        () = passes => {}
+        () = secrets::release_unused(&context) => {}
+    }
+}
+
+impl Vms {
+    fn follow(&self, change: &Change<ProxmoxVM>) {
+        if let Some(gone) = self.trackers.forget(change) {
+            self.context.sites.books().close(&claim::owner(gone));
+        }
+        if !change.removed {
+            self.enter_claim(&change.object);
+        }
+    }
+
+    fn enter_claim(&self, vm: &ProxmoxVM) {
+        if let Ok(Some(claim)) = claim::stored(vm) {
+            self.context.sites.books().enter(&claim, translate::vm::footprint(vm));
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! One pass over a ProxmoxVM.
+
+use std::{sync::Arc, time::Duration};
+
+use capve_api::{ProxmoxVM, keys, vm::NamedSite};
+use capve_controller::{
+    Context, Finding, Object, claim, events, is_paused,
+    makings::Makings,
+    site_spec,
+    translate::{self, Surroundings},
+};
+use capve_site::Progress;
+use capve_vm::{Desired, Goal, Record};
+use kube::runtime::controller::Action;
+
+use crate::{
+    Tracker, Vms, home,
+    keeper::{VmKeeper, gather},
+    status::{self, Driven, Outcome, Sight},
+};
+
+/// For what is missing or wrong in Kubernetes, and for a VM that fits on no site.
+const RECHECK: Duration = Duration::from_secs(15);
+
+pub async fn reconcile(cached: Arc<ProxmoxVM>, vms: Arc<Vms>) -> kube::Result<Action> {
+    let can_wait = status::is_up_to_date(&cached) && !cached.is_deleting();
+    vms.backlog.run(can_wait, || pass(&cached, &vms)).await
+}
+
+#[tracing::instrument(name = "ProxmoxVM", level = "error", skip_all, fields(namespace = cached.metadata.namespace, object = cached.metadata.name))]
+async fn pass(cached: &ProxmoxVM, vms: &Vms) -> kube::Result<Action> {
+    let context = &*vms.context;
+    let Some(mut object) = cached.reread(&context.client).await? else {
+        return Ok(Action::await_change());
+    };
+    if object.is_moving() || (object.is_deleting() && !object.has_finalizer(keys::VM_FINALIZER)) {
+        return Ok(Action::await_change());
+    }
+    let outcome = if is_paused(&object, None) {
+        Outcome::Paused
+    } else {
+        let mut tracker = vms.trackers.lock(&object, Tracker::new).await;
+        let driven = drive(context, &mut object, &mut tracker).await;
+        driven.map_or_else(Outcome::Held, |driven| Outcome::Driven(driven.into()))
+    };
+
+    let retry_after = match &outcome {
+        Outcome::Paused => None,
+        Outcome::Held(_) => Some(RECHECK),
+        Outcome::Driven(driven) => {
+            events::announce(context, &object, &driven.report).await;
+            if driven.report.progress == Progress::Released {
+                object.set_finalizer(&context.client, keys::VM_FINALIZER, false).await?;
+                return Ok(Action::await_change());
+            }
+            driven.report.retry_after
+        }
+    };
+    let (status, news) = status::derive(&object, &outcome);
+    if object.status.as_ref() != Some(&status) {
+        object.write_status(&context.client, &status).await?;
+    }
+    for finding in news.iter().filter(|finding| finding.is_fault()) {
+        context.warn(&object, finding).await;
+    }
+    Ok(retry_after.map_or(Action::await_change(), Action::requeue))
+}
+
+fn record(object: &ProxmoxVM) -> Result<Record, Finding> {
+    Ok(match (claim::stored(object)?, &object.spec.adopt) {
+        (Some(claim), _) => Record::Claim(claim.into()),
+        (None, Some(wish)) => Record::Adoptee {
+            vmid: translate::vm::vmid("adopt.vmID", wish.vm_id)?,
+            name: wish.name.clone(),
+        },
+        (None, None) => Record::Nothing,
+    })
+}
+
+async fn drive(
+    context: &Context,
+    object: &mut ProxmoxVM,
+    tracker: &mut Tracker,
+) -> Result<Driven, Finding> {
+    let (record, read) = (record(object)?, object.clone());
+    // A spec that cannot be used must not keep its object from going.
+    let target = (!read.is_deleting()).then(|| translate::vm::target(&read)).transpose()?;
+    let is_unmade = !(read.is_deleting() || record.has_run());
+    let makings = if is_unmade { gather(context, &read).await? } else { None };
+    let around = Surroundings {
+        installation: &context.scope.installation,
+        now: context.sites.now(),
+        seed_digest: makings.as_ref().map_or(0, Makings::digest),
+        ..Surroundings::default()
+    };
+    let blueprint = |entry: &NamedSite| translate::vm::blueprint(&read, &entry.site, around);
+    let home = match record.claim() {
+        Some(claim) => home::of_claim(context, &read, claim).await?,
+        None => home::find(context, &read, is_unmade.then_some(blueprint)).await?,
+    };
+    if record.claim().is_some() && !read.is_deleting() {
+        // A restore may bring the claim back without it.
+        *object = object.set_finalizer(&context.client, keys::VM_FINALIZER, true).await?;
+    }
+
+    let want = Desired {
+        owner: claim::owner(object),
+        record,
+        goal: match is_unmade {
+            true => Goal::Provision(blueprint(home.entry)?.into()),
+            false if read.is_deleting() => Goal::Delete(translate::vm::teardown(&read)),
+            false => Goal::Keep { joined: false, enrolment: None },
+        },
+        // Nothing tells when the guest is done with it.
+        seed_removable: false,
+        domain: Some(home.entry.name.clone()),
+        may_be_enrolled: false,
+        concurrency: site_spec::concurrency(&home.entry.site),
+        target: target.clone().map(Box::new),
+    };
+    let mut keeper = VmKeeper { context, object, makings };
+    let mut report = tracker.driver.advance(&home.site, want, &mut keeper).await;
+    let mut sight = None;
+    if let (Some(target), Some(claim), Some(vm)) = (target, report.started_claim(), &report.vm) {
+        let (addresses, recheck) = tracker.addresses.look(object, &home.site, vm).await;
+        sight = Some(Sight {
+            differences: target.differences(claim, vm, home.site.is_root()),
+            pending: target.pending(claim, vm),
+            wanted_power: target.power,
+            addresses,
+        });
+        report.retry_after = report.retry_after.into_iter().chain(recheck).min();
+    }
+    Ok(Driven { site: home.entry.name.clone(), report, sight })
+}

@@ -1,0 +1,156 @@
+//! Derives a ProxmoxVM's status from what a pass found.
+
+use std::net::IpAddr;
+
+use capve_api::{
+    ProxmoxVM,
+    conditions::{ConditionType, Reason},
+    vm::{ProxmoxVMStatus, SyncState},
+};
+use capve_controller::{Conditions, Finding, Object, progress};
+use capve_proxmox::Power;
+use capve_site::{Progress, Report};
+use capve_vm::{Difference, Obstacle, Vm};
+
+/// A guest chooses how many addresses it reports.
+const ADDRESS_LIMIT: usize = 256;
+
+pub enum Outcome {
+    Paused,
+    /// Something kept the pass from reaching the VM.
+    Held(Finding),
+    Driven(Box<Driven>),
+}
+
+pub struct Driven {
+    /// The entry of `sites`.
+    pub site: String,
+    pub report: Report,
+    /// There if a VM that is set up was in sight.
+    pub sight: Option<Sight>,
+}
+
+pub struct Sight {
+    pub differences: Vec<Difference>,
+    pub pending: Vec<String>,
+    pub wanted_power: Option<Power>,
+    pub addresses: Vec<IpAddr>,
+}
+
+/// Whether the last pass was over this spec, and left nothing to do.
+pub fn is_up_to_date(object: &ProxmoxVM) -> bool {
+    let last = object
+        .status
+        .as_ref()
+        .and_then(|it| Conditions::find(&it.conditions, ConditionType::Reconciled));
+    last.is_some_and(|it| {
+        it.status == "True" && it.observed_generation == object.metadata.generation
+    })
+}
+
+/// The new status, and the findings that it is the first to show. What the pass did not see stays as it was.
+pub fn derive(object: &ProxmoxVM, outcome: &Outcome) -> (ProxmoxVMStatus, Vec<Finding>) {
+    let mut status = object.status.clone().unwrap_or_default();
+    let mut conditions = Conditions::new(status.conditions.take(), object.metadata.generation);
+    conditions.set_paused(matches!(outcome, Outcome::Paused));
+    let mut findings = Vec::new();
+    match outcome {
+        Outcome::Paused => {}
+        Outcome::Driven(driven) if driven.report.progress == Progress::Stale => {}
+        Outcome::Held(finding) => findings.push((ConditionType::Reconciled, Some(finding.clone()))),
+        Outcome::Driven(driven) => {
+            let Driven { site, report, sight } = &**driven;
+            findings.push((ConditionType::Reconciled, work_left(object, report)));
+            note_place(&mut status, site, report);
+            if let (Some(sight), Some(vm)) = (sight, &report.vm) {
+                findings.push((ConditionType::InSync, note_sight(&mut status, sight, vm)));
+                match readiness(sight.wanted_power, vm.power) {
+                    Ok(reason) => conditions.set_true(ConditionType::Ready, reason),
+                    Err(finding) => drop(conditions.set_false(ConditionType::Ready, &finding)),
+                }
+            }
+        }
+    }
+
+    // Not seeing a VM says nothing about it.
+    let is_gone = matches!(outcome, Outcome::Driven(driven) if driven.report.is_gone());
+    if let Some((_, Some(finding))) = findings.first()
+        && (status.sync.is_none() || is_gone || object.is_deleting())
+    {
+        conditions.set_false(ConditionType::Ready, finding);
+    }
+    if is_gone {
+        (status.instance_status, status.addresses) = (None, None);
+        status.sync = status.sync.and(Some(SyncState::OutOfSync));
+        conditions.remove(ConditionType::InSync);
+    }
+    // A difference that is being corrected is no fault.
+    let is_working = matches!(outcome, Outcome::Driven(it) if matches!(it.report.progress, Progress::Working(_)));
+    findings
+        .retain(|(kind, finding)| conditions.set_unless(*kind, finding.as_ref()) && !is_working);
+    status.conditions = conditions.into_list();
+    (status, findings.into_iter().filter_map(|(_, finding)| finding).collect())
+}
+
+fn work_left(object: &ProxmoxVM, report: &Report) -> Option<Finding> {
+    Some(match &report.progress {
+        Progress::Settled => return None,
+        Progress::Blocked(Obstacle::Missing) => Finding::new(
+            Reason::VMMissing,
+            "the VM is gone and is never made again; restore it, or delete this object and apply it anew",
+        ),
+        Progress::Blocked(obstacle) => obstacle.into(),
+        Progress::Failed(error) => error.into(),
+        _ if object.is_deleting() => progress::deleting(report),
+        _ if report.started_claim().is_some() => progress::updating("the config or power", report),
+        _ => progress::making(report),
+    })
+}
+
+fn note_place(status: &mut ProxmoxVMStatus, site: &str, report: &Report) {
+    let Some(claim) = &report.claim else { return };
+    (status.site, status.vm_id) = (Some(site.to_owned()), Some(claim.vmid.get()));
+    if let Some(vm) = &report.vm {
+        status.node = Some(vm.node.to_string());
+        status.instance_status = Some(progress::instance_status(vm.power));
+    } else if status.sync.is_none() {
+        status.node = Some(claim.node.to_string());
+    }
+}
+
+/// Returns why the VM is not in sync.
+fn note_sight(status: &mut ProxmoxVMStatus, sight: &Sight, vm: &Vm) -> Option<Finding> {
+    fn list(items: impl Iterator<Item = impl ToString>) -> Option<Vec<String>> {
+        Some(Vec::from_iter(items.map(|item| item.to_string()))).filter(|all| !all.is_empty())
+    }
+    status.mac_addresses = list(vm.config.macs().map(|(_, mac)| mac));
+    status.addresses = list(sight.addresses.iter().take(ADDRESS_LIMIT));
+    status.out_of_sync = list(sight.differences.iter().map(|difference| &difference.key));
+    status.pending_restart = list(sight.pending.iter());
+    let (state, finding) = match (list(sight.differences.iter()), &status.pending_restart) {
+        (Some(differences), _) => {
+            let message = format!("the VM differs in {}", differences.join(", "));
+            (SyncState::OutOfSync, Some(Finding::new(Reason::OutOfSync, message)))
+        }
+        (None, Some(keys)) => {
+            let message = format!(
+                "the VM must be restarted, by Proxmox and not from within, for {}",
+                keys.join(", ")
+            );
+            (SyncState::PendingRestart, Some(Finding::new(Reason::PendingRestart, message)))
+        }
+        (None, None) => (SyncState::InSync, None),
+    };
+    status.sync = Some(state);
+    finding
+}
+
+fn readiness(wanted: Option<Power>, power: Power) -> Result<Reason, Finding> {
+    match power {
+        Power::Running if wanted != Some(Power::Stopped) => Ok(Reason::VMRunning),
+        Power::Stopped if wanted != Some(Power::Running) => Ok(Reason::VMStopped),
+        Power::Running => Err(Finding::new(Reason::VMRunning, "the VM is to be shut down")),
+        Power::Stopped => Err(Finding::new(Reason::VMStopped, "the VM is to be started")),
+        Power::Paused => Err(progress::paused()),
+    }
+}

@@ -1,0 +1,114 @@
+//! Disks are added, grown and tuned. Whatever could lose data is left to a person.
+
+use capve_proxmox::{ByteSize, Drive, PropertyString, StorageId};
+
+use super::{Comparison, Fix, values::normal};
+use crate::{TargetDisk, blueprint::state_disks};
+
+/// Storages round a size up, by less than this.
+const ROUNDING: ByteSize = ByteSize::mib(64);
+
+/// What an option that is not set stands for.
+fn default_of(option: &str) -> &'static str {
+    match option {
+        "backup" => "1",
+        "cache" => "none",
+        "discard" => "ignore",
+        _ => "0",
+    }
+}
+
+impl Comparison<'_> {
+    pub(super) fn disks(&mut self) {
+        let (target, config) = (self.target, &self.vm.config);
+        for disk in &target.disks {
+            let fix = match config.drive(&disk.key) {
+                Some(drive) => self.present_disk(disk, &drive),
+                None => Some(self.missing_disk(disk)),
+            };
+            fix.into_iter().for_each(|fix| self.differs(&disk.key, fix));
+        }
+        let dropped = self
+            .managed
+            .disks
+            .clone()
+            .into_iter()
+            .chain(self.managed.keys.get("tpmstate0").cloned());
+        for key in dropped.filter(|key| config.get(key).is_some()) {
+            if !(target.disks.iter().any(|disk| disk.key == key)
+                || (key == "tpmstate0" && target.tpm))
+            {
+                let why = "it is no longer in the spec, and stays until you detach it in Proxmox";
+                self.differs(&key, Fix::ByHand(why.to_owned()));
+            }
+        }
+        let Some(storage) = self.default_storage() else { return };
+        let has_uefi = target.settings.get("bios") == Some("ovmf");
+        for (key, value) in state_disks(&storage, has_uefi, target.tpm).iter() {
+            if config.get(key).is_none() {
+                self.set(key, value);
+            }
+        }
+    }
+
+    fn default_storage(&self) -> Option<StorageId> {
+        let claimed = || Some(self.claim.storages.as_ref()?.disk.clone());
+        let root = self.target.disks.iter().find(|disk| disk.blank.is_none());
+        let drive =
+            root.and_then(|root| self.vm.config.drive(&root.key)).or(self.vm.config.boot_disk());
+        drive.and_then(|drive| Some(drive.volume?.storage)).or_else(claimed)
+    }
+
+    fn missing_disk(&self, disk: &TargetDisk) -> Fix {
+        let detached = self.vm.config.drives().find(|drive| drive.key.starts_with("unused"));
+        let Some(blank) = &disk.blank else {
+            return Fix::ByHand("it is missing; attach it, or give its bus and slot".to_owned());
+        };
+        match (detached, blank.storage.clone().or_else(|| self.default_storage())) {
+            (Some(Drive { key, .. }), _) => {
+                Fix::ByHand(format!("it is missing, and may be {key}; attach that or remove it"))
+            }
+            _ if blank.keep => Fix::AttachKept(blank.clone().into()),
+            (_, None) => Fix::ByHand("it needs a storage; name one".to_owned()),
+            (_, Some(storage)) => (blank.new_drive(&storage, self.claim.uuid)).map_or_else(
+                |invalid| Fix::ByHand(invalid.to_string()),
+                |drive| Fix::Set(drive.to_string()),
+            ),
+        }
+    }
+
+    fn present_disk(&self, disk: &TargetDisk, drive: &Drive) -> Option<Fix> {
+        let by_hand = |why: String| Some(Fix::ByHand(why));
+        let (Some(volume), false) = (&drive.volume, drive.is_cdrom) else {
+            return by_hand("it is no disk on a storage; choose another slot".to_owned());
+        };
+        let sizes = disk.size.zip(drive.size);
+        if let Some((wanted, _)) = sizes.filter(|(wanted, size)| size < wanted) {
+            // The pending value would keep the old size.
+            return match self.vm.pending.contains(&disk.key) {
+                true => {
+                    by_hand("it grows once a restart has applied its pending change".to_owned())
+                }
+                false => Some(Fix::Grow(wanted)),
+            };
+        }
+        let present = PropertyString::parse(self.vm.config.get(&disk.key)?, "file");
+        let is_set = |(option, value)| {
+            normal(present.get(option).unwrap_or(default_of(option))) == normal(value)
+        };
+        if !disk.options.iter().all(is_set) {
+            let others =
+                disk.options.iter().fold(present.clone(), |all, (option, _)| all.without(option));
+            return Some(Fix::Set(others.and(&disk.options).to_string()));
+        }
+        match (sizes, &disk.storage) {
+            (Some((wanted, size)), _) if size >= wanted.saturating_add(ROUNDING) => {
+                by_hand(format!("it has {size}, and a disk is never shrunk; give that size"))
+            }
+            (_, Some(wanted)) if *wanted != volume.storage => {
+                by_hand(format!("it is on {}; move it in Proxmox, or name that", volume.storage))
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! How a VM differs from its target, and what would put each difference right.
+
+mod disks;
+mod smbios;
+mod values;
+
+use std::{collections::BTreeSet, fmt};
+
+use capve_proxmox::{ByteSize, PropertyString, is_root_only, split_tags};
+
+use crate::{Claim, DataDisk, ISO_DRIVE, Managed, Target, Vm, blueprint::nic_key};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Difference {
+    /// Of the config.
+    pub key: String,
+    pub(crate) fix: Fix,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Fix {
+    Set(String),
+    Delete,
+    Grow(ByteSize),
+    AttachKept(Box<DataDisk>),
+    /// Only a person may. It says why, and what would help.
+    ByHand(String),
+}
+
+impl fmt::Display for Difference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.fix {
+            Fix::ByHand(why) => write!(f, "{} ({why})", self.key),
+            _ => f.write_str(&self.key),
+        }
+    }
+}
+
+/// One VM beside its target.
+struct Comparison<'a> {
+    target: &'a Target,
+    claim: &'a Claim,
+    vm: &'a Vm,
+    managed: Managed,
+    found: Vec<Difference>,
+}
+
+impl Target {
+    /// Pending changes count as made. `root` tells whether the credentials are real root's.
+    pub fn differences(&self, claim: &Claim, vm: &Vm, root: bool) -> Vec<Difference> {
+        let managed = claim.managed.clone().unwrap_or_default();
+        let mut comparison = Comparison { target: self, claim, vm, managed, found: Vec::new() };
+        comparison.settings();
+        comparison.nics();
+        comparison.tags();
+        comparison.description();
+        comparison.smbios();
+        comparison.disks();
+        comparison.iso();
+        comparison.boot_order();
+        for Difference { key, fix } in &mut comparison.found {
+            let value = if let Fix::Set(value) = fix { value } else { "" };
+            if !root
+                && [value, vm.config.get(key).unwrap_or(value)]
+                    .iter()
+                    .any(|it| is_root_only(key, it))
+            {
+                *fix = Fix::ByHand("Proxmox lets only root@pam change it".to_owned());
+            }
+        }
+        comparison.found
+    }
+
+    /// The keys of ours whose changes wait for the VM's next start.
+    pub fn pending(&self, claim: &Claim, vm: &Vm) -> Vec<String> {
+        let ours = self.managed().and(&claim.managed.clone().unwrap_or_default());
+        vm.pending.iter().filter(|key| ours.has(key)).cloned().collect()
+    }
+
+    /// What is still ours once `differences` are all that is left.
+    pub(crate) fn still_managed(
+        &self,
+        claim: &Claim,
+        vm: &Vm,
+        differences: &[Difference],
+    ) -> Managed {
+        let mut earlier = claim.managed.clone().unwrap_or_default();
+        let is_unsettled = |key: &str| {
+            differences.iter().any(|it| it.key == key) || vm.pending.iter().any(|it| it == key)
+        };
+        earlier.keys.retain(|key| is_unsettled(key));
+        earlier.disks.retain(|key| is_unsettled(key));
+        earlier.tags.retain(|_| is_unsettled("tags"));
+        earlier.smbios.retain(|_| is_unsettled("smbios1"));
+        earlier.and(&self.managed())
+    }
+}
+
+impl Comparison<'_> {
+    fn differs(&mut self, key: &str, fix: Fix) {
+        self.found.push(Difference { key: key.to_owned(), fix });
+    }
+
+    fn set(&mut self, key: &str, value: impl ToString) {
+        self.differs(key, Fix::Set(value.to_string()));
+    }
+
+    fn settings(&mut self) {
+        let (target, config) = (self.target, &self.vm.config);
+        for (key, wanted) in target.settings.iter() {
+            if !values::are_equal(key, wanted, config) {
+                self.set(key, wanted);
+            }
+        }
+        for key in &(&self.managed.keys - &target.managed().keys) {
+            let is_kept = [ISO_DRIVE, "boot", "description", "smbios1", "tpmstate0"]
+                .contains(&&**key)
+                || (target.keeps_dropped_settings && !key.starts_with("net"));
+            if !is_kept && config.get(key).is_some() {
+                self.differs(key, Fix::Delete);
+            }
+        }
+    }
+
+    fn nics(&mut self) {
+        let (target, config) = (self.target, &self.vm.config);
+        for (index, nic) in target.nics.iter().enumerate() {
+            let (key, present) = (nic_key(index), config.mac(index));
+            let mac = nic.mac.or(present).unwrap_or(nic.mac_in(self.claim.uuid, index));
+            let is_alike =
+                config.get(&key).is_some_and(|it| values::are_equal_nics(&nic.settings, it));
+            if !is_alike || present != Some(mac) {
+                self.set(&key, format!("{},macaddr={mac}", nic.settings));
+            }
+        }
+    }
+
+    fn tags(&mut self) {
+        let present = split_tags(self.vm.config.get("tags").unwrap_or_default());
+        let present = Vec::from_iter(present.map(|tag| (tag.to_lowercase(), tag)));
+        let dropped = &self.managed.tags - &self.target.tags;
+        let have = BTreeSet::from_iter(present.iter().map(|(tag, _)| tag.clone()));
+        if have.is_disjoint(&dropped) && self.target.tags.is_subset(&have) {
+            return;
+        }
+        let kept =
+            present.iter().filter(|(tag, _)| !dropped.contains(tag)).map(|(_, as_it_is)| *as_it_is);
+        let tags =
+            Vec::from_iter(kept.chain(self.target.tags.difference(&have).map(String::as_str)));
+        self.differs("tags", if tags.is_empty() { Fix::Delete } else { Fix::Set(tags.join(";")) });
+    }
+
+    fn description(&mut self) {
+        let is_dropped =
+            self.managed.keys.contains("description") && !self.target.keeps_dropped_settings;
+        let Some(text) = self.target.description.as_deref().or(is_dropped.then_some("")) else {
+            return;
+        };
+        let wanted = self.claim.owner.stamp(text);
+        let present = self.vm.config.get("description").unwrap_or_default().trim();
+        if !present.lines().map(str::trim_end).eq(wanted.lines().map(str::trim_end)) {
+            self.set("description", wanted);
+        }
+    }
+
+    fn iso(&mut self) {
+        let (wanted, drive) = (&self.target.iso, self.vm.config.drive(ISO_DRIVE));
+        let is_ours = wanted.is_some() || self.managed.keys.contains(ISO_DRIVE);
+        match drive {
+            Some(drive)
+                if !drive.is_cdrom
+                    || drive.volume.as_ref().is_some_and(|it| it.is_cloud_init()) =>
+            {
+                if wanted.is_some() {
+                    self.differs(ISO_DRIVE, Fix::ByHand("it holds a disk; move that".to_owned()));
+                }
+            }
+            drive
+                if is_ours
+                    && drive.as_ref().and_then(|it| it.volume.as_ref()) != wanted.as_ref() =>
+            {
+                let medium = wanted.as_ref().map_or("none".to_owned(), ToString::to_string);
+                self.set(ISO_DRIVE, format!("{medium},media=cdrom"));
+            }
+            _ => {}
+        }
+    }
+
+    /// Proxmox refuses an order that names a device which the VM lacks.
+    fn boot_order(&mut self) {
+        let (config, wanted) = (&self.vm.config, self.target.boot_order.iter().flatten());
+        let devices =
+            Vec::from_iter(wanted.map(String::as_str).filter(|key| config.get(key).is_some()));
+        let (order, present) = (devices.join(";"), config.get("boot").unwrap_or_default());
+        if !devices.is_empty()
+            && PropertyString::parse(present, "legacy").get("order") != Some(&order)
+        {
+            self.set("boot", format!("order={order}"));
+        }
+    }
+}

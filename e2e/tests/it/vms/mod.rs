@@ -1,0 +1,10 @@
+//! ProxmoxVMs. All but `kubectl` run the real controllers on a paused clock.
+
+mod drift;
+mod edits;
+mod kubectl;
+mod matrix;
+mod ownership;
+mod sites;
+mod sources;
+mod yard;

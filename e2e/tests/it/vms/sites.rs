@@ -1,0 +1,90 @@
+//! The choice among several Proxmox clusters.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::yard::{Yard, both_sites, site};
+use crate::{
+    faults::matrix::Setting,
+    support::{assert_contains, merge},
+};
+
+fn anywhere(fields: Value) -> Value {
+    let mut spec = both_sites();
+    merge(&mut spec, fields);
+    spec
+}
+
+/// Makes `count` at once, and returns the site and node of each, in order.
+async fn places(yard: &Yard, prefix: &str, count: usize, fields: Value) -> Vec<String> {
+    let (names, mut places) = ((0..count).map(|index| format!("{prefix}{index}")), Vec::new());
+    names.clone().for_each(|name| yard.add(&name, anywhere(fields.clone())));
+    for name in names {
+        let status = yard.settled(&name).await;
+        places.push(["site", "node"].map(|key| status[key].as_str().unwrap()).join("/"));
+    }
+    places.sort();
+    places
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_least_loaded_site_where_it_fits_wins() {
+    let yard = Yard::new();
+    yard.make("big", json!({"hardware": {"memory": 200 * 1024}})).await;
+    assert_eq!(places(&yard, "a", 2, json!({})).await, ["east/pve1", "east/pve2"]);
+    yard.east.simulator.set_bridges("pve1", &[]);
+    yard.east.simulator.set_online("pve2", false);
+    sleep(Duration::from_secs(30)).await;
+    assert_eq!(places(&yard, "b", 1, json!({})).await, ["west/pve2"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_group_is_spread_over_sites_before_nodes_or_kept_on_one() {
+    let yard = Yard::new();
+    yard.make("big", json!({"hardware": {"memory": 200 * 1024}})).await;
+    let apart = json!({"placement": {"antiAffinity": [{"group": "lb", "required": true}]}});
+    assert_eq!(places(&yard, "a", 2, apart.clone()).await, ["east/pve1", "west/pve2"]);
+    assert_eq!(places(&yard, "b", 2, apart.clone()).await, ["east/pve2", "west/pve1"]);
+    yard.add("fifth", anywhere(apart));
+    let message = yard.until_reason("fifth", "Ready", "Unschedulable").await;
+    ["Site west", "Site east", "lb"].iter().for_each(|part| assert_contains(&message, part));
+
+    let together = json!({"placement": {"affinity": [{"group": "db", "required": true}]}, "hardware": {"memory": 64 * 1024}});
+    let mut found = places(&yard, "c", 3, together).await;
+    found.dedup();
+    assert_eq!(found.len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_site_that_hangs_holds_up_no_new_vm_and_is_never_taken_to_lack_an_old_one() {
+    let yard = Yard::new();
+    assert_eq!(yard.make("old", both_sites()).await["site"], "west");
+    sleep(Duration::from_secs(30)).await;
+    yard.west.simulator.set_hanging("pve1", true);
+    assert_eq!(yard.make("new", both_sites()).await["site"], "east");
+
+    yard.patch("old", json!({"metadata": {"annotations": null}, "status": null}));
+    assert_contains(
+        yard.until_reason("old", "Reconciled", "ProxmoxUnreachable").await,
+        "Site west",
+    );
+    yard.west.simulator.set_hanging("pve1", false);
+    assert_eq!(yard.settled("old").await["site"], "west");
+    yard.audit().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_site_may_be_renamed_and_must_not_be_removed() {
+    let yard = Yard::new();
+    yard.make("a", json!({})).await;
+    yard.patch("a", json!({"spec": {"sites": [site("east")]}}));
+    yard.begin_deleting("a");
+    yard.until_reason("a", "Ready", "WrongSite").await;
+    let mut renamed = site("west");
+    renamed["name"] = json!("home");
+    yard.patch("a", json!({"spec": {"sites": [site("east"), renamed]}}));
+    yard.until("a", Value::is_null).await;
+    yard.audit().await;
+}
