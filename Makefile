@@ -48,6 +48,7 @@ soak: needs-rust ## Play random histories of faults; SEEDS=0..10000 picks them
 
 # The install has a build folder of its own: in ours, Cargo would take the checkout's build for it.
 test-release: needs-go build ## Build a release and `cargo install` the last commit, and test both
+	$(call need,helm,install it from https://helm.sh)
 	$(MAKE) release IMAGE=registry.example/capve:test DIST="$(CARGO_TARGET_DIR)/tmp/dist"
 	cargo install --locked --force --debug --git "file://$(CURDIR)" --target-dir "$(CARGO_TARGET_DIR)/install" \
 		--root "$(CARGO_TARGET_DIR)/tmp/installed" capve
@@ -66,13 +67,13 @@ lint: needs-rust ## Run rustfmt, clippy, cargo-deny, shellcheck and actionlint
 	actionlint
 	shellcheck .ci/run $$(git ls-files '*.sh')
 
-generate: build ## Rewrite the CRDs and cluster templates from their sources
+generate: build ## Rewrite the CRDs, their reference and the cluster templates from their sources
 	@"$(BIN)/capve-manifests" generate
 
-repository: needs-rust needs-image ## Write only the clusterctl repository, for the image IMAGE
+repository: needs-rust needs-image ## Write only the clusterctl repository and the chart, for the image IMAGE
 	cargo run --locked --package capve-manifests -- release --image "$(IMAGE)" --out "$(DIST)"
 
-release: needs-rust needs-image ## Write the repository, the program and its image IMAGE to dist/
+release: needs-rust needs-image ## Write the repository, the chart, the program and its image IMAGE to dist/
 	$(STATIC) cargo build --locked --release --package capve
 	cargo run --locked --package capve-manifests -- release --image "$(IMAGE)" --out "$(DIST)" \
 		--program "$(CARGO_TARGET_DIR)/$(HOST)/release/capve"

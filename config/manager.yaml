@@ -26,6 +26,9 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: capve
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "9440"
     spec:
       serviceAccountName: capve-manager
       terminationGracePeriodSeconds: 10

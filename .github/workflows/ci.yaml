@@ -25,7 +25,7 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           environment-name: linters
-          create-args: actionlint cargo-deny
+          create-args: actionlint cargo-deny kubernetes-helm
       - run: rustup toolchain install 1.95 --component clippy,rustfmt && rustup default 1.95
       # Real guests need root, for their image and their network namespace.
       - run: sudo --preserve-env env "PATH=$PATH" "HOME=$HOME" .ci/run

@@ -62,7 +62,9 @@ spec:
                         pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                         type: string
                       bootstrapDelivery:
-                        description: A way to hand a VM its bootstrap data.
+                        description: |-
+                          How bootstrap data reaches new VMs: on an ISO that is uploaded, or in snippets that are
+                          written over SFTP. Default: `ISO`.
                         enum:
                         - ISO
                         - Snippets
@@ -128,7 +130,9 @@ spec:
                           description: A failure domain. The site fields that it leaves out are the ProxmoxCluster's.
                           properties:
                             bootstrapDelivery:
-                              description: A way to hand a VM its bootstrap data.
+                              description: |-
+                                How bootstrap data reaches new VMs: on an ISO that is uploaded, or in snippets that are
+                                written over SFTP. Default: `ISO`.
                               enum:
                               - ISO
                               - Snippets
@@ -375,7 +379,7 @@ spec:
                             description: "If false, the workload cluster is never contacted. Default: true."
                             type: boolean
                           zone:
-                            description: What a Node's zone is.
+                            description: "What the zone label names; proxmox-csi-plugin needs `Host`. Default: `FailureDomain`."
                             enum:
                             - FailureDomain
                             - Host

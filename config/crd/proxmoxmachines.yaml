@@ -482,6 +482,13 @@ spec:
                         pcie:
                           description: "Whether the guest sees it as PCI Express, which needs the machine type `q35`. Default: false."
                           type: boolean
+                        resourceName:
+                          description: |-
+                            The resource that it is on a Node, such as `nvidia.com/gpu`. A machine template counts it in
+                            its capacity, for the autoscaler. Default: none.
+                          maxLength: 253
+                          pattern: ^[a-z0-9][a-z0-9.-]*/[a-zA-Z0-9][a-zA-Z0-9._-]*$
+                          type: string
                         romBar:
                           description: "Whether the guest sees its ROM. Default: true."
                           type: boolean
@@ -644,7 +651,9 @@ spec:
                     - md5sum
                     type: string
                   cloneMode:
-                    description: How a root disk is made.
+                    description: |-
+                      Whether the disk shares its data with a template. Default: `Auto`, which links where that
+                      leaves the VM free to migrate.
                     enum:
                     - Auto
                     - Linked
@@ -1384,7 +1393,7 @@ spec:
                     type: boolean
                 type: object
               instanceStatus:
-                description: Whether a VM runs.
+                description: The VM's power state. Absent while there is no VM.
                 enum:
                 - running
                 - stopped

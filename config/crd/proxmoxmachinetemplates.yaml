@@ -479,6 +479,13 @@ spec:
                                 pcie:
                                   description: "Whether the guest sees it as PCI Express, which needs the machine type `q35`. Default: false."
                                   type: boolean
+                                resourceName:
+                                  description: |-
+                                    The resource that it is on a Node, such as `nvidia.com/gpu`. A machine template counts it in
+                                    its capacity, for the autoscaler. Default: none.
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9][a-z0-9.-]*/[a-zA-Z0-9][a-zA-Z0-9._-]*$
+                                  type: string
                                 romBar:
                                   description: "Whether the guest sees its ROM. Default: true."
                                   type: boolean
@@ -641,7 +648,9 @@ spec:
                             - md5sum
                             type: string
                           cloneMode:
-                            description: How a root disk is made.
+                            description: |-
+                              Whether the disk shares its data with a template. Default: `Auto`, which links where that
+                              leaves the VM free to migrate.
                             enum:
                             - Auto
                             - Linked
@@ -1308,9 +1317,68 @@ spec:
             required:
             - template
             type: object
+          status:
+            description: What the cluster autoscaler needs to scale a group up from zero.
+            properties:
+              capacity:
+                additionalProperties:
+                  description: |-
+                    Quantity is a fixed-point representation of a number. It provides convenient marshaling/unmarshaling in JSON and YAML, in addition to String() and AsInt64() accessors.
+
+                    The serialization format is:
+
+                    ``` <quantity>        ::= <signedNumber><suffix>
+
+                    	(Note that <suffix> may be empty, from the "" case in <decimalSI>.)
+
+                    <digit>           ::= 0 | 1 | ... | 9 <digits>          ::= <digit> | <digit><digits> <number>          ::= <digits> | <digits>.<digits> | <digits>. | .<digits> <sign>            ::= "+" | "-" <signedNumber>    ::= <number> | <sign><number> <suffix>          ::= <binarySI> | <decimalExponent> | <decimalSI> <binarySI>        ::= Ki | Mi | Gi | Ti | Pi | Ei
+
+                    	(International System of units; See: http://physics.nist.gov/cuu/Units/binary.html)
+
+                    <decimalSI>       ::= m | "" | k | M | G | T | P | E
+
+                    	(Note that 1024 = 1Ki but 1000 = 1k; I didn't choose the capitalization.)
+
+                    <decimalExponent> ::= "e" <signedNumber> | "E" <signedNumber> ```
+
+                    No matter which of the three exponent forms is used, no quantity may represent a number greater than 2^63-1 in magnitude, nor may it have more than 3 decimal places. Numbers larger or more precise will be capped or rounded up. (E.g.: 0.1m will rounded up to 1m.) This may be extended in the future if we require larger or smaller quantities.
+
+                    When a Quantity is parsed from a string, it will remember the type of suffix it had, and will use the same type again when it is serialized.
+
+                    Before serializing, Quantity will be put in "canonical form". This means that Exponent/suffix will be adjusted up or down (with a corresponding increase or decrease in Mantissa) such that:
+
+                    - No precision is lost - No fractional digits will be emitted - The exponent (or suffix) is as large as possible.
+
+                    The sign will be omitted unless the number is negative.
+
+                    Examples:
+
+                    - 1.5 will be serialized as "1500m" - 1.5Gi will be serialized as "1536Mi"
+
+                    Note that the quantity will NEVER be internally represented by a floating point number. That is the whole point of this exercise.
+
+                    Non-canonical values will still parse as long as they are well formed, but will be re-emitted in their canonical form. (So always use canonical form, or don't diff.)
+
+                    This format is intended to make it difficult to use these numbers without writing some sort of special handling code in the hopes that that will cause implementors to also use a fixed point implementation.
+                  x-kubernetes-int-or-string: true
+                description: The resources of each machine. Absent while its instance type is missing.
+                type: object
+              nodeInfo:
+                description: The platform of each machine.
+                properties:
+                  architecture:
+                    description: "`amd64` or `arm64`."
+                    type: string
+                  operatingSystem:
+                    description: "`linux` or `windows`."
+                    type: string
+                type: object
+            type: object
         required:
         - spec
         title: ProxmoxMachineTemplate
         type: object
     served: true
     storage: true
+    subresources:
+      status: {}

@@ -343,7 +343,7 @@ spec:
                 description: What becomes of the VM when this object is deleted.
                 properties:
                   policy:
-                    description: Whether a VM goes with its object.
+                    description: "Whether the VM goes with its disks, or stays. Default: `Destroy`, and for an adopted VM `Retain`."
                     enum:
                     - Destroy
                     - Retain
@@ -365,7 +365,7 @@ spec:
                       description: "Whether Proxmox's backups include it. Default: true."
                       type: boolean
                     bus:
-                      description: "Default: `scsi`."
+                      description: "Its kind of controller. Default: `scsi`."
                       enum:
                       - scsi
                       - virtio
@@ -459,7 +459,7 @@ spec:
                     - message: must be from 10s to 6h
                       rule: duration(self) >= duration('10s') && duration(self) <= duration('6h')
                   policy:
-                    description: Whether a difference is put right.
+                    description: "Whether a difference is put right, or only shown in the status. Default: `Correct`."
                     enum:
                     - Correct
                     - Report
@@ -597,6 +597,13 @@ spec:
                         pcie:
                           description: "Whether the guest sees it as PCI Express, which needs the machine type `q35`. Default: false."
                           type: boolean
+                        resourceName:
+                          description: |-
+                            The resource that it is on a Node, such as `nvidia.com/gpu`. A machine template counts it in
+                            its capacity, for the autoscaler. Default: none.
+                          maxLength: 253
+                          pattern: ^[a-z0-9][a-z0-9.-]*/[a-zA-Z0-9][a-zA-Z0-9._-]*$
+                          type: string
                         romBar:
                           description: "Whether the guest sees its ROM. Default: true."
                           type: boolean
@@ -737,7 +744,9 @@ spec:
                     - md5sum
                     type: string
                   cloneMode:
-                    description: How a root disk is made.
+                    description: |-
+                      Whether the disk shares its data with a template. Default: `Auto`, which links where that
+                      leaves the VM free to migrate.
                     enum:
                     - Auto
                     - Linked
@@ -1345,7 +1354,9 @@ spec:
                 pattern: ^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$
                 type: string
               powerState:
-                description: Whether a VM is to run.
+                description: |-
+                  Whether the VM is kept running, kept off, or left alone. Default: `Running`, and for an
+                  adopted VM `Unmanaged`.
                 enum:
                 - Running
                 - Stopped
@@ -1359,7 +1370,9 @@ spec:
                   description: A Proxmox cluster, and where things go on it.
                   properties:
                     bootstrapDelivery:
-                      description: A way to hand a VM its bootstrap data.
+                      description: |-
+                        How bootstrap data reaches new VMs: on an ISO that is uploaded, or in snippets that are
+                        written over SFTP. Default: `ISO`.
                       enum:
                       - ISO
                       - Snippets
@@ -1662,6 +1675,9 @@ spec:
             - fieldPath: .options.clusterTags
               message: is for machines; remove it
               rule: "!has(self.options) || !has(self.options.clusterTags)"
+            - fieldPath: .hardware.pciDevices
+              message: resourceName is for machines; remove it
+              rule: "!has(self.hardware) || !has(self.hardware.pciDevices) || self.hardware.pciDevices.all(device, !has(device.resourceName))"
           status:
             description: What was last seen of the VM. All of it can be rebuilt.
             properties:
@@ -1724,7 +1740,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               instanceStatus:
-                description: Whether a VM runs.
+                description: The VM's power state. Absent while there is no VM.
                 enum:
                 - running
                 - stopped
@@ -1752,7 +1768,7 @@ spec:
                 description: The entry of `sites` that has the VM.
                 type: string
               sync:
-                description: How a VM's config stands to its spec.
+                description: How the VM's config stands to the spec. Absent until there has been a VM.
                 enum:
                 - InSync
                 - OutOfSync

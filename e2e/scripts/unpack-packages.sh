@@ -1,13 +1,15 @@
 #!/usr/bin/env bash
-# Unpacks the distribution's cloud-init, netplan, Ignition and OpenSSH, with the packages that they
-# need and this machine lacks, into the current folder, and writes a script there to run each program.
+# Unpacks the distribution's cloud-init, netplan, Ignition, OpenSSH and promtool, with the packages that
+# they need and this machine lacks, into the current folder, and writes a script there to run each program.
 # Nothing is installed, so this needs no root and enables no service.
 set -euo pipefail
 
 wanted=(cloud-init netplan.io openssh-server openssh-client libnss-wrapper)
 missing=$(apt-get --simulate --no-install-recommends install "${wanted[@]}" | awk '/^Inst / {print $2}')
+# Newer releases have split it off.
+promtool=$(apt-cache pkgnames promtool | grep -x promtool || echo prometheus)
 # shellcheck disable=SC2086 # One package a word.
-apt-get -qq -o APT::Sandbox::User="$(id -un)" download "${wanted[@]}" ignition $missing
+apt-get -qq -o APT::Sandbox::User="$(id -un)" download "${wanted[@]}" ignition "$promtool" $missing
 for package in *.deb; do
   dpkg-deb -x "$package" root
   rm "$package"
@@ -29,7 +31,7 @@ EOF
   chmod +x "$wrapper"
 done
 
-ln -s root/usr/bin/ignition-validate root/usr/bin/ssh-keygen .
+ln -s root/usr/bin/ignition-validate root/usr/bin/promtool root/usr/bin/ssh-keygen .
 # From OpenSSH 9.8 on, sshd needs to be told where its other parts are.
 parts=
 for part in Session Auth; do

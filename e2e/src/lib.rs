@@ -25,7 +25,7 @@ pub mod unpacked;
 mod wait;
 
 pub use lab::{Guests, Lab};
-pub use management::{ClusterApi, Management, Settings};
+pub use management::{Installed, Management, Settings};
 pub use processes::Process;
 pub use shell::{Shell, condition};
 pub use wait::eventually;

@@ -36,13 +36,14 @@ pub struct Settings {
     pub binaries: PathBuf,
 }
 
-/// How much of it a management cluster has. Only the whole comes with a garbage collector.
+/// What a management cluster starts with. Only with `All` has it a garbage collector.
 #[derive(Clone, Copy, PartialEq)]
-pub enum ClusterApi {
-    Whole,
-    /// None of its controllers or webhooks.
+pub enum Installed {
+    All,
+    /// CAPVE, and Cluster API's kinds with none of its controllers or webhooks.
     Kinds,
-    Absent,
+    Capve,
+    Nothing,
 }
 
 /// Dropping it stops it.
@@ -63,10 +64,10 @@ impl Management {
 
     /// Starts everything but CAPVE's manager.
     pub async fn start(settings: &Settings) -> Result<Self> {
-        Self::start_with(settings, ClusterApi::Whole).await
+        Self::start_with(settings, Installed::All).await
     }
 
-    pub async fn start_with(settings: &Settings, cluster_api: ClusterApi) -> Result<Self> {
+    pub async fn start_with(settings: &Settings, installed: Installed) -> Result<Self> {
         let (tools, folder) =
             (tokio::task::spawn_blocking(Tools::ensure).await??, settings.folder.clone());
         // It will hold keys to the management cluster, and the credentials for Proxmox.
@@ -106,14 +107,17 @@ impl Management {
             }
         };
         let installer = Installer { host: &host, shell: &shell, name: MANAGEMENT };
-        let installed = match cluster_api {
-            ClusterApi::Whole => installer.install(&components).await,
-            _ => installer.install_bare(&components).await.map(|()| Vec::new()),
+        let result = match installed {
+            Installed::All => installer.install(&components).await,
+            Installed::Kinds | Installed::Capve => {
+                installer.install_bare(&components).await.map(|()| Vec::new())
+            }
+            Installed::Nothing => Ok(Vec::new()),
         };
-        let controllers = installed.with_context(|| {
+        let controllers = result.with_context(|| {
             format!("cannot install the providers; see {}/logs", folder.display())
         })?;
-        if cluster_api == ClusterApi::Kinds {
+        if installed == Installed::Kinds {
             installer.add_cluster_api_kinds().await?;
         }
         host.keepsakes.set_complete()?;

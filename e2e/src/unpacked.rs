@@ -6,7 +6,7 @@ use crate::cache;
 
 const SCRIPT: &str = include_str!("../scripts/unpack-packages.sh");
 
-/// A folder with `cloud-init`, `netplan`, `ignition-validate`, `sshd` and `ssh-keygen`. Without
+/// A folder with `cloud-init`, `netplan`, `ignition-validate`, `promtool`, `sshd` and `ssh-keygen`. Without
 /// them a test is skipped, loudly, and never in CI.
 pub fn programs() -> Option<PathBuf> {
     let unpack = |folder: &_| {
@@ -14,7 +14,7 @@ pub fn programs() -> Option<PathBuf> {
     };
     let folder = cache::folder("unpacked", &[SCRIPT], unpack).ok();
     if folder.is_none() {
-        let problem = "cannot unpack cloud-init, netplan, Ignition and OpenSSH; that needs Debian or Ubuntu, after `apt-get update`";
+        let problem = "cannot unpack cloud-init, netplan, Ignition, OpenSSH and promtool; that needs Debian or Ubuntu, after `apt-get update`";
         assert!(std::env::var_os("CI").is_none(), "{problem}");
         // Unlike `eprintln!`, this is not captured.
         let _ = writeln!(

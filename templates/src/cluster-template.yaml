@@ -3,11 +3,7 @@ kind: Cluster
 metadata:
   name: "${CLUSTER_NAME}"
 spec:
-  clusterNetwork:
-    pods:
-      cidrBlocks: ["${POD_CIDR:=10.244.0.0/16}"]
-    services:
-      cidrBlocks: ["${SERVICE_CIDR:=10.96.0.0/12}"]
+  #include cluster-network.yaml
   infrastructureRef:
     apiGroup: infrastructure.cluster.x-k8s.io
     kind: ProxmoxCluster
@@ -17,18 +13,7 @@ spec:
     #include control-plane-kind.yaml
     name: "${CLUSTER_NAME}-control-plane"
 ---
-apiVersion: v1
-kind: Secret
-metadata:
-  name: "${CLUSTER_NAME}-proxmox"
-  labels:
-    # Has the Secret deleted with the cluster.
-    cluster.x-k8s.io/cluster-name: "${CLUSTER_NAME}"
-stringData:
-  PROXMOX_TOKENID: "${PROXMOX_TOKENID}"
-  PROXMOX_SECRET: "${PROXMOX_SECRET}"
-data:
-  ca.crt: ${PROXMOX_CA_BASE64:=""}
+#include credentials.yaml
 ---
 apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
 kind: ProxmoxCluster
@@ -37,11 +22,7 @@ metadata:
 spec:
   #include endpoint.yaml
   serverRef:
-    endpoint: "${PROXMOX_URL}"
-    secretRef:
-      name: "${CLUSTER_NAME}-proxmox"
-    tls:
-      fingerprints: [${PROXMOX_FINGERPRINT:= }]
+    #include server.yaml
 ---
 #include control-plane.yaml
 ---
@@ -54,9 +35,7 @@ spec:
     spec:
       #include machine.yaml
       hardware:
-        cpu: ${CONTROL_PLANE_CPU:=2}
-        memory: ${CONTROL_PLANE_MEMORY:=4096}
-        disk: "${CONTROL_PLANE_DISK:=50G}"
+        #include control-plane-hardware.yaml
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
 kind: MachineDeployment
@@ -92,6 +71,4 @@ spec:
     spec:
       #include machine.yaml
       hardware:
-        cpu: ${WORKER_CPU:=2}
-        memory: ${WORKER_MEMORY:=4096}
-        disk: "${WORKER_DISK:=50G}"
+        #include worker-hardware.yaml

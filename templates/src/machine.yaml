@@ -2,7 +2,4 @@ image:
   #include image.yaml
 #include login.yaml
 networkDevices:
-  - name: eth0
-    bridge: ${PROXMOX_BRIDGE:=vmbr0}
-    tag: ${PROXMOX_VLAN:=0}
-    #include addressing.yaml
+  #include nics.yaml

@@ -5,10 +5,4 @@ metadata:
 spec:
   template:
     spec:
-      #include format.yaml
-      joinConfiguration:
-        #include node-registration.yaml
-      files:
-        #include install-file.yaml
-      preKubeadmCommands:
-        #include install-command.yaml
+      #include worker-kubeadm.yaml

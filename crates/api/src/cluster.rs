@@ -96,13 +96,14 @@ pub struct ProxmoxClusterSpec {
 pub struct NodeMetadata {
     /// If false, the workload cluster is never contacted. Default: true.
     pub enabled: Option<bool>,
-    /// What the zone label names. Default: `FailureDomain`.
+    /// What the zone label names; proxmox-csi-plugin needs `Host`. Default: `FailureDomain`.
     pub zone: Option<ZoneSource>,
 }
 
 /// What a Node's zone is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
+#[schemars(description = "")]
 pub enum ZoneSource {
     /// Its failure domain, or its Proxmox node if that is in none.
     FailureDomain,

@@ -40,7 +40,9 @@ pub enum ConditionType {
 }
 
 /// The reason of a condition or a warning event. None is final: each clears once its cause is gone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantArray,
+)]
 #[non_exhaustive]
 pub enum Reason {
     /// All is as the condition's type says.
@@ -101,7 +103,7 @@ pub enum Reason {
     WrongSite,
     /// Proxmox refused a request, or a task failed.
     ProxmoxError,
-    /// A Proxmox task has run for over 5 minutes. It is still waited for.
+    /// A Proxmox task has shown no progress for 5 minutes. It is still waited for.
     TaskOverdue,
 
     /// No node has room, or no VMID is free.

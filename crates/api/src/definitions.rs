@@ -42,3 +42,29 @@ fn follow_conventions(schema: &mut JSONSchemaProps) {
     }
     schema.properties.iter_mut().flatten().for_each(|(_, field)| follow_conventions(field));
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check(path: &str, schema: &JSONSchemaProps) {
+        if let Some(JSONSchemaPropsOrArray::Schema(item)) = &schema.items {
+            check(path, item);
+        }
+        for (name, field) in schema.properties.iter().flatten() {
+            let (path, text) =
+                (format!("{path}.{name}"), field.description.clone().unwrap_or_default());
+            let is_choice = field.enum_.is_some() && path.contains(".spec.") && name != "arch";
+            assert!(!text.is_empty() && (!is_choice || text.contains("Default")), "{path}: {text}");
+            check(&path, field);
+        }
+    }
+
+    #[test]
+    fn every_field_is_described_and_every_choice_tells_its_default() {
+        for crd in crds() {
+            let schema = crd.spec.versions[0].schema.as_ref().unwrap();
+            check(&crd.spec.names.kind, schema.open_api_v3_schema.as_ref().unwrap());
+        }
+    }
+}

@@ -67,6 +67,13 @@ pub struct PciDevice {
     pub pcie: Option<bool>,
     /// Whether the guest sees its ROM. Default: true.
     pub rom_bar: Option<bool>,
+    /// The resource that it is on a Node, such as `nvidia.com/gpu`. A machine template counts it in
+    /// its capacity, for the autoscaler. Default: none.
+    #[schemars(
+        length(max = 253),
+        regex(pattern = r"^[a-z0-9][a-z0-9.-]*/[a-zA-Z0-9][a-zA-Z0-9._-]*$")
+    )]
+    pub resource_name: Option<String>,
 }
 
 /// A VM's firmware.

@@ -40,7 +40,8 @@ pub struct Image {
     /// A source for each Kubernetes version. The first that matches the Machine's is taken.
     #[schemars(length(min = 1, max = 64))]
     pub by_version: Option<Vec<VersionedImage>>,
-    /// Whether the disk shares its data with a template. Default: `Auto`.
+    /// Whether the disk shares its data with a template. Default: `Auto`, which links where that
+    /// leaves the VM free to migrate.
     pub clone_mode: Option<CloneMode>,
 }
 
@@ -107,6 +108,7 @@ pub struct TemplateSelector {
 /// How a root disk is made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
+#[schemars(description = "")]
 pub enum CloneMode {
     /// A linked clone where that leaves the VM free to migrate, and otherwise a copy.
     Auto,

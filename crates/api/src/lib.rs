@@ -3,6 +3,8 @@
 //! The CRDs are generated from these types, so a field's comment is the user's reference. Structs
 //! and enums are `#[non_exhaustive]` because later releases add to them: start from `Default`.
 //!
+//! An enum whose variants have comments is given an empty description, which would otherwise replace its field's.
+//!
 //! A program that uses this crate picks the Kubernetes version with a `k8s-openapi` feature.
 
 #![warn(missing_docs)]

@@ -170,6 +170,7 @@ pub struct ProxmoxMachineStatus {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 #[serde(rename_all = "lowercase")]
+#[schemars(description = "")]
 pub enum InstanceStatus {
     /// The guest runs.
     Running,

@@ -38,7 +38,8 @@ pub struct SiteFields<Server> {
     /// Default: a usable shared storage, or else the usable one with the most free space.
     #[schemars(length(max = 128), regex(pattern = STORAGE_ID))]
     pub seed_storage: Option<String>,
-    /// How bootstrap data reaches new VMs. Default: `ISO`.
+    /// How bootstrap data reaches new VMs: on an ISO that is uploaded, or in snippets that are
+    /// written over SFTP. Default: `ISO`.
     pub bootstrap_delivery: Option<BootstrapDelivery>,
     /// The storage for snippets. It counts only with `bootstrapDelivery: Snippets`.
     pub storage: Option<SnippetStorage>,
@@ -97,6 +98,7 @@ pub struct Concurrency {
 /// A way to hand a VM its bootstrap data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
+#[schemars(description = "")]
 pub enum BootstrapDelivery {
     /// A NoCloud ISO, uploaded through the API.
     #[serde(rename = "ISO")]

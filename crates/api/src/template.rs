@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::{CustomResource, KubeSchema};
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
@@ -58,7 +59,7 @@ pub struct ClusterTemplate {
     namespaced
 )]
 #[kube(category = "cluster-api", shortname = "pxmt", label("cluster.x-k8s.io/v1beta2", "v1beta1"))]
-#[kube(doc = "A template for ProxmoxMachines.")]
+#[kube(status = "ProxmoxMachineTemplateStatus", doc = "A template for ProxmoxMachines.")]
 #[kube(
     printcolumn(name = "CPU", type_ = "integer", json_path = ".spec.template.spec.hardware.cpu"),
     printcolumn(
@@ -72,6 +73,30 @@ pub struct ClusterTemplate {
 pub struct ProxmoxMachineTemplateSpec {
     /// What each ProxmoxMachine starts with.
     pub template: MachineTemplate,
+}
+
+/// What the cluster autoscaler needs to scale a group up from zero.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct ProxmoxMachineTemplateStatus {
+    /// The resources of each machine. Absent while its instance type is missing.
+    pub capacity: Option<BTreeMap<String, Quantity>>,
+    /// The platform of each machine.
+    pub node_info: Option<NodeInfo>,
+}
+
+/// A platform, by Kubernetes' names.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct NodeInfo {
+    /// `amd64` or `arm64`.
+    pub architecture: Option<String>,
+    /// `linux` or `windows`.
+    pub operating_system: Option<String>,
 }
 
 /// The metadata and spec of a ProxmoxMachine.

@@ -59,6 +59,7 @@ use crate::{
 #[x_kube(validation = Rule::new("!has(self.networkDevices) || !((has(self.hardware) && has(self.hardware.networkDevice)) || (has(self.network) && has(self.network.ipConfig)))").message("replaces hardware.networkDevice and network.ipConfig; remove those").field_path(".networkDevices"))]
 #[x_kube(validation = Rule::new("!has(self.disks) || !has(self.hardware) || !has(self.hardware.disk) || self.disks.all(disk, disk.name != 'root' || !has(disk.size))").message("is shorthand for the size of the disk named root; give only one").field_path(".hardware.disk"))]
 #[x_kube(validation = Rule::new("!has(self.options) || !has(self.options.clusterTags)").message("is for machines; remove it").field_path(".options.clusterTags"))]
+#[x_kube(validation = Rule::new("!has(self.hardware) || !has(self.hardware.pciDevices) || self.hardware.pciDevices.all(device, !has(device.resourceName))").message("resourceName is for machines; remove it").field_path(".hardware.pciDevices"))]
 pub struct ProxmoxVMSpec {
     /// The Proxmox clusters to choose from. Of those where the VM fits, the least loaded is taken.
     /// Keep the entry that the VM is on.
@@ -117,7 +118,8 @@ pub struct ProxmoxVMSpec {
     pub cloud_init: Option<VmCloudInit>,
     /// Further Proxmox settings.
     pub options: Option<Options>,
-    /// Default: `Running`, and for an adopted VM `Unmanaged`.
+    /// Whether the VM is kept running, kept off, or left alone. Default: `Running`, and for an
+    /// adopted VM `Unmanaged`.
     pub power_state: Option<PowerState>,
     /// What is done when the VM differs from this spec.
     pub drift: Option<Drift>,
@@ -184,6 +186,7 @@ pub struct ProxmoxVMStatus {
 /// How a VM's config stands to its spec.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
+#[schemars(description = "")]
 pub enum SyncState {
     /// It is as the spec says.
     InSync,

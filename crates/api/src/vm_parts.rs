@@ -17,7 +17,7 @@ pub struct VmDisk {
     /// The disk.
     #[serde(flatten)]
     pub disk: Disk,
-    /// Default: `scsi`.
+    /// Its kind of controller. Default: `scsi`.
     pub bus: Option<Bus>,
     /// Its number on the bus. Default for the root disk: 0.
     #[schemars(range(max = 29))]
@@ -124,6 +124,7 @@ pub struct SecretKey {
 /// Whether a VM is to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
+#[schemars(description = "")]
 pub enum PowerState {
     /// It is started whenever it is off.
     Running,
@@ -139,7 +140,7 @@ pub enum PowerState {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Drift {
-    /// Default: `Correct`.
+    /// Whether a difference is put right, or only shown in the status. Default: `Correct`.
     pub policy: Option<DriftPolicy>,
     /// Whether a VM that is to be `Running` is shut down and started for a correction that needs
     /// it. Default: false.
@@ -153,6 +154,7 @@ pub struct Drift {
 /// Whether a difference is put right.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
+#[schemars(description = "")]
 pub enum DriftPolicy {
     /// The VM is changed.
     Correct,
@@ -166,7 +168,7 @@ pub enum DriftPolicy {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Deletion {
-    /// Default: `Destroy`, and for an adopted VM `Retain`.
+    /// Whether the VM goes with its disks, or stays. Default: `Destroy`, and for an adopted VM `Retain`.
     pub policy: Option<DeletionPolicy>,
     /// Whether a VM that runs is shut down to be destroyed. If not, the deletion waits until
     /// someone else has done that. Default: true.
@@ -176,6 +178,7 @@ pub struct Deletion {
 /// Whether a VM goes with its object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
+#[schemars(description = "")]
 pub enum DeletionPolicy {
     /// It is destroyed with its disks.
     Destroy,

@@ -26,7 +26,7 @@ pub struct Options {
     /// Act only while holding a Lease, so that several managers can stand by
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", action = clap::ArgAction::Set)]
     leader_elect: bool,
-    /// Where to serve /healthz and /readyz; ":PORT" is every interface
+    /// Where to serve /healthz, /readyz and /metrics; ":PORT" is every interface
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9440", value_parser = parse_address)]
     health_addr: SocketAddr,
     #[command(flatten)]
@@ -58,7 +58,6 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let client = kube::Client::try_default()
         .await
         .context("cannot find a Kubernetes cluster; set KUBECONFIG")?;
-    let probes = Probes::serve(options.health_addr).await?;
 
     let given = |value: Option<String>| value.filter(|value| !value.is_empty());
     let (namespace, watch_filter) = (given(options.namespace), given(options.watch_filter));
@@ -72,6 +71,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         "starting"
     );
     let context = Arc::new(Context::start(client.clone(), &scope, Sites::new(scheduler)));
+    let probes = Probes::serve(options.health_addr, context.clone()).await?;
     let prepare = async {
         // First, because with a rival's CRDs the caches may never fill.
         rivals::check(&client).await?;
@@ -88,6 +88,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         () = shutdown.clone() => return Ok(()),
     };
 
+    context.sites.metrics().leader.set(1);
     let of_cluster_api = async {
         tokio::select! {
             biased;

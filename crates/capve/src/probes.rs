@@ -1,4 +1,4 @@
-//! The health probes.
+//! The health probes, and the metrics.
 
 use std::{
     net::SocketAddr,
@@ -8,15 +8,20 @@ use std::{
     },
 };
 
-use anyhow::Context;
-use axum::{Router, http::StatusCode, routing::get};
+use anyhow::Context as _;
+use axum::{
+    Router,
+    http::{StatusCode, header::CONTENT_TYPE},
+    routing::get,
+};
+use capve_controller::Context;
 use tokio::net::TcpListener;
 
-/// Serves `/healthz`, which passes while the process runs, and `/readyz`, which waits for `set_ready`.
+/// Serves `/metrics`; `/healthz`, which passes while the process runs; and `/readyz`, which waits for `set_ready`.
 pub struct Probes(Arc<AtomicBool>);
 
 impl Probes {
-    pub async fn serve(address: SocketAddr) -> anyhow::Result<Self> {
+    pub async fn serve(address: SocketAddr, context: Arc<Context>) -> anyhow::Result<Self> {
         let listener = (TcpListener::bind(address).await).with_context(|| {
             format!("cannot serve health probes on {address}; choose another --health-addr")
         })?;
@@ -26,7 +31,13 @@ impl Probes {
             true => (StatusCode::OK, "ok"),
             false => (StatusCode::SERVICE_UNAVAILABLE, "the caches are not filled yet"),
         };
-        let routes = Router::new().route("/healthz", get("ok")).route("/readyz", get(readiness));
+        tracing::info!("serving http://{}/metrics", listener.local_addr()?);
+        let metrics =
+            async move || ([(CONTENT_TYPE, capve_metrics::CONTENT_TYPE)], context.scrape());
+        let routes = Router::new()
+            .route("/metrics", get(metrics))
+            .route("/healthz", get("ok"))
+            .route("/readyz", get(readiness));
         tokio::spawn(axum::serve(listener, routes).into_future());
         Ok(probes)
     }

@@ -53,7 +53,7 @@ impl Nic {
         self.families().any(|family| !matches!(family, Addressing::Static { .. }))
     }
 
-    pub fn is_addressed(&self) -> bool {
+    pub(crate) fn is_addressed(&self) -> bool {
         self.families().next().is_some()
     }
 

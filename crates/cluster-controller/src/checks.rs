@@ -56,7 +56,7 @@ pub async fn run<'a>(
             let blueprint = context.blueprint(machine, object, domain, 0)?;
             MachineSet::new(machine.name_any(), 0, machine, blueprint)
         }));
-        examine(&site, &version, &needs, Depth::Quick).await.map_err(|error| Finding::from(&error))
+        examine(&site, &version, &needs, Depth::Quick).await.map_err(Finding::from)
     };
     let results = join_all(links.iter().map(check)).await;
     links.iter().map(|link| &link.domain).zip(results).collect()

@@ -7,7 +7,7 @@ use std::{
 };
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, keys};
-use capve_controller::{Context, Object, site_spec, translate};
+use capve_controller::{Context, Object, fields, translate};
 use capve_site::Site;
 use capve_vm::{ImageId, Source};
 use futures::future::try_join_all;
@@ -71,7 +71,7 @@ impl Collector {
         let clusters = context.proxmox_clusters.store.state();
         let wishes = clusters
             .iter()
-            .map(|other| site_spec::duration(&other.spec.image_retention).unwrap_or(RETENTION));
+            .map(|other| fields::duration(&other.spec.image_retention).unwrap_or(RETENTION));
         let retention = wishes.max().unwrap_or(RETENTION).as_secs();
         let is_due =
             |since: &Option<u64>| since.is_some_and(|since| now.saturating_sub(since) >= retention);

@@ -105,21 +105,15 @@ pub async fn run(
             ObjectRef::new(&reference.name).within(change.object.namespace_name())
         }))
     });
-    let store = context.proxmox_clusters.store.clone();
-    let by_secret = context.secrets.changes().flat_map(move |change| {
-        let secret = ObjectRef::from_obj(&*change.object);
-        references(store.state_filter(|user| credentials::targets(user).contains(&secret)))
+    let by_secret = context.proxmox_clusters.concerned_by(&context.secrets, |change, user| {
+        credentials::targets(user).contains(&ObjectRef::from_obj(&*change.object))
     });
-    let store = context.proxmox_clusters.store.clone();
-    let by_machine = context.proxmox_machines.changes().flat_map(move |change| {
-        let namespace = change.object.namespace_name();
-        let waiting = change.removed.then(|| {
-            store.state_filter(|cluster| {
-                cluster.is_deleting() && cluster.namespace_name() == namespace
-            })
+    let by_machine =
+        context.proxmox_clusters.concerned_by(&context.proxmox_machines, |change, cluster| {
+            change.removed
+                && cluster.is_deleting()
+                && cluster.namespace_name() == change.object.namespace_name()
         });
-        references(waiting.unwrap_or_default())
-    });
 
     Controller::for_stream(own, context.proxmox_clusters.store.clone())
         .reconcile_on(woken)
@@ -131,10 +125,4 @@ pub async fn run(
         .run(reconcile::reconcile, capve_controller::retry, clusters)
         .for_each(|_| async {})
         .await;
-}
-
-fn references(
-    clusters: Vec<Arc<ProxmoxCluster>>,
-) -> impl futures::Stream<Item = ObjectRef<ProxmoxCluster>> {
-    stream::iter(clusters).map(|cluster| ObjectRef::from_obj(&*cluster))
 }

@@ -3,7 +3,7 @@
 use std::{iter::once, sync::Arc};
 
 use capve_api::{ProxmoxCluster, keys, site::SiteSpec};
-use capve_controller::{Context, Domain, Finding, Object, credentials, site_spec};
+use capve_controller::{Context, Domain, Finding, Object, connection, credentials};
 use capve_preflight::{Check, Status, check_version};
 use capve_proxmox::Version;
 use capve_site::Site;
@@ -95,7 +95,7 @@ impl Link {
 /// Tries the endpoint that is the best bet, and then each in turn. If none answers, the finding is
 /// always the first one's, so that it does not change from pass to pass.
 async fn connect(context: &Context, spec: &SiteSpec, secret: &Secret) -> Answer {
-    let (first, fallbacks) = site_spec::connect_each(context, spec, secret)?;
+    let (first, fallbacks) = connection::connect_each(context, spec, secret)?;
     let best = first.clone().or_fallback(fallbacks.clone());
     let (mut result, others) =
         (ask_version(best.clone()).await, once(first.clone()).chain(fallbacks));
@@ -113,6 +113,6 @@ async fn connect(context: &Context, spec: &SiteSpec, secret: &Secret) -> Answer 
 }
 
 async fn ask_version(site: Arc<Site>) -> Answer {
-    let version = site.version().await.map_err(|error| Finding::from(&error))?;
+    let version = site.version().await?;
     Check::finding([&check_version(&version)], Status::Failed).map_or(Ok((site, version)), Err)
 }

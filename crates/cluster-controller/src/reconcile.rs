@@ -19,11 +19,15 @@ use crate::{
 const RECHECK_HEALTHY: Duration = Duration::from_secs(60);
 const RECHECK_FAULTY: Duration = Duration::from_secs(10);
 
-#[tracing::instrument(name = "ProxmoxCluster", level = "error", skip_all, fields(namespace = cached.metadata.namespace, object = cached.metadata.name))]
 pub async fn reconcile(
     cached: Arc<ProxmoxCluster>,
     clusters: Arc<Clusters>,
 ) -> kube::Result<Action> {
+    clusters.context.measure(&*cached, pass(&cached, &clusters)).await
+}
+
+#[tracing::instrument(name = "ProxmoxCluster", level = "error", skip_all, fields(namespace = cached.metadata.namespace, object = cached.metadata.name))]
+async fn pass(cached: &ProxmoxCluster, clusters: &Clusters) -> kube::Result<Action> {
     let context = &*clusters.context;
     let Some(mut object) = cached.reread(&context.client).await? else {
         return Ok(Action::await_change());

@@ -5,7 +5,7 @@ use capve_api::{
     capi::Initialization,
     conditions::{ConditionType, Reason},
 };
-use capve_controller::{Conditions, Context, Finding, Object};
+use capve_controller::{Conditions, Context, Finding};
 use capve_preflight::Check;
 use capve_proxmox::Version;
 
@@ -75,12 +75,8 @@ pub async fn report(
     others.retain(|(kind, finding)| conditions.set_unless(*kind, finding.as_ref()));
     status.conditions = conditions.into_list();
 
-    if object.status.as_ref() != Some(&status) {
-        object.write_status(&context.client, &status).await?;
-    }
-    for news in others.into_iter().filter_map(|(_, finding)| finding).filter(Finding::is_fault) {
-        context.warn(object, &news).await;
-    }
+    let news = others.into_iter().filter_map(|(_, finding)| finding);
+    context.report(object, &object.status, &status, news.collect()).await?;
     Ok(healthy)
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use capve_api::{ProxmoxCluster, conditions::Reason, keys};
-use capve_controller::{Context, Domain, Finding, Object, site_spec};
+use capve_controller::{Context, Domain, Finding, Object, connection, site_spec};
 use capve_preflight::{Check, Topic};
 use capve_proxmox::{Error, Fingerprint, StorageId};
 use capve_site::{IN_FLIGHT, Site};
@@ -209,7 +209,7 @@ async fn other_user(context: &Context, cluster: &ProxmoxCluster, made: &Made) ->
         for Domain { site: spec, .. } in Domain::all(&other) {
             let named = site_spec::snippet_storage(&spec).ok().flatten();
             let identity = async {
-                let site = site_spec::connect(context, other.namespace_name(), &spec).await;
+                let site = connection::connect(context, other.namespace_name(), &spec).await;
                 site.ok()?.identity().await.ok()
             };
             if named.is_some_and(|(name, _)| name == made.name)

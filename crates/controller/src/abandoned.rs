@@ -32,13 +32,12 @@ impl Abandoned {
 
     /// Its Node is gone, so there is nothing for the guest to finish.
     pub fn teardown(&self, cluster: &ProxmoxCluster) -> Teardown {
-        let consent = cluster.annotations().get(keys::DESTROY_ATTACHED_DISKS);
         Teardown {
             disposal: Disposal::Destroy,
             grace: Duration::ZERO,
             lift_protection: self.lift_protection,
             destroy_attached_disks: self.destroy_attached_disks
-                || consent.is_some_and(|value| value == "true"),
+                || cluster.is_annotated_true(keys::DESTROY_ATTACHED_DISKS),
         }
     }
 

@@ -3,8 +3,9 @@
 use std::{collections::HashMap, pin::pin, sync::Arc};
 
 use futures::{
-    StreamExt,
+    Stream, StreamExt,
     channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded},
+    stream,
 };
 use kube::{
     Api,
@@ -73,6 +74,22 @@ impl<K: Object> Cache<K> {
 
     pub fn get(&self, namespace: &str, name: &str) -> Option<Arc<K>> {
         self.store.get(&ObjectRef::new(name).within(namespace))
+    }
+
+    /// For each change in `other`, the objects here that it `concerns`.
+    pub fn concerned_by<O: Object, F>(
+        &self,
+        other: &Cache<O>,
+        concerns: F,
+    ) -> impl Stream<Item = ObjectRef<K>> + Send + use<K, O, F>
+    where
+        F: Fn(&Change<O>, &K) -> bool + Send,
+    {
+        let store = self.store.clone();
+        other.changes().flat_map(move |change| {
+            let concerned = store.state_filter(|object| concerns(&change, object));
+            stream::iter(concerned).map(|object| ObjectRef::from_obj(&*object))
+        })
     }
 
     /// Every object that is there now, and then every change.

@@ -1,12 +1,12 @@
 //! Keeps the claim on its owner, in an annotation that moves and restores with it.
 
-use capve_api::keys;
+use capve_api::{ProxmoxMachine, keys};
 use capve_site::KeeperError;
 use capve_vm::{Claim, Owner, Record, provider_id, uuid_of_provider_id};
 use kube::{Client, ResourceExt};
 use serde_json::json;
 
-use crate::{Finding, Object};
+use crate::{Finding, Object, objects::is_outdated};
 
 pub fn owner<K: Object>(object: &K) -> Owner {
     Owner {
@@ -25,11 +25,11 @@ pub fn stored(object: &impl Object) -> Result<Option<Claim>, Finding> {
 }
 
 /// A machine's claim counts only beside the provider ID that was set with it.
-pub fn read(object: &impl Object, provider_id: Option<&str>) -> Result<Record, Finding> {
-    let Some(provider_id) = provider_id else { return Ok(Record::Nothing) };
+pub fn of_machine(machine: &ProxmoxMachine) -> Result<Record, Finding> {
+    let Some(provider_id) = &machine.spec.provider_id else { return Ok(Record::Nothing) };
     let uuid = uuid_of_provider_id(provider_id)
         .map_err(|problem| Finding::invalid("spec.providerID", problem))?;
-    let own = stored(object)?.filter(|claim| claim.uuid == uuid);
+    let own = stored(machine)?.filter(|claim| claim.uuid == uuid);
     Ok(own.map_or(Record::Uuid(uuid), |claim| Record::Claim(claim.into())))
 }
 
@@ -53,11 +53,9 @@ pub async fn write<K: Object>(
 
 /// A failure to record a claim.
 pub fn keeper_error(error: kube::Error) -> KeeperError {
-    match error {
-        kube::Error::Api(status) if status.is_conflict() || status.is_not_found() => {
-            KeeperError::Stale
-        }
-        error => KeeperError::Failed(format!(
+    match is_outdated(&error) {
+        true => KeeperError::Stale,
+        false => KeeperError::Failed(format!(
             "cannot record the claim: {}",
             Finding::from(error).message
         )),

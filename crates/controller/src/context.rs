@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use capve_api::{
-    ProxmoxCluster, ProxmoxInstanceType, ProxmoxMachine, ProxmoxVM,
+    ProxmoxCluster, ProxmoxInstanceType, ProxmoxMachine, ProxmoxMachineTemplate, ProxmoxVM,
     capi::{Cluster, Machine},
     ipam::{IPAddress, IPAddressClaim},
     keys,
@@ -16,13 +16,14 @@ use kube::{
     Api, Client, ResourceExt,
     runtime::events::{Event, EventType, Recorder},
 };
+use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use crate::{
     Cache, Domain, Finding, Object,
     cache::Fill,
+    fields::given,
     owner_name,
-    site_spec::given,
     translate::{self, Surroundings},
 };
 
@@ -47,6 +48,7 @@ pub struct Context {
     pub machines: Cache<Machine>,
     pub proxmox_clusters: Cache<ProxmoxCluster>,
     pub proxmox_machines: Cache<ProxmoxMachine>,
+    pub machine_templates: Cache<ProxmoxMachineTemplate>,
     pub vms: Cache<ProxmoxVM>,
     pub instance_types: Cache<ProxmoxInstanceType>,
     pub address_claims: Cache<IPAddressClaim>,
@@ -69,6 +71,7 @@ impl Context {
             proxmox_clusters: scope.watch(&client, filter.as_deref()),
             proxmox_machines: scope.watch(&client, filter.as_deref()),
             instance_types: scope.watch(&client, None),
+            machine_templates: scope.watch(&client, filter.as_deref()),
             vms: scope.watch(&client, filter.as_deref()),
             scope: scope.clone(),
             address_claims: scope.watch(&client, None),
@@ -86,6 +89,7 @@ impl Context {
         futures::join!(
             self.proxmox_clusters.until(Fill::Whole),
             self.proxmox_machines.until(Fill::Whole),
+            self.machine_templates.until(Fill::Whole),
             self.vms.until(Fill::Whole),
             self.instance_types.until(Fill::Whole),
             self.secrets.until(Fill::Whole),
@@ -163,13 +167,31 @@ impl Context {
         translate::footprint(machine, instance_type.as_deref(), is_outdated.unwrap_or(false))
     }
 
+    /// Writes the status if it has changed, and then warns of the faults among `news`.
+    pub async fn report<S: PartialEq + Serialize>(
+        &self,
+        object: &impl Object,
+        old: &Option<S>,
+        new: &S,
+        news: Vec<Finding>,
+    ) -> kube::Result<()> {
+        if old.as_ref() != Some(new) {
+            object.write_status(&self.client, new).await?;
+        }
+        for fault in news.into_iter().filter(Finding::is_fault) {
+            self.warn(object, &fault).await;
+        }
+        Ok(())
+    }
+
     /// Logs something that happened to `object`, and publishes it as an event.
     pub async fn announce(&self, object: &impl Object, reason: &str, note: &str) {
         tracing::info!(reason, "{note}");
         self.publish(object, EventType::Normal, reason, note).await;
     }
 
-    pub async fn warn(&self, object: &impl Object, Finding { reason, message }: &Finding) {
+    pub async fn warn<K: Object>(&self, object: &K, Finding { reason, message }: &Finding) {
+        self.sites.metrics().errors.with([&K::kind(&()), &reason.to_string()]).inc();
         tracing::warn!(%reason, "{message}");
         self.publish(object, EventType::Warning, &reason.to_string(), message).await;
     }

@@ -1,16 +1,14 @@
-//! Finds, reads and holds on to credentials Secrets.
+//! Finds and holds on to credentials Secrets.
 
 use std::sync::Arc;
 
 use capve_api::{ProxmoxCluster, conditions::Reason, keys, site::SecretRef};
-use capve_proxmox::Credentials;
-use capve_sftp::Proof;
 use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use kube::{Api, ResourceExt, runtime::reflector::ObjectRef};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::{Context, Finding, Object, claim, site_spec::given};
+use crate::{Context, Finding, Object, claim, fields::given};
 
 /// The Secret that an object in `namespace` means by `reference`.
 pub fn target(namespace: &str, reference: &SecretRef) -> ObjectRef<Secret> {
@@ -57,47 +55,6 @@ fn is_open_to(secret: &Secret, namespace: &str) -> bool {
     let allowed = secret.annotations().get(keys::ALLOWED_NAMESPACES).map_or("", String::as_str);
     secret.namespace_name() == namespace
         || allowed.split(',').any(|allowed| [namespace, "*"].contains(&allowed.trim()))
-}
-
-/// An empty value counts as none: templates fill in every key.
-pub(crate) fn value<'a>(secret: &'a Secret, key: &str) -> Option<&'a str> {
-    str::from_utf8(&secret.data.as_ref()?.get(key)?.0).ok().filter(|text| !text.trim().is_empty())
-}
-
-/// With both a token and a password, the token is used: it is the lesser power.
-pub(crate) fn login(secret: &Secret, source: &str) -> Result<Credentials, Finding> {
-    let pair = |id, key| value(secret, id).zip(value(secret, key));
-    let [id, key] =
-        [keys::TOKEN_ID, keys::TOKEN_SECRET].map(|key| value(secret, key).unwrap_or_default());
-    let is_whole = id.contains('=') || key.contains('=');
-    let token = (is_whole || !(id.is_empty() || key.is_empty())).then_some((id, key));
-    let credentials = match (token, pair(keys::USER, keys::PASSWORD)) {
-        (Some((id, token)), _) => {
-            Credentials::token(id, token).map_err(|problem| problem.to_string())
-        }
-        (None, Some((user, password))) => {
-            Credentials::password(user, password).map_err(|problem| problem.to_string())
-        }
-        (None, None) => Err(format!(
-            "it needs {} and {}, or {} and {}",
-            keys::TOKEN_ID,
-            keys::TOKEN_SECRET,
-            keys::USER,
-            keys::PASSWORD
-        )),
-    };
-    credentials.map_err(|problem| {
-        Finding::new(Reason::InvalidCredentials, format_args!("{source}: {problem}"))
-    })
-}
-
-/// The SSH user and its proof, if the Secret has both. A key wins over a password.
-pub(crate) fn ssh_login(secret: &Secret) -> Option<(String, Proof)> {
-    let key = value(secret, keys::SSH_PRIVATE_KEY).map(|key| Proof::PrivateKey(key.into()));
-    // A file that a Secret is made from often ends in a line break.
-    let password = value(secret, keys::SSH_PASSWORD)
-        .map(|password| Proof::Password(password.trim_end_matches(['\r', '\n']).into()));
-    Some((value(secret, keys::SSH_USER)?.trim().to_owned(), key.or(password)?))
 }
 
 /// Each user has a finalizer of its own, so that none needs to know of the others.
@@ -180,16 +137,9 @@ pub async fn release_one(
 mod tests {
     use super::*;
 
-    fn secret(allowed: &str, data: &[(&str, &str)]) -> Secret {
+    fn secret(allowed: &str) -> Secret {
         let metadata = json!({"name": "s", "namespace": "home", "annotations": {keys::ALLOWED_NAMESPACES: allowed}});
-        let data = data.iter().map(|(key, value)| {
-            (key.to_string(), k8s_openapi::ByteString(value.as_bytes().into()))
-        });
-        Secret {
-            metadata: serde_json::from_value(metadata).unwrap(),
-            data: Some(data.collect()),
-            ..Secret::default()
-        }
+        Secret { metadata: serde_json::from_value(metadata).unwrap(), ..Secret::default() }
     }
 
     #[test]
@@ -202,28 +152,10 @@ mod tests {
             ("*", "a", true),
         ] {
             assert_eq!(
-                is_open_to(&secret(allowed, &[]), namespace),
+                is_open_to(&secret(allowed), namespace),
                 open,
                 "{allowed:?} for {namespace}"
             );
         }
-    }
-
-    #[test]
-    fn a_token_wins_over_a_password_and_empty_keys_do_not_count() {
-        let id = |token| {
-            let data = [
-                (keys::TOKEN_ID, token),
-                (keys::TOKEN_SECRET, "x\n"),
-                (keys::USER, "root@pam"),
-                (keys::PASSWORD, "y"),
-            ];
-            login(&secret("", &data), "it").unwrap().id().to_owned()
-        };
-        assert_eq!(id(" a@pve!b\n"), "a@pve!b");
-        assert_eq!(id(""), "root@pam");
-        let whole = secret("", &[(keys::TOKEN_SECRET, "a@pve!b=x")]);
-        assert_eq!(login(&whole, "it").unwrap().id(), "a@pve!b");
-        assert_eq!(login(&secret("", &[]), "it").unwrap_err().reason, Reason::InvalidCredentials);
     }
 }

@@ -11,7 +11,7 @@ use capve_proxmox::NodeName;
 use capve_scheduler::NodeList;
 use kube::ResourceExt;
 
-use crate::{Finding, owner_name, site_spec::given};
+use crate::{Finding, fields::given, owner_name};
 
 /// Where a machine goes.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -172,6 +172,18 @@ impl From<&ProxmoxError> for Finding {
     }
 }
 
+impl From<ProxmoxError> for Finding {
+    fn from(error: ProxmoxError) -> Self {
+        Self::from(&error)
+    }
+}
+
+impl From<SiteError> for Finding {
+    fn from(error: SiteError) -> Self {
+        Self::from(&error)
+    }
+}
+
 impl From<&SiteError> for Finding {
     fn from(error: &SiteError) -> Self {
         match error {

@@ -157,7 +157,7 @@ async fn delete(context: &Context, claim: &IPAddressClaim) -> kube::Result<()> {
     let this_one = Preconditions { uid: claim.uid(), resource_version: None };
     let params = DeleteParams::default().preconditions(this_one);
     match claim.api(&context.client).delete(&claim.name_any(), &params).await {
-        Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => Ok(()),
+        Err(error) if crate::is_outdated(&error) => Ok(()),
         deleted => deleted.map(drop),
     }
 }

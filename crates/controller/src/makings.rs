@@ -52,7 +52,7 @@ impl Makings {
     }
 }
 
-/// For a VM that is in no cluster.
+/// Without what only a cluster's machine has.
 pub fn meta_data(claim: &Claim) -> MetaData<'_> {
     MetaData {
         instance_id: claim.uuid.to_string(),

@@ -39,6 +39,10 @@ pub trait Object:
         self.annotations().contains_key(keys::capi::DELETE_FOR_MOVE)
     }
 
+    fn is_annotated_true(&self, key: &str) -> bool {
+        self.annotations().get(key).is_some_and(|value| value == "true")
+    }
+
     fn has_finalizer(&self, name: &str) -> bool {
         self.finalizers().iter().any(|finalizer| finalizer == name)
     }
@@ -132,9 +136,14 @@ pub fn is_paused(object: &impl Object, cluster: Option<&Cluster>) -> bool {
         || cluster.is_some_and(|cluster| cluster.spec.paused)
 }
 
-/// What to do when a pass fails on a call to Kubernetes. A conflict is routine: Cluster API writes too.
+/// Whether a write failed because its object had changed or gone. That is routine: Cluster API writes too.
+pub fn is_outdated(error: &kube::Error) -> bool {
+    matches!(error, kube::Error::Api(status) if status.is_conflict() || status.is_not_found())
+}
+
+/// What to do when a pass fails on a call to Kubernetes.
 pub fn retry<K: Object, C>(object: Arc<K>, error: &kube::Error, _context: Arc<C>) -> Action {
-    if !matches!(error, kube::Error::Api(status) if status.is_conflict() || status.is_not_found()) {
+    if !is_outdated(error) {
         let (kind, namespace) = (K::kind(&()), object.namespace_name());
         tracing::warn!(%kind, namespace, object = object.name_any(), %error, "reconcile failed; retrying");
     }

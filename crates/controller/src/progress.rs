@@ -13,19 +13,17 @@ fn place(report: &Report) -> (u32, &str) {
 /// The steps of one stretch of work share a message, so that the status is not rewritten for each.
 pub fn making(report: &Report) -> Finding {
     let (vmid, node) = place(report);
-    match report.progress {
+    let (reason, work) = match report.progress {
         Progress::Working(Some(Operation::Download)) => {
-            Finding::new(Reason::DownloadingImage, format_args!("downloading the image to {node}"))
+            (Reason::DownloadingImage, format!("downloading the image to {node}"))
         }
-        Progress::Working(Some(Operation::BuildBase)) => Finding::new(
-            Reason::BuildingTemplate,
-            format_args!("building the image's base template for {node}"),
-        ),
-        _ => Finding::new(
-            Reason::Provisioning,
-            format_args!("creating and starting VM {vmid} on {node}"),
-        ),
-    }
+        Progress::Working(Some(Operation::BuildBase)) => {
+            (Reason::BuildingTemplate, format!("building the image's base template for {node}"))
+        }
+        _ => (Reason::Provisioning, format!("creating and starting VM {vmid} on {node}")),
+    };
+    let share = report.percent.map(|percent| format!(" ({percent}% copied)")).unwrap_or_default();
+    Finding::new(reason, work + &share)
 }
 
 pub fn updating(what: &str, report: &Report) -> Finding {

@@ -2,7 +2,7 @@
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::Reason, keys};
 use capve_controller::{
-    Context, Finding, Object, abandoned::Abandoned, claim, ipam, site_spec, translate,
+    Context, Finding, Object, abandoned::Abandoned, claim, fields, ipam, translate,
 };
 use capve_site::{Progress, Site};
 use capve_vm::Record;
@@ -18,12 +18,12 @@ pub async fn node_is_dead(site: &Site, progress: &Progress) -> bool {
 
 /// Whether a machine whose pass ended in `outcome` is to be abandoned.
 pub fn is_due(object: &ProxmoxMachine, cluster: &ProxmoxCluster, outcome: &Outcome) -> bool {
-    let patience = site_spec::duration(&cluster.spec.abandon_after);
+    let patience = fields::duration(&cluster.spec.abandon_after);
     let is_overdue = matches!(
         (outcome, patience),
         (Outcome::Driven { node_dead_for: Some(waited), .. }, Some(patience)) if *waited >= patience
     );
-    let is_asked_for = object.annotations().get(keys::ABANDON).is_some_and(|value| value == "true");
+    let is_asked_for = object.is_annotated_true(keys::ABANDON);
     object.is_deleting() && (is_overdue || (is_asked_for && outcome.is_stuck()))
 }
 
@@ -33,7 +33,7 @@ pub async fn hand_over(
     object: &ProxmoxMachine,
     cluster: &ProxmoxCluster,
 ) -> kube::Result<()> {
-    let Ok(Record::Claim(claim)) = claim::read(object, object.spec.provider_id.as_deref()) else {
+    let Ok(Record::Claim(claim)) = claim::of_machine(object) else {
         let text = "released with no claim, so nothing will destroy its VM if it has one";
         context.warn(object, &Finding::new(Reason::VMAbandoned, text)).await;
         return Ok(());

@@ -1,4 +1,5 @@
 //! Reconciles ProxmoxMachines: translates them for the planner, and its results back into status.
+//! Their templates get their capacity.
 //!
 //! This crate is internal to CAPVE and offers no stable interface.
 
@@ -10,6 +11,7 @@ mod makings;
 mod reconcile;
 mod relatives;
 mod status;
+mod templates;
 mod triggers;
 mod whereabouts;
 
@@ -18,7 +20,7 @@ use std::{sync::Arc, time::Duration};
 use capve_api::ProxmoxMachine;
 use capve_controller::{Backlog, Change, Context, Trackers, claim, ipam};
 use capve_site::{Driver, Wake};
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use kube::runtime::Controller;
 use tokio::time::Instant;
 
@@ -75,15 +77,16 @@ pub async fn run(
         }
     });
 
-    Controller::for_stream(own, context.proxmox_machines.store.clone())
+    let shutdown = shutdown.shared();
+    let passes = Controller::for_stream(own, context.proxmox_machines.store.clone())
         .reconcile_on(woken)
         .reconcile_on(outdated)
         .reconcile_on(triggers::from_relatives(&context))
         .reconcile_on(ipam::triggers(&context))
-        .graceful_shutdown_on(shutdown)
+        .graceful_shutdown_on(shutdown.clone())
         .run(reconcile::reconcile, capve_controller::retry, machines)
-        .for_each(|_| async {})
-        .await;
+        .for_each(|_| async {});
+    tokio::join!(passes, templates::run(context.clone(), shutdown));
 }
 
 impl Machines {
@@ -105,7 +108,7 @@ impl Machines {
     }
 
     fn enter_claim(&self, machine: &ProxmoxMachine) {
-        let record = claim::read(machine, machine.spec.provider_id.as_deref());
+        let record = claim::of_machine(machine);
         if let Some(claim) = record.as_ref().ok().and_then(|record| record.claim()) {
             self.context.sites.books().enter(claim, self.context.footprint(machine));
         }

@@ -4,7 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxMachine, conditions::Reason, keys};
 use capve_controller::{
-    Context, Finding, Object, abandoned, claim, events, ipam, is_paused, site_spec, translate,
+    Context, Finding, Object, abandoned, claim, connection, events, ipam, is_paused, site_spec,
+    translate,
 };
 use capve_site::Progress;
 use capve_vm::{Desired, Goal, Record, Stage};
@@ -28,7 +29,8 @@ pub async fn reconcile(
     machines: Arc<Machines>,
 ) -> kube::Result<Action> {
     let is_provisioned = cached.status.as_ref().is_some_and(|it| it.initialization.is_some());
-    machines.backlog.run(is_provisioned && !cached.is_deleting(), || pass(&cached, &machines)).await
+    let pass = || machines.context.measure(&*cached, pass(&cached, &machines));
+    machines.backlog.run(is_provisioned && !cached.is_deleting(), pass).await
 }
 
 #[tracing::instrument(name = "ProxmoxMachine", level = "error", skip_all, fields(namespace = cached.metadata.namespace, object = cached.metadata.name))]
@@ -81,12 +83,7 @@ async fn pass(cached: &ProxmoxMachine, machines: &Machines) -> kube::Result<Acti
         return let_go(context, &object).await;
     }
     let (status, news) = status::derive(&object, &outcome);
-    if object.status.as_ref() != Some(&status) {
-        object.write_status(&context.client, &status).await?;
-    }
-    for finding in news.iter().filter(|finding| finding.is_fault()) {
-        context.warn(&object, finding).await;
-    }
+    context.report(&object, &object.status, &status, news).await?;
     Ok(retry_after.map_or(Action::await_change(), Action::requeue))
 }
 
@@ -108,7 +105,7 @@ async fn drive(
     tracker: &mut Tracker,
 ) -> Result<Outcome, Finding> {
     let node_dead_since = tracker.node_dead_since.take();
-    let record = claim::read(object, object.spec.provider_id.as_deref())?;
+    let record = claim::of_machine(object)?;
     let mut makings = None;
     if !(object.is_deleting() || record.has_run()) {
         let is_born = record.claim().is_some_and(|claim| claim.stage > Stage::Claimed);
@@ -138,11 +135,10 @@ async fn drive(
         makings.as_ref().map_or(Ok(()), |it| makings::check_addresses(&it.network, &held))?;
     }
 
-    let site = site_spec::connect(context, object.namespace_name(), &domain.site).await?;
+    let site = connection::connect(context, object.namespace_name(), &domain.site).await?;
     if was_begun_by_cappx(object) {
         // CAPPX writes the VMID only after its create has returned.
-        let namesake =
-            site.vmid_named(&object.name_any()).await.map_err(|error| Finding::from(&error))?;
+        let namesake = site.vmid_named(&object.name_any()).await?;
         half_made(object, namesake.map(|vmid| vmid.get())).map_or(Ok(()), Err)?;
     }
     if record.claim().is_some() && !object.is_deleting() {

@@ -52,7 +52,7 @@ pub fn derive(object: &ProxmoxMachine, outcome: &Outcome) -> (ProxmoxMachineStat
     let mut status = object.status.clone().unwrap_or_default();
     let mut conditions = Conditions::new(status.conditions.clone(), object.metadata.generation);
     conditions.set_paused(matches!(outcome, Outcome::Paused));
-    let record = claim::read(object, object.spec.provider_id.as_deref());
+    let record = claim::of_machine(object);
     let has_run = record.as_ref().map_or(true, Record::has_run);
 
     let (report, finding) = match outcome {

@@ -43,13 +43,13 @@ pub fn from_relatives(
             .state_filter(|user| credentials::targets(user).contains(&secret));
         users.iter().flat_map(|user| of_proxmox_cluster(context, user)).collect()
     });
-    let by_instance_type = mapped(context, context.instance_types.changes(), |context, change| {
-        let users = context.proxmox_machines.store.state_filter(|machine| {
+    let by_instance_type = context
+        .proxmox_machines
+        .concerned_by(&context.instance_types, |change, machine| {
             machine.namespace_name() == change.object.namespace_name()
                 && machine.spec.instance_type == change.object.metadata.name
-        });
-        users.iter().map(|machine| ObjectRef::from_obj(&**machine)).collect()
-    });
+        })
+        .boxed();
     stream::select_all([by_instance_type, by_machine, by_cluster, by_proxmox_cluster, by_secret])
 }
 

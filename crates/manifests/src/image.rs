@@ -1,13 +1,14 @@
 //! Packs a static program as an OCI image, with no container engine. The same input gives the same bytes.
 
-use std::io::{self, Write};
+use std::io;
 
-use flate2::{Compression, write::GzEncoder};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use tar::{Builder, EntryType, Header};
 
-use crate::VERSION;
+use crate::{
+    VERSION,
+    archive::{gzip, tar},
+};
 
 /// A number, so that Kubernetes can verify runAsNonRoot.
 const USER: &str = "65532:65532";
@@ -32,9 +33,7 @@ pub fn archive(program: &[u8], architecture: &str, name: &str) -> io::Result<Vec
         ("etc/ssl/certs/", 0o755, &[]),
         ("etc/ssl/certs/ca-certificates.crt", 0o644, public_authorities().as_bytes()),
     ])?;
-    let mut layer = GzEncoder::new(Vec::new(), Compression::default());
-    layer.write_all(&files)?;
-    let layer = layer.finish()?;
+    let layer = gzip(&files)?;
 
     let labels = json!({
         "org.opencontainers.image.title": "capve", "org.opencontainers.image.version": VERSION,
@@ -85,24 +84,4 @@ fn digest(bytes: &[u8]) -> String {
 
 fn descriptor(kind: &str, bytes: &[u8]) -> Value {
     json!({"mediaType": format!("application/vnd.oci.image.{kind}"), "digest": digest(bytes), "size": bytes.len()})
-}
-
-/// Each entry is a path, which for a folder ends in a slash, its mode and its content.
-fn tar<'a>(entries: impl IntoIterator<Item = (&'a str, u32, &'a [u8])>) -> io::Result<Vec<u8>> {
-    let mut builder = Builder::new(Vec::new());
-    for (path, mode, content) in entries {
-        let mut header = Header::new_ustar();
-        header.set_entry_type(if path.ends_with('/') {
-            EntryType::Directory
-        } else {
-            EntryType::Regular
-        });
-        header.set_size(content.len() as u64);
-        header.set_mode(mode);
-        header.set_uid(0);
-        header.set_gid(0);
-        header.set_mtime(0);
-        builder.append_data(&mut header, path, content)?;
-    }
-    builder.into_inner()
 }

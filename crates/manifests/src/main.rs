@@ -7,7 +7,7 @@ use clap::Parser;
 
 #[derive(Parser)]
 enum Command {
-    /// Rewrite the CRDs and cluster templates from their sources
+    /// Rewrite the CRDs, their reference and the cluster templates from their sources
     Generate,
     /// Write a clusterctl repository, a clusterctl configuration that names it, and checksums
     Release {

@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use sha2::{Digest, Sha256};
 
-use crate::{Error, PROVIDER, image, list, write, write_repository};
+use crate::{Error, PROVIDER, chart, image, list, write, write_repository};
 
 pub const IMAGE_FILE: &str = "capve-image.tar";
 
@@ -21,6 +21,7 @@ pub fn assemble(
     }
     let components = write_repository(checkout, out, image_name)?;
     let mut files = list(components.parent().unwrap_or(out))?;
+    files.push(chart::pack(checkout, out, image_name)?);
 
     // clusterctl wants an absolute path, and fills in variables.
     let inside = components.strip_prefix(out).unwrap_or(&components).display();

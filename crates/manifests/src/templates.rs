@@ -1,4 +1,4 @@
-//! Builds the cluster templates from `templates/src`. Each folder there is a flavour, whose parts
+//! Builds the cluster templates and the ClusterClass from `templates/src`. Each folder there is a flavour, whose parts
 //! replace those of the same name.
 
 use std::{
@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{Error, read};
+use crate::{Error, PROVIDER, read};
 
 const WHOLE: &str = "cluster-template";
 
@@ -18,7 +18,20 @@ pub fn render(templates: &Path) -> Result<Vec<(PathBuf, String)>, Error> {
         let path = templates.join(format!("{WHOLE}-{}.yaml", flavour.file_name().display()));
         rendered.push((path, expand(&whole, &flavour.path(), &common)?));
     }
+    let class = expand("clusterclass.yaml", &common.join("topology"), &common)?;
+    rendered.push((templates.join(format!("clusterclass-{PROVIDER}.yaml")), with_defaults(&class)));
     Ok(rendered)
+}
+
+/// Clusters share a class, so it must not take one's variables. Then kubectl can apply it too.
+fn with_defaults(text: &str) -> String {
+    let mut parts = text.split("${");
+    let start = parts.next().unwrap_or_default().to_owned();
+    let filled = parts.fold(start, |all, part| match part.split_once(":=") {
+        Some((_, rest)) => all + &rest.replacen('}', "", 1),
+        None => all + "${" + part,
+    });
+    filled.replace("$$", "$")
 }
 
 /// The part `name`, with each `#include <part>` line replaced by that part, indented as the line was.

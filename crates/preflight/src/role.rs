@@ -133,7 +133,7 @@ pub struct Role {
 }
 
 impl Setup {
-    pub const TOKEN_NAME: &str = "manager";
+    const TOKEN_NAME: &str = "manager";
 
     pub fn token_id(&self) -> String {
         format!("{}!{}", &*self.user, Self::TOKEN_NAME)

@@ -47,7 +47,7 @@ fn with_scheme(text: &str) -> String {
 
 impl Endpoint {
     /// Whether it has the port on which Proxmox itself listens.
-    pub fn has_usual_port(&self) -> bool {
+    pub(crate) fn has_usual_port(&self) -> bool {
         Url::parse(&self.0).is_ok_and(|url| url.port() == Some(PORT))
     }
 }

@@ -42,6 +42,6 @@ pub use route::Route;
 pub use size::ByteSize;
 pub use storage::{Checksum, ChecksumAlgorithm, Content};
 pub use storage_config::StorageConfig;
-pub use task::{TaskEntry, TaskFilter, TaskOutcome, Upid};
+pub use task::{TaskEntry, TaskFilter, TaskOutcome, TaskProgress, Upid};
 pub use tls::{Fingerprint, Trust};
 pub use transport::{Https, Reply, Request, Transport};

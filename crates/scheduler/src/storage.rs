@@ -167,7 +167,7 @@ impl StorageWishes {
         if self.snippets { Purpose::Snippets } else { Purpose::Seed }
     }
 
-    pub fn resolve(&self, node: &Node, limits: &Limits) -> Result<Storages, Rejection> {
+    pub(crate) fn resolve(&self, node: &Node, limits: &Limits) -> Result<Storages, Rejection> {
         let copy =
             self.copies.as_ref().map(|copies| SourceCopy::choose(copies, node)).transpose()?;
         let disk = self.choose_disk(copy.filter(|copy| copy.template.is_some()), node, limits)?;

@@ -37,7 +37,7 @@ impl NodeList {
 }
 
 impl Wishes {
-    pub fn check_lists(&self, node: &NodeName) -> Result<(), Rejection> {
+    pub(crate) fn check_lists(&self, node: &NodeName) -> Result<(), Rejection> {
         let lacking = self.node_lists.iter().find(|list| !list.nodes.contains(node));
         lacking.map_or(Ok(()), |list| Err(Rejection::NotListed(list.title.clone())))
     }

@@ -1,13 +1,29 @@
 //! Runs the background part of a call as a task (`RESTEnvironment::fork_worker`).
 
-use serde_json::Value;
+use std::time::Duration;
 
-use crate::{Effect, api::Call, error::Result, model::task::Task};
+use serde_json::Value;
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    Effect,
+    api::Call,
+    error::Result,
+    model::task::{Task, Transfer},
+};
 
 /// The number of warnings that a successful task logged.
 pub type Warnings = u32;
 
 impl Call {
+    /// Takes `time`, in which the task's log tells how far it has come.
+    pub async fn transfer(&self, kind: Transfer, time: Duration) {
+        if let Some(index) = self.task {
+            self.state().tasks[index].transfers.push((kind, Instant::now(), time));
+        }
+        sleep(time).await;
+    }
+
     /// Starts `work` on the node that the call names, and returns its UPID.
     pub fn fork<F>(
         self,
@@ -46,11 +62,12 @@ impl Call {
                 subject,
                 caller,
                 ended: None,
+                transfers: Vec::new(),
                 seconds: (simulator.second(), None),
             });
             (index, tasks[index].upid())
         };
-        let (effect, work) = (self.effect, work(self));
+        let (effect, work) = (self.effect, work(Self { task: Some(index), ..self }));
         tokio::spawn(async move {
             let status = match work.await {
                 Ok(_) if effect == Some(Effect::FailTaskAfterWork) => "got timeout".to_owned(),

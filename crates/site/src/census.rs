@@ -73,7 +73,7 @@ impl Site {
     /// A VM that is listed with this name, whoever made it.
     pub async fn vmid_named(&self, name: &str) -> Result<Option<VmId>, Error> {
         let inventory = self.inventory(POLL_INTERVAL).await?;
-        Ok(inventory.vms.values().find(|vm| vm.name.as_deref() == Some(name)).map(|vm| vm.vmid))
+        Ok(inventory.vms_called(name).next().map(|vm| vm.vmid))
     }
 
     async fn stamped_vm(&self, vm: &GuestEntry) -> Result<Vec<Item>, String> {

@@ -38,12 +38,8 @@ impl Site {
     pub async fn has_vm_of(&self, owner: &Owner) -> Result<bool, Error> {
         patiently(async {
             let inventory = self.inventory(POLL_INTERVAL).await?;
-            for vm in inventory
-                .vms_named(Some(&owner.name))
-                .filter(|it| it.name.as_ref() == Some(&owner.name))
-            {
-                let config = self.config_unless_gone(vm).await?;
-                if config.is_some_and(|it| Owner::stamped_on(&it) == Some(&owner.to_string())) {
+            for vm in inventory.vms_called(&owner.name) {
+                if self.config_unless_gone(vm).await?.is_some_and(|it| owner.is_stamped_on(&it)) {
                     return Ok(true);
                 }
             }

@@ -61,7 +61,7 @@ pub enum Error {
     Snippets { node: NodeName, cause: SnippetError },
     #[error("{0} was reported done, but has not taken effect")]
     NoEffect(Operation),
-    #[error("a task on {node} has run for over 5 minutes ({0})", node = .0.node)]
+    #[error("a task on {node} has shown no progress for 5 minutes ({0})", node = .0.node)]
     Overdue(Box<Upid>),
     #[error(transparent)]
     NoFit(#[from] NoFit),

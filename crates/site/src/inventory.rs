@@ -35,6 +35,10 @@ impl Inventory {
         Self { asked, nodes, storages, vms, containers, by_name: OnceLock::new() }
     }
 
+    pub fn vms_called(&self, name: &str) -> impl Iterator<Item = &GuestEntry> {
+        self.vms_named(Some(name)).take_while(move |vm| vm.name.as_deref() == Some(name))
+    }
+
     /// The VMs whose names start with `prefix`; with none, those that have not been sampled.
     pub fn vms_named(&self, prefix: Option<&str>) -> impl Iterator<Item = &GuestEntry> {
         let by_name = self.by_name.get_or_init(|| {

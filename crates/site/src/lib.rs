@@ -18,6 +18,7 @@ mod ha;
 mod inventory;
 mod limits;
 mod link;
+mod metered;
 mod placement;
 mod silence;
 mod site;
@@ -27,7 +28,8 @@ mod sources;
 mod storages;
 mod survey;
 mod tally;
-mod tasks;
+mod task;
+mod task_watcher;
 mod watch;
 mod world;
 

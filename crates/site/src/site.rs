@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use capve_metrics::Metrics;
 use capve_proxmox::{
     Client, Error, Front, GuestEntry, HaConfig, NodeName, PciMapping, Permissions, Power, Version,
     VmConfig, VmId,
@@ -24,18 +25,28 @@ use crate::{
     silence::SilentNodes,
     snippets::Trials,
     sources::{Bases, Copies, Downloads},
-    tasks::TaskWatcher,
+    task_watcher::TaskWatcher,
     watch::Watches,
 };
 
 /// How long settings that an administrator makes by hand are taken to stay as they are.
 pub(crate) const SETTINGS_LIFE: Duration = Duration::from_secs(10);
 
+/// How much of a VM is read.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Reading {
+    /// It is taken to be off.
+    Config,
+    WithPower,
+    WithPending,
+}
+
 /// What all sites share.
 pub(crate) struct Commons {
     pub scheduler: Scheduler,
     pub books: Books,
     pub gates: Gates,
+    pub metrics: Arc<Metrics>,
     pub world: Box<dyn World>,
 }
 
@@ -73,8 +84,8 @@ impl Site {
             trials: Trials::default(),
             refused_tags: Mutex::default(),
             silent_nodes: SilentNodes::default(),
+            tasks: TaskWatcher::new(commons.metrics.clone()),
             commons,
-            tasks: TaskWatcher::default(),
             watches: Watches::default(),
             downloads: Downloads::default(),
             bases: Bases::default(),
@@ -150,29 +161,27 @@ impl Site {
         self.mappings.get(SETTINGS_LIFE, self.client.pci_mappings()).await
     }
 
-    /// Never from a cache. The config is read last, to be as fresh as can be for a write.
     pub(crate) async fn read_vm(&self, node: &NodeName, vmid: VmId) -> Result<Vm, Error> {
-        let power = self.client.vm_power(node, vmid).await?;
-        self.read_config(node, vmid, power, Vec::new()).await
+        self.read(node, vmid, Reading::WithPower).await
     }
 
-    /// With the keys whose changes are pending.
-    pub(crate) async fn read_vm_whole(&self, node: &NodeName, vmid: VmId) -> Result<Vm, Error> {
-        let power = self.client.vm_power(node, vmid).await?;
-        let pending = match power {
-            Power::Stopped => Vec::new(),
-            _ => self.client.pending_keys(node, vmid).await?,
-        };
-        self.read_config(node, vmid, power, pending).await
-    }
-
-    pub(crate) async fn read_config(
+    /// Never from a cache. The config is read last, to be as fresh as can be for a write.
+    pub(crate) async fn read(
         &self,
         node: &NodeName,
         vmid: VmId,
-        power: Power,
-        pending: Vec<String>,
+        reading: Reading,
     ) -> Result<Vm, Error> {
+        let power = match reading {
+            Reading::Config => Power::Stopped,
+            _ => self.client.vm_power(node, vmid).await?,
+        };
+        let pending = match reading {
+            Reading::WithPending if power != Power::Stopped => {
+                self.client.pending_keys(node, vmid).await?
+            }
+            _ => Vec::new(),
+        };
         let config = self.client.vm_config(node, vmid).await?;
         Ok(Vm { vmid, node: node.clone(), power, config, pending })
     }

@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use capve_metrics::Metrics;
 use capve_proxmox::{Credentials, Endpoint, InvalidValue, Trust};
 use capve_scheduler::Scheduler;
 use parking_lot::Mutex;
@@ -10,6 +11,7 @@ use tokio::time::Instant;
 use crate::{
     Books, Site, Ssh,
     link::{Fence, Lanes, Link},
+    metered::Metered,
     site::Commons,
     world::{RealWorld, World},
 };
@@ -45,6 +47,7 @@ impl Sites {
             scheduler,
             books: Books::default(),
             gates: Default::default(),
+            metrics: Arc::default(),
             world: Box::new(world),
         };
         Self {
@@ -57,6 +60,10 @@ impl Sites {
 
     pub fn books(&self) -> &Books {
         &self.commons.books
+    }
+
+    pub fn metrics(&self) -> &Metrics {
+        &self.commons.metrics
     }
 
     pub(crate) fn scheduler(&self) -> &Scheduler {
@@ -82,6 +89,7 @@ impl Sites {
         }
         let transport = self.commons.world.dial(&connection.endpoint, &connection.trust)?;
         let lanes = self.lanes.lock().entry(connection.endpoint.clone()).or_default().clone();
+        let transport = Arc::new(Metered(transport, self.commons.metrics.clone()));
         let link = Link::new(transport, lanes, self.fence.clone()).into();
         let site = Arc::new(Site::new(link, &connection, self.commons.clone()));
         open.push((connection, site.clone(), Instant::now()));

@@ -60,7 +60,7 @@ pub async fn find<'a>(
     }
     let searches = entries.iter().map(async |entry| {
         let home = open(context, vm, entry).await?;
-        let has_it = home.site.has_vm_of(&owner).await.map_err(|error| Finding::from(&error))?;
+        let has_it = home.site.has_vm_of(&owner).await?;
         Ok((home, has_it))
     });
     let (mut homes, mut refusals) = (Vec::new(), Vec::new());
@@ -79,9 +79,9 @@ pub async fn find<'a>(
     }
     let Some(blueprint) = blueprint else { return homes.pop().ok_or_else(|| combine(refusals)) };
 
-    let asks = homes.iter().map(async |home| {
-        home.site.offer(&blueprint(home.entry)?).await.map_err(|error| Finding::from(&error))
-    });
+    let asks = homes
+        .iter()
+        .map(async |home| home.site.offer(&blueprint(home.entry)?).await.map_err(Finding::from));
     let (answers, mut offers) = (join_all(asks).await, Vec::new());
     for (home, answer) in homes.into_iter().zip(answers) {
         match answer {

@@ -24,7 +24,7 @@ const RECHECK: Duration = Duration::from_secs(15);
 
 pub async fn reconcile(cached: Arc<ProxmoxVM>, vms: Arc<Vms>) -> kube::Result<Action> {
     let can_wait = status::is_up_to_date(&cached) && !cached.is_deleting();
-    vms.backlog.run(can_wait, || pass(&cached, &vms)).await
+    vms.backlog.run(can_wait, || vms.context.measure(&*cached, pass(&cached, &vms))).await
 }
 
 #[tracing::instrument(name = "ProxmoxVM", level = "error", skip_all, fields(namespace = cached.metadata.namespace, object = cached.metadata.name))]
@@ -57,12 +57,7 @@ async fn pass(cached: &ProxmoxVM, vms: &Vms) -> kube::Result<Action> {
         }
     };
     let (status, news) = status::derive(&object, &outcome);
-    if object.status.as_ref() != Some(&status) {
-        object.write_status(&context.client, &status).await?;
-    }
-    for finding in news.iter().filter(|finding| finding.is_fault()) {
-        context.warn(&object, finding).await;
-    }
+    context.report(&object, &object.status, &status, news).await?;
     Ok(retry_after.map_or(Action::await_change(), Action::requeue))
 }
 

@@ -4,7 +4,7 @@
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxVM, keys, site::SiteSpec};
-use capve_controller::{Context, Finding, Object, credentials, site_spec};
+use capve_controller::{Context, Finding, Object, connection, credentials};
 use capve_site::Site;
 use futures::{Stream, StreamExt, future::ready, stream};
 use k8s_openapi::api::core::v1::Secret;
@@ -35,16 +35,13 @@ pub async fn connect(
             credentials::hold_by(context, finalizer(context), None, secret).await?;
         }
     }
-    let (first, fallbacks) = site_spec::connect_each(context, spec, &secret)?;
+    let (first, fallbacks) = connection::connect_each(context, spec, &secret)?;
     Ok(first.or_fallback(fallbacks))
 }
 
 pub fn triggers(context: &Context) -> impl Stream<Item = ObjectRef<ProxmoxVM>> + Send + use<> {
-    let store = context.vms.store.clone();
-    context.secrets.changes().flat_map(move |change| {
-        let secret = ObjectRef::from_obj(&*change.object);
-        let users = store.state_filter(|vm| named_by(vm).any(|named| named == secret));
-        stream::iter(users).map(|vm| ObjectRef::from_obj(&*vm))
+    context.vms.concerned_by(&context.secrets, |change, vm| {
+        named_by(vm).any(|named| named == ObjectRef::from_obj(&*change.object))
     })
 }
 

@@ -31,7 +31,7 @@ pub struct Claim {
     /// Absent for a VM that was found, not placed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub storages: Option<Storages>,
-    /// Absent once the seed has been deleted.
+    /// Absent for a VM that has no seed, or no longer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seed: Option<SeedRecord>,
     /// What a relative disk size came to, so that it is added only once.
@@ -139,7 +139,7 @@ pub(crate) mod tests {
         r#"{"version":4,"owner":"ProxmoxVM/ns/m","uuid":"0b5f6e0a-1111-4222-8333-444455556666","#,
         r#""site":"01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01","#,
         r#""domain":"east","node":"pve1","vmid":120,"stage":"Started","#,
-        r#""managed":{"keys":["cores"],"disks":["scsi0"],"tags":["a"],"smbios":["serial"]}}"#
+        r#""managed":{"keys":["cores"],"disks":{"scsi0":null,"scsi1":"capve-a"},"kept":["scsi2"],"tags":["a"],"smbios":["serial"]}}"#
     );
 
     #[test]

@@ -51,7 +51,11 @@ impl DataDisk {
     /// The drive that has `volume`, or that asks for it.
     pub fn drive(&self, volume: &str) -> Result<PropertyString, InvalidValue> {
         let drive = PropertyString::new().with("file", volume)?.and(&self.options);
-        drive.with("serial", format!("{SERIAL}{}", self.name))
+        drive.with("serial", self.serial())
+    }
+
+    pub(crate) fn serial(&self) -> String {
+        format!("{SERIAL}{}", self.name)
     }
 
     /// The drive that asks Proxmox for a disk of the VM's own, which takes a size in GiB.
@@ -79,13 +83,18 @@ impl DataDisk {
 impl Claim {
     /// Whether `drive` was made to go with the VM. A kept disk was not, wherever it is moved.
     pub(crate) fn goes_with_vm(&self, drive: &Drive) -> bool {
-        let expected = drive.serial.as_ref().map(|serial| wwn(self.uuid, serial));
-        let is_named = match &self.managed {
-            Some(managed) => managed.disks.contains(&drive.key),
-            None => drive.key == ROOT_DISK,
+        let Some(managed) = &self.managed else {
+            let expected = drive.serial.as_ref().map(|serial| wwn(self.uuid, serial));
+            return drive.key == ROOT_DISK || (expected.is_some() && drive.wwn == expected);
         };
-        is_named || (expected.is_some() && drive.wwn == expected)
+        is_copy(drive)
+            || managed.disks.get(&drive.key).is_some_and(|it| it.is_none() || *it == drive.serial)
     }
+}
+
+/// Whether `copy_of` made it.
+pub(crate) fn is_copy(drive: &Drive) -> bool {
+    drive.serial == Some(format!("{SERIAL}{}", drive.key))
 }
 
 /// What asks Proxmox for a blank disk, whose size it takes in GiB.

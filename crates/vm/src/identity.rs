@@ -39,6 +39,10 @@ impl Owner {
         Vec::from_iter(lines).join("\n").trim_end().to_owned()
     }
 
+    pub fn is_stamped_on(&self, config: &VmConfig) -> bool {
+        Self::stamped_on(config) == Some(&self.to_string())
+    }
+
     /// The owner that a VM's stamp names. The last stamp counts, so the user's own text cannot forge one.
     pub fn stamped_on(config: &VmConfig) -> Option<&str> {
         config

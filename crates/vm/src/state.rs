@@ -86,7 +86,7 @@ impl Record {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Goal {
-    /// Make the VM and see it running.
+    /// Make the VM and see it running; or, if it has a target, set up.
     Provision(Box<Blueprint>),
     /// Look after a VM that has run. Its seed is spent once its guest has `joined`.
     Keep {
@@ -143,6 +143,8 @@ pub struct Observed {
     pub is_fitted: bool,
     /// Whether the changes that are pending have outlasted a restart, so that another would not help.
     pub has_restarted: bool,
+    /// Whether the last thing to fail, since it was settled, was a change to its config or disks.
+    pub has_failed_to_correct: bool,
     /// Whether a create, or a change to the seed, went unanswered and could still take effect.
     pub in_doubt: bool,
     /// Whether that request may not even have arrived yet.

@@ -6,7 +6,7 @@ use capve_proxmox::{ByteSize, HaChange, NodeName, Params, StorageId, VmId};
 
 use crate::{Claim, DataDisk, SeedFile};
 
-/// The one thing to do next. The world is observed again before the next.
+/// The one thing to do next.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
     /// Have the scheduler choose, and record that as the claim.
@@ -18,10 +18,23 @@ pub enum Step {
     Write(Write),
     /// Two writes of which neither needs the other. The second is left out if the first cannot be sent.
     Both(Box<[Write; 2]>),
-    /// Nothing of ours is left: the owner may go.
+    /// Nothing more is owed: the owner may go.
     Release,
     Blocked(Obstacle),
     Settled,
+}
+
+impl Step {
+    /// Records `claim` with `change` made to it.
+    pub(crate) fn amend(claim: &Claim, change: impl FnOnce(&mut Claim)) -> Self {
+        let mut claim = claim.clone();
+        change(&mut claim);
+        Self::Record(claim.into())
+    }
+
+    pub(crate) fn configure(change: Params) -> Self {
+        Self::Write(Write::Configure(change))
+    }
 }
 
 /// A change to Proxmox.

@@ -17,8 +17,8 @@ pub const ISO_DRIVE: &str = "ide2";
 pub struct Target {
     /// The config keys that need no care of their own.
     pub settings: Params,
-    /// Whether one of those stays as it is once it is no longer named.
-    pub keeps_dropped_settings: bool,
+    /// If so, a setting stays as it is once it is no longer named, and disks need no serial of ours.
+    pub is_adopted: bool,
     pub nics: Vec<Nic>,
     pub disks: Vec<TargetDisk>,
     pub tpm: bool,
@@ -56,8 +56,10 @@ pub struct TargetDisk {
 pub struct Managed {
     /// Config keys, but for disks.
     pub keys: BTreeSet<String>,
-    /// The keys of the disks that go with the VM.
-    pub disks: BTreeSet<String>,
+    /// The keys of the disks that go with the VM, each with the serial that tells it from a stranger's.
+    pub disks: BTreeMap<String, Option<String>>,
+    /// The keys of the kept disks that have been attached. One that is gone may be another VM's now.
+    pub kept: BTreeSet<String>,
     pub tags: BTreeSet<String>,
     pub smbios: BTreeSet<String>,
 }
@@ -66,7 +68,8 @@ impl Managed {
     pub(crate) fn and(&self, more: &Self) -> Self {
         Self {
             keys: &self.keys | &more.keys,
-            disks: &self.disks | &more.disks,
+            disks: self.disks.clone().into_iter().chain(more.disks.clone()).collect(),
+            kept: &self.kept | &more.kept,
             tags: &self.tags | &more.tags,
             smbios: &self.smbios | &more.smbios,
         }
@@ -74,11 +77,22 @@ impl Managed {
 
     /// Whether a change to the config's `key` may be our doing.
     pub(crate) fn has(&self, key: &str) -> bool {
-        self.keys.contains(key) || self.disks.contains(key)
+        self.keys.contains(key) || self.disks.contains_key(key) || self.kept.contains(key)
+    }
+}
+
+impl TargetDisk {
+    pub(crate) fn is_kept(&self) -> bool {
+        self.blank.as_ref().is_some_and(|disk| disk.keep)
     }
 }
 
 impl Target {
+    /// `None` if whatever is in its slot is meant.
+    pub(crate) fn serial_of(&self, disk: &TargetDisk) -> Option<String> {
+        disk.blank.as_ref().filter(|_| !self.is_adopted).map(DataDisk::serial)
+    }
+
     pub(crate) fn managed(&self) -> Managed {
         let settings = self.settings.iter().map(|(key, _)| key.to_owned());
         let others = [
@@ -89,10 +103,11 @@ impl Target {
             ("tpmstate0", self.tpm),
         ];
         let others = others.into_iter().filter(|(_, is)| *is).map(|(key, _)| key.to_owned());
-        let disks = self.disks.iter().filter(|it| it.blank.as_ref().is_none_or(|disk| !disk.keep));
+        let disks = self.disks.iter().filter(|disk| !disk.is_kept());
         Managed {
             keys: settings.chain(others).chain((0..self.nics.len()).map(nic_key)).collect(),
-            disks: disks.map(|disk| disk.key.clone()).collect(),
+            disks: disks.map(|disk| (disk.key.clone(), self.serial_of(disk))).collect(),
+            kept: BTreeSet::new(),
             tags: self.tags.clone(),
             smbios: self.smbios.keys().cloned().collect(),
         }

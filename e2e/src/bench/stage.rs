@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 
 use super::kubernetes::{CAPI, Kubernetes, OURS, each, path};
 use crate::{
-    ClusterApi, Management, Process, Settings, condition, eventually,
+    Installed, Management, Process, Settings, condition, eventually,
     proxmox::{IMAGE_URL, Proxmox, TOKEN_ID},
 };
 
@@ -137,7 +137,7 @@ impl Stage {
         if settings.folder.exists() {
             fs::remove_dir_all(&settings.folder)?;
         }
-        let management = Management::start_with(settings, ClusterApi::Kinds).await?;
+        let management = Management::start_with(settings, Installed::Kinds).await?;
         Ok(Self { kubernetes: Kubernetes::new(management.server.client.clone()), management })
     }
 

@@ -8,13 +8,15 @@ use serde_json::{Value, json};
 
 use crate::{pki::Pair, shell::documents};
 
-/// Patches each KubeadmControlPlane in `manifest`, and adds the Secrets that then have to exist.
+/// Patches each KubeadmControlPlane, or template of one, in `manifest`, and adds the Secrets that then have to exist.
 pub fn patch(manifest: &str) -> Result<String> {
     let mut objects: Vec<Value> = serde_saphyr::from_multiple(manifest)?;
     let mut secrets = Vec::new();
     for object in &mut objects {
-        if object["kind"] == "KubeadmControlPlane" {
-            object["spec"]["kubeadmConfigSpec"]["clusterConfiguration"]["etcd"]["external"] = json!({
+        let is_template = object["kind"] == "KubeadmControlPlaneTemplate";
+        if is_template || object["kind"] == "KubeadmControlPlane" {
+            let control_plane = if is_template { &mut object["spec"]["template"] } else { object };
+            control_plane["spec"]["kubeadmConfigSpec"]["clusterConfiguration"]["etcd"]["external"] = json!({
                 "endpoints": ["https://127.0.0.1:2379"],
                 "caFile": "/etc/kubernetes/pki/etcd/ca.crt",
                 "certFile": "/etc/kubernetes/pki/apiserver-etcd-client.crt",

@@ -1,6 +1,11 @@
 //! The flags and the life of `capve manager`.
 
-use std::{fs, process::Command};
+use std::{
+    fs,
+    io::{Read, Write},
+    net::TcpStream,
+    process::Command,
+};
 
 use anyhow::Context;
 use capve_e2e::eventually;
@@ -30,6 +35,14 @@ async fn a_manager_keeps_to_its_scope_obeys_its_config_logs_json_and_ends_cleanl
     inside.until_running("a").await;
     assert_eq!(outside.get("pxc/c").await["status"], Value::Null);
     assert_eq!(inside.get("pxm/unlabelled").await["status"], Value::Null);
+
+    let log = fs::read_to_string(&manager.log).unwrap();
+    let address = log.split("serving http://").nth(1).unwrap().split('/').next().unwrap();
+    let (mut scraper, mut scrape) = (TcpStream::connect(address).unwrap(), String::new());
+    scraper.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    scraper.read_to_string(&mut scrape).unwrap();
+    assert_contains(&scrape, "\ncapve_leader 1\n");
+    assert_contains(&scrape, r#"capve_machines{namespace="scoped",cluster="c","#);
 
     manager.signal(Signal::TERM).unwrap();
     assert!(

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use capve_e2e::{Guests, Settings};
+use capve_e2e::{Guests, Installed, Management, Settings};
 use capve_manifests::VERSION;
 use capve_simulator::Server;
 use flate2::read::GzDecoder;
@@ -17,7 +17,9 @@ use tar::Archive;
 use tokio::process::Command;
 
 use crate::support::{
-    assert_contains, assert_nothing_left, fixture::Fixture, labs, proxmox, three_nodes, writes,
+    assert_contains, assert_nothing_left,
+    fixture::{Fixture, GROUP},
+    labs, proxmox, three_nodes, writes,
 };
 
 const IMAGE: &str = "registry.example/capve:test";
@@ -100,7 +102,7 @@ async fn a_moved_release_installs_and_upgrades_with_no_vm_touched() -> Result<()
     run(Command::new("cp").arg("-r").arg(built("dist")).arg(&dist)).await?;
     let checked =
         run(Command::new("sha256sum").args(["--check", "SHA256SUMS"]).current_dir(&dist)).await?;
-    assert_eq!(checked.lines().count(), 10, "{checked}");
+    assert_eq!(checked.lines().count(), 13, "{checked}");
 
     let (versions, binaries) = (dist.join("infrastructure-capve"), folder.join("binaries"));
     fs::create_dir(&binaries)?;
@@ -160,5 +162,59 @@ async fn a_moved_release_installs_and_upgrades_with_no_vm_touched() -> Result<()
     fixture.delete("cluster/c").await;
     fixture.until_gone("cluster/c").await;
     assert_nothing_left(&fixture.proxmox);
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs `make test-release`"]
+async fn the_chart_installs_a_manager_that_works_and_leaves_its_kinds_behind() -> Result<()> {
+    let settings = labs::settings("chart", Guests::Modelled);
+    let management = Management::start_with(&settings, Installed::Nothing).await?;
+    let (shell, chart) = (&management.shell, built(&format!("dist/capve-{}.tgz", &VERSION[1..])));
+    let helm = async |line: &str| {
+        let mut command = Command::new("helm");
+        command.env("HOME", &shell.home).env("KUBECONFIG", &shell.variables["KUBECONFIG"]);
+        run(command.args(line.replace("CHART", chart.to_str().unwrap()).split(' '))).await
+    };
+    let monitoring = "--set monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true,monitoring.labels.release=a";
+    helm(&format!("lint --strict CHART {monitoring}")).await?;
+    let elsewhere =
+        helm(&format!("template capve CHART -n 123 --kube-version 1.33.0 {monitoring}")).await?;
+    assert!(!elsewhere.contains("capve-system") && !elsewhere.contains("${CAPVE"));
+    let objects: Vec<Value> = serde_saphyr::from_multiple(&elsewhere)?;
+    let of_kind = |kind: &str| objects.iter().find(|it| it["kind"] == kind).unwrap();
+    assert_eq!(of_kind("ClusterRoleBinding")["subjects"][0]["namespace"], "123");
+    assert_eq!(of_kind("PrometheusRule")["spec"]["groups"][0]["name"], "capve");
+    assert_eq!(of_kind("PodMonitor")["metadata"]["labels"], json!({"release": "a"}));
+    assert_contains(&of_kind("ConfigMap")["data"]["capve.json"], "capve_machines");
+    for crd in capve_api::crds() {
+        let rendered = objects.iter().find(|it| it["metadata"]["name"] == json!(crd.metadata.name));
+        assert_eq!(serde_json::from_value(rendered.unwrap()["spec"].clone()).ok(), Some(crd.spec));
+    }
+
+    let values = "--set logFormat=json,replicas=2,extraArgs={--watch-filter=shared},monitoring.dashboard=true";
+    helm(&format!("install capve CHART -n capve-system --create-namespace {values}")).await?;
+    shell.run("kubectl wait --for=condition=Established crd --all").await?;
+    let deployment = shell.get("deployment capve-controller-manager -n capve-system").await?;
+    assert_eq!(deployment["spec"]["replicas"], 2);
+    assert_eq!(deployment["spec"]["template"]["spec"]["containers"][0]["image"], IMAGE);
+    let manager = management.start_manager("capve", &[]).await?;
+    assert_contains(fs::read_to_string(&manager.log)?, r#""scope.watch_filter":"shared""#);
+
+    let fixture = Fixture::on(shell, "charted", proxmox(three_nodes())).await;
+    let server = json!({"endpoint": fixture.server.url(), "secretRef": {"name": "a"}});
+    let spec = json!({"sites": [{"name": "a", "serverRef": server}]});
+    let vm = fixture.object(&format!("{GROUP}/v1beta1"), "ProxmoxVM", "a", json!({"spec": spec}));
+    shell
+        .apply(&[
+            fixture.object("v1", "Secret", "a", json!({"stringData": fixture.credentials()})),
+            vm,
+        ])
+        .await?;
+    fixture.until_reason("pxvm/a", "Ready", "VMRunning").await;
+
+    helm("uninstall capve -n capve-system").await?;
+    assert_eq!(shell.list("deployments -A").await?, [Value::Null; 0]);
+    assert_eq!(fixture.get("pxvm/a").await["metadata"]["deletionTimestamp"], Value::Null);
     Ok(())
 }

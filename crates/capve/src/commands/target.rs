@@ -5,7 +5,7 @@ use std::{env, path::Path};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::*;
 use capve_api::{keys, site::ServerRef};
-use capve_controller::site_spec;
+use capve_controller::connection;
 use capve_proxmox::Endpoint;
 use capve_site::Connection;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
@@ -87,7 +87,7 @@ impl Target {
         source: &str,
         is_from_manifest: bool,
     ) -> Result<Self> {
-        let (first, fallbacks) = site_spec::connections(server, secret, source)
+        let (first, fallbacks) = connection::connections(server, secret, source)
             .map_err(|finding| anyhow!(finding.message))?;
         Ok(Self { first, fallbacks, is_from_manifest })
     }

@@ -114,7 +114,7 @@ impl Session {
             match self.api.patch(name, &params, &Patch::Merge(patch)).await {
                 Ok(node) => (*version, *seen) = (node.resource_version(), node.into()),
                 // The event that says how it has changed is on its way.
-                Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => {
+                Err(error) if capve_controller::is_outdated(&error) => {
                     self.is_due = true;
                 }
                 // It may be a policy's word on this Node alone.

@@ -10,7 +10,7 @@ use capve_vm::{DataDisk, DiskSize};
 
 use crate::{
     Finding,
-    site_spec::{given, parse},
+    fields::{given, parse},
 };
 
 const ROOT_SIZE: DiskSize = DiskSize::Absolute(ByteSize::gib(50));

@@ -8,7 +8,7 @@ use capve_api::{
 use capve_proxmox::{ByteSize, InvalidValue, Params, PropertyString};
 use capve_scheduler::{Devices, Resources};
 
-use crate::{Finding, site_spec::given};
+use crate::{Finding, fields::given};
 
 const CORES: u32 = 2;
 const MEMORY_MIB: u32 = 4096;

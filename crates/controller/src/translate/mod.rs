@@ -1,5 +1,6 @@
 //! Turns a ProxmoxMachine's or ProxmoxVM's spec into the planner's and cloud-init's terms. Defaults are applied here.
 
+mod capacity;
 mod disks;
 mod hardware;
 mod instance_type;
@@ -15,14 +16,15 @@ use std::time::Duration;
 use capve_api::{ProxmoxInstanceType, ProxmoxMachine, keys, machine::ProxmoxMachineSpec};
 use capve_scheduler::{Footprint, Request};
 use capve_vm::{Blueprint, Disposal, Nic, ROOT_DISK, Source, Teardown};
-use kube::ResourceExt;
 
 use crate::{
-    Domain, Finding,
-    site_spec::{self, given, parse},
+    Domain, Finding, Object,
+    fields::{given, parse},
+    site_spec,
 };
 
 pub use self::{
+    capacity::template_status,
     network::{Leases, excluded_addresses, network, wishes as address_wishes},
     placement::{enrolment, set_name},
     source::source,
@@ -126,10 +128,7 @@ pub fn teardown(machine: &ProxmoxMachine) -> Teardown {
             .as_ref()
             .and_then(|options| options.protection)
             .unwrap_or(false),
-        destroy_attached_disks: machine
-            .annotations()
-            .get(keys::DESTROY_ATTACHED_DISKS)
-            .is_some_and(|value| value == "true"),
+        destroy_attached_disks: machine.is_annotated_true(keys::DESTROY_ATTACHED_DISKS),
     }
 }
 

@@ -11,8 +11,8 @@ use ipnet::IpNet;
 
 use crate::{
     Finding,
+    fields::{given, parse},
     ipam::{Lease, Wish},
-    site_spec::{given, parse},
 };
 
 /// Proxmox's word for "the bridge's MTU", which the guest learns from its NIC.

@@ -14,7 +14,8 @@ use kube::ResourceExt;
 
 use crate::{
     Domain, Finding, Object,
-    site_spec::{self, given, parse},
+    fields::{given, parse},
+    site_spec,
 };
 
 pub fn wishes(machine: &ProxmoxMachine, domain: &Domain) -> Result<Wishes, Finding> {

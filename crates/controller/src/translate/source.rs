@@ -7,7 +7,7 @@ use capve_vm::{ImageFormat, Source, TemplateSelector};
 
 use crate::{
     Finding,
-    site_spec::{given, parse},
+    fields::{given, parse},
 };
 
 const PLACEHOLDER: &str = "{version}";

@@ -22,7 +22,7 @@ use kube::ResourceExt;
 use super::{Surroundings, hardware, network, placement, vm_disks};
 use crate::{
     Domain, Finding,
-    site_spec::{self, given, parse},
+    fields::{duration, given, parse},
 };
 
 /// What Proxmox gives a guest when its node shuts down. Nothing has drained this one.
@@ -147,7 +147,7 @@ pub fn target(vm: &ProxmoxVM) -> Result<Target, Finding> {
         !is_adopted || spec.network_devices.is_some() || hardware.network_device.is_some();
     Ok(Target {
         settings: settings.without("tags"),
-        keeps_dropped_settings: is_adopted,
+        is_adopted,
         nics: if has_nics { super::nics(&machine, &Domain::default())? } else { Vec::new() },
         disks: vm_disks::target_disks(spec, &machine)?,
         tpm: hardware.tpm.unwrap_or(false),
@@ -165,7 +165,7 @@ pub fn target(vm: &ProxmoxVM) -> Result<Target, Finding> {
         grace: SHUTDOWN_GRACE,
         corrects: drift.policy != Some(DriftPolicy::Report),
         may_restart: drift.allow_restart.unwrap_or(false),
-        interval: site_spec::duration(&drift.interval).unwrap_or(DRIFT_INTERVAL),
+        interval: duration(&drift.interval).unwrap_or(DRIFT_INTERVAL),
     })
 }
 

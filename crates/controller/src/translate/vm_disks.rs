@@ -12,7 +12,7 @@ use capve_vm::{DataDisk, DiskSize, ISO_DRIVE, TargetDisk};
 use super::disks::{disks, stated_options};
 use crate::{
     Finding,
-    site_spec::{given, parse},
+    fields::{given, parse},
 };
 
 /// The config key of the disk `name`. Only the root disk needs no entry.

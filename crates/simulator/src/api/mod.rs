@@ -36,6 +36,8 @@ pub struct Call {
     pub file: Option<Bytes>,
     /// The fault that has struck it.
     pub effect: Option<Effect>,
+    /// The place of its task among all, once it has forked.
+    pub task: Option<usize>,
 }
 
 impl Call {
@@ -46,7 +48,7 @@ impl Call {
         given: Parameters,
     ) -> Self {
         let values = given.values.into_iter().chain(in_path).collect();
-        Self { simulator, caller, values, file: given.file, effect: None }
+        Self { simulator, caller, values, file: given.file, effect: None, task: None }
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {

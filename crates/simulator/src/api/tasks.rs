@@ -29,6 +29,8 @@ pub fn routes() -> Vec<Route> {
             ("limit", COUNT),
         ]),
         Route::new(Method::GET, "/nodes/{node}/tasks/{upid}/status", status),
+        Route::new(Method::GET, "/nodes/{node}/tasks/{upid}/log", log)
+            .takes(&[("start", COUNT), ("limit", COUNT)]),
     ]
 }
 
@@ -81,15 +83,30 @@ async fn recent(call: Call) -> Result {
         .collect())
 }
 
-async fn status(call: Call) -> Result {
-    let state = call.state();
+fn named<'a>(state: &'a State, call: &Call) -> Result<&'a Task> {
     let found = state
         .tasks
         .iter()
-        .rev()
-        .find(|task| task.node == call.node() && task.upid() == call.text("upid"));
+        .rfind(|task| task.node == call.node() && task.upid() == call.text("upid"));
     let task = found.ok_or_else(|| ApiError::parameter("upid", "no such task"))?;
-    check_readable(&state, &call.caller, task)?;
+    check_readable(state, &call.caller, task).map(|()| task)
+}
+
+async fn log(call: Call) -> Result {
+    let mut lines = named(&call.state(), &call)?.log();
+    if lines.is_empty() {
+        lines.push("no content".to_owned());
+    }
+    let numbered = lines.iter().zip(1..).map(|(text, number)| json!({"n": number, "t": text}));
+    Ok(numbered
+        .skip(call.number("start").unwrap_or(0))
+        .take(call.number("limit").unwrap_or(50))
+        .collect())
+}
+
+async fn status(call: Call) -> Result {
+    let state = call.state();
+    let task = named(&state, &call)?;
     let mut fields = task.describe();
     match &task.ended {
         Some((_, exit)) => {

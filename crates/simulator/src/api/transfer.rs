@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use super::{Call, Route};
 use crate::{
     error::{ApiError, Result, die},
-    model::{image, storage::Volume},
+    model::{image, storage::Volume, task::Transfer},
     schema::{
         self,
         Kind::{self, Bool, MaxLength, OneOf, Pattern, Required, Text},
@@ -145,7 +145,7 @@ async fn download(call: Call) -> Result {
                 .map_err(|error| format!("{}, aborting", error.message).into());
         }
         call.suffer().await?;
-        sleep(call.timing().download).await;
+        call.transfer(Transfer::Download, call.timing().download).await;
         let mut found = call.simulator.web.lock().get(call.text("url")).cloned();
         if found.is_none() {
             found = call.simulator.backend.download(call.text("url")).await;

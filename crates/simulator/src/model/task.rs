@@ -1,7 +1,10 @@
 //! The record of a background worker.
 
+use std::time::Duration;
+
 use serde::Serialize;
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 pub struct Task {
     pub node: String,
@@ -14,6 +17,14 @@ pub struct Task {
     pub ended: Option<(i64, String)>,
     /// Its start and end, counted from the simulator's start.
     pub seconds: (f64, Option<f64>),
+    /// Each with its start, and how long it takes.
+    pub transfers: Vec<(Transfer, Instant, Duration)>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Transfer {
+    Download,
+    Copy,
 }
 
 /// A line of the task log. Its times are counted from the simulator's start.
@@ -44,6 +55,26 @@ impl Task {
             ended: self.seconds.1,
             status: self.ended.clone().map(|(_, status)| status),
         }
+    }
+
+    /// Only the lines that tell of progress, as if each transfer were of 3,200 MiB.
+    pub fn log(&self) -> Vec<String> {
+        let lines = self.transfers.iter().flat_map(|(kind, start, time)| {
+            let done = (1..=100).take_while(|percent| start.elapsed() * 100 >= *time * *percent);
+            done.map(move |percent| match kind {
+                Transfer::Download => {
+                    format!(
+                        "{:>6}K{} {percent:>2}% 50.0M 1s",
+                        (percent - 1) << 15,
+                        " ........".repeat(4)
+                    )
+                }
+                Transfer::Copy => {
+                    format!("transferred {}.0 MiB of 3.1 GiB ({percent}.00%)", percent * 32)
+                }
+            })
+        });
+        lines.collect()
     }
 
     /// The fields that every view of a task has.

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use capve_proxmox::Content;
 use capve_vm::{
-    Blueprint, Claim, Desired, Goal, Observed, Obstacle, Owner, Record, SeedRecord, Stage, Step,
-    Vm, Write,
+    Blueprint, Claim, Desired, Goal, Observed, Obstacle, Record, SeedRecord, Stage, Step, Vm, Write,
 };
 use tokio::time::Instant;
 
@@ -13,7 +12,7 @@ use super::{
     Driver, FIRST_RETRY, Keeper, KeeperError, Note, Progress, RECHECK, Stop, blocked, in_line,
     seed, turn::scarce,
 };
-use crate::{Error, Operation, Site, sources::Readiness, tasks::OVERDUE};
+use crate::{Error, Operation, Site, sources::Readiness, task::OVERDUE};
 
 /// A step for the log, without the config that it may hold.
 pub fn describe(step: &Step) -> String {
@@ -109,6 +108,9 @@ impl Driver {
             self.notes.push(Note::Placed { node: claim.node.clone(), vmid: claim.vmid });
         }
         self.memory.follow(Some(&claim));
+        if let Some(placed) = self.memory.placed.take_if(|_| claim.stage == Stage::Started) {
+            site.commons.metrics.provision_time.observe([&claim.owner.kind], placed.elapsed());
+        }
         want.record = Record::Claim(claim.into());
         Ok(None)
     }
@@ -121,7 +123,8 @@ impl Driver {
     ) -> Result<Option<Stop>, Error> {
         let place = claim.placement().ok_or(Error::Keeper("the claim names no storages".into()))?;
         match site.prepare(blueprint, &place, &self.wake).await? {
-            Readiness::Awaiting(operation) => {
+            Readiness::Awaiting(operation, percent) => {
+                self.percent = percent;
                 Ok(Some((Progress::Working(Some(operation)), Some(OVERDUE))))
             }
             Readiness::Ready(origin) => {
@@ -257,7 +260,7 @@ impl Driver {
     /// most likely ours after a restore or a crash. It is not touched, but someone should know.
     fn note_left_alone(&mut self, want: &Desired, seen: &Observed) {
         let is_suspect = |vm: &&Vm| match vm.config.uuid() {
-            Some(_) => Owner::stamped_on(&vm.config) == Some(&want.owner.to_string()),
+            Some(_) => want.owner.is_stamped_on(&vm.config),
             None => vm.config.get("digest").is_some() && vm.config.get("name").is_none(),
         };
         self.notes.extend(seen.vm.as_ref().filter(is_suspect).map(|vm| Note::LeftAlone(vm.vmid)));

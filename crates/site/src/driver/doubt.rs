@@ -6,7 +6,7 @@ use capve_proxmox::{Error, NodeEntry, TaskFilter, Upid};
 use capve_vm::{Claim, Desired, Goal};
 use tokio::time::Instant;
 
-use crate::{Operation, Site, inventory::Inventory, tasks::OVERDUE, watch::POLL_INTERVAL};
+use crate::{Operation, Site, inventory::Inventory, task::OVERDUE, watch::POLL_INTERVAL};
 
 /// How long after it was sent a request can still take effect: two hops of 30 s, and a margin.
 pub const IN_FLIGHT: Duration = Duration::from_secs(75);

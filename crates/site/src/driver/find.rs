@@ -3,26 +3,9 @@
 use std::time::Duration;
 
 use capve_proxmox::{Error, Fingerprint, GuestEntry, NodeName, Power, VmConfig, VmId};
-use capve_vm::{Claim, Desired, Identity, Owner, Record, Vm};
+use capve_vm::{Claim, Desired, Identity, Record, Vm};
 
-use crate::{Site, inventory::Inventory, watch::POLL_INTERVAL};
-
-/// How much of a VM is read.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Reading {
-    /// It is taken to be off.
-    Config,
-    WithPower,
-    WithPending,
-}
-
-async fn read(site: &Site, node: &NodeName, vmid: VmId, reading: Reading) -> Result<Vm, Error> {
-    match reading {
-        Reading::Config => site.read_config(node, vmid, Power::Stopped, Vec::new()).await,
-        Reading::WithPower => site.read_vm(node, vmid).await,
-        Reading::WithPending => site.read_vm_whole(node, vmid).await,
-    }
-}
+use crate::{Site, inventory::Inventory, site::Reading, watch::POLL_INTERVAL};
 
 /// Whatever has the claimed VMID, on any node. No error text is taken to mean that nothing has.
 pub async fn locate(
@@ -38,7 +21,7 @@ pub async fn locate(
     };
     let mut first_try = None;
     if let Some(node) = likely_node {
-        match read(site, &node, vmid, reading).await {
+        match site.read(&node, vmid, reading).await {
             Ok(vm) => return Ok(Some(vm)),
             Err(error) => first_try = Some((node, error)),
         }
@@ -59,7 +42,7 @@ pub async fn locate(
     let node = inventory.vms.get(&vmid).map_or(&claim.node, |vm| &vm.node);
     match first_try {
         Some((tried, error)) if tried == *node => Err(error),
-        _ => read(site, node, vmid, reading).await.map(Some),
+        _ => site.read(node, vmid, reading).await.map(Some),
     }
 }
 
@@ -78,14 +61,14 @@ pub async fn search(
     let uuid = if let Record::Uuid(uuid) = want.record { Some(uuid) } else { None };
     let is_sought = |config: &VmConfig| match uuid {
         Some(uuid) => Identity::uuid_of(config) == Some(uuid),
-        None => Owner::stamped_on(config) == Some(&want.owner.to_string()),
+        None => want.owner.is_stamped_on(config),
     };
     let inventory =
         site.inventory(if uuid.is_some() { Duration::ZERO } else { POLL_INTERVAL }).await?;
     let abandoned = site.commons.books.abandoned_vmids(site_id);
     let is_listed = |vm: &&GuestEntry| !abandoned.contains(&vm.vmid);
     let has_name = |vm: &&GuestEntry| vm.name.as_ref() == Some(&want.owner.name);
-    let named = inventory.vms_named(Some(&want.owner.name)).take_while(has_name);
+    let named = inventory.vms_called(&want.owner.name);
     let (mut named, mut others) = (Vec::from_iter(named.filter(is_listed)), Vec::new());
     if uuid.is_some() {
         others.extend(inventory.vms.values().filter(|vm| is_listed(vm) && !has_name(vm)));

@@ -20,6 +20,8 @@ const TRUST: Duration = Duration::from_secs(3);
 pub struct Memory {
     /// The claim that the rest is about.
     claim: Option<(Uuid, NodeName, VmId)>,
+    /// When this driver made that claim, until its VM is provisioned.
+    pub placed: Option<Instant>,
     /// Where the VM was last seen.
     pub node: Option<NodeName>,
     /// When the VMID was seen to be free, if no VM has been asked for since the claim was made.
@@ -38,6 +40,7 @@ pub struct Memory {
     pub is_fitted: bool,
     /// Whether the VM was shut down, and has had pending changes whenever it was seen running since.
     pub has_restarted: bool,
+    pub has_failed_to_correct: bool,
     /// When the HA manager was last written to. An older read of it will not do.
     pub ha_changed: Option<Instant>,
     /// The root disk of a VM that we asked to have destroyed.
@@ -58,6 +61,7 @@ impl Memory {
     pub fn begin(&mut self, claim: &Claim) {
         *self = Self {
             claim: Some(key(claim)),
+            placed: Some(Instant::now()),
             seed: Some(SeedState::Absent),
             untouched: Some(Instant::now()),
             ..Self::default()

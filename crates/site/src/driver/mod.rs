@@ -6,9 +6,9 @@ mod find;
 mod memory;
 mod observe;
 mod report;
+mod rest;
 mod seed;
 mod send;
-mod settled;
 mod turn;
 
 use std::{sync::Arc, time::Duration};
@@ -28,12 +28,12 @@ pub use self::{
 };
 use self::{
     memory::Memory,
-    settled::Rest,
+    rest::Rest,
     turn::{Turn, Waiting},
 };
 use crate::{
     Error, Operation, Site, Wake,
-    tasks::{OVERDUE, Task, TaskEnd},
+    task::{Task, TaskEnd},
 };
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -71,7 +71,9 @@ pub struct Driver {
     turn: Turn,
     setback: Option<Setback>,
     rest: Rest,
+    /// These two are for the report of the pass under way.
     notes: Vec<Note>,
+    percent: Option<u8>,
 }
 
 struct Setback {
@@ -94,6 +96,7 @@ impl Driver {
             setback: None,
             rest: Rest::default(),
             notes: Vec::new(),
+            percent: None,
         }
     }
 
@@ -155,6 +158,7 @@ impl Driver {
         };
         let report = Report {
             progress,
+            percent: self.percent.take(),
             retry_after,
             vm,
             enrolment: self.rest.enrolment(),
@@ -222,10 +226,9 @@ impl Driver {
         for (operation, task) in &self.tasks {
             let Some(end) = task.end(&self.wake) else {
                 self.setback.take_if(|setback| setback.error.operation().is_none());
-                return Ok(Some(match task.check_age() {
-                    Ok(()) => {
-                        (Progress::Working(*operation), Some(OVERDUE.saturating_sub(task.age())))
-                    }
+                self.percent = task.percent();
+                return Ok(Some(match task.patience() {
+                    Ok(left) => (Progress::Working(*operation), Some(left)),
                     Err(overdue) => (Progress::Failed(overdue), None),
                 }));
             };
@@ -270,6 +273,10 @@ impl Driver {
     }
 
     fn set_back(&mut self, error: Error) -> Stop {
+        self.memory.has_failed_to_correct = matches!(
+            error.operation(),
+            Some(Operation::Configure | Operation::Resize | Operation::AttachKept)
+        );
         let pause = match (&error, &self.setback) {
             (Error::NoFit(NoFit::Node(_)) | Error::Source(_), _) => RECHECK,
             (_, Some(earlier)) => (earlier.pause * 2).min(SLOWEST_RETRY),
@@ -285,7 +292,7 @@ impl Driver {
     }
 
     fn settle(&mut self, site: &Arc<Site>, want: &Desired, seen: &Observed) -> Stop {
-        self.memory.last_write = None;
+        (self.memory.last_write, self.memory.has_failed_to_correct) = (None, false);
         (Progress::Settled, Some(self.rest.begin(site, want, seen, &self.wake)))
     }
 }

@@ -9,10 +9,10 @@ use capve_vm::{
 use tokio::time::Instant;
 
 use super::{
-    find::{Reading, locate, search},
+    find::{locate, search},
     memory::Memory,
 };
-use crate::{Site, watch::POLL_INTERVAL};
+use crate::{Site, site::Reading, watch::POLL_INTERVAL};
 
 /// How old the word on the site's identity and quorum may be where nothing is concluded from absence.
 const STANDING_LIFE: Duration = Duration::from_secs(30);
@@ -104,6 +104,7 @@ pub async fn observe(
     Ok(Observed {
         claimant,
         has_restarted: memory.has_restarted,
+        has_failed_to_correct: memory.has_failed_to_correct,
         vm,
         standing,
         seed,

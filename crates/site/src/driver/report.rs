@@ -10,6 +10,8 @@ use crate::{Error, Operation};
 #[derive(Debug)]
 pub struct Report {
     pub progress: Progress,
+    /// How far the download or copy that is waited for has come, if it is a long one.
+    pub percent: Option<u8>,
     /// When to come back, if no wake-up comes first.
     pub retry_after: Option<Duration>,
     /// The claim as it now stands.
@@ -45,7 +47,7 @@ pub enum Progress {
     Failed(Error),
     /// The owner changed during the pass, and must be read again.
     Stale,
-    /// Nothing is left in Proxmox: the owner may go.
+    /// Nothing more is owed: the owner may go.
     Released,
 }
 

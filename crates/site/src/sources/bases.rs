@@ -7,8 +7,8 @@ use capve_vm::{Base, BaseState, Blueprint, Obstacle, Origin, Vm};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Readiness, SourceError};
-use crate::{Error, Operation, Site, Wake, tasks::Task};
+use super::{Fetch, Readiness, SourceError};
+use crate::{Error, Operation, Site, Wake, task::Task};
 
 /// How long a base that was seen is taken to be still there. Each clone is checked all the same.
 const SIGHTING_LIFE: Duration = Duration::from_secs(10);
@@ -30,7 +30,7 @@ struct Build {
 enum Entry {
     Seen(Origin, Instant),
     /// On a shared storage, one node's download serves all.
-    Downloading(NodeName, VolumeId),
+    Downloading(NodeName, VolumeId, Option<u8>),
     Building(Arc<Task>),
     Failed(Error, Instant),
 }
@@ -56,7 +56,7 @@ impl Site {
         base: &Base,
         recipe: Recipe<'_>,
         wake: &Wake,
-    ) -> Result<Readiness<Origin>, Error> {
+    ) -> Result<Readiness, Error> {
         let build = self.bases.0.lock().entry(base.clone()).or_default().clone();
         let Build { entry, failures } = &mut *build.lock().await;
         loop {
@@ -69,9 +69,8 @@ impl Site {
                 Some(Entry::Failed(error, at)) if at.elapsed() < pause => return Err(error.clone()),
                 Some(Entry::Building(task)) => {
                     let Some(end) = task.end(wake) else {
-                        return task
-                            .check_age()
-                            .map(|()| Readiness::Awaiting(Operation::BuildBase));
+                        task.patience()?;
+                        return Ok(Readiness::Awaiting(Operation::BuildBase, task.percent()));
                     };
                     *entry = match end {
                         Ok(TaskOutcome::Failed(cause)) => {
@@ -91,14 +90,14 @@ impl Site {
                         _ => *failures,
                     };
                     let (node, file) = match entry.take() {
-                        Some(Entry::Downloading(node, file)) => (node, file),
+                        Some(Entry::Downloading(node, file, _)) => (node, file),
                         _ => (recipe.node.clone(), recipe.file.clone()),
                     };
                     let recipe = Recipe { node: &node, file: &file, ..recipe };
-                    if let Entry::Downloading(..) =
+                    if let Entry::Downloading(.., percent) =
                         entry.insert(self.advance_base(base, recipe, wake).await?)
                     {
-                        return Ok(Readiness::Awaiting(Operation::Download));
+                        return Ok(Readiness::Awaiting(Operation::Download, *percent));
                     }
                 }
             }
@@ -122,8 +121,8 @@ impl Site {
             }
             Finding::Built(vm, _) => self.client.destroy_vm(&vm.node, vm.vmid).await,
             Finding::Busy(upid) => Ok(upid),
-            Finding::Free(_) if !self.fetch(recipe, wake).await? => {
-                return Ok(Entry::Downloading(recipe.node.clone(), recipe.file.clone()));
+            Finding::Free(_) if let Fetch::UnderWay(percent) = self.fetch(recipe, wake).await? => {
+                return Ok(Entry::Downloading(recipe.node.clone(), recipe.file.clone(), percent));
             }
             Finding::Free(vmid) => {
                 let Recipe { blueprint, file, node } = recipe;

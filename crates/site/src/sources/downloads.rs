@@ -7,7 +7,7 @@ use capve_vm::{Image, ImageId};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{Error, Operation, Site, Wake, tasks::Task, watch::POLL_INTERVAL};
+use crate::{Error, Operation, Site, Wake, task::Task, watch::POLL_INTERVAL};
 
 /// How long a file that was seen is taken to be still there.
 const SIGHTING_LIFE: Duration = Duration::from_secs(30);
@@ -17,6 +17,12 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(900);
 
 /// A file; with no node, on a shared storage.
 type Key = (Option<NodeName>, VolumeId);
+
+pub enum Fetch {
+    Done,
+    /// With the percentage that is done, if known.
+    UnderWay(Option<u8>),
+}
 
 #[derive(Default)]
 pub struct Downloads(Mutex<HashMap<Key, Arc<tokio::sync::Mutex<Entry>>>>);
@@ -50,14 +56,14 @@ impl Site {
         Ok(self.client.volumes(node, &volume.storage, content).await?.contains(volume))
     }
 
-    /// Whether the image is at `volume`. If not, it is being downloaded, and `wake` is called at the end.
+    /// Has the image downloaded unless it is at `volume`, and then `wake` called.
     pub(super) async fn fetch_image(
         &self,
         node: &NodeName,
         volume: &VolumeId,
         image: &Image,
         wake: &Wake,
-    ) -> Result<bool, Error> {
+    ) -> Result<Fetch, Error> {
         let shared = self.inventory(POLL_INTERVAL).await?.is_shared(&volume.storage);
         let entry = self
             .downloads
@@ -69,12 +75,12 @@ impl Site {
         let mut entry = entry.lock().await;
         loop {
             if let Some(task) = entry.download.clone() {
-                let Some(end) = task.end(wake) else { return Ok(false) };
+                let Some(end) = task.end(wake) else { return Ok(Fetch::UnderWay(task.percent())) };
                 entry.download = None;
                 entry.conclude(&task, end?);
             }
             if entry.seen.is_some_and(|seen| seen.elapsed() < SIGHTING_LIFE) {
-                return Ok(true);
+                return Ok(Fetch::Done);
             }
             if let Some((error, _)) =
                 entry.failure.as_ref().filter(|(_, since)| since.elapsed() < entry.pause)

@@ -9,15 +9,16 @@ use capve_proxmox::VolumeId;
 use capve_scheduler::{CloneMode, NoFit, Node, Placement, Rejection, SourceCopy};
 use capve_vm::{Base, Blueprint, ImageId, Inherited, Origin, Source, TemplateSelector};
 
-use self::bases::Recipe;
 pub use self::copies::SourceError;
 pub(crate) use self::{bases::Bases, copies::Copies, downloads::Downloads};
+use self::{bases::Recipe, downloads::Fetch};
 use crate::{Error, Operation, Site, Wake};
 
 /// Whether a source is ready. If not, the caller is woken when the operation ends.
-pub(crate) enum Readiness<T> {
-    Ready(T),
-    Awaiting(Operation),
+pub(crate) enum Readiness {
+    Ready(Origin),
+    /// With the percentage that is done, if known.
+    Awaiting(Operation, Option<u8>),
 }
 
 impl Site {
@@ -26,7 +27,7 @@ impl Site {
         blueprint: &Blueprint,
         place: &Placement,
         wake: &Wake,
-    ) -> Result<Readiness<Origin>, Error> {
+    ) -> Result<Readiness, Error> {
         let no_fit = |why| Error::NoFit(NoFit::Node(vec![(place.node.clone(), why)]));
         let node = &self.node(&place.node).await?.ok_or(no_fit(Rejection::Offline))?;
         let (file, id) = match &blueprint.source {
@@ -46,21 +47,23 @@ impl Site {
         let recipe = Recipe { blueprint, file: &file, node: &place.node };
         match self.base_for(blueprint, id, node, place).await? {
             Some(base) => self.provide_base(&base, recipe, wake).await,
-            None if self.fetch(recipe, wake).await? => Ok(Readiness::Ready(Origin::Import {
-                volume: file,
-                inherited: Inherited::default(),
-            })),
-            None => Ok(Readiness::Awaiting(Operation::Download)),
+            None => Ok(match self.fetch(recipe, wake).await? {
+                Fetch::Done => Readiness::Ready(Origin::Import {
+                    volume: file,
+                    inherited: Inherited::default(),
+                }),
+                Fetch::UnderWay(percent) => Readiness::Awaiting(Operation::Download, percent),
+            }),
         }
     }
 
-    /// Whether the recipe's file is there.
-    async fn fetch(&self, recipe: Recipe<'_>, wake: &Wake) -> Result<bool, Error> {
+    /// Gets the recipe's file.
+    async fn fetch(&self, recipe: Recipe<'_>, wake: &Wake) -> Result<Fetch, Error> {
         match &recipe.blueprint.source {
             Source::Download(image) => {
                 self.fetch_image(recipe.node, recipe.file, image, wake).await
             }
-            _ => Ok(true),
+            _ => Ok(Fetch::Done),
         }
     }
 

@@ -3,7 +3,7 @@
 use capve_proxmox::{ByteSize, Drive, PropertyString, StorageId};
 
 use super::{Comparison, Fix, values::normal};
-use crate::{TargetDisk, blueprint::state_disks};
+use crate::{TargetDisk, blueprint::state_disks, disk::is_copy};
 
 /// Storages round a size up, by less than this.
 const ROUNDING: ByteSize = ByteSize::mib(64);
@@ -28,13 +28,9 @@ impl Comparison<'_> {
             };
             fix.into_iter().for_each(|fix| self.differs(&disk.key, fix));
         }
-        let dropped = self
-            .managed
-            .disks
-            .clone()
-            .into_iter()
-            .chain(self.managed.keys.get("tpmstate0").cloned());
-        for key in dropped.filter(|key| config.get(key).is_some()) {
+        let dropped =
+            self.managed.disks.keys().cloned().chain(self.managed.keys.get("tpmstate0").cloned());
+        for key in Vec::from_iter(dropped.filter(|key| config.get(key).is_some())) {
             if !(target.disks.iter().any(|disk| disk.key == key)
                 || (key == "tpmstate0" && target.tpm))
             {
@@ -60,13 +56,20 @@ impl Comparison<'_> {
     }
 
     fn missing_disk(&self, disk: &TargetDisk) -> Fix {
-        let detached = self.vm.config.drives().find(|drive| drive.key.starts_with("unused"));
         let Some(blank) = &disk.blank else {
             return Fix::ByHand("it is missing; attach it, or give its bus and slot".to_owned());
         };
-        match (detached, blank.storage.clone().or_else(|| self.default_storage())) {
+        let may_be_it =
+            |drive: &Drive| drive.key.starts_with("unused") || drive.serial == Some(blank.serial());
+        match (
+            self.vm.config.drives().find(may_be_it),
+            blank.storage.clone().or_else(|| self.default_storage()),
+        ) {
             (Some(Drive { key, .. }), _) => {
-                Fix::ByHand(format!("it is missing, and may be {key}; attach that or remove it"))
+                Fix::ByHand(format!("it is missing, and may be {key}; put that back or remove it"))
+            }
+            _ if self.managed.kept.contains(&disk.key) => {
+                Fix::ByHand("it was detached; attach it again, or remove its entry".to_owned())
             }
             _ if blank.keep => Fix::AttachKept(blank.clone().into()),
             (_, None) => Fix::ByHand("it needs a storage; name one".to_owned()),
@@ -82,6 +85,13 @@ impl Comparison<'_> {
         let (Some(volume), false) = (&drive.volume, drive.is_cdrom) else {
             return by_hand("it is no disk on a storage; choose another slot".to_owned());
         };
+        if self.target.serial_of(disk).is_some_and(|it| drive.serial != Some(it)) && !is_copy(drive)
+        {
+            return by_hand("another disk is there; choose a free slot".to_owned());
+        }
+        if disk.is_kept() && volume.owner() == Some(self.vm.vmid) {
+            return by_hand("it is the VM's own, and so cannot be kept; remove `keep`".to_owned());
+        }
         let sizes = disk.size.zip(drive.size);
         if let Some((wanted, _)) = sizes.filter(|(wanted, size)| size < wanted) {
             // The pending value would keep the old size.
@@ -93,13 +103,14 @@ impl Comparison<'_> {
             };
         }
         let present = PropertyString::parse(self.vm.config.get(&disk.key)?, "file");
-        let is_set = |(option, value)| {
-            normal(present.get(option).unwrap_or(default_of(option))) == normal(value)
-        };
-        if !disk.options.iter().all(is_set) {
-            let others =
-                disk.options.iter().fold(present.clone(), |all, (option, _)| all.without(option));
-            return Some(Fix::Set(others.and(&disk.options).to_string()));
+        // To Proxmox, writing a default out is a change, and one that may need a restart.
+        let due = disk.options.iter().fold(disk.options.clone(), |due, (option, value)| {
+            let is_set = normal(present.get(option).unwrap_or(default_of(option))) == normal(value);
+            if is_set { due.without(option) } else { due }
+        });
+        if due != PropertyString::new() {
+            let others = due.iter().fold(present, |all, (option, _)| all.without(option));
+            return Some(Fix::Set(others.and(&due).to_string()));
         }
         match (sizes, &disk.storage) {
             (Some((wanted, size)), _) if size >= wanted.saturating_add(ROUNDING) => {

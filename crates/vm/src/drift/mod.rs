@@ -89,7 +89,10 @@ impl Target {
             differences.iter().any(|it| it.key == key) || vm.pending.iter().any(|it| it == key)
         };
         earlier.keys.retain(|key| is_unsettled(key));
-        earlier.disks.retain(|key| is_unsettled(key));
+        earlier.disks.retain(|key, _| is_unsettled(key));
+        let kept = self.disks.iter().filter(|disk| disk.is_kept()).map(|disk| disk.key.clone());
+        earlier.kept =
+            kept.filter(|key| earlier.kept.contains(key) || vm.config.get(key).is_some()).collect();
         earlier.tags.retain(|_| is_unsettled("tags"));
         earlier.smbios.retain(|_| is_unsettled("smbios1"));
         earlier.and(&self.managed())
@@ -115,7 +118,7 @@ impl Comparison<'_> {
         for key in &(&self.managed.keys - &target.managed().keys) {
             let is_kept = [ISO_DRIVE, "boot", "description", "smbios1", "tpmstate0"]
                 .contains(&&**key)
-                || (target.keeps_dropped_settings && !key.starts_with("net"));
+                || (target.is_adopted && (target.nics.is_empty() || !key.starts_with("net")));
             if !is_kept && config.get(key).is_some() {
                 self.differs(key, Fix::Delete);
             }
@@ -130,6 +133,12 @@ impl Comparison<'_> {
             let is_alike =
                 config.get(&key).is_some_and(|it| values::are_equal_nics(&nic.settings, it));
             if !is_alike || present != Some(mac) {
+                // In another case it is another address to Proxmox, which would unplug the NIC.
+                let (mac, parts) = (mac.to_string(), config.get(&key).unwrap_or_default());
+                let mac = parts
+                    .split([',', '='])
+                    .find(|it| it.eq_ignore_ascii_case(&mac))
+                    .unwrap_or(&mac);
                 self.set(&key, format!("{},macaddr={mac}", nic.settings));
             }
         }
@@ -151,8 +160,7 @@ impl Comparison<'_> {
     }
 
     fn description(&mut self) {
-        let is_dropped =
-            self.managed.keys.contains("description") && !self.target.keeps_dropped_settings;
+        let is_dropped = self.managed.keys.contains("description") && !self.target.is_adopted;
         let Some(text) = self.target.description.as_deref().or(is_dropped.then_some("")) else {
             return;
         };
@@ -165,25 +173,19 @@ impl Comparison<'_> {
 
     fn iso(&mut self) {
         let (wanted, drive) = (&self.target.iso, self.vm.config.drive(ISO_DRIVE));
-        let is_ours = wanted.is_some() || self.managed.keys.contains(ISO_DRIVE);
-        match drive {
-            Some(drive)
-                if !drive.is_cdrom
-                    || drive.volume.as_ref().is_some_and(|it| it.is_cloud_init()) =>
-            {
-                if wanted.is_some() {
-                    self.differs(ISO_DRIVE, Fix::ByHand("it holds a disk; move that".to_owned()));
-                }
+        let inserted = drive.as_ref().and_then(|drive| drive.volume.as_ref());
+        let holds_disk = drive.as_ref().is_some_and(|drive| !drive.is_cdrom)
+            || inserted.is_some_and(|it| it.is_cloud_init());
+        let fix = match wanted {
+            Some(_) if holds_disk => Fix::ByHand("it holds a disk; move that".to_owned()),
+            _ if holds_disk || inserted == wanted.as_ref() => return,
+            Some(iso) => Fix::Set(format!("{iso},media=cdrom")),
+            None if self.managed.keys.contains(ISO_DRIVE) => {
+                Fix::Set("none,media=cdrom".to_owned())
             }
-            drive
-                if is_ours
-                    && drive.as_ref().and_then(|it| it.volume.as_ref()) != wanted.as_ref() =>
-            {
-                let medium = wanted.as_ref().map_or("none".to_owned(), ToString::to_string);
-                self.set(ISO_DRIVE, format!("{medium},media=cdrom"));
-            }
-            _ => {}
-        }
+            None => return,
+        };
+        self.differs(ISO_DRIVE, fix);
     }
 
     /// Proxmox refuses an order that names a device which the VM lacks.

@@ -66,7 +66,9 @@ pub fn are_equal(key: &str, wanted: &str, config: &VmConfig) -> bool {
             properties(text, default_property(key))
         }
     };
-    is_pinned || read(wanted) == read(present)
+    let is_capped =
+        key == "cpuunits" && present == "10000" && wanted.parse().is_ok_and(|it: u32| it > 10_000);
+    is_pinned || is_capped || read(wanted) == read(present)
 }
 
 fn owned((name, value): (&str, &str)) -> (String, String) {
@@ -105,6 +107,7 @@ mod tests {
             ("balloon", "0", "", false),
             ("machine", "q35", "pc-q35-9.2+pve1", true),
             ("machine", "pc", "pc-q35-9.2", false),
+            ("cpuunits", "20000", "10000", true),
             ("name", "1", "01", false),
         ] {
             let pairs =

@@ -1,5 +1,7 @@
 //! The steps for an owner that has no claim.
 
+use capve_proxmox::Power;
+
 use super::{keep_off, needs_root};
 use crate::{
     Base, Claim, CloneMark, Desired, Goal, Identity, Observed, Obstacle, Owner, Record, Stage,
@@ -14,11 +16,10 @@ pub fn without_claim(want: &Desired, seen: &Observed) -> Step {
         return step;
     }
     let is_asked_for = matches!(want.record, Record::Adoptee { .. });
-    let stamp = seen.vm.as_ref().and_then(|vm| Owner::stamped_on(&vm.config));
     let found = seen.vm.as_ref().and_then(|vm| Some((vm, Identity::uuid_of(&vm.config)?))).filter(
-        |(_, uuid)| match want.record {
+        |(vm, uuid)| match want.record {
             Record::Uuid(recorded) => *uuid == recorded,
-            _ => is_asked_for || stamp == Some(&want.owner.to_string()),
+            _ => is_asked_for || want.owner.is_stamped_on(&vm.config),
         },
     );
     let Some((vm, uuid)) = found else {
@@ -63,7 +64,9 @@ pub fn without_claim(want: &Desired, seen: &Observed) -> Step {
     };
     claim.seed = claim.seed_found_in(&vm.config, want.seed_removable);
     // With no provider ID, nothing says that it ever ran.
-    if claim.seed.is_some() && want.record == Record::Nothing {
+    let is_past_set_up =
+        want.target.as_ref().is_some_and(|it| !it.corrects || vm.power != Power::Stopped);
+    if claim.seed.is_some() && want.record == Record::Nothing && !is_past_set_up {
         claim.stage = Stage::Born;
     }
     if CloneMark::on(&vm.config).is_some() {

@@ -15,9 +15,7 @@ pub fn keep_enrolment(
 ) -> Option<Step> {
     match wanted {
         None => withdraw(claim, seen, false),
-        Some(_) if !claim.enrolled => {
-            Some(Step::Record(Claim { enrolled: true, ..claim.clone() }.into()))
-        }
+        Some(_) if !claim.enrolled => Some(Step::amend(claim, |claim| claim.enrolled = true)),
         Some(wanted) => with_view(seen, |view| enrol(wanted, claim, vm, view)),
     }
 }

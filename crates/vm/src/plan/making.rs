@@ -62,21 +62,25 @@ pub fn finish_clone(
     vm: &Vm,
     mark: &CloneMark,
 ) -> Step {
-    let configure = |change: Params| Step::Write(Write::Configure(change));
     let root_key = &blueprint.root_key;
     let is_raw = vm.config.uuid() != Some(claim.uuid);
     let is_of_another_source = is_raw && mark.key.is_some() && vm.config.smbios("sku") != mark.key;
     let root = vm.config.boot_disk().and_then(|disk| Some((disk.key, disk.volume?)));
     let root = root.filter(|_| !is_of_another_source);
     let (Some(storages), Some((key, root))) = (&claim.storages, root) else { return discard(vm) };
-    let finish =
-        || configure(Params::new().with("description", claim.owner.stamp(&blueprint.description)));
+    let finish = || {
+        Step::configure(
+            Params::new().with("description", claim.owner.stamp(&blueprint.description)),
+        )
+    };
     match (vm.power, is_raw) {
         (Power::Stopped, _) => {}
         // It has booted with its template's users and passwords. No source has this key.
         (_, true) => {
             let spoilt = CloneMark { uuid: claim.uuid, key: Some("spoilt".to_owned()) };
-            return configure(Params::new().with("description", spoilt.description(&claim.owner)));
+            return Step::configure(
+                Params::new().with("description", spoilt.description(&claim.owner)),
+            );
         }
         // It has booted our seed, which runs only once.
         (_, false) => return finish(),
@@ -96,11 +100,11 @@ pub fn finish_clone(
             return write(drive.map(|drive| Write::Configure(order.with(root_key.clone(), drive))));
         } else if !inherited.is_empty() {
             // A disk first turns `unused`, and is freed by the next round.
-            return configure(Params::new().with("delete", inherited.join(",")));
+            return Step::configure(Params::new().with("delete", inherited.join(",")));
         } else if let Some((key, value)) =
             early.into_iter().find(|(key, _)| vm.config.get(key).is_none())
         {
-            return configure(Params::new().with(key, value));
+            return Step::configure(Params::new().with(key, value));
         }
     }
     if root.storage != storages.disk {
@@ -127,5 +131,5 @@ pub fn discard(vm: &Vm) -> Step {
 }
 
 fn unprotect() -> Step {
-    Step::Write(Write::Configure(Params::new().with("delete", "protection")))
+    Step::configure(Params::new().with("delete", "protection"))
 }

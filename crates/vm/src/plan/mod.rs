@@ -78,7 +78,7 @@ fn without_vm(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
 fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm, stamped: bool) -> Step {
     // Finding the VM proves the site, even under a new CA. Its absence must be provable later.
     if seen.standing.site != claim.site {
-        return Step::Record(Claim { site: seen.standing.site, ..claim.clone() }.into());
+        return Step::amend(claim, |claim| claim.site = seen.standing.site);
     }
     let target = want.target.as_deref();
     let mark = CloneMark::on(&vm.config).filter(|_| claim.stage == Stage::Claimed);
@@ -90,19 +90,22 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm, stamped: boo
         (Goal::Keep { .. }, Some(_)) => Step::Blocked(Obstacle::InDoubt),
         _ if !stamped => {
             let description = want.owner.stamp(vm.config.get("description").unwrap_or_default());
-            Step::Write(Write::Configure(Params::new().with("description", description)))
+            Step::configure(Params::new().with("description", description))
         }
         (Goal::Provision(blueprint), _) if claim.stage < Stage::Started => {
             bring_up(blueprint, target, claim, seen, vm)
         }
         (goal, _) if goal.retires_seed(claim) => retire_seed(claim, seen, vm),
-        _ if let Some(target) = target => (keep_seed(claim, seen, vm))
-            .or_else(|| keep_in_sync(target, claim, seen, vm))
-            .unwrap_or(Step::Settled),
-        (Goal::Keep { enrolment, .. }, _) => keep_seed(claim, seen, vm)
-            .or_else(|| keep_enrolment(enrolment.as_deref(), claim, seen, vm))
-            .unwrap_or(Step::Settled),
-        _ => keep_seed(claim, seen, vm).unwrap_or(Step::Settled),
+        (goal, _) => {
+            let look_after = || match (target, goal) {
+                (Some(target), _) => keep_in_sync(target, claim, seen, vm),
+                (None, Goal::Keep { enrolment, .. }) => {
+                    keep_enrolment(enrolment.as_deref(), claim, seen, vm)
+                }
+                (None, _) => None,
+            };
+            keep_seed(claim, seen, vm).or_else(look_after).unwrap_or(Step::Settled)
+        }
     };
     match (&step, vm.config.get("lock")) {
         (Step::Write(_), Some(lock)) => Step::Blocked(Obstacle::Locked {
@@ -121,11 +124,6 @@ fn bring_up(
     seen: &Observed,
     vm: &Vm,
 ) -> Step {
-    let record = |change: &dyn Fn(&mut Claim)| {
-        let mut claim = claim.clone();
-        change(&mut claim);
-        Step::Record(claim.into())
-    };
     let root = &blueprint.root_key;
     let Some(size) = vm.config.drive(root).and_then(|disk| disk.size) else {
         return Step::Blocked(Obstacle::Malformed(format!(
@@ -135,7 +133,7 @@ fn bring_up(
     let wanted = match (blueprint.disk_size, claim.disk_bytes) {
         (DiskSize::Absolute(wanted), _) | (DiskSize::Extra(_), Some(wanted)) => wanted,
         (DiskSize::Extra(extra), None) if claim.stage == Stage::Claimed => {
-            return record(&|claim| claim.disk_bytes = Some(size.saturating_add(extra)));
+            return Step::amend(claim, |claim| claim.disk_bytes = Some(size.saturating_add(extra)));
         }
         // An adopted VM may have been grown already.
         (DiskSize::Extra(_), None) => size,
@@ -148,15 +146,15 @@ fn bring_up(
     if let Some(disk) = unattached {
         Step::Write(Write::AttachKept(disk.clone().into()))
     } else if claim.stage == Stage::Claimed && !seen.in_flight {
-        record(&|claim| claim.stage = Stage::Born)
+        Step::amend(claim, |claim| claim.stage = Stage::Born)
     } else if size < wanted {
         Step::Write(Write::Resize(root.clone(), wanted))
     } else if let Some(target) = target.filter(|_| claim.stage == Stage::Born) {
         // Whatever its policy, it begins as its spec says. Its power is then the target's concern.
         (correct(target, claim, seen, vm).or_else(|| store_seed(claim, seen)))
-            .unwrap_or_else(|| record(&|claim| claim.stage = Stage::Started))
+            .unwrap_or_else(|| Step::amend(claim, |claim| claim.stage = Stage::Started))
     } else if vm.power == Power::Running {
-        record(&|claim| claim.stage = Stage::Started)
+        Step::amend(claim, |claim| claim.stage = Stage::Started)
     } else if claim.stage == Stage::Claimed {
         // Were the VM destroyed meanwhile, a create that arrives late would make it a second time.
         Step::Blocked(Obstacle::InDoubt)

@@ -45,9 +45,9 @@ pub fn keep_seed(claim: &Claim, seen: &Observed, vm: &Vm) -> Option<Step> {
 
 /// Detaches before deleting: a VM whose ISO or snippet is missing does not start.
 pub fn retire_seed(claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
-    let detach = claim.detach_seed(&vm.config).map(|change| Step::Write(Write::Configure(change)));
+    let detach = claim.detach_seed(&vm.config).map(Step::configure);
     (detach.or_else(|| remove_seed(claim, seen)))
-        .unwrap_or_else(|| Step::Record(Claim { seed: None, ..claim.clone() }.into()))
+        .unwrap_or_else(|| Step::amend(claim, |claim| claim.seed = None))
 }
 
 /// `None` once the seed is gone, and no request of ours can still bring a seed or a VM back.

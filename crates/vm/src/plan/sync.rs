@@ -6,7 +6,7 @@ use crate::{Claim, Desired, Goal, Managed, Observed, Stage, Step, Target, Vm, Wr
 
 fn record(claim: &Claim, managed: Managed) -> Option<Step> {
     let is_news = claim.managed.as_ref() != Some(&managed);
-    is_news.then(|| Step::Record(Claim { managed: Some(managed), ..claim.clone() }.into()))
+    is_news.then(|| Step::amend(claim, |claim| claim.managed = Some(managed)))
 }
 
 /// Notes what is about to be written as ours, so that it can be taken away again.
@@ -15,12 +15,9 @@ pub fn note_managed(want: &Desired, claim: &Claim) -> Option<Step> {
     let mut managed = claim.managed.clone().unwrap_or_default();
     if target.corrects || claim.stage < Stage::Started {
         managed = managed.and(&target.managed());
-        // A disk that is now to be kept no longer goes with the VM.
-        let kept = target.disks.iter().filter_map(|disk| disk.blank.as_ref().filter(|it| it.keep));
-        for disk in kept {
-            managed.disks.remove(&disk.key);
-        }
     }
+    // A disk that is now to be kept no longer goes with the VM.
+    managed.disks.retain(|key, _| !target.disks.iter().any(|it| it.key == *key && it.is_kept()));
     record(claim, managed)
 }
 
@@ -61,13 +58,14 @@ pub fn keep_in_sync(target: &Target, claim: &Claim, seen: &Observed, vm: &Vm) ->
     }
     let may_restart = target.corrects && target.may_restart && !seen.has_restarted;
     let correction = target.corrects.then(|| correct(target, claim, seen, vm)).flatten();
-    correction.or(match (target.power, vm.power) {
-        (Some(Power::Running), Power::Stopped) => Some(Step::Write(Write::Start)),
-        (Some(Power::Running), Power::Running)
-            if may_restart && !target.pending(claim, vm).is_empty() =>
-        {
-            Some(shut_down)
+    let start = Some(Step::Write(Write::Start));
+    match (target.power, vm.power) {
+        // A correction that keeps failing must not keep the VM off.
+        (Some(Power::Running), Power::Stopped) if seen.has_failed_to_correct => start,
+        (Some(Power::Running), Power::Stopped) => correction.or(start),
+        (Some(Power::Running), Power::Running) if may_restart => {
+            correction.or((!target.pending(claim, vm).is_empty()).then_some(shut_down))
         }
-        _ => None,
-    })
+        _ => correction,
+    }
 }

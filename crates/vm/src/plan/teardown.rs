@@ -14,10 +14,10 @@ fn retain(seen: &Observed, vm: &Vm) -> Step {
     let Some(notes) = Owner::stamped_on(&vm.config).and(vm.config.get("description")) else {
         return Step::Release;
     };
-    Step::Write(Write::Configure(match Owner::unstamp(notes) {
+    Step::configure(match Owner::unstamp(notes) {
         notes if notes.is_empty() => Params::new().with("delete", "description"),
         notes => Params::new().with("description", notes),
-    }))
+    })
 }
 
 pub fn tear_down(claim: &Claim, seen: &Observed, vm: &Vm, teardown: &Teardown) -> Step {
@@ -44,7 +44,7 @@ pub fn tear_down(claim: &Claim, seen: &Observed, vm: &Vm, teardown: &Teardown) -
     } else if vm.power != Power::Stopped {
         Step::Write(Write::ShutDown(teardown.grace))
     } else if protected {
-        Step::Write(Write::Configure(Params::new().with("protection", false)))
+        Step::configure(Params::new().with("protection", false))
     } else {
         Step::Write(Write::Destroy)
     }

@@ -75,6 +75,7 @@ fn nothing() -> Observed {
         }),
         is_fitted: false,
         has_restarted: false,
+        has_failed_to_correct: false,
         claimant: None,
         in_doubt: false,
         in_flight: false,

@@ -10,6 +10,7 @@ mod history;
 mod images;
 pub mod matrix;
 mod outages;
-mod scene;
+mod progress;
+pub mod scene;
 mod snippets;
 mod soak;

@@ -6,6 +6,6 @@ mod takeover;
 
 fn read(file: &str) -> String {
     let folder =
-        std::env::var("CAPVE_TEST_DATA").expect("set CAPVE_TEST_DATA; see docs/development.md");
+        std::env::var("CAPVE_TEST_DATA").expect("set CAPVE_TEST_DATA; see docs/contributing.md");
     std::fs::read_to_string(format!("{folder}/{file}")).unwrap()
 }

@@ -53,7 +53,10 @@ async fn exercise(profile: Profile) -> Vec<LoggedRequest> {
     exercise_clones(&rig).await;
     exercise_ha(&rig).await;
     // Only a task that has dropped out of its node's list is asked about by name.
-    client.task_outcome(&client.recent_tasks().await.unwrap()[0].upid).await.unwrap();
+    let task = &client.recent_tasks().await.unwrap()[0].upid;
+    client.task_outcome(task).await.unwrap();
+    client.task_progress(task, 0).await.unwrap();
+    client.pending_keys(&"pve1".parse().unwrap(), 120.try_into().unwrap()).await.unwrap_err();
 
     let mut sent = proxmox.simulator.requests();
     let before_root = sent.len();

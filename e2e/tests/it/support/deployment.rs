@@ -1,6 +1,10 @@
 //! The real controllers in this process, on a paused clock, started again whenever they crash.
 
-use std::{future::pending, sync::Arc, time::Duration};
+use std::{
+    future::pending,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use capve_controller::{Context, Scope};
 use capve_e2e::proxmox::Proxmox;
@@ -17,26 +21,31 @@ const BOOTSTRAP_TIMEOUT: Duration = Duration::from_secs(900);
 const REST: Duration = Duration::from_secs(100);
 
 /// Runs until the test's runtime ends.
-pub struct Deployment(Arc<Mutex<Arc<Tap>>>);
+pub struct Deployment {
+    tap: Arc<Mutex<Arc<Tap>>>,
+    context: Arc<Mutex<Weak<Context>>>,
+}
 
 impl Deployment {
     pub fn start(server: &ApiServer, sites: &[&Proxmox]) -> Self {
         let current = Arc::<Mutex<Arc<Tap>>>::default();
         let simulators = Vec::from_iter(sites.iter().map(|site| site.simulator.clone()));
-        let (server, own) = (server.clone(), current.clone());
+        let context = Arc::<Mutex<Weak<Context>>>::default();
+        let (server, own, latest) = (server.clone(), current.clone(), context.clone());
         tokio::spawn(async move {
             let scope = Scope { installation: super::INSTALLATION.into(), ..Scope::default() };
             loop {
                 let tap = own.lock().clone();
                 let sites = Estate(simulators.clone(), tap.clone()).into_sites();
-                let context = Context::start(server.client(tap.clone()), &scope, sites);
+                let context = Arc::new(Context::start(server.client(tap.clone()), &scope, sites));
+                *latest.lock() = Arc::downgrade(&context);
                 tokio::select! {
                     () = tap.crashed() => *own.lock() = Arc::default(),
-                    () = manage(context.into()) => unreachable!("the controllers have stopped"),
+                    () = manage(context) => unreachable!("the controllers have stopped"),
                 }
             }
         });
-        Self(current)
+        Self { tap: current, context }
     }
 
     /// Lets everything land, and checks that neither this manager nor a new one writes anything more.
@@ -54,12 +63,17 @@ impl Deployment {
 
     /// Of the manager that runs now.
     pub fn tap(&self) -> Arc<Tap> {
-        self.0.lock().clone()
+        self.tap.lock().clone()
+    }
+
+    pub fn scrape(&self) -> String {
+        self.context.lock().upgrade().unwrap().scrape()
     }
 }
 
 async fn manage(context: Arc<Context>) {
     context.synced().await;
+    context.sites.metrics().leader.set(1);
     tokio::join!(
         capve_cluster_controller::run(context.clone(), pending()),
         capve_vm_controller::run(context.clone(), pending()),

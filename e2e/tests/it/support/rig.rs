@@ -268,6 +268,7 @@ impl Machine {
         };
         let mut report = Report {
             progress: Progress::Released,
+            percent: None,
             retry_after: None,
             claim: None,
             vm: None,

@@ -143,3 +143,68 @@ async fn the_power_is_as_wanted_or_left_alone() {
         assert_eq!(condition(&yard.get("a"), "Ready")["status"], "True");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_disk_that_is_not_the_one_meant_is_neither_changed_nor_destroyed() {
+    let yard = Yard::new();
+    let disk = |name, slot, keep| json!({"name": name, "size": "2G", "slot": slot, "keep": keep});
+    yard.make("a", json!({"disks": [disk("own", 2, false)]})).await;
+    yard.by_hand("a", "PUT config", json!({"scsi1": "local-lvm:1"})).await;
+    let before = yard.vm("a");
+    yard.edit("a", json!({"disks": [disk("new", 1, false), disk("own", 2, true)]})).await;
+    let message = yard.until_reason("a", "InSync", "OutOfSync").await;
+    ["another disk is there", "cannot be kept"].iter().for_each(|it| assert_contains(&message, it));
+    yard.begin_deleting("a");
+    let message = yard.until_reason("a", "Ready", "DeletionBlocked").await;
+    for key in ["scsi1", "scsi2"] {
+        assert_contains(&message, before.config[key].split(',').next().unwrap());
+    }
+    assert_eq!(yard.vm("a"), before);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_disk_that_was_taken_away_or_moved_is_not_attached_again() {
+    let yard = Yard::new();
+    let disks = json!([{"name": "kept", "size": "1G", "slot": 1, "keep": true}, {"name": "own", "size": "1G", "slot": 2}]);
+    yard.make("a", json!({"disks": disks})).await;
+    let own = yard.vm("a").config["scsi2"].clone();
+    yard.by_hand("a", "PUT config", json!({"delete": "scsi1,scsi2"})).await;
+    yard.by_hand("a", "PUT config", json!({"scsi5": own})).await;
+    let before = yard.vm("a");
+    let message = yard.until_reason("a", "InSync", "OutOfSync").await;
+    ["scsi1 (it was detached", "may be scsi5"].iter().for_each(|it| assert_contains(&message, it));
+    assert_eq!(yard.vm("a"), before);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_correction_that_fails_does_not_keep_the_vm_off() {
+    let yard = Yard::new();
+    yard.make("a", json!({})).await;
+    yard.patch("a", json!({"spec": {"iso": "local:iso/missing.iso"}}));
+    yard.until_reason("a", "Reconciled", "ProxmoxError").await;
+    yard.by_hand("a", "POST status/stop", Value::Null).await;
+    sleep(Duration::from_secs(40)).await;
+    assert!(yard.vm("a").running);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_option_that_needs_no_restart_asks_for_none() {
+    let yard = Yard::new();
+    let disks =
+        |backup| json!({"disks": [{"name": "data", "size": "1G", "slot": 1, "backup": backup}]});
+    yard.make("a", disks(json!(false))).await;
+    assert_eq!(yard.edit("a", disks(Value::Null)).await["sync"], "InSync");
+    assert_contains(&yard.vm("a").config["scsi1"], "backup=1");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_that_is_found_again_is_only_reported_on_if_that_is_the_policy() {
+    let yard = Yard::new();
+    yard.make("a", yard.on_image(json!({"drift": {"policy": "Report"}}))).await;
+    yard.by_hand("a", "PUT config", json!({"onboot": 0})).await;
+    sleep(Duration::from_secs(30)).await;
+    let before = writes(&yard.west);
+    yard.patch("a", json!({"metadata": {"annotations": null}, "status": null}));
+    assert_eq!(yard.settled("a").await["outOfSync"], json!(["onboot"]));
+    assert_eq!(writes(&yard.west), before);
+}

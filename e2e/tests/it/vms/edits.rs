@@ -57,7 +57,9 @@ fn likeness(yard: &Yard, name: &str) -> BTreeMap<String, Vec<String>> {
     config.retain(|key, value| {
         !["meta", "name", "vmgenid"].contains(&&**key) && !value.starts_with("none")
     });
-    config.retain(|key, value| ![("tablet", "1"), ("cpulimit", "0")].contains(&(key, value)));
+    config.retain(|key, value| {
+        ![("tablet", "1"), ("cpulimit", "0"), ("onboot", "0")].contains(&(key, value))
+    });
     let is_own = |part: &str| {
         ["vm-", "wwn=", "uuid=", "base64=", "capve-owner"].iter().any(|sign| part.contains(sign))
             || ["ide2", "backup=1", "cache=none"].contains(&part)

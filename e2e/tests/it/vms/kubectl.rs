@@ -2,7 +2,7 @@
 
 use std::{fs, sync::Arc, time::Duration};
 
-use capve_e2e::{ClusterApi, Guests, Management, proxmox::Proxmox};
+use capve_e2e::{Guests, Installed, Management, proxmox::Proxmox};
 use capve_simulator::{IdleGuests, Profile, Release};
 use serde_json::{Value, json};
 
@@ -32,7 +32,7 @@ fn examples(west: &Fixture, east: &Fixture) -> String {
 #[tokio::test(flavor = "multi_thread")]
 async fn kubectl_alone_creates_edits_adopts_and_deletes_vms_on_two_sites() {
     let settings = labs::settings("vms", Guests::Modelled);
-    let management = Management::start_with(&settings, ClusterApi::Absent).await.unwrap();
+    let management = Management::start_with(&settings, Installed::Capve).await.unwrap();
     let _manager = management.start_manager("capve", &["--leader-elect=false"]).await.unwrap();
     let west = Fixture::on(&management.shell, "vms", proxmox("west", Release::V9)).await;
     let east = Fixture::on(&management.shell, "unused", proxmox("east", Release::V8)).await;

@@ -18,7 +18,7 @@ fn a_vm_is_made_once_on_one_of_two_sites() {
     break_every_write_in(
         async |_| {},
         async |yard: &mut Yard| {
-            let mut spec = yard.from_image(both_sites());
+            let mut spec = yard.on_image(both_sites());
             spec["smbios"] = json!({"serial": "a"});
             yard.add("a", spec);
             until_in_sync(yard).await;
@@ -67,7 +67,7 @@ fn a_vm_is_adopted_and_left_as_it_was() {
 
 #[test]
 fn a_vm_goes_before_its_credentials() {
-    let prepare = async |yard: &mut Yard| drop(yard.make("a", yard.from_image(json!({}))).await);
+    let prepare = async |yard: &mut Yard| drop(yard.make("a", yard.on_image(json!({}))).await);
     break_every_write_in(prepare, async |yard| {
         yard.server.delete("secrets/west");
         yard.delete("a").await;

@@ -120,7 +120,7 @@ async fn a_deletion_waits_for_someone_else_to_shut_down_and_to_lift_the_protecti
 #[tokio::test(start_paused = true)]
 async fn a_retained_vm_can_be_adopted_and_then_goes_with_its_seed() {
     let yard = Yard::new();
-    yard.make("a", yard.from_image(json!({"vmID": 200, "deletion": {"policy": "Retain"}}))).await;
+    yard.make("a", yard.on_image(json!({"vmID": 200, "deletion": {"policy": "Retain"}}))).await;
     yard.delete("a").await;
     sleep(Duration::from_secs(30)).await;
     let spec = json!({"adopt": {"vmID": 200, "name": "a"}, "disks": [{"name": "root"}], "deletion": {"policy": "Destroy"}});
@@ -139,4 +139,15 @@ async fn a_vm_that_vanishes_is_not_made_again_and_its_successor_is_left_alone() 
     yard.until_reason("a", "Ready", "VMMissing").await;
     yard.delete("a").await;
     yard.audit().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_adopted_nic_keeps_its_address_as_written_and_stays_when_it_is_no_longer_stated() {
+    let mut yard = Yard::new();
+    yard.add_legacy().await;
+    let nic = json!({"networkDevice": {"model": "e1000", "tag": 7}});
+    yard.make("a", adopting_legacy(json!({"hardware": nic}))).await;
+    yard.edit("a", json!({"hardware": null})).await;
+    let before = &yard.strangers[0].config["net0"];
+    assert_eq!(yard.vm("a").config["net0"], format!("{before},firewall=1,tag=7"));
 }

@@ -15,7 +15,7 @@ async fn an_image_gets_its_user_data_from_a_secret_that_is_waited_for() {
         "cloudInit": {"secretRef": {"name": "data", "key": "script"}}, "vmID": 321, "node": "pve2",
         "networkDevices": [{"name": "lan", "ipv4": {"address": "192.0.2.5/24"}}, {"name": "wan", "ipv6": {"address": "auto"}}],
     });
-    yard.add("a", yard.from_image(fields));
+    yard.add("a", yard.on_image(fields));
     assert_contains(yard.until_reason("a", "Ready", "WaitingForBootstrapData").await, "`script`");
     yard.server.create_secret("secrets/data", &[("script", "#!/bin/sh\necho its-own-words")]);
     let status =
@@ -43,7 +43,7 @@ async fn a_clone_has_its_root_disk_on_the_bus_that_is_asked_for() {
     templates::until_sampled().await;
     yard.strangers = yard.west.simulator.vms();
     let images =
-        [templates::by_name("Auto"), yard.from_image(json!({"image": {"cloneMode": "Auto"}}))];
+        [templates::by_name("Auto"), yard.on_image(json!({"image": {"cloneMode": "Auto"}}))];
     for (name, mut spec) in ["a", "b"].into_iter().zip(images) {
         spec["disks"] = json!([{"name": "root", "bus": "sata", "slot": 1}, {"name": "data", "size": "1G", "slot": 0}]);
         assert_eq!(yard.make(name, spec).await["sync"], "InSync");

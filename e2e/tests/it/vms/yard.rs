@@ -101,7 +101,7 @@ fn is_of(vm: &VmSummary, name: &str) -> bool {
 
 impl Yard {
     /// `fields`, and a full copy of the lab's image.
-    pub fn from_image(&self, fields: Value) -> Value {
+    pub fn on_image(&self, fields: Value) -> Value {
         machine_spec(&self.west, fields)
     }
 

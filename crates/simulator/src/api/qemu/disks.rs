@@ -14,6 +14,7 @@ use crate::{
     model::{
         image, property,
         storage::{Volume, content_of, storage_of},
+        task::Transfer,
         vm::{Drive, family},
     },
     profile::{StorageKind, StorageProfile},
@@ -126,7 +127,7 @@ pub async fn realize(
     let (volid, id, size) = allocate(call, &storage, call.vmid(), size, None).await?;
     made.push(volid.clone());
     if !matches!(source, DiskSource::Blank) {
-        sleep(call.timing().copy).await;
+        call.transfer(Transfer::Copy, call.timing().copy).await;
     }
     call.simulator.backend.make_disk(id, source, size).await?;
     Ok(drive.print(&volid, size))
@@ -154,7 +155,10 @@ pub async fn copy(
         .filter(|_| !full && storage.kind != StorageKind::LvmThin);
     let (volid, id, size) = allocate(call, &storage, owner, size, base).await?;
     made.push(volid.clone());
-    sleep(if full { call.timing().copy } else { call.timing().link }).await;
+    match full {
+        true => call.transfer(Transfer::Copy, call.timing().copy).await,
+        false => sleep(call.timing().link).await,
+    }
     let source = if full { DiskSource::Copy(original) } else { DiskSource::Base(original) };
     call.simulator.backend.make_disk(id, source, size).await?;
     Ok(drive.print(&volid, size))

@@ -98,6 +98,7 @@ pub fn start_unasked(simulator: &Simulator, node: &str, vmid: u32) {
         values,
         file: None,
         effect: None,
+        task: None,
     });
 }
 

@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use capve_metrics::Metrics;
 use capve_proxmox::{Client, Error, NodeName, TaskEntry, TaskFilter, TaskOutcome, Upid};
 use parking_lot::Mutex;
 use tokio::{
@@ -9,11 +10,11 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{Wake, cached::Cached, limits::Permit};
+use crate::{cached::Cached, limits::Permit, task::Task};
 
 const FASTEST_POLL: Duration = Duration::from_millis(100);
 /// In a burst that has lasted a while, a moment's delay matters less than the calls.
-const BURST_POLL: Duration = Duration::from_millis(400);
+const BURST_POLL: Duration = Duration::from_millis(600);
 /// The cluster's list has only what nodes have broadcast, so an older task's own node is asked.
 const HEARSAY: Duration = Duration::from_secs(10);
 /// How long a new task may take to show in that list.
@@ -22,68 +23,11 @@ const SLOWEST_POLL: Duration = Duration::from_secs(3);
 /// How long a task's node may fail to answer before those who wait are told.
 const PATIENCE: Duration = Duration::from_secs(15);
 
-/// A task that runs longer is reported, and still waited for.
-pub const OVERDUE: Duration = Duration::from_secs(300);
-
-/// How a task ended, or why that cannot be learnt. In the second case it may still be running.
-pub type TaskEnd = Result<TaskOutcome, Error>;
-
-/// A task that is being watched.
-pub struct Task {
-    pub upid: Upid,
-    since: Instant,
-    state: Mutex<State>,
-}
-
-#[derive(Default)]
-struct State {
-    end: Option<TaskEnd>,
-    waiting: Vec<Wake>,
-    /// Given back when the task ends, even if its owner never looks again.
-    permit: Option<Permit>,
-}
-
-impl Task {
-    /// The task's end. Until there is one, `wake` is kept and called when it comes.
-    pub fn end(&self, wake: &Wake) -> Option<TaskEnd> {
-        let mut state = self.state.lock();
-        if state.end.is_none() && !state.waiting.iter().any(|waiting| Arc::ptr_eq(waiting, wake)) {
-            state.waiting.push(wake.clone());
-        }
-        state.end.clone()
-    }
-
-    pub fn age(&self) -> Duration {
-        self.since.elapsed()
-    }
-
-    /// Fails once it has run for so long that someone should look.
-    pub fn check_age(&self) -> Result<(), crate::Error> {
-        (self.age() < OVERDUE)
-            .then_some(())
-            .ok_or_else(|| crate::Error::Overdue(self.upid.clone().into()))
-    }
-
-    fn is_running(&self) -> bool {
-        self.state.lock().end.is_none()
-    }
-
-    fn finish(&self, end: TaskEnd) {
-        if let (Some(permit), Ok(outcome)) = (&self.state.lock().permit, &end) {
-            permit.learn(outcome);
-        }
-        let before = std::mem::replace(
-            &mut *self.state.lock(),
-            State { end: Some(end), ..State::default() },
-        );
-        before.waiting.iter().for_each(|wake| wake());
-    }
-}
-
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct TaskWatcher {
     busy: Arc<Mutex<Busy>>,
     recent: Arc<Cached<Arc<Recent>>>,
+    metrics: Arc<Metrics>,
 }
 
 #[derive(Default)]
@@ -107,10 +51,13 @@ pub struct Recent {
 }
 
 impl TaskWatcher {
+    pub fn new(metrics: Arc<Metrics>) -> Self {
+        Self { busy: Arc::default(), recent: Arc::default(), metrics }
+    }
+
     pub fn watch(&self, client: &Client, upid: Upid, permit: Option<Permit>) -> Arc<Task> {
         let node = upid.node.clone();
-        let state = Mutex::new(State { permit, ..State::default() });
-        let task = Arc::new(Task { upid, since: Instant::now(), state });
+        let task = Arc::new(Task::new(upid, permit, self.metrics.clone()));
         let mut all = self.busy.lock();
         if all.nodes.is_empty() {
             all.since = Some(Instant::now());
@@ -212,6 +159,7 @@ async fn check(client: &Client, node: &NodeName, tasks: &[Arc<Task>]) -> Result<
         if let Some(end) = outcome.transpose() {
             task.finish(end);
         }
+        task.follow_log(client).await;
     }
     Ok(())
 }

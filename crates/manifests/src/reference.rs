@@ -1,0 +1,99 @@
+//! Writes the API reference from the CRDs. A type that several fields share is described once.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, JSONSchemaProps as Schema, JSONSchemaPropsOrArray,
+};
+
+const INTRODUCTION: &str = "# API reference
+
+Every kind is in `infrastructure.cluster.x-k8s.io/v1beta1`, and namespaced. `kubectl explain` has the same text.
+";
+
+type Fields = BTreeMap<String, Schema>;
+
+#[derive(Default)]
+struct Page<'a> {
+    /// The title of each section, written or due.
+    titles: Vec<(&'a Fields, String)>,
+    due: VecDeque<(&'a Schema, String)>,
+}
+
+pub fn render(crds: &[CustomResourceDefinition]) -> String {
+    let (mut page, mut index, mut sections) = (Page::default(), String::new(), String::new());
+    for crd in crds {
+        let kind = &crd.spec.names.kind;
+        let roots = crd
+            .spec
+            .versions
+            .iter()
+            .filter_map(|it| it.schema.as_ref()?.open_api_v3_schema.as_ref());
+        for root in roots {
+            let parts = root.properties.iter().flatten().map(|(name, part)| {
+                format!("[{name}]({})", page.link(part, format!("{kind}.{name}")))
+            });
+            index += &format!(
+                "| {kind} | {} | {} |\n",
+                Vec::from_iter(parts).join(", "),
+                description(root)
+            );
+        }
+        while let Some((schema, title)) = page.due.pop_front() {
+            sections += &page.section(schema, &title);
+        }
+    }
+    format!("{INTRODUCTION}\n| Kind | Fields | Is |\n|---|---|---|\n{index}{sections}")
+}
+
+impl<'a> Page<'a> {
+    /// To the section for `object`, which is given `title` unless it has one.
+    fn link(&mut self, object: &'a Schema, title: String) -> String {
+        let Some(fields) = &object.properties else { return String::new() };
+        let known =
+            self.titles.iter().find(|(known, _)| *known == fields).map(|(_, it)| it.clone());
+        let title = known.unwrap_or_else(|| {
+            self.titles.push((fields, title.clone()));
+            self.due.push_back((object, title.clone()));
+            title
+        });
+        format!("#{}", title.to_lowercase().replace('.', ""))
+    }
+
+    fn section(&mut self, object: &'a Schema, title: &str) -> String {
+        let rows = object.properties.iter().flatten().map(|(name, field)| {
+            let kind = match name.as_str() {
+                "conditions" => "[conditions](conditions.md)".to_owned(),
+                _ => self.kind(field, format!("{title}.{name}")),
+            };
+            let is_required = object.required.as_ref().is_some_and(|names| names.contains(name));
+            let mark = if is_required { ", required" } else { "" };
+            format!("| `{name}` | {kind}{mark} | {} |\n", description(field))
+        });
+        format!(
+            "\n## {title}\n\n| Field | Type | Meaning |\n|---|---|---|\n{}",
+            String::from_iter(rows)
+        )
+    }
+
+    fn kind(&mut self, field: &'a Schema, title: String) -> String {
+        let name = field.type_.as_deref().unwrap_or("any");
+        match (&field.items, &field.enum_, field.minimum.zip(field.maximum)) {
+            (Some(JSONSchemaPropsOrArray::Schema(item)), ..) => {
+                format!("list of {}", self.kind(item, title))
+            }
+            (_, Some(values), _) => Vec::from_iter(
+                values.iter().map(|it| format!("`{}`", it.0.as_str().unwrap_or_default())),
+            )
+            .join(", "),
+            (.., Some((least, most))) => format!("{name}, {least} to {most}"),
+            _ if field.properties.is_some() => format!("[object]({})", self.link(field, title)),
+            _ if field.additional_properties.is_some() => "map".to_owned(),
+            _ => name.to_owned(),
+        }
+    }
+}
+
+fn description(schema: &Schema) -> String {
+    schema.description.as_deref().unwrap_or_default().replace('\n', " ").replace('|', "\\|")
+}

@@ -1,0 +1,118 @@
+//! A task that is being watched: how far it has come, how it ended, and who waits for it.
+
+use std::{sync::Arc, time::Duration};
+
+use capve_metrics::Metrics;
+use capve_proxmox::{Client, Error, TaskOutcome, TaskProgress, Upid};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::{Wake, limits::Permit};
+
+/// A task that makes no progress for longer is reported, and still waited for.
+pub const OVERDUE: Duration = Duration::from_secs(300);
+/// A task that is over sooner costs no read of its log.
+const LOG_INTERVAL: Duration = Duration::from_secs(15);
+/// Each step costs every object that waits a write to its status.
+const PERCENT_STEP: u8 = 10;
+/// The kinds that may copy a disk or an image.
+const TRANSFERS: [&str; 5] = ["download", "qmclone", "qmconfig", "qmcreate", "qmmove"];
+const OTHER_KINDS: [&str; 7] =
+    ["imgcopy", "imgdel", "qmdestroy", "qmshutdown", "qmstart", "qmtemplate", "resize"];
+
+/// How a task ended, or why that cannot be learnt. In the second case it may still be running.
+pub type TaskEnd = Result<TaskOutcome, Error>;
+
+pub struct Task {
+    pub upid: Upid,
+    pub since: Instant,
+    state: Mutex<State>,
+    metrics: Arc<Metrics>,
+}
+
+#[derive(Default)]
+struct State {
+    end: Option<TaskEnd>,
+    waiting: Vec<Wake>,
+    /// Given back when the task ends, even if its owner never looks again.
+    permit: Option<Permit>,
+    log_read: Option<Instant>,
+    /// With when it was seen.
+    progress: Option<(TaskProgress, Instant)>,
+}
+
+impl Task {
+    pub fn new(upid: Upid, permit: Option<Permit>, metrics: Arc<Metrics>) -> Self {
+        Self {
+            upid,
+            since: Instant::now(),
+            state: Mutex::new(State { permit, ..State::default() }),
+            metrics,
+        }
+    }
+
+    /// The task's end. Until there is one, `wake` is kept, and called when that or progress comes.
+    pub fn end(&self, wake: &Wake) -> Option<TaskEnd> {
+        let mut state = self.state.lock();
+        if state.end.is_none() && !state.waiting.iter().any(|waiting| Arc::ptr_eq(waiting, wake)) {
+            state.waiting.push(wake.clone());
+        }
+        state.end.clone()
+    }
+
+    pub fn age(&self) -> Duration {
+        self.since.elapsed()
+    }
+
+    pub fn percent(&self) -> Option<u8> {
+        self.state.lock().progress.map(|(seen, _)| seen.percent / PERCENT_STEP * PERCENT_STEP)
+    }
+
+    /// How much longer it may go without progress. Fails once someone should look.
+    pub fn patience(&self) -> Result<Duration, crate::Error> {
+        let moved = self.state.lock().progress.map_or(self.since, |(_, at)| at);
+        let left = OVERDUE.checked_sub(moved.elapsed()).filter(|left| !left.is_zero());
+        left.ok_or_else(|| crate::Error::Overdue(self.upid.clone().into()))
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.state.lock().end.is_none()
+    }
+
+    /// Reads the log of a long transfer, if that is due. A failure costs only the figure.
+    pub async fn follow_log(&self, client: &Client) {
+        let line = {
+            let mut state = self.state.lock();
+            let is_due = state.log_read.unwrap_or(self.since).elapsed() >= LOG_INTERVAL;
+            if !(is_due && state.end.is_none() && TRANSFERS.contains(&&*self.upid.kind)) {
+                return;
+            }
+            state.log_read = Some(Instant::now());
+            state.progress.map_or(0, |(seen, _)| seen.line)
+        };
+        let Ok(Some(progress)) = client.task_progress(&self.upid, line).await else { return };
+        let (shown, was_overdue) = (self.percent(), self.patience().is_err());
+        self.state.lock().progress = Some((progress, Instant::now()));
+        if self.percent() != shown || was_overdue {
+            self.state.lock().waiting.iter().for_each(|wake| wake());
+        }
+    }
+
+    pub fn finish(&self, end: TaskEnd) {
+        if let (Some(permit), Ok(outcome)) = (&self.state.lock().permit, &end) {
+            permit.learn(outcome);
+        }
+        let kind = TRANSFERS.into_iter().chain(OTHER_KINDS).find(|kind| *kind == self.upid.kind);
+        let result = match end {
+            Ok(TaskOutcome::Succeeded { .. }) => "ok",
+            Ok(TaskOutcome::Failed(_)) => "failed",
+            Err(_) => "unknown",
+        };
+        self.metrics.task_time.observe([kind.unwrap_or("other"), result], self.age());
+        let before = std::mem::replace(
+            &mut *self.state.lock(),
+            State { end: Some(end), ..State::default() },
+        );
+        before.waiting.iter().for_each(|wake| wake());
+    }
+}

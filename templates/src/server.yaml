@@ -1,0 +1,5 @@
+endpoint: "${PROXMOX_URL}"
+secretRef:
+  name: "${CLUSTER_NAME}-proxmox"
+tls:
+  fingerprints: [${PROXMOX_FINGERPRINT:= }]

@@ -1,0 +1,43 @@
+apiVersion: cluster.x-k8s.io/v1beta2
+kind: Cluster
+metadata:
+  name: "${CLUSTER_NAME}"
+spec:
+  #include cluster-network.yaml
+  topology:
+    classRef:
+      name: capve
+    version: "${KUBERNETES_VERSION}"
+    variables:
+      - name: serverRef
+        value:
+          #include server.yaml
+      - name: controlPlaneEndpoint
+        value:
+          host: "${CONTROLPLANE_HOST}"
+          port: ${CONTROLPLANE_PORT:=6443}
+      - name: image
+        value:
+          #include image.yaml
+      - name: networkDevices
+        value:
+          #include nics.yaml
+      - name: sshAuthorizedKeys
+        value: [${SSH_AUTHORIZED_KEY:= }]
+      - name: hardware
+        value:
+          #include worker-hardware.yaml
+    controlPlane:
+      replicas: ${CONTROL_PLANE_MACHINE_COUNT}
+      variables:
+        overrides:
+          - name: hardware
+            value:
+              #include control-plane-hardware.yaml
+    workers:
+      machineDeployments:
+        - class: worker
+          name: md-0
+          replicas: ${WORKER_MACHINE_COUNT}
+---
+#include credentials.yaml
