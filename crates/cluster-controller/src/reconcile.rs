@@ -80,10 +80,8 @@ async fn pass(cached: &ProxmoxCluster, clusters: &Clusters) -> kube::Result<Acti
     let (abandoned, retry_after) = tracker.cleanup.advance(context, &mut object, &links).await?;
     ipam::release_unheld(context, &object).await?;
     let no_storages = tracker.storage.ensure(context, &mut object, &links).await?;
-    let machines = context.proxmox_machines.store.state_filter(|machine| {
-        machine.namespace_name() == object.namespace_name()
-            && machine.labels().get(keys::capi::CLUSTER_NAME) == cluster_name.as_ref()
-    });
+    let name = cluster_name.unwrap_or_default();
+    let machines = context.proxmox_machines.of_cluster(object.namespace_name(), &name);
     if let (Ok(sites), false) = (links.sites(), object.is_deleting()) {
         tracker.images.advance(context, &mut object, &machines, &sites).await?;
     }

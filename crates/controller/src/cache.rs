@@ -19,7 +19,7 @@ use kube::{
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::Object;
+use crate::{Object, members::Members};
 
 /// A page is in memory twice over while it is read.
 const PAGE: u32 = 100;
@@ -53,6 +53,7 @@ pub(crate) enum Fill {
 pub struct Cache<K: Object> {
     pub store: Store<K>,
     fill: watch::Receiver<Fill>,
+    members: Arc<Mutex<Members<K>>>,
     subscribers: Subscribers<K>,
 }
 
@@ -64,8 +65,9 @@ impl<K: Object> Cache<K> {
                 .page_size(PAGE);
         let (writer, subscribers) = (Writer::default(), Subscribers::default());
         let (store, (progress, fill)) = (writer.as_reader(), watch::channel(Fill::Unknown));
-        tokio::spawn(reflect(api, config, writer, progress, subscribers.clone()));
-        Self { store, fill, subscribers }
+        let members = Arc::new(Mutex::new(Members::new()));
+        tokio::spawn(reflect(api, config, writer, progress, members.clone(), subscribers.clone()));
+        Self { store, fill, members, subscribers }
     }
 
     pub(crate) async fn until(&self, least: Fill) {
@@ -74,6 +76,11 @@ impl<K: Object> Cache<K> {
 
     pub fn get(&self, namespace: &str, name: &str) -> Option<Arc<K>> {
         self.store.get(&ObjectRef::new(name).within(namespace))
+    }
+
+    /// Those that are labelled as part of the Cluster `name`.
+    pub fn of_cluster(&self, namespace: &str, name: &str) -> Vec<Arc<K>> {
+        self.members.lock().of(namespace, name)
     }
 
     /// For each change in `other`, the objects here that it `concerns`.
@@ -109,6 +116,7 @@ async fn reflect<K: Object>(
     config: watcher::Config,
     mut writer: Writer<K>,
     progress: watch::Sender<Fill>,
+    members: Arc<Mutex<Members<K>>>,
     subscribers: Subscribers<K>,
 ) {
     let store = writer.as_reader();
@@ -142,16 +150,17 @@ async fn reflect<K: Object>(
             };
             objects.into_iter().map(|object| (ObjectRef::from_obj(&*object), object)).collect()
         };
-        let mut subscribers = subscribers.lock();
+        let (mut subscribers, mut members) = (subscribers.lock(), members.lock());
         let mut before = affected(&store);
+        before.values().for_each(|object| members.remove(object));
         writer.apply_watcher_event(&event);
         if matches!(event, Event::InitDone) {
             progress.send_replace(Fill::Whole);
         }
-        let mut changes: Vec<_> = affected(&store)
-            .into_iter()
-            .map(|(key, object)| (object, before.remove(&key), false))
-            .collect();
+        let now = affected(&store);
+        now.values().for_each(|object| members.add(object));
+        let mut changes: Vec<_> =
+            now.into_iter().map(|(key, object)| (object, before.remove(&key), false)).collect();
         changes.extend(before.into_values().map(|object| (object, None, true)));
         for (object, before, removed) in changes {
             subscribers.retain(|subscriber| {

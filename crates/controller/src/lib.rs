@@ -17,6 +17,7 @@ pub mod fields;
 mod finding;
 pub mod ipam;
 pub mod makings;
+mod members;
 mod metrics;
 mod objects;
 pub mod progress;

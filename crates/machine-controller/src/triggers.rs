@@ -5,7 +5,6 @@ use std::sync::Arc;
 use capve_api::{
     ProxmoxCluster, ProxmoxMachine,
     capi::{Cluster, Machine},
-    keys,
 };
 use capve_controller::{Change, Context, Object, credentials, owner_name};
 use futures::{Stream, StreamExt, stream};
@@ -89,9 +88,6 @@ fn of_proxmox_cluster(context: &Context, cluster: &ProxmoxCluster) -> Machines {
 }
 
 fn of_cluster(context: &Context, namespace: &str, name: &str) -> Machines {
-    let members = context.proxmox_machines.store.state_filter(|machine| {
-        machine.namespace_name() == namespace
-            && machine.labels().get(keys::capi::CLUSTER_NAME).is_some_and(|label| label == name)
-    });
+    let members = context.proxmox_machines.of_cluster(namespace, name);
     members.iter().map(|machine| ObjectRef::from_obj(&**machine)).collect()
 }

@@ -48,7 +48,7 @@ impl Basis {
         Self(Arc::downgrade(inventory), Arc::downgrade(held), abandoned.to_vec())
     }
 
-    fn is(&self, other: &Self) -> bool {
+    pub fn is(&self, other: &Self) -> bool {
         self.0.ptr_eq(&other.0) && self.1.ptr_eq(&other.1) && self.2 == other.2
     }
 }

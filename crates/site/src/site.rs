@@ -11,13 +11,14 @@ use capve_proxmox::{
     Client, Error, Front, GuestEntry, HaConfig, NodeName, PciMapping, Permissions, Power, Version,
     VmConfig, VmId,
 };
-use capve_scheduler::{Devices, Scheduler};
+use capve_scheduler::{Devices, Scheduler, Snapshot};
 use capve_vm::{Standing, Vm};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
     Books, Connection, Ssh, World,
+    books::Basis,
     cached::Cached,
     inventory::Inventory,
     limits::Gates,
@@ -66,6 +67,8 @@ pub struct Site {
     pub(crate) refused_tags: Mutex<BTreeSet<String>>,
     pub(crate) silent_nodes: SilentNodes,
     pub(crate) ha: Cached<Arc<HaConfig>>,
+    /// Every cluster on the site asks for it, and counting takes as long as there are guests.
+    pub(crate) surveyed: Mutex<Option<(Basis, Snapshot)>>,
     name: Mutex<Option<String>>,
     inventory: Cached<Arc<Inventory>>,
     standing: Cached<Standing>,
@@ -92,6 +95,7 @@ impl Site {
             copies: Copies::default(),
             foreign_devices: Cached::default(),
             ha: Cached::default(),
+            surveyed: Mutex::default(),
             name: Mutex::default(),
             mappings: Cached::default(),
             inventory: Cached::default(),

@@ -5,7 +5,12 @@ use std::sync::Arc;
 use capve_proxmox::{Error, Permissions};
 use capve_scheduler::{Scheduler, Snapshot};
 
-use crate::{Site, books::Book, site::SETTINGS_LIFE, tally};
+use crate::{
+    Site,
+    books::{Basis, Book},
+    site::SETTINGS_LIFE,
+    tally,
+};
 
 pub struct Survey {
     /// `None` if the credentials may not ask.
@@ -33,16 +38,21 @@ impl Site {
         };
         let inventory = self.inventory(SETTINGS_LIFE).await?;
         let permissions = self.permissions().await?;
-        let nodes = tally::nodes(&inventory, &permissions);
-        let take = |book: &mut Book| tally::snapshot(nodes, &inventory, book, &[]);
+        let (basis, mut surveyed) =
+            (Basis::new(&inventory, &permissions, &[]), self.surveyed.lock());
+        surveyed.take_if(|(of, _)| !of.is(&basis));
+        let take = |book: &mut Book| {
+            tally::snapshot(tally::nodes(&inventory, &permissions), &inventory, book, &[])
+        };
+        let (_, snapshot) = surveyed.get_or_insert_with(|| match standing {
+            Some(standing) => (basis, self.commons.books.with(standing.site, take)),
+            None => (basis, take(&mut Book::default())),
+        });
         Ok(Survey {
             quorate: standing.map(|standing| standing.quorate),
+            snapshot: snapshot.clone(),
             permissions,
             is_root: self.is_root(),
-            snapshot: match standing {
-                Some(standing) => self.commons.books.with(standing.site, take),
-                None => take(&mut Book::default()),
-            },
         })
     }
 }

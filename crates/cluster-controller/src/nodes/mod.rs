@@ -95,8 +95,8 @@ impl Job {
 /// The kubeconfig is read anew for each session, so a rotation needs no restart.
 async fn run(context: Arc<Context>, job: Job, board: Arc<Board>) {
     loop {
-        let has_run = |it: &ProxmoxMachine| job.has(it) && Place::of(it, job.zone).is_some();
-        if context.proxmox_machines.store.find(has_run).is_some() {
+        let machines = context.proxmox_machines.of_cluster(&job.namespace, &job.cluster);
+        if machines.into_iter().any(|it| Place::of(&it, job.zone).is_some()) {
             match kubeconfig::client(&context, &job.namespace, &job.cluster).await {
                 Ok(Some(client)) => Session::run(&context, client, &job, &board).await,
                 Ok(None) => {}
