@@ -93,7 +93,8 @@ impl TaskEntry {
 /// What a task's log last said of a download or a copy.
 #[derive(Clone, Copy, Debug)]
 pub struct TaskProgress {
-    pub percent: u8,
+    /// `None` if the server did not tell the size.
+    pub percent: Option<u8>,
     /// Counted from 1.
     pub line: u32,
 }
@@ -103,6 +104,13 @@ fn percentage(line: &str) -> Option<u8> {
     let mut numbers =
         line.split([' ', '(', ')']).filter_map(|word| word.strip_suffix('%')?.parse().ok());
     numbers.find(|number: &f32| (0.0..=100.0).contains(number)).map(|number| number as u8)
+}
+
+impl TaskProgress {
+    fn read(text: &str, line: u32) -> Option<Self> {
+        let (percent, has_wgets_dots) = (percentage(text), text.contains("K ....."));
+        (percent.is_some() || has_wgets_dots).then_some(Self { percent, line })
+    }
 }
 
 /// Which of a node's tasks to list.
@@ -150,10 +158,7 @@ impl Client {
         let page = Params::new().with("start", line).with("limit", 5000u32);
         let call = Call::on(Route::TaskLog, &upid.node).path("{upid}", upid).params(&page);
         let lines: Vec<Line> = self.send(call).await?;
-        Ok(lines
-            .iter()
-            .rev()
-            .find_map(|it| Some(TaskProgress { percent: percentage(&it.t)?, line: it.n })))
+        Ok(lines.iter().rev().find_map(|it| TaskProgress::read(&it.t, it.n)))
     }
 
     /// `None` while the task runs.
@@ -184,13 +189,13 @@ mod tests {
     #[test]
     fn progress_is_read_from_downloads_and_copies_alone() {
         for (line, percent) in [
-            (" 32768K ........ ........ ........ ........ 11% 45.2M 12s", Some(11)),
-            ("557056K ........ ........ ...               100% 51.0M=11s", Some(100)),
-            ("transferred 1.0 GiB of 3.5 GiB (28.57%)", Some(28)),
+            (" 32768K ........ ........ ........ ........ 11% 45.2M 12s", Some(Some(11))),
+            ("557056K ........ ........ ...               100% 51.0M=11s", Some(Some(100))),
+            ("transferred 1.0 GiB of 3.5 GiB (28.57%)", Some(Some(28))),
             ("downloading https://a.example/a%2050%.img to /var/lib/vz", None),
-            (" 32768K ........ ........ ........ ........ 45.2M", None),
+            (" 32768K ........ ........ ........ ........ 45.2M", Some(None)),
         ] {
-            assert_eq!(percentage(line), percent, "{line}");
+            assert_eq!(TaskProgress::read(line, 1).map(|it| it.percent), percent, "{line}");
         }
     }
 

@@ -65,7 +65,8 @@ impl Task {
     }
 
     pub fn percent(&self) -> Option<u8> {
-        self.state.lock().progress.map(|(seen, _)| seen.percent / PERCENT_STEP * PERCENT_STEP)
+        let (seen, _) = self.state.lock().progress?;
+        Some(seen.percent? / PERCENT_STEP * PERCENT_STEP)
     }
 
     /// How much longer it may go without progress. Fails once someone should look.
