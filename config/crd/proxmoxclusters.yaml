@@ -119,9 +119,9 @@ spec:
                 description: "Publishes each Proxmox node as a failure domain of its name. Default: false."
                 type: boolean
               failureDomains:
-                description: >-
-                  The failure domains to publish. A machine that is in none goes to any node of
-                  `serverRef`.
+                description: |-
+                  The failure domains to publish. A site field that one leaves out is the cluster's. A machine
+                  that is in none goes to any node of `serverRef`.
                 items:
                   description: A failure domain. The site fields that it leaves out are the ProxmoxCluster's.
                   properties:
@@ -571,7 +571,7 @@ spec:
             description: What was last seen of the Proxmox cluster.
             properties:
               conditions:
-                description: "`Ready`, `Authorized`, `Schedulable`, `BridgesAvailable`, `CapacityAvailable`, `FailureDomainsAvailable`, `NodesLabeled`, `CleanedUp` and `Paused`."
+                description: "`Ready`, `Authorized`, `Schedulable`, `BridgesAvailable`, `CapacityAvailable`, `FailureDomainsAvailable`, `NodesLabeled`, `EndpointHeld`, `CleanedUp` and `Paused`."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

@@ -123,9 +123,9 @@ spec:
                         description: "Publishes each Proxmox node as a failure domain of its name. Default: false."
                         type: boolean
                       failureDomains:
-                        description: >-
-                          The failure domains to publish. A machine that is in none goes to any node of
-                          `serverRef`.
+                        description: |-
+                          The failure domains to publish. A site field that one leaves out is the cluster's. A machine
+                          that is in none goes to any node of `serverRef`.
                         items:
                           description: A failure domain. The site fields that it leaves out are the ProxmoxCluster's.
                           properties:

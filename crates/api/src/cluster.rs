@@ -75,7 +75,8 @@ pub struct ProxmoxClusterSpec {
         regex(pattern = r"^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$")
     )]
     pub image_retention: Option<String>,
-    /// The failure domains to publish. A machine that is in none goes to any node of `serverRef`.
+    /// The failure domains to publish. A site field that one leaves out is the cluster's. A machine
+    /// that is in none goes to any node of `serverRef`.
     #[schemars(length(max = 100))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["name".into()]))]
     pub failure_domains: Option<Vec<FailureDomain>>,
@@ -117,7 +118,7 @@ pub enum ZoneSource {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct ProxmoxClusterStatus {
-    /// `Ready`, `Authorized`, `Schedulable`, `BridgesAvailable`, `CapacityAvailable`, `FailureDomainsAvailable`, `NodesLabeled`, `CleanedUp` and `Paused`.
+    /// `Ready`, `Authorized`, `Schedulable`, `BridgesAvailable`, `CapacityAvailable`, `FailureDomainsAvailable`, `NodesLabeled`, `EndpointHeld`, `CleanedUp` and `Paused`.
     #[schemars(length(max = 32))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Option<Vec<Condition>>,

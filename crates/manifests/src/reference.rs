@@ -78,7 +78,7 @@ impl<'a> Page<'a> {
 
     fn kind(&mut self, field: &'a Schema, title: String) -> String {
         let name = field.type_.as_deref().unwrap_or("any");
-        match (&field.items, &field.enum_, field.minimum.zip(field.maximum)) {
+        match (&field.items, &field.enum_, (field.minimum, field.maximum)) {
             (Some(JSONSchemaPropsOrArray::Schema(item)), ..) => {
                 format!("list of {}", self.kind(item, title))
             }
@@ -86,7 +86,8 @@ impl<'a> Page<'a> {
                 values.iter().map(|it| format!("`{}`", it.0.as_str().unwrap_or_default())),
             )
             .join(", "),
-            (.., Some((least, most))) => format!("{name}, {least} to {most}"),
+            (.., (Some(least), Some(most))) => format!("{name}, {least} to {most}"),
+            (.., (Some(least), None)) if least > 0.0 => format!("{name}, at least {least}"),
             _ if field.properties.is_some() => format!("[object]({})", self.link(field, title)),
             _ if field.additional_properties.is_some() => "map".to_owned(),
             _ => name.to_owned(),

@@ -95,7 +95,7 @@ fn a_bad_start_names_the_cause() {
     for (flag, expected) in [
         (
             "--scheduler-plugin-config=typo.yaml",
-            r#"scores has no plugin "Randon"; it has Spread, NodeResource, Random"#,
+            r#"scores has no plugin "Randon"; it has Affinity, Spread, NodeResource, ImageLocality, Random"#,
         ),
         ("--scheduler-plugin-config=missing.yaml", "cannot use the scheduler config missing.yaml"),
         ("--health-addr=nowhere", "expected IP:PORT"),

@@ -63,9 +63,10 @@ async fn every_example_is_applied() {
     assert!(all.len() > 10);
 }
 
+/// As GitHub makes it.
 fn anchor(heading: &str) -> String {
     let words = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
-    words.replace(|c: char| !c.is_alphanumeric() && c != '-', "")
+    words.replace(|c: char| !c.is_alphanumeric() && !"-_".contains(c), "")
 }
 
 #[test]

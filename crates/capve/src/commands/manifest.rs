@@ -68,7 +68,10 @@ impl Manifest {
             .collect();
         let cluster = match &of_kind::<ProxmoxCluster>(&objects)?[..] {
             [cluster] => cluster.clone(),
-            [] => bail!("it has no ProxmoxCluster; give what `clusterctl generate cluster` prints"),
+            [] => bail!(
+                "it has no ProxmoxCluster; give what `clusterctl generate cluster` prints for a \
+                 flavor other than topology"
+            ),
             several => bail!("it has {} ProxmoxClusters; give one at a time", several.len()),
         };
         let part = |domain: Domain| {
