@@ -85,10 +85,10 @@ fn build(folder: &Path, programs: &[(&str, &str)]) -> Result<()> {
     fs::write(folder.join("go.sum"), GO_SUM)?;
     for (index, (name, package)) in programs.iter().enumerate() {
         eprintln!("[{}/{}] building {name}", index + 1, programs.len());
-        go(
-            folder,
-            &["build", "-trimpath", "-ldflags", &linker_flags(package), "-o", name, package],
-        )?;
+        let linker = format!("-ldflags={}", linker_flags(package));
+        // The linker would drop the debug information, so compiling it is lost time.
+        let compiler = "-gcflags=all=-dwarf=false";
+        go(folder, &["build", "-trimpath", compiler, &linker, "-o", name, package])?;
     }
     Ok(())
 }
