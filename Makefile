@@ -12,6 +12,7 @@ export RUST_LIB_BACKTRACE ?= 0
 # With a target named, the flag leaves build scripts and macros alone.
 HOST = $(shell rustc --print host-tuple)
 STATIC = RUSTFLAGS=-Ctarget-feature=+crt-static CARGO_BUILD_TARGET=$(HOST)
+RELEASED = $(CARGO_TARGET_DIR)/$(HOST)/release
 
 need = @command -v $(1) >/dev/null || { echo "$(1) is missing: $(2)" >&2; exit 1; }
 
@@ -40,17 +41,17 @@ test-guests: needs-go build ## Run the tests that boot real guests, as root; TES
 
 bench: needs-rust needs-go ## Measure a release build against the simulator; CASES=local,rest picks some
 	$(STATIC) cargo build --locked --release --package capve --package capve-e2e
-	@"$(CARGO_TARGET_DIR)/$(HOST)/release/capve-lab" bench $(CASES)
+	@"$(RELEASED)/capve-lab" bench $(CASES)
 
 soak: needs-rust ## Play random histories of faults; SEEDS=0..10000 picks them
 	CAPVE_SEEDS=$(or $(SEEDS),0..10000) cargo test --locked --profile soak --workspace --test it -- \
 		--ignored --nocapture soak::
 
-# The install has a build folder of its own: in ours, Cargo would take the checkout's build for it.
+# The install shares the release's dependencies. Without a wrapper, Cargo would take the checkout's crates for its own too.
 test-release: needs-go build ## Build a release and `cargo install` the last commit, and test both
 	$(call need,helm,install it from https://helm.sh)
 	$(MAKE) release IMAGE=registry.example/capve:test DIST="$(CARGO_TARGET_DIR)/tmp/dist"
-	cargo install --locked --force --debug --git "file://$(CURDIR)" --target-dir "$(CARGO_TARGET_DIR)/install" \
+	$(STATIC) RUSTC_WORKSPACE_WRAPPER=env cargo install --locked --force --git "file://$(CURDIR)" \
 		--root "$(CARGO_TARGET_DIR)/tmp/installed" capve
 	cargo test --locked --workspace --test it -- --ignored release::
 
@@ -74,9 +75,8 @@ repository: needs-rust needs-image ## Write only the clusterctl repository and t
 	cargo run --locked --package capve-manifests -- release --image "$(IMAGE)" --out "$(DIST)"
 
 release: needs-rust needs-image ## Write the repository, the chart, the program and its image IMAGE to dist/
-	$(STATIC) cargo build --locked --release --package capve
-	cargo run --locked --package capve-manifests -- release --image "$(IMAGE)" --out "$(DIST)" \
-		--program "$(CARGO_TARGET_DIR)/$(HOST)/release/capve"
+	$(STATIC) cargo build --locked --release --package capve --package capve-manifests
+	"$(RELEASED)/capve-manifests" release --image "$(IMAGE)" --out "$(DIST)" --program "$(RELEASED)/capve"
 
 # With the tests, so that both share one build of every dependency.
 build: needs-rust ## Build every program, for debugging
