@@ -1,21 +1,26 @@
 //! Runs the plugins, stage by stage.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, iter::successors};
 
 use capve_proxmox::{NodeName, VmId};
 
 use crate::{
-    Config, ConfigError, Load, NoFit, Node, Rejection, Request, Snapshot, Storages, VmIdRange,
+    Config, ConfigError, Load, NoFit, Node, Rejection, Request, Snapshot, Storages,
     config::Stage,
     plugins::{self, Filter, Plugin, Score, VmIdRule},
 };
 
-/// Owns kept disks and the volumes of proxmox-csi-plugin: destroying a VM of this number could free them.
+/// Owns the volumes of proxmox-csi-plugin: destroying a VM of this number could free them.
 pub const VOLUME_OWNER: u32 = 9999;
 /// Clear of the numbers that people pick, and inside Proxmox's default `next-id` range.
 pub const DEFAULT_VMIDS: std::ops::Range<u32> = 100_000..1_000_000;
-/// How far a regex with no range is searched.
-const REGEX_VMIDS: std::ops::Range<u32> = VmId::MIN..DEFAULT_VMIDS.end;
+
+/// The VMIDs that are tried, in this order, for a VM whose user has no rule for them.
+pub fn default_vmids(seed: u64) -> impl Iterator<Item = VmId> {
+    let start = DEFAULT_VMIDS.start + (seed % DEFAULT_VMIDS.len() as u64) as u32;
+    let numbers = (start..DEFAULT_VMIDS.end).chain(DEFAULT_VMIDS.start..start);
+    numbers.filter_map(|number| VmId::try_from(number).ok())
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Placement {
@@ -148,15 +153,31 @@ impl Scheduler {
         }
     }
 
-    fn allows_vmid(&self, request: &Request, vmid: VmId) -> bool {
-        vmid.get() != VOLUME_OWNER
-            && match request.wishes.vmid {
-                Some(pinned) => vmid == pinned,
-                None => self.vmid_rules.iter().all(|rule| rule.allows(&request.wishes, vmid)),
-            }
+    /// Whether the user's rules let the VM have `vmid`.
+    pub fn allows_vmid(&self, request: &Request, vmid: VmId) -> bool {
+        self.next_allowed_vmid(request, vmid.get()) == Some(vmid)
     }
 
-    /// The lowest free VMID that the user's rules allow. With no rule, any of a wide range: the
+    /// The lowest VMID from `first` on that the user's rules allow.
+    fn next_allowed_vmid(&self, request: &Request, first: u32) -> Option<VmId> {
+        let wishes = &request.wishes;
+        if let Some(pinned) = wishes.vmid {
+            return (pinned.get() >= first && pinned.get() != VOLUME_OWNER).then_some(pinned);
+        }
+        let mut number = first;
+        loop {
+            let mut next = if number == VOLUME_OWNER { number + 1 } else { number };
+            for rule in &self.vmid_rules {
+                next = rule.next_allowed(wishes, next)?;
+            }
+            if next == number {
+                return VmId::try_from(number).ok();
+            }
+            number = next;
+        }
+    }
+
+    /// The lowest free VMID that the user's rules allow. With no rule, one of a wide range: the
     /// lowest free one is what everyone else takes, and what was freed a moment ago.
     fn choose_vmid(
         &self,
@@ -167,21 +188,15 @@ impl Scheduler {
         let wishes = &request.wishes;
         let rules: Vec<_> =
             self.vmid_rules.iter().filter_map(|rule| rule.describe(wishes)).collect();
-        let bounds = self.vmid_rules.iter().find_map(|rule| rule.bounds(wishes));
-        let (candidates, wrapped, wanted) = match (wishes.vmid, bounds) {
-            (Some(pinned), _) => (pinned.get()..pinned.get() + 1, 0..0, pinned.to_string()),
-            (None, Some(VmIdRange { first, last })) => {
-                (first.get()..last.get() + 1, 0..0, rules.join(" and "))
-            }
-            (None, None) if !rules.is_empty() => (REGEX_VMIDS, 0..0, rules.join(" and ")),
-            (None, None) => {
-                let start = DEFAULT_VMIDS.start + (seed % DEFAULT_VMIDS.len() as u64) as u32;
-                (start..DEFAULT_VMIDS.end, DEFAULT_VMIDS.start..start, "at all".to_owned())
-            }
+        let is_free = |vmid: &VmId| !snapshot.taken.contains(vmid);
+        let wanted = match wishes.vmid {
+            Some(pinned) => pinned.to_string(),
+            None if !rules.is_empty() => rules.join(" and "),
+            None => return default_vmids(seed).find(is_free).ok_or(NoFit::VmId("at all".into())),
         };
-        (candidates.chain(wrapped).take(REGEX_VMIDS.len()))
-            .filter_map(|number| VmId::try_from(number).ok())
-            .find(|vmid| self.allows_vmid(request, *vmid) && !snapshot.taken.contains(vmid))
+        let lowest = self.next_allowed_vmid(request, VmId::MIN);
+        successors(lowest, |vmid| self.next_allowed_vmid(request, vmid.get() + 1))
+            .find(is_free)
             .ok_or(NoFit::VmId(wanted))
     }
 }

@@ -13,6 +13,7 @@ mod rejection;
 mod request;
 mod source;
 mod storage;
+mod vmid_pattern;
 mod wishes;
 
 #[cfg(test)]
@@ -21,11 +22,12 @@ mod properties;
 mod tests;
 
 pub use config::{Config, ConfigError};
-pub use framework::{DEFAULT_VMIDS, Placement, Scheduler, VOLUME_OWNER};
+pub use framework::{DEFAULT_VMIDS, Placement, Scheduler, VOLUME_OWNER, default_vmids};
 pub use ledger::{Footprint, Ledger, Reservation};
 pub use node::{Load, Node, Snapshot, Storage};
 pub use rejection::{NoFit, Rejection};
 pub use request::{Company, Devices, GroupRule, Limits, Request, Resources, Set};
 pub use source::{CloneMode, SourceCopy};
 pub use storage::{Disk, Purpose, StorageWishes, Storages};
+pub use vmid_pattern::VmIdPattern;
 pub use wishes::{NodeList, Pattern, VmIdRange, Wishes};

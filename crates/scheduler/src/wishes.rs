@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fmt, str::FromStr};
 use capve_proxmox::{InvalidValue, NodeName, VmId};
 use regex::{Regex, RegexBuilder};
 
-use crate::Rejection;
+use crate::{Rejection, VmIdPattern};
 
 /// Bounds the memory and time that one annotation can cost.
 const COMPILED_SIZE_LIMIT: usize = 256 << 10;
@@ -19,7 +19,7 @@ pub struct Wishes {
     pub node_lists: Vec<NodeList>,
     pub vmid: Option<VmId>,
     pub vmid_range: Option<VmIdRange>,
-    pub vmid_regex: Option<Pattern>,
+    pub vmid_regex: Option<VmIdPattern>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -7,9 +7,7 @@ use std::{
 };
 
 use capve_proxmox::{Fingerprint, Permissions, VmId};
-use capve_scheduler::{
-    Footprint, Ledger, NoFit, Placement, Request, Reservation, Snapshot, Wishes,
-};
+use capve_scheduler::{Footprint, Ledger, NoFit, Placement, Request, Reservation, Snapshot};
 use capve_vm::{Claim, Owner};
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -18,7 +16,6 @@ use crate::inventory::Inventory;
 
 /// Long enough for every request and sample about a VMID's last owner to have passed.
 pub(crate) const VMID_REST: Duration = Duration::from_secs(600);
-const UNMET_MEMORY: Duration = Duration::from_secs(15);
 
 /// A view of the claims on the owners' objects, which are the truth. The controller enters every
 /// claim before its first reconcile.
@@ -33,8 +30,6 @@ pub struct Books {
 pub(crate) struct Book {
     ledger: Ledger,
     freed: HashMap<VmId, Instant>,
-    /// Wishes that no VMID met, and when.
-    unmet: Vec<(Wishes, NoFit, Instant)>,
     /// Counting every guest takes far longer than a choice, so a burst counts once.
     tally: Option<(Basis, Snapshot)>,
 }
@@ -78,25 +73,13 @@ impl Book {
         choose: impl FnOnce(&mut Snapshot) -> Result<Placement, NoFit>,
     ) -> Result<Placement, NoFit> {
         self.release(owner);
-        // A regex may be tried on a million VMIDs, which each machine of a deployment must not do again.
-        self.unmet.retain(|(.., since)| since.elapsed() < UNMET_MEMORY);
-        if let Some((_, no_fit, _)) = self.unmet.iter().find(|(known, ..)| *known == request.wishes)
-        {
-            return Err(no_fit.clone());
-        }
         let kept = self.tally.take().filter(|(of, _)| basis.is_some_and(|basis| basis.is(of)));
         let mut snapshot = kept.map_or_else(|| tally(self), |(_, snapshot)| snapshot);
         let placement = choose(&mut snapshot);
-        match &placement {
-            Ok(placement) => {
-                let reservation = Reservation::new(request, placement);
-                snapshot.admit(&reservation);
-                self.ledger.reserve(owner, reservation);
-            }
-            Err(no_fit @ NoFit::VmId(_)) if request.wishes.vmid_regex.is_some() => {
-                self.unmet.push((request.wishes.clone(), no_fit.clone(), Instant::now()));
-            }
-            Err(_) => {}
+        if let Ok(placement) = &placement {
+            let reservation = Reservation::new(request, placement);
+            snapshot.admit(&reservation);
+            self.ledger.reserve(owner, reservation);
         }
         self.tally = basis.map(|basis| (basis.clone(), snapshot));
         placement
@@ -174,30 +157,5 @@ impl Books {
     /// Runs `work` with no other placement in between.
     pub(crate) fn with<T>(&self, site: Fingerprint, work: impl FnOnce(&mut Book) -> T) -> T {
         work(self.books.lock().entry(site).or_default())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_regex_that_no_vmid_matches_is_tried_once_for_all_who_share_it() {
-        let (mut book, mut tries) = (Book::default(), 0);
-        for regex in ["x", "x", "y"] {
-            let wishes = Wishes { vmid_regex: regex.parse().ok(), ..Wishes::default() };
-            let result = book.place(
-                "a",
-                &Request { wishes, ..Request::default() },
-                None,
-                |_| Snapshot::default(),
-                |_| {
-                    tries += 1;
-                    Err(NoFit::VmId(regex.into()))
-                },
-            );
-            assert_eq!(result, Err(NoFit::VmId(regex.into())));
-        }
-        assert_eq!(tries, 2);
     }
 }

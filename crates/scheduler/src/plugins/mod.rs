@@ -5,9 +5,7 @@ mod filters;
 mod scores;
 mod vmids;
 
-use capve_proxmox::VmId;
-
-use crate::{Node, Rejection, Request, VmIdRange, Wishes};
+use crate::{Node, Rejection, Request, Wishes};
 
 pub const FILTERS: &[&dyn Filter] = &[
     &filters::NodeName,
@@ -58,12 +56,8 @@ pub trait VmIdRule: Plugin {
     /// What the user asked of this rule, if anything.
     fn describe(&self, wishes: &Wishes) -> Option<String>;
 
-    fn allows(&self, wishes: &Wishes, vmid: VmId) -> bool;
-
-    /// The range outside which it allows nothing.
-    fn bounds(&self, _wishes: &Wishes) -> Option<VmIdRange> {
-        None
-    }
+    /// The lowest number from `first` on that the rule allows.
+    fn next_allowed(&self, wishes: &Wishes, first: u32) -> Option<u32>;
 }
 
 macro_rules! plugin {

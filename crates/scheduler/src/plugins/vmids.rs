@@ -1,9 +1,7 @@
 //! VMID plugins.
 
-use capve_proxmox::VmId;
-
 use super::{VmIdRule, plugin};
-use crate::{VmIdRange, Wishes};
+use crate::Wishes;
 
 plugin!(
     /// Keeps VMIDs inside the user's range.
@@ -15,12 +13,12 @@ impl VmIdRule for Range {
         wishes.vmid_range.map(|range| format!("in {range}"))
     }
 
-    fn allows(&self, wishes: &Wishes, vmid: VmId) -> bool {
-        wishes.vmid_range.is_none_or(|range| (range.first..=range.last).contains(&vmid))
-    }
-
-    fn bounds(&self, wishes: &Wishes) -> Option<VmIdRange> {
-        wishes.vmid_range
+    fn next_allowed(&self, wishes: &Wishes, first: u32) -> Option<u32> {
+        match wishes.vmid_range {
+            Some(range) if first > range.last.get() => None,
+            Some(range) => Some(first.max(range.first.get())),
+            None => Some(first),
+        }
     }
 }
 
@@ -34,7 +32,10 @@ impl VmIdRule for Regex {
         wishes.vmid_regex.as_ref().map(|regex| format!("that matches {regex}"))
     }
 
-    fn allows(&self, wishes: &Wishes, vmid: VmId) -> bool {
-        wishes.vmid_regex.as_ref().is_none_or(|regex| regex.matches(&vmid.to_string()))
+    fn next_allowed(&self, wishes: &Wishes, first: u32) -> Option<u32> {
+        match &wishes.vmid_regex {
+            Some(regex) => regex.next_match(first),
+            None => Some(first),
+        }
     }
 }
