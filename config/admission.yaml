@@ -40,7 +40,8 @@ spec:
         operations: [UPDATE]
   validations:
     - expression: >-
-        object.spec == oldObject.spec ||
+        (object.spec.all(field, field == 'highAvailability' || (field in oldObject.spec && object.spec[field] == oldObject.spec[field])) &&
+        oldObject.spec.all(field, field == 'highAvailability' || field in object.spec)) ||
         !oldObject.metadata.?annotations[?'infrastructure.cluster.x-k8s.io/capve-claim'].orValue('').matches('"stage":"(Born|Started)"')
       message: the VM exists already, and this change does not reach it; replace the Machine instead
 ---

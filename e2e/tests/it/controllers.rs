@@ -54,6 +54,8 @@ async fn a_machine_gets_its_seed_status_and_events_and_no_secret_leaks() {
         fixture.patch("pxm/a", json!({"spec": {"hardware": {"cpu": 8}}})).await,
         "does not reach it",
     );
+    let ha = json!({"spec": {"highAvailability": {"enabled": false}}});
+    assert!(!fixture.patch("pxm/a", ha).await.contains("does not reach it"));
     fixture.delete("machine/a").await;
     fixture.until_gone("pxm/a").await;
     assert_nothing_left(&fixture.proxmox);
