@@ -122,7 +122,11 @@ pub async fn run(
         .reconcile_on(by_machine)
         .reconcile_on(ipam::triggers(&context))
         .graceful_shutdown_on(shutdown)
-        .run(reconcile::reconcile, capve_controller::retry, clusters)
+        .run(
+            reconcile::reconcile,
+            |object, error, clusters| clusters.context.retry(&*object, error),
+            clusters,
+        )
         .for_each(|_| async {})
         .await;
 }

@@ -24,6 +24,7 @@ use crate::{
     cache::Fill,
     fields::given,
     owner_name,
+    retry::Failures,
     translate::{self, Surroundings},
 };
 
@@ -56,6 +57,7 @@ pub struct Context {
     /// Only the Secrets that we have labelled as credentials.
     pub secrets: Cache<Secret>,
     pub scope: Scope,
+    pub(crate) failures: Failures,
     recorder: Recorder,
 }
 
@@ -77,6 +79,7 @@ impl Context {
             address_claims: scope.watch(&client, None),
             addresses: scope.watch(&client, None),
             secrets: scope.watch(&client, Some(keys::CREDENTIALS_LABEL)),
+            failures: Failures::default(),
             recorder: Recorder::new(client.clone(), "capve".into()),
             sites,
             client,

@@ -219,6 +219,7 @@ impl From<&SiteError> for Finding {
                 Self::new(Reason::PermissionDenied, error)
             }
             SiteError::Source(_) => Self::new(Reason::ImageUnavailable, error),
+            SiteError::Invalid(_) => Self::new(Reason::InvalidSpec, error),
             SiteError::Keeper(_) => Self::new(Reason::KubernetesError, error),
         }
     }
@@ -284,5 +285,17 @@ impl From<kube::Error> for Finding {
             kube::Error::Api(status) => Self::new(Reason::KubernetesError, status.message),
             other => Self::new(Reason::KubernetesError, other),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_failed_call_to_kubernetes_is_blamed_on_kubernetes() {
+        let reason = |error| Finding::from(error).reason;
+        assert_eq!(reason(SiteError::Invalid("no root disk".into())), Reason::InvalidSpec);
+        assert_eq!(reason(SiteError::Keeper("forbidden".into())), Reason::KubernetesError);
     }
 }

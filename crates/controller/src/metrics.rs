@@ -24,11 +24,14 @@ const SYNC_STATES: [(SyncState, &str); 3] = [
 impl Context {
     pub async fn measure<K: Object>(
         &self,
-        _: &K,
+        object: &K,
         pass: impl Future<Output = kube::Result<Action>>,
     ) -> kube::Result<Action> {
         let (start, kind, metrics) = (Instant::now(), K::kind(&()), self.sites.metrics());
         let result = pass.await;
+        if result.is_ok() {
+            self.failures.reset(object);
+        }
         let outcome = match &result {
             Ok(_) => "ok",
             Err(error) if is_outdated(error) => "conflict",

@@ -1,13 +1,12 @@
 //! Reads and guarded writes that are the same for every kind.
 
-use std::{fmt::Debug, sync::Arc, time::Duration};
+use std::fmt::Debug;
 
 use capve_api::{capi::Cluster, keys};
 use k8s_openapi::NamespaceResourceScope;
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::{Patch, PatchParams},
-    runtime::controller::Action,
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
@@ -139,13 +138,4 @@ pub fn is_paused(object: &impl Object, cluster: Option<&Cluster>) -> bool {
 /// Whether a write failed because its object had changed or gone. That is routine: Cluster API writes too.
 pub fn is_outdated(error: &kube::Error) -> bool {
     matches!(error, kube::Error::Api(status) if status.is_conflict() || status.is_not_found())
-}
-
-/// What to do when a pass fails on a call to Kubernetes.
-pub fn retry<K: Object, C>(object: Arc<K>, error: &kube::Error, _context: Arc<C>) -> Action {
-    if !is_outdated(error) {
-        let (kind, namespace) = (K::kind(&()), object.namespace_name());
-        tracing::warn!(%kind, namespace, object = object.name_any(), %error, "reconcile failed; retrying");
-    }
-    Action::requeue(Duration::from_secs(2))
 }

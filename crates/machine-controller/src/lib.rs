@@ -84,7 +84,11 @@ pub async fn run(
         .reconcile_on(triggers::from_relatives(&context))
         .reconcile_on(ipam::triggers(&context))
         .graceful_shutdown_on(shutdown.clone())
-        .run(reconcile::reconcile, capve_controller::retry, machines)
+        .run(
+            reconcile::reconcile,
+            |object, error, machines| machines.context.retry(&*object, error),
+            machines,
+        )
         .for_each(|_| async {});
     tokio::join!(passes, templates::run(context.clone(), shutdown));
 }

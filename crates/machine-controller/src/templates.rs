@@ -23,7 +23,7 @@ pub async fn run(
     Controller::for_stream(own, context.machine_templates.store.clone())
         .reconcile_on(by_instance_type)
         .graceful_shutdown_on(shutdown)
-        .run(reconcile, capve_controller::retry, context)
+        .run(reconcile, |object, error, context| context.retry(&*object, error), context)
         .for_each(|_| async {})
         .await;
 }

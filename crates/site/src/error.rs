@@ -67,6 +67,9 @@ pub enum Error {
     NoFit(#[from] NoFit),
     #[error(transparent)]
     Source(#[from] SourceError),
+    /// The spec or its bootstrap data asks for something that cannot be made.
+    #[error("{0}")]
+    Invalid(String),
     /// The owner could not record the claim or render the seed.
     #[error("{0}")]
     Keeper(String),
@@ -84,6 +87,7 @@ impl Error {
             | Self::Overdue(_)
             | Self::NoFit(_)
             | Self::Source(_)
+            | Self::Invalid(_)
             | Self::Keeper(_) => None,
         }
     }

@@ -20,6 +20,7 @@ mod limits;
 mod link;
 mod metered;
 mod placement;
+mod refused_tags;
 mod silence;
 mod site;
 mod sites;

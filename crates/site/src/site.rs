@@ -23,6 +23,7 @@ use crate::{
     inventory::Inventory,
     limits::Gates,
     link::Link,
+    refused_tags::RefusedTags,
     silence::SilentNodes,
     snippets::Trials,
     sources::{Bases, Copies, Downloads},
@@ -63,8 +64,7 @@ pub struct Site {
     pub(crate) bases: Bases,
     pub(crate) copies: Copies,
     pub(crate) foreign_devices: Cached<Arc<HashMap<NodeName, Vec<Devices>>>>,
-    /// Those that the datacenter keeps for its administrators. Ours are then left out.
-    pub(crate) refused_tags: Mutex<BTreeSet<String>>,
+    pub(crate) refused_tags: RefusedTags,
     pub(crate) silent_nodes: SilentNodes,
     pub(crate) ha: Cached<Arc<HaConfig>>,
     /// Every cluster on the site asks for it, and counting takes as long as there are guests.
@@ -85,7 +85,7 @@ impl Site {
             link,
             ssh: connection.ssh.clone(),
             trials: Trials::default(),
-            refused_tags: Mutex::default(),
+            refused_tags: RefusedTags::default(),
             silent_nodes: SilentNodes::default(),
             tasks: TaskWatcher::new(commons.metrics.clone()),
             commons,

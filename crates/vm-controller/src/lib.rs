@@ -59,7 +59,7 @@ pub async fn run(
         .reconcile_on(woken)
         .reconcile_on(secrets::triggers(&context))
         .graceful_shutdown_on(shutdown)
-        .run(reconcile::reconcile, capve_controller::retry, vms)
+        .run(reconcile::reconcile, |object, error, vms| vms.context.retry(&*object, error), vms)
         .for_each(|_| async {});
     tokio::select! {
         () = passes => {}

@@ -109,8 +109,7 @@ impl Driver {
     ) -> Report {
         self.memory.follow(want.record.claim());
         if let Goal::Provision(blueprint) = &mut want.goal {
-            let refused = site.refused_tags.lock();
-            blueprint.own_tags.retain(|tag| !refused.contains(tag));
+            blueprint.own_tags.retain(|tag| !site.refused_tags.contains(tag));
             blueprint.request.storages.keeps_seed = !want.seed_removable;
         }
         let same_site = self.inputs.as_ref().is_some_and(|(_, last)| Arc::ptr_eq(last, site));
@@ -139,7 +138,9 @@ impl Driver {
                 None => match self.run(site, &mut want, keeper, &mut seen).await {
                     Ok(stop) => stop,
                     Err(error) => {
-                        site.refused_tags.lock().extend(error.refused_tag());
+                        if let Some(tag) = error.refused_tag() {
+                            site.refused_tags.add(tag);
+                        }
                         self.set_back(error)
                     }
                 },

@@ -62,7 +62,9 @@ impl Driver {
         volume: &VolumeId,
         documents: Documents,
     ) -> Result<Upid, Error> {
-        let iso = documents.iso().map_err(|error| Error::Keeper(error.to_string()))?;
+        let iso = documents
+            .iso()
+            .map_err(|error| Error::Invalid(format!("{error}; check the bootstrap data")))?;
         let before = self.memory.seed.take().filter(|before| *before == SeedState::Absent);
         self.memory.seed_files_gone.clear();
         let sent = site.client.upload_iso(node, &volume.storage, volume.file_name(), &iso).await;

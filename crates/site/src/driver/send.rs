@@ -73,10 +73,11 @@ async fn attach_kept(
     vm: &Vm,
     disk: &DataDisk,
 ) -> Result<Result<(), capve_proxmox::Error>, Error> {
-    let malformed = |problem: &dyn ToString| Error::Keeper(problem.to_string());
+    let malformed = |problem: &dyn ToString| Error::Invalid(problem.to_string());
     let beside_root = vm.config.boot_disk().and_then(|root| Some(root.volume?.storage));
-    let storage =
-        disk.storage.clone().or(beside_root).ok_or_else(|| malformed(&"there is no root disk"))?;
+    let storage = disk.storage.clone().or(beside_root).ok_or_else(|| {
+        malformed(&"there is no root disk for a kept disk to go beside; give the disk a storage")
+    })?;
     let inventory = site.inventory(POLL_INTERVAL).await?;
     let holds_files = inventory
         .storages

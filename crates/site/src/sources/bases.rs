@@ -126,9 +126,10 @@ impl Site {
             }
             Finding::Free(vmid) => {
                 let Recipe { blueprint, file, node } = recipe;
-                let config = base
-                    .config(file, &blueprint.source.to_string())
-                    .map_err(|invalid| Error::Keeper(invalid.to_string()))?;
+                let config =
+                    base.config(file, &blueprint.source.to_string()).map_err(|invalid| {
+                        Error::Invalid(format!("{invalid}; rename the image's file"))
+                    })?;
                 self.client
                     .create_vm(node, vmid, config.with("pool", blueprint.pool.as_ref()))
                     .await
