@@ -83,6 +83,8 @@ impl Proxmox {
             return Ok(data);
         };
 
+        // The UPID of a disk's reassignment has this character.
+        let upid = upid.replace('>', "%3E");
         let status = format!(
             "GET /nodes/{}/tasks/{upid}/status",
             upid.split(':').nth(1).unwrap_or_default()

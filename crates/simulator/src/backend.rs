@@ -7,7 +7,7 @@ use bytes::Bytes;
 use serde_json::Value;
 
 /// Names a disk's contents for life, through renames and migrations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DiskId(pub u64);
 
 /// What a new disk is made from.
@@ -86,7 +86,8 @@ pub struct LaunchDrive {
 
 #[derive(Clone, Debug)]
 pub enum Medium {
-    Disk(DiskId),
+    /// With the bytes of the small raw file that it stems from, if any.
+    Disk(DiskId, Option<Bytes>),
     /// Empty when nothing is inserted.
     Cdrom(Option<Bytes>),
 }

@@ -6,9 +6,10 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use crate::{
-    Container, Fault, Grant, LoggedRequest, LoggedTask, Simulator, StorageProfile,
+    Container, DiskId, Fault, Grant, LoggedDisk, LoggedRequest, LoggedTask, SetupError, Simulator,
+    StorageProfile,
     api::qemu::power,
-    certificates,
+    certificates::{self, Certificates},
     idle::Idle,
     model::{Node, storage::Volume, task::Task, vm::Vm},
 };
@@ -22,6 +23,18 @@ pub struct VmSummary {
     pub config: BTreeMap<String, String>,
 }
 
+/// A disk as it is now.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DiskSummary {
+    pub id: DiskId,
+    /// `None` on a shared storage.
+    pub node: Option<String>,
+    pub volid: String,
+    pub size: u64,
+    /// The VMID that it is named for.
+    pub owner: u32,
+}
+
 impl Simulator {
     pub fn ca_pem(&self) -> String {
         self.certificates.ca.pem()
@@ -30,6 +43,13 @@ impl Simulator {
     /// The SHA-256 fingerprint of the certificate that the API serves.
     pub fn fingerprint(&self) -> String {
         certificates::fingerprint(&self.certificates.leaf)
+    }
+
+    /// Makes the cluster's CA anew, as far as `certificates/info` tells. What the API serves stays,
+    /// as it does behind a certificate from elsewhere.
+    pub fn renew_ca(&self) -> Result<(), SetupError> {
+        *self.renewed_ca.lock() = Some(Certificates::generate(&self.front_node)?.ca);
+        Ok(())
     }
 
     pub fn root_password(&self) -> String {
@@ -196,10 +216,28 @@ impl Simulator {
         self.state.lock().storages.volumes.keys().map(|(_, volid)| volid.clone()).collect()
     }
 
-    /// The bytes of an uploaded or downloaded file.
+    /// Every disk on every storage.
+    pub fn disks(&self) -> Vec<DiskSummary> {
+        let state = self.state.lock();
+        let disks = state.storages.volumes.iter().filter_map(|((node, volid), volume)| {
+            let Volume::Disk { id, size, owner } = *volume else { return None };
+            let node = (!node.is_empty()).then(|| node.clone());
+            Some(DiskSummary { id, node, volid: volid.clone(), size, owner })
+        });
+        disks.collect()
+    }
+
+    /// Every disk that there has been, oldest first, with who made it and who freed it.
+    pub fn disk_log(&self) -> Vec<LoggedDisk> {
+        self.state.lock().disks.log.values().cloned().collect()
+    }
+
+    /// The bytes of an uploaded or downloaded file, or of a disk that stems from a small raw one.
     pub fn file(&self, node: &str, volid: &str) -> Option<Bytes> {
-        match self.state.lock().storages.get(node, volid) {
+        let state = self.state.lock();
+        match state.storages.get(node, volid) {
             Ok(Volume::File(bytes)) => Some(bytes),
+            Ok(Volume::Disk { id, .. }) => state.disks.contents(id),
             _ => None,
         }
     }

@@ -27,11 +27,17 @@ mod wire;
 mod worker;
 
 pub use backend::{Backend, DiskId, DiskSource, Guest, Launch, LaunchDrive, LaunchNic, Medium};
-pub use controls::VmSummary;
+pub use controls::{DiskSummary, VmSummary};
 pub use error::SetupError;
 pub use fault::{Effect, Fault};
 pub use idle::{IdleGuests, SilentGuests};
-pub use model::{Container, access::Grant, image::blank_qcow2, task::LoggedTask};
+pub use model::{
+    Container,
+    access::Grant,
+    disk::{DiskEvent, LoggedDisk},
+    image::blank_qcow2,
+    task::LoggedTask,
+};
 pub use profile::{NodeProfile, Profile, Release, StorageKind, StorageProfile};
 pub use qemu::Qemu;
 pub use server::Server;

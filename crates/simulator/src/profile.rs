@@ -48,6 +48,8 @@ pub enum StorageKind {
     LvmThin,
     Zfs,
     Rbd,
+    /// LINBIT's plugin, whose generated names do not start with `vm-`.
+    Linstor,
 }
 
 impl Profile {
@@ -126,11 +128,17 @@ impl StorageKind {
             Self::LvmThin => "lvmthin",
             Self::Zfs => "zfspool",
             Self::Rbd => "rbd",
+            Self::Linstor => "drbd",
         }
     }
 
     pub(crate) fn is_shared(self) -> bool {
-        matches!(self, Self::Nfs | Self::Rbd)
+        matches!(self, Self::Nfs | Self::Rbd | Self::Linstor)
+    }
+
+    /// Whether a template's disks become bases for linked clones.
+    pub(crate) fn has_bases(self) -> bool {
+        !matches!(self, Self::Lvm | Self::Linstor)
     }
 
     pub(crate) fn holds_files(self) -> bool {
@@ -142,7 +150,7 @@ impl StorageKind {
         match self {
             Self::Lvm | Self::LvmThin => 4 << 20,
             Self::Zfs => 1 << 20,
-            Self::Dir | Self::Nfs | Self::Rbd => 1 << 10,
+            Self::Dir | Self::Nfs | Self::Rbd | Self::Linstor => 1 << 10,
         }
     }
 }

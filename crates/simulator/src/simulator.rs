@@ -47,6 +47,8 @@ pub struct Shared {
     pub(crate) profile: Profile,
     pub(crate) backend: Arc<dyn Backend>,
     pub(crate) certificates: Certificates,
+    /// The CA that the nodes list, once it is no longer the one that signed the API's certificate.
+    pub(crate) renewed_ca: Mutex<Option<rcgen::Certificate>>,
     pub(crate) state: Mutex<State>,
     pub(crate) locks: Locks,
     pub(crate) faults: Mutex<Faults>,
@@ -100,6 +102,7 @@ impl Simulator {
             profile.nodes.iter().map(|node| (node.name.clone(), Semaphore::new(WORKERS_PER_NODE)));
         let shared = Arc::new(Shared {
             certificates: Certificates::generate(&front_node)?,
+            renewed_ca: Mutex::default(),
             state: Mutex::new(State::new(&profile)),
             workers: workers.collect(),
             booted: (jiff::Timestamp::now().as_second(), Instant::now()),

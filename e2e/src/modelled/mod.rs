@@ -1,4 +1,4 @@
-//! Modelled guests. Each reads the seed in its CD-ROM drive as cloud-init would, and does to a real
+//! Modelled guests. Each reads the seed on its CD-ROM or disk as cloud-init would, and does to a real
 //! API server what kubeadm and the kubelet would. It knows nothing that its VM and seed do not tell it.
 
 pub mod external_etcd;
@@ -13,7 +13,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use async_trait::async_trait;
 use base64::prelude::*;
 use bytes::Bytes;
@@ -100,10 +100,10 @@ impl Backend for ModelledGuests {
 }
 
 fn seed_in(vm: &Launch) -> Option<&Bytes> {
-    vm.drives.iter().find_map(|drive| match &drive.medium {
-        Medium::Cdrom(inserted) => inserted.as_ref(),
-        Medium::Disk(_) => None,
-    })
+    let mut media = vm.drives.iter().filter_map(|drive| match &drive.medium {
+        Medium::Cdrom(contents) | Medium::Disk(_, contents) => contents.as_ref(),
+    });
+    media.find(|contents| Seed::is_labelled(contents))
 }
 
 async fn first_boot(
@@ -113,7 +113,7 @@ async fn first_boot(
     leases: &Leases,
     disk: &Disk,
 ) -> Result<()> {
-    let iso = seed_in(vm).context("no CD-ROM is inserted")?;
+    let Some(iso) = seed_in(vm) else { return Ok(()) };
     let seed = Seed::read(iso)?;
     disk.lock().trusts_its_cache =
         seed.cloud_config.get("manual_cache_clean") == Some(&json!(true));
@@ -123,6 +123,9 @@ async fn first_boot(
         host.folder.join(format!("seeds/{}.iso", vm.uuid.as_deref().unwrap_or_default())),
         iso,
     )?;
+    if seed.parts.is_empty() {
+        return Ok(());
+    }
     let interfaces = interfaces::configure(&seed.network_config, &vm.nics, leases)?;
     if seed.runs("qemu-guest-agent") {
         disk.lock().interfaces = Some(interfaces);

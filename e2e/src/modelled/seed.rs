@@ -21,10 +21,16 @@ pub struct Seed {
 }
 
 impl Seed {
+    /// Whether cloud-init would take the medium for a seed.
+    pub fn is_labelled(medium: &[u8]) -> bool {
+        medium
+            .get(LABEL)
+            .is_some_and(|label| [b"cidata", b"CIDATA"].iter().any(|it| label.trim_ascii() == *it))
+    }
+
     /// One file of a seed image.
     pub fn extract(iso: &[u8], name: &str) -> Result<Vec<u8>> {
-        let label = String::from_utf8_lossy(iso.get(LABEL).context("the image is cut short")?);
-        ensure!(["cidata", "CIDATA"].contains(&label.trim()), "the label is {label:?}");
+        ensure!(Self::is_labelled(iso), "the image is not labelled cidata");
         let image =
             IsoImage::open(Cursor::new(iso.to_vec())).map_err(|error| anyhow!("{error}"))?;
         let entry = image
@@ -38,6 +44,16 @@ impl Seed {
     pub fn read(iso: &[u8]) -> Result<Self> {
         let meta_data: Value = serde_saphyr::from_slice(&Self::extract(iso, "meta-data")?)?;
         let user_data = Self::extract(iso, "user-data")?;
+        if matches!(user_data.trim_ascii(), b"" | b"#cloud-config") {
+            let network = Self::extract(iso, "network-config").unwrap_or_default();
+            let network_config = serde_saphyr::from_slice(&network).unwrap_or_default();
+            return Ok(Self {
+                meta_data,
+                network_config,
+                cloud_config: Map::new(),
+                parts: Vec::new(),
+            });
+        }
         let message =
             MessageParser::new().parse(&user_data).context("the user-data is not MIME")?;
 

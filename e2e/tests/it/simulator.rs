@@ -1,15 +1,17 @@
 //! The simulator keeps Proxmox's awkward parts, and lets a person play the administrator.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use bytes::Bytes;
 use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
 use capve_proxmox::{Credentials, Params, Resource, VmId};
-use capve_simulator::{StorageKind, StorageProfile};
+use capve_simulator::{StorageKind, StorageProfile, VmSummary};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use crate::support::{assert_contains, assert_nothing_left, proxmox, rig, three_nodes};
+use crate::support::{
+    assert_config, assert_contains, assert_nothing_left, proxmox, rig, three_nodes,
+};
 
 async fn refusal(proxmox: &Proxmox, call: &str, parameters: Value) -> String {
     proxmox.admin(call, parameters).await.unwrap_err().to_string()
@@ -19,10 +21,31 @@ async fn with_vm_100(storage: &str) -> Proxmox {
     let mut profile = three_nodes();
     profile.storages.push(StorageProfile::new("ceph", StorageKind::Rbd, "images", 100));
     profile.storages.push(StorageProfile::new("thick", StorageKind::Lvm, "images", 100));
+    profile.storages.push(StorageProfile::new("linstor", StorageKind::Linstor, "images", 100));
     let proxmox = proxmox(profile);
     let vm = json!({"vmid": 100, "name": "a", "description": "kept", "scsi0": format!("{storage}:8"), "net0": "virtio,bridge=vmbr0"});
     proxmox.admin("POST /nodes/pve1/qemu", vm).await.unwrap();
     proxmox
+}
+
+async fn administer(proxmox: &Proxmox, calls: &[(&str, Value)]) {
+    for (call, parameters) in calls {
+        proxmox.admin(call, parameters.clone()).await.unwrap();
+    }
+}
+
+fn vm(proxmox: &Proxmox, vmid: u32) -> VmSummary {
+    proxmox.simulator.vms().into_iter().find(|vm| vm.vmid == vmid).unwrap()
+}
+
+/// Backs up VM 100, and returns the archive.
+async fn back_up(proxmox: &Proxmox) -> Value {
+    proxmox
+        .admin("POST /nodes/pve1/vzdump", json!({"vmid": 100, "storage": "local"}))
+        .await
+        .unwrap();
+    let list = "GET /nodes/pve1/storage/local/content?content=backup&vmid=100";
+    proxmox.admin(list, Value::Null).await.unwrap()[0]["volid"].take()
 }
 
 #[tokio::test(start_paused = true)]
@@ -204,4 +227,161 @@ async fn a_fault_is_data_that_strikes_as_often_as_it_says() {
     assert_eq!((answered, proxmox.simulator.vms().len()), (vec![true, false, true], 2));
     sleep(Duration::from_secs(31)).await;
     assert_eq!(proxmox.simulator.vms().len(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restore_has_new_volumes_and_only_a_unique_one_a_new_identity() {
+    let proxmox = with_vm_100("ceph").await;
+    let drives = json!({"scsi1": "ceph:1,serial=a", "scsi2": "ceph:2,backup=0", "ide2": "none,media=cdrom", "scsi3": "ceph:3"});
+    let edit = "PUT /nodes/pve1/qemu/100/config";
+    administer(&proxmox, &[(edit, drives), (edit, json!({"delete": "scsi3"}))]).await;
+    let (archive, original) = (back_up(&proxmox).await, vm(&proxmox, 100));
+    let create = "POST /nodes/pve1/qemu";
+    administer(
+        &proxmox,
+        &[
+            (create, json!({"vmid": 101, "archive": archive})),
+            (create, json!({"vmid": 102, "archive": archive, "unique": 1, "storage": "thick"})),
+        ],
+    )
+    .await;
+
+    let [same, unique] = [101, 102].map(|vmid| vm(&proxmox, vmid));
+    assert_config(&same, "scsi1=ceph:vm-101-disk-1,serial=a,size=1G ide2=none,media=cdrom");
+    assert_config(&unique, "scsi0=thick:vm-102-disk-0,size=8G");
+    assert!(!same.config.contains_key("scsi2") && !same.config.contains_key("unused0"));
+    assert_eq!(same.config["description"], "kept\nscsi2: ceph:vm-100-disk-2,backup=0,size=2G");
+    for key in ["smbios1", "net0"] {
+        assert!(same.config[key] == original.config[key] && unique.config[key] != same.config[key]);
+    }
+
+    let mut over = json!({"vmid": 100, "archive": archive});
+    assert_contains(refusal(&proxmox, create, over.clone()).await, "already exists");
+    over["force"] = json!(1);
+    administer(
+        &proxmox,
+        &[(create, over.clone()), ("POST /nodes/pve1/qemu/100/status/start", json!({}))],
+    )
+    .await;
+    assert_config(&vm(&proxmox, 100), "unused0=ceph:vm-100-disk-2 unused1=ceph:vm-100-disk-3");
+    let freed = proxmox.simulator.disk_log().into_iter().filter_map(|disk| disk.freed);
+    assert_eq!(
+        Vec::from_iter(freed.map(|freed| format!("{} {}", freed.user, freed.volid))),
+        ["root@pam ceph:vm-100-disk-0", "root@pam ceph:vm-100-disk-1"]
+    );
+    assert_contains(refusal(&proxmox, create, over).await, "vm is running");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reassigned_disk_keeps_its_options_and_a_detached_one_loses_them() {
+    let proxmox = with_vm_100("linstor").await;
+    let (edit, reassign) =
+        ("PUT /nodes/pve1/qemu/100/config", "POST /nodes/pve1/qemu/100/move_disk");
+    let drives = json!({"scsi1": "ceph:1,serial=a", "scsi2": "ceph:2,serial=b", "boot": "order=scsi0;scsi2;net0"});
+    administer(
+        &proxmox,
+        &[
+            ("POST /nodes/pve1/qemu", json!({"vmid": 101})),
+            (edit, drives),
+            (edit, json!({"delete": "scsi2"})),
+        ],
+    )
+    .await;
+    assert_config(&vm(&proxmox, 100), "unused0=ceph:vm-100-disk-1 boot=order=scsi0;net0");
+    let ids = || BTreeSet::from_iter(proxmox.simulator.disks().into_iter().map(|disk| disk.id));
+    let before = ids();
+    administer(
+        &proxmox,
+        &[
+            (edit, json!({"virtio0": "ceph:vm-100-disk-1"})),
+            (reassign, json!({"disk": "scsi0", "target-vmid": 101})),
+            (reassign, json!({"disk": "scsi1", "target-vmid": 101, "target-disk": "scsi5"})),
+        ],
+    )
+    .await;
+    assert_config(&vm(&proxmox, 100), "virtio0=ceph:vm-100-disk-1,size=2G boot=order=net0");
+    assert!(!vm(&proxmox, 100).config.contains_key("unused0"));
+    assert_config(
+        &vm(&proxmox, 101),
+        "scsi0=linstor:pm-5eed0001_101,size=8G scsi5=ceph:vm-101-disk-0,serial=a,size=1G",
+    );
+    assert_eq!(ids(), before);
+
+    let start = "POST /nodes/pve1/qemu/100/status/start";
+    administer(&proxmox, &[(edit, json!({"boot": "order=virtio0"})), (start, json!({}))]).await;
+    for (call, parameters, expected) in [
+        (reassign, json!({"disk": "virtio0", "target-vmid": 101}), "detach first"),
+        (edit, json!({"boot": "order=scsi0"}), "invalid bootorder"),
+        (edit, json!({"delete": "virtio0"}), "can't unplug bootdisk"),
+    ] {
+        assert_contains(refusal(&proxmox, call, parameters).await, expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_with_a_host_device_runs_but_cannot_be_cloned_or_migrated() {
+    let proxmox = with_vm_100("ceph").await;
+    administer(
+        &proxmox,
+        &[
+            (
+                "PUT /nodes/pve1/qemu/100/config",
+                json!({"scsi1": "/dev/disk/by-path/pci-0000:01:00.0"}),
+            ),
+            ("POST /nodes/pve1/qemu/100/status/start", json!({})),
+        ],
+    )
+    .await;
+    for (call, parameters, expected) in [
+        (
+            "POST /nodes/pve1/qemu/100/clone",
+            json!({"newid": 101}),
+            "Full clone feature is not supported",
+        ),
+        ("POST /nodes/pve1/qemu/100/migrate", json!({"target": "pve2", "online": 1}), "aborted"),
+    ] {
+        assert_contains(refusal(&proxmox, call, parameters).await, expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_disk_keeps_the_bytes_of_a_small_raw_file_wherever_it_goes() {
+    let proxmox = with_vm_100("local-lvm").await;
+    let (simulator, bytes) = (&proxmox.simulator, Bytes::from("a seed"));
+    simulator.set_file("pve1", "local:import/a.raw", Some(bytes.clone()));
+    administer(
+        &proxmox,
+        &[
+            ("POST /nodes/pve1/qemu/100/status/start", json!({})),
+            (
+                "POST /nodes/pve1/qemu/100/config",
+                json!({"virtio1": "local-lvm:0,import-from=local:import/a.raw"}),
+            ),
+            ("DELETE /nodes/pve1/storage/local/content/local:import/a.raw", Value::Null),
+            ("POST /nodes/pve1/qemu/100/move_disk", json!({"disk": "virtio1", "storage": "thick"})),
+        ],
+    )
+    .await;
+    administer(
+        &proxmox,
+        &[
+            ("POST /nodes/pve1/qemu", json!({"vmid": 101, "archive": back_up(&proxmox).await})),
+            ("POST /nodes/pve1/qemu/101/clone", json!({"newid": 102})),
+            ("POST /nodes/pve1/qemu/102/migrate", json!({"target": "pve2"})),
+        ],
+    )
+    .await;
+    assert_config(&vm(&proxmox, 102), "virtio1=thick:vm-102-disk-0,size=4M");
+    assert_eq!(simulator.file("pve2", "thick:vm-102-disk-0"), Some(bytes));
+    assert_eq!(simulator.file("pve2", "local-lvm:vm-102-disk-0"), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_renewed_ca_is_listed() {
+    let proxmox = proxmox(three_nodes());
+    let listed =
+        async || proxmox.admin("GET /nodes/pve2/certificates/info", Value::Null).await.unwrap();
+    let before = listed().await;
+    proxmox.simulator.renew_ca().unwrap();
+    assert_ne!(listed().await[0]["fingerprint"], before[0]["fingerprint"]);
 }

@@ -16,7 +16,9 @@ pub fn routes() -> Vec<Route> {
 
 async fn certificates(call: Call) -> Result {
     let certificates = &call.simulator.certificates;
-    let files = [("pve-root-ca.pem", &certificates.ca), ("pve-ssl.pem", &certificates.leaf)];
+    let renewed = call.simulator.renewed_ca.lock();
+    let ca = renewed.as_ref().unwrap_or(&certificates.ca);
+    let files = [("pve-root-ca.pem", ca), ("pve-ssl.pem", &certificates.leaf)];
     let entries = files.map(|(name, file)| json!({"filename": name, "fingerprint": fingerprint(file), "pem": file.pem()}));
     Ok(json!(entries))
 }

@@ -9,6 +9,7 @@ use super::{
     qemu::{disks, keys},
 };
 use crate::{
+    StorageKind,
     backend::DiskSource,
     error::{ApiError, Result, die},
     model::{
@@ -16,6 +17,7 @@ use crate::{
         storage::{Volume, content_of, storage_of},
     },
     schema::{
+        self,
         Kind::{Pattern, Required, Text},
         VMID,
     },
@@ -55,6 +57,10 @@ pub fn check_volume_access(call: &Call, volid: &str, volume: Option<&Volume>) ->
             call.require_on_storage(storage, &["Datastore.Audit"])?;
             call.require(&format!("/vms/{owner}"), &["VM.Config.Disk"])
         }
+        Some(Volume::Backup(backup)) => {
+            call.require_on_storage(storage, &["Datastore.AllocateSpace"])?;
+            call.require(&format!("/vms/{}", backup.vmid), &["VM.Backup"])
+        }
         _ => call.require_on_storage(storage, READ),
     }
 }
@@ -88,8 +94,10 @@ async fn volumes(call: Call) -> Result {
         let format = volid.rsplit_once('.').map_or("raw", |(_, extension)| extension);
         let mut entry =
             json!({"volid": volid, "content": content, "format": format, "size": volume.size()});
-        if let Volume::Disk { owner, .. } = volume {
-            entry["vmid"] = json!(owner);
+        match volume {
+            Volume::Disk { owner, .. } => entry["vmid"] = json!(owner),
+            Volume::Backup(backup) => entry["vmid"] = json!(backup.vmid),
+            Volume::File(_) => {}
         }
         let wanted = storage.allows(content)
             && call.get("content").is_none_or(|wanted| wanted == content)
@@ -112,6 +120,9 @@ async fn allocate(call: Call) -> Result {
         true if file.ends_with(".raw") => format!("{owner}/{file}"),
         true => die!("unable to parse volume filename '{file}'"),
         false if file.starts_with(&format!("vm-{owner}-")) => file.to_owned(),
+        false if storage.kind == StorageKind::Linstor && is_linstor_name(file, owner) => {
+            file.to_owned()
+        }
         false => die!("illegal name '{file}' - should be 'vm-{owner}-*'"),
     };
     let asked = call.text("size");
@@ -127,8 +138,13 @@ async fn allocate(call: Call) -> Result {
     }
     let (volid, id, size) =
         call.state().storages.allocate_named(call.node(), &storage, owner, size, &name);
-    call.simulator.backend.make_disk(id, DiskSource::Blank, size).await?;
+    disks::fill(&call, &volid, id, DiskSource::Blank, size).await?;
     Ok(volid.into())
+}
+
+fn is_linstor_name(name: &str, owner: u32) -> bool {
+    let resource = name.strip_suffix(&format!("_{owner}"));
+    resource.is_some_and(|resource| schema::matches("pm-[0-9a-f]{8}", resource))
 }
 
 /// Nothing checks whether a VM uses the volume, and a missing one ends `OK`.

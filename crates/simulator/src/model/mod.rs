@@ -1,6 +1,7 @@
 //! Everything that the simulated cluster knows. No I/O and no waiting happens here.
 
 pub mod access;
+pub mod disk;
 pub mod ha;
 pub mod image;
 pub mod property;
@@ -12,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tokio::time::Instant;
 
-use self::{access::Access, ha::Ha, storage::Storages, task::Task, vm::Vm};
+use self::{access::Access, disk::Disks, ha::Ha, storage::Storages, task::Task, vm::Vm};
 use crate::{
     error::{Result, die},
     profile::{NodeProfile, Profile},
@@ -56,6 +57,7 @@ pub struct State {
     pub nodes: Vec<Node>,
     pub access: Access,
     pub storages: Storages,
+    pub disks: Disks,
     pub vms: BTreeMap<u32, Vm>,
     pub samples: BTreeMap<u32, Sample>,
     pub tasks: Vec<Task>,
@@ -87,6 +89,7 @@ impl State {
             nodes: profile.nodes.iter().map(node).collect(),
             access: Access::new(profile.release),
             storages: Storages::new(profile.storages.clone()),
+            disks: Disks::default(),
             vms: BTreeMap::new(),
             samples: BTreeMap::new(),
             tasks: Vec::new(),

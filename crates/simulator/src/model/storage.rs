@@ -1,19 +1,32 @@
 //! Storages and their volumes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use bytes::Bytes;
 
+use super::vm::Config;
 use crate::{
     backend::DiskId,
     error::{Result, die},
-    profile::StorageProfile,
+    profile::{StorageKind, StorageProfile},
 };
 
 #[derive(Clone)]
 pub enum Volume {
     Disk { id: DiskId, size: u64, owner: u32 },
     File(Bytes),
+    Backup(Arc<Backup>),
+}
+
+/// An archive that `vzdump` made.
+pub struct Backup {
+    pub vmid: u32,
+    pub config: Config,
+    /// The copy of each drive that was included, and its size.
+    pub disks: BTreeMap<String, (DiskId, u64)>,
 }
 
 impl Volume {
@@ -21,6 +34,8 @@ impl Volume {
         match self {
             Self::Disk { size, .. } => *size,
             Self::File(bytes) => bytes.len() as u64,
+            // Simulated disks are all but empty, and an archive leaves out what is.
+            Self::Backup(backup) => (1 + backup.disks.len() as u64) << 20,
         }
     }
 }
@@ -39,7 +54,7 @@ pub fn storage_of(volid: &str) -> &str {
 
 pub fn content_of(volid: &str) -> &'static str {
     let folder = volid.split([':', '/']).nth(1);
-    ["iso", "import", "snippets"]
+    ["backup", "iso", "import", "snippets"]
         .into_iter()
         .find(|content| folder == Some(content))
         .unwrap_or("images")
@@ -101,17 +116,66 @@ impl Storages {
         size: u64,
         base: Option<&str>,
     ) -> (String, DiskId, u64) {
+        let name = match storage.kind {
+            StorageKind::Linstor => format!("pm-{:08x}_{owner}", 0x5eed_0001 + self.disks_made),
+            _ => self.free_name(node, storage, owner, base),
+        };
+        self.allocate_named(node, storage, owner, size, &name)
+    }
+
+    fn free_name(
+        &self,
+        node: &str,
+        storage: &StorageProfile,
+        owner: u32,
+        base: Option<&str>,
+    ) -> String {
         let is_free =
             |name: &String| self.list(node, &storage.name).all(|(volid, _)| !volid.contains(name));
         let stem =
             (0..).map(|index| format!("-{owner}-disk-{index}")).find(is_free).unwrap_or_default();
-        let name = match (storage.kind.holds_files(), base) {
+        match (storage.kind.holds_files(), base) {
             (true, None) => format!("{owner}/vm{stem}.raw"),
             (true, Some(base)) => format!("{base}/{owner}/vm{stem}.qcow2"),
             (false, None) => format!("vm{stem}"),
             (false, Some(base)) => format!("{base}/vm{stem}"),
+        }
+    }
+
+    /// Names a disk for another VM, and returns its new volume ID (`rename_volume`).
+    pub fn rename(&mut self, node: &str, volid: &str, owner: u32) -> Result<String> {
+        let storage = self.definition(storage_of(volid))?;
+        let Volume::Disk { id, size, .. } = self.get(node, volid)? else {
+            die!("Storage does not support moving of this disk to another VM");
         };
-        self.allocate_named(node, storage, owner, size, &name)
+        let old_name = &volid[storage.name.len() + 1..];
+        let name = if storage.kind == StorageKind::Linstor {
+            match old_name.split_once('_').filter(|_| old_name.starts_with("pm-")) {
+                Some((resource, _)) => format!("{resource}_{owner}"),
+                None => die!("rename_volume only possible for uuid disk names"),
+            }
+        } else {
+            let own_parts = if storage.kind.holds_files() { 2 } else { 1 };
+            let base = old_name.rsplitn(own_parts + 1, '/').nth(own_parts);
+            self.free_name(node, &storage, owner, base)
+        };
+        let renamed = format!("{}:{name}", storage.name);
+        self.remove(node, volid);
+        self.put(node, &renamed, Volume::Disk { id, size, owner });
+        Ok(renamed)
+    }
+
+    /// The disks that are named for `vmid`, on every storage as `node` sees it.
+    pub fn disks_of(&self, node: &str, vmid: u32) -> Vec<String> {
+        let all = self.definitions.iter().flat_map(|storage| self.list(node, &storage.name));
+        all.filter(|(_, volume)| matches!(volume, Volume::Disk { owner, .. } if *owner == vmid))
+            .map(|(volid, _)| volid.to_owned())
+            .collect()
+    }
+
+    pub fn new_disk_id(&mut self) -> DiskId {
+        self.disks_made += 1;
+        DiskId(self.disks_made)
     }
 
     pub fn allocate_named(
@@ -122,8 +186,7 @@ impl Storages {
         size: u64,
         name: &str,
     ) -> (String, DiskId, u64) {
-        self.disks_made += 1;
-        let (volid, id) = (format!("{}:{name}", storage.name), DiskId(self.disks_made));
+        let (volid, id) = (format!("{}:{name}", storage.name), self.new_disk_id());
         let size = size.next_multiple_of(storage.kind.granularity());
         self.put(node, &volid, Volume::Disk { id, size, owner });
         (volid, id, size)

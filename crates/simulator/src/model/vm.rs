@@ -31,6 +31,11 @@ pub fn is_drive(key: &str) -> bool {
     ["ide", "sata", "scsi", "virtio", "efidisk", "tpmstate", "unused"].contains(&family(key))
 }
 
+/// The value of `boot`. An empty order reads back as one space (`print_bootorder`, `parse_vm_config`).
+pub fn print_boot_order(devices: &[String]) -> String {
+    if devices.is_empty() { " ".to_owned() } else { format!("order={}", devices.join(";")) }
+}
+
 /// A drive's settings, parsed.
 #[derive(Clone)]
 pub struct Drive(pub Properties);
@@ -42,7 +47,17 @@ impl Drive {
 
     /// `None` for an empty CD-ROM drive or a host path.
     pub fn volid(&self) -> Option<&str> {
-        self.0.get("file").map(String::as_str).filter(|file| file.contains(':'))
+        let file = self.0.get("file")?;
+        (file.contains(':') && !file.starts_with('/')).then_some(file)
+    }
+
+    /// The host's device or file that it passes through, if it does.
+    pub fn host_path(&self) -> Option<&str> {
+        self.0.get("file").map(String::as_str).filter(|file| file.starts_with('/'))
+    }
+
+    pub fn is_backed_up(&self) -> bool {
+        self.0.get("backup").is_none_or(|flag| !["0", "no", "off", "false"].contains(&&**flag))
     }
 
     pub fn is_cdrom(&self) -> bool {
@@ -106,7 +121,25 @@ impl Vm {
         drives.map(|(key, text)| (key.clone(), Drive::read(text))).collect()
     }
 
+    /// The drives in force, and then those that wait for the next start.
+    pub fn drives_with_pending(&self) -> Vec<(String, Drive)> {
+        let pending = self.pending.iter().filter(|(key, _)| is_drive(key));
+        let pending =
+            pending.filter_map(|(key, text)| Some((key.clone(), Drive::read(text.as_ref()?))));
+        self.drives().into_iter().chain(pending).collect()
+    }
+
+    /// The devices in the boot order that is in force. A legacy order names none.
+    pub fn boot_order(&self) -> Vec<String> {
+        let order = self.config.get("boot").and_then(|boot| boot.strip_prefix("order="));
+        property::split_list(order.unwrap_or_default()).map(String::from).collect()
+    }
+
+    /// Lists the volume as unused, unless the config names it already.
     pub fn add_unused(&mut self, volid: &str) {
+        if self.drives().iter().any(|(_, drive)| drive.volid() == Some(volid)) {
+            return;
+        }
         let mut slots = (0..).map(|index| format!("unused{index}"));
         let slot = slots.find(|slot| !self.config.contains_key(slot));
         self.config.extend(slot.map(|slot| (slot, volid.to_owned())));

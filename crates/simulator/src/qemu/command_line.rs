@@ -87,7 +87,7 @@ fn drives(vm: &Launch, files: &[Option<String>]) -> Result<Vec<(&'static str, St
         let key = drive.key.as_str();
         let index: u32 = key[family(key).len()..].parse().unwrap_or_default();
         let (kind, medium) = match drive.medium {
-            Medium::Disk(_) => ("hd", "format=qcow2,cache=unsafe"),
+            Medium::Disk(..) => ("hd", "format=qcow2,cache=unsafe"),
             Medium::Cdrom(Some(_)) => ("cd", "media=cdrom,format=raw"),
             Medium::Cdrom(None) => ("cd", "media=cdrom"),
         };
@@ -144,7 +144,7 @@ mod tests {
                 .map(|(key, value)| (key.to_string(), value.to_string()))
                 .collect(),
             uuid: Some("u".into()),
-            drives: [("scsi0", Medium::Disk(DiskId(1))), (cdrom, Medium::Cdrom(None))]
+            drives: [("scsi0", Medium::Disk(DiskId(1), None)), (cdrom, Medium::Cdrom(None))]
                 .map(|(key, medium)| LaunchDrive { key: key.into(), medium })
                 .into(),
             nics: vec![LaunchNic {

@@ -60,7 +60,7 @@ impl Backend for Qemu {
         let mut files = Vec::new();
         for drive in &vm.drives {
             files.push(match &drive.medium {
-                Medium::Disk(id) => Some(self.disk(*id)),
+                Medium::Disk(id, _) => Some(self.disk(*id)),
                 Medium::Cdrom(medium) => {
                     guest::store_medium(&run, &drive.key, medium.as_deref()).await?
                 }

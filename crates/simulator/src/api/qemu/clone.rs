@@ -13,11 +13,9 @@ use crate::{
     },
     error::{Result, die},
     model::{
-        property,
         storage::storage_of,
         vm::{Config, Drive, Vm, family, is_drive},
     },
-    profile::StorageKind,
     schema::{
         DNS_NAME,
         Kind::{Bool, Required, Text},
@@ -67,7 +65,7 @@ async fn make_template(call: Call) -> Result {
                 continue;
             };
             let mut state = call.state();
-            if state.storages.definition(storage_of(volid))?.kind == StorageKind::Lvm {
+            if !state.storages.definition(storage_of(volid))?.kind.has_bases() {
                 continue;
             }
             let base = volid.replace(&format!("vm-{vmid}-"), &format!("base-{vmid}-"));
@@ -148,6 +146,10 @@ fn check_clone(call: &Call, source: &Config, full: bool) -> Result<()> {
         settings::check_bridge_access(call, key, value)?;
         mappings::check_access(call, key, value)?;
         let drive = Drive::read(value);
+        if let Some(path) = drive.host_path().filter(|_| is_drive(key) && !drive.is_cdrom()) {
+            let kind = if full { "Full" } else { "Linked" };
+            die!("{kind} clone feature is not supported for '{path}' ({key})");
+        }
         let Some(volid) = drive.volid().filter(|_| is_drive(key) && family(key) != "unused") else {
             continue;
         };
@@ -183,15 +185,8 @@ async fn copy_config(
     config.insert("name".into(), call.get("name").map_or(default_name, String::from));
     config.extend(call.get("description").map(|text| ("description".into(), text.into())));
     settings::renew_uuid(&mut config);
-    for (key, value) in &mut config {
-        if key == "vmgenid" {
-            *value = settings::normalize(key, "1");
-        } else if family(key) == "net" {
-            let mut nic = property::read(value, "model");
-            nic.remove("macaddr");
-            *value = settings::print_nic(nic);
-        }
-    }
+    settings::renew_macs(&mut config);
+    config.entry("vmgenid".into()).and_modify(|id| *id = settings::normalize("vmgenid", "1"));
 
     call.suffer().await?;
     let has_volume = |key: &String, value: &mut String| {

@@ -14,8 +14,9 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::time::sleep;
 
-use super::Call;
+use super::{Call, disks};
 use crate::{
+    backend::DiskSource,
     error::{Result, die},
     model::{
         property,
@@ -42,8 +43,10 @@ pub async fn allocate(
     };
     let _lock = call.simulator.locks.storage(call.node(), &storage).await?;
     sleep(call.timing().allocate).await;
-    let (volid, ..) =
+    let (volid, id, _) =
         call.state().storages.allocate_named(call.node(), &storage, owner, SIZE, &name);
+    let event = disks::event(call, &volid);
+    call.state().disks.record(id, event, &DiskSource::Blank);
     made.push(volid.clone());
     drive.0.extend([("file".to_owned(), volid), ("media".to_owned(), "cdrom".to_owned())]);
     Ok(property::print(drive.0, "file"))

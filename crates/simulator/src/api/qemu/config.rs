@@ -10,7 +10,7 @@ use crate::{
     error::{ApiError, Result, die},
     model::{
         property,
-        vm::{Drive, Vm, family, is_drive},
+        vm::{Drive, Vm, family, is_drive, print_boot_order},
     },
     schema::{
         Declared,
@@ -20,7 +20,7 @@ use crate::{
 
 const PATH: &str = "/nodes/{node}/qemu/{vmid}/config";
 pub const DIGEST: (&str, Kind) = ("digest", MaxLength(40));
-const UPDATE: Declared = &[DIGEST, ("delete", Text), ("skiplock", Bool)];
+const UPDATE: Declared = &[DIGEST, ("delete", Text), ("force", Bool), ("skiplock", Bool)];
 
 /// Keys whose change reaches a running VM at once, with the default `hotplug` setting.
 const LIVE: [&str; 16] = [
@@ -136,10 +136,21 @@ fn check_update(call: &Call) -> Result<()> {
 async fn apply(call: &Call) -> Result<()> {
     let _lock = call.lock_vm().await?;
     call.with_vm(|vm| vm.check_digest(call.get("digest")))?;
+    let mut boot_order = call.with_vm(|vm| Ok(vm.boot_order()))?;
     for key in property::split_list(call.text("delete")) {
-        change(call, key, None).await?;
+        let changed = change(call, key, None).await;
+        let is_gone = call.with_vm(|vm| Ok(!vm.next_config().contains_key(key)))?;
+        if is_gone && boot_order.iter().any(|device| device == key) {
+            boot_order.retain(|device| device != key);
+            let order = Some(print_boot_order(&boot_order));
+            store(call.state().vm(call.node(), call.vmid())?, "boot", order, false);
+        }
+        changed?;
     }
     for (key, value) in settings::requested(call) {
+        if key == "boot" {
+            check_boot_order(call, &value)?;
+        }
         let stored = if is_drive(&key) {
             disks::realize(call, &key, Drive::read(&value), &mut Vec::new()).await?
         } else {
@@ -150,7 +161,17 @@ async fn apply(call: &Call) -> Result<()> {
     Ok(())
 }
 
-async fn change(call: &Call, key: &str, new: Option<String>) -> Result<()> {
+fn check_boot_order(call: &Call, boot: &str) -> Result<()> {
+    let config = call.with_vm(|vm| Ok(vm.next_config()))?;
+    let mut devices = property::split_list(boot.strip_prefix("order=").unwrap_or_default());
+    match devices.find(|device| !config.contains_key(*device) && call.get(device).is_none()) {
+        Some(device) => die!("invalid bootorder: device '{device}' does not exist'"),
+        None => Ok(()),
+    }
+}
+
+/// Sets or deletes one key. The caller holds the VM's file lock.
+pub async fn change(call: &Call, key: &str, new: Option<String>) -> Result<()> {
     let old = call.with_vm(|vm| Ok(vm.config.get(key).cloned()))?;
     if let Some(old) = &old {
         settings::check_permission(call, key, old)?;
@@ -166,12 +187,25 @@ async fn change(call: &Call, key: &str, new: Option<String>) -> Result<()> {
         [&old, &new].map(|value| value.as_deref().filter(|_| is_drive(key)).map(Drive::read));
     if old_drive.is_some() && new.is_none() {
         call.with_vm(|vm| vm.check_protection(&format!("can't remove drive '{key}'")))?;
+        // The deletion stays pending (`vm_deviceunplug`).
+        call.with_vm(|vm| {
+            let is_hot_pluggable = LIVE.contains(&family(key));
+            if vm.is_running() && is_hot_pluggable && vm.boot_order().iter().any(|it| it == key) {
+                store(vm, key, None, false);
+                let problem = format!("hotplug problem - can't unplug bootdisk '{key}'");
+                return Err(ApiError::parameter(key, problem));
+            }
+            Ok(())
+        })?;
     }
     let detached = (old_drive.as_ref().and_then(Drive::volid)).filter(|volid| {
         new_drive.as_ref().and_then(Drive::volid) != Some(volid) && disks::is_owned(call, volid)
     });
     // The cloud-init drive is never kept as unused (`vmconfig_register_unused_drive`).
-    let is_freed = family(key) == "unused" || old_drive.as_ref().is_some_and(Drive::is_cloud_init);
+    let is_forced = call.flag("force") && new.is_none();
+    let is_freed = is_forced
+        || family(key) == "unused"
+        || old_drive.as_ref().is_some_and(Drive::is_cloud_init);
     if let Some(volid) = detached.filter(|_| is_freed) {
         disks::free(call, volid).await?;
     }

@@ -2,21 +2,29 @@
 
 use http::Method;
 
-use super::{Call, Route, disks, power, settings};
+use super::{Call, Route, disks, power, restore, settings};
 use crate::{
     api::pools::{self, POOL_ID},
-    error::{Result, die},
+    error::{ApiError, Result, die},
     model::vm::{Config, Drive, Vm, is_drive},
     schema::{
-        Kind::{Bool, Required},
-        VMID,
+        Kind::{Bool, Required, Text},
+        STORAGE_ID, VMID,
     },
 };
 
 pub fn routes() -> Vec<Route> {
     vec![
         Route::new(Method::POST, "/nodes/{node}/qemu", create)
-            .takes(&[("vmid", Required(&VMID)), ("start", Bool), ("pool", POOL_ID)])
+            .takes(&[
+                ("vmid", Required(&VMID)),
+                ("start", Bool),
+                ("pool", POOL_ID),
+                ("archive", Text),
+                ("force", Bool),
+                ("unique", Bool),
+                ("storage", STORAGE_ID),
+            ])
             .takes_vm_config(),
     ]
 }
@@ -26,13 +34,26 @@ async fn create(call: Call) -> Result {
     call.state().check_quorum()?;
     pools::check_exists(&call)?;
     call.require_on_vm("VM.Allocate")?;
+    let is_restore = call.get("archive").is_some();
+    if let Some(name) =
+        ["force", "unique"].iter().find(|name| !is_restore && call.get(name).is_some())
+    {
+        let problem = format!("missing property - '{name}' requires this property");
+        return Err(ApiError::parameter("archive", problem));
+    }
     let requested = settings::requested(&call);
     for (key, value) in &requested {
-        if is_drive(key) {
+        if is_drive(key) && is_restore {
+            return Err(ApiError::parameter(key, "option conflicts with option 'archive'"));
+        } else if is_drive(key) {
             disks::check(&call, key, &Drive::read(value))?;
         } else {
             settings::check_permission(&call, key, value)?;
         }
+    }
+
+    if is_restore {
+        return restore::restore(call, requested).await;
     }
 
     let refusal = format!("unable to create VM {vmid} -");
@@ -56,17 +77,21 @@ async fn create(call: Call) -> Result {
 }
 
 /// Takes the VMID before the reply, with a config that holds only a lock (`create_and_lock_config`).
-async fn reserve(call: &Call) -> Result<()> {
+pub async fn reserve(call: &Call) -> Result<()> {
     let vmid = call.vmid();
     let _lock = call.simulator.locks.config(call.node(), vmid, 5).await?;
     if let Some(container) = call.state().containers.get(&vmid) {
         die!("CT {vmid} already exists on node '{}'", container.node);
     }
     let vms = &mut call.state().vms;
-    if let Some(existing) = vms.get(&vmid) {
-        die!("VM {vmid} already exists on node '{}'", existing.node);
+    match vms.get_mut(&vmid) {
+        Some(existing) if call.flag("force") && existing.node == call.node() => {
+            existing.check_lock()?;
+            existing.config.insert("lock".into(), "create".into());
+        }
+        Some(existing) => die!("VM {vmid} already exists on node '{}'", existing.node),
+        None => drop(vms.insert(vmid, Vm::locked(call.node(), "create"))),
     }
-    vms.insert(vmid, Vm::locked(call.node(), "create"));
     Ok(())
 }
 

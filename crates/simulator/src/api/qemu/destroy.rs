@@ -5,7 +5,7 @@ use http::Method;
 use super::{Call, Route, disks};
 use crate::{
     error::{Result, die},
-    model::{ha::sid, storage::Volume, vm::Vm},
+    model::{ha::sid, vm::Vm},
     schema::Kind::Bool,
 };
 
@@ -56,13 +56,11 @@ async fn destroy(call: Call) -> Result {
 
 /// The disks that the config names and that are named for this VMID. ISOs are left alone.
 fn doomed_volumes(call: &Call) -> Result<Vec<String>> {
-    let drives = call.with_vm(|vm| Ok(vm.drives()))?;
+    let drives = call.with_vm(|vm| Ok(vm.drives_with_pending()))?;
     let mut doomed: Vec<_> =
         drives.iter().filter_map(|(_, drive)| drive.volid()).map(String::from).collect();
     if call.flag("destroy-unreferenced-disks") {
-        let volumes = &call.state().storages.volumes;
-        let disks = volumes.iter().filter(|(_, volume)| matches!(volume, Volume::Disk { .. }));
-        doomed.extend(disks.map(|((_, volid), _)| volid.clone()));
+        doomed.extend(call.state().storages.disks_of(call.node(), call.vmid()));
     }
     doomed.retain(|volid| disks::is_owned(call, volid));
 

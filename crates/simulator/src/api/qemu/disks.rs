@@ -12,6 +12,7 @@ use crate::{
     error::{ApiError, Result, die},
     locks::Exclusive,
     model::{
+        disk::DiskEvent,
         image, property,
         storage::{Volume, content_of, storage_of},
         task::Transfer,
@@ -22,6 +23,8 @@ use crate::{
 
 const EFI_VARIABLES: u64 = 528 << 10;
 const TPM_STATE: u64 = 4 << 20;
+/// The size of every host device that is passed through.
+pub const HOST_DEVICE: u64 = 100 << 30;
 
 /// The size in `<storage>:<GiB>`, which asks for a new disk.
 fn new_size(volid: &str) -> Option<u64> {
@@ -29,15 +32,20 @@ fn new_size(volid: &str) -> Option<u64> {
     Some((gib * f64::from(1 << 30)) as u64)
 }
 
-/// The checks that come before the reply (`check_drive_param`, `check_storage_access`).
-pub fn check(call: &Call, key: &str, drive: &Drive) -> Result<()> {
-    let invalid = |problem: String| Err(ApiError::parameter(key, problem));
+/// An option of the drive that the bus of `key` does not have.
+pub fn foreign_option(key: &str, drive: &Drive) -> Option<&'static str> {
     let foreign: &[&str] = match family(key) {
         "virtio" => &["ssd", "wwn"],
         "ide" | "sata" => &["iothread"],
         _ => &[],
     };
-    if let Some(name) = foreign.iter().find(|name| drive.0.contains_key(**name)) {
+    foreign.iter().copied().find(|name| drive.0.contains_key(*name))
+}
+
+/// The checks that come before the reply (`check_drive_param`, `check_storage_access`).
+pub fn check(call: &Call, key: &str, drive: &Drive) -> Result<()> {
+    let invalid = |problem: String| Err(ApiError::parameter(key, problem));
+    if let Some(name) = foreign_option(key, drive) {
         return invalid(format!("format error: {name}: property is not defined in schema"));
     }
     let source = drive.0.get("import-from");
@@ -88,6 +96,9 @@ pub async fn realize(
     drive: Drive,
     made: &mut Vec<String>,
 ) -> Result<String> {
+    if let Some(path) = drive.host_path().filter(|_| !drive.is_cdrom()).map(String::from) {
+        return Ok(drive.print(&path, HOST_DEVICE));
+    }
     let Some(volid) = drive.volid().map(String::from) else {
         return Ok(property::print(drive.0, "file"));
     };
@@ -95,8 +106,11 @@ pub async fn realize(
         return cloud_init::allocate(call, drive, call.vmid(), made).await;
     }
     let Some(size) = new_size(&volid) else {
+        if !["images", "iso"].contains(&content_of(&volid)) {
+            die!("cannot use volume {volid} - content type needs to be 'images' or 'iso'");
+        }
         let size = call.state().storages.get(call.node(), &volid)?.size();
-        return Ok(drive.print(&volid, size));
+        return Ok(if family(key) == "unused" { volid } else { drive.print(&volid, size) });
     };
 
     let storage = call.state().storages.definition(storage_of(&volid))?;
@@ -120,6 +134,9 @@ pub async fn realize(
             (image::virtual_size(name, &bytes)?, DiskSource::Image(bytes, format))
         }
         Some((_, Volume::Disk { id, size, .. })) => (size, DiskSource::Copy(id)),
+        Some((name, Volume::Backup(_))) => {
+            die!("{name} has wrong type 'backup' - needs to be 'images' or 'import'")
+        }
         None if key == "efidisk0" => (EFI_VARIABLES, DiskSource::Blank),
         None if key == "tpmstate0" => (TPM_STATE, DiskSource::Blank),
         None => (size, DiskSource::Blank),
@@ -129,7 +146,7 @@ pub async fn realize(
     if !matches!(source, DiskSource::Blank) {
         call.transfer(Transfer::Copy, call.timing().copy).await;
     }
-    call.simulator.backend.make_disk(id, source, size).await?;
+    fill(call, &volid, id, source, size).await?;
     Ok(drive.print(&volid, size))
 }
 
@@ -160,8 +177,30 @@ pub async fn copy(
         false => sleep(call.timing().link).await,
     }
     let source = if full { DiskSource::Copy(original) } else { DiskSource::Base(original) };
-    call.simulator.backend.make_disk(id, source, size).await?;
+    fill(call, &volid, id, source, size).await?;
     Ok(drive.print(&volid, size))
+}
+
+/// A line for the disk log.
+pub fn event(call: &Call, volid: &str) -> DiskEvent {
+    DiskEvent {
+        second: call.simulator.second(),
+        user: call.caller.clone(),
+        volid: volid.to_owned(),
+    }
+}
+
+/// Gives a new disk its contents.
+pub async fn fill(
+    call: &Call,
+    volid: &str,
+    id: DiskId,
+    source: DiskSource,
+    size: u64,
+) -> Result<()> {
+    let event = event(call, volid);
+    call.state().disks.record(id, event, &source);
+    Ok(call.simulator.backend.make_disk(id, source, size).await?)
 }
 
 /// Takes the storage's lock, and the time that making or freeing a volume takes.
@@ -191,8 +230,14 @@ pub async fn free(call: &Call, volid: &str) -> Result<()> {
     }
     let storage = call.state().storages.definition(storage_of(volid))?;
     let _lock = work_on(call, &storage).await?;
-    let removed = call.simulator.remove_volume(call.node(), volid);
-    if let Some(Volume::Disk { id, .. }) = removed {
+    let freed = match call.simulator.remove_volume(call.node(), volid) {
+        Some(Volume::Disk { id, .. }) => vec![id],
+        Some(Volume::Backup(backup)) => backup.disks.values().map(|(id, _)| *id).collect(),
+        Some(Volume::File(_)) | None => Vec::new(),
+    };
+    for id in freed {
+        let event = event(call, volid);
+        call.state().disks.record_freed(id, event);
         call.simulator.backend.free_disk(id).await;
     }
     Ok(())

@@ -32,6 +32,7 @@ async fn migrate(call: Call) -> Result {
     Ok(call.fork("qmigrate", vmid, move |call| async move {
         let lock = call.lock_vm().await?;
         let mut local = call.with_vm(|vm| Ok(vm.drives()))?;
+        let uses_host_device = local.iter().any(|(_, drive)| drive.host_path().is_some());
         local.retain(|(_, drive)| {
             drive.volid().is_some_and(|volid| !call.state().storages.is_shared(volid))
         });
@@ -41,6 +42,7 @@ async fn migrate(call: Call) -> Result {
             volid.contains("base-") && volid.contains("/vm-") || !disks::is_owned(&call, volid)
         };
         if !reachable
+            || uses_host_device
             || needs_consent
             || local.iter().any(|(_, drive)| drive.volid().is_some_and(is_tied))
         {

@@ -1,6 +1,7 @@
 //! Calls about VMs (`PVE::API2::Qemu`).
 
 mod agent;
+mod backup;
 mod clone;
 mod cloud_init;
 mod config;
@@ -10,7 +11,9 @@ pub mod disks;
 pub mod keys;
 mod migrate;
 pub mod power;
+mod reassign;
 mod resize;
+mod restore;
 mod settings;
 
 use super::{Call, Route};
@@ -19,6 +22,7 @@ use crate::{error::Result, locks::Exclusive, model::vm::Vm};
 pub fn routes() -> Vec<Route> {
     let modules = [
         agent::routes,
+        backup::routes,
         clone::routes,
         config::routes,
         create::routes,
@@ -34,6 +38,19 @@ impl Call {
     /// Reads or changes the VM that the call names.
     fn with_vm<T>(&self, work: impl FnOnce(&mut Vm) -> Result<T>) -> Result<T> {
         work(self.state().vm(self.node(), self.vmid())?)
+    }
+
+    /// A call by the same caller about another VM of the same node, with no other parameter.
+    fn about(&self, vmid: u32) -> Self {
+        let values = [("node", self.node().to_owned()), ("vmid", vmid.to_string())];
+        Self {
+            simulator: self.simulator.clone(),
+            caller: self.caller.clone(),
+            values: values.map(|(name, value)| (name.to_owned(), value)).into(),
+            file: None,
+            effect: None,
+            task: self.task,
+        }
     }
 
     /// Takes the VM's file lock, and then refuses a VM that has a `lock` in its config.

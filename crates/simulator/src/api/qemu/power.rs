@@ -134,8 +134,17 @@ fn prepare_launch(call: &Call) -> Result<Launch> {
     if vm.is_running() {
         die!("VM {} already running", call.vmid());
     }
+    let before = vm.drives();
     vm.config = vm.next_config();
     vm.pending.clear();
+    // A disk that could not be unplugged is detached now (`vmconfig_apply_pending`).
+    let own = state.storages.disks_of(call.node(), call.vmid());
+    let vm = state.vm(call.node(), call.vmid())?;
+    for (_, drive) in before.iter().filter(|(_, drive)| !drive.is_cdrom()) {
+        if let Some(volid) = own.iter().find(|volid| drive.volid() == Some(volid)) {
+            vm.add_unused(volid);
+        }
+    }
     if vm.cpus() > host.cores {
         die!("MAX {} vcpus allowed per VM on this node", host.cores);
     }
@@ -147,6 +156,10 @@ fn prepare_launch(call: &Call) -> Result<Launch> {
     }
     let mut drives = Vec::new();
     for (key, drive) in attached.into_iter().filter(|(key, _)| family(key) != "unused") {
+        // No guest gets at a real device of the machine that the simulator runs on.
+        if drive.host_path().is_some() {
+            continue;
+        }
         let medium =
             match drive.volid().map(|volid| state.storages.get(call.node(), volid)).transpose()? {
                 Some(_) if drive.is_cloud_init() => Medium::Cdrom(Some(cloud_init::generate(
@@ -154,9 +167,9 @@ fn prepare_launch(call: &Call) -> Result<Launch> {
                     call.node(),
                     &config,
                 )?)),
-                Some(Volume::Disk { id, .. }) => Medium::Disk(id),
+                Some(Volume::Disk { id, .. }) => Medium::Disk(id, state.disks.contents(id)),
                 Some(Volume::File(bytes)) => Medium::Cdrom(Some(bytes)),
-                None => Medium::Cdrom(None),
+                Some(Volume::Backup(_)) | None => Medium::Cdrom(None),
             };
         drives.push(LaunchDrive { key, medium });
     }

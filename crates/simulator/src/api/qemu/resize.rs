@@ -3,21 +3,22 @@
 use http::Method;
 use tokio::time::sleep;
 
-use super::{Call, Route, config::DIGEST, disks};
+use super::{Call, Route, config::DIGEST, disks, reassign};
 use crate::{
     error::{ApiError, Result, die},
     model::{
         property,
         storage::{Volume, storage_of},
-        vm::Drive,
+        vm::{Drive, family},
     },
     schema::{
         Kind::{self, Bool, Pattern, Required},
-        STORAGE_ID,
+        STORAGE_ID, VMID,
     },
 };
 
 const DISK: (&str, Kind) = ("disk", Required(&Pattern(r"(ide|sata|scsi|virtio)\d+")));
+const ANY_DRIVE: Kind = Pattern(r"(ide|sata|scsi|virtio|efidisk|tpmstate|unused)\d+");
 
 pub fn routes() -> Vec<Route> {
     vec![
@@ -26,7 +27,14 @@ pub fn routes() -> Vec<Route> {
             .takes(&[DIGEST, DISK, ("size", Required(&Pattern(r"\+?\d+(\.\d+)?[KMGT]?")))]),
         Route::new(Method::POST, "/nodes/{node}/qemu/{vmid}/move_disk", move_disk)
             .needs(|call| call.require_on_vm("VM.Config.Disk"))
-            .takes(&[DIGEST, DISK, ("storage", Required(&STORAGE_ID)), ("delete", Bool)]),
+            .takes(&[
+                DIGEST,
+                ("disk", Required(&ANY_DRIVE)),
+                ("storage", STORAGE_ID),
+                ("delete", Bool),
+                ("target-vmid", VMID),
+                ("target-disk", ANY_DRIVE),
+            ]),
     ]
 }
 
@@ -40,7 +48,19 @@ fn drive(call: &Call) -> Result<Drive> {
 
 /// It holds the VM's file lock throughout, and sets no `lock` in its config.
 async fn move_disk(call: Call) -> Result {
-    let (vmid, storage) = (call.vmid(), call.text("storage"));
+    let vmid = call.vmid();
+    let storage = match (call.get("storage"), call.number("target-vmid")) {
+        (Some(storage), None) => storage,
+        (None, Some(target)) => return reassign::reassign(call, target),
+        (Some(_), Some(_)) => {
+            let problem = "either set 'storage' or 'target-vmid', but not both";
+            return Err(ApiError::parameter("storage", problem));
+        }
+        (None, None) => {
+            let problem = "both 'storage' and 'target-vmid' missing, either needs to be set";
+            return Err(ApiError::parameter("storage", problem));
+        }
+    };
     call.require_on_storage(storage, &["Datastore.AllocateSpace"])?;
     call.with_vm(|vm| vm.check_lock())?;
     let before = drive(&call)?;
@@ -68,7 +88,10 @@ async fn move_disk(call: Call) -> Result {
             }
         };
         call.with_vm(|vm| {
-            vm.config.insert(call.text("disk").to_owned(), moved);
+            let key = call.text("disk");
+            let volid = moved.split(',').next().unwrap_or_default();
+            let value = if family(key) == "unused" { volid } else { &moved };
+            vm.config.insert(key.to_owned(), value.to_owned());
             if !call.flag("delete") {
                 vm.add_unused(&original);
             }

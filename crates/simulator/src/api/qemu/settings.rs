@@ -101,3 +101,12 @@ pub fn renew_uuid(config: &mut Config) {
     smbios.insert("uuid".into(), Uuid::new_v4().to_string());
     config.insert("smbios1".into(), property::print(smbios, ""));
 }
+
+/// Gives each NIC a random MAC address.
+pub fn renew_macs(config: &mut Config) {
+    for (_, value) in config.iter_mut().filter(|(key, _)| family(key) == "net") {
+        let mut nic = property::read(value, "model");
+        nic.remove("macaddr");
+        *value = print_nic(nic);
+    }
+}
