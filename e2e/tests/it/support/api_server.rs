@@ -17,7 +17,7 @@ use kube::Client;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::{
-    sync::watch,
+    sync::Notify,
     time::{Instant, sleep_until},
 };
 
@@ -28,13 +28,28 @@ const LAG: Duration = Duration::from_secs(10);
 
 /// Objects are named `resource/name`, as in `secrets/credentials`.
 #[derive(Clone, Default)]
-pub struct ApiServer(watch::Sender<Store>);
+pub struct ApiServer {
+    store: Arc<Mutex<Store>>,
+    /// Not a `watch`, which wakes those who wait in a random order.
+    changed: Arc<Notify>,
+}
 
 #[derive(Default)]
 struct Store {
     objects: BTreeMap<String, Value>,
     /// Each change: the object's name, and the watch event. A version is a length of this.
     history: Vec<(String, Value)>,
+    /// Each published event: the name of the object that it is about, its reason and its note.
+    events: Vec<(String, String, String)>,
+}
+
+/// What a patch may change.
+#[derive(Clone, Copy)]
+enum Part {
+    /// Only a test can do this.
+    Whole,
+    Status,
+    AllButStatus,
 }
 
 /// A status code, and the reason that goes with it.
@@ -46,6 +61,14 @@ fn finalizers(object: &Value) -> &[Value] {
 
 fn is_deleting(object: &Value) -> bool {
     !object["metadata"]["deletionTimestamp"].is_null()
+}
+
+/// Gives `object` the status of `source`, or none if that has none.
+fn copy_status(object: &mut Value, source: &Value) {
+    match source.get("status") {
+        Some(status) => object["status"] = status.clone(),
+        None => drop(object.as_object_mut().unwrap().remove("status")),
+    }
 }
 
 impl Store {
@@ -79,21 +102,54 @@ impl Store {
         if !uid.is_null() && *uid != object["metadata"]["uid"] {
             return Err((409, "Conflict"));
         }
-        self.patch(name, &json!({"metadata": {"deletionTimestamp": Conditions::now()}}))
+        if is_deleting(object) {
+            return Ok(object.clone());
+        }
+        self.patch(
+            name,
+            &json!({"metadata": {"deletionTimestamp": Conditions::now()}}),
+            Part::Whole,
+        )
+    }
+
+    fn replace(&mut self, name: &str, mut manifest: Value) -> Result<Value, Refusal> {
+        let before = self.objects.get(name).ok_or((404, "NotFound"))?;
+        let mut metadata = before["metadata"].as_object().unwrap().clone();
+        for key in ["labels", "annotations", "finalizers", "ownerReferences"] {
+            metadata.remove(key);
+            metadata.extend(manifest["metadata"].get(key).map(|it| (key.to_owned(), it.clone())));
+        }
+        manifest["metadata"] = metadata.into();
+        self.update(name, manifest, Part::AllButStatus)
     }
 
     /// A list is a JSON patch, and anything else a merge patch.
-    fn patch(&mut self, name: &str, patch: &Value) -> Result<Value, Refusal> {
-        let before = self.objects.get(name).ok_or((404, "NotFound"))?;
-        let mut after = before.clone();
+    fn patch(&mut self, name: &str, patch: &Value, part: Part) -> Result<Value, Refusal> {
+        let mut after = self.objects.get(name).ok_or((404, "NotFound"))?.clone();
         if patch.is_array() {
             let operations: json_patch::Patch = serde_json::from_value(patch.clone()).unwrap();
             json_patch::patch(&mut after, &operations).map_err(|_| (422, "Invalid"))?;
         } else {
             json_patch::merge(&mut after, patch);
         }
-        if after["metadata"]["resourceVersion"] != before["metadata"]["resourceVersion"] {
+        self.update(name, after, part)
+    }
+
+    fn update(&mut self, name: &str, mut after: Value, part: Part) -> Result<Value, Refusal> {
+        let before = &self.objects[name];
+        if ["resourceVersion", "uid"]
+            .iter()
+            .any(|key| after["metadata"][key] != before["metadata"][key])
+        {
             return Err((409, "Conflict"));
+        }
+        match part {
+            Part::Whole => {}
+            Part::AllButStatus => copy_status(&mut after, before),
+            Part::Status => {
+                let sent = std::mem::replace(&mut after, before.clone());
+                copy_status(&mut after, &sent);
+            }
         }
         let adds_finalizer = finalizers(&after).iter().any(|new| !finalizers(before).contains(new));
         if is_deleting(before) && adds_finalizer {
@@ -105,13 +161,20 @@ impl Store {
         }
         Ok(self.put(name, after))
     }
+
+    fn publish(&mut self, event: &Value) {
+        let text = |pointer| event.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+        let about =
+            format!("{}s/{}", text("/regarding/kind").to_lowercase(), text("/regarding/name"));
+        self.events.push((about, text("/reason").to_owned(), text("/note").to_owned()));
+    }
 }
 
 impl ApiServer {
     fn change<T>(&self, change: impl FnOnce(&mut Store) -> T) -> T {
-        let mut result = None;
-        self.0.send_modify(|store| result = Some(change(store)));
-        result.unwrap()
+        let result = change(&mut self.store.lock());
+        self.changed.notify_waiters();
+        result
     }
 
     pub fn create(&self, name: &str, object: Value) {
@@ -126,8 +189,23 @@ impl ApiServer {
         );
     }
 
+    /// Merges `patch` into the object, status included.
     pub fn patch(&self, name: &str, patch: Value) {
-        self.change(|store| store.patch(name, &patch)).unwrap();
+        self.change(|store| store.patch(name, &patch, Part::Whole)).unwrap();
+    }
+
+    /// As `kubectl replace` does: annotations and finalizers that `manifest` lacks are dropped, and
+    /// the UID and the status stay.
+    pub fn replace(&self, name: &str, manifest: Value) {
+        self.change(|store| store.replace(name, manifest)).unwrap();
+    }
+
+    /// The reason and note of each event about the object, oldest first. A repeat that only counts
+    /// up an earlier event's series is not listed, as its note reaches no one.
+    pub fn events(&self, name: &str) -> Vec<(String, String)> {
+        let store = self.store.lock();
+        let own = store.events.iter().filter(|(about, ..)| about == name);
+        own.map(|(_, reason, note)| (reason.clone(), note.clone())).collect()
     }
 
     /// Sets the annotation `key` to `true`.
@@ -140,7 +218,8 @@ impl ApiServer {
     }
 
     pub fn list(&self, resource: &str) -> Vec<Value> {
-        let (store, all) = (self.0.borrow(), Selection { resource: resource.into(), label: None });
+        let (store, all) =
+            (self.store.lock(), Selection { resource: resource.into(), label: None });
         store
             .objects
             .iter()
@@ -151,12 +230,12 @@ impl ApiServer {
 
     /// Null if there is no such object.
     pub fn get(&self, name: &str) -> Value {
-        self.0.borrow().objects.get(name).cloned().unwrap_or_default()
+        self.store.lock().objects.get(name).cloned().unwrap_or_default()
     }
 
     /// The object as it is, or as it last was.
     pub fn last(&self, name: &str) -> Value {
-        let store = self.0.borrow();
+        let store = self.store.lock();
         store.history.iter().rfind(|(of, _)| of == name).unwrap().1["object"].clone()
     }
 
@@ -210,9 +289,12 @@ impl Session {
             form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes())
                 .into_owned()
                 .collect();
-        let path = head.uri.path().replace("/namespaces/ns", "");
-        let parts: Vec<_> =
+        let path = head.uri.path();
+        let mut parts: Vec<_> =
             path.split('/').skip(if path.starts_with("/apis/") { 4 } else { 3 }).collect();
+        if let ["namespaces", _, _, ..] = parts[..] {
+            parts.drain(..2);
+        }
         let selection =
             Selection { resource: parts[0].to_owned(), label: query.get("labelSelector").cloned() };
 
@@ -245,7 +327,7 @@ impl Session {
     }
 
     fn list(&self, selection: &Selection) -> Value {
-        let store = self.server.0.borrow();
+        let store = self.server.store.lock();
         let items = store.objects.iter().filter(|(name, object)| selection.has(name, object));
         let items: Vec<_> = items.map(|(_, object)| object).collect();
         json!({"metadata": {"resourceVersion": store.history.len().to_string()}, "items": items})
@@ -255,20 +337,29 @@ impl Session {
         Body::from_stream(stream::unfold(version, move |version| {
             let (session, selection) = (self.clone(), selection.clone());
             async move {
-                let mut store = session.server.0.subscribe();
-                let (name, event) =
-                    store.wait_for(|store| store.history.len() > version).await.ok()?.history
-                        [version]
-                        .clone();
+                let (line, version) = session.next_event(&selection, version).await;
                 let lags_until = *session.lags_until.lock();
                 sleep_until(lags_until).await;
-                let line = selection.has(&name, &event["object"]).then(|| format!("{event}\n"));
-                Some((Ok::<_, Infallible>(line.unwrap_or_default()), version + 1))
+                Some((Ok::<_, Infallible>(line), version))
             }
         }))
     }
 
-    /// `None` if the reply is lost. Events are not kept.
+    /// The first watch event for `selection` after `version`, and the version that it brings.
+    async fn next_event(&self, selection: &Selection, mut version: usize) -> (String, usize) {
+        loop {
+            let changed = self.server.changed.notified();
+            for (name, event) in &self.server.store.lock().history[version..] {
+                version += 1;
+                if selection.has(name, &event["object"]) {
+                    return (format!("{event}\n"), version);
+                }
+            }
+            changed.await;
+        }
+    }
+
+    /// `None` if the reply is lost.
     async fn write(
         &self,
         method: &Method,
@@ -281,13 +372,20 @@ impl Session {
             path.get(1).copied().or(body["metadata"]["name"].as_str()).unwrap()
         );
         let (before, mut result) = (self.server.get(&name), Ok(body.clone()));
+        let part = if path.get(2) == Some(&"status") { Part::Status } else { Part::AllButStatus };
         let write = || {
             if path[0] != "events" {
                 result = self.server.change(|store| match *method {
-                    Method::POST => store.create(&name, body.clone()),
+                    Method::POST => {
+                        let mut object = body.clone();
+                        copy_status(&mut object, &Value::Null);
+                        store.create(&name, object)
+                    }
                     Method::DELETE => store.delete(&name, &body),
-                    _ => store.patch(&name, &body),
+                    _ => store.patch(&name, &body, part),
                 });
+            } else if method == Method::POST {
+                self.server.store.lock().publish(&body);
             }
         };
         match self.tap.write_object(&path.join("/"), write).await {

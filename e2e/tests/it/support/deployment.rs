@@ -28,12 +28,16 @@ pub struct Deployment {
 
 impl Deployment {
     pub fn start(server: &ApiServer, sites: &[&Proxmox]) -> Self {
+        Self::start_as(super::INSTALLATION, server, sites)
+    }
+
+    pub fn start_as(installation: &str, server: &ApiServer, sites: &[&Proxmox]) -> Self {
+        let scope = Scope { installation: installation.into(), ..Scope::default() };
         let current = Arc::<Mutex<Arc<Tap>>>::default();
         let simulators = Vec::from_iter(sites.iter().map(|site| site.simulator.clone()));
         let context = Arc::<Mutex<Weak<Context>>>::default();
         let (server, own, latest) = (server.clone(), current.clone(), context.clone());
         tokio::spawn(async move {
-            let scope = Scope { installation: super::INSTALLATION.into(), ..Scope::default() };
             loop {
                 let tap = own.lock().clone();
                 let sites = Estate(simulators.clone(), tap.clone()).into_sites();
