@@ -1,5 +1,7 @@
 //! ProxmoxCluster.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
@@ -132,4 +134,7 @@ pub struct ProxmoxClusterStatus {
     #[schemars(length(max = 100))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["name".into()]))]
     pub failure_domains: Option<Vec<PublishedDomain>>,
+    /// A copy of each annotation in which the controller keeps a record, which puts that back
+    /// after a `kubectl replace`.
+    pub records: Option<BTreeMap<String, String>>,
 }

@@ -18,6 +18,9 @@ pub const DESTROY_ATTACHED_DISKS: &str = "infrastructure.cluster.x-k8s.io/destro
 pub const ABANDON: &str = "infrastructure.cluster.x-k8s.io/abandon";
 /// Starts the annotation, named by UUID, that the controller writes on a ProxmoxCluster for each abandoned VM.
 pub const ABANDONED_PREFIX: &str = "abandoned.infrastructure.cluster.x-k8s.io/";
+/// Annotation that the controller writes: the keys of the annotations in which it keeps records. It tells
+/// a record that someone has removed from one that was lost with all the others.
+pub const RECORDS: &str = "infrastructure.cluster.x-k8s.io/capve-records";
 /// Annotation that the controller writes on an IPAddressClaim: the UUID of the abandoned VM that has its address.
 pub const HELD_FOR: &str = "infrastructure.cluster.x-k8s.io/capve-held-for";
 /// Annotation that the controller writes on a ProxmoxCluster: the storages that it has made, and may remove.

@@ -164,6 +164,8 @@ pub struct ProxmoxMachineStatus {
     /// The guest's host name and IP addresses.
     #[schemars(length(max = 256))]
     pub addresses: Option<Vec<MachineAddress>>,
+    /// A copy of the claim annotation, which puts that back after a `kubectl replace`.
+    pub claim: Option<String>,
 }
 
 /// Whether a VM runs.

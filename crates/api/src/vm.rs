@@ -181,6 +181,8 @@ pub struct ProxmoxVMStatus {
     /// The guest's IP addresses: those that it was given, and those that its agent reports.
     #[schemars(length(max = 256))]
     pub addresses: Option<Vec<String>>,
+    /// A copy of the claim annotation, which puts that back after a `kubectl replace`.
+    pub claim: Option<String>,
 }
 
 /// How a VM's config stands to its spec.

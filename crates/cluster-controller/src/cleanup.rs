@@ -34,8 +34,7 @@ struct RecordKeeper<'a> {
 impl RecordKeeper<'_> {
     async fn store(&self, keep: bool) -> kube::Result<()> {
         let mut cluster = self.cluster.lock().await;
-        **cluster = self.record.store(self.client, &cluster, keep).await?;
-        Ok(())
+        self.record.store(self.client, &mut cluster, keep).await
     }
 }
 

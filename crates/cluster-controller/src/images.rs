@@ -7,7 +7,7 @@ use std::{
 };
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, keys};
-use capve_controller::{Context, Object, fields, translate};
+use capve_controller::{Context, fields, records, translate};
 use capve_site::Site;
 use capve_vm::{ImageId, Source};
 use futures::future::try_join_all;
@@ -90,11 +90,11 @@ impl Collector {
             ledger.retain(|image, _| !gone.contains(image));
         }
         if ledger != before {
-            let annotations =
-                json!({keys::IMAGES: json!(ledger).to_string(), keys::INSTALLATION: installation});
-            *cluster = cluster
-                .patch_unchanged(&context.client, json!({"metadata": {"annotations": annotations}}))
-                .await?;
+            let changes = [
+                (keys::IMAGES, Some(json!(ledger).to_string())),
+                (keys::INSTALLATION, Some(installation)),
+            ];
+            records::write(&context.client, cluster, &changes).await?;
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, capi::Cluster, conditions::Reason, keys};
 use capve_controller::{
-    Context, Finding, Object, abandoned, credentials, ipam, is_paused, owner_name,
+    Context, Finding, Object, abandoned, credentials, ipam, is_paused, owner_name, records,
 };
 use kube::{Api, ResourceExt, api::ListParams, runtime::controller::Action};
 
@@ -46,6 +46,7 @@ async fn pass(cached: &ProxmoxCluster, clusters: &Clusters) -> kube::Result<Acti
     if is_left_alone {
         return Ok(Action::await_change());
     }
+    restore(context, &mut object).await?;
     if is_paused {
         return status::report(context, &object, None).await.map(|_| Action::await_change());
     }
@@ -108,6 +109,16 @@ async fn pass(cached: &ProxmoxCluster, clusters: &Clusters) -> kube::Result<Acti
     let recheck =
         period - Duration::from_secs(clusters.started.elapsed().as_secs() % period.as_secs());
     Ok(Action::requeue(retry_after.map_or(recheck, |retry_after| retry_after.min(recheck))))
+}
+
+/// Puts back the records and the finalizer of a cluster that has been in use, whatever else is wrong with it.
+async fn restore(context: &Context, object: &mut ProxmoxCluster) -> kube::Result<()> {
+    records::restore(&context.client, object).await?;
+    let is_provisioned = object.status.as_ref().is_some_and(|it| it.initialization.is_some());
+    if (is_provisioned || !records::of(object).is_empty()) && !object.is_deleting() {
+        *object = object.set_finalizer(&context.client, keys::CLUSTER_FINALIZER, true).await?;
+    }
+    Ok(())
 }
 
 /// Lets a cluster go that was read before its machines were found to be gone.

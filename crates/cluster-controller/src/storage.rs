@@ -53,9 +53,8 @@ async fn store(
     records: &[Made],
 ) -> kube::Result<()> {
     let value = (!records.is_empty()).then(|| json!(records).to_string());
-    let patch = json!({"metadata": {"annotations": {keys::MADE_STORAGES: value}}});
-    *cluster = cluster.patch_unchanged(&context.client, patch).await?;
-    Ok(())
+    capve_controller::records::write(&context.client, cluster, &[(keys::MADE_STORAGES, value)])
+        .await
 }
 
 /// Remembers one cluster's last failures to make its storages.

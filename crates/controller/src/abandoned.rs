@@ -5,12 +5,12 @@ use std::{net::IpAddr, time::Duration};
 
 use capve_api::{ProxmoxCluster, keys};
 use capve_vm::{Claim, Disposal, Teardown};
-use kube::{Client, ResourceExt};
+use kube::Client;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use serde_with::{DisplayFromStr, serde_as};
 
-use crate::{Context, Finding, Object, claim};
+use crate::{Context, Finding, Object, claim, records};
 
 /// Stored as JSON. Every later release must be able to read it; the claim in it names the format.
 #[serde_as]
@@ -45,19 +45,17 @@ impl Abandoned {
     pub async fn store(
         &self,
         client: &Client,
-        cluster: &ProxmoxCluster,
+        cluster: &mut ProxmoxCluster,
         keep: bool,
-    ) -> kube::Result<ProxmoxCluster> {
+    ) -> kube::Result<()> {
         let value = keep.then(|| json!(self).to_string());
-        cluster
-            .patch_unchanged(client, json!({"metadata": {"annotations": {self.key(): value}}}))
-            .await
+        records::write(client, cluster, &[(&self.key(), value)]).await
     }
 }
 
 pub fn read(cluster: &ProxmoxCluster) -> Vec<Result<Abandoned, Finding>> {
-    let records =
-        cluster.annotations().iter().filter(|(key, _)| key.starts_with(keys::ABANDONED_PREFIX));
+    let all = records::of(cluster);
+    let records = all.iter().filter(|(key, _)| key.starts_with(keys::ABANDONED_PREFIX));
     let parsed = records.map(|(key, json)| {
         let record = serde_json::from_str::<Abandoned>(json).ok().filter(|record| record.key() == *key);
         record.ok_or_else(|| Finding::invalid(&format!("annotation {key}"), "it is damaged or from a newer CAPVE; restore it, or destroy the VM by hand and remove it"))
@@ -87,6 +85,10 @@ mod tests {
             r#"{{"version":1,"owner":"ProxmoxMachine/ns/m","uuid":"0b5f6e0a-1111-4222-8333-444455556666","site":"{site}","node":"pve1","vmid":120,"stage":"Started"}}"#
         );
         let stored = json!({"claim": claim, "addresses": ["192.0.2.5"], "liftProtection": true, "destroyAttachedDisks": false});
-        assert_eq!(json!(serde_json::from_value::<Abandoned>(stored.clone()).unwrap()), stored);
+        let record: Abandoned = serde_json::from_value(stored.clone()).unwrap();
+        assert_eq!(record.claim, claim.parse().unwrap());
+        let mut written = json!(record);
+        written["claim"] = json!(claim);
+        assert_eq!(written, stored);
     }
 }

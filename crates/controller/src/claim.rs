@@ -1,12 +1,79 @@
-//! Keeps the claim on its owner, in an annotation that moves and restores with it.
+//! Keeps the claim on its owner in two places, which are not lost together. A move or a restore
+//! drops the status, and `kubectl replace` drops the annotation.
 
-use capve_api::{ProxmoxMachine, keys};
+use capve_api::{ProxmoxMachine, ProxmoxVM, keys};
 use capve_site::KeeperError;
-use capve_vm::{Claim, Owner, Record, provider_id, uuid_of_provider_id};
-use kube::{Client, ResourceExt};
+use capve_vm::{Claim, ClaimError, Owner, Record, provider_id, uuid_of_provider_id};
+use kube::ResourceExt;
 use serde_json::json;
 
-use crate::{Finding, Object, objects::is_outdated};
+use crate::{Context, Finding, Object, objects::is_outdated};
+
+/// A kind of object that owns a VM.
+pub trait VmOwner: Object {
+    const FINALIZER: &str;
+
+    fn claim_in_status(&self) -> Option<&str>;
+
+    /// Whether the object names a VM's UUID by other means than its claim.
+    fn names_a_vm(&self) -> bool;
+
+    /// Whether the provider ID is yet to be written with the claim.
+    fn lacks_provider_id(&self) -> bool;
+
+    /// Whether `claim` is for the VM that the spec names.
+    fn agrees_with(&self, claim: &Claim) -> bool;
+
+    fn asks_to_adopt(&self) -> bool;
+}
+
+impl VmOwner for ProxmoxMachine {
+    const FINALIZER: &str = keys::MACHINE_FINALIZER;
+
+    fn claim_in_status(&self) -> Option<&str> {
+        self.status.as_ref()?.claim.as_deref()
+    }
+
+    fn names_a_vm(&self) -> bool {
+        self.spec.provider_id.as_deref().is_some_and(|id| uuid_of_provider_id(id).is_ok())
+    }
+
+    fn lacks_provider_id(&self) -> bool {
+        self.spec.provider_id.is_none()
+    }
+
+    fn agrees_with(&self, claim: &Claim) -> bool {
+        self.spec.provider_id.as_deref().map(uuid_of_provider_id) == Some(Ok(claim.uuid))
+    }
+
+    fn asks_to_adopt(&self) -> bool {
+        false
+    }
+}
+
+impl VmOwner for ProxmoxVM {
+    const FINALIZER: &str = keys::VM_FINALIZER;
+
+    fn claim_in_status(&self) -> Option<&str> {
+        self.status.as_ref()?.claim.as_deref()
+    }
+
+    fn names_a_vm(&self) -> bool {
+        false
+    }
+
+    fn lacks_provider_id(&self) -> bool {
+        false
+    }
+
+    fn agrees_with(&self, _: &Claim) -> bool {
+        true
+    }
+
+    fn asks_to_adopt(&self) -> bool {
+        self.spec.adopt.is_some()
+    }
+}
 
 pub fn owner<K: Object>(object: &K) -> Owner {
     Owner {
@@ -16,39 +83,112 @@ pub fn owner<K: Object>(object: &K) -> Owner {
     }
 }
 
-/// A claim counts only on the object that made it.
-pub fn stored(object: &impl Object) -> Result<Option<Claim>, Finding> {
-    let claim = object.annotations().get(keys::CLAIM).map(|json| json.parse::<Claim>()).transpose();
-    let claim = claim
-        .map_err(|problem| Finding::invalid(&format!("annotation {}", keys::CLAIM), problem))?;
-    Ok(claim.filter(|claim| claim.owner == owner(object)))
+fn in_status(object: &impl VmOwner) -> Option<Claim> {
+    let copy: Claim = object.claim_in_status()?.parse().ok()?;
+    (copy.owner == owner(object)).then_some(copy)
 }
 
-/// A machine's claim counts only beside the provider ID that was set with it.
+/// The newer of the object's two copies. A claim counts only on the object that made it.
+pub fn stored(object: &impl VmOwner) -> Result<Option<Claim>, Finding> {
+    let parsed = object.annotations().get(keys::CLAIM).map(|json| json.parse::<Claim>());
+    let copy = in_status(object);
+    let annotated = match parsed.transpose() {
+        Ok(claim) => claim.filter(|it| it.owner == owner(object) && object.agrees_with(it)),
+        Err(ClaimError::Damaged(_)) if copy.is_some() => None,
+        Err(problem) => {
+            return Err(Finding::invalid(&format!("annotation {}", keys::CLAIM), problem));
+        }
+    };
+    // A manifest can bring any annotation along, but only the controller writes the status.
+    Ok(match (annotated, copy) {
+        (Some(claim), Some(copy)) if claim.uuid != copy.uuid || claim.revision < copy.revision => {
+            Some(copy)
+        }
+        (annotated, copy) => annotated.or(copy),
+    })
+}
+
 pub fn of_machine(machine: &ProxmoxMachine) -> Result<Record, Finding> {
-    let Some(provider_id) = &machine.spec.provider_id else { return Ok(Record::Nothing) };
-    let uuid = uuid_of_provider_id(provider_id)
-        .map_err(|problem| Finding::invalid("spec.providerID", problem))?;
-    let own = stored(machine)?.filter(|claim| claim.uuid == uuid);
-    Ok(own.map_or(Record::Uuid(uuid), |claim| Record::Claim(claim.into())))
+    let uuid = machine.spec.provider_id.as_deref().map(uuid_of_provider_id).transpose();
+    let uuid = uuid.map_err(|problem| Finding::invalid("spec.providerID", problem))?;
+    Ok(match (stored(machine)?, uuid) {
+        (Some(claim), _) => Record::Claim(claim.into()),
+        (None, Some(uuid)) => Record::Uuid(uuid),
+        (None, None) => Record::Nothing,
+    })
 }
 
-/// Sets the claim, the finalizer and the provider ID in one patch, if the object is still as it was read.
-pub async fn write<K: Object>(
-    client: &Client,
-    object: &K,
-    lacks_provider_id: bool,
-    finalizer: &str,
+/// Puts back the finalizer and either copy of the claim, and brings an older claim up to date.
+/// Every pass begins with this, whatever else is wrong with the object.
+pub async fn restore<K: VmOwner>(context: &Context, object: &mut K) -> kube::Result<()> {
+    let mut claim = match stored(object) {
+        Ok(Some(claim)) => claim,
+        Ok(None) if !object.names_a_vm() => return Ok(()),
+        _ if object.is_deleting() => return Ok(()),
+        _ => {
+            *object = object.set_finalizer(&context.client, K::FINALIZER, true).await?;
+            return Ok(());
+        }
+    };
+    claim.adopted |= object.asks_to_adopt();
+    write_annotation(context, object, &claim).await?;
+    write_status(context, object, &claim).await
+}
+
+/// Stores a changed claim, if the object is still as it was read.
+pub async fn write<K: VmOwner>(
+    context: &Context,
+    object: &mut K,
     claim: &Claim,
-) -> kube::Result<K> {
-    let mut patch = json!({"metadata": {"annotations": {keys::CLAIM: claim.to_string()}}});
-    if !object.has_finalizer(finalizer) {
-        patch["metadata"]["finalizers"] = json!(object.finalizers_with(finalizer, true));
+) -> Result<(), KeeperError> {
+    let is_first = object.claim_in_status().is_none();
+    write_annotation(context, object, claim).await.map_err(keeper_error)?;
+    if !is_first {
+        write_status(context, object, claim).await.map_err(keeper_error)?;
     }
-    if lacks_provider_id {
+    Ok(())
+}
+
+/// Sets the claim, the finalizer and the provider ID in one patch, unless they are as they should be.
+async fn write_annotation<K: VmOwner>(
+    context: &Context,
+    object: &mut K,
+    claim: &Claim,
+) -> kube::Result<()> {
+    let (text, mut patch) = (claim.to_string(), json!({}));
+    if object.annotations().get(keys::CLAIM) != Some(&text) {
+        patch["metadata"]["annotations"] = json!({keys::CLAIM: text});
+    }
+    if !object.has_finalizer(K::FINALIZER) && !object.is_deleting() {
+        patch["metadata"]["finalizers"] = json!(object.finalizers_with(K::FINALIZER, true));
+    }
+    if object.lacks_provider_id() {
         patch["spec"] = json!({"providerID": provider_id(claim.uuid)});
     }
-    object.patch_unchanged(client, patch).await
+    if patch != json!({}) {
+        *object = object.patch_unchanged(&context.client, patch).await?;
+    }
+    Ok(())
+}
+
+async fn write_status<K: VmOwner>(
+    context: &Context,
+    object: &mut K,
+    claim: &Claim,
+) -> kube::Result<()> {
+    if !in_status(object).is_some_and(|copy| claim.is_covered_by(&copy)) {
+        let status = json!({"claim": claim.to_string()});
+        *object = object.patch_status_unchanged(&context.client, status).await?;
+    }
+    Ok(())
+}
+
+/// The copy to put in a status that is about to be written anyway.
+pub fn for_status(object: &impl VmOwner) -> Option<String> {
+    match stored(object) {
+        Ok(Some(claim)) => Some(claim.to_string()),
+        _ => object.claim_in_status().map(String::from),
+    }
 }
 
 /// A failure to record a claim.

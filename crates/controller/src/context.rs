@@ -179,7 +179,7 @@ impl Context {
         news: Vec<Finding>,
     ) -> kube::Result<()> {
         if old.as_ref() != Some(new) {
-            object.write_status(&self.client, new).await?;
+            object.write_status(&self.client, old.as_ref(), new).await?;
         }
         for fault in news.into_iter().filter(Finding::is_fault) {
             self.warn(object, &fault).await;
@@ -201,14 +201,10 @@ impl Context {
 
     /// A lost event is not worth failing a reconcile for.
     async fn publish(&self, object: &impl Object, type_: EventType, reason: &str, note: &str) {
+        // The recorder counts events of one action as repeats of the first, whatever their notes say.
+        let action = format!("{reason}-{}", hex::encode(&Sha256::digest(note)[..4]));
         let note = Some(note[..note.floor_char_boundary(NOTE_LIMIT)].to_owned());
-        let event = Event {
-            type_,
-            reason: reason.to_owned(),
-            note,
-            action: reason.to_owned(),
-            secondary: None,
-        };
+        let event = Event { type_, reason: reason.to_owned(), note, action, secondary: None };
         if let Err(error) = self.recorder.publish(&event, &object.object_ref(&())).await {
             tracing::debug!(%error, "cannot publish an event");
         }

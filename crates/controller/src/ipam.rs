@@ -218,8 +218,8 @@ pub async fn hand_over(
 
 /// Gives back the addresses of the abandoned VMs that `cluster` no longer has a record of.
 pub async fn release_unheld(context: &Context, cluster: &ProxmoxCluster) -> kube::Result<()> {
-    let has_record =
-        |uuid| cluster.annotations().contains_key(&format!("{}{uuid}", keys::ABANDONED_PREFIX));
+    let records = crate::records::of(cluster);
+    let has_record = |uuid| records.contains_key(&format!("{}{uuid}", keys::ABANDONED_PREFIX));
     // A restore from backup drops owners, and keeps labels.
     let is_the_clusters = |claim: &IPAddressClaim| match controller_of(claim) {
         Some(holder) => is_of(holder, cluster),
@@ -250,7 +250,10 @@ pub fn triggers<K: Object>(
         let (namespace, claim) = (change.object.namespace_name(), &change.object.spec.claim_ref);
         stream::iter(context.address_claims.get(namespace, &claim.name))
     });
-    stream::select(claims.map(|change| change.object), by_address).flat_map(|claim| {
+    // The earlier version names the owner of a claim that has just lost it.
+    let by_claim =
+        claims.flat_map(|change| stream::iter(change.before.into_iter().chain([change.object])));
+    stream::select(by_claim, by_address).flat_map(|claim| {
         let owner = controller_of(&*claim).filter(|owner| owner.kind == K::kind(&()));
         stream::iter(owner.map(|owner| ObjectRef::new(&owner.name).within(claim.namespace_name())))
     })

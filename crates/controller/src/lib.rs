@@ -21,6 +21,7 @@ mod members;
 mod metrics;
 mod objects;
 pub mod progress;
+pub mod records;
 mod retry;
 pub mod site_spec;
 mod trackers;

@@ -1,6 +1,6 @@
 //! Reads and guarded writes that are the same for every kind.
 
-use std::fmt::Debug;
+use std::{collections::BTreeSet, fmt::Debug};
 
 use capve_api::{capi::Cluster, keys};
 use k8s_openapi::NamespaceResourceScope;
@@ -73,6 +73,17 @@ pub trait Object:
         }
     }
 
+    /// As `patch_unchanged`, for some fields of the status.
+    fn patch_status_unchanged(
+        &self,
+        client: &Client,
+        status: Value,
+    ) -> impl Future<Output = kube::Result<Self>> + Send {
+        let metadata = json!({"resourceVersion": self.resource_version()});
+        let patch = Patch::Merge(json!({"metadata": metadata, "status": status}));
+        async move { self.api(client).patch_status(&self.name_any(), &patch_params(), &patch).await }
+    }
+
     fn set_finalizer(
         &self,
         client: &Client,
@@ -91,16 +102,36 @@ pub trait Object:
         }
     }
 
-    /// Replaces the whole status, of this object and not of a later one with its name.
+    /// Changes the status from `old` to `new`, of this object and not of a later one with its name.
+    /// A field in which the two agree keeps whatever has been written to it since `old` was read.
     fn write_status(
         &self,
         client: &Client,
-        status: &impl Serialize,
+        old: Option<&impl Serialize>,
+        new: &impl Serialize,
     ) -> impl Future<Output = kube::Result<()>> + Send {
-        let patch = serde_json::from_value(json!([
-            {"op": "test", "path": "/metadata/uid", "value": self.uid()},
-            {"op": "add", "path": "/status", "value": status},
-        ]));
+        let mut operations =
+            vec![json!({"op": "test", "path": "/metadata/uid", "value": self.uid()})];
+        match (json!(old), json!(new)) {
+            (Value::Object(old), Value::Object(new)) => {
+                for field in BTreeSet::from_iter(old.keys().chain(new.keys())) {
+                    let path = format!("/status/{field}");
+                    match new.get(field) {
+                        value if value == old.get(field) => {}
+                        Some(value) => {
+                            operations.push(json!({"op": "add", "path": path, "value": value}))
+                        }
+                        // Removing a field fails unless it is there.
+                        None => operations.extend([
+                            json!({"op": "add", "path": path, "value": null}),
+                            json!({"op": "remove", "path": path}),
+                        ]),
+                    }
+                }
+            }
+            (_, new) => operations.push(json!({"op": "add", "path": "/status", "value": new})),
+        }
+        let patch = serde_json::from_value(operations.into());
         async {
             let patch = Patch::<()>::Json(patch.map_err(kube::Error::SerdeError)?);
             self.api(client).patch_status(&self.name_any(), &patch_params(), &patch).await.map(drop)

@@ -52,8 +52,8 @@ pub async fn hand_over(
         lift_protection: teardown.lift_protection,
         destroy_attached_disks: teardown.destroy_attached_disks,
     };
-    let current = cluster.api(&context.client).get(&cluster.name_any()).await?;
-    record.store(&context.client, &current, true).await?;
+    let mut current = cluster.api(&context.client).get(&cluster.name_any()).await?;
+    record.store(&context.client, &mut current, true).await?;
     let (wishes, uuid) = (translate::address_wishes(&object.spec), record.claim.uuid.to_string());
     ipam::hand_over(context, object, &wishes, &current, &uuid).await?;
     let text = format!(

@@ -1,7 +1,7 @@
 //! What the driver asks of a ProxmoxMachine: to keep its claim, and to render its seed.
 
 use async_trait::async_trait;
-use capve_api::{ProxmoxMachine, keys};
+use capve_api::ProxmoxMachine;
 use capve_cloudinit::{Documents, MetaData};
 use capve_controller::{
     Context, claim,
@@ -25,13 +25,7 @@ pub struct MachineKeeper<'a> {
 #[async_trait]
 impl Keeper for MachineKeeper<'_> {
     async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError> {
-        let (client, lacks_provider_id) =
-            (&self.context.client, self.object.spec.provider_id.is_none());
-        let written =
-            claim::write(client, self.object, lacks_provider_id, keys::MACHINE_FINALIZER, claim)
-                .await;
-        *self.object = written.map_err(claim::keeper_error)?;
-        Ok(())
+        claim::write(self.context, self.object, claim).await
     }
 
     async fn seed(&mut self, claim: &Claim, macs: &[Mac]) -> Result<Documents, KeeperError> {

@@ -44,6 +44,7 @@ async fn pass(cached: &ProxmoxMachine, machines: &Machines) -> kube::Result<Acti
     {
         return Ok(Action::await_change());
     }
+    claim::restore(context, &mut object).await?;
 
     let relatives = Relatives::of(context, &object);
     let outcome = if is_paused(&object, relatives.cluster.as_deref()) {
@@ -82,7 +83,10 @@ async fn pass(cached: &ProxmoxMachine, machines: &Machines) -> kube::Result<Acti
         abandon::hand_over(context, &object, cluster).await?;
         return let_go(context, &object).await;
     }
-    let (status, news) = status::derive(&object, &outcome);
+    let (mut status, news) = status::derive(&object, &outcome);
+    if object.status.as_ref() != Some(&status) {
+        status.claim = claim::for_status(&object);
+    }
     context.report(&object, &object.status, &status, news).await?;
     Ok(retry_after.map_or(Action::await_change(), Action::requeue))
 }
@@ -140,10 +144,6 @@ async fn drive(
         // CAPPX writes the VMID only after its create has returned.
         let namesake = site.vmid_named(&object.name_any()).await?;
         half_made(object, namesake.map(|vmid| vmid.get())).map_or(Ok(()), Err)?;
-    }
-    if record.claim().is_some() && !object.is_deleting() {
-        // A restore may bring the claim back without it.
-        *object = object.set_finalizer(&context.client, keys::MACHINE_FINALIZER, true).await?;
     }
 
     let want = Desired {

@@ -38,7 +38,7 @@ async fn pass(template: &ProxmoxMachineTemplate, context: &Context) -> kube::Res
         && !is_paused(template, None)
         && !template.is_deleting()
     {
-        template.write_status(&context.client, &status).await?;
+        template.write_status(&context.client, template.status.as_ref(), &status).await?;
         if let Err(finding) = found {
             context.warn(template, &finding).await;
         }

@@ -1,7 +1,7 @@
 //! What the driver asks of a ProxmoxVM: to keep its claim, and to render its seed.
 
 use async_trait::async_trait;
-use capve_api::{ProxmoxVM, keys};
+use capve_api::ProxmoxVM;
 use capve_cloudinit::{Bootstrap, Documents};
 use capve_controller::{
     Context, Finding, Object, claim,
@@ -42,10 +42,7 @@ pub async fn gather(context: &Context, vm: &ProxmoxVM) -> Result<Option<Makings>
 #[async_trait]
 impl Keeper for VmKeeper<'_> {
     async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError> {
-        let written =
-            claim::write(&self.context.client, self.object, false, keys::VM_FINALIZER, claim);
-        *self.object = written.await.map_err(claim::keeper_error)?;
-        Ok(())
+        claim::write(self.context, self.object, claim).await
     }
 
     async fn seed(&mut self, claim: &Claim, macs: &[Mac]) -> Result<Documents, KeeperError> {

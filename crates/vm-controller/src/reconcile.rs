@@ -36,6 +36,7 @@ async fn pass(cached: &ProxmoxVM, vms: &Vms) -> kube::Result<Action> {
     if object.is_moving() || (object.is_deleting() && !object.has_finalizer(keys::VM_FINALIZER)) {
         return Ok(Action::await_change());
     }
+    claim::restore(context, &mut object).await?;
     let outcome = if is_paused(&object, None) {
         Outcome::Paused
     } else {
@@ -56,7 +57,10 @@ async fn pass(cached: &ProxmoxVM, vms: &Vms) -> kube::Result<Action> {
             driven.report.retry_after
         }
     };
-    let (status, news) = status::derive(&object, &outcome);
+    let (mut status, news) = status::derive(&object, &outcome);
+    if object.status.as_ref() != Some(&status) {
+        status.claim = claim::for_status(&object);
+    }
     context.report(&object, &object.status, &status, news).await?;
     Ok(retry_after.map_or(Action::await_change(), Action::requeue))
 }
@@ -72,12 +76,22 @@ fn record(object: &ProxmoxVM) -> Result<Record, Finding> {
     })
 }
 
+/// The object as it is to be read. An adopted VM stays one, even if `adopt` has left the spec.
+fn with_adoption(object: &ProxmoxVM, record: &Record) -> ProxmoxVM {
+    let mut object = object.clone();
+    if record.claim().is_some_and(|claim| claim.adopted) {
+        object.spec.adopt.get_or_insert_default();
+    }
+    object
+}
+
 async fn drive(
     context: &Context,
     object: &mut ProxmoxVM,
     tracker: &mut Tracker,
 ) -> Result<Driven, Finding> {
-    let (record, read) = (record(object)?, object.clone());
+    let record = record(object)?;
+    let read = with_adoption(object, &record);
     // A spec that cannot be used must not keep its object from going.
     let target = (!read.is_deleting()).then(|| translate::vm::target(&read)).transpose()?;
     let is_unmade = !(read.is_deleting() || record.has_run());
@@ -93,10 +107,6 @@ async fn drive(
         Some(claim) => home::of_claim(context, &read, claim).await?,
         None => home::find(context, &read, is_unmade.then_some(blueprint)).await?,
     };
-    if record.claim().is_some() && !read.is_deleting() {
-        // A restore may bring the claim back without it.
-        *object = object.set_finalizer(&context.client, keys::VM_FINALIZER, true).await?;
-    }
 
     let want = Desired {
         owner: claim::owner(object),

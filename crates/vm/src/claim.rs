@@ -9,10 +9,11 @@ use uuid::Uuid;
 
 use crate::{Managed, Owner, SeedRecord};
 
-/// Format 2 added snippets, format 3 failure domains and HA, and format 4 what is kept in sync.
-const NEWEST_FORMAT: u32 = 4;
+/// Each format only adds fields: 2 snippets, 3 failure domains and HA, 4 what is kept in sync, and
+/// 5 all that follows `managed`.
+const FORMAT: u32 = 5;
 
-/// Stored as JSON in an annotation. Every later release must be able to read it.
+/// An owner's record of its VM. It is stored as JSON, and every later release must be able to read it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Claim {
@@ -38,11 +39,21 @@ pub struct Claim {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub disk_bytes: Option<ByteSize>,
     /// Whether the HA manager may have entries for it.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub enrolled: bool,
     /// For a VM that is kept in sync.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub managed: Option<Managed>,
+    /// How often the claim has been written, which tells the newer of two copies.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub revision: u64,
+    /// Whether the VM was there before its owner, and so stays by default when that goes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub adopted: bool,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -66,6 +77,19 @@ pub enum ClaimError {
 }
 
 impl Claim {
+    /// Whether the older `copy` would do in this claim's place. One look at the VM shows that it
+    /// has started, or has lost its seed.
+    pub fn is_covered_by(&self, copy: &Self) -> bool {
+        let mut expected = Self { revision: copy.revision, ..self.clone() };
+        if copy.stage == Stage::Born && self.stage == Stage::Started {
+            expected.stage = Stage::Born;
+        }
+        if self.seed.is_none() {
+            expected.seed = copy.seed.clone();
+        }
+        expected == *copy
+    }
+
     pub fn placement(&self) -> Option<Placement> {
         Some(Placement {
             node: self.node.clone(),
@@ -88,7 +112,7 @@ impl FromStr for Claim {
     fn from_str(json: &str) -> Result<Self, ClaimError> {
         let stored: Versioned<serde_json::Value> =
             serde_json::from_str(json).map_err(ClaimError::Damaged)?;
-        if stored.version > NEWEST_FORMAT {
+        if stored.version > FORMAT {
             return Err(ClaimError::Newer(stored.version));
         }
         serde_json::from_value(stored.claim).map_err(ClaimError::Damaged)
@@ -97,14 +121,7 @@ impl FromStr for Claim {
 
 impl fmt::Display for Claim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // The oldest format that will do, so that an older release refuses only what it would misread.
-        let version = match self.seed_form() {
-            _ if self.managed.is_some() => 4,
-            _ if self.domain.is_some() || self.enrolled => 3,
-            Some(form) if !form.is_iso() => 2,
-            _ => 1,
-        };
-        let stored = Versioned { version, claim: self };
+        let stored = Versioned { version: FORMAT, claim: self };
         f.write_str(&serde_json::to_string(&stored).map_err(|_| fmt::Error)?)
     }
 }
@@ -147,13 +164,15 @@ pub(crate) mod tests {
         for stored in
             [FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4, &FORMAT_2.replace("Snippets", "Cappx")]
         {
-            assert_eq!(stored.parse::<Claim>().unwrap().to_string(), stored);
+            let fields = stored.split_once(',').unwrap().1;
+            let written = stored.parse::<Claim>().unwrap().to_string();
+            assert_eq!(written, format!(r#"{{"version":{FORMAT},{fields}"#));
         }
     }
 
     #[test]
     fn a_newer_format_is_not_guessed_at() {
-        assert!(matches!(r#"{"version":5}"#.parse::<Claim>(), Err(ClaimError::Newer(5))));
+        assert!(matches!(r#"{"version":6}"#.parse::<Claim>(), Err(ClaimError::Newer(6))));
         assert!(matches!("{".parse::<Claim>(), Err(ClaimError::Damaged(_))));
     }
 }

@@ -1,6 +1,6 @@
 //! Carries out one step.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use capve_proxmox::Content;
 use capve_vm::{
@@ -59,7 +59,7 @@ impl Driver {
         step: Step,
         keeper: &mut dyn Keeper,
     ) -> Result<Option<Stop>, Error> {
-        let claim = match (step, &want.goal, want.record.claim()) {
+        let mut claim = match (step, &want.goal, want.record.claim()) {
             (Step::Settled, ..) => return Ok(Some(self.settle(site, want, seen))),
             (Step::Blocked(obstacle), ..) => {
                 return match (&obstacle, self.memory.doubt.overdue_task()) {
@@ -96,6 +96,8 @@ impl Driver {
             }
         };
 
+        let earlier = want.record.claim().map(|earlier| earlier.revision);
+        claim.revision = earlier.unwrap_or_default() + 1;
         if let Err(error) = keeper.record(&claim).await {
             // The owner may be gone, and then nothing else would take its reservation back.
             if matches!(error, KeeperError::Stale) && want.record == Record::Nothing {
@@ -112,7 +114,7 @@ impl Driver {
             site.commons.metrics.provision_time.observe([&claim.owner.kind], placed.elapsed());
         }
         want.record = Record::Claim(claim.into());
-        Ok(None)
+        Ok(earlier.is_none().then_some((Progress::Working(None), Some(Duration::ZERO))))
     }
 
     async fn prepare_source(
@@ -176,6 +178,8 @@ impl Driver {
             domain: want.domain.clone(),
             enrolled: false,
             managed: want.target.as_ref().map(|_| Default::default()),
+            revision: 0,
+            adopted: false,
         };
         self.memory.begin(&claim);
         Ok(claim)

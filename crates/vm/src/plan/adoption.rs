@@ -61,6 +61,8 @@ pub fn without_claim(want: &Desired, seen: &Observed) -> Step {
         domain: want.domain.clone(),
         enrolled: want.may_be_enrolled,
         managed: want.target.as_ref().map(|_| Default::default()),
+        revision: 0,
+        adopted: is_asked_for,
     };
     claim.seed = claim.seed_found_in(&vm.config, want.seed_removable);
     // With no provider ID, nothing says that it ever ran.

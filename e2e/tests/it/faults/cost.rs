@@ -82,15 +82,15 @@ async fn a_burst_on_a_shared_storage_takes_one_import_and_leaves_no_disk_to_its_
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_machine_takes_eight_writes_until_it_has_joined_and_lost_its_seed() {
+async fn a_machine_takes_nine_writes_until_it_has_joined_and_lost_its_seed() {
     let scene = cluster(1, "local-lvm").await;
     burst(&scene, "first", 1).await;
     machine_writes(&scene);
     scene.add_machine();
     scene.bring_up().await;
     sleep(Duration::from_secs(600)).await;
-    // These guests have no agent, whose answer would take the eighth.
-    assert_eq!(machine_writes(&scene), 7);
+    // These guests have no agent, whose answer would take the ninth.
+    assert_eq!(machine_writes(&scene), 8);
 }
 
 #[tokio::test(start_paused = true)]

@@ -247,7 +247,8 @@ async fn a_machine_that_has_lost_its_claim_and_its_domain_is_not_released() {
     scene.server.patch(CLUSTER, json!({"spec": {"failureDomains": null}}));
     scene.server.delete(MACHINE);
     scene.until_reason(MACHINE, "Paused", "Paused").await;
-    scene.server.patch(MACHINE, json!({"metadata": {"annotations": null}}));
+    let lost = json!({"metadata": {"annotations": null}, "status": {"claim": null}});
+    scene.server.patch(MACHINE, lost);
     scene.until_reason(MACHINE, "Ready", "FailureDomainUnknown").await;
 }
 

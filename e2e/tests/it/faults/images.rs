@@ -85,7 +85,7 @@ async fn another_installations_base_and_files_that_no_machine_of_ours_named_stay
     assert_eq!(cached(&scene), [1, 1]);
 
     // As a new cluster finds what one that has gone has left.
-    scene.server.patch(CLUSTER, json!({"metadata": {"annotations": null}}));
+    scene.server.patch(CLUSTER, json!({"metadata": {"annotations": null}, "status": null}));
     until_collected(&scene).await;
 }
 

@@ -7,4 +7,4 @@ mod matrix;
 mod ownership;
 mod sites;
 mod sources;
-mod yard;
+pub mod yard;
