@@ -658,6 +658,13 @@ spec:
                   The same as `initialization.provisioned`, for tools that know the older
                   contract.
                 type: boolean
+              records:
+                additionalProperties:
+                  type: string
+                description: |-
+                  A copy of each annotation in which the controller keeps a record, which puts that back
+                  after a `kubectl replace`.
+                type: object
             type: object
         required:
         - spec

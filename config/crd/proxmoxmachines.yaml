@@ -1330,6 +1330,9 @@ spec:
                   type: object
                 maxItems: 256
                 type: array
+              claim:
+                description: A copy of the claim annotation, which puts that back after a `kubectl replace`.
+                type: string
               conditions:
                 description: "`Ready`, `Reconciled`, `AddressesKnown`, `Bootstrapped`, `InFailureDomain`, `HighlyAvailable` and `Paused`."
                 items:

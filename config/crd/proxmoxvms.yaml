@@ -1687,6 +1687,9 @@ spec:
                   type: string
                 maxItems: 256
                 type: array
+              claim:
+                description: A copy of the claim annotation, which puts that back after a `kubectl replace`.
+                type: string
               conditions:
                 description: "`Ready`, `Reconciled`, `InSync` and `Paused`."
                 items:

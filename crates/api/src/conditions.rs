@@ -132,7 +132,7 @@ pub enum Reason {
     VMLocked,
     /// The VM was started once, and no longer exists.
     VMMissing,
-    /// The VM with this provider ID belongs to another object.
+    /// A VM that looks like the object's own is another's, or nothing proves whose it is.
     VMOwnedByAnother,
     /// Several VMs look like the object's own.
     VMAmbiguous,

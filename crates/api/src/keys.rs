@@ -14,6 +14,9 @@ pub const CLAIM: &str = "infrastructure.cluster.x-k8s.io/capve-claim";
 /// Annotation on a ProxmoxMachine or ProxmoxVM: `true` lets its deletion destroy disks that were attached by hand.
 /// On a ProxmoxCluster, it does that for abandoned VMs.
 pub const DESTROY_ATTACHED_DISKS: &str = "infrastructure.cluster.x-k8s.io/destroy-attached-disks";
+/// Annotation on a ProxmoxMachine or ProxmoxVM: what to do about a VM that may be its own, and is not proven
+/// to be. `take-over` takes that VM, and is then removed. `ignore` makes a new one.
+pub const EXISTING_VM: &str = "infrastructure.cluster.x-k8s.io/existing-vm";
 /// Annotation on a ProxmoxMachine: `true` releases it if its deletion fails, and leaves its VM to the ProxmoxCluster.
 pub const ABANDON: &str = "infrastructure.cluster.x-k8s.io/abandon";
 /// Starts the annotation, named by UUID, that the controller writes on a ProxmoxCluster for each abandoned VM.

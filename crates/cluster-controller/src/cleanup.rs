@@ -12,7 +12,7 @@ use capve_controller::{
 };
 use capve_proxmox::Mac;
 use capve_site::{Driver, Keeper, KeeperError, Progress, Wake};
-use capve_vm::{Claim, Desired, Goal, Record};
+use capve_vm::{Claim, Desired, Goal};
 use futures::future::join_all;
 use kube::Client;
 use tokio::sync::Mutex;
@@ -76,17 +76,10 @@ impl Cleanup {
             let goal = Goal::Delete(record.teardown(&announcer));
             let mut keeper = RecordKeeper { client: &context.client, cluster: &shared, record };
             async move {
-                let claim = keeper.record.claim.clone();
-                let link = links.of(&claim.domain);
+                let link = links.of(&keeper.record.claim.domain);
                 let want = Desired {
-                    owner: claim.owner.clone(),
-                    record: Record::Claim(claim.into()),
-                    goal,
-                    seed_removable: false,
-                    domain: None,
-                    may_be_enrolled: false,
-                    target: None,
                     concurrency: site_spec::concurrency(&link.domain.site),
+                    ..keeper.record.desired(context, goal)
                 };
                 let report = match link.site() {
                     Some(site) => Some(driver.advance(site, want, &mut keeper).await),

@@ -4,7 +4,7 @@
 use std::{net::IpAddr, time::Duration};
 
 use capve_api::{ProxmoxCluster, keys};
-use capve_vm::{Claim, Disposal, Teardown};
+use capve_vm::{Claim, Desired, Disposal, ExistingVm, Goal, Record, Teardown};
 use kube::Client;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -38,6 +38,23 @@ impl Abandoned {
             lift_protection: self.lift_protection,
             destroy_attached_disks: self.destroy_attached_disks
                 || cluster.is_annotated_true(keys::DESTROY_ATTACHED_DISKS),
+        }
+    }
+
+    /// What the driver is asked to do, in the name of the object that has gone.
+    pub fn desired(&self, context: &Context, goal: Goal) -> Desired {
+        Desired {
+            owner: self.claim.owner.clone(),
+            uid: self.claim.holder.clone().unwrap_or_default(),
+            installation: context.scope.installation.clone(),
+            existing_vm: ExistingVm::Wait,
+            record: Record::Claim(self.claim.clone().into()),
+            goal,
+            seed_removable: false,
+            domain: None,
+            may_be_enrolled: false,
+            concurrency: Default::default(),
+            target: None,
         }
     }
 

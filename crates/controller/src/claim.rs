@@ -2,8 +2,11 @@
 //! drops the status, and `kubectl replace` drops the annotation.
 
 use capve_api::{ProxmoxMachine, ProxmoxVM, keys};
-use capve_site::KeeperError;
-use capve_vm::{Claim, ClaimError, Owner, Record, provider_id, uuid_of_provider_id};
+use capve_site::{KeeperError, Report};
+use capve_vm::{
+    Claim, ClaimError, Desired, ExistingVm, Goal, Owner, Record, Stage, provider_id,
+    uuid_of_provider_id,
+};
 use kube::ResourceExt;
 use serde_json::json;
 
@@ -24,7 +27,8 @@ pub trait VmOwner: Object {
     /// Whether `claim` is for the VM that the spec names.
     fn agrees_with(&self, claim: &Claim) -> bool;
 
-    fn asks_to_adopt(&self) -> bool;
+    /// Fills in what a claim in an older format could not hold.
+    fn upgrade(&self, _claim: &mut Claim) {}
 }
 
 impl VmOwner for ProxmoxMachine {
@@ -44,10 +48,6 @@ impl VmOwner for ProxmoxMachine {
 
     fn agrees_with(&self, claim: &Claim) -> bool {
         self.spec.provider_id.as_deref().map(uuid_of_provider_id) == Some(Ok(claim.uuid))
-    }
-
-    fn asks_to_adopt(&self) -> bool {
-        false
     }
 }
 
@@ -70,8 +70,13 @@ impl VmOwner for ProxmoxVM {
         true
     }
 
-    fn asks_to_adopt(&self) -> bool {
-        self.spec.adopt.is_some()
+    fn upgrade(&self, claim: &mut Claim) {
+        if self.spec.adopt.is_some() {
+            (claim.adopted, claim.stage) = (true, Stage::Started);
+        }
+        // With no status the object has been restored or moved, and some other UID was the holder.
+        let has_seen_vm = self.status.as_ref().is_some_and(|status| status.vm_id.is_some());
+        claim.holder = Some(self.uid().filter(|_| has_seen_vm).unwrap_or_default());
     }
 }
 
@@ -118,6 +123,58 @@ pub fn of_machine(machine: &ProxmoxMachine) -> Result<Record, Finding> {
     })
 }
 
+/// What the user wants done about a VM that is not proven to be the object's.
+pub fn existing_vm(object: &impl Object) -> Result<ExistingVm, Finding> {
+    let Some(value) = object.annotations().get(keys::EXISTING_VM) else {
+        return Ok(ExistingVm::Wait);
+    };
+    match value.to_lowercase().replace([' ', '-', '_'], "").as_str() {
+        "takeover" => Ok(ExistingVm::TakeOver),
+        "ignore" => Ok(ExistingVm::Ignore),
+        _ if value.is_empty() || object.is_deleting() => Ok(ExistingVm::Wait),
+        _ => Err(Finding::invalid(
+            &format!("annotation {}", keys::EXISTING_VM),
+            "it must be take-over or ignore",
+        )),
+    }
+}
+
+/// What `object` asks of the driver, as far as that is the same for every kind.
+pub fn desired(
+    context: &Context,
+    object: &impl Object,
+    record: Record,
+    goal: Goal,
+) -> Result<Desired, Finding> {
+    Ok(Desired {
+        owner: owner(object),
+        uid: object.uid().unwrap_or_default(),
+        installation: context.scope.installation.clone(),
+        existing_vm: existing_vm(object)?,
+        record,
+        goal,
+        seed_removable: false,
+        domain: None,
+        may_be_enrolled: false,
+        concurrency: Default::default(),
+        target: None,
+    })
+}
+
+/// Removes a request to take a VM over, once the object has its VM. Left in place, it would take
+/// the VM from whoever is given it next.
+pub async fn finish_take_over<K: Object>(
+    context: &Context,
+    object: &mut K,
+    report: &Report,
+) -> kube::Result<()> {
+    if report.vm.is_some() && existing_vm(object) == Ok(ExistingVm::TakeOver) {
+        let patch = json!({"metadata": {"annotations": {keys::EXISTING_VM: null}}});
+        *object = object.patch_unchanged(&context.client, patch).await?;
+    }
+    Ok(())
+}
+
 /// Puts back the finalizer and either copy of the claim, and brings an older claim up to date.
 /// Every pass begins with this, whatever else is wrong with the object.
 pub async fn restore<K: VmOwner>(context: &Context, object: &mut K) -> kube::Result<()> {
@@ -130,7 +187,10 @@ pub async fn restore<K: VmOwner>(context: &Context, object: &mut K) -> kube::Res
             return Ok(());
         }
     };
-    claim.adopted |= object.asks_to_adopt();
+    if claim.installation.is_empty() {
+        claim.installation = context.scope.installation.clone();
+        object.upgrade(&mut claim);
+    }
     write_annotation(context, object, &claim).await?;
     write_status(context, object, &claim).await
 }

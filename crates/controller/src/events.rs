@@ -30,7 +30,7 @@ pub async fn announce(context: &Context, object: &impl Object, report: &Report) 
             }
             Note::LeftAlone(vmid) => {
                 let text = format!(
-                    "VM {vmid} lacks this object's UUID, so it is left alone; destroy it in Proxmox if it is a remnant, or else eject its seed, which is deleted"
+                    "VM {vmid} is not proven to be this object's, so it is left alone; destroy it in Proxmox if it is a remnant"
                 );
                 context.warn(object, &Finding::new(Reason::VMLeftAlone, text)).await;
                 continue;

@@ -219,6 +219,7 @@ impl From<&SiteError> for Finding {
                 Self::new(Reason::PermissionDenied, error)
             }
             SiteError::Source(_) => Self::new(Reason::ImageUnavailable, error),
+            SiteError::NoQuorum => Self::new(Reason::NoQuorum, error),
             SiteError::Invalid(_) => Self::new(Reason::InvalidSpec, error),
             SiteError::Keeper(_) => Self::new(Reason::KubernetesError, error),
         }
@@ -250,7 +251,10 @@ impl From<&Obstacle> for Finding {
             Obstacle::Ambiguous(_) => Reason::VMAmbiguous,
             Obstacle::InDoubt => Reason::WaitingForProxmox,
             Obstacle::Missing => Reason::VMMissing,
-            Obstacle::OwnedByAnother { .. } => Reason::VMOwnedByAnother,
+            Obstacle::OwnedByAnother { .. }
+            | Obstacle::Namesake { .. }
+            | Obstacle::Disowned { .. } => Reason::VMOwnedByAnother,
+            Obstacle::MayExist { .. } => Reason::ProxmoxUnreachable,
             Obstacle::WrongSite(_) => Reason::WrongSite,
             Obstacle::NoQuorum => Reason::NoQuorum,
             Obstacle::NeedsRoot(_) => Reason::RootRequired,

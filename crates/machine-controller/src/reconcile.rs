@@ -70,6 +70,7 @@ async fn pass(cached: &ProxmoxMachine, machines: &Machines) -> kube::Result<Acti
             if report.progress == Progress::Released {
                 return release(context, &object).await;
             }
+            claim::finish_take_over(context, &mut object, report).await?;
             report
                 .retry_after
                 .into_iter()
@@ -147,14 +148,11 @@ async fn drive(
     }
 
     let want = Desired {
-        owner: claim::owner(object),
-        record,
-        goal,
         seed_removable,
         domain: domain.name.clone(),
         may_be_enrolled: object.spec.high_availability.is_some(),
-        target: None,
         concurrency: site_spec::concurrency(&domain.site),
+        ..claim::desired(context, object, record, goal)?
     };
     let mut keeper = MachineKeeper { context, object, relatives, makings };
     let report = Box::new(tracker.driver.advance(&site, want, &mut keeper).await);

@@ -74,6 +74,11 @@ impl NodeEntry {
     pub fn is_online(&self) -> bool {
         self.status == "online"
     }
+
+    /// Whether it is out of the cluster. One that has only sent no figures is neither this nor online.
+    pub fn is_offline(&self) -> bool {
+        self.status == "offline"
+    }
 }
 
 /// A storage as one node sees it.

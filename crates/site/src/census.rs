@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use capve_proxmox::{Content, Error, GuestEntry, NodeName, Power, StorageEntry, VmId, VolumeId};
-use capve_vm::{Base, Claim, DataDisk, Identity, ImageId, Owner};
+use capve_vm::{Base, Claim, DataDisk, Identity, ImageId, OwnerLine};
 use futures::{StreamExt, stream};
 use serde::Serialize;
 use uuid::Uuid;
@@ -79,10 +79,11 @@ impl Site {
     async fn stamped_vm(&self, vm: &GuestEntry) -> Result<Vec<Item>, String> {
         let read = self.silent_nodes.ask(&vm.node, self.config_unless_gone(vm));
         let Some(config) = read.await? else { return Ok(Vec::new()) };
-        let (kind, owner) = match (Owner::stamped_on(&config), config.is_set("template")) {
+        let line = OwnerLine::in_notes(&config).filter(|line| !line.is_released);
+        let (kind, owner) = match (&line, config.is_set("template")) {
             (None, _) => (ItemKind::Base, Base::stamped_on(&config)),
-            (owner, true) => (ItemKind::Template, owner),
-            (owner, false) => (ItemKind::Vm, owner),
+            (Some(line), true) => (ItemKind::Template, Some(&*line.owner)),
+            (Some(line), false) => (ItemKind::Vm, Some(&*line.owner)),
         };
         let item = owner.map(|owner| Item {
             kind,

@@ -6,7 +6,7 @@ use capve_proxmox::Fingerprint;
 use capve_scheduler::{
     NoFit, Node, Placement, Rejection, Request, Reservation, Resources, Snapshot,
 };
-use capve_vm::{Blueprint, Owner};
+use capve_vm::{Blueprint, Desired, ExistingVm, Owner};
 use futures::future::join_all;
 use tokio::time::timeout;
 
@@ -34,16 +34,16 @@ async fn patiently<T>(read: impl Future<Output = Result<T, Error>>) -> Result<T,
 }
 
 impl Site {
-    /// Whether a VM with `owner`'s name and stamp is here.
-    pub async fn has_vm_of(&self, owner: &Owner) -> Result<bool, Error> {
+    /// Whether a VM that is or may be that of `want`, which has no claim, is here.
+    pub async fn may_have_vm_of(&self, want: &Desired) -> Result<bool, Error> {
         patiently(async {
-            let inventory = self.inventory(POLL_INTERVAL).await?;
-            for vm in inventory.vms_called(&owner.name) {
-                if self.config_unless_gone(vm).await?.is_some_and(|it| owner.is_stamped_on(&it)) {
-                    return Ok(true);
-                }
+            let standing = self.standing(SETTINGS_LIFE).await?;
+            let found = self.search_likely(want, standing.site, POLL_INTERVAL).await?;
+            if found.vm.is_none() && !standing.quorate {
+                return Err(Error::NoQuorum);
             }
-            Ok(false)
+            let is_unknown = found.unread.is_some() && want.existing_vm != ExistingVm::Ignore;
+            Ok(found.vm.is_some() || is_unknown)
         })
         .await
     }

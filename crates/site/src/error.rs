@@ -67,6 +67,8 @@ pub enum Error {
     NoFit(#[from] NoFit),
     #[error(transparent)]
     Source(#[from] SourceError),
+    #[error("{}", capve_vm::Obstacle::NoQuorum)]
+    NoQuorum,
     /// The spec or its bootstrap data asks for something that cannot be made.
     #[error("{0}")]
     Invalid(String),
@@ -88,6 +90,7 @@ impl Error {
             | Self::NoFit(_)
             | Self::Source(_)
             | Self::Invalid(_)
+            | Self::NoQuorum
             | Self::Keeper(_) => None,
         }
     }

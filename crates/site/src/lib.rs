@@ -21,6 +21,8 @@ mod link;
 mod metered;
 mod placement;
 mod refused_tags;
+mod scan;
+mod search;
 mod silence;
 mod site;
 mod sites;

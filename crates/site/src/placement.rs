@@ -107,14 +107,12 @@ impl Site {
         }
     }
 
-    /// VMIDs that anyone freed a short while ago, which our own books may not know. A random VMID
-    /// is too unlikely to be one of them to be worth the call.
+    /// VMIDs that anyone freed a short while ago, which our own books may not know. One that follows
+    /// from a name is too unlikely to have gone in the last seconds to be worth a call of its own.
     async fn lately_destroyed(&self, request: &Request) -> ReadResult<HashSet<VmId>> {
-        if !request.wishes.narrow_the_vmid() {
-            return Ok(HashSet::new());
-        }
+        let max_age = if request.wishes.narrow_the_vmid() { Duration::ZERO } else { POLL_INTERVAL };
         let horizon = self.commons.world.now().saturating_sub(VMID_REST.as_secs());
-        let recent = self.tasks.recent(&self.client, Duration::ZERO).await?;
+        let recent = self.tasks.recent(&self.client, max_age).await?;
         let destroys = recent.outcomes.keys().filter(|task| {
             matches!(task.kind.as_str(), "qmdestroy" | "vzdestroy") && task.started > horizon
         });

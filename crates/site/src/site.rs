@@ -8,8 +8,8 @@ use std::{
 
 use capve_metrics::Metrics;
 use capve_proxmox::{
-    Client, Error, Front, GuestEntry, HaConfig, NodeName, PciMapping, Permissions, Power, Version,
-    VmConfig, VmId,
+    Client, Error, Front, GuestEntry, HaConfig, NodeEntry, NodeName, PciMapping, Permissions,
+    Power, Version, VmConfig, VmId,
 };
 use capve_scheduler::{Devices, Scheduler, Snapshot};
 use capve_vm::{Standing, Vm};
@@ -24,6 +24,7 @@ use crate::{
     limits::Gates,
     link::Link,
     refused_tags::RefusedTags,
+    scan::ScanCache,
     silence::SilentNodes,
     snippets::Trials,
     sources::{Bases, Copies, Downloads},
@@ -65,6 +66,7 @@ pub struct Site {
     pub(crate) copies: Copies,
     pub(crate) foreign_devices: Cached<Arc<HashMap<NodeName, Vec<Devices>>>>,
     pub(crate) refused_tags: RefusedTags,
+    pub(crate) scan_cache: ScanCache,
     pub(crate) silent_nodes: SilentNodes,
     pub(crate) ha: Cached<Arc<HaConfig>>,
     /// Every cluster on the site asks for it, and counting takes as long as there are guests.
@@ -86,6 +88,7 @@ impl Site {
             ssh: connection.ssh.clone(),
             trials: Trials::default(),
             refused_tags: RefusedTags::default(),
+            scan_cache: ScanCache::default(),
             silent_nodes: SilentNodes::default(),
             tasks: TaskWatcher::new(commons.metrics.clone()),
             commons,
@@ -199,6 +202,21 @@ impl Site {
             Err(Error::Failed { .. }) if self.client.is_vmid_free(vm.vmid).await? => Ok(None),
             config => config.map(Some),
         }
+    }
+
+    /// As `config_unless_gone`, with no long wait for a node that is offline or hangs.
+    pub(crate) async fn config_if_reachable(
+        &self,
+        inventory: &Inventory,
+        vm: &GuestEntry,
+    ) -> Result<Option<VmConfig>, Error> {
+        let silence =
+            || Error::NodeUnreachable(format!("{} does not answer for VM {}", vm.node, vm.vmid));
+        if inventory.node(&vm.node).is_some_and(NodeEntry::is_offline) {
+            return Err(silence());
+        }
+        let read = self.silent_nodes.unless_silent(&vm.node, self.config_unless_gone(vm));
+        read.await?.ok_or_else(silence)
     }
 
     pub(crate) async fn bridges(&self, node: &NodeName) -> Result<BTreeSet<String>, Error> {

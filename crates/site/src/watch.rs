@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use capve_proxmox::VmId;
+use capve_proxmox::{Fingerprint, VmId};
 use capve_vm::Vm;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
@@ -17,6 +17,9 @@ use crate::{Site, Wake};
 
 /// Half of Proxmox's sampling interval, so that a change is noticed within 15 s.
 pub const POLL_INTERVAL: Duration = Duration::from_secs(5);
+
+/// How often the site's CA is read. A cluster's checks do that more often, and so pay for it.
+const CA_INTERVAL: Duration = Duration::from_secs(90);
 
 /// How often a settled VM is read again for changes that the inventory cannot show.
 pub const RESYNC: Duration = Duration::from_secs(6 * 3600);
@@ -30,6 +33,8 @@ pub fn phase(vmid: VmId) -> Duration {
 /// A VM as it was seen. Watching ends when this is dropped.
 pub struct Watch {
     pub vm: Vm,
+    /// The CA that its claim knows the site by.
+    site: Fingerprint,
     /// Whether it is to have an HA resource, and had one that was not suspended.
     is_enrolled: bool,
     since: Instant,
@@ -49,9 +54,16 @@ impl Watch {
 pub struct Watches(Mutex<Vec<Weak<Watch>>>);
 
 impl Site {
-    pub(crate) fn watch(self: &Arc<Self>, vm: Vm, is_enrolled: bool, wake: Wake) -> Arc<Watch> {
+    pub(crate) fn watch(
+        self: &Arc<Self>,
+        vm: Vm,
+        site: Fingerprint,
+        is_enrolled: bool,
+        wake: Wake,
+    ) -> Arc<Watch> {
         let watch = Arc::new(Watch {
             vm,
+            site,
             is_enrolled,
             since: Instant::now(),
             contradicted: false.into(),
@@ -70,12 +82,19 @@ impl Site {
             sleep(POLL_INTERVAL).await;
             // An endpoint that does not answer says nothing about its VMs, but another might.
             let inventory = self.inventory(POLL_INTERVAL / 2).await.ok();
+            // A claim learns a new CA only by finding its VM under it, so that must not wait.
+            let ca = match inventory {
+                Some(_) => self.standing(CA_INTERVAL).await.ok().map(|standing| standing.site),
+                None => None,
+            };
             let mut watches = self.watches.0.lock();
             watches.retain(|watch| {
                 let Some(watch) = watch.upgrade() else { return false };
-                let changed = inventory.as_ref().map_or(self.has_fallback(), |now| {
-                    now.asked > watch.since && now.contradicts(&watch.vm, watch.is_enrolled)
-                });
+                let has_new_ca = ca.is_some_and(|ca| ca != watch.site);
+                let changed = has_new_ca
+                    || inventory.as_ref().map_or(self.has_fallback(), |now| {
+                        now.asked > watch.since && now.contradicts(&watch.vm, watch.is_enrolled)
+                    });
                 if changed {
                     watch.contradicted.store(true, Ordering::Relaxed);
                     (watch.wake)();

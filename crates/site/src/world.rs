@@ -5,7 +5,6 @@ use std::{sync::Arc, time::UNIX_EPOCH};
 use async_trait::async_trait;
 use capve_proxmox::{Endpoint, Https, InvalidValue, Transport, Trust};
 use capve_sftp::{Access, Address, Error, Session};
-use uuid::Uuid;
 
 /// The network and the calendar. Tests put a simulator's in their place.
 #[async_trait]
@@ -17,10 +16,6 @@ pub trait World: Send + Sync {
 
     /// Seconds since 1970, to compare with the times of tasks.
     fn now(&self) -> u64;
-
-    fn new_uuid(&self) -> Uuid {
-        Uuid::new_v4()
-    }
 }
 
 pub(crate) struct RealWorld;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use capve_api::{ProxmoxVM, conditions::Reason, keys, vm::NamedSite};
-use capve_controller::{Context, Finding, Object, claim};
+use capve_controller::{Context, Finding, claim};
 use capve_site::Site;
-use capve_vm::{Blueprint, Claim};
+use capve_vm::{Claim, Desired, ExistingVm, Goal};
 use futures::future::join_all;
 
 use crate::secrets;
@@ -47,41 +47,51 @@ pub async fn of_claim<'a>(
     Err(Finding::new(Reason::WrongSite, message))
 }
 
-/// For an object with no claim: the site that has its VM already, or else the best for a new one.
-/// With no `blueprint` to make one from, that is any.
+/// For an object with no claim: the site that may have its VM already, or else the best for a new one.
 pub async fn find<'a>(
     context: &Context,
     vm: &'a ProxmoxVM,
-    blueprint: Option<impl Fn(&NamedSite) -> Result<Blueprint, Finding>>,
+    want_at: impl Fn(&NamedSite) -> Result<Desired, Finding>,
 ) -> Result<Home<'a>, Finding> {
     let (owner, entries) = (claim::owner(vm), &vm.spec.sites);
     if let [only] = &entries[..] {
         return open(context, vm, only).await;
     }
     let searches = entries.iter().map(async |entry| {
-        let home = open(context, vm, entry).await?;
-        let has_it = home.site.has_vm_of(&owner).await?;
-        Ok((home, has_it))
+        let (home, want) = (open(context, vm, entry).await?, want_at(entry)?);
+        let may_have_it = home.site.may_have_vm_of(&want).await?;
+        Ok((home, want, may_have_it))
     });
-    let (mut homes, mut refusals) = (Vec::new(), Vec::new());
+    let (mut homes, mut blueprints, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
     for (entry, search) in entries.iter().zip(join_all(searches).await) {
         match search {
-            Ok((home, true)) => return Ok(home),
-            Ok((home, false)) => homes.push(home),
+            Ok((home, _, true)) => return Ok(home),
+            Ok((home, want, false)) => {
+                homes.push(home);
+                if let Goal::Provision(blueprint) = want.goal {
+                    blueprints.push(blueprint);
+                }
+            }
             Err(finding) => refusals.push((entry, finding)),
         }
     }
-    // An object that has had a VM may have it on the site that did not answer.
-    let has_had_vm = vm.has_finalizer(keys::VM_FINALIZER)
-        || vm.status.as_ref().is_some_and(|it| it.site.is_some());
-    if has_had_vm && !refusals.is_empty() {
-        return Err(combine(refusals));
+    // A site that was not searched may have the VM.
+    if !refusals.is_empty() && claim::existing_vm(vm)? != ExistingVm::Ignore {
+        let Finding { reason, message } = combine(refusals);
+        let remedy = format!("annotate the object with {}=ignore", keys::EXISTING_VM);
+        return Err(Finding::new(
+            reason,
+            format_args!("{message}. If this object's VM cannot be there, {remedy}"),
+        ));
     }
-    let Some(blueprint) = blueprint else { return homes.pop().ok_or_else(|| combine(refusals)) };
+    if blueprints.is_empty() {
+        return homes.pop().ok_or_else(|| combine(refusals));
+    }
 
     let asks = homes
         .iter()
-        .map(async |home| home.site.offer(&blueprint(home.entry)?).await.map_err(Finding::from));
+        .zip(&blueprints)
+        .map(async |(home, blueprint)| home.site.offer(blueprint).await.map_err(Finding::from));
     let (answers, mut offers) = (join_all(asks).await, Vec::new());
     for (home, answer) in homes.into_iter().zip(answers) {
         match answer {

@@ -54,6 +54,7 @@ async fn pass(cached: &ProxmoxVM, vms: &Vms) -> kube::Result<Action> {
                 object.set_finalizer(&context.client, keys::VM_FINALIZER, false).await?;
                 return Ok(Action::await_change());
             }
+            claim::finish_take_over(context, &mut object, &driven.report).await?;
             driven.report.retry_after
         }
     };
@@ -102,27 +103,27 @@ async fn drive(
         seed_digest: makings.as_ref().map_or(0, Makings::digest),
         ..Surroundings::default()
     };
-    let blueprint = |entry: &NamedSite| translate::vm::blueprint(&read, &entry.site, around);
+    let want_at = |entry: &NamedSite| {
+        let goal = if is_unmade {
+            Goal::Provision(translate::vm::blueprint(&read, &entry.site, around)?.into())
+        } else if read.is_deleting() {
+            Goal::Delete(translate::vm::teardown(&read))
+        } else {
+            Goal::Keep { joined: false, enrolment: None }
+        };
+        Ok(Desired {
+            domain: Some(entry.name.clone()),
+            concurrency: site_spec::concurrency(&entry.site),
+            target: target.clone().map(Box::new),
+            ..claim::desired(context, &read, record.clone(), goal)?
+        })
+    };
     let home = match record.claim() {
         Some(claim) => home::of_claim(context, &read, claim).await?,
-        None => home::find(context, &read, is_unmade.then_some(blueprint)).await?,
+        None => home::find(context, &read, want_at).await?,
     };
 
-    let want = Desired {
-        owner: claim::owner(object),
-        record,
-        goal: match is_unmade {
-            true => Goal::Provision(blueprint(home.entry)?.into()),
-            false if read.is_deleting() => Goal::Delete(translate::vm::teardown(&read)),
-            false => Goal::Keep { joined: false, enrolment: None },
-        },
-        // Nothing tells when the guest is done with it.
-        seed_removable: false,
-        domain: Some(home.entry.name.clone()),
-        may_be_enrolled: false,
-        concurrency: site_spec::concurrency(&home.entry.site),
-        target: target.clone().map(Box::new),
-    };
+    let want = want_at(home.entry)?;
     let mut keeper = VmKeeper { context, object, makings };
     let mut report = tracker.driver.advance(&home.site, want, &mut keeper).await;
     let mut sight = None;

@@ -97,7 +97,7 @@ fn work_left(object: &ProxmoxVM, report: &Report) -> Option<Finding> {
         Progress::Settled => return None,
         Progress::Blocked(Obstacle::Missing) => Finding::new(
             Reason::VMMissing,
-            "the VM is gone and is never made again; restore it, or delete this object and apply it anew",
+            "the VM is gone and is never made again; restore it, and it is found under any VMID. If it was restored with \"Unique\", delete this object and adopt that VM. For a new VM, delete this object and apply it anew",
         ),
         Progress::Blocked(obstacle) => obstacle.into(),
         Progress::Failed(error) => error.into(),

@@ -89,7 +89,7 @@ impl Blueprint {
             config = config.with(key.clone(), disk::copy_of(volume, key, storage, claim.uuid)?);
         }
         Ok((config.with("pool", self.pool.as_ref()))
-            .with("description", claim.owner.stamp(&self.description)))
+            .with("description", claim.owner_line().after(&self.description)))
     }
 
     /// What a clone with the `present` config and the disk `root` is yet to get, but for its description.

@@ -7,7 +7,7 @@ use capve_scheduler::{Placement, Storages};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Managed, Owner, SeedRecord};
+use crate::{Desired, Managed, Owner, SeedRecord};
 
 /// Each format only adds fields: 2 snippets, 3 failure domains and HA, 4 what is kept in sync, and
 /// 5 all that follows `managed`.
@@ -50,6 +50,14 @@ pub struct Claim {
     /// Whether the VM was there before its owner, and so stays by default when that goes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub adopted: bool,
+    /// The installation in the VM's owner line. It travels with the claim, so a move writes nothing.
+    /// Empty in an older format, whose reader fills its own in.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub installation: String,
+    /// The UID of the object that last knew the VM to be its own. Only that puts an erased owner
+    /// line back. `None` for a machine, which never releases its VM.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub holder: Option<String>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -77,6 +85,28 @@ pub enum ClaimError {
 }
 
 impl Claim {
+    /// The claim of a VM that has no storages, seed or history yet.
+    pub fn new(want: &Desired, uuid: Uuid, site: Fingerprint, node: NodeName, vmid: VmId) -> Self {
+        Self {
+            owner: want.owner.clone(),
+            uuid,
+            site,
+            domain: want.domain.clone(),
+            node,
+            vmid,
+            stage: Stage::Claimed,
+            storages: None,
+            seed: None,
+            disk_bytes: None,
+            enrolled: false,
+            managed: want.target.as_ref().map(|_| Managed::default()),
+            revision: 0,
+            adopted: false,
+            installation: want.installation.clone(),
+            holder: want.target.as_ref().map(|_| want.uid.clone()),
+        }
+    }
+
     /// Whether the older `copy` would do in this claim's place. One look at the VM shows that it
     /// has started, or has lost its seed.
     pub fn is_covered_by(&self, copy: &Self) -> bool {

@@ -1,13 +1,15 @@
-//! Whose a VM is: its SMBIOS UUID, and the owner's stamp in its description.
+//! Whose a VM is: its SMBIOS UUID, and the owner line in its notes.
 
 use std::{fmt, str::FromStr};
 
 use capve_proxmox::{InvalidValue, VmConfig};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
+use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-const STAMP: &str = "capve-owner:";
-const CLONE_MARK: &str = "capve-clone:";
+use crate::{Claim, OwnerLine};
+
+pub(crate) const CLONE_MARK: &str = "capve-clone:";
 const PROVIDER_ID_SCHEME: &str = "proxmox://";
 
 pub fn provider_id(uuid: Uuid) -> String {
@@ -19,6 +21,26 @@ pub fn uuid_of_provider_id(provider_id: &str) -> Result<Uuid, InvalidValue> {
     uuid.ok_or_else(|| InvalidValue::new(provider_id, "of the form proxmox://<UUID>"))
 }
 
+/// The UUID of the VM that `installation` makes for the object with this UID. So an object knows
+/// its VM even with no claim, and a later object of its name never takes that for its own.
+pub fn uuid_for(installation: &str, uid: &str) -> Uuid {
+    let mut bytes = [0; 16];
+    bytes.copy_from_slice(&Sha256::digest(format!("{installation}\n{uid}"))[..16]);
+    with_check_digits(uuid::Builder::from_random_bytes(bytes).into_uuid(), installation)
+}
+
+/// Whether `uuid` is from `uuid_for` in `installation`. A seed or a kept disk has only that to show.
+pub fn is_made_by(installation: &str, uuid: Uuid) -> bool {
+    with_check_digits(uuid, installation) == uuid
+}
+
+fn with_check_digits(uuid: Uuid, installation: &str) -> Uuid {
+    let mut bytes = uuid.into_bytes();
+    let digest = Sha256::new().chain_update(installation).chain_update(&bytes[..12]).finalize();
+    bytes[12..].copy_from_slice(&digest[..4]);
+    Uuid::from_bytes(bytes)
+}
+
 /// The Kubernetes object that a VM belongs to. It has no UID, which a move or a restore would change.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, SerializeDisplay, DeserializeFromStr)]
 pub struct Owner {
@@ -28,28 +50,11 @@ pub struct Owner {
 }
 
 impl Owner {
-    /// `description` with this owner's stamp as its last line.
-    pub fn stamp(&self, description: &str) -> String {
-        format!("{}\n\n{STAMP} {self}", description.trim_end()).trim_start().to_owned()
-    }
-
-    /// `description` with no one's stamp.
-    pub(crate) fn unstamp(description: &str) -> String {
-        let lines = description.lines().filter(|line| !line.trim().starts_with(STAMP));
-        Vec::from_iter(lines).join("\n").trim_end().to_owned()
-    }
-
-    pub fn is_stamped_on(&self, config: &VmConfig) -> bool {
-        Self::stamped_on(config) == Some(&self.to_string())
-    }
-
-    /// The owner that a VM's stamp names. The last stamp counts, so the user's own text cannot forge one.
-    pub fn stamped_on(config: &VmConfig) -> Option<&str> {
-        config
-            .get("description")?
-            .lines()
-            .rev()
-            .find_map(|line| line.trim().strip_prefix(STAMP)?.split_whitespace().next())
+    /// The number that its VMID follows from. It is the same in every installation, so an earlier
+    /// object's VM shows even on a dead node, of whose VMs Proxmox lists nothing but the VMIDs.
+    pub fn seed(&self) -> u64 {
+        let [.., a, b, c, d] = <[u8; 32]>::from(Sha256::digest(self.to_string()));
+        u32::from_be_bytes([a, b, c, d]).into()
     }
 }
 
@@ -82,10 +87,10 @@ pub struct CloneMark {
 }
 
 impl CloneMark {
-    /// The user's own text never comes after the stamp, and so cannot forge this.
-    pub fn description(&self, owner: &Owner) -> String {
+    /// The user's own text never comes after the owner line, and so cannot forge this.
+    pub fn description(&self, claim: &Claim) -> String {
         let key = self.key.as_deref().unwrap_or_default();
-        format!("{}\n{CLONE_MARK} {} {key}", owner.stamp(""), self.uuid)
+        format!("{}\n{CLONE_MARK} {} {key}", claim.owner_line(), self.uuid)
     }
 
     pub fn on(config: &VmConfig) -> Option<Self> {
@@ -95,15 +100,15 @@ impl CloneMark {
     }
 }
 
-/// How a VM relates to an owner that looks for the VM with a certain UUID.
+/// How a VM relates to a claim.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Identity {
-    /// It has the UUID, and the owner's stamp or none.
-    Ours {
-        stamped: bool,
-    },
-    /// It has the UUID, but another owner's stamp: the one who looks is a copy of that owner.
-    OwnedBy(String),
+    /// It has the UUID, and its owner line names no one else.
+    Ours,
+    /// It has the UUID, but this line gives it to another object or installation, or releases it.
+    Disowned(OwnerLine),
+    /// It has the UUID and no line, and the claim is from a backup. It may have been released since.
+    Unmarked,
     Stranger,
     /// It is being made or destroyed, and has no UUID just now.
     Unknown {
@@ -117,40 +122,48 @@ impl Identity {
         CloneMark::on(config).map(|mark| mark.uuid).or(config.uuid())
     }
 
-    pub fn of(config: &VmConfig, owner: &Owner, uuid: Uuid) -> Self {
-        match (Self::uuid_of(config), config.get("lock"), Owner::stamped_on(config)) {
-            (None, Some(lock @ ("create" | "clone" | "destroyed")), _) => {
-                Self::Unknown { lock: lock.to_owned() }
+    /// `installation` is the manager's own, and `uid` that of the object which has `claim` now.
+    pub fn of(config: &VmConfig, claim: &Claim, installation: &str, uid: &str) -> Self {
+        match (Self::uuid_of(config), config.get("lock")) {
+            (None, Some(lock @ ("create" | "clone" | "destroyed"))) => {
+                return Self::Unknown { lock: lock.to_owned() };
             }
-            (found, ..) if found != Some(uuid) => Self::Stranger,
-            (.., Some(stamp)) if stamp != owner.to_string() => Self::OwnedBy(stamp.to_owned()),
-            (.., stamp) => Self::Ours { stamped: stamp.is_some() },
+            // A restore replaces the config with this one key until it is done.
+            (None, None) if config.get("memory").is_some() && config.iter().count() <= 2 => {
+                return Self::Unknown { lock: "restore".to_owned() };
+            }
+            (found, _) if found != Some(claim.uuid) => return Self::Stranger,
+            _ => {}
         }
+        let Some(line) = OwnerLine::of(config) else {
+            let is_from_backup = claim.holder.as_ref().is_some_and(|holder| holder != uid);
+            return if is_from_backup { Self::Unmarked } else { Self::Ours };
+        };
+        let is_of_another_installation = line
+            .installation
+            .as_ref()
+            .is_some_and(|named| *named != claim.installation && named != installation);
+        if line.is_released || line.owner != claim.owner.to_string() || is_of_another_installation {
+            return Self::Disowned(line);
+        }
+        Self::Ours
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
-
     use super::*;
 
+    /// Users' VMs have these UUIDs and VMIDs, by which later releases must find them.
     #[test]
-    fn words_typed_after_the_stamp_do_not_change_the_owner() {
-        let config =
-            VmConfig::from_iter([("description", "capve-owner: K/ns/name do not touch\nthanks")]);
-        assert_eq!(Owner::stamped_on(&config), Some("K/ns/name"));
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
-        #[test]
-        fn no_description_hides_or_forges_the_stamp(text in "(capve-owner: K/evil/x|capve-clone: 0{32}|\n|\r| |é){0,5}") {
-            let owner: Owner = "K/ns/name".parse().unwrap();
-            let config = VmConfig::from_iter([("description", owner.stamp(&text))]);
-            prop_assert_eq!(CloneMark::on(&config), None);
-            prop_assert_eq!(Owner::stamped_on(&config), Some("K/ns/name"));
-        }
+    fn a_uuid_shows_its_installation_and_neither_it_nor_a_vmid_ever_changes() {
+        let uuid = uuid_for("a1", "uid");
+        assert!(is_made_by("a1", uuid) && !is_made_by("b2", uuid));
+        assert_ne!(uuid, uuid_for("a1", "other"));
+        let seed = "ProxmoxVM/ns/a".parse::<Owner>().unwrap().seed();
+        assert_eq!(
+            (uuid.to_string().as_str(), seed),
+            ("1b858529-3d10-47a9-872d-3fb9598870dd", 228207098)
+        );
     }
 }

@@ -12,6 +12,7 @@ mod drift;
 mod ha;
 mod identity;
 mod image;
+mod owner_line;
 mod plan;
 mod seed;
 mod source;
@@ -25,13 +26,17 @@ pub use claim::{Claim, ClaimError, Stage};
 pub use disk::{DataDisk, DiskSize, ROOT_DISK};
 pub use drift::Difference;
 pub use ha::{Enrolment, HaView, Shortfall};
-pub use identity::{CloneMark, Identity, Owner, provider_id, uuid_of_provider_id};
+pub use identity::{
+    CloneMark, Identity, Owner, is_made_by, provider_id, uuid_for, uuid_of_provider_id,
+};
 pub use image::{Image, ImageFormat, ImageId};
+pub use owner_line::OwnerLine;
 pub use plan::{inheritance, plan};
 pub use seed::{SEED_DRIVE, SeedFile, SeedForm, SeedRecord};
 pub use source::{Inherited, Origin, Source, TemplateSelector};
 pub use state::{
-    Concurrency, Desired, Disposal, Goal, Observed, Record, SeedState, Standing, Teardown, Vm,
+    Concurrency, Desired, Disposal, ExistingVm, Goal, Observed, Record, SeedState, Standing,
+    Teardown, Vm,
 };
 pub use step::{Obstacle, Step, Write};
 pub use target::{ISO_DRIVE, Managed, Target, TargetDisk};

@@ -5,11 +5,19 @@ use std::time::Duration;
 use capve_proxmox::{Fingerprint, NodeName, Power, VmConfig, VmId};
 use uuid::Uuid;
 
-use crate::{Blueprint, Claim, Enrolment, HaView, Origin, Owner, SeedFile, Stage, Target};
+use crate::{
+    Blueprint, Claim, Enrolment, HaView, Identity, Origin, Owner, OwnerLine, SeedFile, Stage,
+    Target, uuid_for,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Desired {
     pub owner: Owner,
+    /// The UID of the owner's object, which a move or a restore changes.
+    pub uid: String,
+    /// The installation that this manager is.
+    pub installation: String,
+    pub existing_vm: ExistingVm,
     pub record: Record,
     pub goal: Goal,
     /// For a claim that is yet to be made: whether the guest can do without its seed once it has joined.
@@ -23,7 +31,48 @@ pub struct Desired {
     pub target: Option<Box<Target>>,
 }
 
+/// What the user wants done about a VM that may be the owner's, and is not proven to be.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ExistingVm {
+    /// Nothing is written, and no other VM is made.
+    #[default]
+    Wait,
+    TakeOver,
+    Ignore,
+}
+
 impl Desired {
+    /// The UUID of the owner's VM; if it has none, of the one that it would make.
+    pub fn uuid(&self) -> Uuid {
+        match &self.record {
+            Record::Claim(claim) => claim.uuid,
+            Record::Uuid(uuid) => *uuid,
+            Record::Nothing | Record::Adoptee { .. } => uuid_for(&self.installation, &self.uid),
+        }
+    }
+
+    /// How a VM with `config` relates to `claim`, in this owner's hands.
+    pub fn identify(&self, claim: &Claim, config: &VmConfig) -> Identity {
+        Identity::of(config, claim, &self.installation, &self.uid)
+    }
+
+    /// Whether a VM with `config` is a namesake: one that an object of the owner's name had, in any
+    /// installation. One that was released counts only if the user asks for it.
+    pub fn is_namesake(&self, config: &VmConfig) -> bool {
+        OwnerLine::of(config).is_some_and(|line| {
+            let counts = match self.existing_vm {
+                ExistingVm::Wait => !line.is_released,
+                ExistingVm::TakeOver => true,
+                ExistingVm::Ignore => false,
+            };
+            counts && line.owner == self.owner.to_string()
+        })
+    }
+
+    pub fn is_deleting(&self) -> bool {
+        matches!(self.goal, Goal::Delete(_))
+    }
+
     /// Whether a VM that needed nothing for `earlier` needs nothing for this.
     pub fn asks_no_more_than(&self, earlier: &Self) -> bool {
         let is_handed_on = matches!(
@@ -131,6 +180,11 @@ pub struct Observed {
     pub vm: Option<Vm>,
     /// Further VMs that the search could not tell from that one.
     pub lookalikes: Vec<VmId>,
+    /// A VM that the search could not read, and that may be the owner's.
+    pub unread: Option<(VmId, NodeName)>,
+    /// For a claim whose VM has gone from its VMID: the other VMs that its UUID and owner line prove
+    /// to be its own, as they do after a restore.
+    pub restored: Vec<VmId>,
     /// For a VM that is to be adopted: another owner whose claim names it.
     pub claimant: Option<String>,
     pub standing: Standing,

@@ -6,6 +6,9 @@ use capve_proxmox::{ByteSize, HaChange, NodeName, Params, StorageId, VmId};
 
 use crate::{Claim, DataDisk, SeedFile};
 
+/// The annotation that the messages name.
+const EXISTING_VM: &str = "infrastructure.cluster.x-k8s.io/existing-vm";
+
 /// The one thing to do next.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
@@ -20,6 +23,8 @@ pub enum Step {
     Both(Box<[Write; 2]>),
     /// Nothing more is owed: the owner may go.
     Release,
+    /// The owner may go, and leaves this VM, which is not proven to be its own.
+    Leave(VmId),
     Blocked(Obstacle),
     Settled,
 }
@@ -95,14 +100,28 @@ pub enum Obstacle {
     Ambiguous(Vec<VmId>),
     #[error("waiting until an earlier request to Proxmox can no longer take effect")]
     InDoubt,
-    #[error("the VM is gone and is never made again; delete the Machine to have it replaced")]
+    #[error(
+        "the VM is gone and is never made again; restore it without \"Unique\", or delete the Machine to have it replaced"
+    )]
     Missing,
     #[error(
         "VM {vmid} belongs to {owner}, so it is left alone; delete this object, which looks like a copy"
     )]
     OwnedByAnother { vmid: VmId, owner: String },
     #[error(
-        "the endpoint leads to another Proxmox cluster than the one that has VM {0}; point it back, or restore the failure domain that the VM was made in"
+        "VM {vmid} was made for {owner}, and nothing proves that this is that object; annotate it with {EXISTING_VM}=take-over to take the VM, or with {EXISTING_VM}=ignore to make a new one"
+    )]
+    Namesake { vmid: VmId, owner: String },
+    #[error(
+        "VM {vmid} {why}, so it is left alone; annotate this object with {EXISTING_VM}=take-over to take the VM back, or delete it, which leaves the VM"
+    )]
+    Disowned { vmid: VmId, why: String },
+    #[error(
+        "VM {vmid} on {node} may be this object's, and cannot be read just now; wait for it, or annotate the object with {EXISTING_VM}=ignore to make a new VM"
+    )]
+    MayExist { vmid: VmId, node: NodeName },
+    #[error(
+        "the endpoint leads to another Proxmox cluster than the one that has VM {0}; point it back, or restore the failure domain that the VM was made in. If its CA was made anew after the VM had gone, annotate the object with infrastructure.cluster.x-k8s.io/abandon=true and delete it"
     )]
     WrongSite(VmId),
     #[error("the Proxmox node at the endpoint has no quorum, so its answers prove nothing")]

@@ -73,6 +73,9 @@ pub async fn run(table: &Table) -> Result<()> {
         let blueprint = translate::blueprint(machine, &domain, Default::default());
         let want = Desired {
             owner: claim::owner(machine),
+            uid: claim::owner(machine).name,
+            installation: "bench".into(),
+            existing_vm: Default::default(),
             record: Record::Nothing,
             goal: Goal::Provision(blueprint.map_err(|it| anyhow::anyhow!(it.message))?.into()),
             seed_removable: true,

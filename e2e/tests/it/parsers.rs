@@ -10,7 +10,7 @@ use capve_proxmox::{
     Version, VmConfig, VmId, VolumeId,
 };
 use capve_scheduler::{Config, Pattern, VmIdRange};
-use capve_vm::{Claim, DiskSize, Image, Owner};
+use capve_vm::{Claim, DiskSize, Image, Owner, OwnerLine};
 use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::json;
 
@@ -144,7 +144,10 @@ async fn keys_for(spec: serde_json::Value) -> Option<Vec<String>> {
         .iter()
         .flat_map(|text| text.split(','))
         .filter_map(|pair| Some(pair.split_once('=')?.0));
-    assert_eq!(Owner::stamped_on(&config.iter().collect()), Some("ProxmoxMachine/ns/a"));
+    assert_eq!(
+        OwnerLine::in_notes(&config.iter().collect()).map(|line| line.owner.to_string()).as_deref(),
+        Some("ProxmoxMachine/ns/a")
+    );
     Some(config.keys().map(String::as_str).chain(inner).map(String::from).collect())
 }
 

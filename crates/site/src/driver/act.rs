@@ -4,7 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use capve_proxmox::Content;
 use capve_vm::{
-    Blueprint, Claim, Desired, Goal, Observed, Obstacle, Record, SeedRecord, Stage, Step, Vm, Write,
+    Blueprint, Claim, Desired, Goal, Observed, Obstacle, OwnerLine, Record, SeedRecord, Stage,
+    Step, Vm, Write,
 };
 use tokio::time::Instant;
 
@@ -71,6 +72,10 @@ impl Driver {
                 self.note_leftover_disk(site, seen).await;
                 self.note_left_alone(want, seen);
                 self.notes.extend(self.memory.kept_disks.drain(..).map(Note::KeptDisk));
+                return Ok(Some((Progress::Released, None)));
+            }
+            (Step::Leave(vmid), ..) => {
+                self.notes.push(Note::LeftAlone(vmid));
                 return Ok(Some((Progress::Released, None)));
             }
             (Step::Write(write), _, Some(claim)) => {
@@ -150,9 +155,7 @@ impl Driver {
         blueprint: &Blueprint,
         seen: &Observed,
     ) -> Result<Claim, Error> {
-        let uuid =
-            want.record.claim().map_or_else(|| site.commons.world.new_uuid(), |claim| claim.uuid);
-        let seed = uuid.as_u64_pair().1;
+        let seed = want.owner.seed();
         let placement = async {
             let request = site.request_for(blueprint).await?;
             site.place(seen.standing.site, &want.owner.to_string(), &request, seed).await
@@ -161,12 +164,6 @@ impl Driver {
             .await
             .inspect_err(|_| site.commons.books.cancel(seen.standing.site, &want.owner))?;
         let claim = Claim {
-            owner: want.owner.clone(),
-            uuid,
-            site: seen.standing.site,
-            node: placement.node,
-            vmid: placement.vmid,
-            stage: Stage::Claimed,
             seed: blueprint.seed_form().map(|form| SeedRecord {
                 storage: placement.storages.seed.clone(),
                 removable: want.seed_removable,
@@ -174,12 +171,7 @@ impl Driver {
                 copies: Vec::new(),
             }),
             storages: Some(placement.storages),
-            disk_bytes: None,
-            domain: want.domain.clone(),
-            enrolled: false,
-            managed: want.target.as_ref().map(|_| Default::default()),
-            revision: 0,
-            adopted: false,
+            ..Claim::new(want, want.uuid(), seen.standing.site, placement.node, placement.vmid)
         };
         self.memory.begin(&claim);
         Ok(claim)
@@ -260,11 +252,12 @@ impl Driver {
         })
     }
 
-    /// A VM on the claimed VMID with our stamp but another UUID, or with no identity at all, is
+    /// A VM on the claimed VMID with our owner line but another UUID, or with no identity at all, is
     /// most likely ours after a restore or a crash. It is not touched, but someone should know.
     fn note_left_alone(&mut self, want: &Desired, seen: &Observed) {
         let is_suspect = |vm: &&Vm| match vm.config.uuid() {
-            Some(_) => want.owner.is_stamped_on(&vm.config),
+            Some(_) => OwnerLine::in_notes(&vm.config)
+                .is_some_and(|line| !line.is_released && line.owner == want.owner.to_string()),
             None => vm.config.get("digest").is_some() && vm.config.get("name").is_none(),
         };
         self.notes.extend(seen.vm.as_ref().filter(is_suspect).map(|vm| Note::LeftAlone(vm.vmid)));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use capve_proxmox::{NodeName, VmId, VolumeId};
-use capve_vm::{Blueprint, Claim, Origin, SeedFile, SeedState, Write};
+use capve_vm::{Blueprint, Claim, Desired, Origin, SeedFile, SeedState, Write};
 use tokio::time::Instant;
 use uuid::Uuid;
 
@@ -15,6 +15,9 @@ const ORIGIN_LIFE: Duration = Duration::from_secs(10);
 
 /// How long a read is taken to hold where being wrong costs only a retry.
 const TRUST: Duration = Duration::from_secs(3);
+
+/// Searches that begin this close together share their reads.
+const SHARED_SEARCH: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Memory {
@@ -49,6 +52,8 @@ pub struct Memory {
     pub kept_disks: Vec<VolumeId>,
     /// The last write, if it was seen to succeed.
     pub last_write: Option<Write>,
+    /// When the search that is under way began, and whether that was for a deletion.
+    pub search: Option<(Instant, bool)>,
     pub doubt: Doubt,
 }
 
@@ -73,6 +78,15 @@ impl Memory {
         if let Some(claim) = claim.filter(|claim| self.claim != Some(key(claim))) {
             *self = Self { claim: Some(key(claim)), doubt: Doubt::inherited(), ..Self::default() };
         }
+    }
+
+    /// The time from which on a search may use what others have read. A deletion concludes from
+    /// absence, so it takes nothing from before it began.
+    pub fn search_start(&mut self, want: &Desired) -> Instant {
+        let (now, is_deleting) = (Instant::now(), want.is_deleting());
+        let start = if is_deleting { now } else { now.checked_sub(SHARED_SEARCH).unwrap_or(now) };
+        self.search.take_if(|(_, was_deleting)| *was_deleting != is_deleting);
+        self.search.get_or_insert((start, is_deleting)).0
     }
 
     /// Whether a create may go ahead unasked. On a VMID that has been taken since, it only fails.

@@ -149,9 +149,7 @@ impl Driver {
         self.turn.end_pass();
         let claim = want.record.claim();
         let vm = seen.filter(|vm| {
-            claim.is_some_and(|claim| {
-                matches!(Identity::of(&vm.config, &want.owner, claim.uuid), Identity::Ours { .. })
-            })
+            claim.is_some_and(|claim| want.identify(claim, &vm.config) == Identity::Ours)
         });
         // While a failed operation is being tried again, its failure is still the news.
         let progress = match (progress, &self.setback) {
@@ -308,6 +306,8 @@ fn blocked(obstacle: Obstacle) -> Stop {
         // Only a restore from backup, or an edit by hand, can change these.
         Obstacle::SnippetMissing(_)
         | Obstacle::Missing
+        | Obstacle::Namesake { .. }
+        | Obstacle::Disowned { .. }
         | Obstacle::OwnedByAnother { .. }
         | Obstacle::Ambiguous(_) => 12 * RECHECK,
         Obstacle::HaRuleMissing { .. } | Obstacle::NotAdoptable(_) | Obstacle::StillOn(_) => {

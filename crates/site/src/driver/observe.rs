@@ -8,11 +8,8 @@ use capve_vm::{
 };
 use tokio::time::Instant;
 
-use super::{
-    find::{locate, search},
-    memory::Memory,
-};
-use crate::{Site, site::Reading, watch::POLL_INTERVAL};
+use super::{find::locate, memory::Memory};
+use crate::{Site, search::Found, site::Reading, watch::POLL_INTERVAL};
 
 /// How old the word on the site's identity and quorum may be where nothing is concluded from absence.
 const STANDING_LIFE: Duration = Duration::from_secs(30);
@@ -53,10 +50,13 @@ pub async fn observe(
     };
     let is_free = unmade.is_some() && memory.trusts_vmid_to_be_free() && upholds().await?;
     // A VM that is ours is read last, so that no other call comes between that and a write to it.
-    let (mut vm, lookalikes) = match claim {
-        Some(_) if is_free => (None, Vec::new()),
-        Some(claim) => (locate(site, claim, memory.node.take(), reading).await?, Vec::new()),
-        None => search(site, want, standing.site).await?,
+    let Found { mut vm, lookalikes, unread } = match claim {
+        Some(_) if is_free => Found::default(),
+        Some(claim) => Found {
+            vm: locate(site, claim, memory.node.take(), reading).await?,
+            ..Found::default()
+        },
+        None => site.search(want, standing.site, memory.search_start(want)).await?,
     };
     if !is_free {
         memory.untouched = memory.untouched.filter(|_| vm.is_none()).map(|_| Instant::now());
@@ -83,14 +83,18 @@ pub async fn observe(
     let placement_holds = is_free || vm.is_some() || upholds().await?;
     let origin = unmade.as_ref().filter(|_| vm.is_none()).and_then(|(of, _)| memory.origin_for(of));
     let concludes_absence = match (&vm, claim) {
-        (Some(vm), Some(claim)) => {
-            Identity::of(&vm.config, &want.owner, claim.uuid) == Identity::Stranger
-        }
+        (Some(vm), Some(claim)) => want.identify(claim, &vm.config) == Identity::Stranger,
         (Some(_), None) => false,
         (None, _) => blueprint.is_none() || !placement_holds,
     };
+    let mut restored = Vec::new();
     if concludes_absence {
         standing = site.standing(Duration::ZERO).await?;
+        if let Some(claim) = claim.filter(|it| it.stage > Stage::Claimed && !want.is_deleting()) {
+            restored = site.search_restored(want, claim, memory.search_start(want)).await?;
+        }
+    } else if claim.is_some() && !want.is_deleting() {
+        memory.search = None;
     }
     if vm.as_ref().is_some_and(|vm| vm.power == Power::Running && vm.pending.is_empty()) {
         memory.has_restarted = false;
@@ -110,6 +114,8 @@ pub async fn observe(
         seed,
         seed_files_gone,
         lookalikes,
+        unread,
+        restored,
         origin,
         is_fitted: memory.is_fitted,
         in_doubt: memory.doubt.holds_claim(),

@@ -33,7 +33,9 @@ impl Report {
     pub fn is_gone(&self) -> bool {
         matches!(
             self.progress,
-            Progress::Blocked(Obstacle::Missing | Obstacle::OwnedByAnother { .. })
+            Progress::Blocked(
+                Obstacle::Missing | Obstacle::OwnedByAnother { .. } | Obstacle::Disowned { .. }
+            )
         )
     }
 }

@@ -53,7 +53,7 @@ impl Rest {
             )) => now + HA_RECHECK,
             _ => want.target.as_ref().map_or(*resync, |target| now + target.interval),
         };
-        let watch = site.watch(vm.clone(), is_enrolled, wake.clone());
+        let watch = site.watch(vm.clone(), seen.standing.site, is_enrolled, wake.clone());
         self.settled = Some(Settled { watch, enrolment, until });
         until - now
     }

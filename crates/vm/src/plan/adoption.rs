@@ -2,104 +2,141 @@
 
 use capve_proxmox::Power;
 
-use super::{keep_off, needs_root};
+use super::{needs_root, ownership::keep_off};
 use crate::{
-    Base, Claim, CloneMark, Desired, Goal, Identity, Observed, Obstacle, Owner, Record, Stage,
-    Step, Vm,
+    Base, Claim, CloneMark, Desired, ExistingVm, Goal, Identity, Observed, Obstacle, OwnerLine,
+    Record, Stage, Step, Vm,
 };
 
-/// Adopts the VM that a search found, or starts afresh if there never was one.
+/// Claims the VM that a search found if that is proven or asked for, or starts afresh if there is none.
 pub fn without_claim(want: &Desired, seen: &Observed) -> Step {
-    if let Record::Adoptee { name, .. } = &want.record
-        && let Some(step) = refusal(want, seen, name)
-    {
-        return step;
-    }
-    let is_asked_for = matches!(want.record, Record::Adoptee { .. });
-    let found = seen.vm.as_ref().and_then(|vm| Some((vm, Identity::uuid_of(&vm.config)?))).filter(
-        |(vm, uuid)| match want.record {
-            Record::Uuid(recorded) => *uuid == recorded,
-            _ => is_asked_for || want.owner.is_stamped_on(&vm.config),
-        },
-    );
-    let Some((vm, uuid)) = found else {
-        return match (&want.goal, &want.record) {
-            _ if !seen.standing.quorate => Step::Blocked(Obstacle::NoQuorum),
-            (Goal::Delete(_), _) => Step::Release,
-            (Goal::Provision(blueprint), Record::Nothing) => {
-                needs_root(blueprint, seen).unwrap_or(Step::Place)
-            }
-            _ => Step::Blocked(Obstacle::Missing),
-        };
-    };
-
+    let Some(vm) = &seen.vm else { return without_vm(want, seen) };
     if !seen.lookalikes.is_empty() {
+        if want.is_deleting() && Identity::uuid_of(&vm.config) != Some(want.uuid()) {
+            return Step::Leave(vm.vmid);
+        }
         return Step::Blocked(Obstacle::Ambiguous([&[vm.vmid], &seen.lookalikes[..]].concat()));
     }
-    match Identity::of(&vm.config, &want.owner, uuid) {
-        Identity::OwnedBy(owner) => return keep_off(want, vm, owner),
-        Identity::Ours { stamped }
-            if stamped || is_asked_for || vm.config.get("name") == Some(&want.owner.name) => {}
-        _ => {
-            return keep_off(
-                want,
-                vm,
-                format!("whoever named it {}", vm.config.get("name").unwrap_or("nothing")),
-            );
-        }
-    }
-    let mut claim = Claim {
-        owner: want.owner.clone(),
-        uuid,
-        site: seen.standing.site,
-        node: vm.node.clone(),
-        vmid: vm.vmid,
-        stage: Stage::Started,
-        storages: None,
-        seed: None,
-        disk_bytes: None,
-        domain: want.domain.clone(),
-        enrolled: want.may_be_enrolled,
-        managed: want.target.as_ref().map(|_| Default::default()),
-        revision: 0,
-        adopted: is_asked_for,
+    let line = OwnerLine::of(&vm.config);
+    let has_own_uuid = Identity::uuid_of(&vm.config) == Some(want.uuid());
+    let refusal = match &want.record {
+        Record::Adoptee { name, .. } => check_adoptee(want, seen, vm, name),
+        _ if has_own_uuid => check_own(want, vm),
+        _ => check_namesake(want, vm),
     };
-    claim.seed = claim.seed_found_in(&vm.config, want.seed_removable);
-    // With no provider ID, nothing says that it ever ran.
-    let is_past_set_up =
-        want.target.as_ref().is_some_and(|it| !it.corrects || vm.power != Power::Stopped);
-    if claim.seed.is_some() && want.record == Record::Nothing && !is_past_set_up {
-        claim.stage = Stage::Born;
+    if let Err(obstacle) = refusal {
+        return keep_off(want, vm, obstacle);
     }
-    if CloneMark::on(&vm.config).is_some() {
+    let Some(uuid) = Identity::uuid_of(&vm.config) else {
+        let why = "it has no SMBIOS UUID to be known by; give it one in its options";
+        return keep_off(want, vm, Obstacle::NotAdoptable(why.into()));
+    };
+
+    let is_adoptee = matches!(want.record, Record::Adoptee { .. });
+    // A UUID that the object recorded, as a provider ID is, has moved here with its installation.
+    let recorded_installation = line.as_ref().and_then(|line| line.installation.clone());
+    let mut claim = Claim {
+        stage: Stage::Started,
+        enrolled: want.may_be_enrolled,
+        adopted: is_adoptee || line.is_some_and(|line| line.is_adopted),
+        ..Claim::new(want, uuid, seen.standing.site, vm.node.clone(), vm.vmid)
+    };
+    if let (Record::Uuid(_), Some(installation)) = (&want.record, recorded_installation) {
+        claim.installation = installation;
+    }
+    claim.seed = claim.seed_found_in(&vm.config, want.seed_removable);
+    // With no provider ID, nothing says that a VM which is off was ever set up.
+    let may_be_unfinished = match &want.target {
+        Some(target) => has_own_uuid && target.corrects && vm.power == Power::Stopped,
+        None => want.record == Record::Nothing && claim.seed.is_some(),
+    };
+    if has_own_uuid && CloneMark::on(&vm.config).is_some() {
         claim.stage = Stage::Claimed;
+    } else if may_be_unfinished {
+        claim.stage = Stage::Born;
     }
     Step::Record(claim.into())
 }
 
-/// Why the VM that the owner has asked for by VMID and `name` is not to be its own.
-fn refusal(want: &Desired, seen: &Observed, name: &str) -> Option<Step> {
-    let refuse = |why: String| Some(Step::Blocked(Obstacle::NotAdoptable(why)));
-    let stamp = seen.vm.as_ref().and_then(|vm| Owner::stamped_on(&vm.config));
-    match (&seen.vm, stamp.or(seen.claimant.as_deref())) {
-        _ if stamp == Some(&want.owner.to_string()) => None,
-        _ if matches!(want.goal, Goal::Delete(_)) => Some(Step::Release),
-        (None, _) => refuse("the credentials see no VM with that VMID; correct adopt.vmID".into()),
-        (Some(Vm { config, .. }), None) => match config.get("name") {
-            found if found != Some(name) => refuse(format!(
-                "it is named {}, not {name}; correct adopt",
-                found.unwrap_or("nothing")
-            )),
-            _ if config.is_set("template") || Base::stamped_on(config).is_some() => {
-                refuse("it is a template; name it in image.template instead".into())
-            }
-            _ if config.uuid().is_none() => {
-                refuse("it has no SMBIOS UUID to be known by; give it one in its options".into())
-            }
-            _ => None,
-        },
-        (Some(_), Some(owner)) => {
-            refuse(format!("it belongs to {owner}; delete that with the policy Retain"))
-        }
+fn without_vm(want: &Desired, seen: &Observed) -> Step {
+    if !seen.standing.quorate {
+        return Step::Blocked(Obstacle::NoQuorum);
     }
+    if let Some((vmid, node)) = seen.unread.clone()
+        && want.existing_vm != ExistingVm::Ignore
+    {
+        return Step::Blocked(Obstacle::MayExist { vmid, node });
+    }
+    match (&want.goal, &want.record) {
+        (Goal::Delete(_), _) => Step::Release,
+        (_, Record::Adoptee { .. }) => Step::Blocked(Obstacle::NotAdoptable(
+            "the credentials see no VM with that VMID; correct adopt.vmID".into(),
+        )),
+        (Goal::Provision(blueprint), Record::Nothing) => {
+            needs_root(blueprint, seen).unwrap_or(Step::Place)
+        }
+        _ => Step::Blocked(Obstacle::Missing),
+    }
+}
+
+/// For a VM that has the owner's UUID. A copy of a machine has that too, and another name.
+fn check_own(want: &Desired, vm: &Vm) -> Result<(), Obstacle> {
+    let name = vm.config.get("name").unwrap_or("nothing");
+    let owner = match OwnerLine::of(&vm.config) {
+        Some(line) if line.owner == want.owner.to_string() => return Ok(()),
+        Some(line) => line.describe_owner(),
+        None if name == want.owner.name || want.record == Record::Nothing => return Ok(()),
+        None => format!("whoever named it {name}"),
+    };
+    Err(Obstacle::OwnedByAnother { vmid: vm.vmid, owner })
+}
+
+/// For a VM that has nothing of the owner's but its name in the owner line.
+fn check_namesake(want: &Desired, vm: &Vm) -> Result<(), Obstacle> {
+    if want.existing_vm != ExistingVm::TakeOver || want.is_deleting() {
+        let owner = OwnerLine::of(&vm.config).map(|line| line.describe_owner());
+        return Err(Obstacle::Namesake { vmid: vm.vmid, owner: owner.unwrap_or_default() });
+    }
+    check_ordinary(vm)
+}
+
+/// For the VM that the owner has asked for by VMID and `name`.
+fn check_adoptee(want: &Desired, seen: &Observed, vm: &Vm, name: &str) -> Result<(), Obstacle> {
+    let refuse = |why: String| Err(Obstacle::NotAdoptable(why));
+    let line = OwnerLine::of(&vm.config).filter(|line| !line.is_released);
+    if let Some(line) = line.as_ref().filter(|line| line.owner == want.owner.to_string()) {
+        if line.installation.as_ref() == Some(&want.installation) && line.is_adopted {
+            return Ok(());
+        }
+        if want.existing_vm != ExistingVm::TakeOver || want.is_deleting() {
+            let why = format!("belongs to {}", line.describe_owner());
+            return Err(Obstacle::Disowned { vmid: vm.vmid, why });
+        }
+        return check_ordinary(vm);
+    }
+    if let Some(owner) = line.map(|line| line.describe_owner()).or(seen.claimant.clone()) {
+        return refuse(format!(
+            "it belongs to {owner}; delete that with the policy Retain, or if it is gone, take its line out of the VM's notes"
+        ));
+    }
+    let found = vm.config.get("name").unwrap_or("nothing");
+    if found != name {
+        return refuse(format!("it is named {found}, not {name}; correct adopt"));
+    }
+    if want.is_deleting() {
+        return refuse("the object is being deleted".into());
+    }
+    check_ordinary(vm)
+}
+
+/// Refuses what is no VM to be looked after.
+fn check_ordinary(vm: &Vm) -> Result<(), Obstacle> {
+    let why = if vm.config.is_set("template") || Base::stamped_on(&vm.config).is_some() {
+        "it is a template; name it in image.template instead"
+    } else if CloneMark::on(&vm.config).is_some() {
+        "its notes end in a capve-clone line, as those of an unfinished clone do; remove that line if the VM is worth keeping"
+    } else {
+        return Ok(());
+    };
+    Err(Obstacle::NotAdoptable(why.into()))
 }

@@ -34,7 +34,7 @@ pub fn make(blueprint: &Blueprint, claim: &Claim, storages: &Storages, origin: &
             let mark = CloneMark { uuid: claim.uuid, key: key.clone() };
             let params = Params::new()
                 .with("name", &claim.owner.name)
-                .with("description", mark.description(&claim.owner))
+                .with("description", mark.description(claim))
                 .with("full", *full)
                 .with("target", (*node != claim.node).then_some(claim.node.as_str()))
                 .with("pool", blueprint.pool.as_ref());
@@ -70,7 +70,7 @@ pub fn finish_clone(
     let (Some(storages), Some((key, root))) = (&claim.storages, root) else { return discard(vm) };
     let finish = || {
         Step::configure(
-            Params::new().with("description", claim.owner.stamp(&blueprint.description)),
+            Params::new().with("description", claim.owner_line().after(&blueprint.description)),
         )
     };
     match (vm.power, is_raw) {
@@ -78,9 +78,7 @@ pub fn finish_clone(
         // It has booted with its template's users and passwords. No source has this key.
         (_, true) => {
             let spoilt = CloneMark { uuid: claim.uuid, key: Some("spoilt".to_owned()) };
-            return Step::configure(
-                Params::new().with("description", spoilt.description(&claim.owner)),
-            );
+            return Step::configure(Params::new().with("description", spoilt.description(claim)));
         }
         // It has booted our seed, which runs only once.
         (_, false) => return finish(),

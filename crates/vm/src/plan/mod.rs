@@ -3,19 +3,21 @@
 mod adoption;
 mod ha;
 mod making;
+mod ownership;
 mod seed;
 mod sync;
 mod teardown;
 #[cfg(test)]
 mod tests;
 
-use capve_proxmox::{Params, Power};
+use capve_proxmox::Power;
 
 pub use self::making::inheritance;
 use self::{
     adoption::without_claim,
     ha::{keep_enrolment, withdraw},
     making::{discard, finish_clone, make},
+    ownership::{disowned, follow_restore, keep_line, write_line},
     seed::{keep_seed, remove_seed, retire_seed, store_seed, with_seed},
     sync::{correct, keep_in_sync, note_managed},
     teardown::tear_down,
@@ -35,13 +37,22 @@ pub fn plan(want: &Desired, seen: &Observed) -> Step {
         return step;
     }
     let Some(vm) = &seen.vm else { return without_vm(want, claim, seen) };
-    match Identity::of(&vm.config, &want.owner, claim.uuid) {
-        Identity::Ours { stamped } => with_vm(want, claim, seen, vm, stamped),
-        Identity::OwnedBy(owner) => keep_off(want, vm, owner),
-        Identity::Stranger => without_vm(want, claim, seen),
+    let step = match want.identify(claim, &vm.config) {
+        Identity::Ours => with_vm(want, claim, seen, vm),
+        Identity::Disowned(line) => disowned(want, claim, vm, Some(line)),
+        Identity::Unmarked => disowned(want, claim, vm, None),
+        Identity::Stranger => return without_vm(want, claim, seen),
         Identity::Unknown { lock } => {
             Step::Blocked(Obstacle::Unfinished { vmid: vm.vmid, node: vm.node.clone(), lock })
         }
+    };
+    match (&step, vm.config.get("lock")) {
+        (Step::Write(_), Some(lock)) => Step::Blocked(Obstacle::Locked {
+            vmid: vm.vmid,
+            node: vm.node.clone(),
+            lock: lock.to_owned(),
+        }),
+        _ => step,
     }
 }
 
@@ -71,49 +82,54 @@ fn without_vm(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
                 }
             })
         }
-        _ => Step::Blocked(Obstacle::Missing),
+        _ => follow_restore(claim, seen),
     }
 }
 
-fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm, stamped: bool) -> Step {
+fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
     // Finding the VM proves the site, even under a new CA. Its absence must be provable later.
     if seen.standing.site != claim.site {
         return Step::amend(claim, |claim| claim.site = seen.standing.site);
     }
-    let target = want.target.as_deref();
-    let mark = CloneMark::on(&vm.config).filter(|_| claim.stage == Stage::Claimed);
-    let step = match (&want.goal, &mark) {
-        (Goal::Delete(_), Some(_)) if vm.config.uuid() != Some(claim.uuid) => discard(vm),
-        (Goal::Delete(teardown), _) => tear_down(claim, seen, vm, teardown),
-        (Goal::Provision(blueprint), Some(mark)) => finish_clone(blueprint, claim, seen, vm, mark),
-        // It has just been adopted, and its owner is yet to say what it should be.
-        (Goal::Keep { .. }, Some(_)) => Step::Blocked(Obstacle::InDoubt),
-        _ if !stamped => {
-            let description = want.owner.stamp(vm.config.get("description").unwrap_or_default());
-            Step::configure(Params::new().with("description", description))
+    let is_unborn = claim.stage == Stage::Claimed && !claim.adopted;
+    match (&want.goal, CloneMark::on(&vm.config).filter(|_| is_unborn)) {
+        (Goal::Delete(_), Some(_)) if vm.config.uuid() != Some(claim.uuid) => return discard(vm),
+        (Goal::Delete(teardown), _) => return tear_down(claim, seen, vm, teardown),
+        (Goal::Provision(blueprint), Some(mark)) => {
+            return finish_clone(blueprint, claim, seen, vm, &mark);
         }
-        (Goal::Provision(blueprint), _) if claim.stage < Stage::Started => {
+        // It has just been found, and its owner is yet to say what it should be.
+        (Goal::Keep { .. }, Some(_)) => return Step::Blocked(Obstacle::InDoubt),
+        (_, None) => {}
+    }
+    if let Some(step) = keep_line(want, claim, vm) {
+        return step;
+    }
+    match look_after(want, claim, seen, vm) {
+        // If the installation that the object came from still has it too, that one now stands back.
+        Step::Write(_) if claim.installation != want.installation => write_line(want, claim, vm),
+        step => step,
+    }
+}
+
+/// For a VM that is ours, and is to stay.
+fn look_after(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
+    let target = want.target.as_deref();
+    match &want.goal {
+        Goal::Provision(blueprint) if claim.stage < Stage::Started => {
             bring_up(blueprint, target, claim, seen, vm)
         }
-        (goal, _) if goal.retires_seed(claim) => retire_seed(claim, seen, vm),
-        (goal, _) => {
-            let look_after = || match (target, goal) {
+        goal if goal.retires_seed(claim) => retire_seed(claim, seen, vm),
+        goal => {
+            let maintain = || match (target, goal) {
                 (Some(target), _) => keep_in_sync(target, claim, seen, vm),
                 (None, Goal::Keep { enrolment, .. }) => {
                     keep_enrolment(enrolment.as_deref(), claim, seen, vm)
                 }
                 (None, _) => None,
             };
-            keep_seed(claim, seen, vm).or_else(look_after).unwrap_or(Step::Settled)
+            keep_seed(claim, seen, vm).or_else(maintain).unwrap_or(Step::Settled)
         }
-    };
-    match (&step, vm.config.get("lock")) {
-        (Step::Write(_), Some(lock)) => Step::Blocked(Obstacle::Locked {
-            vmid: vm.vmid,
-            node: vm.node.clone(),
-            lock: lock.to_owned(),
-        }),
-        _ => step,
     }
 }
 
@@ -163,14 +179,6 @@ fn bring_up(
         Step::Settled
     } else {
         store_seed(claim, seen).unwrap_or(Step::Write(Write::Start))
-    }
-}
-
-/// A copy shares the original's UUID, and so its seed's name: it goes without touching either.
-fn keep_off(want: &Desired, vm: &Vm, owner: String) -> Step {
-    match want.goal {
-        Goal::Delete(_) => Step::Release,
-        _ => Step::Blocked(Obstacle::OwnedByAnother { vmid: vm.vmid, owner }),
     }
 }
 

@@ -3,21 +3,16 @@
 use capve_proxmox::{Params, Power};
 
 use super::ha::withdraw;
-use crate::{Claim, Disposal, Observed, Obstacle, Owner, Step, Teardown, Vm, Write};
+use crate::{Claim, Disposal, Observed, Obstacle, OwnerLine, Step, Teardown, Vm, Write};
 
-/// Leaves the VM as it is, for anyone to adopt.
-fn retain(seen: &Observed, vm: &Vm) -> Step {
-    // A write that lands late could put the stamp back.
+/// Leaves the VM as it is, for anyone to adopt. Its line says so, which also ends the deletion.
+fn retain(claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
+    // A write that lands late could put the owner line back.
     if seen.in_doubt {
         return Step::Blocked(Obstacle::InDoubt);
     }
-    let Some(notes) = Owner::stamped_on(&vm.config).and(vm.config.get("description")) else {
-        return Step::Release;
-    };
-    Step::configure(match Owner::unstamp(notes) {
-        notes if notes.is_empty() => Params::new().with("delete", "description"),
-        notes => Params::new().with("description", notes),
-    })
+    let line = OwnerLine { is_released: true, is_adopted: false, ..claim.owner_line() };
+    Step::configure(Params::new().with("description", line.written_to(&vm.config)))
 }
 
 pub fn tear_down(claim: &Claim, seen: &Observed, vm: &Vm, teardown: &Teardown) -> Step {
@@ -29,7 +24,7 @@ pub fn tear_down(claim: &Claim, seen: &Observed, vm: &Vm, teardown: &Teardown) -
     let protected = vm.config.is_set("protection");
 
     if teardown.disposal == Disposal::Retain {
-        retain(seen, vm)
+        retain(claim, seen, vm)
     } else if vm.config.is_set("template") {
         Step::Blocked(Obstacle::Template(vm.vmid))
     } else if !disks.is_empty() && !teardown.destroy_attached_disks {

@@ -1,15 +1,17 @@
 use std::time::Duration;
 
-use capve_proxmox::{ByteSize, Fingerprint, HaChange, HaConfig, HaResource, HaTable};
+use capve_proxmox::{ByteSize, Fingerprint, HaChange, HaConfig, HaResource, HaTable, Params};
 
 use super::*;
 use crate::{
-    Disposal, HaView, Origin, ROOT_DISK, Record, SEED_DRIVE, SeedFile, SeedState, Source, Standing,
-    Teardown,
+    Disposal, ExistingVm, HaView, Origin, ROOT_DISK, Record, SEED_DRIVE, SeedFile, SeedState,
+    Source, Standing, Teardown,
     claim::tests::{FORMAT_1, FORMAT_2},
 };
 
 const SEED: &str = "local:iso/capve-seed-0b5f6e0a-1111-4222-8333-444455556666.iso";
+const LINE: &str =
+    "capve-owner: ProxmoxMachine/ns/m installation=ours uuid=0b5f6e0a-1111-4222-8333-444455556666";
 const OTHER_UUID: (&str, &str) = ("smbios1", "uuid=99999999-1111-4222-8333-444455556666");
 const OTHER_STAMP: (&str, &str) = ("description", "capve-owner: ProxmoxMachine/ns/original");
 const TEARDOWN: Teardown = Teardown {
@@ -22,7 +24,7 @@ const DELETE: Goal = Goal::Delete(TEARDOWN);
 const JOINED: Goal = Goal::Keep { joined: true, enrolment: None };
 
 fn claim(stage: Stage) -> Claim {
-    Claim { stage, disk_bytes: None, ..FORMAT_1.parse().unwrap() }
+    Claim { stage, disk_bytes: None, installation: "ours".into(), ..FORMAT_1.parse().unwrap() }
 }
 
 fn blueprint() -> Blueprint {
@@ -52,6 +54,9 @@ fn provision() -> Goal {
 fn want(stage: Stage, goal: Goal) -> Desired {
     Desired {
         owner: claim(stage).owner,
+        uid: "uid".into(),
+        installation: "ours".into(),
+        existing_vm: ExistingVm::Wait,
         record: Record::Claim(claim(stage).into()),
         goal,
         seed_removable: true,
@@ -66,6 +71,8 @@ fn nothing() -> Observed {
     Observed {
         vm: None,
         lookalikes: Vec::new(),
+        unread: None,
+        restored: Vec::new(),
         standing: Standing { site: claim(Stage::Claimed).site, quorate: true },
         seed: SeedState::Stored,
         seed_files_gone: Vec::new(),
@@ -91,7 +98,7 @@ fn vm(power: Power, changes: &[(&str, &str)]) -> Observed {
     let mut config = std::collections::BTreeMap::from([
         ("name", "m"),
         ("smbios1", "uuid=0b5f6e0a-1111-4222-8333-444455556666"),
-        ("description", "capve-owner: ProxmoxMachine/ns/m"),
+        ("description", LINE),
         (ROOT_DISK, "lvm:vm-120-disk-0,size=50G"),
         (SEED_DRIVE, &seed),
     ]);
@@ -171,9 +178,12 @@ fn a_born_vm_that_vanishes_is_not_made_again() {
 
 #[test]
 fn no_goal_or_stage_writes_to_a_vm_that_is_not_ours() {
+    let (theirs, released) = (LINE.replace("ours", "theirs"), LINE.replace("owner", "released"));
     let others = [
         vec![OTHER_UUID],
         vec![OTHER_STAMP],
+        vec![("description", &theirs)],
+        vec![("description", &released)],
         vec![("smbios1", "")],
         vec![("smbios1", ""), ("lock", "create")],
     ];
@@ -183,8 +193,8 @@ fn no_goal_or_stage_writes_to_a_vm_that_is_not_ours() {
         for stage in [Stage::Claimed, Stage::Born, Stage::Started] {
             for goal in [provision(), JOINED, DELETE] {
                 let step = plan(&want(stage, goal), &vm(power, changes));
-                let harmless =
-                    matches!(step, Step::Blocked(_) | Step::Release) || step == delete_seed();
+                let harmless = matches!(step, Step::Blocked(_) | Step::Release | Step::Leave(_))
+                    || step == delete_seed();
                 assert!(harmless, "{changes:?} at {stage:?} gave {step:?}");
             }
         }
@@ -195,7 +205,7 @@ fn no_goal_or_stage_writes_to_a_vm_that_is_not_ours() {
 fn a_copy_goes_without_touching_the_originals_seed() {
     assert_eq!(
         plan(&want(Stage::Started, DELETE), &vm(Power::Running, &[OTHER_STAMP])),
-        Step::Release
+        Step::Leave(claim(Stage::Started).vmid)
     );
 }
 
@@ -290,7 +300,7 @@ fn a_spent_seed_is_ejected_then_deleted_then_forgotten() {
 #[test]
 fn an_erased_stamp_is_put_back_once_the_vm_is_unlocked() {
     let want = want(Stage::Started, JOINED);
-    let restamp = Params::new().with("description", "notes\n\ncapve-owner: ProxmoxMachine/ns/m");
+    let restamp = Params::new().with("description", format!("notes\n\n{LINE}"));
     assert_eq!(
         plan(&want, &vm(Power::Running, &[("description", "notes")])),
         Step::Write(Write::Configure(restamp))
@@ -318,11 +328,35 @@ fn a_provider_id_adopts_an_unstamped_vm_only_under_its_own_name() {
 }
 
 #[test]
-fn an_object_restored_from_before_its_claim_finds_its_vm_by_the_stamp() {
+fn a_namesake_is_taken_only_when_the_user_asks() {
     let want = Desired { record: Record::Nothing, ..want(Stage::Claimed, provision()) };
-    let adopted = recorded(plan(&want, &vm(Power::Running, &[])));
-    assert_eq!((adopted.uuid, adopted.seed), (claim(Stage::Born).uuid, claim(Stage::Born).seed));
-    assert_eq!(plan(&want, &vm(Power::Running, &[("description", "")])), Step::Place);
+    let seen = vm(Power::Running, &[]);
+    assert!(matches!(plan(&want, &seen), Step::Blocked(Obstacle::Namesake { .. })));
+    let asked = Desired { existing_vm: ExistingVm::TakeOver, ..want };
+    let taken = recorded(plan(&asked, &seen));
+    assert_eq!((taken.uuid, taken.seed), (claim(Stage::Born).uuid, claim(Stage::Born).seed));
+    assert!(matches!(plan(&Desired { goal: DELETE, ..asked }, &seen), Step::Leave(_)));
+}
+
+#[test]
+fn a_line_of_the_first_release_is_rewritten_and_nothing_else() {
+    let old = vm(Power::Running, &[("description", "notes\n\ncapve-owner: ProxmoxMachine/ns/m")]);
+    let rewrite = Params::new().with("description", format!("notes\n\n{LINE}"));
+    assert_eq!(plan(&want(Stage::Started, JOINED), &old), Step::configure(rewrite));
+}
+
+#[test]
+fn a_moved_claim_writes_nothing_until_it_has_to_and_then_takes_the_line_first() {
+    let moved = |goal| Desired { installation: "new".into(), ..want(Stage::Started, goal) };
+    let seen = vm(Power::Running, &[]);
+    assert_eq!(plan(&moved(Goal::Keep { joined: false, enrolment: None }), &seen), Step::Settled);
+    let line = LINE.replace("ours", "new");
+    assert_eq!(
+        plan(&moved(JOINED), &seen),
+        Step::configure(Params::new().with("description", &line))
+    );
+    let taken = vm(Power::Running, &[("description", &line)]);
+    assert_eq!(recorded(plan(&moved(JOINED), &taken)).installation, "new");
 }
 
 #[test]
@@ -340,7 +374,7 @@ fn root_only_keys_are_refused_by_name_before_anything_is_claimed() {
 
 #[test]
 fn snippets_are_detached_first_and_then_deleted_on_every_node_that_may_have_them() {
-    let claim: Claim = FORMAT_2.parse().unwrap();
+    let claim = Claim { installation: "ours".into(), ..FORMAT_2.parse().unwrap() };
     let joined =
         Desired { record: Record::Claim(claim.clone().into()), ..want(Stage::Started, JOINED) };
     let cicustom = format!("user={}", claim.seed_volumes()[2]);

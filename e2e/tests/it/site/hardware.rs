@@ -52,7 +52,11 @@ async fn an_empty_spec_gets_the_documented_defaults() {
             && config["net0"].ends_with(",bridge=vmbr0,firewall=1")
     );
     assert_contains(&config["scsi0"], "discard=on,iothread=1,size=50G,ssd=1");
-    assert_eq!(config["description"], "capve-owner: ProxmoxMachine/ns/a");
+    let uuid = machine.claim().uuid;
+    assert_eq!(
+        config["description"],
+        format!("capve-owner: ProxmoxMachine/ns/a installation=tests uuid={uuid}")
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -63,7 +63,8 @@ async fn however_it_is_made_a_machine_has_only_the_boot_disk_and_firmware_of_its
         assert!(vm.node == node && vm.config["scsi0"].starts_with(disk), "{vm:?}");
         assert_eq!(clones(&rig), Vec::from_iter(full));
         assert_eq!(Vec::from_iter(vm.config.keys()), Vec::from_iter(plain.config.keys()));
-        let own = ["meta", "net0", "scsi0", "scsi30", "smbios1", "vmgenid"];
+        assert_eq!(vm.config["description"], machine.claim().owner_line().to_string());
+        let own = ["description", "meta", "net0", "scsi0", "scsi30", "smbios1", "vmgenid"];
         for (key, value) in plain.config.iter().filter(|(key, _)| !own.contains(&key.as_str())) {
             assert_eq!(vm.config[key], *value, "{key}");
         }

@@ -161,7 +161,7 @@ impl Rig {
     pub fn machine(&self, name: &str, spec: Value) -> Machine {
         let labels =
             json!({"cluster.x-k8s.io/cluster-name": "c", "cluster.x-k8s.io/deployment-name": "md"});
-        let object = json!({"metadata": {"name": name, "namespace": "ns", "labels": labels}, "spec": machine_spec(&self.proxmox, spec)});
+        let object = json!({"metadata": {"name": name, "namespace": "ns", "uid": fastrand::u64(..).to_string(), "labels": labels}, "spec": machine_spec(&self.proxmox, spec)});
         let woken = Arc::new(Notify::new());
         Machine {
             object: serde_json::from_value(object).unwrap(),
@@ -278,6 +278,9 @@ impl Machine {
         if !(self.stored.gone || (self.deleting && record == Record::Nothing)) {
             let want = Desired {
                 owner: owner.clone(),
+                uid: self.object.metadata.uid.clone().unwrap_or_default(),
+                installation: INSTALLATION.into(),
+                existing_vm: claim::existing_vm(&self.object).unwrap(),
                 record,
                 goal,
                 seed_removable: self.seed_removable,

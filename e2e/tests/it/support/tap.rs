@@ -160,11 +160,6 @@ impl World for Estate {
         sftp::log_in(self.0[0].clone(), self.1.clone(), address)
     }
 
-    /// From the thread's generator, which a history seeds: VMIDs follow from it.
-    fn new_uuid(&self) -> uuid::Uuid {
-        uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes()).into_uuid()
-    }
-
     fn now(&self) -> u64 {
         self.0[0].now() as u64
     }

@@ -114,7 +114,8 @@ async fn kubectl_alone_creates_edits_adopts_and_deletes_vms_on_two_sites() {
     let [left] = &bases_and_vms(&west.proxmox).1[..] else {
         panic!("only the adopted VM is to stay")
     };
-    assert_eq!((left.vmid, left.config.get("description")), (120, None));
+    assert_eq!(left.vmid, 120);
+    assert!(left.config["description"].starts_with("capve-released: ProxmoxVM/vms/nas "));
     assert_eq!(bases_and_vms(&east.proxmox).1, []);
 
     // The same manager takes up Cluster API's kinds when they come.

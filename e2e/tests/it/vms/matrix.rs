@@ -61,6 +61,9 @@ fn a_vm_is_adopted_and_left_as_it_was() {
         async |yard| {
             yard.make("a", adopting_legacy(json!({}))).await;
             yard.delete("a").await;
+            let notes = &yard.west.simulator.vms()[0].config["description"];
+            assert!(notes.starts_with("Mine.\n\ncapve-released: ") && notes.lines().count() == 3);
+            yard.strangers[0].config.insert("description".into(), notes.clone());
         },
     );
 }

@@ -33,7 +33,8 @@ async fn an_adopted_vm_changes_only_as_its_spec_states_and_is_retained() {
     assert_contains(&vm.config["virtio0"], "size=9G");
 
     yard.delete("a").await;
-    vm.config.insert("description".into(), "Mine.".into());
+    let notes = vm.config["description"].replace("-owner", "-released").replace(" adopted", "");
+    vm.config.insert("description".into(), notes);
     yard.strangers = vec![vm];
     yard.audit().await;
 }

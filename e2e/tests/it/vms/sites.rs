@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use capve_api::keys;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
@@ -35,8 +36,8 @@ async fn the_least_loaded_site_where_it_fits_wins() {
     yard.make("big", json!({"hardware": {"memory": 200 * 1024}})).await;
     assert_eq!(places(&yard, "a", 2, json!({})).await, ["east/pve1", "east/pve2"]);
     yard.east.simulator.set_bridges("pve1", &[]);
-    yard.east.simulator.set_online("pve2", false);
-    sleep(Duration::from_secs(30)).await;
+    yard.east.simulator.set_bridges("pve2", &[]);
+    sleep(Duration::from_secs(300)).await;
     assert_eq!(places(&yard, "b", 1, json!({})).await, ["west/pve2"]);
 }
 
@@ -58,12 +59,15 @@ async fn a_group_is_spread_over_sites_before_nodes_or_kept_on_one() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_site_that_hangs_holds_up_no_new_vm_and_is_never_taken_to_lack_an_old_one() {
+async fn a_site_that_hangs_is_taken_to_lack_a_vm_only_on_the_users_word() {
     let yard = Yard::new();
     assert_eq!(yard.make("old", both_sites()).await["site"], "west");
     sleep(Duration::from_secs(30)).await;
     yard.west.simulator.set_hanging("pve1", true);
-    assert_eq!(yard.make("new", both_sites()).await["site"], "east");
+    yard.add("new", both_sites());
+    assert_contains(yard.until_reason("new", "Ready", "ProxmoxUnreachable").await, "=ignore");
+    yard.patch("new", json!({"metadata": {"annotations": {keys::EXISTING_VM: "ignore"}}}));
+    assert_eq!(yard.settled("new").await["site"], "east");
 
     yard.patch("old", json!({"metadata": {"annotations": null}, "status": null}));
     assert_contains(

@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep};
 use crate::{
     faults::matrix::Setting,
     support::{
+        INSTALLATION,
         api_server::ApiServer,
         bases_and_vms,
         deployment::Deployment,
@@ -51,16 +52,7 @@ fn key(name: &str) -> String {
 
 impl Setting for Yard {
     fn new() -> Self {
-        let server = ApiServer::default();
-        let [west, east] = [("west", Release::V9), ("east", Release::V8)].map(|(name, release)| {
-            let profile = Profile { name: name.into(), ..Profile::cluster(release, 2) };
-            let proxmox = Proxmox::new(profile, Arc::new(IdleGuests(Duration::ZERO))).unwrap();
-            let token = [(keys::TOKEN_ID, TOKEN_ID), (keys::TOKEN_SECRET, &proxmox.token_secret)];
-            server.create_secret(&format!("secrets/{name}"), &token);
-            proxmox
-        });
-        let deployment = Deployment::start(&server, &[&west, &east]);
-        Self { west, east, server, deployment, strangers: Vec::new() }
+        Self::of_nodes(2)
     }
 
     fn tap(&self) -> Arc<Tap> {
@@ -94,12 +86,36 @@ impl Setting for Yard {
 }
 
 fn is_of(vm: &VmSummary, name: &str) -> bool {
-    vm.config
-        .get("description")
-        .is_some_and(|notes| notes.ends_with(&format!("ProxmoxVM/ns/{name}")))
+    vm.config.get("description").is_some_and(|notes| {
+        notes.contains(&format!("capve-owner: ProxmoxVM/ns/{name} installation=tests "))
+    })
 }
 
 impl Yard {
+    /// Each site has `nodes`. Of two, the one that is left has no quorum.
+    pub fn of_nodes(nodes: usize) -> Self {
+        let [west, east] = [("west", Release::V9), ("east", Release::V8)].map(|(name, release)| {
+            let profile = Profile { name: name.into(), ..Profile::cluster(release, nodes) };
+            Proxmox::new(profile, Arc::new(IdleGuests(Duration::ZERO))).unwrap()
+        });
+        Self::installed_as(INSTALLATION, west, east)
+    }
+
+    fn installed_as(installation: &'static str, west: Proxmox, east: Proxmox) -> Self {
+        let server = ApiServer::default();
+        for (name, proxmox) in [("west", &west), ("east", &east)] {
+            let token = [(keys::TOKEN_ID, TOKEN_ID), (keys::TOKEN_SECRET, &proxmox.token_secret)];
+            server.create_secret(&format!("secrets/{name}"), &token);
+        }
+        let deployment = Deployment::start_as(installation, &server, &[&west, &east]);
+        Self { west, east, server, deployment, strangers: Vec::new() }
+    }
+
+    /// Another management cluster for the same two sites.
+    pub fn second_installation(&self) -> Self {
+        Self::installed_as("second", self.west.clone(), self.east.clone())
+    }
+
     /// `fields`, and a full copy of the lab's image.
     pub fn on_image(&self, fields: Value) -> Value {
         machine_spec(&self.west, fields)

@@ -1,0 +1,173 @@
+//! Searches a site for the VM of an owner that has no claim, or whose VM has gone from its VMID.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use capve_proxmox::{Error, Fingerprint, GuestEntry, NodeName, VmId};
+use capve_scheduler::default_vmids;
+use capve_vm::{Claim, Desired, Goal, Identity, Record, Vm};
+use tokio::time::Instant;
+
+use crate::{Site, inventory::Inventory, watch::POLL_INTERVAL};
+
+/// How many of the VMIDs that follow from an owner's name are looked at. A VM gets a later one only
+/// if all of these are taken, or were freed minutes ago.
+const LIKELY_VMIDS: usize = 16;
+
+/// What a search found.
+#[derive(Default)]
+pub struct Found {
+    pub vm: Option<Vm>,
+    /// Further VMs that match as well.
+    pub lookalikes: Vec<VmId>,
+    /// A VM that could not be read, and may be the owner's.
+    pub unread: Option<(VmId, NodeName)>,
+}
+
+impl Site {
+    /// For an owner with no claim. A search through every VM takes what was read from `since` on.
+    pub(crate) async fn search(
+        &self,
+        want: &Desired,
+        site: Fingerprint,
+        since: Instant,
+    ) -> Result<Found, Error> {
+        match want.record {
+            Record::Adoptee { vmid, .. } => {
+                let inventory = self.inventory(Duration::ZERO).await?;
+                self.read_found(Vec::from_iter(inventory.vms.get(&vmid))).await
+            }
+            Record::Uuid(_) => self.search_by_uuid(want, site, since).await,
+            _ => self.search_likely(want, site, POLL_INTERVAL).await,
+        }
+    }
+
+    /// The VMs on other VMIDs that are proven to be `claim`'s.
+    pub(crate) async fn search_restored(
+        &self,
+        want: &Desired,
+        claim: &Claim,
+        since: Instant,
+    ) -> Result<Vec<VmId>, Error> {
+        let scan = self.scan(since, |vm| vm.vmid != claim.vmid && !vm.template).await?;
+        let mut restored = Vec::new();
+        for (vm, _) in scan.vms.iter().filter(|(_, config)| config.uuid() == Some(claim.uuid)) {
+            let config = self.config_unless_gone(vm).await?;
+            if config.is_some_and(|config| want.identify(claim, &config) == Identity::Ours) {
+                restored.push(vm.vmid);
+            }
+        }
+        Ok(restored)
+    }
+
+    /// Any VM may have the UUID, so its absence takes a look at all of them.
+    async fn search_by_uuid(
+        &self,
+        want: &Desired,
+        site: Fingerprint,
+        since: Instant,
+    ) -> Result<Found, Error> {
+        let abandoned = self.commons.books.abandoned_vmids(site);
+        let is_candidate = |vm: &GuestEntry| !abandoned.contains(&vm.vmid);
+        let has_name = |vm: &GuestEntry| vm.name.as_ref() == Some(&want.owner.name);
+        let mut unread = None;
+        for is_named in [true, false] {
+            let since = if is_named { Instant::now() } else { since };
+            let scan = self.scan(since, |vm| is_candidate(vm) && has_name(vm) == is_named).await?;
+            let matches = scan
+                .vms
+                .iter()
+                .filter(|(_, config)| Identity::uuid_of(config) == Some(want.uuid()));
+            let mut found = self.read_found(matches.map(|(vm, _)| vm).collect()).await?;
+            found.vm.take_if(|vm| Identity::uuid_of(&vm.config) != Some(want.uuid()));
+            if found.vm.is_some() {
+                return Ok(found);
+            }
+            unread = unread.or(scan.unread);
+        }
+        if !self.permissions().await?.allows("/vms/any", "VM.Audit") {
+            return Err(Error::Forbidden("searching for the VM needs VM.Audit on /vms".to_owned()));
+        }
+        unread.map_or(Ok(Found::default()), Err)
+    }
+
+    /// Looks for the VM that the object itself has made, or else for a namesake. Only VMs that have
+    /// the name, no name yet, or a likely VMID are read, so a dead node holds up no one else.
+    pub(crate) async fn search_likely(
+        &self,
+        want: &Desired,
+        site: Fingerprint,
+        max_age: Duration,
+    ) -> Result<Found, Error> {
+        let inventory = self.inventory(max_age).await?;
+        let (mut own, mut namesakes, mut unread) = (Vec::new(), Vec::new(), None);
+        for (vm, is_likely) in self.candidates(want, site, &inventory) {
+            let config = match self.config_if_reachable(&inventory, vm).await {
+                Ok(Some(config)) => config,
+                Ok(None) => continue,
+                Err(Error::NodeUnreachable(_)) => {
+                    unread = unread.or(is_likely.then_some(vm));
+                    continue;
+                }
+                Err(error) => return Err(error),
+            };
+            match Identity::uuid_of(&config) {
+                Some(uuid) if uuid == want.uuid() => own.push(vm),
+                _ if want.is_namesake(&config) => namesakes.push(vm),
+                // It is being made or restored, and does not say whose it is yet.
+                None if is_likely && config.get("lock").is_some() => unread = Some(vm),
+                _ => {}
+            }
+        }
+        let found = self.read_found(if own.is_empty() { namesakes } else { own }).await?;
+        let is_still_it = |vm: &Vm| {
+            Identity::uuid_of(&vm.config) == Some(want.uuid()) || want.is_namesake(&vm.config)
+        };
+        match &found.vm {
+            Some(vm) if !is_still_it(vm) => {
+                Ok(Found { unread: Some((vm.vmid, vm.node.clone())), ..Found::default() })
+            }
+            _ => Ok(Found { unread: unread.map(|vm| (vm.vmid, vm.node.clone())), ..found }),
+        }
+    }
+
+    /// The VMs to read, each with whether it is so likely the owner's that it must be waited for.
+    fn candidates<'a>(
+        &self,
+        want: &Desired,
+        site: Fingerprint,
+        inventory: &'a Inventory,
+    ) -> Vec<(&'a GuestEntry, bool)> {
+        let mut likely = BTreeSet::from_iter(default_vmids(want.owner.seed()).take(LIKELY_VMIDS));
+        let nameless = BTreeSet::from_iter(inventory.vms_named(None).map(|vm| vm.vmid));
+        if let Goal::Provision(blueprint) = &want.goal {
+            let request = &blueprint.request;
+            likely.extend(request.wishes.vmid);
+            // A ProxmoxVM outlives management clusters, and a range does not say which VMID it got.
+            if want.target.is_some() && request.wishes.narrow_the_vmid() {
+                let scheduler = &self.commons.scheduler;
+                likely
+                    .extend(nameless.iter().filter(|vmid| scheduler.allows_vmid(request, **vmid)));
+            }
+        }
+        let mut vmids = &likely | &nameless;
+        self.commons.books.with(site, |book| vmids.retain(|vmid| !book.ledger().holds(*vmid)));
+        for vm in inventory.vms_called(&want.owner.name) {
+            vmids.insert(vm.vmid);
+            likely.insert(vm.vmid);
+        }
+        for vmid in self.commons.books.abandoned_vmids(site) {
+            vmids.remove(&vmid);
+        }
+        let listed = vmids.iter().filter_map(|vmid| inventory.vms.get(vmid));
+        listed.map(|vm| (vm, likely.contains(&vm.vmid))).collect()
+    }
+
+    async fn read_found(&self, matches: Vec<&GuestEntry>) -> Result<Found, Error> {
+        let Some((first, others)) = matches.split_first() else { return Ok(Found::default()) };
+        Ok(Found {
+            vm: Some(self.read_vm(&first.node, first.vmid).await?),
+            lookalikes: others.iter().map(|vm| vm.vmid).collect(),
+            unread: None,
+        })
+    }
+}

@@ -1,0 +1,62 @@
+//! The steps that keep a claim and its VM's owner line in agreement.
+
+use capve_proxmox::Params;
+
+use super::ha::withdraw;
+use crate::{Claim, Desired, ExistingVm, Observed, Obstacle, OwnerLine, Step, Vm};
+
+/// Writes the owner line, in this installation's name.
+pub fn write_line(want: &Desired, claim: &Claim, vm: &Vm) -> Step {
+    let line = OwnerLine { installation: Some(want.installation.clone()), ..claim.owner_line() };
+    Step::configure(Params::new().with("description", line.written_to(&vm.config)))
+}
+
+/// For a VM that is ours. `None` once its line and the claim say the same.
+pub fn keep_line(want: &Desired, claim: &Claim, vm: &Vm) -> Option<Step> {
+    let line = OwnerLine::of(&vm.config);
+    if line.as_ref().is_some_and(|line| line.installation.as_ref() == Some(&want.installation))
+        && claim.installation != want.installation
+    {
+        return Some(Step::amend(claim, |claim| claim.installation = want.installation.clone()));
+    }
+    if claim.holder.as_ref().is_some_and(|holder| *holder != want.uid) {
+        return Some(Step::amend(claim, |claim| claim.holder = Some(want.uid.clone())));
+    }
+    (line != Some(claim.owner_line())).then(|| write_line(want, claim, vm))
+}
+
+/// For a VM that has the claim's UUID, and a `line` that disowns it or none that can be trusted.
+pub fn disowned(want: &Desired, claim: &Claim, vm: &Vm, line: Option<OwnerLine>) -> Step {
+    let is_being_adopted = claim.adopted
+        && claim.holder.as_ref() == Some(&want.uid)
+        && line.as_ref().is_some_and(|line| line.is_released);
+    let why = match line {
+        Some(line) if line.is_released && want.is_deleting() => return Step::Release,
+        Some(line) if line.is_released => format!("was released by {}", line.describe_owner()),
+        Some(line) if line.owner != claim.owner.to_string() => {
+            let owner = line.describe_owner();
+            return keep_off(want, vm, Obstacle::OwnedByAnother { vmid: vm.vmid, owner });
+        }
+        Some(line) => format!("belongs to {}", line.describe_owner()),
+        None => "has no owner line, and may have been released since this object was saved".into(),
+    };
+    if (is_being_adopted || want.existing_vm == ExistingVm::TakeOver) && !want.is_deleting() {
+        return write_line(want, claim, vm);
+    }
+    keep_off(want, vm, Obstacle::Disowned { vmid: vm.vmid, why })
+}
+
+/// Leaves a VM alone. Its real owner shares the UUID, and so the seed's name: that stays too.
+pub fn keep_off(want: &Desired, vm: &Vm, obstacle: Obstacle) -> Step {
+    if want.is_deleting() { Step::Leave(vm.vmid) } else { Step::Blocked(obstacle) }
+}
+
+/// For a VM that has run, and has gone from its VMID. The claim follows it to where it was restored.
+pub fn follow_restore(claim: &Claim, seen: &Observed) -> Step {
+    match &seen.restored[..] {
+        [] => Step::Blocked(Obstacle::Missing),
+        [vmid] => withdraw(claim, seen, seen.vm.is_some())
+            .unwrap_or_else(|| Step::amend(claim, |claim| claim.vmid = *vmid)),
+        several => Step::Blocked(Obstacle::Ambiguous(several.to_vec())),
+    }
+}

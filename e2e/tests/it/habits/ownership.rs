@@ -1,0 +1,182 @@
+//! A name proves nothing: namesakes, copies and restores.
+
+use capve_api::keys;
+use serde_json::json;
+use tokio::time::sleep;
+
+use super::{MINUTE, answer_existing_vm, back_up, by_hand, destroy, joined, lose, vm_numbered};
+use crate::{
+    faults::{
+        matrix::Setting,
+        scene::{MACHINE, Scene},
+    },
+    support::{assert_config, assert_contains, count_writes, writes},
+    vms::yard::{Yard, adopting_legacy},
+};
+
+const VM: &str = "proxmoxvms/a";
+
+#[tokio::test(start_paused = true)]
+async fn another_installations_namesake_is_left_alone_until_the_user_answers() {
+    let first = Yard::new();
+    first.make("a", json!({"hardware": {"cpu": 3}})).await;
+    let (second, before) = (first.second_installation(), writes(&first.west));
+    for _twice in 0..2 {
+        second.add("a", json!({"hardware": {"cpu": 5}}));
+        let message = second.until_reason("a", "Ready", "VMOwnedByAnother").await;
+        for part in ["installation tests", "existing-vm=take-over", "existing-vm=ignore"] {
+            assert_contains(&message, part);
+        }
+        sleep(10 * MINUTE).await;
+        second.delete("a").await;
+    }
+    assert_eq!(writes(&first.west), before);
+
+    second.add("a", json!({"hardware": {"cpu": 5}}));
+    answer_existing_vm(&second.server, VM, "ignore");
+    assert_ne!(second.settled("a").await["vmID"], first.vm("a").vmid);
+    second.delete("a").await;
+    assert_config(&first.vm("a"), "cores=3");
+    first.audit().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rebuilt_management_cluster_takes_its_vms_back_and_the_old_one_stands_back() {
+    let mut old = Yard::new();
+    old.add_legacy().await;
+    let specs = [("a", old.on_image(json!({}))), ("b", adopting_legacy(json!({})))];
+    for (name, spec) in &specs {
+        old.make(name, spec.clone()).await;
+    }
+    old.by_hand("a", "PUT config", json!({"name": "renamed"})).await;
+    let new = old.second_installation();
+    for (name, spec) in &specs {
+        new.add(name, spec.clone());
+        new.until_reason(name, "Ready", "VMOwnedByAnother").await;
+        let vmid = old.get(name)["status"]["vmID"].take();
+        answer_existing_vm(&new.server, &format!("proxmoxvms/{name}"), "Take-Over");
+        assert_eq!(new.settled(name).await["vmID"], vmid);
+        assert!(new.get(name)["metadata"]["annotations"][keys::EXISTING_VM].is_null());
+        assert_contains(old.until_reason(name, "Ready", "VMOwnedByAnother").await, "second");
+        old.delete(name).await;
+    }
+    assert_eq!(["/start", "/shutdown"].map(|it| count_writes(&old.west, it)), [1, 0]);
+    new.delete("a").await;
+    assert_eq!(Vec::from_iter(old.west.simulator.vms().iter().map(|vm| vm.vmid)), [100]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_moved_vm_is_written_to_only_when_it_has_to_be_and_goes_with_its_object() {
+    let home = Yard::new();
+    home.make("a", json!({})).await;
+    let (away, before) = (home.second_installation(), writes(&home.west));
+    away.server.create(VM, lose(&home.server, VM));
+    away.settled("a").await;
+    sleep(20 * MINUTE).await;
+    assert_eq!(writes(&home.west), before);
+    away.edit("a", json!({"options": {"tags": ["new"]}})).await;
+    assert_contains(&home.west.simulator.vms()[0].config["description"], "installation=second");
+    away.delete("a").await;
+    home.audit().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_machines_vm_that_was_restored_as_unique_is_never_touched() {
+    let scene = joined(Scene::new()).await;
+    let (proxmox, vmid) = (&scene.proxmox, scene.claim().unwrap().vmid.get());
+    let (restore, mut parameters) = back_up(proxmox, vmid, vmid).await;
+    destroy(proxmox, vmid).await;
+    parameters["unique"] = json!(1);
+    scene.admin(&restore, parameters).await;
+    let stranger = vm_numbered(proxmox, vmid);
+    for name in [MACHINE, "machines/a"] {
+        scene.server.delete(name);
+        scene.until_gone(name).await;
+    }
+    scene.add_machine();
+    scene.bring_up().await;
+    scene.server.delete(MACHINE);
+    scene.until_gone(MACHINE).await;
+    assert_eq!(proxmox.simulator.vms(), [stranger]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_object_from_a_backup_never_touches_the_vm_that_was_released_since() {
+    for change in [json!({"name": "renamed"}), json!({"description": "Mine now."})] {
+        let mut yard = Yard::new();
+        yard.make("a", json!({"vmID": 200})).await;
+        let mut saved = yard.get("a");
+        saved["status"].take();
+        yard.edit("a", json!({"deletion": {"policy": "Retain"}})).await;
+        yard.delete("a").await;
+        by_hand(&yard.west, 200, "PUT /config", change).await;
+        yard.strangers = yard.west.simulator.vms();
+        yard.server.create(VM, saved);
+        assert_contains(yard.until_reason("a", "Ready", "VMOwnedByAnother").await, "released");
+        yard.delete("a").await;
+        yard.audit().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_that_is_restored_under_a_new_vmid_is_found_and_starts() {
+    let yard = Yard::new();
+    yard.make("a", yard.on_image(json!({"vmID": 200}))).await;
+    let (restore, parameters) = back_up(&yard.west, 200, 300).await;
+    destroy(&yard.west, 200).await;
+    yard.until_reason("a", "Ready", "VMMissing").await;
+    yard.west.admin(&restore, parameters).await.unwrap();
+    yard.until("a", |it| {
+        it["status"]["vmID"] == 300 && it["status"]["instanceStatus"] == "running"
+    })
+    .await;
+    yard.delete("a").await;
+    assert_eq!(yard.west.simulator.vms(), []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_copy_beside_the_original_outlives_the_object() {
+    let yard = Yard::new();
+    yard.make("a", json!({"vmID": 200})).await;
+    let (restore, parameters) = back_up(&yard.west, 200, 300).await;
+    yard.west.admin(&restore, parameters).await.unwrap();
+    let copy = vm_numbered(&yard.west, 300);
+    sleep(10 * MINUTE).await;
+    yard.delete("a").await;
+    assert_eq!(yard.west.simulator.vms(), [copy]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_clone_can_be_adopted_though_it_has_its_originals_line() {
+    let yard = Yard::new();
+    yard.make("a", json!({"vmID": 200})).await;
+    by_hand(&yard.west, 200, "POST /clone", json!({"newid": 300, "name": "copy"})).await;
+    let status = yard.make("b", json!({"adopt": {"vmID": 300, "name": "copy"}})).await;
+    assert_eq!(status["vmID"], 300);
+    assert_eq!(yard.vm("b").config["description"].lines().count(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_whose_notes_end_as_an_unfinished_clones_is_not_adopted_or_destroyed() {
+    let mut yard = Yard::new();
+    yard.add_legacy().await;
+    let notes = "Salvaged.\ncapve-clone: 0b5f6e0a-1111-4222-8333-444455556666";
+    by_hand(&yard.west, 100, "PUT /config", json!({"description": notes, "protection": 1})).await;
+    yard.strangers = yard.west.simulator.vms();
+    yard.add("a", adopting_legacy(json!({})));
+    assert_contains(yard.until_reason("a", "Ready", "AdoptionRefused").await, "capve-clone");
+    yard.delete("a").await;
+    yard.audit().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_ca_is_learned_while_the_vm_is_there() {
+    let scene = joined(Scene::new()).await;
+    sleep(5 * MINUTE).await;
+    scene.proxmox.simulator.renew_ca().unwrap();
+    sleep(2 * MINUTE).await;
+    destroy(&scene.proxmox, scene.claim().unwrap().vmid.get()).await;
+    scene.server.delete(MACHINE);
+    scene.until_gone(MACHINE).await;
+    scene.audit().await;
+}
