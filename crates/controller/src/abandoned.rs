@@ -4,7 +4,7 @@
 use std::{net::IpAddr, time::Duration};
 
 use capve_api::{ProxmoxCluster, keys};
-use capve_vm::{Claim, Desired, Disposal, ExistingVm, Goal, Record, Teardown};
+use capve_vm::{Claim, Desired, DiskEntry, Disposal, ExistingVm, Goal, Record, Teardown};
 use kube::Client;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -23,6 +23,8 @@ pub struct Abandoned {
     pub addresses: Vec<IpAddr>,
     pub lift_protection: bool,
     pub destroy_attached_disks: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub disks: Vec<DiskEntry>,
 }
 
 impl Abandoned {
@@ -38,6 +40,7 @@ impl Abandoned {
             lift_protection: self.lift_protection,
             destroy_attached_disks: self.destroy_attached_disks
                 || cluster.is_annotated_true(keys::DESTROY_ATTACHED_DISKS),
+            disks: self.disks.clone(),
         }
     }
 

@@ -220,6 +220,7 @@ impl From<&SiteError> for Finding {
             }
             SiteError::Source(_) => Self::new(Reason::ImageUnavailable, error),
             SiteError::NoQuorum => Self::new(Reason::NoQuorum, error),
+            SiteError::VolumeInUse { .. } => Self::new(Reason::OutOfSync, error),
             SiteError::Invalid(_) => Self::new(Reason::InvalidSpec, error),
             SiteError::Keeper(_) => Self::new(Reason::KubernetesError, error),
         }
@@ -258,9 +259,10 @@ impl From<&Obstacle> for Finding {
             Obstacle::WrongSite(_) => Reason::WrongSite,
             Obstacle::NoQuorum => Reason::NoQuorum,
             Obstacle::NeedsRoot(_) => Reason::RootRequired,
-            Obstacle::Protected(_) | Obstacle::Template(_) | Obstacle::AttachedDisks { .. } => {
-                Reason::DeletionBlocked
-            }
+            Obstacle::Protected(_)
+            | Obstacle::Template(_)
+            | Obstacle::AttachedDisks { .. }
+            | Obstacle::KeptDisks { .. } => Reason::DeletionBlocked,
             Obstacle::SnippetMissing(_) => Reason::SnippetMissing,
             Obstacle::HaUnread(_) | Obstacle::HaRuleMissing { .. } => {
                 Reason::HighAvailabilityFailed

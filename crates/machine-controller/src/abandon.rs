@@ -45,12 +45,13 @@ pub async fn hand_over(
         .collect();
     addresses.sort();
     addresses.dedup();
-    let teardown = translate::teardown(object);
+    let teardown = translate::teardown(object, context.instance_type(object).as_deref());
     let record = Abandoned {
         claim: *claim,
         addresses,
         lift_protection: teardown.lift_protection,
         destroy_attached_disks: teardown.destroy_attached_disks,
+        disks: teardown.disks,
     };
     let mut current = cluster.api(&context.client).get(&cluster.name_any()).await?;
     record.store(&context.client, &mut current, true).await?;

@@ -122,7 +122,9 @@ async fn drive(
         Some(makings) => {
             Goal::Provision(context.blueprint(object, cluster, &domain, makings.digest())?.into())
         }
-        None if object.is_deleting() => Goal::Delete(translate::teardown(object)),
+        None if object.is_deleting() => {
+            Goal::Delete(translate::teardown(object, context.instance_type(object).as_deref()))
+        }
         None => Goal::Keep {
             joined: relatives.has_joined(),
             enrolment: translate::enrolment(&object.spec, &domain),

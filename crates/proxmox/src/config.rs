@@ -24,6 +24,18 @@ pub struct Drive {
     pub wwn: Option<String>,
 }
 
+impl Drive {
+    /// Whether it has been detached. Proxmox still lists it, with nothing but its volume.
+    pub fn is_unused(&self) -> bool {
+        self.key.starts_with("unused")
+    }
+
+    /// Whether it is an attached disk on a storage.
+    pub fn is_disk(&self) -> bool {
+        !self.is_cdrom && !self.is_unused() && self.volume.is_some()
+    }
+}
+
 impl VmConfig {
     pub fn get(&self, key: &str) -> Option<&str> {
         self.0.get(key).map(String::as_str)
@@ -51,10 +63,7 @@ impl VmConfig {
         let boot = PropertyString::parse(self.get("boot").unwrap_or_default(), "legacy");
         let order = boot.get("order").unwrap_or_default().split(';').chain(self.get("bootdisk"));
         let listed = order.chain(["scsi0", "virtio0", "sata0"]).filter_map(|key| self.drive(key));
-        let is_disk = |drive: &Drive| {
-            !drive.is_cdrom && drive.volume.is_some() && !drive.key.starts_with("unused")
-        };
-        listed.chain(self.drives()).find(is_disk)
+        listed.chain(self.drives()).find(Drive::is_disk)
     }
 
     /// Every volume that a clone would copy or refer to, firmware state and ISOs included.

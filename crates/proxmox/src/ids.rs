@@ -116,12 +116,16 @@ impl VolumeId {
     }
 
     /// The VM that the volume is named for. Destroying that VM frees it; destroying another does not.
+    /// `None` proves nothing: a storage plugin may name its volumes in any way.
     pub fn owner(&self) -> Option<VmId> {
         // Directory storages name the owner in the folder, whatever the file is called.
         let mut segments = self.name.rsplit('/');
         let file = segments.next()?;
         if let Some(owner) = segments.next().and_then(|folder| folder.parse().ok()) {
             return Some(owner);
+        }
+        if let Some(linstor) = file.strip_prefix("pm-") {
+            return linstor.split_once('_')?.1.parse().ok();
         }
         let rest = file.strip_prefix("vm-").or_else(|| file.strip_prefix("base-"))?;
         rest.split('-').next()?.parse().ok()
@@ -204,6 +208,7 @@ mod tests {
             ("local:120/data.qcow2", Some(120)),
             ("local:100/base-100-disk-0.qcow2/120/vm-120-disk-0.qcow2", Some(120)),
             ("zfs:base-100-disk-0/vm-120-disk-0", Some(120)),
+            ("drbd:pm-5eed0005_120", Some(120)),
             ("local:iso/debian.iso", None),
         ] {
             assert_eq!(

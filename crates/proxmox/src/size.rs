@@ -21,6 +21,11 @@ impl ByteSize {
         Self((count as u64) << 30)
     }
 
+    /// Whether the two differ by less than storages round a disk up.
+    pub fn is_about(self, other: Self) -> bool {
+        self.0.abs_diff(other.0) < Self::mib(64).0
+    }
+
     pub fn saturating_add(self, other: Self) -> Self {
         Self(self.0.saturating_add(other.0))
     }

@@ -5,7 +5,7 @@ use sha2::{Digest, Sha256};
 
 use crate::{
     ByteSize, Client, Error, InvalidValue, NodeName, Params, Route, StorageId, Upid, VmId,
-    VolumeId, client::Call,
+    VolumeId, client::Call, lenient,
 };
 
 /// Random, so that no payload holds it by accident. The checksum catches one that does.
@@ -104,15 +104,28 @@ impl Client {
         storage: &StorageId,
         content: Content,
     ) -> Result<Vec<VolumeId>, Error> {
+        let sized = self.volume_sizes(node, storage, content).await?;
+        Ok(sized.into_iter().map(|(volume, _)| volume).collect())
+    }
+
+    /// As `volumes`, each with its size.
+    pub async fn volume_sizes(
+        &self,
+        node: &NodeName,
+        storage: &StorageId,
+        content: Content,
+    ) -> Result<Vec<(VolumeId, ByteSize)>, Error> {
         #[derive(Deserialize)]
         struct Entry {
             volid: VolumeId,
+            #[serde(default, deserialize_with = "lenient::number")]
+            size: u64,
         }
 
         let params = Params::new().with("content", content.to_string());
         let entries: Vec<Entry> =
             self.send(on_storage(Route::Volumes, node, storage).params(&params)).await?;
-        Ok(entries.into_iter().map(|entry| entry.volid).collect())
+        Ok(entries.into_iter().map(|entry| (entry.volid, ByteSize(entry.size))).collect())
     }
 
     /// Makes a blank raw disk, which is named for `owner`. Fails if there is one of that name.

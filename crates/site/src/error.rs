@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use capve_proxmox::{NodeName, Upid};
+use capve_proxmox::{NodeName, Upid, VmId, VolumeId};
 use capve_scheduler::NoFit;
 
 use crate::{SnippetError, SourceError};
@@ -69,6 +69,10 @@ pub enum Error {
     Source(#[from] SourceError),
     #[error("{}", capve_vm::Obstacle::NoQuorum)]
     NoQuorum,
+    #[error(
+        "the disk {volume} is attached to VM {vmid} too, so it is left as it is; detach it from one of the two, or give the entry another name for a new disk"
+    )]
+    VolumeInUse { volume: VolumeId, vmid: VmId },
     /// The spec or its bootstrap data asks for something that cannot be made.
     #[error("{0}")]
     Invalid(String),
@@ -84,6 +88,7 @@ impl Error {
             Self::Request { operation, .. }
             | Self::Task { operation, .. }
             | Self::NoEffect(operation) => Some(*operation),
+            Self::VolumeInUse { .. } => Some(Operation::AttachKept),
             Self::Snippets { .. } => Some(Operation::UploadSeed),
             Self::Read(_)
             | Self::Overdue(_)

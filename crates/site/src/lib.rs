@@ -33,6 +33,7 @@ mod survey;
 mod tally;
 mod task;
 mod task_watcher;
+mod volumes;
 mod watch;
 mod world;
 

@@ -133,7 +133,10 @@ impl Blueprint {
             .with("tags", (!tags.is_empty()).then(|| tags.join(";")))
             .with("name", &claim.owner.name)
             .with("smbios1", PropertyString::new().with("uuid", claim.uuid.to_string())?)
-            .with(self.root_key.clone(), root_disk.and(&self.disk_options))
+            .with(
+                self.root_key.clone(),
+                disk::marked_root(root_disk.and(&self.disk_options), &self.root_key, claim.uuid)?,
+            )
             .with("boot", format!("order={}{seed}", self.root_key)))
     }
 }

@@ -7,7 +7,7 @@ use capve_scheduler::{Placement, Storages};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Desired, Managed, Owner, SeedRecord};
+use crate::{Desired, Managed, OwnDisk, Owner, SeedRecord};
 
 /// Each format only adds fields: 2 snippets, 3 failure domains and HA, 4 what is kept in sync, and
 /// 5 all that follows `managed`.
@@ -58,6 +58,9 @@ pub struct Claim {
     /// line back. `None` for a machine, which never releases its VM.
     #[serde(default, skip_serializing_if = "is_default")]
     pub holder: Option<String>,
+    /// The disks that go with the VM. `None` until the first look at a VM that this format did not make.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub disks: Option<Vec<OwnDisk>>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -104,15 +107,16 @@ impl Claim {
             adopted: false,
             installation: want.installation.clone(),
             holder: want.target.as_ref().map(|_| want.uid.clone()),
+            disks: None,
         }
     }
 
     /// Whether the older `copy` would do in this claim's place. One look at the VM shows that it
-    /// has started, or has lost its seed.
+    /// has been grown and started, or has lost its seed.
     pub fn is_covered_by(&self, copy: &Self) -> bool {
         let mut expected = Self { revision: copy.revision, ..self.clone() };
         if copy.stage == Stage::Born && self.stage == Stage::Started {
-            expected.stage = Stage::Born;
+            (expected.stage, expected.disks) = (Stage::Born, copy.disks.clone());
         }
         if self.seed.is_none() {
             expected.seed = copy.seed.clone();

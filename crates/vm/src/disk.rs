@@ -1,18 +1,18 @@
 //! A VM's disks.
 
-use std::str::FromStr;
+use std::{ops::Range, str::FromStr};
 
-use capve_proxmox::{ByteSize, Drive, InvalidValue, PropertyString, StorageId, VolumeId};
-use capve_scheduler::VOLUME_OWNER;
+use capve_proxmox::{ByteSize, Drive, InvalidValue, PropertyString, StorageId, VmId, VolumeId};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
-
-use crate::Claim;
 
 /// Where the root disk is, unless a ProxmoxVM says otherwise.
 pub const ROOT_DISK: &str = "scsi0";
 /// Starts the serial number of each data disk.
 const SERIAL: &str = "capve-";
+/// What a spec calls the root disk.
+pub(crate) const ROOT_NAME: &str = "root";
+const KEPT_VMIDS: Range<u32> = 900_000_000..999_000_000;
 
 /// The size of the root disk. A disk that is larger already stays as it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,28 +68,59 @@ impl DataDisk {
         tied(drive, &self.key, uuid)
     }
 
-    /// A kept disk's name. Proxmox frees what is named for a VM with it, so this is named for none.
-    pub fn kept_name(&self, uuid: Uuid) -> String {
-        format!("vm-{VOLUME_OWNER}-{SERIAL}{uuid}-{}", self.name)
+    /// The VMIDs that a kept disk of the VM `uuid` may be named for. Proxmox frees what is named for
+    /// a VM with it, so they are far from any that a person picks, and differ from VM to VM.
+    pub fn kept_owners(uuid: Uuid) -> impl Iterator<Item = VmId> {
+        let offset = uuid.as_fields().0 % KEPT_VMIDS.len() as u32;
+        (KEPT_VMIDS.start + offset..KEPT_VMIDS.end).filter_map(|number| number.try_into().ok())
+    }
+
+    /// A kept disk's name, for one of `kept_owners`.
+    pub fn kept_name(&self, owner: VmId, uuid: Uuid) -> String {
+        format!("vm-{owner}-{SERIAL}{uuid}-{}", self.name)
+    }
+
+    /// Whether `volume` is this kept disk of the VM `uuid`. The first release named them all for 9999.
+    pub fn is_kept_as(&self, volume: &VolumeId, uuid: Uuid) -> bool {
+        let name = volume.file_name().trim_end_matches(".raw");
+        volume.owner().is_some_and(|owner| name == self.kept_name(owner, uuid))
     }
 
     /// The UUID of the VM that `volume` was made for, if it is a kept disk.
     pub fn uuid_of_kept(volume: &VolumeId) -> Option<Uuid> {
-        let rest = volume.file_name().strip_prefix(&format!("vm-{VOLUME_OWNER}-{SERIAL}"))?;
+        let rest = volume.file_name().strip_prefix(&format!("vm-{}-{SERIAL}", volume.owner()?))?;
         rest.get(..uuid::fmt::Hyphenated::LENGTH)?.parse().ok()
     }
 }
 
-impl Claim {
-    /// Whether `drive` was made to go with the VM. A kept disk was not, wherever it is moved.
-    pub(crate) fn goes_with_vm(&self, drive: &Drive) -> bool {
-        let Some(managed) = &self.managed else {
-            let expected = drive.serial.as_ref().map(|serial| wwn(self.uuid, serial));
-            return drive.key == ROOT_DISK || (expected.is_some() && drive.wwn == expected);
-        };
-        is_copy(drive)
-            || managed.disks.get(&drive.key).is_some_and(|it| it.is_none() || *it == drive.serial)
+/// The root disk's `drive`, with the mark that ties it to the VM `uuid`.
+pub(crate) fn marked_root(
+    drive: PropertyString,
+    key: &str,
+    uuid: Uuid,
+) -> Result<PropertyString, InvalidValue> {
+    match key.starts_with("virtio") {
+        true => drive.with("serial", root_serial(uuid)),
+        false => drive.with("wwn", wwn(uuid, ROOT_NAME)),
     }
+}
+
+fn root_serial(uuid: Uuid) -> String {
+    format!("{SERIAL}{}", &wwn(uuid, ROOT_NAME)[4..])
+}
+
+/// The name of the disk in `drive`, if its mark ties it to the VM `uuid`.
+pub(crate) fn marked_name(drive: &Drive, uuid: Uuid) -> Option<&str> {
+    let has_wwn_for = |serial| drive.wwn == Some(wwn(uuid, serial));
+    if has_wwn_for(ROOT_NAME) || drive.serial == Some(root_serial(uuid)) {
+        return Some(ROOT_NAME);
+    }
+    serial_name(drive).filter(|_| drive.serial.as_deref().is_some_and(has_wwn_for))
+}
+
+/// The name in a serial number such as `capve-data`, which any of our VMs may have.
+pub(crate) fn serial_name(drive: &Drive) -> Option<&str> {
+    drive.serial.as_deref()?.strip_prefix(SERIAL)
 }
 
 /// Whether `copy_of` made it.

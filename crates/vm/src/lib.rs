@@ -12,6 +12,7 @@ mod drift;
 mod ha;
 mod identity;
 mod image;
+mod own_disks;
 mod owner_line;
 mod plan;
 mod seed;
@@ -30,13 +31,14 @@ pub use identity::{
     CloneMark, Identity, Owner, is_made_by, provider_id, uuid_for, uuid_of_provider_id,
 };
 pub use image::{Image, ImageFormat, ImageId};
+pub use own_disks::OwnDisk;
 pub use owner_line::OwnerLine;
 pub use plan::{inheritance, plan};
 pub use seed::{SEED_DRIVE, SeedFile, SeedForm, SeedRecord};
 pub use source::{Inherited, Origin, Source, TemplateSelector};
 pub use state::{
-    Concurrency, Desired, Disposal, ExistingVm, Goal, Observed, Record, SeedState, Standing,
-    Teardown, Vm,
+    Concurrency, Desired, DiskEntry, Disposal, ExistingVm, Goal, Observed, Record, SeedState,
+    Standing, Teardown, Vm,
 };
 pub use step::{Obstacle, Step, Write};
 pub use target::{ISO_DRIVE, Managed, Target, TargetDisk};

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use capve_proxmox::{NodeName, Params, VmConfig, VmId, VolumeId};
+use capve_proxmox::{Drive, NodeName, Params, VmConfig, VmId, VolumeId};
 
 use crate::{Image, ImageId};
 
@@ -126,7 +126,7 @@ impl Inherited {
 
     /// With every disk but `root`.
     pub fn all_of(config: &VmConfig, root: &VolumeId) -> Self {
-        let drives = config.drives().filter(|it| !it.is_cdrom && !it.key.starts_with("unused"));
+        let drives = config.drives().filter(Drive::is_disk);
         let disks = drives.filter_map(|it| Some((it.key, it.volume.filter(|disk| disk != root)?)));
         Self { disks: disks.collect(), ..Self::firmware_of(config) }
     }

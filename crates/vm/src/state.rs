@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use capve_proxmox::{Fingerprint, NodeName, Power, VmConfig, VmId};
+use capve_proxmox::{ByteSize, Fingerprint, NodeName, Power, VmConfig, VmId, VolumeId};
+use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
@@ -153,7 +154,7 @@ impl Goal {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Teardown {
     pub disposal: Disposal,
     /// How long the guest has to shut down.
@@ -162,6 +163,17 @@ pub struct Teardown {
     pub lift_protection: bool,
     /// Whether the user agrees to lose disks that were attached by hand.
     pub destroy_attached_disks: bool,
+    /// The disks that the spec lists just now.
+    pub disks: Vec<DiskEntry>,
+}
+
+/// What a spec says of one disk, as far as a deletion cares. Records of abandoned VMs store this type.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiskEntry {
+    pub name: String,
+    /// `None` on a machine, whose disks are known by name alone.
+    pub key: Option<String>,
+    pub keep: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -187,6 +199,9 @@ pub struct Observed {
     pub restored: Vec<VmId>,
     /// For a VM that is to be adopted: another owner whose claim names it.
     pub claimant: Option<String>,
+    /// For a deletion: the volumes that moves of the VM's disks seem to have left behind, and that no
+    /// other VM has, each with its real size.
+    pub spare_volumes: Vec<(VolumeId, ByteSize)>,
     pub standing: Standing,
     pub seed: SeedState,
     /// The files of the seed that were seen to be deleted, or whose node or storage has been removed.

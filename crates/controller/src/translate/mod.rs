@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use capve_api::{ProxmoxInstanceType, ProxmoxMachine, keys, machine::ProxmoxMachineSpec};
 use capve_scheduler::{Footprint, Request};
-use capve_vm::{Blueprint, Disposal, Nic, ROOT_DISK, Source, Teardown};
+use capve_vm::{Blueprint, DiskEntry, Disposal, Nic, ROOT_DISK, Source, Teardown};
 
 use crate::{
     Domain, Finding, Object,
@@ -118,7 +118,10 @@ pub fn footprint(
     }
 }
 
-pub fn teardown(machine: &ProxmoxMachine) -> Teardown {
+/// It never fails: a spec that cannot be used must not keep its object from going.
+pub fn teardown(machine: &ProxmoxMachine, instance_type: Option<&ProxmoxInstanceType>) -> Teardown {
+    let sized = instance_type::sized(&machine.spec, instance_type);
+    let spec = sized.as_ref().unwrap_or(&machine.spec);
     Teardown {
         disposal: Disposal::Destroy,
         grace: SHUTDOWN_GRACE,
@@ -129,6 +132,11 @@ pub fn teardown(machine: &ProxmoxMachine) -> Teardown {
             .and_then(|options| options.protection)
             .unwrap_or(false),
         destroy_attached_disks: machine.is_annotated_true(keys::DESTROY_ATTACHED_DISKS),
+        disks: Vec::from_iter(spec.disks.iter().flatten().map(|disk| DiskEntry {
+            name: disk.name.clone(),
+            key: None,
+            keep: disk.keep == Some(true),
+        })),
     }
 }
 

@@ -216,6 +216,7 @@ pub fn teardown(vm: &ProxmoxVM) -> Teardown {
         grace: SHUTDOWN_GRACE,
         // Nothing replaces this VM, so its protection holds against us too.
         lift_protection: false,
-        ..super::teardown(&as_machine(vm))
+        disks: vm_disks::entries(&vm.spec),
+        ..super::teardown(&as_machine(vm), None)
     }
 }

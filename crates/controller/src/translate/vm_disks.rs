@@ -7,7 +7,7 @@ use capve_api::{
     vm_parts::{Bus, VmDisk},
 };
 use capve_proxmox::PropertyString;
-use capve_vm::{DataDisk, DiskSize, ISO_DRIVE, TargetDisk};
+use capve_vm::{DataDisk, DiskEntry, DiskSize, ISO_DRIVE, TargetDisk};
 
 use super::disks::{disks, stated_options};
 use crate::{
@@ -73,6 +73,14 @@ pub fn target_disks(
             disk.options.iter().fold(defaults, |all, (key, _)| all.without(key)).and(&disk.options);
     }
     Ok(found)
+}
+
+/// The disks that the spec lists, or sizes by the shorthand.
+pub fn entries(spec: &ProxmoxVMSpec) -> Vec<DiskEntry> {
+    let listed = spec.disks.iter().flatten().map(|it| (&*it.disk.name, it.disk.keep == Some(true)));
+    let shorthand = (is_root_sized(spec) && entry(spec, ROOT).is_none()).then_some((ROOT, false));
+    let entry = |(name, keep)| DiskEntry { key: key_of(spec, name), name: name.to_owned(), keep };
+    listed.chain(shorthand).map(entry).collect()
 }
 
 pub fn is_root_sized(spec: &ProxmoxVMSpec) -> bool {

@@ -1,6 +1,6 @@
 //! Carries out one step.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use capve_proxmox::Content;
 use capve_vm::{
@@ -68,8 +68,11 @@ impl Driver {
                     _ => Ok(Some(blocked(obstacle))),
                 };
             }
-            (Step::Release, ..) => {
-                self.note_leftover_disk(site, seen).await;
+            (Step::Release, _, claim) => {
+                // Once the VMID is a stranger's, so is a disk of that name.
+                if let (Some(claim), None) = (claim, &seen.vm) {
+                    self.note_leftover_disks(site, claim).await;
+                }
                 self.note_left_alone(want, seen);
                 self.notes.extend(self.memory.kept_disks.drain(..).map(Note::KeptDisk));
                 return Ok(Some((Progress::Released, None)));
@@ -171,6 +174,7 @@ impl Driver {
                 copies: Vec::new(),
             }),
             storages: Some(placement.storages),
+            disks: Some(Vec::new()),
             ..Claim::new(want, want.uuid(), seen.standing.site, placement.node, placement.vmid)
         };
         self.memory.begin(&claim);
@@ -264,19 +268,17 @@ impl Driver {
     }
 
     /// A failure to look is no reason to hold the owner back.
-    async fn note_leftover_disk(&mut self, site: &Site, seen: &Observed) {
-        // Once the VMID is a stranger's, so is a disk of that name.
-        let Some((node, disk)) = self.memory.doomed_disk.take().filter(|_| seen.vm.is_none())
-        else {
-            return;
-        };
-        if site
-            .client
-            .volumes(&node, &disk.storage, Content::Images)
-            .await
-            .is_ok_and(|disks| disks.contains(&disk))
-        {
-            self.notes.push(Note::LeftoverDisk(disk));
+    async fn note_leftover_disks(&mut self, site: &Site, claim: &Claim) {
+        let (node, doomed) = self.memory.doomed_disks.take().unwrap_or_else(|| {
+            let recorded = claim.disks.iter().flatten().filter_map(|disk| disk.volume.clone());
+            let own = recorded.filter(|volume| volume.owner() == Some(claim.vmid));
+            (claim.node.clone(), own.collect())
+        });
+        for storage in BTreeSet::from_iter(doomed.iter().map(|volume| &volume.storage)) {
+            let list = site.client.volumes(&node, storage, Content::Images);
+            let listed = site.silent_nodes.ask(&node, list).await.unwrap_or_default();
+            let left = listed.into_iter().filter(|volume| doomed.contains(volume));
+            self.notes.extend(left.map(Note::LeftoverDisk));
         }
     }
 }

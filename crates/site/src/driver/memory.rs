@@ -46,10 +46,12 @@ pub struct Memory {
     pub has_failed_to_correct: bool,
     /// When the HA manager was last written to. An older read of it will not do.
     pub ha_changed: Option<Instant>,
-    /// The root disk of a VM that we asked to have destroyed.
-    pub doomed_disk: Option<(NodeName, VolumeId)>,
+    /// The node and the disks of a VM that we asked to have destroyed.
+    pub doomed_disks: Option<(NodeName, Vec<VolumeId>)>,
     /// Those of its disks that outlive it.
     pub kept_disks: Vec<VolumeId>,
+    /// A disk that was found on another VM, that VM, and when.
+    pub volume_in_use: Option<(VolumeId, VmId, Instant)>,
     /// The last write, if it was seen to succeed.
     pub last_write: Option<Write>,
     /// When the search that is under way began, and whether that was for a deletion.

@@ -3,6 +3,7 @@
 mod act;
 mod doubt;
 mod find;
+mod kept;
 mod memory;
 mod observe;
 mod report;

@@ -78,6 +78,15 @@ pub async fn observe(
         };
         vm = locate(site, claim, Some(node), reading).await?;
     }
+    let mut spare_volumes = Vec::new();
+    if let (Some(claim), Some(doomed), true) = (claim, &vm, want.is_deleting())
+        && want.identify(claim, &doomed.config) == Identity::Ours
+    {
+        spare_volumes = site.spare_volumes(claim, doomed, memory.search_start(want)).await?;
+        if !spare_volumes.is_empty() {
+            vm = locate(site, claim, Some(doomed.node.clone()), reading).await?;
+        }
+    }
     memory.node = vm.as_ref().map(|vm| vm.node.clone());
 
     let placement_holds = is_free || vm.is_some() || upholds().await?;
@@ -116,6 +125,7 @@ pub async fn observe(
         lookalikes,
         unread,
         restored,
+        spare_volumes,
         origin,
         is_fitted: memory.is_fitted,
         in_doubt: memory.doubt.holds_claim(),

@@ -1,11 +1,10 @@
 //! Sends the writes that make, change or destroy a VM.
 
-use capve_proxmox::{Content, Params, StorageKind, Upid, VmId, VolumeId};
-use capve_scheduler::VOLUME_OWNER;
+use capve_proxmox::{Drive, Upid, VolumeId};
 use capve_vm::{Claim, DataDisk, Vm, Write};
 
 use super::{Driver, act::operation};
-use crate::{Error, Operation, Site, watch::POLL_INTERVAL};
+use crate::{Error, Operation, Site};
 
 impl Driver {
     /// Returns the task that is to be waited for, if there is one.
@@ -17,6 +16,9 @@ impl Driver {
         write: &Write,
     ) -> Result<Option<Upid>, Error> {
         let (client, operation) = (&site.client, operation(write));
+        if let Some(vm) = vm {
+            self.check_shared_disks(site, vm, write).await?;
+        }
         let sent = match (write, vm) {
             (Write::Create(config), _) => {
                 (self.memory.node, self.memory.untouched) = (Some(claim.node.clone()), None);
@@ -36,7 +38,7 @@ impl Driver {
                 client.move_disk(&vm.node, vm.vmid, &vm.config, key, to).await.map(Some)
             }
             (Write::AttachKept(disk), Some(vm)) => {
-                attach_kept(site, claim, vm, disk).await?.map(|()| None)
+                self.attach_kept(site, claim, vm, disk).await?.map(|()| None)
             }
             (Write::Configure(changes) | Write::Fit(changes), Some(vm)) => client
                 .update_vm(&vm.node, vm.vmid, &vm.config, changes.clone())
@@ -53,8 +55,7 @@ impl Driver {
                 let volumes = vm.config.volumes();
                 self.memory.kept_disks =
                     volumes.filter(|disk| DataDisk::uuid_of_kept(disk).is_some()).collect();
-                self.memory.doomed_disk =
-                    vm.config.boot_disk().and_then(|disk| Some((vm.node.clone(), disk.volume?)));
+                self.memory.doomed_disks = Some((vm.node.clone(), doomed_volumes(vm)));
                 client.destroy_vm(&vm.node, vm.vmid).await.map(Some)
             }
             _ => return Err(Error::Keeper(format!("{operation} needs a VM"))),
@@ -66,41 +67,8 @@ impl Driver {
     }
 }
 
-/// The inner result is Proxmox's answer to a write. Attaching fails if the VM is no longer as it was read.
-async fn attach_kept(
-    site: &Site,
-    claim: &Claim,
-    vm: &Vm,
-    disk: &DataDisk,
-) -> Result<Result<(), capve_proxmox::Error>, Error> {
-    let malformed = |problem: &dyn ToString| Error::Invalid(problem.to_string());
-    let beside_root = vm.config.boot_disk().and_then(|root| Some(root.volume?.storage));
-    let storage = disk.storage.clone().or(beside_root).ok_or_else(|| {
-        malformed(&"there is no root disk for a kept disk to go beside; give the disk a storage")
-    })?;
-    let inventory = site.inventory(POLL_INTERVAL).await?;
-    let holds_files = inventory
-        .storages
-        .iter()
-        .any(|entry| entry.storage == storage && entry.kind == StorageKind::Files);
-    let name = disk.kept_name(claim.uuid) + if holds_files { ".raw" } else { "" };
-
-    let listed = site.client.volumes(&vm.node, &storage, Content::Images).await?;
-    let volume = match listed.into_iter().find(|volume| volume.file_name() == name) {
-        Some(volume) => volume,
-        None => {
-            let owner = VmId::try_from(VOLUME_OWNER).map_err(|invalid| malformed(&invalid))?;
-            match site
-                .client
-                .allocate_volume(&vm.node, &VolumeId { storage, name }, owner, disk.size)
-                .await
-            {
-                Ok(volume) => volume,
-                Err(refusal) => return Ok(Err(refusal)),
-            }
-        }
-    };
-    let drive = disk.drive(&volume.to_string()).map_err(|invalid| malformed(&invalid))?;
-    let change = Params::new().with(disk.key.clone(), drive);
-    Ok(site.client.update_vm(&vm.node, vm.vmid, &vm.config, change).await)
+/// The volumes that Proxmox is to free with `vm`.
+fn doomed_volumes(vm: &Vm) -> Vec<VolumeId> {
+    let unused = vm.config.drives().filter(Drive::is_unused).filter_map(|drive| drive.volume);
+    vm.config.volumes().chain(unused).filter(|volume| volume.owner() == Some(vm.vmid)).collect()
 }

@@ -27,6 +27,10 @@ pub enum SourceError {
     Ambiguous { vmids: [VmId; 2], wanted: TemplateSelector },
     #[error("template {0} has no disk; name another")]
     NoDisk(VmId),
+    #[error(
+        "{key} of VM {vmid} is a device of the host, which cannot be copied; detach it until the copy has been made"
+    )]
+    HostDevice { vmid: VmId, key: String },
     #[error("the disk of template {0} allows no linked clones; set cloneMode to Auto")]
     NotLinkable(VmId),
     #[error("no node that answers lists {0}; upload it, or correct the field that names it")]

@@ -119,6 +119,9 @@ impl Site {
             .ok_or_else(vanished)?;
 
         if selector.is_ordinary {
+            if let Some(drive) = config.drives().find(|it| !it.is_cdrom && it.volume.is_none()) {
+                return Err(SourceError::HostDevice { vmid, key: drive.key }.into());
+            }
             return Ok(Origin::Import {
                 inherited: Inherited::all_of(&config, &disk),
                 volume: disk,

@@ -1,12 +1,9 @@
 //! Disks are added, grown and tuned. Whatever could lose data is left to a person.
 
-use capve_proxmox::{ByteSize, Drive, PropertyString, StorageId};
+use capve_proxmox::{Drive, PropertyString, StorageId};
 
 use super::{Comparison, Fix, values::normal};
 use crate::{TargetDisk, blueprint::state_disks, disk::is_copy};
-
-/// Storages round a size up, by less than this.
-const ROUNDING: ByteSize = ByteSize::mib(64);
 
 /// What an option that is not set stands for.
 fn default_of(option: &str) -> &'static str {
@@ -57,10 +54,14 @@ impl Comparison<'_> {
 
     fn missing_disk(&self, disk: &TargetDisk) -> Fix {
         let Some(blank) = &disk.blank else {
-            return Fix::ByHand("it is missing; attach it, or give its bus and slot".to_owned());
+            return Fix::ByHand(match self.claim.root_disk_in(&self.vm.config) {
+                Some(key) => {
+                    format!("the root disk is at {key}; give that bus and slot, or move it")
+                }
+                None => "it is missing; attach it, or give its bus and slot".to_owned(),
+            });
         };
-        let may_be_it =
-            |drive: &Drive| drive.key.starts_with("unused") || drive.serial == Some(blank.serial());
+        let may_be_it = |drive: &Drive| drive.is_unused() || drive.serial == Some(blank.serial());
         match (
             self.vm.config.drives().find(may_be_it),
             blank.storage.clone().or_else(|| self.default_storage()),
@@ -90,7 +91,7 @@ impl Comparison<'_> {
             return by_hand("another disk is there; choose a free slot".to_owned());
         }
         if disk.is_kept() && volume.owner() == Some(self.vm.vmid) {
-            return by_hand("it is the VM's own, and so cannot be kept; remove `keep`".to_owned());
+            return by_hand("it is named for the VM, whose deletion waits while it is to be kept; reassign it to another VM in Proxmox, or remove `keep`".to_owned());
         }
         let sizes = disk.size.zip(drive.size);
         if let Some((wanted, _)) = sizes.filter(|(wanted, size)| size < wanted) {
@@ -113,7 +114,7 @@ impl Comparison<'_> {
             return Some(Fix::Set(others.and(&due).to_string()));
         }
         match (sizes, &disk.storage) {
-            (Some((wanted, size)), _) if size >= wanted.saturating_add(ROUNDING) => {
+            (Some((wanted, size)), _) if size > wanted && !size.is_about(wanted) => {
                 by_hand(format!("it has {size}, and a disk is never shrunk; give that size"))
             }
             (_, Some(wanted)) if *wanted != volume.storage => {

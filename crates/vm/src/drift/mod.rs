@@ -188,11 +188,20 @@ impl Comparison<'_> {
         self.differs(ISO_DRIVE, fix);
     }
 
-    /// Proxmox refuses an order that names a device which the VM lacks.
+    /// Proxmox refuses an order that names a device which the VM lacks. The root disk counts wherever
+    /// it is, and an order that would lose a disk is not written.
     fn boot_order(&mut self) {
-        let (config, wanted) = (&self.vm.config, self.target.boot_order.iter().flatten());
-        let devices =
-            Vec::from_iter(wanted.map(String::as_str).filter(|key| config.get(key).is_some()));
+        let (config, mut devices) = (&self.vm.config, Vec::new());
+        for key in self.target.boot_order.iter().flatten() {
+            let disk = self.target.disks.iter().find(|disk| disk.key == *key);
+            let root = disk.filter(|disk| disk.blank.is_none());
+            let moved = root.and_then(|_| self.claim.root_disk_in(config));
+            match moved.or(config.get(key).map(|_| key.clone())) {
+                Some(key) if !devices.contains(&key) => devices.push(key),
+                None if disk.is_some() => return,
+                _ => {}
+            }
+        }
         let (order, present) = (devices.join(";"), config.get("boot").unwrap_or_default());
         if !devices.is_empty()
             && PropertyString::parse(present, "legacy").get("order") != Some(&order)

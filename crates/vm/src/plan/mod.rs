@@ -105,6 +105,11 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
     if let Some(step) = keep_line(want, claim, vm) {
         return step;
     }
+    // A VM that is being set up has its disks recorded with each new stage.
+    let disks = Some(claim.own_disks(&vm.config));
+    if claim.stage == Stage::Started && disks != claim.disks {
+        return Step::amend(claim, |claim| claim.disks = disks);
+    }
     match look_after(want, claim, seen, vm) {
         // If the installation that the object came from still has it too, that one now stands back.
         Step::Write(_) if claim.installation != want.installation => write_line(want, claim, vm),
@@ -159,18 +164,23 @@ fn bring_up(
         disk.keep && claim.stage == Stage::Claimed && vm.config.get(&disk.key).is_none()
     });
 
+    let enter = |stage| {
+        let disks = Some(claim.own_disks(&vm.config));
+        Step::amend(claim, |claim| (claim.stage, claim.disks) = (stage, disks))
+    };
+
     if let Some(disk) = unattached {
         Step::Write(Write::AttachKept(disk.clone().into()))
     } else if claim.stage == Stage::Claimed && !seen.in_flight {
-        Step::amend(claim, |claim| claim.stage = Stage::Born)
+        enter(Stage::Born)
     } else if size < wanted {
         Step::Write(Write::Resize(root.clone(), wanted))
     } else if let Some(target) = target.filter(|_| claim.stage == Stage::Born) {
         // Whatever its policy, it begins as its spec says. Its power is then the target's concern.
         (correct(target, claim, seen, vm).or_else(|| store_seed(claim, seen)))
-            .unwrap_or_else(|| Step::amend(claim, |claim| claim.stage = Stage::Started))
+            .unwrap_or_else(|| enter(Stage::Started))
     } else if vm.power == Power::Running {
-        Step::amend(claim, |claim| claim.stage = Stage::Started)
+        enter(Stage::Started)
     } else if claim.stage == Stage::Claimed {
         // Were the VM destroyed meanwhile, a create that arrives late would make it a second time.
         Step::Blocked(Obstacle::InDoubt)

@@ -1,9 +1,12 @@
 //! The steps by which an owner parts with its VM.
 
-use capve_proxmox::{Params, Power};
+use capve_proxmox::{ByteSize, Drive, Params, Power, VolumeId};
 
 use super::ha::withdraw;
-use crate::{Claim, Disposal, Observed, Obstacle, OwnerLine, Step, Teardown, Vm, Write};
+use crate::{
+    Claim, DiskEntry, Disposal, Observed, Obstacle, OwnDisk, OwnerLine, Step, Teardown, Vm, Write,
+    disk::{marked_name, serial_name},
+};
 
 /// Leaves the VM as it is, for anyone to adopt. Its line says so, which also ends the deletion.
 fn retain(claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
@@ -15,20 +18,94 @@ fn retain(claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
     Step::configure(Params::new().with("description", line.written_to(&vm.config)))
 }
 
+/// What destroying a VM would mean for one of its drives.
+#[derive(PartialEq)]
+enum Fate {
+    /// It survives, or is the VM's to lose.
+    Harmless,
+    LostThoughKept,
+    LostUnproven,
+}
+
+/// Judges each drive of a VM that is to be destroyed.
+struct DiskCheck<'a> {
+    claim: &'a Claim,
+    seen: &'a Observed,
+    vm: &'a Vm,
+    teardown: &'a Teardown,
+    own: Vec<OwnDisk>,
+}
+
+impl DiskCheck<'_> {
+    fn volumes_with(&self, fate: Fate) -> Vec<String> {
+        let drives = self.vm.config.drives().filter(|drive| self.fate_of(drive) == fate);
+        drives.filter_map(|drive| drive.volume).map(|volume| volume.to_string()).collect()
+    }
+
+    fn fate_of(&self, drive: &Drive) -> Fate {
+        let Some(volume) = &drive.volume else { return Fate::Harmless };
+        // Proxmox frees the volumes that are named for the VMID. Others, such as CSI volumes, survive.
+        if drive.is_cdrom || volume.owner().is_some_and(|owner| owner != self.vm.vmid) {
+            return Fate::Harmless;
+        }
+        let is_source = |disk: &OwnDisk| disk.sources.iter().any(|(source, _)| source == volume);
+        let record =
+            self.own.iter().find(|disk| disk.volume.as_ref() == Some(volume) || is_source(disk));
+        let is_for_drive = |entry: &&DiskEntry| {
+            entry.key.as_ref() == Some(&drive.key)
+                || serial_name(drive) == Some(&entry.name)
+                || record.is_some_and(|disk| {
+                    disk.name == entry.name || entry.key.as_ref() == Some(&disk.key)
+                })
+        };
+        let entries = Vec::from_iter(self.teardown.disks.iter().filter(is_for_drive));
+        if entries.iter().any(|entry| entry.keep) {
+            return Fate::LostThoughKept;
+        }
+        let is_marked = marked_name(drive, self.claim.uuid).is_some();
+        let is_proven = match record {
+            // Of an adopted VM's disks, only those go that we made or that the spec lists.
+            Some(_) if self.claim.adopted && entries.is_empty() && !is_marked => false,
+            Some(disk) => disk.is_in(drive) || self.is_spare_source(disk, volume),
+            None => self.claim.adopted && !entries.is_empty() && !self.has_record_at(&drive.key),
+        };
+        if is_proven || self.teardown.destroy_attached_disks {
+            Fate::Harmless
+        } else {
+            Fate::LostUnproven
+        }
+    }
+
+    /// Whether `volume` is what a move of `disk` left behind, and no later volume of that name.
+    fn is_spare_source(&self, disk: &OwnDisk, volume: &VolumeId) -> bool {
+        let size_in = |list: &[(VolumeId, ByteSize)]| {
+            list.iter().find(|(listed, _)| listed == volume).map(|(_, size)| *size)
+        };
+        match (size_in(&disk.sources), size_in(&self.seen.spare_volumes)) {
+            (Some(recorded), Some(real)) => recorded.is_about(real),
+            _ => false,
+        }
+    }
+
+    fn has_record_at(&self, key: &str) -> bool {
+        self.own.iter().any(|disk| disk.name == key)
+    }
+}
+
 pub fn tear_down(claim: &Claim, seen: &Observed, vm: &Vm, teardown: &Teardown) -> Step {
-    // Proxmox frees the volumes that are named for the VMID. Others, such as CSI volumes, survive.
-    let attached = vm.config.drives().filter(|drive| !claim.goes_with_vm(drive) && !drive.is_cdrom);
-    let doomed =
-        attached.filter_map(|drive| drive.volume).filter(|volume| volume.owner() == Some(vm.vmid));
-    let disks: Vec<_> = doomed.map(|volume| volume.to_string()).collect();
+    let check = DiskCheck { claim, seen, vm, teardown, own: claim.own_disks(&vm.config) };
+    let kept = check.volumes_with(Fate::LostThoughKept);
+    let unproven = check.volumes_with(Fate::LostUnproven);
     let protected = vm.config.is_set("protection");
 
     if teardown.disposal == Disposal::Retain {
         retain(claim, seen, vm)
     } else if vm.config.is_set("template") {
         Step::Blocked(Obstacle::Template(vm.vmid))
-    } else if !disks.is_empty() && !teardown.destroy_attached_disks {
-        Step::Blocked(Obstacle::AttachedDisks { vmid: vm.vmid, disks })
+    } else if !kept.is_empty() {
+        Step::Blocked(Obstacle::KeptDisks { vmid: vm.vmid, disks: kept })
+    } else if !unproven.is_empty() {
+        Step::Blocked(Obstacle::AttachedDisks { vmid: vm.vmid, disks: unproven })
     } else if protected && !teardown.lift_protection {
         Step::Blocked(Obstacle::Protected(vm.vmid))
     } else if let Some(step) = withdraw(claim, seen, false) {

@@ -19,12 +19,20 @@ const TEARDOWN: Teardown = Teardown {
     grace: Duration::from_secs(60),
     lift_protection: false,
     destroy_attached_disks: false,
+    disks: Vec::new(),
 };
 const DELETE: Goal = Goal::Delete(TEARDOWN);
 const JOINED: Goal = Goal::Keep { joined: true, enrolment: None };
 
 fn claim(stage: Stage) -> Claim {
-    Claim { stage, disk_bytes: None, installation: "ours".into(), ..FORMAT_1.parse().unwrap() }
+    Claim { stage, disk_bytes: None, ..upgraded(FORMAT_1) }
+}
+
+/// A claim of an earlier format, after the first look at its VM.
+fn upgraded(stored: &str) -> Claim {
+    let claim = Claim { installation: "ours".into(), ..stored.parse().unwrap() };
+    let config = [(ROOT_DISK, "lvm:vm-120-disk-0,size=50G")].into_iter().collect();
+    Claim { disks: Some(claim.own_disks(&config)), ..claim }
 }
 
 fn blueprint() -> Blueprint {
@@ -73,6 +81,7 @@ fn nothing() -> Observed {
         lookalikes: Vec::new(),
         unread: None,
         restored: Vec::new(),
+        spare_volumes: Vec::new(),
         standing: Standing { site: claim(Stage::Claimed).site, quorate: true },
         seed: SeedState::Stored,
         seed_files_gone: Vec::new(),
@@ -261,7 +270,13 @@ fn a_disk_attached_by_hand_blocks_deletion_and_a_csi_volume_does_not() {
     let step = |teardown, disk| {
         plan(&want(Stage::Started, Goal::Delete(teardown)), &vm(Power::Stopped, &[disk]))
     };
-    for disk in [("scsi1", "lvm:vm-120-disk-1,size=1G"), ("unused0", "lvm:vm-120-disk-1")] {
+    for disk in [
+        ("scsi1", "lvm:vm-120-disk-1,size=1G"),
+        ("unused0", "lvm:vm-120-disk-1"),
+        ("scsi1", "drbd:pm-5eed0005_120,size=1G"),
+        ("scsi1", "plugin:a-name-that-tells-nothing,size=1G"),
+        ("scsi0", "lvm:vm-120-disk-1,size=1G"),
+    ] {
         assert!(matches!(step(TEARDOWN, disk), Step::Blocked(Obstacle::AttachedDisks { .. })));
         assert_eq!(
             step(Teardown { destroy_attached_disks: true, ..TEARDOWN }, disk),
@@ -374,7 +389,7 @@ fn root_only_keys_are_refused_by_name_before_anything_is_claimed() {
 
 #[test]
 fn snippets_are_detached_first_and_then_deleted_on_every_node_that_may_have_them() {
-    let claim = Claim { installation: "ours".into(), ..FORMAT_2.parse().unwrap() };
+    let claim = upgraded(FORMAT_2);
     let joined =
         Desired { record: Record::Claim(claim.clone().into()), ..want(Stage::Started, JOINED) };
     let cicustom = format!("user={}", claim.seed_volumes()[2]);
@@ -421,6 +436,7 @@ fn of_a_vm_that_cappx_made_only_the_snippet_with_its_name_is_ours_and_it_stays_a
     let seen = Observed { seed: SeedState::Unknown, ..with("user=dir:snippets/m-user.yml") };
     let claim = recorded(plan(&found, &seen));
     assert_eq!(claim.seed_volumes(), ["dir:snippets/m-user.yml".parse().unwrap()]);
+    let claim = Claim { disks: upgraded(FORMAT_1).disks, ..claim };
     let kept = Desired { record: Record::Claim(claim.into()), ..found };
     assert!(matches!(plan(&kept, &seen), Step::Blocked(Obstacle::SnippetMissing(_))));
     assert_eq!(plan(&kept, &Observed { seed: SeedState::Stored, ..seen }), Step::Settled);

@@ -1,6 +1,7 @@
 //! What users and administrators really do to objects and VMs, none of which may lose anything.
 //! The real controllers run on a paused clock.
 
+mod disks;
 mod ownership;
 mod replace;
 mod searches;

@@ -250,7 +250,7 @@ impl Machine {
         let owner = claim::owner(&self.object);
         let record = self.stored.record.clone();
         let goal = match (self.deleting, record.has_run()) {
-            (true, _) => Goal::Delete(translate::teardown(&self.object)),
+            (true, _) => Goal::Delete(translate::teardown(&self.object, None)),
             (false, true) => Goal::Keep {
                 joined: self.joined,
                 enrolment: translate::enrolment(&self.object.spec, &self.domain),

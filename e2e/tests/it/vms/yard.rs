@@ -69,7 +69,7 @@ impl Setting for Yard {
                 own.iter().flat_map(|vm| &vm.config).filter(|(key, _)| !key.starts_with("unused"));
             let in_use = BTreeSet::from_iter(drives.filter_map(|(_, it)| it.split(',').next()));
             for volume in disks_and_seeds(proxmox) {
-                let is_kept = volume == ISO || volume.contains("vm-9999-");
+                let is_kept = volume == ISO || volume.contains("-capve-");
                 assert!(is_kept || in_use.contains(&*volume), "{volume} has leaked");
             }
             vms.extend(own);

@@ -1,0 +1,203 @@
+//! A disk is destroyed only if it is proven to be ours, and the spec does not keep it.
+
+use capve_api::keys;
+use capve_e2e::proxmox::Proxmox;
+use capve_simulator::{Effect, Profile, StorageKind, StorageProfile};
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::{MINUTE, by_hand, joined, vm_numbered};
+use crate::{
+    faults::{
+        matrix::Setting,
+        scene::{MACHINE, Scene},
+    },
+    support::{assert_contains, assert_nothing_left, disks_and_seeds, inject, templates},
+    vms::yard::Yard,
+};
+
+fn volume_at(proxmox: &Proxmox, vmid: u32, key: &str) -> String {
+    vm_numbered(proxmox, vmid).config[key].split(',').next().unwrap().to_owned()
+}
+
+fn kept(size: &str) -> Value {
+    json!({"disks": [{"name": "data", "size": size, "slot": 1, "keep": true}]})
+}
+
+/// A machine with its root disk on `local-lvm`, beside a Ceph pool and LINSTOR, and its VMID.
+async fn machine() -> (Scene, u32) {
+    let mut profile = Profile::shared_storage();
+    profile.storages.push(StorageProfile::new("drbd", StorageKind::Linstor, "images", 1024));
+    let mut scene = Scene::on(profile);
+    scene.machine_spec["storage"] = json!("local-lvm");
+    let scene = joined(scene).await;
+    let vmid = scene.claim().unwrap().vmid.get();
+    (scene, vmid)
+}
+
+async fn assert_deletion_waits_for(scene: &Scene, volume: &str) {
+    scene.server.delete(MACHINE);
+    assert_contains(scene.until_reason(MACHINE, "Ready", "DeletionBlocked").await, volume);
+    sleep(10 * MINUTE).await;
+    assert!(scene.proxmox.simulator.volumes().contains(&volume.to_owned()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_disk_attached_by_hand_holds_the_deletion_under_linstors_name_too() {
+    let (scene, vmid) = machine().await;
+    by_hand(&scene.proxmox, vmid, "PUT /config", json!({"scsi5": "drbd:1"})).await;
+    let volume = volume_at(&scene.proxmox, vmid, "scsi5");
+    assert_contains(&volume, "drbd:pm-");
+    assert_deletion_waits_for(&scene, &volume).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_moved_root_disk_goes_with_the_source_that_was_kept() {
+    let (scene, vmid) = machine().await;
+    by_hand(&scene.proxmox, vmid, "POST /move_disk", json!({"disk": "scsi0", "storage": "ceph"}))
+        .await;
+    assert!(vm_numbered(&scene.proxmox, vmid).config.contains_key("unused0"));
+    scene.server.delete(MACHINE);
+    scene.until_gone(MACHINE).await;
+    assert_nothing_left(&scene.proxmox);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_source_of_a_move_stays_if_another_vm_has_it() {
+    let (scene, vmid) = machine().await;
+    let source = volume_at(&scene.proxmox, vmid, "scsi0");
+    by_hand(&scene.proxmox, vmid, "POST /move_disk", json!({"disk": "scsi0", "storage": "ceph"}))
+        .await;
+    scene.admin("POST /nodes/pve2/qemu", json!({"vmid": 100, "scsi0": source})).await;
+    assert_deletion_waits_for(&scene, &source).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_disk_that_gets_the_name_of_a_moved_one_is_not_taken_for_it() {
+    for is_detached in [false, true] {
+        let (scene, vmid) = machine().await;
+        let (proxmox, name) = (&scene.proxmox, volume_at(&scene.proxmox, vmid, "scsi0"));
+        let away = json!({"disk": "scsi0", "storage": "ceph", "delete": 1});
+        by_hand(proxmox, vmid, "POST /move_disk", away).await;
+        by_hand(proxmox, vmid, "PUT /config", json!({"scsi5": "local-lvm:7"})).await;
+        assert_eq!(volume_at(proxmox, vmid, "scsi5"), name);
+        if is_detached {
+            by_hand(proxmox, vmid, "PUT /config", json!({"delete": "scsi5"})).await;
+        }
+        assert_deletion_waits_for(&scene, &name).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_disk_survives_if_it_is_kept_while_the_deletion_waits() {
+    let yard = Yard::new();
+    let disks = json!([{"name": "data", "size": "1G", "slot": 1}]);
+    yard.make("a", json!({"vmID": 200, "disks": disks, "deletion": {"shutDown": false}})).await;
+    let volume = volume_at(&yard.west, 200, "scsi1");
+    yard.begin_deleting("a");
+    yard.until_reason("a", "Ready", "WaitingForShutdown").await;
+    yard.patch("a", json!({"spec": kept("1G")}));
+    yard.server.annotate("proxmoxvms/a", keys::DESTROY_ATTACHED_DISKS);
+    by_hand(&yard.west, 200, "POST /status/stop", Value::Null).await;
+    assert_contains(yard.until_reason("a", "Ready", "DeletionBlocked").await, &volume);
+
+    let node = vm_numbered(&yard.west, 200).node;
+    yard.west.admin(&format!("POST /nodes/{node}/qemu"), json!({"vmid": 100})).await.unwrap();
+    by_hand(&yard.west, 200, "POST /move_disk", json!({"disk": "scsi1", "target-vmid": 100})).await;
+    yard.until("a", Value::is_null).await;
+    assert_eq!(disks_and_seeds(&yard.west), [volume_at(&yard.west, 100, "scsi1")]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_machines_disk_survives_if_it_is_kept_only_after_it_was_made() {
+    let mut scene = Scene::new();
+    scene.machine_spec["disks"] = json!([{"name": "data", "size": "1G"}]);
+    let scene = joined(scene).await;
+    let disks = json!([{"name": "data", "size": "1G", "keep": true}]);
+    scene.server.patch(MACHINE, json!({"spec": {"disks": disks}}));
+    let volume = volume_at(&scene.proxmox, scene.claim().unwrap().vmid.get(), "scsi1");
+    assert_deletion_waits_for(&scene, &volume).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_kept_disk_that_another_vm_has_is_neither_attached_nor_grown() {
+    for is_detached in [true, false] {
+        let mut yard = Yard::new();
+        yard.add_legacy().await;
+        yard.make("a", json!({"vmID": 200, "node": "pve2"})).await;
+        yard.edit("a", kept("1G")).await;
+        let volume = volume_at(&yard.west, 200, "scsi1");
+        if is_detached {
+            by_hand(&yard.west, 200, "PUT /config", json!({"delete": "scsi1"})).await;
+        }
+        by_hand(&yard.west, 100, "PUT /config", json!({"scsi5": volume})).await;
+        yard.edit("a", json!({"disks": null})).await;
+        yard.patch("a", json!({"spec": kept("2G")}));
+        assert_contains(yard.until_reason("a", "Reconciled", "OutOfSync").await, "VM 100");
+        sleep(10 * MINUTE).await;
+        assert_eq!(yard.vm("a").config.contains_key("scsi1"), !is_detached);
+        let disks = yard.west.simulator.disks();
+        assert_eq!(disks.iter().find(|disk| disk.volid == volume).unwrap().size, 1 << 30);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_kept_disk_survives_the_vm_that_has_the_vmid_9999() {
+    let yard = Yard::new();
+    templates::build(&yard.west, "pve1", 9999, "local-lvm", json!({})).await;
+    yard.make("a", json!({"vmID": 200, "node": "pve1"})).await;
+    yard.edit("a", kept("1G")).await;
+    let volume = volume_at(&yard.west, 200, "scsi1");
+    by_hand(&yard.west, 9999, "DELETE ?destroy-unreferenced-disks=1", Value::Null).await;
+    yard.delete("a").await;
+    assert_eq!(disks_and_seeds(&yard.west), [volume]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_keeps_a_disk_to_boot_from_wherever_its_root_disk_is_or_is_said_to_be() {
+    let yard = Yard::new();
+    let spec = json!({"vmID": 200, "powerState": "Stopped", "drift": {"allowRestart": true}});
+    yard.make("a", yard.on_image(spec)).await;
+    let status = yard.edit("a", json!({"disks": [{"name": "root", "bus": "virtio"}]})).await;
+    assert_eq!(status["sync"], "OutOfSync");
+    assert!(yard.vm("a").config["boot"].starts_with("order=scsi0"));
+
+    yard.edit("a", json!({"disks": null})).await;
+    let root = volume_at(&yard.west, 200, "scsi0");
+    by_hand(&yard.west, 200, "PUT /config", json!({"delete": "scsi0"})).await;
+    by_hand(&yard.west, 200, "PUT /config", json!({"virtio0": root})).await;
+    yard.edit("a", json!({"powerState": null})).await;
+    assert!(yard.vm("a").config["boot"].starts_with("order=virtio0"));
+    yard.delete("a").await;
+    assert_nothing_left(&yard.west);
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_disk_that_proxmox_fails_to_free_is_named_even_after_a_restart() {
+    for restarts in [false, true] {
+        let yard = Yard::new();
+        let disks = json!([{"name": "data", "size": "1G", "slot": 1}]);
+        yard.make("a", json!({"vmID": 200, "disks": disks})).await;
+        inject(&yard.west, "^DELETE .*/qemu/", 1, Effect::KeepDisks);
+        yard.begin_deleting("a");
+        if restarts {
+            yard.until("a", |_| {
+                yard.west.simulator.tasks().iter().any(|it| it.kind == "qmdestroy")
+            })
+            .await;
+            yard.tap().crash();
+        }
+        yard.until("a", Value::is_null).await;
+        let events = format!("{:?}", yard.server.events("proxmoxvms/a"));
+        ["vm-200-disk-0", "vm-200-disk-1"].iter().for_each(|disk| assert_contains(&events, disk));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_copy_of_a_vm_with_a_host_device_is_refused_by_its_name() {
+    let mut yard = Yard::new();
+    yard.add_legacy().await;
+    by_hand(&yard.west, 100, "PUT /config", json!({"scsi7": "/dev/disk/by-id/a"})).await;
+    yard.add("a", json!({"copyOf": {"vmID": 100}}));
+    assert_contains(yard.until_reason("a", "Ready", "ImageUnavailable").await, "scsi7 of VM 100");
+}
