@@ -11,10 +11,23 @@ pub async fn announce(context: &Context, object: &impl Object, report: &Report) 
     for note in &report.notes {
         let (reason, text) = match note {
             Note::Placed { node, vmid } => ("Placed", format!("claimed VMID {vmid} on {node}")),
+            Note::Restored { from, to } => {
+                ("Restored", format!("VM {from} was restored as VM {to}"))
+            }
+            Note::SeedStays(node) => {
+                let text = format!(
+                    "{vm} cannot start without its seed's files; to put them on a disk of its own, allow the content type import on a storage of {node}, and grant Datastore.AllocateTemplate and Datastore.Allocate on it"
+                );
+                context.warn(object, &Finding::new(Reason::StorageUnavailable, text)).await;
+                continue;
+            }
+            Note::Done(Operation::ImportSeed) => {
+                ("SeedDiskAdded", format!("gave {vm} a seed disk with no user-data"))
+            }
             Note::Done(Operation::Create) => ("Created", format!("created {vm}")),
             Note::Done(Operation::Start) => ("Started", format!("started {vm}")),
             Note::Done(Operation::DeleteSeed) => {
-                ("SeedRemoved", format!("removed the cloud-init seed of {vm}"))
+                ("SeedRemoved", format!("removed the files of the cloud-init seed of {vm}"))
             }
             Note::Done(Operation::Destroy) => ("Destroyed", format!("destroyed {vm}")),
             Note::Done(Operation::ShutDown) if is_kept_in_sync => {

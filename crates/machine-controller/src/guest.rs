@@ -95,9 +95,9 @@ impl GuestWatch {
             // Only a cloud-config seed is removable. An agent that gave no address is not asked twice.
             if claim.seed.as_ref().is_some_and(|seed| seed.removable) {
                 self.joining = Joining::Awaited;
-                if !is_agent_silent {
-                    waits.extend(self.result.refresh(site, vm).await);
-                }
+            }
+            if matches!(self.joining, Joining::Awaited) && !is_agent_silent {
+                waits.extend(self.result.refresh(site, vm).await);
             }
             let (finding, time_left) =
                 judge_bootstrap(object, self.result.state(), self.bootstrap_timeout);

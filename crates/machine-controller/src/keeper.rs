@@ -18,7 +18,7 @@ pub struct MachineKeeper<'a> {
     /// Replaced by each write, so that the next is guarded by the right version.
     pub object: &'a mut ProxmoxMachine,
     pub relatives: &'a Relatives,
-    /// A machine that has run needs them only when its snippets must be put back.
+    /// A machine that has run needs them only for a seed disk, or to put snippets back.
     pub makings: Option<Makings>,
 }
 
@@ -35,7 +35,7 @@ impl Keeper for MachineKeeper<'_> {
                 .await
                 .map_err(|finding| {
                     KeeperError::Failed(format!(
-                        "cannot put the snippets back: {}",
+                        "cannot put the seed in place: {}",
                         finding.message
                     ))
                 })?,

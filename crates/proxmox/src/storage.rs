@@ -83,18 +83,19 @@ impl Client {
         self.send(on_storage(Route::Download, node, storage).params(&params)).await
     }
 
-    /// Stores `iso` as `<storage>:iso/<file>`, replacing any file of that name. The file is listed
-    /// while it is still being copied: only the task tells that it is whole.
-    pub async fn upload_iso(
+    /// Stores `bytes` as `<storage>:<content>/<file>`, replacing any file of that name. The file is
+    /// listed while it is still being copied: only the task tells that it is whole.
+    pub async fn upload(
         &self,
         node: &NodeName,
         storage: &StorageId,
+        content: Content,
         file: &str,
-        iso: &[u8],
+        bytes: &[u8],
     ) -> Result<Upid, Error> {
         let call = on_storage(Route::Upload, node, storage);
         let content_type = concat!("multipart/form-data; boundary=", boundary!());
-        self.send(call.body(content_type, upload_form(file, iso).into())).await
+        self.send(call.body(content_type, upload_form(content, file, bytes).into())).await
     }
 
     /// The volumes of one content type. A type that the storage does not allow lists nothing.
@@ -150,12 +151,12 @@ impl Client {
 }
 
 /// Written by hand, because Proxmox's parser needs this order, this capitalisation and a known length.
-fn upload_form(file: &str, bytes: &[u8]) -> Vec<u8> {
+fn upload_form(content: Content, file: &str, bytes: &[u8]) -> Vec<u8> {
     const PART: &str = concat!("--", boundary!(), "\r\nContent-Disposition: form-data; name=");
     let file = file.replace(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c), "_");
     let checksum = hex::encode(Sha256::digest(bytes));
     let head = format!(
-        "{PART}\"content\"\r\n\r\niso\r\n\
+        "{PART}\"content\"\r\n\r\n{content}\r\n\
          {PART}\"checksum-algorithm\"\r\n\r\nsha256\r\n\
          {PART}\"checksum\"\r\n\r\n{checksum}\r\n\
          {PART}\"filename\"; filename=\"{file}\"\r\n\

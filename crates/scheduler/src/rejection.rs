@@ -45,8 +45,6 @@ pub enum Rejection {
     StoragePrivilege(StorageId, &'static str),
     #[error("storage {storage} has room for {room_mib} MiB, not {wanted_mib} MiB")]
     StorageFull { storage: StorageId, wanted_mib: u64, room_mib: u64 },
-    #[error("storage {0} is not shared, and an HA machine that keeps its seed needs one that is")]
-    SeedNotShared(StorageId),
     #[error("no storage with Datastore.Audit allows the content type {} for {}", .0.content(), .0)]
     NoStorageFor(Purpose),
     #[error("has no device of the PCI mapping {0}, or the credentials lack Mapping.Use on it")]
@@ -88,7 +86,6 @@ impl Rejection {
                 | Self::StorageContent(..)
                 | Self::StoragePrivilege(..)
                 | Self::StorageFull { .. }
-                | Self::SeedNotShared(_)
                 | Self::NoStorageFor(_)
                 | Self::CannotLink(_)
                 | Self::LinkedElsewhere(_)

@@ -14,15 +14,18 @@ pub enum Purpose {
     Image,
     Seed,
     Snippets,
+    /// The file that a seed disk is imported from.
+    SeedDisk,
 }
 
 impl Purpose {
-    pub const ALL: [Self; 4] = [Self::Disk, Self::Image, Self::Seed, Self::Snippets];
+    pub const ALL: [Self; 5] =
+        [Self::Disk, Self::Image, Self::Seed, Self::Snippets, Self::SeedDisk];
 
     pub fn content(self) -> Content {
         match self {
             Self::Disk => Content::Images,
-            Self::Image => Content::Import,
+            Self::Image | Self::SeedDisk => Content::Import,
             Self::Seed => Content::Iso,
             Self::Snippets => Content::Snippets,
         }
@@ -33,7 +36,7 @@ impl Purpose {
             Self::Disk => &["Datastore.AllocateSpace"],
             Self::Image => &["Datastore.AllocateTemplate"],
             // A seed holds the cluster's keys: never put one where it cannot be deleted.
-            Self::Seed => &["Datastore.AllocateTemplate", "Datastore.Allocate"],
+            Self::Seed | Self::SeedDisk => &["Datastore.AllocateTemplate", "Datastore.Allocate"],
             Self::Snippets => &["Datastore.Allocate"],
         }
     }
@@ -43,7 +46,7 @@ impl Purpose {
         match self {
             Self::Disk => 0,
             Self::Image => 1 << 30,
-            Self::Seed | Self::Snippets => 4 << 20,
+            Self::Seed | Self::Snippets | Self::SeedDisk => 4 << 20,
         }
     }
 
@@ -112,7 +115,7 @@ impl fmt::Display for Purpose {
         f.write_str(match self {
             Self::Disk => "VM disks",
             Self::Image => "cloud images",
-            Self::Seed => "cloud-init seeds",
+            Self::Seed | Self::SeedDisk => "cloud-init seeds",
             Self::Snippets => "cloud-init snippets",
         })
     }
@@ -146,8 +149,6 @@ pub struct StorageWishes {
     pub disks: Vec<Disk>,
     /// Whether the VM is to be able to start on another node.
     pub fails_over: bool,
-    /// Whether it needs its seed for life.
-    pub keeps_seed: bool,
     pub clone_mode: CloneMode,
     /// Where the user's template or volume is. `None` for an image that is downloaded.
     pub copies: Option<Vec<SourceCopy>>,
@@ -185,10 +186,7 @@ impl StorageWishes {
         if self.is_seedless {
             return Ok(Storages { seed: disk.clone(), disk, image });
         }
-        let seed = self.seed_purpose().choose_among(&self.seed, node, true, |storage| {
-            let is_in_the_way = self.fails_over && self.keeps_seed && !storage.shared;
-            if is_in_the_way { Err(Rejection::SeedNotShared(storage.id.clone())) } else { Ok(()) }
-        })?;
+        let seed = self.seed_purpose().choose(&self.seed, node)?;
         Ok(Storages { disk, image, seed })
     }
 

@@ -113,6 +113,9 @@ impl Site {
         let list = self.client.volumes(&storage.node, &storage.storage, content);
         let item = |volume: VolumeId| {
             let (kind, uuid) = match content {
+                Content::Import if let Some(uuid) = Claim::uuid_of_seed(&volume) => {
+                    (ItemKind::Seed, Some(uuid))
+                }
                 Content::Import => (ImageId::of_download(&volume).map(|_| ItemKind::Image)?, None),
                 Content::Images => (ItemKind::Disk, Some(DataDisk::uuid_of_kept(&volume)?)),
                 _ => (ItemKind::Seed, Some(Claim::uuid_of_seed(&volume)?)),

@@ -10,13 +10,13 @@ use capve_controller::{
 };
 use capve_proxmox::Mac;
 use capve_site::{Keeper, KeeperError};
-use capve_vm::Claim;
+use capve_vm::{Claim, SeedForm, Stage};
 
 pub struct VmKeeper<'a> {
     pub context: &'a Context,
     /// Replaced by each write, so that the next is guarded by the right version.
     pub object: &'a mut ProxmoxVM,
-    /// A VM that is set up needs them only when its snippets must be put back.
+    /// A VM that is set up needs them only for a seed disk, or to put snippets back.
     pub makings: Option<Makings>,
 }
 
@@ -25,18 +25,27 @@ pub async fn gather(context: &Context, vm: &ProxmoxVM) -> Result<Option<Makings>
     if !translate::vm::has_seed(&vm.spec) {
         return Ok(None);
     }
+    from_bootstrap(vm, user_data(context, vm).await?).map(Some)
+}
+
+pub async fn user_data(context: &Context, vm: &ProxmoxVM) -> Result<Bootstrap, Finding> {
     let own = vm.spec.cloud_init.clone().unwrap_or_default();
-    let bootstrap = match own.secret_ref {
+    match own.secret_ref {
         Some(secret) => {
             let key = secret.key.as_deref().unwrap_or("value");
-            read_bootstrap(context, vm.namespace_name(), &secret.name, key).await?
+            read_bootstrap(context, vm.namespace_name(), &secret.name, key).await
         }
-        None => Bootstrap::new(own.user_data.unwrap_or("#cloud-config\n{}\n".to_owned()).into()),
-    };
+        None => {
+            Ok(Bootstrap::new(own.user_data.unwrap_or("#cloud-config\n{}\n".to_owned()).into()))
+        }
+    }
+}
+
+fn from_bootstrap(vm: &ProxmoxVM, bootstrap: Bootstrap) -> Result<Makings, Finding> {
     let machine = translate::vm::as_machine(vm).spec;
     let mut makings = Makings::new(&machine, bootstrap)?;
     makings.network = translate::network(&machine, &Default::default())?;
-    Ok(Some(makings))
+    Ok(makings)
 }
 
 #[async_trait]
@@ -49,8 +58,16 @@ impl Keeper for VmKeeper<'_> {
         let failed =
             |why: &str| KeeperError::Failed(format!("cannot put the seed in place: {why}"));
         if self.makings.is_none() {
-            self.makings =
-                gather(self.context, self.object).await.map_err(|it| failed(&it.message))?;
+            self.makings = match gather(self.context, self.object).await {
+                Ok(Some(makings)) => Some(makings),
+                // A seed disk for a guest that has booted has no user-data, so that need not exist.
+                _ if claim.stage == Stage::Started && claim.seed_form() == Some(SeedForm::Disk) => {
+                    let mut bare = self.object.clone();
+                    (bare.spec.cloud_init, bare.spec.ssh_authorized_keys) = (None, None);
+                    from_bootstrap(&bare, Bootstrap::new(Vec::new())).ok()
+                }
+                gathered => gathered.map_err(|it| failed(&it.message))?,
+            };
         }
         let makings = self
             .makings

@@ -15,7 +15,7 @@ use kube::runtime::controller::Action;
 
 use crate::{
     Tracker, Vms, home,
-    keeper::{VmKeeper, gather},
+    keeper::{VmKeeper, gather, user_data},
     status::{self, Driven, Outcome, Sight},
 };
 
@@ -103,6 +103,14 @@ async fn drive(
         seed_digest: makings.as_ref().map_or(0, Makings::digest),
         ..Surroundings::default()
     };
+    let has_seed_files = record.claim().is_some_and(|claim| claim.seed.is_some());
+    let seed_removable = match &makings {
+        Some(makings) => makings.bootstrap.is_cloud_config(),
+        None if has_seed_files && translate::vm::has_seed(&read.spec) => {
+            user_data(context, &read).await.is_ok_and(|data| data.is_cloud_config())
+        }
+        None => false,
+    };
     let want_at = |entry: &NamedSite| {
         let goal = if is_unmade {
             Goal::Provision(translate::vm::blueprint(&read, &entry.site, around)?.into())
@@ -112,6 +120,7 @@ async fn drive(
             Goal::Keep { joined: false, enrolment: None }
         };
         Ok(Desired {
+            seed_removable,
             domain: Some(entry.name.clone()),
             concurrency: site_spec::concurrency(&entry.site),
             target: target.clone().map(Box::new),

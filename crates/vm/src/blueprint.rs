@@ -88,7 +88,7 @@ impl Blueprint {
             let storage = named.and_then(|disk| disk.storage.as_ref()).unwrap_or(&storages.disk);
             config = config.with(key.clone(), disk::copy_of(volume, key, storage, claim.uuid)?);
         }
-        Ok((config.with("pool", self.pool.as_ref()))
+        Ok((self.with_seed(config, claim, storages)?.with("pool", self.pool.as_ref()))
             .with("description", claim.owner_line().after(&self.description)))
     }
 
@@ -103,9 +103,20 @@ impl Blueprint {
         let root_disk = PropertyString::new().with("file", root)?;
         let all =
             self.hardware(claim, storages, root_disk, &Inherited::firmware_of(present).firmware)?;
+        let all = self.with_seed(all, claim, storages)?;
         // An earlier try may have made some disks.
         let made = present.iter().filter(|(key, _)| *key != self.root_key && is_drive(key));
         Ok(made.fold(all, |due, (key, _)| due.without(key)))
+    }
+
+    fn with_seed(
+        &self,
+        config: Params,
+        claim: &Claim,
+        storages: &Storages,
+    ) -> Result<Params, InvalidValue> {
+        let is_reserved = |key: &str| self.data_disks.iter().any(|disk| disk.key == key);
+        claim.attach_seed(config, &storages.disk, is_reserved)
     }
 
     fn hardware(
@@ -115,7 +126,7 @@ impl Blueprint {
         root_disk: PropertyString,
         firmware: &Params,
     ) -> Result<Params, InvalidValue> {
-        let mut config = claim.attach_seed(firmware.clone().and(&self.settings), &storages.disk)?;
+        let mut config = firmware.clone().and(&self.settings);
         for (index, (nic, mac)) in self.nics.iter().zip(self.macs(claim.uuid)).enumerate() {
             config = config.with(nic_key(index), nic.settings.clone().with("macaddr", mac)?);
         }
@@ -127,7 +138,8 @@ impl Blueprint {
         );
         let has_uefi = config.get("bios") == Some("ovmf");
         // Ejecting a drive that is not in the order would add it, as a change pending a restart.
-        let seed = claim.seed.as_ref().map(|_| format!(";{SEED_DRIVE}")).unwrap_or_default();
+        let has_cdrom = claim.seed_form().is_some_and(|form| form != SeedForm::Disk);
+        let seed = if has_cdrom { format!(";{SEED_DRIVE}") } else { String::new() };
         Ok(config
             .and(&state_disks(&storages.disk, has_uefi, self.tpm))
             .with("tags", (!tags.is_empty()).then(|| tags.join(";")))

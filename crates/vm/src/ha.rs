@@ -10,7 +10,7 @@ use std::{
 use capve_proxmox::{HaConfig, HaResource, NodeName, StorageId, VolumeId};
 use capve_scheduler::VOLUME_OWNER;
 
-use crate::{Claim, DataDisk, Vm};
+use crate::{Claim, DataDisk, SeedForm, Vm};
 
 const APART: &str = "apart=";
 
@@ -47,7 +47,7 @@ pub enum Shortfall {
     Suspended(String),
     #[error("the rule {0} decides where it may go; take it out of that, or name that as its group")]
     Overruled(String),
-    #[error("it is kept to its node until it has joined and its seed, on local storage, is gone")]
+    #[error("it is kept to its node until it has booted and its seed, on local storage, is gone")]
     LocalSeed,
     #[error(
         "it is kept to its node, as {0} is on local storage; use a shared one, or replicate it and name a group"
@@ -107,7 +107,9 @@ impl Enrolment {
         let disk = disks.find(is_local).filter(|_| self.group.is_none());
         let seed = seed.into_iter().find(is_local).filter(|_| claim.is_seed_attached(&vm.config));
         match (disk, seed) {
-            (None, Some(_)) if claim.seed.as_ref()?.removable => Some(Shortfall::LocalSeed),
+            (None, Some(_)) if claim.seed_form() != Some(SeedForm::Cappx) => {
+                Some(Shortfall::LocalSeed)
+            }
             (disk, seed) => disk.or(seed).map(Shortfall::LocalVolume),
         }
     }

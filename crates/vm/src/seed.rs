@@ -1,7 +1,7 @@
 //! A VM's seed: the files that it consists of, and how they are attached.
 
 use capve_proxmox::{
-    InvalidValue, NodeName, Params, PropertyString, StorageId, VmConfig, VolumeId,
+    Drive, InvalidValue, NodeName, Params, PropertyString, StorageId, VmConfig, VolumeId,
 };
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -14,13 +14,15 @@ pub const SEED_DRIVE: &str = "scsi30";
 /// The keys of `cicustom`, in the order of writing: the one with secrets goes last.
 const DOCUMENTS: [&str; 3] = ["meta", "network", "user"];
 const PREFIX: &str = "capve-seed-";
+/// The serial number of a seed disk. No data disk's name has a dot.
+const SEED_SERIAL: &str = "capve.cidata";
 
 /// Where the seed is, or will be.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SeedRecord {
     pub storage: StorageId,
-    /// Whether the guest can do without it once it has joined.
+    /// Whether the guest can do without it after its first boot. Any other gets a seed disk in its place.
     pub removable: bool,
     #[serde(default, skip_serializing_if = "SeedForm::is_iso")]
     pub form: SeedForm,
@@ -37,9 +39,31 @@ pub enum SeedForm {
     Snippets,
     /// The one snippet that CAPPX wrote, which is named for the machine.
     Cappx,
+    /// A raw file, which is imported as a small disk of the VM's own and then deleted. Unlike a
+    /// file, that disk is migrated, cloned, backed up and destroyed with its VM.
+    Disk,
+}
+
+impl SeedRecord {
+    pub fn new(storage: StorageId, form: SeedForm, removable: bool) -> Self {
+        Self { storage, removable, form, copies: Vec::new() }
+    }
+}
+
+pub(crate) fn is_seed_disk(drive: &Drive) -> bool {
+    drive.serial.as_deref() == Some(SEED_SERIAL)
+}
+
+pub(crate) fn has_seed_disk(config: &VmConfig) -> bool {
+    config.drives().any(|drive| is_seed_disk(&drive))
 }
 
 impl SeedForm {
+    /// Whether Proxmox reads it from files on the VM's node at every start.
+    pub fn is_snippet(self) -> bool {
+        matches!(self, Self::Snippets | Self::Cappx)
+    }
+
     pub(crate) fn is_iso(&self) -> bool {
         *self == Self::Iso
     }
@@ -63,6 +87,7 @@ impl Claim {
         let uuid = self.uuid;
         let names = match form {
             SeedForm::Iso => vec![format!("iso/{PREFIX}{uuid}.iso")],
+            SeedForm::Disk => vec![format!("import/{PREFIX}{uuid}.raw")],
             SeedForm::Snippets => {
                 DOCUMENTS.map(|of| format!("snippets/{PREFIX}{uuid}.{of}")).into()
             }
@@ -96,7 +121,7 @@ impl Claim {
     /// The UUID in a file's name, if `volume` is part of a seed.
     pub fn uuid_of_seed(volume: &VolumeId) -> Option<Uuid> {
         let (uuid, ending) = volume.file_name().strip_prefix(PREFIX)?.split_once('.')?;
-        let is_known = ["iso", "draft"].contains(&ending) || DOCUMENTS.contains(&ending);
+        let is_known = ["iso", "raw", "draft"].contains(&ending) || DOCUMENTS.contains(&ending);
         uuid.parse().ok().filter(|_| is_known)
     }
 
@@ -122,16 +147,42 @@ impl Claim {
             .find(|seed| Self { seed: Some(seed.clone()), ..self.clone() }.is_seed_attached(config))
     }
 
-    /// `config` with the seed attached. Proxmox's own drive goes to `disk_storage`.
+    /// The drive that imports a seed disk to `storage`, in the last virtio slot that `is_free`. That
+    /// bus takes a disk while the VM runs, and leaves the names of the guest's SCSI disks as they are.
+    pub(crate) fn seed_disk(
+        &self,
+        storage: &StorageId,
+        is_free: impl Fn(&str) -> bool,
+    ) -> Result<Params, InvalidValue> {
+        let key = (0..16).rev().map(|slot| format!("virtio{slot}")).find(|key| is_free(key));
+        let key = key.ok_or(InvalidValue::new(
+            "virtio15",
+            "free for the cloud-init seed; free a virtio slot",
+        ))?;
+        let drive = PropertyString::new()
+            .with("file", format!("{storage}:0"))?
+            .with("import-from", self.seed_volumes().first())?
+            .with("serial", SEED_SERIAL)?;
+        Ok(Params::new().with(key, drive))
+    }
+
+    /// `config` with the seed attached. A drive of the VM's own goes to `disk_storage`, and to no
+    /// key that `is_reserved`.
     pub(crate) fn attach_seed(
         &self,
         config: Params,
         disk_storage: &StorageId,
+        is_reserved: impl Fn(&str) -> bool,
     ) -> Result<Params, InvalidValue> {
         let cdrom = |file| PropertyString::new().with("file", file)?.with("media", "cdrom");
         let volumes = self.seed_volumes();
         if volumes.is_empty() {
             return Ok(config);
+        }
+        if self.seed_form() == Some(SeedForm::Disk) {
+            let is_free = |key: &str| config.get(key).is_none() && !is_reserved(key);
+            let drive = self.seed_disk(disk_storage, is_free)?;
+            return Ok(config.and(&drive));
         }
         if self.seed_form() != Some(SeedForm::Snippets) {
             return Ok(config.with(SEED_DRIVE, cdrom(volumes.first().map(VolumeId::to_string))?));

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use capve_proxmox::{Drive, NodeName, Params, VmConfig, VmId, VolumeId};
+use capve_proxmox::{NodeName, Params, VmConfig, VmId, VolumeId};
 
-use crate::{Image, ImageId};
+use crate::{Image, ImageId, seed::is_seed_disk};
 
 /// What an image needs in order to boot. A VM takes these from its template, unless its spec has them.
 pub(crate) const FIRMWARE_KEYS: [&str; 2] = ["bios", "machine"];
@@ -124,9 +124,9 @@ impl Inherited {
         Self { firmware: FIRMWARE_KEYS.into_iter().fold(Params::new(), add), disks: Vec::new() }
     }
 
-    /// With every disk but `root`.
+    /// With every disk but `root` and the seed.
     pub fn all_of(config: &VmConfig, root: &VolumeId) -> Self {
-        let drives = config.drives().filter(Drive::is_disk);
+        let drives = config.drives().filter(|it| it.is_disk() && !is_seed_disk(it));
         let disks = drives.filter_map(|it| Some((it.key, it.volume.filter(|disk| disk != root)?)));
         Self { disks: disks.collect(), ..Self::firmware_of(config) }
     }

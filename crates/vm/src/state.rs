@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use capve_proxmox::{ByteSize, Fingerprint, NodeName, Power, VmConfig, VmId, VolumeId};
+use capve_proxmox::{ByteSize, Fingerprint, NodeName, Power, StorageId, VmConfig, VmId, VolumeId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    Blueprint, Claim, Enrolment, HaView, Identity, Origin, Owner, OwnerLine, SeedFile, Stage,
-    Target, uuid_for,
+    Blueprint, Claim, Enrolment, HaView, Identity, Origin, Owner, OwnerLine, SeedFile, SeedForm,
+    Stage, Target, uuid_for,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -21,9 +21,9 @@ pub struct Desired {
     pub existing_vm: ExistingVm,
     pub record: Record,
     pub goal: Goal,
-    /// For a claim that is yet to be made: whether the guest can do without its seed once it has joined.
+    /// Whether the guest is known to do without its seed after its first boot. The claim may know too.
     pub seed_removable: bool,
-    /// Likewise, the failure domain that it is made in.
+    /// For a claim that is yet to be made: the failure domain that it is made in.
     pub domain: Option<String>,
     /// For a claim that has to be rebuilt: whether its VM may have been enrolled in HA.
     pub may_be_enrolled: bool,
@@ -147,10 +147,16 @@ pub enum Goal {
 }
 
 impl Goal {
-    /// Whether the claim's seed is to go while its VM stays.
-    pub fn retires_seed(&self, claim: &Claim) -> bool {
-        matches!(self, Self::Keep { joined: true, .. })
-            && claim.seed.as_ref().is_some_and(|seed| seed.removable)
+    /// Whether the files of the claim's seed are to go while its VM stays. `has_booted` tells whether
+    /// the VM has run for long enough to have read them.
+    pub fn retires_seed(&self, claim: &Claim, has_booted: bool) -> bool {
+        let Self::Keep { joined, .. } = self else { return false };
+        match claim.seed_form() {
+            // CAPPX's guests take a boot with any other seed for a new instance.
+            None | Some(SeedForm::Cappx) => false,
+            Some(SeedForm::Disk) => true,
+            Some(SeedForm::Iso | SeedForm::Snippets) => (*joined || has_booted) && !claim.adopted,
+        }
     }
 }
 
@@ -206,6 +212,10 @@ pub struct Observed {
     pub seed: SeedState,
     /// The files of the seed that were seen to be deleted, or whose node or storage has been removed.
     pub seed_files_gone: Vec<SeedFile>,
+    /// Whether the VM has run for long enough that its guest has read its seed.
+    pub has_booted: bool,
+    /// For a seed that is to give way to a seed disk: a storage of the VM's node that can take its file.
+    pub seed_disk_storage: Option<StorageId>,
     /// How the VM can be made, once its source is ready.
     pub origin: Option<Origin>,
     /// Whether a clone was seen to get its fittings.

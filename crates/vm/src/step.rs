@@ -57,6 +57,8 @@ pub enum Write {
     },
     /// Give a clone its identity and its hardware.
     Fit(Params),
+    /// Give a VM that is set up a seed disk.
+    ImportSeed(Params),
     /// The disk with this key, to this storage.
     MoveDisk(String, StorageId),
     /// Make the disk unless it exists, and attach it.

@@ -82,8 +82,18 @@ impl<'a> Script<'a> {
             .await
         };
         let upload = async {
-            self.end(client.upload_iso(node, &seed.storage, seed.file_name(), &[0; 1 << 16]).await?)
-                .await
+            self.end(
+                client
+                    .upload(
+                        node,
+                        &seed.storage,
+                        capve_proxmox::Content::Iso,
+                        seed.file_name(),
+                        &[0; 1 << 16],
+                    )
+                    .await?,
+            )
+            .await
         };
         try_join!(clone, upload)?;
         let config = Params::new()

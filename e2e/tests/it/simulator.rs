@@ -193,7 +193,13 @@ async fn the_request_log_and_uploaded_files_can_be_read() {
     let proxmox = proxmox(three_nodes());
     let client = rig::client(&proxmox, rig::token(&proxmox));
     let task = client
-        .upload_iso(&"pve2".parse().unwrap(), &"local".parse().unwrap(), "a.iso", b"\r\n--\0")
+        .upload(
+            &"pve2".parse().unwrap(),
+            &"local".parse().unwrap(),
+            capve_proxmox::Content::Iso,
+            "a.iso",
+            b"\r\n--\0",
+        )
         .await
         .unwrap();
     assert_eq!(task.node.as_str(), "pve1", "an upload's task runs where the connection was taken");

@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use capve_proxmox::Content;
 use capve_vm::{
-    Blueprint, Claim, Desired, Goal, Observed, Obstacle, OwnerLine, Record, SeedRecord, Stage,
-    Step, Vm, Write,
+    Blueprint, Claim, Desired, Goal, Observed, Obstacle, OwnerLine, Record, SeedForm, SeedRecord,
+    Stage, Step, Vm, Write,
 };
 use tokio::time::Instant;
 
@@ -32,6 +32,7 @@ pub fn operation(write: &Write) -> Operation {
         Write::DeleteSeed(_) => Operation::DeleteSeed,
         Write::Create(_) | Write::Clone { .. } => Operation::Create,
         Write::Fit(_) => Operation::Fit,
+        Write::ImportSeed(_) => Operation::ImportSeed,
         Write::MoveDisk(..) => Operation::MoveDisk,
         Write::AttachKept(_) => Operation::AttachKept,
         Write::Configure(_) => Operation::Configure,
@@ -113,9 +114,15 @@ impl Driver {
             }
             return stop_for(error);
         }
-        if want.record.claim().and_then(Claim::placement) != claim.placement() {
+        let has_moved = want.record.claim().and_then(Claim::placement) != claim.placement();
+        if has_moved && claim.stage == Stage::Claimed {
             self.note_left_alone(want, seen);
             self.notes.push(Note::Placed { node: claim.node.clone(), vmid: claim.vmid });
+        }
+        if let Some(earlier) = want.record.claim().filter(|earlier| earlier.vmid != claim.vmid)
+            && claim.stage > Stage::Claimed
+        {
+            self.notes.push(Note::Restored { from: earlier.vmid, to: claim.vmid });
         }
         self.memory.follow(Some(&claim));
         if let Some(placed) = self.memory.placed.take_if(|_| claim.stage == Stage::Started) {
@@ -166,13 +173,18 @@ impl Driver {
         let placement = placement
             .await
             .inspect_err(|_| site.commons.books.cancel(seen.standing.site, &want.owner))?;
+        let mut seed = blueprint.seed_form().map(|form| {
+            SeedRecord::new(placement.storages.seed.clone(), form, want.seed_removable)
+        });
+        // A ProxmoxVM's seed holds no cluster's keys, so it can be the VM's own from the start.
+        if let Some(iso) =
+            seed.as_mut().filter(|it| it.form == SeedForm::Iso && want.target.is_some())
+            && let Some(storage) = site.seed_disk_storage(&placement.node, &iso.storage).await?
+        {
+            (iso.storage, iso.form) = (storage, SeedForm::Disk);
+        }
         let claim = Claim {
-            seed: blueprint.seed_form().map(|form| SeedRecord {
-                storage: placement.storages.seed.clone(),
-                removable: want.seed_removable,
-                form,
-                copies: Vec::new(),
-            }),
+            seed,
             storages: Some(placement.storages),
             disks: Some(Vec::new()),
             ..Claim::new(want, want.uuid(), seen.standing.site, placement.node, placement.vmid)

@@ -64,13 +64,18 @@ impl Doubt {
 
     /// A task on the VM that may be ours, though we do not hold its ID. Doubt ends only here, when
     /// its time has passed and no task runs that could have come of it.
-    pub async fn stray_task(&mut self, site: &Site, want: &Desired) -> Result<Option<Upid>, Error> {
+    pub async fn stray_task(
+        &mut self,
+        site: &Site,
+        want: &Desired,
+        has_booted: bool,
+    ) -> Result<Option<Upid>, Error> {
         let (Some(until), Some(claim)) = (self.until, want.record.claim()) else {
             return Ok(None);
         };
         // A VM that only needs looking after costs no call, however many there are after a restart.
         if matches!(want.goal, Goal::Keep { .. })
-            && !want.goal.retires_seed(claim)
+            && !want.goal.retires_seed(claim, has_booted)
             && want.target.is_none()
         {
             return Ok(None);

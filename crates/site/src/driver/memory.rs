@@ -19,6 +19,9 @@ const TRUST: Duration = Duration::from_secs(3);
 /// Searches that begin this close together share their reads.
 const SHARED_SEARCH: Duration = Duration::from_secs(60);
 
+/// How long a guest that does not join has to read its seed. It does that in the first minute or two.
+const BOOT_TIME: Duration = Duration::from_secs(600);
+
 #[derive(Default)]
 pub struct Memory {
     /// The claim that the rest is about.
@@ -31,6 +34,8 @@ pub struct Memory {
     pub untouched: Option<Instant>,
     /// When the VM was last seen to be off.
     pub off: Option<Instant>,
+    /// Since when it has been running whenever it was seen.
+    pub running: Option<Instant>,
     pub seed: Option<SeedState>,
     /// The files of the seed that were seen to be deleted.
     pub seed_files_gone: Vec<SeedFile>,
@@ -91,6 +96,15 @@ impl Memory {
         self.search.get_or_insert((start, is_deleting)).0
     }
 
+    /// When the guest will have had the time to read its seed, if its VM runs.
+    pub fn booted_at(&self) -> Option<Instant> {
+        self.running.map(|since| since + BOOT_TIME)
+    }
+
+    pub fn has_booted(&self) -> bool {
+        self.booted_at().is_some_and(|at| at <= Instant::now())
+    }
+
     /// Whether a create may go ahead unasked. On a VMID that has been taken since, it only fails.
     pub fn trusts_vmid_to_be_free(&self) -> bool {
         self.untouched.is_some_and(|since| since.elapsed() < TRUST)
@@ -130,7 +144,10 @@ impl Memory {
     /// The cause may be that someone deleted a file that the operation needs.
     pub fn failed(&mut self, operation: Operation) {
         self.last_write = None;
-        if matches!(operation, Operation::Create | Operation::Fit | Operation::Start) {
+        if matches!(
+            operation,
+            Operation::Create | Operation::Fit | Operation::ImportSeed | Operation::Start
+        ) {
             (self.origin, self.seed) = (None, None);
         }
     }

@@ -112,7 +112,6 @@ impl Driver {
         self.memory.follow(want.record.claim());
         if let Goal::Provision(blueprint) = &mut want.goal {
             blueprint.own_tags.retain(|tag| !site.refused_tags.contains(tag));
-            blueprint.request.storages.keeps_seed = !want.seed_removable;
         }
         let same_site = self.inputs.as_ref().is_some_and(|(_, last)| Arc::ptr_eq(last, site));
         let has_new_wish = self.inputs.as_ref().is_some_and(|(last, _)| *last != want);
@@ -191,7 +190,8 @@ impl Driver {
             if let Some(stop) = self.collect_tasks()? {
                 return Ok(stop);
             }
-            if let Some(upid) = self.memory.doubt.stray_task(site, want).await? {
+            let has_booted = self.memory.has_booted();
+            if let Some(upid) = self.memory.doubt.stray_task(site, want, has_booted).await? {
                 self.tasks.push((None, site.tasks.watch(&site.client, upid, None)));
                 continue;
             }
@@ -294,7 +294,14 @@ impl Driver {
 
     fn settle(&mut self, site: &Arc<Site>, want: &Desired, seen: &Observed) -> Stop {
         (self.memory.last_write, self.memory.has_failed_to_correct) = (None, false);
-        (Progress::Settled, Some(self.rest.begin(site, want, seen, &self.wake)))
+        let claim = want.record.claim().filter(|claim| claim.seed.is_some());
+        if let Some((claim, vm)) = claim.zip(seen.vm.as_ref())
+            && want.goal.retires_seed(claim, seen.has_booted)
+        {
+            self.notes.push(Note::SeedStays(vm.node.clone()));
+        }
+        let seed_due = claim.and(self.memory.booted_at()).filter(|_| !seen.has_booted);
+        (Progress::Settled, Some(self.rest.begin(site, want, seen, seed_due, &self.wake)))
     }
 }
 

@@ -64,8 +64,20 @@ pub async fn observe(
     if reading != Reading::Config {
         memory.off = vm.as_ref().filter(|vm| vm.power == Power::Stopped).map(|_| Instant::now());
     }
+    let is_running = vm.as_ref().is_some_and(|vm| vm.power == Power::Running);
+    memory.running = is_running.then(|| memory.running.unwrap_or_else(Instant::now));
+    let has_booted = memory.has_booted();
+    let mut is_retiring = claim.is_some_and(|claim| want.goal.retires_seed(claim, has_booted));
+    let mut seed_disk_storage = None;
+    if let (Some(seed), Some(vm), true) = (claim.and_then(|it| it.seed.as_ref()), &vm, is_retiring)
+        && !(seed.removable || want.seed_removable || seed.form == SeedForm::Disk)
+    {
+        seed_disk_storage = site.seed_disk_storage(&vm.node, &seed.storage).await?;
+        is_retiring = seed_disk_storage.is_some();
+    }
     if let Some((claim, user)) = claim.zip(vm.as_ref())
-        && needs_snippets(want, claim, user)
+        && needs_snippets(claim, user)
+        && !(is_retiring || want.is_deleting())
     {
         let node = user.node.clone();
         // If the listing fails, so will the upload, and that says why with the VM still in sight.
@@ -122,6 +134,8 @@ pub async fn observe(
         standing,
         seed,
         seed_files_gone,
+        has_booted,
+        seed_disk_storage,
         lookalikes,
         unread,
         restored,
@@ -137,11 +151,10 @@ pub async fn observe(
 }
 
 /// Whether the VM's next start depends on snippets.
-fn needs_snippets(want: &Desired, claim: &Claim, vm: &Vm) -> bool {
-    claim.seed_form() != Some(SeedForm::Iso)
+fn needs_snippets(claim: &Claim, vm: &Vm) -> bool {
+    claim.seed_form().is_some_and(SeedForm::is_snippet)
         && claim.stage > Stage::Claimed
         && claim.is_seed_attached(&vm.config)
-        && !(matches!(want.goal, Goal::Delete(_)) || want.goal.retires_seed(claim))
 }
 
 /// What is known of the seed as a whole, and which of its files are gone.

@@ -60,7 +60,14 @@ pub enum Note {
         node: NodeName,
         vmid: VmId,
     },
+    /// The VM had gone from one VMID, and was found on another.
+    Restored {
+        from: VmId,
+        to: VmId,
+    },
     Done(Operation),
+    /// The VM still depends on its seed's files, as no storage of this node can take a seed disk's.
+    SeedStays(NodeName),
     /// These keys of a VM that is kept in sync were written.
     Corrected(Vec<String>),
     Warnings {

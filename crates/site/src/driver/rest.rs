@@ -27,12 +27,13 @@ struct Settled {
 }
 
 impl Rest {
-    /// Returns how long it lasts, unless the VM changes.
+    /// Returns how long it lasts, unless the VM changes. It ends by the `deadline`, if there is one.
     pub fn begin(
         &mut self,
         site: &Arc<Site>,
         want: &Desired,
         seen: &Observed,
+        deadline: Option<Instant>,
         wake: &Wake,
     ) -> Duration {
         let (Some(vm), now) = (&seen.vm, Instant::now()) else { return RESYNC };
@@ -53,6 +54,7 @@ impl Rest {
             )) => now + HA_RECHECK,
             _ => want.target.as_ref().map_or(*resync, |target| now + target.interval),
         };
+        let until = deadline.map_or(until, |deadline| deadline.min(until));
         let watch = site.watch(vm.clone(), seen.standing.site, is_enrolled, wake.clone());
         self.settled = Some(Settled { watch, enrolment, until });
         until - now

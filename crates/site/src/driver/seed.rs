@@ -1,7 +1,8 @@
 //! Uploads a seed, and deletes its files.
 
 use capve_cloudinit::Documents;
-use capve_proxmox::{Content, NodeName, Upid, VolumeId};
+use capve_proxmox::{Content, NodeName, StorageId, Upid, VolumeId};
+use capve_scheduler::Purpose;
 use capve_vm::{Claim, CloneMark, Goal, SeedFile, SeedForm, SeedRecord, SeedState, Stage, Vm};
 
 use super::{Driver, Keeper, KeeperError};
@@ -20,7 +21,12 @@ pub async fn render(
         (None, Goal::Provision(blueprint)) => blueprint.macs(claim.uuid),
         (None, _) => return Err(KeeperError::Stale),
     };
-    keeper.seed(claim, &macs).await
+    let mut documents = keeper.seed(claim, &macs).await?;
+    // The guest has had its first boot, and the disk stays for life and goes into backups.
+    if claim.seed_form() == Some(SeedForm::Disk) && claim.stage == Stage::Started {
+        documents.user_data.clear();
+    }
+    Ok(documents)
 }
 
 impl Driver {
@@ -35,7 +41,7 @@ impl Driver {
         let volumes = claim.seed_volumes();
         let Some(first) = volumes.first() else { return Ok(None) };
         let Some(draft) = claim.seed_draft() else {
-            return self.upload_iso(site, node, first, documents).await.map(Some);
+            return self.upload_image(site, node, first, documents).await.map(Some);
         };
         // The listing that called for this may have failed, and the spec may have been edited since.
         let failed = |cause| Error::Request { operation: Operation::UploadSeed, cause };
@@ -55,7 +61,7 @@ impl Driver {
         })
     }
 
-    async fn upload_iso(
+    async fn upload_image(
         &mut self,
         site: &Site,
         node: &NodeName,
@@ -67,7 +73,9 @@ impl Driver {
             .map_err(|error| Error::Invalid(format!("{error}; check the bootstrap data")))?;
         let before = self.memory.seed.take().filter(|before| *before == SeedState::Absent);
         self.memory.seed_files_gone.clear();
-        let sent = site.client.upload_iso(node, &volume.storage, volume.file_name(), &iso).await;
+        let content = if volume.name.starts_with("iso/") { Content::Iso } else { Content::Import };
+        let sent =
+            site.client.upload(node, &volume.storage, content, volume.file_name(), &iso).await;
         if sent.as_ref().is_err_and(|cause| !cause.may_have_landed()) {
             self.memory.seed = before;
         }
@@ -114,6 +122,17 @@ impl Site {
             copies.extend(may_have_any.then(|| node.clone()));
         }
         Ok(claim)
+    }
+
+    /// A storage of `node` that a seed disk can be imported from; if it will do, the `preferred` one.
+    pub(super) async fn seed_disk_storage(
+        &self,
+        node: &NodeName,
+        preferred: &StorageId,
+    ) -> Result<Option<StorageId>, Error> {
+        let Some(node) = self.node(node).await? else { return Ok(None) };
+        let choose = |named| Purpose::SeedDisk.choose(&named, &node).ok();
+        Ok(choose(Some(preferred.clone())).or_else(|| choose(None)))
     }
 
     /// A node that can reach `file`.

@@ -28,12 +28,13 @@ impl Driver {
                 (self.memory.node, self.memory.untouched) = (Some(claim.node.clone()), None);
                 client.clone_vm(node, *source, claim.vmid, params.clone()).await.map(Some)
             }
-            (Write::Configure(changes) | Write::Fit(changes), Some(vm)) if changes.make_disks() => {
-                client
-                    .update_vm_in_task(&vm.node, vm.vmid, &vm.config, changes.clone())
-                    .await
-                    .map(Some)
-            }
+            (
+                Write::Configure(changes) | Write::Fit(changes) | Write::ImportSeed(changes),
+                Some(vm),
+            ) if changes.make_disks() => client
+                .update_vm_in_task(&vm.node, vm.vmid, &vm.config, changes.clone())
+                .await
+                .map(Some),
             (Write::MoveDisk(key, to), Some(vm)) => {
                 client.move_disk(&vm.node, vm.vmid, &vm.config, key, to).await.map(Some)
             }
@@ -60,7 +61,7 @@ impl Driver {
             }
             _ => return Err(Error::Keeper(format!("{operation} needs a VM"))),
         };
-        if sent.is_err() && operation == Operation::Fit {
+        if sent.is_err() && matches!(operation, Operation::Fit | Operation::ImportSeed) {
             self.memory.failed(operation);
         }
         self.answered(operation, sent)

@@ -59,7 +59,7 @@ pub async fn scarce(
     let node = vm.map_or(&claim.node, |vm| &vm.node);
     let claimed = || Some(claim.storages.as_ref()?.disk.clone());
     let (kind, node, storage): (Kind, _, _) = match write {
-        Write::Create(_) | Write::Clone { .. } | Write::MoveDisk(..) => {
+        Write::Create(_) | Write::Clone { .. } | Write::MoveDisk(..) | Write::ImportSeed(_) => {
             (Scarce::Making, node, claimed())
         }
         Write::Fit(changes) | Write::Configure(changes) if changes.make_disks() => {

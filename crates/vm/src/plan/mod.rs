@@ -23,8 +23,8 @@ use self::{
     teardown::tear_down,
 };
 use crate::{
-    Blueprint, Claim, CloneMark, Desired, DiskSize, Goal, Identity, Observed, Obstacle, Stage,
-    Step, Target, Vm, Write,
+    Blueprint, Claim, CloneMark, Desired, DiskSize, Goal, Identity, Observed, Obstacle, SeedForm,
+    Stage, Step, Target, Vm, Write,
 };
 
 /// The next step towards `want`.
@@ -71,7 +71,8 @@ fn without_vm(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
         (Goal::Provision(blueprint), storages) if claim.stage == Stage::Claimed => {
             let may_stay = seen.vm.is_none()
                 && seen.placement_holds
-                && claim.seed_form() == blueprint.seed_form();
+                && claim.seed_form().map(SeedForm::is_snippet)
+                    == blueprint.seed_form().map(SeedForm::is_snippet);
             needs_root(blueprint, seen).unwrap_or_else(|| {
                 match (storages.as_ref().filter(|_| may_stay), &seen.origin) {
                     (None, _) => remove_seed(claim, seen).unwrap_or(Step::Place),
@@ -120,22 +121,23 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
 /// For a VM that is ours, and is to stay.
 fn look_after(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
     let target = want.target.as_deref();
-    match &want.goal {
+    let maintain = || match (target, &want.goal) {
+        (Some(target), _) => keep_in_sync(target, claim, seen, vm),
+        (None, Goal::Keep { enrolment, .. }) => {
+            keep_enrolment(enrolment.as_deref(), claim, seen, vm)
+        }
+        (None, _) => None,
+    };
+    let (keep, retire) = (|| keep_seed(claim, seen, vm), || retire_seed(want, claim, seen, vm));
+    let step = match &want.goal {
         Goal::Provision(blueprint) if claim.stage < Stage::Started => {
-            bring_up(blueprint, target, claim, seen, vm)
+            return bring_up(blueprint, target, claim, seen, vm);
         }
-        goal if goal.retires_seed(claim) => retire_seed(claim, seen, vm),
-        goal => {
-            let maintain = || match (target, goal) {
-                (Some(target), _) => keep_in_sync(target, claim, seen, vm),
-                (None, Goal::Keep { enrolment, .. }) => {
-                    keep_enrolment(enrolment.as_deref(), claim, seen, vm)
-                }
-                (None, _) => None,
-            };
-            keep_seed(claim, seen, vm).or_else(maintain).unwrap_or(Step::Settled)
-        }
-    }
+        // A seed disk's file is in nothing's way, so it waits for all else.
+        _ if claim.seed_form() == Some(SeedForm::Disk) => maintain().or_else(retire),
+        _ => retire().or_else(keep).or_else(maintain),
+    };
+    step.unwrap_or(Step::Settled)
 }
 
 fn bring_up(

@@ -1,10 +1,17 @@
 //! The steps that keep a seed where its VM needs it, and nowhere once it does not.
 
-use crate::{Claim, Observed, Obstacle, SeedFile, SeedForm, SeedState, Step, Vm, Write};
+use crate::{
+    Claim, Desired, Observed, Obstacle, SeedFile, SeedForm, SeedRecord, SeedState, Step, Vm, Write,
+    seed::has_seed_disk,
+};
 
 /// `None` once the VM, wherever it is, would find its seed.
 pub fn store_seed(claim: &Claim, seen: &Observed) -> Option<Step> {
     let form = claim.seed_form()?;
+    let vm = seen.vm.as_ref().filter(|vm| vm.config.uuid() == Some(claim.uuid));
+    if form == SeedForm::Disk && vm.is_some_and(|vm| has_seed_disk(&vm.config)) {
+        return None;
+    }
     // An ISO on local storage keeps its VM from migrating. Snippets do not.
     let moves = seen.vm.as_ref().filter(|_| form != SeedForm::Iso);
     let node = moves.map_or(&claim.node, |vm| &vm.node);
@@ -36,18 +43,54 @@ pub fn with_seed(making: Step, claim: &Claim, seen: &Observed) -> Step {
     }
 }
 
-/// Snippets follow a VM that still uses them, and are put back if they go missing.
+/// Snippets follow a VM that still uses them, and are put back if they go missing. A seed that has
+/// gone is taken out of a VM that names it again, as after a restore: it would not start.
 pub fn keep_seed(claim: &Claim, seen: &Observed, vm: &Vm) -> Option<Step> {
-    let uses_snippets =
-        claim.seed_form() != Some(SeedForm::Iso) && claim.is_seed_attached(&vm.config);
-    uses_snippets.then(|| store_seed(claim, seen)).flatten()
+    let Some(form) = claim.seed_form() else {
+        let gone = claim.seed_found_in(&vm.config, true).filter(|it| it.form != SeedForm::Cappx);
+        return Claim { seed: gone, ..claim.clone() }.detach_seed(&vm.config).map(Step::configure);
+    };
+    if form.is_snippet() && claim.is_seed_attached(&vm.config) {
+        return store_seed(claim, seen);
+    }
+    None
 }
 
-/// Detaches before deleting: a VM whose ISO or snippet is missing does not start.
-pub fn retire_seed(claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
-    let detach = claim.detach_seed(&vm.config).map(Step::configure);
-    (detach.or_else(|| remove_seed(claim, seen)))
-        .unwrap_or_else(|| Step::amend(claim, |claim| claim.seed = None))
+/// Makes the VM independent of its seed's files, and deletes them. A guest that reads its seed at
+/// every boot then gets a seed disk, with no user-data and so no secret. `None` if the files stay.
+pub fn retire_seed(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Option<Step> {
+    let seed = claim.seed.as_ref().filter(|_| want.goal.retires_seed(claim, seen.has_booted))?;
+    let mut next = None;
+    if !has_seed_disk(&vm.config) {
+        if seed.form == SeedForm::Disk {
+            return Some(store_seed(claim, seen).unwrap_or_else(|| import_seed(claim, vm)));
+        }
+        if !(seed.removable || want.seed_removable) {
+            next = Some(SeedRecord::new(seen.seed_disk_storage.clone()?, SeedForm::Disk, false));
+        }
+    }
+    // A VM whose ISO or snippet is missing does not start, so that is detached first.
+    if let Some(detach) = claim.detach_seed(&vm.config) {
+        return Some(Step::configure(detach));
+    }
+    remove_seed(claim, seen).or_else(|| {
+        Some(Step::amend(claim, |claim| {
+            if next.is_some() {
+                claim.node = vm.node.clone();
+            }
+            claim.seed = next;
+        }))
+    })
+}
+
+fn import_seed(claim: &Claim, vm: &Vm) -> Step {
+    let Some(root) = vm.config.boot_disk().and_then(|disk| disk.volume) else {
+        return Step::Blocked(Obstacle::Malformed("it has no root disk; attach that again".into()));
+    };
+    match claim.seed_disk(&root.storage, |key| vm.config.get(key).is_none()) {
+        Ok(drive) => Step::Write(Write::ImportSeed(drive)),
+        Err(invalid) => Step::Blocked(Obstacle::Malformed(invalid.to_string())),
+    }
 }
 
 /// `None` once the seed is gone, and no request of ours can still bring a seed or a VM back.

@@ -89,6 +89,8 @@ fn nothing() -> Observed {
             volume: "local:import/a.raw".parse().unwrap(),
             inherited: Default::default(),
         }),
+        has_booted: false,
+        seed_disk_storage: None,
         is_fitted: false,
         has_restarted: false,
         has_failed_to_correct: false,

@@ -200,11 +200,22 @@ fn snippets_and_their_storage_go_with_the_cluster() {
 }
 
 #[test]
-fn snippets_that_a_guest_keeps_follow_it_to_another_node() {
+fn a_guest_that_reads_its_seed_at_every_boot_gets_one_seed_disk() {
+    let prepare = async |scene: &mut Scene| {
+        scene.bootstrap = IGNITION;
+        run_a_machine(scene).await;
+    };
+    break_every_write(prepare, async |scene| {
+        scene.bring_up().await;
+        assert_eq!(disks_and_seeds(&scene.proxmox).len(), 2);
+    });
+}
+
+#[test]
+fn snippets_follow_a_vm_to_another_node_during_its_first_boot() {
     let prepare = async |scene: &mut Scene| {
         scene.use_snippets();
-        scene.bootstrap = IGNITION;
-        make_a_machine(scene).await;
+        run_a_machine(scene).await;
     };
     break_every_write(prepare, async |scene| {
         let live = json!({"target": "pve3", "online": 1, "with-local-disks": 1});
@@ -214,6 +225,7 @@ fn snippets_that_a_guest_keeps_follow_it_to_another_node() {
             .until("the snippets", || scene.proxmox.simulator.file("pve3", &snippet).is_some())
             .await;
         scene.until("the status", || scene.server.get(MACHINE)["status"]["node"] == "pve3").await;
+        scene.bring_up().await;
     });
 }
 

@@ -200,7 +200,7 @@ impl Scene {
         self.until_true(MACHINE, "Ready").await;
         self.server.patch("machines/a", json!({"status": {"nodeRef": {"name": "a"}}}));
         self.until("the seed to go", || {
-            self.claim().unwrap().seed.is_none_or(|seed| !seed.removable)
+            self.claim().unwrap().seed.is_none_or(|seed| seed.form == SeedForm::Cappx)
         })
         .await;
     }
@@ -261,8 +261,8 @@ impl Scene {
     pub async fn audit(&self) {
         self.deployment.assert_at_rest().await;
         let [cluster, machine] = [CLUSTER, MACHINE].map(|name| self.server.get(name));
-        let keeps_seed = self.bootstrap != CLOUD_CONFIG
-            || self.claim().is_some_and(|claim| claim.seed_form() == Some(SeedForm::Cappx));
+        let keeps_seed =
+            self.claim().is_some_and(|claim| claim.seed_form() == Some(SeedForm::Cappx));
         let joined = !(keeps_seed || self.server.get("machines/a")["status"].is_null());
         let fate = Fate { claim: self.claim(), joined, gone: machine.is_null() };
         audit_proxmox(&self.proxmox, &[fate], &self.strangers, &BTreeSet::new());

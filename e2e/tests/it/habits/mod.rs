@@ -5,6 +5,7 @@ mod disks;
 mod ownership;
 mod replace;
 mod searches;
+mod seeds;
 
 use std::time::Duration;
 

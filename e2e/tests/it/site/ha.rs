@@ -77,17 +77,14 @@ async fn a_vm_with_a_local_seed_or_disk_is_never_moved_to_where_it_cannot_start(
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_seed_that_stays_goes_to_a_shared_storage_and_fails_over() {
+async fn a_seed_that_stays_becomes_a_disk_and_fails_over() {
     let rig = rig(Release::V9, 3);
     let mut machine = rig.machine("a", with_ha(json!({"node": "pve2"})));
     machine.seed_removable = false;
-    assert_contains(machine.trouble().await, "storage local is not shared");
-    let with_nfs = |setup: &mut capve_preflight::role::Setup| {
-        (setup.high_availability, setup.file_storage) = (true, "nfs".parse().unwrap());
-    };
-    rig.proxmox.change_role(with_nfs).unwrap();
     machine.settle().await;
+    machine.joined = true;
     assert_eq!(machine.settle().await.enrolment, Some(Ok(())));
+    assert_contains(&machine.vm().config["virtio15"], "ceph:vm-");
     lose(&rig, "pve2").await;
     assert!(machine.vm().running && machine.vm().node != "pve2");
 }

@@ -131,7 +131,8 @@ pub fn disks_and_seeds(proxmox: &Proxmox) -> Vec<String> {
     let is_of_base = |volume: &str| {
         bases.iter().any(|base| base.config["scsi0"].split(',').next() == Some(volume))
     };
-    volumes.retain(|volume| !volume.contains(":import/") && !is_of_base(volume));
+    let is_image = |volume: &str| volume.contains(":import/") && !volume.contains("/capve-seed-");
+    volumes.retain(|volume| !is_image(volume) && !is_of_base(volume));
     volumes
 }
 
