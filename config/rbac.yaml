@@ -6,6 +6,10 @@ rules:
   - apiGroups: [infrastructure.cluster.x-k8s.io]
     resources: [proxmoxclusters, proxmoxmachines, proxmoxvms]
     verbs: [get, list, watch, patch]
+  # For the object that keeps the record of an abandoned VM.
+  - apiGroups: [infrastructure.cluster.x-k8s.io]
+    resources: [proxmoxvms]
+    verbs: [create, delete]
   - apiGroups: [infrastructure.cluster.x-k8s.io]
     resources: [proxmoxclusters/status, proxmoxmachines/status, proxmoxmachinetemplates/status, proxmoxvms/status]
     verbs: [patch]

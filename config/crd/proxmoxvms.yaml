@@ -880,7 +880,9 @@ spec:
                     type: string
                 type: object
               networkDevices:
-                description: The NICs, from `net0` on. Each keeps its MAC address, unless it is given one.
+                description: >-
+                  The NICs. Each is known by its name, and keeps its slot and MAC address while
+                  others come and go.
                 items:
                   description: |-
                     A NIC, its link and its addresses. With neither `ipv4` nor `ipv6`, the first NIC uses DHCP for
@@ -1679,7 +1681,7 @@ spec:
               message: resourceName is for machines; remove it
               rule: "!has(self.hardware) || !has(self.hardware.pciDevices) || self.hardware.pciDevices.all(device, !has(device.resourceName))"
           status:
-            description: What was last seen of the VM. All of it can be rebuilt.
+            description: What was last seen of the VM.
             properties:
               addresses:
                 description: "The guest's IP addresses: those that it was given, and those that its agent reports."
@@ -1758,7 +1760,9 @@ spec:
                 description: The Proxmox node that has the VM.
                 type: string
               outOfSync:
-                description: The keys of its config that differ from the spec.
+                description: >-
+                  The keys of its config that differ from the spec, and the fields whose edits
+                  cannot reach it.
                 items:
                   type: string
                 type: array
@@ -1767,6 +1771,13 @@ spec:
                 items:
                   type: string
                 type: array
+              records:
+                additionalProperties:
+                  type: string
+                description: >-
+                  Likewise, a copy of the annotation that records an abandoned VM, on the object
+                  that keeps that.
+                type: object
               site:
                 description: The entry of `sites` that has the VM.
                 type: string

@@ -1,5 +1,7 @@
 //! ProxmoxVM.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
@@ -102,7 +104,7 @@ pub struct ProxmoxVMSpec {
     pub disks: Option<Vec<VmDisk>>,
     /// The guest's addresses and resolver, as cloud-init sets them at the first boot.
     pub network: Option<Network>,
-    /// The NICs, from `net0` on. Each keeps its MAC address, unless it is given one.
+    /// The NICs. Each is known by its name, and keeps its slot and MAC address while others come and go.
     #[schemars(length(min = 1, max = 16))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["name".into()]))]
     pub network_devices: Option<Vec<Interface>>,
@@ -151,7 +153,7 @@ pub struct NamedSite {
     pub site: SiteSpec,
 }
 
-/// What was last seen of the VM. All of it can be rebuilt.
+/// What was last seen of the VM.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
@@ -172,7 +174,7 @@ pub struct ProxmoxVMStatus {
     pub instance_status: Option<InstanceStatus>,
     /// How the VM's config stands to the spec. Absent until there has been a VM.
     pub sync: Option<SyncState>,
-    /// The keys of its config that differ from the spec.
+    /// The keys of its config that differ from the spec, and the fields whose edits cannot reach it.
     pub out_of_sync: Option<Vec<String>>,
     /// The keys whose changes take effect when it is next started.
     pub pending_restart: Option<Vec<String>>,
@@ -183,6 +185,8 @@ pub struct ProxmoxVMStatus {
     pub addresses: Option<Vec<String>>,
     /// A copy of the claim annotation, which puts that back after a `kubectl replace`.
     pub claim: Option<String>,
+    /// Likewise, a copy of the annotation that records an abandoned VM, on the object that keeps that.
+    pub records: Option<BTreeMap<String, String>>,
 }
 
 /// How a VM's config stands to its spec.

@@ -55,7 +55,7 @@ impl Bootstrap {
         matches!(self.format, Format::Ignition { .. })
     }
 
-    pub(crate) fn bytes(&self) -> &[u8] {
+    pub fn bytes(&self) -> &[u8] {
         self.bytes.expose_secret()
     }
 }

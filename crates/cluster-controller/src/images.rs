@@ -47,14 +47,18 @@ impl Collector {
         let mut used = BTreeSet::from_iter(
             sources(context, machines, now).iter().filter_map(Source::image_id),
         );
+        // No cluster is a ProxmoxVM's, so each keeps track of the images of all.
+        let mut of_vms = Vec::new();
+        for vm in context.vms.store.state() {
+            of_vms.extend(vm.spec.image.iter().flat_map(|it| translate::source(it, None, now)));
+        }
+        used.extend(of_vms.iter().filter_map(Source::image_id));
         let known = BTreeSet::from_iter(
             before.keys().chain(&used).chain(with_bases.iter().flatten()).cloned(),
         );
         if known != used {
             let mut all = sources(context, &context.proxmox_machines.store.state(), now);
-            for vm in context.vms.store.state() {
-                all.extend(vm.spec.image.iter().flat_map(|it| translate::source(it, None, now)));
-            }
+            all.extend(of_vms);
             used = all
                 .iter()
                 .flat_map(|source| [source.image_id(), source.borrowed_id()])

@@ -5,7 +5,6 @@
 //! This crate is internal to CAPVE and offers no stable interface.
 
 mod checks;
-mod cleanup;
 mod domains;
 mod endpoint;
 mod images;
@@ -18,7 +17,7 @@ mod storage;
 use std::sync::Arc;
 
 use capve_api::ProxmoxCluster;
-use capve_controller::{Context, Object, Trackers, claim, credentials, ipam};
+use capve_controller::{Context, Object, Trackers, abandoned, cleanup::Cleanup, credentials, ipam};
 use capve_site::Wake;
 use futures::{StreamExt, stream};
 use kube::{
@@ -27,7 +26,7 @@ use kube::{
 };
 use tokio::time::Instant;
 
-use crate::{cleanup::Cleanup, images::Collector, nodes::Labeller, storage::Maker};
+use crate::{images::Collector, nodes::Labeller, storage::Maker};
 
 struct Clusters {
     context: Arc<Context>,
@@ -57,7 +56,7 @@ impl Tracker {
 
 impl Clusters {
     fn forget(&self, cluster: &ProxmoxCluster) {
-        self.context.sites.books().set_abandoned(claim::owner(cluster), std::iter::empty());
+        abandoned::forget(&self.context, cluster);
         tokio::spawn(release_credentials(self.context.clone(), cluster.clone()));
     }
 }
@@ -89,6 +88,9 @@ pub async fn run(
         move |change| {
             if let Some(gone) = clusters.trackers.forget(&change) {
                 clusters.forget(gone);
+            }
+            if !change.removed {
+                abandoned::enter(&clusters.context, &*change.object);
             }
             Ok(ProxmoxCluster::clone(&change.object))
         }

@@ -5,7 +5,9 @@ use std::{sync::Arc, time::Duration};
 use capve_api::{ProxmoxCluster, ProxmoxMachine, capi::Cluster, conditions::Reason, keys};
 use capve_controller::{
     Context, Finding, Object, abandoned, credentials, ipam, is_paused, owner_name, records,
+    site_spec,
 };
+use capve_vm::Claim;
 use kube::{Api, ResourceExt, api::ListParams, runtime::controller::Action};
 
 use crate::{
@@ -78,7 +80,11 @@ async fn pass(cached: &ProxmoxCluster, clusters: &Clusters) -> kube::Result<Acti
         }
     }
 
-    let (abandoned, retry_after) = tracker.cleanup.advance(context, &mut object, &links).await?;
+    let site_of = |claim: &Claim| {
+        let link = links.of(&claim.domain);
+        Some((link.site()?.clone(), site_spec::concurrency(&link.domain.site)))
+    };
+    let (abandoned, retry_after) = tracker.cleanup.advance(context, &mut object, site_of).await?;
     ipam::release_unheld(context, &object).await?;
     let no_storages = tracker.storage.ensure(context, &mut object, &links).await?;
     let name = cluster_name.unwrap_or_default();

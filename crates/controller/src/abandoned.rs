@@ -1,16 +1,26 @@
-//! Records of VMs whose machines were released first. Each is an annotation on the ProxmoxCluster,
-//! so that it moves and is restored with it.
+//! Records of VMs whose owners were released first. A machine's is kept by its ProxmoxCluster, and a
+//! ProxmoxVM's by an object that is made for it, so that each is moved and restored like any other.
 
-use std::{net::IpAddr, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use capve_api::{ProxmoxCluster, keys};
-use capve_vm::{Claim, Desired, DiskEntry, Disposal, ExistingVm, Goal, Record, Teardown};
+use capve_api::keys;
+use capve_site::AddressHolder;
+use capve_vm::{
+    Address, AddressUse, Claim, Desired, DiskEntry, Disposal, ExistingVm, Goal, Owner, Record,
+    Teardown,
+};
 use kube::Client;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use serde_with::{DisplayFromStr, serde_as};
 
-use crate::{Context, Finding, Object, claim, records};
+use crate::{
+    Context, Finding, Object, claim,
+    records::{self, RecordOwner},
+};
+
+/// Longer than any pass that began before a record was written.
+const HAND_OVER: Duration = Duration::from_secs(30);
 
 /// Stored as JSON. Every later release must be able to read it; the claim in it names the format.
 #[serde_as]
@@ -25,21 +35,62 @@ pub struct Abandoned {
     pub destroy_attached_disks: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub disks: Vec<DiskEntry>,
+    #[serde(default, skip_serializing_if = "is_destroy")]
+    pub disposal: Disposal,
+}
+
+fn is_destroy(disposal: &Disposal) -> bool {
+    *disposal == Disposal::Destroy
 }
 
 impl Abandoned {
+    pub fn new(claim: Claim, teardown: Teardown, mut addresses: Vec<IpAddr>) -> Self {
+        addresses.sort();
+        addresses.dedup();
+        Self {
+            claim,
+            addresses,
+            lift_protection: teardown.lift_protection,
+            destroy_attached_disks: teardown.destroy_attached_disks,
+            disks: teardown.disks,
+            disposal: teardown.disposal,
+        }
+    }
+
+    /// It starts again with its node, and would then share its addresses with whoever got them.
+    fn address_holder(&self, keeper: &Owner) -> AddressHolder {
+        let Claim { site, vmid, nics, .. } = &self.claim;
+        let networks = match nics {
+            Some(nics) => Vec::from_iter(nics.iter().map(|nic| Some(nic.network.clone()))),
+            None => vec![None],
+        };
+        let mut uses = self.claim.addresses();
+        for ip in &self.addresses {
+            let address = Address::Ip(*ip);
+            if uses.iter().all(|known| known.address != address) {
+                let on = |network| AddressUse { address, site: *site, network, pool: None };
+                uses.extend(networks.iter().cloned().map(on));
+            }
+        }
+        let description = format!(
+            "abandoned VM {vmid}; if its node is gone for good, remove the annotation {} from {keeper}",
+            self.key()
+        );
+        AddressHolder { description, uses }
+    }
+
     pub fn key(&self) -> String {
         format!("{}{}", keys::ABANDONED_PREFIX, self.claim.uuid)
     }
 
-    /// Its Node is gone, so there is nothing for the guest to finish.
-    pub fn teardown(&self, cluster: &ProxmoxCluster) -> Teardown {
+    /// Its owner is gone, so there is nothing for the guest to finish.
+    pub fn teardown(&self, keeper: &impl Object) -> Teardown {
         Teardown {
-            disposal: Disposal::Destroy,
+            disposal: self.disposal,
             grace: Duration::ZERO,
             lift_protection: self.lift_protection,
             destroy_attached_disks: self.destroy_attached_disks
-                || cluster.is_annotated_true(keys::DESTROY_ATTACHED_DISKS),
+                || keeper.is_annotated_true(keys::DESTROY_ATTACHED_DISKS),
             disks: self.disks.clone(),
         }
     }
@@ -58,23 +109,24 @@ impl Abandoned {
             may_be_enrolled: false,
             concurrency: Default::default(),
             target: None,
+            first_boot: None,
         }
     }
 
-    /// Adds or replaces this record, or with `keep` false removes it, if the cluster is still as it was read.
+    /// Adds or replaces this record, or with `keep` false removes it, if the keeper is still as it was read.
     pub async fn store(
         &self,
         client: &Client,
-        cluster: &mut ProxmoxCluster,
+        keeper: &mut impl RecordOwner,
         keep: bool,
     ) -> kube::Result<()> {
         let value = keep.then(|| json!(self).to_string());
-        records::write(client, cluster, &[(&self.key(), value)]).await
+        records::write(client, keeper, &[(&self.key(), value)]).await
     }
 }
 
-pub fn read(cluster: &ProxmoxCluster) -> Vec<Result<Abandoned, Finding>> {
-    let all = records::of(cluster);
+pub fn read(keeper: &impl RecordOwner) -> Vec<Result<Abandoned, Finding>> {
+    let all = records::of(keeper);
     let records = all.iter().filter(|(key, _)| key.starts_with(keys::ABANDONED_PREFIX));
     let parsed = records.map(|(key, json)| {
         let record = serde_json::from_str::<Abandoned>(json).ok().filter(|record| record.key() == *key);
@@ -83,14 +135,37 @@ pub fn read(cluster: &ProxmoxCluster) -> Vec<Result<Abandoned, Finding>> {
     parsed.collect()
 }
 
-/// Tells the books which VMIDs `cluster` holds, and returns the records.
-pub fn enter(context: &Context, cluster: &ProxmoxCluster) -> Vec<Abandoned> {
-    let records: Vec<_> = read(cluster).into_iter().flatten().collect();
-    context
-        .sites
-        .books()
-        .set_abandoned(claim::owner(cluster), records.iter().map(|record| &record.claim));
+/// Tells the books which VMIDs and addresses `keeper` holds, and returns the records.
+pub fn enter(context: &Context, keeper: &impl RecordOwner) -> Vec<Abandoned> {
+    let records: Vec<_> = read(keeper).into_iter().flatten().collect();
+    set_held(context, claim::owner(keeper), &records);
     records
+}
+
+/// Frees what an object that is gone has held.
+pub fn forget(context: &Context, keeper: &impl RecordOwner) {
+    set_held(context, claim::owner(keeper), &[]);
+}
+
+/// Holds the addresses of `record` from before its owner goes until every pass over
+/// `keeper` has seen it.
+pub fn hold_at_once(context: &Arc<Context>, keeper: &impl RecordOwner, record: &Abandoned) {
+    let (context, owner) = (context.clone(), record.claim.owner.clone());
+    let books = context.sites.books();
+    books
+        .addresses
+        .set_abandoned(owner.clone(), vec![record.address_holder(&claim::owner(keeper))]);
+    tokio::spawn(async move {
+        tokio::time::sleep(HAND_OVER).await;
+        context.sites.books().addresses.set_abandoned(owner, Vec::new());
+    });
+}
+
+fn set_held(context: &Context, keeper: Owner, records: &[Abandoned]) {
+    let books = context.sites.books();
+    let holders = records.iter().map(|record| record.address_holder(&keeper)).collect();
+    books.addresses.set_abandoned(keeper.clone(), holders);
+    books.set_abandoned(keeper, records.iter().map(|record| &record.claim));
 }
 
 #[cfg(test)]

@@ -158,6 +158,7 @@ pub fn desired(
         may_be_enrolled: false,
         concurrency: Default::default(),
         target: None,
+        first_boot: None,
     })
 }
 

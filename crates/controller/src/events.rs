@@ -34,7 +34,9 @@ pub async fn announce(context: &Context, object: &impl Object, report: &Report) 
                 ("ShutDown", format!("shut down {vm}"))
             }
             Note::Done(_) => continue,
-            Note::Corrected(keys) => ("Corrected", format!("wrote {} of {vm}", keys.join(", "))),
+            Note::Corrected(changes) => {
+                ("Corrected", format!("in {vm}, changed {}", changes.join("; ")))
+            }
             Note::KeptDisk(disk) => ("DiskKept", format!("{disk} has outlived {vm}")),
             Note::Warnings { operation, task } => {
                 let text = format!("{operation} succeeded with warnings; see the log of {task}");

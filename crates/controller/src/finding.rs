@@ -250,6 +250,7 @@ impl From<&Obstacle> for Finding {
         let reason = match obstacle {
             Obstacle::Locked { .. } | Obstacle::Unfinished { .. } => Reason::VMLocked,
             Obstacle::Ambiguous(_) => Reason::VMAmbiguous,
+            Obstacle::AddressHeld(_) => Reason::AddressHeld,
             Obstacle::InDoubt => Reason::WaitingForProxmox,
             Obstacle::Missing => Reason::VMMissing,
             Obstacle::OwnedByAnother { .. }

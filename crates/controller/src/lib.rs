@@ -7,6 +7,7 @@ pub mod abandoned;
 mod backlog;
 mod cache;
 pub mod claim;
+pub mod cleanup;
 mod conditions;
 pub mod connection;
 mod context;

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use capve_api::{ProxmoxCluster, keys};
+use capve_api::{ProxmoxCluster, ProxmoxVM, keys};
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 
@@ -21,6 +21,12 @@ pub trait RecordOwner: Object {
 }
 
 impl RecordOwner for ProxmoxCluster {
+    fn records_in_status(&self) -> Option<&Records> {
+        self.status.as_ref()?.records.as_ref()
+    }
+}
+
+impl RecordOwner for ProxmoxVM {
     fn records_in_status(&self) -> Option<&Records> {
         self.status.as_ref()?.records.as_ref()
     }

@@ -1,8 +1,12 @@
 //! Lets a machine go whose VM cannot be destroyed just now, and leaves that to its ProxmoxCluster.
 
+use std::sync::Arc;
+
 use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::Reason, keys};
 use capve_controller::{
-    Context, Finding, Object, abandoned::Abandoned, claim, fields, ipam, translate,
+    Context, Finding, Object,
+    abandoned::{self, Abandoned},
+    claim, fields, ipam, translate,
 };
 use capve_site::{Progress, Site};
 use capve_vm::Record;
@@ -29,7 +33,7 @@ pub fn is_due(object: &ProxmoxMachine, cluster: &ProxmoxCluster, outcome: &Outco
 
 /// Writes the record, and passes the addresses on. The machine's finalizer may go only after this has succeeded.
 pub async fn hand_over(
-    context: &Context,
+    context: &Arc<Context>,
     object: &ProxmoxMachine,
     cluster: &ProxmoxCluster,
 ) -> kube::Result<()> {
@@ -38,23 +42,13 @@ pub async fn hand_over(
         context.warn(object, &Finding::new(Reason::VMAbandoned, text)).await;
         return Ok(());
     };
-    let mut addresses: Vec<_> = translate::network(&object.spec, &Default::default())
-        .unwrap_or_default()
-        .static_addresses()
-        .chain(addresses::reported(object))
-        .collect();
-    addresses.sort();
-    addresses.dedup();
+    let given = translate::network(&object.spec, &Default::default()).unwrap_or_default();
+    let addresses = given.static_addresses().chain(addresses::reported(object)).collect();
     let teardown = translate::teardown(object, context.instance_type(object).as_deref());
-    let record = Abandoned {
-        claim: *claim,
-        addresses,
-        lift_protection: teardown.lift_protection,
-        destroy_attached_disks: teardown.destroy_attached_disks,
-        disks: teardown.disks,
-    };
+    let record = Abandoned::new(*claim, teardown, addresses);
     let mut current = cluster.api(&context.client).get(&cluster.name_any()).await?;
     record.store(&context.client, &mut current, true).await?;
+    abandoned::hold_at_once(context, &current, &record);
     let (wishes, uuid) = (translate::address_wishes(&object.spec), record.claim.uuid.to_string());
     ipam::hand_over(context, object, &wishes, &current, &uuid).await?;
     let text = format!(

@@ -3,10 +3,9 @@
 use std::{net::IpAddr, time::Duration};
 
 use capve_api::{ProxmoxMachine, capi::MachineAddress, conditions::Reason};
-use capve_cloudinit::Network;
 use capve_controller::{Finding, translate};
 use capve_site::{AddressLookup, AddressQuery, Addresses, Site, Wake};
-use capve_vm::Vm;
+use capve_vm::{Claim, Vm};
 
 use crate::relatives::Relatives;
 
@@ -42,14 +41,14 @@ impl AddressWatch {
     pub async fn look(
         &mut self,
         object: &ProxmoxMachine,
-        network: &Network,
+        claim: &Claim,
         relatives: &Relatives,
         site: &Site,
         vm: &Vm,
     ) -> Found {
         let query = AddressQuery {
             endpoint: relatives.control_plane_endpoint().and_then(|it| it.host.parse().ok()),
-            ..AddressQuery::of(network, translate::excluded_addresses(&object.spec))
+            ..AddressQuery::of(claim, &translate::excluded_addresses(&object.spec), |_| false)
         };
         if query.nics.is_empty() {
             return Found { addresses: query.fixed, ..Found::default() };

@@ -74,7 +74,7 @@ impl GuestWatch {
     ) -> GuestReport {
         let Found { addresses, finding: address_finding, is_agent_silent, retry_after } =
             match network {
-                Ok(network) => self.addresses.look(object, &network, relatives, site, vm).await,
+                Ok(_) => self.addresses.look(object, claim, relatives, site, vm).await,
                 // The guest keeps what it has, whatever has become of the spec or the claims.
                 Err(finding) => Found {
                     addresses: addresses::reported(object).collect(),

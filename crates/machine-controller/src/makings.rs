@@ -1,11 +1,9 @@
 //! Gathers what a machine's seed is made from.
 
-use capve_api::{ProxmoxMachine, conditions::Reason};
+use capve_api::ProxmoxMachine;
 use capve_cloudinit::Network;
 use capve_controller::{
-    Context, Finding,
-    abandoned::Abandoned,
-    ipam,
+    Context, Finding, ipam,
     makings::Makings,
     translate::{self, Leases},
 };
@@ -22,20 +20,6 @@ pub async fn gather(
     let mut makings = Makings::new(&object.spec, relatives.bootstrap(context).await?)?;
     makings.network = network(context, object, is_born).await?;
     Ok(makings)
-}
-
-/// An abandoned VM starts again with its node, and would then share the address.
-pub fn check_addresses(network: &Network, abandoned: &[Abandoned]) -> Result<(), Finding> {
-    for address in network.static_addresses() {
-        if let Some(holder) = abandoned.iter().find(|record| record.addresses.contains(&address)) {
-            let (vmid, key) = (holder.claim.vmid, holder.key());
-            let message = format!(
-                "abandoned VM {vmid} has the address {address}; if its node is gone for good, remove the ProxmoxCluster's annotation {key}"
-            );
-            return Err(Finding::new(Reason::AddressHeld, message));
-        }
-    }
-    Ok(())
 }
 
 /// The guest's network, with its addresses from pools. All of those are claimed in one pass.

@@ -4,8 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxMachine, conditions::Reason, keys};
 use capve_controller::{
-    Context, Finding, Object, abandoned, claim, connection, events, ipam, is_paused, site_spec,
-    translate,
+    Context, Finding, Object, claim, connection, events, ipam, is_paused, site_spec, translate,
 };
 use capve_site::Progress;
 use capve_vm::{Desired, Goal, Record, Stage};
@@ -81,7 +80,7 @@ async fn pass(cached: &ProxmoxMachine, machines: &Machines) -> kube::Result<Acti
     if let Ok(cluster) = relatives.proxmox_cluster()
         && abandon::is_due(&object, cluster, &outcome)
     {
-        abandon::hand_over(context, &object, cluster).await?;
+        abandon::hand_over(&machines.context, &object, cluster).await?;
         return let_go(context, &object).await;
     }
     let (mut status, news) = status::derive(&object, &outcome);
@@ -137,10 +136,12 @@ async fn drive(
         }
         (None, _) => false,
     };
-    if record.claim().is_none() {
-        let held = abandoned::enter(context, cluster);
-        makings.as_ref().map_or(Ok(()), |it| makings::check_addresses(&it.network, &held))?;
-    }
+    let first_boot = match &makings {
+        Some(makings) => Some(makings.network.clone()),
+        None if record.claim().is_some_and(|claim| claim.first_boot.is_some()) => None,
+        None => makings::network(context, object, true).await.ok(),
+    };
+    let first_boot = first_boot.map(|network| translate::first_boot::of_machine(object, &network));
 
     let site = connection::connect(context, object.namespace_name(), &domain.site).await?;
     if was_begun_by_cappx(object) {
@@ -151,6 +152,7 @@ async fn drive(
 
     let want = Desired {
         seed_removable,
+        first_boot,
         domain: domain.name.clone(),
         may_be_enrolled: object.spec.high_availability.is_some(),
         concurrency: site_spec::concurrency(&domain.site),

@@ -12,7 +12,7 @@ use capve_vm::{Claim, Owner};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::inventory::Inventory;
+use crate::{address_ledger::AddressLedger, inventory::Inventory};
 
 /// Long enough for every request and sample about a VMID's last owner to have passed.
 pub(crate) const VMID_REST: Duration = Duration::from_secs(600);
@@ -21,6 +21,7 @@ pub(crate) const VMID_REST: Duration = Duration::from_secs(600);
 /// claim before its first reconcile.
 #[derive(Default)]
 pub struct Books {
+    pub addresses: AddressLedger,
     books: Mutex<HashMap<Fingerprint, Book>>,
     /// VMs whose owners have gone, by the object that keeps their records.
     abandoned: Mutex<HashMap<Owner, Vec<(Fingerprint, VmId)>>>,
@@ -93,6 +94,7 @@ impl Book {
 impl Books {
     /// Counts a claim's VM against its node.
     pub fn enter(&self, claim: &Claim, footprint: Footprint) {
+        self.addresses.enter(claim);
         let (owner, mut books) = (claim.owner.to_string(), self.books.lock());
         let storage = claim.storages.as_ref().map(|storages| storages.disk.clone());
         let reservation =
@@ -108,6 +110,7 @@ impl Books {
 
     /// Frees the room of an owner that is gone, and lets its VMID rest.
     pub fn close(&self, owner: &Owner) {
+        self.addresses.close(owner);
         for book in self.books.lock().values_mut() {
             if let Some(reservation) = book.release(&owner.to_string()) {
                 book.freed.retain(|_, since| since.elapsed() < VMID_REST);

@@ -6,6 +6,7 @@
 //!
 //! This crate is internal to CAPVE and offers no stable interface.
 
+mod address_ledger;
 mod agent;
 mod books;
 mod cached;
@@ -39,6 +40,7 @@ mod world;
 
 use std::sync::Arc;
 
+pub use address_ledger::AddressHolder;
 pub use agent::{AddressLookup, AddressQuery, Addresses, FileLookup, FileState};
 pub use books::Books;
 pub use census::{Census, Item, ItemKind};

@@ -5,7 +5,7 @@ use std::{net::IpAddr, time::Duration};
 use capve_api::ProxmoxVM;
 use capve_controller::translate;
 use capve_site::{AddressLookup, AddressQuery, Site, Wake};
-use capve_vm::Vm;
+use capve_vm::{Claim, Vm};
 
 pub struct AddressWatch {
     /// It starts from the status, which tells nothing until the given addresses are known.
@@ -23,9 +23,10 @@ impl AddressWatch {
         &mut self,
         object: &ProxmoxVM,
         site: &Site,
+        claim: &Claim,
         vm: &Vm,
     ) -> (Vec<IpAddr>, Option<Duration>) {
-        let query = query(object, vm);
+        let query = query(object, claim);
         if query.nics.is_empty() || !vm.config.has_agent() {
             return (query.fixed, None);
         }
@@ -38,14 +39,11 @@ impl AddressWatch {
     }
 }
 
-fn query(object: &ProxmoxVM, vm: &Vm) -> AddressQuery {
+fn query(object: &ProxmoxVM, claim: &Claim) -> AddressQuery {
     let machine = translate::vm::as_machine(object).spec;
-    let excluded = translate::excluded_addresses(&machine);
-    if translate::vm::has_seed(&object.spec) {
-        let network = translate::network(&machine, &Default::default()).unwrap_or_default();
-        return AddressQuery::of(&network, excluded);
-    }
-    let nics =
-        vm.config.macs().map(|(nic, _)| (nic, excluded.get(nic).cloned().unwrap_or_default()));
-    AddressQuery { nics: nics.collect(), ..AddressQuery::default() }
+    let network = translate::network(&machine, &Default::default()).unwrap_or_default();
+    AddressQuery::of(claim, &translate::excluded_addresses(&machine), |nic| {
+        let mut dynamic = network.0.iter().filter(|it| it.is_dynamic());
+        !translate::vm::has_seed(&object.spec) || dynamic.any(|it| nic.is_named(&it.name))
+    })
 }

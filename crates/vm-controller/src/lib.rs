@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to CAPVE and offers no stable interface.
 
+mod abandon;
 mod addresses;
 mod home;
 mod keeper;
@@ -12,7 +13,9 @@ mod status;
 use std::sync::Arc;
 
 use capve_api::ProxmoxVM;
-use capve_controller::{Backlog, Change, Context, Trackers, claim, translate};
+use capve_controller::{
+    Backlog, Change, Context, Trackers, abandoned, claim, cleanup::Cleanup, translate,
+};
 use capve_site::{Driver, Wake};
 use futures::StreamExt;
 use kube::runtime::Controller;
@@ -28,11 +31,16 @@ struct Vms {
 struct Tracker {
     driver: Driver,
     addresses: AddressWatch,
+    cleanup: Cleanup,
 }
 
 impl Tracker {
     fn new(wake: Wake) -> Self {
-        Self { addresses: AddressWatch::new(wake.clone()), driver: Driver::new(wake) }
+        Self {
+            addresses: AddressWatch::new(wake.clone()),
+            cleanup: Cleanup::new(wake.clone()),
+            driver: Driver::new(wake),
+        }
     }
 }
 
@@ -71,6 +79,9 @@ impl Vms {
     fn follow(&self, change: &Change<ProxmoxVM>) {
         if let Some(gone) = self.trackers.forget(change) {
             self.context.sites.books().close(&claim::owner(gone));
+            if abandon::is_record_keeper(gone) {
+                abandoned::forget(&self.context, gone);
+            }
         }
         if !change.removed {
             self.enter_claim(&change.object);
@@ -78,6 +89,9 @@ impl Vms {
     }
 
     fn enter_claim(&self, vm: &ProxmoxVM) {
+        if abandon::is_record_keeper(vm) {
+            abandoned::enter(&self.context, vm);
+        }
         if let Ok(Some(claim)) = claim::stored(vm) {
             self.context.sites.books().enter(&claim, translate::vm::footprint(vm));
         }

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxVM, keys, vm::NamedSite};
+use capve_cloudinit::Bootstrap;
 use capve_controller::{
     Context, Finding, Object, claim, events, is_paused,
     makings::Makings,
@@ -14,7 +15,7 @@ use capve_vm::{Desired, Goal, Record};
 use kube::runtime::controller::Action;
 
 use crate::{
-    Tracker, Vms, home,
+    Tracker, Vms, abandon, home,
     keeper::{VmKeeper, gather, user_data},
     status::{self, Driven, Outcome, Sight},
 };
@@ -39,6 +40,12 @@ async fn pass(cached: &ProxmoxVM, vms: &Vms) -> kube::Result<Action> {
     claim::restore(context, &mut object).await?;
     let outcome = if is_paused(&object, None) {
         Outcome::Paused
+    } else if abandon::is_record_keeper(&object) {
+        let mut tracker = vms.trackers.lock(&object, Tracker::new).await;
+        match abandon::advance(context, &mut object, &mut tracker.cleanup).await? {
+            Some(finding) => Outcome::Held(finding),
+            None => return Ok(Action::await_change()),
+        }
     } else {
         let mut tracker = vms.trackers.lock(&object, Tracker::new).await;
         let driven = drive(context, &mut object, &mut tracker).await;
@@ -58,6 +65,16 @@ async fn pass(cached: &ProxmoxVM, vms: &Vms) -> kube::Result<Action> {
             driven.report.retry_after
         }
     };
+    if object.is_deleting()
+        && object.is_annotated_true(keys::ABANDON)
+        && !abandon::is_record_keeper(&object)
+        && outcome.is_stuck()
+    {
+        let record = record(&object).unwrap_or(Record::Nothing);
+        abandon::hand_over(&vms.context, &with_adoption(&object, &record)).await?;
+        object.set_finalizer(&context.client, keys::VM_FINALIZER, false).await?;
+        return Ok(Action::await_change());
+    }
     let (mut status, news) = status::derive(&object, &outcome);
     if object.status.as_ref() != Some(&status) {
         status.claim = claim::for_status(&object);
@@ -103,14 +120,16 @@ async fn drive(
         seed_digest: makings.as_ref().map_or(0, Makings::digest),
         ..Surroundings::default()
     };
-    let has_seed_files = record.claim().is_some_and(|claim| claim.seed.is_some());
-    let seed_removable = match &makings {
-        Some(makings) => makings.bootstrap.is_cloud_config(),
-        None if has_seed_files && translate::vm::has_seed(&read.spec) => {
-            user_data(context, &read).await.is_ok_and(|data| data.is_cloud_config())
-        }
-        None => false,
-    };
+    let mut read_again = None;
+    if !(is_unmade || read.is_deleting()) && translate::vm::has_seed(&read.spec) {
+        // Its Secret may go once the VM has been made.
+        read_again = user_data(context, &read).await.ok();
+    }
+    let user_data = makings.as_ref().map(|makings| &makings.bootstrap).or(read_again.as_ref());
+    let seed_removable = user_data.is_some_and(Bootstrap::is_cloud_config);
+    let first_boot = (!read.is_deleting())
+        .then(|| translate::first_boot::of_vm(&read, user_data))
+        .transpose()?;
     let want_at = |entry: &NamedSite| {
         let goal = if is_unmade {
             Goal::Provision(translate::vm::blueprint(&read, &entry.site, around)?.into())
@@ -121,6 +140,7 @@ async fn drive(
         };
         Ok(Desired {
             seed_removable,
+            first_boot: first_boot.clone(),
             domain: Some(entry.name.clone()),
             concurrency: site_spec::concurrency(&entry.site),
             target: target.clone().map(Box::new),
@@ -137,9 +157,12 @@ async fn drive(
     let mut report = tracker.driver.advance(&home.site, want, &mut keeper).await;
     let mut sight = None;
     if let (Some(target), Some(claim), Some(vm)) = (target, report.started_claim(), &report.vm) {
-        let (addresses, recheck) = tracker.addresses.look(object, &home.site, vm).await;
+        let (addresses, recheck) = tracker.addresses.look(object, &home.site, claim, vm).await;
+        let target = target.bound_to(claim, &vm.config);
+        let mut differences = target.differences(claim, vm, home.site.is_root());
+        differences.extend(first_boot.iter().flat_map(|wanted| wanted.differences(claim, vm)));
         sight = Some(Sight {
-            differences: target.differences(claim, vm, home.site.is_root()),
+            differences,
             pending: target.pending(claim, vm),
             wanted_power: target.power,
             addresses,

@@ -22,6 +22,20 @@ pub enum Outcome {
     Driven(Box<Driven>),
 }
 
+impl Outcome {
+    /// Whether the pass ended in a fault, and not in work that is under way.
+    pub fn is_stuck(&self) -> bool {
+        match self {
+            Self::Paused => false,
+            Self::Held(finding) => finding.is_fault(),
+            Self::Driven(driven) => match &driven.report.progress {
+                Progress::Blocked(obstacle) => Finding::from(obstacle).is_fault(),
+                progress => matches!(progress, Progress::Failed(_)),
+            },
+        }
+    }
+}
+
 pub struct Driven {
     /// The entry of `sites`.
     pub site: String,

@@ -1,13 +1,11 @@
 //! What a VM is made from, and the config that it is created with.
 
 use capve_proxmox::{
-    ByteSize, InvalidValue, Mac, Params, PropertyString, StorageId, VmConfig, VolumeId, is_drive,
+    ByteSize, InvalidValue, Params, PropertyString, StorageId, VmConfig, VolumeId, is_drive,
 };
 use capve_scheduler::{Request, Storages};
-use sha2::{Digest, Sha256};
-use uuid::Uuid;
 
-use crate::{Claim, DataDisk, DiskSize, Inherited, SEED_DRIVE, SeedForm, Source, disk};
+use crate::{Claim, DataDisk, DiskSize, Inherited, Nic, SEED_DRIVE, SeedForm, Source, disk};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Blueprint {
@@ -35,27 +33,7 @@ pub struct Blueprint {
     pub seed_digest: u64,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Nic {
-    /// Without the MAC address.
-    pub settings: PropertyString,
-    pub mac: Option<Mac>,
-}
-
-impl Nic {
-    /// The user's address, or one that follows from the UUID: the seed names it before the VM exists.
-    pub(crate) fn mac_in(&self, uuid: Uuid, index: usize) -> Mac {
-        const LOCAL_UNICAST: u8 = 0x02;
-        let hash = Sha256::new().chain_update(uuid).chain_update(nic_key(index)).finalize();
-        self.mac.unwrap_or(Mac([LOCAL_UNICAST, hash[0], hash[1], hash[2], hash[3], hash[4]]))
-    }
-}
-
 impl Blueprint {
-    pub fn macs(&self, uuid: Uuid) -> Vec<Mac> {
-        self.nics.iter().enumerate().map(|(index, nic)| nic.mac_in(uuid, index)).collect()
-    }
-
     pub fn seed_form(&self) -> Option<SeedForm> {
         let wishes = &self.request.storages;
         (!wishes.is_seedless).then_some(if wishes.snippets {
@@ -127,8 +105,9 @@ impl Blueprint {
         firmware: &Params,
     ) -> Result<Params, InvalidValue> {
         let mut config = firmware.clone().and(&self.settings);
-        for (index, (nic, mac)) in self.nics.iter().zip(self.macs(claim.uuid)).enumerate() {
-            config = config.with(nic_key(index), nic.settings.clone().with("macaddr", mac)?);
+        for nic in &self.nics {
+            config = config
+                .with(nic.key(), nic.settings.clone().with("macaddr", nic.mac_in(claim.uuid))?);
         }
         for disk in self.data_disks.iter().filter(|disk| !disk.keep) {
             config = config.with(disk.key.clone(), disk.new_drive(&storages.disk, claim.uuid)?);
@@ -159,8 +138,4 @@ pub(crate) fn state_disks(storage: &StorageId, uefi: bool, tpm: bool) -> Params 
     Params::new()
         .with("efidisk0", uefi.then(|| disk("efitype=4m,pre-enrolled-keys=0")))
         .with("tpmstate0", tpm.then(|| disk("version=v2.0")))
-}
-
-pub(crate) fn nic_key(index: usize) -> String {
-    format!("net{index}")
 }

@@ -7,7 +7,7 @@ use capve_scheduler::{Placement, Storages};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Desired, Managed, OwnDisk, Owner, SeedRecord};
+use crate::{Desired, FirstBoot, Managed, NicRecord, OwnDisk, Owner, SeedRecord};
 
 /// Each format only adds fields: 2 snippets, 3 failure domains and HA, 4 what is kept in sync, and
 /// 5 all that follows `managed`.
@@ -61,6 +61,11 @@ pub struct Claim {
     /// The disks that go with the VM. `None` until the first look at a VM that this format did not make.
     #[serde(default, skip_serializing_if = "is_default")]
     pub disks: Option<Vec<OwnDisk>>,
+    /// The VM's NICs. `None`, like the next, until the first look at a VM that this format did not make.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub nics: Option<Vec<NicRecord>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub first_boot: Option<FirstBoot>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -108,6 +113,20 @@ impl Claim {
             installation: want.installation.clone(),
             holder: want.target.as_ref().map(|_| want.uid.clone()),
             disks: None,
+            nics: None,
+            first_boot: None,
+        }
+    }
+
+    /// The claim of a VM that is to be made at `placement`.
+    pub fn placed(want: &Desired, site: Fingerprint, placement: Placement) -> Self {
+        let nics = want.planned_nics();
+        Self {
+            storages: Some(placement.storages),
+            disks: Some(Vec::new()),
+            first_boot: want.first_boot_for(&nics, None),
+            nics: Some(nics),
+            ..Self::new(want, want.uuid(), site, placement.node, placement.vmid)
         }
     }
 
@@ -193,11 +212,26 @@ pub(crate) mod tests {
         r#""managed":{"keys":["cores"],"disks":{"scsi0":null,"scsi1":"capve-a"},"kept":["scsi2"],"tags":["a"],"smbios":["serial"]}}"#
     );
 
+    pub const FORMAT_5: &str = concat!(
+        r#"{"version":5,"owner":"ProxmoxVM/ns/m","uuid":"0b5f6e0a-1111-4222-8333-444455556666","#,
+        r#""site":"01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01:01","#,
+        r#""node":"pve1","vmid":120,"stage":"Started","seed":{"storage":"local","removable":true,"form":"Disk"},"#,
+        r#""revision":7,"adopted":true,"installation":"0a1b2c3d","holder":"uid","#,
+        r#""disks":[{"name":"root","key":"scsi0","volume":"ceph:vm-120-disk-0","size":1024,"serial":"s","wwn":"0x1","sources":[["lvm:vm-120-disk-0",1024]]}],"#,
+        r#""nics":[{"name":"lan","slot":1,"mac":"02:00:00:00:00:01","network":"vmbr0.20"},{"slot":2,"mac":"02:00:00:00:00:02","network":"vmbr1"}],"#,
+        r#""firstBoot":{"nics":[{"name":"lan","mac":"02:00:00:00:00:01","addresses":[{"ip":"192.0.2.5","pool":"ns/Pool/a"}],"dynamic":false,"settings":"192.0.2.5/24"}],"fields":{"node":"pve1"}}}"#
+    );
+
     #[test]
     fn each_format_opens_whole() {
-        for stored in
-            [FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4, &FORMAT_2.replace("Snippets", "Cappx")]
-        {
+        for stored in [
+            FORMAT_1,
+            FORMAT_2,
+            FORMAT_3,
+            FORMAT_4,
+            FORMAT_5,
+            &FORMAT_2.replace("Snippets", "Cappx"),
+        ] {
             let fields = stored.split_once(',').unwrap().1;
             let written = stored.parse::<Claim>().unwrap().to_string();
             assert_eq!(written, format!(r#"{{"version":{FORMAT},{fields}"#));

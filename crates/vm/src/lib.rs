@@ -4,14 +4,17 @@
 //!
 //! This crate is internal to CAPVE and offers no stable interface.
 
+mod address;
 mod base;
 mod blueprint;
 mod claim;
 mod disk;
 mod drift;
+mod first_boot;
 mod ha;
 mod identity;
 mod image;
+mod nic;
 mod own_disks;
 mod owner_line;
 mod plan;
@@ -21,16 +24,19 @@ mod state;
 mod step;
 mod target;
 
+pub use address::{Address, AddressConflict, AddressUse};
 pub use base::{Base, BaseState};
-pub use blueprint::{Blueprint, Nic};
+pub use blueprint::Blueprint;
 pub use claim::{Claim, ClaimError, Stage};
 pub use disk::{DataDisk, DiskSize, ROOT_DISK};
 pub use drift::Difference;
+pub use first_boot::{FirstBoot, GuestNic, StaticAddress};
 pub use ha::{Enrolment, HaView, Shortfall};
 pub use identity::{
     CloneMark, Identity, Owner, is_made_by, provider_id, uuid_for, uuid_of_provider_id,
 };
 pub use image::{Image, ImageFormat, ImageId};
+pub use nic::{Nic, NicRecord};
 pub use own_disks::OwnDisk;
 pub use owner_line::OwnerLine;
 pub use plan::{inheritance, plan};

@@ -2,13 +2,16 @@
 
 use std::time::Duration;
 
-use capve_proxmox::{ByteSize, Fingerprint, NodeName, Power, StorageId, VmConfig, VmId, VolumeId};
+use capve_proxmox::{
+    ByteSize, Fingerprint, Mac, NodeName, Power, StorageId, VmConfig, VmId, VolumeId,
+};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    Blueprint, Claim, Enrolment, HaView, Identity, Origin, Owner, OwnerLine, SeedFile, SeedForm,
-    Stage, Target, uuid_for,
+    AddressConflict, Blueprint, Claim, CloneMark, Enrolment, FirstBoot, HaView, Identity, Nic,
+    NicRecord, Origin, Owner, OwnerLine, SeedFile, SeedForm, Stage, Target, seed::has_seed_disk,
+    uuid_for,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -30,6 +33,8 @@ pub struct Desired {
     pub concurrency: Concurrency,
     /// For a VM that is kept in sync. Any other is set up once.
     pub target: Option<Box<Target>>,
+    /// What the spec would give a new VM. It is needed until the claim has it.
+    pub first_boot: Option<FirstBoot>,
 }
 
 /// What the user wants done about a VM that may be the owner's, and is not proven to be.
@@ -68,6 +73,52 @@ impl Desired {
             };
             counts && line.owner == self.owner.to_string()
         })
+    }
+
+    pub(crate) fn nics(&self) -> &[Nic] {
+        match (&self.target, &self.goal) {
+            (Some(target), _) => &target.nics,
+            (None, Goal::Provision(blueprint)) => &blueprint.nics,
+            (None, _) => &[],
+        }
+    }
+
+    /// The NICs of a VM that is yet to be made.
+    pub fn planned_nics(&self) -> Vec<NicRecord> {
+        let Goal::Provision(blueprint) = &self.goal else { return Vec::new() };
+        blueprint.nics.iter().map(|nic| nic.record(self.uuid())).collect()
+    }
+
+    /// The MAC addresses that the seed is to name, in the order of the spec's NICs.
+    pub fn macs(&self, vm: Option<&Vm>) -> Vec<Mac> {
+        match (self.made_vm(vm), self.record.claim(), &self.target) {
+            (Some(vm), Some(claim), Some(target)) => {
+                claim.bind_nics(&target.nics, &vm.config).iter().filter_map(|nic| nic.mac).collect()
+            }
+            // An edit to a machine's spec does not change its VM's NICs.
+            (Some(vm), ..) => (0..).map_while(|nic| vm.config.mac(nic)).collect(),
+            (None, ..) => self.planned_nics().iter().map(|nic| nic.mac).collect(),
+        }
+    }
+
+    /// `vm`, if it is the owner's and has its own NICs. An unfinished clone has its template's.
+    pub(crate) fn made_vm<'a>(&self, vm: Option<&'a Vm>) -> Option<&'a Vm> {
+        let claim = self.record.claim()?;
+        vm.filter(|vm| {
+            let is_unfinished =
+                claim.stage == Stage::Claimed && CloneMark::on(&vm.config).is_some();
+            !is_unfinished && self.identify(claim, &vm.config) == Identity::Ours
+        })
+    }
+
+    /// What the guest of the made `vm` with `nics` was given; or will be, while its seed can change.
+    pub(crate) fn first_boot_for(&self, nics: &[NicRecord], vm: Option<&Vm>) -> Option<FirstBoot> {
+        let recorded = self.record.claim().and_then(|claim| claim.first_boot.clone());
+        let is_final = vm.is_some_and(|vm| {
+            self.record.has_run() || vm.power != Power::Stopped || has_seed_disk(&vm.config)
+        });
+        let wanted = self.first_boot.as_ref().map(|wanted| wanted.given_to(nics));
+        if is_final { recorded.or(wanted) } else { wanted.or(recorded) }
     }
 
     pub fn is_deleting(&self) -> bool {
@@ -182,8 +233,10 @@ pub struct DiskEntry {
     pub keep: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What becomes of a VM when its owner goes. Records of abandoned VMs store this type.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Disposal {
+    #[default]
     Destroy,
     /// Once someone else has shut it down.
     DestroyOnceOff,
@@ -208,6 +261,8 @@ pub struct Observed {
     /// For a deletion: the volumes that moves of the VM's disks seem to have left behind, and that no
     /// other VM has, each with its real size.
     pub spare_volumes: Vec<(VolumeId, ByteSize)>,
+    /// An address that the VM is to have, and that another of ours has.
+    pub address_conflict: Option<AddressConflict>,
     pub standing: Standing,
     pub seed: SeedState,
     /// The files of the seed that were seen to be deleted, or whose node or storage has been removed.

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use capve_proxmox::{ByteSize, HaChange, NodeName, Params, StorageId, VmId};
+use capve_proxmox::{ByteSize, HaChange, NodeName, Params, StorageId, VmConfig, VmId};
 
-use crate::{Claim, DataDisk, SeedFile};
+use crate::{AddressConflict, Claim, DataDisk, SeedFile, drift::contrast};
 
 /// The annotation that the messages name.
 const EXISTING_VM: &str = "infrastructure.cluster.x-k8s.io/existing-vm";
@@ -73,16 +73,28 @@ pub enum Write {
 }
 
 impl Write {
-    /// Those that it changes in the config of a VM that is set up.
-    pub fn keys(&self) -> Option<Vec<String>> {
-        let of_pair = |(key, value): (&str, &str)| {
-            Vec::from_iter(if key == "delete" { value } else { key }.split(',').map(String::from))
+    /// What it changes in the `config` of a VM that is set up: each key, with both values.
+    pub fn changes(&self, config: &VmConfig) -> Vec<String> {
+        let change = |key: &str, value: &str| {
+            let (present, wanted) = contrast(key, config.get(key).unwrap_or_default(), value);
+            format!("{key} from {present} to {wanted}")
         };
         match self {
-            Self::Configure(change) => Some(change.iter().flat_map(of_pair).collect()),
-            Self::Resize(key, _) => Some(vec![key.clone()]),
-            Self::AttachKept(disk) => Some(vec![disk.key.clone()]),
-            _ => None,
+            Self::Configure(params) => {
+                let deleted = params.get("delete").into_iter().flat_map(|keys| keys.split(','));
+                let set = params.iter().filter(|(key, _)| *key != "delete");
+                set.chain(deleted.map(|key| (key, "")))
+                    .map(|(key, value)| change(key, value))
+                    .collect()
+            }
+            Self::Resize(key, size) => {
+                let present = config.drive(key).and_then(|drive| drive.size).unwrap_or_default();
+                vec![format!("{key} from {present} to {size}")]
+            }
+            Self::AttachKept(disk) => {
+                vec![change(&disk.key, &format!("the kept disk {}", disk.name))]
+            }
+            _ => Vec::new(),
         }
     }
 }
@@ -148,6 +160,8 @@ pub enum Obstacle {
     NotAdoptable(String),
     #[error("VM {0} is on; shut it down, or set deletion.shutDown to true")]
     StillOn(VmId),
+    #[error("the {} is taken by {}", .0.address, .0.holder)]
+    AddressHeld(AddressConflict),
     #[error("the VM cannot be set up: {0}")]
     Malformed(String),
 }

@@ -5,10 +5,10 @@ use std::{
     time::Duration,
 };
 
-use capve_proxmox::{ByteSize, Params, Power, PropertyString, StorageId, VolumeId};
+use capve_proxmox::{ByteSize, Params, Power, PropertyString, StorageId, VmConfig, VolumeId};
 use serde::{Deserialize, Serialize};
 
-use crate::{DataDisk, Nic, blueprint::nic_key};
+use crate::{Claim, DataDisk, Nic};
 
 pub const ISO_DRIVE: &str = "ide2";
 
@@ -88,6 +88,17 @@ impl TargetDisk {
 }
 
 impl Target {
+    /// This target for the claim's VM, whose NICs may be in other slots than their places in the spec.
+    pub fn bound_to(&self, claim: &Claim, config: &VmConfig) -> Self {
+        let mut bound = Self { nics: claim.bind_nics(&self.nics, config), ..self.clone() };
+        for key in bound.boot_order.iter_mut().flatten() {
+            if let Some(index) = self.nics.iter().position(|nic| nic.key() == *key) {
+                *key = bound.nics[index].key();
+            }
+        }
+        bound
+    }
+
     /// `None` if whatever is in its slot is meant.
     pub(crate) fn serial_of(&self, disk: &TargetDisk) -> Option<String> {
         disk.blank.as_ref().filter(|_| !self.is_adopted).map(DataDisk::serial)
@@ -105,7 +116,7 @@ impl Target {
         let others = others.into_iter().filter(|(_, is)| *is).map(|(key, _)| key.to_owned());
         let disks = self.disks.iter().filter(|disk| !disk.is_kept());
         Managed {
-            keys: settings.chain(others).chain((0..self.nics.len()).map(nic_key)).collect(),
+            keys: settings.chain(others).chain(self.nics.iter().map(Nic::key)).collect(),
             disks: disks.map(|disk| (disk.key.clone(), self.serial_of(disk))).collect(),
             kept: BTreeSet::new(),
             tags: self.tags.clone(),

@@ -82,6 +82,7 @@ pub async fn run(table: &Table) -> Result<()> {
             domain: None,
             may_be_enrolled: false,
             target: None,
+            first_boot: None,
             concurrency: site_spec::concurrency(&domain.site),
         };
         let (mut driver, mut keeper) = (Driver::new(Arc::new(|| {})), Claimed(None));

@@ -146,6 +146,21 @@ fn plain_settings(hardware: &Hardware, options: &Options) -> Result<Params, Inva
         .with("vmgenid", given(&options.vm_generation_id)))
 }
 
+/// The settings of `nic` that `device` states, with its zeros.
+pub fn stated_nic(device: &NetworkDevice) -> Result<PropertyString, InvalidValue> {
+    let mut stated = nic(device)?.without("mtu").without("tag");
+    for (name, is_stated) in [
+        ("model", device.model.is_some()),
+        ("bridge", given(&device.bridge).is_some()),
+        ("firewall", device.firewall.is_some()),
+    ] {
+        if !is_stated {
+            stated = stated.without(name);
+        }
+    }
+    stated.with("mtu", device.mtu)?.with("tag", device.tag)
+}
+
 pub fn nic(device: &NetworkDevice) -> Result<PropertyString, InvalidValue> {
     PropertyString::new()
         .with("model", device.model.map_or("virtio", <&str>::from))?

@@ -2,6 +2,7 @@
 
 mod capacity;
 mod disks;
+pub mod first_boot;
 mod hardware;
 mod instance_type;
 mod network;
@@ -13,7 +14,9 @@ mod vm_disks;
 
 use std::time::Duration;
 
-use capve_api::{ProxmoxInstanceType, ProxmoxMachine, keys, machine::ProxmoxMachineSpec};
+use capve_api::{
+    ProxmoxInstanceType, ProxmoxMachine, interface::Interface, keys, machine::ProxmoxMachineSpec,
+};
 use capve_scheduler::{Footprint, Request};
 use capve_vm::{Blueprint, DiskEntry, Disposal, Nic, ROOT_DISK, Source, Teardown};
 
@@ -145,17 +148,20 @@ fn nics(spec: &ProxmoxMachineSpec, domain: &Domain) -> Result<Vec<Nic>, Finding>
     if let Some((first, bridge)) = devices.first_mut().zip(domain.bridge.clone()) {
         first.link.bridge = Some(bridge);
     }
-    let nic = |device| {
+    let nic = |(slot, device): (usize, &Interface)| {
         let field = |name| {
             network::field_name(spec, device, name, &format!("hardware.networkDevice.{name}"))
         };
+        let invalid = |problem| Finding::invalid(&field("bridge or rate"), problem);
         Ok(Nic {
-            settings: hardware::nic(&device.link)
-                .map_err(|problem| Finding::invalid(&field("bridge or rate"), problem))?,
+            name: device.name.clone(),
+            slot,
+            settings: hardware::nic(&device.link).map_err(invalid)?,
+            stated: hardware::stated_nic(&device.link).map_err(invalid)?,
             mac: parse(&field("macAddr"), given(&device.link.mac_addr))?,
         })
     };
-    devices.iter().map(nic).collect()
+    devices.iter().enumerate().map(nic).collect()
 }
 
 #[cfg(test)]
@@ -174,10 +180,9 @@ mod tests {
         let devices =
             json!([{"name": "a"}, {"name": "b"}, {"name": "c", "macAddr": "02:00:00:00:00:09"}]);
         let machine = ProxmoxMachine::new("m", spec(json!({"networkDevices": devices})));
-        let macs = blueprint(&machine, &Domain::default(), Surroundings::default())
-            .unwrap()
-            .macs(Default::default());
-        let macs = Vec::from_iter(macs.iter().map(ToString::to_string));
+        let nics = blueprint(&machine, &Domain::default(), Surroundings::default()).unwrap().nics;
+        let macs =
+            Vec::from_iter(nics.iter().map(|nic| nic.mac_in(Default::default()).to_string()));
         assert_eq!(macs, ["02:de:91:59:ad:64", "02:3f:50:b2:9f:43", "02:00:00:00:00:09"]);
     }
 }

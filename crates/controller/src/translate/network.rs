@@ -1,6 +1,9 @@
 //! A machine's NICs, and their settings in the guest.
 
-use std::{collections::HashMap, net::IpAddr};
+use std::{
+    collections::{BTreeMap, HashMap},
+    net::IpAddr,
+};
 
 use capve_api::{
     interface::{AddressSource, Interface},
@@ -132,12 +135,11 @@ pub fn network(spec: &ProxmoxMachineSpec, leases: &Leases) -> Result<Network, Fi
     nics.collect::<Result<_, _>>().map(Network)
 }
 
-/// For each NIC, the networks that are left out of the machine's status.
-pub fn excluded_addresses(spec: &ProxmoxMachineSpec) -> Vec<Vec<IpNet>> {
+/// By the NIC's name, the networks that are left out of the machine's status.
+pub fn excluded_addresses(spec: &ProxmoxMachineSpec) -> BTreeMap<String, Vec<IpNet>> {
     let of_device = |device: Interface| {
-        Vec::from_iter(
-            device.excluded_addresses.iter().flatten().flat_map(|text| network_of("", text)),
-        )
+        let networks = device.excluded_addresses.iter().flatten();
+        (device.name.clone(), networks.flat_map(|text| network_of("", text)).collect())
     };
     devices(spec).into_iter().map(of_device).collect()
 }

@@ -1,10 +1,9 @@
 //! Learns a guest's addresses from its agent. The pause doubles with every silence.
 
-use std::{net::IpAddr, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
-use capve_cloudinit::{Network, Nic};
 use capve_proxmox::{Error, GuestInterface, Power};
-use capve_vm::Vm;
+use capve_vm::{Claim, NicRecord, Vm};
 use ipnet::IpNet;
 use tokio::time::Instant;
 
@@ -148,17 +147,25 @@ impl Addresses {
 }
 
 impl AddressQuery {
-    /// For the NICs that `network` leaves to the guest, each less its `excluded` networks.
-    pub fn of(network: &Network, excluded: Vec<Vec<IpNet>>) -> Self {
-        let nics = excluded.into_iter().enumerate();
-        Self {
-            nics: nics
-                .filter(|(nic, _)| network.0.get(*nic).is_some_and(Nic::is_dynamic))
-                .collect(),
-            fixed: network.static_addresses().collect(),
-            first_is_fixed: network.0.first().is_some_and(|nic| nic.addresses().next().is_some()),
-            endpoint: None,
+    /// For the claim's VM. `is_dynamic` tells which of the NICs that its guest was told nothing of
+    /// are asked about. `excluded` has the networks to leave out, by the NIC's name.
+    pub fn of(
+        claim: &Claim,
+        excluded: &BTreeMap<String, Vec<IpNet>>,
+        is_dynamic: impl Fn(&NicRecord) -> bool,
+    ) -> Self {
+        let mut query = Self::default();
+        for (index, nic) in claim.nics.iter().flatten().enumerate() {
+            let given = claim.first_boot.as_ref().and_then(|given| given.of_nic(nic));
+            query.fixed.extend(given.iter().flat_map(|it| &it.addresses).map(|address| address.ip));
+            query.first_is_fixed |= index == 0 && !query.fixed.is_empty();
+            if given.map_or_else(|| is_dynamic(nic), |given| given.dynamic) {
+                let name = nic.name.as_ref().or(given.map(|given| &given.name));
+                let networks = name.and_then(|name| excluded.get(name));
+                query.nics.push((nic.slot, networks.cloned().unwrap_or_default()));
+            }
         }
+        query
     }
 
     /// Readers take the first address for the VM's own, so it must be the first NIC's.

@@ -183,12 +183,7 @@ impl Driver {
         {
             (iso.storage, iso.form) = (storage, SeedForm::Disk);
         }
-        let claim = Claim {
-            seed,
-            storages: Some(placement.storages),
-            disks: Some(Vec::new()),
-            ..Claim::new(want, want.uuid(), seen.standing.site, placement.node, placement.vmid)
-        };
+        let claim = Claim { seed, ..Claim::placed(want, seen.standing.site, placement) };
         self.memory.begin(&claim);
         Ok(claim)
     }
@@ -219,7 +214,7 @@ impl Driver {
         };
         let task = match &write {
             Write::UploadSeed(node) => {
-                let documents = match seed::render(keeper, goal, claim, seen.vm.as_ref()).await {
+                let documents = match seed::render(keeper, want, claim, seen.vm.as_ref()).await {
                     Ok(documents) => documents,
                     Err(error) => return stop_for(error),
                 };
@@ -247,8 +242,13 @@ impl Driver {
             }
             None => self.succeed(operation),
         }
-        if want.target.is_some() && matches!(goal, Goal::Keep { .. }) {
-            self.notes.extend(write.keys().map(Note::Corrected));
+        // A machine's other changes have events of their own.
+        let is_notes = matches!(&write, Write::Configure(it) if it.get("description").is_some());
+        if let (Some(vm), Goal::Keep { .. }, true) =
+            (&seen.vm, goal, want.target.is_some() || is_notes)
+        {
+            let changes = write.changes(&vm.config);
+            self.notes.extend((!changes.is_empty()).then_some(Note::Corrected(changes)));
         }
         self.memory.last_write = Some(write);
         Ok(None)

@@ -34,6 +34,7 @@ use self::{
 };
 use crate::{
     Error, Operation, Site, Wake,
+    address_ledger::AddressReservation,
     task::{Task, TaskEnd},
 };
 
@@ -73,6 +74,7 @@ pub struct Driver {
     turn: Turn,
     setback: Option<Setback>,
     rest: Rest,
+    addresses: Option<AddressReservation>,
     /// These two are for the report of the pass under way.
     notes: Vec<Note>,
     percent: Option<u8>,
@@ -97,6 +99,7 @@ impl Driver {
             turn: Turn::default(),
             setback: None,
             rest: Rest::default(),
+            addresses: None,
             notes: Vec::new(),
             percent: None,
         }
@@ -200,11 +203,17 @@ impl Driver {
             let needs_no_read = |seen: &Observed| {
                 matches!(plan(want, seen), Step::Settled | Step::Write(Write::Resize(..)))
             };
-            let seen = match still_seen.take().filter(needs_no_read) {
+            let mut seen = match still_seen.take().filter(needs_no_read) {
                 Some(seen) => seen,
                 None => observe::observe(site, want, &mut self.memory).await?,
             };
             *last_seen = seen.vm.clone();
+            let wanted = want.addresses(seen.standing.site, seen.vm.as_ref());
+            (self.addresses, seen.address_conflict) =
+                match site.commons.books.addresses.reserve(&want.owner, wanted) {
+                    Ok(reservation) => (Some(reservation), None),
+                    Err(conflict) => (None, Some(conflict)),
+                };
             let step = plan(want, &seen);
             tracing::debug!(step = act::describe(&step), "planned");
             let moves_on = matches!(
@@ -318,9 +327,10 @@ fn blocked(obstacle: Obstacle) -> Stop {
         | Obstacle::Disowned { .. }
         | Obstacle::OwnedByAnother { .. }
         | Obstacle::Ambiguous(_) => 12 * RECHECK,
-        Obstacle::HaRuleMissing { .. } | Obstacle::NotAdoptable(_) | Obstacle::StillOn(_) => {
-            SLOWEST_RETRY
-        }
+        Obstacle::AddressHeld(_)
+        | Obstacle::HaRuleMissing { .. }
+        | Obstacle::NotAdoptable(_)
+        | Obstacle::StillOn(_) => SLOWEST_RETRY,
         _ => RECHECK,
     };
     (Progress::Blocked(obstacle), Some(recheck))

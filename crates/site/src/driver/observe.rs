@@ -139,6 +139,7 @@ pub async fn observe(
         lookalikes,
         unread,
         restored,
+        address_conflict: None,
         spare_volumes,
         origin,
         is_fitted: memory.is_fitted,

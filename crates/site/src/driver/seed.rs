@@ -3,25 +3,19 @@
 use capve_cloudinit::Documents;
 use capve_proxmox::{Content, NodeName, StorageId, Upid, VolumeId};
 use capve_scheduler::Purpose;
-use capve_vm::{Claim, CloneMark, Goal, SeedFile, SeedForm, SeedRecord, SeedState, Stage, Vm};
+use capve_vm::{Claim, Desired, SeedFile, SeedForm, SeedRecord, SeedState, Stage, Vm};
 
 use super::{Driver, Keeper, KeeperError};
 use crate::{Error, Operation, Site, SnippetError, watch::POLL_INTERVAL};
 
-/// What the seed is to say. Once there is a VM, an edit to the spec no longer changes its NICs.
+/// What the seed is to say.
 pub async fn render(
     keeper: &mut dyn Keeper,
-    goal: &Goal,
+    want: &Desired,
     claim: &Claim,
     vm: Option<&Vm>,
 ) -> Result<Documents, KeeperError> {
-    // An unfinished clone has its template's NICs, or none.
-    let macs = match (vm.filter(|vm| CloneMark::on(&vm.config).is_none()), goal) {
-        (Some(vm), _) => (0..).map_while(|nic| vm.config.mac(nic)).collect(),
-        (None, Goal::Provision(blueprint)) => blueprint.macs(claim.uuid),
-        (None, _) => return Err(KeeperError::Stale),
-    };
-    let mut documents = keeper.seed(claim, &macs).await?;
+    let mut documents = keeper.seed(claim, &want.macs(vm)).await?;
     // The guest has had its first boot, and the disk stays for life and goes into backups.
     if claim.seed_form() == Some(SeedForm::Disk) && claim.stage == Stage::Started {
         documents.user_data.clear();

@@ -1,40 +1,17 @@
 //! How a VM differs from its target, and what would put each difference right.
 
+mod difference;
 mod disks;
 mod smbios;
 mod values;
 
-use std::{collections::BTreeSet, fmt};
+use std::collections::BTreeSet;
 
-use capve_proxmox::{ByteSize, PropertyString, is_root_only, split_tags};
+use capve_proxmox::{PropertyString, is_root_only, split_tags};
 
-use crate::{Claim, DataDisk, ISO_DRIVE, Managed, Target, Vm, blueprint::nic_key};
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Difference {
-    /// Of the config.
-    pub key: String,
-    pub(crate) fix: Fix,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Fix {
-    Set(String),
-    Delete,
-    Grow(ByteSize),
-    AttachKept(Box<DataDisk>),
-    /// Only a person may. It says why, and what would help.
-    ByHand(String),
-}
-
-impl fmt::Display for Difference {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.fix {
-            Fix::ByHand(why) => write!(f, "{} ({why})", self.key),
-            _ => f.write_str(&self.key),
-        }
-    }
-}
+pub use self::difference::Difference;
+pub(crate) use self::difference::{Fix, contrast};
+use crate::{Claim, ISO_DRIVE, Managed, Target, Vm};
 
 /// One VM beside its target.
 struct Comparison<'a> {
@@ -46,7 +23,7 @@ struct Comparison<'a> {
 }
 
 impl Target {
-    /// Pending changes count as made. `root` tells whether the credentials are real root's.
+    /// For a target that is bound to the VM. Pending changes count as made. `root` tells whether the credentials are real root's.
     pub fn differences(&self, claim: &Claim, vm: &Vm, root: bool) -> Vec<Difference> {
         let managed = claim.managed.clone().unwrap_or_default();
         let mut comparison = Comparison { target: self, claim, vm, managed, found: Vec::new() };
@@ -58,7 +35,7 @@ impl Target {
         comparison.disks();
         comparison.iso();
         comparison.boot_order();
-        for Difference { key, fix } in &mut comparison.found {
+        for Difference { key, fix, .. } in &mut comparison.found {
             let value = if let Fix::Set(value) = fix { value } else { "" };
             if !root
                 && [value, vm.config.get(key).unwrap_or(value)]
@@ -101,7 +78,7 @@ impl Target {
 
 impl Comparison<'_> {
     fn differs(&mut self, key: &str, fix: Fix) {
-        self.found.push(Difference { key: key.to_owned(), fix });
+        self.found.push(Difference::new(key, fix, &self.vm.config));
     }
 
     fn set(&mut self, key: &str, value: impl ToString) {
@@ -111,14 +88,18 @@ impl Comparison<'_> {
     fn settings(&mut self) {
         let (target, config) = (self.target, &self.vm.config);
         for (key, wanted) in target.settings.iter() {
-            if !values::are_equal(key, wanted, config) {
+            let wanted = match config.get(key).filter(|_| target.is_adopted) {
+                Some(present) => values::overlay(key, wanted, present),
+                None => wanted.to_owned(),
+            };
+            if !values::are_equal(key, &wanted, config) {
                 self.set(key, wanted);
             }
         }
         for key in &(&self.managed.keys - &target.managed().keys) {
             let is_kept = [ISO_DRIVE, "boot", "description", "smbios1", "tpmstate0"]
                 .contains(&&**key)
-                || (target.is_adopted && (target.nics.is_empty() || !key.starts_with("net")));
+                || target.is_adopted;
             if !is_kept && config.get(key).is_some() {
                 self.differs(key, Fix::Delete);
             }
@@ -127,9 +108,9 @@ impl Comparison<'_> {
 
     fn nics(&mut self) {
         let (target, config) = (self.target, &self.vm.config);
-        for (index, nic) in target.nics.iter().enumerate() {
-            let (key, present) = (nic_key(index), config.mac(index));
-            let mac = nic.mac.or(present).unwrap_or(nic.mac_in(self.claim.uuid, index));
+        for nic in &target.nics {
+            let (key, present, mac) =
+                (nic.key(), config.mac(nic.slot), nic.mac_in(self.claim.uuid));
             let is_alike =
                 config.get(&key).is_some_and(|it| values::are_equal_nics(&nic.settings, it));
             if !is_alike || present != Some(mac) {

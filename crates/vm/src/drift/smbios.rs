@@ -10,20 +10,32 @@ use super::{Comparison, Fix};
 /// Proxmox's, for the whole value.
 const LENGTH_LIMIT: usize = 512;
 
+/// The strings of an `smbios1` value, by field.
+fn strings(value: &str) -> BTreeMap<String, Vec<u8>> {
+    let all = PropertyString::parse(value, "");
+    let is_encoded = all.get("base64") == Some("1");
+    let strings = all.iter().filter(|(field, _)| !["base64", "uuid"].contains(field));
+    BTreeMap::from_iter(strings.map(|(field, value)| {
+        let decoded = is_encoded.then(|| BASE64_STANDARD.decode(value).ok()).flatten();
+        (field.to_owned(), decoded.unwrap_or(value.into()))
+    }))
+}
+
+/// One line for each string.
+pub fn readable(value: &str) -> String {
+    let line =
+        |(field, text): (String, Vec<u8>)| format!("{field}={}\n", String::from_utf8_lossy(&text));
+    strings(value).into_iter().map(line).collect()
+}
+
 impl Comparison<'_> {
     pub(super) fn smbios(&mut self) {
-        let present = PropertyString::parse(self.vm.config.get("smbios1").unwrap_or_default(), "");
-        let is_encoded = present.get("base64") == Some("1");
-        let strings = present.iter().filter(|(field, _)| !["base64", "uuid"].contains(field));
-        let present = BTreeMap::from_iter(strings.map(|(field, value)| {
-            let decoded = is_encoded.then(|| BASE64_STANDARD.decode(value).ok()).flatten();
-            (field, decoded.unwrap_or(value.into()))
-        }));
-
+        let present = strings(self.vm.config.get("smbios1").unwrap_or_default());
         let mut wanted = present.clone();
-        wanted.retain(|field, _| !self.managed.smbios.contains(*field));
-        wanted
-            .extend(self.target.smbios.iter().map(|(field, text)| (&**field, text.clone().into())));
+        wanted.retain(|field, _| self.target.is_adopted || !self.managed.smbios.contains(field));
+        wanted.extend(
+            self.target.smbios.iter().map(|(field, text)| (field.clone(), text.clone().into())),
+        );
         if wanted != present {
             let fields = wanted
                 .iter()

@@ -26,6 +26,7 @@ fn default_property(key: &str) -> &'static str {
         "agent" => "enabled",
         "cpu" => "cputype",
         "machine" | "vga" => "type",
+        _ if key.starts_with("hostpci") => "host",
         "memory" => "current",
         "rng0" => "source",
         "startup" => "order",
@@ -69,6 +70,22 @@ pub fn are_equal(key: &str, wanted: &str, config: &VmConfig) -> bool {
     let is_capped =
         key == "cpuunits" && present == "10000" && wanted.parse().is_ok_and(|it: u32| it > 10_000);
     is_pinned || is_capped || read(wanted) == read(present)
+}
+
+/// The `present` value of `key`, changed only in the properties that `wanted` states.
+pub fn overlay(key: &str, wanted: &str, present: &str) -> String {
+    let default = default_property(key);
+    let stated = PropertyString::parse(wanted, default);
+    let mut others = PropertyString::parse(present, default);
+    // A device is named by its address or by a mapping, and never by both.
+    if stated.get("mapping").is_some() {
+        others = others.without("host");
+    }
+    let others = stated.iter().fold(others, |others, (name, _)| others.without(name));
+    if default.is_empty() || others == PropertyString::new() {
+        return wanted.to_owned();
+    }
+    stated.and(&others).to_string()
 }
 
 fn owned((name, value): (&str, &str)) -> (String, String) {

@@ -3,6 +3,7 @@
 mod adoption;
 mod ha;
 mod making;
+mod network;
 mod ownership;
 mod seed;
 mod sync;
@@ -17,6 +18,7 @@ use self::{
     adoption::without_claim,
     ha::{keep_enrolment, withdraw},
     making::{discard, finish_clone, make},
+    network::{note_network, unless_address_held},
     ownership::{disowned, follow_restore, keep_line, write_line},
     seed::{keep_seed, remove_seed, retire_seed, store_seed, with_seed},
     sync::{correct, keep_in_sync, note_managed},
@@ -32,8 +34,18 @@ use crate::{
 /// A VM is written to only if `seen` shows it to be ours. Its absence counts only on the word of a
 /// quorate node of the claimed site.
 pub fn plan(want: &Desired, seen: &Observed) -> Step {
-    let Some(claim) = want.record.claim() else { return without_claim(want, seen) };
-    if let Some(step) = note_managed(want, claim) {
+    let step = match want.record.claim() {
+        Some(claim) => with_claim(want, claim, seen),
+        None => without_claim(want, seen),
+    };
+    unless_address_held(step, seen)
+}
+
+fn with_claim(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
+    if let (Stage::Claimed, Goal::Provision(_), Some(target)) =
+        (claim.stage, &want.goal, &want.target)
+        && let Some(step) = note_managed(target, claim)
+    {
         return step;
     }
     let Some(vm) = &seen.vm else { return without_vm(want, claim, seen) };
@@ -77,9 +89,10 @@ fn without_vm(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
                 match (storages.as_ref().filter(|_| may_stay), &seen.origin) {
                     (None, _) => remove_seed(claim, seen).unwrap_or(Step::Place),
                     (Some(_), None) => Step::PrepareSource,
-                    (Some(storages), Some(origin)) => {
-                        with_seed(make(blueprint, claim, storages, origin), claim, seen)
-                    }
+                    (Some(storages), Some(origin)) => note_network(want, claim, seen)
+                        .unwrap_or_else(|| {
+                            with_seed(make(blueprint, claim, storages, origin), claim, seen)
+                        }),
                 }
             })
         }
@@ -97,13 +110,17 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
         (Goal::Delete(_), Some(_)) if vm.config.uuid() != Some(claim.uuid) => return discard(vm),
         (Goal::Delete(teardown), _) => return tear_down(claim, seen, vm, teardown),
         (Goal::Provision(blueprint), Some(mark)) => {
-            return finish_clone(blueprint, claim, seen, vm, &mark);
+            return note_network(want, claim, seen)
+                .unwrap_or_else(|| finish_clone(blueprint, claim, seen, vm, &mark));
         }
         // It has just been found, and its owner is yet to say what it should be.
         (Goal::Keep { .. }, Some(_)) => return Step::Blocked(Obstacle::InDoubt),
         (_, None) => {}
     }
     if let Some(step) = keep_line(want, claim, vm) {
+        return step;
+    }
+    if let Some(step) = note_network(want, claim, seen) {
         return step;
     }
     // A VM that is being set up has its disks recorded with each new stage.
@@ -120,7 +137,11 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
 
 /// For a VM that is ours, and is to stay.
 fn look_after(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
-    let target = want.target.as_deref();
+    let target = want.target.as_ref().map(|target| target.bound_to(claim, &vm.config));
+    let target = target.as_ref();
+    if let Some(step) = target.and_then(|target| note_managed(target, claim)) {
+        return step;
+    }
     let maintain = || match (target, &want.goal) {
         (Some(target), _) => keep_in_sync(target, claim, seen, vm),
         (None, Goal::Keep { enrolment, .. }) => {

@@ -2,7 +2,7 @@
 
 use capve_proxmox::{Params, Power};
 
-use crate::{Claim, Desired, Goal, Managed, Observed, Stage, Step, Target, Vm, Write, drift::Fix};
+use crate::{Claim, Managed, Observed, Stage, Step, Target, Vm, Write, drift::Fix};
 
 fn record(claim: &Claim, managed: Managed) -> Option<Step> {
     let is_news = claim.managed.as_ref() != Some(&managed);
@@ -10,8 +10,7 @@ fn record(claim: &Claim, managed: Managed) -> Option<Step> {
 }
 
 /// Notes what is about to be written as ours, so that it can be taken away again.
-pub fn note_managed(want: &Desired, claim: &Claim) -> Option<Step> {
-    let target = want.target.as_ref().filter(|_| !matches!(want.goal, Goal::Delete(_)))?;
+pub fn note_managed(target: &Target, claim: &Claim) -> Option<Step> {
     let mut managed = claim.managed.clone().unwrap_or_default();
     if target.corrects || claim.stage < Stage::Started {
         managed = managed.and(&target.managed());

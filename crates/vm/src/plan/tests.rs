@@ -32,7 +32,7 @@ fn claim(stage: Stage) -> Claim {
 fn upgraded(stored: &str) -> Claim {
     let claim = Claim { installation: "ours".into(), ..stored.parse().unwrap() };
     let config = [(ROOT_DISK, "lvm:vm-120-disk-0,size=50G")].into_iter().collect();
-    Claim { disks: Some(claim.own_disks(&config)), ..claim }
+    Claim { disks: Some(claim.own_disks(&config)), nics: Some(Vec::new()), ..claim }
 }
 
 fn blueprint() -> Blueprint {
@@ -72,6 +72,7 @@ fn want(stage: Stage, goal: Goal) -> Desired {
         may_be_enrolled: false,
         concurrency: Default::default(),
         target: None,
+        first_boot: None,
     }
 }
 
@@ -81,6 +82,7 @@ fn nothing() -> Observed {
         lookalikes: Vec::new(),
         unread: None,
         restored: Vec::new(),
+        address_conflict: None,
         spare_volumes: Vec::new(),
         standing: Standing { site: claim(Stage::Claimed).site, quorate: true },
         seed: SeedState::Stored,
@@ -438,7 +440,7 @@ fn of_a_vm_that_cappx_made_only_the_snippet_with_its_name_is_ours_and_it_stays_a
     let seen = Observed { seed: SeedState::Unknown, ..with("user=dir:snippets/m-user.yml") };
     let claim = recorded(plan(&found, &seen));
     assert_eq!(claim.seed_volumes(), ["dir:snippets/m-user.yml".parse().unwrap()]);
-    let claim = Claim { disks: upgraded(FORMAT_1).disks, ..claim };
+    let claim = Claim { disks: upgraded(FORMAT_1).disks, nics: Some(Vec::new()), ..claim };
     let kept = Desired { record: Record::Claim(claim.into()), ..found };
     assert!(matches!(plan(&kept, &seen), Step::Blocked(Obstacle::SnippetMissing(_))));
     assert_eq!(plan(&kept, &Observed { seed: SeedState::Stored, ..seen }), Step::Settled);

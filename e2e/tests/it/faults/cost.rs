@@ -96,8 +96,14 @@ async fn a_machine_takes_nine_writes_until_it_has_joined_and_lost_its_seed() {
 #[tokio::test(start_paused = true)]
 async fn settled_machines_take_under_30_requests_a_minute_and_no_write_even_at_a_restart() {
     let mut scene = cluster(10, "local-lvm").await;
-    scene.machine_spec["network"] = json!({"ipConfig": {"ip": "192.0.2.5/24"}});
-    burst(&scene, "m", MACHINES).await;
+    for index in 0..MACHINES {
+        scene.machine_spec["network"] =
+            json!({"ipConfig": {"ip": format!("192.0.2.{}/24", index + 1)}});
+        scene.add_named(&format!("m{index}"), json!({}), json!({}));
+    }
+    for index in 0..MACHINES {
+        scene.until_true(&format!("proxmoxmachines/m{index}"), "Ready").await;
+    }
     for index in 0..MACHINES {
         scene
             .server

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::scene::{CLUSTER, MACHINE, Scene};
-use crate::support::{bases_and_vms, linked, merge};
+use crate::support::{bases_and_vms, fixture::GROUP, linked, merge};
 
 const RETENTION: Duration = Duration::from_secs(300);
 
@@ -55,6 +55,22 @@ async fn an_image_stays_while_a_machine_names_it_and_for_the_retention_whatever_
     scene.deployment.tap().crash();
     sleep(Duration::from_secs(150)).await;
     assert_eq!(cached(&scene), [0, 0]);
+    until_collected(&scene).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_image_that_only_a_vm_with_a_copied_disk_has_used_is_collected() {
+    let mut scene = Scene::new();
+    scene.cluster_spec["imageRetention"] = json!("5m");
+    scene.add_cluster().await;
+    let site = json!({"name": "a", "serverRef": scene.cluster_spec["serverRef"]});
+    let spec = json!({"sites": [site], "image": scene.machine_spec["image"]});
+    let object =
+        json!({"apiVersion": format!("{GROUP}/v1beta1"), "kind": "ProxmoxVM", "spec": spec});
+    scene.server.create("proxmoxvms/v", object);
+    sleep(3 * RETENTION).await;
+    assert_eq!(cached(&scene), [0, 1]);
+    scene.server.delete("proxmoxvms/v");
     until_collected(&scene).await;
 }
 

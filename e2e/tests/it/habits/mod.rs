@@ -1,7 +1,10 @@
 //! What users and administrators really do to objects and VMs, none of which may lose anything.
 //! The real controllers run on a paused clock.
 
+mod abandonment;
+mod addresses;
 mod disks;
+mod edits;
 mod ownership;
 mod replace;
 mod searches;

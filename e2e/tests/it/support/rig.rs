@@ -287,6 +287,7 @@ impl Machine {
                 domain: self.domain.name.clone(),
                 may_be_enrolled: false,
                 target: None,
+                first_boot: None,
                 concurrency: site_spec::concurrency(&self.domain.site),
             };
             let mut keeper = StoredKeeper { stored: &mut self.stored, tap };

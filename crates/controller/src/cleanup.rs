@@ -1,45 +1,45 @@
-//! Destroys the VMs of abandoned machines, with the same driver and the same checks as any other.
+//! Disposes of abandoned VMs, with the same driver and the same checks as any other.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use capve_api::{ProxmoxCluster, conditions::Reason};
+use capve_api::conditions::Reason;
 use capve_cloudinit::Documents;
-use capve_controller::{
-    Context, Finding,
-    abandoned::{self, Abandoned},
-    claim, events, site_spec,
-};
 use capve_proxmox::Mac;
-use capve_site::{Driver, Keeper, KeeperError, Progress, Wake};
-use capve_vm::{Claim, Desired, Goal};
+use capve_site::{Driver, Keeper, KeeperError, Progress, Site, Wake};
+use capve_vm::{Claim, Concurrency, Desired, Goal};
 use futures::future::join_all;
 use kube::Client;
 use tokio::sync::Mutex;
 
-use crate::links::Links;
+use crate::{
+    Context, Finding,
+    abandoned::{self, Abandoned},
+    claim, events,
+    records::RecordOwner,
+};
 
-/// The drivers of one cluster's abandoned VMs, by annotation.
+/// The drivers of the abandoned VMs that one object keeps records of, by annotation.
 pub struct Cleanup {
     drivers: HashMap<String, Driver>,
     wake: Wake,
 }
 
-struct RecordKeeper<'a> {
+struct RecordKeeper<'a, K> {
     client: &'a Client,
-    cluster: &'a Mutex<&'a mut ProxmoxCluster>,
+    object: &'a Mutex<&'a mut K>,
     record: Abandoned,
 }
 
-impl RecordKeeper<'_> {
+impl<K: RecordOwner> RecordKeeper<'_, K> {
     async fn store(&self, keep: bool) -> kube::Result<()> {
-        let mut cluster = self.cluster.lock().await;
-        self.record.store(self.client, &mut cluster, keep).await
+        let mut object = self.object.lock().await;
+        self.record.store(self.client, &mut **object, keep).await
     }
 }
 
 #[async_trait]
-impl Keeper for RecordKeeper<'_> {
+impl<K: RecordOwner> Keeper for RecordKeeper<'_, K> {
     async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError> {
         self.record.claim = claim.clone();
         self.store(true).await.map_err(claim::keeper_error)
@@ -59,32 +59,29 @@ impl Cleanup {
     pub async fn advance(
         &mut self,
         context: &Context,
-        cluster: &mut ProxmoxCluster,
-        links: &Links,
+        object: &mut impl RecordOwner,
+        site_of: impl Fn(&Claim) -> Option<(Arc<Site>, Concurrency)>,
     ) -> kube::Result<(Option<Finding>, Option<Duration>)> {
-        let records = abandoned::enter(context, cluster);
-        let mut left: Vec<_> = abandoned::read(cluster)
+        let records = abandoned::enter(context, object);
+        let mut left: Vec<_> = abandoned::read(object)
             .into_iter()
             .filter_map(Result::err)
             .map(|damaged| damaged.message)
             .collect();
-        let (announcer, mut earlier) = (cluster.clone(), std::mem::take(&mut self.drivers));
-        let shared = Mutex::new(&mut *cluster);
+        let (announcer, mut earlier) = (object.clone(), std::mem::take(&mut self.drivers));
+        let shared = Mutex::new(&mut *object);
         let passes = records.into_iter().map(|record| {
             let mut driver =
                 earlier.remove(&record.key()).unwrap_or_else(|| Driver::new(self.wake.clone()));
             let goal = Goal::Delete(record.teardown(&announcer));
-            let mut keeper = RecordKeeper { client: &context.client, cluster: &shared, record };
+            let mut keeper = RecordKeeper { client: &context.client, object: &shared, record };
+            let site = site_of(&keeper.record.claim);
             async move {
-                let link = links.of(&keeper.record.claim.domain);
-                let want = Desired {
-                    concurrency: site_spec::concurrency(&link.domain.site),
-                    ..keeper.record.desired(context, goal)
-                };
-                let report = match link.site() {
-                    Some(site) => Some(driver.advance(site, want, &mut keeper).await),
-                    None => None,
-                };
+                let mut report = None;
+                if let Some((site, concurrency)) = site {
+                    let want = Desired { concurrency, ..keeper.record.desired(context, goal) };
+                    report = Some(driver.advance(&site, want, &mut keeper).await);
+                }
                 (keeper, driver, report)
             }
         });

@@ -1,0 +1,98 @@
+//! The IP and MAC addresses that a VM has on its networks. No two of our VMs may have the same.
+
+use std::{fmt, net::IpAddr};
+
+use capve_proxmox::{Fingerprint, Mac};
+
+use crate::{Claim, Desired, FirstBoot, NicRecord, Vm};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Address {
+    Ip(IpAddr),
+    Mac(Mac),
+}
+
+/// An address, and where it must be the only one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AddressUse {
+    pub address: Address,
+    pub site: Fingerprint,
+    /// `None` if that is not known, and so may be any.
+    pub network: Option<String>,
+    /// A pool's addresses are of one network, on whichever site or bridge.
+    pub pool: Option<String>,
+}
+
+/// An address that a VM is to have, and that another has.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AddressConflict {
+    pub address: Address,
+    /// Who has it, and what would free it.
+    pub holder: String,
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip(ip) => write!(f, "address {ip}"),
+            Self::Mac(mac) => write!(f, "MAC address {mac}"),
+        }
+    }
+}
+
+impl AddressUse {
+    pub fn collides_with(&self, other: &Self) -> bool {
+        let may_share_network = match (&self.network, &other.network) {
+            (Some(one), Some(other)) => one == other,
+            _ => true,
+        };
+        let shares_pool = self.pool.is_some() && self.pool == other.pool;
+        self.address == other.address
+            && (shares_pool || (self.site == other.site && may_share_network))
+    }
+}
+
+fn uses(site: Fingerprint, nics: &[NicRecord], given: Option<&FirstBoot>) -> Vec<AddressUse> {
+    let mut uses = Vec::new();
+    for nic in nics {
+        let network = Some(nic.network.clone());
+        let mac = AddressUse { address: Address::Mac(nic.mac), site, network, pool: None };
+        for address in
+            given.and_then(|given| given.of_nic(nic)).iter().flat_map(|guest| &guest.addresses)
+        {
+            uses.push(AddressUse {
+                address: Address::Ip(address.ip),
+                pool: address.pool.clone(),
+                ..mac.clone()
+            });
+        }
+        uses.push(mac);
+    }
+    uses
+}
+
+impl Claim {
+    /// The addresses that its VM has.
+    pub fn addresses(&self) -> Vec<AddressUse> {
+        uses(self.site, self.nics.as_deref().unwrap_or_default(), self.first_boot.as_ref())
+    }
+}
+
+impl Desired {
+    /// The addresses that its VM, which is `vm` if it exists, is to have on `site`.
+    pub fn addresses(&self, site: Fingerprint, vm: Option<&Vm>) -> Vec<AddressUse> {
+        let (claim, vm) = (self.record.claim(), self.made_vm(vm));
+        let mut nics = self.planned_nics();
+        if let (Some(claim), Some(vm)) = (claim, vm) {
+            let target = self.target.as_ref().filter(|it| it.corrects || !self.record.has_run());
+            nics = match target {
+                Some(target) if !target.nics.is_empty() => {
+                    let bound = claim.bind_nics(&target.nics, &vm.config);
+                    bound.iter().map(|nic| nic.record(claim.uuid)).collect()
+                }
+                _ => claim.nics_in(self.nics(), &vm.config),
+            };
+        }
+        uses(site, &nics, self.first_boot_for(&nics, vm).as_ref())
+    }
+}

@@ -1,0 +1,56 @@
+//! A ProxmoxVM whose node is dead can be abandoned, and its VM is still dealt with.
+
+use capve_api::keys;
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::{MINUTE, replace, vm_numbered};
+use crate::{faults::matrix::Setting, support::assert_contains, vms::yard::Yard};
+
+/// Makes the VM 200 with `fields` on a node that then dies, and abandons it. Returns its keeper's name.
+async fn abandon(yard: &Yard, mut fields: Value) -> String {
+    (fields["node"], fields["vmID"]) = (json!("pve2"), json!(200));
+    yard.make("a", fields).await;
+    yard.west.simulator.set_online("pve2", false);
+    yard.server.annotate("proxmoxvms/a", keys::ABANDON);
+    yard.delete("a").await;
+    let keeper = yard.server.list("proxmoxvms").remove(0);
+    let name = keeper["metadata"]["name"].as_str().unwrap();
+    assert_contains(yard.until_reason(name, "Ready", "VMAbandoned").await, "VM 200");
+    name.to_owned()
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_abandoned_vm_holds_its_address_and_is_destroyed_when_its_node_is_back() {
+    let yard = Yard::of_nodes(3);
+    let spec = yard.on_image(json!({"network": {"ipConfig": {"ip": "192.0.2.5/24"}}}));
+    let keeper = abandon(&yard, spec.clone()).await;
+    replace(&yard.server, &format!("proxmoxvms/{keeper}"), json!({}));
+    sleep(5 * MINUTE).await;
+    yard.tap().crash();
+    yard.add("a", spec);
+    assert_contains(yard.until_reason("a", "Ready", "AddressHeld").await, "abandoned VM 200");
+    yard.west.simulator.set_online("pve2", true);
+    yard.until(&keeper, Value::is_null).await;
+    assert_ne!(yard.settled("a").await["vmID"], 200);
+    yard.audit().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_abandoned_vm_that_is_to_be_retained_is_released_and_not_destroyed() {
+    let yard = Yard::of_nodes(3);
+    let keeper = abandon(&yard, json!({"deletion": {"policy": "Retain"}})).await;
+    yard.west.simulator.set_online("pve2", true);
+    yard.until(&keeper, Value::is_null).await;
+    assert_contains(&vm_numbered(&yard.west, 200).config["description"], "capve-released:");
+}
+
+#[tokio::test(start_paused = true)]
+async fn removing_the_record_gives_the_vm_up_and_makes_no_other() {
+    let yard = Yard::of_nodes(3);
+    let keeper = abandon(&yard, json!({})).await;
+    let record = keeper.replace("abandoned-", keys::ABANDONED_PREFIX);
+    yard.patch(&keeper, json!({"metadata": {"annotations": {record: null}}}));
+    yard.until(&keeper, Value::is_null).await;
+    assert_eq!(yard.west.simulator.vms().len(), 1);
+}

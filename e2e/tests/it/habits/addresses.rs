@@ -1,0 +1,148 @@
+//! NICs are known by name, and no two VMs get one address.
+
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::{MINUTE, by_hand, vm_numbered};
+use crate::{
+    faults::{
+        matrix::Setting,
+        scene::{MACHINE, Scene},
+    },
+    support::{assert_contains, count_writes, fixture::condition},
+    vms::yard::Yard,
+};
+
+const MAC: &str = "02:00:00:00:00:09";
+
+fn nics(devices: Value) -> Value {
+    json!({"networkDevices": devices})
+}
+
+fn wan() -> Value {
+    json!({"name": "wan", "tag": 10, "ipv4": {"address": "192.0.2.5/24"}})
+}
+
+fn lan() -> Value {
+    json!({"name": "lan", "tag": 20, "ipv4": {"address": "198.51.100.5/24"}})
+}
+
+fn nic_lines(yard: &Yard) -> Vec<(String, String)> {
+    yard.vm("a").config.into_iter().filter(|(key, _)| key.starts_with("net")).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_nic_keeps_its_slot_and_mac_when_others_go_come_or_change_places() {
+    let yard = Yard::new();
+    yard.make("a", yard.on_image(nics(json!([wan(), lan()])))).await;
+    let both = nic_lines(&yard);
+
+    let status = yard.edit("a", nics(json!([lan()]))).await;
+    assert_eq!(nic_lines(&yard), both[1..]);
+    assert_eq!(
+        (&status["sync"], &status["addresses"]),
+        (&json!("InSync"), &json!(["198.51.100.5"]))
+    );
+    let status = yard.edit("a", nics(json!([lan(), wan()]))).await;
+    assert_eq!((nic_lines(&yard), &status["sync"]), (both.clone(), &json!("InSync")));
+
+    let mut renamed = lan();
+    renamed["name"] = json!("inside");
+    let status = yard.edit("a", nics(json!([renamed, wan()]))).await;
+    assert_eq!((nic_lines(&yard), &status["sync"]), (both.clone(), &json!("InSync")));
+    yard.edit("a", json!({"bootOrder": ["inside", "root"]})).await;
+    assert_eq!(yard.vm("a").config["boot"], "order=net1;scsi0");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_nic_takes_neither_a_dropped_ones_mac_nor_a_slot_that_was_filled_by_hand() {
+    let yard = Yard::new();
+    let first = json!({"name": "a", "tag": 10});
+    let macs = yard.make("a", nics(json!([first]))).await["macAddresses"].take();
+    yard.by_hand("a", "PUT config", json!({"net1": "e1000,bridge=vmbr0,tag=20"})).await;
+    let by_hand = yard.vm("a").config["net1"].clone();
+    let status = yard.edit("a", nics(json!([{"name": "b", "tag": 20}]))).await;
+    let lines = nic_lines(&yard);
+    assert_eq!((lines.len(), &lines[0].1, &*lines[1].0), (2, &by_hand, "net2"));
+    assert_ne!(status["macAddresses"][1], macs[0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn of_two_vms_with_one_address_or_mac_the_second_waits_and_names_the_first() {
+    for device in [wan(), json!({"name": "a", "macAddr": MAC})] {
+        let yard = Yard::new();
+        let spec = yard.on_image(nics(json!([device])));
+        yard.make("a", spec.clone()).await;
+        yard.tap().crash();
+        yard.add("b", spec.clone());
+        assert_contains(yard.until_reason("b", "Ready", "AddressHeld").await, "ProxmoxVM/ns/a");
+
+        let mut elsewhere = spec;
+        elsewhere["networkDevices"][0]["tag"] = json!(99);
+        yard.make("c", elsewhere).await;
+        yard.delete("a").await;
+        yard.settled("b").await;
+        yard.audit().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_edit_gives_no_vm_the_mac_or_the_network_of_anothers_address() {
+    let yard = Yard::new();
+    let mac = yard.make("a", yard.on_image(nics(json!([wan()])))).await["macAddresses"][0].take();
+    let mut other = wan();
+    other["tag"] = json!(99);
+    yard.make("b", yard.on_image(nics(json!([other])))).await;
+    let before = yard.vm("b").config;
+    for (device, held) in
+        [(wan(), "192.0.2.5"), (json!({"name": "wan", "tag": 10, "macAddr": mac}), "")]
+    {
+        yard.patch("b", json!({"spec": nics(json!([device]))}));
+        sleep(MINUTE).await;
+        assert_contains(yard.until_reason("b", "Reconciled", "AddressHeld").await, held);
+        assert_eq!(yard.vm("b").config, before);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn of_two_replicas_with_one_address_or_mac_only_one_is_made() {
+    for spec in
+        [json!({}), json!({"network": null, "hardware": {"networkDevice": {"macAddr": MAC}}})]
+    {
+        let scene = Scene::new();
+        scene.add_cluster().await;
+        ["a", "b"].iter().for_each(|name| scene.add_named(name, json!({}), json!({"spec": spec})));
+        sleep(10 * MINUTE).await;
+        let machines = scene.server.list("proxmoxmachines");
+        let mut reasons =
+            Vec::from_iter(machines.iter().map(|it| condition(it, "Ready")["reason"].to_string()));
+        reasons.sort();
+        assert_eq!(reasons, [r#""AddressHeld""#, r#""VMRunning""#]);
+        assert_eq!(count_writes(&scene.proxmox, "/qemu"), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pools_address_that_is_given_back_early_waits_until_its_vm_is_gone() {
+    let mut scene = Scene::new();
+    scene.use_pools();
+    scene.add_cluster().await;
+    scene.add_machine();
+    scene.bring_up().await;
+    let vmid = scene.claim().unwrap().vmid.get();
+    by_hand(&scene.proxmox, vmid, "PUT /config", json!({"lock": "backup"})).await;
+    // A deletion in the foreground takes the dependents first.
+    for family in ["ipv4", "ipv6"] {
+        scene.server.delete(&format!("ipaddressclaims/a-eth0-{family}"));
+    }
+    scene.server.delete(MACHINE);
+    sleep(MINUTE).await;
+    scene.add_named("b", json!({}), json!({}));
+    let message = scene.until_reason("proxmoxmachines/b", "Ready", "AddressHeld").await;
+    assert_contains(message, "ProxmoxMachine/ns/a");
+    assert!(vm_numbered(&scene.proxmox, vmid).running);
+
+    by_hand(&scene.proxmox, vmid, "PUT /config", json!({"delete": "lock", "skiplock": 1})).await;
+    scene.until_true("proxmoxmachines/b", "Ready").await;
+    assert!(scene.server.get(MACHINE).is_null());
+}
