@@ -69,6 +69,10 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get, create, patch]
+  # To remember which VMs have been moved to or from this management cluster.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

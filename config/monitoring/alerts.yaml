@@ -39,3 +39,9 @@ groups:
         labels: {severity: info}
         annotations:
           summary: Changes to the ProxmoxVM {{ $labels.namespace }}/{{ $labels.name }} have waited a day for a restart.
+      - alert: CapveOrphans
+        expr: max by (kind) (capve_orphans) > 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: Proxmox has a {{ $labels.kind }} of this installation that no object names. The manager's log has its name.

@@ -11,6 +11,7 @@ tests:
       - {series: 'capve_reconciles_total{kind="K",result="conflict"}', values: 0+1x1500}
       - {series: 'capve_machines{namespace="n",cluster="c",state="running"}', values: 3x1500}
       - {series: 'capve_vm_sync{namespace="n",name="a",state="PendingRestart"}', values: 0x1500}
+      - {series: 'capve_orphans{kind="vm"}', values: 0x1500}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 25h, exp_samples: []}
   - interval: 1m
@@ -21,7 +22,8 @@ tests:
       - {series: 'capve_faulty_objects{namespace="n",kind="K",reason="R"}', values: 1x1500}
       - {series: 'capve_machines{namespace="n",cluster="c",state="deleting"}', values: 1x1500}
       - {series: 'capve_vm_sync{namespace="n",name="a",state="PendingRestart"}', values: 1x1500}
+      - {series: 'capve_orphans{kind="vm"}', values: 1x1500}
     promql_expr_test:
       - expr: count(ALERTS{alertstate="firing"})
         eval_time: 25h
-        exp_samples: [{labels: "{}", value: 6}]
+        exp_samples: [{labels: "{}", value: 7}]

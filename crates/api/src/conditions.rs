@@ -37,6 +37,8 @@ pub enum ConditionType {
     HighlyAvailable,
     /// On a ProxmoxVM: its config is as its spec says, and in force.
     InSync,
+    /// On a cluster: every VM, seed and disk that this installation has on its Proxmox has an object.
+    NoOrphans,
 }
 
 /// The reason of a condition or a warning event. None is final: each clears once its cause is gone.
@@ -138,6 +140,8 @@ pub enum Reason {
     VMAmbiguous,
     /// A machine was released before its VM could be destroyed.
     VMAbandoned,
+    /// Proxmox has VMs, seeds or disks of this installation that no object names.
+    OrphansFound,
     /// An abandoned VM has the machine's static address.
     AddressHeld,
     /// Destroying the VM would lose something that someone meant to keep.

@@ -17,9 +17,10 @@ pub const DESTROY_ATTACHED_DISKS: &str = "infrastructure.cluster.x-k8s.io/destro
 /// Annotation on a ProxmoxMachine or ProxmoxVM: what to do about a VM that may be its own, and is not proven
 /// to be. `take-over` takes that VM, and is then removed. `ignore` makes a new one.
 pub const EXISTING_VM: &str = "infrastructure.cluster.x-k8s.io/existing-vm";
-/// Annotation on a ProxmoxMachine: `true` releases it if its deletion fails, and leaves its VM to the ProxmoxCluster.
+/// Annotation on a ProxmoxMachine or ProxmoxVM: `true` releases it if its deletion fails. Its VM is then left
+/// to the ProxmoxCluster, or to a ProxmoxVM named `abandoned-<UUID>`.
 pub const ABANDON: &str = "infrastructure.cluster.x-k8s.io/abandon";
-/// Starts the annotation, named by UUID, that the controller writes on a ProxmoxCluster for each abandoned VM.
+/// Starts the annotation, named by UUID, that the controller writes for each abandoned VM.
 pub const ABANDONED_PREFIX: &str = "abandoned.infrastructure.cluster.x-k8s.io/";
 /// Annotation that the controller writes: the keys of the annotations in which it keeps records. It tells
 /// a record that someone has removed from one that was lost with all the others.

@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Context as _;
-use capve_controller::{Context, Scope};
+use capve_controller::{Context, Scope, orphans};
 use capve_site::Sites;
 use clap::Args;
 use futures::{FutureExt, future::OptionFuture};
@@ -113,6 +113,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         biased;
         Some(lost) = OptionFuture::from(election.as_ref().map(Election::hold)) => return lost,
         _ = controllers => {}
+        () = orphans::watch(&context) => {}
         () = shutdown.clone().then(|()| tokio::time::sleep(SHUTDOWN_GRACE)) => {}
     }
     OptionFuture::from(election.map(Election::leave)).await;

@@ -101,7 +101,13 @@ async fn pass(cached: &ProxmoxCluster, clusters: &Clusters) -> kube::Result<Acti
         ))),
         false => links.version(),
     };
+    let mut identities = Vec::new();
+    for site in links.sites().unwrap_or_default() {
+        identities.extend(site.identity().await);
+    }
+    let orphans = context.orphans.finding(&identities, object.namespace_name());
     let findings = Findings {
+        orphans: orphans.filter(|_| !identities.is_empty()),
         checks: checks::combine(&examined).map(|checks| [no_storages, checks].concat()),
         domains: domains::publish(&object, &examined),
         nodes: tracker.nodes.outcome(),

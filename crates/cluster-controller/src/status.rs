@@ -16,6 +16,8 @@ pub struct Findings {
     pub version: Result<Version, Finding>,
     pub checks: Result<Vec<Check>, Finding>,
     pub abandoned: Option<Finding>,
+    /// `None` until its sites have been swept.
+    pub orphans: Option<Option<Finding>>,
     pub endpoint: Endpoint,
     pub domains: Option<Published>,
     /// `None` while the Nodes have not been looked at.
@@ -32,7 +34,9 @@ pub async fn report(
     let mut conditions = Conditions::new(status.conditions.take(), object.metadata.generation);
     conditions.set_paused(findings.is_none());
     let mut others = Vec::new();
-    if let Some(Findings { mut version, checks, abandoned, endpoint, domains, nodes }) = findings {
+    if let Some(Findings { mut version, checks, abandoned, orphans, endpoint, domains, nodes }) =
+        findings
+    {
         match &domains {
             Some(Published { list, finding }) => {
                 // Cluster API makes the first machine as soon as the cluster is provisioned.
@@ -51,6 +55,13 @@ pub async fn report(
             None => {}
         }
         others.push((ConditionType::CleanedUp, abandoned));
+        // A cluster that has never had orphans is spared the write.
+        let earlier = object.status.as_ref().map(|status| &status.conditions);
+        let has_had_orphans =
+            earlier.is_some_and(|all| Conditions::find(all, ConditionType::NoOrphans).is_some());
+        if let Some(finding) = orphans.filter(|found| found.is_some() || has_had_orphans) {
+            others.push((ConditionType::NoOrphans, finding));
+        }
         match endpoint {
             Endpoint::NotFromPool => conditions.remove(ConditionType::EndpointHeld),
             // Cluster API makes no machine before there is an endpoint, so there is nothing to remediate.
@@ -69,8 +80,9 @@ pub async fn report(
             Err(finding) => others.push((ConditionType::Ready, Some(finding))),
         }
     }
-    // A cluster may be full for months, and the Nodes' labeller wakes us itself.
-    let calm = [ConditionType::CapacityAvailable, ConditionType::NodesLabeled];
+    // A cluster may be full or have orphans for months, and the Nodes' labeller wakes us itself.
+    let calm =
+        [ConditionType::CapacityAvailable, ConditionType::NodesLabeled, ConditionType::NoOrphans];
     let healthy = others.iter().all(|(kind, finding)| finding.is_none() || calm.contains(kind));
     others.retain(|(kind, finding)| conditions.set_unless(*kind, finding.as_ref()));
     status.conditions = conditions.into_list();

@@ -23,6 +23,7 @@ use crate::{
     Cache, Domain, Finding, Object,
     cache::Fill,
     fields::given,
+    orphans::Orphans,
     owner_name,
     retry::Failures,
     translate::{self, Surroundings},
@@ -57,6 +58,7 @@ pub struct Context {
     /// Only the Secrets that we have labelled as credentials.
     pub secrets: Cache<Secret>,
     pub scope: Scope,
+    pub orphans: Orphans,
     pub(crate) failures: Failures,
     recorder: Recorder,
 }
@@ -79,6 +81,7 @@ impl Context {
             address_claims: scope.watch(&client, None),
             addresses: scope.watch(&client, None),
             secrets: scope.watch(&client, Some(keys::CREDENTIALS_LABEL)),
+            orphans: Orphans::default(),
             failures: Failures::default(),
             recorder: Recorder::new(client.clone(), "capve".into()),
             sites,

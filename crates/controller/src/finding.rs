@@ -260,10 +260,9 @@ impl From<&Obstacle> for Finding {
             Obstacle::WrongSite(_) => Reason::WrongSite,
             Obstacle::NoQuorum => Reason::NoQuorum,
             Obstacle::NeedsRoot(_) => Reason::RootRequired,
-            Obstacle::Protected(_)
-            | Obstacle::Template(_)
-            | Obstacle::AttachedDisks { .. }
-            | Obstacle::KeptDisks { .. } => Reason::DeletionBlocked,
+            Obstacle::Protected(_) | Obstacle::Template(_) | Obstacle::Disks { .. } => {
+                Reason::DeletionBlocked
+            }
             Obstacle::SnippetMissing(_) => Reason::SnippetMissing,
             Obstacle::HaUnread(_) | Obstacle::HaRuleMissing { .. } => {
                 Reason::HighAvailabilityFailed

@@ -51,6 +51,9 @@ impl Context {
 
     fn tally(&self) -> Tally {
         let tally = Tally::default();
+        for (kind, count) in self.orphans.counts() {
+            tally.orphans.with([kind]).set(count);
+        }
         for cluster in self.proxmox_clusters.store.state() {
             count_faults(
                 &tally,

@@ -153,15 +153,19 @@ pub struct Tally {
     pub faults: Labelled<Gauge, 3>,
     pub vm_power: Labelled<Gauge, 3>,
     pub vm_sync: Labelled<Gauge, 3>,
+    pub orphans: Labelled<Gauge, 1>,
     registry: Registry,
 }
 
 impl Default for Tally {
     fn default() -> Self {
         let mut registry = Registry::with_prefix("capve");
+        let help = "VMs, seeds and disks of this installation that no object names";
+        let orphans = Labelled::register(&mut registry, "orphans", ["kind"], help, Gauge::default);
         let mut gauge =
             |name, keys, help| Labelled::register(&mut registry, name, keys, help, Gauge::default);
         Self {
+            orphans,
             machines: gauge("machines", ["namespace", "cluster", "state"], "ProxmoxMachines"),
             faults: gauge(
                 "faulty_objects",

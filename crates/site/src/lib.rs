@@ -34,6 +34,7 @@ mod survey;
 mod tally;
 mod task;
 mod task_watcher;
+mod unclaimed;
 mod volumes;
 mod watch;
 mod world;
@@ -53,6 +54,7 @@ pub use sites::{Connection, Sites};
 pub use snippets::{SnippetError, Ssh};
 pub use sources::SourceError;
 pub use survey::Survey;
+pub use unclaimed::Unclaimed;
 pub use world::World;
 
 /// Asks for another pass over one owner. It must not block.

@@ -79,6 +79,13 @@ impl Sites {
         &self.fence
     }
 
+    /// Those that are in use, or were until lately.
+    pub fn in_use(&self) -> Vec<Arc<Site>> {
+        let mut open = self.open.lock();
+        open.retain(|(_, site, used)| Arc::strong_count(site) > 1 || used.elapsed() < IDLE_LIFE);
+        open.iter().map(|(_, site, _)| site.clone()).collect()
+    }
+
     /// Does no I/O. New credentials or trust give a new site, so a rotation needs no restart.
     pub fn connect(&self, connection: Connection) -> Result<Arc<Site>, InvalidValue> {
         let mut open = self.open.lock();

@@ -146,10 +146,8 @@ pub enum Obstacle {
     Protected(VmId),
     #[error("VM {0} has been made a template; destroy it in Proxmox once it is no longer needed")]
     Template(VmId),
-    #[error("destroying VM {vmid} would destroy {}, which was attached or detached by hand, or is not proven to be its own; move or remove that, or annotate the object with infrastructure.cluster.x-k8s.io/destroy-attached-disks=true", .disks.join(", "))]
-    AttachedDisks { vmid: VmId, disks: Vec<String> },
-    #[error("destroying VM {vmid} would destroy {}, which the spec keeps; reassign that to another VM in Proxmox, or remove `keep`", .disks.join(", "))]
-    KeptDisks { vmid: VmId, disks: Vec<String> },
+    #[error("destroying VM {vmid} would destroy {}", describe_disks(.kept, .unproven))]
+    Disks { vmid: VmId, kept: Vec<String>, unproven: Vec<String> },
     #[error("the VM cannot start without {}, which is not listed on {}; copy it there, or add `--snippet-storage {}` to `capve role`", .0.volume, .0.node, .0.volume.storage)]
     SnippetMissing(SeedFile),
     #[error("the HA manager's config cannot be read: {0}")]
@@ -164,4 +162,18 @@ pub enum Obstacle {
     AddressHeld(AddressConflict),
     #[error("the VM cannot be set up: {0}")]
     Malformed(String),
+}
+
+fn describe_disks(kept: &[String], unproven: &[String]) -> String {
+    let mut parts = Vec::new();
+    if !kept.is_empty() {
+        parts.push(format!(
+            "{}, which the spec keeps; reassign that to another VM in Proxmox, or remove `keep`",
+            kept.join(", ")
+        ));
+    }
+    if !unproven.is_empty() {
+        parts.push(format!("{}, which was attached or detached by hand, or is not proven to be its own; move or remove that, or annotate the object with infrastructure.cluster.x-k8s.io/destroy-attached-disks=true", unproven.join(", ")));
+    }
+    parts.join(". It would also destroy ")
 }

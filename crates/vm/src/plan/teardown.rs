@@ -2,9 +2,10 @@
 
 use capve_proxmox::{ByteSize, Drive, Params, Power, VolumeId};
 
-use super::ha::withdraw;
+use super::{ha::withdraw, seed::remove_seed};
 use crate::{
-    Claim, DiskEntry, Disposal, Observed, Obstacle, OwnDisk, OwnerLine, Step, Teardown, Vm, Write,
+    Claim, DiskEntry, Disposal, Observed, Obstacle, OwnDisk, OwnerLine, SeedForm, Step, Teardown,
+    Vm, Write,
     disk::{marked_name, serial_name},
     seed::is_seed_disk,
 };
@@ -14,6 +15,11 @@ fn retain(claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
     // A write that lands late could put the owner line back.
     if seen.in_doubt {
         return Step::Blocked(Obstacle::InDoubt);
+    }
+    // A seed disk's file is of no use to the VM, and no one would delete it later.
+    if claim.seed_form() == Some(SeedForm::Disk) {
+        return remove_seed(claim, seen)
+            .unwrap_or_else(|| Step::amend(claim, |claim| claim.seed = None));
     }
     let line = OwnerLine { is_released: true, is_adopted: false, ..claim.owner_line() };
     Step::configure(Params::new().with("description", line.written_to(&vm.config)))
@@ -106,10 +112,8 @@ pub fn tear_down(claim: &Claim, seen: &Observed, vm: &Vm, teardown: &Teardown) -
         retain(claim, seen, vm)
     } else if vm.config.is_set("template") {
         Step::Blocked(Obstacle::Template(vm.vmid))
-    } else if !kept.is_empty() {
-        Step::Blocked(Obstacle::KeptDisks { vmid: vm.vmid, disks: kept })
-    } else if !unproven.is_empty() {
-        Step::Blocked(Obstacle::AttachedDisks { vmid: vm.vmid, disks: unproven })
+    } else if !(kept.is_empty() && unproven.is_empty()) {
+        Step::Blocked(Obstacle::Disks { vmid: vm.vmid, kept, unproven })
     } else if protected && !teardown.lift_protection {
         Step::Blocked(Obstacle::Protected(vm.vmid))
     } else if let Some(step) = withdraw(claim, seen, false) {

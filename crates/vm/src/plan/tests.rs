@@ -281,7 +281,7 @@ fn a_disk_attached_by_hand_blocks_deletion_and_a_csi_volume_does_not() {
         ("scsi1", "plugin:a-name-that-tells-nothing,size=1G"),
         ("scsi0", "lvm:vm-120-disk-1,size=1G"),
     ] {
-        assert!(matches!(step(TEARDOWN, disk), Step::Blocked(Obstacle::AttachedDisks { .. })));
+        assert!(matches!(step(TEARDOWN, disk), Step::Blocked(Obstacle::Disks { .. })));
         assert_eq!(
             step(Teardown { destroy_attached_disks: true, ..TEARDOWN }, disk),
             Step::Write(Write::Destroy)

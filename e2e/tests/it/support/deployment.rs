@@ -81,6 +81,7 @@ async fn manage(context: Arc<Context>) {
     tokio::join!(
         capve_cluster_controller::run(context.clone(), pending()),
         capve_vm_controller::run(context.clone(), pending()),
-        capve_machine_controller::run(context, BOOTSTRAP_TIMEOUT, pending()),
+        capve_controller::orphans::watch(&context),
+        capve_machine_controller::run(context.clone(), BOOTSTRAP_TIMEOUT, pending()),
     );
 }

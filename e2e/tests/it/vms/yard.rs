@@ -111,6 +111,10 @@ impl Yard {
         Self { west, east, server, deployment, strangers: Vec::new() }
     }
 
+    pub fn scrape(&self) -> String {
+        self.deployment.scrape()
+    }
+
     /// Another management cluster for the same two sites.
     pub fn second_installation(&self) -> Self {
         Self::installed_as("second", self.west.clone(), self.east.clone())

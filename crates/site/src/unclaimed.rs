@@ -1,0 +1,81 @@
+//! Finds what has CAPVE's marks at a site, and no claim in the books.
+
+use std::collections::BTreeSet;
+
+use capve_proxmox::{Content, Error, Fingerprint, VmId, VolumeId};
+use capve_scheduler::DEFAULT_VMIDS;
+use capve_vm::{Claim, OwnerLine};
+use tokio::time::Instant;
+use uuid::Uuid;
+
+use crate::{Site, census::file_storages, watch::POLL_INTERVAL};
+
+/// Something that may be an orphan.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Unclaimed {
+    /// A VM whose owner line was written for it, and does not release it.
+    Vm { vmid: VmId, line: OwnerLine },
+    /// A file of the seed for `uuid`, which no VM uses.
+    Seed { uuid: Uuid, volume: VolumeId },
+    /// A disk that no VM has, named for a free VMID of the range that CAPVE hands out.
+    Disk(VolumeId),
+}
+
+impl Site {
+    pub async fn lists_any(&self, vmids: &[VmId]) -> Result<bool, Error> {
+        let inventory = self.inventory(POLL_INTERVAL).await?;
+        Ok(vmids.iter().any(|vmid| inventory.vms.contains_key(vmid)))
+    }
+
+    /// `site` is this site's identity, and `known` has the UUIDs that objects name. What cannot be
+    /// read just now is left out.
+    pub async fn unclaimed(
+        &self,
+        site: Fingerprint,
+        known: &BTreeSet<Uuid>,
+    ) -> Result<Vec<Unclaimed>, Error> {
+        let (start, inventory) = (Instant::now(), self.inventory(POLL_INTERVAL).await?);
+        let mut files = Vec::new();
+        for (storage, content) in file_storages(&inventory) {
+            let list = self.client.volumes(&storage.node, &storage.storage, content);
+            for volume in self.silent_nodes.ask(&storage.node, list).await.unwrap_or_default() {
+                let is_free = |vmid: VmId| {
+                    DEFAULT_VMIDS.contains(&vmid.get())
+                        && !inventory.vms.contains_key(&vmid)
+                        && !inventory.containers.contains_key(&vmid)
+                };
+                match Claim::uuid_of_seed(&volume) {
+                    Some(uuid) if !known.contains(&uuid) => {
+                        files.push(Unclaimed::Seed { uuid, volume })
+                    }
+                    None if content == Content::Images && volume.owner().is_some_and(is_free) => {
+                        files.push(Unclaimed::Disk(volume))
+                    }
+                    _ => {}
+                }
+            }
+        }
+
+        // A claimed VM is read only if it could have one of those disks.
+        let has_disks = files.iter().any(|file| matches!(file, Unclaimed::Disk(_)));
+        let is_claimed =
+            |vmid| self.commons.books.with(site, |book| book.ledger().holders(vmid).count() > 0);
+        let scan = self.scan(start, |vm| has_disks || !is_claimed(vm.vmid)).await?;
+        let mut found = Vec::new();
+        for (vm, config) in &scan.vms {
+            files.retain(|file| match file {
+                Unclaimed::Seed { uuid, .. } if config.uuid() == Some(*uuid) => false,
+                Unclaimed::Seed { volume, .. } | Unclaimed::Disk(volume) => {
+                    config.drives().all(|drive| drive.volume.as_ref() != Some(volume))
+                }
+                Unclaimed::Vm { .. } => true,
+            });
+            let line = OwnerLine::of(config).filter(|line| !line.is_released);
+            let line = line.filter(|line| line.uuid.is_some_and(|uuid| !known.contains(&uuid)));
+            found.extend(line.map(|line| Unclaimed::Vm { vmid: vm.vmid, line }));
+        }
+        // A VM that was not read may have any of the files.
+        found.extend(files.into_iter().filter(|_| scan.unread.is_none()));
+        Ok(found)
+    }
+}
