@@ -12,7 +12,7 @@ use capve_vm::{Claim, Owner};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{address_ledger::AddressLedger, inventory::Inventory};
+use crate::{address_ledger::AddressLedger, inventory::Inventory, watch::POLL_INTERVAL};
 
 /// Long enough for every request and sample about a VMID's last owner to have passed.
 pub(crate) const VMID_REST: Duration = Duration::from_secs(600);
@@ -23,6 +23,7 @@ pub(crate) const VMID_REST: Duration = Duration::from_secs(600);
 pub struct Books {
     pub addresses: AddressLedger,
     books: Mutex<HashMap<Fingerprint, Book>>,
+    closed: Mutex<HashMap<Owner, Instant>>,
     /// VMs whose owners have gone, by the object that keeps their records.
     abandoned: Mutex<HashMap<Owner, Vec<(Fingerprint, VmId)>>>,
 }
@@ -111,12 +112,21 @@ impl Books {
     /// Frees the room of an owner that is gone, and lets its VMID rest.
     pub fn close(&self, owner: &Owner) {
         self.addresses.close(owner);
+        let mut closed = self.closed.lock();
+        closed.retain(|_, since| since.elapsed() < POLL_INTERVAL);
+        closed.insert(owner.clone(), Instant::now());
+        drop(closed);
         for book in self.books.lock().values_mut() {
             if let Some(reservation) = book.release(&owner.to_string()) {
                 book.freed.retain(|_, since| since.elapsed() < VMID_REST);
                 book.freed.insert(reservation.vmid, Instant::now());
             }
         }
+    }
+
+    /// Whether an object of `owner`'s name has gone since a poll that may still be in use.
+    pub(crate) fn has_closed_lately(&self, owner: &Owner) -> bool {
+        self.closed.lock().get(owner).is_some_and(|since| since.elapsed() < POLL_INTERVAL)
     }
 
     /// Takes back a reservation that never became a claim.

@@ -98,7 +98,10 @@ impl Site {
         site: Fingerprint,
         max_age: Duration,
     ) -> Result<Found, Error> {
-        let inventory = self.inventory(max_age).await?;
+        // The VM of an earlier object of this name may be newer than the last poll.
+        let has_predecessor = self.commons.books.has_closed_lately(&want.owner);
+        let inventory =
+            self.inventory(if has_predecessor { Duration::ZERO } else { max_age }).await?;
         let (mut own, mut namesakes, mut unread) = (Vec::new(), Vec::new(), None);
         for (vm, is_likely) in self.candidates(want, site, &inventory) {
             let config = match self.config_if_reachable(&inventory, vm).await {
@@ -150,7 +153,7 @@ impl Site {
             }
         }
         let mut vmids = &likely | &nameless;
-        self.commons.books.with(site, |book| vmids.retain(|vmid| !book.ledger().holds(*vmid)));
+        vmids.retain(|vmid| self.commons.books.other_holder(site, *vmid, &want.owner).is_none());
         for vm in inventory.vms_called(&want.owner.name) {
             vmids.insert(vm.vmid);
             likely.insert(vm.vmid);

@@ -34,7 +34,10 @@ impl Report {
         matches!(
             self.progress,
             Progress::Blocked(
-                Obstacle::Missing | Obstacle::OwnedByAnother { .. } | Obstacle::Disowned { .. }
+                Obstacle::Missing
+                    | Obstacle::Ambiguous(_)
+                    | Obstacle::OwnedByAnother { .. }
+                    | Obstacle::Disowned { .. }
             )
         )
     }

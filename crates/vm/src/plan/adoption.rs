@@ -48,7 +48,10 @@ pub fn without_claim(want: &Desired, seen: &Observed) -> Step {
     // With no provider ID, nothing says that a VM which is off was ever set up.
     let may_be_unfinished = match &want.target {
         Some(target) => has_own_uuid && target.corrects && vm.power == Power::Stopped,
-        None => want.record == Record::Nothing && claim.seed.is_some(),
+        None => {
+            let may_never_have_run = has_own_uuid || vm.power == Power::Stopped;
+            want.record == Record::Nothing && claim.seed.is_some() && may_never_have_run
+        }
     };
     if has_own_uuid && CloneMark::on(&vm.config).is_some() {
         claim.stage = Stage::Claimed;

@@ -169,6 +169,14 @@ fn bring_up(
     vm: &Vm,
 ) -> Step {
     let root = &blueprint.root_key;
+    let enter = |stage| {
+        let disks = Some(claim.own_disks(&vm.config));
+        Step::amend(claim, |claim| (claim.stage, claim.disks) = (stage, disks))
+    };
+    // A claim from a backup can be far behind its VM, whose root disk may have moved since.
+    if vm.power == Power::Running && claim.root_disk_in(&vm.config).as_ref() != Some(root) {
+        return enter(Stage::Started);
+    }
     let Some(size) = vm.config.drive(root).and_then(|disk| disk.size) else {
         return Step::Blocked(Obstacle::Malformed(format!(
             "it has no disk {root}; delete the object"
@@ -186,11 +194,6 @@ fn bring_up(
     let unattached = blueprint.data_disks.iter().find(|disk| {
         disk.keep && claim.stage == Stage::Claimed && vm.config.get(&disk.key).is_none()
     });
-
-    let enter = |stage| {
-        let disks = Some(claim.own_disks(&vm.config));
-        Step::amend(claim, |claim| (claim.stage, claim.disks) = (stage, disks))
-    };
 
     if let Some(disk) = unattached {
         Step::Write(Write::AttachKept(disk.clone().into()))

@@ -63,7 +63,10 @@ pub fn retire_seed(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> O
     let mut next = None;
     if !has_seed_disk(&vm.config) {
         if seed.form == SeedForm::Disk {
-            return Some(store_seed(claim, seen).unwrap_or_else(|| import_seed(claim, vm)));
+            return Some(match import_seed(claim, vm) {
+                import @ Step::Write(_) => store_seed(claim, seen).unwrap_or(import),
+                blocked => blocked,
+            });
         }
         if !(seed.removable || want.seed_removable) {
             next = Some(SeedRecord::new(seen.seed_disk_storage.clone()?, SeedForm::Disk, false));

@@ -47,10 +47,10 @@ fn requests(scene: &Scene, from: f64, to: f64) -> usize {
     all.iter().filter(|it| it.user == TOKEN_ID && (from..=to).contains(&it.second)).count()
 }
 
-/// Since this was last called, and without events.
+/// To the machine `a`, since this was last called, and without events.
 fn machine_writes(scene: &Scene) -> usize {
     let writes = std::mem::take(&mut *scene.deployment.tap().writes.lock());
-    writes.iter().filter(|write| write.starts_with("proxmoxmachines")).count()
+    writes.iter().filter(|write| write.starts_with("proxmoxmachines/a")).count()
 }
 
 async fn a_burst_is_cheap(nodes: usize, storage: &str, bases: usize) {

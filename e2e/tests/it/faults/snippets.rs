@@ -36,7 +36,7 @@ async fn a_snippet_that_someone_deletes_is_put_back_once_the_vm_is_off() {
     scene.bootstrap = IGNITION;
     scene.add_cluster().await;
     scene.add_machine();
-    scene.bring_up().await;
+    scene.until_true(MACHINE, "Ready").await;
     let (simulator, snippet) =
         (&scene.proxmox.simulator, scene.claim().unwrap().seed_volumes()[2].to_string());
     let original = simulator.file("pve2", &snippet).unwrap();
@@ -48,6 +48,7 @@ async fn a_snippet_that_someone_deletes_is_put_back_once_the_vm_is_off() {
     scene.until_reason(MACHINE, "Ready", "VMStopped").await;
     assert_eq!(simulator.file("pve2", &snippet), Some(original));
     scene.admin(&start, Value::Null).await;
+    scene.bring_up().await;
     scene.audit().await;
 }
 
@@ -102,7 +103,7 @@ async fn nor_is_one_when_the_node_has_the_others_from_before() {
     scene.bootstrap = IGNITION;
     scene.add_cluster().await;
     scene.add_machine();
-    scene.bring_up().await;
+    scene.until_true(MACHINE, "Ready").await;
     let user_data = scene.claim().unwrap().seed_volumes()[2].to_string();
     let ssh = json!({"hosts": {"pve2": "127.0.0.3"}});
     scene.proxmox.simulator.set_file("pve2", &user_data, None);

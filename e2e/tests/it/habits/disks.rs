@@ -144,7 +144,7 @@ async fn a_kept_disk_that_another_vm_has_is_neither_attached_nor_grown() {
 #[tokio::test(start_paused = true)]
 async fn a_kept_disk_survives_the_vm_that_has_the_vmid_9999() {
     let yard = Yard::new();
-    templates::build(&yard.west, "pve1", 9999, "local-lvm", json!({})).await;
+    templates::build(&yard.west, "pve1", 9999, "local-lvm", json!({"protection": 0})).await;
     yard.make("a", json!({"vmID": 200, "node": "pve1"})).await;
     yard.edit("a", kept("1G")).await;
     let volume = volume_at(&yard.west, 200, "scsi1");

@@ -80,7 +80,7 @@ async fn one_search_serves_all_machines_whose_vms_are_missing_and_backs_off() {
     scene.until_reason("proxmoxmachines/m14", "Ready", "VMMissing").await;
     let requests = scene.proxmox.simulator.requests();
     let reads = requests.iter().filter(|it| it.user == TOKEN_ID && it.path.ends_with("/config"));
-    assert_eq!(reads.count(), 100);
+    assert_eq!(reads.count(), 200, "one search, and one sweep for orphans");
 }
 
 #[tokio::test(start_paused = true)]

@@ -65,7 +65,11 @@ async fn a_copy_gets_a_seed_of_its_own_and_not_its_originals() {
     let yard = Yard::new();
     yard.make("a", yard.on_image(json!({"vmID": 200}))).await;
     sleep(MINUTE).await;
-    yard.make("b", json!({"vmID": 201, "copyOf": {"vmID": 200}, "cloudInit": {}})).await;
+    yard.make(
+        "b",
+        json!({"vmID": 201, "copyOf": {"vmID": 200}, "cloudInit": {"userData": CLOUD_CONFIG}}),
+    )
+    .await;
     let meta_data = Seed::extract(&seed_disk(&yard.west, 201).unwrap(), "meta-data").unwrap();
     assert_contains(String::from_utf8(meta_data).unwrap(), r#""b""#);
     assert_eq!(disks_and_seeds(&yard.west).len(), 4);

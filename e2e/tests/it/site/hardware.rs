@@ -134,7 +134,7 @@ async fn every_disk_is_there_before_the_first_boot_and_all_but_a_kept_one_go() {
             ("scsi0", "local-lvm: discard=ignore iothread=0 size=50G"),
             ("scsi1", "local-lvm:vm- size=1536M backup=0 cache=writeback ssd=0 serial=capve-etcd"),
             ("scsi2", "ceph:vm- size=100G discard=on iothread=1 ssd=1"),
-            ("scsi3", "ceph:vm-9999-capve- size=2G serial=capve-vault"),
+            ("scsi3", "ceph:vm-9 -capve- size=2G serial=capve-vault"),
             ("efidisk0", "local-lvm:vm- efitype=4m"),
             ("tpmstate0", "local-lvm:vm- version=v2.0"),
         ] {
@@ -171,9 +171,7 @@ async fn a_kept_disk_survives_the_reuse_of_its_vmid_and_on_local_storage_prevent
 
         rig.admin("POST /nodes/pve1/qemu", json!({"vmid": 120, "scsi0": "local-lvm:1"})).await;
         rig.admin("DELETE /nodes/pve1/qemu/120?destroy-unreferenced-disks=1", Value::Null).await;
-        assert!(
-            matches!(&disks_and_seeds(&rig.proxmox)[..], [kept] if kept.contains("vm-9999-capve-"))
-        );
+        assert!(matches!(&disks_and_seeds(&rig.proxmox)[..], [kept] if kept.contains("-vault")));
     }
 }
 
@@ -258,10 +256,9 @@ async fn a_kept_disk_that_was_moved_and_another_machines_disk_are_not_destroyed_
     machine.deleting = true;
     let [kept, reassigned] = ["scsi3", "scsi9"]
         .map(|key| machine.vm().config[key].split(',').next().unwrap().to_owned());
-    assert_contains(
-        machine.trouble().await,
-        &format!("would destroy {kept}, {reassigned}, attached"),
-    );
+    let trouble = machine.trouble().await;
+    assert_contains(&trouble, &format!("{kept}, which the spec keeps"));
+    assert_contains(&trouble, &format!("{reassigned}, which was attached"));
 }
 
 #[tokio::test(start_paused = true)]

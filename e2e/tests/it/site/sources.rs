@@ -70,7 +70,7 @@ async fn however_it_is_made_a_machine_has_only_the_boot_disk_and_firmware_of_its
         }
         assert_config(&vm, &format!("smbios1=uuid={}", machine.claim().uuid));
         assert!(
-            vm.config["scsi0"].ends_with(",discard=on,iothread=1,size=50G,ssd=1")
+            vm.config["scsi0"].contains(",discard=on,iothread=1,size=50G,ssd=1,wwn=")
                 && !vm.config["scsi0"].contains("cache")
         );
         assert_eq!(

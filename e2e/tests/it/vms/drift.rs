@@ -153,7 +153,9 @@ async fn a_disk_that_is_not_the_one_meant_is_neither_changed_nor_destroyed() {
     let before = yard.vm("a");
     yard.edit("a", json!({"disks": [disk("new", 1, false), disk("own", 2, true)]})).await;
     let message = yard.until_reason("a", "InSync", "OutOfSync").await;
-    ["another disk is there", "cannot be kept"].iter().for_each(|it| assert_contains(&message, it));
+    ["another disk is there", "while it is to be kept"]
+        .iter()
+        .for_each(|it| assert_contains(&message, it));
     yard.begin_deleting("a");
     let message = yard.until_reason("a", "Ready", "DeletionBlocked").await;
     for key in ["scsi1", "scsi2"] {

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use capve_vm::Claim;
 use fastrand::Rng;
 use serde_json::{Value, json};
 use tokio::time::sleep;
@@ -54,6 +55,14 @@ fn edit(random: &mut Rng, disks: &mut BTreeMap<u8, Value>) -> Value {
 /// The config, less what is a VM's own: its identity, volumes and MAC addresses; and less defaults.
 fn likeness(yard: &Yard, name: &str) -> BTreeMap<String, Vec<String>> {
     let mut config = yard.vm(name).config;
+    // A NIC keeps its slot, so it is compared by its name.
+    let claim: Claim = yard.get(name)["status"]["claim"].as_str().unwrap().parse().unwrap();
+    for nic in claim.nics.unwrap() {
+        let (key, name) = (format!("net{}", nic.slot), format!("nic-{}", nic.name.unwrap()));
+        let settings = config.remove(&key).unwrap();
+        config.insert("boot".into(), config["boot"].replace(&key, &name));
+        config.insert(name, settings);
+    }
     config.retain(|key, value| {
         !["meta", "name", "vmgenid"].contains(&&**key) && !value.starts_with("none")
     });

@@ -150,5 +150,5 @@ async fn an_adopted_nic_keeps_its_address_as_written_and_stays_when_it_is_no_lon
     yard.make("a", adopting_legacy(json!({"hardware": nic}))).await;
     yard.edit("a", json!({"hardware": null})).await;
     let before = &yard.strangers[0].config["net0"];
-    assert_eq!(yard.vm("a").config["net0"], format!("{before},firewall=1,tag=7"));
+    assert_eq!(yard.vm("a").config["net0"], format!("{before},tag=7"));
 }

@@ -24,7 +24,7 @@ async fn an_image_gets_its_user_data_from_a_secret_that_is_waited_for() {
     let vm = yard.vm("a");
     assert_eq!((vm.vmid, &*vm.node, vm.running), (321, "pve2", true));
     let seed =
-        yard.west.simulator.file("pve2", vm.config["scsi30"].split(',').next().unwrap()).unwrap();
+        yard.west.simulator.file("pve2", vm.config["virtio15"].split(',').next().unwrap()).unwrap();
     for part in ["its-own-words", "192.0.2.5/24", status["macAddresses"][1].as_str().unwrap()] {
         assert_contains(String::from_utf8_lossy(&seed), part);
     }
@@ -48,7 +48,7 @@ async fn a_clone_has_its_root_disk_on_the_bus_that_is_asked_for() {
         spec["disks"] = json!([{"name": "root", "bus": "sata", "slot": 1}, {"name": "data", "size": "1G", "slot": 0}]);
         assert_eq!(yard.make(name, spec).await["sync"], "InSync");
         let vm = yard.vm(name);
-        assert_config(&vm, "boot=order=sata1;scsi30 cores=2");
+        assert_config(&vm, "boot=order=sata1 cores=2");
         assert_contains(&vm.config["sata1"], "size=50G");
         assert_contains(&vm.config["scsi0"], "serial=capve-data");
     }
