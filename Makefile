@@ -5,6 +5,8 @@ GUESTS ?= modelled
 # Whether the lab simulates Proxmox: simulated or real.
 PROXMOX ?= simulated
 DIST ?= dist
+# The commit of the last release.
+LAST_RELEASE := eee3111
 BIN := $(CARGO_TARGET_DIR)/debug
 # The lab's errors explain themselves; a backtrace would bury them.
 export RUST_LIB_BACKTRACE ?= 0
@@ -16,7 +18,7 @@ RELEASED = $(CARGO_TARGET_DIR)/$(HOST)/release
 
 need = @command -v $(1) >/dev/null || { echo "$(1) is missing: $(2)" >&2; exit 1; }
 
-.PHONY: help demo lab lab-down test test-guests test-release e2e-proxmox bench soak lint generate \
+.PHONY: help demo lab lab-down test test-guests test-upgrade test-release e2e-proxmox bench soak lint generate \
 	repository release build needs-rust needs-go needs-image
 
 help: ## List the targets
@@ -33,11 +35,21 @@ lab-down: ## Stop the lab
 
 test: needs-go build ## Run the tests; TESTS=name picks some
 	@"$(BIN)/capve-lab" tools
-	cargo test --locked --workspace --lib --bins --test it -- --skip guests:: --skip release:: --skip soak:: $(TESTS)
+	cargo test --locked --workspace --lib --bins --test it -- --skip guests:: --skip release:: --skip soak:: \
+		--skip upgrade:: $(TESTS)
 
 test-guests: needs-go build ## Run the tests that boot real guests, as root; TESTS=name picks some
 	@"$(BIN)/capve-lab" tools --guests real
 	unshare --net cargo test --frozen --workspace --test it -- --ignored --test-threads 1 guests::$(TESTS)
+
+test-upgrade: needs-go needs-rust ## Run the last release's manager and then this one on the same objects
+	mkdir -p "$(CARGO_TARGET_DIR)/tmp/released"
+	git archive $(LAST_RELEASE) | tar -x -C "$(CARGO_TARGET_DIR)/tmp/released"
+	cargo install --locked --debug --force --path "$(CARGO_TARGET_DIR)/tmp/released/crates/capve" \
+		--root "$(CARGO_TARGET_DIR)/tmp/released"
+	$(MAKE) build
+	@"$(BIN)/capve-lab" tools
+	cargo test --locked --workspace --test it -- --ignored upgrade::
 
 bench: needs-rust needs-go ## Measure a release build against the simulator; CASES=local,rest picks some
 	$(STATIC) cargo build --locked --release --package capve --package capve-e2e

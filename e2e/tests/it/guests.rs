@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     assert_contains, assert_nothing_left, count_writes, disks_and_seeds,
-    fixture::{Fixture, condition},
+    fixture::{Fixture, GROUP, condition},
     labs, merge,
     snippets::SnippetHost,
 };
@@ -212,6 +212,56 @@ async fn snippets_reach_a_guest_through_proxmoxs_drive_and_the_next_boot_needs_n
 
     fixture.pretend_joined("snipped").await;
     console.assert_survives_a_boot_without_the_seed().await;
+    clean_up(&fixture).await;
+}
+
+#[tokio::test]
+#[ignore = "boots real guests"]
+async fn a_vm_boots_from_its_seed_disk_and_so_do_its_copies_once_it_is_gone() {
+    let (fixture, spec) = fixture("seed-disk").await;
+    let server = json!({"endpoint": fixture.server.url(), "secretRef": {"name": "credentials"}});
+    let user_data = "#cloud-config\npackages: [qemu-guest-agent]\nruncmd: [echo once >> /seen, systemctl start qemu-guest-agent]\n";
+    let fields = json!({
+        "sites": [{"name": "a", "serverRef": server}], "node": "pve1", "vmID": 200,
+        "cloudInit": {"userData": user_data},
+    });
+    let vm = fixture.object(
+        &format!("{GROUP}/v1beta1"),
+        "ProxmoxVM",
+        "vm",
+        json!({"spec": spec(fields)}),
+    );
+    fixture.shell.apply(&[vm]).await.unwrap();
+    let vm = fixture.until("pxvm/vm", |vm| vm["status"]["addresses"][0].is_string()).await;
+    let proof = "test -f /run/cloud-init/result.json; cat /seen /var/lib/cloud/data/instance-id /etc/ssh/ssh_host_*.pub
+                 cat /sys/block/$(basename $(blkid -c /dev/null -o device -t LABEL=cidata))/serial";
+    let first_boot = Console::of(&fixture.proxmox, &vm).run(proof).await;
+    assert!(
+        first_boot.starts_with("once\n") && first_boot.ends_with("capve.cidata"),
+        "{first_boot}"
+    );
+
+    let admin =
+        async |call: &str, parameters| fixture.proxmox.admin(call, parameters).await.unwrap();
+    fixture.patch("pxvm/vm", json!({"spec": {"powerState": "Stopped"}})).await;
+    fixture.until_reason("pxvm/vm", "Ready", "VMStopped").await;
+    fixture.until("pxvm/vm", |vm| vm["status"]["instanceStatus"] == "stopped").await;
+    admin("POST /nodes/pve1/qemu/200/migrate", json!({"target": "pve2"})).await;
+    admin("POST /nodes/pve2/qemu/200/clone", json!({"newid": 300, "full": 1})).await;
+    admin("POST /nodes/pve2/vzdump", json!({"vmid": 200, "storage": "local"})).await;
+    fixture.kubectl("delete pxvm/vm --timeout 10m").await;
+    let backups = admin("GET /nodes/pve2/storage/local/content?content=backup", Value::Null).await;
+    admin("POST /nodes/pve2/qemu", json!({"vmid": 301, "archive": backups[0]["volid"]})).await;
+
+    for vmid in [301, 300] {
+        let console = Console { proxmox: &fixture.proxmox, vm: format!("/nodes/pve2/qemu/{vmid}") };
+        admin(&format!("POST {}/status/start", console.vm), json!({})).await;
+        assert_eq!(console.run(proof).await, first_boot);
+        admin(&format!("POST {}/status/stop", console.vm), json!({})).await;
+        admin(&format!("DELETE {}", console.vm), Value::Null).await;
+    }
+    let archive = backups[0]["volid"].as_str().unwrap().replace('/', "%2F");
+    admin(&format!("DELETE /nodes/pve2/storage/local/content/{archive}"), Value::Null).await;
     clean_up(&fixture).await;
 }
 

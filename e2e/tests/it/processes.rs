@@ -235,6 +235,12 @@ async fn clusterctl_moves_a_cluster_away_and_back_with_its_addresses_and_no_writ
         [home.start_manager("capve", &[]).await?, away.start_manager("capve", &[]).await?];
     let _providers = [home.start_ipam("default").await?, away.start_ipam("default").await?];
     home.shell.apply(&cluster_on_pools(&home).await?).await?;
+    let vm = "kubectl wait pxvm/v --for condition=Reconciled --timeout 10m";
+    let cluster = home.shell.get("proxmoxcluster moved").await?;
+    let spec = json!({"sites": [{"name": "a", "serverRef": cluster["spec"]["serverRef"]}], "powerState": "Stopped"});
+    let object = json!({"apiVersion": cluster["apiVersion"], "kind": "ProxmoxVM", "metadata": {"name": "v"}, "spec": spec});
+    home.shell.apply(&[object]).await?;
+    home.shell.run(vm).await?;
     let (before, written) = (at_home(&home).await?, writes(&home.proxmox));
 
     for seed in
@@ -251,12 +257,13 @@ async fn clusterctl_moves_a_cluster_away_and_back_with_its_addresses_and_no_writ
             .run(&format!("clusterctl move --to-kubeconfig {}", to.shell.variables["KUBECONFIG"]))
             .await?;
         assert_eq!(at_home(to).await?, before);
+        to.shell.run(vm).await?;
         assert_eq!(to.shell.get("proxmoxinstancetype small").await?["spec"]["sockets"], 2);
         assert_eq!(to.shell.list("ipaddressclaims").await?.len(), 3);
         assert_eq!(from.shell.run("kubectl get cluster-api,secrets -o name").await?, "");
     }
     assert_eq!(writes(&home.proxmox), written);
-    home.shell.run("kubectl delete cluster moved --timeout 10m").await?;
+    home.shell.run("kubectl delete cluster/moved pxvm/v --timeout 10m").await?;
     assert_nothing_left(&home.proxmox);
     eventually("the addresses to be free", PATIENCE, || async {
         ensure!(
