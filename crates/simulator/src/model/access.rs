@@ -112,22 +112,30 @@ impl Access {
         if user == ROOT {
             return self.known_privileges.iter().map(|name| (name.as_str(), true)).collect();
         }
-        let reaches = |grant: &&Grant| {
-            let prefix = format!("{}/", grant.path.trim_end_matches('/'));
-            grant.path == path || (grant.propagate && path.starts_with(&prefix))
-        };
-        let grants = || self.grants.get(user).into_iter().flatten().filter(reaches);
-        let depth = grants().map(|grant| grant.path.len()).max();
-        grants()
-            .filter(|grant| Some(grant.path.len()) == depth)
+        self.deepest_grants(user, path)
             .flat_map(|grant| grant.privileges.iter().map(|name| (name.as_str(), grant.propagate)))
             .collect()
     }
 
+    /// The user's grants that decide on `path`.
+    fn deepest_grants(&self, user: &str, path: &str) -> impl Iterator<Item = &Grant> {
+        let reaches = move |grant: &&Grant| {
+            let below = path.strip_prefix(grant.path.trim_end_matches('/'));
+            grant.path == path || (grant.propagate && below.is_some_and(|it| it.starts_with('/')))
+        };
+        let grants = self.grants.get(user).into_iter().flatten().filter(reaches);
+        let depth = grants.clone().map(|grant| grant.path.len()).max();
+        grants.filter(move |grant| Some(grant.path.len()) == depth)
+    }
+
     /// Passes if the caller has any one of `privileges`.
     pub fn check(&self, caller: &str, path: &str, privileges: &[&str]) -> Result<()> {
-        let held = self.privileges(caller, path);
-        if privileges.iter().any(|name| held.contains_key(name)) {
+        let has_one = |held: &BTreeSet<String>| privileges.iter().any(|name| held.contains(*name));
+        let is_allowed = match user_of(caller) {
+            ROOT => has_one(&self.known_privileges),
+            user => self.deepest_grants(user, path).any(|grant| has_one(&grant.privileges)),
+        };
+        if is_allowed {
             return Ok(());
         }
         Err(ApiError::new(
