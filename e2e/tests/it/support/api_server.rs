@@ -37,10 +37,19 @@ pub struct ApiServer {
 #[derive(Default)]
 struct Store {
     objects: BTreeMap<String, Value>,
-    /// Each change: the object's name, and the watch event. A version is a length of this.
-    history: Vec<(String, Value)>,
+    /// A version is a length of this.
+    history: Vec<Arc<Change>>,
     /// Each published event: the name of the object that it is about, its reason and its note.
     events: Vec<(String, String, String)>,
+}
+
+/// One version of an object.
+pub struct Change {
+    pub at: Instant,
+    pub name: String,
+    /// `ADDED`, `MODIFIED` or `DELETED`.
+    pub kind: &'static str,
+    pub object: Value,
 }
 
 /// What a patch may change.
@@ -81,7 +90,8 @@ impl Store {
             } else {
                 self.objects.insert(name.to_owned(), object.clone()).map_or("ADDED", |_| "MODIFIED")
             };
-            self.history.push((name.to_owned(), json!({"type": kind, "object": object})));
+            let (at, name) = (Instant::now(), name.to_owned());
+            self.history.push(Arc::new(Change { at, name, kind, object: object.clone() }));
         }
         object
     }
@@ -236,18 +246,40 @@ impl ApiServer {
     /// The object as it is, or as it last was.
     pub fn last(&self, name: &str) -> Value {
         let store = self.store.lock();
-        store.history.iter().rfind(|(of, _)| of == name).unwrap().1["object"].clone()
+        store.history.iter().rfind(|change| change.name == name).unwrap().object.clone()
+    }
+
+    /// Every change to any object but the first `skip`, oldest first.
+    pub fn changes(&self, skip: usize) -> Vec<Arc<Change>> {
+        self.store.lock().history[skip..].to_vec()
     }
 
     /// A client for the manager behind `tap`.
     pub fn client(&self, tap: Arc<Tap>) -> Client {
+        self.delayed_client(tap, |_| async {})
+    }
+
+    /// Like `client`. Each request first waits for `delay`, which is given its URL and method.
+    pub fn delayed_client<F: Future<Output = ()> + Send + 'static>(
+        &self,
+        tap: Arc<Tap>,
+        delay: impl Fn(String) -> F + Send + 'static,
+    ) -> Client {
         let session = Arc::new(Session {
             server: self.clone(),
             tap,
             stale: Mutex::default(),
             lags_until: Instant::now().into(),
         });
-        Client::new(tower::service_fn(move |request| session.clone().answer(request)), "ns")
+        let answer = move |request: Request<_>| {
+            let delay = delay(format!("{} {}", request.uri(), request.method()));
+            let session = session.clone();
+            async move {
+                delay.await;
+                session.answer(request).await
+            }
+        };
+        Client::new(tower::service_fn(answer), "ns")
     }
 }
 
@@ -349,10 +381,11 @@ impl Session {
     async fn next_event(&self, selection: &Selection, mut version: usize) -> (String, usize) {
         loop {
             let changed = self.server.changed.notified();
-            for (name, event) in &self.server.store.lock().history[version..] {
+            for change in &self.server.store.lock().history[version..] {
                 version += 1;
-                if selection.has(name, &event["object"]) {
-                    return (format!("{event}\n"), version);
+                let Change { name, kind, object, .. } = &**change;
+                if selection.has(name, object) {
+                    return (format!("{{\"type\":\"{kind}\",\"object\":{object}}}\n"), version);
                 }
             }
             changed.await;

@@ -8,6 +8,8 @@ use std::{
 
 use capve_controller::{Context, Scope};
 use capve_e2e::proxmox::Proxmox;
+use capve_site::Sites;
+use kube::Client;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
@@ -32,16 +34,27 @@ impl Deployment {
     }
 
     pub fn start_as(installation: &str, server: &ApiServer, sites: &[&Proxmox]) -> Self {
+        let simulators = Vec::from_iter(sites.iter().map(|site| site.simulator.clone()));
+        let server = server.clone();
+        Self::start_with(installation, move |tap| {
+            (server.client(tap.clone()), Estate(simulators.clone(), tap).into_sites())
+        })
+    }
+
+    /// `connect` gives each manager its way to Kubernetes and to Proxmox, through its tap.
+    pub fn start_with(
+        installation: &str,
+        connect: impl Fn(Arc<Tap>) -> (Client, Sites) + Send + 'static,
+    ) -> Self {
         let scope = Scope { installation: installation.into(), ..Scope::default() };
         let current = Arc::<Mutex<Arc<Tap>>>::default();
-        let simulators = Vec::from_iter(sites.iter().map(|site| site.simulator.clone()));
         let context = Arc::<Mutex<Weak<Context>>>::default();
-        let (server, own, latest) = (server.clone(), current.clone(), context.clone());
+        let (own, latest) = (current.clone(), context.clone());
         tokio::spawn(async move {
             loop {
                 let tap = own.lock().clone();
-                let sites = Estate(simulators.clone(), tap.clone()).into_sites();
-                let context = Arc::new(Context::start(server.client(tap.clone()), &scope, sites));
+                let (client, sites) = connect(tap.clone());
+                let context = Arc::new(Context::start(client, &scope, sites));
                 *latest.lock() = Arc::downgrade(&context);
                 tokio::select! {
                     () = tap.crashed() => *own.lock() = Arc::default(),
