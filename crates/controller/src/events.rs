@@ -45,7 +45,7 @@ pub async fn announce(context: &Context, object: &impl Object, report: &Report) 
             }
             Note::LeftAlone(vmid) => {
                 let text = format!(
-                    "VM {vmid} is not proven to be this object's, so it is left alone; destroy it in Proxmox if it is a remnant"
+                    "VM {vmid} is not proven to be this object's, so it is left alone; if no other object or person uses it, destroy it in Proxmox"
                 );
                 context.warn(object, &Finding::new(Reason::VMLeftAlone, text)).await;
                 continue;

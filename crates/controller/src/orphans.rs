@@ -147,7 +147,7 @@ async fn sweep(context: &Context, unsaved: &Moves) -> Duration {
                     orphans = Some(confirmed);
                     break;
                 }
-                Err(finding) => tracing::debug!(finding.message, "cannot look for orphans"),
+                Err(finding) => tracing::warn!("cannot look for orphans: {}", finding.message),
             }
         }
         is_whole &= orphans.is_some();

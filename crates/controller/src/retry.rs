@@ -60,7 +60,8 @@ mod tests {
         let round =
             || BTreeSet::from_iter((0..100).map(|uid| failures.next_delay(uid.to_string())));
         assert!(round().iter().all(|delay| *delay <= FIRST_DELAY));
-        let late = (0..40).map(|_| round()).last().unwrap();
+        (0..40).for_each(|_| drop(round()));
+        let late = round();
         assert!(late.iter().all(|delay| (LONGEST_DELAY / 2..=LONGEST_DELAY).contains(delay)));
         assert!(late.len() > 50, "they come back together");
     }

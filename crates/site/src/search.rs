@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use capve_proxmox::{Error, Fingerprint, GuestEntry, NodeName, VmId};
+use capve_proxmox::{Error, Fingerprint, GuestEntry, NodeName, VmConfig, VmId};
 use capve_scheduler::default_vmids;
-use capve_vm::{Claim, Desired, Goal, Identity, Record, Vm};
+use capve_vm::{Claim, Desired, ExistingVm, Goal, Identity, OwnerLine, Record, Vm};
 use tokio::time::Instant;
 
 use crate::{Site, inventory::Inventory, watch::POLL_INTERVAL};
@@ -52,7 +52,14 @@ impl Site {
         let mut restored = Vec::new();
         for (vm, _) in scan.vms.iter().filter(|(_, config)| config.uuid() == Some(claim.uuid)) {
             let config = self.config_unless_gone(vm).await?;
-            if config.is_some_and(|config| want.identify(claim, &config) == Identity::Ours) {
+            // A copy that someone has renamed was set aside on purpose.
+            let is_meant = |config: &VmConfig| {
+                config.get("name") == Some(&claim.owner.name)
+                    || claim.adopted
+                    || want.existing_vm == ExistingVm::TakeOver
+            };
+            if config.is_some_and(|it| want.identify(claim, &it) == Identity::Ours && is_meant(&it))
+            {
                 restored.push(vm.vmid);
             }
         }
@@ -102,6 +109,7 @@ impl Site {
         let has_predecessor = self.commons.books.has_closed_lately(&want.owner);
         let inventory =
             self.inventory(if has_predecessor { Duration::ZERO } else { max_age }).await?;
+        let mut released = Vec::new();
         let (mut own, mut namesakes, mut unread) = (Vec::new(), Vec::new(), None);
         for (vm, is_likely) in self.candidates(want, site, &inventory) {
             let config = match self.config_if_reachable(&inventory, vm).await {
@@ -115,13 +123,17 @@ impl Site {
             };
             match Identity::uuid_of(&config) {
                 Some(uuid) if uuid == want.uuid() => own.push(vm),
-                _ if want.is_namesake(&config) => namesakes.push(vm),
+                _ if want.is_namesake(&config) => match OwnerLine::of(&config) {
+                    Some(line) if line.is_released => released.push(vm),
+                    _ => namesakes.push(vm),
+                },
                 // It is being made or restored, and does not say whose it is yet.
                 None if is_likely && config.get("lock").is_some() => unread = Some(vm),
                 _ => {}
             }
         }
-        let found = self.read_found(if own.is_empty() { namesakes } else { own }).await?;
+        let best = [own, namesakes, released].into_iter().find(|vms| !vms.is_empty());
+        let found = self.read_found(best.unwrap_or_default()).await?;
         let is_still_it = |vm: &Vm| {
             Identity::uuid_of(&vm.config) == Some(want.uuid()) || want.is_namesake(&vm.config)
         };
@@ -141,7 +153,9 @@ impl Site {
         inventory: &'a Inventory,
     ) -> Vec<(&'a GuestEntry, bool)> {
         let mut likely = BTreeSet::from_iter(default_vmids(want.owner.seed()).take(LIKELY_VMIDS));
-        let nameless = BTreeSet::from_iter(inventory.vms_named(None).map(|vm| vm.vmid));
+        // One that was sampled while it was being made is listed as `VM <vmid>`.
+        let nameless = inventory.vms_named(None).chain(inventory.vms_named(Some("VM ")));
+        let nameless = BTreeSet::from_iter(nameless.map(|vm| vm.vmid));
         if let Goal::Provision(blueprint) = &want.goal {
             let request = &blueprint.request;
             likely.extend(request.wishes.vmid);

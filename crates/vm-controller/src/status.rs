@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use capve_api::{
     ProxmoxVM,
     conditions::{ConditionType, Reason},
+    keys,
     vm::{ProxmoxVMStatus, SyncState},
 };
 use capve_controller::{Conditions, Finding, Object, progress};
@@ -111,7 +112,11 @@ fn work_left(object: &ProxmoxVM, report: &Report) -> Option<Finding> {
         Progress::Settled => return None,
         Progress::Blocked(Obstacle::Missing) => Finding::new(
             Reason::VMMissing,
-            "the VM is gone and is never made again; restore it, and it is found under any VMID. If it was restored with \"Unique\", delete this object and adopt that VM. For a new VM, delete this object and apply it anew",
+            format_args!(
+                "no VM of this name has the SMBIOS UUID {}, and none is ever made again; restore it under any VMID, or put that UUID or its name back. For a new VM, delete this object and apply it anew, with no annotation {}",
+                report.claim.as_ref().map(|claim| claim.uuid.to_string()).unwrap_or_default(),
+                keys::CLAIM
+            ),
         ),
         Progress::Blocked(obstacle) => obstacle.into(),
         Progress::Failed(error) => error.into(),

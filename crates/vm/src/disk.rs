@@ -6,6 +6,8 @@ use capve_proxmox::{ByteSize, Drive, InvalidValue, PropertyString, StorageId, Vm
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
+use crate::seed::{SEED_SERIAL, seed_serial};
+
 /// Where the root disk is, unless a ProxmoxVM says otherwise.
 pub const ROOT_DISK: &str = "scsi0";
 /// Starts the serial number of each data disk.
@@ -56,6 +58,12 @@ impl DataDisk {
 
     pub(crate) fn serial(&self) -> String {
         format!("{SERIAL}{}", self.name)
+    }
+
+    /// The options that tell it from any other disk.
+    pub(crate) fn marks(&self, uuid: Uuid) -> Result<PropertyString, InvalidValue> {
+        let marks = PropertyString::new().with("serial", self.serial())?;
+        if self.keep { Ok(marks) } else { tied(marks, &self.key, uuid) }
     }
 
     /// The drive that asks Proxmox for a disk of the VM's own, which takes a size in GiB.
@@ -114,6 +122,9 @@ pub(crate) fn marked_name(drive: &Drive, uuid: Uuid) -> Option<&str> {
     let has_wwn_for = |serial| drive.wwn == Some(wwn(uuid, serial));
     if has_wwn_for(ROOT_NAME) || drive.serial == Some(root_serial(uuid)) {
         return Some(ROOT_NAME);
+    }
+    if drive.serial == Some(seed_serial(uuid)) {
+        return Some(SEED_SERIAL);
     }
     serial_name(drive).filter(|_| drive.serial.as_deref().is_some_and(has_wwn_for))
 }

@@ -9,7 +9,7 @@ use serde_with::{DisplayFromStr, serde_as};
 use crate::{Claim, Difference, NicRecord, Vm};
 
 const NEW_VM: &str =
-    "a guest reads that only at its first boot; put it back, or make a new ProxmoxVM";
+    "a guest is given that only when its VM is made; put it back, or make a new ProxmoxVM";
 
 /// The settings that count only when a VM is made. Claims store this type.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -20,6 +20,9 @@ pub struct Nic {
     /// The settings that the spec states. A 0 stands for none.
     pub stated: PropertyString,
     pub mac: Option<Mac>,
+    /// Whether an address that is not given follows from its name, and not from its slot. Its name
+    /// can then be told from the VM alone.
+    pub has_named_mac: bool,
 }
 
 /// A NIC that a VM has, or is about to be made with. Claims store this type.
@@ -35,6 +38,9 @@ pub struct NicRecord {
     /// The bridge and any VLAN, such as `vmbr0.20`.
     pub network: String,
 }
+
+/// A test of whether a NIC of the spec is the one that a VM has.
+type Sign<'a> = dyn Fn(&Nic, &NicRecord) -> bool + 'a;
 
 pub(crate) fn nic_key(slot: usize) -> String {
     format!("net{slot}")
@@ -65,7 +71,13 @@ impl Nic {
 
     /// The user's address, or one that follows from the UUID: the seed names it before the VM exists.
     pub fn mac_in(&self, uuid: Uuid) -> Mac {
-        self.mac.unwrap_or_else(|| derived_mac(uuid, &self.key()))
+        let derived =
+            if self.has_named_mac { self.named_mac(uuid) } else { derived_mac(uuid, &self.key()) };
+        self.mac.unwrap_or(derived)
+    }
+
+    fn named_mac(&self, uuid: Uuid) -> Mac {
+        derived_mac(uuid, &format!("nic/{}", self.name))
     }
 
     pub(crate) fn record(&self, uuid: Uuid) -> NicRecord {
@@ -117,7 +129,7 @@ impl Claim {
             is_ours(record) && network_of(&settings) == record.network
         };
         // The surest sign comes first. A name that is new on a dropped NIC's network renames that.
-        let signs: [&dyn Fn(&Nic, &NicRecord) -> bool; 4] = [
+        let signs: [&Sign; 4] = [
             &|nic, record| record.mac == self.mac_for(nic),
             &|nic, record| shares_network(nic, record) && nic.slot == record.slot,
             &shares_network,
@@ -166,7 +178,7 @@ impl Claim {
     fn mac_for(&self, nic: &Nic) -> Mac {
         let mut known = self.first_boot.iter().flat_map(|given| &given.nics);
         let known = known.find(|given| given.name == nic.name).and_then(|given| given.mac);
-        nic.mac.or(known).unwrap_or_else(|| derived_mac(self.uuid, &format!("nic/{}", nic.name)))
+        nic.mac.or(known).unwrap_or_else(|| nic.named_mac(self.uuid))
     }
 }
 

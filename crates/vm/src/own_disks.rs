@@ -67,7 +67,9 @@ impl OwnDisk {
         self.volume == drive.volume
             && drive.size.is_some_and(|size| size.is_about(self.size))
             && drive.wwn.is_none()
-            && (drive.serial.is_none() || drive.serial == self.serial)
+            && (drive.serial.is_none()
+                || drive.serial == self.serial
+                || serial_name(drive) == Some(&self.name))
     }
 
     /// The record as it is to be, if the disk is now in `drive`.

@@ -14,8 +14,8 @@ pub const SEED_DRIVE: &str = "scsi30";
 /// The keys of `cicustom`, in the order of writing: the one with secrets goes last.
 const DOCUMENTS: [&str; 3] = ["meta", "network", "user"];
 const PREFIX: &str = "capve-seed-";
-/// The serial number of a seed disk. No data disk's name has a dot.
-const SEED_SERIAL: &str = "capve.cidata";
+/// How the serial number of a seed disk starts. No data disk's name has a dot.
+pub(crate) const SEED_SERIAL: &str = "capve.cidata";
 
 /// Where the seed is, or will be.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,7 +51,12 @@ impl SeedRecord {
 }
 
 pub(crate) fn is_seed_disk(drive: &Drive) -> bool {
-    drive.serial.as_deref() == Some(SEED_SERIAL)
+    drive.serial.as_deref().is_some_and(|serial| serial.starts_with(SEED_SERIAL))
+}
+
+/// The serial number of the seed disk of the VM `uuid`. Proxmox takes 20 characters.
+pub(crate) fn seed_serial(uuid: Uuid) -> String {
+    format!("{SEED_SERIAL}{:08x}", uuid.as_fields().0)
 }
 
 pub(crate) fn has_seed_disk(config: &VmConfig) -> bool {
@@ -162,7 +167,7 @@ impl Claim {
         let drive = PropertyString::new()
             .with("file", format!("{storage}:0"))?
             .with("import-from", self.seed_volumes().first())?
-            .with("serial", SEED_SERIAL)?;
+            .with("serial", seed_serial(self.uuid))?;
         Ok(Params::new().with(key, drive))
     }
 

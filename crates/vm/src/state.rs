@@ -10,8 +10,8 @@ use uuid::Uuid;
 
 use crate::{
     AddressConflict, Blueprint, Claim, CloneMark, Enrolment, FirstBoot, HaView, Identity, Nic,
-    NicRecord, Origin, Owner, OwnerLine, SeedFile, SeedForm, Stage, Target, seed::has_seed_disk,
-    uuid_for,
+    NicRecord, Origin, Owner, OwnerLine, SeedFile, SeedForm, Stage, Target, disk::marked_name,
+    seed::has_seed_disk, uuid_for,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -65,6 +65,12 @@ impl Desired {
     /// Whether a VM with `config` is a namesake: one that an object of the owner's name had, in any
     /// installation. One that was released counts only if the user asks for it.
     pub fn is_namesake(&self, config: &VmConfig) -> bool {
+        // Its notes have been rewritten, but its disks still show that CAPVE made it.
+        if let (None, Some(uuid)) = (OwnerLine::in_notes(config), config.uuid()) {
+            return self.existing_vm != ExistingVm::Ignore
+                && config.get("name") == Some(&self.owner.name)
+                && config.drives().any(|drive| marked_name(&drive, uuid).is_some());
+        }
         OwnerLine::of(config).is_some_and(|line| {
             let counts = match self.existing_vm {
                 ExistingVm::Wait => !line.is_released,

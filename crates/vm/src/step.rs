@@ -123,7 +123,7 @@ pub enum Obstacle {
     )]
     OwnedByAnother { vmid: VmId, owner: String },
     #[error(
-        "VM {vmid} was made for {owner}, and nothing proves that this is that object; annotate it with {EXISTING_VM}=take-over to take the VM, or with {EXISTING_VM}=ignore to make a new one"
+        "VM {vmid} was made for {owner}, and nothing proves that this is that object; annotate it with {EXISTING_VM}=take-over to take the VM, or with {EXISTING_VM}=ignore to make a new one beside it, which needs other addresses"
     )]
     Namesake { vmid: VmId, owner: String },
     #[error(
@@ -142,7 +142,9 @@ pub enum Obstacle {
     NoQuorum,
     #[error("Proxmox takes {} only from root@pam with its password, not from a token; remove the options or use that login", .0.join(", "))]
     NeedsRoot(Vec<String>),
-    #[error("VM {0} has been protected in Proxmox; turn its protection off to let it be destroyed")]
+    #[error(
+        "VM {0} has been protected in Proxmox; turn its protection off, there and in options.protection, to let it be destroyed"
+    )]
     Protected(VmId),
     #[error("VM {0} has been made a template; destroy it in Proxmox once it is no longer needed")]
     Template(VmId),
@@ -173,7 +175,7 @@ fn describe_disks(kept: &[String], unproven: &[String]) -> String {
         ));
     }
     if !unproven.is_empty() {
-        parts.push(format!("{}, which was attached or detached by hand, or is not proven to be its own; move or remove that, or annotate the object with infrastructure.cluster.x-k8s.io/destroy-attached-disks=true", unproven.join(", ")));
+        parts.push(format!("{}, which was attached or detached by hand, or is not proven to be its own; move or remove that, list it in the disks of an adopted VM, or annotate the object with infrastructure.cluster.x-k8s.io/destroy-attached-disks=true", unproven.join(", ")));
     }
     parts.join(". It would also destroy ")
 }

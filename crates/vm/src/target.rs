@@ -5,10 +5,12 @@ use std::{
     time::Duration,
 };
 
-use capve_proxmox::{ByteSize, Params, Power, PropertyString, StorageId, VmConfig, VolumeId};
+use capve_proxmox::{
+    ByteSize, Drive, Params, Power, PropertyString, StorageId, VmConfig, VolumeId,
+};
 use serde::{Deserialize, Serialize};
 
-use crate::{Claim, DataDisk, Nic};
+use crate::{Claim, DataDisk, Nic, disk::is_copy};
 
 pub const ISO_DRIVE: &str = "ide2";
 
@@ -58,7 +60,8 @@ pub struct Managed {
     pub keys: BTreeSet<String>,
     /// The keys of the disks that go with the VM, each with the serial that tells it from a stranger's.
     pub disks: BTreeMap<String, Option<String>>,
-    /// The keys of the kept disks that have been attached. One that is gone may be another VM's now.
+    /// The keys of the data disks, kept or not, that have been attached. One that is gone may be
+    /// another VM's now, and no blank disk takes its place.
     pub kept: BTreeSet<String>,
     pub tags: BTreeSet<String>,
     pub smbios: BTreeSet<String>,
@@ -82,6 +85,16 @@ impl Managed {
 }
 
 impl TargetDisk {
+    /// Whether `drive` has this disk with no serial number, as when someone has attached it again.
+    pub(crate) fn has_lost_its_marks(&self, drive: &Drive, claim: &Claim) -> bool {
+        let (Some(blank), Some(volume), None) = (&self.blank, &drive.volume, &drive.serial) else {
+            return false;
+        };
+        let mut own = claim.disks.iter().flatten();
+        blank.is_kept_as(volume, claim.uuid)
+            || own.any(|it| it.name == blank.name && it.is_in(drive))
+    }
+
     pub(crate) fn is_kept(&self) -> bool {
         self.blank.as_ref().is_some_and(|disk| disk.keep)
     }
@@ -102,6 +115,12 @@ impl Target {
     /// `None` if whatever is in its slot is meant.
     pub(crate) fn serial_of(&self, disk: &TargetDisk) -> Option<String> {
         disk.blank.as_ref().filter(|_| !self.is_adopted).map(DataDisk::serial)
+    }
+
+    /// Whether `drive`, which is in `disk`'s slot, has that disk.
+    pub(crate) fn is_meant(&self, disk: &TargetDisk, drive: &Drive, claim: &Claim) -> bool {
+        let is_marked = self.serial_of(disk).is_none_or(|serial| drive.serial == Some(serial));
+        is_marked || is_copy(drive) || disk.has_lost_its_marks(drive, claim)
     }
 
     pub(crate) fn managed(&self) -> Managed {

@@ -237,7 +237,7 @@ async fn a_vm_boots_from_its_seed_disk_and_so_do_its_copies_once_it_is_gone() {
                  cat /sys/block/$(basename $(blkid -c /dev/null -o device -t LABEL=cidata))/serial";
     let first_boot = Console::of(&fixture.proxmox, &vm).run(proof).await;
     assert!(
-        first_boot.starts_with("once\n") && first_boot.ends_with("capve.cidata"),
+        first_boot.starts_with("once\n") && first_boot.contains("capve.cidata"),
         "{first_boot}"
     );
 

@@ -39,6 +39,9 @@ impl Owners {
         for claim in vms.iter().flat_map(claim::stored).flatten() {
             self.0.entry(claim.uuid).or_default().push(claim.owner.to_string());
         }
+        for record in vms.iter().flat_map(abandoned::read).flatten() {
+            self.0.entry(record.claim.uuid).or_default().push(record.claim.owner.to_string());
+        }
         for cluster in Api::<ProxmoxCluster>::all(client).list(&all).await.map_err(refused)? {
             for record in abandoned::read(&cluster).into_iter().flatten() {
                 self.0.entry(record.claim.uuid).or_default().push(record.claim.owner.to_string());

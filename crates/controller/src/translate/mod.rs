@@ -156,6 +156,7 @@ fn nics(spec: &ProxmoxMachineSpec, domain: &Domain) -> Result<Vec<Nic>, Finding>
         Ok(Nic {
             name: device.name.clone(),
             slot,
+            has_named_mac: false,
             settings: hardware::nic(&device.link).map_err(invalid)?,
             stated: hardware::stated_nic(&device.link).map_err(invalid)?,
             mac: parse(&field("macAddr"), given(&device.link.mac_addr))?,

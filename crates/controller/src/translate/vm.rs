@@ -74,6 +74,7 @@ pub fn blueprint(
     let mut blueprint =
         super::blueprint_from(source(spec, around.now)?, &machine, &domain, around)?;
     blueprint.settings = settings(spec, &machine.spec)?;
+    blueprint.nics.iter_mut().for_each(|nic| nic.has_named_mac = true);
     blueprint.data_disks.clear();
     for disk in vm_disks::target_disks(spec, &machine.spec)? {
         match disk.blank {

@@ -208,12 +208,7 @@ impl Driver {
                 None => observe::observe(site, want, &mut self.memory).await?,
             };
             *last_seen = seen.vm.clone();
-            let wanted = want.addresses(seen.standing.site, seen.vm.as_ref());
-            (self.addresses, seen.address_conflict) =
-                match site.commons.books.addresses.reserve(&want.owner, wanted) {
-                    Ok(reservation) => (Some(reservation), None),
-                    Err(conflict) => (None, Some(conflict)),
-                };
+            self.reserve_addresses(site, want, &mut seen);
             let step = plan(want, &seen);
             tracing::debug!(step = act::describe(&step), "planned");
             let moves_on = matches!(
@@ -228,6 +223,20 @@ impl Driver {
             }
             still_seen = moves_on.then_some(seen);
         }
+    }
+
+    /// Holds the addresses that the VM is to have, or notes in `seen` who has one of them.
+    fn reserve_addresses(&mut self, site: &Site, want: &Desired, seen: &mut Observed) {
+        if want.is_deleting() {
+            self.addresses = None;
+            return;
+        }
+        let wanted = want.addresses(seen.standing.site, seen.vm.as_ref());
+        (self.addresses, seen.address_conflict) =
+            match site.commons.books.addresses.reserve(&want.owner, wanted) {
+                Ok(reservation) => (Some(reservation), None),
+                Err(conflict) => (None, Some(conflict)),
+            };
     }
 
     /// Takes in the ends of the tasks, or stops to wait until all have ended.

@@ -1,9 +1,11 @@
 //! Disks are added, grown and tuned. Whatever could lose data is left to a person.
 
+use std::collections::BTreeSet;
+
 use capve_proxmox::{Drive, PropertyString, StorageId};
 
 use super::{Comparison, Fix, values::normal};
-use crate::{TargetDisk, blueprint::state_disks, disk::is_copy};
+use crate::{TargetDisk, blueprint::state_disks};
 
 /// What an option that is not set stands for.
 fn default_of(option: &str) -> &'static str {
@@ -25,9 +27,10 @@ impl Comparison<'_> {
             };
             fix.into_iter().for_each(|fix| self.differs(&disk.key, fix));
         }
-        let dropped =
-            self.managed.disks.keys().cloned().chain(self.managed.keys.get("tpmstate0").cloned());
-        for key in Vec::from_iter(dropped.filter(|key| config.get(key).is_some())) {
+        let mut dropped =
+            &BTreeSet::from_iter(self.managed.disks.keys().cloned()) | &self.managed.kept;
+        dropped.extend(self.managed.keys.get("tpmstate0").cloned());
+        for key in dropped.into_iter().filter(|key| config.get(key).is_some()) {
             if !(target.disks.iter().any(|disk| disk.key == key)
                 || (key == "tpmstate0" && target.tpm))
             {
@@ -70,7 +73,7 @@ impl Comparison<'_> {
                 Fix::ByHand(format!("it is missing, and may be {key}; put that back or remove it"))
             }
             _ if self.managed.kept.contains(&disk.key) => {
-                Fix::ByHand("it was detached; attach it again, or remove its entry".to_owned())
+                Fix::ByHand("it was detached; attach it again, or remove its entry, which you can then add again for a new disk".to_owned())
             }
             _ if blank.keep => Fix::AttachKept(blank.clone().into()),
             (_, None) => Fix::ByHand("it needs a storage; name one".to_owned()),
@@ -86,8 +89,7 @@ impl Comparison<'_> {
         let (Some(volume), false) = (&drive.volume, drive.is_cdrom) else {
             return by_hand("it is no disk on a storage; choose another slot".to_owned());
         };
-        if self.target.serial_of(disk).is_some_and(|it| drive.serial != Some(it)) && !is_copy(drive)
-        {
+        if !self.target.is_meant(disk, drive, self.claim) {
             return by_hand("another disk is there; choose a free slot".to_owned());
         }
         if disk.is_kept() && volume.owner() == Some(self.vm.vmid) {
@@ -109,6 +111,10 @@ impl Comparison<'_> {
             let is_set = normal(present.get(option).unwrap_or(default_of(option))) == normal(value);
             if is_set { due.without(option) } else { due }
         });
+        // The guest finds it by its serial number.
+        let marks = disk.blank.as_ref().filter(|_| disk.has_lost_its_marks(drive, self.claim));
+        let marks = marks.and_then(|blank| blank.marks(self.claim.uuid).ok());
+        let due = due.and(&marks.unwrap_or_default());
         if due != PropertyString::new() {
             let others = due.iter().fold(present, |all, (option, _)| all.without(option));
             return Some(Fix::Set(others.and(&due).to_string()));

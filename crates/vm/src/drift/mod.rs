@@ -67,9 +67,15 @@ impl Target {
         };
         earlier.keys.retain(|key| is_unsettled(key));
         earlier.disks.retain(|key, _| is_unsettled(key));
-        let kept = self.disks.iter().filter(|disk| disk.is_kept()).map(|disk| disk.key.clone());
-        earlier.kept =
-            kept.filter(|key| earlier.kept.contains(key) || vm.config.get(key).is_some()).collect();
+        let is_attached = |key: &str| vm.config.get(key).is_some();
+        let listed =
+            |key: &str| self.disks.iter().find(|disk| disk.key == key && disk.blank.is_some());
+        earlier.kept.retain(|key| listed(key).is_some() || is_attached(key));
+        for drive in vm.config.drives() {
+            if listed(&drive.key).is_some_and(|disk| self.is_meant(disk, &drive, claim)) {
+                earlier.kept.insert(drive.key);
+            }
+        }
         earlier.tags.retain(|_| is_unsettled("tags"));
         earlier.smbios.retain(|_| is_unsettled("smbios1"));
         earlier.and(&self.managed())

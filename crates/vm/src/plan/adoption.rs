@@ -98,7 +98,10 @@ fn check_own(want: &Desired, vm: &Vm) -> Result<(), Obstacle> {
 fn check_namesake(want: &Desired, vm: &Vm) -> Result<(), Obstacle> {
     if want.existing_vm != ExistingVm::TakeOver || want.is_deleting() {
         let owner = OwnerLine::of(&vm.config).map(|line| line.describe_owner());
-        return Err(Obstacle::Namesake { vmid: vm.vmid, owner: owner.unwrap_or_default() });
+        return Err(Obstacle::Namesake {
+            vmid: vm.vmid,
+            owner: owner.unwrap_or("an object of this name".to_owned()),
+        });
     }
     check_ordinary(vm)
 }

@@ -54,6 +54,10 @@ fn with_claim(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
         Identity::Disowned(line) => disowned(want, claim, vm, Some(line)),
         Identity::Unmarked => disowned(want, claim, vm, None),
         Identity::Stranger => return without_vm(want, claim, seen),
+        // It is being restored, and must not be taken for a remnant.
+        Identity::Unknown { lock } if claim.stage > Stage::Claimed && lock != "destroyed" => {
+            Step::Blocked(Obstacle::Locked { vmid: vm.vmid, node: vm.node.clone(), lock })
+        }
         Identity::Unknown { lock } => {
             Step::Blocked(Obstacle::Unfinished { vmid: vm.vmid, node: vm.node.clone(), lock })
         }

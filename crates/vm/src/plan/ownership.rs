@@ -33,10 +33,6 @@ pub fn disowned(want: &Desired, claim: &Claim, vm: &Vm, line: Option<OwnerLine>)
     let why = match line {
         Some(line) if line.is_released && want.is_deleting() => return Step::Release,
         Some(line) if line.is_released => format!("was released by {}", line.describe_owner()),
-        Some(line) if line.owner != claim.owner.to_string() => {
-            let owner = line.describe_owner();
-            return keep_off(want, vm, Obstacle::OwnedByAnother { vmid: vm.vmid, owner });
-        }
         Some(line) => format!("belongs to {}", line.describe_owner()),
         None => "has no owner line, and may have been released since this object was saved".into(),
     };

@@ -7,7 +7,6 @@ use crate::{
     Claim, DiskEntry, Disposal, Observed, Obstacle, OwnDisk, OwnerLine, SeedForm, Step, Teardown,
     Vm, Write,
     disk::{marked_name, serial_name},
-    seed::is_seed_disk,
 };
 
 /// Leaves the VM as it is, for anyone to adopt. Its line says so, which also ends the deletion.
@@ -53,9 +52,6 @@ impl DiskCheck<'_> {
         let Some(volume) = &drive.volume else { return Fate::Harmless };
         // Proxmox frees the volumes that are named for the VMID. Others, such as CSI volumes, survive.
         if drive.is_cdrom || volume.owner().is_some_and(|owner| owner != self.vm.vmid) {
-            return Fate::Harmless;
-        }
-        if is_seed_disk(drive) {
             return Fate::Harmless;
         }
         let is_source = |disk: &OwnDisk| disk.sources.iter().any(|(source, _)| source == volume);

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::{MINUTE, by_hand, vm_numbered};
+use super::{MINUTE, answer_existing_vm, back_up, by_hand, destroy, lose, vm_numbered};
 use crate::{
     faults::{
         matrix::Setting,
@@ -145,4 +145,35 @@ async fn a_pools_address_that_is_given_back_early_waits_until_its_vm_is_gone() {
     by_hand(&scene.proxmox, vmid, "PUT /config", json!({"delete": "lock", "skiplock": 1})).await;
     scene.until_true("proxmoxmachines/b", "Ready").await;
     assert!(scene.server.get(MACHINE).is_null());
+}
+
+#[tokio::test(start_paused = true)]
+async fn nics_keep_their_names_through_a_take_over_even_with_the_notes_rewritten() {
+    let yard = Yard::new();
+    let [a, b] = ["a", "b"].map(|name| json!({"name": name}));
+    yard.make("a", json!({"vmID": 200, "networkDevices": [a, b]})).await;
+    let both = nic_lines(&yard);
+    lose(&yard.server, "proxmoxvms/a");
+    by_hand(&yard.west, 200, "PUT /config", json!({"description": "Mine."})).await;
+    sleep(MINUTE).await;
+    yard.add("a", nics(json!([b, a])));
+    yard.until_reason("a", "Ready", "VMOwnedByAnother").await;
+    answer_existing_vm(&yard.server, "proxmoxvms/a", "take-over");
+    yard.settled("a").await;
+    yard.edit("a", nics(json!([b]))).await;
+    assert_eq!(nic_lines(&yard), both[1..]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_copy_that_was_renamed_is_neither_taken_nor_started() {
+    let yard = Yard::new();
+    yard.make("a", json!({"vmID": 200})).await;
+    let (restore, parameters) = back_up(&yard.west, 200, 300).await;
+    yard.west.admin(&restore, parameters).await.unwrap();
+    by_hand(&yard.west, 300, "PUT /config", json!({"name": "evidence"})).await;
+    let before = vm_numbered(&yard.west, 300);
+    destroy(&yard.west, 200).await;
+    yard.until_reason("a", "Ready", "VMMissing").await;
+    sleep(10 * MINUTE).await;
+    assert_eq!(vm_numbered(&yard.west, 300), before);
 }

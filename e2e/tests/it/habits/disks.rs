@@ -201,3 +201,37 @@ async fn a_copy_of_a_vm_with_a_host_device_is_refused_by_its_name() {
     yard.add("a", json!({"copyOf": {"vmID": 100}}));
     assert_contains(yard.until_reason("a", "Ready", "ImageUnavailable").await, "scsi7 of VM 100");
 }
+
+#[tokio::test(start_paused = true)]
+async fn no_blank_disk_replaces_one_that_was_given_away_and_one_that_comes_back_is_marked_again() {
+    let mut yard = Yard::new();
+    yard.add_legacy().await;
+    let disk = |name, slot| json!({"name": name, "size": "1G", "slot": slot});
+    let spec = json!({"vmID": 200, "node": "pve2", "powerState": "Stopped", "disks": [disk("a", 1), disk("b", 2)]});
+    yard.make("a", spec).await;
+    let (marked, volume) =
+        (yard.vm("a").config["scsi2"].clone(), volume_at(&yard.west, 200, "scsi2"));
+    by_hand(&yard.west, 200, "POST /move_disk", json!({"disk": "scsi1", "target-vmid": 100})).await;
+    by_hand(&yard.west, 200, "PUT /config", json!({"delete": "scsi2"})).await;
+    by_hand(&yard.west, 200, "PUT /config", json!({"scsi2": volume})).await;
+    assert_contains(yard.until_reason("a", "InSync", "OutOfSync").await, "scsi1 (it was detached");
+    sleep(10 * MINUTE).await;
+    assert_eq!((yard.vm("a").config.get("scsi1"), &yard.vm("a").config["scsi2"]), (None, &marked));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_seed_disk_goes_with_no_vm_but_its_own() {
+    let yard = Yard::new();
+    for (name, vmid) in [("a", 200), ("b", 201)] {
+        yard.make(
+            name,
+            yard.on_image(json!({"vmID": vmid, "node": "pve1", "powerState": "Stopped"})),
+        )
+        .await;
+    }
+    let away = json!({"disk": "virtio15", "target-vmid": 201, "target-disk": "virtio3"});
+    by_hand(&yard.west, 200, "POST /move_disk", away).await;
+    yard.begin_deleting("b");
+    let message = yard.until_reason("b", "Ready", "DeletionBlocked").await;
+    assert_contains(message, &format!("destroy {}, which", volume_at(&yard.west, 201, "virtio3")));
+}
