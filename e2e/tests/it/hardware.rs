@@ -47,7 +47,7 @@ async fn a_machine_waits_for_its_instance_type_which_it_overrides_and_nobody_can
     assert_contains(fixture.shell.apply(&[big]).await.unwrap_err(), "cannot change");
     fixture.kubectl("delete pxit big").await;
     fixture.delete("machine/a").await;
-    assert_contains(fixture.until_event("DiskKept").await, "vm-9999-capve-");
+    assert_contains(fixture.until_event("DiskKept").await, "-data has outlived");
 }
 
 #[tokio::test]

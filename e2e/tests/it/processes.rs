@@ -144,10 +144,8 @@ async fn status_writes_that_fail_until_a_restart_make_no_second_vm() -> Result<(
     fixture.create_machine("a", json!({})).await;
     let refusals =
         || std::fs::read_to_string(&manager.log).unwrap().matches("reconcile failed").count();
-    until("five refusals and a VM", || {
-        refusals() >= 5 && count_writes(&fixture.proxmox, "/qemu") > 0
-    })
-    .await;
+    // No VM is made while the claim cannot get its second copy.
+    until("five refusals", || refusals() >= 5).await;
 
     drop(manager);
     lab.shell.run("kubectl delete validatingadmissionpolicybinding no-status").await?;

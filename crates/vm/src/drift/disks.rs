@@ -70,7 +70,7 @@ impl Comparison<'_> {
             blank.storage.clone().or_else(|| self.default_storage()),
         ) {
             (Some(Drive { key, .. }), _) => {
-                Fix::ByHand(format!("it is missing, and may be {key}; put that back or remove it"))
+                Fix::ByHand(format!("it is missing, and may be {key}; put that back, or remove it and its entry"))
             }
             _ if self.managed.kept.contains(&disk.key) => {
                 Fix::ByHand("it was detached; attach it again, or remove its entry, which you can then add again for a new disk".to_owned())

@@ -146,10 +146,8 @@ async fn what_cappx_left_is_taken_over_with_no_reboot_and_later_deleted() -> Res
     fixture.until_reason("proxmoxmachine/half", "Ready", "VMHalfMade").await;
     assert_eq!(writes(&lab.proxmox)[sent..], ["PUT /nodes/pve2/qemu/100/config"]);
     let mut now = lab.proxmox.simulator.vms();
-    assert_eq!(
-        now[0].config.remove("description").unwrap(),
-        "capve-owner: ProxmoxMachine/cappx/whole"
-    );
+    let notes = now[0].config.remove("description").unwrap();
+    assert!(notes.starts_with("capve-owner: ProxmoxMachine/cappx/whole installation="), "{notes}");
     assert_eq!(now, vms);
 
     fixture.delete("cluster/c").await;

@@ -39,6 +39,7 @@ async fn every_cloud_init_and_network_field_is_accepted() {
         ("slaac", json!({"ipConfig": {"ip": "dhcp", "ip6": "auto"}}), "DHCP=ipv4 IPv6AcceptRA=yes"),
         ("dhcp6", json!({"ipConfig": {"ip6": "dhcp"}}), "DHCP=ipv6"),
     ] {
+        fixture.kubectl("delete machines --all --timeout 10m").await;
         // In YAML 1.1, this MAC address is a number unless it is quoted.
         let hardware = json!({"networkDevice": {"mtu": 1400, "macAddr": "12:34:56:12:34:56"}});
         fixture.create_machine(name, json!({"network": network, "hardware": hardware, "cloudInit": {"user": every_user_field()}})).await;

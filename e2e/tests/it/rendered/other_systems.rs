@@ -44,6 +44,7 @@ async fn ignition_gets_its_config_untouched_inside_one_with_the_host_name_networ
     let fixture = Fixture::new("ignition").await;
     fixture.create_cluster().await;
     for (name, version, include) in [("two", "2.3.0", "append"), ("three", "3.2.0", "merge")] {
+        fixture.kubectl("delete machines --all --timeout 10m").await;
         let bootstrap = format!("{{ \"ignition\": {{\"version\": \"{version}\"}} }}\n");
         let mut spec = every_network_field();
         spec["sshAuthorizedKeys"] = json!(["ssh-ed25519 AAAA"]);

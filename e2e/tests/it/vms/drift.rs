@@ -121,7 +121,10 @@ async fn a_disk_is_added_and_grown_and_neither_shrunk_nor_dropped() {
     yard.edit("a", disks("2G")).await;
     assert_contains(yard.until_reason("a", "InSync", "OutOfSync").await, "may be unused0");
     yard.by_hand("a", "PUT config", json!({"delete": "unused0"})).await;
-    yard.until_reason("a", "InSync", "AsExpected").await;
+    sleep(Duration::from_secs(600)).await;
+    assert_contains(yard.until_reason("a", "InSync", "OutOfSync").await, "remove its entry");
+    yard.edit("a", json!({"disks": null})).await;
+    assert_eq!(yard.edit("a", disks("2G")).await["sync"], "InSync");
     yard.delete("a").await;
     yard.audit().await;
 }
