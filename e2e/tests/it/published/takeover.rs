@@ -69,8 +69,15 @@ async fn install_cappx(lab: &Lab) -> Result<()> {
     config["providers"].as_array_mut().unwrap().push(provider);
     fs::write(path, config.to_string())?;
     lab.shell.run("clusterctl delete --infrastructure capve --include-crd").await?;
-    lab.shell.run("clusterctl init --infrastructure proxmox:v0.4.0").await?;
+    init(&lab.shell, "proxmox:v0.4.0").await?;
     lab.shell.run("kubectl wait --for=condition=Established crd --all").await.map(drop)
+}
+
+/// clusterctl tests for cert-manager in a namespace of its own. While the one from its last run is
+/// still being deleted that fails, and it sets out to download cert-manager.
+async fn init(shell: &capve_e2e::Shell, provider: &str) -> Result<()> {
+    shell.run("kubectl wait --for=delete namespace/cert-manager-test --timeout 10m").await?;
+    shell.run(&format!("clusterctl init --infrastructure {provider}")).await.map(drop)
 }
 
 /// A provisioned cluster with the running machine `whole`, and `half`, which CAPPX has not finished.
@@ -116,9 +123,7 @@ async fn what_cappx_left_is_taken_over_with_no_reboot_and_later_deleted() -> Res
     fixture.patch("secret/credentials", json!({"stringData": fixture.credentials()})).await;
     let mut entry = shell.get("provider infrastructure-proxmox -n cappx-system").await?;
     shell.run("clusterctl delete --infrastructure proxmox").await?;
-    shell
-        .run(&format!("clusterctl init --infrastructure capve:{}", capve_manifests::VERSION))
-        .await?;
+    init(shell, &format!("capve:{}", capve_manifests::VERSION)).await?;
 
     // As if the step before the last had been forgotten.
     entry["metadata"]["resourceVersion"] = Value::Null;
