@@ -117,7 +117,10 @@ impl Site {
                     (ItemKind::Seed, Some(uuid))
                 }
                 Content::Import => (ImageId::of_download(&volume).map(|_| ItemKind::Image)?, None),
-                Content::Images => (ItemKind::Disk, Some(DataDisk::uuid_of_kept(&volume)?)),
+                Content::Images if DataDisk::is_kept(&volume) => {
+                    (ItemKind::Disk, uuid_of_kept(&volume, vms))
+                }
+                Content::Images => return None,
                 _ => (ItemKind::Seed, Some(Claim::uuid_of_seed(&volume)?)),
             };
             let vm = vms.iter().find(|vm| uuid.is_some() && vm.uuid == uuid);
@@ -144,6 +147,15 @@ impl Census {
             }
         }
     }
+}
+
+/// The UUID of the VM that a kept disk was made for. A plain name shows it only by its VMID.
+fn uuid_of_kept(volume: &VolumeId, vms: &[Item]) -> Option<Uuid> {
+    /// How many VMIDs in a row may have been taken when the disk was named.
+    const TRIED: usize = 16;
+    let is_its_vm =
+        |uuid: &Uuid| DataDisk::kept_owners(*uuid).take(TRIED).any(|id| Some(id) == volume.owner());
+    DataDisk::uuid_of_kept(volume).or_else(|| vms.iter().filter_map(|vm| vm.uuid).find(is_its_vm))
 }
 
 /// Each place that may have seeds, images or kept disks; a shared storage only once.

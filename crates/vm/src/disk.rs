@@ -2,7 +2,9 @@
 
 use std::{ops::Range, str::FromStr};
 
-use capve_proxmox::{ByteSize, Drive, InvalidValue, PropertyString, StorageId, VmId, VolumeId};
+use capve_proxmox::{
+    ByteSize, Drive, InvalidValue, PropertyString, StorageId, StorageKind, VmId, VolumeId,
+};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
@@ -83,18 +85,34 @@ impl DataDisk {
         (KEPT_VMIDS.start + offset..KEPT_VMIDS.end).filter_map(|number| number.try_into().ok())
     }
 
-    /// A kept disk's name, for one of `kept_owners`.
-    pub fn kept_name(&self, owner: VmId, uuid: Uuid) -> String {
-        format!("vm-{owner}-{SERIAL}{uuid}-{}", self.name)
+    /// A kept disk's name on a storage of `kind`, for one of `kept_owners`.
+    pub fn kept_name(&self, owner: VmId, uuid: Uuid, kind: StorageKind) -> String {
+        let name = format!("vm-{owner}-{SERIAL}{uuid}-{}", self.name);
+        match kind {
+            StorageKind::Files => format!("{name}.raw"),
+            StorageKind::LvmThin | StorageKind::Snapshots => name,
+            // Some plugins, such as LINSTOR's, take no name with free text in it.
+            StorageKind::Plain => {
+                let [a, b, c, ..] = <[u8; 32]>::from(Sha256::digest(name));
+                format!("vm-{owner}-disk-{}", u32::from_be_bytes([0, a, b, c]))
+            }
+        }
     }
 
     /// Whether `volume` is this kept disk of the VM `uuid`. The first release named them all for 9999.
     pub fn is_kept_as(&self, volume: &VolumeId, uuid: Uuid) -> bool {
-        let name = volume.file_name().trim_end_matches(".raw");
-        volume.owner().is_some_and(|owner| name == self.kept_name(owner, uuid))
+        let Some(owner) = volume.owner() else { return false };
+        let kinds = [StorageKind::Files, StorageKind::LvmThin, StorageKind::Plain];
+        kinds.into_iter().any(|kind| volume.file_name() == self.kept_name(owner, uuid, kind))
     }
 
-    /// The UUID of the VM that `volume` was made for, if it is a kept disk.
+    /// Whether `volume` was made to outlive its VM.
+    pub fn is_kept(volume: &VolumeId) -> bool {
+        Self::uuid_of_kept(volume).is_some()
+            || volume.owner().is_some_and(|owner| KEPT_VMIDS.contains(&owner.get()))
+    }
+
+    /// The UUID of the VM that `volume` was made for, if it is a kept disk whose name tells.
     pub fn uuid_of_kept(volume: &VolumeId) -> Option<Uuid> {
         let rest = volume.file_name().strip_prefix(&format!("vm-{}-{SERIAL}", volume.owner()?))?;
         rest.get(..uuid::fmt::Hyphenated::LENGTH)?.parse().ok()

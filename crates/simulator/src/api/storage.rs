@@ -109,6 +109,10 @@ async fn volumes(call: Call) -> Result {
     Ok(entries.collect())
 }
 
+/// The names that LINSTOR's plugin takes for a new volume.
+const LINSTOR_NAMES: &str =
+    "pm-[0-9a-f]{8}_[0-9]+|vm-[0-9]+-(disk-[0-9]+|cloudinit|(state|pvc|fleece)-.+)";
+
 /// The owner need not exist. A block storage insists on its name in the disk's, and a directory on a format.
 async fn allocate(call: Call) -> Result {
     let (storage, file, owner) = (
@@ -119,10 +123,15 @@ async fn allocate(call: Call) -> Result {
     let name = match storage.kind.holds_files() {
         true if file.ends_with(".raw") => format!("{owner}/{file}"),
         true => die!("unable to parse volume filename '{file}'"),
-        false if file.starts_with(&format!("vm-{owner}-")) => file.to_owned(),
-        false if storage.kind == StorageKind::Linstor && is_linstor_name(file, owner) => {
+        false if storage.kind == StorageKind::Linstor => {
+            if !schema::matches(LINSTOR_NAMES, file) {
+                die!(
+                    "allocated name ('{file}') has to be a valid UUID, legacy, state, or cloud-init name"
+                );
+            }
             file.to_owned()
         }
+        false if file.starts_with(&format!("vm-{owner}-")) => file.to_owned(),
         false => die!("illegal name '{file}' - should be 'vm-{owner}-*'"),
     };
     let asked = call.text("size");
@@ -140,11 +149,6 @@ async fn allocate(call: Call) -> Result {
         call.state().storages.allocate_named(call.node(), &storage, owner, size, &name);
     disks::fill(&call, &volid, id, DiskSource::Blank, size).await?;
     Ok(volid.into())
-}
-
-fn is_linstor_name(name: &str, owner: u32) -> bool {
-    let resource = name.strip_suffix(&format!("_{owner}"));
-    resource.is_some_and(|resource| schema::matches("pm-[0-9a-f]{8}", resource))
 }
 
 /// Nothing checks whether a VM uses the volume, and a missing one ends `OK`.

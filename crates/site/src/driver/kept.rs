@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use capve_proxmox::{Content, Params, StorageKind, VolumeId};
+use capve_proxmox::{Content, Params, VolumeId};
 use capve_vm::{Claim, DataDisk, Vm, Write};
 use tokio::time::Instant;
 
@@ -40,12 +40,9 @@ impl Driver {
                 let owner = DataDisk::kept_owners(claim.uuid).find(is_free);
                 let owner =
                     owner.ok_or_else(|| invalid(&"no VMID is free to name a kept disk for"))?;
-                let holds_files = inventory
-                    .storages
-                    .iter()
-                    .any(|entry| entry.storage == storage && entry.kind == StorageKind::Files);
-                let name =
-                    disk.kept_name(owner, claim.uuid) + if holds_files { ".raw" } else { "" };
+                let entry = inventory.storages.iter().find(|entry| entry.storage == storage);
+                let kind = entry.map(|entry| entry.kind).unwrap_or_default();
+                let name = disk.kept_name(owner, claim.uuid, kind);
                 let wanted = VolumeId { storage, name };
                 match site.client.allocate_volume(&vm.node, &wanted, owner, disk.size).await {
                     Ok(volume) => volume,

@@ -54,8 +54,7 @@ impl Driver {
             }
             (Write::Destroy, Some(vm)) => {
                 let volumes = vm.config.volumes();
-                self.memory.kept_disks =
-                    volumes.filter(|disk| DataDisk::uuid_of_kept(disk).is_some()).collect();
+                self.memory.kept_disks = volumes.filter(DataDisk::is_kept).collect();
                 self.memory.doomed_disks = Some((vm.node.clone(), doomed_volumes(vm)));
                 client.destroy_vm(&vm.node, vm.vmid).await.map(Some)
             }

@@ -154,6 +154,24 @@ async fn a_kept_disk_survives_the_vm_that_has_the_vmid_9999() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_disk_is_kept_on_a_plugin_that_takes_only_its_own_names() {
+    let mut profile = Profile::shared_storage();
+    profile.storages.push(StorageProfile::new("drbd", StorageKind::Linstor, "images", 1024));
+    let mut scene = Scene::on(profile);
+    let disk = |name| json!({"name": name, "size": "1G", "storage": "drbd", "keep": true});
+    scene.machine_spec["disks"] = json!([disk("data"), disk("logs")]);
+    let scene = joined(scene).await;
+    let vmid = scene.claim().unwrap().vmid.get();
+    let volumes = ["scsi1", "scsi2"].map(|key| volume_at(&scene.proxmox, vmid, key));
+    assert_ne!(volumes[0], volumes[1]);
+    scene.server.delete(MACHINE);
+    sleep(10 * MINUTE).await;
+    assert!(scene.server.get(MACHINE).is_null());
+    let left = disks_and_seeds(&scene.proxmox);
+    assert!(volumes.iter().all(|volume| left.contains(volume)), "{left:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_vm_keeps_a_disk_to_boot_from_wherever_its_root_disk_is_or_is_said_to_be() {
     let yard = Yard::new();
     let spec = json!({"vmID": 200, "powerState": "Stopped", "drift": {"allowRestart": true}});

@@ -28,7 +28,8 @@ pub struct Data {
 
 /// Whether the volume was made to outlive its VM.
 pub fn is_named_as_kept(volid: &str) -> bool {
-    volid.contains("-capve-")
+    let owner = volid.split_once(":vm-").and_then(|(_, rest)| rest.split('-').next()?.parse().ok());
+    volid.contains("-capve-") || owner.is_some_and(|owner: u32| owner >= 900_000_000)
 }
 
 fn find(disks: &[DiskSummary], vm: &Vm, volid: &str) -> Option<DiskId> {
