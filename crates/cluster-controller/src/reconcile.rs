@@ -105,7 +105,7 @@ async fn pass(cached: &ProxmoxCluster, clusters: &Clusters) -> kube::Result<Acti
     for site in links.sites().unwrap_or_default() {
         identities.extend(site.identity().await);
     }
-    let orphans = context.orphans.finding(&identities, object.namespace_name());
+    let orphans = context.orphans.outcome(&identities, object.namespace_name());
     let findings = Findings {
         orphans: orphans.filter(|_| !identities.is_empty()),
         checks: checks::combine(&examined).map(|checks| [no_storages, checks].concat()),

@@ -17,7 +17,7 @@ pub struct Findings {
     pub checks: Result<Vec<Check>, Finding>,
     pub abandoned: Option<Finding>,
     /// `None` until its sites have been swept.
-    pub orphans: Option<Option<Finding>>,
+    pub orphans: Option<Result<(), Finding>>,
     pub endpoint: Endpoint,
     pub domains: Option<Published>,
     /// `None` while the Nodes have not been looked at.
@@ -59,8 +59,8 @@ pub async fn report(
         let earlier = object.status.as_ref().map(|status| &status.conditions);
         let has_had_orphans =
             earlier.is_some_and(|all| Conditions::find(all, ConditionType::NoOrphans).is_some());
-        if let Some(finding) = orphans.filter(|found| found.is_some() || has_had_orphans) {
-            others.push((ConditionType::NoOrphans, finding));
+        if let Some(outcome) = orphans.filter(|outcome| outcome.is_err() || has_had_orphans) {
+            others.push((ConditionType::NoOrphans, outcome.err()));
         }
         match endpoint {
             Endpoint::NotFromPool => conditions.remove(ConditionType::EndpointHeld),

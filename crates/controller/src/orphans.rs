@@ -53,7 +53,7 @@ impl Orphans {
     }
 
     /// Those on `sites`, but for the VMs of other namespaces. `None` until they have been swept.
-    pub fn finding(&self, sites: &[Fingerprint], namespace: &str) -> Option<Option<Finding>> {
+    pub fn outcome(&self, sites: &[Fingerprint], namespace: &str) -> Option<Result<(), Finding>> {
         let (all, mut names) = (self.0.lock(), BTreeSet::new());
         for site in sites {
             let may_be_shown = |orphan: &&Unclaimed| match orphan {
@@ -64,13 +64,16 @@ impl Orphans {
             };
             names.extend(all.get(site)?.iter().filter(may_be_shown).map(describe));
         }
+        if names.is_empty() {
+            return Some(Ok(()));
+        }
         let mut shown = Vec::from_iter(names.iter().take(NAMED).cloned());
         shown.extend((names.len() > NAMED).then(|| format!("{} more", names.len() - NAMED)));
         let message = format!(
             "no object names {}; remove each in Proxmox, or apply a VM's object again. To keep a VM, take its capve-owner line out of its notes",
             shown.join(", ")
         );
-        Some((!names.is_empty()).then(|| Finding::new(Reason::OrphansFound, message)))
+        Some(Err(Finding::new(Reason::OrphansFound, message)))
     }
 }
 
