@@ -6,8 +6,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 use capve_api::keys;
 use capve_site::AddressHolder;
 use capve_vm::{
-    Address, AddressUse, Claim, Desired, DiskEntry, Disposal, ExistingVm, Goal, Owner, Record,
-    Teardown,
+    Address, AddressUse, Claim, Desired, DiskEntry, Disposal, Goal, Owner, Record, Teardown,
 };
 use kube::Client;
 use serde::{Deserialize, Serialize};
@@ -97,20 +96,10 @@ impl Abandoned {
 
     /// What the driver is asked to do, in the name of the object that has gone.
     pub fn desired(&self, context: &Context, goal: Goal) -> Desired {
-        Desired {
-            owner: self.claim.owner.clone(),
-            uid: self.claim.holder.clone().unwrap_or_default(),
-            installation: context.scope.installation.clone(),
-            existing_vm: ExistingVm::Wait,
-            record: Record::Claim(self.claim.clone().into()),
-            goal,
-            seed_removable: false,
-            domain: None,
-            may_be_enrolled: false,
-            concurrency: Default::default(),
-            target: None,
-            first_boot: None,
-        }
+        let (owner, uid) =
+            (self.claim.owner.clone(), self.claim.holder.clone().unwrap_or_default());
+        let record = Record::Claim(self.claim.clone().into());
+        Desired::new(owner, uid, &context.scope.installation, record, goal)
     }
 
     /// Adds or replaces this record, or with `keep` false removes it, if the keeper is still as it was read.

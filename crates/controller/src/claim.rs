@@ -146,20 +146,9 @@ pub fn desired(
     record: Record,
     goal: Goal,
 ) -> Result<Desired, Finding> {
-    Ok(Desired {
-        owner: owner(object),
-        uid: object.uid().unwrap_or_default(),
-        installation: context.scope.installation.clone(),
-        existing_vm: existing_vm(object)?,
-        record,
-        goal,
-        seed_removable: false,
-        domain: None,
-        may_be_enrolled: false,
-        concurrency: Default::default(),
-        target: None,
-        first_boot: None,
-    })
+    let uid = object.uid().unwrap_or_default();
+    let want = Desired::new(owner(object), uid, &context.scope.installation, record, goal);
+    Ok(Desired { existing_vm: existing_vm(object)?, ..want })
 }
 
 /// Removes a request to take a VM over, once the object has its VM. Left in place, it would take

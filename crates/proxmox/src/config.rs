@@ -1,6 +1,6 @@
 //! A VM's configuration, as Proxmox returns it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use serde::Deserialize;
 use uuid::Uuid;
@@ -118,6 +118,17 @@ impl VmConfig {
     /// Each NIC's number and address, in order.
     pub fn macs(&self) -> impl Iterator<Item = (usize, Mac)> {
         (0..32).filter_map(|nic| Some((nic, self.mac(nic)?)))
+    }
+
+    /// The static addresses that Proxmox's own cloud-init drive gives a NIC.
+    pub fn cloud_init_addresses(&self, nic: usize) -> Vec<IpAddr> {
+        let Some(text) = self.get(&format!("ipconfig{nic}")) else { return Vec::new() };
+        if !self.volumes().any(|volume| volume.is_cloud_init()) {
+            return Vec::new();
+        }
+        let settings = PropertyString::parse(text, "");
+        let address = |family| settings.get(family)?.split('/').next()?.parse().ok();
+        ["ip", "ip6"].into_iter().filter_map(address).collect()
     }
 
     pub fn has_agent(&self) -> bool {

@@ -31,7 +31,7 @@ struct Entries {
 }
 
 impl AddressHolder {
-    fn conflict(&self, wanted: &[AddressUse]) -> Option<AddressConflict> {
+    pub(crate) fn conflict(&self, wanted: &[AddressUse]) -> Option<AddressConflict> {
         let taken = wanted.iter().find(|it| self.uses.iter().any(|own| own.collides_with(it)))?;
         Some(AddressConflict { address: taken.address, holder: self.description.clone() })
     }

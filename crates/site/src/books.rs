@@ -1,7 +1,7 @@
 //! What has been promised on each Proxmox cluster, across all credentials.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -129,6 +129,11 @@ impl Books {
         self.closed.lock().get(owner).is_some_and(|since| since.elapsed() < POLL_INTERVAL)
     }
 
+    /// How long ago any object has gone, if that was lately.
+    pub(crate) fn time_since_last_close(&self) -> Duration {
+        self.closed.lock().values().map(Instant::elapsed).min().unwrap_or(Duration::MAX)
+    }
+
     /// Takes back a reservation that never became a claim.
     pub(crate) fn cancel(&self, site: Fingerprint, owner: &Owner) {
         self.with(site, |book| book.release(&owner.to_string()));
@@ -150,6 +155,10 @@ impl Books {
     ) -> Option<String> {
         let own = owner.to_string();
         self.with(site, |book| book.ledger.holders(vmid).find(|it| *it != own).map(String::from))
+    }
+
+    pub(crate) fn claimed_vmids(&self, site: Fingerprint) -> BTreeSet<VmId> {
+        self.with(site, |book| book.ledger.reservations().map(|it| it.vmid).collect())
     }
 
     pub(crate) fn abandoned_vmids(&self, site: Fingerprint) -> Vec<VmId> {

@@ -7,6 +7,7 @@
 //! This crate is internal to CAPVE and offers no stable interface.
 
 mod address_ledger;
+mod address_search;
 mod agent;
 mod books;
 mod cached;

@@ -11,7 +11,7 @@ use crate::{Site, watch::POLL_INTERVAL};
 /// Enough to keep every node's call slots busy, and few enough for none to queue for long.
 const READS_AT_ONCE: usize = 12;
 /// How long a config is kept for a search that goes on, unless the VM's listing changes.
-const TTL: Duration = Duration::from_secs(1800);
+pub const TTL: Duration = Duration::from_secs(1800);
 
 /// The configs that searches have read. A write never rests on one.
 #[derive(Default)]
@@ -26,7 +26,7 @@ struct Entry {
 /// The result of a search through all VMs.
 #[derive(Default)]
 pub struct Scan {
-    /// Of each config, only the keys that say whose the VM is and which volumes it has.
+    /// Of each config, only the keys that say whose the VM is, and which volumes and addresses it has.
     pub vms: Vec<(GuestEntry, Arc<VmConfig>)>,
     /// Why some VM could not be read, if so.
     pub unread: Option<Error>,
@@ -44,7 +44,7 @@ impl Entry {
 fn essentials(config: &VmConfig) -> VmConfig {
     let is_essential = |key: &str| {
         ["description", "lock", "smbios1"].contains(&key)
-            || key.starts_with("unused")
+            || ["ipconfig", "net", "unused"].iter().any(|prefix| key.starts_with(prefix))
             || is_drive(key)
     };
     config.iter().filter(|(key, _)| is_essential(key)).collect()

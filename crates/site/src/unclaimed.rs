@@ -58,9 +58,8 @@ impl Site {
 
         // A claimed VM is read only if it could have one of those disks.
         let has_disks = files.iter().any(|file| matches!(file, Unclaimed::Disk(_)));
-        let is_claimed =
-            |vmid| self.commons.books.with(site, |book| book.ledger().holders(vmid).count() > 0);
-        let scan = self.scan(start, |vm| has_disks || !is_claimed(vm.vmid)).await?;
+        let claimed = self.commons.books.claimed_vmids(site);
+        let scan = self.scan(start, |vm| has_disks || !claimed.contains(&vm.vmid)).await?;
         let mut found = Vec::new();
         for (vm, config) in &scan.vms {
             files.retain(|file| match file {

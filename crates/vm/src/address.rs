@@ -2,9 +2,9 @@
 
 use std::{fmt, net::IpAddr};
 
-use capve_proxmox::{Fingerprint, Mac};
+use capve_proxmox::{Fingerprint, Mac, VmConfig};
 
-use crate::{Claim, Desired, FirstBoot, NicRecord, Vm};
+use crate::{Claim, Desired, FirstBoot, Nic, NicRecord, OwnerLine, Vm};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Address {
@@ -41,6 +41,14 @@ impl fmt::Display for Address {
 }
 
 impl AddressUse {
+    /// The addresses of a VM that no claim describes. `None` unless an owner line shows that CAPVE
+    /// has, or had, this very VM.
+    pub fn of_marked_vm(site: Fingerprint, config: &VmConfig) -> Option<Vec<Self>> {
+        OwnerLine::of(config)?.uuid?;
+        let nics = NicRecord::all_in(config);
+        Some(uses(site, &nics, Some(&FirstBoot::default().with_addresses_of(config, &nics))))
+    }
+
     pub fn collides_with(&self, other: &Self) -> bool {
         let may_share_network = match (&self.network, &other.network) {
             (Some(one), Some(other)) => one == other,
@@ -66,6 +74,9 @@ fn uses(site: Fingerprint, nics: &[NicRecord], given: Option<&FirstBoot>) -> Vec
                 ..mac.clone()
             });
         }
+        uses.extend(
+            nic.addresses.iter().map(|ip| AddressUse { address: Address::Ip(*ip), ..mac.clone() }),
+        );
         uses.push(mac);
     }
     uses
@@ -79,6 +90,19 @@ impl Claim {
 }
 
 impl Desired {
+    /// The addresses that a person or a pool has chosen for a VM that is yet to be made, and that
+    /// its claim does not have yet. A MAC address that follows from the UUID is no one else's.
+    pub fn new_addresses(&self, site: Fingerprint) -> Vec<AddressUse> {
+        let claimed = self.record.claim().map(Claim::addresses).unwrap_or_default();
+        let is_chosen = |address: Address| match address {
+            Address::Ip(_) => true,
+            Address::Mac(mac) => self.nics().iter().any(|nic| nic.mac == Some(mac)),
+        };
+        let mut wanted = self.addresses(site, None);
+        wanted.retain(|it| is_chosen(it.address) && !claimed.contains(it));
+        wanted
+    }
+
     /// The addresses that its VM, which is `vm` if it exists, is to have on `site`.
     pub fn addresses(&self, site: Fingerprint, vm: Option<&Vm>) -> Vec<AddressUse> {
         let (claim, vm) = (self.record.claim(), self.made_vm(vm));
@@ -88,7 +112,11 @@ impl Desired {
             nics = match target {
                 Some(target) if !target.nics.is_empty() => {
                     let bound = claim.bind_nics(&target.nics, &vm.config);
-                    bound.iter().map(|nic| nic.record(claim.uuid)).collect()
+                    let record = |nic: &Nic| NicRecord {
+                        addresses: vm.config.cloud_init_addresses(nic.slot),
+                        ..nic.record(claim.uuid)
+                    };
+                    bound.iter().map(record).collect()
                 }
                 _ => claim.nics_in(self.nics(), &vm.config),
             };

@@ -218,7 +218,7 @@ pub(crate) mod tests {
         r#""node":"pve1","vmid":120,"stage":"Started","seed":{"storage":"local","removable":true,"form":"Disk"},"#,
         r#""revision":7,"adopted":true,"installation":"0a1b2c3d","holder":"uid","#,
         r#""disks":[{"name":"root","key":"scsi0","volume":"ceph:vm-120-disk-0","size":1024,"serial":"s","wwn":"0x1","sources":[["lvm:vm-120-disk-0",1024]]}],"#,
-        r#""nics":[{"name":"lan","slot":1,"mac":"02:00:00:00:00:01","network":"vmbr0.20"},{"slot":2,"mac":"02:00:00:00:00:02","network":"vmbr1"}],"#,
+        r#""nics":[{"name":"lan","slot":1,"mac":"02:00:00:00:00:01","network":"vmbr0.20"},{"slot":2,"mac":"02:00:00:00:00:02","network":"vmbr1","addresses":["192.0.2.9"]}],"#,
         r#""firstBoot":{"nics":[{"name":"lan","mac":"02:00:00:00:00:01","addresses":[{"ip":"192.0.2.5","pool":"ns/Pool/a"}],"dynamic":false,"settings":"192.0.2.5/24"}],"fields":{"node":"pve1"}}}"#
     );
 

@@ -30,7 +30,7 @@ pub use blueprint::Blueprint;
 pub use claim::{Claim, ClaimError, Stage};
 pub use disk::{DataDisk, DiskSize, ROOT_DISK};
 pub use drift::Difference;
-pub use first_boot::{FirstBoot, GuestNic, StaticAddress};
+pub use first_boot::{FirstBoot, FirstBootField, GuestNic, StaticAddress};
 pub use ha::{Enrolment, HaView, Shortfall};
 pub use identity::{
     CloneMark, Identity, Owner, is_made_by, provider_id, uuid_for, uuid_of_provider_id,

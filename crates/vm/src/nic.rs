@@ -1,6 +1,8 @@
 //! NICs are known by name. The claim records which of the VM's has which name, so that each keeps
 //! its slot and its MAC address while others come and go.
 
+use std::net::IpAddr;
+
 use capve_proxmox::{Mac, PropertyString, VmConfig};
 use serde::{Deserialize, Serialize};
 use serde_with::{DisplayFromStr, serde_as};
@@ -37,6 +39,9 @@ pub struct NicRecord {
     pub mac: Mac,
     /// The bridge and any VLAN, such as `vmbr0.20`.
     pub network: String,
+    /// Those that Proxmox's own cloud-init drive gives it, as it may on an adopted VM.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<IpAddr>,
 }
 
 /// A test of whether a NIC of the spec is the one that a VM has.
@@ -86,6 +91,7 @@ impl Nic {
             slot: self.slot,
             mac: self.mac_in(uuid),
             network: network_of(&self.settings),
+            addresses: Vec::new(),
         }
     }
 
@@ -106,16 +112,10 @@ impl Nic {
 impl Claim {
     /// The records of the NICs in `config`, each with its name among `wanted` or its earlier one.
     pub(crate) fn nics_in(&self, wanted: &[Nic], config: &VmConfig) -> Vec<NicRecord> {
-        let mut found = Vec::new();
-        for (slot, mac) in config.macs() {
-            let earlier = self.nics.iter().flatten().find(|earlier| earlier.slot == slot);
-            let name = earlier.and_then(|earlier| earlier.name.clone());
-            found.push(NicRecord {
-                name,
-                slot,
-                mac,
-                network: network_of(&settings_in(config, slot)),
-            });
+        let mut found = NicRecord::all_in(config);
+        for record in &mut found {
+            let earlier = self.nics.iter().flatten().find(|earlier| earlier.slot == record.slot);
+            record.name = earlier.and_then(|earlier| earlier.name.clone());
         }
 
         // A NIC that someone added to a VM of ours is not ours to name.
@@ -183,6 +183,18 @@ impl Claim {
 }
 
 impl NicRecord {
+    /// The NICs in `config`, with no names.
+    pub(crate) fn all_in(config: &VmConfig) -> Vec<Self> {
+        let record = |(slot, mac)| Self {
+            name: None,
+            slot,
+            mac,
+            network: network_of(&settings_in(config, slot)),
+            addresses: config.cloud_init_addresses(slot),
+        };
+        config.macs().map(record).collect()
+    }
+
     pub fn is_named(&self, name: &str) -> bool {
         self.name.as_deref() == Some(name)
     }

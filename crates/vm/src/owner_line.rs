@@ -1,11 +1,11 @@
 //! The line in a VM's notes that says whose it is.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt, net::IpAddr};
 
 use capve_proxmox::VmConfig;
 use uuid::Uuid;
 
-use crate::{Claim, Identity, identity::CLONE_MARK};
+use crate::{Claim, Identity, identity::CLONE_MARK, nic::nic_key};
 
 const OWNED: &str = "capve-owner:";
 const RELEASED: &str = "capve-released:";
@@ -20,6 +20,9 @@ pub struct OwnerLine {
     pub installation: Option<String>,
     /// Of the VM that the line was written for. Proxmox copies notes to VMs with other UUIDs.
     pub uuid: Option<Uuid>,
+    /// The static addresses that the guest was given, by the NIC's slot, as in `net0=192.0.2.5`.
+    /// Proxmox cannot show a seed, so only this tells them once the claim has gone.
+    pub addresses: BTreeMap<usize, Vec<IpAddr>>,
     pub is_adopted: bool,
     /// Whether the owner has gone, and left the VM to stay.
     pub is_released: bool,
@@ -50,6 +53,7 @@ impl OwnerLine {
             owner,
             installation: value("installation=").map(String::from),
             uuid: value("uuid=").and_then(|uuid| uuid.parse().ok()),
+            addresses: words.clone().filter_map(parse_addresses).collect(),
             is_adopted: words.clone().any(|word| word == ADOPTED),
             is_released,
         })
@@ -73,12 +77,18 @@ impl OwnerLine {
     }
 
     /// Whose the VM is, for a message.
-    pub(crate) fn describe_owner(&self) -> String {
+    pub fn describe_owner(&self) -> String {
         match &self.installation {
             Some(installation) => format!("{} of installation {installation}", self.owner),
             None => self.owner.clone(),
         }
     }
+}
+
+fn parse_addresses(word: &str) -> Option<(usize, Vec<IpAddr>)> {
+    let (slot, list) = word.strip_prefix("net")?.split_once('=')?;
+    let addresses = list.split(',').map(|address| address.parse().ok());
+    Some((slot.parse().ok()?, addresses.collect::<Option<_>>()?))
 }
 
 impl fmt::Display for OwnerLine {
@@ -90,6 +100,10 @@ impl fmt::Display for OwnerLine {
         if let Some(uuid) = self.uuid {
             write!(f, " uuid={uuid}")?;
         }
+        for (slot, addresses) in &self.addresses {
+            let list = Vec::from_iter(addresses.iter().map(IpAddr::to_string)).join(",");
+            write!(f, " {}={list}", nic_key(*slot))?;
+        }
         if self.is_adopted {
             write!(f, " {ADOPTED}")?;
         }
@@ -100,12 +114,30 @@ impl fmt::Display for OwnerLine {
 impl Claim {
     /// The line that this claim's VM is to have.
     pub fn owner_line(&self) -> OwnerLine {
+        let mut addresses = BTreeMap::new();
+        for nic in self.nics.iter().flatten() {
+            let given = self.first_boot.as_ref().and_then(|given| given.of_nic(nic));
+            if let Some(given) = given.filter(|given| !given.addresses.is_empty()) {
+                addresses.insert(nic.slot, given.ips());
+            }
+        }
         OwnerLine {
             owner: self.owner.to_string(),
             installation: Some(self.installation.clone()),
             uuid: Some(self.uuid),
+            addresses,
             is_adopted: self.adopted,
             is_released: false,
+        }
+    }
+
+    /// As `owner_line`, for a VM that exists. Its line keeps its addresses until the claim has them.
+    pub(crate) fn owner_line_for(&self, config: &VmConfig) -> OwnerLine {
+        match OwnerLine::of(config) {
+            Some(present) if self.first_boot.is_none() => {
+                OwnerLine { addresses: present.addresses, ..self.owner_line() }
+            }
+            _ => self.owner_line(),
         }
     }
 }
@@ -121,7 +153,7 @@ mod tests {
     const FORMS: [&str; 3] = [
         "capve-owner: K/ns/name",
         "capve-owner: K/ns/name installation=a1 uuid=0b5f6e0a-1111-4222-8333-444455556666 adopted",
-        "capve-released: K/ns/name installation=a1 uuid=0b5f6e0a-1111-4222-8333-444455556666",
+        "capve-released: K/ns/name installation=a1 uuid=0b5f6e0a-1111-4222-8333-444455556666 net0=192.0.2.5,2001:db8::5 net2=192.0.2.6",
     ];
 
     #[test]

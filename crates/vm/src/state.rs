@@ -48,6 +48,24 @@ pub enum ExistingVm {
 }
 
 impl Desired {
+    /// For the object `owner` with the UID `uid`. All else has its default.
+    pub fn new(owner: Owner, uid: String, installation: &str, record: Record, goal: Goal) -> Self {
+        Self {
+            owner,
+            uid,
+            installation: installation.to_owned(),
+            existing_vm: ExistingVm::Wait,
+            record,
+            goal,
+            seed_removable: false,
+            domain: None,
+            may_be_enrolled: false,
+            concurrency: Concurrency::default(),
+            target: None,
+            first_boot: None,
+        }
+    }
+
     /// The UUID of the owner's VM; if it has none, of the one that it would make.
     pub fn uuid(&self) -> Uuid {
         match &self.record {
@@ -120,11 +138,14 @@ impl Desired {
     /// What the guest of the made `vm` with `nics` was given; or will be, while its seed can change.
     pub(crate) fn first_boot_for(&self, nics: &[NicRecord], vm: Option<&Vm>) -> Option<FirstBoot> {
         let recorded = self.record.claim().and_then(|claim| claim.first_boot.clone());
-        let is_final = vm.is_some_and(|vm| {
-            self.record.has_run() || vm.power != Power::Stopped || has_seed_disk(&vm.config)
-        });
         let wanted = self.first_boot.as_ref().map(|wanted| wanted.given_to(nics));
-        if is_final { recorded.or(wanted) } else { wanted.or(recorded) }
+        let is_final = |vm: &&Vm| {
+            self.record.has_run() || vm.power != Power::Stopped || has_seed_disk(&vm.config)
+        };
+        match vm.filter(is_final) {
+            Some(vm) => recorded.or_else(|| Some(wanted?.with_addresses_of(&vm.config, nics))),
+            None => wanted.or(recorded),
+        }
     }
 
     pub fn is_deleting(&self) -> bool {

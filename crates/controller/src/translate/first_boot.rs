@@ -2,7 +2,7 @@
 
 use capve_api::{ProxmoxMachine, ProxmoxVM, interface::Interface};
 use capve_cloudinit::{Addressing, Bootstrap, Network, Nic};
-use capve_vm::{DiskSize, FirstBoot, GuestNic, StaticAddress};
+use capve_vm::{DiskSize, FirstBoot, FirstBootField as Field, GuestNic, StaticAddress};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
@@ -29,17 +29,17 @@ pub fn of_vm(object: &ProxmoxVM, user_data: Option<&Bootstrap>) -> Result<FirstB
         format!("digest:{}", hex::encode(&hash.finalize()[..4]))
     };
     let mut fields = vec![
-        ("node", given(&spec.node).map(String::from)),
-        ("vmID", spec.vm_id.map(|vmid| vmid.to_string())),
-        ("storage", given(&spec.storage).map(String::from)),
-        ("pool", given(&spec.pool).map(String::from)),
+        (Field::Node, given(&spec.node).map(String::from)),
+        (Field::VmId, spec.vm_id.map(|vmid| vmid.to_string())),
+        (Field::Storage, given(&spec.storage).map(String::from)),
+        (Field::Pool, given(&spec.pool).map(String::from)),
         (
-            "placement.nodes",
+            Field::PlacementNodes,
             spec.placement.iter().find_map(|it| Some(it.nodes.as_ref()?.join(","))),
         ),
     ];
     if let DiskSize::Extra(extra) = disks::disks(&machine.spec)?.size {
-        fields.push(("disks[root].size", Some(format!("+{extra}"))));
+        fields.push((Field::ExtraRootSize, Some(format!("+{extra}"))));
     }
     if vm::has_seed(spec) {
         let network = network::network(&machine.spec, &Default::default())?;
@@ -50,12 +50,12 @@ pub fn of_vm(object: &ProxmoxVM, user_data: Option<&Bootstrap>) -> Result<FirstB
         let keys = spec.ssh_authorized_keys.iter().flatten().map(|key| key.trim());
         let user = spec.cloud_init.as_ref().and_then(|it| it.user.as_ref());
         fields.extend([
-            ("sshAuthorizedKeys", Some(digest(Vec::from_iter(keys).join("\n").as_bytes()))),
-            ("cloudInit.user", Some(digest(json!(user).to_string().as_bytes()))),
-            ("cloudInit.userData", user_data.map(|data| digest(data.bytes()))),
+            (Field::SshKeys, Some(digest(Vec::from_iter(keys).join("\n").as_bytes()))),
+            (Field::User, Some(digest(json!(user).to_string().as_bytes()))),
+            (Field::UserData, user_data.map(|data| digest(data.bytes()))),
         ]);
     }
-    let stated = fields.into_iter().filter_map(|(field, value)| Some((field.to_owned(), value?)));
+    let stated = fields.into_iter().filter_map(|(field, value)| Some((field, value?)));
     first_boot.fields = stated.filter(|(_, value)| !value.is_empty()).collect();
     Ok(first_boot)
 }

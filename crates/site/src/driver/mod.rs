@@ -232,11 +232,12 @@ impl Driver {
             return;
         }
         let wanted = want.addresses(seen.standing.site, seen.vm.as_ref());
-        (self.addresses, seen.address_conflict) =
-            match site.commons.books.addresses.reserve(&want.owner, wanted) {
-                Ok(reservation) => (Some(reservation), None),
-                Err(conflict) => (None, Some(conflict)),
-            };
+        match site.commons.books.addresses.reserve(&want.owner, wanted) {
+            Ok(reservation) => {
+                self.addresses = seen.address_conflict.is_none().then_some(reservation);
+            }
+            Err(conflict) => (self.addresses, seen.address_conflict) = (None, Some(conflict)),
+        }
     }
 
     /// Takes in the ends of the tasks, or stops to wait until all have ended.

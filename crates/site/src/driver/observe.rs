@@ -36,6 +36,10 @@ pub async fn observe(
         let max_age = memory.ha_changed.map_or(POLL_INTERVAL, |at| at.elapsed().min(POLL_INTERVAL));
         ha = Some(site.ha_view(max_age).await.map_err(|error| error.to_string()));
     }
+    let mut address_conflict = None;
+    if blueprint.is_some() {
+        address_conflict = site.unclaimed_address_conflict(want, standing.site).await?;
+    }
     let unmade = blueprint.zip(claim.and_then(Claim::placement));
     let upholds = async || match &unmade {
         Some((blueprint, place)) => {
@@ -139,7 +143,7 @@ pub async fn observe(
         lookalikes,
         unread,
         restored,
-        address_conflict: None,
+        address_conflict,
         spare_volumes,
         origin,
         is_fitted: memory.is_fitted,

@@ -151,7 +151,7 @@ impl Comparison<'_> {
         let Some(text) = self.target.description.as_deref().or(is_dropped.then_some("")) else {
             return;
         };
-        let wanted = self.claim.owner_line().after(text);
+        let wanted = self.claim.owner_line_for(&self.vm.config).after(text);
         let present = self.vm.config.get("description").unwrap_or_default().trim();
         if !present.lines().map(str::trim_end).eq(wanted.lines().map(str::trim_end)) {
             self.set("description", wanted);

@@ -121,10 +121,8 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
         (Goal::Keep { .. }, Some(_)) => return Step::Blocked(Obstacle::InDoubt),
         (_, None) => {}
     }
-    if let Some(step) = keep_line(want, claim, vm) {
-        return step;
-    }
-    if let Some(step) = note_network(want, claim, seen) {
+    // The line has the addresses that the claim records, so it comes second.
+    if let Some(step) = note_network(want, claim, seen).or_else(|| keep_line(want, claim, vm)) {
         return step;
     }
     // A VM that is being set up has its disks recorded with each new stage.

@@ -7,7 +7,8 @@ use crate::{Claim, Desired, ExistingVm, Observed, Obstacle, OwnerLine, Step, Vm}
 
 /// Writes the owner line, in this installation's name.
 pub fn write_line(want: &Desired, claim: &Claim, vm: &Vm) -> Step {
-    let line = OwnerLine { installation: Some(want.installation.clone()), ..claim.owner_line() };
+    let mut line = claim.owner_line_for(&vm.config);
+    line.installation = Some(want.installation.clone());
     Step::configure(Params::new().with("description", line.written_to(&vm.config)))
 }
 
@@ -22,7 +23,7 @@ pub fn keep_line(want: &Desired, claim: &Claim, vm: &Vm) -> Option<Step> {
     if claim.holder.as_ref().is_some_and(|holder| *holder != want.uid) {
         return Some(Step::amend(claim, |claim| claim.holder = Some(want.uid.clone())));
     }
-    (line != Some(claim.owner_line())).then(|| write_line(want, claim, vm))
+    (line != Some(claim.owner_line_for(&vm.config))).then(|| write_line(want, claim, vm))
 }
 
 /// For a VM that has the claim's UUID, and a `line` that disowns it or none that can be trusted.

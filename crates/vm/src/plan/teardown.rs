@@ -20,7 +20,8 @@ fn retain(claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
         return remove_seed(claim, seen)
             .unwrap_or_else(|| Step::amend(claim, |claim| claim.seed = None));
     }
-    let line = OwnerLine { is_released: true, is_adopted: false, ..claim.owner_line() };
+    let line =
+        OwnerLine { is_released: true, is_adopted: false, ..claim.owner_line_for(&vm.config) };
     Step::configure(Params::new().with("description", line.written_to(&vm.config)))
 }
 

@@ -3,14 +3,14 @@
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::{MINUTE, answer_existing_vm, back_up, by_hand, destroy, lose, vm_numbered};
+use super::{MINUTE, answer_existing_vm, back_up, by_hand, destroy, joined, lose, vm_numbered};
 use crate::{
     faults::{
         matrix::Setting,
         scene::{MACHINE, Scene},
     },
     support::{assert_contains, count_writes, fixture::condition},
-    vms::yard::Yard,
+    vms::yard::{Yard, adopting_legacy},
 };
 
 const MAC: &str = "02:00:00:00:00:09";
@@ -176,4 +176,81 @@ async fn a_restored_copy_that_was_renamed_is_neither_taken_nor_started() {
     yard.until_reason("a", "Ready", "VMMissing").await;
     sleep(10 * MINUTE).await;
     assert_eq!(vm_numbered(&yard.west, 300), before);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retained_vm_holds_its_address_and_mac_until_it_is_gone() {
+    for device in [wan(), json!({"name": "a", "macAddr": MAC})] {
+        let yard = Yard::new();
+        let spec = yard.on_image(nics(json!([device])));
+        yard.make("a", spec.clone()).await;
+        yard.edit("a", json!({"deletion": {"policy": "Retain"}})).await;
+        let vmid = yard.vm("a").vmid;
+        yard.delete("a").await;
+        for name in ["a", "b"] {
+            yard.add(name, spec.clone());
+            let message = yard.until_reason(name, "Ready", "AddressHeld").await;
+            assert_contains(message, &format!("VM {vmid}, which was made for ProxmoxVM/ns/a"));
+        }
+        yard.delete("a").await;
+        destroy(&yard.west, vmid).await;
+        yard.settled("b").await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn another_installations_vm_holds_its_address_until_its_line_is_taken_out() {
+    let yard = Yard::new();
+    let spec = yard.on_image(json!({"vmID": 200, "networkDevices": [wan()]}));
+    yard.make("a", spec).await;
+    let second = yard.second_installation();
+    second.add("a", yard.on_image(nics(json!([wan()]))));
+    answer_existing_vm(&second.server, "proxmoxvms/a", "ignore");
+    assert_contains(second.until_reason("a", "Ready", "AddressHeld").await, "VM 200");
+
+    lose(&yard.server, "proxmoxvms/a");
+    by_hand(&yard.west, 200, "PUT /config", json!({"delete": "description"})).await;
+    second.settled("a").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_machine_waits_for_the_address_of_an_orphan() {
+    let scene = joined(Scene::new()).await;
+    let vmid = scene.claim().unwrap().vmid.get();
+    lose(&scene.server, MACHINE);
+    scene.add_named("b", json!({}), json!({}));
+    sleep(MINUTE).await;
+    let message = scene.until_reason("proxmoxmachines/b", "Ready", "AddressHeld").await;
+    assert_contains(message, &format!("VM {vmid}"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_adopted_vm_holds_the_address_that_proxmoxs_cloud_init_gives_it() {
+    let mut yard = Yard::new();
+    yard.add_legacy().await;
+    let cloud_init = json!({"ide2": "local-lvm:cloudinit", "ipconfig0": "ip=192.0.2.5/24"});
+    by_hand(&yard.west, 100, "PUT /config", cloud_init).await;
+    yard.make("a", adopting_legacy(json!({}))).await;
+    yard.add("b", yard.on_image(json!({"network": {"ipConfig": {"ip": "192.0.2.5/24"}}})));
+    assert_contains(yard.until_reason("b", "Ready", "AddressHeld").await, "ProxmoxVM/ns/a");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_that_is_taken_over_or_adopted_keeps_the_address_that_its_guest_was_given() {
+    let yard = Yard::new();
+    let at = |ip| yard.on_image(json!({"vmID": 200, "network": {"ipConfig": {"ip": ip}}}));
+    yard.make("a", at("192.0.2.5/24")).await;
+    lose(&yard.server, "proxmoxvms/a");
+    let rebuilt = yard.second_installation();
+    rebuilt.add("a", at("192.0.2.6/24"));
+    answer_existing_vm(&rebuilt.server, "proxmoxvms/a", "take-over");
+    assert_eq!(rebuilt.settled("a").await["addresses"], json!(["192.0.2.5"]));
+    let message = rebuilt.until_reason("a", "InSync", "OutOfSync").await;
+    assert_contains(message, "it has 192.0.2.5, and the spec 192.0.2.6/24");
+    assert_eq!(rebuilt.edit("a", at("192.0.2.5/24")).await["sync"], "InSync");
+
+    rebuilt.edit("a", json!({"deletion": {"policy": "Retain"}})).await;
+    rebuilt.delete("a").await;
+    let status = rebuilt.make("b", json!({"adopt": {"vmID": 200, "name": "a"}})).await;
+    assert_eq!(status["addresses"], json!(["192.0.2.5"]));
 }

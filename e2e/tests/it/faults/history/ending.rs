@@ -110,7 +110,12 @@ impl History {
                         && self.user.has_static_address(other)
                         && may_hold_it(other)
                 });
-                (!is_held).then_some("waits for an address that no one holds")
+                let shows_it = |vm: &Vm| {
+                    let is_marked = vm.line.is_some() && !object.has_claimed(vm);
+                    is_marked && vm.config["description"].contains("net0=192.0.2.5")
+                };
+                (!is_held && !self.vms.iter().any(shows_it))
+                    .then_some("waits for an address that no one holds")
             }
             _ => Some("is not ready"),
         }
