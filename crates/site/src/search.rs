@@ -106,10 +106,11 @@ impl Site {
         max_age: Duration,
     ) -> Result<Found, Error> {
         // The VM of an earlier object of this name may be newer than the last poll.
-        let has_predecessor = self.commons.books.has_closed_lately(&want.owner);
+        let books = &self.commons.books;
+        let has_predecessor = books.has_closed_lately(&want.owner);
         let inventory =
             self.inventory(if has_predecessor { Duration::ZERO } else { max_age }).await?;
-        let mut released = Vec::new();
+        let (mut released, mut unmarked) = (Vec::new(), Vec::new());
         let (mut own, mut namesakes, mut unread) = (Vec::new(), Vec::new(), None);
         for (vm, is_likely) in self.candidates(want, site, &inventory) {
             let config = match self.config_if_reachable(&inventory, vm).await {
@@ -125,14 +126,17 @@ impl Site {
                 Some(uuid) if uuid == want.uuid() => own.push(vm),
                 _ if want.is_namesake(&config) => match OwnerLine::of(&config) {
                     Some(line) if line.is_released => released.push(vm),
-                    _ => namesakes.push(vm),
+                    Some(_) => namesakes.push(vm),
+                    // Another kind or namespace has this name too, and its VM is known to be its own.
+                    None if books.other_holder(site, vm.vmid, &want.owner).is_some() => {}
+                    None => unmarked.push(vm),
                 },
                 // It is being made or restored, and does not say whose it is yet.
                 None if is_likely && config.get("lock").is_some() => unread = Some(vm),
                 _ => {}
             }
         }
-        let best = [own, namesakes, released].into_iter().find(|vms| !vms.is_empty());
+        let best = [own, namesakes, released, unmarked].into_iter().find(|vms| !vms.is_empty());
         let found = self.read_found(best.unwrap_or_default()).await?;
         let is_still_it = |vm: &Vm| {
             Identity::uuid_of(&vm.config) == Some(want.uuid()) || want.is_namesake(&vm.config)

@@ -26,7 +26,20 @@ pub fn uuid_of_provider_id(provider_id: &str) -> Result<Uuid, InvalidValue> {
 pub fn uuid_for(installation: &str, uid: &str) -> Uuid {
     let mut bytes = [0; 16];
     bytes.copy_from_slice(&Sha256::digest(format!("{installation}\n{uid}"))[..16]);
-    with_check_digits(uuid::Builder::from_random_bytes(bytes).into_uuid(), installation)
+    let uuid = uuid::Builder::from_random_bytes(bytes).into_uuid();
+    with_check_digits(with_derived_mark(uuid), installation)
+}
+
+/// Whether `uuid` is from `uuid_for` in any installation, so that its VM's disks were made with marks.
+pub(crate) fn is_derived(uuid: Uuid) -> bool {
+    with_derived_mark(uuid) == uuid
+}
+
+fn with_derived_mark(uuid: Uuid) -> Uuid {
+    let mut bytes = uuid.into_bytes();
+    let digest = Sha256::digest(&bytes[..9]);
+    bytes[9..12].copy_from_slice(&digest[..3]);
+    Uuid::from_bytes(bytes)
 }
 
 /// Whether `uuid` is from `uuid_for` in `installation`. A seed or a kept disk has only that to show.
@@ -159,11 +172,12 @@ mod tests {
     fn a_uuid_shows_its_installation_and_neither_it_nor_a_vmid_ever_changes() {
         let uuid = uuid_for("a1", "uid");
         assert!(is_made_by("a1", uuid) && !is_made_by("b2", uuid));
+        assert!(is_derived(uuid) && !is_derived(Uuid::max()));
         assert_ne!(uuid, uuid_for("a1", "other"));
         let seed = "ProxmoxVM/ns/a".parse::<Owner>().unwrap().seed();
         assert_eq!(
             (uuid.to_string().as_str(), seed),
-            ("1b858529-3d10-47a9-872d-3fb9598870dd", 228207098)
+            ("1b858529-3d10-47a9-87fe-e8d6d062b553", 228207098)
         );
     }
 }

@@ -11,6 +11,7 @@ use serde_with::skip_serializing_none;
 use crate::{
     Claim, ROOT_DISK, Stage,
     disk::{ROOT_NAME, is_copy, marked_name, serial_name},
+    identity::is_derived,
 };
 
 /// A disk that is the VM's own, as it was last seen. Claims store this type.
@@ -99,7 +100,12 @@ impl Claim {
         let mut disks = Vec::new();
         for disk in self.disks.iter().flatten() {
             let is_marked = |drive: &Drive| marked_name(drive, self.uuid) == Some(&disk.name);
-            let mut found = drives.iter().position(is_marked);
+            // A copy of the VM has the same marks, and its disk may have been given to this one.
+            let is_unchanged = |drive: &Drive| disk.is_in(drive) && disk.is_in_place(drive, config);
+            let mut found = drives.iter().position(is_unchanged);
+            if found.is_none() {
+                found = drives.iter().position(is_marked);
+            }
             if found.is_none() {
                 found = drives.iter().position(|drive| disk.is_in_place(drive, config));
             }
@@ -125,17 +131,18 @@ impl Claim {
         if let Some(name) = marked_name(drive, self.uuid) {
             return Some(name);
         }
-        // With no records at all, the VM is from the first release or was found. Its root disk is
-        // then the one in the root disk's slot.
+        // With no records at all, the VM is from the first release or was found. Unless it was made
+        // with marks, its root disk is then the one in the root disk's slot.
         let is_first_look = self.disks.is_none();
+        let has_unmarked_root = is_first_look && !is_derived(self.uuid);
         let Some(managed) = &self.managed else {
-            return (is_first_look && drive.key == ROOT_DISK).then_some(ROOT_NAME);
+            return (has_unmarked_root && drive.key == ROOT_DISK).then_some(ROOT_NAME);
         };
         // A virtio disk can have no mark but its serial number.
         let can_be_ours = drive.wwn.is_none();
         match managed.disks.get(&drive.key) {
             Some(_) if self.adopted => Some(&drive.key),
-            Some(None) => is_first_look.then_some(ROOT_NAME),
+            Some(None) => has_unmarked_root.then_some(ROOT_NAME),
             Some(serial) if *serial == drive.serial && can_be_ours => serial_name(drive),
             _ => {
                 let is_new_vm = is_first_look || self.stage == Stage::Claimed;
@@ -154,7 +161,7 @@ impl Claim {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{claim::tests::FORMAT_1, disk::marked_root};
+    use crate::{claim::tests::FORMAT_1, disk::marked_root, uuid_for};
 
     const ROOT: &str = "lvm:vm-120-disk-0,size=50G";
 
@@ -186,6 +193,21 @@ mod tests {
             assert_eq!(own_keys(&[old, config]), own, "{config:?}");
         }
         assert_eq!(own_keys(&[old, &[], old]), [""; 0], "the name was free in between");
+    }
+
+    #[test]
+    fn an_unmarked_disk_is_not_the_root_disk_of_a_found_vm_that_was_made_with_marks() {
+        let claim = Claim { uuid: uuid_for("a1", "uid"), ..FORMAT_1.parse().unwrap() };
+        assert_eq!(claim.own_disks(&VmConfig::from_iter([("scsi0", ROOT)])), []);
+    }
+
+    #[test]
+    fn a_copys_disk_does_not_take_the_place_of_one_that_is_still_there() {
+        let uuid = FORMAT_1.parse::<Claim>().unwrap().uuid;
+        let marks = marked_root(Default::default(), "scsi0", uuid).unwrap();
+        let [own, copy] = [0, 1].map(|disk| format!("lvm:vm-120-disk-{disk},size=9G,{marks}"));
+        let both = [("sata0", &*copy), ("scsi0", &own)];
+        assert_eq!(own_keys(&[&both[1..], &both]), ["scsi0"]);
     }
 
     #[test]

@@ -151,6 +151,8 @@ impl Driver {
             };
         self.turn.end_pass();
         let claim = want.record.claim();
+        // An owner that waits with no claim keeps no one else waiting.
+        self.addresses.take_if(|_| claim.is_none());
         let vm = seen.filter(|vm| {
             claim.is_some_and(|claim| want.identify(claim, &vm.config) == Identity::Ours)
         });
@@ -227,7 +229,8 @@ impl Driver {
 
     /// Holds the addresses that the VM is to have, or notes in `seen` who has one of them.
     fn reserve_addresses(&mut self, site: &Site, want: &Desired, seen: &mut Observed) {
-        if want.is_deleting() {
+        let has_found_a_vm = want.record.claim().is_none() && seen.vm.is_some();
+        if want.is_deleting() || has_found_a_vm {
             self.addresses = None;
             return;
         }

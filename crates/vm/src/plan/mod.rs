@@ -175,8 +175,12 @@ fn bring_up(
         let disks = Some(claim.own_disks(&vm.config));
         Step::amend(claim, |claim| (claim.stage, claim.disks) = (stage, disks))
     };
-    // A claim from a backup can be far behind its VM, whose root disk may have moved since.
-    if vm.power == Power::Running && claim.root_disk_in(&vm.config).as_ref() != Some(root) {
+    // A claim that was restored or rebuilt can be far behind its VM, whose root disk may have moved
+    // since. Whatever has taken its place is not ours to grow.
+    let is_replaced = claim.stage == Stage::Born && vm.config.get(root).is_some();
+    if (vm.power == Power::Running || is_replaced)
+        && claim.root_disk_in(&vm.config).as_ref() != Some(root)
+    {
         return enter(Stage::Started);
     }
     let Some(size) = vm.config.drive(root).and_then(|disk| disk.size) else {

@@ -180,3 +180,14 @@ async fn a_new_ca_is_learned_while_the_vm_is_there() {
     scene.until_gone(MACHINE).await;
     scene.audit().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_object_that_waits_for_its_namesake_holds_no_address() {
+    let yard = Yard::new();
+    let at = |ip| yard.on_image(json!({"network": {"ipConfig": {"ip": ip}}}));
+    yard.make("a", at("192.0.2.5/24")).await;
+    let second = yard.second_installation();
+    second.add("a", at("192.0.2.6/24"));
+    second.until_reason("a", "Ready", "VMOwnedByAnother").await;
+    second.make("b", at("192.0.2.6/24")).await;
+}

@@ -1,8 +1,9 @@
 //! Proxmox's administrator, who knows nothing of CAPVE. Like anyone, the administrator may fail.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde_json::{Value, json};
+use uuid::Uuid;
 
 use super::{
     DISK_STORAGES, History, IN_FLIGHT, NODES,
@@ -19,6 +20,8 @@ pub struct Administrator {
     backups: Vec<Backup>,
     /// How many VMIDs have been taken for clones and restores.
     copies: u32,
+    /// For the UUID of each clone and restored copy, that of the VM that it stems from.
+    originals: BTreeMap<Option<Uuid>, Option<Uuid>>,
 }
 
 #[derive(Clone)]
@@ -52,6 +55,7 @@ impl History {
             5 | 6 => {
                 let copy = self.new_vmid();
                 self.make_vm(copy, &format!("POST {path}/clone"), json!({"newid": copy})).await;
+                self.note_copy(copy, &vm);
             }
             7 => self.destroy(&vm).await,
             8 => self.destroy_vm_9999(&vm.node).await,
@@ -98,6 +102,16 @@ impl History {
         if self.call(call, parameters).await {
             self.note_made_by_hand(&self.vm_at(vmid).unwrap());
         }
+    }
+
+    fn note_copy(&mut self, vmid: u32, source: &Vm) {
+        if let Some(copy) = self.vm_at(vmid) {
+            self.administrator.originals.insert(copy.uuid, self.original_of(source));
+        }
+    }
+
+    fn original_of(&self, vm: &Vm) -> Option<Uuid> {
+        self.administrator.originals.get(&vm.uuid).copied().unwrap_or(vm.uuid)
     }
 
     /// Whether no task has been about `vmid` for so long that no request for it is on its way.
@@ -187,7 +201,8 @@ impl History {
             }
             let vmid = self.new_vmid();
             restore["vmid"] = json!(vmid);
-            return self.make_vm(vmid, &create, restore).await;
+            self.make_vm(vmid, &create, restore).await;
+            return self.note_copy(vmid, &was);
         }
 
         if !self.is_calm(was.vmid) {
@@ -207,6 +222,7 @@ impl History {
             None => {}
         }
         self.make_vm(was.vmid, &create, restore).await;
+        self.note_copy(was.vmid, &was);
     }
 
     /// A key that the VM does not have, and that may be one that a disk of CAPVE's has left.
@@ -252,11 +268,11 @@ impl History {
             let is_set_up = other.uuid.is_some() && !other.is_base();
             let is_fresh_clone =
                 other.config.get("description").is_some_and(|it| it.contains("capve-clone:"));
-            // A copy with the same UUID has the same disks, and nothing could tell them apart.
+            // A copy's disks have the marks of the original's, and nothing could tell them apart.
             is_set_up
                 && !is_fresh_clone
                 && other.node == vm.node
-                && other.uuid != vm.uuid
+                && self.original_of(other) != self.original_of(vm)
                 && !self.objects.may_destroy(other.uuid)
         };
         let others = Vec::from_iter(self.vms.iter().filter(may_take_it).cloned());

@@ -22,7 +22,7 @@ pub struct Data {
     reassigned: BTreeMap<DiskId, (Option<Uuid>, f64)>,
     /// The disks that the user has agreed to lose.
     given_up: BTreeSet<DiskId>,
-    /// The disks that the administrator has tried to detach. A running VM may not have let go yet.
+    /// The disks that the administrator has tried to detach. That may wait for the VM's next start.
     pub detached: BTreeSet<DiskId>,
 }
 

@@ -11,7 +11,7 @@ use super::{
     data::{ADMINISTRATOR, is_named_as_kept},
     installation::CLUSTER,
     objects::{EXISTING_VM, Object},
-    vm::Vm,
+    vm::{Drive, Vm},
 };
 use crate::support::fixture::condition;
 
@@ -81,7 +81,7 @@ impl History {
             }
             ("VMAmbiguous", None) => {
                 let is_alike =
-                    |vm: &&Vm| (uuid.is_some() && vm.uuid == uuid) || has_line_for(vm, object);
+                    |vm: &&Vm| (uuid.is_some() && vm.uuid == uuid) || is_namesake(vm, object);
                 (self.vms.iter().filter(is_alike).count() < 2)
                     .then_some("has no two VMs to doubt between")
             }
@@ -93,7 +93,7 @@ impl History {
             }
             ("VMOwnedByAnother", _) => {
                 let is_cause =
-                    |vm: &Vm| (uuid.is_some() && vm.uuid == uuid) || has_line_for(vm, object);
+                    |vm: &Vm| (uuid.is_some() && vm.uuid == uuid) || is_namesake(vm, object);
                 (!self.vms.iter().any(is_cause)).then_some("gives way to no VM")
             }
             ("AddressHeld", _) => {
@@ -201,7 +201,7 @@ impl History {
         for disk in simulator.disks() {
             let is_by_hand = log.iter().any(|it| it.id == disk.id && it.made.user == ADMINISTRATOR);
             let is_being_detached = self.data.detached.contains(&disk.id)
-                && self.vms.iter().any(|vm| vm.vmid == disk.owner && vm.running);
+                && self.vms.iter().any(|vm| vm.vmid == disk.owner);
             let may_stay = in_use.contains(&disk.volid)
                 || is_named_as_kept(&disk.volid)
                 || is_by_hand
@@ -228,7 +228,16 @@ impl History {
     }
 }
 
-/// Whether the VM's owner line has the object's kind, namespace and name, in any installation.
-fn has_line_for(vm: &Vm, object: &Object) -> bool {
-    vm.line.as_ref().is_some_and(|line| line.owner == object.owner)
+/// Whether the VM's owner line has the object's kind, namespace and name, in any installation. With
+/// no line, it is whether the VM has that name and a disk that CAPVE has marked.
+fn is_namesake(vm: &Vm, object: &Object) -> bool {
+    let is_marked =
+        |disk: Drive| disk.value.contains("wwn=") || disk.value.contains("serial=capve");
+    match &vm.line {
+        Some(line) => line.owner == object.owner,
+        None => {
+            vm.config.get("name").is_some_and(|name| name == object.short_name())
+                && vm.disks().any(is_marked)
+        }
+    }
 }

@@ -13,6 +13,9 @@ use super::{
     vm::{OwnerLine, Vm, uuid_in},
 };
 
+/// How old a manager's list of VMs may be.
+const POLL_SECONDS: f64 = 5.0;
+
 /// VMs are known here by their generation IDs.
 #[derive(Default)]
 pub struct Ownership {
@@ -59,9 +62,23 @@ impl History {
         let namesakes = self.vms.iter().filter(|vm| vm.line.as_ref().is_some_and(names_it));
         let namesakes =
             namesakes.filter(|vm| !self.objects.claiming(vm.uuid).any(Object::is_abandoned));
+        // Two installations that make a name at once cannot know of each other before their next poll.
+        let namesakes = namesakes.filter(|vm| object.is_named_by(vm) || !self.is_brand_new(vm));
+        let namesakes = Vec::from_iter(namesakes.map(Vm::generation_id));
         if !object.is_restored {
-            self.ownership.namesakes.insert(id, namesakes.map(Vm::generation_id).collect());
+            self.ownership.namesakes.insert(id, namesakes);
         }
+    }
+
+    /// Whether the VM was asked for since the last poll of a manager.
+    fn is_brand_new(&self, vm: &Vm) -> bool {
+        let (simulator, vmid) = (&self.proxmox.simulator, vm.vmid.to_string());
+        let makes_it = |request: &LoggedRequest| {
+            let key = if request.path.ends_with("/clone") { "newid" } else { "vmid" };
+            request.method == "POST" && request.parameters.get(key) == Some(&vmid)
+        };
+        let asked = simulator.requests().into_iter().rfind(makes_it);
+        asked.is_some_and(|request| simulator.second() - request.second <= POLL_SECONDS)
     }
 
     /// Whether the object made its VM, and no other has had or asked for it.
@@ -81,7 +98,8 @@ impl History {
             let before = ownership.held.insert(object.id, vm.generation_id());
             let left =
                 self.vms.iter().find(|it| it.vmid != vm.vmid && Some(it.generation_id()) == before);
-            if let Some(left) = left.filter(|left| object.is_named_by(left)) {
+            let was_told = object.last().annotation(EXISTING_VM) == Some("ignore");
+            if let Some(left) = left.filter(|left| object.is_named_by(left) && !was_told) {
                 panic!("{} has left VM {} for its copy {}", object.name, left.vmid, vm.vmid);
             }
         }
