@@ -283,6 +283,8 @@ pub struct Observed {
     /// For a claim whose VM has gone from its VMID: the other VMs that its UUID and owner line prove
     /// to be its own, as they do after a restore.
     pub restored: Vec<VmId>,
+    /// For an unborn claim from a backup: where its VM is, if the claim moved on after that was taken.
+    pub made_elsewhere: Option<(VmId, NodeName)>,
     /// For a VM that is to be adopted: another owner whose claim names it.
     pub claimant: Option<String>,
     /// For a deletion: the volumes that moves of the VM's disks seem to have left behind, and that no

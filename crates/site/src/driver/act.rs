@@ -98,7 +98,9 @@ impl Driver {
             (Step::Place, Goal::Provision(blueprint), _) => {
                 self.place(site, want, blueprint, seen).await?
             }
-            (Step::Record(claim), _, None) => site.with_seed_copies(*claim).await?,
+            (Step::Record(claim), _, None) => {
+                site.with_seed_files(*claim, want.seed_removable).await?
+            }
             (Step::Record(claim), ..) => *claim,
             (step, ..) => {
                 return Err(Error::Keeper(format!("cannot carry out {}", describe(&step))));

@@ -112,6 +112,16 @@ pub async fn observe(
         (Some(_), None) => false,
         (None, _) => blueprint.is_none() || !placement_holds,
     };
+    let mut made_elsewhere = None;
+    // A claim that this driver did not make may be from a backup, and have moved on since.
+    if let Some(claim) = claim.filter(|it| it.stage == Stage::Claimed && memory.placed.is_none())
+        && (vm.is_none() || concludes_absence)
+    {
+        let found = site.search_likely(want, standing.site, POLL_INTERVAL).await?.vm;
+        let is_it =
+            |vm: &Vm| vm.vmid != claim.vmid && Identity::uuid_of(&vm.config) == Some(claim.uuid);
+        made_elsewhere = found.filter(is_it).map(|vm| (vm.vmid, vm.node));
+    }
     let mut restored = Vec::new();
     if concludes_absence {
         standing = site.standing(Duration::ZERO).await?;
@@ -143,6 +153,7 @@ pub async fn observe(
         lookalikes,
         unread,
         restored,
+        made_elsewhere,
         address_conflict,
         spare_volumes,
         origin,

@@ -90,9 +90,38 @@ impl Driver {
 }
 
 impl Site {
-    /// `claim`, which is of a VM that was found, with the nodes where that has left snippets behind.
+    /// `claim`, which is of a VM that was found, with all that there is of its seed.
+    pub(super) async fn with_seed_files(
+        &self,
+        claim: Claim,
+        removable: bool,
+    ) -> Result<Claim, Error> {
+        if claim.seed.is_some() {
+            return self.with_seed_copies(claim).await;
+        }
+        if claim.adopted {
+            return Ok(claim);
+        }
+        // Its last owner may have detached a file, and not have deleted it yet.
+        let inventory = self.inventory(POLL_INTERVAL).await?;
+        for entry in inventory.storages.iter().filter(|entry| entry.node == claim.node) {
+            let forms = [(Content::Iso, SeedForm::Iso), (Content::Import, SeedForm::Disk)];
+            for (content, form) in forms.into_iter().filter(|(it, _)| entry.content().contains(it))
+            {
+                let list = self.client.volumes(&claim.node, &entry.storage, content);
+                let files = self.silent_nodes.ask(&claim.node, list).await.unwrap_or_default();
+                if files.iter().any(|file| Claim::uuid_of_seed(file) == Some(claim.uuid)) {
+                    let seed = Some(SeedRecord::new(entry.storage.clone(), form, removable));
+                    return Ok(Claim { seed, ..claim });
+                }
+            }
+        }
+        Ok(claim)
+    }
+
+    /// `claim`, with the nodes where its VM has left snippets behind.
     /// Only ours are named so that they can be no other VM's.
-    pub(super) async fn with_seed_copies(&self, mut claim: Claim) -> Result<Claim, Error> {
+    async fn with_seed_copies(&self, mut claim: Claim) -> Result<Claim, Error> {
         let Some(SeedRecord { form: SeedForm::Snippets, storage, copies, .. }) = &mut claim.seed
         else {
             return Ok(claim);

@@ -38,7 +38,7 @@ pub fn plan(want: &Desired, seen: &Observed) -> Step {
         Some(claim) => with_claim(want, claim, seen),
         None => without_claim(want, seen),
     };
-    unless_address_held(step, seen)
+    unless_address_held(step, want, seen)
 }
 
 fn with_claim(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
@@ -79,6 +79,9 @@ fn without_vm(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
     }
     if !seen.standing.quorate {
         return Step::Blocked(Obstacle::NoQuorum);
+    }
+    if let Some((vmid, node)) = seen.made_elsewhere.clone() {
+        return Step::amend(claim, |claim| (claim.vmid, claim.node) = (vmid, node));
     }
     match (&want.goal, &claim.storages) {
         (Goal::Delete(_), _) => (remove_seed(claim, seen)

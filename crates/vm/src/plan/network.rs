@@ -24,9 +24,10 @@ pub fn note_network(want: &Desired, claim: &Claim, seen: &Observed) -> Option<St
 }
 
 /// `step`, unless it would put an address on the network that another VM has.
-pub fn unless_address_held(step: Step, seen: &Observed) -> Step {
+pub fn unless_address_held(step: Step, want: &Desired, seen: &Observed) -> Step {
     let uses_addresses = match &step {
         Step::Place | Step::Write(Write::Start) => true,
+        Step::Write(Write::UploadSeed(_)) => !want.record.has_run(),
         Step::Write(Write::Configure(change)) => {
             change.iter().any(|(key, _)| key.starts_with("net"))
         }

@@ -82,6 +82,7 @@ fn nothing() -> Observed {
         lookalikes: Vec::new(),
         unread: None,
         restored: Vec::new(),
+        made_elsewhere: None,
         address_conflict: None,
         spare_volumes: Vec::new(),
         standing: Standing { site: claim(Stage::Claimed).site, quorate: true },

@@ -1,7 +1,7 @@
 //! A name proves nothing: namesakes, copies and restores.
 
 use capve_api::keys;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::{MINUTE, answer_existing_vm, back_up, by_hand, destroy, joined, lose, vm_numbered};
@@ -190,4 +190,19 @@ async fn an_object_that_waits_for_its_namesake_holds_no_address() {
     second.add("a", at("192.0.2.6/24"));
     second.until_reason("a", "Ready", "VMOwnedByAnother").await;
     second.make("b", at("192.0.2.6/24")).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backup_from_before_the_claim_moved_makes_no_second_vm() {
+    let yard = Yard::new();
+    let vmid = yard.make("a", json!({})).await["vmID"].take();
+    let mut saved = lose(&yard.server, "proxmoxvms/a");
+    let claim = &mut saved["metadata"]["annotations"][keys::CLAIM];
+    let mut earlier: Value = serde_json::from_str(claim.as_str().unwrap()).unwrap();
+    (earlier["vmid"], earlier["stage"]) = (json!(200), json!("Claimed"));
+    *claim = json!(earlier.to_string());
+    sleep(MINUTE).await;
+    yard.server.create("proxmoxvms/a", saved);
+    assert_eq!(yard.settled("a").await["vmID"], vmid);
+    yard.audit().await;
 }

@@ -281,9 +281,19 @@ impl History {
             true => (vm.clone(), Some(disk.clone()), other),
             false => (other.clone(), self.pick_from(other.disks().collect()), vm.clone()),
         };
-        if let Some((disk, key)) = disk.zip(self.free_key(&to, &["scsi7", "scsi8", "unused5"])) {
+        // A detached disk has no mark, so one that took the name of a disk that has moved away since
+        // the manager's last look would pass for what that move left behind.
+        let has_free_name = self.has_lost_a_recorded_volume(&to);
+        let keys = &["scsi7", "scsi8", "unused5"][..if has_free_name { 2 } else { 3 }];
+        if let Some((disk, key)) = disk.zip(self.free_key(&to, keys)) {
             self.reassign(&from, &disk, &to, key).await;
         }
+    }
+
+    fn has_lost_a_recorded_volume(&self, vm: &Vm) -> bool {
+        let claims = self.objects.claiming(vm.uuid).filter_map(|object| object.claim());
+        let disks = claims.flat_map(|claim| claim.disks.iter().flatten());
+        disks.flat_map(|disk| &disk.volume).any(|it| self.disk_id(vm, &it.to_string()).is_none())
     }
 
     async fn reassign(&mut self, from: &Vm, disk: &Drive, to: &Vm, key: &str) {

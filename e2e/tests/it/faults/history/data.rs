@@ -24,6 +24,8 @@ pub struct Data {
     given_up: BTreeSet<DiskId>,
     /// The disks that the administrator has tried to detach. That may wait for the VM's next start.
     pub detached: BTreeSet<DiskId>,
+    /// The local disks that HA left behind, when it moved a VM that the administrator had enrolled.
+    pub stranded: BTreeSet<DiskId>,
 }
 
 /// Whether the volume was made to outlive its VM.
@@ -49,6 +51,12 @@ impl History {
     pub fn note_data_disks(&mut self) {
         let disks = self.proxmox.simulator.disks();
         for vm in &self.vms {
+            let is_stranded = |disk: &&DiskSummary| {
+                disk.node.as_ref().is_some_and(|node| *node != vm.node)
+                    && disk.owner == vm.vmid
+                    && vm.disks().any(|drive| drive.volid == disk.volid)
+            };
+            self.data.stranded.extend(disks.iter().filter(is_stranded).map(|disk| disk.id));
             for drive in vm.disks().filter(is_data_disk) {
                 if let Some((id, uuid)) = find(&disks, vm, &drive.volid).zip(vm.uuid) {
                     self.data.data_disks.entry(id).or_insert(uuid);

@@ -205,7 +205,8 @@ impl History {
             let may_stay = in_use.contains(&disk.volid)
                 || is_named_as_kept(&disk.volid)
                 || is_by_hand
-                || is_being_detached;
+                || is_being_detached
+                || self.data.stranded.contains(&disk.id);
             assert!(may_stay, "a disk has leaked: {disk:?}");
         }
         let lost = self.objects.iter().filter(|object| object.is_lost).filter_map(Object::claim);

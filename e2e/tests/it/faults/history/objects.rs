@@ -213,7 +213,10 @@ impl Objects {
             .rfind(|object| object.installation == installation && object.name == change.name)
             .unwrap();
         object.removed = (change.kind == "DELETED").then_some(change.at);
-        let claim = claim.or_else(|| object.versions.last()?.claim.clone());
+        // An object that made its claim can find its VM again. One that was restored has only the two copies.
+        let has_forgotten = object.is_restored && change.object["status"]["claim"].is_null();
+        let claim =
+            claim.or_else(|| object.versions.last()?.claim.clone().filter(|_| !has_forgotten));
         object.versions.push(Version { change, claim });
     }
 

@@ -184,6 +184,11 @@ impl History {
     fn replace_object(&mut self, id: usize) {
         if self.objects[id].last().annotation(EXISTING_VM).is_none() {
             self.tell("replaces", id);
+            // A restore has dropped one copy of the claim, and this drops the other before it is back.
+            let object = &self.objects[id];
+            if object.is_restored && object.last().value()["status"]["claim"].is_null() {
+                self.spare_vms_of(id);
+            }
             self.server_of(id).replace(&self.objects[id].name, manifest(&self.objects[id]));
         }
     }
