@@ -156,8 +156,10 @@ fn the_claim_comes_first_then_the_image_the_seed_and_the_vm() {
 fn a_vm_is_marked_born_then_grown_then_started_until_seen_running() {
     let small = vm(Power::Stopped, &[(ROOT_DISK, "lvm:vm-120-disk-0,size=2G")]);
     let (claimed, born) = (want(Stage::Claimed, provision()), want(Stage::Born, provision()));
+    let unseen = Record::Claim(Claim { disks: None, ..claim(Stage::Claimed) }.into());
+    let born_small = recorded(plan(&Desired { record: unseen, ..claimed.clone() }, &small));
     assert_eq!(
-        plan(&born, &small),
+        plan(&Desired { record: Record::Claim(born_small.into()), ..born.clone() }, &small),
         Step::Write(Write::Resize(ROOT_DISK.into(), ByteSize::gib(50)))
     );
     assert_eq!(recorded(plan(&claimed, &vm(Power::Stopped, &[]))).stage, Stage::Born);
