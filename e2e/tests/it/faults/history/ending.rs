@@ -68,6 +68,9 @@ impl History {
             return (!object.last().is_blocked()).then_some("is not deleted");
         }
         let uuid = object.claim().map(|claim| claim.uuid);
+        // An object that has had a VM gets no second one, so `ignore` says nothing to it.
+        let is_told = (object.last().annotation(EXISTING_VM))
+            .is_some_and(|order| order != "ignore" || uuid.is_none());
         match (reason, own) {
             ("VMRunning", Some(vm)) if vm.running => self.why_not_finished(object, vm),
             ("VMStopped", Some(vm)) if !vm.running && object.is_machine() => None,
@@ -88,9 +91,7 @@ impl History {
             ("VMOwnedByAnother", _) if own.is_some_and(|vm| object.is_named_by(vm)) => {
                 Some("disowns its VM")
             }
-            ("VMOwnedByAnother", _) if object.last().annotation(EXISTING_VM).is_some() => {
-                Some("does not do as it was told")
-            }
+            ("VMOwnedByAnother", _) if is_told => Some("does not do as it was told"),
             ("VMOwnedByAnother", _) => {
                 let is_cause =
                     |vm: &Vm| (uuid.is_some() && vm.uuid == uuid) || is_namesake(vm, object);
@@ -105,9 +106,12 @@ impl History {
                             || (other.is_lost && has_left_a_vm))
                 };
                 let is_held = self.objects.iter().any(|other| {
+                    // A restored object does not start a VM that its abandoned self is to destroy.
+                    let has_its_mac =
+                        other.is_abandoned() && other.claim().map(|it| it.uuid) == uuid;
                     other.id != object.id
                         && other.installation == object.installation
-                        && self.user.has_static_address(other)
+                        && (has_its_mac || self.user.has_static_address(other))
                         && may_hold_it(other)
                 });
                 let shows_it = |vm: &Vm| {
