@@ -57,6 +57,11 @@ pub trait Guest: Send + Sync {
     /// Cuts the power.
     async fn kill(&self);
 
+    /// Whether it lets go of a PCI device that is to be unplugged.
+    fn releases_devices(&self) -> bool {
+        true
+    }
+
     /// Ejects or swaps what is in a CD-ROM drive.
     async fn change_medium(&self, _drive: &str, _medium: Option<Bytes>) -> Result<(), String> {
         Ok(())

@@ -1,34 +1,105 @@
-//! The cluster's CA and the certificate that its first node serves (`PVE::Cluster::Setup`).
+//! The cluster's CA and its nodes' certificates (`PVE::Cluster::Setup`), and a stand-in for ACME.
+
+use std::{collections::BTreeMap, net::Ipv4Addr, sync::Arc};
 
 use rcgen::{BasicConstraints, Certificate, CertificateParams, DnType, IsCa, Issuer, KeyPair};
+use rustls::{
+    crypto::aws_lc_rs::sign::any_supported_type, pki_types::PrivateKeyDer, sign::CertifiedKey,
+};
 use sha2::{Digest, Sha256};
 
+use crate::SetupError;
+
 pub(crate) struct Certificates {
-    pub ca: Certificate,
-    pub leaf: Certificate,
-    pub leaf_key: KeyPair,
+    pub cluster_ca: Authority,
+    /// The CA that the nodes list, once it is no longer the one that signed their certificates.
+    pub renewed_ca: Option<Authority>,
+    /// Stands in for one that the system trusts.
+    pub public_ca: Authority,
+    nodes: BTreeMap<String, NodeCertificates>,
+}
+
+pub(crate) struct Authority {
+    pub certificate: Certificate,
+    issuer: Issuer<'static, KeyPair>,
+}
+
+struct NodeCertificates {
+    address: Ipv4Addr,
+    own: Leaf,
+    /// `pveproxy-ssl.pem`, which is served in place of its own.
+    custom: Option<Leaf>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Leaf {
+    pub certificate: Certificate,
+    pub key: Arc<CertifiedKey>,
+}
+
+impl Authority {
+    /// Like the CAs of all but the newest releases, it has no key usage.
+    pub fn generate(name: &str) -> Result<Self, SetupError> {
+        let mut ca = CertificateParams::default();
+        ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        ca.distinguished_name.push(DnType::CommonName, name);
+        ca.distinguished_name
+            .push(DnType::OrganizationalUnitName, uuid::Uuid::new_v4().to_string());
+        let key = KeyPair::generate()?;
+        Ok(Self { certificate: ca.self_signed(&key)?, issuer: Issuer::new(ca, key) })
+    }
+
+    fn issue(&self, node: &str, address: Ipv4Addr) -> Result<Leaf, SetupError> {
+        let names = ["127.0.0.1", "::1", "localhost", node, &address.to_string()].map(String::from);
+        let mut leaf = CertificateParams::new(names)?;
+        leaf.distinguished_name.push(DnType::CommonName, node);
+        let key = KeyPair::generate()?;
+        let certificate = leaf.signed_by(&key, &self.issuer)?;
+        let signer = any_supported_type(&PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;
+        let key = CertifiedKey::new(vec![certificate.der().clone()], signer).into();
+        Ok(Leaf { certificate, key })
+    }
 }
 
 impl Certificates {
-    pub fn generate(node: &str) -> Result<Self, rcgen::Error> {
-        // Like the CAs of all but the newest releases, this one has no key usage.
-        let mut ca = CertificateParams::default();
-        ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        ca.distinguished_name.push(DnType::CommonName, "Proxmox Virtual Environment");
-        ca.distinguished_name
-            .push(DnType::OrganizationalUnitName, uuid::Uuid::new_v4().to_string());
-        ca.distinguished_name.push(DnType::OrganizationName, "PVE Cluster Manager CA");
-        let ca_key = KeyPair::generate()?;
+    pub const CLUSTER_CA: &str = "Proxmox Virtual Environment";
 
-        let mut leaf =
-            CertificateParams::new(["127.0.0.1", "::1", "localhost", node].map(String::from))?;
-        leaf.distinguished_name.push(DnType::CommonName, node);
-        let leaf_key = KeyPair::generate()?;
-        Ok(Self {
-            leaf: leaf.signed_by(&leaf_key, &Issuer::from_params(&ca, &ca_key))?,
-            ca: ca.self_signed(&ca_key)?,
-            leaf_key,
-        })
+    pub fn generate(nodes: impl Iterator<Item = (String, Ipv4Addr)>) -> Result<Self, SetupError> {
+        let (cluster_ca, mut issued) = (Authority::generate(Self::CLUSTER_CA)?, BTreeMap::new());
+        for (node, address) in nodes {
+            let own = cluster_ca.issue(&node, address)?;
+            issued.insert(node, NodeCertificates { address, own, custom: None });
+        }
+        let public_ca = Authority::generate("Simulated public CA")?;
+        Ok(Self { cluster_ca, renewed_ca: None, public_ca, nodes: issued })
+    }
+
+    /// Gives every node a new certificate: from the public CA if `by_acme`, and else its own.
+    pub fn renew(&mut self, by_acme: bool) -> Result<(), SetupError> {
+        for (name, node) in &mut self.nodes {
+            if by_acme {
+                node.custom = Some(self.public_ca.issue(name, node.address)?);
+            } else {
+                node.own = self.cluster_ca.issue(name, node.address)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The one that the node's API serves.
+    pub fn served(&self, node: &str) -> Option<Leaf> {
+        self.nodes.get(node).map(|node| node.custom.as_ref().unwrap_or(&node.own).clone())
+    }
+
+    /// The certificates on `node`, by the names of their files.
+    pub fn files(&self, node: &str) -> Vec<(&'static str, Certificate)> {
+        let ca = self.renewed_ca.as_ref().unwrap_or(&self.cluster_ca);
+        let mut files = vec![("pve-root-ca.pem", ca.certificate.clone())];
+        if let Some(NodeCertificates { own, custom, .. }) = self.nodes.get(node) {
+            files.push(("pve-ssl.pem", own.certificate.clone()));
+            files.extend(custom.iter().map(|leaf| ("pveproxy-ssl.pem", leaf.certificate.clone())));
+        }
+        files
     }
 }
 

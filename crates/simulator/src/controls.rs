@@ -9,7 +9,7 @@ use crate::{
     Container, DiskId, Fault, Grant, LoggedDisk, LoggedRequest, LoggedTask, SetupError, Simulator,
     StorageProfile,
     api::qemu::power,
-    certificates::{self, Certificates},
+    certificates::{self, Authority, Certificates},
     idle::Idle,
     model::{Node, storage::Volume, task::Task, vm::Vm},
 };
@@ -37,19 +37,35 @@ pub struct DiskSummary {
 
 impl Simulator {
     pub fn ca_pem(&self) -> String {
-        self.certificates.ca.pem()
+        self.certificates.lock().cluster_ca.certificate.pem()
     }
 
-    /// The SHA-256 fingerprint of the certificate that the API serves.
+    /// The CA that signs what `renew_by_acme` installs. A client trusts it through `SSL_CERT_FILE`.
+    pub fn public_ca_pem(&self) -> String {
+        self.certificates.lock().public_ca.certificate.pem()
+    }
+
+    /// The SHA-256 fingerprint of the certificate that the front node serves.
     pub fn fingerprint(&self) -> String {
-        certificates::fingerprint(&self.certificates.leaf)
+        let served = self.certificates.lock().served(&self.front_node);
+        served.map(|leaf| certificates::fingerprint(&leaf.certificate)).unwrap_or_default()
     }
 
     /// Makes the cluster's CA anew, as far as `certificates/info` tells. What the API serves stays,
     /// as it does behind a certificate from elsewhere.
     pub fn renew_ca(&self) -> Result<(), SetupError> {
-        *self.renewed_ca.lock() = Some(Certificates::generate(&self.front_node)?.ca);
+        self.certificates.lock().renewed_ca = Some(Authority::generate(Certificates::CLUSTER_CA)?);
         Ok(())
+    }
+
+    /// Has the cluster's CA sign a new certificate for each node, as Proxmox does before one expires.
+    pub fn renew_node_certificates(&self) -> Result<(), SetupError> {
+        self.certificates.lock().renew(false)
+    }
+
+    /// Has each node serve a new certificate from a public CA.
+    pub fn renew_by_acme(&self) -> Result<(), SetupError> {
+        self.certificates.lock().renew(true)
     }
 
     pub fn root_password(&self) -> String {
@@ -129,6 +145,16 @@ impl Simulator {
         self.change_node(node, |node| node.hanging = hanging);
     }
 
+    /// Keeps the other nodes from logging in to `node`, as a stale host key does.
+    pub fn set_ssh_broken(&self, node: &str, broken: bool) {
+        self.change_node(node, |node| node.refuses_ssh = broken);
+    }
+
+    /// Has the node's pvestatd hang. Its last figures last 5 minutes, and its API still answers.
+    pub fn set_statistics_stalled(&self, node: &str, stalled: bool) {
+        self.change_node(node, |node| node.is_stalled = stalled);
+    }
+
     /// While a storage hangs, so does every task that makes or frees a volume on it.
     pub fn set_storage_hanging(&self, storage: &str, hanging: bool) {
         let all = &mut self.state.lock().storages.hanging;
@@ -188,6 +214,16 @@ impl Simulator {
         self.state.lock().registered_tags.insert(tag.to_owned());
     }
 
+    /// Keeps every tag but these for those who have `Sys.Modify`, as `user-allow=list` does.
+    pub fn allow_only_tags(&self, tags: &[&str]) {
+        self.state.lock().allowed_tags = Some(tags.iter().map(|tag| tag.to_string()).collect());
+    }
+
+    /// Defines the CPU type `custom-<name>`.
+    pub fn add_cpu_model(&self, name: &str) {
+        self.state.lock().cpu_models.insert(name.to_owned());
+    }
+
     /// As `pveum pool add` does.
     pub fn add_pool(&self, name: &str) {
         self.state.lock().pools.entry(name.to_owned()).or_default();
@@ -210,10 +246,12 @@ impl Simulator {
         summaries.collect()
     }
 
-    /// The ID of every disk and file, once for each node that has a copy.
+    /// The ID of every disk and every file that is not hidden, once for each node that has a copy.
     pub fn volumes(&self) -> Vec<String> {
         self.read_real_files();
-        self.state.lock().storages.volumes.keys().map(|(_, volid)| volid.clone()).collect()
+        let state = self.state.lock();
+        let all = state.storages.volumes.keys().map(|(_, volid)| volid.clone());
+        all.filter(|volid| !volid.contains("/.")).collect()
     }
 
     /// Every disk on every storage.

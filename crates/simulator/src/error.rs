@@ -23,11 +23,17 @@ pub(crate) struct ApiError {
     pub message: String,
     /// What is wrong with each parameter, on a 400.
     pub errors: BTreeMap<String, String>,
+    /// Whether pveproxy refuses the request before it has read the body, and so sends none itself.
+    pub is_bare: bool,
 }
 
 impl ApiError {
     pub fn new(status: u16, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), errors: BTreeMap::new() }
+        Self { status, message: message.into(), errors: BTreeMap::new(), is_bare: false }
+    }
+
+    pub fn bare(self) -> Self {
+        Self { is_bare: true, ..self }
     }
 
     pub fn parameters(errors: BTreeMap<String, String>) -> Self {

@@ -53,6 +53,8 @@ pub enum Effect {
     Warnings,
     /// Disks cannot be freed.
     KeepDisks,
+    /// The storage fills up while a disk is copied to it.
+    DiskFull,
 }
 
 #[derive(Default)]

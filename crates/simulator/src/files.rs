@@ -10,14 +10,18 @@ use bytes::Bytes;
 
 use crate::{
     Simulator, StorageProfile,
-    model::storage::{Volume, storage_of},
+    model::storage::{Volume, content_of, storage_of},
 };
+
+/// The address of the node with this place among all.
+pub(crate) fn node_address(index: usize) -> Ipv4Addr {
+    Ipv4Addr::from_bits(Ipv4Addr::LOCALHOST.to_bits() + index as u32)
+}
 
 impl Simulator {
     /// The address that the cluster lists for a node. It is on loopback, as a client may dial it.
     pub fn address_of(&self, node: &str) -> Option<Ipv4Addr> {
-        let index = self.profile.nodes.iter().position(|known| known.name == node)?;
-        Some(Ipv4Addr::from_bits(Ipv4Addr::LOCALHOST.to_bits() + index as u32))
+        self.profile.nodes.iter().position(|known| known.name == node).map(node_address)
     }
 
     /// The node at `address`, if it is up.
@@ -41,6 +45,29 @@ impl Simulator {
         match bytes {
             Some(bytes) => self.state.lock().storages.put(node, volid, Volume::File(bytes)),
             None => drop(self.remove_volume(node, volid)),
+        }
+    }
+
+    /// Whether the storage's snippet folder has been made anew, so that only root may write to it.
+    pub fn has_remade_folder(&self, node: &str, storage: &str) -> bool {
+        let storages = &self.state.lock().storages;
+        storages.remade_folders.contains(&storages.key(node, storage))
+    }
+
+    /// Proxmox removes a folder that its own deletion has emptied (`Plugin::free_image`). When it
+    /// next activates the storage it makes the folder again, with root for its owner.
+    pub(crate) fn remake_if_empty(&self, node: &str, storage: &StorageProfile) {
+        let real = self.real_snippets(storage);
+        let storages = &mut self.state.lock().storages;
+        let is_empty = match real {
+            Some(folder) => fs::remove_dir(&folder).and_then(|()| fs::create_dir(&folder)).is_ok(),
+            None => {
+                storages.list(node, &storage.name).all(|(volid, _)| content_of(volid) != "snippets")
+            }
+        };
+        if is_empty {
+            let key = storages.key(node, &storage.name);
+            storages.remade_folders.insert(key);
         }
     }
 

@@ -33,7 +33,7 @@ impl Locks {
     /// Covers allocating and freeing, not copying (`Plugin::cluster_lock_storage`).
     pub async fn storage(&self, node: &str, storage: &StorageProfile) -> Result<Exclusive> {
         let name = &storage.name;
-        let (scope, error) = if storage.kind.is_shared() {
+        let (scope, error) = if storage.is_shared() {
             ("", format!("cfs-lock 'storage-{name}' error: got lock request timeout"))
         } else {
             (

@@ -6,12 +6,12 @@ use serde_json::json;
 
 use crate::{
     Simulator,
-    error::ApiError,
+    error::{ApiError, Result, die},
     wire::{request::unescape, response},
 };
 
 impl Simulator {
-    pub(crate) fn inspect(&self, request: &Request<Bytes>) -> Response<Bytes> {
+    pub(crate) async fn inspect(&self, request: &Request<Bytes>) -> Response<Bytes> {
         let path = unescape(request.uri().path());
         if path == "/_sim/requests" {
             return response::json(&json!(*self.log.lock()));
@@ -26,10 +26,33 @@ impl Simulator {
                 Err(problem) => response::failure(&ApiError::new(400, problem)),
             };
         }
+        if let Some((node, action)) =
+            path.strip_prefix("/_sim/nodes/").and_then(|rest| rest.split_once('/'))
+            && request.method() == Method::POST
+        {
+            return match self.act_on_node(node, action).await {
+                Ok(()) => response::json(&json!({"data": null})),
+                Err(error) => response::failure(&ApiError::new(400, error.message)),
+            };
+        }
         let volume = path.strip_prefix("/_sim/volumes/").and_then(|rest| rest.split_once('/'));
         match volume.and_then(|(node, volid)| self.file(node, volid)) {
             Some(bytes) => Response::new(bytes),
             None => response::failure(&ApiError::new(404, format!("no such file '{path}'"))),
         }
+    }
+
+    async fn act_on_node(&self, node: &str, action: &str) -> Result<()> {
+        self.state.lock().node(node)?;
+        match action {
+            "down" => self.cut_power(node).await,
+            "up" => self.boot(node),
+            "enter-maintenance" => self.set_maintenance(node, true),
+            "leave-maintenance" => self.set_maintenance(node, false),
+            _ => die!(
+                "no such action '{action}'; use down, up, enter-maintenance or leave-maintenance"
+            ),
+        }
+        Ok(())
     }
 }

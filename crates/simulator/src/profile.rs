@@ -27,6 +27,10 @@ pub struct NodeProfile {
     pub cores: u64,
     pub memory_gib: u64,
     pub bridges: Vec<String>,
+    /// The MTU of every bridge.
+    pub mtu: u32,
+    /// Whether it is an `aarch64` host, and not an `x86_64` one.
+    pub is_arm: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -38,6 +42,11 @@ pub struct StorageProfile {
     pub size_gib: u64,
     /// Where the nodes have its files, if it holds any.
     pub path: String,
+    /// Whether a directory is marked as shared. Other kinds are shared or not by nature.
+    pub shared: bool,
+    /// Whether ZFS reserves no space for a disk. Only the installer's `local-zfs` is so by default.
+    pub sparse: bool,
+    pub disabled: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,6 +69,8 @@ impl Profile {
             cores: 64,
             memory_gib: 256,
             bridges: vec!["vmbr0".to_owned()],
+            mtu: 1500,
+            is_arm: false,
         };
         Self {
             name: "simulated".to_owned(),
@@ -107,7 +118,37 @@ impl StorageProfile {
     pub fn new(name: &str, kind: StorageKind, content: &str, size_gib: u64) -> Self {
         let path =
             if name == "local" { "/var/lib/vz".to_owned() } else { format!("/mnt/pve/{name}") };
-        Self { name: name.to_owned(), kind, content: content.to_owned(), size_gib, path }
+        Self {
+            name: name.to_owned(),
+            kind,
+            content: content.to_owned(),
+            size_gib,
+            path,
+            shared: false,
+            sparse: name == "local-zfs",
+            disabled: false,
+        }
+    }
+
+    pub(crate) fn is_shared(&self) -> bool {
+        self.shared
+            || matches!(self.kind, StorageKind::Nfs | StorageKind::Rbd | StorageKind::Linstor)
+    }
+
+    /// Whether a disk takes its whole size as soon as it is made.
+    pub(crate) fn is_thick(&self) -> bool {
+        self.kind == StorageKind::Lvm || (self.kind == StorageKind::Zfs && !self.sparse)
+    }
+
+    /// Where the nodes have the file of `volid`.
+    pub(crate) fn path_of(&self, volid: &str) -> String {
+        let name = volid.split_once(':').map_or(volid, |(_, name)| name);
+        let folder = match name.split('/').next() {
+            Some("iso") => "template/",
+            Some("import" | "snippets") => "",
+            _ => "images/",
+        };
+        format!("{}/{folder}{name}", self.path)
     }
 
     pub(crate) fn snippet_folder(&self) -> Option<String> {
@@ -130,10 +171,6 @@ impl StorageKind {
             Self::Rbd => "rbd",
             Self::Linstor => "drbd",
         }
-    }
-
-    pub(crate) fn is_shared(self) -> bool {
-        matches!(self, Self::Nfs | Self::Rbd | Self::Linstor)
     }
 
     /// Whether a template's disks become bases for linked clones.

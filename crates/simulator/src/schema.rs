@@ -31,7 +31,7 @@ pub enum Kind {
 }
 
 pub const COUNT: Kind = Kind::Integer(0, i64::MAX);
-pub const VMID: Kind = Kind::Integer(100, 999_999_999);
+pub const VMID: Kind = Kind::Format("[1-9][0-9]{2,8}", "value does not look like a valid VM ID");
 pub const STORAGE_ID: Kind =
     Kind::Format(r"(?i)[a-z][a-z0-9\-_.]*[a-z0-9]", "storage ID contains illegal characters");
 pub const DNS_NAME: Kind = Kind::Format(
@@ -55,14 +55,14 @@ pub fn problems(
         .map(|(name, _)| (name.to_string(), MISSING.to_owned()));
     let wrong = given.iter().filter_map(|(name, value)| {
         let kind = declaration(declared, name).or_else(|| extra(name));
-        let problem = kind.map_or(Err(UNKNOWN.to_owned()), |kind| kind.check(value)).err()?;
+        let problem = kind.map_or(Err(UNKNOWN.to_owned()), |kind| kind.check(name, value)).err()?;
         Some((name.clone(), problem))
     });
     missing.chain(wrong).collect()
 }
 
 impl Kind {
-    fn check(self, value: &str) -> Result<(), String> {
+    fn check(self, name: &str, value: &str) -> Result<(), String> {
         let wrong_type = |name: &str| format!("type check ('{name}') failed - got '{value}'");
         let require = |holds: bool, problem: String| holds.then_some(()).ok_or(problem);
         let within = |number: f64, min: f64, max: f64| {
@@ -71,7 +71,7 @@ impl Kind {
         };
         match self {
             Self::Text => Ok(()),
-            Self::Required(kind) => kind.check(value),
+            Self::Required(kind) => kind.check(name, value),
             Self::MaxLength(max) => require(
                 value.chars().count() <= max,
                 format!("value may only be {max} characters long"),
@@ -95,22 +95,23 @@ impl Kind {
                 require(matches(pattern, value), "value does not match the regex pattern".into())
             }
             Self::Format(pattern, why) => {
-                require(matches(pattern, value), format!("invalid format - {why}"))
+                require(matches(pattern, value), format!("invalid format - {why}\n"))
             }
             Self::Properties(default_key, declared) => {
-                check_properties(value, default_key, declared)
-                    .map_err(|why| format!("invalid format - {why}"))
+                check_properties(name, value, default_key, declared)
             }
         }
     }
 }
 
 fn check_properties(
+    parameter: &str,
     text: &str,
     default_key: Option<&str>,
     declared: Declared,
 ) -> Result<(), String> {
-    let mut given = property::parse(text, default_key)?;
+    let mut given =
+        property::parse(text, default_key).map_err(|why| format!("invalid format - {why}\n"))?;
     // Only inside a property string may a boolean be a word.
     for (name, value) in &mut given {
         match (declaration(declared, name), value.to_lowercase().as_str()) {
@@ -120,9 +121,14 @@ fn check_properties(
         }
     }
     match problems(&given, declared, |_| None).first_key_value() {
-        Some((name, problem)) => Err(format!("format error\n{name}: {problem}")),
+        Some((name, problem)) => Err(property_problem(parameter, name, problem)),
         None => Ok(()),
     }
+}
+
+/// The complaint about one property of a parameter that is a property string.
+pub fn property_problem(parameter: &str, property: &str, problem: &str) -> String {
+    format!("invalid format - format error\n{parameter}.{property}: {problem}\n")
 }
 
 /// Whether `pattern` matches the whole of `value`.

@@ -1,12 +1,17 @@
 //! Serves a simulator over HTTPS on loopback.
 
-use std::{io, net::Ipv4Addr, sync::Arc, time::Duration};
+use std::{fmt, io, net::Ipv4Addr, sync::Arc, time::Duration};
 
 use http::Request;
 use http_body_util::{BodyExt, Full};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use rustls::{ServerConfig, crypto::aws_lc_rs, pki_types::PrivateKeyDer};
+use rustls::{
+    ServerConfig,
+    crypto::aws_lc_rs,
+    server::{ClientHello, ResolvesServerCert},
+    sign::CertifiedKey,
+};
 use tokio::{
     net::{TcpListener, TcpStream},
     task::JoinSet,
@@ -24,34 +29,61 @@ pub struct Server {
 }
 
 impl Server {
-    /// Listens on 127.0.0.1; port 0 takes a free one.
+    /// Listens on 127.0.0.1 as the simulator's front node, and at each other node's own loopback
+    /// address as that node. Port 0 takes a free one.
     pub async fn start(simulator: Simulator, port: u16) -> Result<Self, SetupError> {
-        let certificates = &simulator.certificates;
-        let key = PrivateKeyDer::Pkcs8(certificates.leaf_key.serialize_der().into());
-        let tls = ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()))
-            .with_safe_default_protocol_versions()?
-            .with_no_client_auth()
-            .with_single_cert(vec![certificates.leaf.der().clone()], key)?;
-        let tls = TlsAcceptor::from(Arc::new(tls));
-
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?;
-        let port = listener.local_addr()?.port();
-        let mut accepting = JoinSet::new();
-        accepting.spawn(async move {
-            let mut connections = JoinSet::new();
-            loop {
-                if let Ok((stream, _)) = listener.accept().await {
-                    connections.spawn(serve(simulator.clone(), tls.clone(), stream));
-                }
-                while connections.try_join_next().is_some() {}
+        let (port, mut accepting) = (listener.local_addr()?.port(), JoinSet::new());
+        accepting.spawn(accept(listener, simulator.clone(), acceptor(&simulator)?));
+        for node in &simulator.profile().nodes {
+            let Some(address) = simulator.address_of(&node.name) else { continue };
+            // 127.0.0.1 is taken by now, and some systems have no other loopback address.
+            if let Ok(listener) = TcpListener::bind((address, port)).await {
+                let simulator = simulator.through(&node.name);
+                accepting.spawn(accept(listener, simulator.clone(), acceptor(&simulator)?));
             }
-        });
+        }
         Ok(Self { port, _accepting: accepting })
     }
 
     /// The API's base URL.
     pub fn url(&self) -> String {
         format!("https://127.0.0.1:{}/api2/json", self.port)
+    }
+}
+
+/// Serves the certificate that the front node has at the moment.
+struct CurrentCertificate(Simulator);
+
+impl fmt::Debug for CurrentCertificate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the certificate of {}", self.0.front_node)
+    }
+}
+
+impl ResolvesServerCert for CurrentCertificate {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.0.certificates.lock().served(&self.0.front_node)?.key)
+    }
+}
+
+/// Proxmox restarts its proxy for a new certificate, so no session outlives one. Here none is resumed.
+fn acceptor(simulator: &Simulator) -> Result<TlsAcceptor, SetupError> {
+    let mut tls = ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()))
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_cert_resolver(Arc::new(CurrentCertificate(simulator.clone())));
+    tls.send_tls13_tickets = 0;
+    Ok(TlsAcceptor::from(Arc::new(tls)))
+}
+
+async fn accept(listener: TcpListener, simulator: Simulator, tls: TlsAcceptor) {
+    let mut connections = JoinSet::new();
+    loop {
+        if let Ok((stream, _)) = listener.accept().await {
+            connections.spawn(serve(simulator.clone(), tls.clone(), stream));
+        }
+        while connections.try_join_next().is_some() {}
     }
 }
 

@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde_json::json;
 use tokio::{
     sync::{Notify, Semaphore},
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 
 use crate::{
@@ -24,6 +24,7 @@ use crate::{
     certificates::Certificates,
     error::{ApiError, Result},
     fault::Faults,
+    files::node_address,
     locks::Locks,
     model::State,
     wire::{request, response},
@@ -32,6 +33,8 @@ use crate::{
 const WORKERS_PER_NODE: usize = 3;
 /// How long one node waits for another.
 const HOP_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long pveproxy keeps the connection of an upload that it has no answer to.
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(5);
 const REFUSAL_DELAY: Duration = Duration::from_secs(3);
 
 /// One Proxmox cluster. Clones share it.
@@ -46,9 +49,7 @@ pub struct Simulator {
 pub struct Shared {
     pub(crate) profile: Profile,
     pub(crate) backend: Arc<dyn Backend>,
-    pub(crate) certificates: Certificates,
-    /// The CA that the nodes list, once it is no longer the one that signed the API's certificate.
-    pub(crate) renewed_ca: Mutex<Option<rcgen::Certificate>>,
+    pub(crate) certificates: Mutex<Certificates>,
     pub(crate) state: Mutex<State>,
     pub(crate) locks: Locks,
     pub(crate) faults: Mutex<Faults>,
@@ -72,6 +73,8 @@ pub struct LoggedRequest {
     pub method: String,
     /// Decoded, and without `/api2/json`.
     pub path: String,
+    /// The node that took the connection.
+    pub endpoint: String,
     /// Empty if the credentials were refused.
     pub user: String,
     pub status: u16,
@@ -100,9 +103,10 @@ impl Simulator {
         let front_node = profile.nodes.first().ok_or(SetupError::NoNodes)?.name.clone();
         let workers =
             profile.nodes.iter().map(|node| (node.name.clone(), Semaphore::new(WORKERS_PER_NODE)));
+        let addresses = (profile.nodes.iter().enumerate())
+            .map(|(index, node)| (node.name.clone(), node_address(index)));
         let shared = Arc::new(Shared {
-            certificates: Certificates::generate(&front_node)?,
-            renewed_ca: Mutex::default(),
+            certificates: Certificates::generate(addresses)?.into(),
             state: Mutex::new(State::new(&profile)),
             workers: workers.collect(),
             booted: (jiff::Timestamp::now().as_second(), Instant::now()),
@@ -166,7 +170,7 @@ impl Simulator {
     /// on if the caller hangs up.
     pub async fn handle(&self, request: Request<Bytes>) -> Option<Response<Bytes>> {
         let Some(path) = request.uri().path().strip_prefix("/api2/json").map(String::from) else {
-            return Some(self.inspect(&request));
+            return Some(self.inspect(&request).await);
         };
         self.state.lock().node(&self.front_node).ok().filter(|node| node.online)?;
         let user = self.authenticate(&request).unwrap_or_default();
@@ -181,7 +185,7 @@ impl Simulator {
             _ => {}
         }
 
-        let simulator = self.clone();
+        let (simulator, is_upload) = (self.clone(), path.ends_with("/upload"));
         let answer = tokio::spawn(async move {
             if let Some(Effect::LandLate(seconds)) = effect {
                 sleep(Duration::from_secs(seconds)).await;
@@ -193,6 +197,7 @@ impl Simulator {
             Some(Effect::LoseReply) => answer.await.ok().and(None),
             Some(Effect::TimeOut) => Some(response::failure(&hop_timeout().await)),
             Some(Effect::StripReason) => answer.await.ok().map(response::without_reason),
+            _ if is_upload => timeout(UPLOAD_TIMEOUT, answer).await.ok()?.ok(),
             _ => answer.await.ok(),
         }
     }
@@ -206,6 +211,7 @@ impl Simulator {
         let mut logged = LoggedRequest {
             method: request.method().to_string(),
             path: request::unescape(path),
+            endpoint: self.front_node.clone(),
             ..LoggedRequest::default()
         };
         let response =
@@ -244,7 +250,8 @@ impl Simulator {
         let call =
             Call { effect, ..Call::new(self.clone(), logged.user.clone(), in_path, parameters) };
         route.check_permission(&call)?;
-        let workers = self.forward(call.get("node").unwrap_or(&self.front_node)).await?;
+        let node = call.get("node").filter(|_| route.is_proxied);
+        let workers = self.forward(node.unwrap_or(&self.front_node)).await?;
         let _worker = workers.acquire().await;
         sleep(self.profile.timing.request).await;
         let found =
@@ -257,7 +264,7 @@ impl Simulator {
 
     fn authenticate(&self, request: &Request<Bytes>) -> Result<String> {
         let access = &self.state.lock().access;
-        let refused = |message| ApiError::new(401, message);
+        let refused = |message| ApiError::new(401, message).bare();
         let cookies = request::header_text(request, "cookie").unwrap_or_default();
         if let Some(ticket) =
             cookies.split(';').find_map(|cookie| cookie.trim().strip_prefix("PVEAuthCookie="))
@@ -283,7 +290,7 @@ impl Simulator {
 
     async fn forward(&self, node: &str) -> Result<&Semaphore> {
         let workers = self.workers.get(node).ok_or_else(|| {
-            format!("hostname lookup '{node}' failed - failed to get address info for: {node}")
+            format!("hostname lookup '{node}' failed - failed to get address info for: {node}: Temporary failure in name resolution")
         })?;
         let (online, hanging) =
             self.state.lock().node(node).map(|node| (node.online, node.hanging))?;

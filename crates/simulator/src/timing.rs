@@ -1,4 +1,4 @@
-//! How long things take. These are assumptions, not measurements of a real host.
+//! How long things take. Uploads and listings follow Proxmox's own daemons; the rest is assumed.
 
 use std::time::Duration;
 
@@ -13,7 +13,13 @@ pub struct Timing {
     pub copy: Duration,
     /// The rest of link-cloning one.
     pub link: Duration,
-    /// An upload's copy, a resize, or the removal of a file.
+    /// An upload's task.
+    pub upload: Duration,
+    /// How long the SSH commands of an upload to another node hold a worker of the endpoint.
+    pub ssh: Duration,
+    /// Looking into one disk, for the listing of a storage that has its disks in files.
+    pub inspect: Duration,
+    /// A resize, or the removal of a file.
     pub small_task: Duration,
     pub start: Duration,
     pub shutdown: Duration,
@@ -35,6 +41,9 @@ impl Default for Timing {
             allocate: ms(100),
             copy: ms(1000),
             link: ms(0),
+            upload: ms(100),
+            ssh: ms(150),
+            inspect: ms(2),
             small_task: ms(100),
             start: ms(300),
             shutdown: ms(0),
@@ -56,6 +65,9 @@ impl Timing {
             allocate: ms(500),
             copy: ms(19_500),
             link: ms(500),
+            upload: ms(400),
+            ssh: ms(1500),
+            inspect: ms(200),
             small_task: ms(500),
             start: ms(2000),
             shutdown: ms(3000),
@@ -66,13 +78,16 @@ impl Timing {
     }
 
     /// Each duration, by its name on the command line.
-    pub fn named(&mut self) -> [(&'static str, &mut Duration); 12] {
+    pub fn named(&mut self) -> [(&'static str, &mut Duration); 15] {
         [
             ("request", &mut self.request),
             ("download", &mut self.download),
             ("allocate", &mut self.allocate),
             ("copy", &mut self.copy),
             ("link", &mut self.link),
+            ("upload", &mut self.upload),
+            ("ssh", &mut self.ssh),
+            ("inspect", &mut self.inspect),
             ("small-task", &mut self.small_task),
             ("start", &mut self.start),
             ("shutdown", &mut self.shutdown),

@@ -9,7 +9,7 @@ use crate::{
     Effect,
     api::Call,
     error::Result,
-    model::task::{Task, Transfer},
+    model::task::{Output, Task, Transfer},
 };
 
 /// The number of warnings that a successful task logged.
@@ -18,10 +18,19 @@ pub type Warnings = u32;
 impl Call {
     /// Takes `time`, in which the task's log tells how far it has come.
     pub async fn transfer(&self, kind: Transfer, time: Duration) {
-        if let Some(index) = self.task {
-            self.state().tasks[index].transfers.push((kind, Instant::now(), time));
-        }
+        self.output(Output::Progress(kind, Instant::now(), time));
         sleep(time).await;
+    }
+
+    /// Adds a line to the log of its task, if it has one.
+    pub fn print(&self, line: impl Into<String>) {
+        self.output(Output::Line(line.into()));
+    }
+
+    fn output(&self, output: Output) {
+        if let Some(index) = self.task {
+            self.state().tasks[index].output.push(output);
+        }
     }
 
     /// Starts `work` on the node that the call names, and returns its UPID.
@@ -62,7 +71,7 @@ impl Call {
                 subject,
                 caller,
                 ended: None,
-                transfers: Vec::new(),
+                output: Vec::new(),
                 seconds: (simulator.second(), None),
             });
             (index, tasks[index].upid())

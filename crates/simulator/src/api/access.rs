@@ -10,7 +10,8 @@ use crate::{
     schema::Kind::{Required, Text},
 };
 
-const ALWAYS_LISTED: [&str; 7] = ["/", "/access", "/nodes", "/pools", "/sdn", "/storage", "/vms"];
+const ALWAYS_LISTED: [&str; 8] =
+    ["/", "/access", "/access/groups", "/nodes", "/pool", "/sdn", "/storage", "/vms"];
 
 pub fn routes() -> Vec<Route> {
     vec![
@@ -32,7 +33,12 @@ async fn log_in(call: Call) -> Result {
         return Err(ApiError::new(401, "authentication failure"));
     }
     let (ticket, csrf) = access.issue_ticket(&user);
-    Ok(json!({"username": user, "ticket": ticket, "CSRFPreventionToken": csrf, "cap": {}}))
+    let mut reply =
+        json!({"username": user, "ticket": ticket, "CSRFPreventionToken": csrf, "cap": {}});
+    if call.simulator.profile.nodes.len() > 1 {
+        reply["clustername"] = json!(call.simulator.profile.name);
+    }
+    Ok(reply)
 }
 
 async fn permissions(call: Call) -> Result {

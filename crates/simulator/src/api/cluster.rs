@@ -37,6 +37,15 @@ async fn resources(call: Call) -> Result {
     let state = call.state();
     let wanted = |kind| call.get("type").is_none_or(|wanted| wanted == kind);
     let mut entries = Vec::new();
+    let may_see =
+        |path: String, privilege| state.access.check(&call.caller, &path, &[privilege]).is_ok();
+    if wanted("pool") {
+        let pools =
+            state.pools.keys().filter(|name| may_see(format!("/pool/{name}"), "Pool.Audit"));
+        entries.extend(
+            pools.map(|name| json!({"id": format!("/pool/{name}"), "type": "pool", "pool": name})),
+        );
+    }
     if wanted("vm") {
         entries.extend(
             vm_entries(&state, &call.caller).chain(container_entries(&state, &call.caller)),
@@ -49,8 +58,22 @@ async fn resources(call: Call) -> Result {
         if wanted("storage") {
             entries.extend(storage_entries(&state, &call.caller, node));
         }
+        if wanted("sdn") && may_see("/sdn/zones/localnetwork".to_owned(), "SDN.Audit") {
+            entries.push(zone_entry(&node.profile.name, call.is_v8()));
+        }
     }
     Ok(entries.into())
+}
+
+fn zone_entry(node: &str, is_v8: bool) -> Value {
+    let zone = "localnetwork";
+    let mut entry = if is_v8 {
+        json!({"id": format!("sdn/{node}/{zone}"), "type": "sdn", "sdn": zone})
+    } else {
+        json!({"id": format!("network/{node}/zone/{zone}"), "type": "network", "network": zone, "network-type": "zone"})
+    };
+    (entry["node"], entry["status"]) = (json!(node), json!("ok"));
+    entry
 }
 
 fn vm_entries(state: &State, caller: &str) -> impl Iterator<Item = Value> {
@@ -88,13 +111,21 @@ fn container_entries(state: &State, caller: &str) -> impl Iterator<Item = Value>
 
 fn node_entry(state: &State, caller: &str, node: &Node) -> Value {
     let name = &node.profile.name;
-    let status = if node.online { "online" } else { "offline" };
+    let status = match (node.online, node.is_sampled()) {
+        (false, _) => "offline",
+        (true, false) => "unknown",
+        (true, true) => "online",
+    };
     let mut entry =
         json!({"id": format!("node/{name}"), "type": "node", "node": name, "status": status});
     if node.maintenance {
         entry["hastate"] = json!("maintenance");
     }
-    if node.online && state.access.check(caller, &format!("/nodes/{name}"), &["Sys.Audit"]).is_ok()
+    if node.profile.is_arm {
+        entry["host-arch"] = json!("aarch64");
+    }
+    if node.is_sampled()
+        && state.access.check(caller, &format!("/nodes/{name}"), &["Sys.Audit"]).is_ok()
     {
         entry["maxcpu"] = json!(node.profile.cores);
         entry["maxmem"] = json!(node.profile.memory_gib << 30);
@@ -103,15 +134,16 @@ fn node_entry(state: &State, caller: &str, node: &Node) -> Value {
 }
 
 fn storage_entries(state: &State, caller: &str, node: &Node) -> impl Iterator<Item = Value> {
-    state.storages.definitions.iter().filter_map(move |storage| {
+    let enabled = state.storages.definitions.iter().filter(|storage| !storage.disabled);
+    enabled.filter_map(move |storage| {
         let (name, node_name) = (&storage.name, &node.profile.name);
         state.access.check(caller, &format!("/storage/{name}"), &["Datastore.Audit"]).ok()?;
         let mut entry = json!({
             "id": format!("storage/{node_name}/{name}"), "type": "storage", "storage": name,
             "node": node_name, "plugintype": storage.kind.plugin(), "content": storage.content,
-            "shared": u8::from(storage.kind.is_shared()), "status": "unknown",
+            "shared": u8::from(storage.is_shared()), "status": "unknown",
         });
-        if node.online && !node.inactive_storages.contains(name) {
+        if node.is_sampled() && !node.inactive_storages.contains(name) {
             entry["status"] = json!("available");
             entry["maxdisk"] = json!(storage.size_gib << 30);
             entry["disk"] = json!(state.storages.used_bytes(node_name, storage));

@@ -116,6 +116,8 @@ pub struct Route {
     parameters: Declared,
     takes_vm_config: bool,
     is_new_in_9: bool,
+    /// Whether the node in the path runs it, and not the one that took the connection.
+    pub is_proxied: bool,
     pub handler: Handler,
 }
 
@@ -133,6 +135,7 @@ impl Route {
             parameters: &[],
             takes_vm_config: false,
             is_new_in_9: false,
+            is_proxied: true,
             handler,
         }
     }
@@ -147,6 +150,10 @@ impl Route {
 
     fn takes_vm_config(self) -> Self {
         Self { takes_vm_config: true, ..self }
+    }
+
+    fn unproxied(self) -> Self {
+        Self { is_proxied: false, ..self }
     }
 
     fn since_9(self) -> Self {

@@ -1,4 +1,4 @@
-//! A node's certificates and networks.
+//! A node's status, containers, certificates and networks.
 
 use http::Method;
 use serde_json::json;
@@ -8,19 +8,50 @@ use crate::{certificates::fingerprint, error::Result, schema::Kind::OneOf};
 
 pub fn routes() -> Vec<Route> {
     vec![
+        Route::new(Method::GET, "/nodes/{node}/status", status)
+            .needs(|call| call.require(&format!("/nodes/{}", call.node()), &["Sys.Audit"])),
+        Route::new(Method::GET, "/nodes/{node}/lxc", containers),
         Route::new(Method::GET, "/nodes/{node}/certificates/info", certificates),
         Route::new(Method::GET, "/nodes/{node}/network", bridges)
             .takes(&[("type", OneOf(&["bridge", "any_bridge", "any_local_bridge"]))]),
     ]
 }
 
+/// A running VM counts as using all its memory.
+async fn status(call: Call) -> Result {
+    let state = call.state();
+    let host = &state.node(call.node())?.profile;
+    let running = state.vms.values().filter(|vm| vm.node == host.name && vm.is_running());
+    let total = host.memory_gib << 30;
+    let used = running.map(|vm| vm.memory_bytes()).sum::<u64>().min(total);
+    Ok(json!({
+        "uptime": call.simulator.second() as u64, "cpu": 0, "loadavg": ["0.00", "0.00", "0.00"],
+        "cpuinfo": {"cpus": host.cores, "cores": host.cores, "sockets": 1},
+        "memory": {"total": total, "used": used, "free": total - used},
+    }))
+}
+
+async fn containers(call: Call) -> Result {
+    let all = call.state().containers.clone();
+    let visible = all.iter().filter(|(vmid, container)| {
+        container.node == call.node()
+            && call.require(&format!("/vms/{vmid}"), &["VM.Audit"]).is_ok()
+    });
+    let entries = visible.map(|(vmid, container)| {
+        json!({
+            "vmid": vmid, "type": "lxc", "status": "running", "tags": container.tags,
+            "cpus": container.cores, "maxmem": container.memory_gib << 30,
+        })
+    });
+    Ok(entries.collect())
+}
+
 async fn certificates(call: Call) -> Result {
-    let certificates = &call.simulator.certificates;
-    let renewed = call.simulator.renewed_ca.lock();
-    let ca = renewed.as_ref().unwrap_or(&certificates.ca);
-    let files = [("pve-root-ca.pem", ca), ("pve-ssl.pem", &certificates.leaf)];
-    let entries = files.map(|(name, file)| json!({"filename": name, "fingerprint": fingerprint(file), "pem": file.pem()}));
-    Ok(json!(entries))
+    let files = call.simulator.certificates.lock().files(call.node());
+    let entries = files.into_iter().map(|(name, file)| {
+        json!({"filename": name, "fingerprint": fingerprint(&file), "pem": file.pem()})
+    });
+    Ok(entries.collect())
 }
 
 /// Bridges that the caller may neither see nor use are left out (`PVE::API2::Network::index`).
@@ -34,5 +65,13 @@ async fn bridges(call: Call) -> Result {
             .check(&call.caller, &state.bridge_path(name), &["SDN.Audit", "SDN.Use"])
             .is_ok()
     });
-    Ok(visible.map(|(name, kind)| json!({"iface": name, "type": kind, "active": 1})).collect())
+    let mtu = state.node(call.node())?.profile.mtu;
+    let entries = visible.map(|(name, kind)| {
+        let mut entry = json!({"iface": name, "type": kind, "active": 1});
+        if mtu != 1500 {
+            entry["mtu"] = json!(mtu.to_string());
+        }
+        entry
+    });
+    Ok(entries.collect())
 }

@@ -9,12 +9,12 @@ use super::{
     qemu::{disks, keys},
 };
 use crate::{
-    StorageKind,
+    StorageKind, StorageProfile,
     backend::DiskSource,
     error::{ApiError, Result, die},
     model::{
         property,
-        storage::{Volume, content_of, storage_of},
+        storage::{Volume, content_of, format_of, storage_of},
     },
     schema::{
         self,
@@ -41,6 +41,9 @@ pub fn routes() -> Vec<Route> {
                 ("size", Required(&Pattern(r"\d+[MG]?"))),
                 keys::FORMAT,
             ]),
+        Route::new(Method::GET, "/nodes/{node}/storage/{storage}/status", status)
+            .needs(|call| call.require_on_storage(call.text("storage"), READ)),
+        Route::new(Method::GET, "/nodes/{node}/storage/{storage}/content/{*volume}", describe),
         Route::new(Method::DELETE, "/nodes/{node}/storage/{storage}/content/{*volume}", delete),
     ]
 }
@@ -72,23 +75,59 @@ async fn storages(call: Call) -> Result {
             && call.get("content").is_none_or(|content| storage.allows(content))
     });
     let entries = definitions.iter().map(|storage| {
-        let (total, used) =
-            (storage.size_gib << 30, call.state().storages.used_bytes(call.node(), storage));
-        json!({
-            "storage": storage.name, "type": storage.kind.plugin(), "content": storage.content,
-            "shared": u8::from(storage.kind.is_shared()), "enabled": 1, "active": 1,
-            "total": total, "used": used, "avail": total - used,
-        })
+        let mut entry = usage(&call, storage);
+        entry["storage"] = json!(storage.name);
+        entry
     });
     Ok(entries.collect())
 }
 
+async fn status(call: Call) -> Result {
+    let storage = call.state().storages.enabled(call.text("storage"))?;
+    Ok(usage(&call, &storage))
+}
+
+fn usage(call: &Call, storage: &StorageProfile) -> Value {
+    let (mut total, mut used) = (0, 0);
+    if !storage.disabled {
+        (total, used) =
+            (storage.size_gib << 30, call.state().storages.used_bytes(call.node(), storage));
+    }
+    let is_on = u8::from(!storage.disabled);
+    json!({
+        "type": storage.kind.plugin(), "content": storage.content,
+        "shared": u8::from(storage.is_shared()), "enabled": is_on, "active": is_on,
+        "total": total, "used": used, "avail": total - used,
+    })
+}
+
+async fn describe(call: Call) -> Result {
+    let (storage, volid) = named_volume(&call)?;
+    let volume = call.state().storages.get(call.node(), &volid);
+    check_volume_access(&call, &volid, volume.as_ref().ok())?;
+    let Ok(volume) = volume else { die!("volume_size_info on '{volid}' failed") };
+    let (path, size) = (storage.path_of(&volid), volume.size());
+    Ok(json!({"path": path, "size": size, "used": size, "format": format_of(&volid)}))
+}
+
+/// On a storage of files, Proxmox runs `qemu-img info` on every disk that the call may be about.
 async fn volumes(call: Call) -> Result {
-    let storage = call.state().storages.definition(call.text("storage"))?;
+    let storage = call.state().storages.enabled(call.text("storage"))?;
     let all: Vec<_> = (call.state().storages.list(call.node(), &storage.name))
         .map(|(volid, volume)| (volid.to_owned(), volume.clone()))
         .collect();
+    if storage.kind.holds_files() && call.get("content").is_none_or(|wanted| wanted == "images") {
+        let is_meant = |owner| call.number("vmid").is_none_or(|vmid: u32| vmid == owner);
+        let disks = all
+            .iter()
+            .filter(|(_, it)| matches!(it, Volume::Disk { owner, .. } if is_meant(*owner)));
+        sleep(call.timing().inspect * disks.count() as u32).await;
+    }
     let entries = all.iter().filter_map(|(volid, volume)| {
+        // Proxmox's pattern for files leaves hidden ones out.
+        if volid.contains("/.") {
+            return None;
+        }
         check_volume_access(&call, volid, Some(volume)).ok()?;
         let content = content_of(volid);
         let format = volid.rsplit_once('.').map_or("raw", |(_, extension)| extension);
@@ -115,11 +154,8 @@ const LINSTOR_NAMES: &str =
 
 /// The owner need not exist. A block storage insists on its name in the disk's, and a directory on a format.
 async fn allocate(call: Call) -> Result {
-    let (storage, file, owner) = (
-        call.state().storages.definition(call.text("storage"))?,
-        call.text("filename"),
-        call.vmid(),
-    );
+    let (storage, file, owner) =
+        (call.state().storages.enabled(call.text("storage"))?, call.text("filename"), call.vmid());
     let name = match storage.kind.holds_files() {
         true if file.ends_with(".raw") => format!("{owner}/{file}"),
         true => die!("unable to parse volume filename '{file}'"),
@@ -143,30 +179,40 @@ async fn allocate(call: Call) -> Result {
     call.suffer().await?;
     sleep(call.timing().allocate).await;
     if call.state().storages.get(call.node(), &format!("{}:{name}", storage.name)).is_ok() {
+        let name = if storage.kind.holds_files() { storage.path_of(&name) } else { name };
         die!("disk image '{name}' already exists");
     }
+    call.state().storages.check_room(call.node(), &storage, size)?;
     let (volid, id, size) =
         call.state().storages.allocate_named(call.node(), &storage, owner, size, &name);
     disks::fill(&call, &volid, id, DiskSource::Blank, size).await?;
     Ok(volid.into())
 }
 
-/// Nothing checks whether a VM uses the volume, and a missing one ends `OK`.
-async fn delete(call: Call) -> Result {
-    let (storage, volume) = (call.text("storage").to_owned(), call.text("volume"));
+/// The storage and the ID of the volume in the call's path.
+fn named_volume(call: &Call) -> Result<(StorageProfile, String)> {
+    let (storage, volume) = (call.text("storage"), call.text("volume"));
     let volid =
         if volume.contains(':') { volume.to_owned() } else { format!("{storage}:{volume}") };
     if storage_of(&volid) != storage {
-        return Err(ApiError::parameter(
-            "storage",
-            format!("storage ID mismatch ({} != {storage})", storage_of(&volid)),
-        ));
+        let problem = format!("storage ID mismatch ({} != {storage})", storage_of(&volid));
+        return Err(ApiError::parameter("storage", problem));
     }
-    call.state().storages.definition(&storage)?;
-    call.require_on_storage(&storage, &["Datastore.Allocate"])?;
-    Ok(call.fork("imgdel", storage, |call| async move {
+    Ok((call.state().storages.enabled(storage)?, volid))
+}
+
+/// Nothing checks whether a VM uses the volume, and a missing one ends `OK`.
+async fn delete(call: Call) -> Result {
+    let (storage, volid) = named_volume(&call)?;
+    call.require_on_storage(&storage.name, &["Datastore.Allocate"])?;
+    Ok(call.fork("imgdel", storage.name.clone(), |call| async move {
         call.suffer().await?;
         sleep(call.timing().small_task).await;
-        disks::free(&call, &volid).await.map(|()| 0)
+        let was_there = call.state().storages.get(call.node(), &volid).is_ok();
+        disks::free(&call, &volid).await?;
+        if was_there && content_of(&volid) == "snippets" {
+            call.simulator.remake_if_empty(call.node(), &storage);
+        }
+        Ok(0)
     }))
 }

@@ -3,13 +3,13 @@
 use http::Method;
 use serde_json::{Value, json};
 
-use super::{Call, Route};
+use super::{Call, Route, storage::READ};
 use crate::{
     StorageKind, StorageProfile,
     error::{Result, die},
     model::property::split_list,
     schema::{
-        Kind::{Format, OneOf, Required, Text},
+        Kind::{Bool, Format, OneOf, Required, Text},
         STORAGE_ID,
     },
 };
@@ -23,11 +23,12 @@ pub fn routes() -> Vec<Route> {
             ("path", Required(&Format(r"/[-/a-zA-Z0-9_.@]+", "invalid storage path"))),
             ("content", Required(&Text)),
         ]),
+        Route::new(Method::GET, "/storage", list).takes(&[("type", Text)]),
         Route::new(Method::GET, "/storage/{storage}", read)
             .needs(|call| call.require_on_storage(call.text("storage"), &["Datastore.Allocate"])),
-        Route::new(Method::PUT, "/storage/{storage}", set_content)
+        Route::new(Method::PUT, "/storage/{storage}", update)
             .needs(may_manage)
-            .takes(&[("content", Required(&Text))]),
+            .takes(&[("content", Text), ("disable", Bool)]),
         Route::new(Method::DELETE, "/storage/{storage}", remove).needs(may_manage),
     ]
 }
@@ -45,28 +46,52 @@ async fn create(call: Call) -> Result {
     Ok(json!({"storage": name, "type": "dir"}))
 }
 
+async fn list(call: Call) -> Result {
+    let mut all = call.state().storages.definitions.clone();
+    all.retain(|storage| {
+        call.require_on_storage(&storage.name, READ).is_ok()
+            && call.get("type").is_none_or(|kind| kind == storage.kind.plugin())
+    });
+    Ok(all.iter().map(config).collect())
+}
+
 async fn read(call: Call) -> Result {
-    let storage = call.state().storages.definition(call.text("storage"))?;
+    Ok(config(&call.state().storages.definition(call.text("storage"))?))
+}
+
+fn config(storage: &StorageProfile) -> Value {
     let mut config =
         json!({"storage": storage.name, "type": storage.kind.plugin(), "content": storage.content});
     if storage.kind.holds_files() {
         config["path"] = json!(storage.path);
     }
-    Ok(config)
+    let flags = [
+        ("shared", storage.is_shared()),
+        ("sparse", storage.sparse),
+        ("disable", storage.disabled),
+    ];
+    for (flag, _) in flags.into_iter().filter(|(_, is_set)| *is_set) {
+        config[flag] = json!(1);
+    }
+    config
 }
 
-async fn set_content(call: Call) -> Result {
+async fn update(call: Call) -> Result {
     let storages = &mut call.state().storages;
-    let storage = storages.definition(call.text("storage"))?;
-    let content: Vec<_> = split_list(call.text("content")).collect();
-    let needs_files = content.iter().find(|content| !["images", "rootdir"].contains(content));
-    if let Some(content) = needs_files.filter(|_| !storage.kind.holds_files()) {
-        die!("update storage failed: storage does not support content type '{content}'");
+    let mut storage = storages.definition(call.text("storage"))?;
+    if let Some(content) = call.get("content") {
+        let content: Vec<_> = split_list(content).collect();
+        let needs_files = content.iter().find(|content| !["images", "rootdir"].contains(content));
+        if let Some(content) = needs_files.filter(|_| !storage.kind.holds_files()) {
+            die!("update storage failed: storage does not support content type '{content}'");
+        }
+        storage.content = content.join(",");
     }
-    for definition in
-        storages.definitions.iter_mut().filter(|definition| definition.name == storage.name)
-    {
-        definition.content = content.join(",");
+    if call.get("disable").is_some() {
+        storage.disabled = call.flag("disable");
+    }
+    for definition in storages.definitions.iter_mut().filter(|it| it.name == storage.name) {
+        *definition = storage.clone();
     }
     Ok(json!({"storage": storage.name, "type": storage.kind.plugin()}))
 }

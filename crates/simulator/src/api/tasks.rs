@@ -79,7 +79,14 @@ async fn recent(call: Call) -> Result {
     });
     Ok(recent
         .filter(|task| sees_all || user_of(&task.caller) == call.caller)
-        .map(|task| row(task, None))
+        .map(|task| {
+            let mut row = row(task, None);
+            row.as_object_mut()
+                .into_iter()
+                .for_each(|row| row.retain(|key, _| key != "pid" && key != "pstart"));
+            row["saved"] = json!(u8::from(task.ended.is_some()));
+            row
+        })
         .collect())
 }
 

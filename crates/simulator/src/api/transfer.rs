@@ -1,5 +1,7 @@
 //! Uploads and downloads (`PVE::API2::Storage::Status`).
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use http::Method;
 use sha2::Digest;
@@ -8,7 +10,11 @@ use tokio::time::sleep;
 use super::{Call, Route};
 use crate::{
     error::{ApiError, Result, die},
-    model::{image, storage::Volume, task::Transfer},
+    model::{
+        image,
+        storage::{Volume, format_of},
+        task::Transfer,
+    },
     schema::{
         self,
         Kind::{self, Bool, MaxLength, OneOf, Pattern, Required, Text},
@@ -24,7 +30,8 @@ const ALGORITHM: (&str, Kind) =
 pub fn routes() -> Vec<Route> {
     vec![
         Route::new(Method::POST, "/nodes/{node}/storage/{storage}/upload", upload)
-            .needs(may_add_files)
+            .unproxied()
+            .needs(|call| may_add_files(call).map_err(ApiError::bare))
             .takes(&[CONTENT, FILE_NAME, CHECKSUM, ALGORITHM]),
         Route::new(Method::POST, "/nodes/{node}/storage/{storage}/download-url", download)
             .needs(may_download)
@@ -53,7 +60,7 @@ fn may_download(call: &Call) -> Result<()> {
         .map_err(|_| ApiError::new(403, "Permission check failed"))
 }
 
-/// Checks what both calls have in common, and returns the file's name and volume ID.
+/// Checks what both calls have in common, and returns the file's path and volume ID.
 fn destination(call: &Call, refusal: fn(&str, &str) -> String) -> Result<(String, String)> {
     for (given, needed) in [("checksum", "checksum-algorithm"), ("checksum-algorithm", "checksum")]
     {
@@ -65,7 +72,7 @@ fn destination(call: &Call, refusal: fn(&str, &str) -> String) -> Result<(String
         }
     }
     let (storage, content) =
-        (call.state().storages.definition(call.text("storage"))?, call.text("content"));
+        (call.state().storages.enabled(call.text("storage"))?, call.text("content"));
     if !storage.kind.holds_files() {
         die!("can't upload to storage type '{}', not a file based storage!", storage.kind.plugin());
     }
@@ -82,7 +89,7 @@ fn destination(call: &Call, refusal: fn(&str, &str) -> String) -> Result<(String
         return Err(ApiError::parameter("filename", problem));
     }
     let volid = format!("{}:{content}/{name}", storage.name);
-    Ok((name, volid))
+    Ok((storage.path_of(&volid), volid))
 }
 
 fn verify_checksum(call: &Call, bytes: &[u8]) -> Result<()> {
@@ -102,11 +109,27 @@ fn verify_checksum(call: &Call, bytes: &[u8]) -> Result<()> {
     Ok(())
 }
 
-fn verify(call: &Call, name: &str, bytes: &[u8]) -> Result<()> {
+/// `draft` is where the file is until it has passed.
+fn verify(call: &Call, draft: &str, volid: &str, bytes: &[u8]) -> Result<()> {
     verify_checksum(call, bytes)?;
     if call.text("content") == "import" {
-        image::virtual_size(name, bytes)
+        image::virtual_size(draft, format_of(volid), bytes)
             .map_err(|error| error.prefixed("failed to verify file:"))?;
+    }
+    Ok(())
+}
+
+/// Before it answers, the endpoint's worker logs in to the other node twice, with no time limit.
+async fn prepare_other_node(call: &Call) -> Result<()> {
+    let (node, storage) = (call.node(), call.text("storage"));
+    sleep(call.timing().ssh).await;
+    while call.state().node(node)?.hanging {
+        sleep(Duration::from_secs(1)).await;
+    }
+    if call.state().node(node).is_ok_and(|node| node.refuses_ssh || !node.online) {
+        die!(
+            "can't activate storage '{storage}' on node '{node}': command '/usr/bin/ssh -o BatchMode=yes {node} -- /usr/sbin/pvesm status --storage {storage}' failed: exit code 255"
+        );
     }
     Ok(())
 }
@@ -114,16 +137,19 @@ fn verify(call: &Call, name: &str, bytes: &[u8]) -> Result<()> {
 /// The task runs on the node that took the connection. It copies straight to the final name,
 /// over any file that is there, so the file is listed before it is whole.
 async fn upload(call: Call) -> Result {
-    let (name, volid) = destination(&call, |storage, content| {
+    let (_, volid) = destination(&call, |storage, content| {
         format!("storage '{storage}' does not support '{content}' content")
     })?;
     let Some(bytes) = call.file.clone() else { die!("missing temporary file name") };
     let front_node = call.simulator.front_node.clone();
+    if call.node() != front_node {
+        prepare_other_node(&call).await?;
+    }
     Ok(call.fork_on(front_node, "imgcopy", "", |call| async move {
-        verify(&call, &name, &bytes)?;
+        verify(&call, "/var/tmp/pveupload", &volid, &bytes)?;
         call.state().storages.put(call.node(), &volid, Volume::File(Bytes::new()));
         call.suffer().await?;
-        sleep(call.timing().small_task).await;
+        sleep(call.timing().upload).await;
         call.state().storages.put(call.node(), &volid, Volume::File(bytes));
         Ok(0)
     }))
@@ -131,28 +157,39 @@ async fn upload(call: Call) -> Result {
 
 /// Takes no lock: parallel downloads all run (`PVE::Tools::download_file_from_url`).
 async fn download(call: Call) -> Result {
-    let (name, volid) = destination(&call, |storage, content| {
+    let (path, volid) = destination(&call, |storage, content| {
         format!("storage '{storage}' is not configured for content-type '{content}'")
     })?;
-    Ok(call.fork("download", name.clone(), |call| async move {
+    let name = path.rsplit('/').next().unwrap_or_default().to_owned();
+    Ok(call.fork("download", name, |call| async move {
         if let Some(existing) = call.simulator.file(call.node(), &volid) {
             if call.get("checksum").is_none() {
-                die!("refusing to override existing file '/var/lib/vz/import/{name}'");
+                die!("refusing to override existing file '{path}'");
             }
             let verified = verify_checksum(&call, &existing);
             return verified
                 .map(|()| 0)
                 .map_err(|error| format!("{}, aborting", error.message).into());
         }
+        let url = call.text("url");
+        call.print(format!("downloading {url} to {path}"));
         call.suffer().await?;
-        call.transfer(Transfer::Download, call.timing().download).await;
-        let mut found = call.simulator.web.lock().get(call.text("url")).cloned();
+        let mut found = call.simulator.web.lock().get(url).cloned();
         if found.is_none() {
-            found = call.simulator.backend.download(call.text("url")).await;
+            found = call.simulator.backend.download(url).await;
         }
-        let Some(bytes) = found else { die!("download failed: exit code 8") };
-        verify(&call, &name, &bytes)?;
+        let Some(bytes) = found else {
+            let time = jiff::Timestamp::from_second(call.simulator.now()).unwrap_or_default();
+            call.print("HTTP request sent, awaiting response... 404 File not found");
+            call.print(format!("{} ERROR 404: File not found.", time.strftime("%F %T")));
+            die!("download failed: exit code 8");
+        };
+        call.print("HTTP request sent, awaiting response... 200 OK");
+        call.transfer(Transfer::Download, call.timing().download).await;
+        let draft = format!("{path}.tmp_dwnl.{}", call.task.unwrap_or_default());
+        verify(&call, &draft, &volid, &bytes)?;
         call.state().storages.put(call.node(), &volid, Volume::File(bytes));
+        call.print(format!("download of '{url}' to '{path}' finished"));
         Ok(0)
     }))
 }

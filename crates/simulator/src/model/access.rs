@@ -14,14 +14,15 @@ pub const ROOT: &str = "root@pam";
 const TICKET_LIFE_SECONDS: u64 = 7200;
 
 const PRIVILEGES: &str = "Datastore.Allocate Datastore.AllocateSpace Datastore.AllocateTemplate \
-    Datastore.Audit Mapping.Audit Mapping.Modify Mapping.Use Permissions.Modify Pool.Allocate \
-    Pool.Audit SDN.Allocate SDN.Audit SDN.Use Sys.AccessNetwork Sys.Audit Sys.Console Sys.Modify \
-    VM.Allocate VM.Audit VM.Backup VM.Clone VM.Config.CDROM VM.Config.CPU VM.Config.Cloudinit \
-    VM.Config.Disk VM.Config.HWType VM.Config.Memory VM.Config.Network VM.Config.Options \
-    VM.Console VM.Migrate VM.PowerMgmt VM.Snapshot";
+    Datastore.Audit Group.Allocate Mapping.Audit Mapping.Modify Mapping.Use Permissions.Modify \
+    Pool.Allocate Pool.Audit Realm.Allocate Realm.AllocateUser SDN.Allocate SDN.Audit SDN.Use \
+    Sys.AccessNetwork Sys.Audit Sys.Console Sys.Incoming Sys.Modify Sys.PowerMgmt Sys.Syslog \
+    User.Modify VM.Allocate VM.Audit VM.Backup VM.Clone VM.Config.CDROM VM.Config.CPU \
+    VM.Config.Cloudinit VM.Config.Disk VM.Config.HWType VM.Config.Memory VM.Config.Network \
+    VM.Config.Options VM.Console VM.Migrate VM.PowerMgmt VM.Snapshot VM.Snapshot.Rollback";
 const PRIVILEGES_8: &str = "VM.Monitor";
-const PRIVILEGES_9: &str = "VM.GuestAgent.Audit VM.GuestAgent.FileRead VM.GuestAgent.FileWrite \
-    VM.GuestAgent.Unrestricted";
+const PRIVILEGES_9: &str = "VM.GuestAgent.Audit VM.GuestAgent.FileRead \
+    VM.GuestAgent.FileSystemMgmt VM.GuestAgent.FileWrite VM.GuestAgent.Unrestricted VM.Replicate";
 
 /// Privileges on a path. A grant on a deeper path replaces what would be inherited.
 #[derive(Clone, Debug)]
@@ -101,9 +102,14 @@ impl Access {
             .filter(|ticket| ticket.issued.elapsed().as_secs() < TICKET_LIFE_SECONDS)
     }
 
-    /// The paths that any access control list names.
-    pub fn paths(&self) -> impl Iterator<Item = &str> {
-        self.grants.values().flatten().map(|grant| grant.path.as_str())
+    /// The paths that any access control list names, and those above them.
+    pub fn paths(&self) -> BTreeSet<&str> {
+        let mut paths = BTreeSet::new();
+        for Grant { path, .. } in self.grants.values().flatten() {
+            paths.extend(path.match_indices('/').skip(1).map(|(end, _)| &path[..end]));
+            paths.insert(path);
+        }
+        paths
     }
 
     /// The caller's privileges on `path`, each with whether it propagates.

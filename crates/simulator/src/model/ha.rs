@@ -7,6 +7,10 @@ use sha2::{Digest, Sha256};
 
 use crate::error::{Result, die};
 
+/// The keys whose values are listed as numbers.
+const NUMBERS: [&str; 7] =
+    ["auto-rebalance", "disable", "failback", "nofailback", "order", "restricted", "strict"];
+
 pub type Section = BTreeMap<String, String>;
 
 /// One config file: its sections, by ID.
@@ -36,7 +40,18 @@ pub fn items(section: &Section, key: &str) -> BTreeSet<String> {
     all.filter(|item| !item.is_empty()).map(String::from).collect()
 }
 
-fn says(section: &Section, key: &str, value: &str) -> bool {
+/// The nodes of a group or rule, each with its priority.
+pub fn priorities(section: &Section) -> BTreeMap<&str, i64> {
+    let items = section.get("nodes").into_iter().flat_map(|list| list.split(','));
+    let parts = items.map(|item| item.split_once(':').unwrap_or((item, "0")));
+    parts.map(|(node, priority)| (node, priority.parse().unwrap_or_default())).collect()
+}
+
+pub fn is_resource_rule(rule: &Section, affinity: &str) -> bool {
+    says(rule, "type", "resource-affinity") && says(rule, "affinity", affinity)
+}
+
+pub fn says(section: &Section, key: &str, value: &str) -> bool {
     section.get(key).is_some_and(|own| own == value)
 }
 
@@ -57,6 +72,9 @@ impl Table {
         let digest = self.digest();
         let entries = self.0.iter().map(|(id, section)| {
             let mut entry = json!(section);
+            for (key, value) in section.iter().filter(|(key, _)| NUMBERS.contains(&key.as_str())) {
+                entry[key] = json!(value.parse::<u32>().unwrap_or_default());
+            }
             (entry[key], entry["digest"]) = (json!(id), json!(digest));
             entry
         });
@@ -98,49 +116,36 @@ impl Ha {
     }
 
     fn rules_of<'a>(&'a self, sid: &'a str) -> impl Iterator<Item = &'a Section> {
-        self.rules.0.values().filter(move |rule| items(rule, "resources").contains(sid))
+        let in_force = self.rules.0.values().filter(|rule| !says(rule, "disable", "1"));
+        in_force.filter(move |rule| items(rule, "resources").contains(sid))
     }
 
-    /// The nodes of its group or node rule, and whether it may be on no others.
-    pub fn nodes_of(&self, sid: &str) -> Option<(BTreeSet<String>, bool)> {
-        let group = self.resources.0.get(sid)?.get("group").and_then(|id| self.groups.0.get(id));
-        let bound = group.or(self.rules_of(sid).find(|rule| rule.contains_key("nodes")))?;
-        Some((items(bound, "nodes"), says(bound, "restricted", "1") || says(bound, "strict", "1")))
+    fn group_of(&self, sid: &str) -> Option<&Section> {
+        self.groups.0.get(self.resources.0.get(sid)?.get("group")?)
+    }
+
+    /// The priority that its group or node rule gives `node`. `None` if it may not run there. Where
+    /// the list is not strict, every other node comes after those in it.
+    pub fn priority(&self, sid: &str, node: &str) -> Option<i64> {
+        let node_rule = || self.rules_of(sid).find(|rule| rule.contains_key("nodes"));
+        let Some(bound) = self.group_of(sid).or_else(node_rule) else { return Some(0) };
+        let listed = match priorities(bound).remove(node) {
+            found if says(bound, "affinity", "negative") => found.is_none().then_some(0),
+            found => found,
+        };
+        let is_strict = says(bound, "restricted", "1") || says(bound, "strict", "1");
+        listed.or((!is_strict).then_some(-1))
+    }
+
+    /// Whether it is moved to a node of a higher priority, though it runs well where it is.
+    pub fn fails_back(&self, sid: &str) -> bool {
+        !self.group_of(sid).is_some_and(|group| says(group, "nofailback", "1"))
+            && !self.resources.0.get(sid).is_some_and(|resource| says(resource, "failback", "0"))
     }
 
     /// The resources that it must be with, or away from.
     pub fn partners(&self, sid: &str, affinity: &str) -> BTreeSet<String> {
-        let rules = self.rules_of(sid).filter(|rule| says(rule, "affinity", affinity));
+        let rules = self.rules_of(sid).filter(|rule| is_resource_rule(rule, affinity));
         rules.flat_map(|rule| items(rule, "resources")).filter(|other| other != sid).collect()
-    }
-
-    /// What is wrong with the rule `id` among the others (`PVE::HA::Rules::check_feasibility`).
-    pub fn conflict(&self, id: &str) -> Option<String> {
-        let rule = self.rules.0.get(id)?;
-        let members = items(rule, "resources");
-        if rule.contains_key("nodes") {
-            let is_taken = |sid: &&String| {
-                self.rules_of(sid).filter(|it| it.contains_key("nodes")).count() > 1
-            };
-            let sid = members.iter().find(is_taken)?;
-            return Some(format!("resource '{sid}' is already used in another node affinity rule"));
-        }
-        let is_negative = says(rule, "affinity", "negative");
-        let opposite = if is_negative { "positive" } else { "negative" };
-        let bounds: Option<Vec<_>> = members.iter().map(|sid| self.nodes_of(sid)).collect();
-        let room =
-            bounds.map(|all| BTreeSet::from_iter(all.into_iter().flat_map(|(nodes, _)| nodes)));
-        Some(if members.len() < 2 {
-            "rule is ineffective as there are less than two resources".to_owned()
-        } else if is_negative && members.len() > self.known_nodes {
-            "rule defines more resources than available nodes".to_owned()
-        } else if is_negative && room.is_some_and(|nodes| nodes.len() < members.len()) {
-            "two or more resources are restricted to less nodes than available to the resources"
-                .to_owned()
-        } else if members.iter().any(|sid| !self.partners(sid, opposite).is_disjoint(&members)) {
-            format!("rule shares two or more resources with a {opposite} resource affinity rule")
-        } else {
-            return None;
-        })
     }
 }

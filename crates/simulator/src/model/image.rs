@@ -16,10 +16,9 @@ pub fn blank_qcow2(virtual_size: u64) -> Bytes {
         .into()
 }
 
-/// The size of the disk in `bytes`. The file's extension, not its content, declares the format.
-pub fn virtual_size(file: &str, bytes: &[u8]) -> Result<u64> {
+/// The size of the disk in `bytes`. Its `format` is declared, and never guessed from the content.
+pub fn virtual_size(file: &str, format: &str, bytes: &[u8]) -> Result<u64> {
     let field = |at: usize| bytes.get(at..at + 8).and_then(|field| <[u8; 8]>::try_from(field).ok());
-    let format = file.rsplit('.').next().unwrap_or_default();
     match (format, field(8), field(12), field(24)) {
         ("raw", ..) => Ok(bytes.len() as u64),
         ("qcow2", Some(backing_file), _, Some(size)) if bytes.starts_with(QCOW2_MAGIC) => {

@@ -3,6 +3,7 @@
 pub mod access;
 pub mod disk;
 pub mod ha;
+mod ha_conflicts;
 pub mod image;
 pub mod property;
 pub mod storage;
@@ -30,8 +31,21 @@ pub struct Node {
     pub maintenance: bool,
     /// It is in the cluster, but its API does not answer.
     pub hanging: bool,
+    /// Whether the other nodes cannot log in to it as root.
+    pub refuses_ssh: bool,
+    /// Whether its pvestatd hangs, as it does on a storage that does not answer.
+    pub is_stalled: bool,
+    /// When its pvestatd last reported.
+    sampled: Instant,
     /// Storages that it cannot activate, such as a share whose server is away.
     pub inactive_storages: BTreeSet<String>,
+}
+
+impl Node {
+    /// Whether the cluster has recent figures of it. A node with none is listed as `unknown`.
+    pub fn is_sampled(&self) -> bool {
+        self.online && (!self.is_stalled || self.sampled.elapsed().as_secs() < SAMPLE_LIFE_SECONDS)
+    }
 }
 
 /// One that runs. It shows in `/cluster/resources` and takes its VMID; no call is about it.
@@ -71,6 +85,10 @@ pub struct State {
     pub pci_mappings: BTreeMap<String, Vec<String>>,
     /// The datacenter's `registered-tags`.
     pub registered_tags: BTreeSet<String>,
+    /// The datacenter's `user-allow-list`, if its `user-tag-access` is `list`.
+    pub allowed_tags: Option<BTreeSet<String>>,
+    /// The names of the custom CPU models, without `custom-`.
+    pub cpu_models: BTreeSet<String>,
     /// Quorum is gone for a reason other than offline nodes.
     pub split: bool,
 }
@@ -83,6 +101,9 @@ impl State {
             changed: Instant::now(),
             maintenance: false,
             hanging: false,
+            refuses_ssh: false,
+            is_stalled: false,
+            sampled: Instant::now(),
             inactive_storages: BTreeSet::new(),
         };
         Self {
@@ -99,6 +120,8 @@ impl State {
             vnets: BTreeMap::new(),
             pci_mappings: BTreeMap::new(),
             registered_tags: BTreeSet::new(),
+            allowed_tags: None,
+            cpu_models: BTreeSet::new(),
             split: false,
         }
     }
@@ -136,11 +159,35 @@ impl State {
         })
     }
 
+    /// Puts a stopped VM's pending changes in force. A disk that could not be unplugged is
+    /// detached now (`vmconfig_apply_pending`).
+    pub fn apply_pending(&mut self, node: &str, vmid: u32) -> Result<()> {
+        if self.vm(node, vmid)?.pending.is_empty() {
+            return Ok(());
+        }
+        let own = self.storages.disks_of(node, vmid);
+        let vm = self.vm(node, vmid)?;
+        let before = vm.drives();
+        vm.config = vm.next_config();
+        vm.pending.clear();
+        for (_, drive) in before.iter().filter(|(_, drive)| !drive.is_cdrom()) {
+            if let Some(volid) = own.iter().find(|volid| drive.volid() == Some(volid)) {
+                vm.add_unused(volid);
+            }
+        }
+        Ok(())
+    }
+
     /// One round of pvestatd on every node that is up.
     pub fn take_samples(&mut self) {
         self.samples.retain(|_, sample| sample.taken.elapsed().as_secs() < SAMPLE_LIFE_SECONDS);
+        let mut reporting = BTreeSet::new();
+        for node in self.nodes.iter_mut().filter(|node| node.online && !node.is_stalled) {
+            node.sampled = Instant::now();
+            reporting.insert(&node.profile.name);
+        }
         for (vmid, vm) in &self.vms {
-            if self.nodes.iter().any(|node| node.online && node.profile.name == vm.node) {
+            if reporting.contains(&vm.node) {
                 let sample = Sample {
                     name: vm.name(*vmid),
                     status: vm.run_state(),

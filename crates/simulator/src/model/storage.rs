@@ -45,11 +45,21 @@ pub struct Storages {
     /// By node and volume ID. The node is empty on a shared storage.
     pub volumes: BTreeMap<(String, String), Volume>,
     pub hanging: BTreeSet<String>,
+    /// The snippet folders that Proxmox has removed and made again, by node and storage.
+    pub remade_folders: BTreeSet<(String, String)>,
     disks_made: u64,
 }
 
 pub fn storage_of(volid: &str) -> &str {
     volid.split(':').next().unwrap_or_default()
+}
+
+/// A disk's format, which on a storage of files is its extension.
+pub fn format_of(volid: &str) -> &'static str {
+    ["qcow2", "vmdk"]
+        .into_iter()
+        .find(|format| volid.ends_with(&format!(".{format}")))
+        .unwrap_or("raw")
 }
 
 pub fn content_of(volid: &str) -> &'static str {
@@ -62,7 +72,13 @@ pub fn content_of(volid: &str) -> &'static str {
 
 impl Storages {
     pub fn new(definitions: Vec<StorageProfile>) -> Self {
-        Self { definitions, volumes: BTreeMap::new(), hanging: BTreeSet::new(), disks_made: 0 }
+        Self {
+            definitions,
+            volumes: BTreeMap::new(),
+            hanging: BTreeSet::new(),
+            remade_folders: BTreeSet::new(),
+            disks_made: 0,
+        }
     }
 
     pub fn definition(&self, name: &str) -> Result<StorageProfile> {
@@ -72,8 +88,29 @@ impl Storages {
         }
     }
 
+    /// As `definition`, for a storage that is to be used.
+    pub fn enabled(&self, name: &str) -> Result<StorageProfile> {
+        let storage = self.definition(name)?;
+        if storage.disabled {
+            die!("storage '{name}' is disabled");
+        }
+        Ok(storage)
+    }
+
+    /// Fails if `storage` reserves what it is asked for, and has less than `size` left.
+    pub fn check_room(&self, node: &str, storage: &StorageProfile, size: u64) -> Result<()> {
+        if !storage.is_thick() || size <= (storage.size_gib << 30) - self.used_bytes(node, storage)
+        {
+            return Ok(());
+        }
+        match storage.kind {
+            StorageKind::Zfs => die!("zfs error: out of space"),
+            _ => die!("not enough free space"),
+        }
+    }
+
     pub fn is_shared(&self, volid: &str) -> bool {
-        self.definition(storage_of(volid)).is_ok_and(|storage| storage.kind.is_shared())
+        self.definition(storage_of(volid)).is_ok_and(|storage| storage.is_shared())
     }
 
     pub fn get(&self, node: &str, volid: &str) -> Result<Volume> {
@@ -115,10 +152,11 @@ impl Storages {
         owner: u32,
         size: u64,
         base: Option<&str>,
+        format: &str,
     ) -> (String, DiskId, u64) {
         let name = match storage.kind {
             StorageKind::Linstor => format!("pm-{:08x}_{owner}", 0x5eed_0001 + self.disks_made),
-            _ => self.free_name(node, storage, owner, base),
+            _ => self.free_name(node, storage, owner, base, format),
         };
         self.allocate_named(node, storage, owner, size, &name)
     }
@@ -129,13 +167,14 @@ impl Storages {
         storage: &StorageProfile,
         owner: u32,
         base: Option<&str>,
+        format: &str,
     ) -> String {
         let is_free =
             |name: &String| self.list(node, &storage.name).all(|(volid, _)| !volid.contains(name));
         let stem =
             (0..).map(|index| format!("-{owner}-disk-{index}")).find(is_free).unwrap_or_default();
         match (storage.kind.holds_files(), base) {
-            (true, None) => format!("{owner}/vm{stem}.raw"),
+            (true, None) => format!("{owner}/vm{stem}.{format}"),
             (true, Some(base)) => format!("{base}/{owner}/vm{stem}.qcow2"),
             (false, None) => format!("vm{stem}"),
             (false, Some(base)) => format!("{base}/vm{stem}"),
@@ -157,7 +196,7 @@ impl Storages {
         } else {
             let own_parts = if storage.kind.holds_files() { 2 } else { 1 };
             let base = old_name.rsplitn(own_parts + 1, '/').nth(own_parts);
-            self.free_name(node, &storage, owner, base)
+            self.free_name(node, &storage, owner, base, format_of(volid))
         };
         let renamed = format!("{}:{name}", storage.name);
         self.remove(node, volid);
@@ -192,7 +231,7 @@ impl Storages {
         (volid, id, size)
     }
 
-    fn key(&self, node: &str, volid: &str) -> (String, String) {
+    pub fn key(&self, node: &str, volid: &str) -> (String, String) {
         (if self.is_shared(volid) { String::new() } else { node.to_owned() }, volid.to_owned())
     }
 }

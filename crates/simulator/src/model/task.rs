@@ -17,14 +17,36 @@ pub struct Task {
     pub ended: Option<(i64, String)>,
     /// Its start and end, counted from the simulator's start.
     pub seconds: (f64, Option<f64>),
-    /// Each with its start, and how long it takes.
-    pub transfers: Vec<(Transfer, Instant, Duration)>,
+    pub output: Vec<Output>,
+}
+
+/// A part of a task's log.
+pub enum Output {
+    Line(String),
+    /// Lines that tell of progress: the transfer, its start, and how long it takes.
+    Progress(Transfer, Instant, Duration),
 }
 
 #[derive(Clone, Copy)]
 pub enum Transfer {
     Download,
     Copy,
+}
+
+impl Transfer {
+    /// As if it were of 3,200 MiB.
+    fn line(self, percent: u32) -> String {
+        match self {
+            Self::Download => {
+                format!(
+                    "{:>6}K{} {percent:>2}% 50.0M 1s",
+                    (percent - 1) << 15,
+                    " ........".repeat(4)
+                )
+            }
+            Self::Copy => format!("transferred {}.0 MiB of 3.1 GiB ({percent}.00%)", percent * 32),
+        }
+    }
 }
 
 /// A line of the task log. Its times are counted from the simulator's start.
@@ -57,24 +79,27 @@ impl Task {
         }
     }
 
-    /// Only the lines that tell of progress, as if each transfer were of 3,200 MiB.
+    /// Its log so far. The last line of one that has ended says how.
     pub fn log(&self) -> Vec<String> {
-        let lines = self.transfers.iter().flat_map(|(kind, start, time)| {
-            let done = (1..=100).take_while(|percent| start.elapsed() * 100 >= *time * *percent);
-            done.map(move |percent| match kind {
-                Transfer::Download => {
-                    format!(
-                        "{:>6}K{} {percent:>2}% 50.0M 1s",
-                        (percent - 1) << 15,
-                        " ........".repeat(4)
-                    )
+        let mut lines = Vec::new();
+        for output in &self.output {
+            match output {
+                Output::Line(line) => lines.push(line.clone()),
+                Output::Progress(kind, start, time) => {
+                    let done =
+                        (1..=100).take_while(|percent| start.elapsed() * 100 >= *time * *percent);
+                    lines.extend(done.map(|percent| kind.line(percent)));
                 }
-                Transfer::Copy => {
-                    format!("transferred {}.0 MiB of 3.1 GiB ({percent}.00%)", percent * 32)
-                }
-            })
-        });
-        lines.collect()
+            }
+        }
+        match self.ended.as_ref().map(|(_, status)| status.as_str()) {
+            Some(status) if status == "OK" || status.starts_with("WARNINGS: ") => {
+                lines.push(format!("TASK {status}"));
+            }
+            Some(status) => lines.push(format!("TASK ERROR: {status}")),
+            None => {}
+        }
+        lines
     }
 
     /// The fields that every view of a task has.

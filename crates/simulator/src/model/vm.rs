@@ -93,6 +93,10 @@ impl Vm {
         self.running_guest().is_some()
     }
 
+    pub fn is_hibernated(&self) -> bool {
+        self.config.get("lock").is_some_and(|lock| lock == "suspended")
+    }
+
     pub fn run_state(&self) -> &'static str {
         if self.is_running() { self.held.unwrap_or("running") } else { "stopped" }
     }

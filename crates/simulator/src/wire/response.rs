@@ -16,9 +16,11 @@ pub fn json(value: &Value) -> Response<Bytes> {
 
 pub fn failure(error: &ApiError) -> Response<Bytes> {
     let mut response = match error.status {
-        401 | 595..=599 => Response::default(),
+        _ if error.is_bare => Response::default(),
+        595..=599 => Response::default(),
         _ => {
-            let mut body = json!({"data": null, "message": format!("{}\n", error.message)});
+            let end = if error.status == 501 { "" } else { "\n" };
+            let mut body = json!({"data": null, "message": format!("{}{end}", error.message)});
             if !error.errors.is_empty() {
                 body["errors"] = json!(error.errors);
             }

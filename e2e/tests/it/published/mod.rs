@@ -2,6 +2,7 @@
 
 mod cappx;
 mod proxmox;
+mod recorded;
 mod takeover;
 
 fn read(file: &str) -> String {

@@ -33,7 +33,14 @@ pub fn log_in(
 impl Login {
     fn volume(&self, folder: &str, name: &str) -> Result<String, Error> {
         let missing = || Error::Denied { folder: folder.into(), problem: "No such file".into() };
-        Ok(format!("{}:snippets/{name}", self.simulator.storage_at(folder).ok_or_else(missing)?))
+        let storage = self.simulator.storage_at(folder).ok_or_else(missing)?;
+        if self.simulator.has_remade_folder(&self.node, &storage) {
+            return Err(Error::Denied {
+                folder: folder.into(),
+                problem: "Permission denied".into(),
+            });
+        }
+        Ok(format!("{storage}:snippets/{name}"))
     }
 
     async fn change(

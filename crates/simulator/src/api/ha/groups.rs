@@ -17,11 +17,13 @@ pub fn routes() -> Vec<Route> {
             ("group", Required(&ID)),
             ("nodes", Required(&NODES)),
             ("restricted", Bool),
+            ("nofailback", Bool),
             ("comment", COMMENT),
         ]),
         Route::new(Method::PUT, "/cluster/ha/groups/{group}", update).needs(may_write).takes(&[
             ("nodes", NODES),
             ("restricted", Bool),
+            ("nofailback", Bool),
             ("digest", Text),
         ]),
         Route::new(Method::DELETE, "/cluster/ha/groups/{group}", delete).needs(may_write),

@@ -1,14 +1,13 @@
-//! What the HA manager does by itself (`PVE::HA::Manager`). It knows nothing of storage.
+//! What the HA manager does by itself (`PVE::HA::Manager`).
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
     Simulator,
     api::qemu::power,
     model::{
-        Node, State,
+        State,
         ha::{self, sid},
-        vm::Drive,
     },
 };
 
@@ -41,38 +40,56 @@ fn lost_node(state: &State, vmid: u32) -> Option<String> {
     (!node.online && node.changed.elapsed() >= FENCE).then(|| node.profile.name.clone())
 }
 
-/// A lost node's VM has only its config moved. Any other is migrated, if it has nothing local.
+/// A lost node's VM has only its config moved. Any other is migrated, if it has nothing local but
+/// disks of its own.
 fn relocate(state: &mut State, vmid: u32, is_lost: bool) -> Option<()> {
-    let (vm, sid) = (state.vms.get(&vmid)?, sid(vmid));
-    let bound = state.ha.nodes_of(&sid);
+    let (vm, target) = (state.vms.get(&vmid)?, best_node(state, vmid, is_lost)?);
+    let source = vm.node.clone();
+    let drives = vm.drives();
+    let volumes = drives.iter().filter_map(|(_, drive)| drive.volid());
+    let local = Vec::from_iter(volumes.filter(|volid| !state.storages.is_shared(volid)));
+    if !is_lost {
+        let own = state.storages.disks_of(&source, vmid);
+        let can_be_copied =
+            |volid: &&str| own.iter().any(|it| it == volid) && !volid.contains("base-");
+        if !(vm.is_running() && state.node(&source).ok()?.online && local.iter().all(can_be_copied))
+        {
+            return None;
+        }
+        for volid in local {
+            let volume = state.storages.remove(&source, volid)?;
+            state.storages.put(&target, volid, volume);
+        }
+    }
+    state.vms.get_mut(&vmid)?.node = target;
+    Some(())
+}
+
+/// The node that the VM is to go to, unless it may stay (`select_service_node`).
+fn best_node(state: &State, vmid: u32, is_lost: bool) -> Option<String> {
+    let (own, sid) = (&state.vms.get(&vmid)?.node, sid(vmid));
     let hosts = |affinity| {
         let partners = state.ha.partners(&sid, affinity);
         let vms = state.vms.iter().filter(|(other, _)| partners.contains(&ha::sid(**other)));
         Vec::from_iter(vms.map(|(_, other)| &other.node))
     };
     let (shunned, sought) = (hosts("negative"), hosts("positive"));
-    let is_listed = |name: &String| bound.as_ref().is_none_or(|(nodes, _)| nodes.contains(name));
-    let is_strict = bound.as_ref().is_some_and(|(_, strict)| *strict);
-    let may_have_it = |node: &&Node| {
+    let mut allowed = BTreeMap::new();
+    for node in state.nodes.iter().filter(|node| node.online && !node.maintenance) {
         let name = &node.profile.name;
-        node.online
-            && !node.maintenance
-            && !shunned.contains(&name)
-            && (is_listed(name) || !is_strict)
-    };
-    let own = state.node(&vm.node).ok()?;
-    let is_shared =
-        |(_, drive): &(_, Drive)| drive.volid().is_none_or(|it| state.storages.is_shared(it));
-    let migrates =
-        own.online && !may_have_it(&own) && vm.is_running() && vm.drives().iter().all(is_shared);
+        let priority = state.ha.priority(&sid, name).filter(|_| !shunned.contains(&name));
+        allowed.extend(priority.map(|priority| (name, priority)));
+    }
+    let highest = *allowed.values().max()?;
+    let may_stay = allowed.get(own).is_some_and(|it| *it == highest || !state.ha.fails_back(&sid));
+    if may_stay && !is_lost {
+        return None;
+    }
     let load = |name: &str| {
         state.vms.iter().filter(|(id, it)| it.node == name && state.ha.manages(**id)).count()
     };
-    let names = state.nodes.iter().filter(may_have_it).map(|node| &node.profile.name);
-    let best = names.min_by_key(|name| (!is_listed(name), !sought.contains(name), load(name)));
-    let target = best.filter(|_| is_lost || migrates)?.clone();
-    state.vms.get_mut(&vmid)?.node = target;
-    Some(())
+    allowed.retain(|_, priority| *priority == highest);
+    allowed.into_keys().min_by_key(|name| (!sought.contains(name), load(name))).cloned()
 }
 
 /// Starts a VM that is wanted started, and gives up after a few tries.

@@ -1,12 +1,15 @@
 //! `PVE::API2::HA::Resources`.
 
 use http::Method;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{COMMENT, Call, ID, Route, manager, may_read, may_write, section};
 use crate::{
-    error::{Result, die},
-    schema::Kind::{OneOf, Pattern, Required},
+    error::{ApiError, Result, die},
+    schema::{
+        Kind::{Bool, OneOf, Pattern, Required},
+        UNKNOWN,
+    },
 };
 
 pub fn routes() -> Vec<Route> {
@@ -16,6 +19,8 @@ pub fn routes() -> Vec<Route> {
             ("sid", Required(&Pattern(r"vm:\d{3,9}"))),
             ("state", OneOf(&["started", "stopped", "disabled", "ignored"])),
             ("group", ID),
+            ("failback", Bool),
+            ("auto-rebalance", Bool),
             ("comment", COMMENT),
         ]),
         Route::new(Method::DELETE, "/cluster/ha/resources/{sid}", delete).needs(may_write),
@@ -23,7 +28,15 @@ pub fn routes() -> Vec<Route> {
 }
 
 async fn list(call: Call) -> Result {
-    Ok(call.state().ha.resources.list("sid"))
+    let ha = &call.state().ha;
+    let mut list = ha.resources.list("sid");
+    for resource in list.as_array_mut().into_iter().flatten() {
+        if let Some(group) = resource["group"].as_str().filter(|it| !ha.groups.0.contains_key(*it))
+        {
+            resource["errors"] = json!({"group": format!("group '{group}' does not exist")});
+        }
+    }
+    Ok(list)
 }
 
 /// That its group exists is not checked. The wanted state is `started`, so this starts a VM that is off.
@@ -32,6 +45,11 @@ async fn create(call: Call) -> Result {
     let vmid = sid.replace("vm:", "").parse().unwrap_or_default();
     if call.get("group").is_some() && !call.is_v8() {
         die!("invalid parameter 'group': ha groups have been migrated to rules");
+    }
+    if let Some(name) =
+        ["failback", "auto-rebalance"].iter().find(|it| call.is_v8() && call.get(it).is_some())
+    {
+        return Err(ApiError::parameter(name, UNKNOWN));
     }
     let mut resource = section(&call, "sid");
     resource.insert("type".into(), "vm".into());

@@ -22,6 +22,7 @@ pub fn routes() -> Vec<Route> {
             ("resources", Required(&RESOURCES)),
             ("nodes", NODES),
             ("strict", Bool),
+            ("disable", Bool),
             ("affinity", OneOf(&["positive", "negative"])),
             ("comment", COMMENT),
         ]),
@@ -30,6 +31,7 @@ pub fn routes() -> Vec<Route> {
             ("resources", RESOURCES),
             ("nodes", NODES),
             ("strict", Bool),
+            ("disable", Bool),
             ("digest", Text),
         ]),
         Route::new(Method::DELETE, "/cluster/ha/rules/{rule}", delete).needs(may_write),
@@ -72,9 +74,13 @@ async fn create(call: Call) -> Result {
     if call.get(needed).is_none() {
         return Err(ApiError::parameter(needed, crate::schema::MISSING));
     }
+    let orders = Vec::from_iter(
+        call.state().ha.rules.0.values().filter_map(|it| it.get("order")?.parse::<u32>().ok()),
+    );
+    let order = ("order".to_owned(), (orders.into_iter().max().unwrap_or(0) + 1).to_string());
     let stored = store(&call, |earlier| match earlier {
         Some(_) => die!("HA rule '{}' already defined", call.text("rule")),
-        None => Ok(section(&call, "rule")),
+        None => Ok(section(&call, "rule").into_iter().chain([order]).collect()),
     });
     stored.map_err(|error| error.prefixed("create ha rule failed:"))
 }

@@ -5,7 +5,7 @@ use std::collections::btree_map::Entry;
 use http::Method;
 use tokio::time::sleep;
 
-use super::{Call, Route, cloud_init, disks, keys, settings};
+use super::{Call, Route, cloud_init, disks, hardware, keys, settings};
 use crate::{
     api::{
         mappings,
@@ -118,6 +118,7 @@ async fn clone(call: Call) -> Result {
 fn load_and_check(call: &Call, new_id: u32) -> Result<(Config, bool)> {
     pools::check_exists(call)?;
     call.state().check_quorum()?;
+    call.check_vm_is_here()?;
     let (source, is_template) =
         call.with_vm(|vm| vm.check_lock().map(|()| (vm.config.clone(), vm.is_set("template"))))?;
     let full = call.get("full").map_or(!is_template, |full| full == "1");
@@ -144,6 +145,7 @@ fn check_clone(call: &Call, source: &Config, full: bool) -> Result<()> {
     }
     for (key, value) in source {
         settings::check_bridge_access(call, key, value)?;
+        hardware::check_access(call, key, value)?;
         mappings::check_access(call, key, value)?;
         let drive = Drive::read(value);
         if let Some(path) = drive.host_path().filter(|_| is_drive(key) && !drive.is_cdrom()) {
@@ -183,7 +185,8 @@ async fn copy_config(
     let default_name =
         format!("Copy-of-VM-{}", config.get("name").map_or(call.text("vmid"), String::as_str));
     config.insert("name".into(), call.get("name").map_or(default_name, String::from));
-    config.extend(call.get("description").map(|text| ("description".into(), text.into())));
+    config
+        .extend(call.get("description").map(|text| ("description".into(), text.trim_end().into())));
     settings::renew_uuid(&mut config);
     settings::renew_macs(&mut config);
     config.entry("vmgenid".into()).and_modify(|id| *id = settings::normalize("vmgenid", "1"));

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use http::Method;
 use serde_json::{Value, json};
 
-use super::{Call, Route, disks, keys, settings};
+use super::{Call, Route, disks, hardware, keys, settings};
 use crate::{
     error::{ApiError, Result, die},
     model::{
@@ -64,37 +64,44 @@ fn may_configure(call: &Call) -> Result<()> {
 }
 
 /// Integers and booleans are numbers; `memory` and `cpulimit` are strings.
+fn typed(key: &str, value: &str) -> Value {
+    let is_number = key == "template"
+        || matches!(keys::find(key).map(|key| key.kind), Some(Bool | Integer(..)));
+    value.parse::<u64>().ok().filter(|_| is_number).map_or(json!(value), Value::from)
+}
+
 async fn read(call: Call) -> Result {
     call.with_vm(|vm| {
         let config = if call.flag("current") { vm.config.clone() } else { vm.next_config() };
         let mut reply = json!({"digest": vm.digest()});
-        for (key, value) in config {
-            let is_number = key == "template"
-                || matches!(keys::find(&key).map(|key| key.kind), Some(Bool | Integer(..)));
-            reply[key] =
-                value.parse::<u64>().ok().filter(|_| is_number).map_or(json!(value), Value::from);
+        for (key, value) in &config {
+            reply[key] = typed(key, value);
         }
         Ok(reply)
     })
 }
 
 /// Every key, with the value that is in force and any that waits (`config_with_pending_array`).
+/// They come from a Perl hash, so their order changes from one call to the next.
 async fn pending(call: Call) -> Result {
+    let calls = call.simulator.log.lock().len();
     call.with_vm(|vm| {
-        let keys = BTreeSet::from_iter(vm.config.keys().chain(vm.pending.keys()));
-        let entries = keys.into_iter().map(|key| {
+        let mut entries = vec![json!({"key": "digest", "value": vm.digest()})];
+        for key in BTreeSet::from_iter(vm.config.keys().chain(vm.pending.keys())) {
             let mut entry = json!({"key": key});
             if let Some(value) = vm.config.get(key) {
-                entry["value"] = json!(value);
+                entry["value"] = typed(key, value);
             }
             match vm.pending.get(key) {
-                Some(Some(value)) => entry["pending"] = json!(value),
+                Some(Some(value)) => entry["pending"] = typed(key, value),
                 Some(None) => entry["delete"] = json!(1),
                 None => {}
             }
-            entry
-        });
-        Ok(entries.collect())
+            entries.push(entry);
+        }
+        let first = calls % entries.len();
+        entries.rotate_left(first);
+        Ok(entries.into())
     })
 }
 
@@ -110,14 +117,20 @@ async fn update_in_task(call: Call) -> Result {
 }
 
 fn check_update(call: &Call) -> Result<()> {
-    let requested = settings::requested(call);
+    let requested = settings::requested(call)?;
     if requested.is_empty() && call.get("delete").is_none() {
         die!("no options specified");
     }
-    if let Some(unknown) =
-        property::split_list(call.text("delete")).find(|key| keys::find(key).is_none())
-    {
-        return Err(ApiError::parameter("delete", format!("unknown option '{unknown}'")));
+    for key in property::split_list(call.text("delete")) {
+        if requested.contains_key(key) {
+            let problem = format!("you can't use '-{key}' and -delete {key}' at the same time");
+            return Err(ApiError::parameter("delete", problem));
+        }
+        match keys::find(key) {
+            None => return Err(ApiError::parameter("delete", format!("unknown option '{key}'"))),
+            Some(known) if known.privilege.is_none() => settings::check_permission(call, key, "")?,
+            Some(_) => {}
+        }
     }
     for (key, value) in &requested {
         settings::check_permission(call, key, value)?;
@@ -147,7 +160,15 @@ async fn apply(call: &Call) -> Result<()> {
         }
         changed?;
     }
-    for (key, value) in settings::requested(call) {
+    let mut requested = settings::requested(call)?;
+    let is_machine_named = requested.contains_key("machine")
+        || property::split_list(call.text("delete")).any(|key| key == "machine");
+    if !is_machine_named {
+        let machine = call.with_vm(|vm| Ok(vm.next_config().remove("machine")))?;
+        let pinned = hardware::pinned_machine(call, machine.as_deref(), call.text("ostype"));
+        requested.extend(pinned.map(|machine| ("machine".to_owned(), machine)));
+    }
+    for (key, value) in requested {
         if key == "boot" {
             check_boot_order(call, &value)?;
         }
@@ -198,6 +219,9 @@ pub async fn change(call: &Call, key: &str, new: Option<String>) -> Result<()> {
             Ok(())
         })?;
     }
+    if old.is_some() && new.is_none() {
+        unplug(call, key)?;
+    }
     let detached = (old_drive.as_ref().and_then(Drive::volid)).filter(|volid| {
         new_drive.as_ref().and_then(Drive::volid) != Some(volid) && disks::is_owned(call, volid)
     });
@@ -235,6 +259,7 @@ pub async fn change(call: &Call, key: &str, new: Option<String>) -> Result<()> {
         let order = vm.next_config().remove("boot");
         if let Some(order) = order.filter(|order| {
             is_cdrom
+                && !new_drive.as_ref().is_some_and(Drive::is_cloud_init)
                 && order.starts_with("order=")
                 && !order.split(['=', ';']).any(|entry| entry == key)
         }) {
@@ -248,6 +273,21 @@ pub async fn change(call: &Call, key: &str, new: Option<String>) -> Result<()> {
         let in_use: Vec<_> =
             drives.filter_map(|(_, drive)| drive.volid().map(String::from)).collect();
         vm.config.retain(|key, volid| family(key) != "unused" || !in_use.contains(volid));
+        Ok(())
+    })
+}
+
+/// Asks a running guest to let go of a PCI device. If it does not, the deletion stays pending.
+fn unplug(call: &Call, key: &str) -> Result<()> {
+    call.with_vm(|vm| {
+        let is_pci = ["net", "virtio"].contains(&family(key));
+        if is_pci && vm.running_guest().is_some_and(|guest| !guest.releases_devices()) {
+            store(vm, key, None, false);
+            let hint = if call.is_v8() { "" } else { " - still busy in guest?" };
+            let problem =
+                format!("hotplug problem - error on hot-unplugging device '{key}'{hint}\n");
+            return Err(ApiError::parameter(key, problem));
+        }
         Ok(())
     })
 }

@@ -2,11 +2,11 @@
 
 use http::Method;
 
-use super::{Call, Route, disks, power, restore, settings};
+use super::{Call, Route, disks, hardware, power, restore, settings};
 use crate::{
     api::pools::{self, POOL_ID},
     error::{ApiError, Result, die},
-    model::vm::{Config, Drive, Vm, is_drive},
+    model::vm::{Config, Drive, Vm, is_drive, print_boot_order},
     schema::{
         Kind::{Bool, Required, Text},
         STORAGE_ID, VMID,
@@ -41,7 +41,7 @@ async fn create(call: Call) -> Result {
         let problem = format!("missing property - '{name}' requires this property");
         return Err(ApiError::parameter("archive", problem));
     }
-    let requested = settings::requested(&call);
+    let requested = settings::requested(&call)?;
     for (key, value) in &requested {
         if is_drive(key) && is_restore {
             return Err(ApiError::parameter(key, "option conflicts with option 'archive'"));
@@ -110,14 +110,37 @@ async fn build(call: &Call, requested: Config, made: &mut Vec<String>) -> Result
         };
         config.insert(key, stored);
     }
-    if !call.is_v8() {
-        settings::check_tags(call, "", call.text("tags"))?;
+    // By a slip, 9 passes a reference as the old tags. Where only some are allowed, that is not.
+    if let Some(tags) = call.get("tags").filter(|_| !call.is_v8()) {
+        settings::check_tags(call, "HASH(0x55d0c0ffee00)", tags)?;
     }
+    if !config.contains_key("boot") {
+        config.insert("boot".into(), print_boot_order(&default_boot_order(&config)));
+    }
+    let machine = hardware::pinned_machine(call, call.get("machine"), call.text("ostype"));
+    config.extend(machine.map(|machine| ("machine".to_owned(), machine)));
     if !config.contains_key("smbios1") {
         settings::renew_uuid(&mut config);
     }
     config.entry("vmgenid".into()).or_insert_with(|| settings::normalize("vmgenid", "1"));
-    config.insert("meta".into(), format!("ctime={}", call.simulator.now()));
+    config.insert(
+        "meta".into(),
+        format!("creation-qemu={},ctime={}", hardware::qemu_version(call), call.simulator.now()),
+    );
     call.state().vm(call.node(), call.vmid())?.config = config;
     Ok(())
+}
+
+/// The first disk, the first CD-ROM and the first NIC (`get_default_bootdevices`).
+fn default_boot_order(config: &Config) -> Vec<String> {
+    let keys = |families: &'static [&str]| {
+        let all =
+            families.iter().flat_map(|family| (0..32).map(move |slot| format!("{family}{slot}")));
+        all.filter(|key| config.contains_key(key))
+    };
+    let first_drive = |is_cdrom| {
+        keys(&["ide", "scsi", "virtio", "sata"])
+            .find(|key| Drive::read(&config[key]).is_cdrom() == is_cdrom)
+    };
+    [first_drive(false), first_drive(true), keys(&["net"]).next()].into_iter().flatten().collect()
 }

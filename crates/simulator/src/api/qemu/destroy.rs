@@ -37,7 +37,7 @@ async fn destroy(call: Call) -> Result {
     call.skips_lock()?;
     check(&call)?;
     Ok(call.fork("qmdestroy", vmid, move |call| async move {
-        let _lock = call.lock_vm().await?;
+        let _lock = call.lock_vm_unless_hibernated().await?;
         check(&call)?;
         let doomed = doomed_volumes(&call)?;
         // A disk that cannot be freed stays behind, and the VM still goes.
@@ -59,6 +59,7 @@ fn doomed_volumes(call: &Call) -> Result<Vec<String>> {
     let drives = call.with_vm(|vm| Ok(vm.drives_with_pending()))?;
     let mut doomed: Vec<_> =
         drives.iter().filter_map(|(_, drive)| drive.volid()).map(String::from).collect();
+    doomed.extend(call.with_vm(|vm| Ok(vm.config.get("vmstate").cloned()))?);
     if call.flag("destroy-unreferenced-disks") {
         doomed.extend(call.state().storages.disks_of(call.node(), call.vmid()));
     }

@@ -14,11 +14,12 @@ use crate::{
     model::{
         disk::DiskEvent,
         image, property,
-        storage::{Volume, content_of, storage_of},
+        storage::{Volume, content_of, format_of, storage_of},
         task::Transfer,
         vm::{Drive, family},
     },
     profile::{StorageKind, StorageProfile},
+    schema::{UNKNOWN, property_problem},
 };
 
 const EFI_VARIABLES: u64 = 528 << 10;
@@ -46,7 +47,7 @@ pub fn foreign_option(key: &str, drive: &Drive) -> Option<&'static str> {
 pub fn check(call: &Call, key: &str, drive: &Drive) -> Result<()> {
     let invalid = |problem: String| Err(ApiError::parameter(key, problem));
     if let Some(name) = foreign_option(key, drive) {
-        return invalid(format!("format error: {name}: property is not defined in schema"));
+        return invalid(property_problem(key, name, UNKNOWN));
     }
     let source = drive.0.get("import-from");
     let paths =
@@ -72,8 +73,9 @@ pub fn check(call: &Call, key: &str, drive: &Drive) -> Result<()> {
 
     let storage = storage_of(volid);
     call.require_on_storage(storage, &["Datastore.AllocateSpace"])?;
-    if !call.state().storages.definition(storage)?.allows("images") {
-        return invalid(format!("storage '{storage}' does not support vm images"));
+    if !call.state().storages.enabled(storage)?.allows("images") {
+        let problem = format!("storage '{storage}' does not support vm images");
+        return Err(ApiError::parameter("storage", problem));
     }
     let Some(source) = source else { return Ok(()) };
     if content_of(source) == "iso" {
@@ -115,10 +117,16 @@ pub async fn realize(
 
     let storage = call.state().storages.definition(storage_of(&volid))?;
     let source = drive.0.get("import-from").map(|source| {
-        let volume = call.state().storages.get(call.node(), source);
-        volume.map(|volume| (source, volume)).map_err(|_| format!("failed to stat '{source}'"))
+        let storages = &call.state().storages;
+        let path = storages.enabled(storage_of(source))?.path_of(source);
+        let volume =
+            storages.get(call.node(), source).map_err(|_| format!("failed to stat '{path}'"))?;
+        Result::Ok((source, volume))
     });
     let source = source.transpose()?;
+    // An import keeps its source's format wherever the storage can have that.
+    let format = drive.0.get("format").map(String::as_str);
+    let format = format.or(source.as_ref().map(|(name, _)| format_of(name))).unwrap_or("raw");
     let _source_lock = match &source {
         Some((name, Volume::Disk { owner, .. })) => {
             if call.state().vms.get(owner).is_some_and(|vm| vm.node != call.node()) {
@@ -130,8 +138,11 @@ pub async fn realize(
     };
     let (size, source) = match source {
         Some((name, Volume::File(bytes))) => {
-            let format = name.rsplit('.').next().unwrap_or_default().to_owned();
-            (image::virtual_size(name, &bytes)?, DiskSource::Image(bytes, format))
+            let format = format_of(name);
+            (
+                image::virtual_size(name, format, &bytes)?,
+                DiskSource::Image(bytes, format.to_owned()),
+            )
         }
         Some((_, Volume::Disk { id, size, .. })) => (size, DiskSource::Copy(id)),
         Some((name, Volume::Backup(_))) => {
@@ -141,10 +152,14 @@ pub async fn realize(
         None if key == "tpmstate0" => (TPM_STATE, DiskSource::Blank),
         None => (size, DiskSource::Blank),
     };
-    let (volid, id, size) = allocate(call, &storage, call.vmid(), size, None).await?;
+    // Only a copy falls back to a format that the storage has.
+    if matches!(source, DiskSource::Blank) && format != "raw" && !storage.kind.holds_files() {
+        die!("unsupported format '{format}'");
+    }
+    let (volid, id, size) = allocate(call, &storage, call.vmid(), size, None, format).await?;
     made.push(volid.clone());
     if !matches!(source, DiskSource::Blank) {
-        call.transfer(Transfer::Copy, call.timing().copy).await;
+        copy_data(call).await?;
     }
     fill(call, &volid, id, source, size).await?;
     Ok(drive.print(&volid, size))
@@ -170,15 +185,33 @@ pub async fn copy(
         .split_once(':')
         .map(|(_, name)| name)
         .filter(|_| !full && storage.kind != StorageKind::LvmThin);
-    let (volid, id, size) = allocate(call, &storage, owner, size, base).await?;
+    let (volid, id, size) = allocate(
+        call,
+        &storage,
+        owner,
+        size,
+        base,
+        call.get("format").unwrap_or(format_of(source)),
+    )
+    .await?;
     made.push(volid.clone());
     match full {
-        true => call.transfer(Transfer::Copy, call.timing().copy).await,
+        true => copy_data(call).await?,
         false => sleep(call.timing().link).await,
     }
     let source = if full { DiskSource::Copy(original) } else { DiskSource::Base(original) };
     fill(call, &volid, id, source, size).await?;
     Ok(drive.print(&volid, size))
+}
+
+/// Takes the time of a copy. Why one fails is only in the task's log.
+async fn copy_data(call: &Call) -> Result<()> {
+    call.transfer(Transfer::Copy, call.timing().copy).await;
+    if call.effect == Some(Effect::DiskFull) {
+        call.print("qemu-img: error while writing at byte 1073741824: No space left on device");
+        die!("copy failed: command '/usr/bin/qemu-img convert -p -n' failed: exit code 1");
+    }
+    Ok(())
 }
 
 /// A line for the disk log.
@@ -219,9 +252,12 @@ pub async fn allocate(
     owner: u32,
     size: u64,
     base: Option<&str>,
+    format: &str,
 ) -> Result<(String, DiskId, u64)> {
     let _lock = work_on(call, storage).await?;
-    Ok(call.state().storages.allocate(call.node(), storage, owner, size, base))
+    let storages = &mut call.state().storages;
+    storages.check_room(call.node(), storage, if base.is_some() { 0 } else { size })?;
+    Ok(storages.allocate(call.node(), storage, owner, size, base, format))
 }
 
 pub async fn free(call: &Call, volid: &str) -> Result<()> {

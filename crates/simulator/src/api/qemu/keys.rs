@@ -33,7 +33,14 @@ pub const FORMAT: (&str, Kind) = ("format", OneOf(&["raw", "qcow2", "vmdk"]));
 const SIZE: (&str, Kind) = ("size", Pattern(r"\d+(\.\d+)?[KMGT]?"));
 const EFI_DISK: Kind = Properties(
     Some("file"),
-    &[FILE, FORMAT, SIZE, ("efitype", OneOf(&["2m", "4m"])), ("pre-enrolled-keys", Bool)],
+    &[
+        FILE,
+        FORMAT,
+        SIZE,
+        ("import-from", Text),
+        ("efitype", OneOf(&["2m", "4m"])),
+        ("pre-enrolled-keys", Bool),
+    ],
 );
 const TPM_STATE: Kind =
     Properties(Some("file"), &[FILE, SIZE, ("version", OneOf(&["v1.2", "v2.0"]))]);
@@ -61,7 +68,7 @@ const DRIVE: Kind = Properties(
         ("iothread", Bool),
         ("media", OneOf(&["cdrom", "disk"])),
         ("replicate", Bool),
-        ("serial", MaxLength(20)),
+        ("serial", MaxLength(60)),
         SIZE,
         ("ssd", Bool),
         ("wwn", Pattern("0x[0-9a-fA-F]{16}")),
@@ -173,6 +180,7 @@ const ROOT_ONLY: Declared = &[
     ("hookscript", Text),
     ("hugepages", OneOf(&["any", "2", "1024"])),
     ("keephugepages", Bool),
+    ("vmstate", Text),
     (
         "lock",
         Pattern(
@@ -209,7 +217,10 @@ fn numbered(name: &str) -> Option<Key> {
         "hostpci" => (16, PCI_DEVICE, "VM.Config.HWType"),
         "rng" => (
             1,
-            Properties(Some("source"), &[("source", OneOf(&["/dev/urandom", "/dev/random"]))]),
+            Properties(
+                Some("source"),
+                &[("source", OneOf(&["/dev/urandom", "/dev/random", "/dev/hwrng"]))],
+            ),
             "VM.Config.HWType",
         ),
         "unused" => (256, Properties(Some("file"), &[FILE]), "VM.Config.Disk"),
@@ -219,7 +230,7 @@ fn numbered(name: &str) -> Option<Key> {
             Properties(None, &[("ip", Text), ("gw", Text), ("ip6", Text), ("gw6", Text)]),
             CLOUD_INIT,
         ),
-        "serial" => (4, Pattern("socket"), "VM.Config.HWType"),
+        "serial" => (4, Pattern("socket|/dev/.+"), "VM.Config.HWType"),
         _ => return None,
     };
     let index: u32 = name[family(name).len()..].parse().ok()?;

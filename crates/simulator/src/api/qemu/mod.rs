@@ -8,7 +8,9 @@ mod config;
 mod create;
 mod destroy;
 pub mod disks;
+mod hardware;
 pub mod keys;
+mod launch;
 mod migrate;
 pub mod power;
 mod reassign;
@@ -17,7 +19,11 @@ mod restore;
 mod settings;
 
 use super::{Call, Route};
-use crate::{error::Result, locks::Exclusive, model::vm::Vm};
+use crate::{
+    error::Result,
+    locks::Exclusive,
+    model::{access::ROOT, vm::Vm},
+};
 
 pub fn routes() -> Vec<Route> {
     let modules = [
@@ -38,6 +44,14 @@ impl Call {
     /// Reads or changes the VM that the call names.
     fn with_vm<T>(&self, work: impl FnOnce(&mut Vm) -> Result<T>) -> Result<T> {
         work(self.state().vm(self.node(), self.vmid())?)
+    }
+
+    /// Some calls look for the VM in this way first, and so have other words for a missing one.
+    fn check_vm_is_here(&self) -> Result<()> {
+        let (vmid, node) = (self.vmid(), self.node());
+        (self.with_vm(|_| Ok(()))).map_err(|_| {
+            format!("unable to find configuration file for VM {vmid} on node '{node}'").into()
+        })
     }
 
     /// A call by the same caller about another VM of the same node, with no other parameter.
@@ -63,6 +77,17 @@ impl Call {
             self.with_vm(|vm| vm.check_lock())?;
         }
         Ok(lock)
+    }
+
+    /// As `lock_vm`, for what Proxmox also does to a hibernated VM.
+    async fn lock_vm_unless_hibernated(&self) -> Result<Exclusive> {
+        if self.with_vm(|vm| Ok(vm.is_hibernated())).unwrap_or(false) {
+            let mut call = self.about(self.vmid());
+            (call.caller, call.effect) = (ROOT.to_owned(), self.effect);
+            call.values.insert("skiplock".into(), "1".into());
+            return call.lock_vm().await;
+        }
+        self.lock_vm().await
     }
 
     fn skips_lock(&self) -> Result<bool> {

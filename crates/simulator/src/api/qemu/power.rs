@@ -1,23 +1,20 @@
 //! Starts, stops and reports on VMs.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use http::Method;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::{Call, Route, cloud_init};
+use super::{
+    Call, Route, disks,
+    launch::{self, launch},
+};
 use crate::{
-    Simulator,
-    api::{ha::manager, mappings},
-    backend::{Launch, LaunchDrive, LaunchNic, Medium},
+    DiskSource, Guest, Simulator,
+    api::ha::manager,
     error::{Result, die},
-    model::{
-        access::ROOT,
-        property,
-        storage::Volume,
-        vm::{Vm, family},
-    },
+    model::{access::ROOT, storage::storage_of, vm::Vm},
     schema::{COUNT, Kind::Bool},
 };
 
@@ -36,10 +33,12 @@ pub fn routes() -> Vec<Route> {
         Route::new(Method::POST, "/nodes/{node}/qemu/{vmid}/status/shutdown", shut_down)
             .needs(may_switch)
             .takes(&[("timeout", COUNT), ("forceStop", Bool)]),
-        Route::new(Method::POST, "/nodes/{node}/qemu/{vmid}/status/suspend", |call| {
-            hold(call, "qmpause", Some("paused"))
-        })
-        .needs(may_switch),
+        Route::new(Method::POST, "/nodes/{node}/qemu/{vmid}/status/reboot", reboot)
+            .needs(may_switch)
+            .takes(&[("timeout", COUNT)]),
+        Route::new(Method::POST, "/nodes/{node}/qemu/{vmid}/status/suspend", suspend)
+            .needs(may_switch)
+            .takes(&[("todisk", Bool)]),
         Route::new(Method::POST, "/nodes/{node}/qemu/{vmid}/status/resume", |call| {
             hold(call, "qmresume", None)
         })
@@ -102,94 +101,6 @@ pub fn start_unasked(simulator: &Simulator, node: &str, vmid: u32) {
     });
 }
 
-fn launch(call: Call) -> Value {
-    let vmid = call.vmid();
-    call.fork("qmstart", vmid, move |call| async move {
-        let _lock = call.lock_vm().await?;
-        let launch = prepare_launch(&call)?;
-        // Without an EFI disk, UEFI settings do not last; Proxmox warns of that.
-        let warns = launch.config.get("bios").is_some_and(|bios| bios == "ovmf")
-            && !launch.config.contains_key("efidisk0");
-        sleep(call.timing().start).await;
-        let guest = call
-            .simulator
-            .backend
-            .start(launch)
-            .await
-            .map_err(|why| format!("start failed: {why}"))?;
-        call.with_vm(|vm| {
-            (vm.guest, vm.held) = (Some(guest), None);
-            Ok(u32::from(warns))
-        })
-    })
-}
-
-fn prepare_launch(call: &Call) -> Result<Launch> {
-    let mut state = call.state();
-    let host = state.node(call.node())?.profile.clone();
-    let vm = state.vm(call.node(), call.vmid())?;
-    if vm.is_set("template") {
-        die!("you can't start a vm if it's a template");
-    }
-    if vm.is_running() {
-        die!("VM {} already running", call.vmid());
-    }
-    let before = vm.drives();
-    vm.config = vm.next_config();
-    vm.pending.clear();
-    // A disk that could not be unplugged is detached now (`vmconfig_apply_pending`).
-    let own = state.storages.disks_of(call.node(), call.vmid());
-    let vm = state.vm(call.node(), call.vmid())?;
-    for (_, drive) in before.iter().filter(|(_, drive)| !drive.is_cdrom()) {
-        if let Some(volid) = own.iter().find(|volid| drive.volid() == Some(volid)) {
-            vm.add_unused(volid);
-        }
-    }
-    if vm.cpus() > host.cores {
-        die!("MAX {} vcpus allowed per VM on this node", host.cores);
-    }
-
-    let (config, attached) = (vm.config.clone(), vm.drives());
-    mappings::check_free(&state, call.node(), &config)?;
-    if config.contains_key("hugepages") && config.get("numa").is_none_or(|on| on != "1") {
-        die!("numa needs to be enabled to use hugepages");
-    }
-    let mut drives = Vec::new();
-    for (key, drive) in attached.into_iter().filter(|(key, _)| family(key) != "unused") {
-        // No guest gets at a real device of the machine that the simulator runs on.
-        if drive.host_path().is_some() {
-            continue;
-        }
-        let medium =
-            match drive.volid().map(|volid| state.storages.get(call.node(), volid)).transpose()? {
-                Some(_) if drive.is_cloud_init() => Medium::Cdrom(Some(cloud_init::generate(
-                    &state.storages,
-                    call.node(),
-                    &config,
-                )?)),
-                Some(Volume::Disk { id, .. }) => Medium::Disk(id, state.disks.contents(id)),
-                Some(Volume::File(bytes)) => Medium::Cdrom(Some(bytes)),
-                Some(Volume::Backup(_)) | None => Medium::Cdrom(None),
-            };
-        drives.push(LaunchDrive { key, medium });
-    }
-    let mut nics = Vec::new();
-    for (_, text) in config.iter().filter(|(key, _)| family(key) == "net") {
-        let mut nic = property::read(text, "model");
-        let bridge = nic.remove("bridge");
-        let exists = |bridge| host.bridges.contains(bridge) || state.vnets.contains_key(bridge);
-        if !bridge.as_ref().is_none_or(exists) {
-            // Proxmox's network script names the bridge in the task's log only.
-            die!("start failed: QEMU exited with code 1");
-        }
-        let (model, mac) =
-            (nic.remove("model").unwrap_or_default(), nic.remove("macaddr").unwrap_or_default());
-        nics.push(LaunchNic { model, mac: mac.to_lowercase(), bridge });
-    }
-    let uuid = config.get("smbios1").and_then(|smbios| property::read(smbios, "").remove("uuid"));
-    Ok(Launch { config, uuid, drives, nics })
-}
-
 /// The task only files a request, and ends `OK`. The HA manager acts on it in its next round.
 fn request_ha_stop(call: Call) -> Value {
     let vmid = call.vmid();
@@ -199,7 +110,7 @@ fn request_ha_stop(call: Call) -> Value {
         tokio::spawn(async move {
             sleep(manager::ROUND).await;
             if let Some(guest) = guest {
-                guest.kill().await;
+                let _ = power_off(&call, guest).await;
             }
         });
         Ok(0)
@@ -215,7 +126,7 @@ async fn stop(call: Call) -> Result {
     Ok(call.fork("qmstop", vmid, |call| async move {
         let _lock = call.lock_vm().await?;
         if let Some(guest) = call.with_vm(|vm| Ok(vm.running_guest()))? {
-            guest.kill().await;
+            power_off(&call, guest).await?;
         }
         Ok(0)
     }))
@@ -232,23 +143,75 @@ async fn shut_down(call: Call) -> Result {
         return Ok(request_ha_stop(call));
     }
     Ok(call.fork("qmshutdown", vmid, move |call| async move {
+        call.check_vm_is_here()?;
         let _lock = call.lock_vm().await?;
-        let (guest, held) = call.with_vm(|vm| Ok((vm.running_guest(), vm.held.is_some())))?;
-        let Some(guest) = guest else { return Ok(0) };
-        let (asked, patience) =
-            (Instant::now(), if paused { 0 } else { call.number("timeout").unwrap_or(60) });
-        if !held {
-            sleep(call.timing().shutdown.min(Duration::from_secs(patience))).await;
-            guest.press_power_button().await;
-        }
-        while guest.is_running() && asked.elapsed().as_secs() < patience {
-            sleep(SHUTDOWN_POLL).await;
-        }
-        if guest.is_running() && !forced {
-            die!("VM quit/powerdown failed - got timeout");
-        }
+        let patience = if paused { 0 } else { call.number("timeout").unwrap_or(60) };
+        ask_to_shut_down(&call, patience, forced).await.map(|()| 0)
+    }))
+}
+
+/// Gives the guest `patience` seconds. The caller holds the VM's file lock.
+async fn ask_to_shut_down(call: &Call, patience: u64, forced: bool) -> Result<()> {
+    let (guest, held) = call.with_vm(|vm| Ok((vm.running_guest(), vm.held.is_some())))?;
+    let (Some(guest), asked) = (guest, Instant::now()) else { return Ok(()) };
+    if !held {
+        sleep(call.timing().shutdown.min(Duration::from_secs(patience))).await;
+        guest.press_power_button().await;
+    }
+    while guest.is_running() && asked.elapsed().as_secs() < patience {
+        sleep(SHUTDOWN_POLL).await;
+    }
+    if guest.is_running() && !forced {
+        die!("VM quit/powerdown failed - got timeout");
+    }
+    power_off(call, guest).await
+}
+
+/// Ends the VM's process, which puts its pending changes in force (`vm_stop_cleanup`).
+async fn power_off(call: &Call, guest: Arc<dyn Guest>) -> Result<()> {
+    guest.kill().await;
+    call.state().apply_pending(call.node(), call.vmid())
+}
+
+async fn reboot(call: Call) -> Result {
+    let vmid = call.vmid();
+    if !call.with_vm(|vm| Ok(vm.is_running()))? {
+        die!("VM {vmid} not running");
+    }
+    Ok(call.fork("qmreboot", vmid, move |call| async move {
+        let _lock = call.lock_vm().await?;
+        ask_to_shut_down(&call, call.number("timeout").unwrap_or(60), false).await?;
+        launch::start(&call).await
+    }))
+}
+
+/// With `todisk` it hibernates: the VM is off and locked, and its memory is in a volume of its own.
+async fn suspend(call: Call) -> Result {
+    if !call.flag("todisk") {
+        return hold(call, "qmpause", Some("paused")).await;
+    }
+    let vmid = call.vmid();
+    let Some(guest) = call.with_vm(|vm| Ok(vm.running_guest()))? else {
+        die!("VM {vmid} not running")
+    };
+    Ok(call.fork("qmsuspend", vmid, move |call| async move {
+        let _lock = call.lock_vm().await?;
+        let (drives, size) = call.with_vm(|vm| Ok((vm.drives(), vm.memory_bytes())))?;
+        let disk =
+            drives.iter().filter(|(_, drive)| !drive.is_cdrom()).find_map(|(_, it)| it.volid());
+        let storage = call.state().storages.enabled(disk.map_or("local", storage_of))?;
+        let name = match storage.kind.holds_files() {
+            true => format!("{vmid}/vm-{vmid}-state-suspend.raw"),
+            false => format!("vm-{vmid}-state-suspend"),
+        };
+        let (volid, id, size) =
+            call.state().storages.allocate_named(call.node(), &storage, vmid, size, &name);
+        disks::fill(&call, &volid, id, DiskSource::Blank, size).await?;
         guest.kill().await;
-        Ok(0)
+        call.with_vm(|vm| {
+            vm.config.extend([("lock".into(), "suspended".into()), ("vmstate".into(), volid)]);
+            Ok(0)
+        })
     }))
 }
 

@@ -3,12 +3,12 @@
 use http::Method;
 use tokio::time::sleep;
 
-use super::{Call, Route, config::DIGEST, disks, reassign};
+use super::{Call, Route, config::DIGEST, disks, keys, reassign};
 use crate::{
     error::{ApiError, Result, die},
     model::{
         property,
-        storage::{Volume, storage_of},
+        storage::{Volume, format_of, storage_of},
         vm::{Drive, family},
     },
     schema::{
@@ -32,6 +32,7 @@ pub fn routes() -> Vec<Route> {
                 ("disk", Required(&ANY_DRIVE)),
                 ("storage", STORAGE_ID),
                 ("delete", Bool),
+                keys::FORMAT,
                 ("target-vmid", VMID),
                 ("target-disk", ANY_DRIVE),
             ]),
@@ -67,7 +68,11 @@ async fn move_disk(call: Call) -> Result {
     if before.is_cdrom() {
         die!("you can't move a cdrom");
     }
-    if before.volid().map(storage_of) == Some(storage) {
+    let is_unchanged = |volid: &str| {
+        storage_of(volid) == storage
+            && call.get("format").is_none_or(|format| format == format_of(volid))
+    };
+    if before.volid().is_some_and(is_unchanged) {
         die!("you can't move to the same storage with same format");
     }
     if !call.state().storages.definition(storage)?.allows("images") {
@@ -122,10 +127,15 @@ async fn resize(call: Call) -> Result {
         if size < old_size {
             die!("shrinking disks is not supported");
         }
+        if format_of(&volid) == "vmdk" && size > old_size {
+            die!("can't resize this image format");
+        }
+        let storage = call.state().storages.definition(storage_of(&volid))?;
+        call.state().storages.check_room(call.node(), &storage, size - old_size)?;
         sleep(call.timing().small_task).await;
         call.simulator.backend.resize_disk(id, size).await?;
         let mut state = call.state();
-        let granularity = state.storages.definition(storage_of(&volid))?.kind.granularity();
+        let granularity = storage.kind.granularity();
         state.storages.put(
             call.node(),
             &volid,

@@ -6,7 +6,7 @@ use crate::{
     api::storage::check_volume_access,
     error::{Result, die},
     model::{
-        storage::{Backup, Volume, storage_of},
+        storage::{Backup, Volume, format_of, storage_of},
         task::Transfer,
         vm::{Config, Drive, is_drive},
     },
@@ -121,8 +121,15 @@ async fn restore_drives(call: &Call, backup: &Backup, made: &mut Vec<String>) ->
                 die!("Content type 'images' is not available on storage '{}'", storage.name);
             }
             call.require_on_storage(&storage.name, &["Datastore.AllocateSpace"])?;
-            let (volid, id, size) =
-                disks::allocate(call, &storage, call.vmid(), *size, None).await?;
+            let (volid, id, size) = disks::allocate(
+                call,
+                &storage,
+                call.vmid(),
+                *size,
+                None,
+                format_of(drive.volid().unwrap_or_default()),
+            )
+            .await?;
             made.push(volid.clone());
             call.transfer(Transfer::Copy, call.timing().copy).await;
             disks::fill(call, &volid, id, DiskSource::Copy(*original), size).await?;

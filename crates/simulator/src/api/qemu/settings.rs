@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use uuid::Uuid;
 
-use super::{Call, keys};
+use super::{Call, hardware, keys};
 use crate::{
     api::mappings,
     error::{ApiError, Result, die},
@@ -15,9 +15,10 @@ use crate::{
 };
 
 /// The config keys among the call's parameters.
-pub fn requested(call: &Call) -> Config {
+pub fn requested(call: &Call) -> Result<Config> {
+    hardware::check_cpu_type(call, call.text("cpu"))?;
     let settings = call.values.iter().filter(|(name, _)| keys::find(name).is_some());
-    settings.map(|(key, value)| (key.clone(), value.clone())).collect()
+    Ok(settings.map(|(key, value)| (key.clone(), value.clone())).collect())
 }
 
 /// Whether the caller may set `key` to `value`, or remove it while it has that value.
@@ -38,6 +39,10 @@ pub fn check_permission(call: &Call, key: &str, value: &str) -> Result<()> {
     if key == "startup" {
         call.require("/", &["Sys.Modify"])?;
     }
+    if family(key) == "serial" && value.starts_with('/') && !call.is_root() {
+        die!("only root can set '{key}' config for real devices");
+    }
+    hardware::check_access(call, key, value)?;
     mappings::check_access(call, key, value)?;
     check_bridge_access(call, key, value)
 }
@@ -45,9 +50,12 @@ pub fn check_permission(call: &Call, key: &str, value: &str) -> Result<()> {
 /// Whether the caller may add and remove the tags in which two lists differ (`assert_tag_permissions`).
 pub fn check_tags(call: &Call, old: &str, new: &str) -> Result<()> {
     let [old, new] = [old, new].map(|list| BTreeSet::from_iter(property::split_list(list)));
-    let registered =
-        old.symmetric_difference(&new).find(|tag| call.state().registered_tags.contains(**tag));
-    match registered.filter(|_| call.require("/", &["Sys.Modify"]).is_err()) {
+    let restricted = old.symmetric_difference(&new).find(|tag| {
+        let state = call.state();
+        state.registered_tags.contains(**tag)
+            || state.allowed_tags.as_ref().is_some_and(|allowed| !allowed.contains(**tag))
+    });
+    match restricted.filter(|_| call.require("/", &["Sys.Modify"]).is_err()) {
         Some(tag) => Err(ApiError::new(
             403,
             format!("Permission check failed (/, Sys.Modify for modifying tag '{tag}')"),
@@ -77,6 +85,7 @@ pub fn check_bridge_access(call: &Call, key: &str, value: &str) -> Result<()> {
 pub fn normalize(key: &str, value: &str) -> String {
     match family(key) {
         "net" => print_nic(property::read(value, "model")),
+        "cpuunits" => value.parse().map_or(10_000, |units: u32| units.min(10_000)).to_string(),
         "description" => value.trim_end().to_owned(),
         "vmgenid" if value == "1" => Uuid::new_v4().to_string(),
         "tags" => {
