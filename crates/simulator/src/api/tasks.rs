@@ -77,6 +77,8 @@ async fn recent(call: Call) -> Result {
         let room = RECENT_PER_NODE.saturating_sub(running.len());
         running.into_iter().chain(ended.into_iter().take(room))
     });
+    let last_ended =
+        state.tasks.iter().rev().find(|task| task.ended.is_some()).map(|task| task.upid());
     Ok(recent
         .filter(|task| sees_all || user_of(&task.caller) == call.caller)
         .map(|task| {
@@ -84,7 +86,11 @@ async fn recent(call: Call) -> Result {
             row.as_object_mut()
                 .into_iter()
                 .for_each(|row| row.retain(|key, _| key != "pid" && key != "pstart"));
-            row["saved"] = json!(u8::from(task.ended.is_some()));
+            // It is text once it has been read back from the node's file of tasks.
+            row["saved"] = match &task.ended {
+                Some(_) if Some(task.upid()) == last_ended => json!(1),
+                ended => json!(u8::from(ended.is_some()).to_string()),
+            };
             row
         })
         .collect())

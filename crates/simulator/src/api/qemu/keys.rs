@@ -42,8 +42,10 @@ const EFI_DISK: Kind = Properties(
         ("pre-enrolled-keys", Bool),
     ],
 );
-const TPM_STATE: Kind =
-    Properties(Some("file"), &[FILE, SIZE, ("version", OneOf(&["v1.2", "v2.0"]))]);
+const TPM_STATE: Kind = Properties(
+    Some("file"),
+    &[FILE, SIZE, ("import-from", Text), ("version", OneOf(&["v1.2", "v2.0"]))],
+);
 const PCI_DEVICE: Kind = Properties(
     Some("host"),
     &[
