@@ -55,7 +55,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     logging::start(&options.logging);
     let shutdown = shutdown_signal()?.shared();
     let scheduler = options.scheduler.load()?;
-    let client = kube::Client::try_default()
+    let client = capve_controller::kubernetes::default_client()
         .await
         .context("cannot find a Kubernetes cluster; set KUBECONFIG")?;
 

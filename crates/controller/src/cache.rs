@@ -60,9 +60,11 @@ pub struct Cache<K: Object> {
 impl<K: Object> Cache<K> {
     /// Starts watching, and goes on through any error for as long as the runtime lives.
     pub(crate) fn start(api: Api<DeserializeGuard<K>>, labels: Option<&str>) -> Self {
-        let config =
-            watcher::Config { label_selector: labels.map(String::from), ..Default::default() }
-                .page_size(PAGE);
+        let config = watcher::Config {
+            label_selector: labels.map(String::from),
+            ..crate::kubernetes::watch_config()
+        }
+        .page_size(PAGE);
         let (writer, subscribers) = (Writer::default(), Subscribers::default());
         let (store, (progress, fill)) = (writer.as_reader(), watch::channel(Fill::Unknown));
         let members = Arc::new(Mutex::new(Members::new()));

@@ -17,6 +17,7 @@ pub mod events;
 pub mod fields;
 mod finding;
 pub mod ipam;
+pub mod kubernetes;
 pub mod makings;
 mod members;
 mod metrics;

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, ProxmoxVM};
-use capve_controller::{abandoned, claim};
+use capve_controller::{abandoned, claim, kubernetes};
 use capve_vm::uuid_of_provider_id;
-use kube::{Api, Client, api::ListParams};
+use kube::{Api, api::ListParams};
 use uuid::Uuid;
 
 use super::NoAnswer;
@@ -22,7 +22,8 @@ impl Owners {
                 "cannot list ProxmoxMachines, ProxmoxVMs and ProxmoxClusters in every namespace: {error}; point KUBECONFIG at the management cluster"
             ))
         };
-        let (client, all) = (Client::try_default().await.map_err(refused)?, ListParams::default());
+        let (client, all) =
+            (kubernetes::default_client().await.map_err(refused)?, ListParams::default());
         // Machines first: one that is abandoned meanwhile has its record before it goes.
         for machine in
             Api::<ProxmoxMachine>::all(client.clone()).list(&all).await.map_err(refused)?

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use capve_api::conditions::Reason;
-use capve_controller::{Context, Finding};
+use capve_controller::{Context, Finding, kubernetes};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
     Api, Client, Config,
@@ -30,7 +30,7 @@ pub async fn client(
         let options = KubeConfigOptions::default();
         let mut config = Config::from_custom_kubeconfig(kubeconfig, &options).await.ok()?;
         (config.proxy_url, config.connect_timeout) = (None, Some(Duration::from_secs(10)));
-        Client::try_from(config).ok()
+        kubernetes::client(config).ok()
     };
     // A parser's own error might quote the key.
     build.await.map(Some).ok_or_else(|| {
