@@ -33,12 +33,28 @@ EOF
   systemctl restart containerd
 fi
 
+arch=$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')
+
+# From 1.38 on, Kubernetes refuses containerd 1, which is what Debian 12 and 13 have.
+if [ "$(echo "$version" | cut -d. -f2)" -ge 38 ] && containerd --version | grep -Eq ' v?1\.[0-9]+\.'; then
+  command -v curl >/dev/null || apt_install curl ca-certificates
+  url=https://github.com/containerd/containerd/releases/download/v2.2.1/containerd-2.2.1-linux-$arch.tar.gz
+  checksum=$(curl -fsSL --retry 5 "$url.sha256sum" | cut -d' ' -f1)
+  curl -fsSL --retry 5 -o /var/tmp/containerd.tar.gz "$url"
+  echo "$checksum  /var/tmp/containerd.tar.gz" | sha256sum --check --quiet
+  tar -xzf /var/tmp/containerd.tar.gz -C /usr/local
+  rm /var/tmp/containerd.tar.gz
+  mkdir -p /etc/systemd/system/containerd.service.d
+  printf '[Service]\nExecStart=\nExecStart=/usr/local/bin/containerd\n' >/etc/systemd/system/containerd.service.d/10-release.conf
+  systemctl daemon-reload
+  systemctl restart containerd
+fi
+
 if [ "$(kubeadm version -o short 2>/dev/null)" = "$version" ]; then
   exit 0
 fi
 
 command -v curl >/dev/null || apt_install curl ca-certificates
-arch=$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')
 for program in kubeadm kubelet kubectl; do
   url=$base_url/$version/bin/linux/$arch/$program
   file=/usr/local/bin/$program
