@@ -34,6 +34,7 @@ fn yet_to_be_made(id: &StorageId) -> Storage {
         active: true,
         shared: false,
         kind: StorageKind::Files,
+        is_thick: false,
         content: [Content::Snippets].into(),
         free_bytes: None,
         promised_bytes: 0,

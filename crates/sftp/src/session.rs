@@ -14,12 +14,17 @@ use crate::{Error, login::Doorman};
 const CHUNK: usize = 32 << 10;
 /// Proxmox does not list hidden files.
 const PROBE: &str = ".capve-probe";
+const KEEP: &str = ".keep";
 
 /// A login. Tests put a simulator's in its place.
 #[async_trait]
 pub trait Session: Send + Sync {
     /// Fails unless this account can make files in `folder`.
     async fn probe(&self, folder: &str) -> Result<(), Error>;
+
+    /// Leaves a hidden file in `folder`, unless it has that or the account may not. Proxmox removes
+    /// a folder that it has emptied, and makes it again for root alone.
+    async fn keep(&self, folder: &str) -> Result<(), Error>;
 
     /// Writes a new file with mode 0600. A failure may leave part of it behind.
     async fn write(&self, folder: &str, name: &str, bytes: &[u8]) -> Result<(), Error>;
@@ -45,6 +50,15 @@ impl Session for Sftp {
             self.remove(&path).await
         };
         make_and_remove.await.map_err(within(folder))
+    }
+
+    async fn keep(&self, folder: &str) -> Result<(), Error> {
+        let flags = OpenFlags::WRITE | OpenFlags::CREATE | OpenFlags::EXCLUDE;
+        match self.requests.open(format!("{folder}/{KEEP}"), flags, FileAttributes::empty()).await {
+            Ok(file) => self.requests.close(file.handle).await.map(drop).map_err(within(folder)),
+            Err(SftpError::Status(_)) => Ok(()),
+            Err(error) => Err(within(folder)(error)),
+        }
     }
 
     async fn write(&self, folder: &str, name: &str, bytes: &[u8]) -> Result<(), Error> {

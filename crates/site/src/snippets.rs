@@ -124,6 +124,7 @@ impl Folder<'_> {
         let Documents { meta_data, network_config, user_data } = documents;
         let contents = [meta_data.as_bytes(), network_config.as_bytes(), user_data];
         let write_all = async {
+            self.change(self.session.keep(&self.path)).await?;
             for (volume, bytes) in volumes.iter().zip(contents) {
                 self.change(self.session.write(&self.path, draft.file_name(), bytes)).await?;
                 // Before the secrets go to what may be the wrong host, where nothing would delete

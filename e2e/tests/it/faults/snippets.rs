@@ -255,3 +255,13 @@ async fn snippets_on_a_node_that_could_not_be_listed_at_an_adoption_still_go() {
     scene.bring_up().await;
     assert_eq!(disks_and_seeds(&scene.proxmox).len(), 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_folder_keeps_its_owner_when_the_last_snippet_has_gone() {
+    let scene = scene();
+    scene.add_cluster().await;
+    scene.add_machine();
+    scene.bring_up().await;
+    assert!(disks_and_seeds(&scene.proxmox).iter().all(|volume| !volume.contains(":snippets/")));
+    assert!(!scene.proxmox.simulator.has_remade_folder("pve2", SNIPPET_STORAGE));
+}

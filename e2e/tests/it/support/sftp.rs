@@ -60,6 +60,13 @@ impl Session for Login {
         self.volume(folder, "").map(drop)
     }
 
+    async fn keep(&self, folder: &str) -> Result<(), Error> {
+        if let Ok(file) = self.volume(folder, ".keep") {
+            self.simulator.set_file(&self.node, &file, Some(Bytes::new()));
+        }
+        Ok(())
+    }
+
     async fn write(&self, folder: &str, name: &str, bytes: &[u8]) -> Result<(), Error> {
         let (file, bytes) = (self.volume(folder, name)?, Bytes::copy_from_slice(bytes));
         self.change(format!("SFTP write {file}"), move |simulator, node| {
