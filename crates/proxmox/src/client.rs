@@ -23,6 +23,11 @@ impl Client {
         Self { transport, session: Arc::new(Session::new(credentials)) }
     }
 
+    /// The same identity, by way of another node of the cluster.
+    pub fn through(&self, transport: Arc<dyn Transport>) -> Self {
+        Self { transport, session: self.session.clone() }
+    }
+
     pub fn credentials(&self) -> &Credentials {
         &self.session.credentials
     }
@@ -30,11 +35,14 @@ impl Client {
     /// Sends `call`. Only a read is repeated, once, after a refused ticket has been replaced.
     pub(crate) async fn send<T: DeserializeOwned>(&self, call: Call) -> Result<T, Error> {
         let transport = &*self.transport;
-        let result = call.send(transport, self.session.headers(transport).await?).await;
+        let mut result = call.send(transport, self.session.headers(transport).await?).await;
         let stale_ticket =
             matches!(result, Err(Error::Unauthorized(_))) && self.session.forget_ticket().await;
         if stale_ticket && call.route.method() == Method::GET {
-            return call.send(transport, self.session.headers(transport).await?).await;
+            result = call.send(transport, self.session.headers(transport).await?).await;
+        }
+        if let Err(Error::Forbidden(denial)) = &mut result {
+            denial.caller = self.credentials().id().to_owned();
         }
         result
     }
@@ -55,6 +63,11 @@ impl Call {
 
     pub fn on(route: Route, node: &NodeName) -> Self {
         Self { node: Some(node.clone()), ..Self::new(route) }.path("{node}", node)
+    }
+
+    /// For a call that `node` works on, whichever node its path names.
+    pub fn served_by(self, node: &NodeName) -> Self {
+        Self { node: Some(node.clone()), ..self }
     }
 
     /// Fills one placeholder of the path; `value` stays inside that segment.

@@ -64,6 +64,21 @@ pub struct NodeEntry {
     #[serde(rename = "maxmem", default, deserialize_with = "lenient::number")]
     pub memory_bytes: u64,
     hastate: Option<String>,
+    /// Proxmox lists it only where it is not the usual one.
+    #[serde(rename = "host-arch", default)]
+    pub arch: Arch,
+}
+
+/// A CPU architecture.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Arch {
+    #[default]
+    X86_64,
+    Aarch64,
+    #[serde(other)]
+    Unknown,
 }
 
 impl NodeEntry {
@@ -71,13 +86,14 @@ impl NodeEntry {
         self.hastate.as_deref() == Some("maintenance")
     }
 
+    /// Whether it is in the cluster. Its API may answer well while it sends no figures.
     pub fn is_online(&self) -> bool {
-        self.status == "online"
+        self.status != "offline"
     }
 
-    /// Whether it is out of the cluster. One that has only sent no figures is neither this nor online.
-    pub fn is_offline(&self) -> bool {
-        self.status == "offline"
+    /// Whether its pvestatd has reported in the last minutes.
+    pub fn has_figures(&self) -> bool {
+        self.status == "online"
     }
 }
 
@@ -250,20 +266,33 @@ impl Client {
         found.and_then(|entry| entry.ip).filter(|ip| !ip.is_empty()).ok_or_else(unlisted)
     }
 
-    /// The fingerprint of the cluster's own CA, which custom and ACME certificates leave in place.
-    pub async fn cluster_ca(&self, node: &NodeName) -> Result<Fingerprint, Error> {
+    /// The fingerprint of the first of `files` that `node` has.
+    async fn certificate(
+        &self,
+        node: &NodeName,
+        files: &[&str],
+    ) -> Result<Option<Fingerprint>, Error> {
         #[derive(Deserialize)]
         struct Certificate {
             filename: Option<String>,
             fingerprint: Option<Fingerprint>,
         }
 
-        let certificates: Vec<Certificate> = self.send(Call::on(Route::Certificates, node)).await?;
-        certificates
-            .into_iter()
-            .find(|certificate| certificate.filename.as_deref() == Some("pve-root-ca.pem"))
-            .and_then(|certificate| certificate.fingerprint)
-            .ok_or_else(|| Error::BadReply(format!("node {node} lists no cluster CA")))
+        let listed: Vec<Certificate> = self.send(Call::on(Route::Certificates, node)).await?;
+        let named = |file: &&str| listed.iter().find(|it| it.filename.as_deref() == Some(file));
+        Ok(files.iter().find_map(named).and_then(|certificate| certificate.fingerprint))
+    }
+
+    /// The fingerprint of the cluster's own CA, which custom and ACME certificates leave in place.
+    pub async fn cluster_ca(&self, node: &NodeName) -> Result<Fingerprint, Error> {
+        self.certificate(node, &["pve-root-ca.pem"])
+            .await?
+            .ok_or_else(|| Error::NoClusterCa(node.clone()))
+    }
+
+    /// The fingerprint of the certificate that the node's own API serves.
+    pub async fn served_certificate(&self, node: &NodeName) -> Result<Option<Fingerprint>, Error> {
+        self.certificate(node, &["pveproxy-ssl.pem", "pve-ssl.pem"]).await
     }
 
     /// Whether no guest has `vmid`, on any node, whatever the caller may see.

@@ -1,6 +1,10 @@
 //! The address of the API.
 
-use std::{fmt, str::FromStr};
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+    str::FromStr,
+};
 
 use url::Url;
 
@@ -46,6 +50,12 @@ fn with_scheme(text: &str) -> String {
 }
 
 impl Endpoint {
+    /// The API of the node of the same cluster that has `address`. A URL with no port may be a proxy's.
+    pub fn of_node(&self, address: IpAddr) -> Self {
+        let port = Url::parse(&self.0).ok().and_then(|url| url.port()).unwrap_or(PORT);
+        Self(format!("https://{}{API_ROOT}", SocketAddr::new(address, port)))
+    }
+
     /// Whether it has the port on which Proxmox itself listens.
     pub(crate) fn has_usual_port(&self) -> bool {
         Url::parse(&self.0).is_ok_and(|url| url.port() == Some(PORT))

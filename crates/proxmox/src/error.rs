@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::Reply;
+use crate::{Denial, NodeName, Reply, Untrusted};
 
 /// Replies end up in conditions and events, which must stay readable.
 const MESSAGE_LIMIT: usize = 600;
@@ -17,10 +17,13 @@ pub enum Error {
     Unreachable(String),
     /// The certificate was refused, so nothing was sent.
     #[error("Proxmox's TLS certificate is not trusted: {0}")]
-    Untrusted(String),
+    Untrusted(Untrusted),
     /// The node that took the call could not pass it on to the node it was meant for.
     #[error("the Proxmox node is unreachable from the endpoint: {0}")]
     NodeUnreachable(String),
+    /// Our own earlier calls to the node had not been answered, so nothing was sent.
+    #[error("earlier calls to the Proxmox node are still waiting")]
+    Busy,
     /// The request went out, and may have been carried out.
     #[error("Proxmox did not answer: {0}")]
     Unanswered(String),
@@ -28,12 +31,14 @@ pub enum Error {
     Unauthorized(String),
     /// The text names the path and the privilege where Proxmox does.
     #[error("Proxmox denied access: {0}")]
-    Forbidden(String),
+    Forbidden(Denial),
     #[error("Proxmox rejected {}", describe_parameters(.0))]
     InvalidParameters(BTreeMap<String, String>),
     /// Proxmox reports most failures, such as "not found" and "locked", as a plain 500.
     #[error("Proxmox answered {status}: {message}")]
     Failed { status: u16, message: String },
+    #[error("node {0} lists no cluster CA, by which CAPVE tells one Proxmox cluster from another")]
+    NoClusterCa(NodeName),
     #[error("the reply is not what Proxmox's API sends: {0}")]
     BadReply(String),
 }
@@ -68,7 +73,7 @@ impl Error {
         match (reply.status, body.errors) {
             (400, Some(errors)) => Self::InvalidParameters(errors),
             (401, _) => Self::Unauthorized(message),
-            (403, _) => Self::Forbidden(message),
+            (403, _) => Self::Forbidden(message.into()),
             (595, _) => Self::NodeUnreachable(message),
             // 502 to 504 come from a load balancer, which may have passed the request on.
             (status @ (502..=504 | 596..=599), _) => {

@@ -1,10 +1,10 @@
 //! Calls about the HA manager's resources, groups and rules.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Deserializer};
 
-use crate::{Client, Error, NodeName, Params, Route, VmId, client::Call};
+use crate::{Client, Error, NodeName, Params, Route, VmId, client::Call, lenient};
 
 /// All that the HA manager has been told.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -39,6 +39,15 @@ pub struct HaRule {
     /// Each may have a priority, as in `pve1:2`.
     #[serde(deserialize_with = "list")]
     nodes: BTreeSet<String>,
+    /// `negative` turns a node rule's list into the nodes to avoid.
+    affinity: String,
+    /// Only a group has it. With rules, each resource says so itself.
+    #[serde(deserialize_with = "lenient::flag")]
+    pub nofailback: bool,
+    #[serde(deserialize_with = "lenient::flag")]
+    disable: bool,
+    /// Proxmox ignores a rule that is in conflict with others.
+    errors: Option<serde_json::Value>,
     /// Of the whole file.
     pub digest: Option<String>,
 }
@@ -79,8 +88,38 @@ impl HaResource {
 }
 
 impl HaRule {
+    /// The nodes that it lists, each with its priority.
+    fn priorities(&self) -> BTreeMap<NodeName, u32> {
+        let parts = self.nodes.iter().map(|node| node.split_once(':').unwrap_or((node, "0")));
+        parts
+            .filter_map(|(node, priority)| Some((node.parse().ok()?, priority.parse().ok()?)))
+            .collect()
+    }
+
+    /// The nodes that it lists.
     pub fn nodes(&self) -> BTreeSet<NodeName> {
-        self.nodes.iter().filter_map(|node| node.split(':').next()?.parse().ok()).collect()
+        self.priorities().into_keys().collect()
+    }
+
+    /// Those of `all` nodes that it sends its members to, each with its priority.
+    pub fn allowed(&self, all: &BTreeSet<NodeName>) -> BTreeMap<NodeName, u32> {
+        match self.affinity.as_str() {
+            "negative" => all.difference(&self.nodes()).map(|node| (node.clone(), 0)).collect(),
+            _ => self.priorities(),
+        }
+    }
+
+    pub fn has_priorities(&self) -> bool {
+        BTreeSet::from_iter(self.priorities().into_values()).len() > 1
+    }
+
+    /// Whether it keeps its members on one node.
+    pub fn keeps_together(&self) -> bool {
+        !self.is_about_nodes() && self.affinity == "positive"
+    }
+
+    pub fn is_in_force(&self) -> bool {
+        !self.disable && self.errors.is_none()
     }
 
     pub fn is_about_nodes(&self) -> bool {
@@ -105,7 +144,8 @@ impl HaConfig {
 
     /// A resource can be in only one.
     pub fn node_rule_of(&self, sid: &str) -> Option<&HaRule> {
-        self.rules.iter().find(|rule| rule.is_about_nodes() && rule.resources.contains(sid))
+        let mut in_force = self.rules.iter().filter(|rule| rule.is_in_force());
+        in_force.find(|rule| rule.is_about_nodes() && rule.resources.contains(sid))
     }
 
     /// A rule may still list a resource that is gone.
@@ -136,7 +176,20 @@ impl Client {
         })
     }
 
+    /// A release from before 9.2 does not know `auto-rebalance`, and is asked again without it.
     pub async fn change_ha(&self, change: &HaChange) -> Result<(), Error> {
+        match (self.send_ha_change(change).await, change) {
+            (Err(Error::InvalidParameters(errors)), HaChange::Add(table, id, params))
+                if errors.contains_key("auto-rebalance") =>
+            {
+                let params = params.clone().without("auto-rebalance");
+                self.send_ha_change(&HaChange::Add(*table, id.clone(), params)).await
+            }
+            (result, _) => result,
+        }
+    }
+
+    async fn send_ha_change(&self, change: &HaChange) -> Result<(), Error> {
         use HaTable::{Groups, Resources, Rules};
         let call = match change.clone() {
             HaChange::Add(table, id, params) => {

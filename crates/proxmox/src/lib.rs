@@ -16,19 +16,21 @@ mod ids;
 mod lenient;
 mod mapping;
 mod params;
+mod privilege;
 mod qemu;
 mod route;
 mod size;
 mod storage;
 mod storage_config;
 mod task;
+mod task_log;
 mod tls;
 mod transport;
 
 pub use auth::Credentials;
 pub use client::Client;
 pub use cluster::{
-    Front, GuestEntry, NodeEntry, Permissions, Resource, StorageEntry, StorageKind, Version,
+    Arch, Front, GuestEntry, NodeEntry, Permissions, Resource, StorageEntry, StorageKind, Version,
 };
 pub use config::{Drive, VmConfig};
 pub use endpoint::Endpoint;
@@ -37,11 +39,13 @@ pub use ha::{HaChange, HaConfig, HaResource, HaRule, HaTable};
 pub use ids::{Mac, NodeName, StorageId, VmId, VolumeId};
 pub use mapping::PciMapping;
 pub use params::{Params, PropertyString, is_drive, is_root_only, split_tags};
+pub use privilege::{Denial, Privilege};
 pub use qemu::{GuestInterface, Power};
 pub use route::Route;
 pub use size::ByteSize;
 pub use storage::{Checksum, ChecksumAlgorithm, Content};
 pub use storage_config::StorageConfig;
-pub use task::{TaskEntry, TaskFilter, TaskOutcome, TaskProgress, Upid};
-pub use tls::{Fingerprint, Trust};
+pub use task::{TaskEntry, TaskFilter, TaskOutcome, Upid};
+pub use task_log::TaskProgress;
+pub use tls::{Fingerprint, Trust, Untrusted};
 pub use transport::{Https, Reply, Request, Transport};

@@ -96,7 +96,10 @@ impl Client {
 
         let entries: Vec<Entry> = self.send(on_vm(Route::Pending, node, vmid)).await?;
         let pending = entries.into_iter().filter(|it| it.pending.is_some() || it.delete > 0);
-        Ok(pending.map(|entry| entry.key).collect())
+        // Proxmox lists them in another order each time.
+        let mut keys = Vec::from_iter(pending.map(|entry| entry.key));
+        keys.sort();
+        Ok(keys)
     }
 
     /// Fails if the VM's config is no longer the one that was `read`.
@@ -131,9 +134,11 @@ impl Client {
         read: &VmConfig,
         disk: &str,
         to: &StorageId,
+        format: Option<&str>,
     ) -> Result<Upid, Error> {
         let params = (Params::new().with("disk", disk).with("storage", to.as_str()))
             .with("delete", true)
+            .with("format", format)
             .with("digest", read.get("digest"));
         self.send(on_vm(Route::MoveDisk, node, vmid).params(&params)).await
     }

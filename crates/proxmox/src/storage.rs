@@ -83,19 +83,40 @@ impl Client {
         self.send(on_storage(Route::Download, node, storage).params(&params)).await
     }
 
-    /// Stores `bytes` as `<storage>:<content>/<file>`, replacing any file of that name. The file is
-    /// listed while it is still being copied: only the task tells that it is whole.
+    /// Stores `bytes` as `file` on `node`, replacing any file of that name. `endpoint` is the node
+    /// that this client talks to, which does the work. The file is listed while it is still being
+    /// copied: only the task tells that it is whole.
     pub async fn upload(
         &self,
+        endpoint: &NodeName,
         node: &NodeName,
-        storage: &StorageId,
-        content: Content,
-        file: &str,
+        file: &VolumeId,
         bytes: &[u8],
     ) -> Result<Upid, Error> {
-        let call = on_storage(Route::Upload, node, storage);
+        self.send_upload(endpoint, node, file, upload_form(file, bytes, bytes)).await
+    }
+
+    /// Has Proxmox do all that it does before it answers an upload to `node`. The checksum is wrong
+    /// on purpose, so the task fails and stores nothing.
+    pub async fn try_upload(
+        &self,
+        endpoint: &NodeName,
+        node: &NodeName,
+        file: &VolumeId,
+    ) -> Result<(), Error> {
+        self.send_upload(endpoint, node, file, upload_form(file, b"trial", b"")).await.map(drop)
+    }
+
+    async fn send_upload(
+        &self,
+        endpoint: &NodeName,
+        node: &NodeName,
+        file: &VolumeId,
+        form: Vec<u8>,
+    ) -> Result<Upid, Error> {
+        let call = on_storage(Route::Upload, node, &file.storage).served_by(endpoint);
         let content_type = concat!("multipart/form-data; boundary=", boundary!());
-        self.send(call.body(content_type, upload_form(content, file, bytes).into())).await
+        self.send(call.body(content_type, form.into())).await
     }
 
     /// The volumes of one content type. A type that the storage does not allow lists nothing.
@@ -105,16 +126,28 @@ impl Client {
         storage: &StorageId,
         content: Content,
     ) -> Result<Vec<VolumeId>, Error> {
-        let sized = self.volume_sizes(node, storage, content).await?;
+        let sized =
+            self.list(node, storage, Params::new().with("content", content.to_string())).await?;
         Ok(sized.into_iter().map(|(volume, _)| volume).collect())
     }
 
-    /// As `volumes`, each with its size.
-    pub async fn volume_sizes(
+    /// The disks that are named for `owner`, each with its size. On a storage of files, Proxmox
+    /// takes a fifth of a second for each disk that it lists, so this is far quicker than `volumes`.
+    pub async fn disks_of(
         &self,
         node: &NodeName,
         storage: &StorageId,
-        content: Content,
+        owner: VmId,
+    ) -> Result<Vec<(VolumeId, ByteSize)>, Error> {
+        let filter = Params::new().with("content", Content::Images.to_string()).with("vmid", owner);
+        self.list(node, storage, filter).await
+    }
+
+    async fn list(
+        &self,
+        node: &NodeName,
+        storage: &StorageId,
+        filter: Params,
     ) -> Result<Vec<(VolumeId, ByteSize)>, Error> {
         #[derive(Deserialize)]
         struct Entry {
@@ -123,9 +156,8 @@ impl Client {
             size: u64,
         }
 
-        let params = Params::new().with("content", content.to_string());
         let entries: Vec<Entry> =
-            self.send(on_storage(Route::Volumes, node, storage).params(&params)).await?;
+            self.send(on_storage(Route::Volumes, node, storage).params(&filter)).await?;
         Ok(entries.into_iter().map(|entry| (entry.volid, ByteSize(entry.size))).collect())
     }
 
@@ -151,10 +183,13 @@ impl Client {
 }
 
 /// Written by hand, because Proxmox's parser needs this order, this capitalisation and a known length.
-fn upload_form(content: Content, file: &str, bytes: &[u8]) -> Vec<u8> {
+/// The checksum is that of `expected`.
+fn upload_form(file: &VolumeId, bytes: &[u8], expected: &[u8]) -> Vec<u8> {
     const PART: &str = concat!("--", boundary!(), "\r\nContent-Disposition: form-data; name=");
-    let file = file.replace(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c), "_");
-    let checksum = hex::encode(Sha256::digest(bytes));
+    let content = if file.name.starts_with("iso/") { Content::Iso } else { Content::Import };
+    let file =
+        file.file_name().replace(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c), "_");
+    let checksum = hex::encode(Sha256::digest(expected));
     let head = format!(
         "{PART}\"content\"\r\n\r\n{content}\r\n\
          {PART}\"checksum-algorithm\"\r\n\r\nsha256\r\n\

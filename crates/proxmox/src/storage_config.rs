@@ -4,11 +4,18 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use crate::{
     Client, Content, Error, NodeName, Params, PropertyString, Route, StorageId, client::Call,
+    lenient,
 };
 
 /// How a storage is set up.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 pub struct StorageConfig {
+    #[serde(rename = "storage", default)]
+    pub id: Option<StorageId>,
+    #[serde(rename = "disable", default, deserialize_with = "lenient::flag")]
+    pub is_disabled: bool,
+    #[serde(default, deserialize_with = "lenient::flag")]
+    sparse: bool,
     #[serde(rename = "type")]
     kind: String,
     /// Only storages that hold files have one.
@@ -31,6 +38,11 @@ impl StorageConfig {
         Some(format!("{path}/{}", folders.get(&content).unwrap_or(&content)))
     }
 
+    /// Whether it is ZFS that reserves each disk's whole size, as it does unless told otherwise.
+    pub fn is_thick_zfs(&self) -> bool {
+        ["zfs", "zfspool"].contains(&self.kind.as_str()) && !self.sparse
+    }
+
     pub fn is_on(&self, node: &NodeName) -> bool {
         self.nodes.as_ref().is_none_or(|nodes| nodes.split(',').any(|is| is == node.as_str()))
     }
@@ -45,6 +57,11 @@ impl StorageConfig {
 }
 
 impl Client {
+    /// Those that the caller may see or use, disabled ones included.
+    pub async fn storage_configs(&self) -> Result<Vec<StorageConfig>, Error> {
+        self.send(Call::new(Route::Storages)).await
+    }
+
     /// `None` if there is no such storage.
     pub async fn storage_config(&self, id: &StorageId) -> Result<Option<StorageConfig>, Error> {
         match self.send(Call::new(Route::Storage).path("{storage}", id)).await {

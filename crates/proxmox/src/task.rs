@@ -90,29 +90,6 @@ impl TaskEntry {
     }
 }
 
-/// What a task's log last said of a download or a copy.
-#[derive(Clone, Copy, Debug)]
-pub struct TaskProgress {
-    /// `None` if the server did not tell the size.
-    pub percent: Option<u8>,
-    /// Counted from 1.
-    pub line: u32,
-}
-
-/// wget and Proxmox's copies both give it as a word of its own. A URL's escapes are none.
-fn percentage(line: &str) -> Option<u8> {
-    let mut numbers =
-        line.split([' ', '(', ')']).filter_map(|word| word.strip_suffix('%')?.parse().ok());
-    numbers.find(|number: &f32| (0.0..=100.0).contains(number)).map(|number| number as u8)
-}
-
-impl TaskProgress {
-    fn read(text: &str, line: u32) -> Option<Self> {
-        let (percent, has_wgets_dots) = (percentage(text), text.contains("K ....."));
-        (percent.is_some() || has_wgets_dots).then_some(Self { percent, line })
-    }
-}
-
 /// Which of a node's tasks to list.
 #[derive(Clone, Copy, Debug)]
 pub enum TaskFilter {
@@ -143,24 +120,6 @@ impl Client {
         self.send(Call::new(Route::ClusterTasks)).await
     }
 
-    /// `None` if the lines after `line` tell of none.
-    pub async fn task_progress(
-        &self,
-        upid: &Upid,
-        line: u32,
-    ) -> Result<Option<TaskProgress>, Error> {
-        #[derive(Deserialize)]
-        struct Line {
-            n: u32,
-            t: String,
-        }
-
-        let page = Params::new().with("start", line).with("limit", 5000u32);
-        let call = Call::on(Route::TaskLog, &upid.node).path("{upid}", upid).params(&page);
-        let lines: Vec<Line> = self.send(call).await?;
-        Ok(lines.iter().rev().find_map(|it| TaskProgress::read(&it.t, it.n)))
-    }
-
     /// `None` while the task runs.
     pub async fn task_outcome(&self, upid: &Upid) -> Result<Option<TaskOutcome>, Error> {
         #[derive(Deserialize)]
@@ -184,19 +143,6 @@ mod tests {
         assert_eq!(outcome("OK"), TaskOutcome::Succeeded { warnings: 0 });
         assert_eq!(outcome("WARNINGS: 2"), TaskOutcome::Succeeded { warnings: 2 });
         assert_eq!(outcome("unexpected status"), TaskOutcome::Failed("unexpected status".into()));
-    }
-
-    #[test]
-    fn progress_is_read_from_downloads_and_copies_alone() {
-        for (line, percent) in [
-            (" 32768K ........ ........ ........ ........ 11% 45.2M 12s", Some(Some(11))),
-            ("557056K ........ ........ ...               100% 51.0M=11s", Some(Some(100))),
-            ("transferred 1.0 GiB of 3.5 GiB (28.57%)", Some(Some(28))),
-            ("downloading https://a.example/a%2050%.img to /var/lib/vz", None),
-            (" 32768K ........ ........ ........ ........ 45.2M", Some(None)),
-        ] {
-            assert_eq!(TaskProgress::read(line, 1).map(|it| it.percent), percent, "{line}");
-        }
     }
 
     #[test]

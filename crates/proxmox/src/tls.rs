@@ -91,7 +91,7 @@ impl Trust {
                 }
             }
             None if self.fingerprints.is_empty() && !self.skip_verification => {
-                roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+                roots = public_roots();
             }
             None => {}
         }
@@ -100,22 +100,30 @@ impl Trust {
 }
 
 /// Why a certificate was refused, with what the user needs in order to trust it.
-#[derive(Debug, thiserror::Error)]
-#[error("{problem}; its SHA-256 fingerprint is {presented}")]
-struct Refusal {
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{problem}{}", .presented.map(|it| format!("; its SHA-256 fingerprint is {it}")).unwrap_or_default())]
+pub struct Untrusted {
     problem: String,
-    presented: Fingerprint,
+    presented: Option<Fingerprint>,
+    /// Whether the system's CAs would take it, as they do a certificate from ACME.
+    pub is_public: bool,
 }
 
 /// The verifier's refusal, if that is what `error` is.
-pub(crate) fn refusal(error: &rustls::Error) -> Option<String> {
-    match error {
-        rustls::Error::InvalidCertificate(CertificateError::Other(other)) => {
-            Some(other.to_string())
+pub(crate) fn refusal(error: &rustls::Error) -> Option<Untrusted> {
+    let rustls::Error::InvalidCertificate(problem) = error else { return None };
+    match problem {
+        CertificateError::Other(other) if let Some(own) = other.0.downcast_ref::<Untrusted>() => {
+            Some(own.clone())
         }
-        rustls::Error::InvalidCertificate(problem) => Some(problem.to_string()),
-        _ => None,
+        _ => Some(Untrusted { problem: problem.to_string(), presented: None, is_public: false }),
     }
+}
+
+fn public_roots() -> RootCertStore {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    roots
 }
 
 #[derive(Debug)]
@@ -137,7 +145,7 @@ impl Verifier {
                 let signer = if self.trust.ca_pem.is_some() { "the given" } else { "a public" };
                 format!("it is not signed by {signer} CA")
             }
-            other => refusal(&other).unwrap_or_else(|| other.to_string()),
+            other => refusal(&other).map_or_else(|| other.to_string(), |it| it.to_string()),
         }
     }
 }
@@ -156,22 +164,26 @@ impl ServerCertVerifier for Verifier {
         if self.trust.skip_verification || self.trust.fingerprints.contains(&presented) {
             return Ok(ServerCertVerified::assertion());
         }
-        let check = || {
+        let signed_by = |roots: &RootCertStore| {
             let leaf = ParsedCertificate::try_from(leaf)?;
             let algorithms = self.algorithms.all;
             verify_server_cert_signed_by_trust_anchor(
                 &leaf,
-                &self.roots,
+                roots,
                 intermediates,
                 now,
                 algorithms,
             )?;
-            verify_server_name(&leaf, name)
+            Ok(leaf)
         };
-        check().map(|()| ServerCertVerified::assertion()).map_err(|error| {
-            let refusal = Refusal { problem: self.explain(error), presented };
-            CertificateError::Other(OtherError(Arc::new(refusal))).into()
-        })
+        let Err(error) = signed_by(&self.roots).and_then(|leaf| verify_server_name(&leaf, name))
+        else {
+            return Ok(ServerCertVerified::assertion());
+        };
+        let is_public = signed_by(&public_roots()).is_ok();
+        let refusal =
+            Untrusted { problem: self.explain(error), presented: Some(presented), is_public };
+        Err(CertificateError::Other(OtherError(Arc::new(refusal))).into())
     }
 
     fn verify_tls12_signature(

@@ -20,7 +20,7 @@ const REPLY_LIMIT: usize = 32 << 20;
 /// One call. It holds credentials, and so has no `Debug`.
 pub struct Request {
     pub route: Route,
-    /// The node that the path names.
+    /// The node whose API worker it takes.
     pub node: Option<NodeName>,
     /// Path and query, below `/api2/json`.
     pub target: String,

@@ -194,10 +194,9 @@ async fn the_request_log_and_uploaded_files_can_be_read() {
     let client = rig::client(&proxmox, rig::token(&proxmox));
     let task = client
         .upload(
+            &"pve1".parse().unwrap(),
             &"pve2".parse().unwrap(),
-            &"local".parse().unwrap(),
-            capve_proxmox::Content::Iso,
-            "a.iso",
+            &"local:iso/a.iso".parse().unwrap(),
             b"\r\n--\0",
         )
         .await
