@@ -141,6 +141,9 @@ impl Scheduler {
         if let Some(rejection) = &node.unavailable {
             return Err(rejection.clone());
         }
+        if node.arch != request.arch && !request.is_emulated {
+            return Err(Rejection::OtherArch(node.arch));
+        }
         self.filters.iter().try_for_each(|filter| filter.check(request, node, all))?;
         // What Proxmox itself would refuse cannot be configured away.
         if request.size.cpus > node.capacity.cpus {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use capve_proxmox::{Content, NodeName, StorageId, StorageKind, VmId};
+use capve_proxmox::{Arch, Content, NodeName, StorageId, StorageKind, VmId};
 
 use crate::{Company, Devices, Footprint, Rejection, Reservation, Resources, Set};
 
@@ -19,9 +19,12 @@ pub struct Node {
     pub name: NodeName,
     /// Why the node cannot take any VM just now.
     pub unavailable: Option<Rejection>,
+    pub arch: Arch,
     pub capacity: Resources,
     pub load: Load,
     pub storages: Vec<Storage>,
+    /// Proxmox lists none of these among a node's storages.
+    pub disabled_storages: Vec<StorageId>,
     /// Empty unless a request has asked for devices.
     pub devices: Devices,
     /// `None` until the node has been asked. Asking is left for the node that wins.
@@ -49,6 +52,8 @@ pub struct Storage {
     pub active: bool,
     pub shared: bool,
     pub kind: StorageKind,
+    /// Whether a disk takes its whole size as soon as it is made.
+    pub is_thick: bool,
     pub content: BTreeSet<Content>,
     /// `None` if it tells no size.
     pub free_bytes: Option<u64>,
@@ -122,6 +127,14 @@ impl Load {
 impl Node {
     pub fn storage(&self, id: &StorageId) -> Option<&Storage> {
         self.storages.iter().find(|storage| storage.id == *id)
+    }
+
+    /// The storage `id`, or why the node has none of that name.
+    pub(crate) fn named_storage(&self, id: &StorageId) -> Result<&Storage, Rejection> {
+        self.storage(id).ok_or_else(|| match self.disabled_storages.contains(id) {
+            true => Rejection::StorageDisabled(id.clone()),
+            false => Rejection::NoSuchStorage(id.clone()),
+        })
     }
 
     pub(crate) fn check_devices(&self, wanted: &Devices) -> Result<(), Rejection> {

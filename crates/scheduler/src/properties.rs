@@ -92,9 +92,14 @@ impl World {
             node.storages.truncate(1);
             node.storages.extend([
                 disks("thick", host.free[0]),
-                Storage { kind: StorageKind::LvmThin, ..disks("thin", host.free[1]) },
+                Storage {
+                    kind: StorageKind::LvmThin,
+                    is_thick: false,
+                    ..disks("thin", host.free[1])
+                },
                 Storage {
                     kind: StorageKind::Snapshots,
+                    is_thick: false,
                     shared: true,
                     ..disks("shared", self.shared_free)
                 },
@@ -107,7 +112,11 @@ impl World {
         let mut request = Request { size: size(vm.cpus, vm.gib as u32), ..Request::default() };
         request.bridges.insert("vmbr0".into());
         request.storages.disk = vm.storage.map(|index| parse(STORAGES[index]));
-        request.storages.disks.push(Disk { storage: None, size: ByteSize(vm.disk << 30) });
+        request.storages.disks.push(Disk {
+            storage: None,
+            size: ByteSize(vm.disk << 30),
+            needs_file: false,
+        });
         let hosts = (0..8).filter(|host| vm.hosts >> host & 1 == 1);
         let names = Vec::from_iter(hosts.map(|host| format!("pve{}", host + 1)));
         request.wishes.node_lists.push(NodeList::new("its list", &names));

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use capve_proxmox::{Content, NodeName, StorageId};
+use capve_proxmox::{Arch, Content, NodeName, StorageId};
 
 use crate::Purpose;
 
@@ -13,6 +13,12 @@ pub enum Rejection {
     Offline,
     #[error("in HA maintenance")]
     Maintenance,
+    #[error(
+        "sends no figures, as when its pvestatd hangs on a storage; run `systemctl restart pvestatd` there"
+    )]
+    NoFigures,
+    #[error("is an {0} host, and options.arch does not say {0}")]
+    OtherArch(Arch),
     #[error("does not answer ({0})")]
     Silent(String),
     #[error("its capacity is hidden; grant Sys.Audit on /nodes")]
@@ -37,6 +43,10 @@ pub enum Rejection {
     NoBridge(String),
     #[error("has no storage {0}, or the credentials lack Datastore.Audit on it")]
     NoSuchStorage(StorageId),
+    #[error("storage {0} is disabled; enable it with `pvesm set {0} --disable 0`")]
+    StorageDisabled(StorageId),
+    #[error("storage {0} holds only raw disks; name a storage of files, or remove `format`")]
+    OnlyRawDisks(StorageId),
     #[error("storage {0} is not active")]
     StorageInactive(StorageId),
     #[error("storage {0} does not allow the content type {1}; enable it or name another storage")]
@@ -72,6 +82,7 @@ impl Rejection {
             self,
             Self::Offline
                 | Self::Maintenance
+                | Self::OtherArch(_)
                 | Self::NotNamed(_)
                 | Self::NotListed(_)
                 | Self::NoMatch(_)
@@ -82,6 +93,8 @@ impl Rejection {
         matches!(
             self,
             Self::NoSuchStorage(_)
+                | Self::StorageDisabled(_)
+                | Self::OnlyRawDisks(_)
                 | Self::StorageInactive(_)
                 | Self::StorageContent(..)
                 | Self::StoragePrivilege(..)

@@ -2,13 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use capve_proxmox::{ByteSize, NodeName};
+use capve_proxmox::{Arch, ByteSize, NodeName};
 
 use crate::{StorageWishes, Wishes};
 
 /// The VM to place.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {
+    pub arch: Arch,
+    /// Whether a node of another architecture may emulate that.
+    pub is_emulated: bool,
     pub size: Resources,
     pub bridges: BTreeSet<String>,
     /// For each PCI mapping, how many of its devices the VM takes whole. With none, it shares one.

@@ -36,6 +36,8 @@ pub struct SourceCopy {
     pub template: Option<VmId>,
     /// Why a template cannot be cloned. Its disk can still be copied on its own node.
     pub hindrance: Option<String>,
+    /// A template's `cpu`, which its VMs inherit.
+    pub cpu: Option<String>,
 }
 
 impl SourceCopy {

@@ -81,7 +81,7 @@ impl Purpose {
     ) -> Result<StorageId, Rejection> {
         let check = |storage: &Storage| self.check(storage).and_then(|()| suits(storage));
         let best = match named {
-            Some(id) => node.storage(id).ok_or_else(|| Rejection::NoSuchStorage(id.clone()))?,
+            Some(id) => node.named_storage(id)?,
             None => (node.storages.iter())
                 .filter(|storage| storage.content.contains(&self.content()))
                 .max_by_key(|storage| {
@@ -105,7 +105,7 @@ fn check_room(storage: &Storage, wanted: u64, room: Option<u64>) -> Result<(), R
 impl Storage {
     /// How large further disks may be in all. A thin disk takes only what is written to it.
     fn room_for_disks(&self, limits: &Limits) -> Option<u64> {
-        let ratio = if self.kind == StorageKind::Plain { 1.0 } else { limits.storage_overcommit };
+        let ratio = if self.is_thick { 1.0 } else { limits.storage_overcommit };
         Some(scaled(self.free_bytes?, ratio).saturating_sub(self.promised_bytes))
     }
 }
@@ -127,6 +127,8 @@ pub struct Disk {
     /// `None` is the root disk's.
     pub storage: Option<StorageId>,
     pub size: ByteSize,
+    /// Whether its format is one that only a file can have.
+    pub needs_file: bool,
 }
 
 impl Disk {
@@ -193,6 +195,9 @@ impl StorageWishes {
     /// Whether `storage` has room for its share of the disks, if the root disk is on `root`.
     fn fit(&self, storage: &Storage, root: &StorageId, limits: &Limits) -> Result<(), Rejection> {
         let share = self.disks.iter().filter(|disk| *disk.place(root) == storage.id);
+        if share.clone().any(|disk| disk.needs_file) && storage.kind != StorageKind::Files {
+            return Err(Rejection::OnlyRawDisks(storage.id.clone()));
+        }
         let wanted = share.map(|disk| disk.size.0).fold(0, u64::saturating_add);
         check_room(storage, wanted, storage.room_for_disks(limits))
     }

@@ -18,6 +18,7 @@ pub fn storage(id: &str, content: &[Content], free_gib: u64) -> Storage {
         active: true,
         shared: false,
         kind: Default::default(),
+        is_thick: true,
         content: content.iter().copied().collect(),
         free_bytes: Some(free_gib << 30),
         promised_bytes: 0,
@@ -36,6 +37,8 @@ pub fn cluster(committed: &[Resources]) -> Snapshot {
     let nodes = committed.iter().zip(1..).map(|(committed, number)| Node {
         name: parse(&format!("pve{number}")),
         unavailable: None,
+        arch: Default::default(),
+        disabled_storages: Vec::new(),
         capacity: size(16, 64),
         load: load(*committed),
         devices: Devices::new(),
