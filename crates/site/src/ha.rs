@@ -13,7 +13,7 @@ use capve_vm::HaView;
 use crate::{Site, site::SETTINGS_LIFE, watch::POLL_INTERVAL};
 
 impl Site {
-    async fn ha_config(&self, max_age: Duration) -> Result<Arc<HaConfig>, Error> {
+    pub async fn ha_config(&self, max_age: Duration) -> Result<Arc<HaConfig>, Error> {
         self.ha.get(max_age, async { self.client.ha_config().await.map(Arc::new) }).await
     }
 
@@ -30,10 +30,25 @@ impl Site {
         })
     }
 
-    /// `None` if there is no such group or node rule.
+    /// The nodes that a member of the group or node rule may start on. `None` if none of that name
+    /// is in force.
     pub async fn ha_group(&self, name: &str) -> Result<Option<NodeList>, Error> {
-        let config = self.ha_config(POLL_INTERVAL).await?;
-        let title = format!("the HA group {name}");
-        Ok(config.node_rule(name).map(|rule| NodeList { title, nodes: rule.nodes() }))
+        let HaView { config, nodes, .. } = self.ha_view(POLL_INTERVAL).await?;
+        let Some(rule) = config.node_rule(name).filter(|rule| rule.is_in_force()) else {
+            return Ok(None);
+        };
+        let (mut allowed, mut title) = (rule.allowed(&nodes), format!("the HA group {name}"));
+        // A group that fails back would at once move the VM to its best nodes.
+        if !config.has_rules && !rule.nofailback && rule.has_priorities() {
+            let inventory = self.inventory(POLL_INTERVAL).await?;
+            let is_usable = |node| {
+                inventory.node(node).is_some_and(|it| it.is_online() && !it.is_in_maintenance())
+            };
+            let highest =
+                allowed.iter().filter(|(node, _)| is_usable(node)).map(|(_, it)| *it).max();
+            allowed.retain(|_, priority| Some(*priority) >= highest);
+            title = format!("the highest priority of {title}");
+        }
+        Ok(Some(NodeList { title, nodes: allowed.into_keys().collect() }))
     }
 }

@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use capve_proxmox::{HaConfig, HaResource, NodeName, StorageId, VolumeId};
+use capve_proxmox::{HaConfig, HaResource, HaRule, NodeName, StorageId, VolumeId};
 use capve_scheduler::VOLUME_OWNER;
 
 use crate::{Claim, DataDisk, SeedForm, Vm};
@@ -59,6 +59,16 @@ pub enum Shortfall {
         "a failover may put it with another member of {0}, which has more than there are nodes"
     )]
     NotApart(String),
+    #[error("the rule {0} is disabled, or in conflict with another; Proxmox shows which under HA")]
+    NotInForce(String),
+    #[error(
+        "it is not in the rule {0}, whose members Proxmox lets share only one node rule; put its disks on shared storage, and name a group or no nodes"
+    )]
+    NotTogether(String),
+    #[error(
+        "it is in no resource affinity rule, as Proxmox allows that to no member of {0}, which has priorities; give its nodes one priority"
+    )]
+    Prioritized(String),
 }
 
 /// What keeps a VM to certain nodes.
@@ -127,6 +137,35 @@ impl Enrolment {
         }
     }
 
+    /// Why Proxmox would refuse it as a member of the resource affinity `rule`, or of one of ours.
+    pub(crate) fn conflict(
+        bound: &Bound,
+        rule: Option<&HaRule>,
+        config: &HaConfig,
+    ) -> Option<Shortfall> {
+        match bound {
+            Bound::Administrators(name) if config.has_rules => {
+                let group =
+                    config.node_rule(name).filter(|it| it.is_in_force() && it.has_priorities());
+                group.map(|group| Shortfall::Prioritized(group.id.clone()))
+            }
+            Bound::Own(_) => rule
+                .filter(|it| it.keeps_together())
+                .map(|it| Shortfall::NotTogether(it.id.clone())),
+            _ => None,
+        }
+    }
+
+    fn rule_shortfall(&self, bound: &Bound, config: &HaConfig) -> Option<Shortfall> {
+        let rules = Vec::from_iter(self.rules.iter().filter_map(|name| config.rule(name)));
+        let group = self.group.as_ref().and_then(|name| config.node_rule(name));
+        if let Some(rule) = group.iter().chain(&rules).find(|rule| !rule.is_in_force()) {
+            return Some(Shortfall::NotInForce(rule.id.clone()));
+        }
+        let mut wanted = rules.into_iter().map(Some).chain(self.apart.iter().map(|_| None));
+        wanted.find_map(|rule| Self::conflict(bound, rule, config))
+    }
+
     /// It names all that the resource has joined, so that a change to any of it shows.
     pub(crate) fn comment(&self, claim: &Claim, bound: &Bound) -> String {
         let mut words = vec![claim.ha_name()];
@@ -146,7 +185,8 @@ impl Enrolment {
             return Some(Shortfall::Off);
         };
         let suspended = resource.state.clone().filter(|_| resource.is_suspended());
-        let (choice, is_own) = match self.bound(claim, vm, view) {
+        let bound = self.bound(claim, vm, view);
+        let (choice, is_own) = match &bound {
             Bound::Own(nodes) => (nodes.len(), true),
             _ => (view.nodes.len(), false),
         };
@@ -158,6 +198,7 @@ impl Enrolment {
             .or(overruled.map(|rule| Shortfall::Overruled(rule.id.clone())))
             .or(self.tie(claim, vm, view))
             .or((choice < 2).then_some(Shortfall::NoOtherNode))
+            .or(self.rule_shortfall(&bound, &view.config))
             .or(crowded.cloned().map(Shortfall::NotApart))
     }
 }

@@ -43,6 +43,8 @@ fn enrol(wanted: &Enrolment, claim: &Claim, vm: &Vm, view: &HaView) -> Next {
     let (config, sid, bound) = (&*view.config, vm.vmid.sid(), wanted.bound(claim, vm, view));
     let (comment, resource) = (wanted.comment(claim, &bound), config.resource(&sid));
     let to_join = rules_to_join(wanted, &bound, config)?;
+    let mut apart =
+        wanted.apart.iter().filter(|_| Enrolment::conflict(&bound, None, config).is_none());
     let own_rule = match &bound {
         Bound::Own(nodes) => keep_own_rule(claim, nodes, config),
         _ => remove_own_rule(claim, config),
@@ -52,7 +54,7 @@ fn enrol(wanted: &Enrolment, claim: &Claim, vm: &Vm, view: &HaView) -> Next {
         Some(resource) if !claim.owns_resource(resource) => None,
         Some(resource) if resource.comment == comment => own_rule
             .or_else(|| to_join.into_iter().find_map(|rule| join(rule, &sid, config)))
-            .or_else(|| wanted.apart.iter().find_map(|group| keep_apart(group, &sid, view))),
+            .or_else(|| apart.find_map(|group| keep_apart(group, &sid, view))),
         // Making it again would undo what the administrator has set.
         Some(resource) if resource.is_suspended() => None,
         // A new resource starts its VM, which someone may have had a reason to stop.
@@ -67,7 +69,14 @@ fn enrol(wanted: &Enrolment, claim: &Claim, vm: &Vm, view: &HaView) -> Next {
                 _ => to_join.first().map(|group| group.id.clone()),
             };
             let group = group.filter(|_| !config.has_rules);
-            let params = Params::new().with("comment", comment).with("group", group);
+            let mut params = Params::new().with("comment", comment).with("group", group);
+            // Either would move the VM unasked, and so undo the spread.
+            if config.has_rules {
+                let has_priorities = to_join.iter().any(|rule| rule.has_priorities());
+                params = params
+                    .with("auto-rebalance", false)
+                    .with("failback", has_priorities.then_some(false));
+            }
             Some(HaChange::Add(HaTable::Resources, sid, params.with("state", "started")))
         }
     })
@@ -86,7 +95,10 @@ fn rules_to_join<'a>(
     }
     for name in &wanted.rules {
         let rule = config.rule(name).filter(|rule| !rule.is_about_nodes());
-        rules.push(rule.ok_or_else(|| missing("resource affinity rule", name))?);
+        let rule = rule.ok_or_else(|| missing("resource affinity rule", name))?;
+        if Enrolment::conflict(bound, Some(rule), config).is_none() {
+            rules.push(rule);
+        }
     }
     Ok(rules)
 }

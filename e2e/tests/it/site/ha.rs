@@ -17,7 +17,7 @@ use crate::support::{
 const RELEASES: [Release; 2] = [Release::V8, Release::V9];
 
 /// Its disks can be shared, and its seeds are local.
-fn rig(release: Release, nodes: usize) -> Rig {
+pub fn rig(release: Release, nodes: usize) -> Rig {
     let storages = Profile::shared_storage().storages;
     let proxmox = proxmox(Profile { storages, ..Profile::cluster(release, nodes) });
     proxmox.allow_ha().unwrap();
@@ -114,7 +114,8 @@ async fn machines_start_in_an_administrators_group_join_it_and_leave_it_as_it_wa
         let nodes = "pve3:2,pve4";
         match release {
             Release::V8 => {
-                rig.admin("POST /cluster/ha/groups", json!({"group": "rack", "nodes": nodes})).await
+                let group = json!({"group": "rack", "nodes": nodes, "nofailback": 1});
+                rig.admin("POST /cluster/ha/groups", group).await
             }
             // As an upgrade leaves it.
             Release::V9 => {
