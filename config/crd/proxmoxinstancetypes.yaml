@@ -70,6 +70,14 @@ spec:
                     discard:
                       description: "Whether space that the guest frees goes back to the storage. Default: true."
                       type: boolean
+                    format:
+                      description: |-
+                        Its format. `qcow2`, which allows snapshots, needs a storage of files, such as a directory or NFS.
+                        Default: that of its image or template, or else `raw`.
+                      enum:
+                      - raw
+                      - qcow2
+                      type: string
                     iothread:
                       description: "Whether it has an I/O thread of its own. Default: true."
                       type: boolean
@@ -110,6 +118,9 @@ spec:
                   - fieldPath: .size
                     message: only the root disk has a size to add to
                     rule: self.name == 'root' || !has(self.size) || !self.size.startsWith('+')
+                  - fieldPath: .format
+                    message: a kept disk is always raw
+                    rule: "!has(self.keep) || !self.keep || !has(self.format) || self.format == 'raw'"
                 maxItems: 25
                 type: array
                 x-kubernetes-list-map-keys:

@@ -299,6 +299,14 @@ spec:
                     discard:
                       description: "Whether space that the guest frees goes back to the storage. Default: true."
                       type: boolean
+                    format:
+                      description: |-
+                        Its format. `qcow2`, which allows snapshots, needs a storage of files, such as a directory or NFS.
+                        Default: that of its image or template, or else `raw`.
+                      enum:
+                      - raw
+                      - qcow2
+                      type: string
                     iothread:
                       description: "Whether it has an I/O thread of its own. Default: true."
                       type: boolean
@@ -339,11 +347,19 @@ spec:
                   - fieldPath: .size
                     message: only the root disk has a size to add to
                     rule: self.name == 'root' || !has(self.size) || !self.size.startsWith('+')
+                  - fieldPath: .format
+                    message: a kept disk is always raw
+                    rule: "!has(self.keep) || !self.keep || !has(self.format) || self.format == 'raw'"
                 maxItems: 25
                 type: array
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              expectNode:
+                description: |-
+                  Whether the guest becomes a Node. One that does not, such as a k0s controller, counts as
+                  bootstrapped once cloud-init has finished or the manager's `--bootstrap-timeout` has passed. Default: true.
+                type: boolean
               failureDomain:
                 description: >-
                   Cluster API copies this to the Machine's `spec.failureDomain`. CAPVE never sets
@@ -374,7 +390,7 @@ spec:
                     minimum: 0.0
                     type: integer
                   cpuType:
-                    description: "The CPU model, such as `host`. Default: `x86-64-v2-AES`."
+                    description: "The CPU model, such as `host`. Default: the template's, or `x86-64-v2-AES`."
                     maxLength: 128
                     pattern: ^[a-zA-Z0-9_.+-]*$
                     type: string
@@ -497,6 +513,11 @@ spec:
                       type: object
                     maxItems: 16
                     type: array
+                  secureBoot:
+                    description: |-
+                      Whether the firmware starts only signed systems. It needs UEFI, and makes that the default.
+                      Default: the template's, or false.
+                    type: boolean
                   sockets:
                     description: "CPU sockets. Default: 1."
                     format: int32
@@ -504,7 +525,7 @@ spec:
                     minimum: 1.0
                     type: integer
                   tpm:
-                    description: "Whether the VM has a TPM 2.0. Default: false."
+                    description: "Whether the VM has a TPM 2.0. Default: the template's, or false."
                     type: boolean
                 type: object
               highAvailability:
@@ -960,7 +981,9 @@ spec:
                       - message: must be from 576 to 65520, or 1 for the bridge's MTU
                         rule: self in [0, 1] || (self >= 576 && self <= 65520)
                     name:
-                      description: Its name, such as `eth1`. cloud-init gives it this name in the guest.
+                      description: >-
+                        Its name, such as `eth1`. The guest knows it by its MAC address, unless
+                        `rename` is set.
                       maxLength: 15
                       pattern: ^[a-z][a-z0-9]*$
                       type: string
@@ -985,6 +1008,11 @@ spec:
                       maxLength: 24
                       pattern: ^[0-9]+(\.[0-9]*)?$
                       type: string
+                    rename:
+                      description: |-
+                        Whether cloud-init gives it this name in the guest. That fails on a system whose initramfs brings
+                        the NIC up, such as Ubuntu 26.04. Talos always uses the name. Default: false.
+                      type: boolean
                     routes:
                       description: Further routes through it.
                       items:

@@ -194,6 +194,8 @@ pub enum Reason {
     InvalidKubeconfig,
     /// A Node has another provider ID than its machine.
     ProviderIDMismatch,
+    /// A Node has the taint that only a cloud controller manager removes.
+    WaitingForCloudController,
 
     /// A ProxmoxVM's config differs from its spec.
     OutOfSync,

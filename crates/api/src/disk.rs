@@ -15,6 +15,7 @@ pub const ROOT: &str = "root";
 #[non_exhaustive]
 #[x_kube(validation = Rule::new("self.name != 'root' || !has(self.keep) || !self.keep").message("the root disk cannot be kept").field_path(".keep"))]
 #[x_kube(validation = Rule::new("self.name == 'root' || !has(self.size) || !self.size.startsWith('+')").message("only the root disk has a size to add to").field_path(".size"))]
+#[x_kube(validation = Rule::new("!has(self.keep) || !self.keep || !has(self.format) || self.format == 'raw'").message("a kept disk is always raw").field_path(".format"))]
 pub struct Disk {
     /// Its name. The guest sees the serial number `capve-<name>` on all but the root disk.
     #[schemars(length(max = 14), regex(pattern = r"^[a-z][a-z0-9-]*$"))]
@@ -26,6 +27,9 @@ pub struct Disk {
     /// Its storage. Default: the root disk's, and for that the machine's `storage`.
     #[schemars(length(max = 128), regex(pattern = r"^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$"))]
     pub storage: Option<String>,
+    /// Its format. `qcow2`, which allows snapshots, needs a storage of files, such as a directory or NFS.
+    /// Default: that of its image or template, or else `raw`.
+    pub format: Option<DiskFormat>,
     /// Whether it outlives the machine. On local storage, such a disk keeps the VM from migrating.
     /// Default: false.
     pub keep: Option<bool>,
@@ -39,6 +43,18 @@ pub struct Disk {
     pub cache: Option<Cache>,
     /// Whether Proxmox's backups include it. Default: true.
     pub backup: Option<bool>,
+}
+
+/// How a disk is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+#[derive(strum::IntoStaticStr)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum DiskFormat {
+    Raw,
+    Qcow2,
 }
 
 /// One of QEMU's cache modes.

@@ -17,7 +17,7 @@ pub struct Hardware {
     /// CPU sockets. Default: 1.
     #[schemars(range(min = 1, max = 64))]
     pub sockets: Option<u32>,
-    /// The CPU model, such as `host`. Default: `x86-64-v2-AES`.
+    /// The CPU model, such as `host`. Default: the template's, or `x86-64-v2-AES`.
     #[schemars(length(max = 128), regex(pattern = r"^[a-zA-Z0-9_.+-]*$"))]
     pub cpu_type: Option<String>,
     /// How many CPUs' worth of time the VM may use. Default, and for 0: no limit.
@@ -42,7 +42,10 @@ pub struct Hardware {
         )
     )]
     pub machine: Option<String>,
-    /// Whether the VM has a TPM 2.0. Default: false.
+    /// Whether the firmware starts only signed systems. It needs UEFI, and makes that the default.
+    /// Default: the template's, or false.
+    pub secure_boot: Option<bool>,
+    /// Whether the VM has a TPM 2.0. Default: the template's, or false.
     pub tpm: Option<bool>,
     /// Devices of the host, such as GPUs. The machine goes to a node where they are free.
     #[schemars(length(max = 16))]

@@ -13,9 +13,12 @@ use crate::{hardware::NetworkDevice, ipam::PoolRef};
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Interface {
-    /// Its name, such as `eth1`. cloud-init gives it this name in the guest.
+    /// Its name, such as `eth1`. The guest knows it by its MAC address, unless `rename` is set.
     #[schemars(length(max = 15), regex(pattern = r"^[a-z][a-z0-9]*$"))]
     pub name: String,
+    /// Whether cloud-init gives it this name in the guest. That fails on a system whose initramfs brings
+    /// the NIC up, such as Ubuntu 26.04. Talos always uses the name. Default: false.
+    pub rename: Option<bool>,
     /// The NIC, and the link that it is on.
     #[serde(flatten)]
     pub link: NetworkDevice,

@@ -104,6 +104,9 @@ pub struct ProxmoxMachineSpec {
     pub placement: Option<Placement>,
     /// Enrolment in Proxmox's HA manager. Default: none.
     pub high_availability: Option<HighAvailability>,
+    /// Whether the guest becomes a Node. One that does not, such as a k0s controller, counts as
+    /// bootstrapped once cloud-init has finished or the manager's `--bootstrap-timeout` has passed. Default: true.
+    pub expect_node: Option<bool>,
     /// The resource pool that the VM joins; it must exist. Default: the ProxmoxCluster's `pool`.
     #[schemars(length(max = 128), regex(pattern = r"^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$"))]
     pub pool: Option<String>,

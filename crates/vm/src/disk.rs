@@ -47,6 +47,8 @@ pub struct DataDisk {
     /// `None` is the root disk's.
     pub storage: Option<StorageId>,
     pub options: PropertyString,
+    /// `None` is the storage's default.
+    pub format: Option<&'static str>,
     /// Whether it outlives the VM.
     pub keep: bool,
 }
@@ -75,7 +77,7 @@ impl DataDisk {
         uuid: Uuid,
     ) -> Result<PropertyString, InvalidValue> {
         let drive = self.drive(&blank(self.storage.as_ref().unwrap_or(default), self.size))?;
-        tied(drive, &self.key, uuid)
+        tied(drive.with("format", self.format)?, &self.key, uuid)
     }
 
     /// The VMIDs that a kept disk of the VM `uuid` may be named for. Proxmox frees what is named for
@@ -152,9 +154,14 @@ pub(crate) fn serial_name(drive: &Drive) -> Option<&str> {
     drive.serial.as_deref()?.strip_prefix(SERIAL)
 }
 
-/// Whether `copy_of` made it.
+/// Whether it has the marks of `marked_copy`.
 pub(crate) fn is_copy(drive: &Drive) -> bool {
     drive.serial == Some(format!("{SERIAL}{}", drive.key))
+}
+
+/// Whether it has the marks of `marked_copy` for the VM `uuid`, and not those of its template.
+pub(crate) fn is_own_copy(drive: &Drive, uuid: Uuid) -> bool {
+    is_copy(drive) && (drive.key.starts_with("virtio") || marked_name(drive, uuid).is_some())
 }
 
 /// What asks Proxmox for a blank disk, whose size it takes in GiB.
@@ -162,15 +169,43 @@ pub(crate) fn blank(storage: &StorageId, size: ByteSize) -> String {
     format!("{storage}:{}", size.0.div_ceil(1 << 20) as f64 / 1024.0)
 }
 
-/// The drive that asks for a copy of `volume` as the disk `key` of the VM `uuid`.
-pub(crate) fn copy_of(
-    volume: &VolumeId,
+/// `drive`, with the marks of a copy that is the disk `key` of the VM `uuid`.
+pub(crate) fn marked_copy(
+    drive: PropertyString,
     key: &str,
-    storage: &StorageId,
     uuid: Uuid,
 ) -> Result<PropertyString, InvalidValue> {
-    let drive = PropertyString::new().with("file", format!("{storage}:0"))?;
-    tied(drive.with("import-from", volume)?.with("serial", format!("{SERIAL}{key}"))?, key, uuid)
+    tied(drive.with("serial", format!("{SERIAL}{key}"))?, key, uuid)
+}
+
+/// Those of a disk's `options` that the bus of `key` has, on a VM with the SCSI `controller`.
+pub(crate) fn options_at(
+    key: &str,
+    controller: Option<&str>,
+    options: &PropertyString,
+) -> PropertyString {
+    match key.trim_end_matches(|c: char| c.is_ascii_digit()) {
+        "virtio" => options.clone().without("ssd"),
+        "scsi" if controller.is_none_or(|it| it.starts_with("virtio-scsi")) => options.clone(),
+        _ => options.clone().without("iothread"),
+    }
+}
+
+/// The keys of the slots on the same bus as `key`.
+pub(crate) fn slots_beside(key: &str) -> impl Iterator<Item = String> {
+    let bus = key.trim_end_matches(|c: char| c.is_ascii_digit());
+    let slots = match bus {
+        "ide" => 4,
+        "sata" => 6,
+        "virtio" => 16,
+        _ => 30,
+    };
+    (0..slots).map(move |slot| format!("{bus}{slot}"))
+}
+
+/// Whether an EFI disk with these options has the keys that turn Secure Boot on.
+pub(crate) fn has_secure_boot(efi_disk: &PropertyString) -> bool {
+    matches!(efi_disk.get("pre-enrolled-keys"), Some("1" | "on" | "yes" | "true"))
 }
 
 /// A virtio disk can have no World Wide Name.

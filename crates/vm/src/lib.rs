@@ -14,6 +14,7 @@ mod first_boot;
 mod ha;
 mod identity;
 mod image;
+mod inherited;
 mod nic;
 mod own_disks;
 mod owner_line;
@@ -36,12 +37,13 @@ pub use identity::{
     CloneMark, Identity, Owner, is_made_by, provider_id, uuid_for, uuid_of_provider_id,
 };
 pub use image::{Image, ImageFormat, ImageId};
+pub use inherited::{INHERITED_KEYS, Inherited, copied_keys};
 pub use nic::{Nic, NicRecord};
 pub use own_disks::OwnDisk;
 pub use owner_line::OwnerLine;
-pub use plan::{inheritance, plan};
+pub use plan::plan;
 pub use seed::{SEED_DRIVE, SeedFile, SeedForm, SeedRecord};
-pub use source::{Inherited, Origin, Source, TemplateSelector};
+pub use source::{Origin, Source, TemplateSelector};
 pub use state::{
     Concurrency, Desired, DiskEntry, Disposal, ExistingVm, Goal, Observed, Record, SeedState,
     Standing, Teardown, Vm,

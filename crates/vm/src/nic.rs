@@ -25,6 +25,8 @@ pub struct Nic {
     /// Whether an address that is not given follows from its name, and not from its slot. Its name
     /// can then be told from the VM alone.
     pub has_named_mac: bool,
+    /// Whether its model is that of the template's NIC, as the spec states none.
+    pub inherits_model: bool,
 }
 
 /// A NIC that a VM has, or is about to be made with. Claims store this type.
@@ -57,6 +59,12 @@ fn network_of(settings: &PropertyString) -> String {
         Some(tag) => format!("{bridge}.{tag}"),
         None => bridge.to_owned(),
     }
+}
+
+/// Proxmox files the MAC address under the model's name.
+pub(crate) fn model_of(settings: &PropertyString) -> Option<String> {
+    let filed = settings.iter().find(|(name, value)| *name != "macaddr" && value.contains(':'));
+    filed.map(|(name, _)| name).or(settings.get("model")).map(String::from)
 }
 
 fn settings_in(config: &VmConfig, slot: usize) -> PropertyString {
@@ -93,6 +101,15 @@ impl Nic {
             network: network_of(&self.settings),
             addresses: Vec::new(),
         }
+    }
+
+    /// Its settings, on a VM whose template's NIC is a `model`.
+    pub(crate) fn settings_with(&self, model: Option<String>) -> PropertyString {
+        let inherited = model.filter(|_| self.inherits_model);
+        let changed = inherited.and_then(|model| PropertyString::new().with("model", model).ok());
+        changed.map_or(self.settings.clone(), |model| {
+            model.and(&self.settings.clone().without("model"))
+        })
     }
 
     /// The `present` settings of a NIC, changed only in what the spec states.
@@ -171,7 +188,7 @@ impl Claim {
     }
 
     fn settings_for(&self, nic: &Nic, present: &PropertyString) -> PropertyString {
-        if self.adopted { nic.stated_over(present) } else { nic.settings.clone() }
+        if self.adopted { nic.stated_over(present) } else { nic.settings_with(model_of(present)) }
     }
 
     /// The MAC address for a NIC that is added. If the guest knows the name, it gets that one's.

@@ -135,19 +135,18 @@ impl Claim {
         // with marks, its root disk is then the one in the root disk's slot.
         let is_first_look = self.disks.is_none();
         let has_unmarked_root = is_first_look && !is_derived(self.uuid);
-        let Some(managed) = &self.managed else {
-            return (has_unmarked_root && drive.key == ROOT_DISK).then_some(ROOT_NAME);
-        };
         // A virtio disk can have no mark but its serial number.
         let can_be_ours = drive.wwn.is_none();
+        let is_new_vm = is_first_look || self.stage == Stage::Claimed;
+        let copy = (is_new_vm && can_be_ours && is_copy(drive)).then_some(&*drive.key);
+        let Some(managed) = &self.managed else {
+            return (has_unmarked_root && drive.key == ROOT_DISK).then_some(ROOT_NAME).or(copy);
+        };
         match managed.disks.get(&drive.key) {
             Some(_) if self.adopted => Some(&drive.key),
-            Some(None) => has_unmarked_root.then_some(ROOT_NAME),
+            Some(None) if copy.is_none() => has_unmarked_root.then_some(ROOT_NAME),
             Some(serial) if *serial == drive.serial && can_be_ours => serial_name(drive),
-            _ => {
-                let is_new_vm = is_first_look || self.stage == Stage::Claimed;
-                (is_new_vm && can_be_ours && is_copy(drive)).then_some(&drive.key)
-            }
+            _ => copy,
         }
     }
 

@@ -2,12 +2,9 @@
 
 use std::fmt;
 
-use capve_proxmox::{NodeName, Params, VmConfig, VmId, VolumeId};
+use capve_proxmox::{NodeName, VmId, VolumeId};
 
-use crate::{Image, ImageId, seed::is_seed_disk};
-
-/// What an image needs in order to boot. A VM takes these from its template, unless its spec has them.
-pub(crate) const FIRMWARE_KEYS: [&str; 2] = ["bios", "machine"];
+use crate::{Image, ImageId, Inherited};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -95,9 +92,10 @@ impl fmt::Display for TemplateSelector {
 /// How a VM can be made just now.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Origin {
-    /// A new VM, with a copy of `volume`. Nothing else of a template can reach it.
+    /// A new VM, with a copy of `volume`. Of a template, only what is `inherited` can reach it.
     Import {
         volume: VolumeId,
+        format: Option<&'static str>,
         inherited: Inherited,
     },
     Blank,
@@ -106,28 +104,7 @@ pub enum Origin {
         node: NodeName,
         vmid: VmId,
         full: bool,
+        format: Option<&'static str>,
         key: Option<String>,
     },
-}
-
-/// What a new VM takes from its source, besides the root disk.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Inherited {
-    pub firmware: Params,
-    /// Each with its key.
-    pub disks: Vec<(String, VolumeId)>,
-}
-
-impl Inherited {
-    pub fn firmware_of(config: &VmConfig) -> Self {
-        let add = |all: Params, key| all.with(key, config.get(key));
-        Self { firmware: FIRMWARE_KEYS.into_iter().fold(Params::new(), add), disks: Vec::new() }
-    }
-
-    /// With every disk but `root` and the seed.
-    pub fn all_of(config: &VmConfig, root: &VolumeId) -> Self {
-        let drives = config.drives().filter(|it| it.is_disk() && !is_seed_disk(it));
-        let disks = drives.filter_map(|it| Some((it.key, it.volume.filter(|disk| disk != root)?)));
-        Self { disks: disks.collect(), ..Self::firmware_of(config) }
-    }
 }

@@ -60,7 +60,11 @@ pub enum Write {
     /// Give a VM that is set up a seed disk.
     ImportSeed(Params),
     /// The disk with this key, to this storage.
-    MoveDisk(String, StorageId),
+    MoveDisk {
+        key: String,
+        to: StorageId,
+        format: Option<&'static str>,
+    },
     /// Make the disk unless it exists, and attach it.
     AttachKept(Box<DataDisk>),
     Configure(Params),
@@ -106,6 +110,8 @@ pub enum Obstacle {
         "VM {vmid} is locked ({lock}); if no task holds the lock, run `qm unlock {vmid}` on {node}"
     )]
     Locked { vmid: VmId, node: NodeName, lock: String },
+    #[error("VM {0} is hibernated, and Proxmox allows no change to it; resume it")]
+    Hibernated(VmId),
     #[error(
         "VM {vmid} is being made or destroyed (lock {lock}); if no task on {node} is doing that, run `qm unlock {vmid}` and `qm destroy {vmid} --destroy-unreferenced-disks` there"
     )]

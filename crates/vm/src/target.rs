@@ -10,7 +10,10 @@ use capve_proxmox::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Claim, DataDisk, Nic, disk::is_copy};
+use crate::{
+    Claim, DataDisk, Nic,
+    disk::{is_copy, options_at},
+};
 
 pub const ISO_DRIVE: &str = "ide2";
 
@@ -21,9 +24,14 @@ pub struct Target {
     pub settings: Params,
     /// If so, a setting stays as it is once it is no longer named, and disks need no serial of ours.
     pub is_adopted: bool,
+    /// The keys that the VM has from its template. They stay as they are.
+    pub inherited_keys: Vec<&'static str>,
+    /// Whether the root disk is meant wherever its template had it.
+    pub inherits_root_key: bool,
     pub nics: Vec<Nic>,
     pub disks: Vec<TargetDisk>,
     pub tpm: bool,
+    pub secure_boot: Option<bool>,
     pub iso: Option<VolumeId>,
     /// Config keys.
     pub boot_order: Option<Vec<String>>,
@@ -46,6 +54,7 @@ pub struct TargetDisk {
     /// Each of these counts only if it is given.
     pub size: Option<ByteSize>,
     pub storage: Option<StorageId>,
+    pub format: Option<&'static str>,
     pub options: PropertyString,
     /// How to make it. `None` for the root disk, which a blank one could not replace.
     pub blank: Option<DataDisk>,
@@ -109,6 +118,20 @@ impl Target {
                 *key = bound.nics[index].key();
             }
         }
+        let root_key = claim.root_disk_in(config).filter(|_| self.inherits_root_key);
+        let controller = self.settings.get("scsihw").or(config.get("scsihw"));
+        for disk in bound.disks.iter_mut().filter(|_| !self.is_adopted) {
+            if let Some(key) = root_key.as_ref().filter(|_| disk.blank.is_none()) {
+                for listed in bound.boot_order.iter_mut().flatten().filter(|it| **it == disk.key) {
+                    *listed = key.clone();
+                }
+                disk.key = key.clone();
+            }
+            disk.options = options_at(&disk.key, controller, &disk.options);
+            if let Some(blank) = &mut disk.blank {
+                blank.options = options_at(&disk.key, controller, &blank.options);
+            }
+        }
         bound
     }
 
@@ -133,7 +156,9 @@ impl Target {
             ("tpmstate0", self.tpm),
         ];
         let others = others.into_iter().filter(|(_, is)| *is).map(|(key, _)| key.to_owned());
-        let disks = self.disks.iter().filter(|disk| !disk.is_kept());
+        // A root disk that may be in any slot is known by its mark alone.
+        let has_no_slot = |disk: &TargetDisk| self.inherits_root_key && disk.blank.is_none();
+        let disks = self.disks.iter().filter(|disk| !disk.is_kept() && !has_no_slot(disk));
         Managed {
             keys: settings.chain(others).chain(self.nics.iter().map(Nic::key)).collect(),
             disks: disks.map(|disk| (disk.key.clone(), self.serial_of(disk))).collect(),

@@ -1,7 +1,7 @@
 //! A machine's disks.
 
 use capve_api::{
-    disk::{Disk, ROOT},
+    disk::{Disk, DiskFormat, ROOT},
     machine::ProxmoxMachineSpec,
 };
 use capve_proxmox::{ByteSize, PropertyString, StorageId};
@@ -20,6 +20,7 @@ const DATA_SLOTS: std::ops::Range<u32> = 1..30;
 pub struct Disks {
     pub size: DiskSize,
     pub storage: Option<StorageId>,
+    pub format: Option<&'static str>,
     pub options: PropertyString,
     pub data: Vec<DataDisk>,
 }
@@ -28,9 +29,10 @@ impl Disks {
     /// The image's own size, which a relative size adds to, is not known.
     pub fn room(&self) -> Vec<Room> {
         let (DiskSize::Absolute(size) | DiskSize::Extra(size)) = self.size;
-        let data =
-            self.data.iter().map(|disk| Room { storage: disk.storage.clone(), size: disk.size });
-        [Room { storage: None, size }].into_iter().chain(data).collect()
+        let room =
+            |storage, size, format| Room { storage, size, needs_file: format == Some("qcow2") };
+        let data = self.data.iter().map(|disk| room(disk.storage.clone(), disk.size, disk.format));
+        [room(None, size, self.format)].into_iter().chain(data).collect()
     }
 }
 
@@ -50,6 +52,7 @@ pub fn disks(spec: &ProxmoxMachineSpec) -> Result<Disks, Finding> {
     Ok(Disks {
         size: size.unwrap_or(ROOT_SIZE),
         storage: storage.or(parse("storage", given(&spec.storage))?),
+        format: root.format.map(<&str>::from),
         options: options(&root)?,
         data: others.into_iter().zip(DATA_SLOTS).map(data_disk).collect::<Result<_, _>>()?,
     })
@@ -59,6 +62,10 @@ fn data_disk((disk, slot): (&Disk, u32)) -> Result<DataDisk, Finding> {
     let field = |name| format!("disks[{}].{name}", disk.name);
     let size =
         parse(&field("size"), given(&disk.size))?.filter(|size: &ByteSize| size.0 >= 1 << 20);
+    // An instance type may give one of the two.
+    if disk.keep == Some(true) && disk.format == Some(DiskFormat::Qcow2) {
+        return Err(Finding::invalid(&field("format"), "a kept disk is always raw; remove it"));
+    }
     Ok(DataDisk {
         key: format!("scsi{slot}"),
         name: disk.name.clone(),
@@ -67,6 +74,7 @@ fn data_disk((disk, slot): (&Disk, u32)) -> Result<DataDisk, Finding> {
         })?,
         storage: parse(&field("storage"), given(&disk.storage))?,
         options: options(disk)?,
+        format: disk.format.map(<&str>::from),
         keep: disk.keep.unwrap_or(false),
     })
 }

@@ -85,6 +85,7 @@ fn guest_nic(namespace: &str, device: &Interface, nic: &Nic) -> GuestNic {
     }
     words.extend(nic.name_servers.iter().map(|server| format!("dns {server}")));
     words.extend(nic.search_domains.iter().map(|domain| format!("search {domain}")));
+    words.extend(nic.is_renamed.then(|| "renamed".to_owned()));
     let settings = words.join(" ");
     let is_stated = !["", "dhcp"].contains(&settings.as_str());
     GuestNic {

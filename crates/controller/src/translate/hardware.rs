@@ -7,6 +7,7 @@ use capve_api::{
 };
 use capve_proxmox::{ByteSize, InvalidValue, Params, PropertyString};
 use capve_scheduler::{Devices, Resources};
+use capve_vm::INHERITED_KEYS;
 
 use crate::{Finding, fields::given};
 
@@ -48,6 +49,22 @@ pub fn settings(hardware: &Hardware, options: &Options) -> Result<Params, Findin
     Ok(default_settings(options).and(&stated_settings(hardware, options)?))
 }
 
+/// The keys that a VM takes from its template, as these fields do not state them.
+pub fn inherited_keys(
+    hardware: &Hardware,
+    options: &Options,
+) -> Result<Vec<&'static str>, Finding> {
+    let stated = stated_settings(hardware, options)?;
+    Ok(INHERITED_KEYS.into_iter().filter(|key| stated.get(key).is_none()).collect())
+}
+
+pub fn arch(options: &Options) -> capve_proxmox::Arch {
+    match options.arch {
+        Some(Arch::Aarch64) => capve_proxmox::Arch::Aarch64,
+        _ => capve_proxmox::Arch::X86_64,
+    }
+}
+
 fn default_settings(options: &Options) -> Params {
     let is_arm = options.arch == Some(Arch::Aarch64);
     Params::new()
@@ -65,6 +82,9 @@ fn default_settings(options: &Options) -> Params {
 }
 
 pub fn stated_settings(hardware: &Hardware, options: &Options) -> Result<Params, Finding> {
+    if hardware.secure_boot == Some(true) && hardware.bios == Some(Bios::Seabios) {
+        return Err(Finding::invalid("hardware.secureBoot", "it needs UEFI; remove hardware.bios"));
+    }
     let settings = plain_settings(hardware, options)
         .map_err(|problem| Finding::invalid("hardware.cpuType", problem))?;
     let mut settings = settings.with("tags", list(&options.tags));
@@ -116,6 +136,7 @@ fn plain_settings(hardware: &Hardware, options: &Options) -> Result<Params, Inva
     let cpu = given(&hardware.cpu_type)
         .map(|model| PropertyString::new().with("cputype", model))
         .transpose()?;
+    let bios = hardware.bios.or((hardware.secure_boot == Some(true)).then_some(Bios::Ovmf));
     let huge_pages =
         options.huge_pages.map(|size| if size == 0 { "any".to_owned() } else { size.to_string() });
     Ok(Params::new()
@@ -124,7 +145,7 @@ fn plain_settings(hardware: &Hardware, options: &Options) -> Result<Params, Inva
         .with("cpu", cpu)
         .with("cpulimit", hardware.cpu_limit)
         .with("memory", hardware.memory)
-        .with("bios", hardware.bios.map(<&str>::from))
+        .with("bios", bios.map(<&str>::from))
         .with("machine", given(&hardware.machine))
         .with("affinity", given(&options.cpu_affinity))
         .with("acpi", options.acpi)

@@ -46,6 +46,7 @@ pub fn sized(
 fn overridden(mut own: Disk, general: Disk) -> Disk {
     own.size = own.size.or(general.size);
     own.storage = own.storage.or(general.storage);
+    own.format = own.format.or(general.format);
     own.keep = own.keep.or(general.keep);
     own.ssd = own.ssd.or(general.ssd);
     own.discard = own.discard.or(general.discard);

@@ -66,7 +66,9 @@ fn blueprint_from(
 ) -> Result<Blueprint, Finding> {
     let (spec, site) = (&instance_type::sized(&machine.spec, around.instance_type)?, &domain.site);
     let (hardware, disks) = (spec.hardware.clone().unwrap_or_default(), disks::disks(spec)?);
-    let (mut options, nics) = (spec.options.clone().unwrap_or_default(), nics(spec, domain)?);
+    let is_from_template = matches!(source, Source::Template(_));
+    let mut options = spec.options.clone().unwrap_or_default();
+    let nics = nics(spec, domain, is_from_template)?;
     options.tags = Some(placement::named_tags(spec));
     let ha = placement::high_availability(spec);
     let mut storages = site_spec::storages(site)?;
@@ -75,6 +77,8 @@ fn blueprint_from(
     storages.clone_mode = source::clone_mode(&spec.image);
     Ok(Blueprint {
         request: Request {
+            arch: hardware::arch(&options),
+            is_emulated: false,
             size: hardware::size(spec),
             devices: hardware::devices(spec),
             bridges: nics
@@ -88,18 +92,23 @@ fn blueprint_from(
             warm_nodes: Default::default(),
             storages,
         },
-        source,
         root_key: ROOT_DISK.to_owned(),
+        inherits_root_key: is_from_template,
+        inherited_keys: hardware::inherited_keys(&hardware, &options)?,
+        source,
+        disk_format: disks.format,
         installation: around.installation.to_owned(),
         disk_size: disks.size,
         disk_options: disks.options,
         data_disks: disks.data,
-        tpm: hardware.tpm.unwrap_or(false),
+        tpm: hardware.tpm,
+        secure_boot: hardware.secure_boot,
         settings: hardware::settings(&hardware, &options)?,
         own_tags: placement::cluster_tags(machine),
         description: options.description.unwrap_or_default(),
         pool: spec.pool.clone().or(site.pool.clone()),
         ha_group: ha.and_then(|ha| ha.group.clone()),
+        ha_rules: ha.and_then(|ha| ha.rules.clone()).unwrap_or_default(),
         nics,
         seed_digest: around.seed_digest,
     })
@@ -143,7 +152,11 @@ pub fn teardown(machine: &ProxmoxMachine, instance_type: Option<&ProxmoxInstance
     }
 }
 
-fn nics(spec: &ProxmoxMachineSpec, domain: &Domain) -> Result<Vec<Nic>, Finding> {
+fn nics(
+    spec: &ProxmoxMachineSpec,
+    domain: &Domain,
+    is_from_template: bool,
+) -> Result<Vec<Nic>, Finding> {
     let mut devices = network::devices(spec);
     if let Some((first, bridge)) = devices.first_mut().zip(domain.bridge.clone()) {
         first.link.bridge = Some(bridge);
@@ -157,6 +170,7 @@ fn nics(spec: &ProxmoxMachineSpec, domain: &Domain) -> Result<Vec<Nic>, Finding>
             name: device.name.clone(),
             slot,
             has_named_mac: false,
+            inherits_model: is_from_template && slot == 0 && device.link.model.is_none(),
             settings: hardware::nic(&device.link).map_err(invalid)?,
             stated: hardware::stated_nic(&device.link).map_err(invalid)?,
             mac: parse(&field("macAddr"), given(&device.link.mac_addr))?,

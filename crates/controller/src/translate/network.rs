@@ -123,6 +123,7 @@ pub fn network(spec: &ProxmoxMachineSpec, leases: &Leases) -> Result<Network, Fi
         });
         Ok(Nic {
             name: device.name.clone(),
+            is_renamed: device.rename.unwrap_or(false),
             ipv4: addressing(Family::V4, "network.ipConfig.ip")?,
             ipv6: addressing(Family::V6, "network.ipConfig.ip6")?,
             mtu: device.link.mtu.filter(|mtu| *mtu > INHERITED_MTU),

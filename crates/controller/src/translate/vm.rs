@@ -75,6 +75,7 @@ pub fn blueprint(
         super::blueprint_from(source(spec, around.now)?, &machine, &domain, around)?;
     blueprint.settings = settings(spec, &machine.spec)?;
     blueprint.nics.iter_mut().for_each(|nic| nic.has_named_mac = true);
+    blueprint.inherits_root_key &= !vm_disks::is_root_placed(spec);
     blueprint.data_disks.clear();
     for disk in vm_disks::target_disks(spec, &machine.spec)? {
         match disk.blank {
@@ -144,14 +145,28 @@ pub fn target(vm: &ProxmoxVM) -> Result<Target, Finding> {
     if settings.get("vmgenid") == Some("1") {
         settings = settings.without("vmgenid");
     }
+    let has_template = spec.image.as_ref().is_some_and(|image| image.template.is_some());
+    let inherits = !is_adopted && (has_template || spec.copy_of.is_some());
+    let inherited_keys =
+        if inherits { hardware::inherited_keys(&hardware, &options)? } else { Vec::new() };
+    for key in &inherited_keys {
+        settings = settings.without(key);
+    }
     let has_nics =
         !is_adopted || spec.network_devices.is_some() || hardware.network_device.is_some();
     Ok(Target {
         settings: settings.without("tags"),
         is_adopted,
-        nics: if has_nics { super::nics(&machine, &Domain::default())? } else { Vec::new() },
+        inherited_keys,
+        inherits_root_key: inherits && !vm_disks::is_root_placed(spec),
+        nics: if has_nics {
+            super::nics(&machine, &Domain::default(), inherits)?
+        } else {
+            Vec::new()
+        },
         disks: vm_disks::target_disks(spec, &machine)?,
         tpm: hardware.tpm.unwrap_or(false),
+        secure_boot: hardware.secure_boot,
         iso: parse("iso", given(&spec.iso))?,
         boot_order: boot_order(spec, &machine)?,
         tags,

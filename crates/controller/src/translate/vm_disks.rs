@@ -42,7 +42,7 @@ pub fn target_disks(
             _ => None,
         };
         let storage = parse("disks[root].storage", given(&root.storage))?;
-        found.push(TargetDisk { key, size, storage, options, blank: None });
+        found.push(TargetDisk { key, size, storage, format: all.format, options, blank: None });
     }
     for disk in all.data {
         let (key, options) = attachment(spec, &disk.name, disk.options.clone())?;
@@ -62,6 +62,7 @@ pub fn target_disks(
             },
             size: Some(disk.size),
             storage: disk.storage.clone(),
+            format: disk.format,
             blank: Some(DataDisk { key: key.clone(), options, ..disk }),
             key,
         });
@@ -81,6 +82,11 @@ pub fn entries(spec: &ProxmoxVMSpec) -> Vec<DiskEntry> {
     let shorthand = (is_root_sized(spec) && entry(spec, ROOT).is_none()).then_some((ROOT, false));
     let entry = |(name, keep)| DiskEntry { key: key_of(spec, name), name: name.to_owned(), keep };
     listed.chain(shorthand).map(entry).collect()
+}
+
+/// Whether the spec says where the root disk is attached.
+pub fn is_root_placed(spec: &ProxmoxVMSpec) -> bool {
+    entry(spec, ROOT).is_some_and(|root| root.bus.is_some() || root.slot.is_some())
 }
 
 pub fn is_root_sized(spec: &ProxmoxVMSpec) -> bool {

@@ -113,7 +113,8 @@ impl Site {
     ) -> Result<Entry, Error> {
         let sent = match self.find_base(base, recipe.node).await? {
             Finding::Built(Vm { node, vmid, .. }, BaseState::Ready) => {
-                let origin = Origin::Clone { node, vmid, full: false, key: Some(base.key()) };
+                let origin =
+                    Origin::Clone { node, vmid, full: false, format: None, key: Some(base.key()) };
                 return Ok(Entry::Seen(origin, Instant::now()));
             }
             Finding::Built(vm, BaseState::Imported) => {

@@ -5,11 +5,9 @@ use std::{
     sync::Arc,
 };
 
-use capve_proxmox::{
-    GuestEntry, Permissions, PropertyString, VmConfig, VmId, VolumeId, is_root_only,
-};
+use capve_proxmox::{GuestEntry, Permissions, Privilege, VmConfig, VmId, VolumeId, is_root_only};
 use capve_scheduler::{Request, SourceCopy};
-use capve_vm::{Blueprint, ROOT_DISK, Source, TemplateSelector, inheritance};
+use capve_vm::{Blueprint, Source, TemplateSelector, copied_keys};
 use parking_lot::Mutex;
 
 use crate::{
@@ -48,9 +46,29 @@ type Found = Result<Vec<SourceCopy>, SourceError>;
 pub struct Copies(Mutex<HashMap<String, Arc<Cached<Found>>>>);
 
 impl Site {
+    /// Fits a blueprint that names an architecture to the site. On a node of that architecture the
+    /// VM needs no `arch`, which only root may set. A site with no such node emulates it.
+    pub async fn fit_architecture(
+        &self,
+        blueprint: &mut Blueprint,
+    ) -> Result<(), capve_proxmox::Error> {
+        if blueprint.settings.get("arch").is_none() {
+            return Ok(());
+        }
+        let inventory = self.inventory(SETTINGS_LIFE).await?;
+        if inventory.nodes.iter().any(|node| node.arch == blueprint.request.arch) {
+            blueprint.settings = blueprint.settings.clone().without("arch");
+        } else {
+            blueprint.request.is_emulated = true;
+        }
+        Ok(())
+    }
+
     /// The blueprint's request, with the places of its source and of its HA group filled in.
     pub async fn request_for(&self, blueprint: &Blueprint) -> Result<Request, Error> {
-        let mut request = blueprint.request.clone();
+        let mut fitted = blueprint.clone();
+        self.fit_architecture(&mut fitted).await?;
+        let mut request = fitted.request;
         request.storages.copies = self.copies_of(&blueprint.source).await?;
         request.warm_nodes = match (&request.storages.copies, blueprint.source.image_id()) {
             (Some(copies), _) => copies.iter().map(|copy| copy.node.clone()).collect(),
@@ -98,6 +116,7 @@ impl Site {
                     is_shared: entry.shared,
                     template: None,
                     hindrance: None,
+                    cpu: None,
                 });
                 if entry.shared {
                     break;
@@ -140,6 +159,7 @@ impl Site {
                     && config.volumes().all(|volume| inventory.is_shared(&volume.storage)),
                 template: Some(*vmid),
                 hindrance: hindrance(&config, &held).filter(|_| !self.is_root()),
+                cpu: config.get("cpu").map(String::from),
             });
         }
         match unread.filter(|_| copies.is_empty()) {
@@ -185,24 +205,15 @@ fn select<'a>(
 
 /// Why a token could not clone a template with `config`, or not strip the clone.
 fn hindrance(config: &VmConfig, held: &Permissions) -> Option<String> {
-    let lacks = |path: &str, privilege| {
+    let lacks = |path: &str, privilege: &str| {
         (!held.allows(path, privilege)).then(|| format!("{privilege} on {path}"))
     };
     let has_cloud_init = config.volumes().any(|volume| volume.is_cloud_init());
-    let obstacle = inheritance(config, ROOT_DISK).find_map(|(key, value)| {
-        let setting = PropertyString::parse(value, "file");
-        let needed = match key {
+    let obstacle = copied_keys(config).find_map(|(key, value)| {
+        let needed = match Privilege::for_setting(key, value) {
             _ if is_root_only(key, value) => Some("the root@pam password".to_owned()),
-            "startup" => lacks("/", "Sys.Modify"),
-            _ if setting.get("file") == Some("cdrom") => lacks("/", "Sys.Console"),
-            _ if key.starts_with("virtiofs") => lacks(
-                &format!("/mapping/dir/{}", setting.get("dirid").or(setting.get("file"))?),
-                "Mapping.Use",
-            ),
-            _ => {
-                let kind = if key.starts_with("usb") { "usb" } else { "pci" };
-                lacks(&format!("/mapping/{kind}/{}", setting.get("mapping")?), "Mapping.Use")
-            }
+            Some(Privilege { name, path }) => lacks(&path, &name),
+            None => None,
         };
         Some(format!("its {key} takes {}; remove it from the template", needed?))
     });

@@ -5,8 +5,8 @@ mod collection;
 mod copies;
 mod downloads;
 
-use capve_proxmox::VolumeId;
-use capve_scheduler::{CloneMode, NoFit, Node, Placement, Rejection, SourceCopy};
+use capve_proxmox::{StorageKind, VolumeId};
+use capve_scheduler::{CloneMode, NoFit, Node, Placement, Rejection, SourceCopy, Storage};
 use capve_vm::{Base, Blueprint, ImageId, Inherited, Origin, Source, TemplateSelector};
 
 pub use self::copies::SourceError;
@@ -37,9 +37,8 @@ impl Site {
             Source::Template(selector) => {
                 let copies = self.copies_of(&blueprint.source).await?.unwrap_or_default();
                 let copy = SourceCopy::choose(&copies, node).map_err(no_fit)?;
-                let mode = blueprint.request.storages.clone_mode;
                 return self
-                    .origin_of_template(selector, copy, mode, node, place)
+                    .origin_of_template(selector, copy, blueprint, node, place)
                     .await
                     .map(Readiness::Ready);
             }
@@ -49,6 +48,7 @@ impl Site {
             Some(base) => self.provide_base(&base, recipe, wake).await,
             None => Ok(match self.fetch(recipe, wake).await? {
                 Fetch::Done => Readiness::Ready(Origin::Import {
+                    format: format_of_copy(blueprint, &file, node, place),
                     volume: file,
                     inherited: Inherited::default(),
                 }),
@@ -82,7 +82,7 @@ impl Site {
     ) -> Result<Option<Base>, Error> {
         let mode = blueprint.request.storages.clone_mode;
         let Some(storage) =
-            node.storage(&place.storages.disk).filter(|storage| mode.links_on(storage))
+            node.storage(&place.storages.disk).filter(|storage| may_link(blueprint, mode, storage))
         else {
             return Ok(None);
         };
@@ -103,10 +103,11 @@ impl Site {
         &self,
         selector: &TemplateSelector,
         copy: &SourceCopy,
-        mode: CloneMode,
+        blueprint: &Blueprint,
         node: &Node,
         place: &Placement,
     ) -> Result<Origin, Error> {
+        let mode = blueprint.request.storages.clone_mode;
         let vanished = || SourceError::NoTemplate(selector.clone());
         let vmid = copy.template.ok_or_else(vanished)?;
         let config = self.client.vm_config(&copy.node, vmid).await?;
@@ -118,14 +119,14 @@ impl Site {
             .filter(|_| is_still_it)
             .ok_or_else(vanished)?;
 
+        if let Some(drive) = config.drives().find(|it| !it.is_cdrom && it.volume.is_none()) {
+            return Err(SourceError::HostDevice { vmid, key: drive.key }.into());
+        }
+        let format = format_of_copy(blueprint, &disk, node, place);
+        let import =
+            Origin::Import { volume: disk.clone(), format, inherited: Inherited::of(&config) };
         if selector.is_ordinary {
-            if let Some(drive) = config.drives().find(|it| !it.is_cdrom && it.volume.is_none()) {
-                return Err(SourceError::HostDevice { vmid, key: drive.key }.into());
-            }
-            return Ok(Origin::Import {
-                inherited: Inherited::all_of(&config, &disk),
-                volume: disk,
-            });
+            return Ok(import);
         }
         let stays = disk.storage == place.storages.disk;
         // A clone that is about to be moved may as well be linked, which spares a copy.
@@ -137,14 +138,41 @@ impl Site {
                 || tpm_state.starts_with(&volume.to_string())
         };
         let can_link = config.volumes().all(|volume| volume.is_base() || is_copied_anyway(&volume))
-            && node.storage(&disk.storage).is_some_and(|storage| mode_of_clone.links_on(storage));
+            && node
+                .storage(&disk.storage)
+                .is_some_and(|storage| may_link(blueprint, mode_of_clone, storage));
         let is_linked = stays && can_link && copy.hindrance.is_none();
         match (is_linked, copy.node == node.name) {
             (false, _) if mode == CloneMode::Linked => Err(SourceError::NotLinkable(vmid).into()),
-            (false, true) => {
-                Ok(Origin::Import { volume: disk, inherited: Inherited::firmware_of(&config) })
+            (false, true) => Ok(import),
+            _ => {
+                let format = format.filter(|_| stays && !can_link);
+                Ok(Origin::Clone {
+                    node: copy.node.clone(),
+                    vmid,
+                    full: !can_link,
+                    format,
+                    key: None,
+                })
             }
-            _ => Ok(Origin::Clone { node: copy.node.clone(), vmid, full: !can_link, key: None }),
         }
     }
+}
+
+/// A linked clone that is a file is always qcow2.
+fn may_link(blueprint: &Blueprint, mode: CloneMode, storage: &Storage) -> bool {
+    mode.links_on(storage)
+        && !(blueprint.disk_format == Some("raw") && storage.kind == StorageKind::Files)
+}
+
+/// The format to ask for when `source` is copied to the root disk. Only a file has a choice.
+fn format_of_copy(
+    blueprint: &Blueprint,
+    source: &VolumeId,
+    node: &Node,
+    place: &Placement,
+) -> Option<&'static str> {
+    let is_file =
+        node.storage(&place.storages.disk).is_some_and(|it| it.kind == StorageKind::Files);
+    blueprint.format_for(source).filter(|_| is_file)
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use capve_proxmox::{Drive, PropertyString, StorageId};
 
 use super::{Comparison, Fix, values::normal};
-use crate::{TargetDisk, blueprint::state_disks};
+use crate::{TargetDisk, blueprint::state_disks, disk::has_secure_boot};
 
 /// What an option that is not set stands for.
 fn default_of(option: &str) -> &'static str {
@@ -39,8 +39,17 @@ impl Comparison<'_> {
             }
         }
         let Some(storage) = self.default_storage() else { return };
+        let efi_disk = config.get("efidisk0").map(|disk| PropertyString::parse(disk, "file"));
+        if let Some((wanted, disk)) = target.secure_boot.zip(efi_disk)
+            && wanted != has_secure_boot(&disk)
+        {
+            let why =
+                "it was made for another `secureBoot`; remove it in Proxmox to have it made anew";
+            self.differs("efidisk0", Fix::ByHand(why.to_owned()));
+        }
         let has_uefi = target.settings.get("bios") == Some("ovmf");
-        for (key, value) in state_disks(&storage, has_uefi, target.tpm).iter() {
+        let uefi = has_uefi.then_some(target.secure_boot == Some(true));
+        for (key, value) in state_disks(&storage, uefi, target.tpm).iter() {
             if config.get(key).is_none() {
                 self.set(key, value);
             }
@@ -118,6 +127,15 @@ impl Comparison<'_> {
         if due != PropertyString::new() {
             let others = due.iter().fold(present, |all, (option, _)| all.without(option));
             return Some(Fix::Set(others.and(&due).to_string()));
+        }
+        let has_format = |format: &str| match volume.name.rsplit_once('.') {
+            Some((_, present @ ("qcow2" | "vmdk"))) => present == format,
+            _ => format == "raw",
+        };
+        if let Some(wanted) = disk.format.filter(|wanted| !has_format(wanted)) {
+            return by_hand(format!(
+                "it is not {wanted}; move it in Proxmox to convert it, or remove `format`"
+            ));
         }
         match (sizes, &disk.storage) {
             (Some((wanted, size)), _) if size > wanted && !size.is_about(wanted) => {

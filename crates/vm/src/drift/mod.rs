@@ -105,6 +105,7 @@ impl Comparison<'_> {
         for key in &(&self.managed.keys - &target.managed().keys) {
             let is_kept = [ISO_DRIVE, "boot", "description", "smbios1", "tpmstate0"]
                 .contains(&&**key)
+                || target.inherited_keys.contains(&&**key)
                 || target.is_adopted;
             if !is_kept && config.get(key).is_some() {
                 self.differs(key, Fix::Delete);

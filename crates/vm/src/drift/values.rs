@@ -55,7 +55,8 @@ fn properties(text: &str, default: &str) -> BTreeMap<String, String> {
 
 pub fn are_equal(key: &str, wanted: &str, config: &VmConfig) -> bool {
     let default = || DEFAULTS.iter().find(|(known, _)| *known == key).map(|(_, value)| *value);
-    let Some(present) = config.get(key).or_else(default) else { return false };
+    // A VM with no `arch` has that of its node, which was chosen for it.
+    let Some(present) = config.get(key).or_else(default) else { return key == "arch" };
     // Proxmox pins a Windows guest's machine type to a version.
     let is_pinned = key == "machine"
         && config.get("ostype").is_some_and(|system| system.starts_with('w'))

@@ -2,17 +2,14 @@
 
 use std::time::Duration;
 
-use capve_proxmox::{InvalidValue, Params, Power, PropertyString, VmConfig};
+use capve_proxmox::{InvalidValue, Params, Power, PropertyString, VolumeId};
 use capve_scheduler::Storages;
 
 use super::seed::store_seed;
 use crate::{
-    Blueprint, Claim, CloneMark, Observed, Obstacle, Origin, Step, Vm, Write, source::FIRMWARE_KEYS,
+    Blueprint, Claim, CloneMark, INHERITED_KEYS, Inherited, Observed, Obstacle, Origin, Step, Vm,
+    Write, copied_keys, disk::is_own_copy,
 };
-
-/// What a clone keeps, besides its firmware: what is its own, or what Proxmox maintains.
-const OWN_KEYS: [&str; 8] =
-    ["boot", "description", "digest", "lock", "meta", "name", "smbios1", "vmgenid"];
 
 /// Proxmox picks an EFI disk by what the config had before the request that asks for one.
 const EARLY_KEYS: [&str; 3] = ["arch", "amd-sev", "intel-tdx"];
@@ -24,33 +21,30 @@ fn write(write: Result<Write, InvalidValue>) -> Step {
 
 pub fn make(blueprint: &Blueprint, claim: &Claim, storages: &Storages, origin: &Origin) -> Step {
     match origin {
-        Origin::Import { volume, inherited } => {
-            write(blueprint.config(claim, storages, Some(volume), inherited).map(Write::Create))
+        Origin::Import { volume, format, inherited } => {
+            let blueprint = blueprint.inheriting(inherited);
+            write(
+                blueprint
+                    .config(claim, storages, Some(volume), *format, inherited)
+                    .map(Write::Create),
+            )
         }
         Origin::Blank => {
-            write(blueprint.config(claim, storages, None, &Default::default()).map(Write::Create))
+            let (format, nothing) = (blueprint.disk_format, Inherited::default());
+            write(blueprint.config(claim, storages, None, format, &nothing).map(Write::Create))
         }
-        Origin::Clone { node, vmid, full, key } => {
+        Origin::Clone { node, vmid, full, format, key } => {
             let mark = CloneMark { uuid: claim.uuid, key: key.clone() };
             let params = Params::new()
                 .with("name", &claim.owner.name)
                 .with("description", mark.description(claim))
                 .with("full", *full)
+                .with("format", *format)
                 .with("target", (*node != claim.node).then_some(claim.node.as_str()))
                 .with("pool", blueprint.pool.as_ref());
             Step::Write(Write::Clone { node: node.clone(), source: *vmid, params })
         }
     }
-}
-
-/// The keys of a template's `config` that a clone of it must lose, if its disk is at `root`.
-pub fn inheritance<'a>(
-    config: &'a VmConfig,
-    root: &'a str,
-) -> impl Iterator<Item = (&'a str, &'a str)> {
-    config.iter().filter(move |(key, _)| {
-        *key != root && !OWN_KEYS.contains(key) && !FIRMWARE_KEYS.contains(key)
-    })
 }
 
 /// For a clone that still has its `mark`. It is stripped while it has a random UUID, and gets ours
@@ -62,7 +56,6 @@ pub fn finish_clone(
     vm: &Vm,
     mark: &CloneMark,
 ) -> Step {
-    let root_key = &blueprint.root_key;
     let is_raw = vm.config.uuid() != Some(claim.uuid);
     let is_of_another_source = is_raw && mark.key.is_some() && vm.config.smbios("sku") != mark.key;
     let root = vm.config.boot_disk().and_then(|disk| Some((disk.key, disk.volume?)));
@@ -84,29 +77,18 @@ pub fn finish_clone(
         (_, false) => return finish(),
     }
 
-    if is_raw {
-        let early =
-            EARLY_KEYS.into_iter().filter_map(|key| Some((key, blueprint.settings.get(key)?)));
-        let early = Vec::from_iter(early);
-        let inherited = inheritance(&vm.config, root_key).filter(|pair| !early.contains(pair));
-        let inherited = Vec::from_iter(inherited.map(|(key, _)| key));
-        if vm.config.is_set("protection") {
-            return unprotect();
-        } else if key != *root_key {
-            let drive = PropertyString::new().with("file", root);
-            let order = Params::new().with("boot", format!("order={root_key}"));
-            return write(drive.map(|drive| Write::Configure(order.with(root_key.clone(), drive))));
-        } else if !inherited.is_empty() {
-            // A disk first turns `unused`, and is freed by the next round.
-            return Step::configure(Params::new().with("delete", inherited.join(",")));
-        } else if let Some((key, value)) =
-            early.into_iter().find(|(key, _)| vm.config.get(key).is_none())
-        {
-            return Step::configure(Params::new().with(key, value));
-        }
+    // A base template has nothing of a user's to pass on.
+    let inherited =
+        if mark.key.is_some() { Inherited::default() } else { Inherited::of(&vm.config) };
+    let blueprint = &blueprint.inheriting(&inherited);
+    if is_raw
+        && let Some(step) = strip(blueprint, claim, storages, vm, &inherited, &root).transpose()
+    {
+        return write(step);
     }
     if root.storage != storages.disk {
-        Step::Write(Write::MoveDisk(key, storages.disk.clone()))
+        let (to, format) = (storages.disk.clone(), blueprint.format_for(&root));
+        Step::Write(Write::MoveDisk { key, to, format })
     } else if is_raw || !seen.is_fitted {
         let fittings =
             || write(blueprint.fittings(claim, storages, &vm.config, &root).map(Write::Fit));
@@ -115,6 +97,58 @@ pub fn finish_clone(
         // Proxmox writes keys one at a time, so the mark goes only after all have been written.
         finish()
     }
+}
+
+/// The next write that leaves a new clone with only what it inherits, each disk in its place. It
+/// has `root` for its root disk.
+fn strip(
+    blueprint: &Blueprint,
+    claim: &Claim,
+    storages: &Storages,
+    vm: &Vm,
+    inherited: &Inherited,
+    root: &VolumeId,
+) -> Result<Option<Write>, InvalidValue> {
+    let (config, root_key) = (&vm.config, &blueprint.root_key);
+    let configure = |change| Ok(Some(Write::Configure(change)));
+    if config.is_set("protection") {
+        return configure(Params::new().with("delete", "protection"));
+    }
+    let further = blueprint.further_disks(inherited)?;
+    for (key, disk) in further.iter().filter(|(_, disk)| !disk.is_state()) {
+        let is_marked = config.drive(key).is_some_and(|drive| is_own_copy(&drive, claim.uuid));
+        if !is_marked {
+            let file = PropertyString::new().with("file", &disk.volume)?;
+            return configure(Params::new().with(key.clone(), disk.drive(file, key, claim.uuid)?));
+        }
+    }
+    if config.boot_disk().is_some_and(|disk| disk.key != *root_key) {
+        let drive = PropertyString::new().with("file", root)?;
+        return configure(
+            Params::new().with("boot", format!("order={root_key}")).with(root_key.clone(), drive),
+        );
+    }
+
+    let early = EARLY_KEYS.into_iter().filter_map(|key| Some((key, blueprint.settings.get(key)?)));
+    let early = Vec::from_iter(early);
+    // The first NIC is replaced when the clone is fitted, which reads its model.
+    let stays = |key: &str| {
+        key == root_key
+            || INHERITED_KEYS.contains(&key)
+            || (key == "net0" && !blueprint.nics.is_empty())
+            || further.iter().any(|(kept, _)| kept == key)
+    };
+    let others = copied_keys(config).filter(|pair| !stays(pair.0) && !early.contains(pair));
+    let others = Vec::from_iter(others.map(|(key, _)| key));
+    if !others.is_empty() {
+        // A disk first turns `unused`, and is freed by the next round.
+        return configure(Params::new().with("delete", others.join(",")));
+    }
+    if let Some((key, value)) = early.into_iter().find(|(key, _)| config.get(key).is_none()) {
+        return configure(Params::new().with(key, value));
+    }
+    let elsewhere = further.into_iter().find(|(_, disk)| disk.volume.storage != storages.disk);
+    Ok(elsewhere.map(|(key, _)| Write::MoveDisk { key, to: storages.disk.clone(), format: None }))
 }
 
 /// Destroys an unfinished clone. Nothing on it is anyone's, whatever its template had.

@@ -11,9 +11,8 @@ mod teardown;
 #[cfg(test)]
 mod tests;
 
-use capve_proxmox::Power;
+use capve_proxmox::{Params, Power};
 
-pub use self::making::inheritance;
 use self::{
     adoption::without_claim,
     ha::{keep_enrolment, withdraw},
@@ -63,6 +62,8 @@ fn with_claim(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
         }
     };
     match (&step, vm.config.get("lock")) {
+        (Step::Write(Write::Destroy), Some("suspended")) => step,
+        (Step::Write(_), Some("suspended")) => Step::Blocked(Obstacle::Hibernated(vm.vmid)),
         (Step::Write(_), Some(lock)) => Step::Blocked(Obstacle::Locked {
             vmid: vm.vmid,
             node: vm.node.clone(),
@@ -173,7 +174,8 @@ fn bring_up(
     seen: &Observed,
     vm: &Vm,
 ) -> Step {
-    let root = &blueprint.root_key;
+    let inherited = claim.root_disk_in(&vm.config).filter(|_| blueprint.inherits_root_key);
+    let root = inherited.as_ref().unwrap_or(&blueprint.root_key);
     let enter = |stage| {
         let disks = Some(claim.own_disks(&vm.config));
         Step::amend(claim, |claim| (claim.stage, claim.disks) = (stage, disks))
@@ -186,10 +188,18 @@ fn bring_up(
     {
         return enter(Stage::Started);
     }
-    let Some(size) = vm.config.drive(root).and_then(|disk| disk.size) else {
-        return Step::Blocked(Obstacle::Malformed(format!(
-            "it has no disk {root}; delete the object"
-        )));
+    let size = match vm.config.drive(root).map(|disk| disk.size) {
+        Some(Some(size)) => size,
+        Some(None) => {
+            let (vmid, node) = (vm.vmid, &vm.node);
+            return Step::Blocked(Obstacle::Malformed(format!(
+                "Proxmox has no size on record for its disk {root}; run `qm disk rescan --vmid {vmid}` on {node}"
+            )));
+        }
+        None => {
+            let problem = format!("it has no disk {root}; delete the object");
+            return Step::Blocked(Obstacle::Malformed(problem));
+        }
     };
     let wanted = match (blueprint.disk_size, claim.disk_bytes) {
         (DiskSize::Absolute(wanted), _) | (DiskSize::Extra(_), Some(wanted)) => wanted,
@@ -204,8 +214,13 @@ fn bring_up(
         disk.keep && claim.stage == Stage::Claimed && vm.config.get(&disk.key).is_none()
     });
 
+    let is_new = claim.stage == Stage::Claimed && !claim.adopted && target.is_none();
+    let tags = blueprint.tags().filter(|_| is_new && vm.config.get("tags").is_none());
+
     if let Some(disk) = unattached {
         Step::Write(Write::AttachKept(disk.clone().into()))
+    } else if let Some(tags) = tags {
+        Step::configure(Params::new().with("tags", tags))
     } else if claim.stage == Stage::Claimed && !seen.in_flight {
         enter(Stage::Born)
     } else if size < wanted {

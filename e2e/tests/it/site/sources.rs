@@ -42,7 +42,7 @@ fn clones(rig: &Rig) -> Vec<String> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn however_it_is_made_a_machine_has_only_the_boot_disk_and_firmware_of_its_template() {
+async fn however_it_is_made_a_machine_has_nothing_of_its_template_but_what_the_guest_may_need() {
     let plain = Rig::new(proxmox(three_nodes()))
         .running("a", json!({"hardware": {"machine": "q35"}}))
         .await
@@ -60,22 +60,27 @@ async fn however_it_is_made_a_machine_has_only_the_boot_disk_and_firmware_of_its
         let before = (rig.proxmox.simulator.vms(), disks_and_seeds(&rig.proxmox));
         let mut machine = rig.running("a", on(node, storage, mode)).await;
         let vm = machine.vm();
-        assert!(vm.node == node && vm.config["scsi0"].starts_with(disk), "{vm:?}");
+        assert!(vm.node == node && vm.config["virtio0"].starts_with(disk), "{vm:?}");
         assert_eq!(clones(&rig), Vec::from_iter(full));
-        assert_eq!(Vec::from_iter(vm.config.keys()), Vec::from_iter(plain.config.keys()));
+        let further = vm.config.keys().filter(|key| !plain.config.contains_key(*key));
+        assert_eq!(Vec::from_iter(further), ["tpmstate0", "virtio0"]);
+        assert_config(&vm, "boot=order=virtio0;scsi30 cpu=host scsihw=lsi");
         assert_eq!(vm.config["description"], machine.claim().owner_line().to_string());
         let own = ["description", "meta", "net0", "scsi0", "scsi30", "smbios1", "vmgenid"];
-        for (key, value) in plain.config.iter().filter(|(key, _)| !own.contains(&key.as_str())) {
+        let is_plain = |key: &str| !own.contains(&key) && !["boot", "cpu", "scsihw"].contains(&key);
+        for (key, value) in plain.config.iter().filter(|(key, _)| is_plain(key)) {
             assert_eq!(vm.config[key], *value, "{key}");
         }
         assert_config(&vm, &format!("smbios1=uuid={}", machine.claim().uuid));
+        let root = &vm.config["virtio0"];
         assert!(
-            vm.config["scsi0"].contains(",discard=on,iothread=1,size=50G,ssd=1,wwn=")
-                && !vm.config["scsi0"].contains("cache")
+            root.contains(",discard=on,iothread=1,serial=") && root.ends_with(",size=50G"),
+            "{root}"
         );
+        assert!(!root.contains("cache"));
         assert_eq!(
             (disks_and_seeds(&rig.proxmox).len(), count_writes(&rig.proxmox, "/download-url")),
-            (before.1.len() + 2, 0)
+            (before.1.len() + 4, 0)
         );
         machine.delete().await;
         assert_eq!((rig.proxmox.simulator.vms(), disks_and_seeds(&rig.proxmox)), before);
@@ -193,7 +198,7 @@ async fn a_clone_that_its_host_has_started_is_replaced_and_never_counts_as_runni
     let rig = with_template(
         three_nodes(),
         "local-lvm",
-        json!({"bios": "ovmf", "efidisk0": "local-lvm:1"}),
+        json!({"bios": "ovmf", "efidisk0": "local-lvm:1,efitype=4m"}),
     )
     .await;
     let mut machine = rig.machine("a", by_name("Auto"));

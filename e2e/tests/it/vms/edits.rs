@@ -91,7 +91,7 @@ async fn play(seed: u64) {
         yard.patch("a", json!({"spec": patch}));
         if random.u8(..4) == 0 && !yard.get("a")["status"]["sync"].is_null() {
             let by_hand =
-                [json!({"cores": 7}), json!({"delete": "onboot"}), json!({"ostype": "win11"})];
+                [json!({"cores": 7}), json!({"delete": "onboot"}), json!({"ostype": "other"})];
             yard.by_hand("a", "PUT config", random.choice(by_hand).unwrap()).await;
         }
         if random.u8(..8) == 0 {

@@ -65,7 +65,7 @@ async fn a_copy_has_every_disk_of_its_original_which_stays_as_it_is() {
     yard.edit("a", json!({"copyOf": {"vmID": 100}})).await;
     let vm = yard.vm("a");
     assert_eq!((&*vm.node, vm.config.get("scsi30")), ("pve2", None));
-    assert_contains(&vm.config["scsi0"], "size=8G");
+    assert_contains(&vm.config["virtio0"], "size=8G");
     assert_contains(&vm.config["scsi3"], "size=2G");
     yard.delete("a").await;
     yard.audit().await;

@@ -1,0 +1,122 @@
+//! A user's template gives the guest that they built.
+
+use capve_simulator::{Profile, VmSummary};
+use serde_json::{Value, json};
+
+use crate::{
+    faults::matrix::Setting,
+    support::{
+        assert_config, assert_contains, disks_and_seeds, merge, proxmox,
+        rig::Rig,
+        templates::{NAME, by_name, until_sampled},
+    },
+    vms::yard::Yard,
+};
+
+/// A guest with no virtio drivers, Secure Boot and a second disk.
+async fn build(proxmox: &capve_e2e::proxmox::Proxmox, storage: &str) {
+    let config = json!({
+        "vmid": 900, "name": NAME, "cpu": "x86-64-v3", "bios": "ovmf", "ostype": "win11", "scsihw": "pvscsi",
+        "sata0": format!("{storage}:20"), "scsi1": format!("{storage}:3,cache=writeback"),
+        "virtio1": format!("{storage}:4"), "tpmstate0": format!("{storage}:1,version=v2.0"),
+        "efidisk0": format!("{storage}:1,efitype=4m,pre-enrolled-keys=1"),
+        "net0": "e1000,bridge=vmbr0,tag=7", "boot": "order=sata0",
+    });
+    proxmox.admin("POST /nodes/pve1/qemu", config).await.unwrap();
+    proxmox.admin("POST /nodes/pve1/qemu/900/template", json!({})).await.unwrap();
+    until_sampled().await;
+}
+
+fn assert_has(vm: &VmSummary, parts: &[(&str, &str)]) {
+    for (key, part) in parts {
+        assert!(vm.config.get(*key).is_some_and(|it| it.contains(part)), "{key}: {part} in {vm:?}");
+    }
+}
+
+/// Makes a machine with `fields` in each way there is, checks its VM, and deletes it.
+async fn in_every_way(fields: Value, check: impl Fn(&VmSummary)) {
+    for (node, storage, mode) in [
+        ("pve1", "ceph", "Auto"),
+        ("pve1", "ceph", "Full"),
+        ("pve2", "ceph", "Full"),
+        ("pve2", "local-lvm", "Auto"),
+    ] {
+        let rig = Rig::new(proxmox(Profile::shared_storage()));
+        build(&rig.proxmox, "ceph").await;
+        let before = (rig.proxmox.simulator.vms(), disks_and_seeds(&rig.proxmox));
+        let mut spec = by_name(mode);
+        merge(&mut spec, json!({"node": node, "storage": storage}));
+        merge(&mut spec, fields.clone());
+        let mut machine = rig.running("a", spec).await;
+        let vm = machine.vm();
+        check(&vm);
+        let mut disks = vm.config.values().filter(|value| value.contains("-disk-"));
+        assert!(vm.running && disks.all(|disk| disk.starts_with(storage)), "{vm:?}");
+        machine.delete().await;
+        assert_eq!((rig.proxmox.simulator.vms(), disks_and_seeds(&rig.proxmox)), before);
+    }
+}
+
+const AS_BUILT: [(&str, &str); 7] = [
+    ("sata0", "size=50G"),
+    ("scsi1", "cache=writeback"),
+    ("virtio1", "size=4G"),
+    ("efidisk0", "pre-enrolled-keys=1"),
+    ("tpmstate0", "v2.0"),
+    ("net0", "e1000="),
+    ("boot", "order=sata0"),
+];
+
+#[tokio::test(start_paused = true)]
+async fn what_the_spec_leaves_unset_is_as_in_the_template() {
+    in_every_way(json!({}), |vm| {
+        assert_config(vm, "cpu=x86-64-v3 bios=ovmf ostype=win11 scsihw=pvscsi vga=std");
+        assert_has(vm, &AS_BUILT);
+        assert!(!vm.config["net0"].contains("tag="));
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_the_spec_states_wins_and_a_templates_disk_makes_way_for_a_data_disk() {
+    let hardware = json!({"cpuType": "host", "tpm": false, "secureBoot": false, "networkDevice": {"model": "virtio"}});
+    in_every_way(json!({"hardware": hardware, "disks": [{"name": "data", "size": "1G"}]}), |vm| {
+        assert_has(
+            vm,
+            &[("cpu", "host"), ("net0", "virtio="), ("efidisk0", "pre-enrolled-keys=0")],
+        );
+        assert_has(vm, &[("scsi1", "serial=capve-data"), ("scsi0", "size=3G")]);
+        assert!(!vm.config.contains_key("tpmstate0"));
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn secure_boot_brings_uefi_with_its_keys() {
+    let rig = Rig::new(proxmox(Profile::shared_storage()));
+    let vm = rig.running("a", json!({"hardware": {"secureBoot": true}})).await.vm();
+    assert_has(&vm, &[("bios", "ovmf"), ("efidisk0", "pre-enrolled-keys=1")]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_proxmox_vm_keeps_what_it_has_inherited_and_reports_an_edit_that_needs_a_new_disk() {
+    for mode in ["Auto", "Full"] {
+        let yard = Yard::new();
+        build(&yard.west, "local-lvm").await;
+        let before = disks_and_seeds(&yard.west);
+        yard.make("a", by_name(mode)).await;
+        yard.edit("a", json!({"hardware": {"disk": "60G"}})).await;
+        yard.until_reason("a", "InSync", "AsExpected").await;
+        assert_config(&yard.vm("a"), "cpu=x86-64-v3 scsihw=pvscsi");
+        assert_has(&yard.vm("a"), &AS_BUILT[1..]);
+        assert_has(&yard.vm("a"), &[("sata0", "size=60G")]);
+
+        let disks = json!([{"name": "root", "format": "qcow2"}]);
+        yard.patch("a", json!({"spec": {"hardware": {"secureBoot": false}, "disks": disks}}));
+        let message = yard.until_reason("a", "InSync", "OutOfSync").await;
+        assert_contains(&message, "another `secureBoot`");
+        assert_contains(&message, "it is not qcow2");
+        yard.delete("a").await;
+        assert_eq!(disks_and_seeds(&yard.west), before);
+    }
+}
