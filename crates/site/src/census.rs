@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use capve_proxmox::{Content, Error, GuestEntry, NodeName, Power, StorageEntry, VmId, VolumeId};
+use capve_proxmox::{
+    Content, Error, GuestEntry, NodeName, Power, StorageEntry, StorageKind, VmId, VolumeId,
+};
 use capve_vm::{Base, Claim, DataDisk, Identity, ImageId, OwnerLine};
 use futures::{StreamExt, stream};
 use serde::Serialize;
@@ -110,7 +112,6 @@ impl Site {
         if !storage.is_active() {
             return Err(format!("storage {} is not active", storage.storage));
         }
-        let list = self.client.volumes(&storage.node, &storage.storage, content);
         let item = |volume: VolumeId| {
             let (kind, uuid) = match content {
                 Content::Import if let Some(uuid) = Claim::uuid_of_seed(&volume) => {
@@ -134,7 +135,22 @@ impl Site {
                 owner: vm.and_then(|vm| vm.owner.clone()),
             })
         };
-        Ok(self.silent_nodes.ask(&storage.node, list).await?.into_iter().filter_map(item).collect())
+        Ok(self.all_volumes(storage, content).await?.into_iter().filter_map(item).collect())
+    }
+
+    /// Listing every disk of a storage of files takes seconds on a healthy node, so for that a
+    /// quick call shows first that the node answers.
+    pub(crate) async fn all_volumes(
+        &self,
+        storage: &StorageEntry,
+        content: Content,
+    ) -> Result<Vec<VolumeId>, String> {
+        let list = self.client.volumes(&storage.node, &storage.storage, content);
+        if content != Content::Images || storage.kind != StorageKind::Files {
+            return self.silent_nodes.ask(&storage.node, list).await;
+        }
+        self.silent_nodes.ask(&storage.node, self.bridges(&storage.node)).await?;
+        list.await.map_err(|error| error.to_string())
     }
 }
 

@@ -1,8 +1,13 @@
 //! One reading of `/cluster/resources`.
 
-use std::{collections::BTreeMap, sync::OnceLock};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+};
 
-use capve_proxmox::{GuestEntry, NodeEntry, NodeName, Resource, StorageEntry, StorageId, VmId};
+use capve_proxmox::{
+    GuestEntry, NodeEntry, NodeName, Resource, StorageConfig, StorageEntry, StorageId, VmId,
+};
 use capve_vm::Vm;
 use tokio::time::Instant;
 
@@ -12,6 +17,8 @@ pub struct Inventory {
     /// In order of name.
     pub nodes: Vec<NodeEntry>,
     pub storages: Vec<StorageEntry>,
+    /// These may be minutes older than the rest.
+    storage_configs: Arc<Vec<StorageConfig>>,
     pub vms: BTreeMap<VmId, GuestEntry>,
     pub containers: BTreeMap<VmId, GuestEntry>,
     /// Every VMID in order of its VM's name, once that is needed. The nameless come first.
@@ -19,7 +26,11 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    pub fn new(asked: Instant, resources: Vec<Resource>) -> Self {
+    pub fn new(
+        asked: Instant,
+        resources: Vec<Resource>,
+        storage_configs: Arc<Vec<StorageConfig>>,
+    ) -> Self {
         let (mut nodes, mut storages, mut vms, mut containers) =
             (Vec::new(), Vec::new(), BTreeMap::new(), BTreeMap::new());
         for resource in resources {
@@ -32,7 +43,14 @@ impl Inventory {
             }
         }
         nodes.sort_by(|a, b| a.node.cmp(&b.node));
-        Self { asked, nodes, storages, vms, containers, by_name: OnceLock::new() }
+        Self { asked, nodes, storages, storage_configs, vms, containers, by_name: OnceLock::new() }
+    }
+
+    pub fn storages_that(
+        &self,
+        test: fn(&StorageConfig) -> bool,
+    ) -> impl Iterator<Item = &StorageId> {
+        self.storage_configs.iter().filter(move |config| test(config)).flat_map(|config| &config.id)
     }
 
     pub fn vms_called(&self, name: &str) -> impl Iterator<Item = &GuestEntry> {

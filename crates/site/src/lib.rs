@@ -36,6 +36,7 @@ mod tally;
 mod task;
 mod task_watcher;
 mod unclaimed;
+mod uploads;
 mod volumes;
 mod watch;
 mod world;

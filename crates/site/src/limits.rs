@@ -31,6 +31,8 @@ pub enum Scarce {
     AgentCalls(NodeName),
     /// SSH logins. With ten under way, OpenSSH starts to drop new ones.
     Logins(NodeName),
+    /// Uploads that this node passes on by SSH. Each holds one of its three workers for seconds.
+    RelayedUploads(NodeName),
 }
 
 #[derive(Default)]
@@ -86,6 +88,7 @@ impl Gates {
         let bounds = match work {
             Scarce::Making(..) | Scarce::Freeing(..) => bounds,
             Scarce::AgentCalls(_) => Concurrency { min: 1, max: 1 },
+            Scarce::RelayedUploads(_) => Concurrency { min: 2, max: 2 },
             Scarce::Logins(_) => Concurrency { min: 4, max: 4 },
         };
         let new_gate = || Arc::new(Gate::new().into());

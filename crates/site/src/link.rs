@@ -53,6 +53,11 @@ impl Link {
         Self { inner, lanes, fence, failed: Mutex::default(), has_fallback: false.into() }
     }
 
+    /// A link to another node of the same cluster. Its failures are not this endpoint's.
+    pub fn beside(&self, inner: Arc<dyn Transport>) -> Self {
+        Self::new(inner, self.lanes.clone(), self.fence.clone())
+    }
+
     pub fn check_fence(&self) -> Result<(), Error> {
         match self.fence.is_closed() {
             true => Err(Error::Unreachable("this manager no longer holds the lease".to_owned())),
@@ -80,7 +85,7 @@ impl Transport for Link {
             self.check_fence()?;
         }
         if is_write && queued.elapsed() > LONGEST_QUEUE {
-            return Err(Error::NodeUnreachable("earlier calls to it are still waiting".to_owned()));
+            return Err(Error::Busy);
         }
         let is_for_endpoint = request.node.is_none();
         let result = self.inner.send(request).await;

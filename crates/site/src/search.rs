@@ -92,7 +92,9 @@ impl Site {
             unread = unread.or(scan.unread);
         }
         if !self.permissions().await?.allows("/vms/any", "VM.Audit") {
-            return Err(Error::Forbidden("searching for the VM needs VM.Audit on /vms".to_owned()));
+            return Err(Error::Forbidden(
+                "searching for the VM needs VM.Audit on /vms".to_owned().into(),
+            ));
         }
         unread.map_or(Ok(Found::default()), Err)
     }

@@ -8,8 +8,8 @@ use std::{
 
 use capve_metrics::Metrics;
 use capve_proxmox::{
-    Client, Error, Front, GuestEntry, HaConfig, NodeEntry, NodeName, PciMapping, Permissions,
-    Power, Version, VmConfig, VmId,
+    Client, Error, Front, GuestEntry, HaConfig, NodeName, PciMapping, Permissions, Power,
+    StorageConfig, Version, VmConfig, VmId,
 };
 use capve_scheduler::{Devices, Scheduler, Snapshot};
 use capve_vm::{Standing, Vm};
@@ -29,11 +29,15 @@ use crate::{
     snippets::Trials,
     sources::{Bases, Copies, Downloads},
     task_watcher::TaskWatcher,
+    uploads::Uploads,
     watch::Watches,
 };
 
 /// How long settings that an administrator makes by hand are taken to stay as they are.
 pub(crate) const SETTINGS_LIFE: Duration = Duration::from_secs(10);
+
+/// They change seldom, and only sharpen a placement or its message.
+const STORAGE_CONFIG_LIFE: Duration = Duration::from_secs(300);
 
 /// How much of a VM is read.
 #[derive(Clone, Copy, PartialEq)]
@@ -71,7 +75,10 @@ pub struct Site {
     pub(crate) ha: Cached<Arc<HaConfig>>,
     /// Every cluster on the site asks for it, and counting takes as long as there are guests.
     pub(crate) surveyed: Mutex<Option<(Basis, Snapshot)>>,
-    name: Mutex<Option<String>>,
+    pub(crate) uploads: Uploads,
+    /// The node at the endpoint, as it last answered.
+    pub(crate) front: Mutex<Option<Front>>,
+    storage_configs: Cached<Arc<Vec<StorageConfig>>>,
     inventory: Cached<Arc<Inventory>>,
     standing: Cached<Standing>,
     version: Cached<Version>,
@@ -99,7 +106,9 @@ impl Site {
             foreign_devices: Cached::default(),
             ha: Cached::default(),
             surveyed: Mutex::default(),
-            name: Mutex::default(),
+            uploads: Uploads::new(connection.endpoint.clone()),
+            front: Mutex::default(),
+            storage_configs: Cached::default(),
             mappings: Cached::default(),
             inventory: Cached::default(),
             standing: Cached::default(),
@@ -127,7 +136,12 @@ impl Site {
 
     /// The Proxmox cluster's, once it has answered a pass.
     pub fn name(&self) -> Option<String> {
-        self.name.lock().clone()
+        self.front.lock().as_ref().map(|front| front.cluster.clone())
+    }
+
+    /// The user or token of the credentials.
+    pub fn caller(&self) -> &str {
+        self.client.credentials().id()
     }
 
     /// Whether the credentials are real root's.
@@ -141,15 +155,18 @@ impl Site {
     }
 
     pub(crate) async fn inventory(&self, max_age: Duration) -> Result<Arc<Inventory>, Error> {
-        let fetch =
-            async { Ok(Inventory::new(Instant::now(), self.client.resources().await?).into()) };
+        let fetch = async {
+            let configs = async { self.client.storage_configs().await.map(Arc::new) };
+            let configs = self.storage_configs.get(STORAGE_CONFIG_LIFE, configs).await?;
+            Ok(Inventory::new(Instant::now(), self.client.resources().await?, configs).into())
+        };
         self.inventory.get(max_age, fetch).await
     }
 
     pub(crate) async fn standing(&self, max_age: Duration) -> Result<Standing, Error> {
         let fetch = async {
-            let Front { node, quorate, cluster } = self.client.front().await?;
-            *self.name.lock() = Some(cluster);
+            let front = self.client.front().await?;
+            let Front { node, quorate, .. } = self.front.lock().insert(front).clone();
             if !quorate {
                 self.link.note_failure();
             }
@@ -212,7 +229,7 @@ impl Site {
     ) -> Result<Option<VmConfig>, Error> {
         let silence =
             || Error::NodeUnreachable(format!("{} does not answer for VM {}", vm.node, vm.vmid));
-        if inventory.node(&vm.node).is_some_and(NodeEntry::is_offline) {
+        if inventory.node(&vm.node).is_some_and(|node| !node.is_online()) {
             return Err(silence());
         }
         let read = self.silent_nodes.unless_silent(&vm.node, self.config_unless_gone(vm));

@@ -3,7 +3,8 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use capve_proxmox::{
-    ByteSize, GuestEntry, NodeEntry, Permissions, Power, StorageEntry, VmId, split_tags,
+    ByteSize, GuestEntry, NodeEntry, Permissions, Power, StorageConfig, StorageEntry, StorageKind,
+    VmId, split_tags,
 };
 use capve_scheduler::{Devices, Load, Node, Purpose, Rejection, Resources, Snapshot, Storage};
 
@@ -21,18 +22,21 @@ pub fn node(entry: &NodeEntry, inventory: &Inventory, held: &Permissions) -> Nod
         unavailable: match (entry.is_online(), entry.cpus) {
             (false, _) => Some(Rejection::Offline),
             _ if entry.is_in_maintenance() => Some(Rejection::Maintenance),
+            _ if !entry.has_figures() => Some(Rejection::NoFigures),
             (true, 0) => Some(Rejection::CapacityHidden),
             (true, _) => None,
         },
+        arch: entry.arch,
+        disabled_storages: inventory.storages_that(|config| config.is_disabled).cloned().collect(),
         capacity: Resources { cpus: entry.cpus, memory: ByteSize(entry.memory_bytes) },
         load: Load::default(),
-        storages: storages.map(|entry| storage(entry, held)).collect(),
+        storages: storages.map(|entry| storage(entry, inventory, held)).collect(),
         devices: Devices::new(),
         bridges: None,
     }
 }
 
-fn storage(entry: &StorageEntry, held: &Permissions) -> Storage {
+fn storage(entry: &StorageEntry, inventory: &Inventory, held: &Permissions) -> Storage {
     let path = format!("/storage/{}", entry.storage);
     let needed = Purpose::ALL.iter().flat_map(|purpose| purpose.privileges()).copied();
     Storage {
@@ -40,6 +44,8 @@ fn storage(entry: &StorageEntry, held: &Permissions) -> Storage {
         active: entry.is_active(),
         shared: entry.shared,
         kind: entry.kind,
+        is_thick: entry.kind == StorageKind::Plain
+            || inventory.storages_that(StorageConfig::is_thick_zfs).any(|id| *id == entry.storage),
         content: entry.content(),
         free_bytes: entry.free_bytes(),
         promised_bytes: 0,

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use capve_metrics::Metrics;
 use capve_proxmox::{Client, Error, TaskOutcome, TaskProgress, Upid};
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::{Wake, limits::Permit};
 
@@ -13,6 +13,8 @@ use crate::{Wake, limits::Permit};
 pub const OVERDUE: Duration = Duration::from_secs(300);
 /// A task that is over sooner costs no read of its log.
 const LOG_INTERVAL: Duration = Duration::from_secs(15);
+/// How long the news of a failure waits for the log that explains it.
+const LOG_PATIENCE: Duration = Duration::from_secs(3);
 /// Each step costs every object that waits a write to its status.
 const PERCENT_STEP: u8 = 10;
 /// The kinds that may copy a disk or an image.
@@ -97,6 +99,18 @@ impl Task {
         if self.percent() != shown || was_overdue {
             self.state.lock().waiting.iter().for_each(|wake| wake());
         }
+    }
+
+    /// As `finish`, with what the log says of a failure. A lock's time-out explains itself.
+    pub async fn finish_with_cause(&self, client: &Client, mut end: TaskEnd) {
+        if end.as_ref().is_ok_and(|outcome| !outcome.is_lock_timeout())
+            && let Ok(TaskOutcome::Failed(status)) = &mut end
+            && let Ok(Ok(explained)) =
+                timeout(LOG_PATIENCE, client.explain_failure(&self.upid, status)).await
+        {
+            *status = explained;
+        }
+        self.finish(end);
     }
 
     pub fn finish(&self, end: TaskEnd) {

@@ -126,7 +126,7 @@ impl TaskWatcher {
         let mut has_all = true;
         for task in tasks {
             match recent.outcomes.get(&task.upid) {
-                Some(Some(outcome)) => task.finish(Ok(outcome.clone())),
+                Some(Some(outcome)) => task.finish_with_cause(client, Ok(outcome.clone())).await,
                 Some(None) => {}
                 None => has_all &= recent.asked < task.since + BROADCAST,
             }
@@ -157,7 +157,7 @@ async fn check(client: &Client, node: &NodeName, tasks: &[Arc<Task>]) -> Result<
                 None => client.task_outcome(&task.upid).await,
             };
         if let Some(end) = outcome.transpose() {
-            task.finish(end);
+            task.finish_with_cause(client, end).await;
         }
         task.follow_log(client).await;
     }

@@ -37,8 +37,7 @@ impl Site {
         let (start, inventory) = (Instant::now(), self.inventory(POLL_INTERVAL).await?);
         let mut files = Vec::new();
         for (storage, content) in file_storages(&inventory) {
-            let list = self.client.volumes(&storage.node, &storage.storage, content);
-            for volume in self.silent_nodes.ask(&storage.node, list).await.unwrap_or_default() {
+            for volume in self.all_volumes(storage, content).await.unwrap_or_default() {
                 let is_free = |vmid: VmId| {
                     DEFAULT_VMIDS.contains(&vmid.get())
                         && !inventory.vms.contains_key(&vmid)

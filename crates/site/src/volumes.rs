@@ -1,6 +1,6 @@
 //! What the driver must know of a volume that another VM could have too.
 
-use capve_proxmox::{ByteSize, Content, Error, VmId, VolumeId};
+use capve_proxmox::{ByteSize, Error, VmId, VolumeId};
 use capve_vm::{Claim, Vm};
 use tokio::time::Instant;
 
@@ -36,7 +36,11 @@ impl Site {
         let mut spare = Vec::new();
         for (source, _) in claim.own_disks(&vm.config).into_iter().flat_map(|disk| disk.sources) {
             if self.other_user_of(&source, vm, since).await?.is_none() {
-                let listed = self.client.volume_sizes(&vm.node, &source.storage, Content::Images);
+                let listed = self.client.disks_of(
+                    &vm.node,
+                    &source.storage,
+                    source.owner().unwrap_or(vm.vmid),
+                );
                 spare.extend(listed.await?.into_iter().find(|(volume, _)| *volume == source));
             }
         }

@@ -4,7 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use capve_proxmox::{
-    ByteSize, Client, Credentials, Https, NodeName, Params, Trust, Upid, VmConfig, VmId, VolumeId,
+    ByteSize, Client, Credentials, Endpoint, Https, NodeName, Params, Trust, Upid, VmConfig, VmId,
+    VolumeId,
 };
 use capve_simulator::VmSummary;
 use futures::{future::try_join_all, try_join};
@@ -32,13 +33,22 @@ struct Job {
     seed: VolumeId,
 }
 
+/// A client of the endpoint, or of the API of `node` itself.
+fn connect(site: &Site, node: Option<&NodeName>) -> Result<Client> {
+    let mut endpoint: Endpoint = site.server.url().parse()?;
+    if let Some(node) = node {
+        let address = site.simulator().address_of(node.as_str()).context("no such node")?;
+        endpoint = endpoint.of_node(address.into());
+    }
+    let trust = Trust { ca_pem: Some(site.simulator().ca_pem()), ..Trust::default() };
+    let credentials = Credentials::token(TOKEN_ID, &site.proxmox.token_secret)?;
+    Ok(Client::new(Arc::new(Https::new(endpoint, &trust)?), credentials))
+}
+
 impl<'a> Script<'a> {
     /// It clones the base templates that the manager has built.
     pub fn new(site: &'a Site, is_shared: bool) -> Result<Self> {
-        let trust = Trust { ca_pem: Some(site.simulator().ca_pem()), ..Trust::default() };
-        let transport = Arc::new(Https::new(site.server.url().parse()?, &trust)?);
-        let client =
-            Client::new(transport, Credentials::token(TOKEN_ID, &site.proxmox.token_secret)?);
+        let client = connect(site, None)?;
         let line = Semaphore::new(if is_shared { IN_LINE } else { Semaphore::MAX_PERMITS });
         Ok(Self { site, client, is_shared, line, bases: site.simulator().vms() })
     }
@@ -82,18 +92,8 @@ impl<'a> Script<'a> {
             .await
         };
         let upload = async {
-            self.end(
-                client
-                    .upload(
-                        node,
-                        &seed.storage,
-                        capve_proxmox::Content::Iso,
-                        seed.file_name(),
-                        &[0; 1 << 16],
-                    )
-                    .await?,
-            )
-            .await
+            let direct = connect(self.site, Some(node))?;
+            self.end(direct.upload(node, node, seed, &[0; 1 << 16]).await?).await
         };
         try_join!(clone, upload)?;
         let config = Params::new()

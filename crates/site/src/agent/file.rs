@@ -68,7 +68,7 @@ impl<T> FileLookup<T> {
             .iter()
             .any(|name| permissions.allows(&path, name))
         {
-            return Err(Error::Forbidden(path));
+            return Err(Error::Forbidden(path.into()));
         }
         site.client.guest_file(&vm.node, vm.vmid, self.path).await
     }

@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use capve_proxmox::Content;
 use capve_vm::{
     Blueprint, Claim, Desired, Goal, Observed, Obstacle, OwnerLine, Record, SeedForm, SeedRecord,
     Stage, Step, Vm, Write,
@@ -33,7 +32,7 @@ pub fn operation(write: &Write) -> Operation {
         Write::Create(_) | Write::Clone { .. } => Operation::Create,
         Write::Fit(_) => Operation::Fit,
         Write::ImportSeed(_) => Operation::ImportSeed,
-        Write::MoveDisk(..) => Operation::MoveDisk,
+        Write::MoveDisk { .. } => Operation::MoveDisk,
         Write::AttachKept(_) => Operation::AttachKept,
         Write::Configure(_) => Operation::Configure,
         Write::Resize(..) => Operation::Resize,
@@ -289,9 +288,10 @@ impl Driver {
             (claim.node.clone(), own.collect())
         });
         for storage in BTreeSet::from_iter(doomed.iter().map(|volume| &volume.storage)) {
-            let list = site.client.volumes(&node, storage, Content::Images);
+            let list = site.client.disks_of(&node, storage, claim.vmid);
             let listed = site.silent_nodes.ask(&node, list).await.unwrap_or_default();
-            let left = listed.into_iter().filter(|volume| doomed.contains(volume));
+            let left =
+                listed.into_iter().map(|(volume, _)| volume).filter(|it| doomed.contains(it));
             self.notes.extend(left.map(Note::LeftoverDisk));
         }
     }

@@ -115,6 +115,8 @@ impl Driver {
         self.memory.follow(want.record.claim());
         if let Goal::Provision(blueprint) = &mut want.goal {
             blueprint.own_tags.retain(|tag| !site.refused_tags.contains(tag));
+            // If the site does not answer, the pass is about to say so.
+            let _ = site.fit_architecture(blueprint).await;
         }
         let same_site = self.inputs.as_ref().is_some_and(|(_, last)| Arc::ptr_eq(last, site));
         let has_new_wish = self.inputs.as_ref().is_some_and(|(last, _)| *last != want);

@@ -65,11 +65,10 @@ impl Driver {
         let iso = documents
             .iso()
             .map_err(|error| Error::Invalid(format!("{error}; check the bootstrap data")))?;
+        let route = site.upload_route(node, &volume.storage).await?;
         let before = self.memory.seed.take().filter(|before| *before == SeedState::Absent);
         self.memory.seed_files_gone.clear();
-        let content = if volume.name.starts_with("iso/") { Content::Iso } else { Content::Import };
-        let sent =
-            site.client.upload(node, &volume.storage, content, volume.file_name(), &iso).await;
+        let sent = site.upload(&route, volume, &iso).await;
         if sent.as_ref().is_err_and(|cause| !cause.may_have_landed()) {
             self.memory.seed = before;
         }

@@ -35,8 +35,8 @@ impl Driver {
                 .update_vm_in_task(&vm.node, vm.vmid, &vm.config, changes.clone())
                 .await
                 .map(Some),
-            (Write::MoveDisk(key, to), Some(vm)) => {
-                client.move_disk(&vm.node, vm.vmid, &vm.config, key, to).await.map(Some)
+            (Write::MoveDisk { key, to, format }, Some(vm)) => {
+                client.move_disk(&vm.node, vm.vmid, &vm.config, key, to, *format).await.map(Some)
             }
             (Write::AttachKept(disk), Some(vm)) => {
                 self.attach_kept(site, claim, vm, disk).await?.map(|()| None)

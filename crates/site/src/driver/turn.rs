@@ -59,7 +59,7 @@ pub async fn scarce(
     let node = vm.map_or(&claim.node, |vm| &vm.node);
     let claimed = || Some(claim.storages.as_ref()?.disk.clone());
     let (kind, node, storage): (Kind, _, _) = match write {
-        Write::Create(_) | Write::Clone { .. } | Write::MoveDisk(..) | Write::ImportSeed(_) => {
+        Write::Create(_) | Write::Clone { .. } | Write::MoveDisk { .. } | Write::ImportSeed(_) => {
             (Scarce::Making, node, claimed())
         }
         Write::Fit(changes) | Write::Configure(changes) if changes.make_disks() => {
@@ -71,7 +71,11 @@ pub async fn scarce(
         }
         Write::DeleteSeed(file) => (Scarce::Freeing, &file.node, Some(file.volume.storage.clone())),
         Write::UploadSeed(node) => {
-            return Ok(claim.seed_draft().map(|_| Scarce::Logins(node.clone())));
+            let Some(seed) = claim.seed.as_ref().filter(|seed| !seed.form.is_snippet()) else {
+                return Ok(Some(Scarce::Logins(node.clone())));
+            };
+            let route = site.upload_route(node, &seed.storage).await?;
+            return Ok(route.needs_ssh().then_some(Scarce::RelayedUploads(route.through)));
         }
         _ => return Ok(None),
     };

@@ -174,6 +174,6 @@ async fn a_write_that_has_queued_behind_hanging_calls_is_not_sent() {
     let before = writes(&rig.proxmox).len();
     machines.iter_mut().for_each(|machine| machine.deleting = true);
     let reports = join_all(machines.iter_mut().map(Machine::pass)).await;
-    assert_contains(format!("{reports:?}"), "earlier calls to it are still waiting");
+    assert_contains(format!("{reports:?}"), "cause: Busy");
     assert_eq!(writes(&rig.proxmox).len(), before + 3);
 }

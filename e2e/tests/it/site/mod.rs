@@ -6,8 +6,12 @@ mod bases;
 mod creation;
 mod deletion;
 pub mod ha;
+mod ha_rules;
 mod hardware;
+mod hosts;
+mod inheritance;
 mod placement;
 mod sources;
+mod uploads;
 
 pub use hardware::{every_disk, every_option, map_gpus, root_options};

@@ -1,6 +1,13 @@
 //! Sits between one manager and the world, to break its Nth write.
 
-use std::{collections::HashMap, future::pending, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    future::pending,
+    net::Ipv4Addr,
+    sync::Arc,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -43,6 +50,8 @@ type Answer = (u16, String, Bytes);
 
 #[derive(Default)]
 pub struct Tap {
+    /// As behind a firewall that hides the other nodes.
+    pub reaches_only_endpoint: AtomicBool,
     /// How many writes pass before the break.
     plan: Mutex<Option<(usize, Break)>>,
     /// What each write was, to Proxmox or to Kubernetes.
@@ -146,10 +155,31 @@ pub fn endpoint(node: &str) -> String {
     format!("https://{node}.invalid")
 }
 
+impl Estate {
+    /// Every cluster has the same addresses, so the certificate tells which is meant.
+    fn dial_node(&self, address: Ipv4Addr, trust: &Trust) -> Option<Arc<dyn Transport>> {
+        let mut nodes =
+            self.0.iter().filter_map(|site| {
+                let is_at_address = |name: &&str| site.address_of(name) == Some(address);
+                Some(site.through(
+                    site.profile().nodes.iter().map(|node| &*node.name).find(is_at_address)?,
+                ))
+            });
+        let node = nodes.find(|node| {
+            node.fingerprint().parse().is_ok_and(|it| trust.fingerprints.contains(&it))
+        })?;
+        let is_open = !self.1.reaches_only_endpoint.load(Ordering::Relaxed);
+        is_open.then(|| Arc::new(InProcess(node, self.1.clone())) as _)
+    }
+}
+
 #[async_trait]
 impl World for Estate {
-    fn dial(&self, endpoint: &Endpoint, _: &Trust) -> Result<Arc<dyn Transport>, InvalidValue> {
+    fn dial(&self, endpoint: &Endpoint, trust: &Trust) -> Result<Arc<dyn Transport>, InvalidValue> {
         let url = endpoint.to_string();
+        if let Some(Ok(address)) = url.split(['/', ':']).nth(3).map(str::parse) {
+            return self.dial_node(address, trust).ok_or(InvalidValue::new(&url, "within reach"));
+        }
         let node = url.split(['/', '.']).nth(2).unwrap();
         let named = self.0.iter().find(|site| url.contains(&format!(".{}.", site.profile().name)));
         Ok(Arc::new(InProcess(named.unwrap_or(&self.0[0]).through(node), self.1.clone())))

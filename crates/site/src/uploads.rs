@@ -1,0 +1,122 @@
+//! Sends each seed the cheapest way.
+//!
+//! Proxmox does not pass an upload on like other calls. The node at the endpoint logs in to the other
+//! by SSH, holds one of its own three workers for seconds, and drops the call if that takes five.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use capve_proxmox::{Client, Endpoint, Error, NodeName, StorageId, Trust, Upid, VolumeId};
+use parking_lot::Mutex;
+use tokio::time::timeout;
+
+use crate::{Site, cached::Cached, metered::Metered, watch::RESYNC};
+
+/// How long a node is taken to be within reach, or out of it.
+const TTL: Duration = Duration::from_secs(600);
+/// A firewall may drop the connection without a word.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// A client for each node whose own API can be reached and verified.
+pub struct Uploads {
+    endpoint: Endpoint,
+    direct: Mutex<HashMap<NodeName, Arc<Cached<Option<Client>>>>>,
+}
+
+/// The way of one upload.
+pub(crate) struct UploadRoute {
+    client: Client,
+    /// The node that takes the call.
+    pub through: NodeName,
+    /// The node that is to have the file.
+    to: NodeName,
+}
+
+impl Uploads {
+    pub fn new(endpoint: Endpoint) -> Self {
+        Self { endpoint, direct: Mutex::default() }
+    }
+}
+
+impl UploadRoute {
+    pub fn needs_ssh(&self) -> bool {
+        self.through != self.to
+    }
+}
+
+impl Site {
+    /// The way for a file that `node` is to find on `storage`.
+    pub(crate) async fn upload_route(
+        &self,
+        node: &NodeName,
+        storage: &StorageId,
+    ) -> Result<UploadRoute, Error> {
+        let known = self.front.lock().as_ref().map(|front| front.node.clone());
+        let front = match known {
+            Some(front) => front,
+            None => self.client.front().await?.node,
+        };
+        let inventory = self.inventory(RESYNC).await?;
+        let is_shared_with_front = inventory.storages.iter().any(|entry| {
+            entry.storage == *storage && entry.node == front && entry.shared && entry.is_active()
+        });
+        let (client, through, to) = if *node == front || is_shared_with_front {
+            (self.client.clone(), front.clone(), front)
+        } else if let Some(direct) = self.direct_client(node).await? {
+            (direct, node.clone(), node.clone())
+        } else {
+            (self.client.clone(), front, node.clone())
+        };
+        Ok(UploadRoute { client, through, to })
+    }
+
+    pub(crate) async fn upload(
+        &self,
+        route: &UploadRoute,
+        file: &VolumeId,
+        bytes: &[u8],
+    ) -> Result<Upid, Error> {
+        let sent = route.client.upload(&route.through, &route.to, file, bytes).await;
+        // Its certificate may have been renewed, or the way to it closed.
+        if matches!(sent, Err(Error::Untrusted(_) | Error::Unreachable(_))) {
+            self.uploads.direct.lock().remove(&route.through);
+        }
+        sent
+    }
+
+    /// Fails if a seed for `node` would have to go by SSH between the nodes, and that does not work.
+    pub async fn try_upload(&self, node: &NodeName, storage: &StorageId) -> Result<(), Error> {
+        let route = self.upload_route(node, storage).await?;
+        if !route.needs_ssh() {
+            return Ok(());
+        }
+        let file = VolumeId { storage: storage.clone(), name: "iso/capve-check.iso".to_owned() };
+        route.client.try_upload(&route.through, node, &file).await
+    }
+
+    async fn direct_client(&self, node: &NodeName) -> Result<Option<Client>, Error> {
+        let cached = self.uploads.direct.lock().entry(node.clone()).or_default().clone();
+        cached.get(TTL, self.connect_directly(node)).await
+    }
+
+    /// The endpoint, which is trusted, tells the node's address and certificate. No other certificate
+    /// gets the credentials.
+    async fn connect_directly(&self, node: &NodeName) -> Result<Option<Client>, Error> {
+        let (address, certificate) =
+            tokio::join!(self.client.node_address(node), self.client.served_certificate(node));
+        let address = match address {
+            Err(Error::NodeUnreachable(_)) => None,
+            listed => listed?.parse().ok(),
+        };
+        let Some((address, certificate)) = address.zip(certificate?) else { return Ok(None) };
+        let trust = Trust { fingerprints: vec![certificate], ..Trust::default() };
+        let Ok(transport) =
+            self.commons.world.dial(&self.uploads.endpoint.of_node(address), &trust)
+        else {
+            return Ok(None);
+        };
+        let transport = Arc::new(Metered(transport, self.commons.metrics.clone()));
+        let client = self.client.through(Arc::new(self.link.beside(transport)));
+        let answers = matches!(timeout(PATIENCE, client.version()).await, Ok(Ok(_)));
+        Ok(answers.then_some(client))
+    }
+}
