@@ -66,7 +66,7 @@ impl Seed<'_> {
             },
             Format::Other => Documents {
                 meta_data: meta_data.render_for_talos(),
-                network_config: netplan::render(&nics),
+                network_config: netplan::render_for_talos(&nics),
                 user_data: bootstrap.bytes().to_vec(),
             },
         }

@@ -1,5 +1,7 @@
 //! The meta-data document. Bootstrap data reads it as `{{ ds.meta_data.<key> }}`.
 
+use std::net::IpAddr;
+
 use serde_json::{Value, json};
 
 use crate::document;
@@ -8,6 +10,11 @@ pub struct MetaData<'a> {
     pub instance_id: String,
     pub hostname: &'a str,
     pub provider_id: String,
+    /// The node that the VM is made on.
+    pub proxmox_node: &'a str,
+    pub zone: Option<&'a str>,
+    /// The static ones, in the order of their NICs.
+    pub addresses: Vec<IpAddr>,
     /// Such as `v1.36.3`.
     pub kubernetes_version: Option<&'a str>,
     /// Host and port.
@@ -19,10 +26,10 @@ impl MetaData<'_> {
         document::render(&self.keys())
     }
 
-    /// With two keys again under the names that Talos reads.
+    /// With the provider ID again under the name that Talos reads.
     pub(crate) fn render_for_talos(&self) -> String {
         let mut keys = self.keys();
-        (keys["hostname"], keys["provider-id"]) = (json!(self.hostname), json!(self.provider_id));
+        keys["provider-id"] = json!(self.provider_id);
         document::render(&keys)
     }
 
@@ -42,8 +49,18 @@ impl MetaData<'_> {
         let mut keys = json!({
             "instance-id": self.instance_id,
             "local-hostname": self.hostname,
+            "hostname": self.hostname,
             "provider_id": self.provider_id,
+            "proxmox_node": self.proxmox_node,
         });
+        if let Some(zone) = self.zone {
+            keys["zone"] = json!(zone);
+        }
+        for (key, is_ipv4) in [("local-ipv4", true), ("local-ipv6", false)] {
+            if let Some(address) = self.addresses.iter().find(|it| it.is_ipv4() == is_ipv4) {
+                keys[key] = json!(address);
+            }
+        }
         if let Some(version) = self.kubernetes_version {
             keys["kubernetes_version"] = json!(version);
         }
@@ -65,6 +82,9 @@ mod tests {
                 instance_id: "i".into(),
                 hostname: "h",
                 provider_id: "proxmox://i".into(),
+                proxmox_node: "n",
+                zone: None,
+                addresses: Vec::new(),
                 kubernetes_version: None,
                 control_plane_endpoint: Some((host, 1)),
             };
@@ -73,7 +93,7 @@ mod tests {
             lines.sort();
             assert_eq!(
                 lines.join(" "),
-                "control_plane_port=1 instance_id=i local_hostname=h provider_id=proxmox://i"
+                "control_plane_port=1 hostname=h instance_id=i local_hostname=h provider_id=proxmox://i proxmox_node=n"
             );
         }
     }

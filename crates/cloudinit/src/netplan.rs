@@ -12,8 +12,17 @@ pub fn render(nics: &[(&Nic, &str)]) -> String {
     document::render(&json!({"version": 2, "ethernets": ethernets}))
 }
 
+/// With every NIC renamed.
+pub fn render_for_talos(nics: &[(&Nic, &str)]) -> String {
+    let renamed =
+        Vec::from_iter(nics.iter().map(|(nic, _)| Nic { is_renamed: true, ..(*nic).clone() }));
+    render(&Vec::from_iter(renamed.iter().zip(nics.iter().map(|(_, mac)| *mac))))
+}
+
 fn ethernet(nic: &Nic, mac: &str) -> Value {
-    let mut keys = json!({"match": {"macaddress": mac}, "set-name": nic.name});
+    let mut keys = json!({"match": {"macaddress": mac}});
+    // cloud-init renames no link that is up, and netplan then applies nothing to it.
+    set(&mut keys, "set-name", nic.is_renamed.then_some(&*nic.name));
     for (family, dhcp) in [(nic.ipv4, "dhcp4"), (nic.ipv6, "dhcp6")] {
         // netplan has no metric for router advertisements, and networkd gives them that of DHCPv6.
         let needs_metric = family == Some(Addressing::Slaac) && nic.metric.is_some();
@@ -65,7 +74,7 @@ mod tests {
     fn dhcp_identifies_the_client_by_its_mac() {
         assert_eq!(
             ethernet(&leased(), MAC),
-            json!({"match": {"macaddress": MAC}, "set-name": "eth0", "dhcp4": true, "dhcp-identifier": "mac"})
+            json!({"match": {"macaddress": MAC}, "dhcp4": true, "dhcp-identifier": "mac"})
         );
     }
 

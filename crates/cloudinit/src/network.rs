@@ -11,6 +11,8 @@ pub struct Network(pub Vec<Nic>);
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Nic {
     pub name: String,
+    /// Whether cloud-init is to give it that name.
+    pub is_renamed: bool,
     pub ipv4: Option<Addressing>,
     pub ipv6: Option<Addressing>,
     pub mtu: Option<u32>,
@@ -109,6 +111,7 @@ pub(crate) mod tests {
         let (to, via) = ("198.51.100.0/24".parse().unwrap(), "192.0.2.9".parse().unwrap());
         Nic {
             name: "eth1".into(),
+            is_renamed: true,
             ipv4: fixed("192.0.2.5/24", ""),
             ipv6: fixed("2001:db8::5/64", "fe80::1"),
             mtu: Some(1400),

@@ -48,16 +48,20 @@ impl Makings {
     pub fn render(&self, meta_data: MetaData, macs: &[Mac]) -> Documents {
         let Self { bootstrap, user_config, ssh_keys, network } = self;
         let macs = macs.iter().map(Mac::to_string).collect();
+        let meta_data = MetaData { addresses: network.static_addresses().collect(), ..meta_data };
         Seed { bootstrap, user_config, ssh_keys, meta_data, network, macs }.render()
     }
 }
 
-/// Without what only a cluster's machine has.
+/// Without the addresses, and what only a cluster's machine has.
 pub fn meta_data(claim: &Claim) -> MetaData<'_> {
     MetaData {
         instance_id: claim.uuid.to_string(),
         hostname: &claim.owner.name,
         provider_id: provider_id(claim.uuid),
+        proxmox_node: claim.node.as_str(),
+        zone: None,
+        addresses: Vec::new(),
         kubernetes_version: None,
         control_plane_endpoint: None,
     }

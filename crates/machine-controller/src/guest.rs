@@ -101,7 +101,7 @@ impl GuestWatch {
             }
             let (finding, time_left) =
                 judge_bootstrap(object, self.result.state(), self.bootstrap_timeout);
-            bootstrap_finding = Some(finding);
+            bootstrap_finding = finding;
             waits.extend(time_left);
         }
         GuestReport {
@@ -131,12 +131,12 @@ fn failure(result: &FileState<Vec<String>>) -> Option<Finding> {
     (!failed.is_empty()).then(|| Finding::new(Reason::BootstrapFailed, message))
 }
 
-/// Why a guest is no Node yet, and how long until it is overdue.
+/// Why a guest's bootstrap does not count as done, and when to look again.
 fn judge_bootstrap(
     object: &ProxmoxMachine,
     result: &FileState<Vec<String>>,
     timeout: Duration,
-) -> (Finding, Option<Duration>) {
+) -> (Option<Finding>, Option<Duration>) {
     let earlier = object
         .status
         .as_ref()
@@ -145,10 +145,10 @@ fn judge_bootstrap(
     if let Some(failed) =
         earlier.filter(|earlier| earlier.reason == Reason::BootstrapFailed.to_string())
     {
-        return (Finding::new(Reason::BootstrapFailed, &failed.message), None);
+        return (Some(Finding::new(Reason::BootstrapFailed, &failed.message)), None);
     }
     if let Some(failure) = failure(result) {
-        return (failure, None);
+        return (Some(failure), None);
     }
     let progress = match result {
         FileState::Read(_) => "cloud-init has finished, but no Node has the machine's provider ID",
@@ -157,19 +157,21 @@ fn judge_bootstrap(
     let waited =
         earlier.map(|earlier| Conditions::now().0.duration_since(earlier.last_transition_time.0));
     let waited = waited.and_then(|waited| Duration::try_from(waited).ok()).unwrap_or_default();
+    let expects_node = object.spec.expect_node != Some(false);
+    if !expects_node && (matches!(result, FileState::Read(_)) || waited >= timeout) {
+        // The next pass removes its seed.
+        return (None, Some(Duration::from_secs(1)));
+    }
     if waited < timeout {
-        return (Finding::new(Reason::WaitingForNode, progress), Some(timeout - waited));
+        let progress =
+            if expects_node { progress } else { "cloud-init is not known to have finished" };
+        return (Some(Finding::new(Reason::WaitingForNode, progress)), Some(timeout - waited));
     }
     let hint = if *result == FileState::Denied {
         "; with VM.GuestAgent.FileRead, a failure would show here"
     } else {
         ""
     };
-    (
-        Finding::new(
-            Reason::BootstrapOverdue,
-            format_args!("{progress}, and it is overdue; {WHERE_TO_LOOK}{hint}"),
-        ),
-        None,
-    )
+    let message = format!("{progress}, and it is overdue; {WHERE_TO_LOOK}{hint}");
+    (Some(Finding::new(Reason::BootstrapOverdue, message)), None)
 }

@@ -42,6 +42,7 @@ impl Keeper for MachineKeeper<'_> {
         };
         let machine = self.relatives.machine.as_ref();
         let meta_data = MetaData {
+            zone: Some(self.relatives.zone().unwrap_or(claim.node.as_str())),
             kubernetes_version: machine.and_then(|machine| machine.spec.version.as_deref()),
             control_plane_endpoint: (self.relatives.control_plane_endpoint())
                 .map(|endpoint| (endpoint.host.as_str(), endpoint.port)),

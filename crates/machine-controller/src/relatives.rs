@@ -5,11 +5,12 @@ use std::sync::Arc;
 use capve_api::{
     ProxmoxCluster, ProxmoxMachine,
     capi::{ApiEndpoint, Cluster, Machine},
-    conditions::Reason,
+    cluster::ZoneSource,
+    conditions::{ConditionType, Reason},
     keys,
 };
 use capve_cloudinit::Bootstrap;
-use capve_controller::{Context, Finding, Object, makings::read_bootstrap};
+use capve_controller::{Conditions, Context, Finding, Object, makings::read_bootstrap};
 use kube::{Resource, ResourceExt};
 
 /// Those of them that exist.
@@ -19,6 +20,7 @@ pub struct Relatives {
     /// The one that the machine is to be in.
     pub failure_domain: Option<String>,
     proxmox_cluster: Option<Arc<ProxmoxCluster>>,
+    is_done_without_node: bool,
 }
 
 impl Relatives {
@@ -30,7 +32,11 @@ impl Relatives {
             .and_then(|name| context.clusters.get(namespace, name));
         let infrastructure =
             cluster.as_ref().and_then(|cluster| cluster.spec.infrastructure_ref.as_ref());
+        let bootstrapped = (object.status.as_ref())
+            .and_then(|status| Conditions::find(&status.conditions, ConditionType::Bootstrapped));
         Self {
+            is_done_without_node: object.spec.expect_node == Some(false)
+                && bootstrapped.is_some_and(|condition| condition.status == "True"),
             machine: context.owner(object),
             failure_domain: context.failure_domain(object),
             proxmox_cluster: infrastructure
@@ -55,12 +61,17 @@ impl Relatives {
         })
     }
 
-    /// Whether the guest has become a Node.
+    /// Whether the guest has become a Node, or has finished its bootstrap if it is not to be one.
     pub fn has_joined(&self) -> bool {
-        self.machine
-            .as_ref()
-            .and_then(|machine| machine.status.as_ref())
-            .is_some_and(|status| status.node_ref.is_some())
+        let status = self.machine.as_ref().and_then(|machine| machine.status.as_ref());
+        self.is_done_without_node || status.is_some_and(|status| status.node_ref.is_some())
+    }
+
+    /// The zone of the machine's Node, unless that is its host.
+    pub fn zone(&self) -> Option<&str> {
+        let labels = self.proxmox_cluster.as_ref()?.spec.node_metadata.as_ref();
+        let is_host = labels.is_some_and(|labels| labels.zone == Some(ZoneSource::Host));
+        self.failure_domain.as_deref().filter(|_| !is_host)
     }
 
     pub fn control_plane_endpoint(&self) -> Option<&ApiEndpoint> {

@@ -8,6 +8,9 @@ use k8s_openapi::api::core::v1::Node;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
+/// The taint of a kubelet that expects a cloud controller manager.
+pub const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
+
 /// A label of ours, and the labels by which other programs have their say in it.
 struct Label {
     key: &'static str,
@@ -44,6 +47,8 @@ pub struct Place {
 #[derive(Clone, Default, PartialEq)]
 pub struct Seen {
     pub provider_id: Option<String>,
+    /// Whether it has the taint `UNINITIALIZED`.
+    pub is_uninitialized: bool,
     system_uuid: Option<Uuid>,
     labels: BTreeMap<String, String>,
     /// The values that we have set. It is stored as JSON, and every later release must be able to read it.
@@ -71,7 +76,9 @@ impl From<Node> for Seen {
             LABELS.iter().flat_map(|label| [Some(label.key), label.managed, label.dictated]);
         labels.retain(|key, _| known.clone().any(|known| known == Some(key)));
         let own = node.metadata.annotations.and_then(|mut all| all.remove(keys::OWN_LABELS));
+        let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
         Self {
+            is_uninitialized: taints.any(|taint| taint.key == UNINITIALIZED),
             provider_id: node.spec.and_then(|spec| spec.provider_id).filter(|id| !id.is_empty()),
             system_uuid: node.status.and_then(|status| status.node_info?.system_uuid.parse().ok()),
             own: own.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default(),

@@ -6,7 +6,7 @@ use std::{
 };
 
 use capve_api::{ProxmoxMachine, conditions::Reason};
-use capve_controller::{Change, Context, Finding};
+use capve_controller::{Change, Context, Finding, kubernetes};
 use futures::{StreamExt, future::Either, stream};
 use k8s_openapi::api::core::v1::Node;
 use kube::{
@@ -18,7 +18,7 @@ use serde_json::json;
 
 use super::{
     Board, Job,
-    metadata::{Place, Seen},
+    metadata::{Place, Seen, UNINITIALIZED},
 };
 
 const BATCH: usize = 1024;
@@ -43,7 +43,7 @@ impl Session {
             is_listed: false,
             is_due: true,
         };
-        let nodes = watcher(session.api.clone(), watcher::Config::default()).map(Either::Left);
+        let nodes = watcher(session.api.clone(), kubernetes::watch_config()).map(Either::Left);
         let machines = context.proxmox_machines.changes().map(Either::Right);
         let mut batches = pin!(stream::select(nodes, machines).ready_chunks(BATCH));
         while let Some(batch) = batches.next().await {
@@ -109,6 +109,9 @@ impl Session {
                 Some(id) if *id != place.provider_id => mismatch = Some(differs(name, id, place)),
                 _ => {}
             }
+            if seen.is_uninitialized {
+                mismatch.get_or_insert_with(|| uninitialized(name));
+            }
             let Some(mut patch) = seen.patch(place) else { continue };
             patch["metadata"]["resourceVersion"] = json!(version);
             match self.api.patch(name, &params, &Patch::Merge(patch)).await {
@@ -132,6 +135,13 @@ fn differs(node: &str, id: &str, place: &Place) -> Finding {
         place.provider_id
     );
     Finding::new(Reason::ProviderIDMismatch, message)
+}
+
+fn uninitialized(node: &str) -> Finding {
+    let message = format!(
+        "Node {node} has the taint {UNINITIALIZED}, which keeps Pods off it; install a cloud controller manager, or start its kubelet without `--cloud-provider=external` (k3s: serverConfig.cloudProviderName: \"\")"
+    );
+    Finding::new(Reason::WaitingForCloudController, message)
 }
 
 /// Whoever writes the kubeconfig picks the server, so nothing that it says is passed on.

@@ -5,6 +5,7 @@ mod abandonment;
 mod addresses;
 mod disks;
 mod edits;
+mod first_boot;
 mod orphans;
 mod ownership;
 mod replace;
