@@ -139,6 +139,7 @@ pub fn lab_setup(profile: &Profile) -> Result<Setup> {
         snippet_storages: SnippetStorages::Named(Vec::new()),
         bridges: vec!["vmbr0".parse()?],
         pci_mappings: Vec::new(),
+        cpu_models: Vec::new(),
         pool: None,
         guest_addresses: true,
         bootstrap_results: false,

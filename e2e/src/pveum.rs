@@ -28,7 +28,7 @@ pub fn paste(simulator: &Simulator, script: &str) -> Result<()> {
                     propagate: rest != ["--propagate", "0"],
                 });
             }
-            [] | ["echo", ..] | ["pveum", "role", "add", ..] => {}
+            [] | ["test", "-e", _, "||", "echo", ..] | ["pveum", "role", "add", ..] => {}
             ["pveum", "user", "token", "add", _, _, "--privsep", "0"] => {}
             _ => bail!("the lab does not know the command `{line}`"),
         }

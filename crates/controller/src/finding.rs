@@ -52,6 +52,7 @@ impl Finding {
                 | Reason::WaitingForNode
                 | Reason::WaitingForProxmox
                 | Reason::WaitingForWorkloadCluster
+                | Reason::WaitingForCloudController
                 | Reason::WaitingForShutdown
                 | Reason::PendingRestart
                 | Reason::NotChecked
@@ -63,13 +64,21 @@ impl Finding {
         )
     }
 
-    fn with_remedy(error: impl Display, (reason, remedy): (Reason, &str)) -> Self {
+    fn with_remedy(error: impl Display, (reason, remedy): (Reason, impl Display)) -> Self {
         Self::new(reason, format_args!("{error}; {remedy}"))
     }
 }
 
-fn judge(error: &ProxmoxError) -> (Reason, &'static str) {
-    match error {
+fn judge(error: &ProxmoxError) -> (Reason, String) {
+    let (reason, remedy) = match error {
+        ProxmoxError::Busy => (Reason::WaitingForProxmox, "it is tried again"),
+        ProxmoxError::NoClusterCa(_) => {
+            (Reason::ProxmoxError, "run `pvecm updatecerts` on that node")
+        }
+        ProxmoxError::Untrusted(refusal) if refusal.is_public => (
+            Reason::CertificateNotTrusted,
+            "a public CA has signed it, so leave ca.crt and the fingerprints out, and use the name that it is for",
+        ),
         ProxmoxError::Unreachable(_) | ProxmoxError::Unanswered(_) => {
             (Reason::ProxmoxUnreachable, "check serverRef.endpoint, and the network to it")
         }
@@ -78,17 +87,28 @@ fn judge(error: &ProxmoxError) -> (Reason, &'static str) {
         }
         ProxmoxError::Untrusted(_) => (
             Reason::CertificateNotTrusted,
-            "put /etc/pve/pve-root-ca.pem in the Secret as ca.crt, or list the fingerprint in serverRef.tls",
+            "put /etc/pve/pve-root-ca.pem in the Secret as ca.crt, or list the fingerprint in serverRef.tls until the certificate is renewed",
         ),
         ProxmoxError::Unauthorized(_) => {
             (Reason::AuthenticationFailed, "check the token or password in the Secret")
         }
-        ProxmoxError::Forbidden(text) if text.contains("pool '") => {
+        ProxmoxError::Forbidden(denial) if denial.message.contains("pool '") => {
             (Reason::PoolUnavailable, "create it, or name another in the field pool")
         }
-        ProxmoxError::Forbidden(_) => {
-            (Reason::PermissionDenied, "grant the privileges that `capve role` prints")
-        }
+        ProxmoxError::Forbidden(denial) => match denial.privilege() {
+            Some(lacked) => {
+                let command = lacked.grant_command(&denial.caller);
+                return (
+                    Reason::PermissionDenied,
+                    format!("grant {lacked}, as with `{command}` on a node"),
+                );
+            }
+            None => (Reason::PermissionDenied, "grant the privileges that `capve role` prints"),
+        },
+        ProxmoxError::Failed { message, .. } if message.contains("can't activate storage") => (
+            Reason::StorageUnavailable,
+            "check that storage; if it works, let the manager reach that node's own API, or mend root's SSH between the nodes",
+        ),
         ProxmoxError::InvalidParameters(_) => {
             (Reason::InvalidSpec, "correct the field that sets it")
         }
@@ -96,10 +116,11 @@ fn judge(error: &ProxmoxError) -> (Reason, &'static str) {
         ProxmoxError::BadReply(_) => {
             (Reason::ProxmoxError, "check that serverRef.endpoint leads to Proxmox VE")
         }
-    }
+    };
+    (reason, remedy.to_owned())
 }
 
-fn judge_ha(error: &ProxmoxError) -> (Reason, &'static str) {
+fn judge_ha(error: &ProxmoxError) -> (Reason, String) {
     let remedy = match error {
         ProxmoxError::Forbidden(_) => {
             "add `--ha` to your `capve role` command, and paste what it prints"
@@ -109,7 +130,7 @@ fn judge_ha(error: &ProxmoxError) -> (Reason, &'static str) {
         }
         other => return judge(other),
     };
-    (Reason::HighAvailabilityFailed, remedy)
+    (Reason::HighAvailabilityFailed, remedy.to_owned())
 }
 
 fn judge_task(operation: Operation, cause: &str) -> (Reason, &'static str) {
@@ -125,9 +146,9 @@ fn judge_task(operation: Operation, cause: &str) -> (Reason, &'static str) {
         }
         Operation::Start => (
             Reason::ProxmoxError,
-            "it is tried again; if the task's log in Proxmox blames the spec, correct that, and replace a Machine",
+            "it is tried again; if that blames the spec, correct that, and replace a Machine",
         ),
-        _ => (Reason::ProxmoxError, "it is tried again; the task's log in Proxmox has the details"),
+        _ => (Reason::ProxmoxError, "it is tried again; the task's log in Proxmox has more"),
     }
 }
 
@@ -191,8 +212,8 @@ impl From<&SiteError> for Finding {
             // Proxmox does not say which privilege a refused download lacks.
             SiteError::Request {
                 operation: Operation::Download,
-                cause: ProxmoxError::Forbidden(text),
-            } if !text.contains('(') => Self::with_remedy(
+                cause: ProxmoxError::Forbidden(denial),
+            } if denial.privilege().is_none() => Self::with_remedy(
                 error,
                 (Reason::PermissionDenied, "grant Sys.AccessNetwork on /nodes"),
             ),
@@ -248,7 +269,9 @@ impl From<&NoFit> for Finding {
 impl From<&Obstacle> for Finding {
     fn from(obstacle: &Obstacle) -> Self {
         let reason = match obstacle {
-            Obstacle::Locked { .. } | Obstacle::Unfinished { .. } => Reason::VMLocked,
+            Obstacle::Locked { .. } | Obstacle::Unfinished { .. } | Obstacle::Hibernated(_) => {
+                Reason::VMLocked
+            }
             Obstacle::Ambiguous(_) => Reason::VMAmbiguous,
             Obstacle::AddressHeld(_) => Reason::AddressHeld,
             Obstacle::InDoubt => Reason::WaitingForProxmox,

@@ -53,15 +53,17 @@ pub async fn examine(
 ) -> Result<Examination, Error> {
     let survey = site.survey().await?;
     let release = if version.release.0 < 9 { Release::V8 } else { Release::V9 };
-    let mut checks = privileges::check(&survey.permissions, release, survey.is_root, needs);
+    let mut located = needs.clone();
+    let sources = sources::locate(site, &mut located.sets).await?;
+    let needs = &located;
+    let mut checks =
+        privileges::check(&survey.permissions, release, site.caller(), survey.is_root, needs);
     checks.extend(survey.quorate.map(quorum));
 
-    let (mut snapshot, mut located) = (survey.snapshot, needs.clone());
+    let mut snapshot = survey.snapshot;
     needs.promised.iter().for_each(|reservation| snapshot.admit(reservation));
     checks.extend(needs.nodes.as_ref().and_then(|list| narrow(&mut snapshot.nodes, list)));
     checks.extend(ha::check(site, &survey.permissions, &needs.sets).await?);
-    let sources = sources::locate(site, &mut located.sets).await?;
-    let needs = &located;
     if needs.sets.iter().any(|set| !set.blueprint.request.devices.is_empty()) {
         site.count_devices(&mut snapshot.nodes).await?;
     }
@@ -83,6 +85,9 @@ pub async fn examine(
     let usable: Vec<_> = snapshot.nodes.iter().filter(|node| node.unavailable.is_none()).collect();
     if !usable.is_empty() {
         let mut findings = storages(&usable, needs);
+        if depth == Depth::EveryNode && !needs.storages.snippets {
+            findings.extend(uploads(site, &usable, needs).await);
+        }
         findings.extend(sources);
         findings.extend(bridges.iter().map(|name| bridge(&usable, &survey.permissions, name)));
         findings.extend(bridges.is_empty().then(|| any_bridge(&usable)));
@@ -109,6 +114,23 @@ async fn ask_bridges(site: &Site, nodes: &mut [Node], wanted: &BTreeSet<String>,
             return;
         }
     }
+}
+
+/// A failure for each node that a seed can reach only by SSH between the nodes, which does not work.
+async fn uploads(site: &Site, nodes: &[&Node], needs: &Needs) -> Vec<Check> {
+    let mut checks = Vec::new();
+    for node in nodes {
+        let Ok(storage) = Purpose::Seed.choose(&needs.storages.seed, node) else { continue };
+        if let Err(error) = site.try_upload(&node.name, &storage).await {
+            checks.push(Check::failed(
+                Topic::Storage,
+                Reason::StorageUnavailable,
+                format!("no seed can be sent to {}: {error}", node.name),
+                "let the manager reach that node's own API, or mend root's SSH between the nodes with `pvecm updatecerts`",
+            ));
+        }
+    }
+    checks
 }
 
 fn quorum(quorate: bool) -> Check {

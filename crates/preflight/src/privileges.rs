@@ -1,14 +1,23 @@
 //! Checks the privileges that do not depend on a storage or a bridge.
 
+use std::collections::BTreeSet;
+
 use capve_api::conditions::Reason;
-use capve_proxmox::Permissions;
+use capve_proxmox::{Permissions, Privilege};
+use capve_vm::Blueprint;
 
 use crate::{
     Check, Needs, Topic,
     role::{self, Release},
 };
 
-pub fn check(held: &Permissions, release: Release, is_root: bool, needs: &Needs) -> Vec<Check> {
+pub fn check(
+    held: &Permissions,
+    release: Release,
+    caller: &str,
+    is_root: bool,
+    needs: &Needs,
+) -> Vec<Check> {
     let mut vm = role::VM.to_vec();
     let needs_agent = needs.sets.is_empty() || needs.sets.iter().any(|set| set.needs_agent);
     let has_agent = [release.agent_audit(), "VM.GuestAgent.Unrestricted"]
@@ -61,6 +70,14 @@ pub fn check(held: &Permissions, release: Release, is_root: bool, needs: &Needs)
     }
 
     for set in needs.sets.iter().filter(|_| !is_root) {
+        for (key, lacked) in lacked_for_settings(&set.blueprint, held, release) {
+            checks.push(Check::failed(
+                Topic::Privileges,
+                Reason::PermissionDenied,
+                format!("the {key} of {} takes {lacked}", set.name),
+                format!("run `{}` on a node", lacked.grant_command(caller)),
+            ));
+        }
         let keys = set.blueprint.settings.root_only_keys();
         checks.extend((!keys.is_empty()).then(|| {
             Check::failed(
@@ -76,4 +93,26 @@ pub fn check(held: &Permissions, release: Release, is_root: bool, needs: &Needs)
         }));
     }
     checks
+}
+
+/// The privileges that are lacked for the settings of a VM, its own and its template's, each with its key.
+fn lacked_for_settings(
+    blueprint: &Blueprint,
+    held: &Permissions,
+    release: Release,
+) -> BTreeSet<(String, Privilege)> {
+    let copies = blueprint.request.storages.copies.iter().flatten();
+    let inherited = copies.filter_map(|copy| Some(("cpu", copy.cpu.as_deref()?)));
+    let inherited = inherited.filter(|(key, _)| blueprint.inherited_keys.contains(key));
+    let mut lacked = BTreeSet::new();
+    for (key, value) in blueprint.settings.iter().chain(inherited) {
+        // Placement reports PCI devices, and 8.4 asks nothing more for a custom CPU model.
+        if key.starts_with("hostpci") || (key == "cpu" && release == Release::V8) {
+            continue;
+        }
+        let needed =
+            Privilege::for_setting(key, value).filter(|it| !held.allows(&it.path, &it.name));
+        lacked.extend(needed.map(|privilege| (key.to_owned(), privilege)));
+    }
+    lacked
 }

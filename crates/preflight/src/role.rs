@@ -95,6 +95,8 @@ pub struct Setup {
     pub bridges: Vec<Word>,
     /// PCI resource mappings that VMs may use.
     pub pci_mappings: Vec<Word>,
+    /// Custom CPU models that VMs may use.
+    pub cpu_models: Vec<Word>,
     /// A resource pool to make.
     pub pool: Option<Word>,
     /// Whether guests are asked for the addresses that they got by DHCP.
@@ -193,6 +195,11 @@ impl Setup {
                 paths.collect(),
             ));
         }
+        if !self.cpu_models.is_empty() {
+            let path = |name: &Word| format!("/mapping/cpu/{}", name.trim_start_matches("custom-"));
+            let paths = self.cpu_models.iter().map(path).collect();
+            roles.push(role("cpus", "Use custom CPU models", &["Mapping.Use"], paths));
+        }
         if self.high_availability {
             roles.push(role("ha", "Enrol VMs in HA", &[HA], vec!["/".into()]));
         }
@@ -241,7 +248,11 @@ impl Display for Setup {
             self.token_id()
         )?;
         writeln!(f, "pveum user token add {user} {} --privsep 0", Self::TOKEN_NAME)?;
-        writeln!(f, "echo PROXMOX_CA_BASE64=$(base64 -w0 /etc/pve/pve-root-ca.pem)")
+        writeln!(f, "\n# A node with a certificate from ACME needs no CA, and prints none.")?;
+        writeln!(
+            f,
+            "test -e /etc/pve/local/pveproxy-ssl.pem || echo PROXMOX_CA_BASE64=$(base64 -w0 /etc/pve/pve-root-ca.pem)"
+        )
     }
 }
 

@@ -12,6 +12,7 @@ use crate::{Check, MachineSet, Topic};
 pub async fn locate(site: &Site, sets: &mut [MachineSet]) -> Result<Vec<Check>, Error> {
     let mut checks = Vec::new();
     for MachineSet { name, blueprint, .. } in sets {
+        site.fit_architecture(blueprint).await?;
         let must_link = blueprint.request.storages.clone_mode == CloneMode::Linked;
         let request = match must_link && !site.may_clone().await? {
             true => Err(SourceError::MayNotClone.into()),

@@ -55,6 +55,13 @@ pub async fn check(
     let presented =
         https.presented().map(|fingerprint| fingerprint.to_string()).unwrap_or_default();
     checks.push(match &answer {
+        Err(error @ Error::Untrusted(refusal)) if refusal.is_public => {
+            let fix = format!(
+                "a public CA has signed it, so unset PROXMOX_CA_BASE64, PROXMOX_CA_FILE and PROXMOX_FINGERPRINT, and use the name that it is for{then}"
+            );
+            checks.push(failed(Topic::Tls, Reason::CertificateNotTrusted, error, fix));
+            return Ok((checks, None));
+        }
         Err(error @ Error::Untrusted(_)) => {
             let fix = format!(
                 "{GET_THE_CA}, and use the node's name or first address; or, if the web interface shows the same fingerprint under System > Certificates, export PROXMOX_FINGERPRINT={presented}{then}"
@@ -66,6 +73,11 @@ pub async fn check(
             Topic::Tls,
             "the certificate is not verified, so anyone on the network can take the token",
             format!("replace insecureSkipVerify with ca.crt, or with the fingerprint {presented}"),
+        ),
+        _ if trust.ca_pem.is_none() && !trust.fingerprints.is_empty() => Check::warning(
+            Topic::Tls,
+            format!("trusted by its fingerprint {presented}, and so only until Proxmox renews it"),
+            "give the CA that has signed it instead, or nothing if that is a public one",
         ),
         _ => Check::ok(Topic::Tls, format!("trusted; its SHA-256 fingerprint is {presented}")),
     });

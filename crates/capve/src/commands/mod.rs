@@ -38,7 +38,14 @@ impl std::error::Error for NoAnswer {}
 
 impl From<capve_proxmox::Error> for NoAnswer {
     fn from(error: capve_proxmox::Error) -> Self {
-        Self(format!("{error}; `capve check` says what to do"))
+        use capve_proxmox::Error;
+        match error {
+            // The remedies for these depend on where the settings came from.
+            Error::Unreachable(_) | Error::Untrusted(_) | Error::Unauthorized(_) => {
+                Self(format!("{error}; `capve check` says what to do"))
+            }
+            other => Self(capve_controller::Finding::from(other).message),
+        }
     }
 }
 

@@ -42,6 +42,9 @@ pub struct Options {
     /// A PCI resource mapping that VMs may use; give it again for more
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pci_mapping: Vec<Word>,
+    /// A custom CPU model that VMs may use; give it again for more
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    cpu_model: Vec<Word>,
     /// Make this resource pool, for the ProxmoxCluster's spec.pool
     #[arg(long, value_name = "NAME")]
     pool: Option<Word>,
@@ -104,6 +107,7 @@ pub fn run(options: Options) -> Result<Exit> {
         },
         bridges: options.bridge,
         pci_mappings: options.pci_mapping,
+        cpu_models: options.cpu_model,
         pool: options.pool,
         guest_addresses: !options.static_addresses,
         bootstrap_results: options.bootstrap_results,

@@ -150,3 +150,39 @@ async fn the_cluster_controller_reports_the_checks_as_conditions() {
         "needs room for one more",
     );
 }
+
+#[tokio::test]
+async fn the_documented_steps_work_with_either_certificate_and_outlast_its_renewal() {
+    let operator = Operator::stock().await;
+    let simulator = &operator.proxmox.simulator;
+    let pinned = [("PROXMOX_CA_BASE64", ""), ("PROXMOX_FINGERPRINT", &simulator.fingerprint())];
+    operator.capve_with(&pinned, "check").await.expect(0, &["only until Proxmox renews it"]);
+    simulator.renew_node_certificates().unwrap();
+    operator.capve("check", "").await.expect(0, &[]);
+
+    let system_cas = crate::support::labs::folder("commands").join("public-ca.pem");
+    std::fs::create_dir_all(system_cas.parent().unwrap()).unwrap();
+    std::fs::write(&system_cas, simulator.public_ca_pem()).unwrap();
+    let system = ("SSL_CERT_FILE", system_cas.to_str().unwrap());
+    for _ in 0..2 {
+        simulator.renew_by_acme().unwrap();
+        operator.capve_with(&[system], "check").await.expect(3, &["unset PROXMOX_CA_BASE64"]);
+        operator.capve_with(&[system, ("PROXMOX_CA_BASE64", "")], "check").await.expect(0, &[]);
+    }
+}
+
+#[tokio::test]
+async fn a_privilege_that_a_setting_takes_is_foreseen() {
+    let operator = Operator::stock().await;
+    let manifest = operator.generate(1).await;
+    for (setting, expected) in [
+        ("startup: order=1", "takes Sys.Modify on /"),
+        ("rng0: source=/dev/hwrng", "pveum acl modify /mapping/hwrng --users capve@pve"),
+        ("cpu: custom-ours", "takes Mapping.Use on /mapping/cpu/ours"),
+    ] {
+        let options =
+            format!("      options:\n        extraConfig:\n          {setting}\n      hardware:\n");
+        let edited = manifest.replace("      hardware:\n", &options);
+        operator.capve("check -f -", &edited).await.expect(1, &[expected]);
+    }
+}
