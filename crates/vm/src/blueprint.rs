@@ -134,7 +134,9 @@ impl Blueprint {
                 let has_keys = disk::has_secure_boot(&disk.options);
                 self.has_uefi() && self.secure_boot.is_none_or(|wanted| wanted == has_keys)
             }
-            "tpmstate0" => self.tpm != Some(false),
+            "tpmstate0" => {
+                self.tpm.is_none_or(|wanted| wanted && disk.options.get("version") == Some("v2.0"))
+            }
             _ => true,
         }
     }
