@@ -148,7 +148,9 @@ async fn keys_for(spec: serde_json::Value) -> Option<Vec<String>> {
         OwnerLine::in_notes(&config.iter().collect()).map(|line| line.owner.to_string()).as_deref(),
         Some("ProxmoxMachine/ns/a")
     );
-    Some(config.keys().map(String::as_str).chain(inner).map(String::from).collect())
+    // Tags come in a request of their own, which Proxmox may refuse.
+    let keys = config.keys().map(String::as_str).filter(|key| *key != "tags");
+    Some(keys.chain(inner).map(String::from).collect())
 }
 
 proptest! {

@@ -49,7 +49,8 @@ pub fn audit_proxmox(
         match &own[..] {
             [vm] => assert!(
                 vm.vmid == claim.vmid.get()
-                    && vm.config["scsi0"].contains("size=50G")
+                    && vm.config[vm.config["boot"].split(['=', ';']).nth(1).unwrap()]
+                        .contains("size=50G")
                     && vm.config["description"].contains(&claim.owner.to_string()),
                 "{vm:?}"
             ),

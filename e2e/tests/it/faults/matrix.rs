@@ -292,9 +292,11 @@ fn a_templates_clone_is_stripped_moved_and_given_each_disk_once() {
         scene.bring_up().await;
         assert_eq!(
             disks_and_seeds(&scene.proxmox).len(),
-            4 + 6,
+            4 + 7,
             "the template's, and the machine's"
         );
+        let config = &scene.proxmox.simulator.vms().pop().unwrap().config;
+        assert!(config["tpmstate0"].contains("version=v2.0"), "the template's is too old");
     });
 }
 
