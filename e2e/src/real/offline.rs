@@ -43,8 +43,9 @@ pub fn patch(manifest: &str, variables: &BTreeMap<String, String>) -> Result<Str
                         json!([{"name": "leader-elect", "value": "false"}]);
                 }
                 // In place of kube-vip, the one control plane machine has the address for good.
-                config["bootCommands"] =
-                    json!(["ip address add {{ ds.meta_data.control_plane_host }}/32 dev eth0"]);
+                config["bootCommands"] = json!([
+                    "ip address add {{ ds.meta_data.control_plane_host }}/32 dev $(basename /sys/class/net/e*)"
+                ]);
                 push(
                     &mut config["preKubeadmCommands"],
                     json!("mv /etc/kubernetes/manifests/kube-vip.yaml /root/"),

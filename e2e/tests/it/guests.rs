@@ -63,7 +63,7 @@ impl<'a> Console<'a> {
     async fn identity(&self) -> String {
         self.run(
             "test -f /run/cloud-init/result.json; cat /var/lib/cloud/data/instance-id /etc/ssh/ssh_host_*.pub
-             ip -brief -4 address show eth0; ip route show default",
+             ip -brief -4 address show scope global; ip route show default",
         )
         .await
     }
@@ -140,7 +140,7 @@ async fn one_boot_applies_the_whole_seed_in_order_and_the_next_needs_none() {
     let devices = json!([
         {"name": "eth0", "mtu": 1400, "ipv4": {"address": "198.18.0.50/24", "gateway": GATEWAY}},
         {
-            "name": "second", "mtu": 1300, "ipv6": {"address": "2001:db8::5/64", "gateway": "2001:db8::1"},
+            "name": "second", "rename": true, "mtu": 1300, "ipv6": {"address": "2001:db8::5/64", "gateway": "2001:db8::1"},
             "routes": [{"to": "2001:db8:7::/48", "via": "2001:db8::2", "metric": 7}],
         },
     ]);
@@ -166,7 +166,7 @@ async fn one_boot_applies_the_whole_seed_in_order_and_the_next_needs_none() {
         format!("user-boot\nbootstrap-boot\nuser-run-bootstrap\n{provider_id}")
     );
     assert_eq!(console.run("cat /mine").await, "{{ not a template }} é\u{1f600}");
-    assert_eq!(console.run("echo proxmox://$(cat /sys/class/dmi/id/product_uuid) $(hostname) $(cat /sys/class/net/eth0/mtu)").await, format!("{provider_id} first 1400"));
+    assert_eq!(console.run("echo proxmox://$(cat /sys/class/dmi/id/product_uuid) $(hostname) $(cat /sys/class/net/e*/mtu)").await, format!("{provider_id} first 1400"));
     let root_gib: u32 =
         console.run("df -BG --output=size / | tail -n 1 | tr -d G").await.parse().unwrap();
     assert_eq!(root_gib, 8, "the image has 2");

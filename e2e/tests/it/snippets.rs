@@ -37,6 +37,7 @@ async fn a_guest_boots_from_snippets_and_starts_again_once_they_and_their_drive_
     fixture.pretend_joined("a").await;
     fixture.until_event("SeedRemoved").await;
     assert_eq!((host.files().len(), disks_and_seeds(&proxmox).len()), (0, 1));
+    assert!(host.is_kept());
     for action in ["stop", "start"] {
         let call = format!("POST {}/status/{action}", fixture.vm_path("a").await);
         proxmox.admin(&call, Value::Null).await.unwrap();

@@ -56,6 +56,8 @@ async fn exercise(profile: Profile) -> Vec<LoggedRequest> {
     let task = &client.recent_tasks().await.unwrap()[0].upid;
     client.task_outcome(task).await.unwrap();
     client.task_progress(task, 0).await.unwrap();
+    // Only ZFS, or a storage that is missing, makes the site ask for these.
+    client.storage_configs().await.unwrap();
     client.pending_keys(&"pve1".parse().unwrap(), 120.try_into().unwrap()).await.unwrap_err();
 
     let mut sent = proxmox.simulator.requests();

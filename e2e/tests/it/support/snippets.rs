@@ -47,9 +47,15 @@ impl SnippetHost {
         json!({"PROXMOX_SSH_USER": sshd::USER, "PROXMOX_SSH_PRIVATE_KEY": key})
     }
 
+    /// Whether the folder has the file that keeps Proxmox from removing it.
+    pub fn is_kept(&self) -> bool {
+        self.storage.join("snippets/.keep").exists()
+    }
+
     /// The ending and mode of each snippet, as in `user 600`.
     pub fn files(&self) -> Vec<String> {
-        let files = fs::read_dir(self.storage.join("snippets")).unwrap().flatten().map(|file| {
+        let all = fs::read_dir(self.storage.join("snippets")).unwrap().flatten();
+        let files = all.filter(|file| file.file_name() != ".keep").map(|file| {
             let mode = file.metadata().map_or(0, |about| about.permissions().mode() & 0o777);
             format!("{} {mode:o}", file.path().extension().unwrap_or_default().display())
         });
