@@ -186,6 +186,10 @@ fn check(schema: &Value, request: &LoggedRequest) -> Result<Route, String> {
         return Err("not open to tokens".into());
     }
     given.extend(request.parameters.clone());
+    // It is newer than this schema. The client asks again without it where it is refused.
+    if route == Route::AddHaResource {
+        given.remove("auto-rebalance");
+    }
     check_fields(&endpoint["parameters"]["properties"], &given).map(|()| route)
 }
 
