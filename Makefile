@@ -60,9 +60,11 @@ soak: needs-rust ## Play random histories of faults; SEEDS=0..10000 picks them
 		--ignored --nocapture soak::
 
 # The install shares the release's dependencies. Without a wrapper, Cargo would take the checkout's crates for its own too.
+# It would also reuse those of an earlier commit, unless they are cleaned away.
 test-release: needs-go build ## Build a release and `cargo install` the last commit, and test both
 	$(call need,helm,install it from https://helm.sh)
 	$(MAKE) release IMAGE=registry.example/capve:test DIST="$(CARGO_TARGET_DIR)/tmp/dist"
+	cargo clean --release --target $(HOST) --workspace
 	$(STATIC) RUSTC_WORKSPACE_WRAPPER=env cargo install --locked --force --git "file://$(CURDIR)" \
 		--root "$(CARGO_TARGET_DIR)/tmp/installed" capve
 	cargo test --locked --workspace --test it -- --ignored release::
