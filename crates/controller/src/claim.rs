@@ -9,6 +9,7 @@ use capve_vm::{
 };
 use kube::ResourceExt;
 use serde_json::json;
+use uuid::Uuid;
 
 use crate::{Context, Finding, Object, objects::is_outdated};
 
@@ -18,8 +19,8 @@ pub trait VmOwner: Object {
 
     fn claim_in_status(&self) -> Option<&str>;
 
-    /// Whether the object names a VM's UUID by other means than its claim.
-    fn names_a_vm(&self) -> bool;
+    /// The UUID of the VM that the spec names.
+    fn uuid_in_spec(&self) -> Option<Uuid>;
 
     /// Whether the provider ID is yet to be written with the claim.
     fn lacks_provider_id(&self) -> bool;
@@ -38,8 +39,8 @@ impl VmOwner for ProxmoxMachine {
         self.status.as_ref()?.claim.as_deref()
     }
 
-    fn names_a_vm(&self) -> bool {
-        self.spec.provider_id.as_deref().is_some_and(|id| uuid_of_provider_id(id).is_ok())
+    fn uuid_in_spec(&self) -> Option<Uuid> {
+        uuid_of_provider_id(self.spec.provider_id.as_deref()?).ok()
     }
 
     fn lacks_provider_id(&self) -> bool {
@@ -47,7 +48,7 @@ impl VmOwner for ProxmoxMachine {
     }
 
     fn agrees_with(&self, claim: &Claim) -> bool {
-        self.spec.provider_id.as_deref().map(uuid_of_provider_id) == Some(Ok(claim.uuid))
+        self.uuid_in_spec() == Some(claim.uuid)
     }
 }
 
@@ -58,8 +59,8 @@ impl VmOwner for ProxmoxVM {
         self.status.as_ref()?.claim.as_deref()
     }
 
-    fn names_a_vm(&self) -> bool {
-        false
+    fn uuid_in_spec(&self) -> Option<Uuid> {
+        None
     }
 
     fn lacks_provider_id(&self) -> bool {
@@ -111,6 +112,11 @@ pub fn stored(object: &impl VmOwner) -> Result<Option<Claim>, Finding> {
         }
         (annotated, copy) => annotated.or(copy),
     })
+}
+
+/// The UUID of the object's VM, by its claim or else by its spec.
+pub fn uuid(object: &impl VmOwner) -> Option<Uuid> {
+    stored(object).ok().flatten().map(|claim| claim.uuid).or(object.uuid_in_spec())
 }
 
 pub fn of_machine(machine: &ProxmoxMachine) -> Result<Record, Finding> {
@@ -170,7 +176,7 @@ pub async fn finish_take_over<K: Object>(
 pub async fn restore<K: VmOwner>(context: &Context, object: &mut K) -> kube::Result<()> {
     let mut claim = match stored(object) {
         Ok(Some(claim)) => claim,
-        Ok(None) if !object.names_a_vm() => return Ok(()),
+        Ok(None) if object.uuid_in_spec().is_none() => return Ok(()),
         _ if object.is_deleting() => return Ok(()),
         _ => {
             *object = object.set_finalizer(&context.client, K::FINALIZER, true).await?;

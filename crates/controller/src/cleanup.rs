@@ -3,19 +3,20 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use capve_api::conditions::Reason;
+use capve_api::{ProxmoxMachine, ProxmoxVM, conditions::Reason};
 use capve_cloudinit::Documents;
 use capve_proxmox::Mac;
 use capve_site::{Driver, Keeper, KeeperError, Progress, Site, Wake};
 use capve_vm::{Claim, Concurrency, Desired, Goal};
 use futures::future::join_all;
-use kube::Client;
+use kube::{Api, Client, Resource};
 use tokio::sync::Mutex;
 
 use crate::{
     Context, Finding,
     abandoned::{self, Abandoned},
-    claim, events,
+    claim::{self, VmOwner},
+    events, ipam,
     records::RecordOwner,
 };
 
@@ -62,12 +63,28 @@ impl Cleanup {
         object: &mut impl RecordOwner,
         site_of: impl Fn(&Claim) -> Option<(Arc<Site>, Concurrency)>,
     ) -> kube::Result<(Option<Finding>, Option<Duration>)> {
-        let records = abandoned::enter(context, object);
-        let mut left: Vec<_> = abandoned::read(object)
-            .into_iter()
-            .filter_map(Result::err)
-            .map(|damaged| damaged.message)
-            .collect();
+        let (mut records, mut left) = (Vec::new(), Vec::new());
+        for record in abandoned::read(object) {
+            let record = match record {
+                Ok(record) => record,
+                Err(damaged) => {
+                    left.push(damaged.message);
+                    continue;
+                }
+            };
+            match give_back(context, &record).await? {
+                OwnerState::Gone => records.push(record),
+                OwnerState::Deleting => left.push(describe(&record, "its object has yet to go")),
+                OwnerState::Restored => {
+                    record.store(&context.client, object, false).await?;
+                    let Claim { vmid, owner, .. } = &record.claim;
+                    let note = format!("VM {vmid} stays, as {owner} has been restored");
+                    context.announce(object, "VMReclaimed", &note).await;
+                }
+            }
+        }
+        abandoned::enter(context, object);
+
         let (announcer, mut earlier) = (object.clone(), std::mem::take(&mut self.drivers));
         let shared = Mutex::new(&mut *object);
         let passes = records.into_iter().map(|record| {
@@ -93,7 +110,6 @@ impl Cleanup {
                 events::announce(context, &announcer, report).await;
                 retry_after = retry_after.into_iter().chain(report.retry_after).min();
             }
-            let Claim { vmid, owner, .. } = &keeper.record.claim;
             match report.map(|report| report.progress) {
                 Some(Progress::Released) => released.push(keeper),
                 progress => {
@@ -101,11 +117,7 @@ impl Cleanup {
                         .as_ref()
                         .and_then(Finding::of)
                         .map_or("it is being destroyed".to_owned(), |finding| finding.message);
-                    left.push(format!(
-                        "VM {vmid} of {} (annotation {}): {why}",
-                        owner.name,
-                        keeper.record.key()
-                    ));
+                    left.push(describe(&keeper.record, &why));
                 }
             }
         }
@@ -114,5 +126,45 @@ impl Cleanup {
         }
         let message = format!("{}. Removing an annotation gives its VM up", left.join(". "));
         Ok(((!left.is_empty()).then(|| Finding::new(Reason::VMAbandoned, message)), retry_after))
+    }
+}
+
+fn describe(record: &Abandoned, state: &str) -> String {
+    let Claim { vmid, owner, .. } = &record.claim;
+    format!("VM {vmid} of {} (annotation {}): {state}", owner.name, record.key())
+}
+
+/// What has become of the object that abandoned a VM.
+enum OwnerState {
+    Gone,
+    /// It still has our finalizer, so its own passes deal with the VM.
+    Deleting,
+    /// It is back from a backup, and wants its VM.
+    Restored,
+}
+
+/// Looks for the owner of `record`'s VM, and gives it its addresses back if it has been restored.
+async fn give_back(context: &Context, record: &Abandoned) -> kube::Result<OwnerState> {
+    if record.claim.owner.kind == ProxmoxMachine::kind(&()) {
+        give_back_to::<ProxmoxMachine>(context, &record.claim).await
+    } else {
+        give_back_to::<ProxmoxVM>(context, &record.claim).await
+    }
+}
+
+async fn give_back_to<K: VmOwner>(context: &Context, claim: &Claim) -> kube::Result<OwnerState> {
+    // A cache may not show a restore yet.
+    let api = Api::<K>::namespaced(context.client.clone(), &claim.owner.namespace);
+    let namesake = api.get_opt(&claim.owner.name).await?;
+    let Some(owner) = namesake.filter(|it| claim::uuid(it) == Some(claim.uuid)) else {
+        return Ok(OwnerState::Gone);
+    };
+    if !owner.is_deleting() {
+        ipam::hand_back(context, &owner, &claim.uuid.to_string()).await?;
+        Ok(OwnerState::Restored)
+    } else if owner.has_finalizer(K::FINALIZER) {
+        Ok(OwnerState::Deleting)
+    } else {
+        Ok(OwnerState::Gone)
     }
 }

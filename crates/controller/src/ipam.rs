@@ -216,6 +216,18 @@ pub async fn hand_over(
     Ok(())
 }
 
+/// Undoes `hand_over`, for an `owner` that has been restored.
+pub async fn hand_back(context: &Context, owner: &impl Object, uuid: &str) -> kube::Result<()> {
+    let is_held = |claim: &IPAddressClaim| {
+        claim.namespace() == owner.namespace()
+            && claim.annotations().get(keys::HELD_FOR).is_some_and(|held_for| held_for == uuid)
+    };
+    for claim in context.address_claims.store.state_filter(is_held) {
+        give(context, &claim, owner, None).await?;
+    }
+    Ok(())
+}
+
 /// Gives back the addresses of the abandoned VMs that `cluster` no longer has a record of.
 pub async fn release_unheld(context: &Context, cluster: &ProxmoxCluster) -> kube::Result<()> {
     let records = crate::records::of(cluster);

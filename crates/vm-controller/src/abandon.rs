@@ -47,7 +47,11 @@ pub async fn hand_over(context: &Arc<Context>, object: &ProxmoxVM) -> kube::Resu
         keeper.labels_mut().insert(keys::capi::WATCH_FILTER.to_owned(), filter.clone());
     }
     match object.api(&context.client).create(&Default::default(), &keeper).await {
-        Err(kube::Error::Api(status)) if status.reason == "AlreadyExists" => {}
+        Err(kube::Error::Api(status)) if status.is_already_exists() => {
+            // The object may have been restored and edited since that record was written.
+            keeper = object.api(&context.client).get(&keeper.name_any()).await?;
+            record.store(&context.client, &mut keeper, true).await?;
+        }
         Err(kube::Error::Api(status)) if status.message.contains("is being terminated") => {
             let text = "released with no record, as its namespace is going; destroy its VM by hand";
             context.warn(object, &Finding::new(Reason::VMAbandoned, text)).await;
@@ -84,7 +88,9 @@ pub async fn advance(
     let (left, _) = cleanup.advance(context, keeper, |_: &Claim| site.clone()).await?;
     if left.is_none() {
         keeper.api(&context.client).delete(&keeper.name_any(), &Default::default()).await?;
-        if let Some(going) = keeper.reread(&context.client).await? {
+        if let Some(going) = keeper.reread(&context.client).await?
+            && abandoned::read(&going).is_empty()
+        {
             going.set_finalizer(&context.client, keys::VM_FINALIZER, false).await?;
         }
     }

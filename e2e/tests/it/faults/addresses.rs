@@ -92,6 +92,27 @@ async fn giving_an_abandoned_vm_up_frees_its_addresses() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_machine_that_is_restored_after_it_was_abandoned_keeps_its_vm_and_its_addresses() {
+    let scene = running().await;
+    let (backup, leased) = (scene.server.backup(MACHINE), scene.leased());
+    scene.proxmox.simulator.set_online("pve2", false);
+    scene.server.annotate(MACHINE, keys::ABANDON);
+    scene.server.delete(MACHINE);
+    scene.until_gone(MACHINE).await;
+    scene.until_reason(CLUSTER, "CleanedUp", "VMAbandoned").await;
+
+    scene.server.create(MACHINE, backup);
+    scene.proxmox.simulator.set_online("pve2", true);
+    scene.until_true(CLUSTER, "CleanedUp").await;
+    sleep(Duration::from_secs(300)).await;
+    assert!(scene.proxmox.simulator.tasks().iter().all(|task| task.kind != "qmdestroy"));
+    assert_eq!(scene.leased(), leased);
+    let owner = &scene.server.get(CLAIM)["metadata"]["ownerReferences"][0];
+    assert_eq!(owner["uid"], scene.server.get(MACHINE)["metadata"]["uid"]);
+    scene.audit().await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_cluster_that_loses_its_endpoints_claim_says_so_and_stays_ready() {
     let scene = with_a_cluster().await;
     scene.until_true(CLUSTER, "EndpointHeld").await;

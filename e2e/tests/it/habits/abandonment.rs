@@ -8,9 +8,17 @@ use super::{MINUTE, replace, vm_numbered};
 use crate::{faults::matrix::Setting, support::assert_contains, vms::yard::Yard};
 
 /// Makes the VM 200 with `fields` on a node that then dies, and abandons it. Returns its keeper's name.
-async fn abandon(yard: &Yard, mut fields: Value) -> String {
+async fn abandon(yard: &Yard, fields: Value) -> String {
+    make_on_pve2(yard, fields).await;
+    abandon_with_its_node(yard).await
+}
+
+async fn make_on_pve2(yard: &Yard, mut fields: Value) {
     (fields["node"], fields["vmID"]) = (json!("pve2"), json!(200));
     yard.make("a", fields).await;
+}
+
+async fn abandon_with_its_node(yard: &Yard) -> String {
     yard.west.simulator.set_online("pve2", false);
     yard.server.annotate("proxmoxvms/a", keys::ABANDON);
     yard.delete("a").await;
@@ -53,4 +61,19 @@ async fn removing_the_record_gives_the_vm_up_and_makes_no_other() {
     yard.patch(&keeper, json!({"metadata": {"annotations": {record: null}}}));
     yard.until(&keeper, Value::is_null).await;
     assert_eq!(yard.west.simulator.vms().len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_object_that_is_restored_after_it_was_abandoned_keeps_its_vm() {
+    let yard = Yard::of_nodes(3);
+    make_on_pve2(&yard, json!({})).await;
+    let backup = yard.server.backup("proxmoxvms/a");
+    let keeper = abandon_with_its_node(&yard).await;
+    // The record gets no pass of its own between the two.
+    yard.server.create("proxmoxvms/a", backup);
+    yard.west.simulator.set_online("pve2", true);
+    yard.until(&keeper, Value::is_null).await;
+    yard.until_reason("a", "Ready", "VMRunning").await;
+    assert!(yard.west.simulator.tasks().iter().all(|task| task.kind != "qmdestroy"));
+    yard.audit().await;
 }

@@ -219,6 +219,13 @@ impl ApiServer {
     }
 
     /// Sets the annotation `key` to `true`.
+    /// The object as a backup has it, which is all but the status.
+    pub fn backup(&self, name: &str) -> Value {
+        let mut object = self.get(name);
+        object.as_object_mut().unwrap().remove("status");
+        object
+    }
+
     pub fn annotate(&self, name: &str, key: &str) {
         self.patch(name, json!({"metadata": {"annotations": {key: "true"}}}));
     }

@@ -106,12 +106,9 @@ impl History {
                             || (other.is_lost && has_left_a_vm))
                 };
                 let is_held = self.objects.iter().any(|other| {
-                    // A restored object does not start a VM that its abandoned self is to destroy.
-                    let has_its_mac =
-                        other.is_abandoned() && other.claim().map(|it| it.uuid) == uuid;
                     other.id != object.id
                         && other.installation == object.installation
-                        && (has_its_mac || self.user.has_static_address(other))
+                        && self.user.has_static_address(other)
                         && may_hold_it(other)
                 });
                 let shows_it = |vm: &Vm| {
