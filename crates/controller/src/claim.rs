@@ -197,16 +197,12 @@ pub async fn write<K: VmOwner>(
     object: &mut K,
     claim: &Claim,
 ) -> Result<(), KeeperError> {
-    let is_first = object.claim_in_status().is_none();
     write_annotation(context, object, claim).await.map_err(keeper_error)?;
-    if !is_first {
-        write_status(context, object, claim).await.map_err(keeper_error)?;
-    }
-    Ok(())
+    write_status(context, object, claim).await.map_err(keeper_error)
 }
 
 /// Sets the claim, the finalizer and the provider ID in one patch, unless they are as they should be.
-async fn write_annotation<K: VmOwner>(
+pub async fn write_annotation<K: VmOwner>(
     context: &Context,
     object: &mut K,
     claim: &Claim,

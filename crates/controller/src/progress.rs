@@ -20,10 +20,14 @@ pub fn making(report: &Report) -> Finding {
         Progress::Working(Some(Operation::BuildBase)) => {
             (Reason::BuildingTemplate, format!("building the image's base template for {node}"))
         }
-        _ => (Reason::Provisioning, format!("creating and starting VM {vmid} on {node}")),
+        _ => (Reason::Provisioning, creating(vmid, node).message),
     };
     let share = report.percent.map(|percent| format!(" ({percent}% copied)")).unwrap_or_default();
     Finding::new(reason, work + &share)
+}
+
+pub fn creating(vmid: u32, node: &str) -> Finding {
+    Finding::new(Reason::Provisioning, format_args!("creating and starting VM {vmid} on {node}"))
 }
 
 pub fn updating(what: &str, report: &Report) -> Finding {

@@ -4,14 +4,21 @@ use async_trait::async_trait;
 use capve_api::ProxmoxMachine;
 use capve_cloudinit::{Documents, MetaData};
 use capve_controller::{
-    Context, claim,
+    Context, Object,
+    claim::{self, VmOwner},
     makings::{Makings, meta_data},
+    progress,
 };
 use capve_proxmox::Mac;
 use capve_site::{Keeper, KeeperError};
-use capve_vm::Claim;
+use capve_vm::{Claim, Stage};
+use serde_json::json;
 
-use crate::{makings, relatives::Relatives};
+use crate::{
+    makings,
+    relatives::Relatives,
+    status::{self, Outcome},
+};
 
 pub struct MachineKeeper<'a> {
     pub context: &'a Context,
@@ -22,9 +29,25 @@ pub struct MachineKeeper<'a> {
     pub makings: Option<Makings>,
 }
 
+impl MachineKeeper<'_> {
+    /// Stores a first claim. Its copy goes with the status that the pass would write anyway.
+    async fn record_placement(&mut self, claim: &Claim) -> kube::Result<()> {
+        claim::write_annotation(self.context, self.object, claim).await?;
+        let creating = progress::creating(claim.vmid.get(), claim.node.as_str());
+        let (mut status, _) = status::derive(self.object, &Outcome::Held(creating));
+        status.claim = Some(claim.to_string());
+        *self.object =
+            self.object.patch_status_unchanged(&self.context.client, json!(status)).await?;
+        Ok(())
+    }
+}
+
 #[async_trait]
 impl Keeper for MachineKeeper<'_> {
     async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError> {
+        if self.object.claim_in_status().is_none() && claim.stage == Stage::Claimed {
+            return self.record_placement(claim).await.map_err(claim::keeper_error);
+        }
         claim::write(self.context, self.object, claim).await
     }
 

@@ -60,6 +60,7 @@ impl Driver {
         step: Step,
         keeper: &mut dyn Keeper,
     ) -> Result<Option<Stop>, Error> {
+        let is_placing = matches!(step, Step::Place);
         let mut claim = match (step, &want.goal, want.record.claim()) {
             (Step::Settled, ..) => return Ok(Some(self.settle(site, want, seen))),
             (Step::Blocked(obstacle), ..) => {
@@ -130,7 +131,9 @@ impl Driver {
             site.commons.metrics.provision_time.observe([&claim.owner.kind], placed.elapsed());
         }
         want.record = Record::Claim(claim.into());
-        Ok(earlier.is_none().then_some((Progress::Working(None), Some(Duration::ZERO))))
+        // What an owner wants of a VM that was found depends on its claim, so it is asked again.
+        let is_found = earlier.is_none() && !is_placing;
+        Ok(is_found.then_some((Progress::Working(None), Some(Duration::ZERO))))
     }
 
     async fn prepare_source(

@@ -47,8 +47,7 @@ const RECHECK: Duration = Duration::from_secs(5);
 /// The owner's side of the work.
 #[async_trait]
 pub trait Keeper: Send {
-    /// Stores the claim durably, and only if the owner is still as it was read. The first
-    /// claim ends the pass, so its second copy can wait for the status that is written then.
+    /// Stores the claim durably, and only if the owner is still as it was read.
     async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError>;
 
     /// The seed for the claim's VM, whose NICs have the addresses `macs`.
