@@ -97,15 +97,12 @@ fn judge(error: &ProxmoxError) -> (Reason, String) {
         }
         ProxmoxError::Forbidden(denial) => match denial.privilege() {
             Some(lacked) => {
-                let command = lacked.grant_command(&denial.caller);
-                return (
-                    Reason::PermissionDenied,
-                    format!("grant {lacked}, as with `{command}` on a node"),
-                );
+                let grant = lacked.how_to_grant(&denial.caller);
+                return (Reason::PermissionDenied, format!("to grant {lacked}, {grant}"));
             }
             None => (Reason::PermissionDenied, "grant the privileges that `capve role` prints"),
         },
-        ProxmoxError::Failed { message, .. } if message.contains("can't activate storage") => (
+        ProxmoxError::Failed { .. } if error.is_failed_relay() => (
             Reason::StorageUnavailable,
             "check that storage; if it works, let the manager reach that node's own API, or mend root's SSH between the nodes",
         ),

@@ -236,6 +236,12 @@ impl Client {
         self.send(Call::new(Route::Version)).await.map(|answer: Answer| answer.version)
     }
 
+    /// Whether the endpoint, which is `node`'s own API, answers.
+    pub async fn answers_as(&self, node: &NodeName) -> bool {
+        let call = Call::new(Route::Version).served_by(node);
+        self.send::<serde::de::IgnoredAny>(call).await.is_ok()
+    }
+
     pub async fn permissions(&self) -> Result<Permissions, Error> {
         self.send(Call::new(Route::Permissions)).await
     }

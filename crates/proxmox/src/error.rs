@@ -44,6 +44,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether an upload has failed on its way from one node to another, by SSH.
+    pub fn is_failed_relay(&self) -> bool {
+        matches!(self, Self::Failed { message, .. } if message.contains("can't activate storage"))
+    }
+
     /// Whether the request may have been carried out, or may still be.
     pub fn may_have_landed(&self) -> bool {
         matches!(self, Self::Unanswered(_) | Self::BadReply(_))

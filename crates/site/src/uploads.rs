@@ -3,7 +3,14 @@
 //! Proxmox does not pass an upload on like other calls. The node at the endpoint logs in to the other
 //! by SSH, holds one of its own three workers for seconds, and drops the call if that takes five.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use capve_proxmox::{Client, Endpoint, Error, NodeName, StorageId, Trust, Upid, VolumeId};
 use parking_lot::Mutex;
@@ -11,8 +18,10 @@ use tokio::time::timeout;
 
 use crate::{Site, cached::Cached, metered::Metered, watch::RESYNC};
 
-/// How long a node is taken to be within reach, or out of it.
+/// How long a node is taken to be within reach.
 const TTL: Duration = Duration::from_secs(600);
+/// How long it is taken to be out of reach. It may only have been slow.
+const UNREACHABLE_TTL: Duration = Duration::from_secs(60);
 /// A firewall may drop the connection without a word.
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -20,6 +29,8 @@ const PATIENCE: Duration = Duration::from_secs(2);
 pub struct Uploads {
     endpoint: Endpoint,
     direct: Mutex<HashMap<NodeName, Arc<Cached<Option<Client>>>>>,
+    /// Whether the endpoint may lead to another node with each call, as a load balancer does.
+    is_balanced: AtomicBool,
 }
 
 /// The way of one upload.
@@ -29,17 +40,12 @@ pub(crate) struct UploadRoute {
     pub through: NodeName,
     /// The node that is to have the file.
     to: NodeName,
+    pub needs_ssh: bool,
 }
 
 impl Uploads {
     pub fn new(endpoint: Endpoint) -> Self {
-        Self { endpoint, direct: Mutex::default() }
-    }
-}
-
-impl UploadRoute {
-    pub fn needs_ssh(&self) -> bool {
-        self.through != self.to
+        Self { endpoint, direct: Mutex::default(), is_balanced: false.into() }
     }
 }
 
@@ -59,14 +65,12 @@ impl Site {
         let is_shared_with_front = inventory.storages.iter().any(|entry| {
             entry.storage == *storage && entry.node == front && entry.shared && entry.is_active()
         });
-        let (client, through, to) = if *node == front || is_shared_with_front {
-            (self.client.clone(), front.clone(), front)
-        } else if let Some(direct) = self.direct_client(node).await? {
-            (direct, node.clone(), node.clone())
-        } else {
-            (self.client.clone(), front, node.clone())
-        };
-        Ok(UploadRoute { client, through, to })
+        let to = if is_shared_with_front { front.clone() } else { node.clone() };
+        let needs_ssh = to != front || self.uploads.is_balanced.load(Ordering::Relaxed);
+        if needs_ssh && let Some(client) = self.direct_client(&to).await? {
+            return Ok(UploadRoute { client, through: to.clone(), to, needs_ssh: false });
+        }
+        Ok(UploadRoute { client: self.client.clone(), through: front, to, needs_ssh })
     }
 
     pub(crate) async fn upload(
@@ -80,13 +84,20 @@ impl Site {
         if matches!(sent, Err(Error::Untrusted(_) | Error::Unreachable(_))) {
             self.uploads.direct.lock().remove(&route.through);
         }
+        let was_taken_by_another = match &sent {
+            Ok(task) => task.node != route.through,
+            Err(error) => error.is_failed_relay(),
+        };
+        if was_taken_by_another && route.through == route.to {
+            self.uploads.is_balanced.store(true, Ordering::Relaxed);
+        }
         sent
     }
 
     /// Fails if a seed for `node` would have to go by SSH between the nodes, and that does not work.
     pub async fn try_upload(&self, node: &NodeName, storage: &StorageId) -> Result<(), Error> {
         let route = self.upload_route(node, storage).await?;
-        if !route.needs_ssh() {
+        if !route.needs_ssh {
             return Ok(());
         }
         let file = VolumeId { storage: storage.clone(), name: "iso/capve-check.iso".to_owned() };
@@ -95,7 +106,10 @@ impl Site {
 
     async fn direct_client(&self, node: &NodeName) -> Result<Option<Client>, Error> {
         let cached = self.uploads.direct.lock().entry(node.clone()).or_default().clone();
-        cached.get(TTL, self.connect_directly(node)).await
+        match cached.get(TTL, self.connect_directly(node)).await? {
+            Some(client) => Ok(Some(client)),
+            None => cached.get(UNREACHABLE_TTL, self.connect_directly(node)).await,
+        }
     }
 
     /// The endpoint, which is trusted, tells the node's address and certificate. No other certificate
@@ -116,7 +130,7 @@ impl Site {
         };
         let transport = Arc::new(Metered(transport, self.commons.metrics.clone()));
         let client = self.client.through(Arc::new(self.link.beside(transport)));
-        let answers = matches!(timeout(PATIENCE, client.version()).await, Ok(Ok(_)));
+        let answers = timeout(PATIENCE, client.answers_as(node)).await.unwrap_or(false);
         Ok(answers.then_some(client))
     }
 }

@@ -75,7 +75,7 @@ pub async fn scarce(
                 return Ok(Some(Scarce::Logins(node.clone())));
             };
             let route = site.upload_route(node, &seed.storage).await?;
-            return Ok(route.needs_ssh().then_some(Scarce::RelayedUploads(route.through)));
+            return Ok(route.needs_ssh.then_some(Scarce::RelayedUploads(route.through)));
         }
         _ => return Ok(None),
     };

@@ -152,3 +152,21 @@ async fn a_stalled_pvestatd_is_named_and_holds_up_no_deletion() {
     machine.delete().await;
     assert_nothing_left(&rig.proxmox);
 }
+
+#[tokio::test(start_paused = true)]
+async fn what_a_damaged_host_leaves_out_is_named_with_the_command_that_mends_it() {
+    for (replacement, cause, remedy) in [
+        (("pve-root-ca.pem", "other.pem"), "lists no cluster CA", "pvecm updatecerts"),
+        ((",size=", ",other="), "no size on record for its disk scsi0", "qm disk rescan"),
+    ] {
+        let rig = Rig::new(proxmox(three_nodes()));
+        *rig.tap.replacement.lock() = Some(replacement);
+        let mut machine = rig.machine("a", json!({}));
+        let message = machine.trouble().await;
+        assert_contains(&message, cause);
+        assert_contains(&message, remedy);
+        *rig.tap.replacement.lock() = None;
+        machine.settle().await;
+        assert!(machine.vm().running);
+    }
+}

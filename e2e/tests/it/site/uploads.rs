@@ -8,7 +8,8 @@ use serde_json::json;
 
 use crate::support::{
     assert_contains, linked, proxmox,
-    rig::{Machine, Rig},
+    rig::{Machine, Rig, token},
+    tap::BALANCER,
     three_nodes,
 };
 
@@ -88,4 +89,26 @@ async fn a_nodes_renewed_certificate_is_learned_from_the_endpoint() {
     tokio::time::sleep(std::time::Duration::from_secs(601)).await;
     rig.running("b", json!({"node": "pve2"})).await;
     assert_eq!(uploads(&rig), [way("pve2", "pve2"), way("pve2", "pve2")]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn behind_a_load_balancer_only_one_seed_is_passed_on() {
+    let proxmox = proxmox(three_nodes());
+    let rig = Rig::through(&[BALANCER], token(&proxmox), proxmox);
+    for index in 0..18 {
+        rig.running(&format!("m{index}"), json!({"node": format!("pve{}", index / 6 + 1)})).await;
+    }
+    let passed_on = uploads(&rig).into_iter().filter(|(through, to)| through != to);
+    assert_eq!(passed_on.count(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_was_out_of_reach_is_soon_tried_again() {
+    let rig = Rig::new(proxmox(three_nodes()));
+    for (name, is_walled) in [("a", true), ("b", false)] {
+        rig.tap.reaches_only_endpoint.store(is_walled, Ordering::Relaxed);
+        rig.running(name, json!({"node": "pve2"})).await;
+        tokio::time::sleep(std::time::Duration::from_secs(61)).await;
+    }
+    assert_eq!(uploads(&rig), [way("pve1", "pve2"), way("pve2", "pve2")]);
 }

@@ -5,7 +5,7 @@ use std::{
     future::pending,
     net::Ipv4Addr,
     sync::Arc,
-    sync::atomic::{AtomicBool, Ordering},
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering},
     time::Duration,
 };
 
@@ -14,7 +14,7 @@ use bytes::Bytes;
 use capve_proxmox::{Endpoint, Error, InvalidValue, NodeName, Reply, Request, Transport, Trust};
 use capve_scheduler::Scheduler;
 use capve_sftp::{Access, Address, Error as SftpError, Session};
-use capve_simulator::Simulator;
+use capve_simulator::{NodeProfile, Simulator};
 use capve_site::{Sites, World};
 use hyper::ext::ReasonPhrase;
 use parking_lot::Mutex;
@@ -52,6 +52,8 @@ type Answer = (u16, String, Bytes);
 pub struct Tap {
     /// As behind a firewall that hides the other nodes.
     pub reaches_only_endpoint: AtomicBool,
+    /// A text in the answers to reads, and what the manager gets in its place.
+    pub replacement: Mutex<Option<(&'static str, &'static str)>>,
     /// How many writes pass before the break.
     plan: Mutex<Option<(usize, Break)>>,
     /// What each write was, to Proxmox or to Kubernetes.
@@ -150,6 +152,18 @@ pub struct InProcess(pub Simulator, pub Arc<Tap>);
 /// Several Proxmox clusters. An endpoint that names none of them leads to the first.
 pub struct Estate(pub Vec<Simulator>, pub Arc<Tap>);
 
+/// In place of a node's name, an endpoint that leads to each node in turn.
+pub const BALANCER: &str = "balancer";
+
+struct Balancer(Vec<InProcess>, AtomicUsize);
+
+#[async_trait]
+impl Transport for Balancer {
+    async fn send(&self, request: Request) -> Result<Reply, Error> {
+        self.0[self.1.fetch_add(1, Ordering::Relaxed) % self.0.len()].send(request).await
+    }
+}
+
 /// The address of a node's API, which is never dialled.
 pub fn endpoint(node: &str) -> String {
     format!("https://{node}.invalid")
@@ -181,6 +195,11 @@ impl World for Estate {
             return self.dial_node(address, trust).ok_or(InvalidValue::new(&url, "within reach"));
         }
         let node = url.split(['/', '.']).nth(2).unwrap();
+        if node == BALANCER {
+            let (site, tap) = (&self.0[0], &self.1);
+            let to = |node: &NodeProfile| InProcess(site.through(&node.name), tap.clone());
+            return Ok(Arc::new(Balancer(site.profile().nodes.iter().map(to).collect(), 0.into())));
+        }
         let named = self.0.iter().find(|site| url.contains(&format!(".{}.", site.profile().name)));
         Ok(Arc::new(InProcess(named.unwrap_or(&self.0[0]).through(node), self.1.clone())))
     }
@@ -244,7 +263,10 @@ impl InProcess {
             (self, request.route.method(), request.target.clone());
         let (status, reason, body) = if method.is_safe() {
             tap.survive().await;
-            let fresh = deliver(simulator.clone(), request).await?;
+            let mut fresh = deliver(simulator.clone(), request).await?;
+            if let Some((text, other)) = *tap.replacement.lock() {
+                fresh.2 = String::from_utf8_lossy(&fresh.2).replace(text, other).into();
+            }
             tap.last_answers.lock().insert(target.clone(), fresh.clone());
             tap.stale_answers.lock().remove(&target).unwrap_or(fresh)
         } else {
