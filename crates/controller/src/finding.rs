@@ -87,7 +87,7 @@ fn judge(error: &ProxmoxError) -> (Reason, String) {
         }
         ProxmoxError::Untrusted(_) => (
             Reason::CertificateNotTrusted,
-            "put /etc/pve/pve-root-ca.pem in the Secret as ca.crt, or list the fingerprint in serverRef.tls until the certificate is renewed",
+            "put the CA that has signed it in the Secret as ca.crt (for Proxmox's own certificate, /etc/pve/pve-root-ca.pem), or list the fingerprint in serverRef.tls until the certificate is renewed",
         ),
         ProxmoxError::Unauthorized(_) => {
             (Reason::AuthenticationFailed, "check the token or password in the Secret")

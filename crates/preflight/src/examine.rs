@@ -10,9 +10,7 @@ use capve_site::Site;
 use futures::future::join_all;
 
 use crate::{
-    Check, MachineSet, Needs, Status, Topic, ha, privileges, rehearse,
-    role::{self, Release},
-    snippets, sources,
+    Check, MachineSet, Needs, Status, Topic, ha, privileges, rehearse, role, snippets, sources,
 };
 
 const OLDEST_RELEASE: (u32, u32) = (8, 4);
@@ -52,12 +50,11 @@ pub async fn examine(
     depth: Depth,
 ) -> Result<Examination, Error> {
     let survey = site.survey().await?;
-    let release = if version.release.0 < 9 { Release::V8 } else { Release::V9 };
     let mut located = needs.clone();
     let sources = sources::locate(site, &mut located.sets).await?;
     let needs = &located;
     let mut checks =
-        privileges::check(&survey.permissions, release, site.caller(), survey.is_root, needs);
+        privileges::check(&survey.permissions, version, site.caller(), survey.is_root, needs);
     checks.extend(survey.quorate.map(quorum));
 
     let mut snapshot = survey.snapshot;

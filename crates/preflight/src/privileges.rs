@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use capve_api::conditions::Reason;
-use capve_proxmox::{Permissions, Privilege};
+use capve_proxmox::{Permissions, Privilege, Version};
 use capve_vm::Blueprint;
 
 use crate::{
@@ -13,11 +13,12 @@ use crate::{
 
 pub fn check(
     held: &Permissions,
-    release: Release,
+    version: &Version,
     caller: &str,
     is_root: bool,
     needs: &Needs,
 ) -> Vec<Check> {
+    let release = if version.release.0 < 9 { Release::V8 } else { Release::V9 };
     let mut vm = role::VM.to_vec();
     let needs_agent = needs.sets.is_empty() || needs.sets.iter().any(|set| set.needs_agent);
     let has_agent = [release.agent_audit(), "VM.GuestAgent.Unrestricted"]
@@ -70,12 +71,12 @@ pub fn check(
     }
 
     for set in needs.sets.iter().filter(|_| !is_root) {
-        for (key, lacked) in lacked_for_settings(&set.blueprint, held, release) {
+        for (key, lacked) in lacked_for_settings(&set.blueprint, held, version) {
             checks.push(Check::failed(
                 Topic::Privileges,
                 Reason::PermissionDenied,
                 format!("the {key} of {} takes {lacked}", set.name),
-                format!("run `{}` on a node", lacked.grant_command(caller)),
+                lacked.how_to_grant(caller),
             ));
         }
         let keys = set.blueprint.settings.root_only_keys();
@@ -99,19 +100,19 @@ pub fn check(
 fn lacked_for_settings(
     blueprint: &Blueprint,
     held: &Permissions,
-    release: Release,
+    version: &Version,
 ) -> BTreeSet<(String, Privilege)> {
     let copies = blueprint.request.storages.copies.iter().flatten();
     let inherited = copies.filter_map(|copy| Some(("cpu", copy.cpu.as_deref()?)));
     let inherited = inherited.filter(|(key, _)| blueprint.inherited_keys.contains(key));
     let mut lacked = BTreeSet::new();
     for (key, value) in blueprint.settings.iter().chain(inherited) {
-        // Placement reports PCI devices, and 8.4 asks nothing more for a custom CPU model.
-        if key.starts_with("hostpci") || (key == "cpu" && release == Release::V8) {
+        // Placement reports PCI devices.
+        if key.starts_with("hostpci") {
             continue;
         }
-        let needed =
-            Privilege::for_setting(key, value).filter(|it| !held.allows(&it.path, &it.name));
+        let needed = Privilege::for_setting(key, value, version)
+            .filter(|it| !held.allows(&it.path, &it.name));
         lacked.extend(needed.map(|privilege| (key.to_owned(), privilege)));
     }
     lacked

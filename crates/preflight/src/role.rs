@@ -135,10 +135,8 @@ pub struct Role {
 }
 
 impl Setup {
-    const TOKEN_NAME: &str = "manager";
-
     pub fn token_id(&self) -> String {
-        format!("{}!{}", &*self.user, Self::TOKEN_NAME)
+        format!("{}!{}", &*self.user, capve_proxmox::TOKEN_NAME)
     }
 
     /// Each user has roles of its own, so that a second set-up leaves the first as it is.
@@ -247,8 +245,11 @@ impl Display for Setup {
             "\n# PROXMOX_TOKENID is {}, and PROXMOX_SECRET the value here.",
             self.token_id()
         )?;
-        writeln!(f, "pveum user token add {user} {} --privsep 0", Self::TOKEN_NAME)?;
-        writeln!(f, "\n# A node with a certificate from ACME needs no CA, and prints none.")?;
+        writeln!(f, "pveum user token add {user} {} --privsep 0", capve_proxmox::TOKEN_NAME)?;
+        writeln!(
+            f,
+            "\n# A node with a certificate from ACME or another CA prints none. Give that CA, unless it is a public one."
+        )?;
         writeln!(
             f,
             "test -e /etc/pve/local/pveproxy-ssl.pem || echo PROXMOX_CA_BASE64=$(base64 -w0 /etc/pve/pve-root-ca.pem)"

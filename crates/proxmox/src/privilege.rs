@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use crate::PropertyString;
+use crate::{PropertyString, Version};
+
+/// The name of the token that `capve role` makes.
+pub const TOKEN_NAME: &str = "manager";
 
 /// A privilege on a path of Proxmox's access control lists.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,16 +27,18 @@ impl Privilege {
         Self { name: name.to_owned(), path: path.into() }
     }
 
-    /// What Proxmox 9.2 asks of whoever gives a VM this setting, besides the rights on the VM,
+    /// What Proxmox asks of whoever gives a VM this setting, besides the rights on the VM,
     /// its storages and its bridges.
-    pub fn for_setting(key: &str, value: &str) -> Option<Self> {
+    pub fn for_setting(key: &str, value: &str, version: &Version) -> Option<Self> {
         let setting = PropertyString::parse(value, "default");
         let mapping = |path: String| Some(Self::new("Mapping.Use", format!("/mapping/{path}")));
         let named = |name| setting.get(name).or(setting.get("default"));
         match key.trim_end_matches(|c: char| c.is_ascii_digit()) {
             "startup" => Some(Self::new("Sys.Modify", "/")),
             "rng" if named("source") == Some("/dev/hwrng") => mapping("hwrng".to_owned()),
-            "cpu" => mapping(format!("cpu/{}", named("cputype")?.strip_prefix("custom-")?)),
+            "cpu" if version.release >= (9, 2) => {
+                mapping(format!("cpu/{}", named("cputype")?.strip_prefix("custom-")?))
+            }
             "virtiofs" => mapping(format!("dir/{}", named("dirid")?)),
             "usb" => mapping(format!("usb/{}", setting.get("mapping")?)),
             "hostpci" => mapping(format!("pci/{}", setting.get("mapping")?)),
@@ -44,16 +49,23 @@ impl Privilege {
         }
     }
 
-    /// A command for a node's root shell that gives it to `caller`, a user or a token of theirs.
-    pub fn grant_command(&self, caller: &str) -> String {
-        let user = caller.split('!').next().unwrap_or(caller);
+    /// How to give it to `caller`, a user or a token, with a command for a node's root shell.
+    pub fn how_to_grant(&self, caller: &str) -> String {
+        // A new entry replaces what a user has on that path from above or through a group, and does
+        // not reach a token with privilege separation. The set-up of `capve role` has none of these.
+        let Some((user, TOKEN_NAME)) = caller.split_once('!') else {
+            return format!(
+                "run `pveum role modify ROLE --append 1 --privs {}` on a node, with a ROLE that {caller} has on {}",
+                self.name, self.path
+            );
+        };
         // A grant on one VM or node would replace all that the user has there from above.
         let parent =
             ["/vms", "/nodes"].into_iter().find(|it| self.path.starts_with(&format!("{it}/")));
         let (path, name) = (parent.unwrap_or(&self.path), &self.name);
         let alone = if path == "/" { " --propagate 0" } else { "" };
         format!(
-            "pveum role add capve-{name} --privs {name}; pveum acl modify {path} --users {user} --roles capve-{name}{alone}"
+            "run `pveum role add capve-{name} --privs {name}; pveum acl modify {path} --users {user} --roles capve-{name}{alone}` on a node"
         )
     }
 }
@@ -95,7 +107,15 @@ mod tests {
 
     fn command(detail: &str) -> Option<String> {
         let denial = Denial::from(format!("Permission check failed ({detail})"));
-        Some(denial.privilege()?.grant_command("capve@pve!manager").split_once("; ")?.1.to_owned())
+        Some(
+            denial
+                .privilege()?
+                .how_to_grant("capve@pve!manager")
+                .split([';', '`'])
+                .nth(2)?
+                .trim()
+                .to_owned(),
+        )
     }
 
     #[test]
@@ -108,6 +128,15 @@ mod tests {
             let expected =
                 format!("pveum acl modify {path} --users capve@pve --roles capve-{rest}");
             assert_eq!(command(detail), Some(expected));
+        }
+    }
+
+    #[test]
+    fn a_set_up_that_was_made_by_hand_gets_no_entry_that_could_replace_another() {
+        for caller in ["terraform@pve!provider", "alice@pam"] {
+            let advice = Privilege::new("VM.Clone", "/vms/120").how_to_grant(caller);
+            assert!(advice.contains("role modify ROLE --append 1 --privs VM.Clone"), "{advice}");
+            assert!(!advice.contains("acl modify"), "{advice}");
         }
     }
 

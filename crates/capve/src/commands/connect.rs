@@ -64,7 +64,7 @@ pub async fn check(
         }
         Err(error @ Error::Untrusted(_)) => {
             let fix = format!(
-                "{GET_THE_CA}, and use the node's name or first address; or, if the web interface shows the same fingerprint under System > Certificates, export PROXMOX_FINGERPRINT={presented}{then}"
+                "for Proxmox's own certificate, {GET_THE_CA}, and use the node's name or first address; for one from a CA of yours, set PROXMOX_CA_FILE to that CA; or, if the web interface shows the same fingerprint under System > Certificates, export PROXMOX_FINGERPRINT={presented}{then}"
             );
             checks.push(failed(Topic::Tls, Reason::CertificateNotTrusted, error, fix));
             return Ok((checks, None));

@@ -5,7 +5,9 @@ use std::{
     sync::Arc,
 };
 
-use capve_proxmox::{GuestEntry, Permissions, Privilege, VmConfig, VmId, VolumeId, is_root_only};
+use capve_proxmox::{
+    ByteSize, GuestEntry, Permissions, Privilege, Version, VmConfig, VmId, VolumeId, is_root_only,
+};
 use capve_scheduler::{Request, SourceCopy};
 use capve_vm::{Blueprint, Source, TemplateSelector, copied_keys};
 use parking_lot::Mutex;
@@ -131,6 +133,7 @@ impl Site {
         selector: &TemplateSelector,
     ) -> Result<Found, capve_proxmox::Error> {
         let (inventory, held) = (self.inventory(POLL_INTERVAL).await?, self.permissions().await?);
+        let version = self.version().await?;
         let listed = match select(&inventory, selector) {
             Ok(listed) => listed,
             Err(error) => return Ok(Err(error)),
@@ -158,7 +161,7 @@ impl Site {
                 is_shared: !selector.is_ordinary
                     && config.volumes().all(|volume| inventory.is_shared(&volume.storage)),
                 template: Some(*vmid),
-                hindrance: hindrance(&config, &held).filter(|_| !self.is_root()),
+                hindrance: hindrance(&config, &held, &version).filter(|_| !self.is_root()),
                 cpu: config.get("cpu").map(String::from),
             });
         }
@@ -204,18 +207,22 @@ fn select<'a>(
 }
 
 /// Why a token could not clone a template with `config`, or not strip the clone.
-fn hindrance(config: &VmConfig, held: &Permissions) -> Option<String> {
+fn hindrance(config: &VmConfig, held: &Permissions, version: &Version) -> Option<String> {
     let lacks = |path: &str, privilege: &str| {
         (!held.allows(path, privilege)).then(|| format!("{privilege} on {path}"))
     };
     let has_cloud_init = config.volumes().any(|volume| volume.is_cloud_init());
     let obstacle = copied_keys(config).find_map(|(key, value)| {
-        let needed = match Privilege::for_setting(key, value) {
+        let needed = match Privilege::for_setting(key, value, version) {
             _ if is_root_only(key, value) => Some("the root@pam password".to_owned()),
             Some(Privilege { name, path }) => lacks(&path, &name),
             None => None,
         };
-        Some(format!("its {key} takes {}; remove it from the template", needed?))
+        let remedy = match key {
+            "cpu" => "add that model to `capve role --cpu-model`",
+            _ => "remove it from the template",
+        };
+        Some(format!("its {key} takes {}; {remedy}", needed?))
     });
     let bridge = config.bridges().find(|bridge| !held.allows_bridge(bridge));
     let mut disks =
