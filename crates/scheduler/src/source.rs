@@ -1,6 +1,6 @@
 //! Which copy of a template or volume a node can use, and whether its VM is a linked clone.
 
-use capve_proxmox::{NodeName, StorageId, StorageKind, VmId};
+use capve_proxmox::{ByteSize, NodeName, StorageId, StorageKind, VmId};
 
 use crate::{Node, Rejection, Storage};
 
@@ -38,6 +38,8 @@ pub struct SourceCopy {
     pub hindrance: Option<String>,
     /// A template's `cpu`, which its VMs inherit.
     pub cpu: Option<String>,
+    /// The size of a template's other disks, whose copies go where the root disk does.
+    pub other_disks: ByteSize,
 }
 
 impl SourceCopy {

@@ -175,7 +175,8 @@ impl StorageWishes {
             self.copies.as_ref().map(|copies| SourceCopy::choose(copies, node)).transpose()?;
         let disk = self.choose_disk(copy.filter(|copy| copy.template.is_some()), node, limits)?;
         for named in self.disks.iter().map(|data| &data.storage).filter(|id| id.is_some()) {
-            Purpose::Disk.choose_among(named, node, false, |it| self.fit(it, &disk, limits))?;
+            let fit = |storage: &Storage| self.fit(storage, &disk, ByteSize(0), limits);
+            Purpose::Disk.choose_among(named, node, false, fit)?;
         }
         let image = match copy.map(|copy| &copy.storage) {
             Some(id) if node.storage(id).is_some_and(|storage| !storage.active) => {
@@ -192,13 +193,19 @@ impl StorageWishes {
         Ok(Storages { disk, image, seed })
     }
 
-    /// Whether `storage` has room for its share of the disks, if the root disk is on `root`.
-    fn fit(&self, storage: &Storage, root: &StorageId, limits: &Limits) -> Result<(), Rejection> {
+    /// Whether `storage` has room for `inherited` and its share of the disks, if the root disk is on `root`.
+    fn fit(
+        &self,
+        storage: &Storage,
+        root: &StorageId,
+        inherited: ByteSize,
+        limits: &Limits,
+    ) -> Result<(), Rejection> {
         let share = self.disks.iter().filter(|disk| *disk.place(root) == storage.id);
         if share.clone().any(|disk| disk.needs_file) && storage.kind != StorageKind::Files {
             return Err(Rejection::OnlyRawDisks(storage.id.clone()));
         }
-        let wanted = share.map(|disk| disk.size.0).fold(0, u64::saturating_add);
+        let wanted = share.map(|disk| disk.size.0).fold(inherited.0, u64::saturating_add);
         check_room(storage, wanted, storage.room_for_disks(limits))
     }
 
@@ -209,12 +216,13 @@ impl StorageWishes {
         node: &Node,
         limits: &Limits,
     ) -> Result<StorageId, Rejection> {
+        let inherited = template.map(|copy| copy.other_disks).unwrap_or_default();
         let choose = |named: &Option<StorageId>| {
             Purpose::Disk.choose_among(named, node, self.fails_over, |storage| {
                 if self.clone_mode == CloneMode::Linked && !self.clone_mode.links_on(storage) {
                     return Err(Rejection::CannotLink(storage.id.clone()));
                 }
-                self.fit(storage, &storage.id, limits)
+                self.fit(storage, &storage.id, inherited, limits)
             })
         };
         let or_beside = |template: Option<&SourceCopy>| {

@@ -56,9 +56,9 @@ impl Blueprint {
         })
     }
 
-    /// The format to ask for when `source` is copied to a file. Proxmox cannot grow a vmdk.
+    /// The format to ask for when `source` is copied to a file.
     pub fn format_for(&self, source: &VolumeId) -> Option<&'static str> {
-        self.disk_format.or(source.name.ends_with(".vmdk").then_some("qcow2"))
+        self.disk_format.or(growable_format(source))
     }
 
     /// Its tags, as a config has them.
@@ -164,10 +164,14 @@ impl Blueprint {
             let storage = named.and_then(|named| named.storage.as_ref()).unwrap_or(&storages.disk);
             let copy = (PropertyString::new().with("file", disk::blank(storage, ByteSize(0)))?)
                 .with("import-from", &disk.volume)?
-                .with("format", named.and_then(|named| named.format))?;
+                .with(
+                    "format",
+                    named.and_then(|named| named.format).or(growable_format(&disk.volume)),
+                )?;
             config = config.with(key.clone(), disk.drive(copy, &key, claim.uuid)?);
         }
-        Ok((self.with_seed(config, claim, storages)?.without("tags"))
+        let is_reserved = |key: &str| self.data_disks.iter().any(|disk| disk.key == key);
+        Ok((claim.attach_seed(config, &storages.disk, is_reserved)?.without("tags"))
             .with("pool", self.pool.as_ref())
             .with("description", claim.owner_line().after(&self.description)))
     }
@@ -190,16 +194,6 @@ impl Blueprint {
         };
         let all = claim.attach_seed(all, &storages.disk, is_reserved)?;
         Ok(made.into_iter().fold(all, |due, key| due.without(key)))
-    }
-
-    fn with_seed(
-        &self,
-        config: Params,
-        claim: &Claim,
-        storages: &Storages,
-    ) -> Result<Params, InvalidValue> {
-        let is_reserved = |key: &str| self.data_disks.iter().any(|disk| disk.key == key);
-        claim.attach_seed(config, &storages.disk, is_reserved)
     }
 
     fn hardware(
@@ -231,6 +225,11 @@ impl Blueprint {
             )
             .with("boot", format!("order={}{seed}", self.root_key)))
     }
+}
+
+/// The format for a copy of `source`, if its own will not do. Proxmox cannot grow a vmdk.
+fn growable_format(source: &VolumeId) -> Option<&'static str> {
+    source.name.ends_with(".vmdk").then_some("qcow2")
 }
 
 /// Those for UEFI's variables, with Secure Boot or without, and for the TPM. Proxmox ignores their size.

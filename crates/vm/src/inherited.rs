@@ -67,10 +67,14 @@ impl Inherited {
         if config.get("ostype").is_some_and(|system| system.starts_with('w')) {
             settings = settings.with("vga", "std");
         }
+        // Our seed and data disks are on SCSI, and a guest may have no driver for a controller that
+        // it has not used. To the guest, both virtio controllers are the same as ours.
+        let uses_scsi = config.drives().any(|it| it.is_disk() && it.key.starts_with("scsi"));
+        let is_virtio = config.get("scsihw").is_some_and(|it| it.starts_with("virtio-scsi"));
         for key in INHERITED_KEYS {
-            // To the guest, both virtio controllers are the same as ours.
-            let value = config.get(key).filter(|value| !value.starts_with("virtio-scsi"));
-            settings = settings.with(key, value);
+            if key != "scsihw" || (uses_scsi && !is_virtio) {
+                settings = settings.with(key, config.get(key));
+            }
         }
         let root = config.boot_disk();
         let root_volume = root.as_ref().and_then(|root| root.volume.clone());

@@ -31,6 +31,10 @@ pub enum SourceError {
         "{key} of VM {vmid} is a device of the host, which cannot be copied; detach it until the copy has been made"
     )]
     HostDevice { vmid: VmId, key: String },
+    #[error(
+        "VM {0} is running, and Proxmox copies a TPM only from a stopped VM; stop it, or set hardware.tpm to true for a blank one or to false for none"
+    )]
+    RunningTpm(VmId),
     #[error("the disk of template {0} allows no linked clones; set cloneMode to Auto")]
     NotLinkable(VmId),
     #[error("no node that answers lists {0}; upload it, or correct the field that names it")]
@@ -119,6 +123,7 @@ impl Site {
                     template: None,
                     hindrance: None,
                     cpu: None,
+                    other_disks: ByteSize(0),
                 });
                 if entry.shared {
                     break;
@@ -154,7 +159,13 @@ impl Site {
             let Some(disk) = config.boot_disk().and_then(|disk| disk.volume) else {
                 return Ok(Err(SourceError::NoDisk(*vmid)));
             };
+            // The spec of a copy of an ordinary VM lists that VM's disks itself.
+            let others = config.drives().filter(|drive| {
+                !selector.is_ordinary && drive.is_disk() && drive.volume.as_ref() != Some(&disk)
+            });
+            let other_disks = ByteSize(others.filter_map(|drive| drive.size).map(|it| it.0).sum());
             copies.push(SourceCopy {
+                other_disks,
                 node: node.clone(),
                 storage: disk.storage,
                 // Proxmox imports from a VM only on its node.

@@ -5,7 +5,7 @@ mod collection;
 mod copies;
 mod downloads;
 
-use capve_proxmox::{StorageKind, VolumeId};
+use capve_proxmox::{Power, StorageKind, VolumeId};
 use capve_scheduler::{CloneMode, NoFit, Node, Placement, Rejection, SourceCopy, Storage};
 use capve_vm::{Base, Blueprint, ImageId, Inherited, Origin, Source, TemplateSelector};
 
@@ -123,8 +123,15 @@ impl Site {
             return Err(SourceError::HostDevice { vmid, key: drive.key }.into());
         }
         let format = format_of_copy(blueprint, &disk, node, place);
-        let import =
-            Origin::Import { volume: disk.clone(), format, inherited: Inherited::of(&config) };
+        let mut inherited = Inherited::of(&config);
+        if selector.is_ordinary
+            && config.get("tpmstate0").is_some()
+            && self.client.vm_power(&copy.node, vmid).await? != Power::Stopped
+        {
+            blueprint.tpm.ok_or(SourceError::RunningTpm(vmid))?;
+            inherited.disks.retain(|disk| disk.key != "tpmstate0");
+        }
+        let import = Origin::Import { volume: disk.clone(), format, inherited };
         if selector.is_ordinary {
             return Ok(import);
         }

@@ -1,6 +1,6 @@
 //! A user's template gives the guest that they built.
 
-use capve_simulator::{Profile, VmSummary};
+use capve_simulator::{Profile, Release, StorageKind, StorageProfile, VmSummary};
 use serde_json::{Value, json};
 
 use crate::{
@@ -8,7 +8,7 @@ use crate::{
     support::{
         assert_config, assert_contains, disks_and_seeds, merge, proxmox,
         rig::Rig,
-        templates::{NAME, by_name, until_sampled},
+        templates::{self, NAME, by_name, until_sampled},
     },
     vms::yard::Yard,
 };
@@ -89,6 +89,75 @@ async fn what_the_spec_states_wins_and_a_templates_disk_makes_way_for_a_data_dis
         assert!(!vm.config.contains_key("tpmstate0"));
     })
     .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_templates_other_disks_need_room_too() {
+    let tank = StorageProfile::new("tank", StorageKind::Zfs, "images", 55);
+    let rig = Rig::new(proxmox(super::hosts::with_storage(tank)));
+    build(&rig.proxmox, "local-lvm").await;
+    let mut spec = by_name("Full");
+    spec["storage"] = json!("tank");
+    // The root disk takes 50 GiB, and the others 7.
+    assert_contains(rig.machine("a", spec.clone()).trouble().await, "58368 MiB");
+    spec["hardware"]["disk"] = json!("45G");
+    rig.running("b", spec).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_scsi_controller_that_the_template_does_not_use_is_not_inherited() {
+    for mode in ["Auto", "Full"] {
+        let rig = Rig::new(proxmox(Profile::shared_storage()));
+        templates::build(&rig.proxmox, "pve1", 900, "ceph", json!({"scsi0": null})).await;
+        until_sampled().await;
+        assert_config(&rig.running("a", by_name(mode)).await.vm(), "scsihw=virtio-scsi-single");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn on_8_a_templates_custom_cpu_model_takes_no_privilege() {
+    let rig = Rig::new(proxmox(Profile::cluster(Release::V8, 2).with_shared_storages()));
+    rig.proxmox.simulator.add_cpu_model("ours");
+    templates::build(&rig.proxmox, "pve1", 900, "ceph", json!({"cpu": "custom-ours"})).await;
+    until_sampled().await;
+    let mut spec = by_name("Linked");
+    spec["node"] = json!("pve2");
+    assert_config(&rig.running("a", spec).await.vm(), "cpu=custom-ours");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_copy_gets_the_tpm_of_a_stopped_vm_and_waits_for_a_running_one() {
+    let yard = Yard::new();
+    let admin = async |call, parameters| yard.west.admin(call, parameters).await.unwrap();
+    let original =
+        json!({"vmid": 100, "scsi0": "local-lvm:2", "tpmstate0": "local-lvm:1,version=v2.0"});
+    admin("POST /nodes/pve1/qemu", original).await;
+    admin("POST /nodes/pve1/qemu/100/status/start", json!({})).await;
+    until_sampled().await;
+    yard.add("a", json!({"copyOf": {"vmID": 100}}));
+    assert_contains(yard.until_reason("a", "Ready", "ImageUnavailable").await, "stop it");
+    yard.add("blank", json!({"copyOf": {"vmID": 100}, "hardware": {"tpm": true}}));
+    yard.settled("blank").await;
+    admin("POST /nodes/pve1/qemu/100/status/stop", json!({})).await;
+    yard.settled("a").await;
+    for name in ["a", "blank"] {
+        assert_has(&yard.vm(name), &[("tpmstate0", "v2.0")]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_vmdk_of_a_copy_can_grow() {
+    let yard = Yard::new();
+    yard.west.simulator.add_storage(super::hosts::directory());
+    yard.west.change_role(|role| role.disk_storages.push("files".parse().unwrap())).unwrap();
+    let original =
+        json!({"vmid": 100, "scsi0": "files:1,format=vmdk", "scsi1": "files:1,format=vmdk"});
+    yard.west.admin("POST /nodes/pve1/qemu", original).await.unwrap();
+    until_sampled().await;
+    let disks = json!([{"name": "data", "slot": 1, "size": "2G"}]);
+    yard.add("a", json!({"copyOf": {"vmID": 100}, "disks": disks}));
+    yard.settled("a").await;
+    assert_has(&yard.vm("a"), &[("scsi0", ".qcow2"), ("scsi1", ".qcow2"), ("scsi1", "size=2G")]);
 }
 
 #[tokio::test(start_paused = true)]

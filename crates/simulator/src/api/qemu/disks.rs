@@ -132,6 +132,10 @@ pub async fn realize(
             if call.state().vms.get(owner).is_some_and(|vm| vm.node != call.node()) {
                 die!("cannot import from '{name}' - owner VM {owner} not on local node");
             }
+            let is_running = call.state().vms.get(owner).is_some_and(|vm| vm.is_running());
+            if is_running && key == "tpmstate0" {
+                die!("cannot import from '{name}' - cannot move TPM state while VM is running");
+            }
             Some(call.simulator.locks.config_shared(call.node(), *owner).await?)
         }
         _ => None,
