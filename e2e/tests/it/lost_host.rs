@@ -95,6 +95,20 @@ async fn workers_come_back_on_the_other_hosts_and_the_old_vms_go_when_theirs_ret
         assert_eq!(sorted(&before, set), ["pve1", "pve2", "pve3"]);
     }
 
+    // As a kubelet has it that was started with `--cloud-provider=external`.
+    let (node, taint) =
+        (before.keys().next().unwrap(), "node.cloudprovider.kubernetes.io/uninitialized");
+    workload.run(&format!("kubectl taint node {node} {taint}=true:NoSchedule")).await?;
+    eventually("the taint to be named", PATIENCE, || async {
+        let cluster = shell.get("proxmoxcluster racks").await?;
+        let labeled = condition(&cluster, "NodesLabeled");
+        ensure!(labeled["reason"] == "WaitingForCloudController", "{labeled}");
+        ensure!(labeled["message"].to_string().contains(node), "{labeled}");
+        Ok(())
+    })
+    .await?;
+    workload.run(&format!("kubectl taint node {node} {taint}-")).await?;
+
     // A workload cluster of the lab has no controller that would notice the kubelet's silence.
     let worker_on =
         |host| before.iter().find(|(name, on)| name.contains("md-0") && *on == host).unwrap().0;

@@ -3,9 +3,14 @@
 use capve_e2e::{proxmox::lab_setup, pveum::paste};
 use capve_simulator::{Profile, Server};
 use serde_json::json;
+use tokio::{
+    io::copy_bidirectional,
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+};
 
 use super::{Operator, script};
-use crate::support::{assert_contains, fixture::Fixture, three_nodes};
+use crate::support::{assert_contains, fixture::Fixture, templates, three_nodes};
 
 #[tokio::test]
 async fn an_endpoint_that_is_closed_untrusted_or_refuses_the_token_ends_the_check() {
@@ -185,4 +190,62 @@ async fn a_privilege_that_a_setting_takes_is_foreseen() {
         let edited = manifest.replace("      hardware:\n", &options);
         operator.capve("check -f -", &edited).await.expect(1, &[expected]);
     }
+}
+
+#[tokio::test]
+async fn a_privilege_that_a_templates_cpu_takes_is_foreseen() {
+    let mut profile = three_nodes();
+    profile.timing.sample_interval = std::time::Duration::from_millis(1);
+    let mut operator = Operator::new(profile, &script("").await).await;
+    operator.proxmox.simulator.add_cpu_model("ours");
+    templates::build(&operator.proxmox, "pve1", 900, "local-lvm", json!({"cpu": "custom-ours"}))
+        .await;
+    operator.variables.insert("TEMPLATE_NAME", templates::NAME.into());
+    let manifest = operator.generate(1).await;
+    operator.capve("check -f -", &manifest).await.expect(1, &["Mapping.Use on /mapping/cpu/ours"]);
+}
+
+#[tokio::test]
+async fn ha_rules_that_are_missing_or_would_not_hold_are_named() {
+    let operator =
+        Operator::new(Profile::shared_storage(), &script("--ha --disk-storage ceph").await).await;
+    let rule = json!({"rule": "ranked", "type": "node-affinity", "resources": "vm:100", "nodes": "pve1:2,pve2:1"});
+    for (call, parameters) in [
+        ("POST /nodes/pve1/qemu", json!({"vmid": 100, "memory": 16})),
+        ("POST /cluster/ha/resources", json!({"sid": "vm:100", "state": "stopped"})),
+        ("POST /cluster/ha/rules", rule),
+    ] {
+        operator.proxmox.admin(call, parameters).await.unwrap();
+    }
+    let manifest = operator.generate(1).await;
+    for (field, code, expected) in [
+        ("group: ranked", 0, "ranked has priorities"),
+        ("group: typo", 1, "no HA group or node affinity rule typo"),
+        ("rules: [ranked]", 1, "no resource affinity rule ranked"),
+    ] {
+        let with_ha =
+            format!("      highAvailability: {{enabled: true, {field}}}\n      hardware:\n");
+        let edited = manifest.replace("      hardware:\n", &with_ha);
+        operator.capve("check -f -", &edited).await.expect(code, &[expected]);
+    }
+}
+
+#[tokio::test]
+async fn broken_ssh_between_nodes_fails_only_where_seeds_depend_on_it() {
+    let operator = Operator::stock().await;
+    operator.proxmox.simulator.set_ssh_broken("pve2", true);
+    operator.capve("check", "").await.expect(0, &[]);
+
+    // Only the endpoint answers at this port, as behind a firewall.
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (url, port) = (format!("https://{}", listener.local_addr().unwrap()), operator.server.port);
+    let _forwarding = JoinSet::from_iter([async move {
+        while let Ok((mut client, _)) = listener.accept().await {
+            let mut server = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+            tokio::spawn(async move { copy_bidirectional(&mut client, &mut server).await });
+        }
+    }]);
+    let walled = operator.capve_with(&[("PROXMOX_URL", &url)], "check").await;
+    let walled = walled.expect(1, &["no seed can be sent to pve2", "pvecm updatecerts"]);
+    assert!(!walled.out.contains("sent to pve3"), "{walled:?}");
 }

@@ -73,7 +73,7 @@ async fn script(flags: &str) -> String {
 struct Operator {
     proxmox: Proxmox,
     variables: Variables,
-    _server: Server,
+    server: Server,
 }
 
 impl Operator {
@@ -83,7 +83,7 @@ impl Operator {
         let server = Server::start(proxmox.simulator.clone(), 0).await.unwrap();
         let mut variables = proxmox.variables(&server.url());
         variables.insert("CONTROLPLANE_HOST", "192.0.2.10".into());
-        Self { proxmox, variables, _server: server }
+        Self { proxmox, variables, server }
     }
 
     async fn stock() -> Self {

@@ -1,6 +1,10 @@
 //! `capve vms` lists what is ours, and what no object owns.
 
 use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    net::TcpListener,
+};
 
 use super::{Ran, run};
 use crate::support::{fixture::Fixture, rig::Rig, writes};
@@ -62,4 +66,24 @@ async fn everything_of_ours_is_listed_and_an_orphan_is_what_no_object_claims() {
     assert_eq!(writes(proxmox), written);
     variables.insert("KUBECONFIG", "/missing".into());
     run("capve vms --orphans", &variables, b"").await.expect(3, &["point KUBECONFIG"]);
+}
+
+#[tokio::test]
+async fn calls_to_kubernetes_go_through_the_proxy_unless_it_is_exempt() {
+    let fixture = Fixture::new("proxy").await;
+    let proxy = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mut variables = fixture.proxmox.variables(&fixture.server.url());
+    variables.insert("KUBECONFIG", fixture.shell.variables["KUBECONFIG"].clone());
+    variables.insert("HTTPS_PROXY", format!("http://{}", proxy.local_addr().unwrap()));
+    let first_line = async move {
+        let mut lines = BufReader::new(proxy.accept().await.unwrap().0).lines();
+        lines.next_line().await.unwrap().unwrap()
+    };
+    let (ran, line) = tokio::join!(run("capve vms --orphans", &variables, b""), first_line);
+    ran.expect(3, &["point KUBECONFIG"]);
+    assert!(line.starts_with("CONNECT 127.0.0.1:"), "{line}");
+    assert!(!line.contains(&format!(":{} ", fixture.server.port)), "Proxmox is dialled directly");
+
+    variables.insert("NO_PROXY", "127.0.0.1".into());
+    run("capve vms --orphans", &variables, b"").await.expect(0, &["No orphans"]);
 }
