@@ -10,13 +10,13 @@ use secrecy::{ExposeSecret, SecretSlice};
 use serde_json::Value;
 
 /// The data is never changed, and `Debug` leaves it out.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Bootstrap {
     bytes: SecretSlice<u8>,
     pub(crate) format: Format,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Format {
     CloudConfig {
         content_type: &'static str,

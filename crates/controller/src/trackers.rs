@@ -33,6 +33,13 @@ impl<K: Object, T> Trackers<K, T> {
         tracker.lock_owned().await
     }
 
+    /// Looks at the object's tracker, if it has one that no pass is using.
+    pub fn peek<R>(&self, object: &K, look: impl FnOnce(&T) -> R) -> Option<R> {
+        let known = self.known.lock();
+        let tracker = known.get(&object.uid()?)?.try_lock().ok()?;
+        Some(look(&tracker))
+    }
+
     /// Forgets the object that `change` has removed or replaced, and returns it.
     pub fn forget<'a>(&self, change: &'a Change<K>) -> Option<&'a K> {
         let replaced = change.before.as_ref().filter(|before| before.uid() != change.object.uid());

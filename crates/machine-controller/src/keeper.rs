@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use capve_api::ProxmoxMachine;
 use capve_cloudinit::{Documents, MetaData};
 use capve_controller::{
-    Context, Object,
+    Context, Finding, Object,
     claim::{self, VmOwner},
     makings::{Makings, meta_data},
     progress,
@@ -15,7 +15,7 @@ use capve_vm::{Claim, Stage};
 use serde_json::json;
 
 use crate::{
-    makings,
+    makings::{self, BootstrapCache},
     relatives::Relatives,
     status::{self, Outcome},
 };
@@ -30,6 +30,12 @@ pub struct MachineKeeper<'a> {
 }
 
 impl MachineKeeper<'_> {
+    async fn gather(&self) -> Result<Makings, Finding> {
+        let bootstrap =
+            BootstrapCache::default().get(self.context, self.object, self.relatives).await?;
+        makings::gather(self.context, self.object, bootstrap, true).await
+    }
+
     /// Stores a first claim. Its copy goes with the status that the pass would write anyway.
     async fn record_placement(&mut self, claim: &Claim) -> kube::Result<()> {
         claim::write_annotation(self.context, self.object, claim).await?;
@@ -54,14 +60,9 @@ impl Keeper for MachineKeeper<'_> {
     async fn seed(&mut self, claim: &Claim, macs: &[Mac]) -> Result<Documents, KeeperError> {
         let makings = match self.makings.take() {
             Some(makings) => makings,
-            None => makings::gather(self.context, self.object, self.relatives, true)
-                .await
-                .map_err(|finding| {
-                    KeeperError::Failed(format!(
-                        "cannot put the seed in place: {}",
-                        finding.message
-                    ))
-                })?,
+            None => self.gather().await.map_err(|finding| {
+                KeeperError::Failed(format!("cannot put the seed in place: {}", finding.message))
+            })?,
         };
         let machine = self.relatives.machine.as_ref();
         let meta_data = MetaData {

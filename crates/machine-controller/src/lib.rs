@@ -24,7 +24,7 @@ use futures::{FutureExt, StreamExt};
 use kube::runtime::Controller;
 use tokio::time::Instant;
 
-use crate::guest::GuestWatch;
+use crate::{guest::GuestWatch, makings::BootstrapCache};
 
 struct Machines {
     context: Arc<Context>,
@@ -37,6 +37,10 @@ struct Tracker {
     driver: Driver,
     guest: GuestWatch,
     node_dead_since: Option<Instant>,
+    /// Empty once the VM has run.
+    bootstrap: BootstrapCache,
+    /// The object's `resourceVersion` when the driver last stopped.
+    driven_version: Option<String>,
 }
 
 /// Runs until `shutdown`, and then until the reconciles under way have ended. The caches must be filled.
@@ -99,6 +103,8 @@ impl Machines {
             guest: GuestWatch::new(self.bootstrap_timeout, &wake),
             driver: Driver::new(wake),
             node_dead_since: None,
+            bootstrap: BootstrapCache::default(),
+            driven_version: None,
         }
     }
 

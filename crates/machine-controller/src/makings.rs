@@ -1,23 +1,51 @@
 //! Gathers what a machine's seed is made from.
 
+use std::time::Duration;
+
 use capve_api::ProxmoxMachine;
-use capve_cloudinit::Network;
+use capve_cloudinit::{Bootstrap, Network};
 use capve_controller::{
-    Context, Finding, ipam,
-    makings::Makings,
+    Context, Finding, Object, ipam,
+    makings::{Makings, read_bootstrap},
     translate::{self, Leases},
 };
+use tokio::time::Instant;
 
 use crate::relatives::Relatives;
+
+/// How long one read of the bootstrap data serves. A VM is made in several passes, seconds apart.
+const BOOTSTRAP_TTL: Duration = Duration::from_secs(10);
+
+/// A machine's bootstrap data, with when it was read.
+#[derive(Default)]
+pub struct BootstrapCache(Option<(Bootstrap, Instant)>);
+
+impl BootstrapCache {
+    pub async fn get(
+        &mut self,
+        context: &Context,
+        object: &ProxmoxMachine,
+        relatives: &Relatives,
+    ) -> Result<Bootstrap, Finding> {
+        let name = relatives.bootstrap_secret()?;
+        self.0.take_if(|(_, read_at)| read_at.elapsed() >= BOOTSTRAP_TTL);
+        if let Some((bootstrap, _)) = &self.0 {
+            return Ok(bootstrap.clone());
+        }
+        let bootstrap = read_bootstrap(context, object.namespace_name(), name, "value").await?;
+        self.0 = Some((bootstrap.clone(), Instant::now()));
+        Ok(bootstrap)
+    }
+}
 
 /// Claims the addresses that are missing, unless the machine `is_born`.
 pub async fn gather(
     context: &Context,
     object: &ProxmoxMachine,
-    relatives: &Relatives,
+    bootstrap: Bootstrap,
     is_born: bool,
 ) -> Result<Makings, Finding> {
-    let mut makings = Makings::new(&object.spec, relatives.bootstrap(context).await?)?;
+    let mut makings = Makings::new(&object.spec, bootstrap)?;
     makings.network = network(context, object, is_born).await?;
     Ok(makings)
 }

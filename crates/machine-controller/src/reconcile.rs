@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use crate::{
     Machines, Tracker, abandon,
     keeper::MachineKeeper,
-    makings,
+    makings::{self, BootstrapCache},
     relatives::Relatives,
     status::{self, Outcome},
     whereabouts::{self, Whereabouts},
@@ -35,7 +35,7 @@ pub async fn reconcile(
 #[tracing::instrument(name = "ProxmoxMachine", level = "error", skip_all, fields(namespace = cached.metadata.namespace, object = cached.metadata.name))]
 async fn pass(cached: &ProxmoxMachine, machines: &Machines) -> kube::Result<Action> {
     let context = &*machines.context;
-    let Some(mut object) = cached.reread(&context.client).await? else {
+    let Some(mut object) = current(cached, machines).await? else {
         return Ok(Action::await_change());
     };
     if object.is_moving()
@@ -91,6 +91,22 @@ async fn pass(cached: &ProxmoxMachine, machines: &Machines) -> kube::Result<Acti
     Ok(retry_after.map_or(Action::await_change(), Action::requeue))
 }
 
+/// The object as the API server has it. Each of our own writes starts another pass, and while a task
+/// runs, such a pass does nothing that needs a fresh read.
+async fn current(
+    cached: &ProxmoxMachine,
+    machines: &Machines,
+) -> kube::Result<Option<ProxmoxMachine>> {
+    let only_waits = machines.trackers.peek(cached, |tracker| {
+        tracker.driver.is_waiting_for_a_task()
+            && tracker.driven_version == cached.resource_version()
+    });
+    if only_waits == Some(true) && !cached.is_deleting() {
+        return Ok(Some(cached.clone()));
+    }
+    cached.reread(&machines.context.client).await
+}
+
 /// For a machine that has no VM.
 async fn release(context: &Context, object: &ProxmoxMachine) -> kube::Result<Action> {
     ipam::release(context, object, &translate::address_wishes(&object.spec)).await?;
@@ -111,9 +127,12 @@ async fn drive(
     let node_dead_since = tracker.node_dead_since.take();
     let record = claim::of_machine(object)?;
     let mut makings = None;
-    if !(object.is_deleting() || record.has_run()) {
+    if object.is_deleting() || record.has_run() {
+        tracker.bootstrap = BootstrapCache::default();
+    } else {
         let is_born = record.claim().is_some_and(|claim| claim.stage > Stage::Claimed);
-        makings = Some(makings::gather(context, object, relatives, is_born).await?);
+        let bootstrap = tracker.bootstrap.get(context, object, relatives).await?;
+        makings = Some(makings::gather(context, object, bootstrap, is_born).await?);
     }
     let (cluster, domain) =
         (relatives.proxmox_cluster()?, whereabouts::home(object, relatives, &record)?);
@@ -132,7 +151,8 @@ async fn drive(
     let seed_removable = match (&makings, &record) {
         (Some(makings), _) => makings.bootstrap.is_cloud_config(),
         (None, Record::Uuid(_)) => {
-            relatives.bootstrap(context).await.is_ok_and(|bootstrap| bootstrap.is_cloud_config())
+            let bootstrap = tracker.bootstrap.get(context, object, relatives).await;
+            bootstrap.is_ok_and(|bootstrap| bootstrap.is_cloud_config())
         }
         (None, _) => false,
     };
@@ -160,6 +180,7 @@ async fn drive(
     };
     let mut keeper = MachineKeeper { context, object, relatives, makings };
     let report = Box::new(tracker.driver.advance(&site, want, &mut keeper).await);
+    tracker.driven_version = object.resource_version();
     let guest = match (report.started_claim(), &report.vm) {
         (Some(claim), Some(vm)) if !object.is_deleting() => {
             let network = makings::network(context, object, true).await;

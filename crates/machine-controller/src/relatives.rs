@@ -9,8 +9,7 @@ use capve_api::{
     conditions::{ConditionType, Reason},
     keys,
 };
-use capve_cloudinit::Bootstrap;
-use capve_controller::{Conditions, Context, Finding, Object, makings::read_bootstrap};
+use capve_controller::{Conditions, Context, Finding, Object};
 use kube::{Resource, ResourceExt};
 
 /// Those of them that exist.
@@ -83,8 +82,8 @@ impl Relatives {
             .filter(|endpoint| !endpoint.host.is_empty())
     }
 
-    /// The bootstrap data, once everything that comes before a VM is there.
-    pub async fn bootstrap(&self, context: &Context) -> Result<Bootstrap, Finding> {
+    /// The name of the Secret with the bootstrap data, once everything that comes before a VM is there.
+    pub fn bootstrap_secret(&self) -> Result<&str, Finding> {
         let machine = (self.machine.as_ref()).ok_or_else(|| {
             Finding::new(
                 Reason::WaitingForOwner,
@@ -99,12 +98,11 @@ impl Relatives {
             return Err(Finding::new(Reason::WaitingForClusterInfrastructure, message));
         }
 
-        let name = machine.spec.bootstrap.data_secret_name.as_ref().ok_or_else(|| {
+        machine.spec.bootstrap.data_secret_name.as_deref().ok_or_else(|| {
             Finding::new(
                 Reason::WaitingForBootstrapData,
                 "waiting for the Machine's bootstrap data",
             )
-        })?;
-        read_bootstrap(context, machine.namespace_name(), name, "value").await
+        })
     }
 }

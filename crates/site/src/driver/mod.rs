@@ -104,6 +104,11 @@ impl Driver {
         }
     }
 
+    /// Whether a task is running whose end comes before any other step.
+    pub fn is_waiting_for_a_task(&self) -> bool {
+        self.tasks.iter().any(|(_, task)| task.is_running())
+    }
+
     /// Does all that can be done for `want` without waiting.
     pub async fn advance(
         &mut self,

@@ -82,6 +82,17 @@ async fn a_burst_on_a_shared_storage_takes_one_import_and_leaves_no_disk_to_its_
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_machine_reads_its_bootstrap_data_once_and_itself_only_before_a_step() {
+    let scene = cluster(1, "local-lvm").await;
+    burst(&scene, "first", 1).await;
+    scene.deployment.tap().object_reads.lock().clear();
+    burst(&scene, "second", 1).await;
+    let reads = scene.deployment.tap().object_reads.lock().clone();
+    let count = |prefix| reads.iter().filter(|name| name.starts_with(prefix)).count();
+    assert_eq!([count("secrets/bootstrap"), count("proxmoxmachines/second")], [1, 5], "{reads:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_machine_takes_nine_writes_until_it_has_joined_and_lost_its_seed() {
     let scene = cluster(1, "local-lvm").await;
     burst(&scene, "first", 1).await;

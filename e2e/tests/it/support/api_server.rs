@@ -361,6 +361,7 @@ impl Session {
     }
 
     fn read(&self, name: &str) -> Result<Value, Refusal> {
+        self.tap.object_reads.lock().push(name.to_owned());
         let object = self.stale.lock().remove(name).unwrap_or_else(|| self.server.get(name));
         if object.is_null() { Err((404, "NotFound")) } else { Ok(object) }
     }

@@ -58,6 +58,8 @@ pub struct Tap {
     plan: Mutex<Option<(usize, Break)>>,
     /// What each write was, to Proxmox or to Kubernetes.
     pub writes: Mutex<Vec<String>>,
+    /// Each single object that was read from Kubernetes.
+    pub object_reads: Mutex<Vec<String>>,
     /// Not a `watch`, which wakes those who wait in a random order: a history must replay.
     crashed: SetOnce<()>,
     last_answers: Mutex<HashMap<String, Answer>>,
