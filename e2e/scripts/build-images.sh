@@ -33,6 +33,20 @@ bootstrap_debian() {
   printf 'apt: {preserve_sources_list: true}\n' >>"$root/etc/cloud/cloud.cfg.d/90_lab.cfg"
   systemctl --root="$root" mask apt-daily.timer apt-daily-upgrade.timer e2scrub_all.timer
   systemctl --root="$root" enable systemd-networkd.service
+  # As Ubuntu 26.04's initramfs does, this brings the first NIC up with an address before cloud-init runs.
+  cat >"$root/etc/systemd/system/early-nic.service" <<'EOF'
+[Unit]
+DefaultDependencies=no
+After=systemd-udev-trigger.service
+Before=cloud-init-local.service systemd-networkd.service
+[Service]
+Type=oneshot
+ExecStart=udevadm settle
+ExecStart=sh -ec 'nic=$$(ls -d /sys/class/net/e* | head -n 1 | xargs basename); ip link set $$nic up; ip address add 192.0.2.254/24 dev $$nic; echo $$nic >/run/early-nic'
+[Install]
+WantedBy=cloud-init-local.service
+EOF
+  systemctl --root="$root" enable early-nic.service
   echo 'LABEL=root / ext4 defaults 0 1' >"$root/etc/fstab"
   echo LANG=C.UTF-8 >"$root/etc/default/locale"
   echo localhost >"$root/etc/hostname"

@@ -21,6 +21,17 @@ const PATIENCE: u64 = 1500;
 const SUCCEED: &str =
     "mkdir -p /run/cluster-api && echo success > /run/cluster-api/bootstrap-success.complete";
 
+/// Runs the installer as for Kubernetes 1.38. With no internet, `curl` serves a stand-in for containerd 2,
+/// which notes its start and becomes the packaged one.
+const INSTALL_FOR_1_38: &str = r#"
+mkdir -p /stub/bin && cd /stub
+printf '#!/bin/sh\n[ "$1" != --version ] || exec echo containerd v2.2.1\necho started >/stub/log\nexec /usr/bin/containerd "$@"\n' >bin/containerd
+printf '#!/bin/sh\ncase "$4" in *.sha256sum) sha256sum /stub/release.tgz ;; -o) cp /stub/release.tgz "$5" ;; esac\n' >curl
+printf '#!/bin/sh\necho v1.38.0\n' >kubeadm
+chmod +x bin/containerd curl kubeadm && tar -czf release.tgz bin
+PATH=/stub:/usr/local/bin:$PATH sh /var/lib/capve/install-kubernetes.sh v1.38.0 unused >&2
+/usr/local/bin/containerd --version; cat log"#;
+
 /// A shell in a guest, by way of the administrator and the guest agent.
 struct Console<'a> {
     proxmox: &'a Proxmox,
@@ -173,7 +184,9 @@ async fn one_boot_applies_the_whole_seed_in_order_and_the_next_needs_none() {
     assert_eq!(count_writes(&fixture.proxmox, "/clone"), clones + 1);
     assert_contains(console.run("cat /sys/class/dmi/id/product_name").await, "Q35");
     assert_eq!(console.run("lsblk -dnro SERIAL,SIZE | grep capve-").await, "capve-data 3G");
-    assert_contains(console.identity().await, "198.18.0.50/24");
+    // The image has brought this NIC up, with another address, before cloud-init ran.
+    let addresses = "ip -brief -4 address show $(cat /run/early-nic) | awk '{$1=\"\"; print}'";
+    assert_eq!(console.run(addresses).await, "UP 198.18.0.50/24");
     let second = console.run("ip address show second; ip -6 route show dev second").await;
     for part in [
         "mtu 1300",
@@ -372,6 +385,8 @@ async fn kubeadm_forms_a_cluster_from_the_stock_template() -> Result<()> {
     run_pod("before").await?;
     worker.assert_survives_a_boot_without_the_seed().await;
     run_pod("after").await?;
+    assert_eq!(worker.run(INSTALL_FOR_1_38).await, "containerd v2.2.1\nstarted");
+    run_pod("replaced").await?;
 
     shell.run("kubectl delete cluster real --timeout 10m").await?;
     assert_nothing_left(&lab.proxmox);
