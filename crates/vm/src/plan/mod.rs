@@ -95,7 +95,11 @@ fn without_vm(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
                     == blueprint.seed_form().map(SeedForm::is_snippet);
             needs_root(blueprint, seen).unwrap_or_else(|| {
                 match (storages.as_ref().filter(|_| may_stay), &seen.origin) {
-                    (None, _) => remove_seed(claim, seen).unwrap_or(Step::Place),
+                    // Only a claim that can move needs its seed gone. A wait writes nothing.
+                    (None, _) => match unless_address_held(Step::Place, want, seen) {
+                        Step::Place => remove_seed(claim, seen).unwrap_or(Step::Place),
+                        blocked => blocked,
+                    },
                     (Some(_), None) => Step::PrepareSource,
                     (Some(storages), Some(origin)) => note_network(want, claim, seen)
                         .unwrap_or_else(|| {

@@ -239,6 +239,10 @@ fn a_claim_moves_off_a_strangers_vmid_only_once_nothing_is_left_or_in_doubt() {
         Step::Blocked(Obstacle::InDoubt)
     );
     assert_eq!(plan(&want, &taken), delete_seed());
+    let address = crate::Address::Ip([192, 0, 2, 5].into());
+    let conflict = crate::AddressConflict { address, holder: "another".to_owned() };
+    let waiting = Observed { address_conflict: Some(conflict.clone()), ..taken.clone() };
+    assert_eq!(plan(&want, &waiting), Step::Blocked(Obstacle::AddressHeld(conflict)));
     assert_eq!(plan(&want, &Observed { seed: SeedState::Absent, ..taken }), Step::Place);
 }
 
