@@ -75,6 +75,10 @@ impl Cleanup {
             match give_back(context, &record).await? {
                 OwnerState::Gone => records.push(record),
                 OwnerState::Deleting => left.push(describe(&record, "its object has yet to go")),
+                OwnerState::Unknown => left.push(describe(
+                    &record,
+                    "an object of its name has a claim that cannot be read",
+                )),
                 OwnerState::Restored => {
                     record.store(&context.client, object, false).await?;
                     let Claim { vmid, owner, .. } = &record.claim;
@@ -139,6 +143,8 @@ enum OwnerState {
     Gone,
     /// It still has our finalizer, so its own passes deal with the VM.
     Deleting,
+    /// An object of its name has a claim that cannot be read, and may be for this VM.
+    Unknown,
     /// It is back from a backup, and wants its VM.
     Restored,
 }
@@ -156,6 +162,9 @@ async fn give_back_to<K: VmOwner>(context: &Context, claim: &Claim) -> kube::Res
     // A cache may not show a restore yet.
     let api = Api::<K>::namespaced(context.client.clone(), &claim.owner.namespace);
     let namesake = api.get_opt(&claim.owner.name).await?;
+    if namesake.as_ref().is_some_and(|it| claim::uuid(it).is_none() && claim::stored(it).is_err()) {
+        return Ok(OwnerState::Unknown);
+    }
     let Some(owner) = namesake.filter(|it| claim::uuid(it) == Some(claim.uuid)) else {
         return Ok(OwnerState::Gone);
     };

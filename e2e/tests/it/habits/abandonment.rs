@@ -77,3 +77,17 @@ async fn an_object_that_is_restored_after_it_was_abandoned_keeps_its_vm() {
     assert!(yard.west.simulator.tasks().iter().all(|task| task.kind != "qmdestroy"));
     yard.audit().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_restored_object_whose_claim_cannot_be_read_does_not_lose_its_vm() {
+    let yard = Yard::of_nodes(3);
+    make_on_pve2(&yard, json!({})).await;
+    let mut backup = yard.server.backup("proxmoxvms/a");
+    backup["metadata"]["annotations"][keys::CLAIM] = json!("{");
+    let keeper = abandon_with_its_node(&yard).await;
+    yard.server.create("proxmoxvms/a", backup);
+    yard.west.simulator.set_online("pve2", true);
+    sleep(10 * MINUTE).await;
+    assert_contains(yard.until_reason(&keeper, "Ready", "VMAbandoned").await, "cannot be read");
+    assert!(yard.west.simulator.tasks().iter().all(|task| task.kind != "qmdestroy"));
+}
