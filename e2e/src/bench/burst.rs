@@ -79,5 +79,10 @@ pub async fn run(stage: &Stage, storage: &str, table: &Table) -> Result<Panel> {
     compare("Deleting them", warm.deleted, floor_deleted, on_paper.1, 1.25);
     table.at_most("Proxmox requests for each", warm.requests as f64 / MACHINES as f64, 20.0, "");
     table.at_most("Kubernetes writes for each", warm.writes / MACHINES as f64, 8.0, "");
+    let failures = site.failures();
+    for failure in &failures {
+        eprintln!("Failed: {failure}");
+    }
+    table.at_most("Failed requests and tasks, in all of this", failures.len() as f64, 0.0, "");
     Ok(Panel { title, own: warm.running, floor })
 }

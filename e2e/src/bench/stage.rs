@@ -111,6 +111,24 @@ impl Site {
         all.retain(|request| (from..=to).contains(&request.second));
         [all.len(), all.iter().filter(|request| request.method != "GET").count()]
     }
+
+    /// The requests and tasks that have failed so far. A read that finds no VM has not failed.
+    pub fn failures(&self) -> Vec<String> {
+        let mut failures = Vec::new();
+        for request in self.simulator().requests() {
+            let reads_config = request.method == "GET" && request.path.ends_with("/config");
+            let found_no_vm = reads_config && request.status == 500 && request.smbios.is_none();
+            if request.status != 200 && !found_no_vm {
+                failures.push(format!("{} {}: {}", request.method, request.path, request.status));
+            }
+        }
+        for task in self.simulator().tasks() {
+            if let Some(status) = task.status.filter(|status| status != "OK") {
+                failures.push(format!("{} on {}: {status}", task.kind, task.node));
+            }
+        }
+        failures
+    }
 }
 
 pub fn last(ends: &[f64]) -> f64 {
