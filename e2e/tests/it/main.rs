@@ -31,6 +31,7 @@ mod rendered;
 mod resilience;
 mod simulator;
 mod site;
+mod snapshots;
 mod snippets;
 mod support;
 mod upgrade;

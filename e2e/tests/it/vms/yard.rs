@@ -206,7 +206,7 @@ impl Yard {
     pub async fn add_legacy(&mut self) {
         let config = json!({
             "vmid": 100, "name": "legacy", "cores": 6, "memory": 3000, "tags": "old", "description": "Mine.",
-            "virtio0": "local-lvm:8", "scsi3": "local-lvm:2", "net0": "e1000,bridge=vmbr0", "start": 1,
+            "virtio0": "local-lvm:8", "scsi3": "local-lvm:2", "net0": "e1000=BC:24:11:00:00:64,bridge=vmbr0", "start": 1,
             "smbios1": "uuid=99999999-1111-4222-8333-444455556666", "boot": "order=virtio0",
         });
         self.west.admin("POST /nodes/pve2/qemu", config).await.unwrap();
