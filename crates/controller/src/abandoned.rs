@@ -6,7 +6,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 use capve_api::keys;
 use capve_site::AddressHolder;
 use capve_vm::{
-    Address, AddressUse, Claim, Desired, DiskEntry, Disposal, Goal, Owner, Record, Teardown,
+    Address, AddressUse, Binding, Claim, Desired, DiskEntry, Disposal, Goal, Owner, Teardown,
 };
 use kube::Client;
 use serde::{Deserialize, Serialize};
@@ -98,8 +98,8 @@ impl Abandoned {
     pub fn desired(&self, context: &Context, goal: Goal) -> Desired {
         let (owner, uid) =
             (self.claim.owner.clone(), self.claim.holder.clone().unwrap_or_default());
-        let record = Record::Claim(self.claim.clone().into());
-        Desired::new(owner, uid, &context.scope.installation, record, goal)
+        let binding = Binding::Claim(self.claim.clone().into());
+        Desired::new(owner, uid, &context.scope.installation, binding, goal)
     }
 
     /// Adds or replaces this record, or with `keep` false removes it, if the keeper is still as it was read.

@@ -4,7 +4,7 @@
 use capve_api::{ProxmoxMachine, ProxmoxVM, keys};
 use capve_site::{KeeperError, Report};
 use capve_vm::{
-    Claim, ClaimError, Desired, ExistingVm, Goal, Owner, Record, Stage, provider_id,
+    Binding, Claim, ClaimError, Desired, ExistingVm, Goal, Owner, Stage, provider_id,
     uuid_of_provider_id,
 };
 use kube::ResourceExt;
@@ -119,13 +119,13 @@ pub fn uuid(object: &impl VmOwner) -> Option<Uuid> {
     stored(object).ok().flatten().map(|claim| claim.uuid).or(object.uuid_in_spec())
 }
 
-pub fn of_machine(machine: &ProxmoxMachine) -> Result<Record, Finding> {
+pub fn of_machine(machine: &ProxmoxMachine) -> Result<Binding, Finding> {
     let uuid = machine.spec.provider_id.as_deref().map(uuid_of_provider_id).transpose();
     let uuid = uuid.map_err(|problem| Finding::invalid("spec.providerID", problem))?;
     Ok(match (stored(machine)?, uuid) {
-        (Some(claim), _) => Record::Claim(claim.into()),
-        (None, Some(uuid)) => Record::Uuid(uuid),
-        (None, None) => Record::Nothing,
+        (Some(claim), _) => Binding::Claim(claim.into()),
+        (None, Some(uuid)) => Binding::Uuid(uuid),
+        (None, None) => Binding::Nothing,
     })
 }
 
@@ -149,11 +149,11 @@ pub fn existing_vm(object: &impl Object) -> Result<ExistingVm, Finding> {
 pub fn desired(
     context: &Context,
     object: &impl Object,
-    record: Record,
+    binding: Binding,
     goal: Goal,
 ) -> Result<Desired, Finding> {
     let uid = object.uid().unwrap_or_default();
-    let want = Desired::new(owner(object), uid, &context.scope.installation, record, goal);
+    let want = Desired::new(owner(object), uid, &context.scope.installation, binding, goal);
     Ok(Desired { existing_vm: existing_vm(object)?, ..want })
 }
 

@@ -7,7 +7,7 @@ use capve_proxmox::Error as ProxmoxError;
 use capve_scheduler::{NoFit, Rejection};
 use capve_sftp::Error as SftpError;
 use capve_site::{Error as SiteError, Operation, Progress, SnippetError, SourceError};
-use capve_vm::{Obstacle, Shortfall};
+use capve_vm::{BlockReason, HaLimitation};
 
 /// Keeps a reason for each of a hundred nodes from making a condition unreadable.
 const MESSAGE_LIMIT: usize = 4096;
@@ -34,7 +34,7 @@ impl Finding {
     /// What keeps a pass from its goal, unless that is only work under way.
     pub fn of(progress: &Progress) -> Option<Self> {
         match progress {
-            Progress::Blocked(obstacle) => Some(obstacle.into()),
+            Progress::Blocked(block_reason) => Some(block_reason.into()),
             Progress::Failed(error) => Some(error.into()),
             Progress::Settled | Progress::Working(_) | Progress::Stale | Progress::Released => None,
         }
@@ -263,44 +263,44 @@ impl From<&NoFit> for Finding {
     }
 }
 
-impl From<&Obstacle> for Finding {
-    fn from(obstacle: &Obstacle) -> Self {
-        let reason = match obstacle {
-            Obstacle::Locked { .. } | Obstacle::Unfinished { .. } | Obstacle::Hibernated(_) => {
-                Reason::VMLocked
-            }
-            Obstacle::Ambiguous(_) => Reason::VMAmbiguous,
-            Obstacle::AddressHeld(_) => Reason::AddressHeld,
-            Obstacle::InDoubt => Reason::WaitingForProxmox,
-            Obstacle::Missing => Reason::VMMissing,
-            Obstacle::OwnedByAnother { .. }
-            | Obstacle::Namesake { .. }
-            | Obstacle::Disowned { .. } => Reason::VMOwnedByAnother,
-            Obstacle::MayExist { .. } => Reason::ProxmoxUnreachable,
-            Obstacle::WrongSite(_) => Reason::WrongSite,
-            Obstacle::NoQuorum => Reason::NoQuorum,
-            Obstacle::NeedsRoot(_) => Reason::RootRequired,
-            Obstacle::Protected(_) | Obstacle::Template(_) | Obstacle::Disks { .. } => {
+impl From<&BlockReason> for Finding {
+    fn from(block_reason: &BlockReason) -> Self {
+        let reason = match block_reason {
+            BlockReason::Locked { .. }
+            | BlockReason::Unfinished { .. }
+            | BlockReason::Hibernated(_) => Reason::VMLocked,
+            BlockReason::Ambiguous(_) => Reason::VMAmbiguous,
+            BlockReason::AddressHeld(_) => Reason::AddressHeld,
+            BlockReason::UnconfirmedWrite => Reason::WaitingForProxmox,
+            BlockReason::Missing => Reason::VMMissing,
+            BlockReason::OwnedByAnother { .. }
+            | BlockReason::Namesake { .. }
+            | BlockReason::Disowned { .. } => Reason::VMOwnedByAnother,
+            BlockReason::MayExist { .. } => Reason::ProxmoxUnreachable,
+            BlockReason::WrongSite(_) => Reason::WrongSite,
+            BlockReason::NoQuorum => Reason::NoQuorum,
+            BlockReason::NeedsRoot(_) => Reason::RootRequired,
+            BlockReason::Protected(_) | BlockReason::Template(_) | BlockReason::Disks { .. } => {
                 Reason::DeletionBlocked
             }
-            Obstacle::SnippetMissing(_) => Reason::SnippetMissing,
-            Obstacle::HaUnread(_) | Obstacle::HaRuleMissing { .. } => {
+            BlockReason::SnippetMissing(_) => Reason::SnippetMissing,
+            BlockReason::HaUnread(_) | BlockReason::HaRuleMissing { .. } => {
                 Reason::HighAvailabilityFailed
             }
-            Obstacle::NotAdoptable(_) => Reason::AdoptionRefused,
-            Obstacle::StillOn(_) => Reason::WaitingForShutdown,
-            Obstacle::Malformed(_) => Reason::InvalidSpec,
+            BlockReason::NotAdoptable(_) => Reason::AdoptionRefused,
+            BlockReason::StillOn(_) => Reason::WaitingForShutdown,
+            BlockReason::Malformed(_) => Reason::InvalidSpec,
         };
-        Self::new(reason, obstacle)
+        Self::new(reason, block_reason)
     }
 }
 
-impl From<&Shortfall> for Finding {
-    fn from(shortfall: &Shortfall) -> Self {
-        let is_passing = *shortfall == Shortfall::LocalSeed;
+impl From<&HaLimitation> for Finding {
+    fn from(limitation: &HaLimitation) -> Self {
+        let is_passing = *limitation == HaLimitation::LocalSeed;
         Self::new(
             if is_passing { Reason::WaitingForNode } else { Reason::FailoverLimited },
-            shortfall,
+            limitation,
         )
     }
 }

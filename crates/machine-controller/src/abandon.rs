@@ -9,7 +9,7 @@ use capve_controller::{
     claim, fields, ipam, translate,
 };
 use capve_site::{Progress, Site};
-use capve_vm::Record;
+use capve_vm::Binding;
 use kube::ResourceExt;
 
 use crate::{addresses, status::Outcome};
@@ -37,7 +37,7 @@ pub async fn hand_over(
     object: &ProxmoxMachine,
     cluster: &ProxmoxCluster,
 ) -> kube::Result<()> {
-    let Ok(Record::Claim(claim)) = claim::of_machine(object) else {
+    let Ok(Binding::Claim(claim)) = claim::of_machine(object) else {
         let text = "released with no claim, so nothing will destroy its VM if it has one";
         context.warn(object, &Finding::new(Reason::VMAbandoned, text)).await;
         return Ok(());

@@ -118,8 +118,8 @@ impl Machines {
     }
 
     fn enter_claim(&self, machine: &ProxmoxMachine) {
-        let record = claim::of_machine(machine);
-        if let Some(claim) = record.as_ref().ok().and_then(|record| record.claim()) {
+        let binding = claim::of_machine(machine);
+        if let Some(claim) = binding.as_ref().ok().and_then(|binding| binding.claim()) {
             self.context.sites.books().enter(claim, self.context.footprint(machine));
         }
     }

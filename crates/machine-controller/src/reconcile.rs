@@ -7,7 +7,7 @@ use capve_controller::{
     Context, Finding, Object, claim, connection, events, ipam, is_paused, site_spec, translate,
 };
 use capve_site::Progress;
-use capve_vm::{Desired, Goal, Record, Stage};
+use capve_vm::{Binding, Desired, Goal, Stage};
 use kube::{ResourceExt, runtime::controller::Action};
 use tokio::time::Instant;
 
@@ -125,17 +125,17 @@ async fn drive(
     tracker: &mut Tracker,
 ) -> Result<Outcome, Finding> {
     let node_dead_since = tracker.node_dead_since.take();
-    let record = claim::of_machine(object)?;
+    let binding = claim::of_machine(object)?;
     let mut makings = None;
-    if object.is_deleting() || record.has_run() {
+    if object.is_deleting() || binding.has_run() {
         tracker.bootstrap = BootstrapCache::default();
     } else {
-        let is_born = record.claim().is_some_and(|claim| claim.stage > Stage::Claimed);
+        let is_born = binding.claim().is_some_and(|claim| claim.stage > Stage::Claimed);
         let bootstrap = tracker.bootstrap.get(context, object, relatives).await?;
         makings = Some(makings::gather(context, object, bootstrap, is_born).await?);
     }
     let (cluster, domain) =
-        (relatives.proxmox_cluster()?, whereabouts::home(object, relatives, &record)?);
+        (relatives.proxmox_cluster()?, whereabouts::home(object, relatives, &binding)?);
     let goal = match &makings {
         Some(makings) => {
             Goal::Provision(context.blueprint(object, cluster, &domain, makings.digest())?.into())
@@ -143,14 +143,14 @@ async fn drive(
         None if object.is_deleting() => {
             Goal::Delete(translate::teardown(object, context.instance_type(object).as_deref()))
         }
-        None => Goal::Keep {
+        None => Goal::Maintain {
             joined: relatives.has_joined(),
-            enrolment: translate::enrolment(&object.spec, &domain),
+            ha: translate::ha_spec(&object.spec, &domain),
         },
     };
-    let seed_removable = match (&makings, &record) {
+    let seed_removable = match (&makings, &binding) {
         (Some(makings), _) => makings.bootstrap.is_cloud_config(),
-        (None, Record::Uuid(_)) => {
+        (None, Binding::Uuid(_)) => {
             let bootstrap = tracker.bootstrap.get(context, object, relatives).await;
             bootstrap.is_ok_and(|bootstrap| bootstrap.is_cloud_config())
         }
@@ -158,7 +158,7 @@ async fn drive(
     };
     let first_boot = match &makings {
         Some(makings) => Some(makings.network.clone()),
-        None if record.claim().is_some_and(|claim| claim.first_boot.is_some()) => None,
+        None if binding.claim().is_some_and(|claim| claim.first_boot.is_some()) => None,
         None => makings::network(context, object, true).await.ok(),
     };
     let first_boot = first_boot.map(|network| translate::first_boot::of_machine(object, &network));
@@ -176,7 +176,7 @@ async fn drive(
         domain: domain.name.clone(),
         may_be_enrolled: object.spec.high_availability.is_some(),
         concurrency: site_spec::concurrency(&domain.site),
-        ..claim::desired(context, object, record, goal)?
+        ..claim::desired(context, object, binding, goal)?
     };
     let mut keeper = MachineKeeper { context, object, relatives, makings };
     let report = Box::new(tracker.driver.advance(&site, want, &mut keeper).await);

@@ -11,7 +11,7 @@ use capve_api::{
 use capve_controller::{Conditions, Finding, Object, claim, progress};
 use capve_proxmox::Power;
 use capve_site::{Operation, Progress, Report};
-use capve_vm::Record;
+use capve_vm::Binding;
 use kube::ResourceExt;
 
 use crate::{guest::GuestReport, whereabouts::Whereabouts};
@@ -40,7 +40,7 @@ impl Outcome {
             Self::Paused => false,
             Self::Held(finding) => finding.is_fault(),
             Self::Driven { report, .. } => match &report.progress {
-                Progress::Blocked(obstacle) => Finding::from(obstacle).is_fault(),
+                Progress::Blocked(block_reason) => Finding::from(block_reason).is_fault(),
                 progress => matches!(progress, Progress::Failed(_)),
             },
         }
@@ -52,8 +52,8 @@ pub fn derive(object: &ProxmoxMachine, outcome: &Outcome) -> (ProxmoxMachineStat
     let mut status = object.status.clone().unwrap_or_default();
     let mut conditions = Conditions::new(status.conditions.clone(), object.metadata.generation);
     conditions.set_paused(matches!(outcome, Outcome::Paused));
-    let record = claim::of_machine(object);
-    let has_run = record.as_ref().map_or(true, Record::has_run);
+    let binding = claim::of_machine(object);
+    let has_run = binding.as_ref().map_or(true, Binding::has_run);
 
     let (report, finding) = match outcome {
         Outcome::Paused => return (finish(status, conditions), Vec::new()),
@@ -70,7 +70,7 @@ pub fn derive(object: &ProxmoxMachine, outcome: &Outcome) -> (ProxmoxMachineStat
 
     let vm = report.and_then(|report| report.vm.as_ref());
     let is_gone = report.is_some_and(Report::is_gone);
-    if let Some(claim) = record.as_ref().ok().and_then(Record::claim) {
+    if let Some(claim) = binding.as_ref().ok().and_then(Binding::claim) {
         status.vm_id = Some(claim.vmid.get());
         if vm.is_some() || !has_run || status.node.is_none() {
             status.node = Some(vm.map_or(&claim.node, |vm| &vm.node).to_string());
@@ -110,7 +110,7 @@ pub fn derive(object: &ProxmoxMachine, outcome: &Outcome) -> (ProxmoxMachineStat
     let wants_ha = object.spec.high_availability.as_ref().is_some_and(|wish| wish.enabled);
     match (report, &finding) {
         _ if !wants_ha || object.is_deleting() => conditions.remove(ConditionType::HighlyAvailable),
-        (Some(Report { enrolment: Some(outcome), .. }), _) => {
+        (Some(Report { ha_status: Some(outcome), .. }), _) => {
             others
                 .push((ConditionType::HighlyAvailable, outcome.as_ref().err().map(Finding::from)));
         }
@@ -158,7 +158,7 @@ fn finding(object: &ProxmoxMachine, report: &Report, has_run: bool) -> Option<Fi
                 ),
             )
         }
-        Progress::Blocked(obstacle) => obstacle.into(),
+        Progress::Blocked(block_reason) => block_reason.into(),
         Progress::Failed(error) => error.into(),
         _ if object.is_deleting() => progress::deleting(report),
         Progress::Working(Some(Operation::ChangeHa)) => {

@@ -3,7 +3,7 @@
 use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::Reason};
 use capve_controller::{Domain, Finding, Object};
 use capve_site::Site;
-use capve_vm::{Record, Stage, Vm};
+use capve_vm::{Binding, Stage, Vm};
 
 use crate::relatives::Relatives;
 
@@ -18,11 +18,11 @@ pub struct Whereabouts {
 pub fn home(
     object: &ProxmoxMachine,
     relatives: &Relatives,
-    record: &Record,
+    binding: &Binding,
 ) -> Result<Domain, Finding> {
     let cluster = relatives.proxmox_cluster()?;
     let (status, outside) = (object.status.clone().unwrap_or_default(), Domain::outside(cluster));
-    match (record.claim(), &relatives.failure_domain) {
+    match (binding.claim(), &relatives.failure_domain) {
         (Some(claim), _) => match Domain::find(cluster, claim.domain.as_deref()) {
             // The claim names its Proxmox cluster, so looking in the wrong one does no harm. If the
             // domain was only renamed, the one that now has the VM's node takes its place.

@@ -164,7 +164,7 @@ fn names<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> String {
 }
 
 /// `rejected` as a failure if those are all the nodes, and otherwise as a warning.
-fn shortfall(
+fn check_rejections(
     topic: Topic,
     rejected: Vec<(&Node, Rejection)>,
     of: usize,
@@ -199,7 +199,9 @@ fn nodes(nodes: &[Node]) -> Vec<Check> {
     let rejected = nodes.iter().filter_map(|node| Some((node, node.unavailable.clone()?)));
     let fix = "no machine goes to such a node until that is put right".to_owned();
     let good = (!available.is_empty()).then(|| Check::ok(Topic::Nodes, names(available)));
-    good.into_iter().chain(shortfall(Topic::Nodes, rejected.collect(), nodes.len(), fix)).collect()
+    good.into_iter()
+        .chain(check_rejections(Topic::Nodes, rejected.collect(), nodes.len(), fix))
+        .collect()
 }
 
 fn storages(nodes: &[&Node], needs: &Needs) -> Vec<Check> {
@@ -254,7 +256,7 @@ fn storage(nodes: &[&Node], purpose: Purpose, named: &Option<StorageId>) -> Vec<
             },
         ));
     }
-    checks.extend(shortfall(Topic::Storage, rejected, nodes.len(), fix));
+    checks.extend(check_rejections(Topic::Storage, rejected, nodes.len(), fix));
     checks
 }
 
@@ -267,7 +269,7 @@ fn bridge(nodes: &[&Node], held: &Permissions, name: &str) -> Check {
     let rejected = lacking.map(|(node, _)| (*node, Rejection::NoBridge(name.to_owned())));
     let fix = role::paste_with(&format!("--bridge {name}"));
     let fix = format!("create it or name another, and {fix}; an SDN vnet is <zone>/{name}");
-    shortfall(Topic::Bridge, rejected.collect(), asked.len(), fix)
+    check_rejections(Topic::Bridge, rejected.collect(), asked.len(), fix)
         .unwrap_or_else(|| Check::ok(Topic::Bridge, name))
 }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use capve_api::conditions::Reason;
 use capve_proxmox::{Error, HaConfig, Permissions};
 use capve_site::Site;
-use capve_vm::{Blueprint, Shortfall};
+use capve_vm::{Blueprint, HaLimitation};
 
 use crate::{Check, MachineSet, Topic, role};
 
@@ -46,19 +46,19 @@ pub async fn check(
             let group = ha_group.as_ref().and_then(|name| config.node_rule(name));
             let has_own_rule = group.is_none() && !request.wishes.node_lists.is_empty();
             if !rule.is_in_force() {
-                checks.push(warning(&set.name, Shortfall::NotInForce(rule.id.clone())));
+                checks.push(warning(&set.name, HaLimitation::NotInForce(rule.id.clone())));
             } else if let Some(group) = group.filter(|group| group.has_priorities()) {
-                checks.push(warning(&set.name, Shortfall::Prioritized(group.id.clone())));
+                checks.push(warning(&set.name, HaLimitation::Prioritized(group.id.clone())));
             } else if has_own_rule && rule.keeps_together() {
-                checks.push(warning(&set.name, Shortfall::NotTogether(rule.id.clone())));
+                checks.push(warning(&set.name, HaLimitation::NotTogether(rule.id.clone())));
             }
         }
     }
     Ok(checks)
 }
 
-fn warning(subject: &str, shortfall: Shortfall) -> Check {
-    let message = shortfall.to_string();
+fn warning(subject: &str, limitation: HaLimitation) -> Check {
+    let message = limitation.to_string();
     let (problem, fix) = message.rsplit_once("; ").unwrap_or((&message, ""));
     Check::warning(Topic::Ha, format!("{subject}: {problem}"), fix)
 }
@@ -72,7 +72,9 @@ fn group(name: &str, config: &HaConfig) -> Check {
             format!("there is no HA group or node affinity rule {name}"),
             "make it, or correct highAvailability.group",
         ),
-        Some(rule) if !rule.is_in_force() => warning(name, Shortfall::NotInForce(rule.id.clone())),
+        Some(rule) if !rule.is_in_force() => {
+            warning(name, HaLimitation::NotInForce(rule.id.clone()))
+        }
         Some(rule) if rule.has_priorities() && config.has_rules => Check::warning(
             Topic::Ha,
             format!(

@@ -35,7 +35,7 @@ pub struct SourceCopy {
     /// `None` for a volume.
     pub template: Option<VmId>,
     /// Why a template cannot be cloned. Its disk can still be copied on its own node.
-    pub hindrance: Option<String>,
+    pub clone_blocker: Option<String>,
     /// A template's `cpu`, which its VMs inherit.
     pub cpu: Option<String>,
     /// The size of a template's other disks, whose copies go where the root disk does.
@@ -50,11 +50,11 @@ impl SourceCopy {
         }
         let reachable =
             copies.iter().filter(|copy| copy.is_shared && node.storage(&copy.storage).is_some());
-        let best = reachable.min_by_key(|copy| copy.hindrance.is_some());
+        let best = reachable.min_by_key(|copy| copy.clone_blocker.is_some());
         best.ok_or(Rejection::NoSource)?.clonable()
     }
 
     pub(crate) fn clonable(&self) -> Result<&Self, Rejection> {
-        self.hindrance.clone().map_or(Ok(self), |why| Err(Rejection::NotClonable(why)))
+        self.clone_blocker.clone().map_or(Ok(self), |why| Err(Rejection::NotClonable(why)))
     }
 }

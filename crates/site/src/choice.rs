@@ -37,9 +37,9 @@ impl Site {
     /// Whether a VM that is or may be that of `want`, which has no claim, is here.
     pub async fn may_have_vm_of(&self, want: &Desired) -> Result<bool, Error> {
         patiently(async {
-            let standing = self.standing(SETTINGS_LIFE).await?;
-            let found = self.search_likely(want, standing.site, POLL_INTERVAL).await?;
-            if found.vm.is_none() && !standing.quorate {
+            let site_status = self.status(SETTINGS_LIFE).await?;
+            let found = self.search_likely(want, site_status.site, POLL_INTERVAL).await?;
+            if found.vm.is_none() && !site_status.quorate {
                 return Err(Error::NoQuorum);
             }
             let is_unknown = found.unread.is_some() && want.existing_vm != ExistingVm::Ignore;
@@ -50,8 +50,8 @@ impl Site {
 
     pub async fn offer(&self, blueprint: &Blueprint) -> Result<Offer, Error> {
         patiently(async {
-            let (standing, request) =
-                (self.standing(SETTINGS_LIFE).await?, self.request_for(blueprint).await?);
+            let (site_status, request) =
+                (self.status(SETTINGS_LIFE).await?, self.request_for(blueprint).await?);
             let inventory = self.inventory(POLL_INTERVAL).await?;
             let mut nodes = tally::nodes(&inventory, &*self.permissions().await?);
             if !request.devices.is_empty() {
@@ -59,10 +59,10 @@ impl Site {
             }
             let available = nodes.iter_mut().filter(|node| node.unavailable.is_none());
             join_all(available.map(|node| self.ask_bridges(node))).await;
-            for node in nodes.iter_mut().filter(|_| !standing.quorate) {
+            for node in nodes.iter_mut().filter(|_| !site_status.quorate) {
                 node.unavailable = Some(Rejection::Silent("there is no quorum".to_owned()));
             }
-            Ok(Offer { site: standing.site, inventory, nodes, request })
+            Ok(Offer { site: site_status.site, inventory, nodes, request })
         })
         .await
     }

@@ -41,7 +41,7 @@ impl Site {
     ) -> Result<Arc<HashMap<NodeName, Vec<Devices>>>, Error> {
         let inventory = self.inventory(POLL_INTERVAL).await?;
         let mappings = self.mappings().await?;
-        let site = self.standing(SETTINGS_LIFE).await?.site;
+        let site = self.status(SETTINGS_LIFE).await?.site;
         let mut taken = HashMap::<_, Vec<Devices>>::new();
         let strangers = inventory.vms.values().filter(|vm| {
             vm.power() != Some(Power::Stopped)

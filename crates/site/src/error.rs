@@ -14,7 +14,7 @@ pub enum Operation {
     BuildBase,
     UploadSeed,
     Create,
-    Fit,
+    ConfigureClone,
     ImportSeed,
     MoveDisk,
     AttachKept,
@@ -34,7 +34,7 @@ impl fmt::Display for Operation {
             Self::UploadSeed => "uploading the seed",
             Self::Create => "creating the VM",
             Self::BuildBase => "building the base template",
-            Self::Fit => "setting the clone up",
+            Self::ConfigureClone => "setting the clone up",
             Self::ImportSeed => "putting the seed on a disk of the VM's own",
             Self::MoveDisk => "moving the disk to its storage",
             Self::AttachKept => "adding a disk that is to be kept",
@@ -69,7 +69,7 @@ pub enum Error {
     NoFit(#[from] NoFit),
     #[error(transparent)]
     Source(#[from] SourceError),
-    #[error("{}", capve_vm::Obstacle::NoQuorum)]
+    #[error("{}", capve_vm::BlockReason::NoQuorum)]
     NoQuorum,
     #[error(
         "the disk {volume} is attached to VM {vmid} too, so it is left as it is; detach it from one of the two, or give the entry another name for a new disk"

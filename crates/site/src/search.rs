@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use capve_proxmox::{Error, Fingerprint, GuestEntry, NodeName, VmConfig, VmId};
 use capve_scheduler::default_vmids;
-use capve_vm::{Claim, Desired, ExistingVm, Goal, Identity, OwnerLine, Record, Vm};
+use capve_vm::{Binding, Claim, Desired, ExistingVm, Goal, Identity, OwnerLine, Vm};
 use tokio::time::Instant;
 
 use crate::{Site, inventory::Inventory, watch::POLL_INTERVAL};
@@ -31,12 +31,12 @@ impl Site {
         site: Fingerprint,
         since: Instant,
     ) -> Result<Found, Error> {
-        match want.record {
-            Record::Adoptee { vmid, .. } => {
+        match want.binding {
+            Binding::Adoptee { vmid, .. } => {
                 let inventory = self.inventory(Duration::ZERO).await?;
                 self.read_found(Vec::from_iter(inventory.vms.get(&vmid))).await
             }
-            Record::Uuid(_) => self.search_by_uuid(want, site, since).await,
+            Binding::Uuid(_) => self.search_by_uuid(want, site, since).await,
             _ => self.search_likely(want, site, POLL_INTERVAL).await,
         }
     }

@@ -12,7 +12,7 @@ use capve_proxmox::{
     StorageConfig, Version, VmConfig, VmId,
 };
 use capve_scheduler::{Devices, Scheduler, Snapshot};
-use capve_vm::{Standing, Vm};
+use capve_vm::{SiteStatus, Vm};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -80,7 +80,7 @@ pub struct Site {
     pub(crate) front: Mutex<Option<Front>>,
     storage_configs: Cached<Arc<Vec<StorageConfig>>>,
     inventory: Cached<Arc<Inventory>>,
-    standing: Cached<Standing>,
+    site_status: Cached<SiteStatus>,
     version: Cached<Version>,
     permissions: Cached<Arc<Permissions>>,
     mappings: Cached<Vec<PciMapping>>,
@@ -111,7 +111,7 @@ impl Site {
             storage_configs: Cached::default(),
             mappings: Cached::default(),
             inventory: Cached::default(),
-            standing: Cached::default(),
+            site_status: Cached::default(),
             version: Cached::default(),
             permissions: Cached::default(),
             bridges: Mutex::default(),
@@ -163,16 +163,16 @@ impl Site {
         self.inventory.get(max_age, fetch).await
     }
 
-    pub(crate) async fn standing(&self, max_age: Duration) -> Result<Standing, Error> {
+    pub(crate) async fn status(&self, max_age: Duration) -> Result<SiteStatus, Error> {
         let fetch = async {
             let front = self.client.front().await?;
             let Front { node, quorate, .. } = self.front.lock().insert(front).clone();
             if !quorate {
                 self.link.note_failure();
             }
-            Ok(Standing { site: self.client.cluster_ca(&node).await?, quorate })
+            Ok(SiteStatus { site: self.client.cluster_ca(&node).await?, quorate })
         };
-        self.standing.get(max_age, fetch).await
+        self.site_status.get(max_age, fetch).await
     }
 
     pub(crate) async fn permissions(&self) -> Result<Arc<Permissions>, Error> {

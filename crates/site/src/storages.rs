@@ -9,7 +9,7 @@ use crate::Site;
 impl Site {
     /// The Proxmox cluster that answers just now.
     pub async fn identity(&self) -> Result<Fingerprint, Error> {
-        Ok(self.standing(Duration::ZERO).await?.site)
+        Ok(self.status(Duration::ZERO).await?.site)
     }
 
     /// `None` if there is no such storage.

@@ -32,9 +32,9 @@ impl Site {
     }
 
     pub async fn survey(&self) -> Result<Survey, Error> {
-        let standing = match self.standing(SETTINGS_LIFE).await {
+        let site_status = match self.status(SETTINGS_LIFE).await {
             Err(Error::Forbidden(_)) => None,
-            standing => Some(standing?),
+            site_status => Some(site_status?),
         };
         let inventory = self.inventory(SETTINGS_LIFE).await?;
         let permissions = self.permissions().await?;
@@ -44,12 +44,12 @@ impl Site {
         let take = |book: &mut Book| {
             tally::snapshot(tally::nodes(&inventory, &permissions), &inventory, book, &[])
         };
-        let (_, snapshot) = surveyed.get_or_insert_with(|| match standing {
-            Some(standing) => (basis, self.commons.books.with(standing.site, take)),
+        let (_, snapshot) = surveyed.get_or_insert_with(|| match site_status {
+            Some(site_status) => (basis, self.commons.books.with(site_status.site, take)),
             None => (basis, take(&mut Book::default())),
         });
         Ok(Survey {
-            quorate: standing.map(|standing| standing.quorate),
+            quorate: site_status.map(|site_status| site_status.quorate),
             snapshot: snapshot.clone(),
             permissions,
             is_root: self.is_root(),

@@ -84,7 +84,7 @@ impl Site {
             let inventory = self.inventory(POLL_INTERVAL / 2).await.ok();
             // A claim learns a new CA only by finding its VM under it, so that must not wait.
             let ca = match inventory {
-                Some(_) => self.standing(CA_INTERVAL).await.ok().map(|standing| standing.site),
+                Some(_) => self.status(CA_INTERVAL).await.ok().map(|site_status| site_status.site),
                 None => None,
             };
             let mut watches = self.watches.0.lock();

@@ -11,7 +11,7 @@ use capve_controller::{
     translate::{self, Surroundings},
 };
 use capve_site::Progress;
-use capve_vm::{Desired, Goal, Record};
+use capve_vm::{Binding, Desired, Goal};
 use kube::runtime::controller::Action;
 
 use crate::{
@@ -70,8 +70,8 @@ async fn pass(cached: &ProxmoxVM, vms: &Vms) -> kube::Result<Action> {
         && !abandon::is_record_keeper(&object)
         && outcome.is_stuck()
     {
-        let record = record(&object).unwrap_or(Record::Nothing);
-        abandon::hand_over(&vms.context, &with_adoption(&object, &record)).await?;
+        let binding = binding(&object).unwrap_or(Binding::Nothing);
+        abandon::hand_over(&vms.context, &with_adoption(&object, &binding)).await?;
         object.set_finalizer(&context.client, keys::VM_FINALIZER, false).await?;
         return Ok(Action::await_change());
     }
@@ -83,21 +83,21 @@ async fn pass(cached: &ProxmoxVM, vms: &Vms) -> kube::Result<Action> {
     Ok(retry_after.map_or(Action::await_change(), Action::requeue))
 }
 
-fn record(object: &ProxmoxVM) -> Result<Record, Finding> {
+fn binding(object: &ProxmoxVM) -> Result<Binding, Finding> {
     Ok(match (claim::stored(object)?, &object.spec.adopt) {
-        (Some(claim), _) => Record::Claim(claim.into()),
-        (None, Some(wish)) => Record::Adoptee {
+        (Some(claim), _) => Binding::Claim(claim.into()),
+        (None, Some(wish)) => Binding::Adoptee {
             vmid: translate::vm::vmid("adopt.vmID", wish.vm_id)?,
             name: wish.name.clone(),
         },
-        (None, None) => Record::Nothing,
+        (None, None) => Binding::Nothing,
     })
 }
 
 /// The object as it is to be read. An adopted VM stays one, even if `adopt` has left the spec.
-fn with_adoption(object: &ProxmoxVM, record: &Record) -> ProxmoxVM {
+fn with_adoption(object: &ProxmoxVM, binding: &Binding) -> ProxmoxVM {
     let mut object = object.clone();
-    if record.claim().is_some_and(|claim| claim.adopted) {
+    if binding.claim().is_some_and(|claim| claim.adopted) {
         object.spec.adopt.get_or_insert_default();
     }
     object
@@ -108,11 +108,11 @@ async fn drive(
     object: &mut ProxmoxVM,
     tracker: &mut Tracker,
 ) -> Result<Driven, Finding> {
-    let record = record(object)?;
-    let read = with_adoption(object, &record);
+    let binding = binding(object)?;
+    let read = with_adoption(object, &binding);
     // A spec that cannot be used must not keep its object from going.
     let target = (!read.is_deleting()).then(|| translate::vm::target(&read)).transpose()?;
-    let is_unmade = !(read.is_deleting() || record.has_run());
+    let is_unmade = !(read.is_deleting() || binding.has_run());
     let makings = if is_unmade { gather(context, &read).await? } else { None };
     let around = Surroundings {
         installation: &context.scope.installation,
@@ -136,7 +136,7 @@ async fn drive(
         } else if read.is_deleting() {
             Goal::Delete(translate::vm::teardown(&read))
         } else {
-            Goal::Keep { joined: false, enrolment: None }
+            Goal::Maintain { joined: false, ha: None }
         };
         Ok(Desired {
             seed_removable,
@@ -144,10 +144,10 @@ async fn drive(
             domain: Some(entry.name.clone()),
             concurrency: site_spec::concurrency(&entry.site),
             target: target.clone().map(Box::new),
-            ..claim::desired(context, &read, record.clone(), goal)?
+            ..claim::desired(context, &read, binding.clone(), goal)?
         })
     };
-    let home = match record.claim() {
+    let home = match binding.claim() {
         Some(claim) => home::of_claim(context, &read, claim).await?,
         None => home::find(context, &read, want_at).await?,
     };

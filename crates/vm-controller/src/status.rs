@@ -11,7 +11,7 @@ use capve_api::{
 use capve_controller::{Conditions, Finding, Object, progress};
 use capve_proxmox::Power;
 use capve_site::{Progress, Report};
-use capve_vm::{Difference, Obstacle, Vm};
+use capve_vm::{BlockReason, Difference, Vm};
 
 /// A guest chooses how many addresses it reports.
 const ADDRESS_LIMIT: usize = 256;
@@ -30,7 +30,7 @@ impl Outcome {
             Self::Paused => false,
             Self::Held(finding) => finding.is_fault(),
             Self::Driven(driven) => match &driven.report.progress {
-                Progress::Blocked(obstacle) => Finding::from(obstacle).is_fault(),
+                Progress::Blocked(block_reason) => Finding::from(block_reason).is_fault(),
                 progress => matches!(progress, Progress::Failed(_)),
             },
         }
@@ -110,7 +110,7 @@ pub fn derive(object: &ProxmoxVM, outcome: &Outcome) -> (ProxmoxVMStatus, Vec<Fi
 fn work_left(object: &ProxmoxVM, report: &Report) -> Option<Finding> {
     Some(match &report.progress {
         Progress::Settled => return None,
-        Progress::Blocked(Obstacle::Missing) => Finding::new(
+        Progress::Blocked(BlockReason::Missing) => Finding::new(
             Reason::VMMissing,
             format_args!(
                 "no VM of this name has the SMBIOS UUID {}, and none is ever made again; restore it under any VMID, or put that UUID or its name back. For a new VM, delete this object and apply it anew, with no annotation {}",
@@ -118,7 +118,7 @@ fn work_left(object: &ProxmoxVM, report: &Report) -> Option<Finding> {
                 keys::CLAIM
             ),
         ),
-        Progress::Blocked(obstacle) => obstacle.into(),
+        Progress::Blocked(block_reason) => block_reason.into(),
         Progress::Failed(error) => error.into(),
         _ if object.is_deleting() => progress::deleting(report),
         _ if report.started_claim().is_some() => progress::updating("the config or power", report),

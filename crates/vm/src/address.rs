@@ -93,7 +93,7 @@ impl Desired {
     /// The addresses that a person or a pool has chosen for a VM that is yet to be made, and that
     /// its claim does not have yet. A MAC address that follows from the UUID is no one else's.
     pub fn new_addresses(&self, site: Fingerprint) -> Vec<AddressUse> {
-        let claimed = self.record.claim().map(Claim::addresses).unwrap_or_default();
+        let claimed = self.binding.claim().map(Claim::addresses).unwrap_or_default();
         let is_chosen = |address: Address| match address {
             Address::Ip(_) => true,
             Address::Mac(mac) => self.nics().iter().any(|nic| nic.mac == Some(mac)),
@@ -105,10 +105,10 @@ impl Desired {
 
     /// The addresses that its VM, which is `vm` if it exists, is to have on `site`.
     pub fn addresses(&self, site: Fingerprint, vm: Option<&Vm>) -> Vec<AddressUse> {
-        let (claim, vm) = (self.record.claim(), self.made_vm(vm));
+        let (claim, vm) = (self.binding.claim(), self.made_vm(vm));
         let mut nics = self.planned_nics();
         if let (Some(claim), Some(vm)) = (claim, vm) {
-            let target = self.target.as_ref().filter(|it| it.corrects || !self.record.has_run());
+            let target = self.target.as_ref().filter(|it| it.corrects || !self.binding.has_run());
             nics = match target {
                 Some(target) if !target.nics.is_empty() => {
                     let bound = claim.bind_nics(&target.nics, &vm.config);

@@ -177,7 +177,7 @@ impl Blueprint {
     }
 
     /// What a clone with the `present` config and the disk `root` is yet to get, but for its description.
-    pub(crate) fn fittings(
+    pub(crate) fn clone_config(
         &self,
         claim: &Claim,
         storages: &Storages,

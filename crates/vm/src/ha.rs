@@ -16,7 +16,7 @@ const APART: &str = "apart=";
 
 /// What the owner asks for.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Enrolment {
+pub struct HaSpec {
     /// Where a failover may go; `None` is anywhere.
     pub nodes: Option<BTreeSet<NodeName>>,
     /// The administrator's group or node rule, which takes the place of `nodes`.
@@ -27,7 +27,7 @@ pub struct Enrolment {
     pub apart: Vec<String>,
 }
 
-/// What was read for an enrolment.
+/// What was read for an HA spec.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct HaView {
     pub config: Arc<HaConfig>,
@@ -38,7 +38,7 @@ pub struct HaView {
 
 /// Why HA would not do all that was asked. Each message says what would help.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Shortfall {
+pub enum HaLimitation {
     #[error("it is off, and enrolling it would start it")]
     Off,
     #[error("someone else has enrolled it, and that is left as it is; remove their HA resource")]
@@ -73,7 +73,7 @@ pub enum Shortfall {
 
 /// What keeps a VM to certain nodes.
 #[derive(Debug, PartialEq)]
-pub(crate) enum Bound<'a> {
+pub(crate) enum HaNodeRestriction<'a> {
     Free,
     Own(BTreeSet<NodeName>),
     Administrators(&'a str),
@@ -102,9 +102,9 @@ impl HaView {
     }
 }
 
-impl Enrolment {
+impl HaSpec {
     /// Proxmox moves a VM whatever its storage, and it would not start without these.
-    fn tie(&self, claim: &Claim, vm: &Vm, view: &HaView) -> Option<Shortfall> {
+    fn local_dependency(&self, claim: &Claim, vm: &Vm, view: &HaView) -> Option<HaLimitation> {
         let is_local = |volume: &VolumeId| !view.shared_storages.contains_key(&volume.storage);
         let seed = claim.seed_volumes();
         // A CSI driver's volumes come and go unseen.
@@ -118,61 +118,70 @@ impl Enrolment {
         let seed = seed.into_iter().find(is_local).filter(|_| claim.is_seed_attached(&vm.config));
         match (disk, seed) {
             (None, Some(_)) if claim.seed_form() != Some(SeedForm::Cappx) => {
-                Some(Shortfall::LocalSeed)
+                Some(HaLimitation::LocalSeed)
             }
-            (disk, seed) => disk.or(seed).map(Shortfall::LocalVolume),
+            (disk, seed) => disk.or(seed).map(HaLimitation::LocalVolume),
         }
     }
 
-    pub(crate) fn bound(&self, claim: &Claim, vm: &Vm, view: &HaView) -> Bound<'_> {
-        let here = || Bound::Own([vm.node.clone()].into());
+    pub(crate) fn restriction(
+        &self,
+        claim: &Claim,
+        vm: &Vm,
+        view: &HaView,
+    ) -> HaNodeRestriction<'_> {
+        let here = || HaNodeRestriction::Own([vm.node.clone()].into());
         let reaches = vm.config.volumes().filter_map(|it| view.shared_storages.get(&it.storage));
         let nodes = reaches.chain(&self.nodes).fold(view.nodes.clone(), |all, some| &all & some);
         match &self.group {
-            _ if self.tie(claim, vm, view).is_some() => here(),
-            Some(group) => Bound::Administrators(group),
+            _ if self.local_dependency(claim, vm, view).is_some() => here(),
+            Some(group) => HaNodeRestriction::Administrators(group),
             None if nodes.is_empty() => here(),
-            None if self.nodes.is_none() && nodes == view.nodes => Bound::Free,
-            None => Bound::Own(nodes),
+            None if self.nodes.is_none() && nodes == view.nodes => HaNodeRestriction::Free,
+            None => HaNodeRestriction::Own(nodes),
         }
     }
 
     /// Why Proxmox would refuse it as a member of the resource affinity `rule`, or of one of ours.
     pub(crate) fn conflict(
-        bound: &Bound,
+        restriction: &HaNodeRestriction,
         rule: Option<&HaRule>,
         config: &HaConfig,
-    ) -> Option<Shortfall> {
-        match bound {
-            Bound::Administrators(name) if config.has_rules => {
+    ) -> Option<HaLimitation> {
+        match restriction {
+            HaNodeRestriction::Administrators(name) if config.has_rules => {
                 let group =
                     config.node_rule(name).filter(|it| it.is_in_force() && it.has_priorities());
-                group.map(|group| Shortfall::Prioritized(group.id.clone()))
+                group.map(|group| HaLimitation::Prioritized(group.id.clone()))
             }
-            Bound::Own(_) => rule
+            HaNodeRestriction::Own(_) => rule
                 .filter(|it| it.keeps_together())
-                .map(|it| Shortfall::NotTogether(it.id.clone())),
+                .map(|it| HaLimitation::NotTogether(it.id.clone())),
             _ => None,
         }
     }
 
-    fn rule_shortfall(&self, bound: &Bound, config: &HaConfig) -> Option<Shortfall> {
+    fn rule_limitation(
+        &self,
+        restriction: &HaNodeRestriction,
+        config: &HaConfig,
+    ) -> Option<HaLimitation> {
         let rules = Vec::from_iter(self.rules.iter().filter_map(|name| config.rule(name)));
         let group = self.group.as_ref().and_then(|name| config.node_rule(name));
         if let Some(rule) = group.iter().chain(&rules).find(|rule| !rule.is_in_force()) {
-            return Some(Shortfall::NotInForce(rule.id.clone()));
+            return Some(HaLimitation::NotInForce(rule.id.clone()));
         }
         let mut wanted = rules.into_iter().map(Some).chain(self.apart.iter().map(|_| None));
-        wanted.find_map(|rule| Self::conflict(bound, rule, config))
+        wanted.find_map(|rule| Self::conflict(restriction, rule, config))
     }
 
     /// It names all that the resource has joined, so that a change to any of it shows.
-    pub(crate) fn comment(&self, claim: &Claim, bound: &Bound) -> String {
+    pub(crate) fn comment(&self, claim: &Claim, restriction: &HaNodeRestriction) -> String {
         let mut words = vec![claim.ha_name()];
-        words.extend(match bound {
-            Bound::Free => None,
-            Bound::Own(_) => Some("restricted".to_owned()),
-            Bound::Administrators(group) => Some(format!("group={group}")),
+        words.extend(match restriction {
+            HaNodeRestriction::Free => None,
+            HaNodeRestriction::Own(_) => Some("restricted".to_owned()),
+            HaNodeRestriction::Administrators(group) => Some(format!("group={group}")),
         });
         words.extend(self.rules.iter().map(|rule| format!("rule={rule}")));
         words.extend(self.apart.iter().map(|group| format!("{APART}{group}")));
@@ -180,25 +189,25 @@ impl Enrolment {
     }
 
     /// For a VM for which there is nothing more to do.
-    pub fn shortfall(&self, claim: &Claim, vm: &Vm, view: &HaView) -> Option<Shortfall> {
+    pub fn limitation(&self, claim: &Claim, vm: &Vm, view: &HaView) -> Option<HaLimitation> {
         let Some(resource) = view.config.resource(&vm.vmid.sid()) else {
-            return Some(Shortfall::Off);
+            return Some(HaLimitation::Off);
         };
         let suspended = resource.state.clone().filter(|_| resource.is_suspended());
-        let bound = self.bound(claim, vm, view);
-        let (choice, is_own) = match &bound {
-            Bound::Own(nodes) => (nodes.len(), true),
+        let restriction = self.restriction(claim, vm, view);
+        let (choice, is_own) = match &restriction {
+            HaNodeRestriction::Own(nodes) => (nodes.len(), true),
             _ => (view.nodes.len(), false),
         };
         let overruled = (view.config.node_rule_of(&resource.sid))
             .filter(|rule| is_own && !rule.id.ends_with(&claim.ha_name()));
         let crowded = self.apart.iter().find(|group| view.apart(group).len() > view.nodes.len());
-        ((!claim.owns_resource(resource)).then_some(Shortfall::EnrolledByHand))
-            .or(suspended.map(Shortfall::Suspended))
-            .or(overruled.map(|rule| Shortfall::Overruled(rule.id.clone())))
-            .or(self.tie(claim, vm, view))
-            .or((choice < 2).then_some(Shortfall::NoOtherNode))
-            .or(self.rule_shortfall(&bound, &view.config))
-            .or(crowded.cloned().map(Shortfall::NotApart))
+        ((!claim.owns_resource(resource)).then_some(HaLimitation::EnrolledByHand))
+            .or(suspended.map(HaLimitation::Suspended))
+            .or(overruled.map(|rule| HaLimitation::Overruled(rule.id.clone())))
+            .or(self.local_dependency(claim, vm, view))
+            .or((choice < 2).then_some(HaLimitation::NoOtherNode))
+            .or(self.rule_limitation(&restriction, &view.config))
+            .or(crowded.cloned().map(HaLimitation::NotApart))
     }
 }

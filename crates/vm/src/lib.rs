@@ -32,7 +32,7 @@ pub use claim::{Claim, ClaimError, Stage};
 pub use disk::{DataDisk, DiskSize, ROOT_DISK};
 pub use drift::Difference;
 pub use first_boot::{FirstBoot, FirstBootField, GuestNic, StaticAddress};
-pub use ha::{Enrolment, HaView, Shortfall};
+pub use ha::{HaLimitation, HaSpec, HaView};
 pub use identity::{
     CloneMark, Identity, Owner, is_made_by, provider_id, uuid_for, uuid_of_provider_id,
 };
@@ -45,8 +45,8 @@ pub use plan::plan;
 pub use seed::{SEED_DRIVE, SeedFile, SeedForm, SeedRecord};
 pub use source::{Origin, Source, TemplateSelector};
 pub use state::{
-    Concurrency, Desired, DiskEntry, Disposal, ExistingVm, Goal, Observed, Record, SeedState,
-    Standing, Teardown, Vm,
+    Binding, Concurrency, Desired, DiskEntry, Disposal, ExistingVm, Goal, Observed, SeedState,
+    SiteStatus, Teardown, Vm,
 };
-pub use step::{Obstacle, Step, Write};
+pub use step::{BlockReason, Step, Write};
 pub use target::{ISO_DRIVE, Managed, Target, TargetDisk};

@@ -47,7 +47,7 @@ pub struct NicRecord {
 }
 
 /// A test of whether a NIC of the spec is the one that a VM has.
-type Sign<'a> = dyn Fn(&Nic, &NicRecord) -> bool + 'a;
+type NicMatcher<'a> = dyn Fn(&Nic, &NicRecord) -> bool + 'a;
 
 pub(crate) fn nic_key(slot: usize) -> String {
     format!("net{slot}")
@@ -146,14 +146,14 @@ impl Claim {
             is_ours(record) && network_of(&settings) == record.network
         };
         // The surest sign comes first. A name that is new on a dropped NIC's network renames that.
-        let signs: [&Sign; 4] = [
+        let matchers: [&NicMatcher; 4] = [
             &|nic, record| record.mac == self.mac_for(nic),
             &|nic, record| shares_network(nic, record) && nic.slot == record.slot,
             &shares_network,
             &|nic, record| is_open && record.name.is_none() && nic.slot == record.slot,
         ];
         let is_taken = |record: &NicRecord| wanted.iter().any(|nic| record.is_named(&nic.name));
-        for is_it in signs {
+        for is_it in matchers {
             for nic in wanted {
                 if !found.iter().any(|record| record.is_named(&nic.name))
                     && let Some(record) =

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    AddressConflict, Blueprint, Claim, CloneMark, Enrolment, FirstBoot, HaView, Identity, Nic,
+    AddressConflict, Blueprint, Claim, CloneMark, FirstBoot, HaSpec, HaView, Identity, Nic,
     NicRecord, Origin, Owner, OwnerLine, SeedFile, SeedForm, Stage, Target, disk::marked_name,
     seed::has_seed_disk, uuid_for,
 };
@@ -22,7 +22,7 @@ pub struct Desired {
     /// The installation that this manager is.
     pub installation: String,
     pub existing_vm: ExistingVm,
-    pub record: Record,
+    pub binding: Binding,
     pub goal: Goal,
     /// Whether the guest is known to do without its seed after its first boot. The claim may know too.
     pub seed_removable: bool,
@@ -49,13 +49,19 @@ pub enum ExistingVm {
 
 impl Desired {
     /// For the object `owner` with the UID `uid`. All else has its default.
-    pub fn new(owner: Owner, uid: String, installation: &str, record: Record, goal: Goal) -> Self {
+    pub fn new(
+        owner: Owner,
+        uid: String,
+        installation: &str,
+        binding: Binding,
+        goal: Goal,
+    ) -> Self {
         Self {
             owner,
             uid,
             installation: installation.to_owned(),
             existing_vm: ExistingVm::Wait,
-            record,
+            binding,
             goal,
             seed_removable: false,
             domain: None,
@@ -68,10 +74,10 @@ impl Desired {
 
     /// The UUID of the owner's VM; if it has none, of the one that it would make.
     pub fn uuid(&self) -> Uuid {
-        match &self.record {
-            Record::Claim(claim) => claim.uuid,
-            Record::Uuid(uuid) => *uuid,
-            Record::Nothing | Record::Adoptee { .. } => uuid_for(&self.installation, &self.uid),
+        match &self.binding {
+            Binding::Claim(claim) => claim.uuid,
+            Binding::Uuid(uuid) => *uuid,
+            Binding::Nothing | Binding::Adoptee { .. } => uuid_for(&self.installation, &self.uid),
         }
     }
 
@@ -115,7 +121,7 @@ impl Desired {
 
     /// The MAC addresses that the seed is to name, in the order of the spec's NICs.
     pub fn macs(&self, vm: Option<&Vm>) -> Vec<Mac> {
-        match (self.made_vm(vm), self.record.claim(), &self.target) {
+        match (self.made_vm(vm), self.binding.claim(), &self.target) {
             (Some(vm), Some(claim), Some(target)) => {
                 claim.bind_nics(&target.nics, &vm.config).iter().filter_map(|nic| nic.mac).collect()
             }
@@ -127,7 +133,7 @@ impl Desired {
 
     /// `vm`, if it is the owner's and has its own NICs. An unfinished clone has its template's.
     pub(crate) fn made_vm<'a>(&self, vm: Option<&'a Vm>) -> Option<&'a Vm> {
-        let claim = self.record.claim()?;
+        let claim = self.binding.claim()?;
         vm.filter(|vm| {
             let is_unfinished =
                 claim.stage == Stage::Claimed && CloneMark::on(&vm.config).is_some();
@@ -137,10 +143,10 @@ impl Desired {
 
     /// What the guest of the made `vm` with `nics` was given; or will be, while its seed can change.
     pub(crate) fn first_boot_for(&self, nics: &[NicRecord], vm: Option<&Vm>) -> Option<FirstBoot> {
-        let recorded = self.record.claim().and_then(|claim| claim.first_boot.clone());
+        let recorded = self.binding.claim().and_then(|claim| claim.first_boot.clone());
         let wanted = self.first_boot.as_ref().map(|wanted| wanted.given_to(nics));
         let is_final = |vm: &&Vm| {
-            self.record.has_run() || vm.power != Power::Stopped || has_seed_disk(&vm.config)
+            self.binding.has_run() || vm.power != Power::Stopped || has_seed_disk(&vm.config)
         };
         match vm.filter(is_final) {
             Some(vm) => recorded.or_else(|| Some(wanted?.with_addresses_of(&vm.config, nics))),
@@ -156,14 +162,14 @@ impl Desired {
     pub fn asks_no_more_than(&self, earlier: &Self) -> bool {
         let is_handed_on = matches!(
             (&earlier.goal, &self.goal),
-            (Goal::Provision(_), Goal::Keep { joined: false, enrolment: None })
+            (Goal::Provision(_), Goal::Maintain { joined: false, ha: None })
         );
         let is_done = |claim: &Claim| claim.stage == Stage::Started && !claim.enrolled;
         self == earlier
             || (is_handed_on
                 && self.target.is_none()
-                && self.record == earlier.record
-                && self.record.claim().is_some_and(is_done))
+                && self.binding == earlier.binding
+                && self.binding.claim().is_some_and(is_done))
     }
 }
 
@@ -182,7 +188,7 @@ impl Default for Concurrency {
 
 /// What the owner has written down about its VM.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Record {
+pub enum Binding {
     Nothing,
     /// A provider ID with no claim of this owner's. The VM counts as born.
     Uuid(Uuid),
@@ -194,7 +200,7 @@ pub enum Record {
     Claim(Box<Claim>),
 }
 
-impl Record {
+impl Binding {
     /// Whether the VM is past being provisioned.
     pub fn has_run(&self) -> bool {
         match self {
@@ -217,9 +223,9 @@ pub enum Goal {
     /// Make the VM and see it running; or, if it has a target, set up.
     Provision(Box<Blueprint>),
     /// Look after a VM that has run. Its seed is spent once its guest has `joined`.
-    Keep {
+    Maintain {
         joined: bool,
-        enrolment: Option<Box<Enrolment>>,
+        ha: Option<Box<HaSpec>>,
     },
     Delete(Teardown),
 }
@@ -228,7 +234,7 @@ impl Goal {
     /// Whether the files of the claim's seed are to go while its VM stays. `has_booted` tells whether
     /// the VM has run for long enough to have read them.
     pub fn retires_seed(&self, claim: &Claim, has_booted: bool) -> bool {
-        let Self::Keep { joined, .. } = self else { return false };
+        let Self::Maintain { joined, .. } = self else { return false };
         match claim.seed_form() {
             // CAPPX's guests take a boot with any other seed for a new instance.
             None | Some(SeedForm::Cappx) => false,
@@ -292,7 +298,7 @@ pub struct Observed {
     pub spare_volumes: Vec<(VolumeId, ByteSize)>,
     /// An address that the VM is to have, and that another of ours has.
     pub address_conflict: Option<AddressConflict>,
-    pub standing: Standing,
+    pub site_status: SiteStatus,
     pub seed: SeedState,
     /// The files of the seed that were seen to be deleted, or whose node or storage has been removed.
     pub seed_files_gone: Vec<SeedFile>,
@@ -302,16 +308,16 @@ pub struct Observed {
     pub seed_disk_storage: Option<StorageId>,
     /// How the VM can be made, once its source is ready.
     pub origin: Option<Origin>,
-    /// Whether a clone was seen to get its fittings.
-    pub is_fitted: bool,
+    /// Whether a clone was seen to get its own config.
+    pub is_clone_configured: bool,
     /// Whether the changes that are pending have outlasted a restart, so that another would not help.
     pub has_restarted: bool,
     /// Whether the last thing to fail, since it was settled, was a change to its config or disks.
     pub has_failed_to_correct: bool,
     /// Whether a create, or a change to the seed, went unanswered and could still take effect.
-    pub in_doubt: bool,
+    pub has_unconfirmed_write: bool,
     /// Whether that request may not even have arrived yet.
-    pub in_flight: bool,
+    pub has_write_in_flight: bool,
     /// Whether the claimed node, storages and VMID still suit a VM that is not made yet.
     pub placement_holds: bool,
     /// For a claim that is enrolled: the HA manager's config, or why that cannot be read.
@@ -333,7 +339,7 @@ pub struct Vm {
 
 /// Who answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Standing {
+pub struct SiteStatus {
     pub site: Fingerprint,
     pub quorate: bool,
 }

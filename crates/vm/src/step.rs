@@ -25,7 +25,7 @@ pub enum Step {
     Release,
     /// The owner may go, and leaves this VM, which is not proven to be its own.
     Leave(VmId),
-    Blocked(Obstacle),
+    Blocked(BlockReason),
     Settled,
 }
 
@@ -56,7 +56,7 @@ pub enum Write {
         params: Params,
     },
     /// Give a clone its identity and its hardware.
-    Fit(Params),
+    ConfigureClone(Params),
     /// Give a VM that is set up a seed disk.
     ImportSeed(Params),
     /// The disk with this key, to this storage.
@@ -105,7 +105,7 @@ impl Write {
 
 /// Why nothing can be done just now. Each message says what would help.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Obstacle {
+pub enum BlockReason {
     #[error(
         "VM {vmid} is locked ({lock}); if no task holds the lock, run `qm unlock {vmid}` on {node}"
     )]
@@ -119,7 +119,7 @@ pub enum Obstacle {
     #[error("VMs {} all look like this object's; remove the copies, or change their names, notes and SMBIOS UUIDs", .0.iter().map(VmId::to_string).collect::<Vec<_>>().join(", "))]
     Ambiguous(Vec<VmId>),
     #[error("waiting until an earlier request to Proxmox can no longer take effect")]
-    InDoubt,
+    UnconfirmedWrite,
     #[error(
         "the VM is gone and is never made again; restore it without \"Unique\", or delete the Machine to have it replaced"
     )]

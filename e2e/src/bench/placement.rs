@@ -16,7 +16,7 @@ use capve_proxmox::Mac;
 use capve_scheduler::Scheduler;
 use capve_simulator::VmSummary;
 use capve_site::{Connection, Driver, Keeper, KeeperError, Sites};
-use capve_vm::{Claim, Desired, Goal, Record};
+use capve_vm::{Binding, Claim, Desired, Goal};
 use serde_json::json;
 
 use super::{stage::Site, table::Table};
@@ -76,7 +76,7 @@ pub async fn run(table: &Table) -> Result<()> {
             uid: claim::owner(machine).name,
             installation: "bench".into(),
             existing_vm: Default::default(),
-            record: Record::Nothing,
+            binding: Binding::Nothing,
             goal: Goal::Provision(blueprint.map_err(|it| anyhow::anyhow!(it.message))?.into()),
             seed_removable: true,
             domain: None,

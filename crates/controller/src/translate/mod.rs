@@ -29,7 +29,7 @@ use crate::{
 pub use self::{
     capacity::template_status,
     network::{Leases, excluded_addresses, network, wishes as address_wishes},
-    placement::{enrolment, set_name},
+    placement::{ha_spec, set_name},
     source::source,
     user_config::user_config,
 };

@@ -9,7 +9,7 @@ use capve_api::{
 };
 use capve_proxmox::{VmId, split_tags};
 use capve_scheduler::{Company, GroupRule, NodeList, Set, Wishes};
-use capve_vm::Enrolment;
+use capve_vm::HaSpec;
 use kube::ResourceExt;
 
 use crate::{
@@ -97,11 +97,11 @@ pub fn high_availability(spec: &ProxmoxMachineSpec) -> Option<&HighAvailability>
     spec.high_availability.as_ref().filter(|wish| wish.enabled)
 }
 
-pub fn enrolment(spec: &ProxmoxMachineSpec, domain: &Domain) -> Option<Box<Enrolment>> {
+pub fn ha_spec(spec: &ProxmoxMachineSpec, domain: &Domain) -> Option<Box<HaSpec>> {
     let wish = high_availability(spec)?;
     let lists = node_lists(spec, domain).into_iter().map(|list| list.nodes);
     let company = Company { rules: rules(spec), ..Company::default() };
-    Some(Box::new(Enrolment {
+    Some(Box::new(HaSpec {
         nodes: lists.reduce(|one, other| &one & &other),
         group: wish.group.clone(),
         rules: wish.rules.clone().unwrap_or_default(),

@@ -23,7 +23,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 impl Site {
     /// The turn to call an agent on `vm`'s node, unless another call has it.
     async fn agent_turn(&self, vm: &Vm, wake: &Wake) -> Option<Permit> {
-        let site = self.standing(LONGEST_PAUSE).await.ok()?.site;
+        let site = self.status(LONGEST_PAUSE).await.ok()?.site;
         self.commons.gates.enter(
             &(site, Scarce::AgentCalls(vm.node.clone())),
             Default::default(),

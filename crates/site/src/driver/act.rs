@@ -3,8 +3,8 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use capve_vm::{
-    Blueprint, Claim, Desired, Goal, Observed, Obstacle, OwnerLine, Record, SeedForm, SeedRecord,
-    Stage, Step, Vm, Write,
+    Binding, BlockReason, Blueprint, Claim, Desired, Goal, Observed, OwnerLine, SeedForm,
+    SeedRecord, Stage, Step, Vm, Write,
 };
 use tokio::time::Instant;
 
@@ -30,7 +30,7 @@ pub fn operation(write: &Write) -> Operation {
         Write::UploadSeed(_) => Operation::UploadSeed,
         Write::DeleteSeed(_) => Operation::DeleteSeed,
         Write::Create(_) | Write::Clone { .. } => Operation::Create,
-        Write::Fit(_) => Operation::Fit,
+        Write::ConfigureClone(_) => Operation::ConfigureClone,
         Write::ImportSeed(_) => Operation::ImportSeed,
         Write::MoveDisk { .. } => Operation::MoveDisk,
         Write::AttachKept(_) => Operation::AttachKept,
@@ -61,12 +61,14 @@ impl Driver {
         keeper: &mut dyn Keeper,
     ) -> Result<Option<Stop>, Error> {
         let is_placing = matches!(step, Step::Place);
-        let mut claim = match (step, &want.goal, want.record.claim()) {
+        let mut claim = match (step, &want.goal, want.binding.claim()) {
             (Step::Settled, ..) => return Ok(Some(self.settle(site, want, seen))),
-            (Step::Blocked(obstacle), ..) => {
-                return match (&obstacle, self.memory.doubt.overdue_task()) {
-                    (Obstacle::InDoubt, Some(task)) => Err(Error::Overdue(task.clone().into())),
-                    _ => Ok(Some(blocked(obstacle))),
+            (Step::Blocked(block_reason), ..) => {
+                return match (&block_reason, self.memory.doubt.overdue_task()) {
+                    (BlockReason::UnconfirmedWrite, Some(task)) => {
+                        Err(Error::Overdue(task.clone().into()))
+                    }
+                    _ => Ok(Some(blocked(block_reason))),
                 };
             }
             (Step::Release, _, claim) => {
@@ -107,21 +109,21 @@ impl Driver {
             }
         };
 
-        let earlier = want.record.claim().map(|earlier| earlier.revision);
+        let earlier = want.binding.claim().map(|earlier| earlier.revision);
         claim.revision = earlier.unwrap_or_default() + 1;
         if let Err(error) = keeper.record(&claim).await {
             // The owner may be gone, and then nothing else would take its reservation back.
-            if matches!(error, KeeperError::Stale) && want.record == Record::Nothing {
+            if matches!(error, KeeperError::Stale) && want.binding == Binding::Nothing {
                 site.commons.books.cancel(claim.site, &want.owner);
             }
             return stop_for(error);
         }
-        let has_moved = want.record.claim().and_then(Claim::placement) != claim.placement();
+        let has_moved = want.binding.claim().and_then(Claim::placement) != claim.placement();
         if has_moved && claim.stage == Stage::Claimed {
             self.note_left_alone(want, seen);
             self.notes.push(Note::Placed { node: claim.node.clone(), vmid: claim.vmid });
         }
-        if let Some(earlier) = want.record.claim().filter(|earlier| earlier.vmid != claim.vmid)
+        if let Some(earlier) = want.binding.claim().filter(|earlier| earlier.vmid != claim.vmid)
             && claim.stage > Stage::Claimed
         {
             self.notes.push(Note::Restored { from: earlier.vmid, to: claim.vmid });
@@ -130,7 +132,7 @@ impl Driver {
         if let Some(placed) = self.memory.placed.take_if(|_| claim.stage == Stage::Started) {
             site.commons.metrics.provision_time.observe([&claim.owner.kind], placed.elapsed());
         }
-        want.record = Record::Claim(claim.into());
+        want.binding = Binding::Claim(claim.into());
         // What an owner wants of a VM that was found depends on its claim, so it is asked again.
         let is_found = earlier.is_none() && !is_placing;
         Ok(is_found.then_some((Progress::Working(None), Some(Duration::ZERO))))
@@ -172,11 +174,11 @@ impl Driver {
         let seed = want.owner.seed();
         let placement = async {
             let request = site.request_for(blueprint).await?;
-            site.place(seen.standing.site, &want.owner.to_string(), &request, seed).await
+            site.place(seen.site_status.site, &want.owner.to_string(), &request, seed).await
         };
         let placement = placement
             .await
-            .inspect_err(|_| site.commons.books.cancel(seen.standing.site, &want.owner))?;
+            .inspect_err(|_| site.commons.books.cancel(seen.site_status.site, &want.owner))?;
         let mut seed = blueprint.seed_form().map(|form| {
             SeedRecord::new(placement.storages.seed.clone(), form, want.seed_removable)
         });
@@ -187,7 +189,7 @@ impl Driver {
         {
             (iso.storage, iso.form) = (storage, SeedForm::Disk);
         }
-        let claim = Claim { seed, ..Claim::placed(want, seen.standing.site, placement) };
+        let claim = Claim { seed, ..Claim::placed(want, seen.site_status.site, placement) };
         self.memory.begin(&claim);
         Ok(claim)
     }
@@ -248,7 +250,7 @@ impl Driver {
         }
         // A machine's other changes have events of their own.
         let is_notes = matches!(&write, Write::Configure(it) if it.get("description").is_some());
-        if let (Some(vm), Goal::Keep { .. }, true) =
+        if let (Some(vm), Goal::Maintain { .. }, true) =
             (&seen.vm, goal, want.target.is_some() || is_notes)
         {
             let changes = write.changes(&vm.config);

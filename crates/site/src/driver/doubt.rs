@@ -70,11 +70,11 @@ impl Doubt {
         want: &Desired,
         has_booted: bool,
     ) -> Result<Option<Upid>, Error> {
-        let (Some(until), Some(claim)) = (self.until, want.record.claim()) else {
+        let (Some(until), Some(claim)) = (self.until, want.binding.claim()) else {
             return Ok(None);
         };
         // A VM that only needs looking after costs no call, however many there are after a restart.
-        if matches!(want.goal, Goal::Keep { .. })
+        if matches!(want.goal, Goal::Maintain { .. })
             && !want.goal.retires_seed(claim, has_booted)
             && want.target.is_none()
         {

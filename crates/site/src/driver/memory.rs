@@ -45,7 +45,7 @@ pub struct Memory {
     pub seed_of: Option<Box<Blueprint>>,
     /// How the VM can be made, for which blueprint, and as of when.
     pub origin: Option<(Origin, Box<Blueprint>, Instant)>,
-    pub is_fitted: bool,
+    pub is_clone_configured: bool,
     /// Whether the VM was shut down, and has had pending changes whenever it was seen running since.
     pub has_restarted: bool,
     pub has_failed_to_correct: bool,
@@ -114,7 +114,7 @@ impl Memory {
     /// and its seed, no step harms it if someone has started it.
     pub fn trusts_vm_to_be_off(&self) -> bool {
         let is_between_steps = match self.last_write {
-            Some(Write::Fit(_) | Write::Configure(_)) => self.is_fitted,
+            Some(Write::ConfigureClone(_) | Write::Configure(_)) => self.is_clone_configured,
             Some(Write::Resize(..)) => true,
             _ => false,
         };
@@ -130,8 +130,10 @@ impl Memory {
         match operation {
             Operation::UploadSeed => self.seed = Some(SeedState::Stored),
             Operation::ShutDown => self.has_restarted = true,
-            Operation::Fit => self.is_fitted = true,
-            Operation::Create | Operation::Destroy => (self.origin, self.is_fitted) = (None, false),
+            Operation::ConfigureClone => self.is_clone_configured = true,
+            Operation::Create | Operation::Destroy => {
+                (self.origin, self.is_clone_configured) = (None, false)
+            }
             Operation::DeleteSeed => {
                 let Some((file, is_last)) = self.doomed_file.take() else { return };
                 self.seed_files_gone.push(file);
@@ -146,7 +148,10 @@ impl Memory {
         self.last_write = None;
         if matches!(
             operation,
-            Operation::Create | Operation::Fit | Operation::ImportSeed | Operation::Start
+            Operation::Create
+                | Operation::ConfigureClone
+                | Operation::ImportSeed
+                | Operation::Start
         ) {
             (self.origin, self.seed) = (None, None);
         }

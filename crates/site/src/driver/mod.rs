@@ -19,7 +19,7 @@ use capve_cloudinit::Documents;
 use capve_proxmox::{Mac, TaskOutcome};
 use capve_scheduler::NoFit;
 use capve_vm::{
-    Claim, Desired, Goal, Identity, Observed, Obstacle, SeedState, Step, Vm, Write, plan,
+    BlockReason, Claim, Desired, Goal, Identity, Observed, SeedState, Step, Vm, Write, plan,
 };
 use tokio::time::Instant;
 
@@ -116,7 +116,7 @@ impl Driver {
         mut want: Desired,
         keeper: &mut dyn Keeper,
     ) -> Report {
-        self.memory.follow(want.record.claim());
+        self.memory.follow(want.binding.claim());
         if let Goal::Provision(blueprint) = &mut want.goal {
             blueprint.own_tags.retain(|tag| !site.refused_tags.contains(tag));
             // If the site does not answer, the pass is about to say so.
@@ -156,7 +156,7 @@ impl Driver {
                 },
             };
         self.turn.end_pass();
-        let claim = want.record.claim();
+        let claim = want.binding.claim();
         // An owner that waits with no claim keeps no one else waiting.
         self.addresses.take_if(|_| claim.is_none());
         let vm = seen.filter(|vm| {
@@ -172,7 +172,7 @@ impl Driver {
             percent: self.percent.take(),
             retry_after,
             vm,
-            enrolment: self.rest.enrolment(),
+            ha_status: self.rest.ha_status(),
             claim: claim.cloned(),
             notes: std::mem::take(&mut self.notes),
         };
@@ -220,7 +220,7 @@ impl Driver {
             let step = plan(want, &seen);
             tracing::debug!(step = act::describe(&step), "planned");
             let moves_on = matches!(
-                (&step, want.record.claim()),
+                (&step, want.binding.claim()),
                 (Step::Record(next), Some(claim)) if next.stage > claim.stage
             );
             if let Some(stop) = self.act(site, want, &seen, step, keeper).await? {
@@ -235,12 +235,12 @@ impl Driver {
 
     /// Holds the addresses that the VM is to have, or notes in `seen` who has one of them.
     fn reserve_addresses(&mut self, site: &Site, want: &Desired, seen: &mut Observed) {
-        let has_found_a_vm = want.record.claim().is_none() && seen.vm.is_some();
+        let has_found_a_vm = want.binding.claim().is_none() && seen.vm.is_some();
         if want.is_deleting() || has_found_a_vm {
             self.addresses = None;
             return;
         }
-        let wanted = want.addresses(seen.standing.site, seen.vm.as_ref());
+        let wanted = want.addresses(seen.site_status.site, seen.vm.as_ref());
         match site.commons.books.addresses.reserve(&want.owner, wanted) {
             Ok(reservation) => {
                 self.addresses = seen.address_conflict.is_none().then_some(reservation);
@@ -322,7 +322,7 @@ impl Driver {
 
     fn settle(&mut self, site: &Arc<Site>, want: &Desired, seen: &Observed) -> Stop {
         (self.memory.last_write, self.memory.has_failed_to_correct) = (None, false);
-        let claim = want.record.claim().filter(|claim| claim.seed.is_some());
+        let claim = want.binding.claim().filter(|claim| claim.seed.is_some());
         if let Some((claim, vm)) = claim.zip(seen.vm.as_ref())
             && want.goal.retires_seed(claim, seen.has_booted)
         {
@@ -337,20 +337,20 @@ fn in_line(Waiting(operation): Waiting) -> Stop {
     (Progress::Working(Some(operation)), Some(3 * RECHECK))
 }
 
-fn blocked(obstacle: Obstacle) -> Stop {
-    let recheck = match obstacle {
+fn blocked(block_reason: BlockReason) -> Stop {
+    let recheck = match block_reason {
         // Only a restore from backup, or an edit by hand, can change these.
-        Obstacle::SnippetMissing(_)
-        | Obstacle::Missing
-        | Obstacle::Namesake { .. }
-        | Obstacle::Disowned { .. }
-        | Obstacle::OwnedByAnother { .. }
-        | Obstacle::Ambiguous(_) => 12 * RECHECK,
-        Obstacle::AddressHeld(_)
-        | Obstacle::HaRuleMissing { .. }
-        | Obstacle::NotAdoptable(_)
-        | Obstacle::StillOn(_) => SLOWEST_RETRY,
+        BlockReason::SnippetMissing(_)
+        | BlockReason::Missing
+        | BlockReason::Namesake { .. }
+        | BlockReason::Disowned { .. }
+        | BlockReason::OwnedByAnother { .. }
+        | BlockReason::Ambiguous(_) => 12 * RECHECK,
+        BlockReason::AddressHeld(_)
+        | BlockReason::HaRuleMissing { .. }
+        | BlockReason::NotAdoptable(_)
+        | BlockReason::StillOn(_) => SLOWEST_RETRY,
         _ => RECHECK,
     };
-    (Progress::Blocked(obstacle), Some(recheck))
+    (Progress::Blocked(block_reason), Some(recheck))
 }

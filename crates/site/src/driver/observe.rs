@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use capve_proxmox::{Error, NodeName, Power, StorageConfig, StorageId};
 use capve_vm::{
-    Claim, Desired, Goal, Identity, Observed, Record, SeedFile, SeedForm, SeedState, Stage, Vm,
+    Binding, Claim, Desired, Goal, Identity, Observed, SeedFile, SeedForm, SeedState, Stage, Vm,
 };
 use tokio::time::Instant;
 
@@ -12,23 +12,23 @@ use super::{find::locate, memory::Memory};
 use crate::{Site, search::Found, site::Reading, watch::POLL_INTERVAL};
 
 /// How old the word on the site's identity and quorum may be where nothing is concluded from absence.
-const STANDING_LIFE: Duration = Duration::from_secs(30);
+const SITE_STATUS_TTL: Duration = Duration::from_secs(30);
 
 pub async fn observe(
     site: &Site,
     want: &Desired,
     memory: &mut Memory,
 ) -> Result<Observed, crate::Error> {
-    let claim = want.record.claim();
+    let claim = want.binding.claim();
     let blueprint = match &want.goal {
         Goal::Provision(blueprint) if claim.is_none_or(|claim| claim.stage == Stage::Claimed) => {
             Some(blueprint)
         }
         _ => None,
     };
-    let mut standing = site.standing(STANDING_LIFE).await?;
-    if !standing.quorate || claim.is_some_and(|claim| claim.site != standing.site) {
-        standing = site.standing(Duration::ZERO).await?;
+    let mut site_status = site.status(SITE_STATUS_TTL).await?;
+    if !site_status.quorate || claim.is_some_and(|claim| claim.site != site_status.site) {
+        site_status = site.status(Duration::ZERO).await?;
     }
     let (mut seed, seed_files_gone) = seed_state(site, want, memory).await?;
     let mut ha = None;
@@ -38,7 +38,7 @@ pub async fn observe(
     }
     let mut address_conflict = None;
     if blueprint.is_some() {
-        address_conflict = site.unclaimed_address_conflict(want, standing.site).await?;
+        address_conflict = site.unclaimed_address_conflict(want, site_status.site).await?;
     }
     let unmade = blueprint.zip(claim.and_then(Claim::placement));
     let upholds = async || match &unmade {
@@ -49,7 +49,7 @@ pub async fn observe(
     };
     let reading = match &want.goal {
         Goal::Provision(_) if memory.trusts_vm_to_be_off() => Reading::Config,
-        Goal::Provision(_) | Goal::Keep { .. } if want.target.is_some() => Reading::WithPending,
+        Goal::Provision(_) | Goal::Maintain { .. } if want.target.is_some() => Reading::WithPending,
         _ => Reading::WithPower,
     };
     let is_free = unmade.is_some() && memory.trusts_vmid_to_be_free() && upholds().await?;
@@ -60,7 +60,7 @@ pub async fn observe(
             vm: locate(site, claim, memory.node.take(), reading).await?,
             ..Found::default()
         },
-        None => site.search(want, standing.site, memory.search_start(want)).await?,
+        None => site.search(want, site_status.site, memory.search_start(want)).await?,
     };
     if !is_free {
         memory.untouched = memory.untouched.filter(|_| vm.is_none()).map(|_| Instant::now());
@@ -117,14 +117,14 @@ pub async fn observe(
     if let Some(claim) = claim.filter(|it| it.stage == Stage::Claimed && memory.placed.is_none())
         && (vm.is_none() || concludes_absence)
     {
-        let found = site.search_likely(want, standing.site, POLL_INTERVAL).await?.vm;
+        let found = site.search_likely(want, site_status.site, POLL_INTERVAL).await?.vm;
         let is_it =
             |vm: &Vm| vm.vmid != claim.vmid && Identity::uuid_of(&vm.config) == Some(claim.uuid);
         made_elsewhere = found.filter(is_it).map(|vm| (vm.vmid, vm.node));
     }
     let mut restored = Vec::new();
     if concludes_absence {
-        standing = site.standing(Duration::ZERO).await?;
+        site_status = site.status(Duration::ZERO).await?;
         if let Some(claim) = claim.filter(|it| it.stage > Stage::Claimed && !want.is_deleting()) {
             restored = site.search_restored(want, claim, memory.search_start(want)).await?;
         }
@@ -134,9 +134,9 @@ pub async fn observe(
     if vm.as_ref().is_some_and(|vm| vm.power == Power::Running && vm.pending.is_empty()) {
         memory.has_restarted = false;
     }
-    let claimant = match want.record {
-        Record::Adoptee { vmid, .. } => {
-            site.commons.books.other_holder(standing.site, vmid, &want.owner)
+    let claimant = match want.binding {
+        Binding::Adoptee { vmid, .. } => {
+            site.commons.books.other_holder(site_status.site, vmid, &want.owner)
         }
         _ => None,
     };
@@ -145,7 +145,7 @@ pub async fn observe(
         has_restarted: memory.has_restarted,
         has_failed_to_correct: memory.has_failed_to_correct,
         vm,
-        standing,
+        site_status,
         seed,
         seed_files_gone,
         has_booted,
@@ -157,9 +157,9 @@ pub async fn observe(
         address_conflict,
         spare_volumes,
         origin,
-        is_fitted: memory.is_fitted,
-        in_doubt: memory.doubt.holds_claim(),
-        in_flight: memory.doubt.is_in_flight(),
+        is_clone_configured: memory.is_clone_configured,
+        has_unconfirmed_write: memory.doubt.holds_claim(),
+        has_write_in_flight: memory.doubt.is_in_flight(),
         placement_holds,
         ha,
         root: site.is_root(),
@@ -187,7 +187,7 @@ async fn seed_state(
         }
         (known, _) => known.unwrap_or(SeedState::Unknown),
     };
-    let Some(claim @ Claim { seed: Some(seed), .. }) = want.record.claim() else {
+    let Some(claim @ Claim { seed: Some(seed), .. }) = want.binding.claim() else {
         return Ok((known, Vec::new()));
     };
     let mut lost_nodes = Vec::new();
@@ -202,7 +202,7 @@ async fn seed_state(
 
 /// Whether what was put on `storage` through `node` is out of Proxmox's reach for good.
 async fn has_lost(site: &Site, node: &NodeName, storage: &StorageId) -> Result<bool, Error> {
-    let inventory = site.inventory(STANDING_LIFE).await?;
+    let inventory = site.inventory(SITE_STATUS_TTL).await?;
     // Every node is listed, online or not. One that has left the cluster has taken its files along.
     if inventory.nodes.iter().all(|listed| listed.node != *node) {
         return Ok(!inventory.is_shared(storage));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use capve_proxmox::{NodeName, Upid, VmId, VolumeId};
-use capve_vm::{Claim, Obstacle, Shortfall, Stage, Vm};
+use capve_vm::{BlockReason, Claim, HaLimitation, Stage, Vm};
 
 use crate::{Error, Operation};
 
@@ -19,7 +19,7 @@ pub struct Report {
     /// The owner's VM, if this pass saw it. `None` says nothing about whether it exists.
     pub vm: Option<Vm>,
     /// How it stands with HA, once that was asked for and there is nothing more to do.
-    pub enrolment: Option<Result<(), Shortfall>>,
+    pub ha_status: Option<Result<(), HaLimitation>>,
     pub notes: Vec<Note>,
 }
 
@@ -34,10 +34,10 @@ impl Report {
         matches!(
             self.progress,
             Progress::Blocked(
-                Obstacle::Missing
-                    | Obstacle::Ambiguous(_)
-                    | Obstacle::OwnedByAnother { .. }
-                    | Obstacle::Disowned { .. }
+                BlockReason::Missing
+                    | BlockReason::Ambiguous(_)
+                    | BlockReason::OwnedByAnother { .. }
+                    | BlockReason::Disowned { .. }
             )
         )
     }
@@ -48,7 +48,7 @@ pub enum Progress {
     Settled,
     /// Waiting for Proxmox; with no operation, for a task that was found running.
     Working(Option<Operation>),
-    Blocked(Obstacle),
+    Blocked(BlockReason),
     Failed(Error),
     /// The owner changed during the pass, and must be read again.
     Stale,

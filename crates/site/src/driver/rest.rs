@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use capve_vm::{Desired, Goal, Observed, Shortfall, Vm};
+use capve_vm::{Desired, Goal, HaLimitation, Observed, Vm};
 use tokio::time::Instant;
 
 use crate::{
@@ -22,7 +22,7 @@ pub struct Rest {
 
 struct Settled {
     watch: Arc<Watch>,
-    enrolment: Option<Result<(), Shortfall>>,
+    ha_status: Option<Result<(), HaLimitation>>,
     until: Instant,
 }
 
@@ -41,22 +41,24 @@ impl Rest {
         while *resync <= now {
             *resync += RESYNC;
         }
-        let (enrolment, is_enrolled) = match (&want.goal, want.record.claim(), &seen.ha) {
-            (Goal::Keep { enrolment: Some(wanted), .. }, Some(claim), Some(Ok(view))) => (
-                Some(wanted.shortfall(claim, vm, view).map_or(Ok(()), Err)),
+        let (ha_status, is_enrolled) = match (&want.goal, want.binding.claim(), &seen.ha) {
+            (Goal::Maintain { ha: Some(wanted), .. }, Some(claim), Some(Ok(view))) => (
+                Some(wanted.limitation(claim, vm, view).map_or(Ok(()), Err)),
                 view.config.resource(&vm.vmid.sid()).is_some_and(|it| !it.is_suspended()),
             ),
             _ => (None, false),
         };
-        let until = match enrolment {
+        let until = match ha_status {
             Some(Err(
-                Shortfall::Suspended(_) | Shortfall::Overruled(_) | Shortfall::EnrolledByHand,
+                HaLimitation::Suspended(_)
+                | HaLimitation::Overruled(_)
+                | HaLimitation::EnrolledByHand,
             )) => now + HA_RECHECK,
             _ => want.target.as_ref().map_or(*resync, |target| now + target.interval),
         };
         let until = deadline.map_or(until, |deadline| deadline.min(until));
-        let watch = site.watch(vm.clone(), seen.standing.site, is_enrolled, wake.clone());
-        self.settled = Some(Settled { watch, enrolment, until });
+        let watch = site.watch(vm.clone(), seen.site_status.site, is_enrolled, wake.clone());
+        self.settled = Some(Settled { watch, ha_status, until });
         until - now
     }
 
@@ -71,7 +73,7 @@ impl Rest {
         self.settled.as_ref().map(|settled| (&settled.watch.vm, settled.until - now))
     }
 
-    pub fn enrolment(&self) -> Option<Result<(), Shortfall>> {
-        self.settled.as_ref()?.enrolment.clone()
+    pub fn ha_status(&self) -> Option<Result<(), HaLimitation>> {
+        self.settled.as_ref()?.ha_status.clone()
     }
 }

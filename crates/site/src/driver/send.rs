@@ -29,7 +29,9 @@ impl Driver {
                 client.clone_vm(node, *source, claim.vmid, params.clone()).await.map(Some)
             }
             (
-                Write::Configure(changes) | Write::Fit(changes) | Write::ImportSeed(changes),
+                Write::Configure(changes)
+                | Write::ConfigureClone(changes)
+                | Write::ImportSeed(changes),
                 Some(vm),
             ) if changes.make_disks() => client
                 .update_vm_in_task(&vm.node, vm.vmid, &vm.config, changes.clone())
@@ -41,7 +43,7 @@ impl Driver {
             (Write::AttachKept(disk), Some(vm)) => {
                 self.attach_kept(site, claim, vm, disk).await?.map(|()| None)
             }
-            (Write::Configure(changes) | Write::Fit(changes), Some(vm)) => client
+            (Write::Configure(changes) | Write::ConfigureClone(changes), Some(vm)) => client
                 .update_vm(&vm.node, vm.vmid, &vm.config, changes.clone())
                 .await
                 .map(|()| None),
@@ -60,7 +62,7 @@ impl Driver {
             }
             _ => return Err(Error::Keeper(format!("{operation} needs a VM"))),
         };
-        if sent.is_err() && matches!(operation, Operation::Fit | Operation::ImportSeed) {
+        if sent.is_err() && matches!(operation, Operation::ConfigureClone | Operation::ImportSeed) {
             self.memory.failed(operation);
         }
         self.answered(operation, sent)

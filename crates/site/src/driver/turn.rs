@@ -62,7 +62,7 @@ pub async fn scarce(
         Write::Create(_) | Write::Clone { .. } | Write::MoveDisk { .. } | Write::ImportSeed(_) => {
             (Scarce::Making, node, claimed())
         }
-        Write::Fit(changes) | Write::Configure(changes) if changes.make_disks() => {
+        Write::ConfigureClone(changes) | Write::Configure(changes) if changes.make_disks() => {
             (Scarce::Making, node, claimed())
         }
         Write::Destroy => {

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use capve_proxmox::{NodeName, TaskFilter, TaskOutcome, Upid, VmId, VolumeId};
-use capve_vm::{Base, BaseState, Blueprint, Obstacle, Origin, Vm};
+use capve_vm::{Base, BaseState, BlockReason, Blueprint, Origin, Vm};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -169,7 +169,7 @@ impl Site {
                 (BaseState::Foreign, _) => {}
                 (BaseState::Unknown, None) => {
                     let remains =
-                        Obstacle::Unfinished { vmid, node: node.clone(), lock: "create".into() };
+                        BlockReason::Unfinished { vmid, node: node.clone(), lock: "create".into() };
                     tracing::warn!("a base template's VMID is passed over: {remains}");
                 }
                 (_, Some(task)) => return Ok(Finding::Busy(task.upid)),

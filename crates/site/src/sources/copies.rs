@@ -121,7 +121,7 @@ impl Site {
                     storage,
                     is_shared: entry.shared,
                     template: None,
-                    hindrance: None,
+                    clone_blocker: None,
                     cpu: None,
                     other_disks: ByteSize(0),
                 });
@@ -172,7 +172,7 @@ impl Site {
                 is_shared: !selector.is_ordinary
                     && config.volumes().all(|volume| inventory.is_shared(&volume.storage)),
                 template: Some(*vmid),
-                hindrance: hindrance(&config, &held, &version).filter(|_| !self.is_root()),
+                clone_blocker: clone_blocker(&config, &held, &version).filter(|_| !self.is_root()),
                 cpu: config.get("cpu").map(String::from),
             });
         }
@@ -218,12 +218,12 @@ fn select<'a>(
 }
 
 /// Why a token could not clone a template with `config`, or not strip the clone.
-fn hindrance(config: &VmConfig, held: &Permissions, version: &Version) -> Option<String> {
+fn clone_blocker(config: &VmConfig, held: &Permissions, version: &Version) -> Option<String> {
     let lacks = |path: &str, privilege: &str| {
         (!held.allows(path, privilege)).then(|| format!("{privilege} on {path}"))
     };
     let has_cloud_init = config.volumes().any(|volume| volume.is_cloud_init());
-    let obstacle = copied_keys(config).find_map(|(key, value)| {
+    let refused_key = copied_keys(config).find_map(|(key, value)| {
         let needed = match Privilege::for_setting(key, value, version) {
             _ if is_root_only(key, value) => Some("the root@pam password".to_owned()),
             Some(Privilege { name, path }) => lacks(&path, &name),
@@ -240,7 +240,7 @@ fn hindrance(config: &VmConfig, held: &Permissions, version: &Version) -> Option
         config.volumes().filter(|volume| volume.owner().is_some() && !volume.is_cloud_init());
     let room = disks
         .find_map(|disk| lacks(&format!("/storage/{}", disk.storage), "Datastore.AllocateSpace"));
-    obstacle
+    refused_key
         .or(room.map(|needed| {
             format!("its disks take {needed}; add that storage to `capve role --disk-storage`")
         }))

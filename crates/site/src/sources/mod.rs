@@ -148,7 +148,7 @@ impl Site {
             && node
                 .storage(&disk.storage)
                 .is_some_and(|storage| may_link(blueprint, mode_of_clone, storage));
-        let is_linked = stays && can_link && copy.hindrance.is_none();
+        let is_linked = stays && can_link && copy.clone_blocker.is_none();
         match (is_linked, copy.node == node.name) {
             (false, _) if mode == CloneMode::Linked => Err(SourceError::NotLinkable(vmid).into()),
             (false, true) => Ok(import),

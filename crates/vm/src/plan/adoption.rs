@@ -2,10 +2,10 @@
 
 use capve_proxmox::Power;
 
-use super::{needs_root, ownership::keep_off};
+use super::{needs_root, ownership::leave_alone};
 use crate::{
-    Base, Claim, CloneMark, Desired, ExistingVm, Goal, Identity, Observed, Obstacle, OwnerLine,
-    Record, Stage, Step, Vm,
+    Base, Binding, BlockReason, Claim, CloneMark, Desired, ExistingVm, Goal, Identity, Observed,
+    OwnerLine, Stage, Step, Vm,
 };
 
 /// Claims the VM that a search found if that is proven or asked for, or starts afresh if there is none.
@@ -15,33 +15,33 @@ pub fn without_claim(want: &Desired, seen: &Observed) -> Step {
         if want.is_deleting() && Identity::uuid_of(&vm.config) != Some(want.uuid()) {
             return Step::Leave(vm.vmid);
         }
-        return Step::Blocked(Obstacle::Ambiguous([&[vm.vmid], &seen.lookalikes[..]].concat()));
+        return Step::Blocked(BlockReason::Ambiguous([&[vm.vmid], &seen.lookalikes[..]].concat()));
     }
     let line = OwnerLine::of(&vm.config);
     let has_own_uuid = Identity::uuid_of(&vm.config) == Some(want.uuid());
-    let refusal = match &want.record {
-        Record::Adoptee { name, .. } => check_adoptee(want, seen, vm, name),
+    let refusal = match &want.binding {
+        Binding::Adoptee { name, .. } => check_adoptee(want, seen, vm, name),
         _ if has_own_uuid => check_own(want, vm),
         _ => check_namesake(want, vm),
     };
-    if let Err(obstacle) = refusal {
-        return keep_off(want, vm, obstacle);
+    if let Err(block_reason) = refusal {
+        return leave_alone(want, vm, block_reason);
     }
     let Some(uuid) = Identity::uuid_of(&vm.config) else {
         let why = "it has no SMBIOS UUID to be known by; give it one in its options";
-        return keep_off(want, vm, Obstacle::NotAdoptable(why.into()));
+        return leave_alone(want, vm, BlockReason::NotAdoptable(why.into()));
     };
 
-    let is_adoptee = matches!(want.record, Record::Adoptee { .. });
+    let is_adoptee = matches!(want.binding, Binding::Adoptee { .. });
     // A UUID that the object recorded, as a provider ID is, has moved here with its installation.
     let recorded_installation = line.as_ref().and_then(|line| line.installation.clone());
     let mut claim = Claim {
         stage: Stage::Started,
         enrolled: want.may_be_enrolled,
         adopted: is_adoptee || line.is_some_and(|line| line.is_adopted),
-        ..Claim::new(want, uuid, seen.standing.site, vm.node.clone(), vm.vmid)
+        ..Claim::new(want, uuid, seen.site_status.site, vm.node.clone(), vm.vmid)
     };
-    if let (Record::Uuid(_), Some(installation)) = (&want.record, recorded_installation) {
+    if let (Binding::Uuid(_), Some(installation)) = (&want.binding, recorded_installation) {
         claim.installation = installation;
     }
     claim.seed = claim.seed_found_in(&vm.config, want.seed_removable);
@@ -50,7 +50,7 @@ pub fn without_claim(want: &Desired, seen: &Observed) -> Step {
         Some(target) => has_own_uuid && target.corrects && vm.power == Power::Stopped,
         None => {
             let may_never_have_run = has_own_uuid || vm.power == Power::Stopped;
-            want.record == Record::Nothing && claim.seed.is_some() && may_never_have_run
+            want.binding == Binding::Nothing && claim.seed.is_some() && may_never_have_run
         }
     };
     if has_own_uuid && CloneMark::on(&vm.config).is_some() {
@@ -62,43 +62,43 @@ pub fn without_claim(want: &Desired, seen: &Observed) -> Step {
 }
 
 fn without_vm(want: &Desired, seen: &Observed) -> Step {
-    if !seen.standing.quorate {
-        return Step::Blocked(Obstacle::NoQuorum);
+    if !seen.site_status.quorate {
+        return Step::Blocked(BlockReason::NoQuorum);
     }
     if let Some((vmid, node)) = seen.unread.clone()
         && want.existing_vm != ExistingVm::Ignore
     {
-        return Step::Blocked(Obstacle::MayExist { vmid, node });
+        return Step::Blocked(BlockReason::MayExist { vmid, node });
     }
-    match (&want.goal, &want.record) {
+    match (&want.goal, &want.binding) {
         (Goal::Delete(_), _) => Step::Release,
-        (_, Record::Adoptee { .. }) => Step::Blocked(Obstacle::NotAdoptable(
+        (_, Binding::Adoptee { .. }) => Step::Blocked(BlockReason::NotAdoptable(
             "the credentials see no VM with that VMID; correct adopt.vmID".into(),
         )),
-        (Goal::Provision(blueprint), Record::Nothing) => {
+        (Goal::Provision(blueprint), Binding::Nothing) => {
             needs_root(blueprint, seen).unwrap_or(Step::Place)
         }
-        _ => Step::Blocked(Obstacle::Missing),
+        _ => Step::Blocked(BlockReason::Missing),
     }
 }
 
 /// For a VM that has the owner's UUID. A copy of a machine has that too, and another name.
-fn check_own(want: &Desired, vm: &Vm) -> Result<(), Obstacle> {
+fn check_own(want: &Desired, vm: &Vm) -> Result<(), BlockReason> {
     let name = vm.config.get("name").unwrap_or("nothing");
     let owner = match OwnerLine::of(&vm.config) {
         Some(line) if line.owner == want.owner.to_string() => return Ok(()),
         Some(line) => line.describe_owner(),
-        None if name == want.owner.name || want.record == Record::Nothing => return Ok(()),
+        None if name == want.owner.name || want.binding == Binding::Nothing => return Ok(()),
         None => format!("whoever named it {name}"),
     };
-    Err(Obstacle::OwnedByAnother { vmid: vm.vmid, owner })
+    Err(BlockReason::OwnedByAnother { vmid: vm.vmid, owner })
 }
 
 /// For a VM that has nothing of the owner's but its name in the owner line.
-fn check_namesake(want: &Desired, vm: &Vm) -> Result<(), Obstacle> {
+fn check_namesake(want: &Desired, vm: &Vm) -> Result<(), BlockReason> {
     if want.existing_vm != ExistingVm::TakeOver || want.is_deleting() {
         let owner = OwnerLine::of(&vm.config).map(|line| line.describe_owner());
-        return Err(Obstacle::Namesake {
+        return Err(BlockReason::Namesake {
             vmid: vm.vmid,
             owner: owner.unwrap_or("an object of this name".to_owned()),
         });
@@ -107,8 +107,8 @@ fn check_namesake(want: &Desired, vm: &Vm) -> Result<(), Obstacle> {
 }
 
 /// For the VM that the owner has asked for by VMID and `name`.
-fn check_adoptee(want: &Desired, seen: &Observed, vm: &Vm, name: &str) -> Result<(), Obstacle> {
-    let refuse = |why: String| Err(Obstacle::NotAdoptable(why));
+fn check_adoptee(want: &Desired, seen: &Observed, vm: &Vm, name: &str) -> Result<(), BlockReason> {
+    let refuse = |why: String| Err(BlockReason::NotAdoptable(why));
     let line = OwnerLine::of(&vm.config).filter(|line| !line.is_released);
     if let Some(line) = line.as_ref().filter(|line| line.owner == want.owner.to_string()) {
         if line.installation.as_ref() == Some(&want.installation) && line.is_adopted {
@@ -116,7 +116,7 @@ fn check_adoptee(want: &Desired, seen: &Observed, vm: &Vm, name: &str) -> Result
         }
         if want.existing_vm != ExistingVm::TakeOver || want.is_deleting() {
             let why = format!("belongs to {}", line.describe_owner());
-            return Err(Obstacle::Disowned { vmid: vm.vmid, why });
+            return Err(BlockReason::Disowned { vmid: vm.vmid, why });
         }
         return check_ordinary(vm);
     }
@@ -136,7 +136,7 @@ fn check_adoptee(want: &Desired, seen: &Observed, vm: &Vm, name: &str) -> Result
 }
 
 /// Refuses what is no VM to be looked after.
-fn check_ordinary(vm: &Vm) -> Result<(), Obstacle> {
+fn check_ordinary(vm: &Vm) -> Result<(), BlockReason> {
     let why = if vm.config.is_set("template") || Base::stamped_on(&vm.config).is_some() {
         "it is a template; name it in image.template instead"
     } else if CloneMark::on(&vm.config).is_some() {
@@ -144,5 +144,5 @@ fn check_ordinary(vm: &Vm) -> Result<(), Obstacle> {
     } else {
         return Ok(());
     };
-    Err(Obstacle::NotAdoptable(why.into()))
+    Err(BlockReason::NotAdoptable(why.into()))
 }

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use capve_proxmox::{HaChange, HaConfig, HaRule, HaTable, NodeName, Params, Power};
 
-use crate::{Claim, Enrolment, HaView, Observed, Obstacle, Step, Vm, Write, ha::Bound};
+use crate::{BlockReason, Claim, HaSpec, HaView, Observed, Step, Vm, Write, ha::HaNodeRestriction};
 
 /// `None` once the HA manager has all that is wanted for `vm`, and nothing else of ours.
-pub fn keep_enrolment(
-    wanted: Option<&Enrolment>,
+pub fn maintain_ha(
+    wanted: Option<&HaSpec>,
     claim: &Claim,
     seen: &Observed,
     vm: &Vm,
@@ -30,23 +30,30 @@ pub fn withdraw(claim: &Claim, seen: &Observed, is_strangers: bool) -> Option<St
     })
 }
 
-type Next = Result<Option<HaChange>, Obstacle>;
+type Next = Result<Option<HaChange>, BlockReason>;
 
 fn with_view(seen: &Observed, next: impl FnOnce(&HaView) -> Next) -> Option<Step> {
-    match seen.ha.as_ref()?.as_ref().map_err(|why| Obstacle::HaUnread(why.clone())).and_then(next) {
+    match seen
+        .ha
+        .as_ref()?
+        .as_ref()
+        .map_err(|why| BlockReason::HaUnread(why.clone()))
+        .and_then(next)
+    {
         Ok(change) => Some(Step::Write(Write::ChangeHa(change?))),
-        Err(obstacle) => Some(Step::Blocked(obstacle)),
+        Err(block_reason) => Some(Step::Blocked(block_reason)),
     }
 }
 
-fn enrol(wanted: &Enrolment, claim: &Claim, vm: &Vm, view: &HaView) -> Next {
-    let (config, sid, bound) = (&*view.config, vm.vmid.sid(), wanted.bound(claim, vm, view));
-    let (comment, resource) = (wanted.comment(claim, &bound), config.resource(&sid));
-    let to_join = rules_to_join(wanted, &bound, config)?;
+fn enrol(wanted: &HaSpec, claim: &Claim, vm: &Vm, view: &HaView) -> Next {
+    let (config, sid, restriction) =
+        (&*view.config, vm.vmid.sid(), wanted.restriction(claim, vm, view));
+    let (comment, resource) = (wanted.comment(claim, &restriction), config.resource(&sid));
+    let to_join = rules_to_join(wanted, &restriction, config)?;
     let mut apart =
-        wanted.apart.iter().filter(|_| Enrolment::conflict(&bound, None, config).is_none());
-    let own_rule = match &bound {
-        Bound::Own(nodes) => keep_own_rule(claim, nodes, config),
+        wanted.apart.iter().filter(|_| HaSpec::conflict(&restriction, None, config).is_none());
+    let own_rule = match &restriction {
+        HaNodeRestriction::Own(nodes) => keep_own_rule(claim, nodes, config),
         _ => remove_own_rule(claim, config),
     };
 
@@ -64,8 +71,8 @@ fn enrol(wanted: &Enrolment, claim: &Claim, vm: &Vm, view: &HaView) -> Next {
         // A group comes before its members, and a rule after them.
         None if !config.has_rules && own_rule.is_some() => own_rule,
         None => {
-            let group = match bound {
-                Bound::Own(_) => Some(claim.ha_name()),
+            let group = match restriction {
+                HaNodeRestriction::Own(_) => Some(claim.ha_name()),
                 _ => to_join.first().map(|group| group.id.clone()),
             };
             let group = group.filter(|_| !config.has_rules);
@@ -83,20 +90,20 @@ fn enrol(wanted: &Enrolment, claim: &Claim, vm: &Vm, view: &HaView) -> Next {
 }
 
 fn rules_to_join<'a>(
-    wanted: &Enrolment,
-    bound: &Bound,
+    wanted: &HaSpec,
+    restriction: &HaNodeRestriction,
     config: &'a HaConfig,
-) -> Result<Vec<&'a HaRule>, Obstacle> {
-    let missing = |kind, name: &str| Obstacle::HaRuleMissing { kind, name: name.to_owned() };
+) -> Result<Vec<&'a HaRule>, BlockReason> {
+    let missing = |kind, name: &str| BlockReason::HaRuleMissing { kind, name: name.to_owned() };
     let mut rules = Vec::new();
-    if let Bound::Administrators(name) = bound {
+    if let HaNodeRestriction::Administrators(name) = restriction {
         let kind = if config.has_rules { "node affinity rule" } else { "HA group" };
         rules.push(config.node_rule(name).ok_or_else(|| missing(kind, name))?);
     }
     for name in &wanted.rules {
         let rule = config.rule(name).filter(|rule| !rule.is_about_nodes());
         let rule = rule.ok_or_else(|| missing("resource affinity rule", name))?;
-        if Enrolment::conflict(bound, Some(rule), config).is_none() {
+        if HaSpec::conflict(restriction, Some(rule), config).is_none() {
             rules.push(rule);
         }
     }

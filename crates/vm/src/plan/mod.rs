@@ -1,8 +1,8 @@
 //! Decides the next step.
 
 mod adoption;
+mod create;
 mod ha;
-mod making;
 mod network;
 mod ownership;
 mod seed;
@@ -15,17 +15,17 @@ use capve_proxmox::{Params, Power};
 
 use self::{
     adoption::without_claim,
-    ha::{keep_enrolment, withdraw},
-    making::{discard, finish_clone, make},
-    network::{note_network, unless_address_held},
-    ownership::{disowned, follow_restore, keep_line, write_line},
-    seed::{keep_seed, remove_seed, retire_seed, store_seed, with_seed},
-    sync::{correct, keep_in_sync, note_managed},
+    create::{create_vm, discard, finish_clone},
+    ha::{maintain_ha, withdraw},
+    network::{record_network, unless_address_held},
+    ownership::{disowned, follow_restore, maintain_owner_line, write_owner_line},
+    seed::{maintain_seed, remove_seed, retire_seed, store_seed, with_seed},
+    sync::{correct, keep_in_sync, record_managed},
     teardown::tear_down,
 };
 use crate::{
-    Blueprint, Claim, CloneMark, Desired, DiskSize, Goal, Identity, Observed, Obstacle, SeedForm,
-    Stage, Step, Target, Vm, Write,
+    BlockReason, Blueprint, Claim, CloneMark, Desired, DiskSize, Goal, Identity, Observed,
+    SeedForm, Stage, Step, Target, Vm, Write,
 };
 
 /// The next step towards `want`.
@@ -33,7 +33,7 @@ use crate::{
 /// A VM is written to only if `seen` shows it to be ours. Its absence counts only on the word of a
 /// quorate node of the claimed site.
 pub fn plan(want: &Desired, seen: &Observed) -> Step {
-    let step = match want.record.claim() {
+    let step = match want.binding.claim() {
         Some(claim) => with_claim(want, claim, seen),
         None => without_claim(want, seen),
     };
@@ -43,7 +43,7 @@ pub fn plan(want: &Desired, seen: &Observed) -> Step {
 fn with_claim(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
     if let (Stage::Claimed, Goal::Provision(_), Some(target)) =
         (claim.stage, &want.goal, &want.target)
-        && let Some(step) = note_managed(target, claim)
+        && let Some(step) = record_managed(target, claim)
     {
         return step;
     }
@@ -55,16 +55,16 @@ fn with_claim(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
         Identity::Stranger => return without_vm(want, claim, seen),
         // It is being restored, and must not be taken for a remnant.
         Identity::Unknown { lock } if claim.stage > Stage::Claimed && lock != "destroyed" => {
-            Step::Blocked(Obstacle::Locked { vmid: vm.vmid, node: vm.node.clone(), lock })
+            Step::Blocked(BlockReason::Locked { vmid: vm.vmid, node: vm.node.clone(), lock })
         }
         Identity::Unknown { lock } => {
-            Step::Blocked(Obstacle::Unfinished { vmid: vm.vmid, node: vm.node.clone(), lock })
+            Step::Blocked(BlockReason::Unfinished { vmid: vm.vmid, node: vm.node.clone(), lock })
         }
     };
     match (&step, vm.config.get("lock")) {
         (Step::Write(Write::Destroy), Some("suspended")) => step,
-        (Step::Write(_), Some("suspended")) => Step::Blocked(Obstacle::Hibernated(vm.vmid)),
-        (Step::Write(_), Some(lock)) => Step::Blocked(Obstacle::Locked {
+        (Step::Write(_), Some("suspended")) => Step::Blocked(BlockReason::Hibernated(vm.vmid)),
+        (Step::Write(_), Some(lock)) => Step::Blocked(BlockReason::Locked {
             vmid: vm.vmid,
             node: vm.node.clone(),
             lock: lock.to_owned(),
@@ -75,11 +75,11 @@ fn with_claim(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
 
 /// The claimed VMID is free, or a stranger's.
 fn without_vm(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
-    if seen.standing.site != claim.site {
-        return Step::Blocked(Obstacle::WrongSite(claim.vmid));
+    if seen.site_status.site != claim.site {
+        return Step::Blocked(BlockReason::WrongSite(claim.vmid));
     }
-    if !seen.standing.quorate {
-        return Step::Blocked(Obstacle::NoQuorum);
+    if !seen.site_status.quorate {
+        return Step::Blocked(BlockReason::NoQuorum);
     }
     if let Some((vmid, node)) = seen.made_elsewhere.clone() {
         return Step::amend(claim, |claim| (claim.vmid, claim.node) = (vmid, node));
@@ -101,9 +101,9 @@ fn without_vm(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
                         blocked => blocked,
                     },
                     (Some(_), None) => Step::PrepareSource,
-                    (Some(storages), Some(origin)) => note_network(want, claim, seen)
+                    (Some(storages), Some(origin)) => record_network(want, claim, seen)
                         .unwrap_or_else(|| {
-                            with_seed(make(blueprint, claim, storages, origin), claim, seen)
+                            with_seed(create_vm(blueprint, claim, storages, origin), claim, seen)
                         }),
                 }
             })
@@ -114,23 +114,25 @@ fn without_vm(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
 
 fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
     // Finding the VM proves the site, even under a new CA. Its absence must be provable later.
-    if seen.standing.site != claim.site {
-        return Step::amend(claim, |claim| claim.site = seen.standing.site);
+    if seen.site_status.site != claim.site {
+        return Step::amend(claim, |claim| claim.site = seen.site_status.site);
     }
     let is_unborn = claim.stage == Stage::Claimed && !claim.adopted;
     match (&want.goal, CloneMark::on(&vm.config).filter(|_| is_unborn)) {
         (Goal::Delete(_), Some(_)) if vm.config.uuid() != Some(claim.uuid) => return discard(vm),
         (Goal::Delete(teardown), _) => return tear_down(claim, seen, vm, teardown),
         (Goal::Provision(blueprint), Some(mark)) => {
-            return note_network(want, claim, seen)
+            return record_network(want, claim, seen)
                 .unwrap_or_else(|| finish_clone(blueprint, claim, seen, vm, &mark));
         }
         // It has just been found, and its owner is yet to say what it should be.
-        (Goal::Keep { .. }, Some(_)) => return Step::Blocked(Obstacle::InDoubt),
+        (Goal::Maintain { .. }, Some(_)) => return Step::Blocked(BlockReason::UnconfirmedWrite),
         (_, None) => {}
     }
     // The line has the addresses that the claim records, so it comes second.
-    if let Some(step) = note_network(want, claim, seen).or_else(|| keep_line(want, claim, vm)) {
+    if let Some(step) =
+        record_network(want, claim, seen).or_else(|| maintain_owner_line(want, claim, vm))
+    {
         return step;
     }
     // A VM that is being set up has its disks recorded with each new stage.
@@ -138,28 +140,28 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
     if claim.stage == Stage::Started && disks != claim.disks {
         return Step::amend(claim, |claim| claim.disks = disks);
     }
-    match look_after(want, claim, seen, vm) {
+    match maintain_vm(want, claim, seen, vm) {
         // If the installation that the object came from still has it too, that one now stands back.
-        Step::Write(_) if claim.installation != want.installation => write_line(want, claim, vm),
+        Step::Write(_) if claim.installation != want.installation => {
+            write_owner_line(want, claim, vm)
+        }
         step => step,
     }
 }
 
 /// For a VM that is ours, and is to stay.
-fn look_after(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
+fn maintain_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
     let target = want.target.as_ref().map(|target| target.bound_to(claim, &vm.config));
     let target = target.as_ref();
-    if let Some(step) = target.and_then(|target| note_managed(target, claim)) {
+    if let Some(step) = target.and_then(|target| record_managed(target, claim)) {
         return step;
     }
     let maintain = || match (target, &want.goal) {
         (Some(target), _) => keep_in_sync(target, claim, seen, vm),
-        (None, Goal::Keep { enrolment, .. }) => {
-            keep_enrolment(enrolment.as_deref(), claim, seen, vm)
-        }
+        (None, Goal::Maintain { ha, .. }) => maintain_ha(ha.as_deref(), claim, seen, vm),
         (None, _) => None,
     };
-    let (keep, retire) = (|| keep_seed(claim, seen, vm), || retire_seed(want, claim, seen, vm));
+    let (keep, retire) = (|| maintain_seed(claim, seen, vm), || retire_seed(want, claim, seen, vm));
     let step = match &want.goal {
         Goal::Provision(blueprint) if claim.stage < Stage::Started => {
             return bring_up(blueprint, target, claim, seen, vm);
@@ -196,13 +198,13 @@ fn bring_up(
         Some(Some(size)) => size,
         Some(None) => {
             let (vmid, node) = (vm.vmid, &vm.node);
-            return Step::Blocked(Obstacle::Malformed(format!(
+            return Step::Blocked(BlockReason::Malformed(format!(
                 "Proxmox has no size on record for its disk {root}; run `qm disk rescan --vmid {vmid}` on {node}"
             )));
         }
         None => {
             let problem = format!("it has no disk {root}; delete the object");
-            return Step::Blocked(Obstacle::Malformed(problem));
+            return Step::Blocked(BlockReason::Malformed(problem));
         }
     };
     let wanted = match (blueprint.disk_size, claim.disk_bytes) {
@@ -225,7 +227,7 @@ fn bring_up(
         Step::Write(Write::AttachKept(disk.clone().into()))
     } else if let Some(tags) = tags {
         Step::configure(Params::new().with("tags", tags))
-    } else if claim.stage == Stage::Claimed && !seen.in_flight {
+    } else if claim.stage == Stage::Claimed && !seen.has_write_in_flight {
         enter(Stage::Born)
     } else if size < wanted {
         Step::Write(Write::Resize(root.clone(), wanted))
@@ -237,7 +239,7 @@ fn bring_up(
         enter(Stage::Started)
     } else if claim.stage == Stage::Claimed {
         // Were the VM destroyed meanwhile, a create that arrives late would make it a second time.
-        Step::Blocked(Obstacle::InDoubt)
+        Step::Blocked(BlockReason::UnconfirmedWrite)
     } else if vm.power == Power::Paused {
         // Someone else's doing, and theirs to undo.
         Step::Settled
@@ -248,5 +250,5 @@ fn bring_up(
 
 fn needs_root(blueprint: &Blueprint, seen: &Observed) -> Option<Step> {
     let keys = blueprint.settings.root_only_keys();
-    (!seen.root && !keys.is_empty()).then_some(Step::Blocked(Obstacle::NeedsRoot(keys)))
+    (!seen.root && !keys.is_empty()).then_some(Step::Blocked(BlockReason::NeedsRoot(keys)))
 }

@@ -1,9 +1,9 @@
 //! The steps that keep the claim's NICs and addresses true, and no address on two VMs.
 
-use crate::{Claim, Desired, Observed, Obstacle, Stage, Step, Write};
+use crate::{BlockReason, Claim, Desired, Observed, Stage, Step, Write};
 
 /// `None` if the claim already says what the VM has, or is about to be made with.
-pub fn note_network(want: &Desired, claim: &Claim, seen: &Observed) -> Option<Step> {
+pub fn record_network(want: &Desired, claim: &Claim, seen: &Observed) -> Option<Step> {
     let vm = want.made_vm(seen.vm.as_ref());
     let nics = match vm {
         Some(vm) => claim.nics_in(want.nics(), &vm.config),
@@ -18,7 +18,9 @@ pub fn note_network(want: &Desired, claim: &Claim, seen: &Observed) -> Option<St
     let is_fact =
         vm.is_some() && (claim.stage == Stage::Started || noted.first_boot == claim.first_boot);
     match &seen.address_conflict {
-        Some(conflict) if !is_fact => Some(Step::Blocked(Obstacle::AddressHeld(conflict.clone()))),
+        Some(conflict) if !is_fact => {
+            Some(Step::Blocked(BlockReason::AddressHeld(conflict.clone())))
+        }
         _ => Some(Step::Record(noted.into())),
     }
 }
@@ -27,14 +29,16 @@ pub fn note_network(want: &Desired, claim: &Claim, seen: &Observed) -> Option<St
 pub fn unless_address_held(step: Step, want: &Desired, seen: &Observed) -> Step {
     let uses_addresses = match &step {
         Step::Place | Step::Write(Write::Start) => true,
-        Step::Write(Write::UploadSeed(_)) => !want.record.has_run(),
+        Step::Write(Write::UploadSeed(_)) => !want.binding.has_run(),
         Step::Write(Write::Configure(change)) => {
             change.iter().any(|(key, _)| key.starts_with("net"))
         }
         _ => false,
     };
     match &seen.address_conflict {
-        Some(conflict) if uses_addresses => Step::Blocked(Obstacle::AddressHeld(conflict.clone())),
+        Some(conflict) if uses_addresses => {
+            Step::Blocked(BlockReason::AddressHeld(conflict.clone()))
+        }
         _ => step,
     }
 }

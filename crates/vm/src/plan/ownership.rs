@@ -3,17 +3,17 @@
 use capve_proxmox::Params;
 
 use super::ha::withdraw;
-use crate::{Claim, Desired, ExistingVm, Observed, Obstacle, OwnerLine, Step, Vm};
+use crate::{BlockReason, Claim, Desired, ExistingVm, Observed, OwnerLine, Step, Vm};
 
 /// Writes the owner line, in this installation's name.
-pub fn write_line(want: &Desired, claim: &Claim, vm: &Vm) -> Step {
+pub fn write_owner_line(want: &Desired, claim: &Claim, vm: &Vm) -> Step {
     let mut line = claim.owner_line_for(&vm.config);
     line.installation = Some(want.installation.clone());
     Step::configure(Params::new().with("description", line.written_to(&vm.config)))
 }
 
 /// For a VM that is ours. `None` once its line and the claim say the same.
-pub fn keep_line(want: &Desired, claim: &Claim, vm: &Vm) -> Option<Step> {
+pub fn maintain_owner_line(want: &Desired, claim: &Claim, vm: &Vm) -> Option<Step> {
     let line = OwnerLine::of(&vm.config);
     if line.as_ref().is_some_and(|line| line.installation.as_ref() == Some(&want.installation))
         && claim.installation != want.installation
@@ -23,7 +23,7 @@ pub fn keep_line(want: &Desired, claim: &Claim, vm: &Vm) -> Option<Step> {
     if claim.holder.as_ref().is_some_and(|holder| *holder != want.uid) {
         return Some(Step::amend(claim, |claim| claim.holder = Some(want.uid.clone())));
     }
-    (line != Some(claim.owner_line_for(&vm.config))).then(|| write_line(want, claim, vm))
+    (line != Some(claim.owner_line_for(&vm.config))).then(|| write_owner_line(want, claim, vm))
 }
 
 /// For a VM that has the claim's UUID, and a `line` that disowns it or none that can be trusted.
@@ -38,22 +38,22 @@ pub fn disowned(want: &Desired, claim: &Claim, vm: &Vm, line: Option<OwnerLine>)
         None => "has no owner line, and may have been released since this object was saved".into(),
     };
     if (is_being_adopted || want.existing_vm == ExistingVm::TakeOver) && !want.is_deleting() {
-        return write_line(want, claim, vm);
+        return write_owner_line(want, claim, vm);
     }
-    keep_off(want, vm, Obstacle::Disowned { vmid: vm.vmid, why })
+    leave_alone(want, vm, BlockReason::Disowned { vmid: vm.vmid, why })
 }
 
 /// Leaves a VM alone. Its real owner shares the UUID, and so the seed's name: that stays too.
-pub fn keep_off(want: &Desired, vm: &Vm, obstacle: Obstacle) -> Step {
-    if want.is_deleting() { Step::Leave(vm.vmid) } else { Step::Blocked(obstacle) }
+pub fn leave_alone(want: &Desired, vm: &Vm, block_reason: BlockReason) -> Step {
+    if want.is_deleting() { Step::Leave(vm.vmid) } else { Step::Blocked(block_reason) }
 }
 
 /// For a VM that has run, and has gone from its VMID. The claim follows it to where it was restored.
 pub fn follow_restore(claim: &Claim, seen: &Observed) -> Step {
     match &seen.restored[..] {
-        [] => Step::Blocked(Obstacle::Missing),
+        [] => Step::Blocked(BlockReason::Missing),
         [vmid] => withdraw(claim, seen, seen.vm.is_some())
             .unwrap_or_else(|| Step::amend(claim, |claim| claim.vmid = *vmid)),
-        several => Step::Blocked(Obstacle::Ambiguous(several.to_vec())),
+        several => Step::Blocked(BlockReason::Ambiguous(several.to_vec())),
     }
 }

@@ -1,8 +1,8 @@
 //! The steps that keep a seed where its VM needs it, and nowhere once it does not.
 
 use crate::{
-    Claim, Desired, Observed, Obstacle, SeedFile, SeedForm, SeedRecord, SeedState, Step, Vm, Write,
-    seed::has_seed_disk,
+    BlockReason, Claim, Desired, Observed, SeedFile, SeedForm, SeedRecord, SeedState, Step, Vm,
+    Write, seed::has_seed_disk,
 };
 
 /// `None` once the VM, wherever it is, would find its seed.
@@ -25,27 +25,29 @@ pub fn store_seed(claim: &Claim, seen: &Observed) -> Option<Step> {
         // Only CAPPX could render it.
         SeedForm::Cappx => {
             let file = SeedFile { node: node.clone(), volume: claim.seed_volumes().pop()? };
-            Step::Blocked(Obstacle::SnippetMissing(file))
+            Step::Blocked(BlockReason::SnippetMissing(file))
         }
         // A write that lands late would get into the draft of the next.
-        SeedForm::Snippets if seen.in_flight => Step::Blocked(Obstacle::InDoubt),
+        SeedForm::Snippets if seen.has_write_in_flight => {
+            Step::Blocked(BlockReason::UnconfirmedWrite)
+        }
         _ => Step::Write(Write::UploadSeed(node.clone())),
     })
 }
 
-/// `making`, after the seed; or beside it for a clone, which gets its drives only later.
-pub fn with_seed(making: Step, claim: &Claim, seen: &Observed) -> Step {
-    match (making, store_seed(claim, seen)) {
+/// `create`, after the seed; or beside it for a clone, which gets its drives only later.
+pub fn with_seed(create: Step, claim: &Claim, seen: &Observed) -> Step {
+    match (create, store_seed(claim, seen)) {
         (Step::Write(clone @ Write::Clone { .. }), Some(Step::Write(upload))) => {
             Step::Both([clone, upload].into())
         }
-        (making, first) => first.unwrap_or(making),
+        (create, first) => first.unwrap_or(create),
     }
 }
 
 /// Snippets follow a VM that still uses them, and are put back if they go missing. A seed that has
 /// gone is taken out of a VM that names it again, as after a restore: it would not start.
-pub fn keep_seed(claim: &Claim, seen: &Observed, vm: &Vm) -> Option<Step> {
+pub fn maintain_seed(claim: &Claim, seen: &Observed, vm: &Vm) -> Option<Step> {
     let Some(form) = claim.seed_form() else {
         let gone = claim.seed_found_in(&vm.config, true).filter(|it| it.form != SeedForm::Cappx);
         return Claim { seed: gone, ..claim.clone() }.detach_seed(&vm.config).map(Step::configure);
@@ -88,18 +90,20 @@ pub fn retire_seed(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> O
 
 fn import_seed(claim: &Claim, vm: &Vm) -> Step {
     let Some(root) = vm.config.boot_disk().and_then(|disk| disk.volume) else {
-        return Step::Blocked(Obstacle::Malformed("it has no root disk; attach that again".into()));
+        return Step::Blocked(BlockReason::Malformed(
+            "it has no root disk; attach that again".into(),
+        ));
     };
     match claim.seed_disk(&root.storage, |key| vm.config.get(key).is_none()) {
         Ok(drive) => Step::Write(Write::ImportSeed(drive)),
-        Err(invalid) => Step::Blocked(Obstacle::Malformed(invalid.to_string())),
+        Err(invalid) => Step::Blocked(BlockReason::Malformed(invalid.to_string())),
     }
 }
 
 /// `None` once the seed is gone, and no request of ours can still bring a seed or a VM back.
 pub fn remove_seed(claim: &Claim, seen: &Observed) -> Option<Step> {
-    if seen.in_doubt {
-        return Some(Step::Blocked(Obstacle::InDoubt));
+    if seen.has_unconfirmed_write {
+        return Some(Step::Blocked(BlockReason::UnconfirmedWrite));
     }
     let mut files = claim.seed_files().into_iter().filter(|_| seen.seed != SeedState::Absent);
     let left = files.find(|file| !seen.seed_files_gone.contains(file))?;

@@ -5,12 +5,12 @@ use capve_proxmox::{Params, Power};
 use crate::{Claim, Managed, Observed, Stage, Step, Target, Vm, Write, drift::Fix};
 
 fn record(claim: &Claim, managed: Managed) -> Option<Step> {
-    let is_news = claim.managed.as_ref() != Some(&managed);
-    is_news.then(|| Step::amend(claim, |claim| claim.managed = Some(managed)))
+    let has_changed = claim.managed.as_ref() != Some(&managed);
+    has_changed.then(|| Step::amend(claim, |claim| claim.managed = Some(managed)))
 }
 
 /// Notes what is about to be written as ours, so that it can be taken away again.
-pub fn note_managed(target: &Target, claim: &Claim) -> Option<Step> {
+pub fn record_managed(target: &Target, claim: &Claim) -> Option<Step> {
     let mut managed = claim.managed.clone().unwrap_or_default();
     if target.corrects || claim.stage < Stage::Started {
         managed = managed.and(&target.managed());

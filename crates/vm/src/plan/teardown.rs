@@ -4,16 +4,16 @@ use capve_proxmox::{ByteSize, Drive, Params, Power, VolumeId};
 
 use super::{ha::withdraw, seed::remove_seed};
 use crate::{
-    Claim, DiskEntry, Disposal, Observed, Obstacle, OwnDisk, OwnerLine, SeedForm, Step, Teardown,
-    Vm, Write,
+    BlockReason, Claim, DiskEntry, Disposal, Observed, OwnDisk, OwnerLine, SeedForm, Step,
+    Teardown, Vm, Write,
     disk::{marked_name, serial_name},
 };
 
 /// Leaves the VM as it is, for anyone to adopt. Its line says so, which also ends the deletion.
 fn retain(claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
     // A write that lands late could put the owner line back.
-    if seen.in_doubt {
-        return Step::Blocked(Obstacle::InDoubt);
+    if seen.has_unconfirmed_write {
+        return Step::Blocked(BlockReason::UnconfirmedWrite);
     }
     // A seed disk's file is of no use to the VM, and no one would delete it later.
     if claim.seed_form() == Some(SeedForm::Disk) {
@@ -27,7 +27,7 @@ fn retain(claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
 
 /// What destroying a VM would mean for one of its drives.
 #[derive(PartialEq)]
-enum Fate {
+enum DiskOutcome {
     /// It survives, or is the VM's to lose.
     Harmless,
     LostThoughKept,
@@ -44,16 +44,16 @@ struct DiskCheck<'a> {
 }
 
 impl DiskCheck<'_> {
-    fn volumes_with(&self, fate: Fate) -> Vec<String> {
-        let drives = self.vm.config.drives().filter(|drive| self.fate_of(drive) == fate);
+    fn volumes_with(&self, outcome: DiskOutcome) -> Vec<String> {
+        let drives = self.vm.config.drives().filter(|drive| self.outcome_of(drive) == outcome);
         drives.filter_map(|drive| drive.volume).map(|volume| volume.to_string()).collect()
     }
 
-    fn fate_of(&self, drive: &Drive) -> Fate {
-        let Some(volume) = &drive.volume else { return Fate::Harmless };
+    fn outcome_of(&self, drive: &Drive) -> DiskOutcome {
+        let Some(volume) = &drive.volume else { return DiskOutcome::Harmless };
         // Proxmox frees the volumes that are named for the VMID. Others, such as CSI volumes, survive.
         if drive.is_cdrom || volume.owner().is_some_and(|owner| owner != self.vm.vmid) {
-            return Fate::Harmless;
+            return DiskOutcome::Harmless;
         }
         let is_source = |disk: &OwnDisk| disk.sources.iter().any(|(source, _)| source == volume);
         let record =
@@ -67,7 +67,7 @@ impl DiskCheck<'_> {
         };
         let entries = Vec::from_iter(self.teardown.disks.iter().filter(is_for_drive));
         if entries.iter().any(|entry| entry.keep) {
-            return Fate::LostThoughKept;
+            return DiskOutcome::LostThoughKept;
         }
         let is_marked = marked_name(drive, self.claim.uuid).is_some();
         let is_proven = match record {
@@ -77,9 +77,9 @@ impl DiskCheck<'_> {
             None => self.claim.adopted && !entries.is_empty() && !self.has_record_at(&drive.key),
         };
         if is_proven || self.teardown.destroy_attached_disks {
-            Fate::Harmless
+            DiskOutcome::Harmless
         } else {
-            Fate::LostUnproven
+            DiskOutcome::LostUnproven
         }
     }
 
@@ -101,23 +101,23 @@ impl DiskCheck<'_> {
 
 pub fn tear_down(claim: &Claim, seen: &Observed, vm: &Vm, teardown: &Teardown) -> Step {
     let check = DiskCheck { claim, seen, vm, teardown, own: claim.own_disks(&vm.config) };
-    let kept = check.volumes_with(Fate::LostThoughKept);
-    let unproven = check.volumes_with(Fate::LostUnproven);
+    let kept = check.volumes_with(DiskOutcome::LostThoughKept);
+    let unproven = check.volumes_with(DiskOutcome::LostUnproven);
     let protected = vm.config.is_set("protection");
 
     if teardown.disposal == Disposal::Retain {
         retain(claim, seen, vm)
     } else if vm.config.is_set("template") {
-        Step::Blocked(Obstacle::Template(vm.vmid))
+        Step::Blocked(BlockReason::Template(vm.vmid))
     } else if !(kept.is_empty() && unproven.is_empty()) {
-        Step::Blocked(Obstacle::Disks { vmid: vm.vmid, kept, unproven })
+        Step::Blocked(BlockReason::Disks { vmid: vm.vmid, kept, unproven })
     } else if protected && !teardown.lift_protection {
-        Step::Blocked(Obstacle::Protected(vm.vmid))
+        Step::Blocked(BlockReason::Protected(vm.vmid))
     } else if let Some(step) = withdraw(claim, seen, false) {
         // Under HA a shutdown is only a request, and one that a resource in error refuses.
         step
     } else if vm.power != Power::Stopped && teardown.disposal == Disposal::DestroyOnceOff {
-        Step::Blocked(Obstacle::StillOn(vm.vmid))
+        Step::Blocked(BlockReason::StillOn(vm.vmid))
     } else if vm.power != Power::Stopped {
         Step::Write(Write::ShutDown(teardown.grace))
     } else if protected {

@@ -4,8 +4,8 @@ use capve_proxmox::{ByteSize, Fingerprint, HaChange, HaConfig, HaResource, HaTab
 
 use super::*;
 use crate::{
-    Disposal, ExistingVm, HaView, Origin, ROOT_DISK, Record, SEED_DRIVE, SeedFile, SeedState,
-    Source, Standing, Teardown,
+    Binding, Disposal, ExistingVm, HaView, Origin, ROOT_DISK, SEED_DRIVE, SeedFile, SeedState,
+    SiteStatus, Source, Teardown,
     claim::tests::{FORMAT_1, FORMAT_2},
 };
 
@@ -22,7 +22,7 @@ const TEARDOWN: Teardown = Teardown {
     disks: Vec::new(),
 };
 const DELETE: Goal = Goal::Delete(TEARDOWN);
-const JOINED: Goal = Goal::Keep { joined: true, enrolment: None };
+const JOINED: Goal = Goal::Maintain { joined: true, ha: None };
 
 fn claim(stage: Stage) -> Claim {
     Claim { stage, disk_bytes: None, ..upgraded(FORMAT_1) }
@@ -70,7 +70,7 @@ fn want(stage: Stage, goal: Goal) -> Desired {
         uid: "uid".into(),
         installation: "ours".into(),
         existing_vm: ExistingVm::Wait,
-        record: Record::Claim(claim(stage).into()),
+        binding: Binding::Claim(claim(stage).into()),
         goal,
         seed_removable: true,
         domain: None,
@@ -90,7 +90,7 @@ fn nothing() -> Observed {
         made_elsewhere: None,
         address_conflict: None,
         spare_volumes: Vec::new(),
-        standing: Standing { site: claim(Stage::Claimed).site, quorate: true },
+        site_status: SiteStatus { site: claim(Stage::Claimed).site, quorate: true },
         seed: SeedState::Stored,
         seed_files_gone: Vec::new(),
         origin: Some(Origin::Import {
@@ -100,12 +100,12 @@ fn nothing() -> Observed {
         }),
         has_booted: false,
         seed_disk_storage: None,
-        is_fitted: false,
+        is_clone_configured: false,
         has_restarted: false,
         has_failed_to_correct: false,
         claimant: None,
-        in_doubt: false,
-        in_flight: false,
+        has_unconfirmed_write: false,
+        has_write_in_flight: false,
         placement_holds: true,
         ha: None,
         root: false,
@@ -146,7 +146,7 @@ fn delete_seed() -> Step {
 fn the_claim_comes_first_then_the_image_the_seed_and_the_vm() {
     let claimed = want(Stage::Claimed, provision());
     assert_eq!(
-        plan(&Desired { record: Record::Nothing, ..claimed.clone() }, &nothing()),
+        plan(&Desired { binding: Binding::Nothing, ..claimed.clone() }, &nothing()),
         Step::Place
     );
     let bare = Observed { seed: SeedState::Absent, ..nothing() };
@@ -162,10 +162,10 @@ fn the_claim_comes_first_then_the_image_the_seed_and_the_vm() {
 fn a_vm_is_marked_born_then_grown_then_started_until_seen_running() {
     let small = vm(Power::Stopped, &[(ROOT_DISK, "lvm:vm-120-disk-0,size=2G")]);
     let (claimed, born) = (want(Stage::Claimed, provision()), want(Stage::Born, provision()));
-    let unseen = Record::Claim(Claim { disks: None, ..claim(Stage::Claimed) }.into());
-    let born_small = recorded(plan(&Desired { record: unseen, ..claimed.clone() }, &small));
+    let unseen = Binding::Claim(Claim { disks: None, ..claim(Stage::Claimed) }.into());
+    let born_small = recorded(plan(&Desired { binding: unseen, ..claimed.clone() }, &small));
     assert_eq!(
-        plan(&Desired { record: Record::Claim(born_small.into()), ..born.clone() }, &small),
+        plan(&Desired { binding: Binding::Claim(born_small.into()), ..born.clone() }, &small),
         Step::Write(Write::Resize(ROOT_DISK.into(), ByteSize::gib(50)))
     );
     assert_eq!(recorded(plan(&claimed, &vm(Power::Stopped, &[]))).stage, Stage::Born);
@@ -180,7 +180,7 @@ fn a_relative_size_is_added_once() {
         Goal::Provision(Blueprint { disk_size: "+10G".parse().unwrap(), ..blueprint() }.into());
     let mut want = want(Stage::Claimed, goal);
     for _size_and_birth in 0..2 {
-        want.record = Record::Claim(recorded(plan(&want, &vm(Power::Stopped, &[]))).into());
+        want.binding = Binding::Claim(recorded(plan(&want, &vm(Power::Stopped, &[]))).into());
     }
     assert_eq!(
         plan(&want, &vm(Power::Stopped, &[])),
@@ -193,8 +193,11 @@ fn a_relative_size_is_added_once() {
 #[test]
 fn a_born_vm_that_vanishes_is_not_made_again() {
     for seen in [nothing(), vm(Power::Running, &[OTHER_UUID])] {
-        assert_eq!(plan(&want(Stage::Born, provision()), &seen), Step::Blocked(Obstacle::Missing));
-        assert_eq!(plan(&want(Stage::Started, JOINED), &seen), Step::Blocked(Obstacle::Missing));
+        assert_eq!(
+            plan(&want(Stage::Born, provision()), &seen),
+            Step::Blocked(BlockReason::Missing)
+        );
+        assert_eq!(plan(&want(Stage::Started, JOINED), &seen), Step::Blocked(BlockReason::Missing));
     }
 }
 
@@ -235,37 +238,40 @@ fn a_copy_goes_without_touching_the_originals_seed() {
 fn a_claim_moves_off_a_strangers_vmid_only_once_nothing_is_left_or_in_doubt() {
     let (want, taken) = (want(Stage::Claimed, provision()), vm(Power::Running, &[OTHER_UUID]));
     assert_eq!(
-        plan(&want, &Observed { in_doubt: true, ..taken.clone() }),
-        Step::Blocked(Obstacle::InDoubt)
+        plan(&want, &Observed { has_unconfirmed_write: true, ..taken.clone() }),
+        Step::Blocked(BlockReason::UnconfirmedWrite)
     );
     assert_eq!(plan(&want, &taken), delete_seed());
     let address = crate::Address::Ip([192, 0, 2, 5].into());
     let conflict = crate::AddressConflict { address, holder: "another".to_owned() };
     let waiting = Observed { address_conflict: Some(conflict.clone()), ..taken.clone() };
-    assert_eq!(plan(&want, &waiting), Step::Blocked(Obstacle::AddressHeld(conflict)));
+    assert_eq!(plan(&want, &waiting), Step::Blocked(BlockReason::AddressHeld(conflict)));
     assert_eq!(plan(&want, &Observed { seed: SeedState::Absent, ..taken }), Step::Place);
 }
 
 #[test]
 fn only_a_quorate_node_of_the_claimed_site_proves_absence() {
-    let (here, vmid) = (nothing().standing, claim(Stage::Claimed).vmid);
+    let (here, vmid) = (nothing().site_status, claim(Stage::Claimed).vmid);
     for goal in [provision(), DELETE] {
-        let step = |standing| {
-            plan(&want(Stage::Claimed, goal.clone()), &Observed { standing, ..nothing() })
+        let step = |site_status| {
+            plan(&want(Stage::Claimed, goal.clone()), &Observed { site_status, ..nothing() })
         };
-        assert_eq!(step(Standing { quorate: false, ..here }), Step::Blocked(Obstacle::NoQuorum));
         assert_eq!(
-            step(Standing { site: Fingerprint([2; 32]), ..here }),
-            Step::Blocked(Obstacle::WrongSite(vmid))
+            step(SiteStatus { quorate: false, ..here }),
+            Step::Blocked(BlockReason::NoQuorum)
+        );
+        assert_eq!(
+            step(SiteStatus { site: Fingerprint([2; 32]), ..here }),
+            Step::Blocked(BlockReason::WrongSite(vmid))
         );
     }
 }
 
 #[test]
 fn finding_the_vm_under_a_new_ca_updates_the_claim() {
-    let standing = Standing { site: Fingerprint([2; 32]), quorate: true };
-    let seen = Observed { standing, ..vm(Power::Running, &[]) };
-    assert_eq!(recorded(plan(&want(Stage::Started, DELETE), &seen)).site, standing.site);
+    let site_status = SiteStatus { site: Fingerprint([2; 32]), quorate: true };
+    let seen = Observed { site_status, ..vm(Power::Running, &[]) };
+    assert_eq!(recorded(plan(&want(Stage::Started, DELETE), &seen)).site, site_status.site);
 }
 
 #[test]
@@ -276,8 +282,8 @@ fn deletion_shuts_down_destroys_removes_the_seed_and_only_then_lets_go() {
     assert_eq!(plan(&want, &nothing()), delete_seed());
     let clean = Observed { seed: SeedState::Absent, ..nothing() };
     assert_eq!(
-        plan(&want, &Observed { in_doubt: true, ..clean.clone() }),
-        Step::Blocked(Obstacle::InDoubt)
+        plan(&want, &Observed { has_unconfirmed_write: true, ..clean.clone() }),
+        Step::Blocked(BlockReason::UnconfirmedWrite)
     );
     assert_eq!(plan(&want, &clean), Step::Release);
 }
@@ -294,7 +300,7 @@ fn a_disk_attached_by_hand_blocks_deletion_and_a_csi_volume_does_not() {
         ("scsi1", "plugin:a-name-that-tells-nothing,size=1G"),
         ("scsi0", "lvm:vm-120-disk-1,size=1G"),
     ] {
-        assert!(matches!(step(TEARDOWN, disk), Step::Blocked(Obstacle::Disks { .. })));
+        assert!(matches!(step(TEARDOWN, disk), Step::Blocked(BlockReason::Disks { .. })));
         assert_eq!(
             step(Teardown { destroy_attached_disks: true, ..TEARDOWN }, disk),
             Step::Write(Write::Destroy)
@@ -308,7 +314,7 @@ fn only_protection_that_we_set_is_lifted() {
     let protected = vm(Power::Stopped, &[("protection", "1")]);
     assert!(matches!(
         plan(&want(Stage::Started, DELETE), &protected),
-        Step::Blocked(Obstacle::Protected(_))
+        Step::Blocked(BlockReason::Protected(_))
     ));
     let ours = Goal::Delete(Teardown { lift_protection: true, ..TEARDOWN });
     let lift = Step::Write(Write::Configure(Params::new().with("protection", false)));
@@ -319,7 +325,7 @@ fn only_protection_that_we_set_is_lifted() {
 fn a_spent_seed_is_ejected_then_deleted_then_forgotten() {
     let inserted = vm(Power::Running, &[]);
     assert_eq!(
-        plan(&want(Stage::Started, Goal::Keep { joined: false, enrolment: None }), &inserted),
+        plan(&want(Stage::Started, Goal::Maintain { joined: false, ha: None }), &inserted),
         Step::Settled
     );
     let want = want(Stage::Started, JOINED);
@@ -338,13 +344,13 @@ fn an_erased_stamp_is_put_back_once_the_vm_is_unlocked() {
         Step::Write(Write::Configure(restamp))
     );
     let in_backup = vm(Power::Running, &[("description", "notes"), ("lock", "backup")]);
-    assert!(matches!(plan(&want, &in_backup), Step::Blocked(Obstacle::Locked { .. })));
+    assert!(matches!(plan(&want, &in_backup), Step::Blocked(BlockReason::Locked { .. })));
 }
 
 #[test]
 fn a_provider_id_adopts_an_unstamped_vm_only_under_its_own_name() {
     let want = Desired {
-        record: Record::Uuid(claim(Stage::Claimed).uuid),
+        binding: Binding::Uuid(claim(Stage::Claimed).uuid),
         ..want(Stage::Started, JOINED)
     };
     assert_eq!(
@@ -353,17 +359,17 @@ fn a_provider_id_adopts_an_unstamped_vm_only_under_its_own_name() {
     );
     assert!(recorded(plan(&want, &vm(Power::Running, &[]))).seed.unwrap().removable);
     let twins = Observed { lookalikes: vec!["121".parse().unwrap()], ..vm(Power::Running, &[]) };
-    assert!(matches!(plan(&want, &twins), Step::Blocked(Obstacle::Ambiguous(_))));
+    assert!(matches!(plan(&want, &twins), Step::Blocked(BlockReason::Ambiguous(_))));
     let renamed = vm(Power::Running, &[("description", ""), ("name", "database")]);
-    assert!(matches!(plan(&want, &renamed), Step::Blocked(Obstacle::OwnedByAnother { .. })));
-    assert_eq!(plan(&want, &nothing()), Step::Blocked(Obstacle::Missing));
+    assert!(matches!(plan(&want, &renamed), Step::Blocked(BlockReason::OwnedByAnother { .. })));
+    assert_eq!(plan(&want, &nothing()), Step::Blocked(BlockReason::Missing));
 }
 
 #[test]
 fn a_namesake_is_taken_only_when_the_user_asks() {
-    let want = Desired { record: Record::Nothing, ..want(Stage::Claimed, provision()) };
+    let want = Desired { binding: Binding::Nothing, ..want(Stage::Claimed, provision()) };
     let seen = vm(Power::Running, &[]);
-    assert!(matches!(plan(&want, &seen), Step::Blocked(Obstacle::Namesake { .. })));
+    assert!(matches!(plan(&want, &seen), Step::Blocked(BlockReason::Namesake { .. })));
     let asked = Desired { existing_vm: ExistingVm::TakeOver, ..want };
     let taken = recorded(plan(&asked, &seen));
     assert_eq!((taken.uuid, taken.seed), (claim(Stage::Born).uuid, claim(Stage::Born).seed));
@@ -381,7 +387,7 @@ fn a_line_of_the_first_release_is_rewritten_and_nothing_else() {
 fn a_moved_claim_writes_nothing_until_it_has_to_and_then_takes_the_line_first() {
     let moved = |goal| Desired { installation: "new".into(), ..want(Stage::Started, goal) };
     let seen = vm(Power::Running, &[]);
-    assert_eq!(plan(&moved(Goal::Keep { joined: false, enrolment: None }), &seen), Step::Settled);
+    assert_eq!(plan(&moved(Goal::Maintain { joined: false, ha: None }), &seen), Step::Settled);
     let line = LINE.replace("ours", "new");
     assert_eq!(
         plan(&moved(JOINED), &seen),
@@ -396,10 +402,10 @@ fn root_only_keys_are_refused_by_name_before_anything_is_claimed() {
     let settings =
         Params::new().with("hugepages", "2").with("keephugepages", false).with("acpi", true);
     let goal = Goal::Provision(Blueprint { settings, ..blueprint() }.into());
-    let want = Desired { record: Record::Nothing, ..want(Stage::Claimed, goal) };
+    let want = Desired { binding: Binding::Nothing, ..want(Stage::Claimed, goal) };
     assert_eq!(
         plan(&want, &nothing()),
-        Step::Blocked(Obstacle::NeedsRoot(vec!["hugepages".into(), "keephugepages".into()]))
+        Step::Blocked(BlockReason::NeedsRoot(vec!["hugepages".into(), "keephugepages".into()]))
     );
     assert_eq!(plan(&want, &Observed { root: true, ..nothing() }), Step::Place);
 }
@@ -408,7 +414,7 @@ fn root_only_keys_are_refused_by_name_before_anything_is_claimed() {
 fn snippets_are_detached_first_and_then_deleted_on_every_node_that_may_have_them() {
     let claim = upgraded(FORMAT_2);
     let joined =
-        Desired { record: Record::Claim(claim.clone().into()), ..want(Stage::Started, JOINED) };
+        Desired { binding: Binding::Claim(claim.clone().into()), ..want(Stage::Started, JOINED) };
     let cicustom = format!("user={}", claim.seed_volumes()[2]);
     let (drive, named) =
         ((SEED_DRIVE, "lvm:vm-120-cloudinit,media=cdrom"), ("cicustom", &*cicustom));
@@ -444,7 +450,7 @@ fn snippets_are_detached_first_and_then_deleted_on_every_node_that_may_have_them
 #[test]
 fn of_a_vm_that_cappx_made_only_the_snippet_with_its_name_is_ours_and_it_stays_attached() {
     let found = Desired {
-        record: Record::Uuid(claim(Stage::Started).uuid),
+        binding: Binding::Uuid(claim(Stage::Started).uuid),
         ..want(Stage::Started, JOINED)
     };
     let with = |cicustom| vm(Power::Running, &[(SEED_DRIVE, ""), ("cicustom", cicustom)]);
@@ -454,8 +460,8 @@ fn of_a_vm_that_cappx_made_only_the_snippet_with_its_name_is_ours_and_it_stays_a
     let claim = recorded(plan(&found, &seen));
     assert_eq!(claim.seed_volumes(), ["dir:snippets/m-user.yml".parse().unwrap()]);
     let claim = Claim { disks: upgraded(FORMAT_1).disks, nics: Some(Vec::new()), ..claim };
-    let kept = Desired { record: Record::Claim(claim.into()), ..found };
-    assert!(matches!(plan(&kept, &seen), Step::Blocked(Obstacle::SnippetMissing(_))));
+    let kept = Desired { binding: Binding::Claim(claim.into()), ..found };
+    assert!(matches!(plan(&kept, &seen), Step::Blocked(BlockReason::SnippetMissing(_))));
     assert_eq!(plan(&kept, &Observed { seed: SeedState::Stored, ..seen }), Step::Settled);
 }
 
@@ -463,7 +469,7 @@ fn of_a_vm_that_cappx_made_only_the_snippet_with_its_name_is_ours_and_it_stays_a
 fn once_the_vm_is_not_ours_only_an_unused_rule_with_our_uuid_is_removed() {
     let claim = Claim { enrolled: true, seed: None, ..claim(Stage::Started) };
     let name = claim.ha_name();
-    let want = Desired { record: Record::Claim(claim.into()), ..want(Stage::Started, DELETE) };
+    let want = Desired { binding: Binding::Claim(claim.into()), ..want(Stage::Started, DELETE) };
     let rule = serde_json::json!({"rule": name, "nodes": "pve1", "resources": "vm:120"});
     let removal = Step::Write(Write::ChangeHa(HaChange::Remove(HaTable::Rules, name.clone())));
     for (comment, expected) in
@@ -489,7 +495,7 @@ fn a_resource_that_outlived_our_vm_is_removed() {
     let claim = Claim { enrolled: true, seed: None, ..claim(Stage::Started) };
     let resource =
         HaResource { sid: "vm:120".into(), comment: claim.ha_name(), ..HaResource::default() };
-    let want = Desired { record: Record::Claim(claim.into()), ..want(Stage::Started, DELETE) };
+    let want = Desired { binding: Binding::Claim(claim.into()), ..want(Stage::Started, DELETE) };
     let config = HaConfig { resources: vec![resource], ..HaConfig::default() };
     let ha = Some(Ok(HaView { config: config.into(), ..HaView::default() }));
     let removal = HaChange::Remove(HaTable::Resources, "vm:120".into());
@@ -505,7 +511,7 @@ fn a_failover_is_kept_to_the_nodes_that_have_the_vms_shared_storage() {
         ..HaView::default()
     };
     let (vm, wanted) =
-        (vm(Power::Running, &[(SEED_DRIVE, "")]).vm.unwrap(), crate::Enrolment::default());
-    let bound = wanted.bound(&claim(Stage::Started), &vm, &view);
-    assert_eq!(bound, crate::ha::Bound::Own(nodes("pve1,pve2")));
+        (vm(Power::Running, &[(SEED_DRIVE, "")]).vm.unwrap(), crate::HaSpec::default());
+    let restriction = wanted.restriction(&claim(Stage::Started), &vm, &view);
+    assert_eq!(restriction, crate::ha::HaNodeRestriction::Own(nodes("pve1,pve2")));
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
 use capve_simulator::VmSummary;
 use capve_site::Progress;
-use capve_vm::{Claim, Obstacle};
+use capve_vm::{BlockReason, Claim};
 
 use crate::support::{
     bases_and_vms, disks_and_seeds,
@@ -139,7 +139,7 @@ pub async fn audit(
     destroyed: &BTreeSet<String>,
 ) {
     let fate = |machine: &Machine| Fate {
-        claim: machine.stored.record.claim().cloned(),
+        claim: machine.stored.binding.claim().cloned(),
         joined: machine.joined,
         gone: machine.stored.gone,
     };
@@ -147,16 +147,16 @@ pub async fn audit(
 
     let before = writes(proxmox).len();
     for machine in machines.iter_mut().filter(|machine| !machine.stored.gone) {
-        let record = machine.stored.record.clone();
+        let binding = machine.stored.binding.clone();
         for _manager in ["this one", "a new one"] {
             let progress = machine.pass().await.progress;
             assert!(
-                matches!(progress, Progress::Settled | Progress::Blocked(Obstacle::Missing)),
+                matches!(progress, Progress::Settled | Progress::Blocked(BlockReason::Missing)),
                 "{progress:?}"
             );
             machine.restart_in(&Rig::new(proxmox.clone()));
         }
-        assert_eq!(machine.stored.record, record);
+        assert_eq!(machine.stored.binding, binding);
     }
     assert_eq!(writes(proxmox)[before..], [""; 0], "a further pass wrote");
 }

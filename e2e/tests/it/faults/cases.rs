@@ -6,7 +6,7 @@ use capve_api::keys;
 use capve_proxmox::Power;
 use capve_simulator::{Effect, Profile, Release, StorageKind, StorageProfile};
 use capve_site::{Note, Operation, Progress};
-use capve_vm::Obstacle;
+use capve_vm::BlockReason;
 use futures::future::join_all;
 use kube::ResourceExt;
 use serde_json::{Value, json};
@@ -317,7 +317,7 @@ async fn a_pause_an_io_error_or_a_vanished_vm_shows_within_twenty_seconds_of_any
         machine.rest(&settled).await;
         let report = machine.pass().await;
         assert!(
-            report.progress == Progress::Blocked(Obstacle::Missing)
+            report.progress == Progress::Blocked(BlockReason::Missing)
                 || report.vm.is_some_and(|vm| vm.power == Power::Paused),
             "{mishap}"
         );

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use capve_simulator::{Effect, Profile, StorageKind};
 use capve_site::{Operation, Progress};
-use capve_vm::{Record, Stage};
+use capve_vm::{Binding, Stage};
 use futures::future::join_all;
 use serde_json::{Value, json};
 use tokio::time::sleep;
@@ -148,7 +148,7 @@ async fn an_unfinished_clone_whose_claim_was_lost_is_replaced() {
     machine.until(working(Operation::Create)).await;
     sleep(Duration::from_secs(30)).await;
     let uuid = machine.claim().uuid;
-    machine.stored.record = Record::Nothing;
+    machine.stored.binding = Binding::Nothing;
     machine.restart_in(&Rig::new(rig.proxmox.clone()));
     machine
         .until(|report| {

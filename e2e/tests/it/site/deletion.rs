@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use capve_e2e::proxmox::Proxmox;
 use capve_simulator::{Backend, Guest, Launch, SilentGuests};
 use capve_site::{Operation, Progress};
-use capve_vm::Record;
+use capve_vm::Binding;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
@@ -85,7 +85,7 @@ async fn a_copy_of_an_object_neither_owns_nor_destroys_the_originals_vm() {
     let original = rig.running("a", json!({})).await;
     let written = writes(&rig.proxmox);
     let mut copy = rig.machine("copy", json!({}));
-    copy.stored.record = Record::Uuid(original.claim().uuid);
+    copy.stored.binding = Binding::Uuid(original.claim().uuid);
     assert_contains(copy.trouble().await, "belongs to ProxmoxMachine/ns/a");
     copy.delete().await;
     assert_eq!(writes(&rig.proxmox), written);
@@ -100,8 +100,8 @@ async fn a_machine_that_lost_its_claim_finds_its_vm_again() {
         let mut machine = rig.running("a", json!({})).await;
         let claim = machine.claim().clone();
         tokio::time::sleep(Duration::from_secs(20)).await;
-        machine.stored.record =
-            if keeps_provider_id { Record::Uuid(claim.uuid) } else { Record::Nothing };
+        machine.stored.binding =
+            if keeps_provider_id { Binding::Uuid(claim.uuid) } else { Binding::Nothing };
         machine.restart_in(&Rig::new(rig.proxmox.clone()));
         // A read that fails must not pass for a VM that is not there.
         crate::support::inject(&rig.proxmox, "^GET .*/config", 1, capve_simulator::Effect::Drop);

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use capve_simulator::{Profile, Release};
 use capve_site::Progress;
-use capve_vm::Shortfall;
+use capve_vm::HaLimitation;
 use futures::future::join_all;
 use serde_json::{Value, json};
 use tokio::time::sleep;
@@ -48,7 +48,7 @@ async fn a_vm_fails_over_within_its_nodes_is_followed_and_goes_with_its_entries(
         let rig = rig(release, 3);
         let mut machine =
             joined(&rig, "a", json!({"placement": {"nodes": ["pve2", "pve3", "gone"]}})).await;
-        assert_eq!((machine.settle().await.enrolment, &*machine.vm().node), (Some(Ok(())), "pve2"));
+        assert_eq!((machine.settle().await.ha_status, &*machine.vm().node), (Some(Ok(())), "pve2"));
         lose(&rig, "pve2").await;
         assert_eq!(machine.settle().await.vm.unwrap().node.as_str(), "pve3");
         assert!(machine.vm().running);
@@ -65,9 +65,9 @@ async fn a_vm_with_a_local_seed_or_disk_is_never_moved_to_where_it_cannot_start(
         let mut machine =
             rig.running("a", with_ha(json!({"node": "pve2", "storage": storage}))).await;
         machine.joined = storage != "ceph";
-        match machine.settle().await.enrolment.unwrap().unwrap_err() {
-            Shortfall::LocalVolume(disk) => assert_eq!(disk.storage.as_str(), "local-lvm"),
-            other => assert_eq!((other, storage), (Shortfall::LocalSeed, "ceph")),
+        match machine.settle().await.ha_status.unwrap().unwrap_err() {
+            HaLimitation::LocalVolume(disk) => assert_eq!(disk.storage.as_str(), "local-lvm"),
+            other => assert_eq!((other, storage), (HaLimitation::LocalSeed, "ceph")),
         }
         lose(&rig, "pve2").await;
         rig.proxmox.simulator.boot("pve2");
@@ -83,7 +83,7 @@ async fn a_seed_that_stays_becomes_a_disk_and_fails_over() {
     machine.seed_removable = false;
     machine.settle().await;
     machine.joined = true;
-    assert_eq!(machine.settle().await.enrolment, Some(Ok(())));
+    assert_eq!(machine.settle().await.ha_status, Some(Ok(())));
     assert_contains(&machine.vm().config["virtio15"], "ceph:vm-");
     lose(&rig, "pve2").await;
     assert!(machine.vm().running && machine.vm().node != "pve2");
@@ -168,12 +168,12 @@ async fn a_resource_is_put_back_unless_that_would_start_the_vm_and_anothers_is_l
     rig.admin(&removal, Value::Null).await;
     rig.admin(&format!("POST {}/status/stop", machine.path()), Value::Null).await;
     for (expected, next) in
-        [(Shortfall::Off, Some(json!({"sid": sid}))), (Shortfall::EnrolledByHand, None)]
+        [(HaLimitation::Off, Some(json!({"sid": sid}))), (HaLimitation::EnrolledByHand, None)]
     {
         let before = writes(&rig.proxmox);
         sleep(Duration::from_secs(20)).await;
         let report = machine.pass().await;
-        assert_eq!((report.progress, report.enrolment), (Progress::Settled, Some(Err(expected))));
+        assert_eq!((report.progress, report.ha_status), (Progress::Settled, Some(Err(expected))));
         assert_eq!(writes(&rig.proxmox), before);
         if let Some(resource) = next {
             rig.admin("POST /cluster/ha/resources", resource).await;
@@ -211,8 +211,11 @@ async fn an_administrators_node_rule_stays_and_is_named_where_it_overrules_the_s
         json!({"rule": "theirs", "type": "node-affinity", "nodes": "pve2", "resources": sid});
     rig.admin("POST /cluster/ha/rules", rule).await;
     machine.restart_in(&rig.successor());
-    assert_eq!(machine.settle().await.enrolment, Some(Err(Shortfall::Overruled("theirs".into()))));
+    assert_eq!(
+        machine.settle().await.ha_status,
+        Some(Err(HaLimitation::Overruled("theirs".into())))
+    );
     rig.admin("DELETE /cluster/ha/rules/theirs", Value::Null).await;
     sleep(Duration::from_secs(61)).await;
-    assert_eq!(machine.settle().await.enrolment, Some(Ok(())));
+    assert_eq!(machine.settle().await.ha_status, Some(Ok(())));
 }

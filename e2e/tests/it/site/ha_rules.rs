@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use capve_simulator::Release;
-use capve_vm::Shortfall;
+use capve_vm::HaLimitation;
 use futures::future::join_all;
 use serde_json::{Value, json};
 use tokio::time::sleep;
@@ -41,8 +41,8 @@ async fn on_9_priorities_do_not_gather_machines_and_what_they_rule_out_is_report
     let mut machines = join_all(["a", "b", "c"].map(|name| joined(&rig, name, spec.clone()))).await;
     sleep(Duration::from_secs(300)).await;
     assert_eq!(nodes(&machines), ["pve1", "pve2", "pve3"]);
-    let shortfall = Shortfall::Prioritized("theirs".into());
-    assert_eq!(machines[2].settle().await.enrolment, Some(Err(shortfall)));
+    let limitation = HaLimitation::Prioritized("theirs".into());
+    assert_eq!(machines[2].settle().await.ha_status, Some(Err(limitation)));
     let resources = rig.proxmox.admin("GET /cluster/ha/resources", Value::Null).await.unwrap();
     let unbalanced = resources.as_array().unwrap().iter().filter(|it| it["auto-rebalance"] == 0);
     assert_eq!(unbalanced.count(), 3);
@@ -74,8 +74,8 @@ async fn a_negative_node_rule_lists_the_nodes_to_avoid() {
 async fn a_rule_that_is_disabled_is_reported() {
     let rig =
         with_rule(1, json!({"type": "node-affinity", "nodes": "pve2,pve3", "disable": 1})).await;
-    let shortfall = Shortfall::NotInForce("theirs".into());
-    assert_eq!(joined(&rig, "a", in_group()).await.settle().await.enrolment, Some(Err(shortfall)));
+    let limitation = HaLimitation::NotInForce("theirs".into());
+    assert_eq!(joined(&rig, "a", in_group()).await.settle().await.ha_status, Some(Err(limitation)));
 }
 
 #[tokio::test(start_paused = true)]
@@ -84,6 +84,6 @@ async fn machines_with_node_rules_of_their_own_are_enrolled_and_told_that_they_a
     let spec = json!({"highAvailability": {"rules": ["theirs"]}, "placement": {"nodes": ["pve1", "pve2"]}});
     for name in ["a", "b"] {
         let report = joined(&rig, name, spec.clone()).await.settle().await;
-        assert_eq!(report.enrolment, Some(Err(Shortfall::NotTogether("theirs".into()))));
+        assert_eq!(report.ha_status, Some(Err(HaLimitation::NotTogether("theirs".into()))));
     }
 }

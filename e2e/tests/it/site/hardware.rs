@@ -98,7 +98,7 @@ async fn root_only_keys_work_with_roots_password_and_are_refused_by_name_with_a_
     let proxmox = proxmox(three_nodes());
     let mut machine = Rig::new(proxmox.clone()).machine("a", root_options());
     assert_contains(machine.trouble().await, "affinity, arch, hugepages, keephugepages, vmgenid");
-    assert_eq!((writes(&proxmox).len(), machine.stored.record.claim()), (0, None));
+    assert_eq!((writes(&proxmox).len(), machine.stored.binding.claim()), (0, None));
 
     machine.restart_in(&Rig::with_credentials(rig::root(&proxmox), proxmox));
     machine.settle().await;

@@ -207,7 +207,7 @@ async fn disks_that_are_on_their_way_count_in_full_on_thick_storage_and_by_the_r
             Vec::from_iter((0..5).map(|n| limited(&rig, &format!("m{n}"), &limits, json!({}))));
         let first_passes = join_all(machines.iter_mut().map(Machine::pass)).await;
         assert_eq!(first_passes.iter().filter(|report| report.claim.is_some()).count(), fitting);
-        let waiting = machines.iter_mut().find(|machine| machine.stored.record.claim().is_none());
+        let waiting = machines.iter_mut().find(|machine| machine.stored.binding.claim().is_none());
         assert_contains(waiting.unwrap().trouble().await, "local-lvm has room for");
     }
 }

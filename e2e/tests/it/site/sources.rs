@@ -142,7 +142,7 @@ async fn a_selector_that_fits_none_or_several_is_refused_before_anything_is_clai
     ] {
         let mut machine = rig.machine("a", json!({"image": {"template": selector}}));
         assert_contains(machine.trouble().await, message);
-        assert_eq!(machine.stored.record.claim(), None);
+        assert_eq!(machine.stored.binding.claim(), None);
     }
     assert_eq!(writes(&rig.proxmox), before);
     rig.running("a", json!({"image": {"template": {"vmID": 901, "name": "twin"}}})).await;

@@ -20,7 +20,7 @@ use capve_site::{
     AddressQuery, Connection, Driver, Keeper, KeeperError, Note, Operation, Progress, Report, Site,
     Sites, Ssh, Wake,
 };
-use capve_vm::{Claim, Desired, Goal, Record};
+use capve_vm::{Binding, Claim, Desired, Goal};
 use serde_json::{Value, json};
 use tokio::{
     sync::Notify,
@@ -85,7 +85,7 @@ pub struct Machine {
 
 /// What outlives the manager.
 pub struct Stored {
-    pub record: Record,
+    pub binding: Binding,
     /// Whether the finalizer has been removed.
     pub gone: bool,
 }
@@ -98,8 +98,8 @@ struct StoredKeeper<'a> {
 #[async_trait]
 impl Keeper for StoredKeeper<'_> {
     async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError> {
-        let record = Record::Claim(claim.to_string().parse::<Claim>().unwrap().into());
-        match self.tap.write_object("record the claim", || self.stored.record = record).await {
+        let binding = Binding::Claim(claim.to_string().parse::<Claim>().unwrap().into());
+        match self.tap.write_object("record the claim", || self.stored.binding = binding).await {
             Some(Break::LoseReply) => Err(KeeperError::Failed("connection closed".into())),
             _ => Ok(()),
         }
@@ -166,7 +166,7 @@ impl Rig {
         Machine {
             object: serde_json::from_value(object).unwrap(),
             domain: Domain::default(),
-            stored: Stored { record: Record::Nothing, gone: false },
+            stored: Stored { binding: Binding::Nothing, gone: false },
             joined: false,
             seed_removable: true,
             deleting: false,
@@ -207,7 +207,7 @@ impl Machine {
     }
 
     pub fn claim(&self) -> &Claim {
-        self.stored.record.claim().unwrap()
+        self.stored.binding.claim().unwrap()
     }
 
     pub fn vm(&self) -> VmSummary {
@@ -228,7 +228,7 @@ impl Machine {
     /// Hands the machine to a new manager, which knows only what was stored.
     pub fn restart_in(&mut self, rig: &Rig) {
         (self.rig, self.driver) = (rig.clone(), Driver::new(wake(&self.woken)));
-        if let Some(claim) = self.stored.record.claim().filter(|_| !self.stored.gone) {
+        if let Some(claim) = self.stored.binding.claim().filter(|_| !self.stored.gone) {
             rig.sites.books().enter(claim, translate::footprint(&self.object, None, false));
         }
     }
@@ -248,12 +248,12 @@ impl Machine {
 
     async fn reconcile(&mut self, tap: &Tap) -> Report {
         let owner = claim::owner(&self.object);
-        let record = self.stored.record.clone();
-        let goal = match (self.deleting, record.has_run()) {
+        let binding = self.stored.binding.clone();
+        let goal = match (self.deleting, binding.has_run()) {
             (true, _) => Goal::Delete(translate::teardown(&self.object, None)),
-            (false, true) => Goal::Keep {
+            (false, true) => Goal::Maintain {
                 joined: self.joined,
-                enrolment: translate::enrolment(&self.object.spec, &self.domain),
+                ha: translate::ha_spec(&self.object.spec, &self.domain),
             },
             (false, false) => {
                 let around = Surroundings {
@@ -272,16 +272,16 @@ impl Machine {
             retry_after: None,
             claim: None,
             vm: None,
-            enrolment: None,
+            ha_status: None,
             notes: Vec::new(),
         };
-        if !(self.stored.gone || (self.deleting && record == Record::Nothing)) {
+        if !(self.stored.gone || (self.deleting && binding == Binding::Nothing)) {
             let want = Desired {
                 owner: owner.clone(),
                 uid: self.object.metadata.uid.clone().unwrap_or_default(),
                 installation: INSTALLATION.into(),
                 existing_vm: claim::existing_vm(&self.object).unwrap(),
-                record,
+                binding,
                 goal,
                 seed_removable: self.seed_removable,
                 domain: self.domain.name.clone(),

@@ -65,7 +65,7 @@ pub struct Tap {
     last_answers: Mutex<HashMap<String, Answer>>,
     stale_answers: Mutex<HashMap<String, Answer>>,
     /// For each node: the calls in flight now, and the most that there have been.
-    in_flight: Mutex<HashMap<Option<NodeName>, (usize, usize)>>,
+    has_write_in_flight: Mutex<HashMap<Option<NodeName>, (usize, usize)>>,
 }
 
 impl Tap {
@@ -78,7 +78,7 @@ impl Tap {
     }
 
     pub fn most_in_flight(&self) -> usize {
-        self.in_flight.lock().values().map(|(_, most)| *most).max().unwrap_or(0)
+        self.has_write_in_flight.lock().values().map(|(_, most)| *most).max().unwrap_or(0)
     }
 
     pub fn crash(&self) {
@@ -241,8 +241,8 @@ impl Transport for InProcess {
     async fn send(&self, request: Request) -> Result<Reply, Error> {
         let node = request.node.clone();
         let count = |change| {
-            let mut in_flight = self.1.in_flight.lock();
-            let (now, most) = in_flight.entry(node.clone()).or_default();
+            let mut has_write_in_flight = self.1.has_write_in_flight.lock();
+            let (now, most) = has_write_in_flight.entry(node.clone()).or_default();
             *now = now.saturating_add_signed(change);
             *most = (*most).max(*now);
         };

@@ -7,19 +7,26 @@ use capve_scheduler::Storages;
 
 use super::seed::store_seed;
 use crate::{
-    Blueprint, Claim, CloneMark, INHERITED_KEYS, Inherited, Observed, Obstacle, Origin, Step, Vm,
-    Write, copied_keys, disk::is_own_copy,
+    BlockReason, Blueprint, Claim, CloneMark, INHERITED_KEYS, Inherited, Observed, Origin, Step,
+    Vm, Write, copied_keys, disk::is_own_copy,
 };
 
 /// Proxmox picks an EFI disk by what the config had before the request that asks for one.
 const EARLY_KEYS: [&str; 3] = ["arch", "amd-sev", "intel-tdx"];
 
 fn write(write: Result<Write, InvalidValue>) -> Step {
-    write
-        .map_or_else(|invalid| Step::Blocked(Obstacle::Malformed(invalid.to_string())), Step::Write)
+    write.map_or_else(
+        |invalid| Step::Blocked(BlockReason::Malformed(invalid.to_string())),
+        Step::Write,
+    )
 }
 
-pub fn make(blueprint: &Blueprint, claim: &Claim, storages: &Storages, origin: &Origin) -> Step {
+pub fn create_vm(
+    blueprint: &Blueprint,
+    claim: &Claim,
+    storages: &Storages,
+    origin: &Origin,
+) -> Step {
     match origin {
         Origin::Import { volume, format, inherited } => {
             let blueprint = blueprint.inheriting(inherited);
@@ -48,7 +55,7 @@ pub fn make(blueprint: &Blueprint, claim: &Claim, storages: &Storages, origin: &
 }
 
 /// For a clone that still has its `mark`. It is stripped while it has a random UUID, and gets ours
-/// with its fittings: so all that it has besides is inherited in the one case, and ours in the other.
+/// with its own config: so all that it has besides is inherited in the one case, and ours in the other.
 pub fn finish_clone(
     blueprint: &Blueprint,
     claim: &Claim,
@@ -70,8 +77,10 @@ pub fn finish_clone(
         (Power::Stopped, _) => {}
         // It has booted with its template's users and passwords. No source has this key.
         (_, true) => {
-            let spoilt = CloneMark { uuid: claim.uuid, key: Some("spoilt".to_owned()) };
-            return Step::configure(Params::new().with("description", spoilt.description(claim)));
+            let contaminated = CloneMark { uuid: claim.uuid, key: Some("spoilt".to_owned()) };
+            return Step::configure(
+                Params::new().with("description", contaminated.description(claim)),
+            );
         }
         // It has booted our seed, which runs only once.
         (_, false) => return finish(),
@@ -89,10 +98,15 @@ pub fn finish_clone(
     if root.storage != storages.disk {
         let (to, format) = (storages.disk.clone(), blueprint.format_for(&root));
         Step::Write(Write::MoveDisk { key, to, format })
-    } else if is_raw || !seen.is_fitted {
-        let fittings =
-            || write(blueprint.fittings(claim, storages, &vm.config, &root).map(Write::Fit));
-        store_seed(claim, seen).unwrap_or_else(fittings)
+    } else if is_raw || !seen.is_clone_configured {
+        let clone_config = || {
+            write(
+                blueprint
+                    .clone_config(claim, storages, &vm.config, &root)
+                    .map(Write::ConfigureClone),
+            )
+        };
+        store_seed(claim, seen).unwrap_or_else(clone_config)
     } else {
         // Proxmox writes keys one at a time, so the mark goes only after all have been written.
         finish()
@@ -131,7 +145,7 @@ fn strip(
 
     let early = EARLY_KEYS.into_iter().filter_map(|key| Some((key, blueprint.settings.get(key)?)));
     let early = Vec::from_iter(early);
-    // The first NIC is replaced when the clone is fitted, which reads its model.
+    // The first NIC is replaced when the clone is configured, which reads its model.
     let stays = |key: &str| {
         key == root_key
             || INHERITED_KEYS.contains(&key)
