@@ -2,7 +2,7 @@
 
 use capve_api::site::{BootstrapDelivery, SiteSpec};
 use capve_proxmox::{ByteSize, StorageId};
-use capve_scheduler::{Limits, StorageWishes, VmIdRange};
+use capve_scheduler::{Limits, StorageRequest, VmIdRange};
 use capve_vm::Concurrency;
 
 use crate::{
@@ -21,14 +21,14 @@ pub fn snippet_storage(spec: &SiteSpec) -> Result<Option<(StorageId, String)>, F
     Ok(parse("storage.name", given(&storage.name))?.map(with_path))
 }
 
-pub fn storages(spec: &SiteSpec) -> Result<StorageWishes, Finding> {
+pub fn storages(spec: &SiteSpec) -> Result<StorageRequest, Finding> {
     let snippets = snippet_storage(spec)?.map(|(id, _)| id);
-    Ok(StorageWishes {
+    Ok(StorageRequest {
         disk: parse("diskStorage", given(&spec.disk_storage))?,
         image: parse("imageStorage", given(&spec.image_storage))?,
         snippets: snippets.is_some(),
         seed: snippets.or(parse("seedStorage", given(&spec.seed_storage))?),
-        ..StorageWishes::default()
+        ..StorageRequest::default()
     })
 }
 

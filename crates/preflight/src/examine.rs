@@ -206,16 +206,19 @@ fn nodes(nodes: &[Node]) -> Vec<Check> {
 
 fn storages(nodes: &[&Node], needs: &Needs) -> Vec<Check> {
     let own = || needs.sets.iter().map(|set| &set.blueprint.request.storages);
-    let mut disks: BTreeSet<_> = own().map(|wishes| wishes.disk.clone()).collect();
+    let mut disks: BTreeSet<_> = own().map(|storages| storages.disk.clone()).collect();
     disks.extend(disks.is_empty().then(|| needs.storages.disk.clone()));
     disks.extend(
-        own().flat_map(|wishes| &wishes.disks).filter_map(|disk| disk.storage.clone()).map(Some),
+        own()
+            .flat_map(|storages| &storages.disks)
+            .filter_map(|disk| disk.storage.clone())
+            .map(Some),
     );
-    let wishes = disks.iter().map(|named| (Purpose::Disk, named));
-    let downloads = needs.sets.is_empty() || own().any(|wishes| wishes.copies.is_none());
+    let disk_purposes = disks.iter().map(|named| (Purpose::Disk, named));
+    let downloads = needs.sets.is_empty() || own().any(|storages| storages.copies.is_none());
     let files = (downloads.then_some((Purpose::Image, &needs.storages.image)).into_iter())
         .chain([(needs.storages.seed_purpose(), &needs.storages.seed)]);
-    wishes.chain(files).flat_map(|(purpose, named)| storage(nodes, purpose, named)).collect()
+    disk_purposes.chain(files).flat_map(|(purpose, named)| storage(nodes, purpose, named)).collect()
 }
 
 fn storage(nodes: &[&Node], purpose: Purpose, named: &Option<StorageId>) -> Vec<Check> {
@@ -324,7 +327,7 @@ fn capacity(scheduler: &Scheduler, mut snapshot: Snapshot, needs: &Needs) -> Vec
             _ => format!("every machine fits, and leaves {free} GiB of memory free"),
         },
     ));
-    for set in needs.sets.iter().filter(|set| set.blueprint.request.company.set.is_some()) {
+    for set in needs.sets.iter().filter(|set| set.blueprint.request.affinity.set.is_some()) {
         if let Err(no_fit) = scheduler.place(&set.blueprint.request, &snapshot, 0) {
             let detail = format!("a rollout of {} needs room for one more, and {no_fit}", set.name);
             checks.push(

@@ -44,7 +44,7 @@ pub async fn check(
                 continue;
             };
             let group = ha_group.as_ref().and_then(|name| config.node_rule(name));
-            let has_own_rule = group.is_none() && !request.wishes.node_lists.is_empty();
+            let has_own_rule = group.is_none() && !request.constraints.node_lists.is_empty();
             if !rule.is_in_force() {
                 checks.push(warning(&set.name, HaLimitation::NotInForce(rule.id.clone())));
             } else if let Some(group) = group.filter(|group| group.has_priorities()) {

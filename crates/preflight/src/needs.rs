@@ -2,14 +2,14 @@
 
 use capve_api::ProxmoxMachine;
 use capve_controller::{Domain, Finding, site_spec, translate};
-use capve_scheduler::{NodeList, Reservation, StorageWishes};
+use capve_scheduler::{NodeList, Reservation, StorageRequest};
 use capve_vm::Blueprint;
 
 /// Of one failure domain, or of the machines that are in none.
 #[derive(Clone, Debug, Default)]
 pub struct Needs {
     /// The storages that the cluster names.
-    pub storages: StorageWishes,
+    pub storages: StorageRequest,
     pub pool: Option<String>,
     /// `None` is every node.
     pub nodes: Option<NodeList>,

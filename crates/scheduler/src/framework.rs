@@ -127,7 +127,7 @@ impl Scheduler {
 
     /// Whether an earlier choice of `node` still meets the request. Room that was promised stays
     /// promised: otherwise two VMs could each wait for the other's reservation to go.
-    pub fn upholds(&self, request: &Request, node: &Node, earlier: &Placement) -> bool {
+    pub fn still_fits(&self, request: &Request, node: &Node, earlier: &Placement) -> bool {
         let request =
             Request { storages: request.storages.or(&earlier.storages), ..request.clone() };
         let mut node = Node { load: Load::default(), ..node.clone() };
@@ -137,7 +137,7 @@ impl Scheduler {
     }
 
     fn check(&self, request: &Request, node: &Node, all: &[Node]) -> Result<Storages, Rejection> {
-        request.wishes.check_lists(&node.name)?;
+        request.constraints.check_lists(&node.name)?;
         if let Some(rejection) = &node.unavailable {
             return Err(rejection.clone());
         }
@@ -163,15 +163,15 @@ impl Scheduler {
 
     /// The lowest VMID from `first` on that the user's rules allow.
     fn next_allowed_vmid(&self, request: &Request, first: u32) -> Option<VmId> {
-        let wishes = &request.wishes;
-        if let Some(pinned) = wishes.vmid {
+        let constraints = &request.constraints;
+        if let Some(pinned) = constraints.vmid {
             return (pinned.get() >= first && pinned.get() != VOLUME_OWNER).then_some(pinned);
         }
         let mut number = first;
         loop {
             let mut next = if number == VOLUME_OWNER { number + 1 } else { number };
             for rule in &self.vmid_rules {
-                next = rule.next_allowed(wishes, next)?;
+                next = rule.next_allowed(constraints, next)?;
             }
             if next == number {
                 return VmId::try_from(number).ok();
@@ -188,11 +188,11 @@ impl Scheduler {
         snapshot: &Snapshot,
         seed: u64,
     ) -> Result<VmId, NoFit> {
-        let wishes = &request.wishes;
+        let constraints = &request.constraints;
         let rules: Vec<_> =
-            self.vmid_rules.iter().filter_map(|rule| rule.describe(wishes)).collect();
+            self.vmid_rules.iter().filter_map(|rule| rule.describe(constraints)).collect();
         let is_free = |vmid: &VmId| !snapshot.taken.contains(vmid);
-        let wanted = match wishes.vmid {
+        let wanted = match constraints.vmid {
             Some(pinned) => pinned.to_string(),
             None if !rules.is_empty() => rules.join(" and "),
             None => return default_vmids(seed).find(is_free).ok_or(NoFit::VmId("at all".into())),

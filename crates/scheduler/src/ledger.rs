@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use capve_proxmox::{ByteSize, NodeName, StorageId, VmId};
 
-use crate::{Company, Devices, Disk, Placement, Request, Resources};
+use crate::{Affinity, Devices, Disk, Placement, Request, Resources};
 
 /// A VM's hold on a VMID and on room.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,17 +22,17 @@ pub struct Footprint {
     pub size: Resources,
     pub devices: Devices,
     pub disks: Vec<Disk>,
-    pub company: Company,
+    pub affinity: Affinity,
 }
 
 impl Reservation {
     pub fn new(request: &Request, placement: &Placement) -> Self {
-        let Request { size, devices, storages, company, .. } = request.clone();
+        let Request { size, devices, storages, affinity, .. } = request.clone();
         Self {
             vmid: placement.vmid,
             node: placement.node.clone(),
             storage: Some(placement.storages.disk.clone()),
-            footprint: Footprint { size, devices, disks: storages.disks, company },
+            footprint: Footprint { size, devices, disks: storages.disks, affinity },
         }
     }
 

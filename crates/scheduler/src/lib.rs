@@ -5,6 +5,7 @@
 //! This crate is internal to CAPVE and offers no stable interface.
 
 mod config;
+mod constraints;
 mod framework;
 mod ledger;
 mod node;
@@ -14,7 +15,6 @@ mod request;
 mod source;
 mod storage;
 mod vmid_pattern;
-mod wishes;
 
 #[cfg(test)]
 mod properties;
@@ -22,12 +22,12 @@ mod properties;
 mod tests;
 
 pub use config::{Config, ConfigError};
+pub use constraints::{Constraints, NodeList, Pattern, VmIdRange};
 pub use framework::{DEFAULT_VMIDS, Placement, Scheduler, VOLUME_OWNER, default_vmids};
 pub use ledger::{Footprint, Ledger, Reservation};
 pub use node::{Load, Node, Snapshot, Storage};
 pub use rejection::{NoFit, Rejection};
-pub use request::{Company, Devices, GroupRule, Limits, Request, Resources, Set};
+pub use request::{Affinity, Devices, GroupRule, Limits, Request, Resources, Set};
 pub use source::{CloneMode, SourceCopy};
-pub use storage::{Disk, Purpose, StorageWishes, Storages};
+pub use storage::{Disk, Purpose, StorageRequest, Storages};
 pub use vmid_pattern::VmIdPattern;
-pub use wishes::{NodeList, Pattern, VmIdRange, Wishes};

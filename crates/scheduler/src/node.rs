@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use capve_proxmox::{Arch, Content, NodeName, StorageId, StorageKind, VmId};
 
-use crate::{Company, Devices, Footprint, Rejection, Reservation, Resources, Set};
+use crate::{Affinity, Devices, Footprint, Rejection, Reservation, Resources, Set};
 
 /// A Proxmox cluster as it stands, reservations included.
 #[derive(Clone, Debug, Default)]
@@ -40,7 +40,7 @@ pub struct Load {
     /// For each tag, how many have it.
     members: BTreeMap<String, usize>,
     /// The groups that one of them must stay away from.
-    shunned: BTreeSet<String>,
+    required_anti_affinity: BTreeSet<String>,
     whole_devices: Devices,
     /// The mappings of which they share a device.
     shared_devices: BTreeSet<String>,
@@ -87,15 +87,15 @@ impl Snapshot {
 }
 
 impl Load {
-    pub fn add(&mut self, Footprint { size, devices, company, .. }: &Footprint) {
-        let Company { set, tags, .. } = company;
+    pub fn add(&mut self, Footprint { size, devices, affinity, .. }: &Footprint) {
+        let Affinity { set, tags, .. } = affinity;
         self.committed = self.committed + *size;
         self.take_devices(devices);
         if let Some(Set { name, generation }) = set.clone() {
             *self.sets.entry(name).or_default().entry(generation).or_default() += 1;
         }
         tags.iter().for_each(|tag| self.add_member(tag));
-        self.shunned.extend(company.shunned().cloned());
+        self.required_anti_affinity.extend(affinity.required_anti_affinity().cloned());
     }
 
     pub fn add_member(&mut self, group: &str) {
@@ -114,7 +114,7 @@ impl Load {
     }
 
     pub(crate) fn shuns(&self, group: &str) -> bool {
-        self.shunned.contains(group)
+        self.required_anti_affinity.contains(group)
     }
 
     /// How many are of the same generation of `set`, and how many of any.

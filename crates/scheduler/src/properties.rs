@@ -119,16 +119,16 @@ impl World {
         });
         let hosts = (0..8).filter(|host| vm.hosts >> host & 1 == 1);
         let names = Vec::from_iter(hosts.map(|host| format!("pve{}", host + 1)));
-        request.wishes.node_lists.push(NodeList::new("its list", &names));
+        request.constraints.node_lists.push(NodeList::new("its list", &names));
         for (group, rule) in GROUPS.into_iter().zip(vm.groups) {
-            request.company.tags.extend(rule.map(|_| group.to_owned()));
-            request.company.rules.extend(rule.flatten().map(|(together, required)| GroupRule {
+            request.affinity.tags.extend(rule.map(|_| group.to_owned()));
+            request.affinity.rules.extend(rule.flatten().map(|(together, required)| GroupRule {
                 group: group.into(),
                 together,
                 required,
             }));
         }
-        request.company.set = Some(Set { name: "md".into(), generation: String::new() });
+        request.affinity.set = Some(Set { name: "md".into(), generation: String::new() });
         let [cpu_overcommit, memory_overcommit, storage_overcommit] =
             self.ratios.map(|halves| halves as f64 / 2.0);
         let reserved_memory = ByteSize(self.reserve << 30);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use capve_proxmox::{Arch, ByteSize, NodeName};
 
-use crate::{StorageWishes, Wishes};
+use crate::{Constraints, StorageRequest};
 
 /// The VM to place.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -16,9 +16,9 @@ pub struct Request {
     pub bridges: BTreeSet<String>,
     /// For each PCI mapping, how many of its devices the VM takes whole. With none, it shares one.
     pub devices: Devices,
-    pub storages: StorageWishes,
-    pub wishes: Wishes,
-    pub company: Company,
+    pub storages: StorageRequest,
+    pub constraints: Constraints,
+    pub affinity: Affinity,
     pub limits: Limits,
     /// The nodes that are known to have its image.
     pub warm_nodes: BTreeSet<NodeName>,
@@ -46,7 +46,7 @@ impl std::ops::Add for Resources {
 
 /// How a VM relates to other guests.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Company {
+pub struct Affinity {
     /// `None` also for a VM that is on its way out, and so no reason to avoid its node.
     pub set: Option<Set>,
     /// In lower case. Each makes it a member of the group of that name.
@@ -70,9 +70,9 @@ pub struct GroupRule {
     pub required: bool,
 }
 
-impl Company {
+impl Affinity {
     /// The groups whose members must not be on the VM's node.
-    pub fn shunned(&self) -> impl Iterator<Item = &String> {
+    pub fn required_anti_affinity(&self) -> impl Iterator<Item = &String> {
         self.rules.iter().filter(|rule| rule.required && !rule.together).map(|rule| &rule.group)
     }
 }

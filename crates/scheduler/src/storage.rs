@@ -139,7 +139,7 @@ impl Disk {
 
 /// The storages that the user named, and what goes on them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct StorageWishes {
+pub struct StorageRequest {
     pub disk: Option<StorageId>,
     pub image: Option<StorageId>,
     pub seed: Option<StorageId>,
@@ -165,7 +165,7 @@ pub struct Storages {
     pub seed: StorageId,
 }
 
-impl StorageWishes {
+impl StorageRequest {
     pub fn seed_purpose(&self) -> Purpose {
         if self.snippets { Purpose::Snippets } else { Purpose::Seed }
     }
@@ -240,10 +240,10 @@ impl StorageWishes {
         choose(&or_beside(template))
     }
 
-    /// These wishes, with every gap filled by an earlier choice.
+    /// This request, with every gap filled by an earlier choice.
     pub fn or(&self, chosen: &Storages) -> Self {
-        let or = |wish: &Option<StorageId>, chosen: &StorageId| {
-            Some(wish.as_ref().unwrap_or(chosen).clone())
+        let or = |named: &Option<StorageId>, chosen: &StorageId| {
+            Some(named.as_ref().unwrap_or(chosen).clone())
         };
         Self {
             disk: or(&self.disk, &chosen.disk),

@@ -55,12 +55,17 @@ fn idle(nodes: usize) -> Snapshot {
     cluster(&vec![Resources::default(); nodes])
 }
 
-fn request(wishes: Wishes) -> Request {
-    Request { size: size(2, 4), bridges: ["vmbr0".into()].into(), wishes, ..Request::default() }
+fn request(constraints: Constraints) -> Request {
+    Request {
+        size: size(2, 4),
+        bridges: ["vmbr0".into()].into(),
+        constraints,
+        ..Request::default()
+    }
 }
 
-fn place(wishes: Wishes, snapshot: &Snapshot) -> Result<Placement, NoFit> {
-    Scheduler::default().place(&request(wishes), snapshot, 7)
+fn place(constraints: Constraints, snapshot: &Snapshot) -> Result<Placement, NoFit> {
+    Scheduler::default().place(&request(constraints), snapshot, 7)
 }
 
 fn configured(yaml: &str) -> Result<Scheduler, ConfigError> {
@@ -70,13 +75,13 @@ fn configured(yaml: &str) -> Result<Scheduler, ConfigError> {
 #[test]
 fn the_least_loaded_node_wins() {
     let snapshot = cluster(&[size(8, 8), size(2, 4), size(2, 32)]);
-    assert_eq!(place(Wishes::default(), &snapshot).unwrap().node, parse("pve2"));
+    assert_eq!(place(Constraints::default(), &snapshot).unwrap().node, parse("pve2"));
 }
 
 /// Places one more of generation `generation`, and returns the index of its node.
 fn grow(snapshot: &mut Snapshot, generation: &str) -> usize {
-    let mut request = request(Wishes::default());
-    request.company.set = Some(Set { name: "md".into(), generation: generation.into() });
+    let mut request = request(Constraints::default());
+    request.affinity.set = Some(Set { name: "md".into(), generation: generation.into() });
     let placement = Scheduler::default().place(&request, snapshot, 7).unwrap();
     snapshot.admit(&Reservation::new(&request, &placement));
     snapshot.nodes.iter().position(|node| node.name == placement.node).unwrap()
@@ -102,7 +107,7 @@ fn a_new_generation_spreads_by_itself_and_of_equals_avoids_the_old() {
 
 #[test]
 fn having_the_image_decides_only_among_equals() {
-    let request = Request { warm_nodes: [parse("pve2")].into(), ..request(Wishes::default()) };
+    let request = Request { warm_nodes: [parse("pve2")].into(), ..request(Constraints::default()) };
     for (load, expected) in [(size(0, 0), "pve2"), (size(1, 1), "pve1")] {
         let placed = Scheduler::default().place(&request, &cluster(&[size(0, 0), load]), 7);
         assert_eq!(placed.unwrap().node, parse(expected));
@@ -111,9 +116,9 @@ fn having_the_image_decides_only_among_equals() {
 
 #[test]
 fn a_named_node_or_a_regex_limits_the_choice() {
-    let named = Wishes { node: Some(parse("pve3")), ..Wishes::default() };
+    let named = Constraints { node: Some(parse("pve3")), ..Constraints::default() };
     assert_eq!(place(named, &idle(3)).unwrap().node, parse("pve3"));
-    let matching = Wishes { node_regex: Some(parse("e[23]")), ..Wishes::default() };
+    let matching = Constraints { node_regex: Some(parse("e[23]")), ..Constraints::default() };
     assert_eq!(place(matching, &idle(3)).unwrap().node, parse("pve2"));
 }
 
@@ -126,7 +131,7 @@ fn no_fit_gives_each_nodes_reason() {
     snapshot.nodes[4].storages[1].active = false;
     snapshot.nodes[5].unavailable = Some(Rejection::Offline);
     assert_eq!(
-        place(Wishes::default(), &snapshot).unwrap_err().to_string(),
+        place(Constraints::default(), &snapshot).unwrap_err().to_string(),
         "no node fits: [pve1, pve6] offline. \
          [pve2] 2 more vCPUs would exceed 64 (63 are taken). \
          [pve3] has 3072 MiB of memory left, not 4096 MiB. \
@@ -148,10 +153,10 @@ fn an_unset_storage_is_the_usable_one_with_most_room_and_files_prefer_shared() {
         },
     ]);
     let expected = Storages { disk: parse("big"), image: parse("nfs"), seed: parse("local") };
-    assert_eq!(StorageWishes::default().resolve(&node, &Limits::default()), Ok(expected));
+    assert_eq!(StorageRequest::default().resolve(&node, &Limits::default()), Ok(expected));
 
     let named = |seed| {
-        StorageWishes { seed: Some(parse(seed)), ..StorageWishes::default() }
+        StorageRequest { seed: Some(parse(seed)), ..StorageRequest::default() }
             .resolve(&node, &Limits::default())
     };
     assert_eq!(
@@ -166,12 +171,12 @@ fn an_unset_storage_is_the_usable_one_with_most_room_and_files_prefer_shared() {
 fn a_range_or_regex_takes_its_lowest_free_vmid_but_never_9999() {
     let snapshot = Snapshot { taken: ["120", "9998"].map(parse::<VmId>).into(), ..idle(1) };
     let choose = |range: Option<&str>, regex: Option<&str>| {
-        let wishes = Wishes {
+        let constraints = Constraints {
             vmid_range: range.map(parse),
             vmid_regex: regex.map(parse),
-            ..Wishes::default()
+            ..Constraints::default()
         };
-        place(wishes, &snapshot).map(|placement| placement.vmid.get())
+        place(constraints, &snapshot).map(|placement| placement.vmid.get())
     };
     assert_eq!(choose(Some("120-150"), None), Ok(121));
     assert_eq!(choose(None, Some("(12[0-9]|130)")), Ok(121));
@@ -182,10 +187,10 @@ fn a_range_or_regex_takes_its_lowest_free_vmid_but_never_9999() {
 
 #[test]
 fn a_pinned_vmid_waits_until_it_is_free() {
-    let pinned = || Wishes {
+    let pinned = || Constraints {
         vmid: Some(parse("120")),
         vmid_range: Some(parse("200-300")),
-        ..Wishes::default()
+        ..Constraints::default()
     };
     assert_eq!(place(pinned(), &idle(1)).unwrap().vmid, parse("120"));
     let snapshot = Snapshot { taken: [parse("120")].into(), ..idle(1) };
@@ -193,7 +198,7 @@ fn a_pinned_vmid_waits_until_it_is_free() {
 }
 
 #[test]
-fn bad_wishes_are_refused() {
+fn bad_constraints_are_refused() {
     for range in ["100", "150-100", "1-99", "a-b", "100-150-200", ""] {
         assert!(range.parse::<VmIdRange>().is_err(), "{range}");
     }
@@ -205,26 +210,26 @@ fn bad_wishes_are_refused() {
 #[test]
 fn a_placement_is_upheld_until_the_request_or_the_node_changes() {
     let (scheduler, request, mut snapshot) =
-        (Scheduler::default(), request(Wishes::default()), idle(2));
+        (Scheduler::default(), request(Constraints::default()), idle(2));
     let earlier = scheduler.place(&request, &snapshot, 7).unwrap();
     snapshot.nodes[0].storages.push(storage("roomier", &[Content::Images], 99));
     snapshot.nodes[0].load = load(size(64, 64));
     snapshot.nodes[0].storages[0].free_bytes = Some(0);
-    assert!(scheduler.upholds(&request, &snapshot.nodes[0], &earlier));
+    assert!(scheduler.still_fits(&request, &snapshot.nodes[0], &earlier));
 
-    let storages = StorageWishes { disk: Some(parse("roomier")), ..StorageWishes::default() };
-    assert!(!scheduler.upholds(
+    let storages = StorageRequest { disk: Some(parse("roomier")), ..StorageRequest::default() };
+    assert!(!scheduler.still_fits(
         &Request { storages, ..request.clone() },
         &snapshot.nodes[0],
         &earlier
     ));
     snapshot.nodes[0].bridges = Some(BTreeSet::new());
-    assert!(!scheduler.upholds(&request, &snapshot.nodes[0], &earlier));
+    assert!(!scheduler.still_fits(&request, &snapshot.nodes[0], &earlier));
 }
 
 #[test]
 fn the_config_file_turns_plugins_off_and_on() {
-    let (request, full) = (request(Wishes::default()), cluster(&[size(0, 64)]));
+    let (request, full) = (request(Constraints::default()), cluster(&[size(0, 64)]));
     assert!(configured("").unwrap().place(&request, &full, 0).is_err());
     let lax = "\u{feff}filters:\r\n  MemoryOvercommit: {enable: false}\r\nscores:\r\n";
     assert!(configured(lax).unwrap().place(&request, &full, 0).is_ok());

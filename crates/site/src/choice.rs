@@ -103,7 +103,7 @@ impl Sites {
 /// A group's first member may go to any site, and the others must follow it.
 fn check_affinity(request: &Request, snapshot: &Snapshot, all: &[Snapshot]) -> Result<(), NoFit> {
     let has = |site: &Snapshot, group| site.nodes.iter().any(|node| node.load.members(group) > 0);
-    let mut required = request.company.rules.iter().filter(|rule| rule.required && rule.together);
+    let mut required = request.affinity.rules.iter().filter(|rule| rule.required && rule.together);
     let elsewhere = required
         .find(|it| !has(snapshot, &it.group) && all.iter().any(|site| has(site, &it.group)));
     elsewhere.map_or(Ok(()), |rule| {
@@ -114,7 +114,7 @@ fn check_affinity(request: &Request, snapshot: &Snapshot, all: &[Snapshot]) -> R
 
 fn rank(request: &Request, snapshot: &Snapshot, place: &Placement) -> Rank {
     let members = |together: bool, is_counted: &dyn Fn(&Node) -> bool| -> usize {
-        let rules = request.company.rules.iter().filter(|rule| rule.together == together);
+        let rules = request.affinity.rules.iter().filter(|rule| rule.together == together);
         let nodes = || snapshot.nodes.iter().filter(|node| is_counted(node));
         rules.flat_map(|rule| nodes().map(|node| node.load.members(&rule.group))).sum()
     };

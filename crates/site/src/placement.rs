@@ -82,7 +82,11 @@ impl Site {
     }
 
     /// Whether `earlier` is still a place for `request`.
-    pub(crate) async fn upholds(&self, request: &Request, earlier: &Placement) -> ReadResult<bool> {
+    pub(crate) async fn still_fits(
+        &self,
+        request: &Request,
+        earlier: &Placement,
+    ) -> ReadResult<bool> {
         let Some(mut node) = self.node(&earlier.node).await? else { return Ok(false) };
         if !request.devices.is_empty() {
             self.count_mappings(std::slice::from_mut(&mut node)).await?;
@@ -90,7 +94,7 @@ impl Site {
         if node.unavailable.is_none() {
             node.bridges = Some(self.bridges(&node.name).await?);
         }
-        Ok(self.commons.scheduler.upholds(request, &node, earlier))
+        Ok(self.commons.scheduler.still_fits(request, &node, earlier))
     }
 
     /// As if it had no guests.
@@ -110,7 +114,8 @@ impl Site {
     /// VMIDs that anyone freed a short while ago, which our own books may not know. One that follows
     /// from a name is too unlikely to have gone in the last seconds to be worth a call of its own.
     async fn lately_destroyed(&self, request: &Request) -> ReadResult<HashSet<VmId>> {
-        let max_age = if request.wishes.narrow_the_vmid() { Duration::ZERO } else { POLL_INTERVAL };
+        let max_age =
+            if request.constraints.restrict_vmid() { Duration::ZERO } else { POLL_INTERVAL };
         let horizon = self.commons.world.now().saturating_sub(VMID_REST.as_secs());
         let recent = self.tasks.recent(&self.client, max_age).await?;
         let destroys = recent.outcomes.keys().filter(|task| {

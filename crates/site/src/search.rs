@@ -164,9 +164,9 @@ impl Site {
         let nameless = BTreeSet::from_iter(nameless.map(|vm| vm.vmid));
         if let Goal::Provision(blueprint) = &want.goal {
             let request = &blueprint.request;
-            likely.extend(request.wishes.vmid);
+            likely.extend(request.constraints.vmid);
             // A ProxmoxVM outlives management clusters, and a range does not say which VMID it got.
-            if want.target.is_some() && request.wishes.narrow_the_vmid() {
+            if want.target.is_some() && request.constraints.restrict_vmid() {
                 let scheduler = &self.commons.scheduler;
                 likely
                     .extend(nameless.iter().filter(|vmid| scheduler.allows_vmid(request, **vmid)));

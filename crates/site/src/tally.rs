@@ -80,7 +80,7 @@ pub fn snapshot(
         let mut footprint = reservation.footprint.clone();
         footprint.size.cpus = footprint.size.cpus.max(vm.cpus);
         footprint.size.memory = footprint.size.memory.max(ByteSize(vm.memory_bytes));
-        footprint.company.tags.extend(tags(vm));
+        footprint.affinity.tags.extend(tags(vm));
         places.get(&vm.node).inspect(|at| snapshot.nodes[**at].load.add(&footprint));
     }
     for guest in inventory.vms.values().chain(inventory.containers.values()) {

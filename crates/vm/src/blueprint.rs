@@ -48,8 +48,8 @@ pub struct Blueprint {
 
 impl Blueprint {
     pub fn seed_form(&self) -> Option<SeedForm> {
-        let wishes = &self.request.storages;
-        (!wishes.is_seedless).then_some(if wishes.snippets {
+        let storages = &self.request.storages;
+        (!storages.is_seedless).then_some(if storages.snippets {
             SeedForm::Snippets
         } else {
             SeedForm::Iso

@@ -110,7 +110,7 @@ fn machine(Landing { set, number, place }: &Landing, domain: &Option<String>) ->
         vmid: placement
             .as_ref()
             .map(|place| place.vmid)
-            .filter(|_| request.wishes.narrow_the_vmid()),
+            .filter(|_| request.constraints.restrict_vmid()),
         node: placement.as_ref().map(|place| place.node.clone()),
         storages: placement.map(|place| place.storages),
         why: place.as_ref().map_or_else(ToString::to_string, |(_, why)| why.clone()),

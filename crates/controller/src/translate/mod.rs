@@ -86,8 +86,8 @@ fn blueprint_from(
                 .filter_map(|nic| nic.settings.get("bridge"))
                 .map(String::from)
                 .collect(),
-            wishes: placement::wishes(machine, domain)?,
-            company: placement::company(machine, false),
+            constraints: placement::constraints(machine, domain)?,
+            affinity: placement::affinity(machine, false),
             limits: site_spec::limits(site),
             warm_nodes: Default::default(),
             storages,
@@ -126,7 +126,7 @@ pub fn footprint(
         size: hardware::size(spec),
         devices: hardware::devices(spec),
         disks: disks::disks(spec).map(|disks| disks.room()).unwrap_or_default(),
-        company: placement::company(machine, is_outdated),
+        affinity: placement::affinity(machine, is_outdated),
     }
 }
 

@@ -8,7 +8,7 @@ use capve_api::{
     placement::{GroupRule as GroupRuleSpec, HighAvailability},
 };
 use capve_proxmox::{VmId, split_tags};
-use capve_scheduler::{Company, GroupRule, NodeList, Set, Wishes};
+use capve_scheduler::{Affinity, Constraints, GroupRule, NodeList, Set};
 use capve_vm::HaSpec;
 use kube::ResourceExt;
 
@@ -18,11 +18,11 @@ use crate::{
     site_spec,
 };
 
-pub fn wishes(machine: &ProxmoxMachine, domain: &Domain) -> Result<Wishes, Finding> {
+pub fn constraints(machine: &ProxmoxMachine, domain: &Domain) -> Result<Constraints, Finding> {
     let annotation = |key| machine.annotations().get(key).map(String::as_str);
     let vmid = machine.spec.vm_id.filter(|vmid| *vmid != 0).map(VmId::try_from).transpose();
     let own_range = parse(keys::VMID_RANGE, annotation(keys::VMID_RANGE))?;
-    Ok(Wishes {
+    Ok(Constraints {
         node: parse("node", given(&machine.spec.node))?,
         node_regex: parse(keys::NODE_REGEX, annotation(keys::NODE_REGEX))?,
         node_lists: node_lists(&machine.spec, domain),
@@ -48,7 +48,7 @@ pub fn set_name(machine: &ProxmoxMachine) -> Option<String> {
     Some(format!("{}/{}/{pool}", machine.namespace_name(), labels.get(keys::capi::CLUSTER_NAME)?))
 }
 
-pub fn company(machine: &ProxmoxMachine, is_outdated: bool) -> Company {
+pub fn affinity(machine: &ProxmoxMachine, is_outdated: bool) -> Affinity {
     // A control plane has no MachineSets, and only its Machines' condition tells old from new.
     let generation = match machine.labels().get(keys::capi::SET_NAME) {
         Some(set) => set.clone(),
@@ -58,7 +58,7 @@ pub fn company(machine: &ProxmoxMachine, is_outdated: bool) -> Company {
     let (rules, named) = (rules(&machine.spec), named_tags(&machine.spec));
     let tags = (named.iter().flat_map(|tags| split_tags(tags)).map(str::to_lowercase))
         .chain(cluster_tags(machine));
-    Company { set: name.map(|name| Set { name, generation }), tags: tags.collect(), rules }
+    Affinity { set: name.map(|name| Set { name, generation }), tags: tags.collect(), rules }
 }
 
 fn rules(spec: &ProxmoxMachineSpec) -> Vec<GroupRule> {
@@ -100,11 +100,11 @@ pub fn high_availability(spec: &ProxmoxMachineSpec) -> Option<&HighAvailability>
 pub fn ha_spec(spec: &ProxmoxMachineSpec, domain: &Domain) -> Option<Box<HaSpec>> {
     let wish = high_availability(spec)?;
     let lists = node_lists(spec, domain).into_iter().map(|list| list.nodes);
-    let company = Company { rules: rules(spec), ..Company::default() };
+    let affinity = Affinity { rules: rules(spec), ..Affinity::default() };
     Some(Box::new(HaSpec {
         nodes: lists.reduce(|one, other| &one & &other),
         group: wish.group.clone(),
         rules: wish.rules.clone().unwrap_or_default(),
-        apart: company.shunned().cloned().collect(),
+        apart: affinity.required_anti_affinity().cloned().collect(),
     }))
 }

@@ -59,7 +59,7 @@ fn is_blank(spec: &ProxmoxVMSpec) -> bool {
 pub fn footprint(vm: &ProxmoxVM) -> Footprint {
     let whole = super::footprint(&as_machine(vm), None, false);
     match vm.spec.adopt {
-        Some(_) => Footprint { company: whole.company, ..Footprint::default() },
+        Some(_) => Footprint { affinity: whole.affinity, ..Footprint::default() },
         None => whole,
     }
 }

@@ -10,8 +10,9 @@ plugin!(
 
 impl Filter for Affinity {
     fn check(&self, request: &Request, node: &Node, all: &[Node]) -> Result<(), Rejection> {
-        let company = &request.company;
-        for GroupRule { group, together, .. } in company.rules.iter().filter(|rule| rule.required) {
+        let affinity = &request.affinity;
+        for GroupRule { group, together, .. } in affinity.rules.iter().filter(|rule| rule.required)
+        {
             let has_member = |node: &Node| node.load.members(group) > 0;
             match (together, has_member(node)) {
                 (false, true) => return Err(Rejection::HasMember(group.clone())),
@@ -23,7 +24,7 @@ impl Filter for Affinity {
             }
         }
         // What another VM requires binds this one too.
-        let unwelcome = company.tags.iter().find(|tag| node.load.shuns(tag));
+        let unwelcome = affinity.tags.iter().find(|tag| node.load.shuns(tag));
         unwelcome.map_or(Ok(()), |tag| Err(Rejection::HasMember(tag.clone())))
     }
 }
@@ -34,7 +35,7 @@ impl Score for Affinity {
     }
 
     fn scores(&self, request: &Request, nodes: &[&Node], _seed: u64) -> Vec<f64> {
-        let (rules, mut met) = (&request.company.rules, vec![0.0; nodes.len()]);
+        let (rules, mut met) = (&request.affinity.rules, vec![0.0; nodes.len()]);
         for GroupRule { group, together, .. } in rules {
             let members = nodes.iter().map(|node| node.load.members(group));
             let best = if *together { members.clone().max() } else { members.clone().min() };

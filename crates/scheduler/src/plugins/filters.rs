@@ -10,7 +10,7 @@ plugin!(
 
 impl Filter for NodeName {
     fn check(&self, request: &Request, node: &Node, _all: &[Node]) -> Result<(), Rejection> {
-        match &request.wishes.node {
+        match &request.constraints.node {
             Some(named) if *named != node.name => Err(Rejection::NotNamed(named.clone())),
             _ => Ok(()),
         }
@@ -24,7 +24,7 @@ plugin!(
 
 impl Filter for NodeRegex {
     fn check(&self, request: &Request, node: &Node, _all: &[Node]) -> Result<(), Rejection> {
-        match &request.wishes.node_regex {
+        match &request.constraints.node_regex {
             Some(regex) if !regex.matches(node.name.as_str()) => {
                 Err(Rejection::NoMatch(regex.to_string()))
             }

@@ -5,7 +5,7 @@ mod filters;
 mod scores;
 mod vmids;
 
-use crate::{Node, Rejection, Request, Wishes};
+use crate::{Constraints, Node, Rejection, Request};
 
 pub const FILTERS: &[&dyn Filter] = &[
     &filters::NodeName,
@@ -54,10 +54,10 @@ pub trait Score: Plugin {
 /// Narrows the choice of VMID. A VMID must satisfy every rule.
 pub trait VmIdRule: Plugin {
     /// What the user asked of this rule, if anything.
-    fn describe(&self, wishes: &Wishes) -> Option<String>;
+    fn describe(&self, constraints: &Constraints) -> Option<String>;
 
     /// The lowest number from `first` on that the rule allows.
-    fn next_allowed(&self, wishes: &Wishes, first: u32) -> Option<u32>;
+    fn next_allowed(&self, constraints: &Constraints, first: u32) -> Option<u32>;
 }
 
 macro_rules! plugin {

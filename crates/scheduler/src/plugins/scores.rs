@@ -19,7 +19,7 @@ impl Score for Spread {
     }
 
     fn scores(&self, request: &Request, nodes: &[&Node], _seed: u64) -> Vec<f64> {
-        let Some(set) = &request.company.set else { return vec![0.0; nodes.len()] };
+        let Some(set) = &request.affinity.set else { return vec![0.0; nodes.len()] };
         // Its own generation counts first: that is what a rollout leaves.
         let crowding = |node: &&Node| {
             node.load.peers(set).map(|peers| match peers {

@@ -1,7 +1,7 @@
 //! VMID plugins.
 
 use super::{VmIdRule, plugin};
-use crate::Wishes;
+use crate::Constraints;
 
 plugin!(
     /// Keeps VMIDs inside the user's range.
@@ -9,12 +9,12 @@ plugin!(
 );
 
 impl VmIdRule for Range {
-    fn describe(&self, wishes: &Wishes) -> Option<String> {
-        wishes.vmid_range.map(|range| format!("in {range}"))
+    fn describe(&self, constraints: &Constraints) -> Option<String> {
+        constraints.vmid_range.map(|range| format!("in {range}"))
     }
 
-    fn next_allowed(&self, wishes: &Wishes, first: u32) -> Option<u32> {
-        match wishes.vmid_range {
+    fn next_allowed(&self, constraints: &Constraints, first: u32) -> Option<u32> {
+        match constraints.vmid_range {
             Some(range) if first > range.last.get() => None,
             Some(range) => Some(first.max(range.first.get())),
             None => Some(first),
@@ -28,12 +28,12 @@ plugin!(
 );
 
 impl VmIdRule for Regex {
-    fn describe(&self, wishes: &Wishes) -> Option<String> {
-        wishes.vmid_regex.as_ref().map(|regex| format!("that matches {regex}"))
+    fn describe(&self, constraints: &Constraints) -> Option<String> {
+        constraints.vmid_regex.as_ref().map(|regex| format!("that matches {regex}"))
     }
 
-    fn next_allowed(&self, wishes: &Wishes, first: u32) -> Option<u32> {
-        match &wishes.vmid_regex {
+    fn next_allowed(&self, constraints: &Constraints, first: u32) -> Option<u32> {
+        match &constraints.vmid_regex {
             Some(regex) => regex.next_match(first),
             None => Some(first),
         }

@@ -41,9 +41,9 @@ pub async fn observe(
         address_conflict = site.unclaimed_address_conflict(want, site_status.site).await?;
     }
     let unmade = blueprint.zip(claim.and_then(Claim::placement));
-    let upholds = async || match &unmade {
+    let still_fits = async || match &unmade {
         Some((blueprint, place)) => {
-            Ok(site.upholds(&site.request_for(blueprint).await?, place).await?)
+            Ok(site.still_fits(&site.request_for(blueprint).await?, place).await?)
         }
         None => Ok::<_, crate::Error>(true),
     };
@@ -52,7 +52,7 @@ pub async fn observe(
         Goal::Provision(_) | Goal::Maintain { .. } if want.target.is_some() => Reading::WithPending,
         _ => Reading::WithPower,
     };
-    let is_free = unmade.is_some() && memory.trusts_vmid_to_be_free() && upholds().await?;
+    let is_free = unmade.is_some() && memory.trusts_vmid_to_be_free() && still_fits().await?;
     // A VM that is ours is read last, so that no other call comes between that and a write to it.
     let Found { mut vm, lookalikes, unread } = match claim {
         Some(_) if is_free => Found::default(),
@@ -105,7 +105,7 @@ pub async fn observe(
     }
     memory.node = vm.as_ref().map(|vm| vm.node.clone());
 
-    let placement_holds = is_free || vm.is_some() || upholds().await?;
+    let placement_holds = is_free || vm.is_some() || still_fits().await?;
     let origin = unmade.as_ref().filter(|_| vm.is_none()).and_then(|(of, _)| memory.origin_for(of));
     let concludes_absence = match (&vm, claim) {
         (Some(vm), Some(claim)) => want.identify(claim, &vm.config) == Identity::Stranger,

@@ -82,7 +82,7 @@ impl Site {
             (None, None) => BTreeSet::new(),
         };
         if let Some(name) = &blueprint.ha_group {
-            request.wishes.node_lists.extend(self.ha_group(name).await?);
+            request.constraints.node_lists.extend(self.ha_group(name).await?);
         }
         Ok(request)
     }

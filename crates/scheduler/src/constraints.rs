@@ -12,7 +12,7 @@ const COMPILED_SIZE_LIMIT: usize = 256 << 10;
 const TEXT_LIMIT: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Wishes {
+pub struct Constraints {
     pub node: Option<NodeName>,
     pub node_regex: Option<Pattern>,
     /// The node must be in each.
@@ -36,14 +36,14 @@ impl NodeList {
     }
 }
 
-impl Wishes {
+impl Constraints {
     pub(crate) fn check_lists(&self, node: &NodeName) -> Result<(), Rejection> {
         let lacking = self.node_lists.iter().find(|list| !list.nodes.contains(node));
         lacking.map_or(Ok(()), |list| Err(Rejection::NotListed(list.title.clone())))
     }
 
     /// Whether the VMID is anything but a random one.
-    pub fn narrow_the_vmid(&self) -> bool {
+    pub fn restrict_vmid(&self) -> bool {
         self.vmid.is_some() || self.vmid_range.is_some() || self.vmid_regex.is_some()
     }
 }
