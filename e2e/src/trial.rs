@@ -209,15 +209,15 @@ impl Trial {
     /// this run; and the places that could not be read.
     async fn made(&self, machines: &[Value]) -> Result<(Vec<Value>, Vec<String>)> {
         let listing = self.shell.output("capve vms -o json", "").await?;
-        let mut census: Value = serde_json::from_slice(&listing.stdout)
+        let mut resources: Value = serde_json::from_slice(&listing.stdout)
             .map_err(|_| anyhow!("{}", String::from_utf8_lossy(&listing.stderr)))?;
-        let mut items: Vec<Value> = serde_json::from_value(census["items"].take())?;
+        let mut items: Vec<Value> = serde_json::from_value(resources["items"].take())?;
         items.retain(|item| {
             let provider_id = format!("proxmox://{}", item["uuid"].as_str().unwrap_or_default());
             item["owner"].to_string().contains(&self.name)
                 || machines.iter().any(|machine| machine["spec"]["providerID"] == provider_id)
         });
-        Ok((items, serde_json::from_value(census["unread"].take())?))
+        Ok((items, serde_json::from_value(resources["unread"].take())?))
     }
 
     /// Waits for `count` Ready Machines, with a VM each and no seed, and for the `old` ones to be gone.

@@ -57,7 +57,7 @@ impl Abandoned {
     }
 
     /// It starts again with its node, and would then share its addresses with whoever got them.
-    fn address_holder(&self, keeper: &Owner) -> AddressHolder {
+    fn address_holder(&self, record_owner: &Owner) -> AddressHolder {
         let Claim { site, vmid, nics, .. } = &self.claim;
         let networks = match nics {
             Some(nics) => Vec::from_iter(nics.iter().map(|nic| Some(nic.network.clone()))),
@@ -72,7 +72,7 @@ impl Abandoned {
             }
         }
         let description = format!(
-            "abandoned VM {vmid}; if its node is gone for good, remove the annotation {} from {keeper}",
+            "abandoned VM {vmid}; if its node is gone for good, remove the annotation {} from {record_owner}",
             self.key()
         );
         AddressHolder { description, uses }
@@ -83,13 +83,13 @@ impl Abandoned {
     }
 
     /// Its owner is gone, so there is nothing for the guest to finish.
-    pub fn teardown(&self, keeper: &impl Object) -> Teardown {
+    pub fn teardown(&self, record_owner: &impl Object) -> Teardown {
         Teardown {
             disposal: self.disposal,
             grace: Duration::ZERO,
             lift_protection: self.lift_protection,
             destroy_attached_disks: self.destroy_attached_disks
-                || keeper.is_annotated_true(keys::DESTROY_ATTACHED_DISKS),
+                || record_owner.is_annotated_true(keys::DESTROY_ATTACHED_DISKS),
             disks: self.disks.clone(),
         }
     }
@@ -102,20 +102,20 @@ impl Abandoned {
         Desired::new(owner, uid, &context.scope.installation, binding, goal)
     }
 
-    /// Adds or replaces this record, or with `keep` false removes it, if the keeper is still as it was read.
+    /// Adds or replaces this record, or with `keep` false removes it, if its owner is still as it was read.
     pub async fn store(
         &self,
         client: &Client,
-        keeper: &mut impl RecordOwner,
+        record_owner: &mut impl RecordOwner,
         keep: bool,
     ) -> kube::Result<()> {
         let value = keep.then(|| json!(self).to_string());
-        records::write(client, keeper, &[(&self.key(), value)]).await
+        records::write(client, record_owner, &[(&self.key(), value)]).await
     }
 }
 
-pub fn read(keeper: &impl RecordOwner) -> Vec<Result<Abandoned, Finding>> {
-    let all = records::of(keeper);
+pub fn read(record_owner: &impl RecordOwner) -> Vec<Result<Abandoned, Finding>> {
+    let all = records::of(record_owner);
     let records = all.iter().filter(|(key, _)| key.starts_with(keys::ABANDONED_PREFIX));
     let parsed = records.map(|(key, json)| {
         let record = serde_json::from_str::<Abandoned>(json).ok().filter(|record| record.key() == *key);
@@ -124,37 +124,37 @@ pub fn read(keeper: &impl RecordOwner) -> Vec<Result<Abandoned, Finding>> {
     parsed.collect()
 }
 
-/// Tells the books which VMIDs and addresses `keeper` holds, and returns the records.
-pub fn enter(context: &Context, keeper: &impl RecordOwner) -> Vec<Abandoned> {
-    let records: Vec<_> = read(keeper).into_iter().flatten().collect();
-    set_held(context, claim::owner(keeper), &records);
+/// Tells the reservations which VMIDs and addresses `record_owner` holds, and returns the records.
+pub fn enter(context: &Context, record_owner: &impl RecordOwner) -> Vec<Abandoned> {
+    let records: Vec<_> = read(record_owner).into_iter().flatten().collect();
+    set_held(context, claim::owner(record_owner), &records);
     records
 }
 
 /// Frees what an object that is gone has held.
-pub fn forget(context: &Context, keeper: &impl RecordOwner) {
-    set_held(context, claim::owner(keeper), &[]);
+pub fn forget(context: &Context, record_owner: &impl RecordOwner) {
+    set_held(context, claim::owner(record_owner), &[]);
 }
 
 /// Holds the addresses of `record` from before its owner goes until every pass over
-/// `keeper` has seen it.
-pub fn hold_at_once(context: &Arc<Context>, keeper: &impl RecordOwner, record: &Abandoned) {
+/// `record_owner` has seen it.
+pub fn hold_at_once(context: &Arc<Context>, record_owner: &impl RecordOwner, record: &Abandoned) {
     let (context, owner) = (context.clone(), record.claim.owner.clone());
-    let books = context.sites.books();
-    books
+    let reservations = context.sites.reservations();
+    reservations
         .addresses
-        .set_abandoned(owner.clone(), vec![record.address_holder(&claim::owner(keeper))]);
+        .set_abandoned(owner.clone(), vec![record.address_holder(&claim::owner(record_owner))]);
     tokio::spawn(async move {
         tokio::time::sleep(HAND_OVER).await;
-        context.sites.books().addresses.set_abandoned(owner, Vec::new());
+        context.sites.reservations().addresses.set_abandoned(owner, Vec::new());
     });
 }
 
-fn set_held(context: &Context, keeper: Owner, records: &[Abandoned]) {
-    let books = context.sites.books();
-    let holders = records.iter().map(|record| record.address_holder(&keeper)).collect();
-    books.addresses.set_abandoned(keeper.clone(), holders);
-    books.set_abandoned(keeper, records.iter().map(|record| &record.claim));
+fn set_held(context: &Context, record_owner: Owner, records: &[Abandoned]) {
+    let reservations = context.sites.reservations();
+    let holders = records.iter().map(|record| record.address_holder(&record_owner)).collect();
+    reservations.addresses.set_abandoned(record_owner.clone(), holders);
+    reservations.set_abandoned(record_owner, records.iter().map(|record| &record.claim));
 }
 
 #[cfg(test)]

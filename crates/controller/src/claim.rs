@@ -2,7 +2,7 @@
 //! drops the status, and `kubectl replace` drops the annotation.
 
 use capve_api::{ProxmoxMachine, ProxmoxVM, keys};
-use capve_site::{KeeperError, Report};
+use capve_site::{OwnerError, Report};
 use capve_vm::{
     Binding, Claim, ClaimError, Desired, ExistingVm, Goal, Owner, Stage, provider_id,
     uuid_of_provider_id,
@@ -14,7 +14,7 @@ use uuid::Uuid;
 use crate::{Context, Finding, Object, objects::is_outdated};
 
 /// A kind of object that owns a VM.
-pub trait VmOwner: Object {
+pub trait OwnerKind: Object {
     const FINALIZER: &str;
 
     fn claim_in_status(&self) -> Option<&str>;
@@ -32,7 +32,7 @@ pub trait VmOwner: Object {
     fn upgrade(&self, _claim: &mut Claim) {}
 }
 
-impl VmOwner for ProxmoxMachine {
+impl OwnerKind for ProxmoxMachine {
     const FINALIZER: &str = keys::MACHINE_FINALIZER;
 
     fn claim_in_status(&self) -> Option<&str> {
@@ -52,7 +52,7 @@ impl VmOwner for ProxmoxMachine {
     }
 }
 
-impl VmOwner for ProxmoxVM {
+impl OwnerKind for ProxmoxVM {
     const FINALIZER: &str = keys::VM_FINALIZER;
 
     fn claim_in_status(&self) -> Option<&str> {
@@ -89,13 +89,13 @@ pub fn owner<K: Object>(object: &K) -> Owner {
     }
 }
 
-fn in_status(object: &impl VmOwner) -> Option<Claim> {
+fn in_status(object: &impl OwnerKind) -> Option<Claim> {
     let copy: Claim = object.claim_in_status()?.parse().ok()?;
     (copy.owner == owner(object)).then_some(copy)
 }
 
 /// The newer of the object's two copies. A claim counts only on the object that made it.
-pub fn stored(object: &impl VmOwner) -> Result<Option<Claim>, Finding> {
+pub fn stored(object: &impl OwnerKind) -> Result<Option<Claim>, Finding> {
     let parsed = object.annotations().get(keys::CLAIM).map(|json| json.parse::<Claim>());
     let copy = in_status(object);
     let annotated = match parsed.transpose() {
@@ -115,7 +115,7 @@ pub fn stored(object: &impl VmOwner) -> Result<Option<Claim>, Finding> {
 }
 
 /// The UUID of the object's VM, by its claim or else by its spec.
-pub fn uuid(object: &impl VmOwner) -> Option<Uuid> {
+pub fn uuid(object: &impl OwnerKind) -> Option<Uuid> {
     stored(object).ok().flatten().map(|claim| claim.uuid).or(object.uuid_in_spec())
 }
 
@@ -173,7 +173,7 @@ pub async fn finish_take_over<K: Object>(
 
 /// Puts back the finalizer and either copy of the claim, and brings an older claim up to date.
 /// Every pass begins with this, whatever else is wrong with the object.
-pub async fn restore<K: VmOwner>(context: &Context, object: &mut K) -> kube::Result<()> {
+pub async fn restore<K: OwnerKind>(context: &Context, object: &mut K) -> kube::Result<()> {
     let mut claim = match stored(object) {
         Ok(Some(claim)) => claim,
         Ok(None) if object.uuid_in_spec().is_none() => return Ok(()),
@@ -192,17 +192,17 @@ pub async fn restore<K: VmOwner>(context: &Context, object: &mut K) -> kube::Res
 }
 
 /// Stores a changed claim, if the object is still as it was read.
-pub async fn write<K: VmOwner>(
+pub async fn write<K: OwnerKind>(
     context: &Context,
     object: &mut K,
     claim: &Claim,
-) -> Result<(), KeeperError> {
-    write_annotation(context, object, claim).await.map_err(keeper_error)?;
-    write_status(context, object, claim).await.map_err(keeper_error)
+) -> Result<(), OwnerError> {
+    write_annotation(context, object, claim).await.map_err(owner_error)?;
+    write_status(context, object, claim).await.map_err(owner_error)
 }
 
 /// Sets the claim, the finalizer and the provider ID in one patch, unless they are as they should be.
-pub async fn write_annotation<K: VmOwner>(
+pub async fn write_annotation<K: OwnerKind>(
     context: &Context,
     object: &mut K,
     claim: &Claim,
@@ -223,7 +223,7 @@ pub async fn write_annotation<K: VmOwner>(
     Ok(())
 }
 
-async fn write_status<K: VmOwner>(
+async fn write_status<K: OwnerKind>(
     context: &Context,
     object: &mut K,
     claim: &Claim,
@@ -236,7 +236,7 @@ async fn write_status<K: VmOwner>(
 }
 
 /// The copy to put in a status that is about to be written anyway.
-pub fn for_status(object: &impl VmOwner) -> Option<String> {
+pub fn for_status(object: &impl OwnerKind) -> Option<String> {
     match stored(object) {
         Ok(Some(claim)) => Some(claim.to_string()),
         _ => object.claim_in_status().map(String::from),
@@ -244,12 +244,11 @@ pub fn for_status(object: &impl VmOwner) -> Option<String> {
 }
 
 /// A failure to record a claim.
-pub fn keeper_error(error: kube::Error) -> KeeperError {
+pub fn owner_error(error: kube::Error) -> OwnerError {
     match is_outdated(&error) {
-        true => KeeperError::Stale,
-        false => KeeperError::Failed(format!(
-            "cannot record the claim: {}",
-            Finding::from(error).message
-        )),
+        true => OwnerError::Conflict,
+        false => {
+            OwnerError::Failed(format!("cannot record the claim: {}", Finding::from(error).message))
+        }
     }
 }

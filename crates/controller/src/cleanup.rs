@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use capve_api::{ProxmoxMachine, ProxmoxVM, conditions::Reason};
 use capve_cloudinit::Documents;
 use capve_proxmox::Mac;
-use capve_site::{Driver, Keeper, KeeperError, Progress, Site, Wake};
+use capve_site::{Driver, OwnerError, Progress, Site, VmOwner, Wake};
 use capve_vm::{Claim, Concurrency, Desired, Goal};
 use futures::future::join_all;
 use kube::{Api, Client, Resource};
@@ -15,7 +15,7 @@ use tokio::sync::Mutex;
 use crate::{
     Context, Finding,
     abandoned::{self, Abandoned},
-    claim::{self, VmOwner},
+    claim::{self, OwnerKind},
     events, ipam,
     records::RecordOwner,
 };
@@ -26,13 +26,13 @@ pub struct Cleanup {
     wake: Wake,
 }
 
-struct RecordKeeper<'a, K> {
+struct AbandonedOwner<'a, K> {
     client: &'a Client,
     object: &'a Mutex<&'a mut K>,
     record: Abandoned,
 }
 
-impl<K: RecordOwner> RecordKeeper<'_, K> {
+impl<K: RecordOwner> AbandonedOwner<'_, K> {
     async fn store(&self, keep: bool) -> kube::Result<()> {
         let mut object = self.object.lock().await;
         self.record.store(self.client, &mut **object, keep).await
@@ -40,14 +40,14 @@ impl<K: RecordOwner> RecordKeeper<'_, K> {
 }
 
 #[async_trait]
-impl<K: RecordOwner> Keeper for RecordKeeper<'_, K> {
-    async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError> {
+impl<K: RecordOwner> VmOwner for AbandonedOwner<'_, K> {
+    async fn record(&mut self, claim: &Claim) -> Result<(), OwnerError> {
         self.record.claim = claim.clone();
-        self.store(true).await.map_err(claim::keeper_error)
+        self.store(true).await.map_err(claim::owner_error)
     }
 
-    async fn seed(&mut self, _claim: &Claim, _macs: &[Mac]) -> Result<Documents, KeeperError> {
-        Err(KeeperError::Failed("an abandoned VM gets no seed".to_owned()))
+    async fn seed(&mut self, _claim: &Claim, _macs: &[Mac]) -> Result<Documents, OwnerError> {
+        Err(OwnerError::Failed("an abandoned VM gets no seed".to_owned()))
     }
 }
 
@@ -95,38 +95,38 @@ impl Cleanup {
             let mut driver =
                 earlier.remove(&record.key()).unwrap_or_else(|| Driver::new(self.wake.clone()));
             let goal = Goal::Delete(record.teardown(&announcer));
-            let mut keeper = RecordKeeper { client: &context.client, object: &shared, record };
-            let site = site_of(&keeper.record.claim);
+            let mut vm_owner = AbandonedOwner { client: &context.client, object: &shared, record };
+            let site = site_of(&vm_owner.record.claim);
             async move {
                 let mut report = None;
                 if let Some((site, concurrency)) = site {
-                    let want = Desired { concurrency, ..keeper.record.desired(context, goal) };
-                    report = Some(driver.advance(&site, want, &mut keeper).await);
+                    let want = Desired { concurrency, ..vm_owner.record.desired(context, goal) };
+                    report = Some(driver.advance(&site, want, &mut vm_owner).await);
                 }
-                (keeper, driver, report)
+                (vm_owner, driver, report)
             }
         });
 
         let (mut released, mut retry_after) = (Vec::new(), None);
-        for (keeper, driver, report) in join_all(passes).await {
-            self.drivers.insert(keeper.record.key(), driver);
+        for (vm_owner, driver, report) in join_all(passes).await {
+            self.drivers.insert(vm_owner.record.key(), driver);
             if let Some(report) = &report {
                 events::announce(context, &announcer, report).await;
                 retry_after = retry_after.into_iter().chain(report.retry_after).min();
             }
             match report.map(|report| report.progress) {
-                Some(Progress::Released) => released.push(keeper),
+                Some(Progress::Released) => released.push(vm_owner),
                 progress => {
                     let why = progress
                         .as_ref()
                         .and_then(Finding::of)
                         .map_or("it is being destroyed".to_owned(), |finding| finding.message);
-                    left.push(describe(&keeper.record, &why));
+                    left.push(describe(&vm_owner.record, &why));
                 }
             }
         }
-        for keeper in released {
-            keeper.store(false).await?;
+        for vm_owner in released {
+            vm_owner.store(false).await?;
         }
         let message = format!("{}. Removing an annotation gives its VM up", left.join(". "));
         Ok(((!left.is_empty()).then(|| Finding::new(Reason::VMAbandoned, message)), retry_after))
@@ -158,7 +158,7 @@ async fn give_back(context: &Context, record: &Abandoned) -> kube::Result<OwnerS
     }
 }
 
-async fn give_back_to<K: VmOwner>(context: &Context, claim: &Claim) -> kube::Result<OwnerState> {
+async fn give_back_to<K: OwnerKind>(context: &Context, claim: &Claim) -> kube::Result<OwnerState> {
     // A cache may not show a restore yet.
     let api = Api::<K>::namespaced(context.client.clone(), &claim.owner.namespace);
     let namesake = api.get_opt(&claim.owner.name).await?;

@@ -36,7 +36,9 @@ impl Finding {
         match progress {
             Progress::Blocked(block_reason) => Some(block_reason.into()),
             Progress::Failed(error) => Some(error.into()),
-            Progress::Settled | Progress::Working(_) | Progress::Stale | Progress::Released => None,
+            Progress::Settled | Progress::Working(_) | Progress::Conflict | Progress::Released => {
+                None
+            }
         }
     }
 
@@ -240,7 +242,7 @@ impl From<&SiteError> for Finding {
             SiteError::NoQuorum => Self::new(Reason::NoQuorum, error),
             SiteError::VolumeInUse { .. } => Self::new(Reason::OutOfSync, error),
             SiteError::Invalid(_) => Self::new(Reason::InvalidSpec, error),
-            SiteError::Keeper(_) => Self::new(Reason::KubernetesError, error),
+            SiteError::Owner(_) => Self::new(Reason::KubernetesError, error),
         }
     }
 }
@@ -322,6 +324,6 @@ mod tests {
     fn only_a_failed_call_to_kubernetes_is_blamed_on_kubernetes() {
         let reason = |error| Finding::from(error).reason;
         assert_eq!(reason(SiteError::Invalid("no root disk".into())), Reason::InvalidSpec);
-        assert_eq!(reason(SiteError::Keeper("forbidden".into())), Reason::KubernetesError);
+        assert_eq!(reason(SiteError::Owner("forbidden".into())), Reason::KubernetesError);
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use capve_api::{ProxmoxMachine, conditions::Reason, keys, machine::InstanceStatus, vm::SyncState};
-use capve_metrics::Tally;
+use capve_metrics::ObjectGauges;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{ResourceExt, runtime::controller::Action};
 use tokio::time::Instant;
@@ -45,48 +45,48 @@ impl Context {
     /// In Prometheus's text format. Only the leader tells of objects, so that sums are right.
     pub fn scrape(&self) -> String {
         let metrics = self.sites.metrics();
-        let objects = (metrics.leader.get() == 1).then(|| self.tally().render());
+        let objects = (metrics.leader.get() == 1).then(|| self.object_gauges().render());
         metrics.render() + &objects.unwrap_or_default()
     }
 
-    fn tally(&self) -> Tally {
-        let tally = Tally::default();
+    fn object_gauges(&self) -> ObjectGauges {
+        let gauges = ObjectGauges::default();
         for (kind, count) in self.orphans.counts() {
-            tally.orphans.with([kind]).set(count);
+            gauges.orphans.with([kind]).set(count);
         }
         for cluster in self.proxmox_clusters.store.state() {
             count_faults(
-                &tally,
+                &gauges,
                 &*cluster,
                 cluster.status.as_ref().and_then(|it| it.conditions.as_deref()),
             );
         }
         for machine in self.proxmox_machines.store.state() {
             count_faults(
-                &tally,
+                &gauges,
                 &*machine,
                 machine.status.as_ref().and_then(|it| it.conditions.as_deref()),
             );
             let cluster = machine.labels().get(keys::capi::CLUSTER_NAME).map_or("", String::as_str);
-            tally.machines.with([machine.namespace_name(), cluster, state(&machine)]).inc();
+            gauges.machines.with([machine.namespace_name(), cluster, state(&machine)]).inc();
         }
         for vm in self.vms.store.state() {
             let (status, name) = (vm.status.clone().unwrap_or_default(), vm.name_any());
-            count_faults(&tally, &*vm, status.conditions.as_deref());
+            count_faults(&gauges, &*vm, status.conditions.as_deref());
             for (state, label) in POWER_STATES {
-                tally
+                gauges
                     .vm_power
                     .with([vm.namespace_name(), &name, label])
                     .set((status.instance_status == Some(state)).into());
             }
             for (state, label) in SYNC_STATES {
-                tally
+                gauges
                     .vm_sync
                     .with([vm.namespace_name(), &name, label])
                     .set((status.sync == Some(state)).into());
             }
         }
-        tally
+        gauges
     }
 }
 
@@ -102,12 +102,12 @@ fn state(machine: &ProxmoxMachine) -> &'static str {
     }
 }
 
-fn count_faults<K: Object>(tally: &Tally, object: &K, conditions: Option<&[Condition]>) {
+fn count_faults<K: Object>(gauges: &ObjectGauges, object: &K, conditions: Option<&[Condition]>) {
     let unmet = conditions.into_iter().flatten().filter(|it| it.status == "False");
     for name in BTreeSet::from_iter(unmet.map(|condition| &condition.reason)) {
         let reason = name.parse::<Reason>().ok().filter(|reason| *reason != Reason::NotPaused);
         if reason.is_some_and(|reason| Finding::new(reason, "").is_fault()) {
-            tally.faults.with([object.namespace_name(), &K::kind(&()), name]).inc();
+            gauges.faults.with([object.namespace_name(), &K::kind(&()), name]).inc();
         }
     }
 }

@@ -20,7 +20,7 @@ use uuid::Uuid;
 
 use crate::{
     Cache, Context, Finding, abandoned,
-    claim::{self, VmOwner},
+    claim::{self, OwnerKind},
     moves::{self, Moves},
 };
 
@@ -86,7 +86,7 @@ fn describe(orphan: &Unclaimed) -> String {
 }
 
 /// The claim of each object that goes, and whether it is being moved.
-fn departures<K: VmOwner>(cache: &Cache<K>) -> impl Stream<Item = (Claim, bool)> + use<K> {
+fn departures<K: OwnerKind>(cache: &Cache<K>) -> impl Stream<Item = (Claim, bool)> + use<K> {
     cache.changes().filter_map(|change| {
         let claim = claim::stored(&*change.object).ok().flatten().filter(|_| change.removed);
         ready(claim.map(|claim| (claim, change.object.is_moving())))

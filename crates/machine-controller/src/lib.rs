@@ -6,8 +6,8 @@
 mod abandon;
 mod addresses;
 mod guest;
-mod keeper;
 mod makings;
+mod owner;
 mod reconcile;
 mod relatives;
 mod status;
@@ -57,9 +57,14 @@ pub async fn run(
         trackers,
     });
 
-    // Every claim is in the books before the first machine is placed.
+    // Every claim is among the reservations before the first machine is placed.
     let changes = context.proxmox_machines.changes();
-    context.proxmox_machines.store.state().iter().for_each(|machine| machines.enter_claim(machine));
+    context
+        .proxmox_machines
+        .store
+        .state()
+        .iter()
+        .for_each(|machine| machines.reserve_for_claim(machine));
     let own = changes.map({
         let machines = machines.clone();
         move |change| {
@@ -77,7 +82,7 @@ pub async fn run(
                 .store
                 .get(key)
                 .iter()
-                .for_each(|machine| machines.enter_claim(machine))
+                .for_each(|machine| machines.reserve_for_claim(machine))
         }
     });
 
@@ -110,17 +115,17 @@ impl Machines {
 
     fn follow(&self, change: &Change<ProxmoxMachine>) {
         if let Some(gone) = self.trackers.forget(change) {
-            self.context.sites.books().close(&claim::owner(gone));
+            self.context.sites.reservations().remove(&claim::owner(gone));
         }
         if !change.removed {
-            self.enter_claim(&change.object);
+            self.reserve_for_claim(&change.object);
         }
     }
 
-    fn enter_claim(&self, machine: &ProxmoxMachine) {
+    fn reserve_for_claim(&self, machine: &ProxmoxMachine) {
         let binding = claim::of_machine(machine);
         if let Some(claim) = binding.as_ref().ok().and_then(|binding| binding.claim()) {
-            self.context.sites.books().enter(claim, self.context.footprint(machine));
+            self.context.sites.reservations().insert(claim, self.context.footprint(machine));
         }
     }
 }

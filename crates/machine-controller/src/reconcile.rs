@@ -13,8 +13,8 @@ use tokio::time::Instant;
 
 use crate::{
     Machines, Tracker, abandon,
-    keeper::MachineKeeper,
     makings::{self, BootstrapCache},
+    owner::MachineOwner,
     relatives::Relatives,
     status::{self, Outcome},
     whereabouts::{self, Whereabouts},
@@ -178,8 +178,8 @@ async fn drive(
         concurrency: site_spec::concurrency(&domain.site),
         ..claim::desired(context, object, binding, goal)?
     };
-    let mut keeper = MachineKeeper { context, object, relatives, makings };
-    let report = Box::new(tracker.driver.advance(&site, want, &mut keeper).await);
+    let mut vm_owner = MachineOwner { context, object, relatives, makings };
+    let report = Box::new(tracker.driver.advance(&site, want, &mut vm_owner).await);
     tracker.driven_version = object.resource_version();
     let guest = match (report.started_claim(), &report.vm) {
         (Some(claim), Some(vm)) if !object.is_deleting() => {

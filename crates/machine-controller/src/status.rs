@@ -57,7 +57,7 @@ pub fn derive(object: &ProxmoxMachine, outcome: &Outcome) -> (ProxmoxMachineStat
 
     let (report, finding) = match outcome {
         Outcome::Paused => return (finish(status, conditions), Vec::new()),
-        Outcome::Driven { report, .. } if report.progress == Progress::Stale => {
+        Outcome::Driven { report, .. } if report.progress == Progress::Conflict => {
             return (finish(status, conditions), Vec::new());
         }
         Outcome::Held(finding) => (None, Some(finding.clone())),

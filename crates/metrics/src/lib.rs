@@ -148,7 +148,7 @@ impl Metrics {
 }
 
 /// How objects stand. It is made anew for each scrape, so a series goes with its object.
-pub struct Tally {
+pub struct ObjectGauges {
     pub machines: Labelled<Gauge, 3>,
     pub faults: Labelled<Gauge, 3>,
     pub vm_power: Labelled<Gauge, 3>,
@@ -157,7 +157,7 @@ pub struct Tally {
     registry: Registry,
 }
 
-impl Default for Tally {
+impl Default for ObjectGauges {
     fn default() -> Self {
         let mut registry = Registry::with_prefix("capve");
         let help = "VMs, seeds and disks of this installation that no object names";
@@ -187,7 +187,7 @@ impl Default for Tally {
     }
 }
 
-impl Tally {
+impl ObjectGauges {
     pub fn render(&self) -> String {
         text(&self.registry)
     }

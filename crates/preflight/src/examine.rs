@@ -49,18 +49,18 @@ pub async fn examine(
     needs: &Needs,
     depth: Depth,
 ) -> Result<Examination, Error> {
-    let survey = site.survey().await?;
+    let summary = site.summary().await?;
     let mut located = needs.clone();
     let sources = sources::locate(site, &mut located.sets).await?;
     let needs = &located;
     let mut checks =
-        privileges::check(&survey.permissions, version, site.caller(), survey.is_root, needs);
-    checks.extend(survey.quorate.map(quorum));
+        privileges::check(&summary.permissions, version, site.caller(), summary.is_root, needs);
+    checks.extend(summary.quorate.map(quorum));
 
-    let mut snapshot = survey.snapshot;
+    let mut snapshot = summary.snapshot;
     needs.promised.iter().for_each(|reservation| snapshot.admit(reservation));
     checks.extend(needs.nodes.as_ref().and_then(|list| narrow(&mut snapshot.nodes, list)));
-    checks.extend(ha::check(site, &survey.permissions, &needs.sets).await?);
+    checks.extend(ha::check(site, &summary.permissions, &needs.sets).await?);
     if needs.sets.iter().any(|set| !set.blueprint.request.devices.is_empty()) {
         site.count_devices(&mut snapshot.nodes).await?;
     }
@@ -86,7 +86,7 @@ pub async fn examine(
             findings.extend(uploads(site, &usable, needs).await);
         }
         findings.extend(sources);
-        findings.extend(bridges.iter().map(|name| bridge(&usable, &survey.permissions, name)));
+        findings.extend(bridges.iter().map(|name| bridge(&usable, &summary.permissions, name)));
         findings.extend(bridges.is_empty().then(|| any_bridge(&usable)));
         // A machine that lacks a storage, its source or a bridge fits nowhere, and that has been said.
         if findings.iter().all(|check| check.status != Status::Failed) {

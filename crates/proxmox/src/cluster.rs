@@ -174,7 +174,7 @@ pub struct GuestEntry {
 
 /// The node that answers our calls.
 #[derive(Clone, Debug)]
-pub struct Front {
+pub struct EndpointNode {
     pub node: NodeName,
     /// A standalone host always is.
     pub quorate: bool,
@@ -250,14 +250,14 @@ impl Client {
         self.send(Call::new(Route::Resources)).await
     }
 
-    pub async fn front(&self) -> Result<Front, Error> {
+    pub async fn endpoint_node(&self) -> Result<EndpointNode, Error> {
         let entries: Vec<Member> = self.send(Call::new(Route::ClusterStatus)).await?;
         let cluster = entries.iter().find(|entry| entry.kind == "cluster");
         let local =
             entries.iter().find(|entry| entry.local).and_then(|entry| entry.name.parse().ok());
         let node: NodeName =
             local.ok_or_else(|| Error::BadReply("/cluster/status names no local node".into()))?;
-        Ok(Front {
+        Ok(EndpointNode {
             quorate: cluster.is_none_or(|cluster| cluster.quorate),
             cluster: cluster.map_or(node.to_string(), |cluster| cluster.name.clone()),
             node,

@@ -30,7 +30,8 @@ mod transport;
 pub use auth::Credentials;
 pub use client::Client;
 pub use cluster::{
-    Arch, Front, GuestEntry, NodeEntry, Permissions, Resource, StorageEntry, StorageKind, Version,
+    Arch, EndpointNode, GuestEntry, NodeEntry, Permissions, Resource, StorageEntry, StorageKind,
+    Version,
 };
 pub use config::{Drive, VmConfig};
 pub use endpoint::Endpoint;

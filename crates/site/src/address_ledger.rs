@@ -42,19 +42,19 @@ fn describe(owner: &Owner) -> String {
 }
 
 impl AddressLedger {
-    pub(crate) fn enter(&self, claim: &Claim) {
+    pub(crate) fn insert(&self, claim: &Claim) {
         let holder = AddressHolder { description: describe(&claim.owner), uses: claim.addresses() };
         self.0.lock().claimed.insert(claim.owner.clone(), holder);
     }
 
-    pub(crate) fn close(&self, owner: &Owner) {
+    pub(crate) fn remove(&self, owner: &Owner) {
         self.0.lock().claimed.remove(owner);
     }
 
-    /// Replaces what `keeper` holds for VMs whose owners have gone.
-    pub fn set_abandoned(&self, keeper: Owner, holders: Vec<AddressHolder>) {
+    /// Replaces what `record_owner` holds for VMs whose owners have gone.
+    pub fn set_abandoned(&self, record_owner: Owner, holders: Vec<AddressHolder>) {
         let abandoned = &mut self.0.lock().abandoned;
-        abandoned.insert(keeper, holders);
+        abandoned.insert(record_owner, holders);
         abandoned.retain(|_, holders| !holders.is_empty());
     }
 

@@ -19,14 +19,14 @@ impl Site {
         if wanted.is_empty() {
             return Ok(None);
         }
-        let claimed = self.commons.books.claimed_vmids(site);
+        let claimed = self.shared.reservations.claimed_vmids(site);
         // Machines come in bursts, so they do not wait for a read of everyone else's VMs.
         let is_candidate = |vm: &GuestEntry| {
             let may_be_marked = want.target.is_some() || DEFAULT_VMIDS.contains(&vm.vmid.get());
             may_be_marked && !vm.template && !claimed.contains(&vm.vmid)
         };
         // A VM whose object has just gone may be newer than the last poll.
-        let max_age = self.commons.books.time_since_last_close().min(POLL_INTERVAL);
+        let max_age = self.shared.reservations.time_since_last_removal().min(POLL_INTERVAL);
         let inventory = self.inventory(max_age).await?;
         if !inventory.vms.values().any(is_candidate) {
             return Ok(None);

@@ -8,7 +8,7 @@ use capve_scheduler::{Devices, Node};
 use crate::{Site, site::SETTINGS_LIFE, watch::POLL_INTERVAL};
 
 impl Site {
-    /// Fills in the devices of `nodes`. Those of our own VMs are in the books.
+    /// Fills in the devices of `nodes`. Those of our own VMs are among the reservations.
     pub async fn count_devices(&self, nodes: &mut [Node]) -> Result<(), Error> {
         self.count_mappings(nodes).await?;
         let taken =
@@ -48,10 +48,10 @@ impl Site {
                 && nodes.iter().any(|node| {
                     node.name == vm.node && node.unavailable.is_none() && !node.devices.is_empty()
                 })
-                && !self.commons.books.with(site, |book| book.ledger().holds(vm.vmid))
+                && !self.shared.reservations.with(site, |reserved| reserved.ledger().holds(vm.vmid))
         });
         for vm in strangers {
-            let config = self.silent_nodes.ask(&vm.node, self.config_unless_gone(vm)).await;
+            let config = self.unresponsive_nodes.ask(&vm.node, self.config_unless_gone(vm)).await;
             // Whatever a VM that cannot be read has, it may not be promised to another.
             let Ok(config) = config else {
                 let host = nodes.iter().filter(|node| node.name == vm.node);

@@ -80,7 +80,7 @@ pub enum Error {
     Invalid(String),
     /// The owner could not record the claim or render the seed.
     #[error("{0}")]
-    Keeper(String),
+    Owner(String),
 }
 
 impl Error {
@@ -98,7 +98,7 @@ impl Error {
             | Self::Source(_)
             | Self::Invalid(_)
             | Self::NoQuorum
-            | Self::Keeper(_) => None,
+            | Self::Owner(_) => None,
         }
     }
 

@@ -22,11 +22,11 @@ const RECOVERY: f64 = 0.1;
 
 /// Work of which only so much may go on at once. A storage with no node is a shared one.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Scarce {
+pub enum LimitKey {
     /// Imports, clones and moves of disks into a storage.
-    Making(Option<NodeName>, StorageId),
+    DiskCreations(Option<NodeName>, StorageId),
     /// Removals of disks and seeds. Proxmox leaves a disk behind if it cannot get the lock.
-    Freeing(Option<NodeName>, StorageId),
+    DiskRemovals(Option<NodeName>, StorageId),
     /// Calls to guest agents, each of which can block one of the node's workers for 3 s.
     AgentCalls(NodeName),
     /// SSH logins. With ten under way, OpenSSH starts to drop new ones.
@@ -36,31 +36,31 @@ pub enum Scarce {
 }
 
 #[derive(Default)]
-pub struct Gates(Mutex<HashMap<(Fingerprint, Scarce), SharedGate>>);
+pub struct Limiters(Mutex<HashMap<(Fingerprint, LimitKey), SharedLimiter>>);
 
-type SharedGate = Arc<Mutex<Gate>>;
+type SharedLimiter = Arc<Mutex<Limiter>>;
 
-struct Gate {
-    inside: usize,
+struct Limiter {
+    in_use: usize,
     /// How many a storage has been found to take.
     window: f64,
     narrowed: Option<Instant>,
     /// When someone last left, or else entered it empty.
-    moved: Instant,
+    last_activity: Instant,
     waiting: VecDeque<Wake>,
 }
 
 /// A place inside a gate. Dropping it wakes the first in line.
 pub struct Permit {
-    gate: SharedGate,
+    limiter: SharedLimiter,
     bounds: Concurrency,
     since: Instant,
 }
 
-impl Gate {
+impl Limiter {
     fn new() -> Self {
-        let (moved, waiting) = (Instant::now(), VecDeque::new());
-        Self { inside: 0, window: FIRST_WINDOW, narrowed: None, moved, waiting }
+        let (last_activity, waiting) = (Instant::now(), VecDeque::new());
+        Self { in_use: 0, window: FIRST_WINDOW, narrowed: None, last_activity, waiting }
     }
 
     fn window(&self, Concurrency { min, max }: Concurrency) -> f64 {
@@ -68,7 +68,7 @@ impl Gate {
     }
 
     fn has_room(&self, bounds: Concurrency) -> bool {
-        self.inside < self.window(bounds) as usize
+        self.in_use < self.window(bounds) as usize
     }
 
     fn wake_next(&mut self) {
@@ -76,56 +76,57 @@ impl Gate {
     }
 }
 
-impl Gates {
+impl Limiters {
     /// Lets the caller in, or puts it in line. One that was woken may have lost interest, so those
     /// in line must also try again by themselves now and then. `bounds` are for storages.
-    pub fn enter(
+    pub fn acquire(
         &self,
-        (site, work): &(Fingerprint, Scarce),
+        (site, work): &(Fingerprint, LimitKey),
         bounds: Concurrency,
         wake: &Wake,
     ) -> Option<Permit> {
         let bounds = match work {
-            Scarce::Making(..) | Scarce::Freeing(..) => bounds,
-            Scarce::AgentCalls(_) => Concurrency { min: 1, max: 1 },
-            Scarce::RelayedUploads(_) => Concurrency { min: 2, max: 2 },
-            Scarce::Logins(_) => Concurrency { min: 4, max: 4 },
+            LimitKey::DiskCreations(..) | LimitKey::DiskRemovals(..) => bounds,
+            LimitKey::AgentCalls(_) => Concurrency { min: 1, max: 1 },
+            LimitKey::RelayedUploads(_) => Concurrency { min: 2, max: 2 },
+            LimitKey::Logins(_) => Concurrency { min: 4, max: 4 },
         };
-        let new_gate = || Arc::new(Gate::new().into());
-        let shared = self.0.lock().entry((*site, work.clone())).or_insert_with(new_gate).clone();
-        let mut gate = shared.lock();
-        let place = gate.waiting.iter().position(|waiting| Arc::ptr_eq(waiting, wake));
+        let new_limiter = || Arc::new(Limiter::new().into());
+        let shared = self.0.lock().entry((*site, work.clone())).or_insert_with(new_limiter).clone();
+        let mut limiter = shared.lock();
+        let place = limiter.waiting.iter().position(|waiting| Arc::ptr_eq(waiting, wake));
         // Only a deletion with a task of its own can be reported as overdue, and be abandoned.
-        let is_jammed = matches!(work, Scarce::Freeing(..)) && gate.moved.elapsed() > OVERDUE;
-        if !(gate.has_room(bounds) || is_jammed) {
-            gate.waiting.extend(place.is_none().then(|| wake.clone()));
+        let is_stalled =
+            matches!(work, LimitKey::DiskRemovals(..)) && limiter.last_activity.elapsed() > OVERDUE;
+        if !(limiter.has_room(bounds) || is_stalled) {
+            limiter.waiting.extend(place.is_none().then(|| wake.clone()));
             return None;
         }
         if let Some(place) = place {
-            gate.waiting.remove(place);
+            limiter.waiting.remove(place);
         }
-        if gate.inside == 0 {
-            gate.moved = Instant::now();
+        if limiter.in_use == 0 {
+            limiter.last_activity = Instant::now();
         }
-        gate.inside += 1;
-        if gate.has_room(bounds) {
-            gate.wake_next();
+        limiter.in_use += 1;
+        if limiter.has_room(bounds) {
+            limiter.wake_next();
         }
-        Some(Permit { gate: shared.clone(), bounds, since: Instant::now() })
+        Some(Permit { limiter: shared.clone(), bounds, since: Instant::now() })
     }
 }
 
 impl Permit {
     /// Widens or narrows the gate by how the task went that this was for.
     pub fn learn(&self, outcome: &TaskOutcome) {
-        let mut gate = self.gate.lock();
-        let (window, is_quick) = (gate.window(self.bounds), self.since.elapsed() < QUICK);
+        let mut limiter = self.limiter.lock();
+        let (window, is_quick) = (limiter.window(self.bounds), self.since.elapsed() < QUICK);
         // Tasks that began together fail together, which is one lesson.
-        let is_news = gate.narrowed.is_none_or(|narrowed| narrowed < self.since);
-        gate.window = match outcome {
-            _ if !is_news => window,
+        let began_after_narrowing = limiter.narrowed.is_none_or(|narrowed| narrowed < self.since);
+        limiter.window = match outcome {
+            _ if !began_after_narrowing => window,
             _ if outcome.is_lock_timeout() => {
-                gate.narrowed = Some(Instant::now());
+                limiter.narrowed = Some(Instant::now());
                 window / 2.0
             }
             TaskOutcome::Failed(_) => window,
@@ -139,8 +140,8 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let mut gate = self.gate.lock();
-        (gate.inside, gate.moved) = (gate.inside - 1, Instant::now());
-        gate.wake_next();
+        let mut limiter = self.limiter.lock();
+        (limiter.in_use, limiter.last_activity) = (limiter.in_use - 1, Instant::now());
+        limiter.wake_next();
     }
 }

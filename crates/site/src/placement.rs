@@ -10,8 +10,8 @@ use capve_scheduler::{NoFit, Node, Placement, Rejection, Request, Snapshot};
 
 use crate::{
     Error, Site,
-    books::{Basis, Book, VMID_REST},
-    tally,
+    reservations::{SiteReservations, SnapshotKey, VMID_REUSE_DELAY},
+    snapshot,
     watch::POLL_INTERVAL,
 };
 
@@ -32,14 +32,15 @@ impl Site {
         let (inventory, held) = (self.inventory(POLL_INTERVAL).await?, self.permissions().await?);
         let mut with_devices = None;
         if !request.devices.is_empty() {
-            self.count_devices(with_devices.insert(tally::nodes(&inventory, &held))).await?;
+            self.count_devices(with_devices.insert(snapshot::nodes(&inventory, &held))).await?;
         }
         let mut unusable = self.lately_destroyed(request).await?;
-        let abandoned = self.commons.books.abandoned_vmids(site);
-        let basis = with_devices.is_none().then(|| Basis::new(&inventory, &held, &abandoned));
-        let tally = |book: &Book| {
-            let nodes = with_devices.clone().unwrap_or_else(|| tally::nodes(&inventory, &held));
-            tally::snapshot(nodes, &inventory, book, &abandoned)
+        let abandoned = self.shared.reservations.abandoned_vmids(site);
+        let snapshot_key =
+            with_devices.is_none().then(|| SnapshotKey::new(&inventory, &held, &abandoned));
+        let take_snapshot = |reserved: &SiteReservations| {
+            let nodes = with_devices.clone().unwrap_or_else(|| snapshot::nodes(&inventory, &held));
+            snapshot::snapshot(nodes, &inventory, reserved, &abandoned)
         };
 
         let (mut asked, mut hidden) = (HashMap::<NodeName, Node>::new(), 0);
@@ -52,16 +53,17 @@ impl Site {
                     };
                     (node.bridges, node.unavailable) = (bridges.clone(), unavailable.clone());
                 }
-                self.commons.scheduler.place(request, snapshot, seed)
+                self.shared.scheduler.place(request, snapshot, seed)
             };
-            let placement = (self.commons.books)
-                .with(site, |book| book.place(owner, request, basis.as_ref(), tally, choose))?;
+            let placement = (self.shared.reservations).with(site, |reserved| {
+                reserved.place(owner, request, snapshot_key.as_ref(), take_snapshot, choose)
+            })?;
 
             // Only the winner is asked for its bridges, so that cost does not grow with the cluster.
             if let Some(entry) =
                 inventory.node(&placement.node).filter(|it| !asked.contains_key(&it.node))
             {
-                let mut node = tally::node(entry, &inventory, &held);
+                let mut node = snapshot::node(entry, &inventory, &held);
                 self.ask_bridges(&mut node).await;
                 let has_bridges =
                     node.bridges.as_ref().is_some_and(|all| request.bridges.is_subset(all));
@@ -94,29 +96,29 @@ impl Site {
         if node.unavailable.is_none() {
             node.bridges = Some(self.bridges(&node.name).await?);
         }
-        Ok(self.commons.scheduler.still_fits(request, &node, earlier))
+        Ok(self.shared.scheduler.still_fits(request, &node, earlier))
     }
 
     /// As if it had no guests.
     pub(crate) async fn node(&self, name: &NodeName) -> ReadResult<Option<Node>> {
         let (inventory, held) = (self.inventory(POLL_INTERVAL).await?, self.permissions().await?);
-        Ok(inventory.node(name).map(|entry| tally::node(entry, &inventory, &held)))
+        Ok(inventory.node(name).map(|entry| snapshot::node(entry, &inventory, &held)))
     }
 
     /// Fills in the bridges of `node`, or that it does not answer.
     pub async fn ask_bridges(&self, node: &mut Node) {
-        match self.silent_nodes.ask(&node.name, self.bridges(&node.name)).await {
+        match self.unresponsive_nodes.ask(&node.name, self.bridges(&node.name)).await {
             Ok(bridges) => node.bridges = Some(bridges),
             Err(problem) => node.unavailable = Some(Rejection::Silent(problem)),
         }
     }
 
-    /// VMIDs that anyone freed a short while ago, which our own books may not know. One that follows
+    /// VMIDs that anyone freed a short while ago, which our own reservations may not know. One that follows
     /// from a name is too unlikely to have gone in the last seconds to be worth a call of its own.
     async fn lately_destroyed(&self, request: &Request) -> ReadResult<HashSet<VmId>> {
         let max_age =
             if request.constraints.restrict_vmid() { Duration::ZERO } else { POLL_INTERVAL };
-        let horizon = self.commons.world.now().saturating_sub(VMID_REST.as_secs());
+        let horizon = self.shared.environment.now().saturating_sub(VMID_REUSE_DELAY.as_secs());
         let recent = self.tasks.recent(&self.client, max_age).await?;
         let destroys = recent.outcomes.keys().filter(|task| {
             matches!(task.kind.as_str(), "qmdestroy" | "vzdestroy") && task.started > horizon

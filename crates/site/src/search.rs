@@ -73,7 +73,7 @@ impl Site {
         site: Fingerprint,
         since: Instant,
     ) -> Result<Found, Error> {
-        let abandoned = self.commons.books.abandoned_vmids(site);
+        let abandoned = self.shared.reservations.abandoned_vmids(site);
         let is_candidate = |vm: &GuestEntry| !abandoned.contains(&vm.vmid);
         let has_name = |vm: &GuestEntry| vm.name.as_ref() == Some(&want.owner.name);
         let mut unread = None;
@@ -108,8 +108,8 @@ impl Site {
         max_age: Duration,
     ) -> Result<Found, Error> {
         // The VM of an earlier object of this name may be newer than the last poll.
-        let books = &self.commons.books;
-        let has_predecessor = books.has_closed_lately(&want.owner);
+        let reservations = &self.shared.reservations;
+        let has_predecessor = reservations.was_removed_lately(&want.owner);
         let inventory =
             self.inventory(if has_predecessor { Duration::ZERO } else { max_age }).await?;
         let (mut released, mut unmarked) = (Vec::new(), Vec::new());
@@ -130,7 +130,7 @@ impl Site {
                     Some(line) if line.is_released => released.push(vm),
                     Some(_) => namesakes.push(vm),
                     // Another kind or namespace has this name too, and its VM is known to be its own.
-                    None if books.other_holder(site, vm.vmid, &want.owner).is_some() => {}
+                    None if reservations.other_holder(site, vm.vmid, &want.owner).is_some() => {}
                     None => unmarked.push(vm),
                 },
                 // It is being made or restored, and does not say whose it is yet.
@@ -167,18 +167,20 @@ impl Site {
             likely.extend(request.constraints.vmid);
             // A ProxmoxVM outlives management clusters, and a range does not say which VMID it got.
             if want.target.is_some() && request.constraints.restrict_vmid() {
-                let scheduler = &self.commons.scheduler;
+                let scheduler = &self.shared.scheduler;
                 likely
                     .extend(nameless.iter().filter(|vmid| scheduler.allows_vmid(request, **vmid)));
             }
         }
         let mut vmids = &likely | &nameless;
-        vmids.retain(|vmid| self.commons.books.other_holder(site, *vmid, &want.owner).is_none());
+        vmids.retain(|vmid| {
+            self.shared.reservations.other_holder(site, *vmid, &want.owner).is_none()
+        });
         for vm in inventory.vms_called(&want.owner.name) {
             vmids.insert(vm.vmid);
             likely.insert(vm.vmid);
         }
-        for vmid in self.commons.books.abandoned_vmids(site) {
+        for vmid in self.shared.reservations.abandoned_vmids(site) {
             vmids.remove(&vmid);
         }
         let listed = vmids.iter().filter_map(|vmid| inventory.vms.get(vmid));

@@ -8,7 +8,7 @@ use std::{
 
 use capve_metrics::Metrics;
 use capve_proxmox::{
-    Client, Error, Front, GuestEntry, HaConfig, NodeName, PciMapping, Permissions, Power,
+    Client, EndpointNode, Error, GuestEntry, HaConfig, NodeName, PciMapping, Permissions, Power,
     StorageConfig, Version, VmConfig, VmId,
 };
 use capve_scheduler::{Devices, Scheduler, Snapshot};
@@ -17,18 +17,18 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    Books, Connection, Ssh, World,
-    books::Basis,
+    Connection, Environment, ReservationCache, Ssh,
     cached::Cached,
     inventory::Inventory,
-    limits::Gates,
-    link::Link,
+    limits::Limiters,
     refused_tags::RefusedTags,
+    reservations::SnapshotKey,
     scan::ScanCache,
-    silence::SilentNodes,
-    snippets::Trials,
+    snippets::LoginProbes,
     sources::{Bases, Copies, Downloads},
     task_watcher::TaskWatcher,
+    transport::GuardedTransport,
+    unresponsive::UnresponsiveNodes,
     uploads::Uploads,
     watch::Watches,
 };
@@ -49,20 +49,20 @@ pub(crate) enum Reading {
 }
 
 /// What all sites share.
-pub(crate) struct Commons {
+pub(crate) struct Shared {
     pub scheduler: Scheduler,
-    pub books: Books,
-    pub gates: Gates,
+    pub reservations: ReservationCache,
+    pub limiters: Limiters,
     pub metrics: Arc<Metrics>,
-    pub world: Box<dyn World>,
+    pub environment: Box<dyn Environment>,
 }
 
 pub struct Site {
     pub(crate) client: Client,
-    pub(crate) link: Arc<Link>,
+    pub(crate) transport: Arc<GuardedTransport>,
     pub(crate) ssh: Option<Ssh>,
-    pub(crate) trials: Trials,
-    pub(crate) commons: Arc<Commons>,
+    pub(crate) login_probes: LoginProbes,
+    pub(crate) shared: Arc<Shared>,
     pub(crate) tasks: TaskWatcher,
     pub(crate) watches: Watches,
     pub(crate) downloads: Downloads,
@@ -71,13 +71,13 @@ pub struct Site {
     pub(crate) foreign_devices: Cached<Arc<HashMap<NodeName, Vec<Devices>>>>,
     pub(crate) refused_tags: RefusedTags,
     pub(crate) scan_cache: ScanCache,
-    pub(crate) silent_nodes: SilentNodes,
+    pub(crate) unresponsive_nodes: UnresponsiveNodes,
     pub(crate) ha: Cached<Arc<HaConfig>>,
     /// Every cluster on the site asks for it, and counting takes as long as there are guests.
-    pub(crate) surveyed: Mutex<Option<(Basis, Snapshot)>>,
+    pub(crate) last_summary: Mutex<Option<(SnapshotKey, Snapshot)>>,
     pub(crate) uploads: Uploads,
     /// The node at the endpoint, as it last answered.
-    pub(crate) front: Mutex<Option<Front>>,
+    pub(crate) endpoint_node: Mutex<Option<EndpointNode>>,
     storage_configs: Cached<Arc<Vec<StorageConfig>>>,
     inventory: Cached<Arc<Inventory>>,
     site_status: Cached<SiteStatus>,
@@ -88,26 +88,30 @@ pub struct Site {
 }
 
 impl Site {
-    pub(crate) fn new(link: Arc<Link>, connection: &Connection, commons: Arc<Commons>) -> Self {
+    pub(crate) fn new(
+        transport: Arc<GuardedTransport>,
+        connection: &Connection,
+        shared: Arc<Shared>,
+    ) -> Self {
         Self {
-            client: Client::new(link.clone(), connection.credentials.clone()),
-            link,
+            client: Client::new(transport.clone(), connection.credentials.clone()),
+            transport,
             ssh: connection.ssh.clone(),
-            trials: Trials::default(),
+            login_probes: LoginProbes::default(),
             refused_tags: RefusedTags::default(),
             scan_cache: ScanCache::default(),
-            silent_nodes: SilentNodes::default(),
-            tasks: TaskWatcher::new(commons.metrics.clone()),
-            commons,
+            unresponsive_nodes: UnresponsiveNodes::default(),
+            tasks: TaskWatcher::new(shared.metrics.clone()),
+            shared,
             watches: Watches::default(),
             downloads: Downloads::default(),
             bases: Bases::default(),
             copies: Copies::default(),
             foreign_devices: Cached::default(),
             ha: Cached::default(),
-            surveyed: Mutex::default(),
+            last_summary: Mutex::default(),
             uploads: Uploads::new(connection.endpoint.clone()),
-            front: Mutex::default(),
+            endpoint_node: Mutex::default(),
             storage_configs: Cached::default(),
             mappings: Cached::default(),
             inventory: Cached::default(),
@@ -123,20 +127,21 @@ impl Site {
     pub fn or_fallback(self: Arc<Self>, fallbacks: Vec<Arc<Self>>) -> Arc<Self> {
         fallbacks.into_iter().fold(self, |best, other| {
             for site in [&best, &other] {
-                site.link.has_fallback.store(true, Ordering::Relaxed);
+                site.transport.has_fallback.store(true, Ordering::Relaxed);
             }
-            let [best_failed, other_failed] = [&best, &other].map(|site| *site.link.failed.lock());
+            let [best_failed, other_failed] =
+                [&best, &other].map(|site| *site.transport.failed.lock());
             if other_failed < best_failed { other } else { best }
         })
     }
 
     pub(crate) fn has_fallback(&self) -> bool {
-        self.link.has_fallback.load(Ordering::Relaxed)
+        self.transport.has_fallback.load(Ordering::Relaxed)
     }
 
     /// The Proxmox cluster's, once it has answered a pass.
     pub fn name(&self) -> Option<String> {
-        self.front.lock().as_ref().map(|front| front.cluster.clone())
+        self.endpoint_node.lock().as_ref().map(|endpoint_node| endpoint_node.cluster.clone())
     }
 
     /// The user or token of the credentials.
@@ -165,10 +170,11 @@ impl Site {
 
     pub(crate) async fn status(&self, max_age: Duration) -> Result<SiteStatus, Error> {
         let fetch = async {
-            let front = self.client.front().await?;
-            let Front { node, quorate, .. } = self.front.lock().insert(front).clone();
+            let endpoint_node = self.client.endpoint_node().await?;
+            let EndpointNode { node, quorate, .. } =
+                self.endpoint_node.lock().insert(endpoint_node).clone();
             if !quorate {
-                self.link.note_failure();
+                self.transport.note_failure();
             }
             Ok(SiteStatus { site: self.client.cluster_ca(&node).await?, quorate })
         };
@@ -232,7 +238,8 @@ impl Site {
         if inventory.node(&vm.node).is_some_and(|node| !node.is_online()) {
             return Err(silence());
         }
-        let read = self.silent_nodes.unless_silent(&vm.node, self.config_unless_gone(vm));
+        let read =
+            self.unresponsive_nodes.unless_unresponsive(&vm.node, self.config_unless_gone(vm));
         read.await?.ok_or_else(silence)
     }
 

@@ -9,11 +9,11 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    Books, Site, Ssh,
-    link::{Fence, Lanes, Link},
+    ReservationCache, Site, Ssh,
+    environment::{Environment, RealEnvironment},
     metered::Metered,
-    site::Commons,
-    world::{RealWorld, World},
+    site::Shared,
+    transport::{Fence, GuardedTransport, NodeSemaphores},
 };
 
 /// How long a site, and with it its credentials, stays in memory with no one using it.
@@ -31,48 +31,48 @@ pub struct Connection {
 
 /// Every site of one manager.
 pub struct Sites {
-    commons: Arc<Commons>,
+    shared: Arc<Shared>,
     fence: Fence,
-    lanes: Mutex<HashMap<Endpoint, Arc<Lanes>>>,
+    semaphores: Mutex<HashMap<Endpoint, Arc<NodeSemaphores>>>,
     open: Mutex<Vec<(Connection, Arc<Site>, Instant)>>,
 }
 
 impl Sites {
     pub fn new(scheduler: Scheduler) -> Self {
-        Self::within(RealWorld, scheduler)
+        Self::within(RealEnvironment, scheduler)
     }
 
-    pub fn within(world: impl World + 'static, scheduler: Scheduler) -> Self {
-        let commons = Commons {
+    pub fn within(environment: impl Environment + 'static, scheduler: Scheduler) -> Self {
+        let shared = Shared {
             scheduler,
-            books: Books::default(),
-            gates: Default::default(),
+            reservations: ReservationCache::default(),
+            limiters: Default::default(),
             metrics: Arc::default(),
-            world: Box::new(world),
+            environment: Box::new(environment),
         };
         Self {
-            commons: commons.into(),
+            shared: shared.into(),
             fence: Fence::default(),
-            lanes: Mutex::default(),
+            semaphores: Mutex::default(),
             open: Mutex::default(),
         }
     }
 
-    pub fn books(&self) -> &Books {
-        &self.commons.books
+    pub fn reservations(&self) -> &ReservationCache {
+        &self.shared.reservations
     }
 
     pub fn metrics(&self) -> &Metrics {
-        &self.commons.metrics
+        &self.shared.metrics
     }
 
     pub(crate) fn scheduler(&self) -> &Scheduler {
-        &self.commons.scheduler
+        &self.shared.scheduler
     }
 
     /// Seconds since 1970.
     pub fn now(&self) -> u64 {
-        self.commons.world.now()
+        self.shared.environment.now()
     }
 
     pub fn fence(&self) -> &Fence {
@@ -94,11 +94,12 @@ impl Sites {
             *used = Instant::now();
             return Ok(site.clone());
         }
-        let transport = self.commons.world.dial(&connection.endpoint, &connection.trust)?;
-        let lanes = self.lanes.lock().entry(connection.endpoint.clone()).or_default().clone();
-        let transport = Arc::new(Metered(transport, self.commons.metrics.clone()));
-        let link = Link::new(transport, lanes, self.fence.clone()).into();
-        let site = Arc::new(Site::new(link, &connection, self.commons.clone()));
+        let transport = self.shared.environment.dial(&connection.endpoint, &connection.trust)?;
+        let semaphores =
+            self.semaphores.lock().entry(connection.endpoint.clone()).or_default().clone();
+        let transport = Arc::new(Metered(transport, self.shared.metrics.clone()));
+        let transport = GuardedTransport::new(transport, semaphores, self.fence.clone()).into();
+        let site = Arc::new(Site::new(transport, &connection, self.shared.clone()));
         open.push((connection, site.clone(), Instant::now()));
         Ok(site)
     }

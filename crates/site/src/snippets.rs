@@ -41,11 +41,11 @@ pub enum SnippetError {
     Unseen(Address),
 }
 
-type Trial = (Instant, Result<(), Error>);
+type LoginProbe = (Instant, Result<(), Error>);
 
 /// The last trial login for each node and storage.
 #[derive(Default)]
-pub struct Trials(Mutex<HashMap<(NodeName, StorageId), Trial>>);
+pub struct LoginProbes(Mutex<HashMap<(NodeName, StorageId), LoginProbe>>);
 
 /// A storage's snippet folder on one node, with a login there.
 pub(crate) struct Folder<'a> {
@@ -64,19 +64,19 @@ impl Site {
         storage: &StorageId,
     ) -> Result<(), Error> {
         let key = (node.clone(), storage.clone());
-        if let Some((since, result)) = self.trials.0.lock().get(&key)
+        if let Some((since, result)) = self.login_probes.0.lock().get(&key)
             && since.elapsed() < if result.is_ok() { SUCCESS_LIFE } else { FAILURE_LIFE }
         {
             return result.clone();
         }
-        let trial = async {
+        let probe = async {
             let folder = self.open_snippet_folder(node, storage).await?;
             let found = folder.session.probe(&folder.path).await;
             folder.session.log_out().await;
             found.map_err(|cause| folder.failure(cause))
         };
-        let result = trial.await;
-        self.trials.0.lock().insert(key, (Instant::now(), result.clone()));
+        let result = probe.await;
+        self.login_probes.0.lock().insert(key, (Instant::now(), result.clone()));
         result
     }
 
@@ -95,7 +95,7 @@ impl Site {
             None => self.client.node_address(node).await.map_err(refused)?,
         };
         let address = Address { host, port: ssh.port };
-        match self.commons.world.log_in(&address, &ssh.access).await {
+        match self.shared.environment.log_in(&address, &ssh.access).await {
             Ok(session) => Ok(Folder { site: self, node, address, path, session }),
             Err(cause) => Err(failed(SnippetError::Ssh { address, cause })),
         }
@@ -146,7 +146,7 @@ impl Folder<'_> {
         &self,
         change: impl Future<Output = Result<(), capve_sftp::Error>>,
     ) -> Result<(), Error> {
-        self.site.link.check_fence().map_err(refused)?;
+        self.site.transport.check_fence().map_err(refused)?;
         let timed_out = || Err(capve_sftp::Error::Broken("it timed out".to_owned()));
         let result = timeout(PATIENCE, change).await.unwrap_or_else(|_| timed_out());
         result.map_err(|cause| self.failure(cause))

@@ -72,7 +72,7 @@ impl Task {
     }
 
     /// How much longer it may go without progress. Fails once someone should look.
-    pub fn patience(&self) -> Result<Duration, crate::Error> {
+    pub fn time_until_overdue(&self) -> Result<Duration, crate::Error> {
         let moved = self.state.lock().progress.map_or(self.since, |(_, at)| at);
         let left = OVERDUE.checked_sub(moved.elapsed()).filter(|left| !left.is_zero());
         left.ok_or_else(|| crate::Error::Overdue(self.upid.clone().into()))
@@ -94,7 +94,7 @@ impl Task {
             state.progress.map_or(0, |(seen, _)| seen.line)
         };
         let Ok(Some(progress)) = client.task_progress(&self.upid, line).await else { return };
-        let (shown, was_overdue) = (self.percent(), self.patience().is_err());
+        let (shown, was_overdue) = (self.percent(), self.time_until_overdue().is_err());
         self.state.lock().progress = Some((progress, Instant::now()));
         if self.percent() != shown || was_overdue {
             self.state.lock().waiting.iter().for_each(|wake| wake());

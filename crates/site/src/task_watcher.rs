@@ -16,7 +16,7 @@ const FASTEST_POLL: Duration = Duration::from_millis(100);
 /// In a burst that has lasted a while, a moment's delay matters less than the calls.
 const BURST_POLL: Duration = Duration::from_millis(600);
 /// The cluster's list has only what nodes have broadcast, so an older task's own node is asked.
-const HEARSAY: Duration = Duration::from_secs(10);
+const CLUSTER_LIST_MAX_TASK_AGE: Duration = Duration::from_secs(10);
 /// How long a new task may take to show in that list.
 const BROADCAST: Duration = Duration::from_secs(1);
 const SLOWEST_POLL: Duration = Duration::from_secs(3);
@@ -86,17 +86,20 @@ impl TaskWatcher {
         loop {
             let pause = self.pause();
             sleep(pause).await;
-            let (tasks, has_company) = {
+            let (tasks, has_other_busy_nodes) = {
                 let nodes = &self.busy.lock().nodes;
                 (
                     nodes.get(&node).map(|busy| busy.tasks.clone()).unwrap_or_default(),
                     nodes.len() > 1,
                 )
             };
-            let is_fresh = tasks.iter().any(|task| task.age() < HEARSAY);
-            let is_due =
-                tasks.iter().any(|task| task.age() >= HEARSAY) && asked.elapsed() >= SLOWEST_POLL;
-            if !(has_company && is_fresh && !is_due && self.overhear(&client, &tasks, pause).await)
+            let is_fresh = tasks.iter().any(|task| task.age() < CLUSTER_LIST_MAX_TASK_AGE);
+            let is_due = tasks.iter().any(|task| task.age() >= CLUSTER_LIST_MAX_TASK_AGE)
+                && asked.elapsed() >= SLOWEST_POLL;
+            if !(has_other_busy_nodes
+                && is_fresh
+                && !is_due
+                && self.check_cluster_list(&client, &tasks, pause).await)
             {
                 asked = Instant::now();
                 match check(&client, &node, &tasks).await {
@@ -121,7 +124,12 @@ impl TaskWatcher {
     }
 
     /// Looks for `tasks` in the cluster's list. Returns whether that accounts for them all.
-    async fn overhear(&self, client: &Client, tasks: &[Arc<Task>], max_age: Duration) -> bool {
+    async fn check_cluster_list(
+        &self,
+        client: &Client,
+        tasks: &[Arc<Task>],
+        max_age: Duration,
+    ) -> bool {
         let Ok(recent) = self.recent(client, max_age).await else { return false };
         let mut has_all = true;
         for task in tasks {

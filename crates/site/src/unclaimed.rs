@@ -1,4 +1,4 @@
-//! Finds what has CAPVE's marks at a site, and no claim in the books.
+//! Finds what has CAPVE's marks at a site, and no claim among the reservations.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,7 @@ use capve_vm::{Claim, OwnerLine};
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use crate::{Site, census::file_storages, watch::POLL_INTERVAL};
+use crate::{Site, owned_resources::file_storages, watch::POLL_INTERVAL};
 
 /// Something that may be an orphan.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,7 +57,7 @@ impl Site {
 
         // A claimed VM is read only if it could have one of those disks.
         let has_disks = files.iter().any(|file| matches!(file, Unclaimed::Disk(_)));
-        let claimed = self.commons.books.claimed_vmids(site);
+        let claimed = self.shared.reservations.claimed_vmids(site);
         let scan = self.scan(start, |vm| has_disks || !claimed.contains(&vm.vmid)).await?;
         let mut found = Vec::new();
         for (vm, config) in &scan.vms {

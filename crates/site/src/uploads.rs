@@ -56,21 +56,25 @@ impl Site {
         node: &NodeName,
         storage: &StorageId,
     ) -> Result<UploadRoute, Error> {
-        let known = self.front.lock().as_ref().map(|front| front.node.clone());
-        let front = match known {
-            Some(front) => front,
-            None => self.client.front().await?.node,
+        let known =
+            self.endpoint_node.lock().as_ref().map(|endpoint_node| endpoint_node.node.clone());
+        let endpoint_node = match known {
+            Some(endpoint_node) => endpoint_node,
+            None => self.client.endpoint_node().await?.node,
         };
         let inventory = self.inventory(RESYNC).await?;
-        let is_shared_with_front = inventory.storages.iter().any(|entry| {
-            entry.storage == *storage && entry.node == front && entry.shared && entry.is_active()
+        let is_shared_with_endpoint = inventory.storages.iter().any(|entry| {
+            entry.storage == *storage
+                && entry.node == endpoint_node
+                && entry.shared
+                && entry.is_active()
         });
-        let to = if is_shared_with_front { front.clone() } else { node.clone() };
-        let needs_ssh = to != front || self.uploads.is_balanced.load(Ordering::Relaxed);
+        let to = if is_shared_with_endpoint { endpoint_node.clone() } else { node.clone() };
+        let needs_ssh = to != endpoint_node || self.uploads.is_balanced.load(Ordering::Relaxed);
         if needs_ssh && let Some(client) = self.direct_client(&to).await? {
             return Ok(UploadRoute { client, through: to.clone(), to, needs_ssh: false });
         }
-        Ok(UploadRoute { client: self.client.clone(), through: front, to, needs_ssh })
+        Ok(UploadRoute { client: self.client.clone(), through: endpoint_node, to, needs_ssh })
     }
 
     pub(crate) async fn upload(
@@ -124,12 +128,12 @@ impl Site {
         let Some((address, certificate)) = address.zip(certificate?) else { return Ok(None) };
         let trust = Trust { fingerprints: vec![certificate], ..Trust::default() };
         let Ok(transport) =
-            self.commons.world.dial(&self.uploads.endpoint.of_node(address), &trust)
+            self.shared.environment.dial(&self.uploads.endpoint.of_node(address), &trust)
         else {
             return Ok(None);
         };
-        let transport = Arc::new(Metered(transport, self.commons.metrics.clone()));
-        let client = self.client.through(Arc::new(self.link.beside(transport)));
+        let transport = Arc::new(Metered(transport, self.shared.metrics.clone()));
+        let client = self.client.through(Arc::new(self.transport.beside(transport)));
         let answers = timeout(PATIENCE, client.answers_as(node)).await.unwrap_or(false);
         Ok(answers.then_some(client))
     }

@@ -20,7 +20,7 @@ use crate::home;
 const NAME_PREFIX: &str = "abandoned-";
 
 /// Whether `object` stands for an abandoned VM. It makes none, whatever becomes of its record.
-pub fn is_record_keeper(object: &ProxmoxVM) -> bool {
+pub fn is_abandonment_record(object: &ProxmoxVM) -> bool {
     let name = object.name_any();
     name.strip_prefix(NAME_PREFIX).is_some_and(|rest| uuid::Uuid::try_parse(rest).is_ok())
 }
@@ -39,18 +39,18 @@ pub async fn hand_over(context: &Arc<Context>, object: &ProxmoxVM) -> kube::Resu
 
     let mut spec = ProxmoxVMSpec::default();
     spec.sites = object.spec.sites.clone();
-    let mut keeper = ProxmoxVM::new(&format!("{NAME_PREFIX}{}", record.claim.uuid), spec);
-    keeper.metadata.namespace = object.namespace();
-    keeper.finalizers_mut().push(keys::VM_FINALIZER.to_owned());
-    keeper.annotations_mut().insert(record.key(), json!(record).to_string());
+    let mut record_owner = ProxmoxVM::new(&format!("{NAME_PREFIX}{}", record.claim.uuid), spec);
+    record_owner.metadata.namespace = object.namespace();
+    record_owner.finalizers_mut().push(keys::VM_FINALIZER.to_owned());
+    record_owner.annotations_mut().insert(record.key(), json!(record).to_string());
     if let Some(filter) = object.labels().get(keys::capi::WATCH_FILTER) {
-        keeper.labels_mut().insert(keys::capi::WATCH_FILTER.to_owned(), filter.clone());
+        record_owner.labels_mut().insert(keys::capi::WATCH_FILTER.to_owned(), filter.clone());
     }
-    match object.api(&context.client).create(&Default::default(), &keeper).await {
+    match object.api(&context.client).create(&Default::default(), &record_owner).await {
         Err(kube::Error::Api(status)) if status.is_already_exists() => {
             // The object may have been restored and edited since that record was written.
-            keeper = object.api(&context.client).get(&keeper.name_any()).await?;
-            record.store(&context.client, &mut keeper, true).await?;
+            record_owner = object.api(&context.client).get(&record_owner.name_any()).await?;
+            record.store(&context.client, &mut record_owner, true).await?;
         }
         Err(kube::Error::Api(status)) if status.message.contains("is being terminated") => {
             let text = "released with no record, as its namespace is going; destroy its VM by hand";
@@ -59,36 +59,40 @@ pub async fn hand_over(context: &Arc<Context>, object: &ProxmoxVM) -> kube::Resu
         }
         made => drop(made?),
     }
-    abandoned::hold_at_once(context, &keeper, &record);
-    let (vmid, name) = (record.claim.vmid, keeper.name_any());
+    abandoned::hold_at_once(context, &record_owner, &record);
+    let (vmid, name) = (record.claim.vmid, record_owner.name_any());
     let text =
         format!("released; ProxmoxVM {name} deals with VM {vmid} as soon as that is possible");
     context.warn(object, &Finding::new(Reason::VMAbandoned, text)).await;
     Ok(())
 }
 
-/// Works on the record that `keeper` has, and deletes it once there is none. Until then it returns
+/// Works on the record that `record_owner` has, and deletes it once there is none. Until then it returns
 /// what is left.
 pub async fn advance(
     context: &Context,
-    keeper: &mut ProxmoxVM,
+    record_owner: &mut ProxmoxVM,
     cleanup: &mut Cleanup,
 ) -> kube::Result<Option<Finding>> {
-    records::restore(&context.client, keeper).await?;
+    records::restore(&context.client, record_owner).await?;
     let mut site = None;
-    if let Some(record) = abandoned::enter(context, keeper).first() {
-        if !keeper.is_deleting() {
-            *keeper = keeper.set_finalizer(&context.client, keys::VM_FINALIZER, true).await?;
+    if let Some(record) = abandoned::enter(context, record_owner).first() {
+        if !record_owner.is_deleting() {
+            *record_owner =
+                record_owner.set_finalizer(&context.client, keys::VM_FINALIZER, true).await?;
         }
-        match home::of_claim(context, keeper, &record.claim).await {
+        match home::of_claim(context, record_owner, &record.claim).await {
             Ok(home) => site = Some((home.site, site_spec::concurrency(&home.entry.site))),
             Err(finding) => return Ok(Some(finding)),
         }
     }
-    let (left, _) = cleanup.advance(context, keeper, |_: &Claim| site.clone()).await?;
+    let (left, _) = cleanup.advance(context, record_owner, |_: &Claim| site.clone()).await?;
     if left.is_none() {
-        keeper.api(&context.client).delete(&keeper.name_any(), &Default::default()).await?;
-        if let Some(going) = keeper.reread(&context.client).await?
+        record_owner
+            .api(&context.client)
+            .delete(&record_owner.name_any(), &Default::default())
+            .await?;
+        if let Some(going) = record_owner.reread(&context.client).await?
             && abandoned::read(&going).is_empty()
         {
             going.set_finalizer(&context.client, keys::VM_FINALIZER, false).await?;

@@ -91,19 +91,25 @@ pub async fn find<'a>(
     let asks = homes
         .iter()
         .zip(&blueprints)
-        .map(async |(home, blueprint)| home.site.offer(blueprint).await.map_err(Finding::from));
-    let (answers, mut offers) = (join_all(asks).await, Vec::new());
+        .map(async |(home, blueprint)| home.site.candidate(blueprint).await.map_err(Finding::from));
+    let (answers, mut candidates) = (join_all(asks).await, Vec::new());
     for (home, answer) in homes.into_iter().zip(answers) {
         match answer {
-            Ok(offer) => offers.push((home, offer)),
+            Ok(candidate) => candidates.push((home, candidate)),
             Err(finding) => refusals.push((home.entry, finding)),
         }
     }
-    match context.sites.choose(&owner, &Vec::from_iter(offers.iter().map(|(_, offer)| offer))) {
-        Ok(best) => Ok(offers.swap_remove(best).0),
+    match context
+        .sites
+        .choose(&owner, &Vec::from_iter(candidates.iter().map(|(_, candidate)| candidate)))
+    {
+        Ok(best) => Ok(candidates.swap_remove(best).0),
         Err(no_fits) => {
             refusals.extend(
-                offers.iter().map(|(home, _)| home.entry).zip(no_fits.iter().map(Finding::from)),
+                candidates
+                    .iter()
+                    .map(|(home, _)| home.entry)
+                    .zip(no_fits.iter().map(Finding::from)),
             );
             Err(combine(refusals))
         }

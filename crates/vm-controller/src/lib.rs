@@ -5,7 +5,7 @@
 mod abandon;
 mod addresses;
 mod home;
-mod keeper;
+mod owner;
 mod reconcile;
 mod secrets;
 mod status;
@@ -52,9 +52,9 @@ pub async fn run(
     let (trackers, woken) = Trackers::new();
     let vms = Arc::new(Vms { context: context.clone(), backlog: Backlog::default(), trackers });
 
-    // Every claim is in the books before the first VM is placed.
+    // Every claim is among the reservations before the first VM is placed.
     let changes = context.vms.changes();
-    context.vms.store.state().iter().for_each(|vm| vms.enter_claim(vm));
+    context.vms.store.state().iter().for_each(|vm| vms.reserve_for_claim(vm));
     let own = changes.map({
         let vms = vms.clone();
         move |change| {
@@ -78,22 +78,22 @@ pub async fn run(
 impl Vms {
     fn follow(&self, change: &Change<ProxmoxVM>) {
         if let Some(gone) = self.trackers.forget(change) {
-            self.context.sites.books().close(&claim::owner(gone));
-            if abandon::is_record_keeper(gone) {
+            self.context.sites.reservations().remove(&claim::owner(gone));
+            if abandon::is_abandonment_record(gone) {
                 abandoned::forget(&self.context, gone);
             }
         }
         if !change.removed {
-            self.enter_claim(&change.object);
+            self.reserve_for_claim(&change.object);
         }
     }
 
-    fn enter_claim(&self, vm: &ProxmoxVM) {
-        if abandon::is_record_keeper(vm) {
+    fn reserve_for_claim(&self, vm: &ProxmoxVM) {
+        if abandon::is_abandonment_record(vm) {
             abandoned::enter(&self.context, vm);
         }
         if let Ok(Some(claim)) = claim::stored(vm) {
-            self.context.sites.books().enter(&claim, translate::vm::footprint(vm));
+            self.context.sites.reservations().insert(&claim, translate::vm::footprint(vm));
         }
     }
 }

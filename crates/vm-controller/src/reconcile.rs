@@ -16,7 +16,7 @@ use kube::runtime::controller::Action;
 
 use crate::{
     Tracker, Vms, abandon, home,
-    keeper::{VmKeeper, gather, user_data},
+    owner::{ProxmoxVmOwner, gather, user_data},
     status::{self, Driven, Outcome, Sight},
 };
 
@@ -40,7 +40,7 @@ async fn pass(cached: &ProxmoxVM, vms: &Vms) -> kube::Result<Action> {
     claim::restore(context, &mut object).await?;
     let outcome = if is_paused(&object, None) {
         Outcome::Paused
-    } else if abandon::is_record_keeper(&object) {
+    } else if abandon::is_abandonment_record(&object) {
         let mut tracker = vms.trackers.lock(&object, Tracker::new).await;
         match abandon::advance(context, &mut object, &mut tracker.cleanup).await? {
             Some(finding) => Outcome::Held(finding),
@@ -67,7 +67,7 @@ async fn pass(cached: &ProxmoxVM, vms: &Vms) -> kube::Result<Action> {
     };
     if object.is_deleting()
         && object.is_annotated_true(keys::ABANDON)
-        && !abandon::is_record_keeper(&object)
+        && !abandon::is_abandonment_record(&object)
         && outcome.is_stuck()
     {
         let binding = binding(&object).unwrap_or(Binding::Nothing);
@@ -153,8 +153,8 @@ async fn drive(
     };
 
     let want = want_at(home.entry)?;
-    let mut keeper = VmKeeper { context, object, makings };
-    let mut report = tracker.driver.advance(&home.site, want, &mut keeper).await;
+    let mut vm_owner = ProxmoxVmOwner { context, object, makings };
+    let mut report = tracker.driver.advance(&home.site, want, &mut vm_owner).await;
     let mut sight = None;
     if let (Some(target), Some(claim), Some(vm)) = (target, report.started_claim(), &report.vm) {
         let (addresses, recheck) = tracker.addresses.look(object, &home.site, claim, vm).await;

@@ -71,7 +71,7 @@ pub fn derive(object: &ProxmoxVM, outcome: &Outcome) -> (ProxmoxVMStatus, Vec<Fi
     let mut findings = Vec::new();
     match outcome {
         Outcome::Paused => {}
-        Outcome::Driven(driven) if driven.report.progress == Progress::Stale => {}
+        Outcome::Driven(driven) if driven.report.progress == Progress::Conflict => {}
         Outcome::Held(finding) => findings.push((ConditionType::Reconciled, Some(finding.clone()))),
         Outcome::Driven(driven) => {
             let Driven { site, report, sight } = &**driven;

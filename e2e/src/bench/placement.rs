@@ -15,7 +15,7 @@ use capve_controller::{Domain, claim, site_spec, translate};
 use capve_proxmox::Mac;
 use capve_scheduler::Scheduler;
 use capve_simulator::VmSummary;
-use capve_site::{Connection, Driver, Keeper, KeeperError, Sites};
+use capve_site::{Connection, Driver, OwnerError, Sites, VmOwner};
 use capve_vm::{Binding, Claim, Desired, Goal};
 use serde_json::json;
 
@@ -29,14 +29,14 @@ const PLACEMENTS: usize = 500;
 struct Claimed(Option<Claim>);
 
 #[async_trait]
-impl Keeper for Claimed {
-    async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError> {
+impl VmOwner for Claimed {
+    async fn record(&mut self, claim: &Claim) -> Result<(), OwnerError> {
         self.0 = Some(claim.clone());
-        Err(KeeperError::Failed(String::new()))
+        Err(OwnerError::Failed(String::new()))
     }
 
-    async fn seed(&mut self, _: &Claim, _: &[Mac]) -> Result<Documents, KeeperError> {
-        Err(KeeperError::Stale)
+    async fn seed(&mut self, _: &Claim, _: &[Mac]) -> Result<Documents, OwnerError> {
+        Err(OwnerError::Conflict)
     }
 }
 
@@ -85,10 +85,10 @@ pub async fn run(table: &Table) -> Result<()> {
             first_boot: None,
             concurrency: site_spec::concurrency(&domain.site),
         };
-        let (mut driver, mut keeper) = (Driver::new(Arc::new(|| {})), Claimed(None));
-        let time = busy_time(driver.advance(&site, want, &mut keeper)).await;
-        let Some(claim) = keeper.0 else { anyhow::bail!("a machine found no place") };
-        sites.books().enter(&claim, translate::footprint(machine, None, false));
+        let (mut driver, mut vm_owner) = (Driver::new(Arc::new(|| {})), Claimed(None));
+        let time = busy_time(driver.advance(&site, want, &mut vm_owner)).await;
+        let Some(claim) = vm_owner.0 else { anyhow::bail!("a machine found no place") };
+        sites.reservations().insert(&claim, translate::footprint(machine, None, false));
         Ok((time, claim))
     };
 
@@ -102,7 +102,7 @@ pub async fn run(table: &Table) -> Result<()> {
         let claim =
             Claim { owner, uuid, vmid: vmid.try_into()?, node: node.parse()?, ..first.clone() };
         simulated.simulator().add_vm(VmSummary { vmid, node, running: true, config });
-        sites.books().enter(&claim, translate::footprint(&machine, None, false));
+        sites.reservations().insert(&claim, translate::footprint(&machine, None, false));
     }
     tokio::time::sleep(simulated.simulator().profile().timing.sample_interval).await;
     ensure!(site.vmid_named("m1").await?.is_some(), "the VMs are not listed");

@@ -88,7 +88,7 @@ fn add_news(checks: &mut Vec<Check>, mut more: Vec<Check>) {
 async fn one_cluster(clients: &[Client]) -> Option<Check> {
     let mut clusters = HashSet::<Fingerprint>::new();
     for client in clients.iter().filter(|_| clients.len() > 1) {
-        let cluster = async { client.cluster_ca(&client.front().await?.node).await };
+        let cluster = async { client.cluster_ca(&client.endpoint_node().await?.node).await };
         clusters.extend(cluster.await);
     }
     (clusters.len() > 1).then(|| {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::Result;
 use capve_scheduler::Scheduler;
-use capve_site::{Census, Item, ItemKind, Sites};
+use capve_site::{OwnedResource, OwnedResources, ResourceKind, Sites};
 use clap::Args;
 use serde::Serialize;
 
@@ -22,7 +22,7 @@ pub struct Options {
 #[derive(Serialize)]
 struct Report {
     #[serde(flatten)]
-    census: Census,
+    resources: OwnedResources,
     #[serde(skip)]
     only_orphans: bool,
 }
@@ -30,38 +30,40 @@ struct Report {
 pub async fn run(options: Options) -> Result<Exit> {
     let (site, _) =
         connect::open(&Sites::new(Scheduler::default()), &Target::from_environment()?).await?;
-    let mut census = if options.orphans {
+    let mut resources = if options.orphans {
         // Before and after, so that neither a new machine's VM nor a going one's is taken for an orphan.
         let mut owners = Owners::default();
         owners.read().await?;
-        let mut census = site.census().await.map_err(NoAnswer::from)?;
+        let mut resources = site.owned_resources().await.map_err(NoAnswer::from)?;
         owners.read().await?;
-        census.items.retain(|item| is_orphan(item, &owners));
-        census
+        resources.items.retain(|item| is_orphan(item, &owners));
+        resources
     } else {
-        site.census().await.map_err(NoAnswer::from)?
+        site.owned_resources().await.map_err(NoAnswer::from)?
     };
-    census.items.sort_by(|a, b| (a.kind, &a.owner, &a.node).cmp(&(b.kind, &b.owner, &b.node)));
+    resources.items.sort_by(|a, b| (a.kind, &a.owner, &a.node).cmp(&(b.kind, &b.owner, &b.node)));
 
-    let exit = match (census.unread.is_empty(), options.orphans && !census.items.is_empty()) {
+    let exit = match (resources.unread.is_empty(), options.orphans && !resources.items.is_empty()) {
         (false, _) => Exit::NoAnswer,
         (true, true) => Exit::Found,
         (true, false) => Exit::Well,
     };
-    options.output.print(&Report { census, only_orphans: options.orphans }).map(|()| exit)
+    options.output.print(&Report { resources, only_orphans: options.orphans }).map(|()| exit)
 }
 
-fn is_orphan(item: &Item, owners: &Owners) -> bool {
+fn is_orphan(item: &OwnedResource, owners: &Owners) -> bool {
     // A file's owner is only inferred from its VM's stamp.
-    let stamp =
-        item.owner.as_deref().filter(|_| !matches!(item.kind, ItemKind::Seed | ItemKind::Disk));
-    !matches!(item.kind, ItemKind::Image | ItemKind::Base)
+    let stamp = item
+        .owner
+        .as_deref()
+        .filter(|_| !matches!(item.kind, ResourceKind::Seed | ResourceKind::Disk));
+    !matches!(item.kind, ResourceKind::Image | ResourceKind::Base)
         && !item.uuid.is_some_and(|uuid| owners.has(uuid, stamp))
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Census { items, unread } = &self.census;
+        let OwnedResources { items, unread } = &self.resources;
         let rows = items.iter().map(|item| {
             let or_dash = |text: Option<String>| text.unwrap_or("-".to_owned());
             [

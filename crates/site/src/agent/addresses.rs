@@ -101,7 +101,7 @@ impl AddressLookup {
             (self.next, self.pause) = (Instant::now(), FIRST_PAUSE);
         }
         if Instant::now() >= self.next {
-            let Some(_turn) = site.agent_turn(vm, &self.wake).await else {
+            let Some(_permit) = site.agent_permit(vm, &self.wake).await else {
                 return Some(FIRST_PAUSE);
             };
             let wait = self.ask(site, vm, query).await;

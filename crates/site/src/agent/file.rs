@@ -47,7 +47,7 @@ impl<T> FileLookup<T> {
             return None;
         }
         if Instant::now() >= self.next {
-            let Some(_turn) = site.agent_turn(vm, &self.wake).await else {
+            let Some(_permit) = site.agent_permit(vm, &self.wake).await else {
                 return Some(FIRST_PAUSE);
             };
             self.state = match self.read(site, vm).await {

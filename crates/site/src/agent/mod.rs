@@ -13,7 +13,7 @@ pub use self::{
 };
 use crate::{
     Site, Wake,
-    limits::{Permit, Scarce},
+    limits::{LimitKey, Permit},
 };
 
 /// No guest boots faster.
@@ -22,10 +22,10 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 
 impl Site {
     /// The turn to call an agent on `vm`'s node, unless another call has it.
-    async fn agent_turn(&self, vm: &Vm, wake: &Wake) -> Option<Permit> {
+    async fn agent_permit(&self, vm: &Vm, wake: &Wake) -> Option<Permit> {
         let site = self.status(LONGEST_PAUSE).await.ok()?.site;
-        self.commons.gates.enter(
-            &(site, Scarce::AgentCalls(vm.node.clone())),
+        self.shared.limiters.acquire(
+            &(site, LimitKey::AgentCalls(vm.node.clone())),
             Default::default(),
             wake,
         )

@@ -9,8 +9,8 @@ use capve_vm::{
 use tokio::time::Instant;
 
 use super::{
-    Driver, FIRST_RETRY, Keeper, KeeperError, Note, Progress, RECHECK, Stop, blocked, in_line,
-    seed, turn::scarce,
+    Driver, DriverEvent, FIRST_RETRY, OwnerError, Progress, RECHECK, Stop, VmOwner, blocked,
+    queue::limit_key, queued, seed,
 };
 use crate::{Error, Operation, Site, sources::Readiness, task::OVERDUE};
 
@@ -43,10 +43,10 @@ pub fn operation(write: &Write) -> Operation {
     }
 }
 
-fn stop_for(error: KeeperError) -> Result<Option<Stop>, Error> {
+fn stop_for(error: OwnerError) -> Result<Option<Stop>, Error> {
     match error {
-        KeeperError::Stale => Ok(Some((Progress::Stale, Some(RECHECK)))),
-        KeeperError::Failed(cause) => Err(Error::Keeper(cause)),
+        OwnerError::Conflict => Ok(Some((Progress::Conflict, Some(RECHECK)))),
+        OwnerError::Failed(cause) => Err(Error::Owner(cause)),
     }
 }
 
@@ -58,13 +58,13 @@ impl Driver {
         want: &mut Desired,
         seen: &Observed,
         step: Step,
-        keeper: &mut dyn Keeper,
+        vm_owner: &mut dyn VmOwner,
     ) -> Result<Option<Stop>, Error> {
         let is_placing = matches!(step, Step::Place);
         let mut claim = match (step, &want.goal, want.binding.claim()) {
             (Step::Settled, ..) => return Ok(Some(self.settle(site, want, seen))),
             (Step::Blocked(block_reason), ..) => {
-                return match (&block_reason, self.memory.doubt.overdue_task()) {
+                return match (&block_reason, self.history.unconfirmed.overdue_task()) {
                     (BlockReason::UnconfirmedWrite, Some(task)) => {
                         Err(Error::Overdue(task.clone().into()))
                     }
@@ -74,23 +74,23 @@ impl Driver {
             (Step::Release, _, claim) => {
                 // Once the VMID is a stranger's, so is a disk of that name.
                 if let (Some(claim), None) = (claim, &seen.vm) {
-                    self.note_leftover_disks(site, claim).await;
+                    self.report_leftover_disks(site, claim).await;
                 }
-                self.note_left_alone(want, seen);
-                self.notes.extend(self.memory.kept_disks.drain(..).map(Note::KeptDisk));
+                self.report_left_alone(want, seen);
+                self.events.extend(self.history.kept_disks.drain(..).map(DriverEvent::KeptDisk));
                 return Ok(Some((Progress::Released, None)));
             }
             (Step::Leave(vmid), ..) => {
-                self.notes.push(Note::LeftAlone(vmid));
+                self.events.push(DriverEvent::LeftAlone(vmid));
                 return Ok(Some((Progress::Released, None)));
             }
             (Step::Write(write), _, Some(claim)) => {
-                return self.write(site, want, claim, seen, write, keeper).await;
+                return self.write(site, want, claim, seen, write, vm_owner).await;
             }
             (Step::Both(writes), _, Some(claim)) => {
                 let [first, second] = *writes;
-                return match self.write(site, want, claim, seen, first, keeper).await? {
-                    None => self.write(site, want, claim, seen, second, keeper).await,
+                return match self.write(site, want, claim, seen, first, vm_owner).await? {
+                    None => self.write(site, want, claim, seen, second, vm_owner).await,
                     stop => Ok(stop),
                 };
             }
@@ -105,32 +105,32 @@ impl Driver {
             }
             (Step::Record(claim), ..) => *claim,
             (step, ..) => {
-                return Err(Error::Keeper(format!("cannot carry out {}", describe(&step))));
+                return Err(Error::Owner(format!("cannot carry out {}", describe(&step))));
             }
         };
 
         let earlier = want.binding.claim().map(|earlier| earlier.revision);
         claim.revision = earlier.unwrap_or_default() + 1;
-        if let Err(error) = keeper.record(&claim).await {
+        if let Err(error) = vm_owner.record(&claim).await {
             // The owner may be gone, and then nothing else would take its reservation back.
-            if matches!(error, KeeperError::Stale) && want.binding == Binding::Nothing {
-                site.commons.books.cancel(claim.site, &want.owner);
+            if matches!(error, OwnerError::Conflict) && want.binding == Binding::Nothing {
+                site.shared.reservations.cancel(claim.site, &want.owner);
             }
             return stop_for(error);
         }
         let has_moved = want.binding.claim().and_then(Claim::placement) != claim.placement();
         if has_moved && claim.stage == Stage::Claimed {
-            self.note_left_alone(want, seen);
-            self.notes.push(Note::Placed { node: claim.node.clone(), vmid: claim.vmid });
+            self.report_left_alone(want, seen);
+            self.events.push(DriverEvent::Placed { node: claim.node.clone(), vmid: claim.vmid });
         }
         if let Some(earlier) = want.binding.claim().filter(|earlier| earlier.vmid != claim.vmid)
             && claim.stage > Stage::Claimed
         {
-            self.notes.push(Note::Restored { from: earlier.vmid, to: claim.vmid });
+            self.events.push(DriverEvent::Restored { from: earlier.vmid, to: claim.vmid });
         }
-        self.memory.follow(Some(&claim));
-        if let Some(placed) = self.memory.placed.take_if(|_| claim.stage == Stage::Started) {
-            site.commons.metrics.provision_time.observe([&claim.owner.kind], placed.elapsed());
+        self.history.follow(Some(&claim));
+        if let Some(placed) = self.history.placed.take_if(|_| claim.stage == Stage::Started) {
+            site.shared.metrics.provision_time.observe([&claim.owner.kind], placed.elapsed());
         }
         want.binding = Binding::Claim(claim.into());
         // What an owner wants of a VM that was found depends on its claim, so it is asked again.
@@ -144,17 +144,17 @@ impl Driver {
         blueprint: &Blueprint,
         claim: &Claim,
     ) -> Result<Option<Stop>, Error> {
-        let place = claim.placement().ok_or(Error::Keeper("the claim names no storages".into()))?;
+        let place = claim.placement().ok_or(Error::Owner("the claim names no storages".into()))?;
         match site.prepare(blueprint, &place, &self.wake).await? {
             Readiness::Awaiting(operation, percent) => {
                 self.percent = percent;
                 Ok(Some((Progress::Working(Some(operation)), Some(OVERDUE))))
             }
             Readiness::Ready(origin) => {
-                self.memory.origin = Some((origin, blueprint.clone().into(), Instant::now()));
-                self.setback.take_if(|setback| {
+                self.history.origin = Some((origin, blueprint.clone().into(), Instant::now()));
+                self.backoff.take_if(|backoff| {
                     matches!(
-                        setback.error.operation(),
+                        backoff.error.operation(),
                         Some(Operation::Download | Operation::BuildBase)
                     )
                 });
@@ -178,7 +178,7 @@ impl Driver {
         };
         let placement = placement
             .await
-            .inspect_err(|_| site.commons.books.cancel(seen.site_status.site, &want.owner))?;
+            .inspect_err(|_| site.shared.reservations.cancel(seen.site_status.site, &want.owner))?;
         let mut seed = blueprint.seed_form().map(|form| {
             SeedRecord::new(placement.storages.seed.clone(), form, want.seed_removable)
         });
@@ -190,7 +190,7 @@ impl Driver {
             (iso.storage, iso.form) = (storage, SeedForm::Disk);
         }
         let claim = Claim { seed, ..Claim::placed(want, seen.site_status.site, placement) };
-        self.memory.begin(&claim);
+        self.history.begin(&claim);
         Ok(claim)
     }
 
@@ -201,39 +201,40 @@ impl Driver {
         claim: &Claim,
         seen: &Observed,
         write: Write,
-        keeper: &mut dyn Keeper,
+        vm_owner: &mut dyn VmOwner,
     ) -> Result<Option<Stop>, Error> {
         let (operation, goal) = (operation(&write), &want.goal);
         // Under HA, say, a shutdown only files a request. Asking again at once would spin.
-        if self.memory.last_write.take().as_ref() == Some(&write)
+        if self.history.last_write.take().as_ref() == Some(&write)
             && operation != Operation::UploadSeed
         {
             return Err(Error::NoEffect(operation));
         }
-        let gate =
-            scarce(site, claim, seen.vm.as_ref(), &write).await?.map(|work| (claim.site, work));
-        let turn =
-            gate.map(|gate| self.turn.take(site, gate, operation, want.concurrency, &self.wake));
-        let permit = match turn.transpose() {
+        let limit =
+            limit_key(site, claim, seen.vm.as_ref(), &write).await?.map(|work| (claim.site, work));
+        let admitted = limit.map(|limit| {
+            self.queue_slot.take(site, limit, operation, want.concurrency, &self.wake)
+        });
+        let permit = match admitted.transpose() {
             Ok(permit) => permit,
-            Err(waiting) => return Ok(Some(in_line(waiting))),
+            Err(waiting) => return Ok(Some(queued(waiting))),
         };
         let task = match &write {
             Write::UploadSeed(node) => {
-                let documents = match seed::render(keeper, want, claim, seen.vm.as_ref()).await {
+                let documents = match seed::render(vm_owner, want, claim, seen.vm.as_ref()).await {
                     Ok(documents) => documents,
                     Err(error) => return stop_for(error),
                 };
                 let task = self.upload_seed(site, claim, node, documents).await?;
                 if let Goal::Provision(blueprint) = goal {
-                    self.memory.seed_of = Some(blueprint.clone());
+                    self.history.seed_of = Some(blueprint.clone());
                 }
                 task
             }
             Write::DeleteSeed(file) => Some(self.delete_seed_file(site, claim, file).await?),
             Write::ChangeHa(change) => {
                 let answer = site.client.change_ha(change).await;
-                self.memory.ha_changed = Some(Instant::now());
+                self.history.ha_changed = Some(Instant::now());
                 // The machines of a group share rules. Whoever came second reads them again.
                 if answer.as_ref().is_err_and(|error| error.is_lost_race()) {
                     return Ok(Some((Progress::Working(Some(operation)), Some(FIRST_RETRY))));
@@ -254,9 +255,9 @@ impl Driver {
             (&seen.vm, goal, want.target.is_some() || is_notes)
         {
             let changes = write.changes(&vm.config);
-            self.notes.extend((!changes.is_empty()).then_some(Note::Corrected(changes)));
+            self.events.extend((!changes.is_empty()).then_some(DriverEvent::Corrected(changes)));
         }
-        self.memory.last_write = Some(write);
+        self.history.last_write = Some(write);
         Ok(None)
     }
 
@@ -268,7 +269,7 @@ impl Driver {
     ) -> Result<T, Error> {
         answer.map_err(|cause| {
             if cause.may_have_landed() {
-                self.memory.doubt.unanswered(operation);
+                self.history.unconfirmed.unanswered(operation);
             }
             Error::Request { operation, cause }
         })
@@ -276,28 +277,29 @@ impl Driver {
 
     /// A VM on the claimed VMID with our owner line but another UUID, or with no identity at all, is
     /// most likely ours after a restore or a crash. It is not touched, but someone should know.
-    fn note_left_alone(&mut self, want: &Desired, seen: &Observed) {
+    fn report_left_alone(&mut self, want: &Desired, seen: &Observed) {
         let is_suspect = |vm: &&Vm| match vm.config.uuid() {
             Some(_) => OwnerLine::in_notes(&vm.config)
                 .is_some_and(|line| !line.is_released && line.owner == want.owner.to_string()),
             None => vm.config.get("digest").is_some() && vm.config.get("name").is_none(),
         };
-        self.notes.extend(seen.vm.as_ref().filter(is_suspect).map(|vm| Note::LeftAlone(vm.vmid)));
+        self.events
+            .extend(seen.vm.as_ref().filter(is_suspect).map(|vm| DriverEvent::LeftAlone(vm.vmid)));
     }
 
     /// A failure to look is no reason to hold the owner back.
-    async fn note_leftover_disks(&mut self, site: &Site, claim: &Claim) {
-        let (node, doomed) = self.memory.doomed_disks.take().unwrap_or_else(|| {
+    async fn report_leftover_disks(&mut self, site: &Site, claim: &Claim) {
+        let (node, doomed) = self.history.disks_being_destroyed.take().unwrap_or_else(|| {
             let recorded = claim.disks.iter().flatten().filter_map(|disk| disk.volume.clone());
             let own = recorded.filter(|volume| volume.owner() == Some(claim.vmid));
             (claim.node.clone(), own.collect())
         });
         for storage in BTreeSet::from_iter(doomed.iter().map(|volume| &volume.storage)) {
             let list = site.client.disks_of(&node, storage, claim.vmid);
-            let listed = site.silent_nodes.ask(&node, list).await.unwrap_or_default();
+            let listed = site.unresponsive_nodes.ask(&node, list).await.unwrap_or_default();
             let left =
                 listed.into_iter().map(|(volume, _)| volume).filter(|it| doomed.contains(it));
-            self.notes.extend(left.map(Note::LeftoverDisk));
+            self.events.extend(left.map(DriverEvent::LeftoverDisk));
         }
     }
 }

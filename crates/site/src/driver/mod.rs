@@ -1,16 +1,16 @@
 //! Drives one VM: observe, plan, act, until there is something to wait for.
 
 mod act;
-mod doubt;
 mod find;
+mod history;
 mod kept;
-mod memory;
 mod observe;
+mod queue;
 mod report;
-mod rest;
 mod seed;
 mod send;
-mod turn;
+mod settled;
+mod unconfirmed;
 
 use std::{sync::Arc, time::Duration};
 
@@ -23,14 +23,14 @@ use capve_vm::{
 };
 use tokio::time::Instant;
 
-pub use self::{
-    doubt::IN_FLIGHT,
-    report::{Note, Progress, Report},
-};
 use self::{
-    memory::Memory,
-    rest::Rest,
-    turn::{Turn, Waiting},
+    history::History,
+    queue::{QueueSlot, Waiting},
+    settled::SettledCache,
+};
+pub use self::{
+    report::{DriverEvent, Progress, Report},
+    unconfirmed::IN_FLIGHT,
 };
 use crate::{
     Error, Operation, Site, Wake,
@@ -46,18 +46,18 @@ const RECHECK: Duration = Duration::from_secs(5);
 
 /// The owner's side of the work.
 #[async_trait]
-pub trait Keeper: Send {
+pub trait VmOwner: Send {
     /// Stores the claim durably, and only if the owner is still as it was read.
-    async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError>;
+    async fn record(&mut self, claim: &Claim) -> Result<(), OwnerError>;
 
     /// The seed for the claim's VM, whose NICs have the addresses `macs`.
-    async fn seed(&mut self, claim: &Claim, macs: &[Mac]) -> Result<Documents, KeeperError>;
+    async fn seed(&mut self, claim: &Claim, macs: &[Mac]) -> Result<Documents, OwnerError>;
 }
 
 #[derive(Debug)]
-pub enum KeeperError {
+pub enum OwnerError {
     /// The owner has changed since it was read, so what was planned from it is void.
-    Stale,
+    Conflict,
     Failed(String),
 }
 
@@ -65,21 +65,21 @@ pub enum KeeperError {
 /// of what its predecessor may have left under way.
 pub struct Driver {
     wake: Wake,
-    memory: Memory,
+    history: History,
     /// What the last pass worked from. A change to either is worth a new try at once.
     inputs: Option<(Desired, Arc<Site>)>,
     /// With no operation, a task was found running, and its outcome is not ours to judge.
     tasks: Vec<(Option<Operation>, Arc<Task>)>,
-    turn: Turn,
-    setback: Option<Setback>,
-    rest: Rest,
+    queue_slot: QueueSlot,
+    backoff: Option<Backoff>,
+    settled: SettledCache,
     addresses: Option<AddressReservation>,
     /// These two are for the report of the pass under way.
-    notes: Vec<Note>,
+    events: Vec<DriverEvent>,
     percent: Option<u8>,
 }
 
-struct Setback {
+struct Backoff {
     error: Error,
     pause: Duration,
     since: Instant,
@@ -92,14 +92,14 @@ impl Driver {
     pub fn new(wake: Wake) -> Self {
         Self {
             wake,
-            memory: Memory::default(),
+            history: History::default(),
             inputs: None,
             tasks: Vec::new(),
-            turn: Turn::default(),
-            setback: None,
-            rest: Rest::default(),
+            queue_slot: QueueSlot::default(),
+            backoff: None,
+            settled: SettledCache::default(),
             addresses: None,
-            notes: Vec::new(),
+            events: Vec::new(),
             percent: None,
         }
     }
@@ -114,48 +114,48 @@ impl Driver {
         &mut self,
         site: &Arc<Site>,
         mut want: Desired,
-        keeper: &mut dyn Keeper,
+        vm_owner: &mut dyn VmOwner,
     ) -> Report {
-        self.memory.follow(want.binding.claim());
+        self.history.follow(want.binding.claim());
         if let Goal::Provision(blueprint) = &mut want.goal {
             blueprint.own_tags.retain(|tag| !site.refused_tags.contains(tag));
             // If the site does not answer, the pass is about to say so.
             let _ = site.fit_architecture(blueprint).await;
         }
         let same_site = self.inputs.as_ref().is_some_and(|(_, last)| Arc::ptr_eq(last, site));
-        let has_new_wish = self.inputs.as_ref().is_some_and(|(last, _)| *last != want);
-        if !same_site || has_new_wish {
-            self.turn = Turn::default();
+        let has_desired_changed = self.inputs.as_ref().is_some_and(|(last, _)| *last != want);
+        if !same_site || has_desired_changed {
+            self.queue_slot = QueueSlot::default();
         }
         if !(same_site
             && self.inputs.as_ref().is_some_and(|(last, _)| want.asks_no_more_than(last)))
         {
-            self.rest.end();
+            self.settled.end();
         }
         // With every endpoint down, each failure leads to another. That must not skip the pause.
-        let has_new_hope = !same_site && !site.link.has_failed_lately();
-        self.memory.has_restarted &= !has_new_wish;
-        if has_new_hope || has_new_wish {
-            self.setback = None;
+        let has_healthy_new_endpoint = !same_site && !site.transport.has_failed_lately();
+        self.history.has_restarted &= !has_desired_changed;
+        if has_healthy_new_endpoint || has_desired_changed {
+            self.backoff = None;
         }
 
         let mut seen = None;
         let (progress, retry_after) =
-            match self.setback.as_ref().filter(|setback| setback.since.elapsed() < setback.pause) {
-                Some(Setback { error, pause, since }) => {
+            match self.backoff.as_ref().filter(|backoff| backoff.since.elapsed() < backoff.pause) {
+                Some(Backoff { error, pause, since }) => {
                     (Progress::Failed(error.clone()), Some(pause.saturating_sub(since.elapsed())))
                 }
-                None => match self.run(site, &mut want, keeper, &mut seen).await {
+                None => match self.run(site, &mut want, vm_owner, &mut seen).await {
                     Ok(stop) => stop,
                     Err(error) => {
                         if let Some(tag) = error.refused_tag() {
                             site.refused_tags.add(tag);
                         }
-                        self.set_back(error)
+                        self.back_off(error)
                     }
                 },
             };
-        self.turn.end_pass();
+        self.queue_slot.end_reconcile();
         let claim = want.binding.claim();
         // An owner that waits with no claim keeps no one else waiting.
         self.addresses.take_if(|_| claim.is_none());
@@ -163,8 +163,8 @@ impl Driver {
             claim.is_some_and(|claim| want.identify(claim, &vm.config) == Identity::Ours)
         });
         // While a failed operation is being tried again, its failure is still the news.
-        let progress = match (progress, &self.setback) {
-            (Progress::Working(_), Some(setback)) => Progress::Failed(setback.error.clone()),
+        let progress = match (progress, &self.backoff) {
+            (Progress::Working(_), Some(backoff)) => Progress::Failed(backoff.error.clone()),
             (progress, _) => progress,
         };
         let report = Report {
@@ -172,9 +172,9 @@ impl Driver {
             percent: self.percent.take(),
             retry_after,
             vm,
-            ha_status: self.rest.ha_status(),
+            ha_status: self.settled.ha_status(),
             claim: claim.cloned(),
-            notes: std::mem::take(&mut self.notes),
+            events: std::mem::take(&mut self.events),
         };
         self.inputs = Some((want, site.clone()));
         report
@@ -184,16 +184,16 @@ impl Driver {
         &mut self,
         site: &Arc<Site>,
         want: &mut Desired,
-        keeper: &mut dyn Keeper,
+        vm_owner: &mut dyn VmOwner,
         last_seen: &mut Option<Vm>,
     ) -> Result<Stop, Error> {
         // What was seen a while ago may show that there is nothing to do, and nothing else.
-        if let Some((vm, left)) = self.rest.holds() {
+        if let Some((vm, left)) = self.settled.holds() {
             *last_seen = Some(vm.clone());
             return Ok((Progress::Settled, Some(left)));
         }
-        if let Err(waiting) = self.turn.resume(site, want.concurrency, &self.wake) {
-            return Ok(in_line(waiting));
+        if let Err(waiting) = self.queue_slot.resume(site, want.concurrency, &self.wake) {
+            return Ok(queued(waiting));
         }
 
         let mut still_seen = None;
@@ -201,8 +201,10 @@ impl Driver {
             if let Some(stop) = self.collect_tasks()? {
                 return Ok(stop);
             }
-            let has_booted = self.memory.has_booted();
-            if let Some(upid) = self.memory.doubt.stray_task(site, want, has_booted).await? {
+            let has_booted = self.history.has_booted();
+            if let Some(upid) =
+                self.history.unconfirmed.untracked_task(site, want, has_booted).await?
+            {
                 self.tasks.push((None, site.tasks.watch(&site.client, upid, None)));
                 continue;
             }
@@ -213,7 +215,7 @@ impl Driver {
             };
             let mut seen = match still_seen.take().filter(needs_no_read) {
                 Some(seen) => seen,
-                None => observe::observe(site, want, &mut self.memory).await?,
+                None => observe::observe(site, want, &mut self.history).await?,
             };
             *last_seen = seen.vm.clone();
             self.reserve_addresses(site, want, &mut seen);
@@ -223,10 +225,10 @@ impl Driver {
                 (&step, want.binding.claim()),
                 (Step::Record(next), Some(claim)) if next.stage > claim.stage
             );
-            if let Some(stop) = self.act(site, want, &seen, step, keeper).await? {
+            if let Some(stop) = self.act(site, want, &seen, step, vm_owner).await? {
                 // Whatever the pass has stopped for, it is no longer a failure to get this far.
                 let waits = matches!(stop.0, Progress::Working(_));
-                self.setback.take_if(|setback| !waits || setback.error.operation().is_none());
+                self.backoff.take_if(|backoff| !waits || backoff.error.operation().is_none());
                 return Ok(stop);
             }
             still_seen = moves_on.then_some(seen);
@@ -241,7 +243,7 @@ impl Driver {
             return;
         }
         let wanted = want.addresses(seen.site_status.site, seen.vm.as_ref());
-        match site.commons.books.addresses.reserve(&want.owner, wanted) {
+        match site.shared.reservations.addresses.reserve(&want.owner, wanted) {
             Ok(reservation) => {
                 self.addresses = seen.address_conflict.is_none().then_some(reservation);
             }
@@ -254,9 +256,9 @@ impl Driver {
         let mut ends = Vec::new();
         for (operation, task) in &self.tasks {
             let Some(end) = task.end(&self.wake) else {
-                self.setback.take_if(|setback| setback.error.operation().is_none());
+                self.backoff.take_if(|backoff| backoff.error.operation().is_none());
                 self.percent = task.percent();
-                return Ok(Some(match task.patience() {
+                return Ok(Some(match task.time_until_overdue() {
                     Ok(left) => (Progress::Working(*operation), Some(left)),
                     Err(overdue) => (Progress::Failed(overdue), None),
                 }));
@@ -274,16 +276,17 @@ impl Driver {
         task: &Task,
         end: TaskEnd,
     ) -> Result<(), Error> {
-        match (operation, end.inspect_err(|_| self.memory.doubt.lose_track())?) {
+        match (operation, end.inspect_err(|_| self.history.unconfirmed.lose_track())?) {
             (None, _) => {}
             (Some(operation), TaskOutcome::Succeeded { warnings }) => {
                 self.succeed(operation);
-                self.notes.extend(
-                    (warnings > 0).then(|| Note::Warnings { operation, task: task.upid.clone() }),
+                self.events.extend(
+                    (warnings > 0)
+                        .then(|| DriverEvent::Warnings { operation, task: task.upid.clone() }),
                 );
             }
             (Some(operation), TaskOutcome::Failed(cause)) => {
-                self.memory.failed(operation);
+                self.history.failed(operation);
                 return Err(Error::Task { operation, node: task.upid.node.clone(), cause });
             }
         }
@@ -291,49 +294,49 @@ impl Driver {
     }
 
     fn succeed(&mut self, operation: Operation) {
-        self.memory.succeeded(operation);
-        self.setback.take_if(|setback| {
-            setback.error.operation() == Some(operation)
-                && !matches!(setback.error, Error::NoEffect(_))
+        self.history.succeeded(operation);
+        self.backoff.take_if(|backoff| {
+            backoff.error.operation() == Some(operation)
+                && !matches!(backoff.error, Error::NoEffect(_))
         });
         let has_ended =
-            operation != Operation::DeleteSeed || self.memory.seed == Some(SeedState::Absent);
-        self.notes.extend(has_ended.then_some(Note::Done(operation)));
+            operation != Operation::DeleteSeed || self.history.seed == Some(SeedState::Absent);
+        self.events.extend(has_ended.then_some(DriverEvent::Done(operation)));
     }
 
-    fn set_back(&mut self, error: Error) -> Stop {
-        self.memory.has_failed_to_correct = matches!(
+    fn back_off(&mut self, error: Error) -> Stop {
+        self.history.has_failed_to_correct = matches!(
             error.operation(),
             Some(Operation::Configure | Operation::Resize | Operation::AttachKept)
         );
-        let pause = match (&error, &self.setback) {
+        let pause = match (&error, &self.backoff) {
             (Error::NoFit(NoFit::Node(_)) | Error::Source(_), _) => RECHECK,
             (_, Some(earlier)) => (earlier.pause * 2).min(SLOWEST_RETRY),
             (_, None) => FIRST_RETRY,
         };
         // Which endpoint was the last to fail is no news, and not worth a status write.
-        let error = match self.setback.take() {
+        let error = match self.backoff.take() {
             Some(earlier) if earlier.error.is_outage() && error.is_outage() => earlier.error,
             _ => error,
         };
-        self.setback = Some(Setback { error: error.clone(), pause, since: Instant::now() });
+        self.backoff = Some(Backoff { error: error.clone(), pause, since: Instant::now() });
         (Progress::Failed(error), Some(pause))
     }
 
     fn settle(&mut self, site: &Arc<Site>, want: &Desired, seen: &Observed) -> Stop {
-        (self.memory.last_write, self.memory.has_failed_to_correct) = (None, false);
+        (self.history.last_write, self.history.has_failed_to_correct) = (None, false);
         let claim = want.binding.claim().filter(|claim| claim.seed.is_some());
         if let Some((claim, vm)) = claim.zip(seen.vm.as_ref())
             && want.goal.retires_seed(claim, seen.has_booted)
         {
-            self.notes.push(Note::SeedStays(vm.node.clone()));
+            self.events.push(DriverEvent::SeedStays(vm.node.clone()));
         }
-        let seed_due = claim.and(self.memory.booted_at()).filter(|_| !seen.has_booted);
-        (Progress::Settled, Some(self.rest.begin(site, want, seen, seed_due, &self.wake)))
+        let seed_due = claim.and(self.history.booted_at()).filter(|_| !seen.has_booted);
+        (Progress::Settled, Some(self.settled.begin(site, want, seen, seed_due, &self.wake)))
     }
 }
 
-fn in_line(Waiting(operation): Waiting) -> Stop {
+fn queued(Waiting(operation): Waiting) -> Stop {
     (Progress::Working(Some(operation)), Some(3 * RECHECK))
 }
 

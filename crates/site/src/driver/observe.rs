@@ -8,7 +8,7 @@ use capve_vm::{
 };
 use tokio::time::Instant;
 
-use super::{find::locate, memory::Memory};
+use super::{find::locate, history::History};
 use crate::{Site, search::Found, site::Reading, watch::POLL_INTERVAL};
 
 /// How old the word on the site's identity and quorum may be where nothing is concluded from absence.
@@ -17,7 +17,7 @@ const SITE_STATUS_TTL: Duration = Duration::from_secs(30);
 pub async fn observe(
     site: &Site,
     want: &Desired,
-    memory: &mut Memory,
+    history: &mut History,
 ) -> Result<Observed, crate::Error> {
     let claim = want.binding.claim();
     let blueprint = match &want.goal {
@@ -30,10 +30,11 @@ pub async fn observe(
     if !site_status.quorate || claim.is_some_and(|claim| claim.site != site_status.site) {
         site_status = site.status(Duration::ZERO).await?;
     }
-    let (mut seed, seed_files_gone) = seed_state(site, want, memory).await?;
+    let (mut seed, seed_files_gone) = seed_state(site, want, history).await?;
     let mut ha = None;
     if claim.is_some_and(|claim| claim.enrolled) {
-        let max_age = memory.ha_changed.map_or(POLL_INTERVAL, |at| at.elapsed().min(POLL_INTERVAL));
+        let max_age =
+            history.ha_changed.map_or(POLL_INTERVAL, |at| at.elapsed().min(POLL_INTERVAL));
         ha = Some(site.ha_view(max_age).await.map_err(|error| error.to_string()));
     }
     let mut address_conflict = None;
@@ -48,29 +49,29 @@ pub async fn observe(
         None => Ok::<_, crate::Error>(true),
     };
     let reading = match &want.goal {
-        Goal::Provision(_) if memory.trusts_vm_to_be_off() => Reading::Config,
+        Goal::Provision(_) if history.trusts_vm_to_be_off() => Reading::Config,
         Goal::Provision(_) | Goal::Maintain { .. } if want.target.is_some() => Reading::WithPending,
         _ => Reading::WithPower,
     };
-    let is_free = unmade.is_some() && memory.trusts_vmid_to_be_free() && still_fits().await?;
+    let is_free = unmade.is_some() && history.trusts_vmid_to_be_free() && still_fits().await?;
     // A VM that is ours is read last, so that no other call comes between that and a write to it.
     let Found { mut vm, lookalikes, unread } = match claim {
         Some(_) if is_free => Found::default(),
         Some(claim) => Found {
-            vm: locate(site, claim, memory.node.take(), reading).await?,
+            vm: locate(site, claim, history.node.take(), reading).await?,
             ..Found::default()
         },
-        None => site.search(want, site_status.site, memory.search_start(want)).await?,
+        None => site.search(want, site_status.site, history.search_start(want)).await?,
     };
     if !is_free {
-        memory.untouched = memory.untouched.filter(|_| vm.is_none()).map(|_| Instant::now());
+        history.untouched = history.untouched.filter(|_| vm.is_none()).map(|_| Instant::now());
     }
     if reading != Reading::Config {
-        memory.off = vm.as_ref().filter(|vm| vm.power == Power::Stopped).map(|_| Instant::now());
+        history.off = vm.as_ref().filter(|vm| vm.power == Power::Stopped).map(|_| Instant::now());
     }
     let is_running = vm.as_ref().is_some_and(|vm| vm.power == Power::Running);
-    memory.running = is_running.then(|| memory.running.unwrap_or_else(Instant::now));
-    let has_booted = memory.has_booted();
+    history.running = is_running.then(|| history.running.unwrap_or_else(Instant::now));
+    let has_booted = history.has_booted();
     let mut is_retiring = claim.is_some_and(|claim| want.goal.retires_seed(claim, has_booted));
     let mut seed_disk_storage = None;
     if let (Some(seed), Some(vm), true) = (claim.and_then(|it| it.seed.as_ref()), &vm, is_retiring)
@@ -98,15 +99,16 @@ pub async fn observe(
     if let (Some(claim), Some(doomed), true) = (claim, &vm, want.is_deleting())
         && want.identify(claim, &doomed.config) == Identity::Ours
     {
-        spare_volumes = site.spare_volumes(claim, doomed, memory.search_start(want)).await?;
+        spare_volumes = site.spare_volumes(claim, doomed, history.search_start(want)).await?;
         if !spare_volumes.is_empty() {
             vm = locate(site, claim, Some(doomed.node.clone()), reading).await?;
         }
     }
-    memory.node = vm.as_ref().map(|vm| vm.node.clone());
+    history.node = vm.as_ref().map(|vm| vm.node.clone());
 
     let placement_holds = is_free || vm.is_some() || still_fits().await?;
-    let origin = unmade.as_ref().filter(|_| vm.is_none()).and_then(|(of, _)| memory.origin_for(of));
+    let origin =
+        unmade.as_ref().filter(|_| vm.is_none()).and_then(|(of, _)| history.origin_for(of));
     let concludes_absence = match (&vm, claim) {
         (Some(vm), Some(claim)) => want.identify(claim, &vm.config) == Identity::Stranger,
         (Some(_), None) => false,
@@ -114,7 +116,7 @@ pub async fn observe(
     };
     let mut made_elsewhere = None;
     // A claim that this driver did not make may be from a backup, and have moved on since.
-    if let Some(claim) = claim.filter(|it| it.stage == Stage::Claimed && memory.placed.is_none())
+    if let Some(claim) = claim.filter(|it| it.stage == Stage::Claimed && history.placed.is_none())
         && (vm.is_none() || concludes_absence)
     {
         let found = site.search_likely(want, site_status.site, POLL_INTERVAL).await?.vm;
@@ -126,24 +128,24 @@ pub async fn observe(
     if concludes_absence {
         site_status = site.status(Duration::ZERO).await?;
         if let Some(claim) = claim.filter(|it| it.stage > Stage::Claimed && !want.is_deleting()) {
-            restored = site.search_restored(want, claim, memory.search_start(want)).await?;
+            restored = site.search_restored(want, claim, history.search_start(want)).await?;
         }
     } else if claim.is_some() && !want.is_deleting() {
-        memory.search = None;
+        history.search = None;
     }
     if vm.as_ref().is_some_and(|vm| vm.power == Power::Running && vm.pending.is_empty()) {
-        memory.has_restarted = false;
+        history.has_restarted = false;
     }
     let claimant = match want.binding {
         Binding::Adoptee { vmid, .. } => {
-            site.commons.books.other_holder(site_status.site, vmid, &want.owner)
+            site.shared.reservations.other_holder(site_status.site, vmid, &want.owner)
         }
         _ => None,
     };
     Ok(Observed {
         claimant,
-        has_restarted: memory.has_restarted,
-        has_failed_to_correct: memory.has_failed_to_correct,
+        has_restarted: history.has_restarted,
+        has_failed_to_correct: history.has_failed_to_correct,
         vm,
         site_status,
         seed,
@@ -157,9 +159,9 @@ pub async fn observe(
         address_conflict,
         spare_volumes,
         origin,
-        is_clone_configured: memory.is_clone_configured,
-        has_unconfirmed_write: memory.doubt.holds_claim(),
-        has_write_in_flight: memory.doubt.is_in_flight(),
+        is_clone_configured: history.is_clone_configured,
+        has_unconfirmed_write: history.unconfirmed.holds_claim(),
+        has_write_in_flight: history.unconfirmed.is_in_flight(),
         placement_holds,
         ha,
         root: site.is_root(),
@@ -177,11 +179,11 @@ fn needs_snippets(claim: &Claim, vm: &Vm) -> bool {
 async fn seed_state(
     site: &Site,
     want: &Desired,
-    memory: &Memory,
+    history: &History,
 ) -> Result<(SeedState, Vec<SeedFile>), Error> {
-    let known = match (memory.seed, &want.goal) {
+    let known = match (history.seed, &want.goal) {
         (Some(SeedState::Stored), Goal::Provision(blueprint))
-            if memory.seed_of.as_ref() != Some(blueprint) =>
+            if history.seed_of.as_ref() != Some(blueprint) =>
         {
             SeedState::Unknown
         }
@@ -197,7 +199,7 @@ async fn seed_state(
     let (lost, others): (Vec<_>, Vec<_>) =
         claim.seed_files().into_iter().partition(|file| lost_nodes.contains(&&file.node));
     let state = if others.is_empty() { SeedState::Absent } else { known };
-    Ok((state, [lost, memory.seed_files_gone.clone()].concat()))
+    Ok((state, [lost, history.seed_files_gone.clone()].concat()))
 }
 
 /// Whether what was put on `storage` through `node` is out of Proxmox's reach for good.

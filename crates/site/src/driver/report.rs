@@ -20,7 +20,7 @@ pub struct Report {
     pub vm: Option<Vm>,
     /// How it stands with HA, once that was asked for and there is nothing more to do.
     pub ha_status: Option<Result<(), HaLimitation>>,
-    pub notes: Vec<Note>,
+    pub events: Vec<DriverEvent>,
 }
 
 impl Report {
@@ -51,14 +51,14 @@ pub enum Progress {
     Blocked(BlockReason),
     Failed(Error),
     /// The owner changed during the pass, and must be read again.
-    Stale,
+    Conflict,
     /// Nothing more is owed: the owner may go.
     Released,
 }
 
 /// Something that happened during a pass.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Note {
+pub enum DriverEvent {
     Placed {
         node: NodeName,
         vmid: VmId,

@@ -5,17 +5,17 @@ use capve_proxmox::{Content, NodeName, StorageId, Upid, VolumeId};
 use capve_scheduler::Purpose;
 use capve_vm::{Claim, Desired, SeedFile, SeedForm, SeedRecord, SeedState, Stage, Vm};
 
-use super::{Driver, Keeper, KeeperError};
+use super::{Driver, OwnerError, VmOwner};
 use crate::{Error, Operation, Site, SnippetError, watch::POLL_INTERVAL};
 
 /// What the seed is to say.
 pub async fn render(
-    keeper: &mut dyn Keeper,
+    vm_owner: &mut dyn VmOwner,
     want: &Desired,
     claim: &Claim,
     vm: Option<&Vm>,
-) -> Result<Documents, KeeperError> {
-    let mut documents = keeper.seed(claim, &want.macs(vm)).await?;
+) -> Result<Documents, OwnerError> {
+    let mut documents = vm_owner.seed(claim, &want.macs(vm)).await?;
     // The guest has had its first boot, and the disk stays for life and goes into backups.
     if claim.seed_form() == Some(SeedForm::Disk) && claim.stage == Stage::Started {
         documents.user_data.clear();
@@ -45,12 +45,12 @@ impl Driver {
             return Ok(None);
         }
         let folder = site.open_snippet_folder(node, &first.storage).await?;
-        (self.memory.seed, self.memory.seed_files_gone) = (None, Vec::new());
+        (self.history.seed, self.history.seed_files_gone) = (None, Vec::new());
         folder.write(&draft, &volumes, &documents).await.map(|()| None).inspect_err(|error| {
             if let Error::Snippets { cause: SnippetError::Ssh { cause, .. }, .. } = error
                 && cause.may_have_landed()
             {
-                self.memory.doubt.unanswered(Operation::UploadSeed);
+                self.history.unconfirmed.unanswered(Operation::UploadSeed);
             }
         })
     }
@@ -66,11 +66,11 @@ impl Driver {
             .iso()
             .map_err(|error| Error::Invalid(format!("{error}; check the bootstrap data")))?;
         let route = site.upload_route(node, &volume.storage).await?;
-        let before = self.memory.seed.take().filter(|before| *before == SeedState::Absent);
-        self.memory.seed_files_gone.clear();
+        let before = self.history.seed.take().filter(|before| *before == SeedState::Absent);
+        self.history.seed_files_gone.clear();
         let sent = site.upload(&route, volume, &iso).await;
         if sent.as_ref().is_err_and(|cause| !cause.may_have_landed()) {
-            self.memory.seed = before;
+            self.history.seed = before;
         }
         self.answered(Operation::UploadSeed, sent)
     }
@@ -82,8 +82,9 @@ impl Driver {
         file: &SeedFile,
     ) -> Result<Upid, Error> {
         let node = site.node_with(file).await?;
-        self.memory.seed = None;
-        self.memory.doomed_file = Some((file.clone(), claim.seed_files().last() == Some(file)));
+        self.history.seed = None;
+        self.history.file_being_deleted =
+            Some((file.clone(), claim.seed_files().last() == Some(file)));
         self.answered(Operation::DeleteSeed, site.client.delete_volume(&node, &file.volume).await)
     }
 }
@@ -108,7 +109,8 @@ impl Site {
             for (content, form) in forms.into_iter().filter(|(it, _)| entry.content().contains(it))
             {
                 let list = self.client.volumes(&claim.node, &entry.storage, content);
-                let files = self.silent_nodes.ask(&claim.node, list).await.unwrap_or_default();
+                let files =
+                    self.unresponsive_nodes.ask(&claim.node, list).await.unwrap_or_default();
                 if files.iter().any(|file| Claim::uuid_of_seed(file) == Some(claim.uuid)) {
                     let seed = Some(SeedRecord::new(entry.storage.clone(), form, removable));
                     return Ok(Claim { seed, ..claim });
@@ -135,7 +137,7 @@ impl Site {
         for node in others.map(|entry| &entry.node) {
             // A failed listing neither keeps the VM from its owner, nor shows that there are none.
             let files = self
-                .silent_nodes
+                .unresponsive_nodes
                 .ask(node, self.client.volumes(node, storage, Content::Snippets))
                 .await;
             let may_have_any = files.map_or(true, |files| {

@@ -21,11 +21,11 @@ impl Driver {
         }
         let sent = match (write, vm) {
             (Write::Create(config), _) => {
-                (self.memory.node, self.memory.untouched) = (Some(claim.node.clone()), None);
+                (self.history.node, self.history.untouched) = (Some(claim.node.clone()), None);
                 client.create_vm(&claim.node, claim.vmid, config.clone()).await.map(Some)
             }
             (Write::Clone { node, source, params }, _) => {
-                (self.memory.node, self.memory.untouched) = (Some(claim.node.clone()), None);
+                (self.history.node, self.history.untouched) = (Some(claim.node.clone()), None);
                 client.clone_vm(node, *source, claim.vmid, params.clone()).await.map(Some)
             }
             (
@@ -56,21 +56,21 @@ impl Driver {
             }
             (Write::Destroy, Some(vm)) => {
                 let volumes = vm.config.volumes();
-                self.memory.kept_disks = volumes.filter(DataDisk::is_kept).collect();
-                self.memory.doomed_disks = Some((vm.node.clone(), doomed_volumes(vm)));
+                self.history.kept_disks = volumes.filter(DataDisk::is_kept).collect();
+                self.history.disks_being_destroyed = Some((vm.node.clone(), volumes_to_free(vm)));
                 client.destroy_vm(&vm.node, vm.vmid).await.map(Some)
             }
-            _ => return Err(Error::Keeper(format!("{operation} needs a VM"))),
+            _ => return Err(Error::Owner(format!("{operation} needs a VM"))),
         };
         if sent.is_err() && matches!(operation, Operation::ConfigureClone | Operation::ImportSeed) {
-            self.memory.failed(operation);
+            self.history.failed(operation);
         }
         self.answered(operation, sent)
     }
 }
 
 /// The volumes that Proxmox is to free with `vm`.
-fn doomed_volumes(vm: &Vm) -> Vec<VolumeId> {
+fn volumes_to_free(vm: &Vm) -> Vec<VolumeId> {
     let unused = vm.config.drives().filter(Drive::is_unused).filter_map(|drive| drive.volume);
     vm.config.volumes().chain(unused).filter(|volume| volume.owner() == Some(vm.vmid)).collect()
 }

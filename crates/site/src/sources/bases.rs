@@ -37,14 +37,14 @@ enum Entry {
 
 /// What a base would be built from, and where.
 #[derive(Clone, Copy)]
-pub struct Recipe<'a> {
+pub struct ImageFile<'a> {
     pub blueprint: &'a Blueprint,
     pub file: &'a VolumeId,
     pub node: &'a NodeName,
 }
 
 /// What there is on a base's VMIDs.
-enum Finding {
+enum BaseLookup {
     Built(Vm, BaseState),
     Busy(Upid),
     Free(VmId),
@@ -54,7 +54,7 @@ impl Site {
     pub(super) async fn provide_base(
         &self,
         base: &Base,
-        recipe: Recipe<'_>,
+        image_file: ImageFile<'_>,
         wake: &Wake,
     ) -> Result<Readiness, Error> {
         let build = self.bases.0.lock().entry(base.clone()).or_default().clone();
@@ -69,7 +69,7 @@ impl Site {
                 Some(Entry::Failed(error, at)) if at.elapsed() < pause => return Err(error.clone()),
                 Some(Entry::Building(task)) => {
                     let Some(end) = task.end(wake) else {
-                        task.patience()?;
+                        task.time_until_overdue()?;
                         return Ok(Readiness::Awaiting(Operation::BuildBase, task.percent()));
                     };
                     *entry = match end {
@@ -91,11 +91,11 @@ impl Site {
                     };
                     let (node, file) = match entry.take() {
                         Some(Entry::Downloading(node, file, _)) => (node, file),
-                        _ => (recipe.node.clone(), recipe.file.clone()),
+                        _ => (image_file.node.clone(), image_file.file.clone()),
                     };
-                    let recipe = Recipe { node: &node, file: &file, ..recipe };
+                    let image_file = ImageFile { node: &node, file: &file, ..image_file };
                     if let Entry::Downloading(.., percent) =
-                        entry.insert(self.advance_base(base, recipe, wake).await?)
+                        entry.insert(self.advance_base(base, image_file, wake).await?)
                     {
                         return Ok(Readiness::Awaiting(Operation::Download, *percent));
                     }
@@ -108,25 +108,31 @@ impl Site {
     async fn advance_base(
         &self,
         base: &Base,
-        recipe: Recipe<'_>,
+        image_file: ImageFile<'_>,
         wake: &Wake,
     ) -> Result<Entry, Error> {
-        let sent = match self.find_base(base, recipe.node).await? {
-            Finding::Built(Vm { node, vmid, .. }, BaseState::Ready) => {
+        let sent = match self.find_base(base, image_file.node).await? {
+            BaseLookup::Built(Vm { node, vmid, .. }, BaseState::Ready) => {
                 let origin =
                     Origin::Clone { node, vmid, full: false, format: None, key: Some(base.key()) };
                 return Ok(Entry::Seen(origin, Instant::now()));
             }
-            Finding::Built(vm, BaseState::Imported) => {
+            BaseLookup::Built(vm, BaseState::Imported) => {
                 self.client.make_template(&vm.node, vm.vmid).await
             }
-            Finding::Built(vm, _) => self.client.destroy_vm(&vm.node, vm.vmid).await,
-            Finding::Busy(upid) => Ok(upid),
-            Finding::Free(_) if let Fetch::UnderWay(percent) = self.fetch(recipe, wake).await? => {
-                return Ok(Entry::Downloading(recipe.node.clone(), recipe.file.clone(), percent));
+            BaseLookup::Built(vm, _) => self.client.destroy_vm(&vm.node, vm.vmid).await,
+            BaseLookup::Busy(upid) => Ok(upid),
+            BaseLookup::Free(_)
+                if let Fetch::UnderWay(percent) = self.fetch(image_file, wake).await? =>
+            {
+                return Ok(Entry::Downloading(
+                    image_file.node.clone(),
+                    image_file.file.clone(),
+                    percent,
+                ));
             }
-            Finding::Free(vmid) => {
-                let Recipe { blueprint, file, node } = recipe;
+            BaseLookup::Free(vmid) => {
+                let ImageFile { blueprint, file, node } = image_file;
                 let config =
                     base.config(file, &blueprint.source.to_string()).map_err(|invalid| {
                         Error::Invalid(format!("{invalid}; rename the image's file"))
@@ -146,7 +152,7 @@ impl Site {
     }
 
     /// A base on another node that does not answer is passed over, so that `builder` makes one.
-    async fn find_base(&self, base: &Base, builder: &NodeName) -> Result<Finding, Error> {
+    async fn find_base(&self, base: &Base, builder: &NodeName) -> Result<BaseLookup, Error> {
         let inventory = self.inventory(Duration::ZERO).await?;
         let listed = base.vmids().filter_map(|vmid| inventory.vms.get(&vmid));
         for entry in listed.filter(|entry| inventory.is_online(&entry.node)) {
@@ -162,7 +168,7 @@ impl Site {
             let answer = if node == builder {
                 Some(look.await?)
             } else {
-                self.silent_nodes.unless_silent(node, look).await?
+                self.unresponsive_nodes.unless_unresponsive(node, look).await?
             };
             let Some((task, vm)) = answer else { continue };
             match (base.judge(&vm), task) {
@@ -172,16 +178,16 @@ impl Site {
                         BlockReason::Unfinished { vmid, node: node.clone(), lock: "create".into() };
                     tracing::warn!("a base template's VMID is passed over: {remains}");
                 }
-                (_, Some(task)) => return Ok(Finding::Busy(task.upid)),
-                (state, None) => return Ok(Finding::Built(vm, state)),
+                (_, Some(task)) => return Ok(BaseLookup::Busy(task.upid)),
+                (state, None) => return Ok(BaseLookup::Built(vm, state)),
             }
         }
         let site = self.identity().await?;
         for vmid in base.vmids().filter(|vmid| !inventory.vms.contains_key(vmid)) {
-            if !self.commons.books.with(site, |book| book.ledger().holds(vmid))
+            if !self.shared.reservations.with(site, |reserved| reserved.ledger().holds(vmid))
                 && self.client.is_vmid_free(vmid).await?
             {
-                return Ok(Finding::Free(vmid));
+                return Ok(BaseLookup::Free(vmid));
             }
         }
         Err(SourceError::NoRoomForBase(Vec::from_iter(base.vmids())).into())

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use capve_proxmox::{Content, Error, GuestEntry, NodeEntry, NodeName};
 use capve_vm::{Base, ImageId};
 
-use crate::{Site, census::file_storages, inventory::Inventory, site::SETTINGS_LIFE};
+use crate::{Site, inventory::Inventory, owned_resources::file_storages, site::SETTINGS_LIFE};
 
 fn bases<'a>(
     inventory: &'a Inventory,
@@ -60,7 +60,7 @@ impl Site {
         });
         for (entry, content) in stores {
             let files = self
-                .silent_nodes
+                .unresponsive_nodes
                 .ask(&entry.node, self.client.volumes(&entry.node, &entry.storage, content))
                 .await;
             has_seen_all &= files.is_ok();

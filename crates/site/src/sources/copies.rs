@@ -112,7 +112,7 @@ impl Site {
             .iter()
             .filter(|entry| entry.storage == volume.storage && entry.is_active())
         {
-            if self.silent_nodes.ask(&entry.node, self.has_image(&entry.node, volume)).await
+            if self.unresponsive_nodes.ask(&entry.node, self.has_image(&entry.node, volume)).await
                 == Ok(true)
             {
                 let (node, storage) = (entry.node.clone(), entry.storage.clone());
@@ -148,14 +148,15 @@ impl Site {
             if !held.allows(&format!("/vms/{vmid}"), "VM.Clone") {
                 return Ok(Err(SourceError::MayNotClone));
             }
-            let config = match self.silent_nodes.ask(node, self.client.vm_config(node, *vmid)).await
-            {
-                Ok(config) => config,
-                Err(problem) => {
-                    unread = Some(format!("template {vmid} on {node} cannot be read: {problem}"));
-                    continue;
-                }
-            };
+            let config =
+                match self.unresponsive_nodes.ask(node, self.client.vm_config(node, *vmid)).await {
+                    Ok(config) => config,
+                    Err(problem) => {
+                        unread =
+                            Some(format!("template {vmid} on {node} cannot be read: {problem}"));
+                        continue;
+                    }
+                };
             let Some(disk) = config.boot_disk().and_then(|disk| disk.volume) else {
                 return Ok(Err(SourceError::NoDisk(*vmid)));
             };

@@ -11,7 +11,7 @@ use capve_vm::{Base, Blueprint, ImageId, Inherited, Origin, Source, TemplateSele
 
 pub use self::copies::SourceError;
 pub(crate) use self::{bases::Bases, copies::Copies, downloads::Downloads};
-use self::{bases::Recipe, downloads::Fetch};
+use self::{bases::ImageFile, downloads::Fetch};
 use crate::{Error, Operation, Site, Wake};
 
 /// Whether a source is ready. If not, the caller is woken when the operation ends.
@@ -43,10 +43,10 @@ impl Site {
                     .map(Readiness::Ready);
             }
         };
-        let recipe = Recipe { blueprint, file: &file, node: &place.node };
+        let image_file = ImageFile { blueprint, file: &file, node: &place.node };
         match self.base_for(blueprint, id, node, place).await? {
-            Some(base) => self.provide_base(&base, recipe, wake).await,
-            None => Ok(match self.fetch(recipe, wake).await? {
+            Some(base) => self.provide_base(&base, image_file, wake).await,
+            None => Ok(match self.fetch(image_file, wake).await? {
                 Fetch::Done => Readiness::Ready(Origin::Import {
                     format: format_of_copy(blueprint, &file, node, place),
                     volume: file,
@@ -58,10 +58,10 @@ impl Site {
     }
 
     /// Gets the recipe's file.
-    async fn fetch(&self, recipe: Recipe<'_>, wake: &Wake) -> Result<Fetch, Error> {
-        match &recipe.blueprint.source {
+    async fn fetch(&self, image_file: ImageFile<'_>, wake: &Wake) -> Result<Fetch, Error> {
+        match &image_file.blueprint.source {
             Source::Download(image) => {
-                self.fetch_image(recipe.node, recipe.file, image, wake).await
+                self.fetch_image(image_file.node, image_file.file, image, wake).await
             }
             _ => Ok(Fetch::Done),
         }

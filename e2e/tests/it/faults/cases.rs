@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use capve_api::keys;
 use capve_proxmox::Power;
 use capve_simulator::{Effect, Profile, Release, StorageKind, StorageProfile};
-use capve_site::{Note, Operation, Progress};
+use capve_site::{DriverEvent, Operation, Progress};
 use capve_vm::BlockReason;
 use futures::future::join_all;
 use kube::ResourceExt;
@@ -163,7 +163,7 @@ async fn a_disk_that_proxmox_leaves_behind_is_reported_and_not_touched() {
         inject(&rig.proxmox, "^DELETE .*/qemu/", 1, Effect::KeepDisks);
         machine.delete().await;
         let [disk] = &disks_and_seeds(&rig.proxmox)[..] else { panic!() };
-        assert!(machine.notes.contains(&Note::LeftoverDisk(disk.parse().unwrap())));
+        assert!(machine.events.contains(&DriverEvent::LeftoverDisk(disk.parse().unwrap())));
     }
 }
 
@@ -177,7 +177,10 @@ async fn a_vm_restored_with_a_new_uuid_is_left_alone_and_reported() {
     )
     .await;
     machine.delete().await;
-    assert!(machine.vm().running && machine.notes.contains(&Note::LeftAlone(machine.claim().vmid)));
+    assert!(
+        machine.vm().running
+            && machine.events.contains(&DriverEvent::LeftAlone(machine.claim().vmid))
+    );
 }
 
 #[tokio::test(start_paused = true)]

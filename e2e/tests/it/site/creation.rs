@@ -3,7 +3,7 @@ use std::time::Duration;
 use capve_e2e::proxmox::IMAGE_URL;
 use capve_proxmox::Power;
 use capve_simulator::{Profile, Release, StorageKind, StorageProfile};
-use capve_site::{Note, Operation, Progress};
+use capve_site::{DriverEvent, Operation, Progress};
 use futures::future::join_all;
 use serde_json::{Value, json};
 use sha2::Digest;
@@ -206,8 +206,8 @@ async fn a_start_with_warnings_is_a_success_and_is_noted() {
     let machine = rig.running("a", json!({})).await;
     assert!(
         machine
-            .notes
+            .events
             .iter()
-            .any(|note| matches!(note, Note::Warnings { operation: Operation::Start, .. }))
+            .any(|note| matches!(note, DriverEvent::Warnings { operation: Operation::Start, .. }))
     );
 }

@@ -3,7 +3,7 @@ use std::time::Duration;
 use capve_api::ProxmoxMachine;
 use capve_controller::translate;
 use capve_simulator::{Profile, StorageKind};
-use capve_site::{Note, Operation};
+use capve_site::{DriverEvent, Operation};
 use serde_json::{Value, json};
 
 use crate::support::{
@@ -144,8 +144,8 @@ async fn every_disk_is_there_before_the_first_boot_and_all_but_a_kept_one_go() {
         machine.delete().await;
         let kept = config["scsi3"].split(',').next().unwrap();
         assert_eq!(disks_and_seeds(&rig.proxmox), [kept]);
-        assert!(machine.notes.contains(&Note::KeptDisk(kept.parse().unwrap())));
-        assert!(!machine.notes.iter().any(|note| matches!(note, Note::Warnings { .. })));
+        assert!(machine.events.contains(&DriverEvent::KeptDisk(kept.parse().unwrap())));
+        assert!(!machine.events.iter().any(|note| matches!(note, DriverEvent::Warnings { .. })));
     }
 }
 

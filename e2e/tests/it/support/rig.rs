@@ -17,8 +17,8 @@ use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
 use capve_proxmox::{Client, Credentials, Mac, Trust};
 use capve_simulator::VmSummary;
 use capve_site::{
-    AddressQuery, Connection, Driver, Keeper, KeeperError, Note, Operation, Progress, Report, Site,
-    Sites, Ssh, Wake,
+    AddressQuery, Connection, Driver, DriverEvent, Operation, OwnerError, Progress, Report, Site,
+    Sites, Ssh, VmOwner, Wake,
 };
 use capve_vm::{Binding, Claim, Desired, Goal};
 use serde_json::{Value, json};
@@ -77,7 +77,7 @@ pub struct Machine {
     pub joined: bool,
     pub seed_removable: bool,
     pub deleting: bool,
-    pub notes: Vec<Note>,
+    pub events: Vec<DriverEvent>,
     pub rig: Rig,
     pub woken: Arc<Notify>,
     driver: Driver,
@@ -90,22 +90,22 @@ pub struct Stored {
     pub gone: bool,
 }
 
-struct StoredKeeper<'a> {
+struct StoredOwner<'a> {
     stored: &'a mut Stored,
     tap: &'a Tap,
 }
 
 #[async_trait]
-impl Keeper for StoredKeeper<'_> {
-    async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError> {
+impl VmOwner for StoredOwner<'_> {
+    async fn record(&mut self, claim: &Claim) -> Result<(), OwnerError> {
         let binding = Binding::Claim(claim.to_string().parse::<Claim>().unwrap().into());
         match self.tap.write_object("record the claim", || self.stored.binding = binding).await {
-            Some(Break::LoseReply) => Err(KeeperError::Failed("connection closed".into())),
+            Some(Break::LoseReply) => Err(OwnerError::Failed("connection closed".into())),
             _ => Ok(()),
         }
     }
 
-    async fn seed(&mut self, claim: &Claim, macs: &[Mac]) -> Result<Documents, KeeperError> {
+    async fn seed(&mut self, claim: &Claim, macs: &[Mac]) -> Result<Documents, OwnerError> {
         let user_data = format!("the seed of {} at {}", claim.owner, macs[0]).into();
         Ok(Documents { user_data, ..Documents::default() })
     }
@@ -170,7 +170,7 @@ impl Rig {
             joined: false,
             seed_removable: true,
             deleting: false,
-            notes: Vec::new(),
+            events: Vec::new(),
             rig: self.clone(),
             driver: Driver::new(wake(&woken)),
             woken,
@@ -229,7 +229,7 @@ impl Machine {
     pub fn restart_in(&mut self, rig: &Rig) {
         (self.rig, self.driver) = (rig.clone(), Driver::new(wake(&self.woken)));
         if let Some(claim) = self.stored.binding.claim().filter(|_| !self.stored.gone) {
-            rig.sites.books().enter(claim, translate::footprint(&self.object, None, false));
+            rig.sites.reservations().insert(claim, translate::footprint(&self.object, None, false));
         }
     }
 
@@ -273,7 +273,7 @@ impl Machine {
             claim: None,
             vm: None,
             ha_status: None,
-            notes: Vec::new(),
+            events: Vec::new(),
         };
         if !(self.stored.gone || (self.deleting && binding == Binding::Nothing)) {
             let want = Desired {
@@ -290,13 +290,13 @@ impl Machine {
                 first_boot: None,
                 concurrency: site_spec::concurrency(&self.domain.site),
             };
-            let mut keeper = StoredKeeper { stored: &mut self.stored, tap };
-            report = self.driver.advance(&self.rig.site(), want, &mut keeper).await;
-            self.notes.extend(report.notes.iter().cloned());
+            let mut vm_owner = StoredOwner { stored: &mut self.stored, tap };
+            report = self.driver.advance(&self.rig.site(), want, &mut vm_owner).await;
+            self.events.extend(report.events.iter().cloned());
         }
         if report.progress == Progress::Released && !self.stored.gone {
             tap.write_object("remove the finalizer", || self.stored.gone = true).await;
-            self.rig.sites.books().close(&owner);
+            self.rig.sites.reservations().remove(&owner);
         }
         report
     }

@@ -15,7 +15,7 @@ use capve_proxmox::{Endpoint, Error, InvalidValue, NodeName, Reply, Request, Tra
 use capve_scheduler::Scheduler;
 use capve_sftp::{Access, Address, Error as SftpError, Session};
 use capve_simulator::{NodeProfile, Simulator};
-use capve_site::{Sites, World};
+use capve_site::{Environment, Sites};
 use hyper::ext::ReasonPhrase;
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
@@ -190,7 +190,7 @@ impl Estate {
 }
 
 #[async_trait]
-impl World for Estate {
+impl Environment for Estate {
     fn dial(&self, endpoint: &Endpoint, trust: &Trust) -> Result<Arc<dyn Transport>, InvalidValue> {
         let url = endpoint.to_string();
         if let Some(Ok(address)) = url.split(['/', ':']).nth(3).map(str::parse) {

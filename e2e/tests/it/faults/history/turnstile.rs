@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use capve_proxmox::{Endpoint, Error, InvalidValue, Reply, Request, Transport, Trust};
 use capve_sftp::{Access, Address, Error as SftpError, Session};
-use capve_site::World;
+use capve_site::Environment;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
@@ -67,7 +67,7 @@ pub struct Behind<T> {
 }
 
 #[async_trait]
-impl World for Behind<Estate> {
+impl Environment for Behind<Estate> {
     fn dial(&self, endpoint: &Endpoint, trust: &Trust) -> Result<Arc<dyn Transport>, InvalidValue> {
         let (turnstile, inner) = (self.turnstile.clone(), self.inner.dial(endpoint, trust)?);
         Ok(Arc::new(Behind { turnstile, installation: self.installation, inner }))

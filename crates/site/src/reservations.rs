@@ -15,32 +15,32 @@ use tokio::time::Instant;
 use crate::{address_ledger::AddressLedger, inventory::Inventory, watch::POLL_INTERVAL};
 
 /// Long enough for every request and sample about a VMID's last owner to have passed.
-pub(crate) const VMID_REST: Duration = Duration::from_secs(600);
+pub(crate) const VMID_REUSE_DELAY: Duration = Duration::from_secs(600);
 
 /// A view of the claims on the owners' objects, which are the truth. The controller enters every
 /// claim before its first reconcile.
 #[derive(Default)]
-pub struct Books {
+pub struct ReservationCache {
     pub addresses: AddressLedger,
-    books: Mutex<HashMap<Fingerprint, Book>>,
-    closed: Mutex<HashMap<Owner, Instant>>,
+    by_site: Mutex<HashMap<Fingerprint, SiteReservations>>,
+    removed: Mutex<HashMap<Owner, Instant>>,
     /// VMs whose owners have gone, by the object that keeps their records.
     abandoned: Mutex<HashMap<Owner, Vec<(Fingerprint, VmId)>>>,
 }
 
 #[derive(Default)]
-pub(crate) struct Book {
+pub(crate) struct SiteReservations {
     ledger: Ledger,
     freed: HashMap<VmId, Instant>,
     /// Counting every guest takes far longer than a choice, so a burst counts once.
-    tally: Option<(Basis, Snapshot)>,
+    snapshot: Option<(SnapshotKey, Snapshot)>,
 }
 
-/// What a tally is made from, besides the book.
+/// What a snapshot is made from, besides the reservations.
 #[derive(Clone)]
-pub(crate) struct Basis(Weak<Inventory>, Weak<Permissions>, Vec<VmId>);
+pub(crate) struct SnapshotKey(Weak<Inventory>, Weak<Permissions>, Vec<VmId>);
 
-impl Basis {
+impl SnapshotKey {
     pub fn new(inventory: &Arc<Inventory>, held: &Arc<Permissions>, abandoned: &[VmId]) -> Self {
         Self(Arc::downgrade(inventory), Arc::downgrade(held), abandoned.to_vec())
     }
@@ -50,99 +50,107 @@ impl Basis {
     }
 }
 
-impl Book {
+impl SiteReservations {
     pub fn ledger(&self) -> &Ledger {
         &self.ledger
     }
 
     pub fn reserve(&mut self, owner: &str, reservation: Reservation) {
         self.ledger.reserve(owner, reservation);
-        self.tally = None;
+        self.snapshot = None;
     }
 
     pub fn release(&mut self, owner: &str) -> Option<Reservation> {
-        self.ledger.release(owner).inspect(|_| self.tally = None)
+        self.ledger.release(owner).inspect(|_| self.snapshot = None)
     }
 
-    /// Replaces `owner`'s reservation with what `choose` picks from a tally. With no `basis`, that
+    /// Replaces `owner`'s reservation with what `choose` picks from a snapshot. With no `snapshot_key`, that
     /// is made for this request alone.
     pub fn place(
         &mut self,
         owner: &str,
         request: &Request,
-        basis: Option<&Basis>,
-        tally: impl FnOnce(&Self) -> Snapshot,
+        snapshot_key: Option<&SnapshotKey>,
+        take_snapshot: impl FnOnce(&Self) -> Snapshot,
         choose: impl FnOnce(&mut Snapshot) -> Result<Placement, NoFit>,
     ) -> Result<Placement, NoFit> {
         self.release(owner);
-        let kept = self.tally.take().filter(|(of, _)| basis.is_some_and(|basis| basis.is(of)));
-        let mut snapshot = kept.map_or_else(|| tally(self), |(_, snapshot)| snapshot);
+        let kept = self
+            .snapshot
+            .take()
+            .filter(|(of, _)| snapshot_key.is_some_and(|snapshot_key| snapshot_key.is(of)));
+        let mut snapshot = kept.map_or_else(|| take_snapshot(self), |(_, snapshot)| snapshot);
         let placement = choose(&mut snapshot);
         if let Ok(placement) = &placement {
             let reservation = Reservation::new(request, placement);
             snapshot.admit(&reservation);
             self.ledger.reserve(owner, reservation);
         }
-        self.tally = basis.map(|basis| (basis.clone(), snapshot));
+        self.snapshot = snapshot_key.map(|snapshot_key| (snapshot_key.clone(), snapshot));
         placement
     }
 
-    pub fn resting_vmids(&self) -> impl Iterator<Item = VmId> {
-        self.freed.iter().filter(|(_, since)| since.elapsed() < VMID_REST).map(|(vmid, _)| *vmid)
+    pub fn lately_freed_vmids(&self) -> impl Iterator<Item = VmId> {
+        self.freed
+            .iter()
+            .filter(|(_, since)| since.elapsed() < VMID_REUSE_DELAY)
+            .map(|(vmid, _)| *vmid)
     }
 }
 
-impl Books {
+impl ReservationCache {
     /// Counts a claim's VM against its node.
-    pub fn enter(&self, claim: &Claim, footprint: Footprint) {
-        self.addresses.enter(claim);
-        let (owner, mut books) = (claim.owner.to_string(), self.books.lock());
+    pub fn insert(&self, claim: &Claim, footprint: Footprint) {
+        self.addresses.insert(claim);
+        let (owner, mut by_site) = (claim.owner.to_string(), self.by_site.lock());
         let storage = claim.storages.as_ref().map(|storages| storages.disk.clone());
         let reservation =
             Reservation { vmid: claim.vmid, node: claim.node.clone(), storage, footprint };
-        if books.get(&claim.site).and_then(|book| book.ledger.of(&owner)) == Some(&reservation) {
+        if by_site.get(&claim.site).and_then(|reserved| reserved.ledger.of(&owner))
+            == Some(&reservation)
+        {
             return;
         }
-        for book in books.values_mut() {
-            book.release(&owner);
+        for reserved in by_site.values_mut() {
+            reserved.release(&owner);
         }
-        books.entry(claim.site).or_default().reserve(&owner, reservation);
+        by_site.entry(claim.site).or_default().reserve(&owner, reservation);
     }
 
     /// Frees the room of an owner that is gone, and lets its VMID rest.
-    pub fn close(&self, owner: &Owner) {
-        self.addresses.close(owner);
-        let mut closed = self.closed.lock();
-        closed.retain(|_, since| since.elapsed() < POLL_INTERVAL);
-        closed.insert(owner.clone(), Instant::now());
-        drop(closed);
-        for book in self.books.lock().values_mut() {
-            if let Some(reservation) = book.release(&owner.to_string()) {
-                book.freed.retain(|_, since| since.elapsed() < VMID_REST);
-                book.freed.insert(reservation.vmid, Instant::now());
+    pub fn remove(&self, owner: &Owner) {
+        self.addresses.remove(owner);
+        let mut removed = self.removed.lock();
+        removed.retain(|_, since| since.elapsed() < POLL_INTERVAL);
+        removed.insert(owner.clone(), Instant::now());
+        drop(removed);
+        for reserved in self.by_site.lock().values_mut() {
+            if let Some(reservation) = reserved.release(&owner.to_string()) {
+                reserved.freed.retain(|_, since| since.elapsed() < VMID_REUSE_DELAY);
+                reserved.freed.insert(reservation.vmid, Instant::now());
             }
         }
     }
 
     /// Whether an object of `owner`'s name has gone since a poll that may still be in use.
-    pub(crate) fn has_closed_lately(&self, owner: &Owner) -> bool {
-        self.closed.lock().get(owner).is_some_and(|since| since.elapsed() < POLL_INTERVAL)
+    pub(crate) fn was_removed_lately(&self, owner: &Owner) -> bool {
+        self.removed.lock().get(owner).is_some_and(|since| since.elapsed() < POLL_INTERVAL)
     }
 
     /// How long ago any object has gone, if that was lately.
-    pub(crate) fn time_since_last_close(&self) -> Duration {
-        self.closed.lock().values().map(Instant::elapsed).min().unwrap_or(Duration::MAX)
+    pub(crate) fn time_since_last_removal(&self) -> Duration {
+        self.removed.lock().values().map(Instant::elapsed).min().unwrap_or(Duration::MAX)
     }
 
     /// Takes back a reservation that never became a claim.
     pub(crate) fn cancel(&self, site: Fingerprint, owner: &Owner) {
-        self.with(site, |book| book.release(&owner.to_string()));
+        self.with(site, |reserved| reserved.release(&owner.to_string()));
     }
 
-    /// Replaces what `keeper` holds. Such a VMID is not handed out, and its VM not adopted.
-    pub fn set_abandoned<'a>(&self, keeper: Owner, claims: impl Iterator<Item = &'a Claim>) {
+    /// Replaces what `record_owner` holds. Such a VMID is not handed out, and its VM not adopted.
+    pub fn set_abandoned<'a>(&self, record_owner: Owner, claims: impl Iterator<Item = &'a Claim>) {
         let mut abandoned = self.abandoned.lock();
-        abandoned.insert(keeper, claims.map(|claim| (claim.site, claim.vmid)).collect());
+        abandoned.insert(record_owner, claims.map(|claim| (claim.site, claim.vmid)).collect());
         abandoned.retain(|_, vms| !vms.is_empty());
     }
 
@@ -154,11 +162,13 @@ impl Books {
         owner: &Owner,
     ) -> Option<String> {
         let own = owner.to_string();
-        self.with(site, |book| book.ledger.holders(vmid).find(|it| *it != own).map(String::from))
+        self.with(site, |reserved| {
+            reserved.ledger.holders(vmid).find(|it| *it != own).map(String::from)
+        })
     }
 
     pub(crate) fn claimed_vmids(&self, site: Fingerprint) -> BTreeSet<VmId> {
-        self.with(site, |book| book.ledger.reservations().map(|it| it.vmid).collect())
+        self.with(site, |reserved| reserved.ledger.reservations().map(|it| it.vmid).collect())
     }
 
     pub(crate) fn abandoned_vmids(&self, site: Fingerprint) -> Vec<VmId> {
@@ -172,12 +182,19 @@ impl Books {
     }
 
     /// Runs `work` with no other placement in between, on any site.
-    pub(crate) fn with_all<T>(&self, work: impl FnOnce(&mut HashMap<Fingerprint, Book>) -> T) -> T {
-        work(&mut self.books.lock())
+    pub(crate) fn with_all<T>(
+        &self,
+        work: impl FnOnce(&mut HashMap<Fingerprint, SiteReservations>) -> T,
+    ) -> T {
+        work(&mut self.by_site.lock())
     }
 
     /// Runs `work` with no other placement in between.
-    pub(crate) fn with<T>(&self, site: Fingerprint, work: impl FnOnce(&mut Book) -> T) -> T {
-        work(self.books.lock().entry(site).or_default())
+    pub(crate) fn with<T>(
+        &self,
+        site: Fingerprint,
+        work: impl FnOnce(&mut SiteReservations) -> T,
+    ) -> T {
+        work(self.by_site.lock().entry(site).or_default())
     }
 }

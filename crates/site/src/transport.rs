@@ -21,7 +21,7 @@ const FAILURE_MEMORY: Duration = Duration::from_secs(120);
 
 /// Call slots by node, so that a node that hangs holds up only the calls that are for it.
 #[derive(Default)]
-pub struct Lanes(Mutex<HashMap<Option<NodeName>, Arc<Semaphore>>>);
+pub struct NodeSemaphores(Mutex<HashMap<Option<NodeName>, Arc<Semaphore>>>);
 
 /// Until when this process may write. It is checked at the last moment, so that a process which
 /// was frozen for a while does not write before it has noticed. It starts with no limit.
@@ -38,9 +38,9 @@ impl Fence {
     }
 }
 
-pub struct Link {
+pub struct GuardedTransport {
     inner: Arc<dyn Transport>,
-    lanes: Arc<Lanes>,
+    semaphores: Arc<NodeSemaphores>,
     fence: Fence,
     /// When the endpoint itself last let us down, as opposed to a node behind it.
     pub failed: Mutex<Option<Instant>>,
@@ -48,14 +48,14 @@ pub struct Link {
     pub has_fallback: AtomicBool,
 }
 
-impl Link {
-    pub fn new(inner: Arc<dyn Transport>, lanes: Arc<Lanes>, fence: Fence) -> Self {
-        Self { inner, lanes, fence, failed: Mutex::default(), has_fallback: false.into() }
+impl GuardedTransport {
+    pub fn new(inner: Arc<dyn Transport>, semaphores: Arc<NodeSemaphores>, fence: Fence) -> Self {
+        Self { inner, semaphores, fence, failed: Mutex::default(), has_fallback: false.into() }
     }
 
     /// A link to another node of the same cluster. Its failures are not this endpoint's.
     pub fn beside(&self, inner: Arc<dyn Transport>) -> Self {
-        Self::new(inner, self.lanes.clone(), self.fence.clone())
+        Self::new(inner, self.semaphores.clone(), self.fence.clone())
     }
 
     pub fn check_fence(&self) -> Result<(), Error> {
@@ -75,12 +75,18 @@ impl Link {
 }
 
 #[async_trait]
-impl Transport for Link {
+impl Transport for GuardedTransport {
     async fn send(&self, request: Request) -> Result<Reply, Error> {
-        let new_lane = || Arc::new(Semaphore::new(CALLS_PER_NODE));
-        let lane = self.lanes.0.lock().entry(request.node.clone()).or_insert_with(new_lane).clone();
+        let new_semaphore = || Arc::new(Semaphore::new(CALLS_PER_NODE));
+        let semaphore = self
+            .semaphores
+            .0
+            .lock()
+            .entry(request.node.clone())
+            .or_insert_with(new_semaphore)
+            .clone();
         let (queued, is_write) = (Instant::now(), !request.route.method().is_safe());
-        let _slot = lane.acquire().await;
+        let _slot = semaphore.acquire().await;
         if is_write {
             self.check_fence()?;
         }

@@ -7,14 +7,14 @@ use capve_vm::{Blueprint, Claim, Desired, Origin, SeedFile, SeedState, Write};
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::doubt::Doubt;
+use super::unconfirmed::UnconfirmedWrites;
 use crate::Operation;
 
 /// A template's VMID may become another's, so it is not cloned on the strength of an older read.
 const ORIGIN_LIFE: Duration = Duration::from_secs(10);
 
 /// How long a read is taken to hold where being wrong costs only a retry.
-const TRUST: Duration = Duration::from_secs(3);
+const READ_TRUST_TTL: Duration = Duration::from_secs(3);
 
 /// Searches that begin this close together share their reads.
 const SHARED_SEARCH: Duration = Duration::from_secs(60);
@@ -23,7 +23,7 @@ const SHARED_SEARCH: Duration = Duration::from_secs(60);
 const BOOT_TIME: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
-pub struct Memory {
+pub struct History {
     /// The claim that the rest is about.
     claim: Option<(Uuid, NodeName, VmId)>,
     /// When this driver made that claim, until its VM is provisioned.
@@ -40,7 +40,7 @@ pub struct Memory {
     /// The files of the seed that were seen to be deleted.
     pub seed_files_gone: Vec<SeedFile>,
     /// The one that is being deleted, and whether it is the last.
-    pub doomed_file: Option<(SeedFile, bool)>,
+    pub file_being_deleted: Option<(SeedFile, bool)>,
     /// What the last upload was made from.
     pub seed_of: Option<Box<Blueprint>>,
     /// How the VM can be made, for which blueprint, and as of when.
@@ -52,7 +52,7 @@ pub struct Memory {
     /// When the HA manager was last written to. An older read of it will not do.
     pub ha_changed: Option<Instant>,
     /// The node and the disks of a VM that we asked to have destroyed.
-    pub doomed_disks: Option<(NodeName, Vec<VolumeId>)>,
+    pub disks_being_destroyed: Option<(NodeName, Vec<VolumeId>)>,
     /// Those of its disks that outlive it.
     pub kept_disks: Vec<VolumeId>,
     /// A disk that was found on another VM, that VM, and when.
@@ -61,14 +61,14 @@ pub struct Memory {
     pub last_write: Option<Write>,
     /// When the search that is under way began, and whether that was for a deletion.
     pub search: Option<(Instant, bool)>,
-    pub doubt: Doubt,
+    pub unconfirmed: UnconfirmedWrites,
 }
 
 fn key(claim: &Claim) -> (Uuid, NodeName, VmId) {
     (claim.uuid, claim.node.clone(), claim.vmid)
 }
 
-impl Memory {
+impl History {
     /// Starts from nothing, for a claim that this driver is about to make.
     pub fn begin(&mut self, claim: &Claim) {
         *self = Self {
@@ -83,7 +83,11 @@ impl Memory {
     /// A claim that this driver did not make may have anything under way.
     pub fn follow(&mut self, claim: Option<&Claim>) {
         if let Some(claim) = claim.filter(|claim| self.claim != Some(key(claim))) {
-            *self = Self { claim: Some(key(claim)), doubt: Doubt::inherited(), ..Self::default() };
+            *self = Self {
+                claim: Some(key(claim)),
+                unconfirmed: UnconfirmedWrites::inherited(),
+                ..Self::default()
+            };
         }
     }
 
@@ -107,7 +111,7 @@ impl Memory {
 
     /// Whether a create may go ahead unasked. On a VMID that has been taken since, it only fails.
     pub fn trusts_vmid_to_be_free(&self) -> bool {
-        self.untouched.is_some_and(|since| since.elapsed() < TRUST)
+        self.untouched.is_some_and(|since| since.elapsed() < READ_TRUST_TTL)
     }
 
     /// Whether a VM that is being set up may be taken to be still off. Once it has its identity
@@ -118,7 +122,7 @@ impl Memory {
             Some(Write::Resize(..)) => true,
             _ => false,
         };
-        is_between_steps && self.off.is_some_and(|since| since.elapsed() < TRUST)
+        is_between_steps && self.off.is_some_and(|since| since.elapsed() < READ_TRUST_TTL)
     }
 
     pub fn origin_for(&self, blueprint: &Blueprint) -> Option<Origin> {
@@ -135,7 +139,7 @@ impl Memory {
                 (self.origin, self.is_clone_configured) = (None, false)
             }
             Operation::DeleteSeed => {
-                let Some((file, is_last)) = self.doomed_file.take() else { return };
+                let Some((file, is_last)) = self.file_being_deleted.take() else { return };
                 self.seed_files_gone.push(file);
                 self.seed = is_last.then_some(SeedState::Absent);
             }

@@ -9,10 +9,10 @@ use capve_controller::{
     translate,
 };
 use capve_proxmox::Mac;
-use capve_site::{Keeper, KeeperError};
+use capve_site::{OwnerError, VmOwner};
 use capve_vm::{Claim, SeedForm, Stage};
 
-pub struct VmKeeper<'a> {
+pub struct ProxmoxVmOwner<'a> {
     pub context: &'a Context,
     /// Replaced by each write, so that the next is guarded by the right version.
     pub object: &'a mut ProxmoxVM,
@@ -49,14 +49,13 @@ fn from_bootstrap(vm: &ProxmoxVM, bootstrap: Bootstrap) -> Result<Makings, Findi
 }
 
 #[async_trait]
-impl Keeper for VmKeeper<'_> {
-    async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError> {
+impl VmOwner for ProxmoxVmOwner<'_> {
+    async fn record(&mut self, claim: &Claim) -> Result<(), OwnerError> {
         claim::write(self.context, self.object, claim).await
     }
 
-    async fn seed(&mut self, claim: &Claim, macs: &[Mac]) -> Result<Documents, KeeperError> {
-        let failed =
-            |why: &str| KeeperError::Failed(format!("cannot put the seed in place: {why}"));
+    async fn seed(&mut self, claim: &Claim, macs: &[Mac]) -> Result<Documents, OwnerError> {
+        let failed = |why: &str| OwnerError::Failed(format!("cannot put the seed in place: {why}"));
         if self.makings.is_none() {
             self.makings = match gather(self.context, self.object).await {
                 Ok(Some(makings)) => Some(makings),

@@ -1,4 +1,4 @@
-//! Turns the inventory and the books into the scheduler's view of the site.
+//! Turns the inventory and the reservations into the scheduler's view of the site.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -8,7 +8,7 @@ use capve_proxmox::{
 };
 use capve_scheduler::{Devices, Load, Node, Purpose, Rejection, Resources, Snapshot, Storage};
 
-use crate::{books::Book, inventory::Inventory};
+use crate::{inventory::Inventory, reservations::SiteReservations};
 
 /// Every node, as if it had no guests.
 pub fn nodes(inventory: &Inventory, held: &Permissions) -> Vec<Node> {
@@ -61,12 +61,12 @@ fn tags(guest: &GuestEntry) -> impl Iterator<Item = String> {
 pub fn snapshot(
     nodes: Vec<Node>,
     inventory: &Inventory,
-    book: &Book,
+    reserved: &SiteReservations,
     abandoned: &[VmId],
 ) -> Snapshot {
     let places: HashMap<_, _> = nodes.iter().map(|node| node.name.clone()).zip(0..).collect();
     let mut snapshot = Snapshot { nodes, taken: HashSet::new() };
-    for reservation in book.ledger().reservations() {
+    for reservation in reserved.ledger().reservations() {
         let Some(vm) = inventory.vms.get(&reservation.vmid) else {
             snapshot.admit(reservation);
             continue;
@@ -95,6 +95,6 @@ pub fn snapshot(
             BTreeSet::from_iter(tags(guest)).iter().for_each(|tag| load.add_member(tag));
         }
     }
-    snapshot.taken.extend(book.resting_vmids().chain(abandoned.iter().copied()));
+    snapshot.taken.extend(reserved.lately_freed_vmids().chain(abandoned.iter().copied()));
     snapshot
 }

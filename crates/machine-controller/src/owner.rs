@@ -5,12 +5,12 @@ use capve_api::ProxmoxMachine;
 use capve_cloudinit::{Documents, MetaData};
 use capve_controller::{
     Context, Finding, Object,
-    claim::{self, VmOwner},
+    claim::{self, OwnerKind},
     makings::{Makings, meta_data},
     progress,
 };
 use capve_proxmox::Mac;
-use capve_site::{Keeper, KeeperError};
+use capve_site::{OwnerError, VmOwner};
 use capve_vm::{Claim, Stage};
 use serde_json::json;
 
@@ -20,7 +20,7 @@ use crate::{
     status::{self, Outcome},
 };
 
-pub struct MachineKeeper<'a> {
+pub struct MachineOwner<'a> {
     pub context: &'a Context,
     /// Replaced by each write, so that the next is guarded by the right version.
     pub object: &'a mut ProxmoxMachine,
@@ -29,7 +29,7 @@ pub struct MachineKeeper<'a> {
     pub makings: Option<Makings>,
 }
 
-impl MachineKeeper<'_> {
+impl MachineOwner<'_> {
     async fn gather(&self) -> Result<Makings, Finding> {
         let bootstrap =
             BootstrapCache::default().get(self.context, self.object, self.relatives).await?;
@@ -49,19 +49,19 @@ impl MachineKeeper<'_> {
 }
 
 #[async_trait]
-impl Keeper for MachineKeeper<'_> {
-    async fn record(&mut self, claim: &Claim) -> Result<(), KeeperError> {
+impl VmOwner for MachineOwner<'_> {
+    async fn record(&mut self, claim: &Claim) -> Result<(), OwnerError> {
         if self.object.claim_in_status().is_none() && claim.stage == Stage::Claimed {
-            return self.record_placement(claim).await.map_err(claim::keeper_error);
+            return self.record_placement(claim).await.map_err(claim::owner_error);
         }
         claim::write(self.context, self.object, claim).await
     }
 
-    async fn seed(&mut self, claim: &Claim, macs: &[Mac]) -> Result<Documents, KeeperError> {
+    async fn seed(&mut self, claim: &Claim, macs: &[Mac]) -> Result<Documents, OwnerError> {
         let makings = match self.makings.take() {
             Some(makings) => makings,
             None => self.gather().await.map_err(|finding| {
-                KeeperError::Failed(format!("cannot put the seed in place: {}", finding.message))
+                OwnerError::Failed(format!("cannot put the seed in place: {}", finding.message))
             })?,
         };
         let machine = self.relatives.machine.as_ref();

@@ -8,7 +8,7 @@ use capve_sftp::{Access, Address, Error, Session};
 
 /// The network and the calendar. Tests put a simulator's in their place.
 #[async_trait]
-pub trait World: Send + Sync {
+pub trait Environment: Send + Sync {
     /// Does no I/O.
     fn dial(&self, endpoint: &Endpoint, trust: &Trust) -> Result<Arc<dyn Transport>, InvalidValue>;
 
@@ -18,10 +18,10 @@ pub trait World: Send + Sync {
     fn now(&self) -> u64;
 }
 
-pub(crate) struct RealWorld;
+pub(crate) struct RealEnvironment;
 
 #[async_trait]
-impl World for RealWorld {
+impl Environment for RealEnvironment {
     fn dial(&self, endpoint: &Endpoint, trust: &Trust) -> Result<Arc<dyn Transport>, InvalidValue> {
         Ok(Arc::new(Https::new(endpoint.clone(), trust)?))
     }

@@ -7,12 +7,12 @@ use capve_scheduler::{Scheduler, Snapshot};
 
 use crate::{
     Site,
-    books::{Basis, Book},
+    reservations::{SiteReservations, SnapshotKey},
     site::SETTINGS_LIFE,
-    tally,
+    snapshot,
 };
 
-pub struct Survey {
+pub struct SiteSummary {
     /// `None` if the credentials may not ask.
     pub quorate: Option<bool>,
     pub permissions: Arc<Permissions>,
@@ -24,31 +24,33 @@ pub struct Survey {
 
 impl Site {
     pub fn scheduler(&self) -> &Scheduler {
-        &self.commons.scheduler
+        &self.shared.scheduler
     }
 
     pub async fn has_pool(&self, name: &str) -> Result<bool, Error> {
         self.client.has_pool(name).await
     }
 
-    pub async fn survey(&self) -> Result<Survey, Error> {
+    pub async fn summary(&self) -> Result<SiteSummary, Error> {
         let site_status = match self.status(SETTINGS_LIFE).await {
             Err(Error::Forbidden(_)) => None,
             site_status => Some(site_status?),
         };
         let inventory = self.inventory(SETTINGS_LIFE).await?;
         let permissions = self.permissions().await?;
-        let (basis, mut surveyed) =
-            (Basis::new(&inventory, &permissions, &[]), self.surveyed.lock());
-        surveyed.take_if(|(of, _)| !of.is(&basis));
-        let take = |book: &mut Book| {
-            tally::snapshot(tally::nodes(&inventory, &permissions), &inventory, book, &[])
+        let (snapshot_key, mut last_summary) =
+            (SnapshotKey::new(&inventory, &permissions, &[]), self.last_summary.lock());
+        last_summary.take_if(|(of, _)| !of.is(&snapshot_key));
+        let take = |reserved: &mut SiteReservations| {
+            snapshot::snapshot(snapshot::nodes(&inventory, &permissions), &inventory, reserved, &[])
         };
-        let (_, snapshot) = surveyed.get_or_insert_with(|| match site_status {
-            Some(site_status) => (basis, self.commons.books.with(site_status.site, take)),
-            None => (basis, take(&mut Book::default())),
+        let (_, snapshot) = last_summary.get_or_insert_with(|| match site_status {
+            Some(site_status) => {
+                (snapshot_key, self.shared.reservations.with(site_status.site, take))
+            }
+            None => (snapshot_key, take(&mut SiteReservations::default())),
         });
-        Ok(Survey {
+        Ok(SiteSummary {
             quorate: site_status.map(|site_status| site_status.quorate),
             snapshot: snapshot.clone(),
             permissions,

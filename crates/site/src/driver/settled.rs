@@ -14,7 +14,7 @@ use crate::{
 const HA_RECHECK: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Rest {
+pub struct SettledCache {
     settled: Option<Settled>,
     /// It keeps its phase, however often the VM is read in between.
     resync: Option<Instant>,
@@ -26,7 +26,7 @@ struct Settled {
     until: Instant,
 }
 
-impl Rest {
+impl SettledCache {
     /// Returns how long it lasts, unless the VM changes. It ends by the `deadline`, if there is one.
     pub fn begin(
         &mut self,

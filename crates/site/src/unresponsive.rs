@@ -12,11 +12,11 @@ const MEMORY: Duration = Duration::from_secs(30);
 
 /// Nodes that were slow to answer, and when.
 #[derive(Default)]
-pub struct SilentNodes(Mutex<HashMap<NodeName, Instant>>);
+pub struct UnresponsiveNodes(Mutex<HashMap<NodeName, Instant>>);
 
-impl SilentNodes {
+impl UnresponsiveNodes {
     /// `None` if `node` does not answer. Any other failure is one.
-    pub async fn unless_silent<T>(
+    pub async fn unless_unresponsive<T>(
         &self,
         node: &NodeName,
         read: impl Future<Output = Result<T, Error>>,

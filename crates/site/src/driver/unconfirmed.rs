@@ -17,7 +17,7 @@ const UPLOADS: TaskFilter = TaskFilter::RunningOfKind("imgcopy");
 const DELETIONS: TaskFilter = TaskFilter::RunningOfKind("imgdel");
 
 #[derive(Default)]
-pub struct Doubt {
+pub struct UnconfirmedWrites {
     /// Until then, a request may still land or start a task.
     until: Option<Instant>,
     /// Whether that request may make a VM or an HA entry, or make or delete a seed.
@@ -26,7 +26,7 @@ pub struct Doubt {
     file_task: Option<Upid>,
 }
 
-impl Doubt {
+impl UnconfirmedWrites {
     /// For a claim that another manager made, and may have anything under way for.
     pub fn inherited() -> Self {
         Self { until: Some(Instant::now() + IN_FLIGHT), holds_claim: true, file_task: None }
@@ -64,7 +64,7 @@ impl Doubt {
 
     /// A task on the VM that may be ours, though we do not hold its ID. Doubt ends only here, when
     /// its time has passed and no task runs that could have come of it.
-    pub async fn stray_task(
+    pub async fn untracked_task(
         &mut self,
         site: &Site,
         want: &Desired,
@@ -113,14 +113,14 @@ async fn file_task(
     inventory: &Inventory,
     claim: &Claim,
 ) -> Result<(Option<Upid>, bool), Error> {
-    let front = site.client.front().await?.node;
-    let mut tasks = site.client.tasks(&front, UPLOADS).await?;
+    let endpoint_node = site.client.endpoint_node().await?.node;
+    let mut tasks = site.client.tasks(&endpoint_node, UPLOADS).await?;
     // A node that has dropped out of the cluster may have been the endpoint, and may still copy.
     let mut all_answered = !site.has_fallback() || inventory.nodes.iter().all(NodeEntry::is_online);
-    let uploaders = inventory.online_nodes().filter(|node| **node != front);
+    let uploaders = inventory.online_nodes().filter(|node| **node != endpoint_node);
     let deleter = inventory.is_online(&claim.node).then_some((&claim.node, DELETIONS));
     for (node, filter) in uploaders.map(|node| (node, UPLOADS)).chain(deleter) {
-        match site.silent_nodes.ask(node, site.client.tasks(node, filter)).await {
+        match site.unresponsive_nodes.ask(node, site.client.tasks(node, filter)).await {
             Ok(more) => tasks.extend(more),
             Err(_) => all_answered = false,
         }

@@ -11,14 +11,14 @@ use futures::future::join_all;
 use tokio::time::timeout;
 
 use crate::{
-    Error, Site, Sites, inventory::Inventory, site::SETTINGS_LIFE, tally, watch::POLL_INTERVAL,
+    Error, Site, Sites, inventory::Inventory, site::SETTINGS_LIFE, snapshot, watch::POLL_INTERVAL,
 };
 
 /// How long a site that hangs may hold up a VM that could go elsewhere.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// All that a site must be asked before it can be judged.
-pub struct Offer {
+pub struct SiteCandidate {
     site: Fingerprint,
     inventory: Arc<Inventory>,
     nodes: Vec<Node>,
@@ -28,7 +28,7 @@ pub struct Offer {
 /// The lowest wins: by the VM's groups on its node and on the site, and then by load.
 type Rank = (Reverse<usize>, usize, usize, u64);
 
-async fn patiently<T>(read: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+async fn with_timeout<T>(read: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
     let silence = capve_proxmox::Error::Unanswered("timed out".to_owned());
     timeout(PATIENCE, read).await.unwrap_or(Err(silence.into()))
 }
@@ -36,7 +36,7 @@ async fn patiently<T>(read: impl Future<Output = Result<T, Error>>) -> Result<T,
 impl Site {
     /// Whether a VM that is or may be that of `want`, which has no claim, is here.
     pub async fn may_have_vm_of(&self, want: &Desired) -> Result<bool, Error> {
-        patiently(async {
+        with_timeout(async {
             let site_status = self.status(SETTINGS_LIFE).await?;
             let found = self.search_likely(want, site_status.site, POLL_INTERVAL).await?;
             if found.vm.is_none() && !site_status.quorate {
@@ -48,12 +48,12 @@ impl Site {
         .await
     }
 
-    pub async fn offer(&self, blueprint: &Blueprint) -> Result<Offer, Error> {
-        patiently(async {
+    pub async fn candidate(&self, blueprint: &Blueprint) -> Result<SiteCandidate, Error> {
+        with_timeout(async {
             let (site_status, request) =
                 (self.status(SETTINGS_LIFE).await?, self.request_for(blueprint).await?);
             let inventory = self.inventory(POLL_INTERVAL).await?;
-            let mut nodes = tally::nodes(&inventory, &*self.permissions().await?);
+            let mut nodes = snapshot::nodes(&inventory, &*self.permissions().await?);
             if !request.devices.is_empty() {
                 self.count_devices(&mut nodes).await?;
             }
@@ -62,36 +62,40 @@ impl Site {
             for node in nodes.iter_mut().filter(|_| !site_status.quorate) {
                 node.unavailable = Some(Rejection::Silent("there is no quorum".to_owned()));
             }
-            Ok(Offer { site: site_status.site, inventory, nodes, request })
+            Ok(SiteCandidate { site: site_status.site, inventory, nodes, request })
         })
         .await
     }
 }
 
 impl Sites {
-    /// The place among `offers` of the best, where `owner`'s room is then reserved; or for each, why
+    /// The place among `candidates` of the best, where `owner`'s room is then reserved; or for each, why
     /// the VM does not fit.
-    pub fn choose(&self, owner: &Owner, offers: &[&Offer]) -> Result<usize, Vec<NoFit>> {
+    pub fn choose(
+        &self,
+        owner: &Owner,
+        candidates: &[&SiteCandidate],
+    ) -> Result<usize, Vec<NoFit>> {
         let owner = owner.to_string();
-        self.books().with_all(|books| {
-            books.values_mut().for_each(|book| drop(book.release(&owner)));
-            let snapshots = Vec::from_iter(offers.iter().map(|offer| {
-                let book = books.entry(offer.site).or_default();
-                tally::snapshot(offer.nodes.clone(), &offer.inventory, book, &[])
+        self.reservations().with_all(|by_site| {
+            by_site.values_mut().for_each(|reserved| drop(reserved.release(&owner)));
+            let snapshots = Vec::from_iter(candidates.iter().map(|candidate| {
+                let reserved = by_site.entry(candidate.site).or_default();
+                snapshot::snapshot(candidate.nodes.clone(), &candidate.inventory, reserved, &[])
             }));
-            let places = offers.iter().zip(&snapshots).map(|(offer, snapshot)| {
-                check_affinity(&offer.request, snapshot, &snapshots)?;
-                self.scheduler().place(&offer.request, snapshot, 0)
+            let places = candidates.iter().zip(&snapshots).map(|(candidate, snapshot)| {
+                check_affinity(&candidate.request, snapshot, &snapshots)?;
+                self.scheduler().place(&candidate.request, snapshot, 0)
             });
             let places = Vec::from_iter(places);
             let fitting =
                 places.iter().enumerate().filter_map(|(at, it)| Some((at, it.as_ref().ok()?)));
             match fitting
-                .min_by_key(|(at, place)| rank(&offers[*at].request, &snapshots[*at], place))
+                .min_by_key(|(at, place)| rank(&candidates[*at].request, &snapshots[*at], place))
             {
                 Some((at, place)) => {
-                    let reservation = Reservation::new(&offers[at].request, place);
-                    books.entry(offers[at].site).or_default().reserve(&owner, reservation);
+                    let reservation = Reservation::new(&candidates[at].request, place);
+                    by_site.entry(candidates[at].site).or_default().reserve(&owner, reservation);
                     Ok(at)
                 }
                 None => Err(places.into_iter().filter_map(Result::err).collect()),

@@ -5,77 +5,79 @@ use capve_vm::{Claim, Concurrency, Vm, Write};
 
 use crate::{
     Error, Operation, Site, Wake,
-    limits::{Permit, Scarce},
+    limits::{LimitKey, Permit},
     watch::RESYNC,
 };
 
 /// A driver's place in a line. While it has one, it reads nothing.
 #[derive(Default)]
-pub struct Turn {
-    line: Option<((Fingerprint, Scarce), Operation)>,
+pub struct QueueSlot {
+    queued_for: Option<((Fingerprint, LimitKey), Operation)>,
     /// Held from the end of the wait until the write, which may turn out not to be needed.
-    admission: Option<((Fingerprint, Scarce), Permit)>,
+    permit: Option<((Fingerprint, LimitKey), Permit)>,
 }
 
 /// The caller is woken when it may go on with this.
 pub struct Waiting(pub Operation);
 
-impl Turn {
+impl QueueSlot {
     pub fn resume(&mut self, site: &Site, bounds: Concurrency, wake: &Wake) -> Result<(), Waiting> {
-        let Some((gate, operation)) = self.line.take() else { return Ok(()) };
-        self.admission = Some((gate.clone(), self.take(site, gate, operation, bounds, wake)?));
+        let Some((limit, operation)) = self.queued_for.take() else { return Ok(()) };
+        self.permit = Some((limit.clone(), self.take(site, limit, operation, bounds, wake)?));
         Ok(())
     }
 
     pub fn take(
         &mut self,
         site: &Site,
-        gate: (Fingerprint, Scarce),
+        limit: (Fingerprint, LimitKey),
         operation: Operation,
         bounds: Concurrency,
         wake: &Wake,
     ) -> Result<Permit, Waiting> {
-        let held = self.admission.take_if(|(to, _)| *to == gate).map(|(_, permit)| permit);
-        held.or_else(|| site.commons.gates.enter(&gate, bounds, wake)).ok_or_else(|| {
-            self.line = Some((gate, operation));
+        let held = self.permit.take_if(|(to, _)| *to == limit).map(|(_, permit)| permit);
+        held.or_else(|| site.shared.limiters.acquire(&limit, bounds, wake)).ok_or_else(|| {
+            self.queued_for = Some((limit, operation));
             Waiting(operation)
         })
     }
 
     /// Gives back an admission that was not used.
-    pub fn end_pass(&mut self) {
-        self.admission = None;
+    pub fn end_reconcile(&mut self) {
+        self.permit = None;
     }
 }
 
 /// What `write` takes that only so many may have at once.
-pub async fn scarce(
+pub async fn limit_key(
     site: &Site,
     claim: &Claim,
     vm: Option<&Vm>,
     write: &Write,
-) -> Result<Option<Scarce>, Error> {
-    type Kind = fn(Option<NodeName>, StorageId) -> Scarce;
+) -> Result<Option<LimitKey>, Error> {
+    type Kind = fn(Option<NodeName>, StorageId) -> LimitKey;
     let node = vm.map_or(&claim.node, |vm| &vm.node);
     let claimed = || Some(claim.storages.as_ref()?.disk.clone());
     let (kind, node, storage): (Kind, _, _) = match write {
         Write::Create(_) | Write::Clone { .. } | Write::MoveDisk { .. } | Write::ImportSeed(_) => {
-            (Scarce::Making, node, claimed())
+            (LimitKey::DiskCreations, node, claimed())
         }
         Write::ConfigureClone(changes) | Write::Configure(changes) if changes.make_disks() => {
-            (Scarce::Making, node, claimed())
+            (LimitKey::DiskCreations, node, claimed())
         }
         Write::Destroy => {
             let root = vm.and_then(|vm| vm.config.boot_disk()?.volume);
-            (Scarce::Freeing, node, root.map(|disk| disk.storage))
+            (LimitKey::DiskRemovals, node, root.map(|disk| disk.storage))
         }
-        Write::DeleteSeed(file) => (Scarce::Freeing, &file.node, Some(file.volume.storage.clone())),
+        Write::DeleteSeed(file) => {
+            (LimitKey::DiskRemovals, &file.node, Some(file.volume.storage.clone()))
+        }
         Write::UploadSeed(node) => {
             let Some(seed) = claim.seed.as_ref().filter(|seed| !seed.form.is_snippet()) else {
-                return Ok(Some(Scarce::Logins(node.clone())));
+                return Ok(Some(LimitKey::Logins(node.clone())));
             };
             let route = site.upload_route(node, &seed.storage).await?;
-            return Ok(route.needs_ssh.then_some(Scarce::RelayedUploads(route.through)));
+            return Ok(route.needs_ssh.then_some(LimitKey::RelayedUploads(route.through)));
         }
         _ => return Ok(None),
     };

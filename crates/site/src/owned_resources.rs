@@ -16,15 +16,15 @@ use crate::{Site, inventory::Inventory, watch::POLL_INTERVAL};
 const READS_AT_ONCE: usize = 12;
 
 #[derive(Debug, Default, Serialize)]
-pub struct Census {
-    pub items: Vec<Item>,
+pub struct OwnedResources {
+    pub items: Vec<OwnedResource>,
     /// Where there may be more, and why that is not known.
     pub unread: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Item {
-    pub kind: ItemKind,
+pub struct OwnedResource {
+    pub kind: ResourceKind,
     /// `None` on a shared storage.
     pub node: Option<NodeName>,
     /// A VM's own; for a seed or a disk, that of its VM.
@@ -40,7 +40,7 @@ pub struct Item {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
-pub enum ItemKind {
+pub enum ResourceKind {
     Vm,
     Template,
     Seed,
@@ -53,23 +53,24 @@ pub enum ItemKind {
 
 impl Site {
     /// Reads every VM's config: nothing else shows its stamp.
-    pub async fn census(&self) -> Result<Census, Error> {
-        let (inventory, mut census) = (self.inventory(Duration::ZERO).await?, Census::default());
+    pub async fn owned_resources(&self) -> Result<OwnedResources, Error> {
+        let (inventory, mut resources) =
+            (self.inventory(Duration::ZERO).await?, OwnedResources::default());
         if !self.permissions().await?.allows("/vms/any", "VM.Audit") {
-            census.unread.insert("the credentials lack VM.Audit on /vms".to_owned());
+            resources.unread.insert("the credentials lack VM.Audit on /vms".to_owned());
         }
         let offline = inventory.nodes.iter().filter(|node| !node.is_online());
-        census.unread.extend(offline.map(|node| format!("{} is offline", node.node)));
+        resources.unread.extend(offline.map(|node| format!("{} is offline", node.node)));
 
         let vms = inventory.vms.values().filter(|vm| inventory.is_online(&vm.node));
         let reads = stream::iter(vms).map(async |vm| (&vm.node, self.stamped_vm(vm).await));
-        census.add(reads.buffered(READS_AT_ONCE).collect().await);
-        let vms = census.items.clone();
+        resources.add(reads.buffered(READS_AT_ONCE).collect().await);
+        let vms = resources.items.clone();
         let reads = stream::iter(file_storages(&inventory)).map(async |(storage, content)| {
             (&storage.node, self.files(storage, content, &vms).await)
         });
-        census.add(reads.buffered(READS_AT_ONCE).collect().await);
-        Ok(census)
+        resources.add(reads.buffered(READS_AT_ONCE).collect().await);
+        Ok(resources)
     }
 
     /// A VM that is listed with this name, whoever made it.
@@ -78,16 +79,16 @@ impl Site {
         Ok(inventory.vms_called(name).next().map(|vm| vm.vmid))
     }
 
-    async fn stamped_vm(&self, vm: &GuestEntry) -> Result<Vec<Item>, String> {
-        let read = self.silent_nodes.ask(&vm.node, self.config_unless_gone(vm));
+    async fn stamped_vm(&self, vm: &GuestEntry) -> Result<Vec<OwnedResource>, String> {
+        let read = self.unresponsive_nodes.ask(&vm.node, self.config_unless_gone(vm));
         let Some(config) = read.await? else { return Ok(Vec::new()) };
         let line = OwnerLine::in_notes(&config).filter(|line| !line.is_released);
         let (kind, owner) = match (&line, config.is_set("template")) {
-            (None, _) => (ItemKind::Base, Base::stamped_on(&config)),
-            (Some(line), true) => (ItemKind::Template, Some(&*line.owner)),
-            (Some(line), false) => (ItemKind::Vm, Some(&*line.owner)),
+            (None, _) => (ResourceKind::Base, Base::stamped_on(&config)),
+            (Some(line), true) => (ResourceKind::Template, Some(&*line.owner)),
+            (Some(line), false) => (ResourceKind::Vm, Some(&*line.owner)),
         };
-        let item = owner.map(|owner| Item {
+        let item = owner.map(|owner| OwnedResource {
             kind,
             node: Some(vm.node.clone()),
             vmid: Some(vm.vmid),
@@ -107,25 +108,27 @@ impl Site {
         &self,
         storage: &StorageEntry,
         content: Content,
-        vms: &[Item],
-    ) -> Result<Vec<Item>, String> {
+        vms: &[OwnedResource],
+    ) -> Result<Vec<OwnedResource>, String> {
         if !storage.is_active() {
             return Err(format!("storage {} is not active", storage.storage));
         }
         let item = |volume: VolumeId| {
             let (kind, uuid) = match content {
                 Content::Import if let Some(uuid) = Claim::uuid_of_seed(&volume) => {
-                    (ItemKind::Seed, Some(uuid))
+                    (ResourceKind::Seed, Some(uuid))
                 }
-                Content::Import => (ImageId::of_download(&volume).map(|_| ItemKind::Image)?, None),
+                Content::Import => {
+                    (ImageId::of_download(&volume).map(|_| ResourceKind::Image)?, None)
+                }
                 Content::Images if DataDisk::is_kept(&volume) => {
-                    (ItemKind::Disk, uuid_of_kept(&volume, vms))
+                    (ResourceKind::Disk, uuid_of_kept(&volume, vms))
                 }
                 Content::Images => return None,
-                _ => (ItemKind::Seed, Some(Claim::uuid_of_seed(&volume)?)),
+                _ => (ResourceKind::Seed, Some(Claim::uuid_of_seed(&volume)?)),
             };
             let vm = vms.iter().find(|vm| uuid.is_some() && vm.uuid == uuid);
-            Some(Item {
+            Some(OwnedResource {
                 kind,
                 node: (!storage.shared).then(|| storage.node.clone()),
                 vmid: vm.and_then(|vm| vm.vmid),
@@ -147,15 +150,15 @@ impl Site {
     ) -> Result<Vec<VolumeId>, String> {
         let list = self.client.volumes(&storage.node, &storage.storage, content);
         if content != Content::Images || storage.kind != StorageKind::Files {
-            return self.silent_nodes.ask(&storage.node, list).await;
+            return self.unresponsive_nodes.ask(&storage.node, list).await;
         }
-        self.silent_nodes.ask(&storage.node, self.bridges(&storage.node)).await?;
+        self.unresponsive_nodes.ask(&storage.node, self.bridges(&storage.node)).await?;
         list.await.map_err(|error| error.to_string())
     }
 }
 
-impl Census {
-    fn add(&mut self, reads: Vec<(&NodeName, Result<Vec<Item>, String>)>) {
+impl OwnedResources {
+    fn add(&mut self, reads: Vec<(&NodeName, Result<Vec<OwnedResource>, String>)>) {
         for (node, read) in reads {
             match read {
                 Ok(items) => self.items.extend(items),
@@ -166,7 +169,7 @@ impl Census {
 }
 
 /// The UUID of the VM that a kept disk was made for. A plain name shows it only by its VMID.
-fn uuid_of_kept(volume: &VolumeId, vms: &[Item]) -> Option<Uuid> {
+fn uuid_of_kept(volume: &VolumeId, vms: &[OwnedResource]) -> Option<Uuid> {
     /// How many VMIDs in a row may have been taken when the disk was named.
     const TRIED: usize = 16;
     let is_its_vm =
