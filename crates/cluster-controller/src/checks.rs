@@ -3,12 +3,12 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::ConditionType};
-use capve_controller::{Context, Domain, Finding, Object, translate};
+use capve_controller::{ConditionDetail, Context, Object, ResolvedFailureDomain, translate};
 use capve_preflight::{Check, Depth, Examination, MachineSet, Needs, Status, Topic, examine};
 use futures::future::join_all;
 use kube::ResourceExt;
 
-use crate::links::{Link, Links};
+use crate::connections::{DomainConnection, DomainConnections};
 
 /// Each condition, the checks that it sums up, and how bad one must be to make it false.
 pub const CONDITIONS: [(ConditionType, &[Topic], Status); 4] = [
@@ -31,13 +31,13 @@ pub const CONDITIONS: [(ConditionType, &[Topic], Status); 4] = [
 ];
 
 /// A failure domain, and how its checks went or why they were not made.
-pub type Examined<'a> = (&'a Domain, Result<Examination, Finding>);
+pub type Examined<'a> = (&'a ResolvedFailureDomain, Result<Examination, ConditionDetail>);
 
 pub async fn run<'a>(
     context: &Context,
     object: &ProxmoxCluster,
     mut machines: Vec<Arc<ProxmoxMachine>>,
-    links: &'a Links,
+    connections: &'a DomainConnections,
 ) -> Vec<Examined<'a>> {
     machines.retain(|machine| !machine.is_deleting());
     // The newest machine of each set stands for it, as the next will be like that one.
@@ -45,10 +45,10 @@ pub async fn run<'a>(
     let newest = BTreeMap::from_iter(machines.iter().map(|machine| {
         let asked = context.failure_domain(machine);
         let set = translate::set_name(machine).unwrap_or_else(|| machine.name_any());
-        ((&links.of(&asked).domain.name, set), machine)
+        ((&connections.of(&asked).domain.name, set), machine)
     }));
 
-    let check = async |Link { domain, answer }: &Link| {
+    let check = async |DomainConnection { domain, answer }: &DomainConnection| {
         let ((site, version), mut needs) = (answer.clone()?, Needs::new(domain)?);
         let own = newest.iter().filter(|((name, _), _)| **name == domain.name);
         // A machine whose spec cannot be read says so itself.
@@ -56,19 +56,19 @@ pub async fn run<'a>(
             let blueprint = context.blueprint(machine, object, domain, 0)?;
             MachineSet::new(machine.name_any(), 0, machine, blueprint)
         }));
-        examine(&site, &version, &needs, Depth::Quick).await.map_err(Finding::from)
+        examine(&site, &version, &needs, Depth::Quick).await.map_err(ConditionDetail::from)
     };
-    let results = join_all(links.iter().map(check)).await;
-    links.iter().map(|link| &link.domain).zip(results).collect()
+    let results = join_all(connections.iter().map(check)).await;
+    connections.iter().map(|connected| &connected.domain).zip(results).collect()
 }
 
 /// The checks that were made; if none was, why not.
-pub fn combine(examined: &[Examined]) -> Result<Vec<Check>, Finding> {
-    let made = examined.iter().filter_map(|(domain, result)| {
+pub fn combine(examined: &[Examined]) -> Result<Vec<Check>, ConditionDetail> {
+    let created = examined.iter().filter_map(|(domain, result)| {
         Some((domain.name.as_deref(), &result.as_ref().ok()?.checks[..]))
     });
-    match (Check::combine(made), examined.first()) {
-        (checks, Some((_, Err(finding)))) if checks.is_empty() => Err(finding.clone()),
+    match (Check::combine(created), examined.first()) {
+        (checks, Some((_, Err(detail)))) if checks.is_empty() => Err(detail.clone()),
         (checks, _) => Ok(checks),
     }
 }

@@ -1,7 +1,7 @@
 //! Publishes a cluster's failure domains, and tells which of them are down.
 
 use capve_api::{ProxmoxCluster, conditions::Reason, failure_domain::PublishedDomain};
-use capve_controller::{Domain, Finding};
+use capve_controller::{ConditionDetail, ResolvedFailureDomain};
 use capve_preflight::{Check, Examination, Status, Topic};
 
 use crate::checks::Examined;
@@ -11,7 +11,7 @@ const LIMIT: usize = 100;
 
 pub struct Published {
     pub list: Vec<PublishedDomain>,
-    pub finding: Option<Finding>,
+    pub detail: Option<ConditionDetail>,
 }
 
 struct Verdict {
@@ -19,21 +19,21 @@ struct Verdict {
     control_plane: bool,
     /// Whether it is out of action, as opposed to wrongly set up.
     is_down: bool,
-    fault: Option<Finding>,
+    fault: Option<ConditionDetail>,
 }
 
 /// `None` if the cluster has none.
 pub fn publish(cluster: &ProxmoxCluster, examined: &[Examined]) -> Option<Published> {
     let ((_, outside), listed) =
-        examined.split_first().filter(|_| Domain::are_published(cluster))?;
-    let mut verdicts = match (Domain::are_per_node(cluster), outside) {
+        examined.split_first().filter(|_| ResolvedFailureDomain::are_published(cluster))?;
+    let mut verdicts = match (ResolvedFailureDomain::are_per_node(cluster), outside) {
         (true, Ok(examination)) => of_nodes(examination),
         (false, _) if !listed.is_empty() => listed.iter().map(of_listed).collect(),
         (_, outside) => {
             let list = cluster.status.as_ref().and_then(|status| status.failure_domains.clone());
             return Some(Published {
                 list: list.unwrap_or_default(),
-                finding: outside.as_ref().err().cloned(),
+                detail: outside.as_ref().err().cloned(),
             });
         }
     };
@@ -53,8 +53,9 @@ pub fn publish(cluster: &ProxmoxCluster, examined: &[Examined]) -> Option<Publis
     );
     let texts =
         Vec::from_iter(faults.iter().map(|(name, fault)| format!("{name}: {}", fault.message)));
-    let finding = faults.first().map(|(_, first)| Finding::new(first.reason, texts.join(". ")));
-    Some(Published { list: list.collect(), finding })
+    let detail =
+        faults.first().map(|(_, first)| ConditionDetail::new(first.reason, texts.join(". ")));
+    Some(Published { list: list.collect(), detail })
 }
 
 fn of_nodes(examination: &Examination) -> Vec<Verdict> {
@@ -65,24 +66,25 @@ fn of_nodes(examination: &Examination) -> Vec<Verdict> {
         fault: node
             .unavailable
             .as_ref()
-            .map(|why| Finding::new(Reason::FailureDomainUnavailable, why)),
+            .map(|why| ConditionDetail::new(Reason::FailureDomainUnavailable, why)),
     });
     verdicts.collect()
 }
 
 fn of_listed((domain, result): &Examined) -> Verdict {
     let (is_down, fault) = match result {
-        Err(finding) => (finding.reason == Reason::ProxmoxUnreachable, Some(finding.clone())),
+        Err(detail) => (detail.reason == Reason::ProxmoxUnreachable, Some(detail.clone())),
         Ok(Examination { checks, snapshot, .. }) => {
             let of_nodes =
                 checks.iter().filter(|it| matches!(it.topic, Topic::Quorum | Topic::Nodes));
-            let outage = Check::finding(of_nodes.clone(), Status::Failed);
+            let outage = Check::condition_detail(of_nodes.clone(), Status::Failed);
             let is_mistyped =
                 domain.nodes.as_ref().is_some_and(|list| list.nodes.len() > snapshot.nodes.len());
             let fault = outage
                 .clone()
-                .or(Check::finding(of_nodes, Status::Warning).filter(|_| is_mistyped));
-            let fault = fault.map(|it| Finding::new(Reason::FailureDomainUnavailable, it.message));
+                .or(Check::condition_detail(of_nodes, Status::Warning).filter(|_| is_mistyped));
+            let fault =
+                fault.map(|it| ConditionDetail::new(Reason::FailureDomainUnavailable, it.message));
             (outage.is_some(), fault)
         }
     };

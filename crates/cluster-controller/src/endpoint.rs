@@ -2,46 +2,46 @@
 
 use capve_api::{ProxmoxCluster, conditions::Reason};
 use capve_controller::{
-    Context, Finding, Object,
-    ipam::{self, Wish},
+    ConditionDetail, Context, Object,
+    ipam::{self, AddressRequest},
 };
 use serde_json::json;
 
 const DEFAULT_PORT: u16 = 6443;
 
-pub fn wish(cluster: &ProxmoxCluster) -> Option<Wish> {
+pub fn address_request(cluster: &ProxmoxCluster) -> Option<AddressRequest> {
     let pool = cluster.spec.control_plane_endpoint_from_pool.clone()?;
-    Some(Wish { purpose: "control-plane-endpoint".to_owned(), pool })
+    Some(AddressRequest { purpose: "control-plane-endpoint".to_owned(), pool })
 }
 
 /// How it stands with an address from a pool.
 pub enum Endpoint {
     NotFromPool,
     /// There is none yet, and why.
-    Awaited(Finding),
+    Awaited(ConditionDetail),
     /// With why the pool might hand it out again, if so.
-    InUse(Option<Finding>),
+    InUse(Option<ConditionDetail>),
 }
 
 /// Writes the endpoint into the spec, if it is to come from a pool.
 pub async fn fill(context: &Context, cluster: &mut ProxmoxCluster) -> kube::Result<Endpoint> {
-    let Some(wish) = wish(cluster).filter(|_| !cluster.is_deleting()) else {
+    let Some(address_request) = address_request(cluster).filter(|_| !cluster.is_deleting()) else {
         return Ok(Endpoint::NotFromPool);
     };
     let endpoint = cluster.spec.control_plane_endpoint.clone().unwrap_or_default();
     let (host, in_use) = (&endpoint.host, !endpoint.host.is_empty());
-    Ok(match ipam::lease(context, cluster, &wish, in_use).await {
-        Ok(lease) if !in_use => {
+    Ok(match ipam::allocate(context, cluster, &address_request, in_use).await {
+        Ok(allocated) if !in_use => {
             let port = if endpoint.port == 0 { DEFAULT_PORT } else { endpoint.port };
             let spec =
-                json!({"controlPlaneEndpoint": {"host": lease.address.addr(), "port": port}});
+                json!({"controlPlaneEndpoint": {"host": allocated.address.addr(), "port": port}});
             *cluster = cluster.patch_unchanged(&context.client, json!({"spec": spec})).await?;
             Endpoint::InUse(None)
         }
-        Err(finding) if !in_use => Endpoint::Awaited(finding),
-        Ok(lease) if host.parse() == Ok(lease.address.addr()) => Endpoint::InUse(None),
-        Err(finding) if finding.reason == Reason::KubernetesError => Endpoint::InUse(Some(finding)),
-        _ => Endpoint::InUse(Some(Finding::new(
+        Err(detail) if !in_use => Endpoint::Awaited(detail),
+        Ok(allocated) if host.parse() == Ok(allocated.address.addr()) => Endpoint::InUse(None),
+        Err(detail) if detail.reason == Reason::KubernetesError => Endpoint::InUse(Some(detail)),
+        _ => Endpoint::InUse(Some(ConditionDetail::new(
             Reason::AddressUnavailable,
             format_args!(
                 "no claim holds the endpoint's address {host}, so its pool may hand it out; take it out of the pool, and remove controlPlaneEndpointFromPool"

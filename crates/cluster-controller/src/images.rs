@@ -28,7 +28,7 @@ type Ledger = BTreeMap<ImageId, Option<u64>>;
 pub struct Collector(Option<Instant>);
 
 impl Collector {
-    /// `machines` are the cluster's. What cannot be done now is left for a later pass.
+    /// `machines` are the cluster's. What cannot be done now is left for a later reconcile.
     pub async fn advance(
         &mut self,
         context: &Context,
@@ -73,10 +73,10 @@ impl Collector {
 
         // Clusters share images, so the longest wish counts.
         let clusters = context.proxmox_clusters.store.state();
-        let wishes = clusters
+        let retentions = clusters
             .iter()
             .map(|other| fields::duration(&other.spec.image_retention).unwrap_or(RETENTION));
-        let retention = wishes.max().unwrap_or(RETENTION).as_secs();
+        let retention = retentions.max().unwrap_or(RETENTION).as_secs();
         let is_due =
             |since: &Option<u64>| since.is_some_and(|since| now.saturating_sub(since) >= retention);
         let due = BTreeSet::from_iter(
@@ -108,10 +108,10 @@ fn sources(context: &Context, machines: &[Arc<ProxmoxMachine>], now: u64) -> Vec
     let mut distinct = Vec::new();
     for machine in machines {
         let image = &machine.spec.image;
-        let wish =
+        let image_and_version =
             (image, image.by_version.as_ref().and_then(|_| context.kubernetes_version(machine)));
-        if !distinct.contains(&wish) {
-            distinct.push(wish);
+        if !distinct.contains(&image_and_version) {
+            distinct.push(image_and_version);
         }
     }
     distinct

@@ -5,10 +5,10 @@
 //! This crate is internal to CAPVE and offers no stable interface.
 
 mod checks;
+mod connections;
 mod domains;
 mod endpoint;
 mod images;
-mod links;
 mod nodes;
 mod reconcile;
 mod status;
@@ -17,7 +17,9 @@ mod storage;
 use std::sync::Arc;
 
 use capve_api::ProxmoxCluster;
-use capve_controller::{Context, Object, Trackers, abandoned, cleanup::Cleanup, credentials, ipam};
+use capve_controller::{
+    Context, Object, ObjectStates, abandoned, cleanup::Cleanup, credentials, ipam,
+};
 use capve_site::Wake;
 use futures::{StreamExt, stream};
 use kube::{
@@ -26,30 +28,30 @@ use kube::{
 };
 use tokio::time::Instant;
 
-use crate::{images::Collector, nodes::Labeller, storage::Maker};
+use crate::{images::Collector, nodes::Labeller, storage::StorageCreator};
 
 struct Clusters {
     context: Arc<Context>,
     started: Instant,
-    trackers: Trackers<ProxmoxCluster, Tracker>,
+    states: ObjectStates<ProxmoxCluster, ObjectState>,
 }
 
-struct Tracker {
+struct ObjectState {
     cleanup: Cleanup,
     images: Collector,
     nodes: Labeller,
-    storage: Maker,
-    storage_hindered_since: Option<Instant>,
+    storage: StorageCreator,
+    storage_blocked_since: Option<Instant>,
 }
 
-impl Tracker {
+impl ObjectState {
     fn new(wake: Wake) -> Self {
         Self {
             cleanup: Cleanup::new(wake.clone()),
             nodes: Labeller::new(wake),
             images: Collector::default(),
-            storage: Maker::default(),
-            storage_hindered_since: None,
+            storage: StorageCreator::default(),
+            storage_blocked_since: None,
         }
     }
 }
@@ -80,13 +82,12 @@ pub async fn run(
     context: Arc<Context>,
     shutdown: impl Future<Output = ()> + Send + Sync + 'static,
 ) {
-    let (trackers, woken) = Trackers::new();
-    let clusters =
-        Arc::new(Clusters { context: context.clone(), started: Instant::now(), trackers });
+    let (states, woken) = ObjectStates::new();
+    let clusters = Arc::new(Clusters { context: context.clone(), started: Instant::now(), states });
     let own = context.proxmox_clusters.changes().map({
         let clusters = clusters.clone();
         move |change| {
-            if let Some(gone) = clusters.trackers.forget(&change) {
+            if let Some(gone) = clusters.states.forget(&change) {
                 clusters.forget(gone);
             }
             if !change.removed {

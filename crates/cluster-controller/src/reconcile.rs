@@ -1,20 +1,21 @@
-//! One pass over a ProxmoxCluster.
+//! One reconcile of a ProxmoxCluster.
 
 use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, capi::Cluster, conditions::Reason, keys};
 use capve_controller::{
-    Context, Finding, Object, abandoned, credentials, ipam, is_paused, owner_name, records,
+    ConditionDetail, Context, Object, abandoned, credentials, ipam, is_paused, owner_name, records,
     site_spec,
 };
 use capve_vm::Claim;
 use kube::{Api, ResourceExt, api::ListParams, runtime::controller::Action};
 
 use crate::{
-    Clusters, Tracker, checks, domains,
+    Clusters, ObjectState, checks,
+    connections::DomainConnections,
+    domains,
     endpoint::{self, Endpoint},
-    links::Links,
-    status::{self, Findings},
+    status::{self, CheckResults},
     storage,
 };
 
@@ -25,11 +26,11 @@ pub async fn reconcile(
     cached: Arc<ProxmoxCluster>,
     clusters: Arc<Clusters>,
 ) -> kube::Result<Action> {
-    clusters.context.measure(&*cached, pass(&cached, &clusters)).await
+    clusters.context.measure(&*cached, reconcile_object(&cached, &clusters)).await
 }
 
 #[tracing::instrument(name = "ProxmoxCluster", level = "error", skip_all, fields(namespace = cached.metadata.namespace, object = cached.metadata.name))]
-async fn pass(cached: &ProxmoxCluster, clusters: &Clusters) -> kube::Result<Action> {
+async fn reconcile_object(cached: &ProxmoxCluster, clusters: &Clusters) -> kube::Result<Action> {
     let context = &*clusters.context;
     let Some(mut object) = cached.reread(&context.client).await? else {
         return Ok(Action::await_change());
@@ -42,9 +43,9 @@ async fn pass(cached: &ProxmoxCluster, clusters: &Clusters) -> kube::Result<Acti
         cluster_name.as_ref().and_then(|name| context.clusters.get(object.namespace_name(), name));
     let (is_left_alone, is_paused) =
         (managed_elsewhere || object.is_moving(), is_paused(&object, cluster.as_deref()));
-    let mut tracker = clusters.trackers.lock(&object, Tracker::new).await;
+    let mut state = clusters.states.lock(&object, ObjectState::new).await;
     let workload = cluster.as_deref().filter(|_| !(is_left_alone || is_paused));
-    tracker.nodes.follow(&clusters.context, &object, workload);
+    state.nodes.follow(&clusters.context, &object, workload);
     if is_left_alone {
         return Ok(Action::await_change());
     }
@@ -60,62 +61,63 @@ async fn pass(cached: &ProxmoxCluster, clusters: &Clusters) -> kube::Result<Acti
         return release(context, &object).await;
     }
 
-    let (links, endpoint) = match cluster {
+    let (connections, endpoint) = match cluster {
         Some(cluster) => {
-            let links = Links::take_on(context, &mut object, &cluster.name_any()).await?;
-            (links, endpoint::fill(context, &mut object).await?)
+            let connections =
+                DomainConnections::open(context, &mut object, &cluster.name_any()).await?;
+            (connections, endpoint::fill(context, &mut object).await?)
         }
         None => {
             let message = "waiting for a Cluster whose infrastructureRef names this object";
-            let waiting = Finding::new(Reason::WaitingForOwner, message);
-            (Links::held(&object, waiting), Endpoint::NotFromPool)
+            let waiting = ConditionDetail::new(Reason::WaitingForOwner, message);
+            (DomainConnections::held(&object, waiting), Endpoint::NotFromPool)
         }
     };
     let mut in_the_way = None;
     if is_unused {
-        let since = &mut tracker.storage_hindered_since;
-        in_the_way = storage::remove_all(context, &mut object, &links, since).await?;
+        let since = &mut state.storage_blocked_since;
+        in_the_way = storage::remove_all(context, &mut object, &connections, since).await?;
         if in_the_way.is_none() {
             return release(context, &object).await;
         }
     }
 
     let site_of = |claim: &Claim| {
-        let link = links.of(&claim.domain);
-        Some((link.site()?.clone(), site_spec::concurrency(&link.domain.site)))
+        let connected = connections.of(&claim.domain);
+        Some((connected.site()?.clone(), site_spec::concurrency(&connected.domain.site)))
     };
-    let (abandoned, retry_after) = tracker.cleanup.advance(context, &mut object, site_of).await?;
+    let (abandoned, retry_after) = state.cleanup.advance(context, &mut object, site_of).await?;
     ipam::release_unheld(context, &object).await?;
-    let no_storages = tracker.storage.ensure(context, &mut object, &links).await?;
+    let no_storages = state.storage.ensure(context, &mut object, &connections).await?;
     let name = cluster_name.unwrap_or_default();
     let machines = context.proxmox_machines.of_cluster(object.namespace_name(), &name);
-    if let (Ok(sites), false) = (links.sites(), object.is_deleting()) {
-        tracker.images.advance(context, &mut object, &machines, &sites).await?;
+    if let (Ok(sites), false) = (connections.sites(), object.is_deleting()) {
+        state.images.advance(context, &mut object, &machines, &sites).await?;
     }
-    let examined = checks::run(context, &object, machines, &links).await;
+    let examined = checks::run(context, &object, machines, &connections).await;
 
     let version = match object.is_deleting() {
-        true => Err(in_the_way.unwrap_or(Finding::new(
+        true => Err(in_the_way.unwrap_or(ConditionDetail::new(
             Reason::Deleting,
             "waiting for its ProxmoxMachines and abandoned VMs to go",
         ))),
-        false => links.version(),
+        false => connections.version(),
     };
     let mut identities = Vec::new();
-    for site in links.sites().unwrap_or_default() {
+    for site in connections.sites().unwrap_or_default() {
         identities.extend(site.identity().await);
     }
     let orphans = context.orphans.outcome(&identities, object.namespace_name());
-    let findings = Findings {
+    let details = CheckResults {
         orphans: orphans.filter(|_| !identities.is_empty()),
         checks: checks::combine(&examined).map(|checks| [no_storages, checks].concat()),
         domains: domains::publish(&object, &examined),
-        nodes: tracker.nodes.outcome(),
+        nodes: state.nodes.outcome(),
         version,
         abandoned,
         endpoint,
     };
-    let healthy = status::report(context, &object, Some(findings)).await?;
+    let healthy = status::report(context, &object, Some(details)).await?;
     // Clusters on one site are checked at the same moment, and so share its answers.
     let period = if healthy { RECHECK_HEALTHY } else { RECHECK_FAULTY };
     let recheck =
@@ -141,7 +143,7 @@ async fn release(context: &Context, object: &ProxmoxCluster) -> kube::Result<Act
         return Ok(Action::requeue(Duration::from_secs(1)));
     }
     let targets = credentials::targets(object);
-    ipam::release(context, object, endpoint::wish(object).as_slice()).await?;
+    ipam::release(context, object, endpoint::address_request(object).as_slice()).await?;
     credentials::release(context, object, &targets).await?;
     for target in &targets {
         credentials::release_one(context, object, target).await?;

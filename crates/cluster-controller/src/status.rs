@@ -5,45 +5,52 @@ use capve_api::{
     capi::Initialization,
     conditions::{ConditionType, Reason},
 };
-use capve_controller::{Conditions, Context, Finding};
+use capve_controller::{ConditionDetail, Conditions, Context};
 use capve_preflight::Check;
 use capve_proxmox::Version;
 
 use crate::{checks::CONDITIONS, domains::Published, endpoint::Endpoint, nodes};
 
-pub struct Findings {
+pub struct CheckResults {
     /// What Proxmox answered, or why it was not reached.
-    pub version: Result<Version, Finding>,
-    pub checks: Result<Vec<Check>, Finding>,
-    pub abandoned: Option<Finding>,
+    pub version: Result<Version, ConditionDetail>,
+    pub checks: Result<Vec<Check>, ConditionDetail>,
+    pub abandoned: Option<ConditionDetail>,
     /// `None` until its sites have been swept.
-    pub orphans: Option<Result<(), Finding>>,
+    pub orphans: Option<Result<(), ConditionDetail>>,
     pub endpoint: Endpoint,
     pub domains: Option<Published>,
     /// `None` while the Nodes have not been looked at.
-    pub nodes: Option<Result<(), Finding>>,
+    pub nodes: Option<Result<(), ConditionDetail>>,
 }
 
 /// Writes the status if it has changed; with no findings, the object is paused. Returns whether nothing is wrong.
 pub async fn report(
     context: &Context,
     object: &ProxmoxCluster,
-    findings: Option<Findings>,
+    details: Option<CheckResults>,
 ) -> kube::Result<bool> {
     let mut status = object.status.clone().unwrap_or_default();
     let mut conditions = Conditions::new(status.conditions.take(), object.metadata.generation);
-    conditions.set_paused(findings.is_none());
+    conditions.set_paused(details.is_none());
     let mut others = Vec::new();
-    if let Some(Findings { mut version, checks, abandoned, orphans, endpoint, domains, nodes }) =
-        findings
+    if let Some(CheckResults {
+        mut version,
+        checks,
+        abandoned,
+        orphans,
+        endpoint,
+        domains,
+        nodes,
+    }) = details
     {
         match &domains {
-            Some(Published { list, finding }) => {
+            Some(Published { list, detail }) => {
                 // Cluster API makes the first machine as soon as the cluster is provisioned.
-                if let (true, Some(finding)) = (list.is_empty(), finding) {
-                    version = version.and(Err(finding.clone()));
+                if let (true, Some(detail)) = (list.is_empty(), detail) {
+                    version = version.and(Err(detail.clone()));
                 }
-                others.push((ConditionType::FailureDomainsAvailable, finding.clone()));
+                others.push((ConditionType::FailureDomainsAvailable, detail.clone()));
             }
             None => conditions.remove(ConditionType::FailureDomainsAvailable),
         }
@@ -65,8 +72,8 @@ pub async fn report(
         match endpoint {
             Endpoint::NotFromPool => conditions.remove(ConditionType::EndpointHeld),
             // Cluster API makes no machine before there is an endpoint, so there is nothing to remediate.
-            Endpoint::Awaited(finding) => version = version.and(Err(finding)),
-            Endpoint::InUse(finding) => others.push((ConditionType::EndpointHeld, finding)),
+            Endpoint::Awaited(detail) => version = version.and(Err(detail)),
+            Endpoint::InUse(detail) => others.push((ConditionType::EndpointHeld, detail)),
         }
         match version {
             // A false `Ready` suspends remediation, so a site that answers is ready whatever else is wrong.
@@ -77,42 +84,42 @@ pub async fn report(
                 conditions.set_true(ConditionType::Ready, Reason::Connected);
                 others.extend(judge(&mut conditions, checks));
             }
-            Err(finding) => others.push((ConditionType::Ready, Some(finding))),
+            Err(detail) => others.push((ConditionType::Ready, Some(detail))),
         }
     }
     // A cluster may be full or have orphans for months, and the Nodes' labeller wakes us itself.
     let calm =
         [ConditionType::CapacityAvailable, ConditionType::NodesLabeled, ConditionType::NoOrphans];
-    let healthy = others.iter().all(|(kind, finding)| finding.is_none() || calm.contains(kind));
-    others.retain(|(kind, finding)| conditions.set_unless(*kind, finding.as_ref()));
+    let healthy = others.iter().all(|(kind, detail)| detail.is_none() || calm.contains(kind));
+    others.retain(|(kind, detail)| conditions.set_unless(*kind, detail.as_ref()));
     status.conditions = conditions.into_list();
 
-    let news = others.into_iter().filter_map(|(_, finding)| finding);
-    context.report(object, &object.status, &status, news.collect()).await?;
+    let changed = others.into_iter().filter_map(|(_, detail)| detail);
+    context.report(object, &object.status, &status, changed.collect()).await?;
     Ok(healthy)
 }
 
 /// The finding for each condition that was checked. The others become unknown.
 fn judge(
     conditions: &mut Conditions,
-    checks: Result<Vec<Check>, Finding>,
-) -> Vec<(ConditionType, Option<Finding>)> {
-    let mut findings = Vec::new();
+    checks: Result<Vec<Check>, ConditionDetail>,
+) -> Vec<(ConditionType, Option<ConditionDetail>)> {
+    let mut details = Vec::new();
     for (kind, topics, status) in CONDITIONS {
         let own: Vec<_> =
             checks.iter().flatten().filter(|check| topics.contains(&check.topic)).collect();
         match (&checks, own.is_empty()) {
-            (Err(finding), _) if kind == ConditionType::Schedulable => {
-                findings.push((kind, Some(finding.clone())));
+            (Err(detail), _) if kind == ConditionType::Schedulable => {
+                details.push((kind, Some(detail.clone())));
             }
             (_, true) => {
                 conditions.set_unknown(
                     kind,
-                    &Finding::new(Reason::NotChecked, "see the other conditions"),
+                    &ConditionDetail::new(Reason::NotChecked, "see the other conditions"),
                 );
             }
-            (_, false) => findings.push((kind, Check::finding(own, status))),
+            (_, false) => details.push((kind, Check::condition_detail(own, status))),
         }
     }
-    findings
+    details
 }

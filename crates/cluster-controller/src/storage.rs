@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use capve_api::{ProxmoxCluster, conditions::Reason, keys};
-use capve_controller::{Context, Domain, Finding, Object, connection, site_spec};
+use capve_controller::{
+    ConditionDetail, Context, Object, ResolvedFailureDomain, connection, site_spec,
+};
 use capve_preflight::{Check, Topic};
 use capve_proxmox::{Error, Fingerprint, StorageId};
 use capve_site::{IN_FLIGHT, Site};
@@ -12,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::links::Links;
+use crate::connections::DomainConnections;
 
 /// Each attempt writes to the cluster, and that would bring the next at once.
 const PAUSE: Duration = Duration::from_secs(30);
@@ -23,7 +25,7 @@ const LINGERING: Duration = Duration::from_secs(60);
 /// A storage that Proxmox was asked to make. A list of these is stored as JSON in an annotation,
 /// and every later release must be able to read it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Made {
+struct CreatedStorage {
     site: Fingerprint,
     name: StorageId,
     path: String,
@@ -31,14 +33,14 @@ struct Made {
     asked: u64,
 }
 
-impl Made {
+impl CreatedStorage {
     fn is_same(&self, other: &Self) -> bool {
         *self == Self { asked: self.asked, ..other.clone() }
     }
 }
 
 /// A record that cannot be read proves nothing, and so removes nothing.
-fn records(cluster: &ProxmoxCluster) -> Vec<Made> {
+fn records(cluster: &ProxmoxCluster) -> Vec<CreatedStorage> {
     let stored = cluster.annotations().get(keys::MADE_STORAGES);
     stored.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
 }
@@ -50,7 +52,7 @@ pub fn has_records(cluster: &ProxmoxCluster) -> bool {
 async fn store(
     context: &Context,
     cluster: &mut ProxmoxCluster,
-    records: &[Made],
+    records: &[CreatedStorage],
 ) -> kube::Result<()> {
     let value = (!records.is_empty()).then(|| json!(records).to_string());
     capve_controller::records::write(&context.client, cluster, &[(keys::MADE_STORAGES, value)])
@@ -59,20 +61,20 @@ async fn store(
 
 /// Remembers one cluster's last failures to make its storages.
 #[derive(Default)]
-pub struct Maker(Vec<(Made, Instant, Check)>);
+pub struct StorageCreator(Vec<(CreatedStorage, Instant, Check)>);
 
-impl Maker {
+impl StorageCreator {
     /// Returns the failures, where Proxmox refuses. The checks report whatever keeps it from being asked.
     pub async fn ensure(
         &mut self,
         context: &Context,
         cluster: &mut ProxmoxCluster,
-        links: &Links,
+        connections: &DomainConnections,
     ) -> kube::Result<Vec<Check>> {
         self.0.retain(|(_, since, _)| since.elapsed() < PAUSE);
-        for link in links.iter() {
-            if let Some(site) = link.site().filter(|_| !cluster.is_deleting())
-                && let Some(wanted) = missing(context, &link.domain, site).await
+        for connected in connections.iter() {
+            if let Some(site) = connected.site().filter(|_| !cluster.is_deleting())
+                && let Some(wanted) = missing(context, &connected.domain, site).await
                 && !self.0.iter().any(|(failed, ..)| failed.is_same(&wanted))
                 && let Err(error) = make(context, cluster, site, &wanted).await?
             {
@@ -88,12 +90,16 @@ impl Maker {
 }
 
 /// The storage to make, if the domain needs one that is absent and that it may make.
-async fn missing(context: &Context, domain: &Domain, site: &Site) -> Option<Made> {
+async fn missing(
+    context: &Context,
+    domain: &ResolvedFailureDomain,
+    site: &Site,
+) -> Option<CreatedStorage> {
     let (name, path) = site_spec::snippet_storage(&domain.site).ok()??;
     let is_due =
         site.may_make_storages().await.ok()? && site.storage_config(&name).await.ok()?.is_none();
     let identity = if is_due { site.identity().await.ok()? } else { return None };
-    Some(Made { site: identity, name, path, asked: context.sites.now() })
+    Some(CreatedStorage { site: identity, name, path, asked: context.sites.now() })
 }
 
 /// Records the storage first, so that it is known to be ours whatever happens next.
@@ -101,10 +107,10 @@ async fn make(
     context: &Context,
     cluster: &mut ProxmoxCluster,
     site: &Site,
-    wanted: &Made,
+    wanted: &CreatedStorage,
 ) -> kube::Result<Result<(), Error>> {
     let before = records(cluster);
-    let is_other = |made: &&Made| !made.is_same(wanted);
+    let is_other = |created: &&CreatedStorage| !created.is_same(wanted);
     let after = Vec::from_iter(before.iter().filter(is_other).chain([wanted]).cloned());
     store(context, cluster, &after).await?;
     let result = site.make_snippet_storage(&wanted.name, &wanted.path).await;
@@ -116,35 +122,35 @@ async fn make(
 }
 
 /// Removes, or knowingly leaves, each storage that the cluster has made. Returns why it cannot yet.
-/// `hindered_since` is the caller's to keep between passes.
+/// `blocked_since` is the caller's to keep between reconciles.
 pub async fn remove_all(
     context: &Context,
     cluster: &mut ProxmoxCluster,
-    links: &Links,
-    hindered_since: &mut Option<Instant>,
-) -> kube::Result<Option<Finding>> {
+    connections: &DomainConnections,
+    blocked_since: &mut Option<Instant>,
+) -> kube::Result<Option<ConditionDetail>> {
     let mut left = records(cluster);
-    while let Some(made) = left.pop() {
-        match remove(context, cluster, links, &made).await {
+    while let Some(created) = left.pop() {
+        match remove(context, cluster, connections, &created).await {
             Ok(Ok(())) => {}
             Ok(Err(why))
-                if hindered_since.get_or_insert_with(Instant::now).elapsed() < LINGERING =>
+                if blocked_since.get_or_insert_with(Instant::now).elapsed() < LINGERING =>
             {
-                let text = format!("storage {} is about to be left, as {why}", made.name);
-                return Ok(Some(Finding::new(Reason::Deleting, text)));
+                let text = format!("storage {} is about to be left, as {why}", created.name);
+                return Ok(Some(ConditionDetail::new(Reason::Deleting, text)));
             }
             Ok(Err(why)) => {
-                let name = &made.name;
+                let name = &created.name;
                 let text =
                     format!("storage {name} stays, as {why}; `pvesm remove {name}` removes it");
-                context.warn(cluster, &Finding::new(Reason::StorageLeftBehind, text)).await;
+                context.warn(cluster, &ConditionDetail::new(Reason::StorageLeftBehind, text)).await;
             }
-            Err(Finding { reason, message }) => {
-                let (name, key) = (&made.name, keys::MADE_STORAGES);
+            Err(ConditionDetail { reason, message }) => {
+                let (name, key) = (&created.name, keys::MADE_STORAGES);
                 let text = format!(
                     "cannot remove storage {name} yet: {message}. To leave it, remove the annotation {key}"
                 );
-                return Ok(Some(Finding::new(reason, text)));
+                return Ok(Some(ConditionDetail::new(reason, text)));
             }
         }
         store(context, cluster, &left).await?;
@@ -156,63 +162,72 @@ pub async fn remove_all(
 async fn remove(
     context: &Context,
     cluster: &ProxmoxCluster,
-    links: &Links,
-    made: &Made,
-) -> Result<Result<(), String>, Finding> {
-    let judge = |error: Error| Finding::from(&error);
-    let Some(site) = site_of(links, made).await? else {
+    connections: &DomainConnections,
+    created: &CreatedStorage,
+) -> Result<Result<(), String>, ConditionDetail> {
+    let judge = |error: Error| ConditionDetail::from(&error);
+    let Some(site) = site_of(connections, created).await? else {
         return Ok(Err("the endpoint now leads to another Proxmox cluster".to_owned()));
     };
-    let config = match site.storage_config(&made.name).await {
+    let config = match site.storage_config(&created.name).await {
         // Removing a storage takes the rights on it along.
         Err(denied @ Error::Forbidden(_)) => return Ok(Err(denied.to_string())),
         config => config.map_err(judge)?,
     };
     let Some(config) = config else {
-        let may_still_land = context.sites.now().abs_diff(made.asked) < IN_FLIGHT.as_secs();
-        let waiting =
-            Finding::new(Reason::WaitingForProxmox, "the request for it could still arrive");
+        let may_still_land = context.sites.now().abs_diff(created.asked) < IN_FLIGHT.as_secs();
+        let waiting = ConditionDetail::new(
+            Reason::WaitingForProxmox,
+            "the request for it could still arrive",
+        );
         return if may_still_land { Err(waiting) } else { Ok(Ok(())) };
     };
-    if let Some(other) = other_user(context, cluster, made).await {
+    if let Some(other) = other_user(context, cluster, created).await {
         return Ok(Err(format!("ProxmoxCluster {other} names it too")));
     }
-    if !config.is_only_for_snippets_at(&made.path) {
+    if !config.is_only_for_snippets_at(&created.path) {
         return Ok(Err("it has been changed".to_owned()));
     }
-    match site.remove_empty_storage(&made.name).await {
+    match site.remove_empty_storage(&created.name).await {
         Err(denied @ Error::Forbidden(_)) => Ok(Err(denied.to_string())),
         removed => removed.map_err(judge),
     }
 }
 
 /// `None` if every endpoint leads to another Proxmox cluster than the storage's.
-async fn site_of<'a>(links: &'a Links, made: &Made) -> Result<Option<&'a Site>, Finding> {
-    let mut doubt = None;
-    for link in links.iter() {
-        match &link.answer {
+async fn site_of<'a>(
+    connections: &'a DomainConnections,
+    created: &CreatedStorage,
+) -> Result<Option<&'a Site>, ConditionDetail> {
+    let mut unreachable = None;
+    for connected in connections.iter() {
+        match &connected.answer {
             Ok((site, _)) => match site.identity().await {
-                Ok(identity) if identity == made.site => return Ok(Some(site)),
+                Ok(identity) if identity == created.site => return Ok(Some(site)),
                 Ok(_) => {}
-                Err(error) => doubt = Some(Finding::from(&error)),
+                Err(error) => unreachable = Some(ConditionDetail::from(&error)),
             },
-            Err(finding) => doubt = Some(finding.clone()),
+            Err(detail) => unreachable = Some(detail.clone()),
         }
     }
-    doubt.map_or(Ok(None), Err)
+    unreachable.map_or(Ok(None), Err)
 }
 
 /// Another cluster that names the storage, and cannot be shown to be on another Proxmox.
-async fn other_user(context: &Context, cluster: &ProxmoxCluster, made: &Made) -> Option<String> {
+async fn other_user(
+    context: &Context,
+    cluster: &ProxmoxCluster,
+    created: &CreatedStorage,
+) -> Option<String> {
     for other in context.proxmox_clusters.store.state_filter(|other| other.uid() != cluster.uid()) {
-        for Domain { site: spec, .. } in Domain::all(&other) {
+        for ResolvedFailureDomain { site: spec, .. } in ResolvedFailureDomain::all(&other) {
             let named = site_spec::snippet_storage(&spec).ok().flatten();
             let identity = async {
                 let site = connection::connect(context, other.namespace_name(), &spec).await;
                 site.ok()?.identity().await.ok()
             };
-            if named.is_some_and(|(name, _)| name == made.name)
-                && identity.await.is_none_or(|identity| identity == made.site)
+            if named.is_some_and(|(name, _)| name == created.name)
+                && identity.await.is_none_or(|identity| identity == created.site)
             {
                 return Some(other.name_any());
             }
@@ -230,6 +245,9 @@ mod tests {
     fn format_1_opens_whole() {
         let stored =
             json!([{"site": (["01"; 32].join(":")), "name": "a1", "path": "/a", "asked": 5}]);
-        assert_eq!(json!(serde_json::from_value::<Vec<Made>>(stored.clone()).unwrap()), stored);
+        assert_eq!(
+            json!(serde_json::from_value::<Vec<CreatedStorage>>(stored.clone()).unwrap()),
+            stored
+        );
     }
 }

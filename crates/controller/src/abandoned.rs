@@ -14,11 +14,11 @@ use serde_json::json;
 use serde_with::{DisplayFromStr, serde_as};
 
 use crate::{
-    Context, Finding, Object, claim,
+    ConditionDetail, Context, Object, claim,
     records::{self, RecordOwner},
 };
 
-/// Longer than any pass that began before a record was written.
+/// Longer than any reconcile that began before a record was written.
 const HAND_OVER: Duration = Duration::from_secs(30);
 
 /// Stored as JSON. Every later release must be able to read it; the claim in it names the format.
@@ -114,12 +114,12 @@ impl Abandoned {
     }
 }
 
-pub fn read(record_owner: &impl RecordOwner) -> Vec<Result<Abandoned, Finding>> {
+pub fn read(record_owner: &impl RecordOwner) -> Vec<Result<Abandoned, ConditionDetail>> {
     let all = records::of(record_owner);
     let records = all.iter().filter(|(key, _)| key.starts_with(keys::ABANDONED_PREFIX));
     let parsed = records.map(|(key, json)| {
         let record = serde_json::from_str::<Abandoned>(json).ok().filter(|record| record.key() == *key);
-        record.ok_or_else(|| Finding::invalid(&format!("annotation {key}"), "it is damaged or from a newer CAPVE; restore it, or destroy the VM by hand and remove it"))
+        record.ok_or_else(|| ConditionDetail::invalid(&format!("annotation {key}"), "it is damaged or from a newer CAPVE; restore it, or destroy the VM by hand and remove it"))
     });
     parsed.collect()
 }
@@ -136,7 +136,7 @@ pub fn forget(context: &Context, record_owner: &impl RecordOwner) {
     set_held(context, claim::owner(record_owner), &[]);
 }
 
-/// Holds the addresses of `record` from before its owner goes until every pass over
+/// Holds the addresses of `record` from before its owner goes until every reconcile of
 /// `record_owner` has seen it.
 pub fn hold_at_once(context: &Arc<Context>, record_owner: &impl RecordOwner, record: &Abandoned) {
     let (context, owner) = (context.clone(), record.claim.owner.clone());

@@ -11,7 +11,7 @@ use kube::ResourceExt;
 use serde_json::json;
 use uuid::Uuid;
 
-use crate::{Context, Finding, Object, objects::is_outdated};
+use crate::{ConditionDetail, Context, Object, objects::is_outdated};
 
 /// A kind of object that owns a VM.
 pub trait OwnerKind: Object {
@@ -95,14 +95,14 @@ fn in_status(object: &impl OwnerKind) -> Option<Claim> {
 }
 
 /// The newer of the object's two copies. A claim counts only on the object that made it.
-pub fn stored(object: &impl OwnerKind) -> Result<Option<Claim>, Finding> {
+pub fn stored(object: &impl OwnerKind) -> Result<Option<Claim>, ConditionDetail> {
     let parsed = object.annotations().get(keys::CLAIM).map(|json| json.parse::<Claim>());
     let copy = in_status(object);
     let annotated = match parsed.transpose() {
         Ok(claim) => claim.filter(|it| it.owner == owner(object) && object.agrees_with(it)),
         Err(ClaimError::Damaged(_)) if copy.is_some() => None,
         Err(problem) => {
-            return Err(Finding::invalid(&format!("annotation {}", keys::CLAIM), problem));
+            return Err(ConditionDetail::invalid(&format!("annotation {}", keys::CLAIM), problem));
         }
     };
     // A manifest can bring any annotation along, but only the controller writes the status.
@@ -119,9 +119,9 @@ pub fn uuid(object: &impl OwnerKind) -> Option<Uuid> {
     stored(object).ok().flatten().map(|claim| claim.uuid).or(object.uuid_in_spec())
 }
 
-pub fn of_machine(machine: &ProxmoxMachine) -> Result<Binding, Finding> {
+pub fn of_machine(machine: &ProxmoxMachine) -> Result<Binding, ConditionDetail> {
     let uuid = machine.spec.provider_id.as_deref().map(uuid_of_provider_id).transpose();
-    let uuid = uuid.map_err(|problem| Finding::invalid("spec.providerID", problem))?;
+    let uuid = uuid.map_err(|problem| ConditionDetail::invalid("spec.providerID", problem))?;
     Ok(match (stored(machine)?, uuid) {
         (Some(claim), _) => Binding::Claim(claim.into()),
         (None, Some(uuid)) => Binding::Uuid(uuid),
@@ -130,7 +130,7 @@ pub fn of_machine(machine: &ProxmoxMachine) -> Result<Binding, Finding> {
 }
 
 /// What the user wants done about a VM that is not proven to be the object's.
-pub fn existing_vm(object: &impl Object) -> Result<ExistingVm, Finding> {
+pub fn existing_vm(object: &impl Object) -> Result<ExistingVm, ConditionDetail> {
     let Some(value) = object.annotations().get(keys::EXISTING_VM) else {
         return Ok(ExistingVm::Wait);
     };
@@ -138,7 +138,7 @@ pub fn existing_vm(object: &impl Object) -> Result<ExistingVm, Finding> {
         "takeover" => Ok(ExistingVm::TakeOver),
         "ignore" => Ok(ExistingVm::Ignore),
         _ if value.is_empty() || object.is_deleting() => Ok(ExistingVm::Wait),
-        _ => Err(Finding::invalid(
+        _ => Err(ConditionDetail::invalid(
             &format!("annotation {}", keys::EXISTING_VM),
             "it must be take-over or ignore",
         )),
@@ -151,7 +151,7 @@ pub fn desired(
     object: &impl Object,
     binding: Binding,
     goal: Goal,
-) -> Result<Desired, Finding> {
+) -> Result<Desired, ConditionDetail> {
     let uid = object.uid().unwrap_or_default();
     let want = Desired::new(owner(object), uid, &context.scope.installation, binding, goal);
     Ok(Desired { existing_vm: existing_vm(object)?, ..want })
@@ -172,7 +172,7 @@ pub async fn finish_take_over<K: Object>(
 }
 
 /// Puts back the finalizer and either copy of the claim, and brings an older claim up to date.
-/// Every pass begins with this, whatever else is wrong with the object.
+/// Every reconcile begins with this, whatever else is wrong with the object.
 pub async fn restore<K: OwnerKind>(context: &Context, object: &mut K) -> kube::Result<()> {
     let mut claim = match stored(object) {
         Ok(Some(claim)) => claim,
@@ -247,8 +247,9 @@ pub fn for_status(object: &impl OwnerKind) -> Option<String> {
 pub fn owner_error(error: kube::Error) -> OwnerError {
     match is_outdated(&error) {
         true => OwnerError::Conflict,
-        false => {
-            OwnerError::Failed(format!("cannot record the claim: {}", Finding::from(error).message))
-        }
+        false => OwnerError::Failed(format!(
+            "cannot record the claim: {}",
+            ConditionDetail::from(error).message
+        )),
     }
 }

@@ -13,7 +13,7 @@ use kube::{Api, Client, Resource};
 use tokio::sync::Mutex;
 
 use crate::{
-    Context, Finding,
+    ConditionDetail, Context,
     abandoned::{self, Abandoned},
     claim::{self, OwnerKind},
     events, ipam,
@@ -62,7 +62,7 @@ impl Cleanup {
         context: &Context,
         object: &mut impl RecordOwner,
         site_of: impl Fn(&Claim) -> Option<(Arc<Site>, Concurrency)>,
-    ) -> kube::Result<(Option<Finding>, Option<Duration>)> {
+    ) -> kube::Result<(Option<ConditionDetail>, Option<Duration>)> {
         let (mut records, mut left) = (Vec::new(), Vec::new());
         for record in abandoned::read(object) {
             let record = match record {
@@ -91,7 +91,7 @@ impl Cleanup {
 
         let (announcer, mut earlier) = (object.clone(), std::mem::take(&mut self.drivers));
         let shared = Mutex::new(&mut *object);
-        let passes = records.into_iter().map(|record| {
+        let reconciles = records.into_iter().map(|record| {
             let mut driver =
                 earlier.remove(&record.key()).unwrap_or_else(|| Driver::new(self.wake.clone()));
             let goal = Goal::Delete(record.teardown(&announcer));
@@ -108,7 +108,7 @@ impl Cleanup {
         });
 
         let (mut released, mut retry_after) = (Vec::new(), None);
-        for (vm_owner, driver, report) in join_all(passes).await {
+        for (vm_owner, driver, report) in join_all(reconciles).await {
             self.drivers.insert(vm_owner.record.key(), driver);
             if let Some(report) = &report {
                 events::announce(context, &announcer, report).await;
@@ -119,8 +119,8 @@ impl Cleanup {
                 progress => {
                     let why = progress
                         .as_ref()
-                        .and_then(Finding::of)
-                        .map_or("it is being destroyed".to_owned(), |finding| finding.message);
+                        .and_then(ConditionDetail::of)
+                        .map_or("it is being destroyed".to_owned(), |detail| detail.message);
                     left.push(describe(&vm_owner.record, &why));
                 }
             }
@@ -129,7 +129,10 @@ impl Cleanup {
             vm_owner.store(false).await?;
         }
         let message = format!("{}. Removing an annotation gives its VM up", left.join(". "));
-        Ok(((!left.is_empty()).then(|| Finding::new(Reason::VMAbandoned, message)), retry_after))
+        Ok((
+            (!left.is_empty()).then(|| ConditionDetail::new(Reason::VMAbandoned, message)),
+            retry_after,
+        ))
     }
 }
 
@@ -141,7 +144,7 @@ fn describe(record: &Abandoned, state: &str) -> String {
 /// What has become of the object that abandoned a VM.
 enum OwnerState {
     Gone,
-    /// It still has our finalizer, so its own passes deal with the VM.
+    /// It still has our finalizer, so its own reconciles deal with the VM.
     Deleting,
     /// An object of its name has a claim that cannot be read, and may be for this VM.
     Unknown,

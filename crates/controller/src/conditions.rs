@@ -3,7 +3,7 @@
 use capve_api::conditions::{ConditionType, Reason};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
-use crate::Finding;
+use crate::ConditionDetail;
 
 pub struct Conditions {
     list: Vec<Condition>,
@@ -26,22 +26,22 @@ impl Conditions {
     }
 
     pub fn set_true(&mut self, kind: ConditionType, reason: Reason) {
-        self.set(kind, "True", &Finding::new(reason, ""));
+        self.set(kind, "True", &ConditionDetail::new(reason, ""));
     }
 
     /// Returns whether the finding is news.
-    pub fn set_false(&mut self, kind: ConditionType, finding: &Finding) -> bool {
-        self.set(kind, "False", finding)
+    pub fn set_false(&mut self, kind: ConditionType, detail: &ConditionDetail) -> bool {
+        self.set(kind, "False", detail)
     }
 
-    pub fn set_unknown(&mut self, kind: ConditionType, finding: &Finding) {
-        self.set(kind, "Unknown", finding);
+    pub fn set_unknown(&mut self, kind: ConditionType, detail: &ConditionDetail) {
+        self.set(kind, "Unknown", detail);
     }
 
     /// True with no finding. Returns whether there is one, and it is news.
-    pub fn set_unless(&mut self, kind: ConditionType, finding: Option<&Finding>) -> bool {
-        match finding {
-            Some(finding) => self.set_false(kind, finding),
+    pub fn set_unless(&mut self, kind: ConditionType, detail: Option<&ConditionDetail>) -> bool {
+        match detail {
+            Some(detail) => self.set_false(kind, detail),
             None => {
                 self.set_true(kind, Reason::AsExpected);
                 false
@@ -56,15 +56,15 @@ impl Conditions {
     pub fn set_paused(&mut self, paused: bool) {
         let (status, reason) =
             if paused { ("True", Reason::Paused) } else { ("False", Reason::NotPaused) };
-        self.set(ConditionType::Paused, status, &Finding::new(reason, ""));
+        self.set(ConditionType::Paused, status, &ConditionDetail::new(reason, ""));
     }
 
-    fn set(&mut self, kind: ConditionType, status: &str, finding: &Finding) -> bool {
+    fn set(&mut self, kind: ConditionType, status: &str, detail: &ConditionDetail) -> bool {
         let mut condition = Condition {
             type_: kind.to_string(),
             status: status.to_owned(),
-            reason: finding.reason.to_string(),
-            message: finding.message.clone(),
+            reason: detail.reason.to_string(),
+            message: detail.message.clone(),
             observed_generation: self.generation,
             last_transition_time: Self::now(),
         };
@@ -76,9 +76,10 @@ impl Conditions {
         if current.status == status {
             condition.last_transition_time = current.last_transition_time.clone();
         }
-        let news = (&current.reason, &current.message) != (&condition.reason, &condition.message);
+        let changed =
+            (&current.reason, &current.message) != (&condition.reason, &condition.message);
         *current = condition;
-        news
+        changed
     }
 
     pub fn into_list(self) -> Option<Vec<Condition>> {
@@ -93,14 +94,15 @@ mod tests {
     #[test]
     fn the_transition_time_moves_only_with_the_status() {
         let mut conditions = Conditions::new(None, Some(1));
-        let waiting = Finding::new(Reason::Provisioning, "a");
+        let waiting = ConditionDetail::new(Reason::Provisioning, "a");
         assert!(conditions.set_false(ConditionType::Ready, &waiting));
         let long_ago = Time(jiff::Timestamp::UNIX_EPOCH);
         conditions.list[0].last_transition_time = long_ago.clone();
 
         assert!(!conditions.set_false(ConditionType::Ready, &waiting));
         assert!(
-            conditions.set_false(ConditionType::Ready, &Finding::new(Reason::Provisioning, "b"))
+            conditions
+                .set_false(ConditionType::Ready, &ConditionDetail::new(Reason::Provisioning, "b"))
         );
         assert_eq!(conditions.list[0].last_transition_time, long_ago);
         conditions.set_true(ConditionType::Ready, Reason::VMRunning);

@@ -12,7 +12,7 @@ use capve_sftp::{Access, Proof};
 use capve_site::{Connection, Site, Ssh};
 use k8s_openapi::api::core::v1::Secret;
 
-use crate::{Context, Finding, credentials};
+use crate::{ConditionDetail, Context, credentials};
 
 const SSH_PORT: u16 = 22;
 
@@ -21,7 +21,7 @@ pub async fn connect(
     context: &Context,
     namespace: &str,
     spec: &SiteSpec,
-) -> Result<Arc<Site>, Finding> {
+) -> Result<Arc<Site>, ConditionDetail> {
     let secret = credentials::find(context, namespace, &spec.server_ref.secret_ref).await?;
     let (first, fallbacks) = connect_each(context, spec, &secret)?;
     Ok(first.or_fallback(fallbacks))
@@ -32,12 +32,12 @@ pub fn connect_each(
     context: &Context,
     spec: &SiteSpec,
     secret: &Secret,
-) -> Result<(Arc<Site>, Vec<Arc<Site>>), Finding> {
+) -> Result<(Arc<Site>, Vec<Arc<Site>>), ConditionDetail> {
     let source = format!("Secret {}", spec.server_ref.secret_ref.name);
     let (first, fallbacks) = connections(&spec.server_ref, secret, &source)?;
     let open = |connection| {
         context.sites.connect(connection).map_err(|problem| {
-            Finding::new(
+            ConditionDetail::new(
                 Reason::InvalidCredentials,
                 format_args!("{} in {source}: {problem}", keys::CA),
             )
@@ -51,20 +51,21 @@ pub fn connections(
     server: &ServerRef,
     secret: &Secret,
     source: &str,
-) -> Result<(Connection, Vec<Connection>), Finding> {
+) -> Result<(Connection, Vec<Connection>), ConditionDetail> {
     let tls = server.tls.clone().unwrap_or_default();
     let fingerprints = tls.fingerprints.iter().flatten().map(|fingerprint| fingerprint.parse());
     let trust = Trust {
         ca_pem: value(secret, keys::CA).map(String::from),
         fingerprints: fingerprints
             .collect::<Result<_, _>>()
-            .map_err(|problem| Finding::invalid("serverRef.tls", problem))?,
+            .map_err(|problem| ConditionDetail::invalid("serverRef.tls", problem))?,
         skip_verification: tls.insecure_skip_verify.unwrap_or(false),
     };
     let credentials = login(secret, source)?;
     let open = |field, endpoint: &str| {
-        let endpoint = endpoint.parse().map_err(|problem| Finding::invalid(field, problem))?;
-        Ok::<_, Finding>(Connection {
+        let endpoint =
+            endpoint.parse().map_err(|problem| ConditionDetail::invalid(field, problem))?;
+        Ok::<_, ConditionDetail>(Connection {
             endpoint,
             trust: trust.clone(),
             credentials: credentials.clone(),
@@ -95,7 +96,7 @@ fn value<'a>(secret: &'a Secret, key: &str) -> Option<&'a str> {
 }
 
 /// With both a token and a password, the token is used: it is the lesser power.
-fn login(secret: &Secret, source: &str) -> Result<Credentials, Finding> {
+fn login(secret: &Secret, source: &str) -> Result<Credentials, ConditionDetail> {
     let pair = |id, key| value(secret, id).zip(value(secret, key));
     let [id, key] =
         [keys::TOKEN_ID, keys::TOKEN_SECRET].map(|key| value(secret, key).unwrap_or_default());
@@ -117,7 +118,7 @@ fn login(secret: &Secret, source: &str) -> Result<Credentials, Finding> {
         )),
     };
     credentials.map_err(|problem| {
-        Finding::new(Reason::InvalidCredentials, format_args!("{source}: {problem}"))
+        ConditionDetail::new(Reason::InvalidCredentials, format_args!("{source}: {problem}"))
     })
 }
 

@@ -20,13 +20,13 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use crate::{
-    Cache, Domain, Finding, Object,
+    Cache, ConditionDetail, Object, ResolvedFailureDomain,
     cache::Fill,
     fields::given,
     orphans::Orphans,
     owner_name,
     retry::Failures,
-    translate::{self, Surroundings},
+    translate::{self, SpecContext},
 };
 
 /// The API server refuses an event whose note is longer.
@@ -152,19 +152,19 @@ impl Context {
         &self,
         machine: &ProxmoxMachine,
         cluster: &ProxmoxCluster,
-        domain: &Domain,
+        domain: &ResolvedFailureDomain,
         seed_digest: u64,
-    ) -> Result<Blueprint, Finding> {
+    ) -> Result<Blueprint, ConditionDetail> {
         let (instance_type, version) =
             (self.instance_type(machine), self.kubernetes_version(machine));
-        let around = Surroundings {
+        let spec_context = SpecContext {
             instance_type: instance_type.as_deref(),
             kubernetes_version: version.as_deref(),
             installation: self.installation(cluster),
             now: self.sites.now(),
             seed_digest,
         };
-        translate::blueprint(machine, domain, around)
+        translate::blueprint(machine, domain, spec_context)
     }
 
     pub fn footprint(&self, machine: &ProxmoxMachine) -> Footprint {
@@ -173,18 +173,18 @@ impl Context {
         translate::footprint(machine, instance_type.as_deref(), is_outdated.unwrap_or(false))
     }
 
-    /// Writes the status if it has changed, and then warns of the faults among `news`.
+    /// Writes the status if it has changed, and then warns of the faults among `changed`.
     pub async fn report<S: PartialEq + Serialize>(
         &self,
         object: &impl Object,
         old: &Option<S>,
         new: &S,
-        news: Vec<Finding>,
+        changed: Vec<ConditionDetail>,
     ) -> kube::Result<()> {
         if old.as_ref() != Some(new) {
             object.write_status(&self.client, old.as_ref(), new).await?;
         }
-        for fault in news.into_iter().filter(Finding::is_fault) {
+        for fault in changed.into_iter().filter(ConditionDetail::is_fault) {
             self.warn(object, &fault).await;
         }
         Ok(())
@@ -196,7 +196,11 @@ impl Context {
         self.publish(object, EventType::Normal, reason, note).await;
     }
 
-    pub async fn warn<K: Object>(&self, object: &K, Finding { reason, message }: &Finding) {
+    pub async fn warn<K: Object>(
+        &self,
+        object: &K,
+        ConditionDetail { reason, message }: &ConditionDetail,
+    ) {
         self.sites.metrics().errors.with([&K::kind(&()), &reason.to_string()]).inc();
         tracing::warn!(%reason, "{message}");
         self.publish(object, EventType::Warning, &reason.to_string(), message).await;

@@ -8,7 +8,7 @@ use kube::{Api, ResourceExt, runtime::reflector::ObjectRef};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::{Context, Finding, Object, claim, fields::given};
+use crate::{ConditionDetail, Context, Object, claim, fields::given};
 
 /// The Secret that an object in `namespace` means by `reference`.
 pub fn target(namespace: &str, reference: &SecretRef) -> ObjectRef<Secret> {
@@ -29,24 +29,28 @@ pub async fn find(
     context: &Context,
     namespace: &str,
     reference: &SecretRef,
-) -> Result<Arc<Secret>, Finding> {
-    let (name, home) = (&reference.name, given(&reference.namespace).unwrap_or(namespace));
-    let secret = match context.secrets.get(home, name) {
+) -> Result<Arc<Secret>, ConditionDetail> {
+    let (name, secret_namespace) =
+        (&reference.name, given(&reference.namespace).unwrap_or(namespace));
+    let secret = match context.secrets.get(secret_namespace, name) {
         Some(secret) => Some(secret),
-        None => Api::namespaced(context.client.clone(), home).get_opt(name).await?.map(Arc::new),
+        None => Api::namespaced(context.client.clone(), secret_namespace)
+            .get_opt(name)
+            .await?
+            .map(Arc::new),
     };
     // One message for both cases, so that it does not tell which Secrets another namespace has.
     secret.filter(|secret| is_open_to(secret, namespace)).ok_or_else(|| {
-        let remedy = match home == namespace {
+        let remedy = match secret_namespace == namespace {
             true => "; create it".to_owned(),
             false => format!(
                 ", or its annotation {} does not list {namespace}",
                 keys::ALLOWED_NAMESPACES
             ),
         };
-        Finding::new(
+        ConditionDetail::new(
             Reason::InvalidCredentials,
-            format_args!("Secret {home}/{name} does not exist{remedy}"),
+            format_args!("Secret {secret_namespace}/{name} does not exist{remedy}"),
         )
     })
 }

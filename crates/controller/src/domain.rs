@@ -11,11 +11,11 @@ use capve_proxmox::NodeName;
 use capve_scheduler::NodeList;
 use kube::ResourceExt;
 
-use crate::{Finding, fields::given, owner_name};
+use crate::{ConditionDetail, fields::given, owner_name};
 
 /// Where a machine goes.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Domain {
+pub struct ResolvedFailureDomain {
     /// `None` for the machines that are in no failure domain.
     pub name: Option<String>,
     pub site: SiteSpec,
@@ -25,7 +25,7 @@ pub struct Domain {
     pub control_plane: bool,
 }
 
-impl Domain {
+impl ResolvedFailureDomain {
     /// For the machines that are in none.
     pub fn outside(cluster: &ProxmoxCluster) -> Self {
         Self { site: with_defaults(cluster.spec.site.clone(), cluster), ..Self::default() }
@@ -38,12 +38,12 @@ impl Domain {
     }
 
     /// A cluster that publishes no domains ignores the name.
-    pub fn find(cluster: &ProxmoxCluster, name: Option<&str>) -> Result<Self, Finding> {
+    pub fn find(cluster: &ProxmoxCluster, name: Option<&str>) -> Result<Self, ConditionDetail> {
         let name = name.filter(|_| Self::are_published(cluster));
         name.map_or_else(|| Ok(Self::outside(cluster)), |name| Self::named(cluster, name))
     }
 
-    pub fn named(cluster: &ProxmoxCluster, name: &str) -> Result<Self, Finding> {
+    pub fn named(cluster: &ProxmoxCluster, name: &str) -> Result<Self, ConditionDetail> {
         let found = match Self::are_per_node(cluster) {
             true => name.parse().ok().map(|node| Self::of_node(cluster, &node)),
             false => listed(cluster).find(|it| it.name == name).map(|it| Self::new(cluster, it)),
@@ -52,7 +52,7 @@ impl Domain {
             let message = format!(
                 "the ProxmoxCluster has no failure domain {name}; add it, or name another in the Machine"
             );
-            Finding::new(Reason::FailureDomainUnknown, message)
+            ConditionDetail::new(Reason::FailureDomainUnknown, message)
         })
     }
 
@@ -70,7 +70,7 @@ impl Domain {
     }
 
     /// The failure domain that has `node` of this one's site: this one itself, if it does.
-    pub fn around(&self, cluster: &ProxmoxCluster, node: &NodeName) -> Option<String> {
+    pub fn containing(&self, cluster: &ProxmoxCluster, node: &NodeName) -> Option<String> {
         if Self::are_per_node(cluster) {
             return Some(node.to_string());
         }
@@ -170,6 +170,9 @@ mod tests {
         own["name"] = json!("own");
         spec["failureDomains"] = json!([own, {"name": "bare", "scheduling": {}}]);
         let cluster = ProxmoxCluster::new("c", serde_json::from_value(spec).unwrap());
-        assert_eq!(Vec::from_iter(Domain::all(&cluster).into_iter().map(|it| it.site)), expected);
+        assert_eq!(
+            Vec::from_iter(ResolvedFailureDomain::all(&cluster).into_iter().map(|it| it.site)),
+            expected
+        );
     }
 }

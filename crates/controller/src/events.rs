@@ -1,9 +1,9 @@
-//! Publishes what a pass did.
+//! Publishes what a reconcile did.
 
 use capve_api::conditions::Reason;
 use capve_site::{DriverEvent, Operation, Report};
 
-use crate::{Context, Finding, Object};
+use crate::{ConditionDetail, Context, Object};
 
 pub async fn announce(context: &Context, object: &impl Object, report: &Report) {
     let vm = report.claim.as_ref().map(|claim| format!("VM {}", claim.vmid)).unwrap_or_default();
@@ -20,7 +20,7 @@ pub async fn announce(context: &Context, object: &impl Object, report: &Report) 
                 let text = format!(
                     "{vm} cannot start without its seed's files; to put them on a disk of its own, allow the content type import on a storage of {node}, and grant Datastore.AllocateTemplate and Datastore.Allocate on it"
                 );
-                context.warn(object, &Finding::new(Reason::StorageUnavailable, text)).await;
+                context.warn(object, &ConditionDetail::new(Reason::StorageUnavailable, text)).await;
                 continue;
             }
             DriverEvent::Done(Operation::ImportSeed) => {
@@ -42,21 +42,21 @@ pub async fn announce(context: &Context, object: &impl Object, report: &Report) 
             DriverEvent::KeptDisk(disk) => ("DiskKept", format!("{disk} has outlived {vm}")),
             DriverEvent::Warnings { operation, task } => {
                 let text = format!("{operation} succeeded with warnings; see the log of {task}");
-                context.warn(object, &Finding::new(Reason::TaskWarnings, text)).await;
+                context.warn(object, &ConditionDetail::new(Reason::TaskWarnings, text)).await;
                 continue;
             }
             DriverEvent::LeftAlone(vmid) => {
                 let text = format!(
                     "VM {vmid} is not proven to be this object's, so it is left alone; if no other object or person uses it, destroy it in Proxmox"
                 );
-                context.warn(object, &Finding::new(Reason::VMLeftAlone, text)).await;
+                context.warn(object, &ConditionDetail::new(Reason::VMLeftAlone, text)).await;
                 continue;
             }
             DriverEvent::LeftoverDisk(disk) => {
                 let text = format!(
                     "Proxmox destroyed {vm} but left its disk; remove that with `pvesm free {disk}`"
                 );
-                context.warn(object, &Finding::new(Reason::DiskLeftBehind, text)).await;
+                context.warn(object, &ConditionDetail::new(Reason::DiskLeftBehind, text)).await;
                 continue;
             }
         };

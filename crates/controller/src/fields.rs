@@ -2,7 +2,7 @@
 
 use std::{fmt::Display, str::FromStr, time::Duration};
 
-use crate::Finding;
+use crate::ConditionDetail;
 
 /// An optional text field. CAPPX's manifests write an empty string for "not set".
 pub fn given(text: &Option<String>) -> Option<&str> {
@@ -13,8 +13,9 @@ pub fn given(text: &Option<String>) -> Option<&str> {
 pub fn parse<T: FromStr<Err: Display>>(
     field: &str,
     text: Option<&str>,
-) -> Result<Option<T>, Finding> {
-    text.map(|text| text.parse().map_err(|problem| Finding::invalid(field, problem))).transpose()
+) -> Result<Option<T>, ConditionDetail> {
+    text.map(|text| text.parse().map_err(|problem| ConditionDetail::invalid(field, problem)))
+        .transpose()
 }
 
 /// A field such as `10m`, whose form the CRD has checked.

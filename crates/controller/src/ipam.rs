@@ -21,62 +21,67 @@ use kube::{
 };
 use serde_json::json;
 
-use crate::{Conditions, Context, Finding, Object};
+use crate::{ConditionDetail, Conditions, Context, Object};
 
 /// An address that an object wants.
 #[derive(Clone, Debug)]
-pub struct Wish {
+pub struct AddressRequest {
     /// Tells it from the object's others, and ends its claim's name.
     pub purpose: String,
     pub pool: PoolRef,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Lease {
+pub struct AllocatedAddress {
     pub address: IpNet,
     pub gateway: Option<IpAddr>,
 }
 
-impl Wish {
+impl AddressRequest {
     fn claim_name(&self, owner: &impl Object) -> String {
         format!("{}-{}", owner.name_any(), self.purpose)
     }
 }
 
-/// The address for `wish`. One that is `in_use` is never claimed anew: that would be another.
-pub async fn lease(
+/// The address for `address_request`. One that is `in_use` is never claimed anew: that would be another.
+pub async fn allocate(
     context: &Context,
     owner: &impl Object,
-    wish: &Wish,
+    address_request: &AddressRequest,
     in_use: bool,
-) -> Result<Lease, Finding> {
-    let name = wish.claim_name(owner);
+) -> Result<AllocatedAddress, ConditionDetail> {
+    let name = address_request.claim_name(owner);
     let claim = context.address_claims.get(owner.namespace_name(), &name);
     let holder = claim.as_deref().and_then(controller_of);
-    let has_other_pool = |claim: &IPAddressClaim| !in_use && claim.spec.pool_ref != wish.pool;
+    let has_other_pool =
+        |claim: &IPAddressClaim| !in_use && claim.spec.pool_ref != address_request.pool;
     let is_foreign = |claim| holder.map_or(has_other_pool(claim), |holder| !is_of(holder, owner));
     match claim.as_deref() {
-        claim if in_use && claim.is_none_or(Object::is_deleting) => Err(Finding::new(
+        claim if in_use && claim.is_none_or(Object::is_deleting) => Err(ConditionDetail::new(
             Reason::AddressUnavailable,
             format_args!(
                 "IPAddressClaim {name} is gone, so its pool may hand the address out again; replace the Machine"
             ),
         )),
-        None => create(context, owner, wish).await.and(Err(waiting(&name, &wish.pool))),
-        Some(claim) if claim.annotations().contains_key(keys::HELD_FOR) => Err(Finding::new(
-            Reason::AddressHeld,
-            format_args!(
-                "an abandoned VM has IPAddressClaim {name}; see the ProxmoxCluster's CleanedUp condition"
-            ),
-        )),
+        None => create(context, owner, address_request)
+            .await
+            .and(Err(waiting(&name, &address_request.pool))),
+        Some(claim) if claim.annotations().contains_key(keys::HELD_FOR) => {
+            Err(ConditionDetail::new(
+                Reason::AddressHeld,
+                format_args!(
+                    "an abandoned VM has IPAddressClaim {name}; see the ProxmoxCluster's CleanedUp condition"
+                ),
+            ))
+        }
         Some(claim) if claim.is_deleting() || is_foreign(claim) => {
             let message = format!("waiting for another owner's IPAddressClaim {name} to go");
-            Err(Finding::new(Reason::WaitingForAddress, message))
+            Err(ConditionDetail::new(Reason::WaitingForAddress, message))
         }
         // A claim's spec cannot change.
         Some(claim) if has_other_pool(claim) => {
             delete(context, claim).await?;
-            Err(waiting(&name, &wish.pool))
+            Err(waiting(&name, &address_request.pool))
         }
         Some(claim) => {
             if holder.is_none() {
@@ -88,13 +93,17 @@ pub async fn lease(
     }
 }
 
-fn answer(context: &Context, claim: &IPAddressClaim, in_use: bool) -> Result<Lease, Finding> {
+fn answer(
+    context: &Context,
+    claim: &IPAddressClaim,
+    in_use: bool,
+) -> Result<AllocatedAddress, ConditionDetail> {
     let (name, status) = (claim.name_any(), claim.status.clone().unwrap_or_default());
     let address = (status.address_ref.as_ref())
         .and_then(|address| context.addresses.get(claim.namespace_name(), &address.name))
         // The cache may still show what an earlier claim of this name had.
         .filter(|address| in_use || controller_of(&**address).is_none_or(|is| is_of(is, claim)));
-    let unavailable = |problem: String| Finding::new(Reason::AddressUnavailable, problem);
+    let unavailable = |problem: String| ConditionDetail::new(Reason::AddressUnavailable, problem);
     let refusal = Conditions::find(&status.conditions, ConditionType::Ready)
         .filter(|ready| ready.status == "False");
     match (address, refusal) {
@@ -114,39 +123,43 @@ fn answer(context: &Context, claim: &IPAddressClaim, in_use: bool) -> Result<Lea
     }
 }
 
-fn read(IPAddress { spec, .. }: &IPAddress) -> Option<Lease> {
+fn read(IPAddress { spec, .. }: &IPAddress) -> Option<AllocatedAddress> {
     let address = IpNet::new(spec.address.parse().ok()?, spec.prefix).ok()?;
     let gateway = spec.gateway.as_deref().filter(|gateway| !gateway.is_empty());
     let gateway: Option<IpAddr> = gateway.map(str::parse).transpose().ok()?;
     let is_sound = gateway.is_none_or(|gateway| gateway.is_ipv4() == address.addr().is_ipv4());
-    is_sound.then_some(Lease { address, gateway })
+    is_sound.then_some(AllocatedAddress { address, gateway })
 }
 
 /// The in-cluster provider does not say why it hands out nothing.
-fn waiting(claim: &str, pool: &PoolRef) -> Finding {
+fn waiting(claim: &str, pool: &PoolRef) -> ConditionDetail {
     let message = format!(
         "waiting for IPAddressClaim {claim}; if this lasts, check that {} exists, has a free address, and has its IPAM provider running",
         describe(pool)
     );
-    Finding::new(Reason::WaitingForAddress, message)
+    ConditionDetail::new(Reason::WaitingForAddress, message)
 }
 
 fn describe(pool: &PoolRef) -> String {
     format!("{} {}", pool.kind, pool.name)
 }
 
-async fn create(context: &Context, owner: &impl Object, wish: &Wish) -> Result<(), Finding> {
+async fn create(
+    context: &Context,
+    owner: &impl Object,
+    address_request: &AddressRequest,
+) -> Result<(), ConditionDetail> {
     let mut spec = IPAddressClaimSpec::default();
-    spec.pool_ref = wish.pool.clone();
+    spec.pool_ref = address_request.pool.clone();
     spec.cluster_name = cluster_name(owner).unwrap_or_default().to_owned();
-    let mut claim = IPAddressClaim::new(&wish.claim_name(owner), spec);
+    let mut claim = IPAddressClaim::new(&address_request.claim_name(owner), spec);
     claim.metadata.namespace = owner.namespace();
     claim.metadata.owner_references = Some(Vec::from_iter(reference_to(owner)));
     let labels = [keys::capi::CLUSTER_NAME, keys::capi::WATCH_FILTER];
     let inherited = owner.labels().iter().filter(|(key, _)| labels.contains(&key.as_str()));
     claim.labels_mut().extend(inherited.map(|(key, value)| (key.clone(), value.clone())));
     match claim.api(&context.client).create(&PostParams::default(), &claim).await {
-        // The cache lags behind our last pass.
+        // The cache lags behind our last reconcile.
         Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
         created => Ok(created.map(drop)?),
     }
@@ -178,9 +191,10 @@ async fn give(
 async fn claims_of(
     context: &Context,
     owner: &impl Object,
-    wishes: &[Wish],
+    address_requests: &[AddressRequest],
 ) -> kube::Result<Vec<IPAddressClaim>> {
-    let mut names: Vec<_> = wishes.iter().map(|wish| wish.claim_name(owner)).collect();
+    let mut names: Vec<_> =
+        address_requests.iter().map(|address_request| address_request.claim_name(owner)).collect();
     let cached = context.address_claims.store.state_filter(|claim| is_owned_by(claim, owner));
     names.extend(cached.iter().map(|claim| claim.name_any()));
     names.sort();
@@ -195,8 +209,12 @@ async fn claims_of(
 }
 
 /// Gives all of `owner`'s addresses back. Any that this misses go with it, by garbage collection.
-pub async fn release(context: &Context, owner: &impl Object, wishes: &[Wish]) -> kube::Result<()> {
-    for claim in claims_of(context, owner, wishes).await? {
+pub async fn release(
+    context: &Context,
+    owner: &impl Object,
+    address_requests: &[AddressRequest],
+) -> kube::Result<()> {
+    for claim in claims_of(context, owner, address_requests).await? {
         delete(context, &claim).await?;
     }
     Ok(())
@@ -206,11 +224,11 @@ pub async fn release(context: &Context, owner: &impl Object, wishes: &[Wish]) ->
 pub async fn hand_over(
     context: &Context,
     owner: &impl Object,
-    wishes: &[Wish],
+    address_requests: &[AddressRequest],
     cluster: &ProxmoxCluster,
     uuid: &str,
 ) -> kube::Result<()> {
-    for claim in claims_of(context, owner, wishes).await? {
+    for claim in claims_of(context, owner, address_requests).await? {
         give(context, &claim, cluster, Some(uuid)).await?;
     }
     Ok(())

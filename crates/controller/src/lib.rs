@@ -4,10 +4,10 @@
 //! This crate is internal to CAPVE and offers no stable interface.
 
 pub mod abandoned;
-mod backlog;
 mod cache;
 pub mod claim;
 pub mod cleanup;
+mod condition_detail;
 mod conditions;
 pub mod connection;
 mod context;
@@ -15,27 +15,27 @@ pub mod credentials;
 mod domain;
 pub mod events;
 pub mod fields;
-mod finding;
 pub mod ipam;
 pub mod kubernetes;
-pub mod makings;
+mod low_priority;
 mod members;
 mod metrics;
 mod moves;
+mod object_states;
 mod objects;
 pub mod orphans;
 pub mod progress;
 pub mod records;
 mod retry;
+pub mod seed;
 pub mod site_spec;
-mod trackers;
 pub mod translate;
 
-pub use backlog::Backlog;
 pub use cache::{Cache, Change};
+pub use condition_detail::{ConditionDetail, snippet_reason_and_remedy};
 pub use conditions::Conditions;
 pub use context::{Context, Scope};
-pub use domain::Domain;
-pub use finding::{Finding, judge_snippets};
+pub use domain::ResolvedFailureDomain;
+pub use low_priority::LowPriorityLimiter;
+pub use object_states::ObjectStates;
 pub use objects::{Object, is_outdated, is_paused, owner_name};
-pub use trackers::Trackers;

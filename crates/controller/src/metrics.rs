@@ -1,4 +1,4 @@
-//! Measures passes, and counts objects for a scrape.
+//! Measures reconciles, and counts objects for a scrape.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{ResourceExt, runtime::controller::Action};
 use tokio::time::Instant;
 
-use crate::{Context, Finding, Object, objects::is_outdated};
+use crate::{ConditionDetail, Context, Object, objects::is_outdated};
 
 const POWER_STATES: [(InstanceStatus, &str); 3] = [
     (InstanceStatus::Running, "running"),
@@ -25,10 +25,10 @@ impl Context {
     pub async fn measure<K: Object>(
         &self,
         object: &K,
-        pass: impl Future<Output = kube::Result<Action>>,
+        reconcile: impl Future<Output = kube::Result<Action>>,
     ) -> kube::Result<Action> {
         let (start, kind, metrics) = (Instant::now(), K::kind(&()), self.sites.metrics());
-        let result = pass.await;
+        let result = reconcile.await;
         if result.is_ok() {
             self.failures.reset(object);
         }
@@ -106,7 +106,7 @@ fn count_faults<K: Object>(gauges: &ObjectGauges, object: &K, conditions: Option
     let unmet = conditions.into_iter().flatten().filter(|it| it.status == "False");
     for name in BTreeSet::from_iter(unmet.map(|condition| &condition.reason)) {
         let reason = name.parse::<Reason>().ok().filter(|reason| *reason != Reason::NotPaused);
-        if reason.is_some_and(|reason| Finding::new(reason, "").is_fault()) {
+        if reason.is_some_and(|reason| ConditionDetail::new(reason, "").is_fault()) {
             gauges.faults.with([object.namespace_name(), &K::kind(&()), name]).inc();
         }
     }

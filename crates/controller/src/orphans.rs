@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use uuid::Uuid;
 
 use crate::{
-    Cache, Context, Finding, abandoned,
+    Cache, ConditionDetail, Context, abandoned,
     claim::{self, OwnerKind},
     moves::{self, Moves},
 };
@@ -53,7 +53,11 @@ impl Orphans {
     }
 
     /// Those on `sites`, but for the VMs of other namespaces. `None` until they have been swept.
-    pub fn outcome(&self, sites: &[Fingerprint], namespace: &str) -> Option<Result<(), Finding>> {
+    pub fn outcome(
+        &self,
+        sites: &[Fingerprint],
+        namespace: &str,
+    ) -> Option<Result<(), ConditionDetail>> {
         let (all, mut names) = (self.0.lock(), BTreeSet::new());
         for site in sites {
             let may_be_shown = |orphan: &&Unclaimed| match orphan {
@@ -73,7 +77,7 @@ impl Orphans {
             "no object names {}; remove each in Proxmox, or apply a VM's object again. To keep a VM, take its capve-owner line out of its notes",
             shown.join(", ")
         );
-        Some(Err(Finding::new(Reason::OrphansFound, message)))
+        Some(Err(ConditionDetail::new(Reason::OrphansFound, message)))
     }
 }
 
@@ -150,7 +154,7 @@ async fn sweep(context: &Context, unsaved: &Moves) -> Duration {
                     orphans = Some(confirmed);
                     break;
                 }
-                Err(finding) => tracing::warn!("cannot look for orphans: {}", finding.message),
+                Err(detail) => tracing::warn!("cannot look for orphans: {}", detail.message),
             }
         }
         is_whole &= orphans.is_some();
@@ -173,7 +177,7 @@ async fn confirmed_orphans(
     site: &Site,
     identity: Fingerprint,
     unsaved: &Moves,
-) -> Result<Vec<Unclaimed>, Finding> {
+) -> Result<Vec<Unclaimed>, ConditionDetail> {
     let mut orphans = look(context, site, identity, unsaved).await?;
     if !orphans.is_empty() {
         sleep(SETTLING).await;
@@ -188,7 +192,7 @@ async fn look(
     site: &Site,
     identity: Fingerprint,
     unsaved: &Moves,
-) -> Result<Vec<Unclaimed>, Finding> {
+) -> Result<Vec<Unclaimed>, ConditionDetail> {
     let installation = &context.scope.installation;
     let (known, claims) = known_vms(context);
     let mut moves = moves::read(context).await?;
@@ -202,7 +206,7 @@ async fn look(
     }
 
     let mut found =
-        site.unclaimed(identity, &known).await.map_err(|error| Finding::from(&error))?;
+        site.unclaimed(identity, &known).await.map_err(|error| ConditionDetail::from(&error))?;
     found.retain(|item| match item {
         Unclaimed::Vm { line, .. } => {
             let is_marked_ours = line.installation.as_ref() == Some(installation);

@@ -1,17 +1,17 @@
-//! Puts what a pass saw into the words of a status.
+//! Puts what a reconcile saw into the words of a status.
 
 use capve_api::{conditions::Reason, machine::InstanceStatus};
 use capve_proxmox::Power;
 use capve_site::{Operation, Progress, Report};
 
-use crate::Finding;
+use crate::ConditionDetail;
 
 fn place(report: &Report) -> (u32, &str) {
     report.claim.as_ref().map(|claim| (claim.vmid.get(), claim.node.as_str())).unwrap_or_default()
 }
 
 /// The steps of one stretch of work share a message, so that the status is not rewritten for each.
-pub fn making(report: &Report) -> Finding {
+pub fn making(report: &Report) -> ConditionDetail {
     let (vmid, node) = place(report);
     let (reason, work) = match report.progress {
         Progress::Working(Some(Operation::Download)) => {
@@ -23,26 +23,32 @@ pub fn making(report: &Report) -> Finding {
         _ => (Reason::Provisioning, creating(vmid, node).message),
     };
     let share = report.percent.map(|percent| format!(" ({percent}% copied)")).unwrap_or_default();
-    Finding::new(reason, work + &share)
+    ConditionDetail::new(reason, work + &share)
 }
 
-pub fn creating(vmid: u32, node: &str) -> Finding {
-    Finding::new(Reason::Provisioning, format_args!("creating and starting VM {vmid} on {node}"))
+pub fn creating(vmid: u32, node: &str) -> ConditionDetail {
+    ConditionDetail::new(
+        Reason::Provisioning,
+        format_args!("creating and starting VM {vmid} on {node}"),
+    )
 }
 
-pub fn updating(what: &str, report: &Report) -> Finding {
-    Finding::new(Reason::Updating, format_args!("updating {what} of VM {}", place(report).0))
+pub fn updating(what: &str, report: &Report) -> ConditionDetail {
+    ConditionDetail::new(
+        Reason::Updating,
+        format_args!("updating {what} of VM {}", place(report).0),
+    )
 }
 
-pub fn deleting(report: &Report) -> Finding {
-    Finding::new(
+pub fn deleting(report: &Report) -> ConditionDetail {
+    ConditionDetail::new(
         Reason::Deleting,
         format_args!("shutting down and destroying VM {}", place(report).0),
     )
 }
 
-pub fn paused() -> Finding {
-    Finding::new(
+pub fn paused() -> ConditionDetail {
+    ConditionDetail::new(
         Reason::VMPaused,
         "the VM is paused, or halted by an I/O error; check its storage, and resume it in Proxmox",
     )

@@ -1,4 +1,4 @@
-//! Decides when a pass that has failed on a call to Kubernetes is tried again.
+//! Decides when a reconcile that has failed on a call to Kubernetes is tried again.
 
 use std::{
     collections::HashMap,
@@ -14,7 +14,7 @@ use crate::{Context, Object, is_outdated};
 const FIRST_DELAY: Duration = Duration::from_secs(2);
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
 
-/// How many passes in a row have failed, by the object's UID.
+/// How many reconciles in a row have failed, by the object's UID.
 #[derive(Default)]
 pub struct Failures(Mutex<HashMap<String, u32>>);
 

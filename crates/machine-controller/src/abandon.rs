@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::Reason, keys};
 use capve_controller::{
-    Context, Finding, Object,
+    ConditionDetail, Context, Object,
     abandoned::{self, Abandoned},
     claim, fields, ipam, translate,
 };
@@ -14,18 +14,18 @@ use kube::ResourceExt;
 
 use crate::{addresses, status::Outcome};
 
-/// Whether a pass failed for want of the VM's node, while the rest of Proxmox answers.
+/// Whether a reconcile failed for want of the VM's node, while the rest of Proxmox answers.
 pub async fn node_is_dead(site: &Site, progress: &Progress) -> bool {
-    Finding::of(progress).is_some_and(|fault| fault.reason == Reason::ProxmoxUnreachable)
+    ConditionDetail::of(progress).is_some_and(|fault| fault.reason == Reason::ProxmoxUnreachable)
         && site.version().await.is_ok()
 }
 
 /// Whether a machine whose pass ended in `outcome` is to be abandoned.
 pub fn is_due(object: &ProxmoxMachine, cluster: &ProxmoxCluster, outcome: &Outcome) -> bool {
-    let patience = fields::duration(&cluster.spec.abandon_after);
+    let abandon_after = fields::duration(&cluster.spec.abandon_after);
     let is_overdue = matches!(
-        (outcome, patience),
-        (Outcome::Driven { node_dead_for: Some(waited), .. }, Some(patience)) if *waited >= patience
+        (outcome, abandon_after),
+        (Outcome::Driven { node_dead_for: Some(waited), .. }, Some(abandon_after)) if *waited >= abandon_after
     );
     let is_asked_for = object.is_annotated_true(keys::ABANDON);
     object.is_deleting() && (is_overdue || (is_asked_for && outcome.is_stuck()))
@@ -39,7 +39,7 @@ pub async fn hand_over(
 ) -> kube::Result<()> {
     let Ok(Binding::Claim(claim)) = claim::of_machine(object) else {
         let text = "released with no claim, so nothing will destroy its VM if it has one";
-        context.warn(object, &Finding::new(Reason::VMAbandoned, text)).await;
+        context.warn(object, &ConditionDetail::new(Reason::VMAbandoned, text)).await;
         return Ok(());
     };
     let given = translate::network(&object.spec, &Default::default()).unwrap_or_default();
@@ -49,13 +49,14 @@ pub async fn hand_over(
     let mut current = cluster.api(&context.client).get(&cluster.name_any()).await?;
     record.store(&context.client, &mut current, true).await?;
     abandoned::hold_at_once(context, &current, &record);
-    let (wishes, uuid) = (translate::address_wishes(&object.spec), record.claim.uuid.to_string());
-    ipam::hand_over(context, object, &wishes, &current, &uuid).await?;
+    let (address_requests, uuid) =
+        (translate::address_requests(&object.spec), record.claim.uuid.to_string());
+    ipam::hand_over(context, object, &address_requests, &current, &uuid).await?;
     let text = format!(
         "released {}; its VM {} is destroyed as soon as that is possible",
         object.name_any(),
         record.claim.vmid
     );
-    context.warn(&current, &Finding::new(Reason::VMAbandoned, text)).await;
+    context.warn(&current, &ConditionDetail::new(Reason::VMAbandoned, text)).await;
     Ok(())
 }

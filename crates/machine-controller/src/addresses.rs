@@ -3,11 +3,11 @@
 use std::{net::IpAddr, time::Duration};
 
 use capve_api::{ProxmoxMachine, capi::MachineAddress, conditions::Reason};
-use capve_controller::{Finding, translate};
+use capve_controller::{ConditionDetail, translate};
 use capve_site::{AddressLookup, AddressQuery, Addresses, Site, Wake};
 use capve_vm::{Claim, Vm};
 
-use crate::relatives::Relatives;
+use crate::related::RelatedObjects;
 
 /// The IP addresses in the machine's status.
 pub fn reported(object: &ProxmoxMachine) -> impl Iterator<Item = IpAddr> {
@@ -21,7 +21,7 @@ pub fn reported(object: &ProxmoxMachine) -> impl Iterator<Item = IpAddr> {
 pub struct Found {
     pub addresses: Vec<IpAddr>,
     /// Why they may not be all.
-    pub finding: Option<Finding>,
+    pub detail: Option<ConditionDetail>,
     /// Whether the agent was to be asked, and has not answered.
     pub is_agent_silent: bool,
     pub retry_after: Option<Duration>,
@@ -42,12 +42,12 @@ impl AddressWatch {
         &mut self,
         object: &ProxmoxMachine,
         claim: &Claim,
-        relatives: &Relatives,
+        related: &RelatedObjects,
         site: &Site,
         vm: &Vm,
     ) -> Found {
         let query = AddressQuery {
-            endpoint: relatives.control_plane_endpoint().and_then(|it| it.host.parse().ok()),
+            endpoint: related.control_plane_endpoint().and_then(|it| it.host.parse().ok()),
             ..AddressQuery::of(claim, &translate::excluded_addresses(&object.spec), |_| false)
         };
         if query.nics.is_empty() {
@@ -55,13 +55,13 @@ impl AddressWatch {
         }
         let resume = || AddressLookup::resume(reported(object), &query, self.wake.clone());
         let lookup = self.lookup.get_or_insert_with(resume);
-        let retry_after = lookup.refresh(site, vm, relatives.has_joined(), &query).await;
+        let retry_after = lookup.refresh(site, vm, related.has_joined(), &query).await;
         let waiting = |what: &str| {
             let message = format!("the QEMU guest agent has not reported {what}");
-            Some(Finding::new(Reason::WaitingForGuestAgent, message))
+            Some(ConditionDetail::new(Reason::WaitingForGuestAgent, message))
         };
         let found = lookup.addresses();
-        let finding = match found {
+        let detail = match found {
             Addresses::Known(_) => None,
             Addresses::Partial(_) => waiting("an address of every NIC"),
             Addresses::Pending => waiting("an address"),
@@ -70,7 +70,7 @@ impl AddressWatch {
         Found {
             addresses: query.in_order(found),
             is_agent_silent: found.learnt().is_empty(),
-            finding,
+            detail,
             retry_after,
         }
     }

@@ -7,14 +7,14 @@ use capve_api::{
     conditions::{ConditionType, Reason},
 };
 use capve_cloudinit::{Network, RESULT_FILE, failed_modules};
-use capve_controller::{Conditions, Finding};
+use capve_controller::{ConditionDetail, Conditions};
 use capve_site::{FileLookup, FileState, Site, Wake};
 use capve_vm::{Claim, Vm};
 use tokio::time::Instant;
 
 use crate::{
     addresses::{self, AddressWatch, Found},
-    relatives::Relatives,
+    related::RelatedObjects,
 };
 
 const WHERE_TO_LOOK: &str =
@@ -26,13 +26,13 @@ const AFTER_JOINING: Duration = Duration::from_secs(600);
 /// For addresses whose claims are missing or wrong.
 const RECHECK: Duration = Duration::from_secs(60);
 
-/// What a pass learnt. Each finding is `None` if all is well.
+/// What a reconcile learnt. Each finding is `None` if all is well.
 pub struct GuestReport {
     pub addresses: Vec<IpAddr>,
-    pub address_finding: Option<Finding>,
-    pub bootstrap_finding: Option<Finding>,
+    pub address_detail: Option<ConditionDetail>,
+    pub bootstrap_detail: Option<ConditionDetail>,
     /// A failure of the bootstrap that came after the guest had joined. It is reported once.
-    pub late_failure: Option<Finding>,
+    pub late_failure: Option<ConditionDetail>,
     /// When there may be more to learn.
     pub retry_after: Option<Duration>,
 }
@@ -66,27 +66,27 @@ impl GuestWatch {
     pub async fn look(
         &mut self,
         object: &ProxmoxMachine,
-        network: Result<Network, Finding>,
-        relatives: &Relatives,
+        network: Result<Network, ConditionDetail>,
+        related: &RelatedObjects,
         site: &Site,
         claim: &Claim,
         vm: &Vm,
     ) -> GuestReport {
-        let Found { addresses, finding: address_finding, is_agent_silent, retry_after } =
+        let Found { addresses, detail: address_detail, is_agent_silent, retry_after } =
             match network {
-                Ok(_) => self.addresses.look(object, claim, relatives, site, vm).await,
+                Ok(_) => self.addresses.look(object, claim, related, site, vm).await,
                 // The guest keeps what it has, whatever has become of the spec or the claims.
-                Err(finding) => Found {
+                Err(detail) => Found {
                     addresses: addresses::reported(object).collect(),
-                    finding: Some(finding),
+                    detail: Some(detail),
                     is_agent_silent: false,
                     retry_after: Some(RECHECK),
                 },
             };
 
         let mut waits = Vec::from_iter(retry_after);
-        let (mut bootstrap_finding, mut late_failure) = (None, None);
-        if relatives.has_joined() {
+        let (mut bootstrap_detail, mut late_failure) = (None, None);
+        if related.has_joined() {
             if self.awaits_late_result() && !is_agent_silent {
                 waits.extend(self.result.refresh(site, vm).await);
                 late_failure = failure(self.result.state());
@@ -99,15 +99,15 @@ impl GuestWatch {
             if matches!(self.joining, Joining::Awaited) && !is_agent_silent {
                 waits.extend(self.result.refresh(site, vm).await);
             }
-            let (finding, time_left) =
+            let (detail, time_left) =
                 judge_bootstrap(object, self.result.state(), self.bootstrap_timeout);
-            bootstrap_finding = finding;
+            bootstrap_detail = detail;
             waits.extend(time_left);
         }
         GuestReport {
             addresses,
-            address_finding,
-            bootstrap_finding,
+            address_detail,
+            bootstrap_detail,
             late_failure,
             retry_after: waits.into_iter().min(),
         }
@@ -122,13 +122,13 @@ impl GuestWatch {
     }
 }
 
-fn failure(result: &FileState<Vec<String>>) -> Option<Finding> {
+fn failure(result: &FileState<Vec<String>>) -> Option<ConditionDetail> {
     let FileState::Read(failed) = result else { return None };
     let message = format!(
         "cloud-init failed in {}; {WHERE_TO_LOOK}, and delete the Machine to try again",
         failed.join(", ")
     );
-    (!failed.is_empty()).then(|| Finding::new(Reason::BootstrapFailed, message))
+    (!failed.is_empty()).then(|| ConditionDetail::new(Reason::BootstrapFailed, message))
 }
 
 /// Why a guest's bootstrap does not count as done, and when to look again.
@@ -136,7 +136,7 @@ fn judge_bootstrap(
     object: &ProxmoxMachine,
     result: &FileState<Vec<String>>,
     timeout: Duration,
-) -> (Option<Finding>, Option<Duration>) {
+) -> (Option<ConditionDetail>, Option<Duration>) {
     let earlier = object
         .status
         .as_ref()
@@ -145,7 +145,7 @@ fn judge_bootstrap(
     if let Some(failed) =
         earlier.filter(|earlier| earlier.reason == Reason::BootstrapFailed.to_string())
     {
-        return (Some(Finding::new(Reason::BootstrapFailed, &failed.message)), None);
+        return (Some(ConditionDetail::new(Reason::BootstrapFailed, &failed.message)), None);
     }
     if let Some(failure) = failure(result) {
         return (Some(failure), None);
@@ -159,13 +159,16 @@ fn judge_bootstrap(
     let waited = waited.and_then(|waited| Duration::try_from(waited).ok()).unwrap_or_default();
     let expects_node = object.spec.expect_node != Some(false);
     if !expects_node && (matches!(result, FileState::Read(_)) || waited >= timeout) {
-        // The next pass removes its seed.
+        // The next reconcile removes its seed.
         return (None, Some(Duration::from_secs(1)));
     }
     if waited < timeout {
         let progress =
             if expects_node { progress } else { "cloud-init is not known to have finished" };
-        return (Some(Finding::new(Reason::WaitingForNode, progress)), Some(timeout - waited));
+        return (
+            Some(ConditionDetail::new(Reason::WaitingForNode, progress)),
+            Some(timeout - waited),
+        );
     }
     let hint = if *result == FileState::Denied {
         "; with VM.GuestAgent.FileRead, a failure would show here"
@@ -173,5 +176,5 @@ fn judge_bootstrap(
         ""
     };
     let message = format!("{progress}, and it is overdue; {WHERE_TO_LOOK}{hint}");
-    (Some(Finding::new(Reason::BootstrapOverdue, message)), None)
+    (Some(ConditionDetail::new(Reason::BootstrapOverdue, message)), None)
 }

@@ -6,34 +6,34 @@
 mod abandon;
 mod addresses;
 mod guest;
-mod makings;
 mod owner;
 mod reconcile;
-mod relatives;
+mod related;
+mod seed;
 mod status;
 mod templates;
+mod topology;
 mod triggers;
-mod whereabouts;
 
 use std::{sync::Arc, time::Duration};
 
 use capve_api::ProxmoxMachine;
-use capve_controller::{Backlog, Change, Context, Trackers, claim, ipam};
+use capve_controller::{Change, Context, LowPriorityLimiter, ObjectStates, claim, ipam};
 use capve_site::{Driver, Wake};
 use futures::{FutureExt, StreamExt};
 use kube::runtime::Controller;
 use tokio::time::Instant;
 
-use crate::{guest::GuestWatch, makings::BootstrapCache};
+use crate::{guest::GuestWatch, seed::BootstrapCache};
 
 struct Machines {
     context: Arc<Context>,
     bootstrap_timeout: Duration,
-    backlog: Backlog,
-    trackers: Trackers<ProxmoxMachine, Tracker>,
+    low_priority: LowPriorityLimiter,
+    states: ObjectStates<ProxmoxMachine, ObjectState>,
 }
 
-struct Tracker {
+struct ObjectState {
     driver: Driver,
     guest: GuestWatch,
     node_dead_since: Option<Instant>,
@@ -49,12 +49,12 @@ pub async fn run(
     bootstrap_timeout: Duration,
     shutdown: impl Future<Output = ()> + Send + Sync + 'static,
 ) {
-    let (trackers, woken) = Trackers::new();
+    let (states, woken) = ObjectStates::new();
     let machines = Arc::new(Machines {
         context: context.clone(),
         bootstrap_timeout,
-        backlog: Backlog::default(),
-        trackers,
+        low_priority: LowPriorityLimiter::default(),
+        states,
     });
 
     // Every claim is among the reservations before the first machine is placed.
@@ -87,10 +87,10 @@ pub async fn run(
     });
 
     let shutdown = shutdown.shared();
-    let passes = Controller::for_stream(own, context.proxmox_machines.store.clone())
+    let reconciles = Controller::for_stream(own, context.proxmox_machines.store.clone())
         .reconcile_on(woken)
         .reconcile_on(outdated)
-        .reconcile_on(triggers::from_relatives(&context))
+        .reconcile_on(triggers::from_related_objects(&context))
         .reconcile_on(ipam::triggers(&context))
         .graceful_shutdown_on(shutdown.clone())
         .run(
@@ -99,12 +99,12 @@ pub async fn run(
             machines,
         )
         .for_each(|_| async {});
-    tokio::join!(passes, templates::run(context.clone(), shutdown));
+    tokio::join!(reconciles, templates::run(context.clone(), shutdown));
 }
 
 impl Machines {
-    fn new_tracker(&self, wake: Wake) -> Tracker {
-        Tracker {
+    fn new_state(&self, wake: Wake) -> ObjectState {
+        ObjectState {
             guest: GuestWatch::new(self.bootstrap_timeout, &wake),
             driver: Driver::new(wake),
             node_dead_since: None,
@@ -114,7 +114,7 @@ impl Machines {
     }
 
     fn follow(&self, change: &Change<ProxmoxMachine>) {
-        if let Some(gone) = self.trackers.forget(change) {
+        if let Some(gone) = self.states.forget(change) {
             self.context.sites.reservations().remove(&claim::owner(gone));
         }
         if !change.removed {

@@ -4,10 +4,10 @@ use async_trait::async_trait;
 use capve_api::ProxmoxMachine;
 use capve_cloudinit::{Documents, MetaData};
 use capve_controller::{
-    Context, Finding, Object,
+    ConditionDetail, Context, Object,
     claim::{self, OwnerKind},
-    makings::{Makings, meta_data},
     progress,
+    seed::{SeedInputs, meta_data},
 };
 use capve_proxmox::Mac;
 use capve_site::{OwnerError, VmOwner};
@@ -15,8 +15,8 @@ use capve_vm::{Claim, Stage};
 use serde_json::json;
 
 use crate::{
-    makings::{self, BootstrapCache},
-    relatives::Relatives,
+    related::RelatedObjects,
+    seed::{self, BootstrapCache},
     status::{self, Outcome},
 };
 
@@ -24,19 +24,19 @@ pub struct MachineOwner<'a> {
     pub context: &'a Context,
     /// Replaced by each write, so that the next is guarded by the right version.
     pub object: &'a mut ProxmoxMachine,
-    pub relatives: &'a Relatives,
+    pub related: &'a RelatedObjects,
     /// A machine that has run needs them only for a seed disk, or to put snippets back.
-    pub makings: Option<Makings>,
+    pub seed_inputs: Option<SeedInputs>,
 }
 
 impl MachineOwner<'_> {
-    async fn gather(&self) -> Result<Makings, Finding> {
+    async fn gather(&self) -> Result<SeedInputs, ConditionDetail> {
         let bootstrap =
-            BootstrapCache::default().get(self.context, self.object, self.relatives).await?;
-        makings::gather(self.context, self.object, bootstrap, true).await
+            BootstrapCache::default().get(self.context, self.object, self.related).await?;
+        seed::gather(self.context, self.object, bootstrap, true).await
     }
 
-    /// Stores a first claim. Its copy goes with the status that the pass would write anyway.
+    /// Stores a first claim. Its copy goes with the status that the reconcile would write anyway.
     async fn record_placement(&mut self, claim: &Claim) -> kube::Result<()> {
         claim::write_annotation(self.context, self.object, claim).await?;
         let creating = progress::creating(claim.vmid.get(), claim.node.as_str());
@@ -58,20 +58,20 @@ impl VmOwner for MachineOwner<'_> {
     }
 
     async fn seed(&mut self, claim: &Claim, macs: &[Mac]) -> Result<Documents, OwnerError> {
-        let makings = match self.makings.take() {
-            Some(makings) => makings,
-            None => self.gather().await.map_err(|finding| {
-                OwnerError::Failed(format!("cannot put the seed in place: {}", finding.message))
+        let seed_inputs = match self.seed_inputs.take() {
+            Some(seed_inputs) => seed_inputs,
+            None => self.gather().await.map_err(|detail| {
+                OwnerError::Failed(format!("cannot put the seed in place: {}", detail.message))
             })?,
         };
-        let machine = self.relatives.machine.as_ref();
+        let machine = self.related.machine.as_ref();
         let meta_data = MetaData {
-            zone: Some(self.relatives.zone().unwrap_or(claim.node.as_str())),
+            zone: Some(self.related.zone().unwrap_or(claim.node.as_str())),
             kubernetes_version: machine.and_then(|machine| machine.spec.version.as_deref()),
-            control_plane_endpoint: (self.relatives.control_plane_endpoint())
+            control_plane_endpoint: (self.related.control_plane_endpoint())
                 .map(|endpoint| (endpoint.host.as_str(), endpoint.port)),
             ..meta_data(claim)
         };
-        Ok(self.makings.insert(makings).render(meta_data, macs))
+        Ok(self.seed_inputs.insert(seed_inputs).render(meta_data, macs))
     }
 }

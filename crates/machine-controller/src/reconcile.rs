@@ -1,10 +1,11 @@
-//! One pass over a ProxmoxMachine.
+//! One reconcile of a ProxmoxMachine.
 
 use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxMachine, conditions::Reason, keys};
 use capve_controller::{
-    Context, Finding, Object, claim, connection, events, ipam, is_paused, site_spec, translate,
+    ConditionDetail, Context, Object, claim, connection, events, ipam, is_paused, site_spec,
+    translate,
 };
 use capve_site::Progress;
 use capve_vm::{Binding, Desired, Goal, Stage};
@@ -12,12 +13,12 @@ use kube::{ResourceExt, runtime::controller::Action};
 use tokio::time::Instant;
 
 use crate::{
-    Machines, Tracker, abandon,
-    makings::{self, BootstrapCache},
+    Machines, ObjectState, abandon,
     owner::MachineOwner,
-    relatives::Relatives,
+    related::RelatedObjects,
+    seed::{self, BootstrapCache},
     status::{self, Outcome},
-    whereabouts::{self, Whereabouts},
+    topology::{self, Topology},
 };
 
 /// For what is missing or wrong in Kubernetes. Most of it also wakes us when it changes.
@@ -28,12 +29,13 @@ pub async fn reconcile(
     machines: Arc<Machines>,
 ) -> kube::Result<Action> {
     let is_provisioned = cached.status.as_ref().is_some_and(|it| it.initialization.is_some());
-    let pass = || machines.context.measure(&*cached, pass(&cached, &machines));
-    machines.backlog.run(is_provisioned && !cached.is_deleting(), pass).await
+    let reconcile_object =
+        || machines.context.measure(&*cached, reconcile_object(&cached, &machines));
+    machines.low_priority.run(is_provisioned && !cached.is_deleting(), reconcile_object).await
 }
 
 #[tracing::instrument(name = "ProxmoxMachine", level = "error", skip_all, fields(namespace = cached.metadata.namespace, object = cached.metadata.name))]
-async fn pass(cached: &ProxmoxMachine, machines: &Machines) -> kube::Result<Action> {
+async fn reconcile_object(cached: &ProxmoxMachine, machines: &Machines) -> kube::Result<Action> {
     let context = &*machines.context;
     let Some(mut object) = current(cached, machines).await? else {
         return Ok(Action::await_change());
@@ -45,20 +47,20 @@ async fn pass(cached: &ProxmoxMachine, machines: &Machines) -> kube::Result<Acti
     }
     claim::restore(context, &mut object).await?;
 
-    let relatives = Relatives::of(context, &object);
-    let outcome = if is_paused(&object, relatives.cluster.as_deref()) {
+    let related = RelatedObjects::of(context, &object);
+    let outcome = if is_paused(&object, related.cluster.as_deref()) {
         Outcome::Paused
     } else if object.is_deleting() && object.spec.provider_id.is_none() {
         // We never ask Proxmox for anything before there is a provider ID.
-        if let Some(finding) = half_made(&object, object.spec.vm_id) {
-            context.warn(&object, &finding).await;
+        if let Some(detail) = half_made(&object, object.spec.vm_id) {
+            context.warn(&object, &detail).await;
         }
         return release(context, &object).await;
-    } else if let Some(finding) = half_made(&object, object.spec.vm_id) {
-        Outcome::Held(finding)
+    } else if let Some(detail) = half_made(&object, object.spec.vm_id) {
+        Outcome::Held(detail)
     } else {
-        let mut tracker = machines.trackers.lock(&object, |wake| machines.new_tracker(wake)).await;
-        drive(context, &mut object, &relatives, &mut tracker).await.unwrap_or_else(Outcome::Held)
+        let mut state = machines.states.lock(&object, |wake| machines.new_state(wake)).await;
+        drive(context, &mut object, &related, &mut state).await.unwrap_or_else(Outcome::Held)
     };
 
     let retry_after = match &outcome {
@@ -77,29 +79,28 @@ async fn pass(cached: &ProxmoxMachine, machines: &Machines) -> kube::Result<Acti
                 .min()
         }
     };
-    if let Ok(cluster) = relatives.proxmox_cluster()
+    if let Ok(cluster) = related.proxmox_cluster()
         && abandon::is_due(&object, cluster, &outcome)
     {
         abandon::hand_over(&machines.context, &object, cluster).await?;
         return let_go(context, &object).await;
     }
-    let (mut status, news) = status::derive(&object, &outcome);
+    let (mut status, changed) = status::derive(&object, &outcome);
     if object.status.as_ref() != Some(&status) {
         status.claim = claim::for_status(&object);
     }
-    context.report(&object, &object.status, &status, news).await?;
+    context.report(&object, &object.status, &status, changed).await?;
     Ok(retry_after.map_or(Action::await_change(), Action::requeue))
 }
 
-/// The object as the API server has it. Each of our own writes starts another pass, and while a task
-/// runs, such a pass does nothing that needs a fresh read.
+/// The object as the API server has it. Each of our own writes starts another reconcile, and while a task
+/// runs, such a reconcile does nothing that needs a fresh read.
 async fn current(
     cached: &ProxmoxMachine,
     machines: &Machines,
 ) -> kube::Result<Option<ProxmoxMachine>> {
-    let only_waits = machines.trackers.peek(cached, |tracker| {
-        tracker.driver.is_waiting_for_a_task()
-            && tracker.driven_version == cached.resource_version()
+    let only_waits = machines.states.peek(cached, |state| {
+        state.driver.is_waiting_for_a_task() && state.driven_version == cached.resource_version()
     });
     if only_waits == Some(true) && !cached.is_deleting() {
         return Ok(Some(cached.clone()));
@@ -109,7 +110,7 @@ async fn current(
 
 /// For a machine that has no VM.
 async fn release(context: &Context, object: &ProxmoxMachine) -> kube::Result<Action> {
-    ipam::release(context, object, &translate::address_wishes(&object.spec)).await?;
+    ipam::release(context, object, &translate::address_requests(&object.spec)).await?;
     let_go(context, object).await
 }
 
@@ -121,45 +122,45 @@ async fn let_go(context: &Context, object: &ProxmoxMachine) -> kube::Result<Acti
 async fn drive(
     context: &Context,
     object: &mut ProxmoxMachine,
-    relatives: &Relatives,
-    tracker: &mut Tracker,
-) -> Result<Outcome, Finding> {
-    let node_dead_since = tracker.node_dead_since.take();
+    related: &RelatedObjects,
+    state: &mut ObjectState,
+) -> Result<Outcome, ConditionDetail> {
+    let node_dead_since = state.node_dead_since.take();
     let binding = claim::of_machine(object)?;
-    let mut makings = None;
+    let mut seed_inputs = None;
     if object.is_deleting() || binding.has_run() {
-        tracker.bootstrap = BootstrapCache::default();
+        state.bootstrap = BootstrapCache::default();
     } else {
         let is_born = binding.claim().is_some_and(|claim| claim.stage > Stage::Claimed);
-        let bootstrap = tracker.bootstrap.get(context, object, relatives).await?;
-        makings = Some(makings::gather(context, object, bootstrap, is_born).await?);
+        let bootstrap = state.bootstrap.get(context, object, related).await?;
+        seed_inputs = Some(seed::gather(context, object, bootstrap, is_born).await?);
     }
     let (cluster, domain) =
-        (relatives.proxmox_cluster()?, whereabouts::home(object, relatives, &binding)?);
-    let goal = match &makings {
-        Some(makings) => {
-            Goal::Provision(context.blueprint(object, cluster, &domain, makings.digest())?.into())
-        }
+        (related.proxmox_cluster()?, topology::domain_of(object, related, &binding)?);
+    let goal = match &seed_inputs {
+        Some(seed_inputs) => Goal::Provision(
+            context.blueprint(object, cluster, &domain, seed_inputs.digest())?.into(),
+        ),
         None if object.is_deleting() => {
             Goal::Delete(translate::teardown(object, context.instance_type(object).as_deref()))
         }
         None => Goal::Maintain {
-            joined: relatives.has_joined(),
+            joined: related.has_joined(),
             ha: translate::ha_spec(&object.spec, &domain),
         },
     };
-    let seed_removable = match (&makings, &binding) {
-        (Some(makings), _) => makings.bootstrap.is_cloud_config(),
+    let seed_removable = match (&seed_inputs, &binding) {
+        (Some(seed_inputs), _) => seed_inputs.bootstrap.is_cloud_config(),
         (None, Binding::Uuid(_)) => {
-            let bootstrap = tracker.bootstrap.get(context, object, relatives).await;
+            let bootstrap = state.bootstrap.get(context, object, related).await;
             bootstrap.is_ok_and(|bootstrap| bootstrap.is_cloud_config())
         }
         (None, _) => false,
     };
-    let first_boot = match &makings {
-        Some(makings) => Some(makings.network.clone()),
+    let first_boot = match &seed_inputs {
+        Some(seed_inputs) => Some(seed_inputs.network.clone()),
         None if binding.claim().is_some_and(|claim| claim.first_boot.is_some()) => None,
-        None => makings::network(context, object, true).await.ok(),
+        None => seed::network(context, object, true).await.ok(),
     };
     let first_boot = first_boot.map(|network| translate::first_boot::of_machine(object, &network));
 
@@ -178,23 +179,23 @@ async fn drive(
         concurrency: site_spec::concurrency(&domain.site),
         ..claim::desired(context, object, binding, goal)?
     };
-    let mut vm_owner = MachineOwner { context, object, relatives, makings };
-    let report = Box::new(tracker.driver.advance(&site, want, &mut vm_owner).await);
-    tracker.driven_version = object.resource_version();
+    let mut vm_owner = MachineOwner { context, object, related, seed_inputs };
+    let report = Box::new(state.driver.advance(&site, want, &mut vm_owner).await);
+    state.driven_version = object.resource_version();
     let guest = match (report.started_claim(), &report.vm) {
         (Some(claim), Some(vm)) if !object.is_deleting() => {
-            let network = makings::network(context, object, true).await;
-            Some(tracker.guest.look(object, network, relatives, &site, claim, vm).await)
+            let network = seed::network(context, object, true).await;
+            Some(state.guest.look(object, network, related, &site, claim, vm).await)
         }
         _ => None,
     };
     if object.is_deleting() && abandon::node_is_dead(&site, &report.progress).await {
-        tracker.node_dead_since = node_dead_since.or(Some(Instant::now()));
+        state.node_dead_since = node_dead_since.or(Some(Instant::now()));
     }
-    let node_dead_for = tracker.node_dead_since.map(|since| since.elapsed());
-    let whereabouts =
-        report.vm.as_ref().map(|vm| Whereabouts::of(vm, &domain, &site, cluster, relatives).into());
-    Ok(Outcome::Driven { report, guest, whereabouts, node_dead_for })
+    let node_dead_for = state.node_dead_since.map(|since| since.elapsed());
+    let topology =
+        report.vm.as_ref().map(|vm| Topology::of(vm, &domain, &site, cluster, related).into());
+    Ok(Outcome::Driven { report, guest, topology, node_dead_for })
 }
 
 /// CAPPX writes its finalizer first, and the provider ID once the VM runs. We write both together.
@@ -202,10 +203,10 @@ fn was_begun_by_cappx(object: &ProxmoxMachine) -> bool {
     object.spec.provider_id.is_none() && object.has_finalizer(keys::MACHINE_FINALIZER)
 }
 
-fn half_made(object: &ProxmoxMachine, vmid: Option<u32>) -> Option<Finding> {
+fn half_made(object: &ProxmoxMachine, vmid: Option<u32>) -> Option<ConditionDetail> {
     let vmid = vmid.filter(|vmid| *vmid != 0 && was_begun_by_cappx(object))?;
     let message = format!(
         "CAPPX may have begun VM {vmid} for this machine, but nothing proves that, so it is left alone; if it has the machine's name, destroy it in Proxmox, and delete the Machine"
     );
-    Some(Finding::new(Reason::VMHalfMade, message))
+    Some(ConditionDetail::new(Reason::VMHalfMade, message))
 }

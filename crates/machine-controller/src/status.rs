@@ -1,4 +1,4 @@
-//! Derives a ProxmoxMachine's status from what a pass found.
+//! Derives a ProxmoxMachine's status from what a reconcile found.
 
 use std::time::Duration;
 
@@ -8,26 +8,26 @@ use capve_api::{
     conditions::{ConditionType, Reason},
     machine::ProxmoxMachineStatus,
 };
-use capve_controller::{Conditions, Finding, Object, claim, progress};
+use capve_controller::{ConditionDetail, Conditions, Object, claim, progress};
 use capve_proxmox::Power;
 use capve_site::{Operation, Progress, Report};
 use capve_vm::Binding;
 use kube::ResourceExt;
 
-use crate::{guest::GuestReport, whereabouts::Whereabouts};
+use crate::{guest::GuestReport, topology::Topology};
 
 /// A guest chooses how many addresses it reports; Cluster API takes no more than this.
 const ADDRESS_LIMIT: usize = 256;
 
 pub enum Outcome {
     Paused,
-    /// Something in Kubernetes kept the pass from reaching Proxmox.
-    Held(Finding),
+    /// Something in Kubernetes kept the reconcile from reaching Proxmox.
+    Held(ConditionDetail),
     /// `guest` is there if a VM that has run was in sight.
     Driven {
         report: Box<Report>,
         guest: Option<GuestReport>,
-        whereabouts: Option<Box<Whereabouts>>,
+        topology: Option<Box<Topology>>,
         /// How long a deletion has now waited for the VM's node.
         node_dead_for: Option<Duration>,
     },
@@ -38,34 +38,37 @@ impl Outcome {
     pub fn is_stuck(&self) -> bool {
         match self {
             Self::Paused => false,
-            Self::Held(finding) => finding.is_fault(),
+            Self::Held(detail) => detail.is_fault(),
             Self::Driven { report, .. } => match &report.progress {
-                Progress::Blocked(block_reason) => Finding::from(block_reason).is_fault(),
+                Progress::Blocked(block_reason) => ConditionDetail::from(block_reason).is_fault(),
                 progress => matches!(progress, Progress::Failed(_)),
             },
         }
     }
 }
 
-/// The new status, and the findings that it is the first to show. What the pass did not see stays as it was.
-pub fn derive(object: &ProxmoxMachine, outcome: &Outcome) -> (ProxmoxMachineStatus, Vec<Finding>) {
+/// The new status, and the findings that it is the first to show. What the reconcile did not see stays as it was.
+pub fn derive(
+    object: &ProxmoxMachine,
+    outcome: &Outcome,
+) -> (ProxmoxMachineStatus, Vec<ConditionDetail>) {
     let mut status = object.status.clone().unwrap_or_default();
     let mut conditions = Conditions::new(status.conditions.clone(), object.metadata.generation);
     conditions.set_paused(matches!(outcome, Outcome::Paused));
     let binding = claim::of_machine(object);
     let has_run = binding.as_ref().map_or(true, Binding::has_run);
 
-    let (report, finding) = match outcome {
+    let (report, detail) = match outcome {
         Outcome::Paused => return (finish(status, conditions), Vec::new()),
         Outcome::Driven { report, .. } if report.progress == Progress::Conflict => {
             return (finish(status, conditions), Vec::new());
         }
-        Outcome::Held(finding) => (None, Some(finding.clone())),
-        Outcome::Driven { report, .. } => (Some(&**report), finding(object, report, has_run)),
+        Outcome::Held(detail) => (None, Some(detail.clone())),
+        Outcome::Driven { report, .. } => (Some(&**report), work_left(object, report, has_run)),
     };
-    let mut news = Vec::new();
-    if conditions.set_unless(ConditionType::Reconciled, finding.as_ref()) {
-        news.extend(finding.clone());
+    let mut changed = Vec::new();
+    if conditions.set_unless(ConditionType::Reconciled, detail.as_ref()) {
+        changed.extend(detail.clone());
     }
 
     let vm = report.and_then(|report| report.vm.as_ref());
@@ -83,36 +86,40 @@ pub fn derive(object: &ProxmoxMachine, outcome: &Outcome) -> (ProxmoxMachineStat
         (status.initialization, status.ready) = (Some(Initialization::PROVISIONED), Some(true));
     }
 
-    match (vm.filter(|_| has_run && !object.is_deleting()).map(|vm| vm.power), &finding) {
+    match (vm.filter(|_| has_run && !object.is_deleting()).map(|vm| vm.power), &detail) {
         (Some(Power::Running), _) => conditions.set_true(ConditionType::Ready, Reason::VMRunning),
         (Some(power), _) => {
             let halted = halted(power);
-            news.extend(conditions.set_false(ConditionType::Ready, &halted).then_some(halted));
+            changed.extend(conditions.set_false(ConditionType::Ready, &halted).then_some(halted));
         }
-        (None, Some(finding)) if !has_run || is_gone || object.is_deleting() => {
-            conditions.set_false(ConditionType::Ready, finding);
+        (None, Some(detail)) if !has_run || is_gone || object.is_deleting() => {
+            conditions.set_false(ConditionType::Ready, detail);
         }
         // Not seeing a VM says nothing about it, and a false `Ready` could have it replaced.
-        (None, Some(finding)) if status.initialization.is_none() => {
-            conditions.set_unknown(ConditionType::Ready, finding)
+        (None, Some(detail)) if status.initialization.is_none() => {
+            conditions.set_unknown(ConditionType::Ready, detail)
         }
         (None, _) => {}
     }
 
     let mut others = Vec::new();
-    if let (Outcome::Driven { whereabouts: Some(now), .. }, true) = (outcome, has_run) {
+    if let (Outcome::Driven { topology: Some(now), .. }, true) = (outcome, has_run) {
         (status.failure_domain, status.region) = (now.domain.clone(), now.region.clone());
-        match now.belonging.clone() {
-            Some(belonging) => others.push((ConditionType::InFailureDomain, belonging.err())),
+        match now.in_failure_domain.clone() {
+            Some(in_failure_domain) => {
+                others.push((ConditionType::InFailureDomain, in_failure_domain.err()))
+            }
             None => conditions.remove(ConditionType::InFailureDomain),
         }
     }
-    let wants_ha = object.spec.high_availability.as_ref().is_some_and(|wish| wish.enabled);
-    match (report, &finding) {
+    let wants_ha = object.spec.high_availability.as_ref().is_some_and(|ha| ha.enabled);
+    match (report, &detail) {
         _ if !wants_ha || object.is_deleting() => conditions.remove(ConditionType::HighlyAvailable),
         (Some(Report { ha_status: Some(outcome), .. }), _) => {
-            others
-                .push((ConditionType::HighlyAvailable, outcome.as_ref().err().map(Finding::from)));
+            others.push((
+                ConditionType::HighlyAvailable,
+                outcome.as_ref().err().map(ConditionDetail::from),
+            ));
         }
         // `Reconciled` has announced it.
         (_, Some(failure)) if failure.reason == Reason::HighAvailabilityFailed => {
@@ -130,13 +137,13 @@ pub fn derive(object: &ProxmoxMachine, outcome: &Outcome) -> (ProxmoxMachineStat
                 .take(ADDRESS_LIMIT)
                 .collect(),
         );
-        news.extend(guest.late_failure.clone());
-        others.push((ConditionType::AddressesKnown, guest.address_finding.clone()));
-        others.push((ConditionType::Bootstrapped, guest.bootstrap_finding.clone()));
+        changed.extend(guest.late_failure.clone());
+        others.push((ConditionType::AddressesKnown, guest.address_detail.clone()));
+        others.push((ConditionType::Bootstrapped, guest.bootstrap_detail.clone()));
     }
-    others.retain(|(kind, finding)| conditions.set_unless(*kind, finding.as_ref()));
-    news.extend(others.into_iter().filter_map(|(_, finding)| finding));
-    (finish(status, conditions), news)
+    others.retain(|(kind, detail)| conditions.set_unless(*kind, detail.as_ref()));
+    changed.extend(others.into_iter().filter_map(|(_, detail)| detail));
+    (finish(status, conditions), changed)
 }
 
 fn finish(mut status: ProxmoxMachineStatus, conditions: Conditions) -> ProxmoxMachineStatus {
@@ -144,13 +151,15 @@ fn finish(mut status: ProxmoxMachineStatus, conditions: Conditions) -> ProxmoxMa
     status
 }
 
-fn finding(object: &ProxmoxMachine, report: &Report, has_run: bool) -> Option<Finding> {
+fn work_left(object: &ProxmoxMachine, report: &Report, has_run: bool) -> Option<ConditionDetail> {
     Some(match &report.progress {
         Progress::Settled if has_run => return None,
         Progress::Settled => halted(Power::Paused),
-        Progress::Failed(error) if object.is_deleting() && Finding::from(error).is_fault() => {
-            let Finding { reason, message } = error.into();
-            Finding::new(
+        Progress::Failed(error)
+            if object.is_deleting() && ConditionDetail::from(error).is_fault() =>
+        {
+            let ConditionDetail { reason, message } = error.into();
+            ConditionDetail::new(
                 reason,
                 format_args!(
                     "{message}. To release this object now, annotate it with {}=true",
@@ -171,9 +180,9 @@ fn finding(object: &ProxmoxMachine, report: &Report, has_run: bool) -> Option<Fi
     })
 }
 
-fn halted(power: Power) -> Finding {
+fn halted(power: Power) -> ConditionDetail {
     match power {
-        Power::Stopped => Finding::new(
+        Power::Stopped => ConditionDetail::new(
             Reason::VMStopped,
             "the VM is off; start it in Proxmox, or delete the Machine to have it replaced",
         ),

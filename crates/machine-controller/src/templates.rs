@@ -18,7 +18,7 @@ pub async fn run(
                 && template.spec.template.spec.instance_type == change.object.metadata.name
         });
     let reconcile = async |template: Arc<_>, context: Arc<Context>| {
-        context.measure(&*template, pass(&template, &context)).await
+        context.measure(&*template, reconcile_object(&template, &context)).await
     };
     Controller::for_stream(own, context.machine_templates.store.clone())
         .reconcile_on(by_instance_type)
@@ -28,7 +28,10 @@ pub async fn run(
         .await;
 }
 
-async fn pass(template: &ProxmoxMachineTemplate, context: &Context) -> kube::Result<Action> {
+async fn reconcile_object(
+    template: &ProxmoxMachineTemplate,
+    context: &Context,
+) -> kube::Result<Action> {
     let spec = &template.spec.template.spec;
     let instance_type = (spec.instance_type.as_ref())
         .and_then(|name| context.instance_types.get(template.namespace_name(), name));
@@ -39,8 +42,8 @@ async fn pass(template: &ProxmoxMachineTemplate, context: &Context) -> kube::Res
         && !template.is_deleting()
     {
         template.write_status(&context.client, template.status.as_ref(), &status).await?;
-        if let Err(finding) = found {
-            context.warn(template, &finding).await;
+        if let Err(detail) = found {
+            context.warn(template, &detail).await;
         }
     }
     Ok(Action::await_change())

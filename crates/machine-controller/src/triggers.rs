@@ -12,7 +12,7 @@ use kube::{Resource, ResourceExt, runtime::reflector::ObjectRef};
 
 type Machines = Vec<ObjectRef<ProxmoxMachine>>;
 
-pub fn from_relatives(
+pub fn from_related_objects(
     context: &Arc<Context>,
 ) -> impl Stream<Item = ObjectRef<ProxmoxMachine>> + Send + use<> {
     let by_machine = mapped(context, context.machines.changes(), |_, change| {

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use capve_api::conditions::Reason;
-use capve_controller::Finding;
+use capve_controller::ConditionDetail;
 use serde::Serialize;
 
 /// What a check is about, in the order in which a set-up can go wrong.
@@ -79,8 +79,8 @@ impl Check {
         let (mut said, mut all) = (Vec::new(), Vec::new());
         for (name, checks) in domains {
             let prefix = name.map(|name| format!("in {name}: ")).unwrap_or_default();
-            let news = checks.iter().filter(|check| !said.contains(check));
-            all.extend(news.map(|check| Self {
+            let new_checks = checks.iter().filter(|check| !said.contains(check));
+            all.extend(new_checks.map(|check| Self {
                 detail: format!("{prefix}{}", check.detail),
                 ..check.clone()
             }));
@@ -90,14 +90,14 @@ impl Check {
     }
 
     /// Those of `checks` that are at least as bad as `status`, as one finding for a condition.
-    pub fn finding<'a>(
+    pub fn condition_detail<'a>(
         checks: impl IntoIterator<Item = &'a Self>,
         status: Status,
-    ) -> Option<Finding> {
+    ) -> Option<ConditionDetail> {
         let failures: Vec<_> = checks.into_iter().filter(|check| check.status >= status).collect();
         let texts = failures.iter().map(|Self { detail, fix, .. }| {
             format!("{detail}; {}", fix.as_deref().unwrap_or_default())
         });
-        Some(Finding::new(failures.first()?.reason, texts.collect::<Vec<_>>().join(". ")))
+        Some(ConditionDetail::new(failures.first()?.reason, texts.collect::<Vec<_>>().join(". ")))
     }
 }

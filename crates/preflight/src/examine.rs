@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use capve_api::conditions::Reason;
-use capve_controller::Finding;
+use capve_controller::ConditionDetail;
 use capve_proxmox::{Content, Error, Permissions, StorageId, Version};
 use capve_scheduler::{NoFit, Node, NodeList, Purpose, Rejection, Scheduler, Snapshot};
 use capve_site::Site;
@@ -81,18 +81,18 @@ pub async fn examine(
     }
     let usable: Vec<_> = snapshot.nodes.iter().filter(|node| node.unavailable.is_none()).collect();
     if !usable.is_empty() {
-        let mut findings = storages(&usable, needs);
+        let mut node_checks = storages(&usable, needs);
         if depth == Depth::EveryNode && !needs.storages.snippets {
-            findings.extend(uploads(site, &usable, needs).await);
+            node_checks.extend(uploads(site, &usable, needs).await);
         }
-        findings.extend(sources);
-        findings.extend(bridges.iter().map(|name| bridge(&usable, &summary.permissions, name)));
-        findings.extend(bridges.is_empty().then(|| any_bridge(&usable)));
+        node_checks.extend(sources);
+        node_checks.extend(bridges.iter().map(|name| bridge(&usable, &summary.permissions, name)));
+        node_checks.extend(bridges.is_empty().then(|| any_bridge(&usable)));
         // A machine that lacks a storage, its source or a bridge fits nowhere, and that has been said.
-        if findings.iter().all(|check| check.status != Status::Failed) {
-            findings.extend(capacity(site.scheduler(), snapshot.clone(), needs));
+        if node_checks.iter().all(|check| check.status != Status::Failed) {
+            node_checks.extend(capacity(site.scheduler(), snapshot.clone(), needs));
         }
-        checks.extend(findings);
+        checks.extend(node_checks);
     }
     Ok(Examination { checks, snapshot, sets: located.sets })
 }
@@ -177,9 +177,12 @@ fn check_rejections(
     match (rejections.is_empty(), is_total) {
         (true, _) => None,
         (false, false) => Some(Check::warning(topic, detail, fix)),
-        (false, true) => {
-            Some(Check::failed(topic, Finding::from(&NoFit::Node(rejections)).reason, detail, fix))
-        }
+        (false, true) => Some(Check::failed(
+            topic,
+            ConditionDetail::from(&NoFit::Node(rejections)).reason,
+            detail,
+            fix,
+        )),
     }
 }
 
@@ -300,7 +303,7 @@ fn capacity(scheduler: &Scheduler, mut snapshot: Snapshot, needs: &Needs) -> Vec
         if let Err(no_fit) = &landing.place {
             let (number, of, set) = (landing.number, landing.set.replicas, &landing.set.name);
             let detail = format!("machine {number} of {of} of {set}: {no_fit}");
-            let reason = Finding::from(no_fit).reason;
+            let reason = ConditionDetail::from(no_fit).reason;
             let fix = match reason {
                 Reason::DeviceUnavailable => {
                     role::paste_with("--pci-mapping <name>") + ", or free a device"

@@ -1,7 +1,7 @@
 //! What a cluster's specs ask of Proxmox.
 
 use capve_api::ProxmoxMachine;
-use capve_controller::{Domain, Finding, site_spec, translate};
+use capve_controller::{ConditionDetail, ResolvedFailureDomain, site_spec, translate};
 use capve_scheduler::{NodeList, Reservation, StorageRequest};
 use capve_vm::Blueprint;
 
@@ -34,7 +34,7 @@ pub struct MachineSet {
 
 impl Needs {
     /// Of a cluster with no machines.
-    pub fn new(domain: &Domain) -> Result<Self, Finding> {
+    pub fn new(domain: &ResolvedFailureDomain) -> Result<Self, ConditionDetail> {
         site_spec::vmid_range(&domain.site)?;
         Ok(Self {
             storages: site_spec::storages(&domain.site)?,
@@ -52,7 +52,7 @@ impl MachineSet {
         replicas: u32,
         machine: &ProxmoxMachine,
         blueprint: Blueprint,
-    ) -> Result<Self, Finding> {
+    ) -> Result<Self, ConditionDetail> {
         Ok(Self {
             name,
             replicas,

@@ -1,7 +1,7 @@
 //! Checks the storage for snippets, and the SSH login that writes them.
 
 use capve_api::conditions::Reason;
-use capve_controller::{Finding, judge_snippets};
+use capve_controller::{ConditionDetail, snippet_reason_and_remedy};
 use capve_proxmox::{Content, Error, StorageId, StorageKind};
 use capve_scheduler::{Node, Purpose, Storage};
 use capve_site::{Error as SiteError, Site};
@@ -52,8 +52,8 @@ async fn logins(site: &Site, id: &StorageId, nodes: &[Node]) -> Vec<Check> {
         Ok(()) => Check::ok(Topic::Snippets, format!("the SSH login works on {}", node.name)),
         Err(error) => {
             let (reason, fix) = match &error {
-                SiteError::Snippets { cause, .. } => judge_snippets(cause),
-                other => (Finding::from(other).reason, "see the other checks"),
+                SiteError::Snippets { cause, .. } => snippet_reason_and_remedy(cause),
+                other => (ConditionDetail::from(other).reason, "see the other checks"),
             };
             Check::failed(Topic::Snippets, reason, error, fix)
         }

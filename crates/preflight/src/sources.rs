@@ -1,7 +1,7 @@
 //! Checks the templates and volumes that machines are to be made from.
 
 use capve_api::conditions::Reason;
-use capve_controller::Finding;
+use capve_controller::ConditionDetail;
 use capve_proxmox::Error;
 use capve_scheduler::{CloneMode, SourceCopy};
 use capve_site::{Error as SiteError, Site, SourceError};
@@ -30,7 +30,7 @@ pub async fn locate(site: &Site, sets: &mut [MachineSet]) -> Result<Vec<Check>, 
                 return Err(error);
             }
             Err(error) => {
-                let Finding { reason, message } = Finding::from(&error);
+                let ConditionDetail { reason, message } = ConditionDetail::from(&error);
                 let (problem, fix) =
                     message.rsplit_once("; ").unwrap_or((&message, "correct image"));
                 let topic = if reason == Reason::PermissionDenied {

@@ -59,5 +59,5 @@ pub use summary::SiteSummary;
 pub use transport::Fence;
 pub use unclaimed::Unclaimed;
 
-/// Asks for another pass over one owner. It must not block.
+/// Asks for another reconcile of one owner. It must not block.
 pub type Wake = Arc<dyn Fn() + Send + Sync>;

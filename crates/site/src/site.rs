@@ -123,7 +123,7 @@ impl Site {
     }
 
     /// Of a cluster's endpoints, the first that has never failed, or else the one that failed
-    /// longest ago. A pass keeps to one, so that what it writes goes where it has just read.
+    /// longest ago. A reconcile keeps to one, so that what it writes goes where it has just read.
     pub fn or_fallback(self: Arc<Self>, fallbacks: Vec<Arc<Self>>) -> Arc<Self> {
         fallbacks.into_iter().fold(self, |best, other| {
             for site in [&best, &other] {
@@ -139,7 +139,7 @@ impl Site {
         self.transport.has_fallback.load(Ordering::Relaxed)
     }
 
-    /// The Proxmox cluster's, once it has answered a pass.
+    /// The Proxmox cluster's, once it has answered a reconcile.
     pub fn name(&self) -> Option<String> {
         self.endpoint_node.lock().as_ref().map(|endpoint_node| endpoint_node.cluster.clone())
     }

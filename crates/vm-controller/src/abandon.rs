@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use capve_api::{ProxmoxVM, conditions::Reason, keys, vm::ProxmoxVMSpec};
 use capve_controller::{
-    Context, Finding, Object,
+    ConditionDetail, Context, Object,
     abandoned::{self, Abandoned},
     claim,
     cleanup::Cleanup,
@@ -15,7 +15,7 @@ use capve_vm::Claim;
 use kube::ResourceExt;
 use serde_json::json;
 
-use crate::home;
+use crate::site_selection;
 
 const NAME_PREFIX: &str = "abandoned-";
 
@@ -30,7 +30,7 @@ pub fn is_abandonment_record(object: &ProxmoxVM) -> bool {
 pub async fn hand_over(context: &Arc<Context>, object: &ProxmoxVM) -> kube::Result<()> {
     let Ok(Some(claim)) = claim::stored(object) else {
         let text = "released with no claim, so nothing will destroy its VM if it has one";
-        context.warn(object, &Finding::new(Reason::VMAbandoned, text)).await;
+        context.warn(object, &ConditionDetail::new(Reason::VMAbandoned, text)).await;
         return Ok(());
     };
     let reported = object.status.iter().flat_map(|status| status.addresses.iter().flatten());
@@ -54,7 +54,7 @@ pub async fn hand_over(context: &Arc<Context>, object: &ProxmoxVM) -> kube::Resu
         }
         Err(kube::Error::Api(status)) if status.message.contains("is being terminated") => {
             let text = "released with no record, as its namespace is going; destroy its VM by hand";
-            context.warn(object, &Finding::new(Reason::VMAbandoned, text)).await;
+            context.warn(object, &ConditionDetail::new(Reason::VMAbandoned, text)).await;
             return Ok(());
         }
         made => drop(made?),
@@ -63,7 +63,7 @@ pub async fn hand_over(context: &Arc<Context>, object: &ProxmoxVM) -> kube::Resu
     let (vmid, name) = (record.claim.vmid, record_owner.name_any());
     let text =
         format!("released; ProxmoxVM {name} deals with VM {vmid} as soon as that is possible");
-    context.warn(object, &Finding::new(Reason::VMAbandoned, text)).await;
+    context.warn(object, &ConditionDetail::new(Reason::VMAbandoned, text)).await;
     Ok(())
 }
 
@@ -73,7 +73,7 @@ pub async fn advance(
     context: &Context,
     record_owner: &mut ProxmoxVM,
     cleanup: &mut Cleanup,
-) -> kube::Result<Option<Finding>> {
+) -> kube::Result<Option<ConditionDetail>> {
     records::restore(&context.client, record_owner).await?;
     let mut site = None;
     if let Some(record) = abandoned::enter(context, record_owner).first() {
@@ -81,9 +81,11 @@ pub async fn advance(
             *record_owner =
                 record_owner.set_finalizer(&context.client, keys::VM_FINALIZER, true).await?;
         }
-        match home::of_claim(context, record_owner, &record.claim).await {
-            Ok(home) => site = Some((home.site, site_spec::concurrency(&home.entry.site))),
-            Err(finding) => return Ok(Some(finding)),
+        match site_selection::of_claim(context, record_owner, &record.claim).await {
+            Ok(selected) => {
+                site = Some((selected.site, site_spec::concurrency(&selected.entry.site)))
+            }
+            Err(detail) => return Ok(Some(detail)),
         }
     }
     let (left, _) = cleanup.advance(context, record_owner, |_: &Claim| site.clone()).await?;

@@ -4,17 +4,18 @@
 
 mod abandon;
 mod addresses;
-mod home;
 mod owner;
 mod reconcile;
 mod secrets;
+mod site_selection;
 mod status;
 
 use std::sync::Arc;
 
 use capve_api::ProxmoxVM;
 use capve_controller::{
-    Backlog, Change, Context, Trackers, abandoned, claim, cleanup::Cleanup, translate,
+    Change, Context, LowPriorityLimiter, ObjectStates, abandoned, claim, cleanup::Cleanup,
+    translate,
 };
 use capve_site::{Driver, Wake};
 use futures::StreamExt;
@@ -24,17 +25,17 @@ use crate::addresses::AddressWatch;
 
 struct Vms {
     context: Arc<Context>,
-    backlog: Backlog,
-    trackers: Trackers<ProxmoxVM, Tracker>,
+    low_priority: LowPriorityLimiter,
+    states: ObjectStates<ProxmoxVM, ObjectState>,
 }
 
-struct Tracker {
+struct ObjectState {
     driver: Driver,
     addresses: AddressWatch,
     cleanup: Cleanup,
 }
 
-impl Tracker {
+impl ObjectState {
     fn new(wake: Wake) -> Self {
         Self {
             addresses: AddressWatch::new(wake.clone()),
@@ -49,8 +50,12 @@ pub async fn run(
     context: Arc<Context>,
     shutdown: impl Future<Output = ()> + Send + Sync + 'static,
 ) {
-    let (trackers, woken) = Trackers::new();
-    let vms = Arc::new(Vms { context: context.clone(), backlog: Backlog::default(), trackers });
+    let (states, woken) = ObjectStates::new();
+    let vms = Arc::new(Vms {
+        context: context.clone(),
+        low_priority: LowPriorityLimiter::default(),
+        states,
+    });
 
     // Every claim is among the reservations before the first VM is placed.
     let changes = context.vms.changes();
@@ -63,21 +68,21 @@ pub async fn run(
         }
     });
 
-    let passes = Controller::for_stream(own, context.vms.store.clone())
+    let reconciles = Controller::for_stream(own, context.vms.store.clone())
         .reconcile_on(woken)
         .reconcile_on(secrets::triggers(&context))
         .graceful_shutdown_on(shutdown)
         .run(reconcile::reconcile, |object, error, vms| vms.context.retry(&*object, error), vms)
         .for_each(|_| async {});
     tokio::select! {
-        () = passes => {}
+        () = reconciles => {}
         () = secrets::release_unused(&context) => {}
     }
 }
 
 impl Vms {
     fn follow(&self, change: &Change<ProxmoxVM>) {
-        if let Some(gone) = self.trackers.forget(change) {
+        if let Some(gone) = self.states.forget(change) {
             self.context.sites.reservations().remove(&claim::owner(gone));
             if abandon::is_abandonment_record(gone) {
                 abandoned::forget(&self.context, gone);

@@ -4,8 +4,8 @@ use async_trait::async_trait;
 use capve_api::ProxmoxVM;
 use capve_cloudinit::{Bootstrap, Documents};
 use capve_controller::{
-    Context, Finding, Object, claim,
-    makings::{Makings, meta_data, read_bootstrap},
+    ConditionDetail, Context, Object, claim,
+    seed::{SeedInputs, meta_data, read_bootstrap},
     translate,
 };
 use capve_proxmox::Mac;
@@ -17,18 +17,21 @@ pub struct ProxmoxVmOwner<'a> {
     /// Replaced by each write, so that the next is guarded by the right version.
     pub object: &'a mut ProxmoxVM,
     /// A VM that is set up needs them only for a seed disk, or to put snippets back.
-    pub makings: Option<Makings>,
+    pub seed_inputs: Option<SeedInputs>,
 }
 
 /// `None` for a VM that has no seed.
-pub async fn gather(context: &Context, vm: &ProxmoxVM) -> Result<Option<Makings>, Finding> {
+pub async fn gather(
+    context: &Context,
+    vm: &ProxmoxVM,
+) -> Result<Option<SeedInputs>, ConditionDetail> {
     if !translate::vm::has_seed(&vm.spec) {
         return Ok(None);
     }
     from_bootstrap(vm, user_data(context, vm).await?).map(Some)
 }
 
-pub async fn user_data(context: &Context, vm: &ProxmoxVM) -> Result<Bootstrap, Finding> {
+pub async fn user_data(context: &Context, vm: &ProxmoxVM) -> Result<Bootstrap, ConditionDetail> {
     let own = vm.spec.cloud_init.clone().unwrap_or_default();
     match own.secret_ref {
         Some(secret) => {
@@ -41,11 +44,11 @@ pub async fn user_data(context: &Context, vm: &ProxmoxVM) -> Result<Bootstrap, F
     }
 }
 
-fn from_bootstrap(vm: &ProxmoxVM, bootstrap: Bootstrap) -> Result<Makings, Finding> {
+fn from_bootstrap(vm: &ProxmoxVM, bootstrap: Bootstrap) -> Result<SeedInputs, ConditionDetail> {
     let machine = translate::vm::as_machine(vm).spec;
-    let mut makings = Makings::new(&machine, bootstrap)?;
-    makings.network = translate::network(&machine, &Default::default())?;
-    Ok(makings)
+    let mut seed_inputs = SeedInputs::new(&machine, bootstrap)?;
+    seed_inputs.network = translate::network(&machine, &Default::default())?;
+    Ok(seed_inputs)
 }
 
 #[async_trait]
@@ -56,9 +59,9 @@ impl VmOwner for ProxmoxVmOwner<'_> {
 
     async fn seed(&mut self, claim: &Claim, macs: &[Mac]) -> Result<Documents, OwnerError> {
         let failed = |why: &str| OwnerError::Failed(format!("cannot put the seed in place: {why}"));
-        if self.makings.is_none() {
-            self.makings = match gather(self.context, self.object).await {
-                Ok(Some(makings)) => Some(makings),
+        if self.seed_inputs.is_none() {
+            self.seed_inputs = match gather(self.context, self.object).await {
+                Ok(Some(seed_inputs)) => Some(seed_inputs),
                 // A seed disk for a guest that has booted has no user-data, so that need not exist.
                 _ if claim.stage == Stage::Started && claim.seed_form() == Some(SeedForm::Disk) => {
                     let mut bare = self.object.clone();
@@ -68,10 +71,10 @@ impl VmOwner for ProxmoxVmOwner<'_> {
                 gathered => gathered.map_err(|it| failed(&it.message))?,
             };
         }
-        let makings = self
-            .makings
+        let seed_inputs = self
+            .seed_inputs
             .as_ref()
             .ok_or_else(|| failed("the spec has no cloudInit; put that back"))?;
-        Ok(makings.render(meta_data(claim), macs))
+        Ok(seed_inputs.render(meta_data(claim), macs))
     }
 }

@@ -1,23 +1,24 @@
-//! One pass over a ProxmoxVM.
+//! One reconcile of a ProxmoxVM.
 
 use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxVM, keys, vm::NamedSite};
 use capve_cloudinit::Bootstrap;
 use capve_controller::{
-    Context, Finding, Object, claim, events, is_paused,
-    makings::Makings,
+    ConditionDetail, Context, Object, claim, events, is_paused,
+    seed::SeedInputs,
     site_spec,
-    translate::{self, Surroundings},
+    translate::{self, SpecContext},
 };
 use capve_site::Progress;
 use capve_vm::{Binding, Desired, Goal};
 use kube::runtime::controller::Action;
 
 use crate::{
-    Tracker, Vms, abandon, home,
+    ObjectState, Vms, abandon,
     owner::{ProxmoxVmOwner, gather, user_data},
-    status::{self, Driven, Outcome, Sight},
+    site_selection,
+    status::{self, Comparison, Driven, Outcome},
 };
 
 /// For what is missing or wrong in Kubernetes, and for a VM that fits on no site.
@@ -25,11 +26,13 @@ const RECHECK: Duration = Duration::from_secs(15);
 
 pub async fn reconcile(cached: Arc<ProxmoxVM>, vms: Arc<Vms>) -> kube::Result<Action> {
     let can_wait = status::is_up_to_date(&cached) && !cached.is_deleting();
-    vms.backlog.run(can_wait, || vms.context.measure(&*cached, pass(&cached, &vms))).await
+    vms.low_priority
+        .run(can_wait, || vms.context.measure(&*cached, reconcile_object(&cached, &vms)))
+        .await
 }
 
 #[tracing::instrument(name = "ProxmoxVM", level = "error", skip_all, fields(namespace = cached.metadata.namespace, object = cached.metadata.name))]
-async fn pass(cached: &ProxmoxVM, vms: &Vms) -> kube::Result<Action> {
+async fn reconcile_object(cached: &ProxmoxVM, vms: &Vms) -> kube::Result<Action> {
     let context = &*vms.context;
     let Some(mut object) = cached.reread(&context.client).await? else {
         return Ok(Action::await_change());
@@ -41,14 +44,14 @@ async fn pass(cached: &ProxmoxVM, vms: &Vms) -> kube::Result<Action> {
     let outcome = if is_paused(&object, None) {
         Outcome::Paused
     } else if abandon::is_abandonment_record(&object) {
-        let mut tracker = vms.trackers.lock(&object, Tracker::new).await;
-        match abandon::advance(context, &mut object, &mut tracker.cleanup).await? {
-            Some(finding) => Outcome::Held(finding),
+        let mut state = vms.states.lock(&object, ObjectState::new).await;
+        match abandon::advance(context, &mut object, &mut state.cleanup).await? {
+            Some(detail) => Outcome::Held(detail),
             None => return Ok(Action::await_change()),
         }
     } else {
-        let mut tracker = vms.trackers.lock(&object, Tracker::new).await;
-        let driven = drive(context, &mut object, &mut tracker).await;
+        let mut state = vms.states.lock(&object, ObjectState::new).await;
+        let driven = drive(context, &mut object, &mut state).await;
         driven.map_or_else(Outcome::Held, |driven| Outcome::Driven(driven.into()))
     };
 
@@ -75,20 +78,20 @@ async fn pass(cached: &ProxmoxVM, vms: &Vms) -> kube::Result<Action> {
         object.set_finalizer(&context.client, keys::VM_FINALIZER, false).await?;
         return Ok(Action::await_change());
     }
-    let (mut status, news) = status::derive(&object, &outcome);
+    let (mut status, changed) = status::derive(&object, &outcome);
     if object.status.as_ref() != Some(&status) {
         status.claim = claim::for_status(&object);
     }
-    context.report(&object, &object.status, &status, news).await?;
+    context.report(&object, &object.status, &status, changed).await?;
     Ok(retry_after.map_or(Action::await_change(), Action::requeue))
 }
 
-fn binding(object: &ProxmoxVM) -> Result<Binding, Finding> {
+fn binding(object: &ProxmoxVM) -> Result<Binding, ConditionDetail> {
     Ok(match (claim::stored(object)?, &object.spec.adopt) {
         (Some(claim), _) => Binding::Claim(claim.into()),
-        (None, Some(wish)) => Binding::Adoptee {
-            vmid: translate::vm::vmid("adopt.vmID", wish.vm_id)?,
-            name: wish.name.clone(),
+        (None, Some(adopt)) => Binding::Adoptee {
+            vmid: translate::vm::vmid("adopt.vmID", adopt.vm_id)?,
+            name: adopt.name.clone(),
         },
         (None, None) => Binding::Nothing,
     })
@@ -106,33 +109,34 @@ fn with_adoption(object: &ProxmoxVM, binding: &Binding) -> ProxmoxVM {
 async fn drive(
     context: &Context,
     object: &mut ProxmoxVM,
-    tracker: &mut Tracker,
-) -> Result<Driven, Finding> {
+    state: &mut ObjectState,
+) -> Result<Driven, ConditionDetail> {
     let binding = binding(object)?;
     let read = with_adoption(object, &binding);
     // A spec that cannot be used must not keep its object from going.
     let target = (!read.is_deleting()).then(|| translate::vm::target(&read)).transpose()?;
     let is_unmade = !(read.is_deleting() || binding.has_run());
-    let makings = if is_unmade { gather(context, &read).await? } else { None };
-    let around = Surroundings {
+    let seed_inputs = if is_unmade { gather(context, &read).await? } else { None };
+    let spec_context = SpecContext {
         installation: &context.scope.installation,
         now: context.sites.now(),
-        seed_digest: makings.as_ref().map_or(0, Makings::digest),
-        ..Surroundings::default()
+        seed_digest: seed_inputs.as_ref().map_or(0, SeedInputs::digest),
+        ..SpecContext::default()
     };
     let mut read_again = None;
     if !(is_unmade || read.is_deleting()) && translate::vm::has_seed(&read.spec) {
         // Its Secret may go once the VM has been made.
         read_again = user_data(context, &read).await.ok();
     }
-    let user_data = makings.as_ref().map(|makings| &makings.bootstrap).or(read_again.as_ref());
+    let user_data =
+        seed_inputs.as_ref().map(|seed_inputs| &seed_inputs.bootstrap).or(read_again.as_ref());
     let seed_removable = user_data.is_some_and(Bootstrap::is_cloud_config);
     let first_boot = (!read.is_deleting())
         .then(|| translate::first_boot::of_vm(&read, user_data))
         .transpose()?;
     let want_at = |entry: &NamedSite| {
         let goal = if is_unmade {
-            Goal::Provision(translate::vm::blueprint(&read, &entry.site, around)?.into())
+            Goal::Provision(translate::vm::blueprint(&read, &entry.site, spec_context)?.into())
         } else if read.is_deleting() {
             Goal::Delete(translate::vm::teardown(&read))
         } else {
@@ -147,21 +151,21 @@ async fn drive(
             ..claim::desired(context, &read, binding.clone(), goal)?
         })
     };
-    let home = match binding.claim() {
-        Some(claim) => home::of_claim(context, &read, claim).await?,
-        None => home::find(context, &read, want_at).await?,
+    let selected = match binding.claim() {
+        Some(claim) => site_selection::of_claim(context, &read, claim).await?,
+        None => site_selection::find(context, &read, want_at).await?,
     };
 
-    let want = want_at(home.entry)?;
-    let mut vm_owner = ProxmoxVmOwner { context, object, makings };
-    let mut report = tracker.driver.advance(&home.site, want, &mut vm_owner).await;
-    let mut sight = None;
+    let want = want_at(selected.entry)?;
+    let mut vm_owner = ProxmoxVmOwner { context, object, seed_inputs };
+    let mut report = state.driver.advance(&selected.site, want, &mut vm_owner).await;
+    let mut comparison = None;
     if let (Some(target), Some(claim), Some(vm)) = (target, report.started_claim(), &report.vm) {
-        let (addresses, recheck) = tracker.addresses.look(object, &home.site, claim, vm).await;
+        let (addresses, recheck) = state.addresses.look(object, &selected.site, claim, vm).await;
         let target = target.bound_to(claim, &vm.config);
-        let mut differences = target.differences(claim, vm, home.site.is_root());
+        let mut differences = target.differences(claim, vm, selected.site.is_root());
         differences.extend(first_boot.iter().flat_map(|wanted| wanted.differences(claim, vm)));
-        sight = Some(Sight {
+        comparison = Some(Comparison {
             differences,
             pending: target.pending(claim, vm),
             wanted_power: target.power,
@@ -169,5 +173,5 @@ async fn drive(
         });
         report.retry_after = report.retry_after.into_iter().chain(recheck).min();
     }
-    Ok(Driven { site: home.entry.name.clone(), report, sight })
+    Ok(Driven { site: selected.entry.name.clone(), report, comparison })
 }

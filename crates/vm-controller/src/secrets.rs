@@ -4,7 +4,7 @@
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxVM, keys, site::SiteSpec};
-use capve_controller::{Context, Finding, Object, connection, credentials};
+use capve_controller::{ConditionDetail, Context, Object, connection, credentials};
 use capve_site::Site;
 use futures::{Stream, StreamExt, future::ready, stream};
 use k8s_openapi::api::core::v1::Secret;
@@ -26,7 +26,7 @@ pub async fn connect(
     context: &Context,
     vm: &ProxmoxVM,
     spec: &SiteSpec,
-) -> Result<Arc<Site>, Finding> {
+) -> Result<Arc<Site>, ConditionDetail> {
     let secret =
         credentials::find(context, vm.namespace_name(), &spec.server_ref.secret_ref).await?;
     if credentials::hold_by(context, finalizer(context), None, &secret).await.is_err() {

@@ -1,4 +1,4 @@
-//! Derives a ProxmoxVM's status from what a pass found.
+//! Derives a ProxmoxVM's status from what a reconcile found.
 
 use std::net::IpAddr;
 
@@ -8,7 +8,7 @@ use capve_api::{
     keys,
     vm::{ProxmoxVMStatus, SyncState},
 };
-use capve_controller::{Conditions, Finding, Object, progress};
+use capve_controller::{ConditionDetail, Conditions, Object, progress};
 use capve_proxmox::Power;
 use capve_site::{Progress, Report};
 use capve_vm::{BlockReason, Difference, Vm};
@@ -18,19 +18,19 @@ const ADDRESS_LIMIT: usize = 256;
 
 pub enum Outcome {
     Paused,
-    /// Something kept the pass from reaching the VM.
-    Held(Finding),
+    /// Something kept the reconcile from reaching the VM.
+    Held(ConditionDetail),
     Driven(Box<Driven>),
 }
 
 impl Outcome {
-    /// Whether the pass ended in a fault, and not in work that is under way.
+    /// Whether the reconcile ended in a fault, and not in work that is under way.
     pub fn is_stuck(&self) -> bool {
         match self {
             Self::Paused => false,
-            Self::Held(finding) => finding.is_fault(),
+            Self::Held(detail) => detail.is_fault(),
             Self::Driven(driven) => match &driven.report.progress {
-                Progress::Blocked(block_reason) => Finding::from(block_reason).is_fault(),
+                Progress::Blocked(block_reason) => ConditionDetail::from(block_reason).is_fault(),
                 progress => matches!(progress, Progress::Failed(_)),
             },
         }
@@ -42,17 +42,17 @@ pub struct Driven {
     pub site: String,
     pub report: Report,
     /// There if a VM that is set up was in sight.
-    pub sight: Option<Sight>,
+    pub comparison: Option<Comparison>,
 }
 
-pub struct Sight {
+pub struct Comparison {
     pub differences: Vec<Difference>,
     pub pending: Vec<String>,
     pub wanted_power: Option<Power>,
     pub addresses: Vec<IpAddr>,
 }
 
-/// Whether the last pass was over this spec, and left nothing to do.
+/// Whether the last reconcile was over this spec, and left nothing to do.
 pub fn is_up_to_date(object: &ProxmoxVM) -> bool {
     let last = object
         .status
@@ -63,25 +63,25 @@ pub fn is_up_to_date(object: &ProxmoxVM) -> bool {
     })
 }
 
-/// The new status, and the findings that it is the first to show. What the pass did not see stays as it was.
-pub fn derive(object: &ProxmoxVM, outcome: &Outcome) -> (ProxmoxVMStatus, Vec<Finding>) {
+/// The new status, and the findings that it is the first to show. What the reconcile did not see stays as it was.
+pub fn derive(object: &ProxmoxVM, outcome: &Outcome) -> (ProxmoxVMStatus, Vec<ConditionDetail>) {
     let mut status = object.status.clone().unwrap_or_default();
     let mut conditions = Conditions::new(status.conditions.take(), object.metadata.generation);
     conditions.set_paused(matches!(outcome, Outcome::Paused));
-    let mut findings = Vec::new();
+    let mut details = Vec::new();
     match outcome {
         Outcome::Paused => {}
         Outcome::Driven(driven) if driven.report.progress == Progress::Conflict => {}
-        Outcome::Held(finding) => findings.push((ConditionType::Reconciled, Some(finding.clone()))),
+        Outcome::Held(detail) => details.push((ConditionType::Reconciled, Some(detail.clone()))),
         Outcome::Driven(driven) => {
-            let Driven { site, report, sight } = &**driven;
-            findings.push((ConditionType::Reconciled, work_left(object, report)));
-            note_place(&mut status, site, report);
-            if let (Some(sight), Some(vm)) = (sight, &report.vm) {
-                findings.push((ConditionType::InSync, note_sight(&mut status, sight, vm)));
-                match readiness(sight.wanted_power, vm.power) {
+            let Driven { site, report, comparison } = &**driven;
+            details.push((ConditionType::Reconciled, work_left(object, report)));
+            set_placement(&mut status, site, report);
+            if let (Some(comparison), Some(vm)) = (comparison, &report.vm) {
+                details.push((ConditionType::InSync, set_sync_state(&mut status, comparison, vm)));
+                match readiness(comparison.wanted_power, vm.power) {
                     Ok(reason) => conditions.set_true(ConditionType::Ready, reason),
-                    Err(finding) => drop(conditions.set_false(ConditionType::Ready, &finding)),
+                    Err(detail) => drop(conditions.set_false(ConditionType::Ready, &detail)),
                 }
             }
         }
@@ -89,10 +89,10 @@ pub fn derive(object: &ProxmoxVM, outcome: &Outcome) -> (ProxmoxVMStatus, Vec<Fi
 
     // Not seeing a VM says nothing about it.
     let is_gone = matches!(outcome, Outcome::Driven(driven) if driven.report.is_gone());
-    if let Some((_, Some(finding))) = findings.first()
+    if let Some((_, Some(detail))) = details.first()
         && (status.sync.is_none() || is_gone || object.is_deleting())
     {
-        conditions.set_false(ConditionType::Ready, finding);
+        conditions.set_false(ConditionType::Ready, detail);
     }
     if is_gone {
         (status.instance_status, status.addresses) = (None, None);
@@ -101,16 +101,15 @@ pub fn derive(object: &ProxmoxVM, outcome: &Outcome) -> (ProxmoxVMStatus, Vec<Fi
     }
     // A difference that is being corrected is no fault.
     let is_working = matches!(outcome, Outcome::Driven(it) if matches!(it.report.progress, Progress::Working(_)));
-    findings
-        .retain(|(kind, finding)| conditions.set_unless(*kind, finding.as_ref()) && !is_working);
+    details.retain(|(kind, detail)| conditions.set_unless(*kind, detail.as_ref()) && !is_working);
     status.conditions = conditions.into_list();
-    (status, findings.into_iter().filter_map(|(_, finding)| finding).collect())
+    (status, details.into_iter().filter_map(|(_, detail)| detail).collect())
 }
 
-fn work_left(object: &ProxmoxVM, report: &Report) -> Option<Finding> {
+fn work_left(object: &ProxmoxVM, report: &Report) -> Option<ConditionDetail> {
     Some(match &report.progress {
         Progress::Settled => return None,
-        Progress::Blocked(BlockReason::Missing) => Finding::new(
+        Progress::Blocked(BlockReason::Missing) => ConditionDetail::new(
             Reason::VMMissing,
             format_args!(
                 "no VM of this name has the SMBIOS UUID {}, and none is ever made again; restore it under any VMID, or put that UUID or its name back. For a new VM, delete this object and apply it anew, with no annotation {}",
@@ -126,7 +125,7 @@ fn work_left(object: &ProxmoxVM, report: &Report) -> Option<Finding> {
     })
 }
 
-fn note_place(status: &mut ProxmoxVMStatus, site: &str, report: &Report) {
+fn set_placement(status: &mut ProxmoxVMStatus, site: &str, report: &Report) {
     let Some(claim) = &report.claim else { return };
     (status.site, status.vm_id) = (Some(site.to_owned()), Some(claim.vmid.get()));
     if let Some(vm) = &report.vm {
@@ -138,38 +137,42 @@ fn note_place(status: &mut ProxmoxVMStatus, site: &str, report: &Report) {
 }
 
 /// Returns why the VM is not in sync.
-fn note_sight(status: &mut ProxmoxVMStatus, sight: &Sight, vm: &Vm) -> Option<Finding> {
+fn set_sync_state(
+    status: &mut ProxmoxVMStatus,
+    comparison: &Comparison,
+    vm: &Vm,
+) -> Option<ConditionDetail> {
     fn list(items: impl Iterator<Item = impl ToString>) -> Option<Vec<String>> {
         Some(Vec::from_iter(items.map(|item| item.to_string()))).filter(|all| !all.is_empty())
     }
     status.mac_addresses = list(vm.config.macs().map(|(_, mac)| mac));
-    status.addresses = list(sight.addresses.iter().take(ADDRESS_LIMIT));
-    status.out_of_sync = list(sight.differences.iter().map(|difference| &difference.key));
-    status.pending_restart = list(sight.pending.iter());
-    let (state, finding) = match (list(sight.differences.iter()), &status.pending_restart) {
+    status.addresses = list(comparison.addresses.iter().take(ADDRESS_LIMIT));
+    status.out_of_sync = list(comparison.differences.iter().map(|difference| &difference.key));
+    status.pending_restart = list(comparison.pending.iter());
+    let (state, detail) = match (list(comparison.differences.iter()), &status.pending_restart) {
         (Some(differences), _) => {
             let message = format!("the VM differs in {}", differences.join(", "));
-            (SyncState::OutOfSync, Some(Finding::new(Reason::OutOfSync, message)))
+            (SyncState::OutOfSync, Some(ConditionDetail::new(Reason::OutOfSync, message)))
         }
         (None, Some(keys)) => {
             let message = format!(
                 "the VM must be restarted, by Proxmox and not from within, for {}",
                 keys.join(", ")
             );
-            (SyncState::PendingRestart, Some(Finding::new(Reason::PendingRestart, message)))
+            (SyncState::PendingRestart, Some(ConditionDetail::new(Reason::PendingRestart, message)))
         }
         (None, None) => (SyncState::InSync, None),
     };
     status.sync = Some(state);
-    finding
+    detail
 }
 
-fn readiness(wanted: Option<Power>, power: Power) -> Result<Reason, Finding> {
+fn readiness(wanted: Option<Power>, power: Power) -> Result<Reason, ConditionDetail> {
     match power {
         Power::Running if wanted != Some(Power::Stopped) => Ok(Reason::VMRunning),
         Power::Stopped if wanted != Some(Power::Running) => Ok(Reason::VMStopped),
-        Power::Running => Err(Finding::new(Reason::VMRunning, "the VM is to be shut down")),
-        Power::Stopped => Err(Finding::new(Reason::VMStopped, "the VM is to be started")),
+        Power::Running => Err(ConditionDetail::new(Reason::VMRunning, "the VM is to be shut down")),
+        Power::Stopped => Err(ConditionDetail::new(Reason::VMStopped, "the VM is to be started")),
         Power::Paused => Err(progress::paused()),
     }
 }

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use capve_api::ProxmoxMachine;
 use capve_cloudinit::Documents;
-use capve_controller::{Domain, claim, site_spec, translate};
+use capve_controller::{ResolvedFailureDomain, claim, site_spec, translate};
 use capve_proxmox::Mac;
 use capve_scheduler::Scheduler;
 use capve_simulator::VmSummary;
@@ -25,7 +25,7 @@ use crate::proxmox::TOKEN_ID;
 const VMS: u32 = 10_000;
 const PLACEMENTS: usize = 500;
 
-/// Takes the claim, and ends the pass there.
+/// Takes the claim, and ends the reconcile there.
 struct Claimed(Option<Claim>);
 
 #[async_trait]
@@ -69,7 +69,7 @@ pub async fn run(table: &Table) -> Result<()> {
         serde_json::from_value::<ProxmoxMachine>(pair.machine)
     };
     let place = async |machine: &ProxmoxMachine| {
-        let domain = Domain::default();
+        let domain = ResolvedFailureDomain::default();
         let blueprint = translate::blueprint(machine, &domain, Default::default());
         let want = Desired {
             owner: claim::owner(machine),

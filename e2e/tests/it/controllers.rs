@@ -120,7 +120,7 @@ async fn a_paused_cluster_is_left_alone_and_a_lost_status_is_rebuilt() {
     fixture.until_reason("pxm/a", "Paused", "Paused").await;
     fixture.until_reason("pxc/c", "Paused", "Paused").await;
     fixture.delete("pxm/a").await;
-    // Deletion raises the generation, so this shows that a pass has seen it.
+    // Deletion raises the generation, so this shows that a reconcile has seen it.
     fixture
         .until("pxm/a", |found| {
             condition(found, "Paused")["observedGeneration"] == found["metadata"]["generation"]

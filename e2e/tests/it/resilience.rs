@@ -51,7 +51,7 @@ async fn finalizers_and_owners_come_back_and_then_no_version_changes() {
         .await;
     fixture.until(OBJECTS, |list| holds(list) == before).await;
 
-    // A pass over the ProxmoxVM comes every 10 s. Cluster API may still be writing at first.
+    // A reconcile of the ProxmoxVM comes every 10 s. Cluster API may still be writing at first.
     let versions = async || {
         tokio::time::sleep(Duration::from_secs(12)).await;
         fixture.kubectl(&format!("get {OBJECTS} -o jsonpath={{..resourceVersion}}")).await

@@ -57,13 +57,13 @@ pub async fn run(options: Options) -> Result<Exit> {
         let (mut checks, mut clients) = (Vec::new(), Vec::new());
         let endpoints = target.connections().map(|connection| connect::check(connection, target));
         for (more, client) in try_join_all(endpoints).await? {
-            add_news(&mut checks, more);
+            add_new_checks(&mut checks, more);
             clients.extend(client);
         }
         checks.extend(one_cluster(&clients).await);
         checks.extend(options.file.is_none().then(ca_reaches_the_template).flatten());
         if !clients.is_empty() {
-            add_news(&mut checks, examiner.examine(target, needs).await?.1.checks);
+            add_new_checks(&mut checks, examiner.examine(target, needs).await?.1.checks);
         }
         all_answer &= !clients.is_empty();
         domains.push((name.as_deref(), checks));
@@ -79,7 +79,7 @@ pub async fn run(options: Options) -> Result<Exit> {
     })
 }
 
-fn add_news(checks: &mut Vec<Check>, mut more: Vec<Check>) {
+fn add_new_checks(checks: &mut Vec<Check>, mut more: Vec<Check>) {
     more.retain(|check| !checks.contains(check));
     checks.extend(more);
 }

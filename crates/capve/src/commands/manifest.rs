@@ -7,8 +7,8 @@ use capve_api::{
     ProxmoxCluster, ProxmoxInstanceType, ProxmoxMachine, ProxmoxMachineTemplate, keys,
 };
 use capve_controller::{
-    Domain, Finding,
-    translate::{self, Surroundings},
+    ConditionDetail, ResolvedFailureDomain,
+    translate::{self, SpecContext},
 };
 use capve_preflight::{MachineSet, Needs};
 use k8s_openapi::{ByteString, api::core::v1::Secret};
@@ -35,7 +35,7 @@ pub struct Manifest {
 
 /// What goes to one failure domain.
 pub struct Part {
-    pub domain: Domain,
+    pub domain: ResolvedFailureDomain,
     /// Its credentials, if they are in the file.
     pub secret: Option<Secret>,
     pub needs: Needs,
@@ -74,11 +74,14 @@ impl Manifest {
             ),
             several => bail!("it has {} ProxmoxClusters; give one at a time", several.len()),
         };
-        let part = |domain: Domain| {
-            let needs = Needs::new(&domain).map_err(|finding| anyhow!(finding.message))?;
+        let part = |domain: ResolvedFailureDomain| {
+            let needs = Needs::new(&domain).map_err(|detail| anyhow!(detail.message))?;
             Ok(Part { secret: secret(&objects, &domain)?, needs, domain })
         };
-        let mut parts = Domain::all(&cluster).into_iter().map(part).collect::<Result<Vec<_>>>()?;
+        let mut parts = ResolvedFailureDomain::all(&cluster)
+            .into_iter()
+            .map(part)
+            .collect::<Result<Vec<_>>>()?;
         add_machines(&objects, &cluster, &mut parts)?;
         Ok(Self { parts })
     }
@@ -125,7 +128,7 @@ fn unknown_field(given: &Value, kept: &Value) -> Option<String> {
 }
 
 /// As the API server would store it. No error quotes it.
-fn secret(objects: &[Value], domain: &Domain) -> Result<Option<Secret>> {
+fn secret(objects: &[Value], domain: &ResolvedFailureDomain) -> Result<Option<Secret>> {
     let wanted = &domain.site.server_ref.secret_ref.name;
     let found = objects.iter().find(|object| object["kind"] == "Secret" && name(object) == wanted);
     let Some(mut found) = found.cloned() else { return Ok(None) };
@@ -155,15 +158,15 @@ fn add_machines(objects: &[Value], cluster: &ProxmoxCluster, parts: &mut [Part])
             found.with_context(|| format!("it lacks the ProxmoxInstanceType {wanted} of {name}"))
         });
         let versions = ["/spec/version", "/spec/template/spec/version"];
-        let around = Surroundings {
+        let spec_context = SpecContext {
             instance_type: instance_type.transpose()?,
             kubernetes_version: versions.iter().find_map(|path| owner.pointer(path)?.as_str()),
             now,
-            ..Surroundings::default()
+            ..SpecContext::default()
         };
-        let named = |finding: Finding| anyhow!("{name}: {}", finding.message);
+        let named = |detail: ConditionDetail| anyhow!("{name}: {}", detail.message);
         for (domain, replicas) in shares(cluster, owner, replicas).map_err(named)? {
-            let set = translate::blueprint(machine, &domain, around).and_then(|blueprint| {
+            let set = translate::blueprint(machine, &domain, spec_context).and_then(|blueprint| {
                 MachineSet::new(name.to_owned(), replicas, machine, blueprint)
             });
             let part = parts.iter().position(|part| part.domain.name == domain.name).unwrap_or(0);
@@ -213,15 +216,15 @@ fn shares(
     cluster: &ProxmoxCluster,
     owner: &Value,
     replicas: u32,
-) -> Result<Vec<(Domain, u32)>, Finding> {
-    let mut domains = Domain::all(cluster);
+) -> Result<Vec<(ResolvedFailureDomain, u32)>, ConditionDetail> {
+    let mut domains = ResolvedFailureDomain::all(cluster);
     let is_control_plane =
         owner["kind"].as_str().is_some_and(|kind| kind.ends_with("ControlPlane"));
     domains.retain(|domain| is_control_plane && domain.control_plane);
     if domains.is_empty() {
         let paths = ["/spec/failureDomain", "/spec/template/spec/failureDomain"];
         let name = paths.iter().find_map(|path| owner.pointer(path)?.as_str());
-        domains.push(Domain::find(cluster, name.filter(|name| !name.is_empty()))?);
+        domains.push(ResolvedFailureDomain::find(cluster, name.filter(|name| !name.is_empty()))?);
     }
     let count = domains.len() as u32;
     let shares = (0..).map(|turn| (replicas + count - 1 - turn) / count);

@@ -88,7 +88,7 @@ impl Target {
         is_from_manifest: bool,
     ) -> Result<Self> {
         let (first, fallbacks) = connection::connections(server, secret, source)
-            .map_err(|finding| anyhow!(finding.message))?;
+            .map_err(|detail| anyhow!(detail.message))?;
         Ok(Self { first, fallbacks, is_from_manifest })
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use capve_api::conditions::Reason;
-use capve_controller::{Context, Finding, kubernetes};
+use capve_controller::{ConditionDetail, Context, kubernetes};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
     Api, Client, Config,
@@ -21,7 +21,7 @@ pub async fn client(
     context: &Context,
     namespace: &str,
     cluster: &str,
-) -> Result<Option<Client>, Finding> {
+) -> Result<Option<Client>, ConditionDetail> {
     let name = format!("{cluster}-kubeconfig");
     let secrets = Api::<Secret>::namespaced(context.client.clone(), namespace);
     let Some(secret) = secrets.get_opt(&name).await? else { return Ok(None) };
@@ -37,7 +37,7 @@ pub async fn client(
         let message = format!(
             "the key `value` of Secret {name} is not a kubeconfig that holds its own certificate or token; correct it, or set nodeMetadata.enabled to false"
         );
-        Finding::new(Reason::InvalidKubeconfig, message)
+        ConditionDetail::new(Reason::InvalidKubeconfig, message)
     })
 }
 

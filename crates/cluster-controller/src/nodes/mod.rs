@@ -9,7 +9,7 @@ mod session;
 use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, capi::Cluster, cluster::ZoneSource, keys};
-use capve_controller::{Context, Finding, Object};
+use capve_controller::{ConditionDetail, Context, Object};
 use capve_site::Wake;
 use kube::ResourceExt;
 use parking_lot::Mutex;
@@ -28,24 +28,28 @@ struct Job {
 }
 
 /// The last outcome, and who is to hear of a new one.
-struct Board {
-    outcome: Mutex<Option<Result<(), Finding>>>,
+struct SharedState {
+    outcome: Mutex<Option<Result<(), ConditionDetail>>>,
     wake: Wake,
 }
 
 /// Its task ends when it is dropped.
 pub struct Labeller {
     running: Option<(Job, JoinSet<()>)>,
-    board: Arc<Board>,
+    board: Arc<SharedState>,
 }
 
 pub fn is_wanted(object: &ProxmoxCluster) -> bool {
-    object.spec.node_metadata.as_ref().is_none_or(|wish| wish.enabled != Some(false))
+    object
+        .spec
+        .node_metadata
+        .as_ref()
+        .is_none_or(|address_request| address_request.enabled != Some(false))
 }
 
 impl Labeller {
     pub fn new(wake: Wake) -> Self {
-        Self { running: None, board: Board { outcome: Mutex::default(), wake }.into() }
+        Self { running: None, board: SharedState { outcome: Mutex::default(), wake }.into() }
     }
 
     /// Starts, restarts or ends the task. With no `cluster`, there is nothing to do just now.
@@ -55,7 +59,8 @@ impl Labeller {
         object: &ProxmoxCluster,
         cluster: Option<&Cluster>,
     ) {
-        let zone = object.spec.node_metadata.as_ref().and_then(|wish| wish.zone);
+        let zone =
+            object.spec.node_metadata.as_ref().and_then(|address_request| address_request.zone);
         let job = cluster.filter(|it| is_wanted(object) && !it.is_deleting()).map(|cluster| Job {
             namespace: object.namespace_name().to_owned(),
             cluster: cluster.name_any(),
@@ -72,13 +77,13 @@ impl Labeller {
     }
 
     /// `None` until there is a machine that has run, and a kubeconfig.
-    pub fn outcome(&self) -> Option<Result<(), Finding>> {
+    pub fn outcome(&self) -> Option<Result<(), ConditionDetail>> {
         self.board.outcome.lock().clone()
     }
 }
 
-impl Board {
-    fn post(&self, outcome: Result<(), Finding>) {
+impl SharedState {
+    fn post(&self, outcome: Result<(), ConditionDetail>) {
         if self.outcome.lock().replace(outcome.clone()) != Some(outcome) {
             (self.wake)();
         }
@@ -93,14 +98,14 @@ impl Job {
 }
 
 /// The kubeconfig is read anew for each session, so a rotation needs no restart.
-async fn run(context: Arc<Context>, job: Job, board: Arc<Board>) {
+async fn run(context: Arc<Context>, job: Job, board: Arc<SharedState>) {
     loop {
         let machines = context.proxmox_machines.of_cluster(&job.namespace, &job.cluster);
         if machines.into_iter().any(|it| Place::of(&it, job.zone).is_some()) {
             match kubeconfig::client(&context, &job.namespace, &job.cluster).await {
                 Ok(Some(client)) => Session::run(&context, client, &job, &board).await,
                 Ok(None) => {}
-                Err(finding) => board.post(Err(finding)),
+                Err(detail) => board.post(Err(detail)),
             }
         }
         sleep(PAUSE).await;

@@ -6,7 +6,7 @@ use std::{
 };
 
 use capve_api::{ProxmoxMachine, conditions::Reason};
-use capve_controller::{Change, Context, Finding, kubernetes};
+use capve_controller::{Change, ConditionDetail, Context, kubernetes};
 use futures::{StreamExt, future::Either, stream};
 use k8s_openapi::api::core::v1::Node;
 use kube::{
@@ -17,7 +17,7 @@ use kube::{
 use serde_json::json;
 
 use super::{
-    Board, Job,
+    Job, SharedState,
     metadata::{Place, Seen, UNINITIALIZED},
 };
 
@@ -35,7 +35,7 @@ pub struct Session {
 
 impl Session {
     /// Ends with the first failure.
-    pub(super) async fn run(context: &Context, client: Client, job: &Job, board: &Board) {
+    pub(super) async fn run(context: &Context, client: Client, job: &Job, board: &SharedState) {
         let mut session = Self {
             api: Api::all(client),
             nodes: BTreeMap::new(),
@@ -47,8 +47,8 @@ impl Session {
         let machines = context.proxmox_machines.changes().map(Either::Right);
         let mut batches = pin!(stream::select(nodes, machines).ready_chunks(BATCH));
         while let Some(batch) = batches.next().await {
-            for news in batch {
-                match news {
+            for changed in batch {
+                match changed {
                     Either::Left(Ok(event)) => session.take_node(event),
                     // Watches break now and then. If the cause lasts, the next session reports it.
                     Either::Left(Err(_)) if session.is_listed => return,
@@ -94,7 +94,7 @@ impl Session {
     }
 
     /// Returns what no patch can put right.
-    async fn align(&mut self) -> kube::Result<Option<Finding>> {
+    async fn align(&mut self) -> kube::Result<Option<ConditionDetail>> {
         let places: HashMap<_, _> = self.places.values().map(|place| (place.uuid, place)).collect();
         let mut ids: HashSet<_> =
             self.nodes.values().filter_map(|(it, _)| it.provider_id.clone()).collect();
@@ -129,27 +129,27 @@ impl Session {
     }
 }
 
-fn differs(node: &str, id: &str, place: &Place) -> Finding {
+fn differs(node: &str, id: &str, place: &Place) -> ConditionDetail {
     let message = format!(
         "Node {node} has the provider ID {id}, not {}; have its kubelet or cloud controller manager use that form, and delete the Machine",
         place.provider_id
     );
-    Finding::new(Reason::ProviderIDMismatch, message)
+    ConditionDetail::new(Reason::ProviderIDMismatch, message)
 }
 
-fn uninitialized(node: &str) -> Finding {
+fn uninitialized(node: &str) -> ConditionDetail {
     let message = format!(
         "Node {node} has the taint {UNINITIALIZED}, which keeps Pods off it; install a cloud controller manager, or start its kubelet without `--cloud-provider=external` (k3s: serverConfig.cloudProviderName: \"\")"
     );
-    Finding::new(Reason::WaitingForCloudController, message)
+    ConditionDetail::new(Reason::WaitingForCloudController, message)
 }
 
 /// Whoever writes the kubeconfig picks the server, so nothing that it says is passed on.
-fn judge(error: kube::Error) -> Finding {
+fn judge(error: kube::Error) -> ConditionDetail {
     let problem = match error {
         kube::Error::Api(status) => format!("answers {}", status.code),
         _ => "does not answer".to_owned(),
     };
     let message = format!("the workload cluster's API {problem}; it is tried again");
-    Finding::new(Reason::WaitingForWorkloadCluster, message)
+    ConditionDetail::new(Reason::WaitingForWorkloadCluster, message)
 }

@@ -10,13 +10,13 @@ use capve_vm::DiskSize;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 use super::{disks::disks, hardware, instance_type::sized};
-use crate::Finding;
+use crate::ConditionDetail;
 
 /// `instance_type` is the one that `spec` names, if that exists.
 pub fn template_status(
     spec: &ProxmoxMachineSpec,
     instance_type: Option<&ProxmoxInstanceType>,
-) -> Result<ProxmoxMachineTemplateStatus, Finding> {
+) -> Result<ProxmoxMachineTemplateStatus, ConditionDetail> {
     let spec = sized(spec, instance_type)?;
     let (size, options) = (hardware::size(&spec), spec.options.clone().unwrap_or_default());
     let cpus = options.vcpus.filter(|count| *count > 0).map_or(size.cpus, u64::from);

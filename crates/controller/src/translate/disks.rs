@@ -9,7 +9,7 @@ use capve_scheduler::Disk as Room;
 use capve_vm::{DataDisk, DiskSize};
 
 use crate::{
-    Finding,
+    ConditionDetail,
     fields::{given, parse},
 };
 
@@ -36,12 +36,12 @@ impl Disks {
     }
 }
 
-pub fn disks(spec: &ProxmoxMachineSpec) -> Result<Disks, Finding> {
+pub fn disks(spec: &ProxmoxMachineSpec) -> Result<Disks, ConditionDetail> {
     let (roots, others): (Vec<_>, Vec<_>) =
         spec.disks.iter().flatten().partition(|disk| disk.name == ROOT);
     let root = roots.first().copied().cloned().unwrap_or_default();
     if others.len() > DATA_SLOTS.len() {
-        return Err(Finding::invalid(
+        return Err(ConditionDetail::invalid(
             "disks",
             format_args!("a VM has room for {} besides the root disk", DATA_SLOTS.len()),
         ));
@@ -58,19 +58,22 @@ pub fn disks(spec: &ProxmoxMachineSpec) -> Result<Disks, Finding> {
     })
 }
 
-fn data_disk((disk, slot): (&Disk, u32)) -> Result<DataDisk, Finding> {
+fn data_disk((disk, slot): (&Disk, u32)) -> Result<DataDisk, ConditionDetail> {
     let field = |name| format!("disks[{}].{name}", disk.name);
     let size =
         parse(&field("size"), given(&disk.size))?.filter(|size: &ByteSize| size.0 >= 1 << 20);
     // An instance type may give one of the two.
     if disk.keep == Some(true) && disk.format == Some(DiskFormat::Qcow2) {
-        return Err(Finding::invalid(&field("format"), "a kept disk is always raw; remove it"));
+        return Err(ConditionDetail::invalid(
+            &field("format"),
+            "a kept disk is always raw; remove it",
+        ));
     }
     Ok(DataDisk {
         key: format!("scsi{slot}"),
         name: disk.name.clone(),
         size: size.ok_or_else(|| {
-            Finding::invalid(&field("size"), "give one of 1M or more, such as 100G")
+            ConditionDetail::invalid(&field("size"), "give one of 1M or more, such as 100G")
         })?,
         storage: parse(&field("storage"), given(&disk.storage))?,
         options: options(disk)?,
@@ -79,7 +82,7 @@ fn data_disk((disk, slot): (&Disk, u32)) -> Result<DataDisk, Finding> {
     })
 }
 
-fn options(disk: &Disk) -> Result<PropertyString, Finding> {
+fn options(disk: &Disk) -> Result<PropertyString, ConditionDetail> {
     let mut disk = disk.clone();
     for option in [&mut disk.discard, &mut disk.iothread, &mut disk.ssd] {
         option.get_or_insert(true);
@@ -87,7 +90,7 @@ fn options(disk: &Disk) -> Result<PropertyString, Finding> {
     stated_options(&disk)
 }
 
-pub fn stated_options(disk: &Disk) -> Result<PropertyString, Finding> {
+pub fn stated_options(disk: &Disk) -> Result<PropertyString, ConditionDetail> {
     let build = || {
         PropertyString::new()
             .with("backup", disk.backup)?
@@ -96,5 +99,5 @@ pub fn stated_options(disk: &Disk) -> Result<PropertyString, Finding> {
             .with("iothread", disk.iothread)?
             .with("ssd", disk.ssd)
     };
-    build().map_err(|problem| Finding::invalid("disks", problem))
+    build().map_err(|problem| ConditionDetail::invalid("disks", problem))
 }

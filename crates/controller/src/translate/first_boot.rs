@@ -7,7 +7,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::{disks, network, vm};
-use crate::{Finding, Object, claim, fields::given};
+use crate::{ConditionDetail, Object, claim, fields::given};
 
 /// `network` is the machine's, with its addresses from pools.
 pub fn of_machine(machine: &ProxmoxMachine, network: &Network) -> FirstBoot {
@@ -18,7 +18,10 @@ pub fn of_machine(machine: &ProxmoxMachine, network: &Network) -> FirstBoot {
 }
 
 /// With no `user_data`, as when its Secret is gone, an edit to that goes unnoticed.
-pub fn of_vm(object: &ProxmoxVM, user_data: Option<&Bootstrap>) -> Result<FirstBoot, Finding> {
+pub fn of_vm(
+    object: &ProxmoxVM,
+    user_data: Option<&Bootstrap>,
+) -> Result<FirstBoot, ConditionDetail> {
     let (spec, machine) = (&object.spec, vm::as_machine(object));
     let mut first_boot = FirstBoot::default();
     if spec.adopt.is_some() {

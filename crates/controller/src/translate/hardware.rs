@@ -9,7 +9,7 @@ use capve_proxmox::{ByteSize, InvalidValue, Params, PropertyString};
 use capve_scheduler::{Devices, Resources};
 use capve_vm::INHERITED_KEYS;
 
-use crate::{Finding, fields::given};
+use crate::{ConditionDetail, fields::given};
 
 const CORES: u32 = 2;
 const MEMORY_MIB: u32 = 4096;
@@ -44,7 +44,7 @@ pub fn devices(spec: &ProxmoxMachineSpec) -> Devices {
     devices
 }
 
-pub fn settings(hardware: &Hardware, options: &Options) -> Result<Params, Finding> {
+pub fn settings(hardware: &Hardware, options: &Options) -> Result<Params, ConditionDetail> {
     check_bounds(hardware, options)?;
     Ok(default_settings(options).and(&stated_settings(hardware, options)?))
 }
@@ -53,7 +53,7 @@ pub fn settings(hardware: &Hardware, options: &Options) -> Result<Params, Findin
 pub fn inherited_keys(
     hardware: &Hardware,
     options: &Options,
-) -> Result<Vec<&'static str>, Finding> {
+) -> Result<Vec<&'static str>, ConditionDetail> {
     let stated = stated_settings(hardware, options)?;
     Ok(INHERITED_KEYS.into_iter().filter(|key| stated.get(key).is_none()).collect())
 }
@@ -81,21 +81,25 @@ fn default_settings(options: &Options) -> Params {
         .with("vga", "serial0")
 }
 
-pub fn stated_settings(hardware: &Hardware, options: &Options) -> Result<Params, Finding> {
+pub fn stated_settings(hardware: &Hardware, options: &Options) -> Result<Params, ConditionDetail> {
     if hardware.secure_boot == Some(true) && hardware.bios == Some(Bios::Seabios) {
-        return Err(Finding::invalid("hardware.secureBoot", "it needs UEFI; remove hardware.bios"));
+        return Err(ConditionDetail::invalid(
+            "hardware.secureBoot",
+            "it needs UEFI; remove hardware.bios",
+        ));
     }
     let settings = plain_settings(hardware, options)
-        .map_err(|problem| Finding::invalid("hardware.cpuType", problem))?;
+        .map_err(|problem| ConditionDetail::invalid("hardware.cpuType", problem))?;
     let mut settings = settings.with("tags", list(&options.tags));
     for (index, device) in hardware.pci_devices.iter().flatten().enumerate() {
         let device = pci_device(device)
-            .map_err(|problem| Finding::invalid("hardware.pciDevices", problem))?;
+            .map_err(|problem| ConditionDetail::invalid("hardware.pciDevices", problem))?;
         settings = settings.with(format!("hostpci{index}"), device);
     }
     for (key, value) in options.extra_config.iter().flatten() {
-        let refuse =
-            |problem: &str| Err(Finding::invalid(&format!("options.extraConfig[{key}]"), problem));
+        let refuse = |problem: &str| {
+            Err(ConditionDetail::invalid(&format!("options.extraConfig[{key}]"), problem))
+        };
         if !EXTRA_CONFIG_KEYS.contains(&key.as_str()) {
             return refuse(&format!("it takes only the keys {}", EXTRA_CONFIG_KEYS.join(", ")));
         }
@@ -108,14 +112,14 @@ pub fn stated_settings(hardware: &Hardware, options: &Options) -> Result<Params,
 }
 
 /// What the CRD's rules cannot check of a machine that has an instance type.
-fn check_bounds(hardware: &Hardware, options: &Options) -> Result<(), Finding> {
+fn check_bounds(hardware: &Hardware, options: &Options) -> Result<(), ConditionDetail> {
     let cpus = u64::from(hardware.cpu.unwrap_or(CORES)) * u64::from(hardware.sockets.unwrap_or(1));
     let memory = hardware.memory.unwrap_or(MEMORY_MIB).into();
     for (field, value, limit) in
         [("options.balloon", options.balloon, memory), ("options.vcpus", options.vcpus, cpus)]
     {
         if value.is_some_and(|value| u64::from(value) > limit) {
-            return Err(Finding::invalid(
+            return Err(ConditionDetail::invalid(
                 field,
                 format_args!("must not exceed the machine's {limit}"),
             ));

@@ -7,19 +7,19 @@ use capve_api::{
     machine::ProxmoxMachineSpec,
 };
 
-use crate::Finding;
+use crate::ConditionDetail;
 
 /// `found` is the instance type that `spec` names, if that exists.
 pub fn sized(
     spec: &ProxmoxMachineSpec,
     found: Option<&ProxmoxInstanceType>,
-) -> Result<ProxmoxMachineSpec, Finding> {
+) -> Result<ProxmoxMachineSpec, ConditionDetail> {
     let mut spec = spec.clone();
     let Some(name) = &spec.instance_type else { return Ok(spec) };
     let missing = || {
         let message =
             format!("there is no ProxmoxInstanceType {name} in the machine's namespace; create it");
-        Finding::new(Reason::InstanceTypeMissing, message)
+        ConditionDetail::new(Reason::InstanceTypeMissing, message)
     };
     let size = found.ok_or_else(missing)?.spec.clone();
     let hardware = spec.hardware.get_or_insert_default();

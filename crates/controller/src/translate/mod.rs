@@ -21,14 +21,14 @@ use capve_scheduler::{Footprint, Request};
 use capve_vm::{Blueprint, DiskEntry, Disposal, Nic, ROOT_DISK, Source, Teardown};
 
 use crate::{
-    Domain, Finding, Object,
+    ConditionDetail, Object, ResolvedFailureDomain,
     fields::{given, parse},
     site_spec,
 };
 
 pub use self::{
     capacity::template_status,
-    network::{Leases, excluded_addresses, network, wishes as address_wishes},
+    network::{AllocatedAddresses, address_requests, excluded_addresses, network},
     placement::{ha_spec, set_name},
     source::source,
     user_config::user_config,
@@ -39,7 +39,7 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(60);
 
 /// What a blueprint depends on, besides the machine and its site.
 #[derive(Clone, Copy, Default)]
-pub struct Surroundings<'a> {
+pub struct SpecContext<'a> {
     /// The one that the machine names, if that exists.
     pub instance_type: Option<&'a ProxmoxInstanceType>,
     pub kubernetes_version: Option<&'a str>,
@@ -51,20 +51,21 @@ pub struct Surroundings<'a> {
 
 pub fn blueprint(
     machine: &ProxmoxMachine,
-    domain: &Domain,
-    around: Surroundings,
-) -> Result<Blueprint, Finding> {
-    let source = source(&machine.spec.image, around.kubernetes_version, around.now)?;
-    blueprint_from(source, machine, domain, around)
+    domain: &ResolvedFailureDomain,
+    spec_context: SpecContext,
+) -> Result<Blueprint, ConditionDetail> {
+    let source = source(&machine.spec.image, spec_context.kubernetes_version, spec_context.now)?;
+    blueprint_from(source, machine, domain, spec_context)
 }
 
 fn blueprint_from(
     source: Source,
     machine: &ProxmoxMachine,
-    domain: &Domain,
-    around: Surroundings,
-) -> Result<Blueprint, Finding> {
-    let (spec, site) = (&instance_type::sized(&machine.spec, around.instance_type)?, &domain.site);
+    domain: &ResolvedFailureDomain,
+    spec_context: SpecContext,
+) -> Result<Blueprint, ConditionDetail> {
+    let (spec, site) =
+        (&instance_type::sized(&machine.spec, spec_context.instance_type)?, &domain.site);
     let (hardware, disks) = (spec.hardware.clone().unwrap_or_default(), disks::disks(spec)?);
     let is_from_template = matches!(source, Source::Template(_));
     let mut options = spec.options.clone().unwrap_or_default();
@@ -97,7 +98,7 @@ fn blueprint_from(
         inherited_keys: hardware::inherited_keys(&hardware, &options)?,
         source,
         disk_format: disks.format,
-        installation: around.installation.to_owned(),
+        installation: spec_context.installation.to_owned(),
         disk_size: disks.size,
         disk_options: disks.options,
         data_disks: disks.data,
@@ -110,7 +111,7 @@ fn blueprint_from(
         ha_group: ha.and_then(|ha| ha.group.clone()),
         ha_rules: ha.and_then(|ha| ha.rules.clone()).unwrap_or_default(),
         nics,
-        seed_digest: around.seed_digest,
+        seed_digest: spec_context.seed_digest,
     })
 }
 
@@ -154,9 +155,9 @@ pub fn teardown(machine: &ProxmoxMachine, instance_type: Option<&ProxmoxInstance
 
 fn nics(
     spec: &ProxmoxMachineSpec,
-    domain: &Domain,
+    domain: &ResolvedFailureDomain,
     is_from_template: bool,
-) -> Result<Vec<Nic>, Finding> {
+) -> Result<Vec<Nic>, ConditionDetail> {
     let mut devices = network::devices(spec);
     if let Some((first, bridge)) = devices.first_mut().zip(domain.bridge.clone()) {
         first.link.bridge = Some(bridge);
@@ -165,7 +166,7 @@ fn nics(
         let field = |name| {
             network::field_name(spec, device, name, &format!("hardware.networkDevice.{name}"))
         };
-        let invalid = |problem| Finding::invalid(&field("bridge or rate"), problem);
+        let invalid = |problem| ConditionDetail::invalid(&field("bridge or rate"), problem);
         Ok(Nic {
             name: device.name.clone(),
             slot,
@@ -195,7 +196,9 @@ mod tests {
         let devices =
             json!([{"name": "a"}, {"name": "b"}, {"name": "c", "macAddr": "02:00:00:00:00:09"}]);
         let machine = ProxmoxMachine::new("m", spec(json!({"networkDevices": devices})));
-        let nics = blueprint(&machine, &Domain::default(), Surroundings::default()).unwrap().nics;
+        let nics = blueprint(&machine, &ResolvedFailureDomain::default(), SpecContext::default())
+            .unwrap()
+            .nics;
         let macs =
             Vec::from_iter(nics.iter().map(|nic| nic.mac_in(Default::default()).to_string()));
         assert_eq!(macs, ["02:de:91:59:ad:64", "02:3f:50:b2:9f:43", "02:00:00:00:00:09"]);

@@ -13,9 +13,9 @@ use capve_cloudinit::{Addressing, Network, Nic, Route};
 use ipnet::IpNet;
 
 use crate::{
-    Finding,
+    ConditionDetail,
     fields::{given, parse},
-    ipam::{Lease, Wish},
+    ipam::{AddressRequest, AllocatedAddress},
 };
 
 /// Proxmox's word for "the bridge's MTU", which the guest learns from its NIC.
@@ -24,7 +24,7 @@ const INHERITED_MTU: u32 = 1;
 const LATER_METRICS: u32 = 2000;
 
 /// The addresses from pools, by the purpose of their wish.
-pub type Leases = HashMap<String, Lease>;
+pub type AllocatedAddresses = HashMap<String, AllocatedAddress>;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Family {
@@ -96,23 +96,26 @@ pub fn field_name(
 }
 
 /// The addresses that the machine wants from pools.
-pub fn wishes(spec: &ProxmoxMachineSpec) -> Vec<Wish> {
+pub fn address_requests(spec: &ProxmoxMachineSpec) -> Vec<AddressRequest> {
     let of_device = |device: &Interface| {
         [Family::V4, Family::V6].map(|family| {
             let pool = family.source(device)?.from_pool.clone()?;
-            Some(Wish { purpose: family.purpose(device), pool })
+            Some(AddressRequest { purpose: family.purpose(device), pool })
         })
     };
     spec.network_devices.iter().flatten().flat_map(of_device).flatten().collect()
 }
 
-/// An address from a pool that is not among `leases` is left out.
-pub fn network(spec: &ProxmoxMachineSpec, leases: &Leases) -> Result<Network, Finding> {
+/// An address from a pool that is not among `addresses` is left out.
+pub fn network(
+    spec: &ProxmoxMachineSpec,
+    addresses: &AllocatedAddresses,
+) -> Result<Network, ConditionDetail> {
     let nics = devices(spec).into_iter().zip(0..).map(|(device, index)| {
         let field = |field, shorthand| field_name(spec, &device, field, shorthand);
         let addressing = |family: Family, shorthand| {
-            let lease = leases.get(&family.purpose(&device));
-            addressing(&field(family.field(), shorthand), family, family.source(&device), lease)
+            let allocated = addresses.get(&family.purpose(&device));
+            addressing(&field(family.field(), shorthand), family, family.source(&device), allocated)
         };
         let servers = field("nameServers", "network.nameServer");
         let name_servers = device.name_servers.iter().flatten().map(|server| ip(&servers, server));
@@ -128,7 +131,7 @@ pub fn network(spec: &ProxmoxMachineSpec, leases: &Leases) -> Result<Network, Fi
             ipv6: addressing(Family::V6, "network.ipConfig.ip6")?,
             mtu: device.link.mtu.filter(|mtu| *mtu > INHERITED_MTU),
             metric: device.metric.or((index > 0).then_some(LATER_METRICS + 100 * index)),
-            routes: routes.collect::<Result<_, Finding>>()?,
+            routes: routes.collect::<Result<_, ConditionDetail>>()?,
             name_servers: name_servers.collect::<Result<_, _>>()?,
             search_domains: device.search_domains.clone().unwrap_or_default(),
         })
@@ -149,29 +152,30 @@ fn addressing(
     field: &str,
     family: Family,
     source: Option<&AddressSource>,
-    lease: Option<&Lease>,
-) -> Result<Option<Addressing>, Finding> {
+    allocated: Option<&AllocatedAddress>,
+) -> Result<Option<Addressing>, ConditionDetail> {
     let Some(source) = source else { return Ok(None) };
     let address = match given(&source.address) {
         Some("dhcp") => return Ok(Some(Addressing::Dhcp)),
         Some("auto") => return Ok(Some(Addressing::Slaac)),
-        address => parse(field, address)?.or(lease.map(|lease| lease.address)),
+        address => parse(field, address)?.or(allocated.map(|allocated| allocated.address)),
     };
     if let Some(address) = address.filter(|address| !family.has(address.addr())) {
         let problem = format!("{address} is of the other family; name another address or pool");
-        return Err(Finding::invalid(field, problem));
+        return Err(ConditionDetail::invalid(field, problem));
     }
     let gateway = parse(&format!("the gateway of {field}"), given(&source.gateway))?
-        .or(lease.and_then(|lease| lease.gateway));
+        .or(allocated.and_then(|allocated| allocated.gateway));
     Ok(address.map(|address| Addressing::Static { address, gateway }))
 }
 
-fn ip(field: &str, text: &str) -> Result<IpAddr, Finding> {
-    text.parse().map_err(|_| Finding::invalid(field, format_args!("{text:?} is not an IP address")))
+fn ip(field: &str, text: &str) -> Result<IpAddr, ConditionDetail> {
+    text.parse()
+        .map_err(|_| ConditionDetail::invalid(field, format_args!("{text:?} is not an IP address")))
 }
 
 /// A lone address is a network of its own.
-fn network_of(field: &str, text: &str) -> Result<IpNet, Finding> {
+fn network_of(field: &str, text: &str) -> Result<IpNet, ConditionDetail> {
     text.parse().map(|network: IpNet| network.trunc()).or_else(|_| ip(field, text).map(IpNet::from))
 }
 
@@ -182,8 +186,8 @@ mod tests {
     use super::*;
     use crate::translate::tests::spec;
 
-    fn nics(fields: Value) -> Result<Vec<Nic>, Finding> {
-        network(&spec(fields), &Leases::new()).map(|network| network.0)
+    fn nics(fields: Value) -> Result<Vec<Nic>, ConditionDetail> {
+        network(&spec(fields), &AllocatedAddresses::new()).map(|network| network.0)
     }
 
     #[test]
@@ -213,8 +217,11 @@ mod tests {
         let pool = json!({"apiGroup": "g", "kind": "K", "name": "p"});
         let with = |family: &str, source: Value| {
             let (address, gateway) = ("192.0.2.5/24".parse().unwrap(), "192.0.2.1".parse().ok());
-            let leases = Leases::from([(format!("a-{family}"), Lease { address, gateway })]);
-            network(&spec(json!({"networkDevices": [{"name": "a", family: source}]})), &leases)
+            let addresses = AllocatedAddresses::from([(
+                format!("a-{family}"),
+                AllocatedAddress { address, gateway },
+            )]);
+            network(&spec(json!({"networkDevices": [{"name": "a", family: source}]})), &addresses)
         };
         for (own, used) in [(None, "192.0.2.1"), (Some("192.0.2.2"), "192.0.2.2")] {
             let found = with("ipv4", json!({"fromPool": pool, "gateway": own})).unwrap().0[0].ipv4;

@@ -13,12 +13,15 @@ use capve_vm::HaSpec;
 use kube::ResourceExt;
 
 use crate::{
-    Domain, Finding, Object,
+    ConditionDetail, Object, ResolvedFailureDomain,
     fields::{given, parse},
     site_spec,
 };
 
-pub fn constraints(machine: &ProxmoxMachine, domain: &Domain) -> Result<Constraints, Finding> {
+pub fn constraints(
+    machine: &ProxmoxMachine,
+    domain: &ResolvedFailureDomain,
+) -> Result<Constraints, ConditionDetail> {
     let annotation = |key| machine.annotations().get(key).map(String::as_str);
     let vmid = machine.spec.vm_id.filter(|vmid| *vmid != 0).map(VmId::try_from).transpose();
     let own_range = parse(keys::VMID_RANGE, annotation(keys::VMID_RANGE))?;
@@ -26,13 +29,13 @@ pub fn constraints(machine: &ProxmoxMachine, domain: &Domain) -> Result<Constrai
         node: parse("node", given(&machine.spec.node))?,
         node_regex: parse(keys::NODE_REGEX, annotation(keys::NODE_REGEX))?,
         node_lists: node_lists(&machine.spec, domain),
-        vmid: vmid.map_err(|problem| Finding::invalid("vmID", problem))?,
+        vmid: vmid.map_err(|problem| ConditionDetail::invalid("vmID", problem))?,
         vmid_range: own_range.or(site_spec::vmid_range(&domain.site)?),
         vmid_regex: parse(keys::VMID_REGEX, annotation(keys::VMID_REGEX))?,
     })
 }
 
-fn node_lists(spec: &ProxmoxMachineSpec, domain: &Domain) -> Vec<NodeList> {
+fn node_lists(spec: &ProxmoxMachineSpec, domain: &ResolvedFailureDomain) -> Vec<NodeList> {
     let own = spec.placement.as_ref().and_then(|placement| placement.nodes.as_ref());
     let own = own.map(|names| NodeList::new("placement.nodes", names));
     domain.nodes.iter().cloned().chain(own).collect()
@@ -94,17 +97,17 @@ pub fn cluster_tags(machine: &ProxmoxMachine) -> Vec<String> {
 }
 
 pub fn high_availability(spec: &ProxmoxMachineSpec) -> Option<&HighAvailability> {
-    spec.high_availability.as_ref().filter(|wish| wish.enabled)
+    spec.high_availability.as_ref().filter(|ha| ha.enabled)
 }
 
-pub fn ha_spec(spec: &ProxmoxMachineSpec, domain: &Domain) -> Option<Box<HaSpec>> {
-    let wish = high_availability(spec)?;
+pub fn ha_spec(spec: &ProxmoxMachineSpec, domain: &ResolvedFailureDomain) -> Option<Box<HaSpec>> {
+    let ha = high_availability(spec)?;
     let lists = node_lists(spec, domain).into_iter().map(|list| list.nodes);
     let affinity = Affinity { rules: rules(spec), ..Affinity::default() };
     Some(Box::new(HaSpec {
         nodes: lists.reduce(|one, other| &one & &other),
-        group: wish.group.clone(),
-        rules: wish.rules.clone().unwrap_or_default(),
+        group: ha.group.clone(),
+        rules: ha.rules.clone().unwrap_or_default(),
         apart: affinity.required_anti_affinity().cloned().collect(),
     }))
 }

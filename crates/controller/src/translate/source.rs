@@ -6,7 +6,7 @@ use capve_scheduler::CloneMode;
 use capve_vm::{ImageFormat, Source, TemplateSelector};
 
 use crate::{
-    Finding,
+    ConditionDetail,
     fields::{given, parse},
 };
 
@@ -21,7 +21,7 @@ pub fn clone_mode(image: &Image) -> CloneMode {
 }
 
 /// For a machine of the Kubernetes `version`, at the time `now` in seconds since 1970.
-pub fn source(image: &Image, version: Option<&str>, now: u64) -> Result<Source, Finding> {
+pub fn source(image: &Image, version: Option<&str>, now: u64) -> Result<Source, ConditionDetail> {
     let Some(entries) = &image.by_version else {
         let mut only = VersionedImage::default();
         let Image { url, checksum, format, volume, template, .. } = image.clone();
@@ -29,7 +29,7 @@ pub fn source(image: &Image, version: Option<&str>, now: u64) -> Result<Source, 
             (url, checksum, format, volume, template);
         return read("image", &only, str::to_owned, now);
     };
-    let unmatched = |problem: String| Finding::invalid("image.byVersion", problem);
+    let unmatched = |problem: String| ConditionDetail::invalid("image.byVersion", problem);
     let version =
         version.ok_or_else(|| unmatched("the Machine has no version; give it one".into()))?;
     let entry =
@@ -52,18 +52,19 @@ fn read(
     entry: &VersionedImage,
     fill: impl Fn(&str) -> String,
     now: u64,
-) -> Result<Source, Finding> {
+) -> Result<Source, ConditionDetail> {
     let field = |name| format!("{field}.{name}");
     if let Some(template) = &entry.template {
         let vmid = template.vm_id.map(VmId::try_from).transpose();
         let selector = TemplateSelector {
             name: given(&template.name).map(&fill),
-            vmid: vmid.map_err(|problem| Finding::invalid(&field("template.vmID"), problem))?,
+            vmid: vmid
+                .map_err(|problem| ConditionDetail::invalid(&field("template.vmID"), problem))?,
             tags: template.tags.iter().flatten().map(|tag| fill(tag)).collect(),
             is_ordinary: false,
         };
         let is_empty = selector == TemplateSelector::default();
-        let empty = || Finding::invalid(&field("template"), "needs a name, a vmID or tags");
+        let empty = || ConditionDetail::invalid(&field("template"), "needs a name, a vmID or tags");
         return (!is_empty).then_some(Source::Template(selector)).ok_or_else(empty);
     }
     if let Some(volume) = parse(&field("volume"), given(&entry.volume).map(&fill).as_deref())? {
@@ -76,7 +77,7 @@ fn read(
     });
     let checksum = parse(&field("checksum"), given(&entry.checksum))?;
     let image = capve_vm::Image::new(&fill(&entry.url), checksum, format, now);
-    image.map(Source::Download).map_err(|problem| Finding::invalid(&field("url"), problem))
+    image.map(Source::Download).map_err(|problem| ConditionDetail::invalid(&field("url"), problem))
 }
 
 #[cfg(test)]
@@ -94,7 +95,7 @@ mod tests {
         ]}));
         let of = |version| {
             source(image.as_ref().unwrap(), version, 0)
-                .map_or_else(|finding| finding.message, |source| source.to_string())
+                .map_or_else(|detail| detail.message, |source| source.to_string())
         };
         assert_eq!(of(Some("v1.3.1+k3s1")), "s1:import/exact.raw");
         assert_eq!(of(Some("v1.3.10")), "https://a.example/v1.3.10.img");

@@ -19,9 +19,9 @@ use capve_vm::{
 };
 use kube::ResourceExt;
 
-use super::{Surroundings, hardware, network, placement, vm_disks};
+use super::{SpecContext, hardware, network, placement, vm_disks};
 use crate::{
-    Domain, Finding,
+    ConditionDetail, ResolvedFailureDomain,
     fields::{duration, given, parse},
 };
 
@@ -67,12 +67,12 @@ pub fn footprint(vm: &ProxmoxVM) -> Footprint {
 pub fn blueprint(
     vm: &ProxmoxVM,
     site: &SiteSpec,
-    around: Surroundings,
-) -> Result<Blueprint, Finding> {
+    spec_context: SpecContext,
+) -> Result<Blueprint, ConditionDetail> {
     let (spec, machine) = (&vm.spec, as_machine(vm));
-    let domain = Domain { site: site.clone(), ..Domain::default() };
+    let domain = ResolvedFailureDomain { site: site.clone(), ..ResolvedFailureDomain::default() };
     let mut blueprint =
-        super::blueprint_from(source(spec, around.now)?, &machine, &domain, around)?;
+        super::blueprint_from(source(spec, spec_context.now)?, &machine, &domain, spec_context)?;
     blueprint.settings = settings(spec, &machine.spec)?;
     blueprint.nics.iter_mut().for_each(|nic| nic.has_named_mac = true);
     blueprint.inherits_root_key &= !vm_disks::is_root_placed(spec);
@@ -85,7 +85,7 @@ pub fn blueprint(
     }
     match (blueprint.disk_size, &spec.copy_of) {
         (DiskSize::Extra(_), _) if is_blank(spec) => {
-            return Err(Finding::invalid(
+            return Err(ConditionDetail::invalid(
                 "the root disk's size",
                 "a blank disk has none to add to; remove the +",
             ));
@@ -103,7 +103,7 @@ pub fn blueprint(
     Ok(blueprint)
 }
 
-fn source(spec: &ProxmoxVMSpec, now: u64) -> Result<Source, Finding> {
+fn source(spec: &ProxmoxVMSpec, now: u64) -> Result<Source, ConditionDetail> {
     match (&spec.image, &spec.copy_of) {
         (Some(image), _) => super::source(image, None, now),
         (None, Some(original)) => Ok(Source::Template(TemplateSelector {
@@ -116,11 +116,11 @@ fn source(spec: &ProxmoxVMSpec, now: u64) -> Result<Source, Finding> {
     }
 }
 
-pub fn vmid(field: &str, number: u32) -> Result<VmId, Finding> {
-    VmId::try_from(number).map_err(|problem| Finding::invalid(field, problem))
+pub fn vmid(field: &str, number: u32) -> Result<VmId, ConditionDetail> {
+    VmId::try_from(number).map_err(|problem| ConditionDetail::invalid(field, problem))
 }
 
-fn settings(spec: &ProxmoxVMSpec, machine: &ProxmoxMachineSpec) -> Result<Params, Finding> {
+fn settings(spec: &ProxmoxVMSpec, machine: &ProxmoxMachineSpec) -> Result<Params, ConditionDetail> {
     let (hardware, mut options) =
         (spec.hardware.clone().unwrap_or_default(), spec.options.clone().unwrap_or_default());
     options.tags = Some(placement::named_tags(machine));
@@ -133,7 +133,7 @@ fn settings(spec: &ProxmoxVMSpec, machine: &ProxmoxMachineSpec) -> Result<Params
     Ok(if spec.image.is_some() { all } else { all.without("vga").and(&stated) })
 }
 
-pub fn target(vm: &ProxmoxVM) -> Result<Target, Finding> {
+pub fn target(vm: &ProxmoxVM) -> Result<Target, ConditionDetail> {
     let (spec, machine) = (&vm.spec, as_machine(vm).spec);
     let (is_adopted, drift) = (spec.adopt.is_some(), spec.drift.clone().unwrap_or_default());
     let (hardware, options) =
@@ -160,7 +160,7 @@ pub fn target(vm: &ProxmoxVM) -> Result<Target, Finding> {
         inherited_keys,
         inherits_root_key: inherits && !vm_disks::is_root_placed(spec),
         nics: if has_nics {
-            super::nics(&machine, &Domain::default(), inherits)?
+            super::nics(&machine, &ResolvedFailureDomain::default(), inherits)?
         } else {
             Vec::new()
         },
@@ -188,7 +188,7 @@ pub fn target(vm: &ProxmoxVM) -> Result<Target, Finding> {
 fn boot_order(
     spec: &ProxmoxVMSpec,
     machine: &ProxmoxMachineSpec,
-) -> Result<Option<Vec<String>>, Finding> {
+) -> Result<Option<Vec<String>>, ConditionDetail> {
     let Some(names) = &spec.boot_order else {
         let others = [Some(ISO_DRIVE), is_blank(spec).then_some("net0"), Some(SEED_DRIVE)];
         let keys = vm_disks::key_of(spec, ROOT)
@@ -207,7 +207,7 @@ fn boot_order(
                 let problem = format!(
                     "{name} must be `iso` or the name of one disk or NIC, and be listed once"
                 );
-                return Err(Finding::invalid("bootOrder", problem));
+                return Err(ConditionDetail::invalid("bootOrder", problem));
             }
         }
     }

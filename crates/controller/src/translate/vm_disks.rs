@@ -11,7 +11,7 @@ use capve_vm::{DataDisk, DiskEntry, DiskSize, ISO_DRIVE, TargetDisk};
 
 use super::disks::{disks, stated_options};
 use crate::{
-    Finding,
+    ConditionDetail,
     fields::{given, parse},
 };
 
@@ -29,7 +29,7 @@ fn entry(spec: &ProxmoxVMSpec, name: &str) -> Option<VmDisk> {
 pub fn target_disks(
     spec: &ProxmoxVMSpec,
     machine: &ProxmoxMachineSpec,
-) -> Result<Vec<TargetDisk>, Finding> {
+) -> Result<Vec<TargetDisk>, ConditionDetail> {
     let (all, is_adopted) = (disks(machine)?, spec.adopt.is_some());
     let is_sized = is_root_sized(spec);
     let mut found = Vec::new();
@@ -48,7 +48,7 @@ pub fn target_disks(
         let (key, options) = attachment(spec, &disk.name, disk.options.clone())?;
         if found.iter().any(|other| other.key == key) {
             let field = format!("disks[{}].slot", disk.name);
-            return Err(Finding::invalid(
+            return Err(ConditionDetail::invalid(
                 &field,
                 format_args!("another disk is at {key}; choose a free one"),
             ));
@@ -99,11 +99,12 @@ fn attachment(
     spec: &ProxmoxVMSpec,
     name: &str,
     options: PropertyString,
-) -> Result<(String, PropertyString), Finding> {
+) -> Result<(String, PropertyString), ConditionDetail> {
     let (own, key) =
         (entry(spec, name).unwrap_or_default(), key_of(spec, name).unwrap_or_default());
-    let refuse =
-        |field, problem: String| Err(Finding::invalid(&format!("disks[{name}].{field}"), problem));
+    let refuse = |field, problem: String| {
+        Err(ConditionDetail::invalid(&format!("disks[{name}].{field}"), problem))
+    };
     let (slots, lacked) = match own.bus {
         Some(Bus::Virtio) => (16, Some(("ssd", own.disk.ssd))),
         Some(Bus::Sata) => (6, Some(("iothread", own.disk.iothread))),

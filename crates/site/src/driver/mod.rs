@@ -66,7 +66,7 @@ pub enum OwnerError {
 pub struct Driver {
     wake: Wake,
     history: History,
-    /// What the last pass worked from. A change to either is worth a new try at once.
+    /// What the last reconcile worked from. A change to either is worth a new try at once.
     inputs: Option<(Desired, Arc<Site>)>,
     /// With no operation, a task was found running, and its outcome is not ours to judge.
     tasks: Vec<(Option<Operation>, Arc<Task>)>,
@@ -74,7 +74,7 @@ pub struct Driver {
     backoff: Option<Backoff>,
     settled: SettledCache,
     addresses: Option<AddressReservation>,
-    /// These two are for the report of the pass under way.
+    /// These two are for the report of the reconcile under way.
     events: Vec<DriverEvent>,
     percent: Option<u8>,
 }
@@ -85,7 +85,7 @@ struct Backoff {
     since: Instant,
 }
 
-/// What a pass ends in.
+/// What a reconcile ends in.
 type Stop = (Progress, Option<Duration>);
 
 impl Driver {
@@ -119,7 +119,7 @@ impl Driver {
         self.history.follow(want.binding.claim());
         if let Goal::Provision(blueprint) = &mut want.goal {
             blueprint.own_tags.retain(|tag| !site.refused_tags.contains(tag));
-            // If the site does not answer, the pass is about to say so.
+            // If the site does not answer, the reconcile is about to say so.
             let _ = site.fit_architecture(blueprint).await;
         }
         let same_site = self.inputs.as_ref().is_some_and(|(_, last)| Arc::ptr_eq(last, site));
@@ -226,7 +226,7 @@ impl Driver {
                 (Step::Record(next), Some(claim)) if next.stage > claim.stage
             );
             if let Some(stop) = self.act(site, want, &seen, step, vm_owner).await? {
-                // Whatever the pass has stopped for, it is no longer a failure to get this far.
+                // Whatever the reconcile has stopped for, it is no longer a failure to get this far.
                 let waits = matches!(stop.0, Progress::Working(_));
                 self.backoff.take_if(|backoff| !waits || backoff.error.operation().is_none());
                 return Ok(stop);

@@ -1,4 +1,4 @@
-//! What a pass tells the VM's owner.
+//! What a reconcile tells the VM's owner.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ pub struct Report {
     pub retry_after: Option<Duration>,
     /// The claim as it now stands.
     pub claim: Option<Claim>,
-    /// The owner's VM, if this pass saw it. `None` says nothing about whether it exists.
+    /// The owner's VM, if this reconcile saw it. `None` says nothing about whether it exists.
     pub vm: Option<Vm>,
     /// How it stands with HA, once that was asked for and there is nothing more to do.
     pub ha_status: Option<Result<(), HaLimitation>>,
@@ -29,7 +29,7 @@ impl Report {
         self.claim.as_ref().filter(|claim| claim.stage == Stage::Started)
     }
 
-    /// Whether the pass has shown that the owner has no VM, and will get none.
+    /// Whether the reconcile has shown that the owner has no VM, and will get none.
     pub fn is_gone(&self) -> bool {
         matches!(
             self.progress,
@@ -50,13 +50,13 @@ pub enum Progress {
     Working(Option<Operation>),
     Blocked(BlockReason),
     Failed(Error),
-    /// The owner changed during the pass, and must be read again.
+    /// The owner changed during the reconcile, and must be read again.
     Conflict,
     /// Nothing more is owed: the owner may go.
     Released,
 }
 
-/// Something that happened during a pass.
+/// Something that happened during a reconcile.
 #[derive(Clone, Debug, PartialEq)]
 pub enum DriverEvent {
     Placed {

@@ -131,7 +131,7 @@ pub fn audit_proxmox(
     }
 }
 
-/// `audit_proxmox` for a rig's machines, and a check that further passes write nothing.
+/// `audit_proxmox` for a rig's machines, and a check that further reconciles write nothing.
 pub async fn audit(
     proxmox: &Proxmox,
     machines: &mut [Machine],

@@ -69,7 +69,7 @@ async fn an_object_that_is_restored_after_it_was_abandoned_keeps_its_vm() {
     make_on_pve2(&yard, json!({})).await;
     let backup = yard.server.backup("proxmoxvms/a");
     let record_owner = abandon_with_its_node(&yard).await;
-    // The record gets no pass of its own between the two.
+    // The record gets no reconcile of its own between the two.
     yard.server.create("proxmoxvms/a", backup);
     yard.west.simulator.set_online("pve2", true);
     yard.until(&record_owner, Value::is_null).await;

@@ -68,7 +68,7 @@ async fn an_edit_that_cannot_reach_the_guest_is_reported_until_it_is_undone() {
         "cloudInit": {"userData": "#cloud-config\n{}\n"}, "hardware": {"disk": "+1G"},
     });
     yard.make("a", yard.on_image(made.clone())).await;
-    for (edit, finding) in [
+    for (edit, detail) in [
         (json!({"network": {"ipConfig": {"ip": "192.0.2.6/24"}}}), "192.0.2.6/24"),
         (json!({"network": {"ipConfig": null}}), "dhcp"),
         (json!({"network": {"nameServer": "192.0.2.2"}}), "dns 192.0.2.2"),
@@ -83,7 +83,7 @@ async fn an_edit_that_cannot_reach_the_guest_is_reported_until_it_is_undone() {
             (&status["sync"], &status["addresses"]),
             (&json!("OutOfSync"), &json!(["192.0.2.5"]))
         );
-        assert_contains(yard.until_reason("a", "InSync", "OutOfSync").await, finding);
+        assert_contains(yard.until_reason("a", "InSync", "OutOfSync").await, detail);
         assert!(!status.to_string().contains("s3cret"));
         assert_eq!(yard.edit("a", made.clone()).await["sync"], "InSync");
     }

@@ -10,8 +10,8 @@ use async_trait::async_trait;
 use capve_api::{ProxmoxMachine, site::BootstrapDelivery};
 use capve_cloudinit::Documents;
 use capve_controller::{
-    Domain, Finding, claim, site_spec,
-    translate::{self, Surroundings},
+    ConditionDetail, ResolvedFailureDomain, claim, site_spec,
+    translate::{self, SpecContext},
 };
 use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
 use capve_proxmox::{Client, Credentials, Mac, Trust};
@@ -72,7 +72,7 @@ pub struct Rig {
 /// Stands in for a ProxmoxMachine in the API server, and for its part of the controller.
 pub struct Machine {
     pub object: ProxmoxMachine,
-    pub domain: Domain,
+    pub domain: ResolvedFailureDomain,
     pub stored: Stored,
     pub joined: bool,
     pub seed_removable: bool,
@@ -165,7 +165,7 @@ impl Rig {
         let woken = Arc::new(Notify::new());
         Machine {
             object: serde_json::from_value(object).unwrap(),
-            domain: Domain::default(),
+            domain: ResolvedFailureDomain::default(),
             stored: Stored { binding: Binding::Nothing, gone: false },
             joined: false,
             seed_removable: true,
@@ -233,7 +233,7 @@ impl Machine {
         }
     }
 
-    /// One pass, by the next manager if this one crashes.
+    /// One reconcile, by the next manager if this one crashes.
     pub async fn pass(&mut self) -> Report {
         loop {
             let tap = self.rig.tap.clone();
@@ -256,13 +256,13 @@ impl Machine {
                 ha: translate::ha_spec(&self.object.spec, &self.domain),
             },
             (false, false) => {
-                let around = Surroundings {
+                let spec_context = SpecContext {
                     installation: INSTALLATION,
                     now: self.rig.sites.now(),
                     ..Default::default()
                 };
                 Goal::Provision(
-                    translate::blueprint(&self.object, &self.domain, around).unwrap().into(),
+                    translate::blueprint(&self.object, &self.domain, spec_context).unwrap().into(),
                 )
             }
         };
@@ -301,7 +301,7 @@ impl Machine {
         report
     }
 
-    /// Waits as the controller would: until it is woken, the pass's time is up, or the manager crashes.
+    /// Waits as the controller would: until it is woken, the reconcile's time is up, or the manager crashes.
     pub async fn rest(&self, report: &Report) {
         tokio::select! {
             biased;
@@ -311,7 +311,7 @@ impl Machine {
         }
     }
 
-    /// Makes passes until one passes `check`.
+    /// Makes reconciles until one passes `check`.
     pub async fn until(&mut self, check: impl Fn(&Report) -> bool) -> Report {
         let deadline = Instant::now() + PATIENCE;
         loop {
@@ -330,7 +330,9 @@ impl Machine {
 
     /// The message of the next failure or obstacle.
     pub async fn trouble(&mut self) -> String {
-        let fault = |report: &Report| Finding::of(&report.progress).filter(Finding::is_fault);
+        let fault = |report: &Report| {
+            ConditionDetail::of(&report.progress).filter(ConditionDetail::is_fault)
+        };
         fault(&self.until(|report| fault(report).is_some()).await).unwrap().message
     }
 

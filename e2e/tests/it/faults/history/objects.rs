@@ -36,7 +36,7 @@ pub struct Object {
     pub owner: String,
     pub versions: Vec<Version>,
     pub removed: Option<Instant>,
-    /// When the last pass over it ended at the latest. A pass can outlast an object that is lost,
+    /// When the last reconcile of it ended at the latest. A reconcile can outlast an object that is lost,
     /// but never overlaps one over the next object of that name.
     last_pass: Option<Instant>,
     /// Whether it was removed past its finalizer, as in a lost management cluster.

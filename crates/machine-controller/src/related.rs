@@ -9,11 +9,11 @@ use capve_api::{
     conditions::{ConditionType, Reason},
     keys,
 };
-use capve_controller::{Conditions, Context, Finding, Object};
+use capve_controller::{ConditionDetail, Conditions, Context, Object};
 use kube::{Resource, ResourceExt};
 
 /// Those of them that exist.
-pub struct Relatives {
+pub struct RelatedObjects {
     pub machine: Option<Arc<Machine>>,
     pub cluster: Option<Arc<Cluster>>,
     /// The one that the machine is to be in.
@@ -22,7 +22,7 @@ pub struct Relatives {
     is_done_without_node: bool,
 }
 
-impl Relatives {
+impl RelatedObjects {
     pub fn of(context: &Context, object: &ProxmoxMachine) -> Self {
         let namespace = object.namespace_name();
         let cluster = object
@@ -46,14 +46,14 @@ impl Relatives {
     }
 
     /// Without its Cluster a machine may be paused for all we know, so nothing is done, deletion included.
-    pub fn proxmox_cluster(&self) -> Result<&ProxmoxCluster, Finding> {
+    pub fn proxmox_cluster(&self) -> Result<&ProxmoxCluster, ConditionDetail> {
         self.proxmox_cluster.as_deref().ok_or_else(|| {
             let missing = if self.cluster.is_some() {
                 "Cluster's ProxmoxCluster"
             } else {
                 "machine's Cluster"
             };
-            Finding::new(
+            ConditionDetail::new(
                 Reason::WaitingForClusterInfrastructure,
                 format_args!("waiting for the {missing} to exist"),
             )
@@ -83,9 +83,9 @@ impl Relatives {
     }
 
     /// The name of the Secret with the bootstrap data, once everything that comes before a VM is there.
-    pub fn bootstrap_secret(&self) -> Result<&str, Finding> {
+    pub fn bootstrap_secret(&self) -> Result<&str, ConditionDetail> {
         let machine = (self.machine.as_ref()).ok_or_else(|| {
-            Finding::new(
+            ConditionDetail::new(
                 Reason::WaitingForOwner,
                 "waiting for a Machine whose infrastructureRef names this object",
             )
@@ -95,11 +95,11 @@ impl Relatives {
             || !status.is_some_and(|status| status.initialization.infrastructure_provisioned)
         {
             let message = "waiting for the ProxmoxCluster to be provisioned; see its conditions";
-            return Err(Finding::new(Reason::WaitingForClusterInfrastructure, message));
+            return Err(ConditionDetail::new(Reason::WaitingForClusterInfrastructure, message));
         }
 
         machine.spec.bootstrap.data_secret_name.as_deref().ok_or_else(|| {
-            Finding::new(
+            ConditionDetail::new(
                 Reason::WaitingForBootstrapData,
                 "waiting for the Machine's bootstrap data",
             )

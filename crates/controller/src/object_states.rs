@@ -1,4 +1,4 @@
-//! What a controller remembers of each object between passes, all of which can be lost.
+//! What a controller remembers of each object between reconciles, all of which can be lost.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -10,14 +10,14 @@ use tokio::sync::OwnedMutexGuard;
 
 use crate::{Change, Object};
 
-pub struct Trackers<K: Object, T> {
+pub struct ObjectStates<K: Object, T> {
     /// By UID, so that a new object of an old name starts afresh.
     known: Mutex<HashMap<String, Arc<tokio::sync::Mutex<T>>>>,
     wake_ups: UnboundedSender<ObjectRef<K>>,
 }
 
-impl<K: Object, T> Trackers<K, T> {
-    /// With the objects that ask for another pass.
+impl<K: Object, T> ObjectStates<K, T> {
+    /// With the objects that ask for another reconcile.
     pub fn new() -> (Self, UnboundedReceiver<ObjectRef<K>>) {
         let (wake_ups, woken) = unbounded();
         (Self { known: Mutex::default(), wake_ups }, woken)
@@ -28,16 +28,16 @@ impl<K: Object, T> Trackers<K, T> {
             let (wake_ups, key) = (self.wake_ups.clone(), ObjectRef::from_obj(object));
             Arc::new(new(Arc::new(move || drop(wake_ups.unbounded_send(key.clone())))).into())
         };
-        let tracker =
+        let state =
             self.known.lock().entry(object.uid().unwrap_or_default()).or_insert_with(start).clone();
-        tracker.lock_owned().await
+        state.lock_owned().await
     }
 
-    /// Looks at the object's tracker, if it has one that no pass is using.
+    /// Looks at the object's tracker, if it has one that no reconcile is using.
     pub fn peek<R>(&self, object: &K, look: impl FnOnce(&T) -> R) -> Option<R> {
         let known = self.known.lock();
-        let tracker = known.get(&object.uid()?)?.try_lock().ok()?;
-        Some(look(&tracker))
+        let state = known.get(&object.uid()?)?.try_lock().ok()?;
+        Some(look(&state))
     }
 
     /// Forgets the object that `change` has removed or replaced, and returns it.

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use capve_api::{ProxmoxVM, conditions::Reason, keys, vm::NamedSite};
-use capve_controller::{Context, Finding, claim};
+use capve_controller::{ConditionDetail, Context, claim};
 use capve_site::Site;
 use capve_vm::{Claim, Desired, ExistingVm, Goal};
 use futures::future::join_all;
 
 use crate::secrets;
 
-pub struct Home<'a> {
+pub struct SelectedSite<'a> {
     pub entry: &'a NamedSite,
     pub site: Arc<Site>,
 }
@@ -19,8 +19,8 @@ async fn open<'a>(
     context: &Context,
     vm: &ProxmoxVM,
     entry: &'a NamedSite,
-) -> Result<Home<'a>, Finding> {
-    Ok(Home { entry, site: secrets::connect(context, vm, &entry.site).await? })
+) -> Result<SelectedSite<'a>, ConditionDetail> {
+    Ok(SelectedSite { entry, site: secrets::connect(context, vm, &entry.site).await? })
 }
 
 /// Of the entry that the claim names; if that was renamed, of one that leads to the same Proxmox.
@@ -28,75 +28,74 @@ pub async fn of_claim<'a>(
     context: &Context,
     vm: &'a ProxmoxVM,
     claim: &Claim,
-) -> Result<Home<'a>, Finding> {
+) -> Result<SelectedSite<'a>, ConditionDetail> {
     let name = claim.domain.as_deref().unwrap_or_default();
     if let Some(entry) = vm.spec.sites.iter().find(|entry| entry.name == name) {
         return open(context, vm, entry).await;
     }
     for entry in &vm.spec.sites {
-        if let Ok(home) = open(context, vm, entry).await
-            && home.site.identity().await == Ok(claim.site)
+        if let Ok(selected) = open(context, vm, entry).await
+            && selected.site.identity().await == Ok(claim.site)
         {
-            return Ok(home);
+            return Ok(selected);
         }
     }
     let message = format!(
         "VM {} is on the site {name}, which no entry of `sites` reaches; put that back",
         claim.vmid
     );
-    Err(Finding::new(Reason::WrongSite, message))
+    Err(ConditionDetail::new(Reason::WrongSite, message))
 }
 
 /// For an object with no claim: the site that may have its VM already, or else the best for a new one.
 pub async fn find<'a>(
     context: &Context,
     vm: &'a ProxmoxVM,
-    want_at: impl Fn(&NamedSite) -> Result<Desired, Finding>,
-) -> Result<Home<'a>, Finding> {
+    want_at: impl Fn(&NamedSite) -> Result<Desired, ConditionDetail>,
+) -> Result<SelectedSite<'a>, ConditionDetail> {
     let (owner, entries) = (claim::owner(vm), &vm.spec.sites);
     if let [only] = &entries[..] {
         return open(context, vm, only).await;
     }
     let searches = entries.iter().map(async |entry| {
-        let (home, want) = (open(context, vm, entry).await?, want_at(entry)?);
-        let may_have_it = home.site.may_have_vm_of(&want).await?;
-        Ok((home, want, may_have_it))
+        let (selected, want) = (open(context, vm, entry).await?, want_at(entry)?);
+        let may_have_it = selected.site.may_have_vm_of(&want).await?;
+        Ok((selected, want, may_have_it))
     });
-    let (mut homes, mut blueprints, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut sites, mut blueprints, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
     for (entry, search) in entries.iter().zip(join_all(searches).await) {
         match search {
-            Ok((home, _, true)) => return Ok(home),
-            Ok((home, want, false)) => {
-                homes.push(home);
+            Ok((selected, _, true)) => return Ok(selected),
+            Ok((selected, want, false)) => {
+                sites.push(selected);
                 if let Goal::Provision(blueprint) = want.goal {
                     blueprints.push(blueprint);
                 }
             }
-            Err(finding) => refusals.push((entry, finding)),
+            Err(detail) => refusals.push((entry, detail)),
         }
     }
     // A site that was not searched may have the VM.
     if !refusals.is_empty() && claim::existing_vm(vm)? != ExistingVm::Ignore {
-        let Finding { reason, message } = combine(refusals);
+        let ConditionDetail { reason, message } = combine(refusals);
         let remedy = format!("annotate the object with {}=ignore", keys::EXISTING_VM);
-        return Err(Finding::new(
+        return Err(ConditionDetail::new(
             reason,
             format_args!("{message}. If this object's VM cannot be there, {remedy}"),
         ));
     }
     if blueprints.is_empty() {
-        return homes.pop().ok_or_else(|| combine(refusals));
+        return sites.pop().ok_or_else(|| combine(refusals));
     }
 
-    let asks = homes
-        .iter()
-        .zip(&blueprints)
-        .map(async |(home, blueprint)| home.site.candidate(blueprint).await.map_err(Finding::from));
+    let asks = sites.iter().zip(&blueprints).map(async |(selected, blueprint)| {
+        selected.site.candidate(blueprint).await.map_err(ConditionDetail::from)
+    });
     let (answers, mut candidates) = (join_all(asks).await, Vec::new());
-    for (home, answer) in homes.into_iter().zip(answers) {
+    for (selected, answer) in sites.into_iter().zip(answers) {
         match answer {
-            Ok(candidate) => candidates.push((home, candidate)),
-            Err(finding) => refusals.push((home.entry, finding)),
+            Ok(candidate) => candidates.push((selected, candidate)),
+            Err(detail) => refusals.push((selected.entry, detail)),
         }
     }
     match context
@@ -108,17 +107,17 @@ pub async fn find<'a>(
             refusals.extend(
                 candidates
                     .iter()
-                    .map(|(home, _)| home.entry)
-                    .zip(no_fits.iter().map(Finding::from)),
+                    .map(|(selected, _)| selected.entry)
+                    .zip(no_fits.iter().map(ConditionDetail::from)),
             );
             Err(combine(refusals))
         }
     }
 }
 
-fn combine(refusals: Vec<(&NamedSite, Finding)>) -> Finding {
-    let mut reasons = refusals.iter().map(|(_, finding)| finding.reason);
+fn combine(refusals: Vec<(&NamedSite, ConditionDetail)>) -> ConditionDetail {
+    let mut reasons = refusals.iter().map(|(_, detail)| detail.reason);
     let shared = reasons.next().filter(|first| reasons.all(|reason| reason == *first));
     let parts = refusals.iter().map(|(entry, it)| format!("Site {}: {}", entry.name, it.message));
-    Finding::new(shared.unwrap_or(Reason::Unschedulable), Vec::from_iter(parts).join(". "))
+    ConditionDetail::new(shared.unwrap_or(Reason::Unschedulable), Vec::from_iter(parts).join(". "))
 }

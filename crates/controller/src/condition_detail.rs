@@ -14,12 +14,12 @@ const MESSAGE_LIMIT: usize = 4096;
 
 /// Why an object is not where it should be.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Finding {
+pub struct ConditionDetail {
     pub reason: Reason,
     pub message: String,
 }
 
-impl Finding {
+impl ConditionDetail {
     pub fn new(reason: Reason, message: impl Display) -> Self {
         let mut message = message.to_string();
         message.truncate(message.floor_char_boundary(MESSAGE_LIMIT));
@@ -31,7 +31,7 @@ impl Finding {
         Self::new(Reason::InvalidSpec, format_args!("{field}: {problem}"))
     }
 
-    /// What keeps a pass from its goal, unless that is only work under way.
+    /// What keeps a reconcile from its goal, unless that is only work under way.
     pub fn of(progress: &Progress) -> Option<Self> {
         match progress {
             Progress::Blocked(block_reason) => Some(block_reason.into()),
@@ -71,7 +71,7 @@ impl Finding {
     }
 }
 
-fn judge(error: &ProxmoxError) -> (Reason, String) {
+fn reason_and_remedy(error: &ProxmoxError) -> (Reason, String) {
     let (reason, remedy) = match error {
         ProxmoxError::Busy => (Reason::WaitingForProxmox, "it is tried again"),
         ProxmoxError::NoClusterCa(_) => {
@@ -119,7 +119,7 @@ fn judge(error: &ProxmoxError) -> (Reason, String) {
     (reason, remedy.to_owned())
 }
 
-fn judge_ha(error: &ProxmoxError) -> (Reason, String) {
+fn ha_reason_and_remedy(error: &ProxmoxError) -> (Reason, String) {
     let remedy = match error {
         ProxmoxError::Forbidden(_) => {
             "add `--ha` to your `capve role` command, and paste what it prints"
@@ -127,12 +127,12 @@ fn judge_ha(error: &ProxmoxError) -> (Reason, String) {
         ProxmoxError::Failed { .. } => {
             "it is tried again; look for a rule that is in conflict with it"
         }
-        other => return judge(other),
+        other => return reason_and_remedy(other),
     };
     (Reason::HighAvailabilityFailed, remedy.to_owned())
 }
 
-fn judge_task(operation: Operation, cause: &str) -> (Reason, &'static str) {
+fn task_reason_and_remedy(operation: Operation, cause: &str) -> (Reason, &'static str) {
     match operation {
         Operation::Download if cause.contains("checksum mismatch") => {
             (Reason::ImageChecksumMismatch, "correct image.checksum or image.url")
@@ -152,7 +152,7 @@ fn judge_task(operation: Operation, cause: &str) -> (Reason, &'static str) {
 }
 
 /// The reason, and the remedy.
-pub fn judge_snippets(error: &SnippetError) -> (Reason, &'static str) {
+pub fn snippet_reason_and_remedy(error: &SnippetError) -> (Reason, &'static str) {
     let unwritable = |remedy| (Reason::SnippetsNotWritable, remedy);
     match error {
         SnippetError::NoLogin => (
@@ -186,25 +186,25 @@ pub fn judge_snippets(error: &SnippetError) -> (Reason, &'static str) {
     }
 }
 
-impl From<&ProxmoxError> for Finding {
+impl From<&ProxmoxError> for ConditionDetail {
     fn from(error: &ProxmoxError) -> Self {
-        Self::with_remedy(error, judge(error))
+        Self::with_remedy(error, reason_and_remedy(error))
     }
 }
 
-impl From<ProxmoxError> for Finding {
+impl From<ProxmoxError> for ConditionDetail {
     fn from(error: ProxmoxError) -> Self {
         Self::from(&error)
     }
 }
 
-impl From<SiteError> for Finding {
+impl From<SiteError> for ConditionDetail {
     fn from(error: SiteError) -> Self {
         Self::from(&error)
     }
 }
 
-impl From<&SiteError> for Finding {
+impl From<&SiteError> for ConditionDetail {
     fn from(error: &SiteError) -> Self {
         match error {
             SiteError::Read(cause) => cause.into(),
@@ -217,13 +217,15 @@ impl From<&SiteError> for Finding {
                 (Reason::PermissionDenied, "grant Sys.AccessNetwork on /nodes"),
             ),
             SiteError::Request { operation: Operation::ChangeHa, cause } => {
-                Self::with_remedy(error, judge_ha(cause))
+                Self::with_remedy(error, ha_reason_and_remedy(cause))
             }
-            SiteError::Request { cause, .. } => Self::with_remedy(error, judge(cause)),
+            SiteError::Request { cause, .. } => Self::with_remedy(error, reason_and_remedy(cause)),
             SiteError::Task { operation, cause, .. } => {
-                Self::with_remedy(error, judge_task(*operation, cause))
+                Self::with_remedy(error, task_reason_and_remedy(*operation, cause))
             }
-            SiteError::Snippets { cause, .. } => Self::with_remedy(error, judge_snippets(cause)),
+            SiteError::Snippets { cause, .. } => {
+                Self::with_remedy(error, snippet_reason_and_remedy(cause))
+            }
             SiteError::NoEffect(_) => {
                 Self::with_remedy(error, (Reason::WaitingForProxmox, "it is tried again"))
             }
@@ -247,7 +249,7 @@ impl From<&SiteError> for Finding {
     }
 }
 
-impl From<&NoFit> for Finding {
+impl From<&NoFit> for ConditionDetail {
     /// Names the storage, bridge, device or image if that is all that is wrong with the nodes that are in question.
     fn from(no_fit: &NoFit) -> Self {
         let rejections = if let NoFit::Node(rejections) = no_fit { &rejections[..] } else { &[] };
@@ -265,7 +267,7 @@ impl From<&NoFit> for Finding {
     }
 }
 
-impl From<&BlockReason> for Finding {
+impl From<&BlockReason> for ConditionDetail {
     fn from(block_reason: &BlockReason) -> Self {
         let reason = match block_reason {
             BlockReason::Locked { .. }
@@ -297,7 +299,7 @@ impl From<&BlockReason> for Finding {
     }
 }
 
-impl From<&HaLimitation> for Finding {
+impl From<&HaLimitation> for ConditionDetail {
     fn from(limitation: &HaLimitation) -> Self {
         let is_passing = *limitation == HaLimitation::LocalSeed;
         Self::new(
@@ -307,7 +309,7 @@ impl From<&HaLimitation> for Finding {
     }
 }
 
-impl From<kube::Error> for Finding {
+impl From<kube::Error> for ConditionDetail {
     fn from(error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => Self::new(Reason::KubernetesError, status.message),
@@ -322,7 +324,7 @@ mod tests {
 
     #[test]
     fn only_a_failed_call_to_kubernetes_is_blamed_on_kubernetes() {
-        let reason = |error| Finding::from(error).reason;
+        let reason = |error| ConditionDetail::from(error).reason;
         assert_eq!(reason(SiteError::Invalid("no root disk".into())), Reason::InvalidSpec);
         assert_eq!(reason(SiteError::Owner("forbidden".into())), Reason::KubernetesError);
     }

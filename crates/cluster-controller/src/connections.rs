@@ -3,37 +3,42 @@
 use std::{iter::once, sync::Arc};
 
 use capve_api::{ProxmoxCluster, keys, site::SiteSpec};
-use capve_controller::{Context, Domain, Finding, Object, connection, credentials};
+use capve_controller::{
+    ConditionDetail, Context, Object, ResolvedFailureDomain, connection, credentials,
+};
 use capve_preflight::{Check, Status, check_version};
 use capve_proxmox::Version;
 use capve_site::Site;
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::Secret;
 
-type Answer = Result<(Arc<Site>, Version), Finding>;
+type Answer = Result<(Arc<Site>, Version), ConditionDetail>;
 
 /// A failure domain, and what its Proxmox has answered.
-pub struct Link {
-    pub domain: Domain,
+pub struct DomainConnection {
+    pub domain: ResolvedFailureDomain,
     pub answer: Answer,
 }
 
 /// The first is for the machines that are in no failure domain.
-pub struct Links(Vec<Link>);
+pub struct DomainConnections(Vec<DomainConnection>);
 
-impl Links {
+impl DomainConnections {
     /// For a cluster that is not to reach Proxmox yet.
-    pub fn held(cluster: &ProxmoxCluster, why: Finding) -> Self {
-        Self(vec![Link { domain: Domain::outside(cluster), answer: Err(why) }])
+    pub fn held(cluster: &ProxmoxCluster, why: ConditionDetail) -> Self {
+        Self(vec![DomainConnection {
+            domain: ResolvedFailureDomain::outside(cluster),
+            answer: Err(why),
+        }])
     }
 
     /// Sets the finalizer, holds the credentials, and connects with them.
-    pub async fn take_on(
+    pub async fn open(
         context: &Context,
         object: &mut ProxmoxCluster,
         cluster_name: &str,
     ) -> kube::Result<Self> {
-        let (domains, mut secrets) = (Domain::all(object), Vec::new());
+        let (domains, mut secrets) = (ResolvedFailureDomain::all(object), Vec::new());
         for domain in &domains {
             let reference = &domain.site.server_ref.secret_ref;
             secrets.push(credentials::find(context, object.namespace_name(), reference).await);
@@ -51,28 +56,28 @@ impl Links {
         if secrets.iter().all(Result::is_ok) {
             credentials::release(context, object, &credentials::targets(object)).await?;
         }
-        let links = domains.into_iter().zip(secrets).map(async |(domain, secret)| {
+        let connections = domains.into_iter().zip(secrets).map(async |(domain, secret)| {
             let answer = async { connect(context, &domain.site, &*secret?).await };
-            Link { answer: answer.await, domain }
+            DomainConnection { answer: answer.await, domain }
         });
-        Ok(Self(join_all(links).await))
+        Ok(Self(join_all(connections).await))
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Link> {
+    pub fn iter(&self) -> impl Iterator<Item = &DomainConnection> {
         self.0.iter()
     }
 
     /// Of the first Proxmox that answers; if none does, why the first does not.
-    pub fn version(&self) -> Result<Version, Finding> {
-        let best = self.iter().find(|link| link.answer.is_ok()).unwrap_or(&self.0[0]);
+    pub fn version(&self) -> Result<Version, ConditionDetail> {
+        let best = self.iter().find(|connected| connected.answer.is_ok()).unwrap_or(&self.0[0]);
         best.answer.clone().map(|(_, version)| version)
     }
 
     /// Each site once, or why one of them does not answer.
-    pub fn sites(&self) -> Result<Vec<&Arc<Site>>, Finding> {
+    pub fn sites(&self) -> Result<Vec<&Arc<Site>>, ConditionDetail> {
         let mut sites: Vec<&Arc<Site>> = Vec::new();
-        for link in self.iter() {
-            let (site, _) = link.answer.as_ref().map_err(Finding::clone)?;
+        for connected in self.iter() {
+            let (site, _) = connected.answer.as_ref().map_err(ConditionDetail::clone)?;
             if !sites.iter().any(|known| Arc::ptr_eq(known, site)) {
                 sites.push(site);
             }
@@ -81,19 +86,19 @@ impl Links {
     }
 
     /// The link of the failure domain `name`, or the first if the spec lists no such domain.
-    pub fn of(&self, name: &Option<String>) -> &Link {
-        self.iter().find(|link| link.domain.name == *name).unwrap_or(&self.0[0])
+    pub fn of(&self, name: &Option<String>) -> &DomainConnection {
+        self.iter().find(|connected| connected.domain.name == *name).unwrap_or(&self.0[0])
     }
 }
 
-impl Link {
+impl DomainConnection {
     pub fn site(&self) -> Option<&Arc<Site>> {
         self.answer.as_ref().ok().map(|(site, _)| site)
     }
 }
 
 /// Tries the endpoint that is the best bet, and then each in turn. If none answers, the finding is
-/// always the first one's, so that it does not change from pass to pass.
+/// always the first one's, so that it does not change from one reconcile to the next.
 async fn connect(context: &Context, spec: &SiteSpec, secret: &Secret) -> Answer {
     let (first, fallbacks) = connection::connect_each(context, spec, secret)?;
     let best = first.clone().or_fallback(fallbacks.clone());
@@ -114,5 +119,6 @@ async fn connect(context: &Context, spec: &SiteSpec, secret: &Secret) -> Answer 
 
 async fn ask_version(site: Arc<Site>) -> Answer {
     let version = site.version().await?;
-    Check::finding([&check_version(&version)], Status::Failed).map_or(Ok((site, version)), Err)
+    Check::condition_detail([&check_version(&version)], Status::Failed)
+        .map_or(Ok((site, version)), Err)
 }

@@ -9,18 +9,18 @@ use capve_vm::{Claim, provider_id};
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 
-use crate::{Context, Finding, translate};
+use crate::{ConditionDetail, Context, translate};
 
-pub struct Makings {
+pub struct SeedInputs {
     pub bootstrap: Bootstrap,
     pub network: Network,
     user_config: CloudConfig,
     ssh_keys: Vec<String>,
 }
 
-impl Makings {
+impl SeedInputs {
     /// With no network yet.
-    pub fn new(spec: &ProxmoxMachineSpec, bootstrap: Bootstrap) -> Result<Self, Finding> {
+    pub fn new(spec: &ProxmoxMachineSpec, bootstrap: Bootstrap) -> Result<Self, ConditionDetail> {
         let user_config = translate::user_config(spec);
         let ssh_keys = spec.ssh_authorized_keys.clone().unwrap_or_default();
         let is_only_keys = !ssh_keys.is_empty() && spec.cloud_init.is_none();
@@ -29,7 +29,7 @@ impl Makings {
             || (is_only_keys && bootstrap.is_ignition()))
         {
             let field = if is_only_keys { "sshAuthorizedKeys" } else { "cloudInit.user" };
-            return Err(Finding::new(
+            return Err(ConditionDetail::new(
                 Reason::InvalidSpec,
                 format_args!(
                     "{field} cannot be merged with bootstrap data that is not cloud-config; remove it"
@@ -73,20 +73,23 @@ pub async fn read_bootstrap(
     namespace: &str,
     name: &str,
     key: &str,
-) -> Result<Bootstrap, Finding> {
+) -> Result<Bootstrap, ConditionDetail> {
     let secret = Api::<Secret>::namespaced(context.client.clone(), namespace).get_opt(name).await?;
     let value =
         secret.and_then(|secret| secret.data?.remove(key)).filter(|value| !value.0.is_empty());
     let Some(value) = value else {
         let message = format!("waiting for Secret {name} to have a key `{key}`");
-        return Err(Finding::new(Reason::WaitingForBootstrapData, message));
+        return Err(ConditionDetail::new(Reason::WaitingForBootstrapData, message));
     };
     if value.0.len() > Bootstrap::SIZE_LIMIT {
         let problem = format!(
             "it is over {} KiB; fetch large files at boot instead",
             Bootstrap::SIZE_LIMIT >> 10
         );
-        return Err(Finding::invalid(&format!("the bootstrap data in Secret {name}"), problem));
+        return Err(ConditionDetail::invalid(
+            &format!("the bootstrap data in Secret {name}"),
+            problem,
+        ));
     }
     Ok(Bootstrap::new(value.0))
 }

@@ -1,0 +1,70 @@
+//! Gathers what a machine's seed is made from.
+
+use std::time::Duration;
+
+use capve_api::ProxmoxMachine;
+use capve_cloudinit::{Bootstrap, Network};
+use capve_controller::{
+    ConditionDetail, Context, Object, ipam,
+    seed::{SeedInputs, read_bootstrap},
+    translate::{self, AllocatedAddresses},
+};
+use tokio::time::Instant;
+
+use crate::related::RelatedObjects;
+
+/// How long one read of the bootstrap data serves. A VM is made in several reconciles, seconds apart.
+const BOOTSTRAP_TTL: Duration = Duration::from_secs(10);
+
+/// A machine's bootstrap data, with when it was read.
+#[derive(Default)]
+pub struct BootstrapCache(Option<(Bootstrap, Instant)>);
+
+impl BootstrapCache {
+    pub async fn get(
+        &mut self,
+        context: &Context,
+        object: &ProxmoxMachine,
+        related: &RelatedObjects,
+    ) -> Result<Bootstrap, ConditionDetail> {
+        let name = related.bootstrap_secret()?;
+        self.0.take_if(|(_, read_at)| read_at.elapsed() >= BOOTSTRAP_TTL);
+        if let Some((bootstrap, _)) = &self.0 {
+            return Ok(bootstrap.clone());
+        }
+        let bootstrap = read_bootstrap(context, object.namespace_name(), name, "value").await?;
+        self.0 = Some((bootstrap.clone(), Instant::now()));
+        Ok(bootstrap)
+    }
+}
+
+/// Claims the addresses that are missing, unless the machine `is_born`.
+pub async fn gather(
+    context: &Context,
+    object: &ProxmoxMachine,
+    bootstrap: Bootstrap,
+    is_born: bool,
+) -> Result<SeedInputs, ConditionDetail> {
+    let mut seed_inputs = SeedInputs::new(&object.spec, bootstrap)?;
+    seed_inputs.network = network(context, object, is_born).await?;
+    Ok(seed_inputs)
+}
+
+/// The guest's network, with its addresses from pools. All of those are claimed in one reconcile.
+pub async fn network(
+    context: &Context,
+    object: &ProxmoxMachine,
+    is_born: bool,
+) -> Result<Network, ConditionDetail> {
+    let (mut addresses, mut details) = (AllocatedAddresses::new(), Vec::new());
+    for address_request in translate::address_requests(&object.spec) {
+        match ipam::allocate(context, object, &address_request, is_born).await {
+            Ok(allocated) => drop(addresses.insert(address_request.purpose, allocated)),
+            Err(detail) => details.push(detail),
+        }
+    }
+    match details.into_iter().min_by_key(|detail| !detail.is_fault()) {
+        Some(detail) => Err(detail),
+        None => translate::network(&object.spec, &addresses),
+    }
+}
