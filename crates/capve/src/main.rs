@@ -9,7 +9,7 @@ mod leader;
 mod logging;
 mod manager;
 mod probes;
-mod rivals;
+mod provider_conflict;
 mod scheduler_config;
 
 use std::process::ExitCode;

@@ -9,7 +9,9 @@ use clap::Args;
 use futures::{FutureExt, future::OptionFuture};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{installation, leader::Election, logging, probes::Probes, rivals, scheduler_config};
+use crate::{
+    installation, leader::Election, logging, probes::Probes, provider_conflict, scheduler_config,
+};
 
 /// How long passes under way get to end. Cutting one short is safe, and costs the next manager time.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(8);
@@ -74,7 +76,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let probes = Probes::serve(options.health_addr, context.clone()).await?;
     let prepare = async {
         // First, because with a rival's CRDs the caches may never fill.
-        rivals::check(&client).await?;
+        provider_conflict::check(&client).await?;
         context.synced().await;
         probes.set_ready();
         if !options.leader_elect {

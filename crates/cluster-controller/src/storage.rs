@@ -20,7 +20,7 @@ use crate::connections::DomainConnections;
 const PAUSE: Duration = Duration::from_secs(30);
 
 /// How long a reason to leave a storage must last. Over NFS, a deleted file is listed for this long.
-const LINGERING: Duration = Duration::from_secs(60);
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A storage that Proxmox was asked to make. A list of these is stored as JSON in an annotation,
 /// and every later release must be able to read it.
@@ -134,7 +134,7 @@ pub async fn remove_all(
         match remove(context, cluster, connections, &created).await {
             Ok(Ok(())) => {}
             Ok(Err(why))
-                if blocked_since.get_or_insert_with(Instant::now).elapsed() < LINGERING =>
+                if blocked_since.get_or_insert_with(Instant::now).elapsed() < REMOVAL_TIMEOUT =>
             {
                 let text = format!("storage {} is about to be left, as {why}", created.name);
                 return Ok(Some(ConditionDetail::new(Reason::Deleting, text)));

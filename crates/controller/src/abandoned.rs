@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Longer than any reconcile that began before a record was written.
-const HAND_OVER: Duration = Duration::from_secs(30);
+const HAND_OVER_TTL: Duration = Duration::from_secs(30);
 
 /// Stored as JSON. Every later release must be able to read it; the claim in it names the format.
 #[serde_as]
@@ -145,7 +145,7 @@ pub fn hold_at_once(context: &Arc<Context>, record_owner: &impl RecordOwner, rec
         .addresses
         .set_abandoned(owner.clone(), vec![record.address_holder(&claim::owner(record_owner))]);
     tokio::spawn(async move {
-        tokio::time::sleep(HAND_OVER).await;
+        tokio::time::sleep(HAND_OVER_TTL).await;
         context.sites.reservations().addresses.set_abandoned(owner, Vec::new());
     });
 }

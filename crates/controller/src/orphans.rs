@@ -29,7 +29,7 @@ const INTERVAL: Duration = Duration::from_secs(6 * 3600);
 /// While there are orphans, so that the report ends soon after they have been dealt with.
 const SHORT_INTERVAL: Duration = Duration::from_secs(600);
 /// Long enough for what was being made or destroyed to be there or gone, and for the caches to say so.
-const SETTLING: Duration = Duration::from_secs(60);
+const CONFIRMATION_DELAY: Duration = Duration::from_secs(60);
 /// How many orphans a condition names.
 const NAMED: usize = 10;
 
@@ -111,7 +111,7 @@ pub async fn watch(context: &Context) {
                 } else {
                     departed.push(claim.vmid);
                 }
-                check.get_or_insert(Instant::now() + SETTLING);
+                check.get_or_insert(Instant::now() + CONFIRMATION_DELAY);
             },
             () = sleep_until(check.map_or(due, |check| check.min(due))) => {
                 check = None;
@@ -130,7 +130,7 @@ pub async fn watch(context: &Context) {
                 Ok(()) => unsaved.clear(),
                 Err(error) => {
                     tracing::warn!(%error, "cannot note which VMs have moved away; retrying");
-                    check.get_or_insert(Instant::now() + SETTLING);
+                    check.get_or_insert(Instant::now() + CONFIRMATION_DELAY);
                 }
             }
         }
@@ -180,7 +180,7 @@ async fn confirmed_orphans(
 ) -> Result<Vec<Unclaimed>, ConditionDetail> {
     let mut orphans = look(context, site, identity, unsaved).await?;
     if !orphans.is_empty() {
-        sleep(SETTLING).await;
+        sleep(CONFIRMATION_DELAY).await;
         let again = look(context, site, identity, unsaved).await?;
         orphans.retain(|orphan| again.contains(orphan));
     }

@@ -10,7 +10,7 @@ use capve_site::Site;
 use futures::future::join_all;
 
 use crate::{
-    Check, MachineSet, Needs, Status, Topic, ha, privileges, rehearse, role, snippets, sources,
+    Check, MachineSet, Needs, Status, Topic, dry_run, ha, privileges, role, snippets, sources,
 };
 
 const OLDEST_RELEASE: (u32, u32) = (8, 4);
@@ -298,10 +298,10 @@ fn any_bridge(nodes: &[&Node]) -> Check {
 fn capacity(scheduler: &Scheduler, mut snapshot: Snapshot, needs: &Needs) -> Vec<Check> {
     const FIX: &str = "make room, or ask for fewer or smaller machines";
     let mut checks = Vec::new();
-    let landings = rehearse(scheduler, &mut snapshot, &needs.sets);
-    for landing in &landings {
-        if let Err(no_fit) = &landing.place {
-            let (number, of, set) = (landing.number, landing.set.replicas, &landing.set.name);
+    let placements = dry_run(scheduler, &mut snapshot, &needs.sets);
+    for planned in &placements {
+        if let Err(no_fit) = &planned.place {
+            let (number, of, set) = (planned.number, planned.set.replicas, &planned.set.name);
             let detail = format!("machine {number} of {of} of {set}: {no_fit}");
             let reason = ConditionDetail::from(no_fit).reason;
             let fix = match reason {
@@ -325,7 +325,7 @@ fn capacity(scheduler: &Scheduler, mut snapshot: Snapshot, needs: &Needs) -> Vec
     let free = free.fold(0, u64::saturating_add) >> 30;
     checks.push(Check::ok(
         Topic::Capacity,
-        match landings.len() {
+        match placements.len() {
             0 => format!("{free} GiB of memory are free"),
             _ => format!("every machine fits, and leaves {free} GiB of memory free"),
         },

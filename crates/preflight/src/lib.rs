@@ -5,16 +5,16 @@
 //! This crate is internal to CAPVE and offers no stable interface.
 
 mod check;
+mod dry_run;
 mod examine;
 mod ha;
 mod needs;
 mod privileges;
-mod rehearsal;
 pub mod role;
 mod snippets;
 mod sources;
 
 pub use check::{Check, Status, Topic};
+pub use dry_run::{PlannedPlacement, dry_run};
 pub use examine::{Depth, Examination, check_version, examine};
 pub use needs::{MachineSet, Needs};
-pub use rehearsal::{Landing, rehearse};

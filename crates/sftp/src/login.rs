@@ -12,18 +12,18 @@ use tokio::time::timeout;
 
 use crate::{Access, Address, Error, Proof, Session, session::Sftp};
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub async fn log_in(address: &Address, access: &Access) -> Result<Box<dyn Session>, Error> {
     let attempt = async {
         let config = client::Config {
             nodelay: true,
-            inactivity_timeout: Some(4 * PATIENCE),
+            inactivity_timeout: Some(4 * LOGIN_TIMEOUT),
             ..<_>::default()
         };
-        let (target, doorman) =
-            ((&*address.host, address.port), Doorman(access.fingerprints.clone()));
-        let mut connection = client::connect(config.into(), target, doorman).await?;
+        let (target, verifier) =
+            ((&*address.host, address.port), HostKeyVerifier(access.fingerprints.clone()));
+        let mut connection = client::connect(config.into(), target, verifier).await?;
         authenticate(&mut connection, access).await?;
 
         let channel = connection.channel_open_session().await?;
@@ -33,10 +33,15 @@ pub async fn log_in(address: &Address, access: &Access) -> Result<Box<dyn Sessio
             .map_err(|problem| Error::Unreachable(format!("it offers no SFTP ({problem})")))?;
         Ok(Box::new(Sftp { requests, connection }) as _)
     };
-    timeout(PATIENCE, attempt).await.unwrap_or(Err(Error::Unreachable("it timed out".to_owned())))
+    timeout(LOGIN_TIMEOUT, attempt)
+        .await
+        .unwrap_or(Err(Error::Unreachable("it timed out".to_owned())))
 }
 
-async fn authenticate(connection: &mut Handle<Doorman>, access: &Access) -> Result<(), Error> {
+async fn authenticate(
+    connection: &mut Handle<HostKeyVerifier>,
+    access: &Access,
+) -> Result<(), Error> {
     let answer = match &access.proof {
         Proof::Password(password) => {
             connection.authenticate_password(&access.user, password.expose_secret()).await?
@@ -53,9 +58,9 @@ async fn authenticate(connection: &mut Handle<Doorman>, access: &Access) -> Resu
 }
 
 /// Lets in only the host keys that have these fingerprints.
-pub struct Doorman(Vec<String>);
+pub struct HostKeyVerifier(Vec<String>);
 
-impl client::Handler for Doorman {
+impl client::Handler for HostKeyVerifier {
     type Error = Error;
 
     async fn check_server_key(&mut self, key: &PublicKeyOrCertificate) -> Result<bool, Error> {

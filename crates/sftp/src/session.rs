@@ -8,7 +8,7 @@ use russh_sftp::{
     protocol::{FileAttributes, OpenFlags, Packet, StatusCode},
 };
 
-use crate::{Error, login::Doorman};
+use crate::{Error, login::HostKeyVerifier};
 
 /// What every server must take in one request.
 const CHUNK: usize = 32 << 10;
@@ -37,7 +37,7 @@ pub trait Session: Send + Sync {
 
 pub(crate) struct Sftp {
     pub requests: RawSftpSession,
-    pub connection: Handle<Doorman>,
+    pub connection: Handle<HostKeyVerifier>,
 }
 
 #[async_trait]

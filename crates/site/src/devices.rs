@@ -5,14 +5,14 @@ use std::{collections::HashMap, sync::Arc};
 use capve_proxmox::{Error, NodeName, Power, VmConfig};
 use capve_scheduler::{Devices, Node};
 
-use crate::{Site, site::SETTINGS_LIFE, watch::POLL_INTERVAL};
+use crate::{Site, site::SETTINGS_TTL, watch::POLL_INTERVAL};
 
 impl Site {
     /// Fills in the devices of `nodes`. Those of our own VMs are among the reservations.
     pub async fn count_devices(&self, nodes: &mut [Node]) -> Result<(), Error> {
         self.count_mappings(nodes).await?;
         let taken =
-            self.foreign_devices.get(SETTINGS_LIFE, self.read_foreign_devices(nodes)).await?;
+            self.foreign_devices.get(SETTINGS_TTL, self.read_foreign_devices(nodes)).await?;
         for node in nodes {
             let foreign = taken.get(&node.name).into_iter().flatten();
             foreign.for_each(|devices| node.load.take_devices(devices));
@@ -41,7 +41,7 @@ impl Site {
     ) -> Result<Arc<HashMap<NodeName, Vec<Devices>>>, Error> {
         let inventory = self.inventory(POLL_INTERVAL).await?;
         let mappings = self.mappings().await?;
-        let site = self.status(SETTINGS_LIFE).await?.site;
+        let site = self.status(SETTINGS_TTL).await?.site;
         let mut taken = HashMap::<_, Vec<Devices>>::new();
         let strangers = inventory.vms.values().filter(|vm| {
             vm.power() != Some(Power::Stopped)

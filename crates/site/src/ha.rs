@@ -10,7 +10,7 @@ use capve_proxmox::{Error, HaConfig};
 use capve_scheduler::NodeList;
 use capve_vm::HaView;
 
-use crate::{Site, site::SETTINGS_LIFE, watch::POLL_INTERVAL};
+use crate::{Site, site::SETTINGS_TTL, watch::POLL_INTERVAL};
 
 impl Site {
     pub async fn ha_config(&self, max_age: Duration) -> Result<Arc<HaConfig>, Error> {
@@ -18,7 +18,7 @@ impl Site {
     }
 
     pub(crate) async fn ha_view(&self, max_age: Duration) -> Result<HaView, Error> {
-        let inventory = self.inventory(SETTINGS_LIFE).await?;
+        let inventory = self.inventory(SETTINGS_TTL).await?;
         let mut shared_storages = BTreeMap::<_, BTreeSet<_>>::new();
         for entry in inventory.storages.iter().filter(|entry| entry.shared) {
             shared_storages.entry(entry.storage.clone()).or_default().insert(entry.node.clone());

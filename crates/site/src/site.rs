@@ -34,10 +34,10 @@ use crate::{
 };
 
 /// How long settings that an administrator makes by hand are taken to stay as they are.
-pub(crate) const SETTINGS_LIFE: Duration = Duration::from_secs(10);
+pub(crate) const SETTINGS_TTL: Duration = Duration::from_secs(10);
 
 /// They change seldom, and only sharpen a placement or its message.
-const STORAGE_CONFIG_LIFE: Duration = Duration::from_secs(300);
+const STORAGE_CONFIG_TTL: Duration = Duration::from_secs(300);
 
 /// How much of a VM is read.
 #[derive(Clone, Copy, PartialEq)]
@@ -156,13 +156,13 @@ impl Site {
 
     /// Any valid credentials may ask this, so it tells whether the site answers.
     pub async fn version(&self) -> Result<Version, Error> {
-        self.version.get(SETTINGS_LIFE, self.client.version()).await
+        self.version.get(SETTINGS_TTL, self.client.version()).await
     }
 
     pub(crate) async fn inventory(&self, max_age: Duration) -> Result<Arc<Inventory>, Error> {
         let fetch = async {
             let configs = async { self.client.storage_configs().await.map(Arc::new) };
-            let configs = self.storage_configs.get(STORAGE_CONFIG_LIFE, configs).await?;
+            let configs = self.storage_configs.get(STORAGE_CONFIG_TTL, configs).await?;
             Ok(Inventory::new(Instant::now(), self.client.resources().await?, configs).into())
         };
         self.inventory.get(max_age, fetch).await
@@ -183,12 +183,12 @@ impl Site {
 
     pub(crate) async fn permissions(&self) -> Result<Arc<Permissions>, Error> {
         self.permissions
-            .get(SETTINGS_LIFE, async { self.client.permissions().await.map(Arc::new) })
+            .get(SETTINGS_TTL, async { self.client.permissions().await.map(Arc::new) })
             .await
     }
 
     pub(crate) async fn mappings(&self) -> Result<Vec<PciMapping>, Error> {
-        self.mappings.get(SETTINGS_LIFE, self.client.pci_mappings()).await
+        self.mappings.get(SETTINGS_TTL, self.client.pci_mappings()).await
     }
 
     pub(crate) async fn read_vm(&self, node: &NodeName, vmid: VmId) -> Result<Vm, Error> {
@@ -245,6 +245,6 @@ impl Site {
 
     pub(crate) async fn bridges(&self, node: &NodeName) -> Result<BTreeSet<String>, Error> {
         let cached = self.bridges.lock().entry(node.clone()).or_default().clone();
-        cached.get(SETTINGS_LIFE, self.client.bridges(node)).await
+        cached.get(SETTINGS_TTL, self.client.bridges(node)).await
     }
 }

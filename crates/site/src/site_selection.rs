@@ -11,11 +11,11 @@ use futures::future::join_all;
 use tokio::time::timeout;
 
 use crate::{
-    Error, Site, Sites, inventory::Inventory, site::SETTINGS_LIFE, snapshot, watch::POLL_INTERVAL,
+    Error, Site, Sites, inventory::Inventory, site::SETTINGS_TTL, snapshot, watch::POLL_INTERVAL,
 };
 
 /// How long a site that hangs may hold up a VM that could go elsewhere.
-const PATIENCE: Duration = Duration::from_secs(10);
+const SITE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// All that a site must be asked before it can be judged.
 pub struct SiteCandidate {
@@ -30,14 +30,14 @@ type Rank = (Reverse<usize>, usize, usize, u64);
 
 async fn with_timeout<T>(read: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
     let silence = capve_proxmox::Error::Unanswered("timed out".to_owned());
-    timeout(PATIENCE, read).await.unwrap_or(Err(silence.into()))
+    timeout(SITE_TIMEOUT, read).await.unwrap_or(Err(silence.into()))
 }
 
 impl Site {
     /// Whether a VM that is or may be that of `want`, which has no claim, is here.
     pub async fn may_have_vm_of(&self, want: &Desired) -> Result<bool, Error> {
         with_timeout(async {
-            let site_status = self.status(SETTINGS_LIFE).await?;
+            let site_status = self.status(SETTINGS_TTL).await?;
             let found = self.search_likely(want, site_status.site, POLL_INTERVAL).await?;
             if found.vm.is_none() && !site_status.quorate {
                 return Err(Error::NoQuorum);
@@ -51,7 +51,7 @@ impl Site {
     pub async fn candidate(&self, blueprint: &Blueprint) -> Result<SiteCandidate, Error> {
         with_timeout(async {
             let (site_status, request) =
-                (self.status(SETTINGS_LIFE).await?, self.request_for(blueprint).await?);
+                (self.status(SETTINGS_TTL).await?, self.request_for(blueprint).await?);
             let inventory = self.inventory(POLL_INTERVAL).await?;
             let mut nodes = snapshot::nodes(&inventory, &*self.permissions().await?);
             if !request.devices.is_empty() {

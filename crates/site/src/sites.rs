@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// How long a site, and with it its credentials, stays in memory with no one using it.
-const IDLE_LIFE: Duration = Duration::from_secs(300);
+const IDLE_TTL: Duration = Duration::from_secs(300);
 
 /// How to reach a Proxmox cluster, and as whom.
 #[derive(Clone, Debug, PartialEq)]
@@ -82,14 +82,14 @@ impl Sites {
     /// Those that are in use, or were until lately.
     pub fn in_use(&self) -> Vec<Arc<Site>> {
         let mut open = self.open.lock();
-        open.retain(|(_, site, used)| Arc::strong_count(site) > 1 || used.elapsed() < IDLE_LIFE);
+        open.retain(|(_, site, used)| Arc::strong_count(site) > 1 || used.elapsed() < IDLE_TTL);
         open.iter().map(|(_, site, _)| site.clone()).collect()
     }
 
     /// Does no I/O. New credentials or trust give a new site, so a rotation needs no restart.
     pub fn connect(&self, connection: Connection) -> Result<Arc<Site>, InvalidValue> {
         let mut open = self.open.lock();
-        open.retain(|(_, site, used)| Arc::strong_count(site) > 1 || used.elapsed() < IDLE_LIFE);
+        open.retain(|(_, site, used)| Arc::strong_count(site) > 1 || used.elapsed() < IDLE_TTL);
         if let Some((_, site, used)) = open.iter_mut().find(|(known, ..)| *known == connection) {
             *used = Instant::now();
             return Ok(site.clone());

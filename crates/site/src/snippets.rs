@@ -14,10 +14,10 @@ use tokio::time::{Instant, timeout};
 use crate::{Error, Operation, Site};
 
 /// Ends a write well within the time that a new leader waits for its predecessor's.
-const PATIENCE: Duration = Duration::from_secs(30);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the result of a trial login stands. Each is a line in the node's log.
-const SUCCESS_LIFE: Duration = Duration::from_secs(3600);
-const FAILURE_LIFE: Duration = Duration::from_secs(60);
+const SUCCESS_TTL: Duration = Duration::from_secs(3600);
+const FAILURE_TTL: Duration = Duration::from_secs(60);
 
 /// How to log in to the nodes.
 #[derive(Clone, Debug, PartialEq)]
@@ -65,7 +65,7 @@ impl Site {
     ) -> Result<(), Error> {
         let key = (node.clone(), storage.clone());
         if let Some((since, result)) = self.login_probes.0.lock().get(&key)
-            && since.elapsed() < if result.is_ok() { SUCCESS_LIFE } else { FAILURE_LIFE }
+            && since.elapsed() < if result.is_ok() { SUCCESS_TTL } else { FAILURE_TTL }
         {
             return result.clone();
         }
@@ -148,7 +148,7 @@ impl Folder<'_> {
     ) -> Result<(), Error> {
         self.site.transport.check_fence().map_err(refused)?;
         let timed_out = || Err(capve_sftp::Error::Broken("it timed out".to_owned()));
-        let result = timeout(PATIENCE, change).await.unwrap_or_else(|_| timed_out());
+        let result = timeout(WRITE_TIMEOUT, change).await.unwrap_or_else(|_| timed_out());
         result.map_err(|cause| self.failure(cause))
     }
 

@@ -8,7 +8,7 @@ use capve_scheduler::{Scheduler, Snapshot};
 use crate::{
     Site,
     reservations::{SiteReservations, SnapshotKey},
-    site::SETTINGS_LIFE,
+    site::SETTINGS_TTL,
     snapshot,
 };
 
@@ -32,11 +32,11 @@ impl Site {
     }
 
     pub async fn summary(&self) -> Result<SiteSummary, Error> {
-        let site_status = match self.status(SETTINGS_LIFE).await {
+        let site_status = match self.status(SETTINGS_TTL).await {
             Err(Error::Forbidden(_)) => None,
             site_status => Some(site_status?),
         };
-        let inventory = self.inventory(SETTINGS_LIFE).await?;
+        let inventory = self.inventory(SETTINGS_TTL).await?;
         let permissions = self.permissions().await?;
         let (snapshot_key, mut last_summary) =
             (SnapshotKey::new(&inventory, &permissions, &[]), self.last_summary.lock());

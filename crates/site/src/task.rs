@@ -14,7 +14,7 @@ pub const OVERDUE: Duration = Duration::from_secs(300);
 /// A task that is over sooner costs no read of its log.
 const LOG_INTERVAL: Duration = Duration::from_secs(15);
 /// How long the news of a failure waits for the log that explains it.
-const LOG_PATIENCE: Duration = Duration::from_secs(3);
+const LOG_TIMEOUT: Duration = Duration::from_secs(3);
 /// Each step costs every object that waits a write to its status.
 const PERCENT_STEP: u8 = 10;
 /// The kinds that may copy a disk or an image.
@@ -106,7 +106,7 @@ impl Task {
         if end.as_ref().is_ok_and(|outcome| !outcome.is_lock_timeout())
             && let Ok(TaskOutcome::Failed(status)) = &mut end
             && let Ok(Ok(explained)) =
-                timeout(LOG_PATIENCE, client.explain_failure(&self.upid, status)).await
+                timeout(LOG_TIMEOUT, client.explain_failure(&self.upid, status)).await
         {
             *status = explained;
         }

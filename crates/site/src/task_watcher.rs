@@ -21,7 +21,7 @@ const CLUSTER_LIST_MAX_TASK_AGE: Duration = Duration::from_secs(10);
 const BROADCAST: Duration = Duration::from_secs(1);
 const SLOWEST_POLL: Duration = Duration::from_secs(3);
 /// How long a task's node may fail to answer before those who wait are told.
-const PATIENCE: Duration = Duration::from_secs(15);
+const NODE_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone)]
 pub struct TaskWatcher {
@@ -104,7 +104,7 @@ impl TaskWatcher {
                 asked = Instant::now();
                 match check(&client, &node, &tasks).await {
                     Ok(()) => failing_since = None,
-                    Err(error) if failing_since.get_or_insert(asked).elapsed() > PATIENCE => {
+                    Err(error) if failing_since.get_or_insert(asked).elapsed() > NODE_TIMEOUT => {
                         let lost = tasks.iter().filter(|task| task.is_running());
                         lost.for_each(|task| task.finish(Err(error.clone())))
                     }

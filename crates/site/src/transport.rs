@@ -17,7 +17,7 @@ const CALLS_PER_NODE: usize = 3;
 const LONGEST_QUEUE: Duration = Duration::from_secs(5);
 
 /// How long an endpoint that has failed is expected to fail again.
-const FAILURE_MEMORY: Duration = Duration::from_secs(120);
+const FAILURE_TTL: Duration = Duration::from_secs(120);
 
 /// Call slots by node, so that a node that hangs holds up only the calls that are for it.
 #[derive(Default)]
@@ -66,7 +66,7 @@ impl GuardedTransport {
     }
 
     pub fn has_failed_lately(&self) -> bool {
-        self.failed.lock().is_some_and(|at| at.elapsed() < FAILURE_MEMORY)
+        self.failed.lock().is_some_and(|at| at.elapsed() < FAILURE_TTL)
     }
 
     pub fn note_failure(&self) {

@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 /// How long a read waits for a node that may hang, and how long later ones then pass it over.
-const PATIENCE: Duration = Duration::from_secs(5);
-const MEMORY: Duration = Duration::from_secs(30);
+const READ_TIMEOUT: Duration = Duration::from_secs(5);
+const SKIP_TTL: Duration = Duration::from_secs(30);
 
 /// Nodes that were slow to answer, and when.
 #[derive(Default)]
@@ -36,8 +36,8 @@ impl UnresponsiveNodes {
         node: &NodeName,
         read: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, String> {
-        if self.0.lock().get(node).is_none_or(|since| since.elapsed() > MEMORY) {
-            if let Ok(result) = timeout(PATIENCE, read).await {
+        if self.0.lock().get(node).is_none_or(|since| since.elapsed() > SKIP_TTL) {
+            if let Ok(result) = timeout(READ_TIMEOUT, read).await {
                 return result.map_err(|error| error.to_string());
             }
             self.0.lock().insert(node.clone(), Instant::now());

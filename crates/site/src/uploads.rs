@@ -23,7 +23,7 @@ const TTL: Duration = Duration::from_secs(600);
 /// How long it is taken to be out of reach. It may only have been slow.
 const UNREACHABLE_TTL: Duration = Duration::from_secs(60);
 /// A firewall may drop the connection without a word.
-const PATIENCE: Duration = Duration::from_secs(2);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A client for each node whose own API can be reached and verified.
 pub struct Uploads {
@@ -134,7 +134,7 @@ impl Site {
         };
         let transport = Arc::new(Metered(transport, self.shared.metrics.clone()));
         let client = self.client.through(Arc::new(self.transport.beside(transport)));
-        let answers = timeout(PATIENCE, client.answers_as(node)).await.unwrap_or(false);
+        let answers = timeout(PROBE_TIMEOUT, client.answers_as(node)).await.unwrap_or(false);
         Ok(answers.then_some(client))
     }
 }

@@ -14,7 +14,7 @@ pub enum ImageFormat {
 }
 
 /// An image with no checksum may change, so it gets a new ID this often, in seconds.
-const UNVERIFIED_LIFE: u64 = 24 * 3600;
+const UNVERIFIED_TTL: u64 = 24 * 3600;
 
 /// What a downloaded file and the base templates of an image have in their names.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -25,7 +25,7 @@ impl ImageId {
 
     /// `now` is in seconds since 1970.
     pub(crate) fn new(place: &str, checksum: Option<&Checksum>, now: u64) -> Self {
-        let edition = checksum.map_or((now / UNVERIFIED_LIFE).to_string(), |sum| sum.hex.clone());
+        let edition = checksum.map_or((now / UNVERIFIED_TTL).to_string(), |sum| sum.hex.clone());
         Self(hex::encode(&Sha256::digest(format!("{place}\n{edition}"))[..Self::BYTES]))
     }
 
@@ -168,8 +168,8 @@ mod tests {
             ImageId::of_download(&verified.volume(&"s1".parse().unwrap())),
             Some(verified.id)
         );
-        assert_eq!(on(None, 0), on(None, UNVERIFIED_LIFE - 1));
-        assert_ne!(on(None, 0).file, on(None, UNVERIFIED_LIFE).file);
+        assert_eq!(on(None, 0), on(None, UNVERIFIED_TTL - 1));
+        assert_ne!(on(None, 0).file, on(None, UNVERIFIED_TTL).file);
     }
 
     #[test]

@@ -14,7 +14,7 @@ use crate::{
     proxmox::{IMAGE_URL, Proxmox, TOKEN_ID},
 };
 
-const PATIENCE: u64 = 600;
+const WAIT_TIMEOUT: u64 = 600;
 
 pub struct Stage {
     pub kubernetes: Kubernetes,
@@ -102,7 +102,7 @@ impl Site {
                 sleep(Duration::from_millis(500)).await;
             }
         };
-        Ok(timeout(Duration::from_secs(PATIENCE), wait).await?)
+        Ok(timeout(Duration::from_secs(WAIT_TIMEOUT), wait).await?)
     }
 
     /// How many requests were answered in that time, and how many of those were writes.
@@ -191,7 +191,7 @@ impl Stage {
 
     /// Waits for a condition of `object` to have `reason`, and returns it as it then is.
     pub async fn until(&self, object: &Value, kind: &str, reason: &str) -> Result<Value> {
-        eventually(reason, PATIENCE, || async {
+        eventually(reason, WAIT_TIMEOUT, || async {
             let found = self.kubernetes.get(&path(object)).await?;
             ensure!(condition(&found, kind)["reason"] == reason, "{}", found["status"]);
             Ok(found)
@@ -232,7 +232,7 @@ impl Stage {
 
     pub async fn until_gone(&self, pairs: &[Pair]) -> Result<()> {
         each(pairs.iter().map(|pair| {
-            eventually("a machine to go", PATIENCE, || async {
+            eventually("a machine to go", WAIT_TIMEOUT, || async {
                 ensure!(self.kubernetes.get(&path(&pair.machine)).await.is_err(), "it is there");
                 Ok(())
             })

@@ -5,14 +5,14 @@ use capve_api::keys;
 use capve_e2e::{Shell, eventually};
 use serde_json::{Value, json};
 
-use crate::support::{bases_and_vms, fixture::PATIENCE, labs};
+use crate::support::{bases_and_vms, fixture::WAIT_TIMEOUT, labs};
 
 const OLD: &str = "v1.36.2";
 const NEW: &str = "v1.36.3";
 
 /// Waits for one control plane machine and one worker of `version`, and the worker's `memory`.
 async fn until_rolled(shell: &Shell, version: &str, memory: u32) -> Result<()> {
-    eventually(version, PATIENCE, || async {
+    eventually(version, WAIT_TIMEOUT, || async {
         let machines = shell.list("machines -n classy").await?;
         let is_done = |it: &Value| {
             it["status"]["phase"] == "Running"

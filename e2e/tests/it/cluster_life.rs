@@ -11,7 +11,7 @@ use crate::support::{
     fixture::condition, labs,
 };
 
-const PATIENCE: u64 = 600;
+const WAIT_TIMEOUT: u64 = 600;
 
 fn texts<'a>(objects: &'a [Value], pointer: &str) -> BTreeSet<&'a str> {
     objects.iter().filter_map(|object| object.pointer(pointer)?.as_str()).collect()
@@ -74,7 +74,7 @@ async fn a_cluster_is_created_scaled_rolled_and_deleted_without_a_trace() -> Res
 
     let generated = shell.run("clusterctl generate cluster life --control-plane-machine-count 3 --worker-machine-count 2").await?;
     shell.pipe("kubectl apply -f -", &shell.adapt(&generated)?).await?;
-    eventually("five machines", PATIENCE, || settled(&lab, 5)).await?;
+    eventually("five machines", WAIT_TIMEOUT, || settled(&lab, 5)).await?;
     let control_plane = shell.list("proxmoxmachines -l cluster.x-k8s.io/control-plane").await?;
     assert_eq!(texts(&control_plane, "/status/node"), ["pve1", "pve2", "pve3"].into());
     assert_contains(shell.run("clusterctl describe cluster life").await?, "3/3");
@@ -83,7 +83,7 @@ async fn a_cluster_is_created_scaled_rolled_and_deleted_without_a_trace() -> Res
     crate::rendered::assert_kubeadm_accepts(&crate::rendered::delivered_seeds(&lab), 5);
 
     shell.run("kubectl scale machinedeployment life-md-0 --replicas 3").await?;
-    eventually("a third worker", PATIENCE, || settled(&lab, 6)).await?;
+    eventually("a third worker", WAIT_TIMEOUT, || settled(&lab, 6)).await?;
     let old_workers = shell.list("proxmoxmachines -l cluster.x-k8s.io/deployment-name").await?;
     assert_eq!(texts(&old_workers, "/status/node").len(), 3);
 
@@ -96,7 +96,7 @@ async fn a_cluster_is_created_scaled_rolled_and_deleted_without_a_trace() -> Res
     shell
         .run(&format!("kubectl patch machinedeployment life-md-0 --type merge -p {switch}"))
         .await?;
-    let rolled = eventually("the rollout", PATIENCE, || async {
+    let rolled = eventually("the rollout", WAIT_TIMEOUT, || async {
         let machines = settled(&lab, 6).await?;
         ensure!(
             texts(&machines, "/metadata/name").is_disjoint(&texts(&old_workers, "/metadata/name")),
@@ -118,7 +118,7 @@ async fn a_cluster_is_created_scaled_rolled_and_deleted_without_a_trace() -> Res
             "kubectl patch kubeadmcontrolplane life-control-plane --type merge -p {switch}"
         ))
         .await?;
-    eventually("the control plane's rollout", PATIENCE, || async {
+    eventually("the control plane's rollout", WAIT_TIMEOUT, || async {
         ensure!(
             texts(&settled(&lab, 6).await?, "/metadata/name")
                 .is_disjoint(&texts(&control_plane, "/metadata/name")),
@@ -129,7 +129,7 @@ async fn a_cluster_is_created_scaled_rolled_and_deleted_without_a_trace() -> Res
     .await?;
 
     shell.run("kubectl delete cluster life --wait=false").await?;
-    eventually("every object to go", PATIENCE, || async {
+    eventually("every object to go", WAIT_TIMEOUT, || async {
         // What stays are the two Secrets that the lab itself added, for external etcd.
         let left = shell.run("kubectl get cluster-api,secrets -o name").await?;
         ensure!(left == "secret/life-apiserver-etcd-client\nsecret/life-etcd\n", "{left}");

@@ -17,7 +17,7 @@ use crate::support::{
 };
 
 /// Emulation is slow, and slower on a busy machine.
-const PATIENCE: u64 = 1500;
+const WAIT_TIMEOUT: u64 = 1500;
 const SUCCEED: &str =
     "mkdir -p /run/cluster-api && echo success > /run/cluster-api/bootstrap-success.complete";
 
@@ -299,7 +299,7 @@ async fn a_hidden_failure_is_reported_and_a_guest_with_no_agent_boots_and_is_ove
             .filter(|log| log.contains(" finished at "))
             .context("it boots")
     };
-    let log = eventually("the boot", PATIENCE, finished).await.unwrap();
+    let log = eventually("the boot", WAIT_TIMEOUT, finished).await.unwrap();
     assert!(log.contains("the boot went on") && !log.contains("Failed to run module"), "{log}");
     assert_eq!(
         condition(&fixture.until_running("agentless").await, "AddressesKnown")["reason"],
@@ -315,7 +315,7 @@ async fn kubeadm_forms_a_cluster_from_the_stock_template() -> Result<()> {
     let shell = &lab.shell;
     let generated = shell.run("clusterctl generate cluster real --worker-machine-count 1").await?;
     shell.pipe("kubectl apply -f -", &shell.adapt(&generated)?).await?;
-    let ours = eventually("two Ready Machines", PATIENCE, || async {
+    let ours = eventually("two Ready Machines", WAIT_TIMEOUT, || async {
         let (machines, ours) =
             (shell.list("machines").await?, shell.list("proxmoxmachines").await?);
         let is_up = |machine: &&Value| {
@@ -374,7 +374,7 @@ async fn kubeadm_forms_a_cluster_from_the_stock_template() -> Result<()> {
         let container =
             json!({"name": "a", "image": BUSYBOX, "command": ["busybox", "echo", "hello"]});
         let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": {"containers": [container], "restartPolicy": "Never"}});
-        eventually("a pod", PATIENCE, || async {
+        eventually("a pod", WAIT_TIMEOUT, || async {
             workload.apply(std::slice::from_ref(&pod)).await?;
             ensure!(workload.run(&format!("kubectl logs {name}")).await? == "hello\n");
             ensure!(workload.get(&format!("pod {name}")).await?["spec"]["nodeName"] == worker_name);

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::support::{bases_and_vms, disks_and_seeds, fixture::condition, labs};
 
-const PATIENCE: u64 = 600;
+const WAIT_TIMEOUT: u64 = 600;
 const ZONE: &str = "topology.kubernetes.io/zone";
 
 /// The stock template, with failure domains, and with workers whose kubelet sets no provider ID.
@@ -84,8 +84,8 @@ async fn workers_come_back_on_the_other_hosts_and_the_old_vms_go_when_theirs_ret
     objects.iter_mut().for_each(adapt);
     objects.push(health_check());
     shell.apply(&objects).await?;
-    let workload = eventually("a kubeconfig", PATIENCE, || shell.workload("racks")).await?;
-    let before = eventually("six machines", PATIENCE, || async {
+    let workload = eventually("a kubeconfig", WAIT_TIMEOUT, || shell.workload("racks")).await?;
+    let before = eventually("six machines", WAIT_TIMEOUT, || async {
         let hosts = hosts(&lab, &workload).await?;
         ensure!(disks_and_seeds(&lab.proxmox).len() == 6, "a seed is left");
         Ok(hosts)
@@ -99,7 +99,7 @@ async fn workers_come_back_on_the_other_hosts_and_the_old_vms_go_when_theirs_ret
     let (node, taint) =
         (before.keys().next().unwrap(), "node.cloudprovider.kubernetes.io/uninitialized");
     workload.run(&format!("kubectl taint node {node} {taint}=true:NoSchedule")).await?;
-    eventually("the taint to be named", PATIENCE, || async {
+    eventually("the taint to be named", WAIT_TIMEOUT, || async {
         let cluster = shell.get("proxmoxcluster racks").await?;
         let labeled = condition(&cluster, "NodesLabeled");
         ensure!(labeled["reason"] == "WaitingForCloudController", "{labeled}");
@@ -118,7 +118,7 @@ async fn workers_come_back_on_the_other_hosts_and_the_old_vms_go_when_theirs_ret
     );
     lab.proxmox.simulator.cut_power("pve3").await;
     workload.run(&format!("kubectl patch node {lost} --subresource status -p {silent}")).await?;
-    eventually("a new worker", PATIENCE, || async {
+    eventually("a new worker", WAIT_TIMEOUT, || async {
         let now = hosts(&lab, &workload).await?;
         ensure!(!sorted(&now, "md-0").contains(&"pve3"), "{now:?}");
         Ok(())
@@ -127,7 +127,7 @@ async fn workers_come_back_on_the_other_hosts_and_the_old_vms_go_when_theirs_ret
     assert_eq!(bases_and_vms(&lab.proxmox).1.len(), 7);
 
     lab.proxmox.simulator.boot("pve3");
-    eventually("the old VM to go", PATIENCE, || async {
+    eventually("the old VM to go", WAIT_TIMEOUT, || async {
         let cluster = shell.get("proxmoxcluster racks").await?;
         let is_true = |kind: &&str| condition(&cluster, kind)["status"] == "True";
         ensure!(
@@ -144,6 +144,6 @@ async fn workers_come_back_on_the_other_hosts_and_the_old_vms_go_when_theirs_ret
     let moved = vms.iter().find(|vm| vm.config["name"] == *worker_on("pve1")).unwrap();
     let live = json!({"target": "pve3", "online": 1, "with-local-disks": 1});
     lab.proxmox.admin(&format!("POST /nodes/pve1/qemu/{}/migrate", moved.vmid), live).await?;
-    eventually("the labels to follow", PATIENCE, || hosts(&lab, &workload)).await?;
+    eventually("the labels to follow", WAIT_TIMEOUT, || hosts(&lab, &workload)).await?;
     Ok(())
 }

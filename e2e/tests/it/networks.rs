@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     assert_contains, assert_nothing_left,
-    fixture::{Fixture, PATIENCE},
+    fixture::{Fixture, WAIT_TIMEOUT},
     labs, three_nodes, writes,
 };
 
@@ -43,7 +43,7 @@ impl Fixture {
             ensure!(found == expected, "{found:?}");
             Ok(())
         };
-        eventually("the pool's addresses", PATIENCE, attempt).await.unwrap();
+        eventually("the pool's addresses", WAIT_TIMEOUT, attempt).await.unwrap();
     }
 }
 

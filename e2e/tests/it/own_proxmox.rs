@@ -19,7 +19,7 @@ use tokio::{process::Command, sync::Mutex};
 
 use crate::support::{
     assert_contains, assert_nothing_left, count_writes,
-    fixture::{PATIENCE, condition},
+    fixture::{WAIT_TIMEOUT, condition},
     labs, three_nodes, writes,
 };
 
@@ -65,7 +65,7 @@ fn printed(output: Output) -> Result<String> {
 
 /// The provider IDs of the cluster's two machines, once they run and have no seed.
 async fn settled(shell: &Shell) -> Result<Vec<Value>> {
-    eventually("two machines", PATIENCE, || async {
+    eventually("two machines", WAIT_TIMEOUT, || async {
         let (machines, ours) =
             (shell.list("machines").await?, shell.list("proxmoxmachines").await?);
         ensure!(
@@ -150,7 +150,7 @@ async fn the_lab_makes_a_cluster_survives_a_restart_and_moves_the_cluster_into_i
     let one_left = || async {
         (crate::support::bases_and_vms(&other.proxmox).1.len() == 1).then_some(()).context("two")
     };
-    eventually("the cluster to manage itself", PATIENCE, one_left).await
+    eventually("the cluster to manage itself", WAIT_TIMEOUT, one_left).await
 }
 
 fn trial(checkout: &Checkout, other: &Lab, vmids: &str) -> Command {
@@ -205,7 +205,7 @@ async fn the_end_to_end_test_keeps_to_its_pool_and_range_and_cleans_up_however_i
         trial(&checkout, &other, "9010-9019").stdout(std::process::Stdio::null()).spawn()?;
     let started =
         || async { (count_writes(proxmox, "/start") > before).then_some(()).context("none") };
-    eventually("a VM", PATIENCE, started).await?;
+    eventually("a VM", WAIT_TIMEOUT, started).await?;
     kill_process(Pid::from_raw(interrupted.id().unwrap() as i32).unwrap(), Signal::TERM)?;
     assert!(!interrupted.wait().await?.success());
     assert_nothing_left(proxmox);

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     assert_contains, assert_nothing_left, count_writes, disks_and_seeds,
-    fixture::{Fixture, GROUP, PATIENCE, condition},
+    fixture::{Fixture, GROUP, WAIT_TIMEOUT, condition},
     inject, labs, proxmox, three_nodes, writes,
 };
 
@@ -20,7 +20,7 @@ fn leads(manager: &Process) -> bool {
 }
 
 async fn until(what: &str, holds: impl Fn() -> bool) {
-    eventually(what, PATIENCE, || async { holds().then_some(()).context("not yet") })
+    eventually(what, WAIT_TIMEOUT, || async { holds().then_some(()).context("not yet") })
         .await
         .unwrap();
 }
@@ -189,7 +189,7 @@ async fn at_home(lab: &Lab) -> Result<Vec<Value>> {
             })
             .collect())
     };
-    eventually("two settled machines", PATIENCE, attempt).await
+    eventually("two settled machines", WAIT_TIMEOUT, attempt).await
 }
 
 /// The `ipam` flavour with its pools and an instance type, and a second NIC on DHCP for each machine.
@@ -263,7 +263,7 @@ async fn clusterctl_moves_a_cluster_away_and_back_with_its_addresses_and_no_writ
     assert_eq!(writes(&home.proxmox), written);
     home.shell.run("kubectl delete cluster/moved pxvm/v --timeout 10m").await?;
     assert_nothing_left(&home.proxmox);
-    eventually("the addresses to be free", PATIENCE, || async {
+    eventually("the addresses to be free", WAIT_TIMEOUT, || async {
         ensure!(
             home.shell.list("ipaddressclaims,ipaddresses.ipam.cluster.x-k8s.io").await?.is_empty()
         );

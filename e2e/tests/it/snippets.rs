@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     assert_contains, assert_nothing_left, disks_and_seeds,
-    fixture::{Fixture, PATIENCE},
+    fixture::{Fixture, WAIT_TIMEOUT},
     labs, merge,
     snippets::SnippetHost,
     three_nodes,
@@ -89,7 +89,7 @@ async fn each_obstacle_to_a_login_is_named_and_no_password_goes_to_an_unknown_ho
     set(json!({"PROXMOX_SSH_PASSWORD": ""})).await;
     fixture.delete("machine/a").await;
     let gone = || async { host.files().is_empty().then_some(()).context("some are left") };
-    eventually("the snippets to go", PATIENCE, gone).await.unwrap();
+    eventually("the snippets to go", WAIT_TIMEOUT, gone).await.unwrap();
 }
 
 #[tokio::test]

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     CLOUD_CONFIG, IGNITION, bases_and_vms, disks_and_seeds,
-    fixture::{Fixture, GROUP, PATIENCE, condition},
+    fixture::{Fixture, GROUP, WAIT_TIMEOUT, condition},
     ha_entries, labs, linked, machine_spec, merge, proxmox,
     snippets::SnippetHost,
     writes,
@@ -122,7 +122,7 @@ async fn nothing_restarts_and_all_deletes_cleanly() -> Result<()> {
     let _new = management.start_manager("capve", &["--leader-elect=false"]).await?;
     until_settled(&iso, "pxm,pxvm", true).await;
     until_settled(&snippets, "pxm", true).await;
-    eventually("the Ignition machines' seed disks", PATIENCE, || async {
+    eventually("the Ignition machines' seed disks", WAIT_TIMEOUT, || async {
         let vms = bases_and_vms(&proxmox).1;
         ensure!(vms.iter().filter(|vm| vm.config.contains_key("virtio15")).count() == 2);
         Ok(())

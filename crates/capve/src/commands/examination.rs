@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use anyhow::Result;
-use capve_preflight::{Depth, Examination, Needs, check_version, examine, rehearse};
+use capve_preflight::{Depth, Examination, Needs, check_version, dry_run, examine};
 use capve_proxmox::Fingerprint;
 use capve_scheduler::{Reservation, Scheduler};
 use capve_site::{Site, Sites};
@@ -31,9 +31,9 @@ impl Examiner {
         let mut found =
             examine(&site, &version, &needs, Depth::EveryNode).await.map_err(NoAnswer::from)?;
         found.checks.push(check_version(&version));
-        for landing in rehearse(site.scheduler(), &mut found.snapshot.clone(), &found.sets) {
-            let request = &landing.set.blueprint.request;
-            promised.extend(landing.place.map(|(place, _)| Reservation::new(request, &place)));
+        for planned in dry_run(site.scheduler(), &mut found.snapshot.clone(), &found.sets) {
+            let request = &planned.set.blueprint.request;
+            promised.extend(planned.place.map(|(place, _)| Reservation::new(request, &place)));
         }
         Ok((site, found))
     }

@@ -3,7 +3,7 @@
 use std::{fmt, path::PathBuf};
 
 use anyhow::Result;
-use capve_preflight::{Check, Examination, Landing, Status, Topic, rehearse};
+use capve_preflight::{Check, Examination, PlannedPlacement, Status, Topic, dry_run};
 use capve_proxmox::{NodeName, StorageId, VmId, VolumeId};
 use capve_scheduler::{Placement, Snapshot, Storages};
 use capve_site::Site;
@@ -86,9 +86,9 @@ pub async fn run(options: Options) -> Result<Exit> {
             examiner.examine(target, &part.needs).await?;
         checks.retain(|check| check.status == Status::Failed && OBSTACLES.contains(&check.topic));
         domains.push((part.domain.name.as_deref(), checks));
-        let landings = rehearse(site.scheduler(), &mut snapshot, &sets);
-        add_images(&mut images, &site, &snapshot, &landings).await?;
-        machines.extend(landings.iter().map(|landing| machine(landing, &part.domain.name)));
+        let placements = dry_run(site.scheduler(), &mut snapshot, &sets);
+        add_images(&mut images, &site, &snapshot, &placements).await?;
+        machines.extend(placements.iter().map(|planned| machine(planned, &part.domain.name)));
     }
     let obstacles = Check::combine(domains.iter().map(|(name, checks)| (*name, &checks[..])));
     let ok = obstacles.is_empty() && machines.iter().all(|machine| machine.node.is_some());
@@ -97,7 +97,10 @@ pub async fn run(options: Options) -> Result<Exit> {
     Ok(if report.ok { Exit::Well } else { Exit::Found })
 }
 
-fn machine(Landing { set, number, place }: &Landing, domain: &Option<String>) -> Machine {
+fn machine(
+    PlannedPlacement { set, number, place }: &PlannedPlacement,
+    domain: &Option<String>,
+) -> Machine {
     let request = &set.blueprint.request;
     let placement = place.as_ref().ok().map(|(placement, _)| placement.clone());
     Machine {
@@ -121,13 +124,13 @@ async fn add_images(
     images: &mut Vec<Image>,
     site: &Site,
     snapshot: &Snapshot,
-    landings: &[Landing<'_>],
+    placements: &[PlannedPlacement<'_>],
 ) -> Result<(), NoAnswer> {
     let is_shared = |id: &StorageId| {
         let mut storages = snapshot.nodes.iter().flat_map(|node| &node.storages);
         storages.any(|storage| storage.id == *id && storage.shared)
     };
-    for Landing { set, place, .. } in landings {
+    for PlannedPlacement { set, place, .. } in placements {
         let Ok((Placement { node, storages, .. }, _)) = place else { continue };
         let Source::Download(image) = &set.blueprint.source else { continue };
         let shared = is_shared(&storages.image);

@@ -11,7 +11,7 @@ use crate::{
 };
 
 pub const ROOT: &str = "root@pam";
-const TICKET_LIFE_SECONDS: u64 = 7200;
+const TICKET_TTL_SECONDS: u64 = 7200;
 
 const PRIVILEGES: &str = "Datastore.Allocate Datastore.AllocateSpace Datastore.AllocateTemplate \
     Datastore.Audit Group.Allocate Mapping.Audit Mapping.Modify Mapping.Use Permissions.Modify \
@@ -99,7 +99,7 @@ impl Access {
     pub fn live_ticket(&self, ticket: &str) -> Option<&Ticket> {
         self.tickets
             .get(ticket)
-            .filter(|ticket| ticket.issued.elapsed().as_secs() < TICKET_LIFE_SECONDS)
+            .filter(|ticket| ticket.issued.elapsed().as_secs() < TICKET_TTL_SECONDS)
     }
 
     /// The paths that any access control list names, and those above them.

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// Samples older than this are dropped (`rrd_entry_is_old`).
-const SAMPLE_LIFE_SECONDS: u64 = 300;
+const SAMPLE_TTL_SECONDS: u64 = 300;
 
 pub struct Node {
     pub profile: NodeProfile,
@@ -44,7 +44,7 @@ pub struct Node {
 impl Node {
     /// Whether the cluster has recent figures of it. A node with none is listed as `unknown`.
     pub fn is_sampled(&self) -> bool {
-        self.online && (!self.is_stalled || self.sampled.elapsed().as_secs() < SAMPLE_LIFE_SECONDS)
+        self.online && (!self.is_stalled || self.sampled.elapsed().as_secs() < SAMPLE_TTL_SECONDS)
     }
 }
 
@@ -180,7 +180,7 @@ impl State {
 
     /// One round of pvestatd on every node that is up.
     pub fn take_samples(&mut self) {
-        self.samples.retain(|_, sample| sample.taken.elapsed().as_secs() < SAMPLE_LIFE_SECONDS);
+        self.samples.retain(|_, sample| sample.taken.elapsed().as_secs() < SAMPLE_TTL_SECONDS);
         let mut reporting = BTreeSet::new();
         for node in self.nodes.iter_mut().filter(|node| node.online && !node.is_stalled) {
             node.sampled = Instant::now();

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// How long addresses are trusted while the VM keeps running.
-fn answer_life(vm: &Vm) -> Duration {
+fn answer_ttl(vm: &Vm) -> Duration {
     RESYNC + phase(vm.vmid)
 }
 
@@ -89,7 +89,7 @@ impl AddressLookup {
         query: &AddressQuery,
     ) -> Option<Duration> {
         if std::mem::take(&mut self.is_inherited) {
-            self.next = Instant::now() + answer_life(vm);
+            self.next = Instant::now() + answer_ttl(vm);
         }
         if vm.power != Power::Running {
             // It may come back with another lease.
@@ -116,7 +116,7 @@ impl AddressLookup {
                 let found = query.pick(vm, &interfaces);
                 if found.iter().all(|of_nic| !of_nic.is_empty()) {
                     self.addresses = Addresses::Known(found.concat());
-                    return answer_life(vm);
+                    return answer_ttl(vm);
                 } else if found.iter().any(|of_nic| !of_nic.is_empty()) {
                     self.addresses = Addresses::Partial(found.concat());
                 }

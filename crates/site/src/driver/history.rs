@@ -11,7 +11,7 @@ use super::unconfirmed::UnconfirmedWrites;
 use crate::Operation;
 
 /// A template's VMID may become another's, so it is not cloned on the strength of an older read.
-const ORIGIN_LIFE: Duration = Duration::from_secs(10);
+const ORIGIN_TTL: Duration = Duration::from_secs(10);
 
 /// How long a read is taken to hold where being wrong costs only a retry.
 const READ_TRUST_TTL: Duration = Duration::from_secs(3);
@@ -127,7 +127,7 @@ impl History {
 
     pub fn origin_for(&self, blueprint: &Blueprint) -> Option<Origin> {
         let (origin, of, since) = self.origin.as_ref()?;
-        (**of == *blueprint && since.elapsed() < ORIGIN_LIFE).then(|| origin.clone())
+        (**of == *blueprint && since.elapsed() < ORIGIN_TTL).then(|| origin.clone())
     }
 
     pub fn succeeded(&mut self, operation: Operation) {

@@ -11,7 +11,7 @@ use super::{Fetch, Readiness, SourceError};
 use crate::{Error, Operation, Site, Wake, task::Task};
 
 /// How long a base that was seen is taken to be still there. Each clone is checked all the same.
-const SIGHTING_LIFE: Duration = Duration::from_secs(10);
+const PRESENCE_TTL: Duration = Duration::from_secs(10);
 /// A failed build may have copied gigabytes, so the pause doubles from the first to the longest.
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
@@ -63,7 +63,7 @@ impl Site {
             let pause =
                 FIRST_PAUSE.saturating_mul(2u32.saturating_pow(*failures)).min(LONGEST_PAUSE);
             match &*entry {
-                Some(Entry::Seen(origin, at)) if at.elapsed() < SIGHTING_LIFE => {
+                Some(Entry::Seen(origin, at)) if at.elapsed() < PRESENCE_TTL => {
                     return Ok(Readiness::Ready(origin.clone()));
                 }
                 Some(Entry::Failed(error, at)) if at.elapsed() < pause => return Err(error.clone()),

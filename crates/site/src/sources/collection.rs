@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use capve_proxmox::{Content, Error, GuestEntry, NodeEntry, NodeName};
 use capve_vm::{Base, ImageId};
 
-use crate::{Site, inventory::Inventory, owned_resources::file_storages, site::SETTINGS_LIFE};
+use crate::{Site, inventory::Inventory, owned_resources::file_storages, site::SETTINGS_TTL};
 
 fn bases<'a>(
     inventory: &'a Inventory,
@@ -20,7 +20,7 @@ fn bases<'a>(
 impl Site {
     /// The images that `installation` seems to have bases of.
     pub async fn images_with_bases(&self, installation: &str) -> Result<BTreeSet<ImageId>, Error> {
-        let inventory = self.inventory(SETTINGS_LIFE).await?;
+        let inventory = self.inventory(SETTINGS_TTL).await?;
         Ok(bases(&inventory, installation).map(|(_, image)| image).collect())
     }
 
@@ -30,7 +30,7 @@ impl Site {
         image: &ImageId,
         installation: &str,
     ) -> Result<BTreeSet<NodeName>, Error> {
-        let inventory = self.inventory(SETTINGS_LIFE).await?;
+        let inventory = self.inventory(SETTINGS_TTL).await?;
         let with_base = bases(&inventory, installation).filter(|(_, of)| of == image);
         Ok(with_base
             .map(|(vm, _)| vm.node.clone())

@@ -13,7 +13,7 @@ use capve_vm::{Blueprint, Source, TemplateSelector, copied_keys};
 use parking_lot::Mutex;
 
 use crate::{
-    Error, Site, cached::Cached, inventory::Inventory, site::SETTINGS_LIFE, watch::POLL_INTERVAL,
+    Error, Site, cached::Cached, inventory::Inventory, site::SETTINGS_TTL, watch::POLL_INTERVAL,
 };
 
 /// Why a root disk cannot be made from its source. Each message says what would help.
@@ -61,7 +61,7 @@ impl Site {
         if blueprint.settings.get("arch").is_none() {
             return Ok(());
         }
-        let inventory = self.inventory(SETTINGS_LIFE).await?;
+        let inventory = self.inventory(SETTINGS_TTL).await?;
         if inventory.nodes.iter().any(|node| node.arch == blueprint.request.arch) {
             blueprint.settings = blueprint.settings.clone().without("arch");
         } else {
@@ -96,10 +96,10 @@ impl Site {
         let found = match source {
             Source::Download(_) | Source::Blank(None) => return Ok(None),
             Source::Volume(volume, _) | Source::Blank(Some(volume)) => {
-                cached().get(SETTINGS_LIFE, self.find_volume(volume)).await
+                cached().get(SETTINGS_TTL, self.find_volume(volume)).await
             }
             Source::Template(selector) => {
-                cached().get(SETTINGS_LIFE, self.find_templates(selector)).await
+                cached().get(SETTINGS_TTL, self.find_templates(selector)).await
             }
         };
         Ok(Some(found??))

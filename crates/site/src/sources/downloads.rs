@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use crate::{Error, Operation, Site, Wake, task::Task, watch::POLL_INTERVAL};
 
 /// How long a file that was seen is taken to be still there.
-const SIGHTING_LIFE: Duration = Duration::from_secs(30);
+const PRESENCE_TTL: Duration = Duration::from_secs(30);
 /// A failed download may have moved gigabytes, so the pause doubles from the first to the longest.
 const FIRST_PAUSE: Duration = Duration::from_secs(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(900);
@@ -79,7 +79,7 @@ impl Site {
                 entry.download = None;
                 entry.conclude(&task, end?);
             }
-            if entry.seen.is_some_and(|seen| seen.elapsed() < SIGHTING_LIFE) {
+            if entry.seen.is_some_and(|seen| seen.elapsed() < PRESENCE_TTL) {
                 return Ok(Fetch::Done);
             }
             if let Some((error, _)) =

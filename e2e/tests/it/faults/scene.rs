@@ -32,7 +32,7 @@ pub const MACHINE: &str = "proxmoxmachines/a";
 pub const CREDENTIALS: &str = "secrets/credentials";
 pub const SNIPPET_STORAGE: &str = "local-dir-c";
 const CAPI: &str = "cluster.x-k8s.io/v1beta2";
-const PATIENCE: Duration = Duration::from_secs(1800);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(1800);
 
 pub struct Scene {
     pub proxmox: Proxmox,
@@ -232,7 +232,7 @@ impl Scene {
         let start = Instant::now();
         while !holds() {
             let objects = || [CLUSTER, MACHINE].map(|name| self.server.get(name)["status"].take());
-            assert!(start.elapsed() < PATIENCE, "waited in vain for {what}: {:?}", objects());
+            assert!(start.elapsed() < WAIT_TIMEOUT, "waited in vain for {what}: {:?}", objects());
             sleep(start.elapsed() / 20 + Duration::from_millis(20)).await;
         }
     }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     assert_contains, assert_nothing_left, cappx, disks_and_seeds,
-    fixture::{Fixture, GROUP, PATIENCE, condition},
+    fixture::{Fixture, GROUP, WAIT_TIMEOUT, condition},
     labs, merge, writes,
 };
 
@@ -191,7 +191,7 @@ async fn cappxs_manifests_give_running_vms() -> Result<()> {
         .pipe("kubectl patch secret old --type merge --patch-file /dev/stdin", &ca.to_string())
         .await?;
 
-    eventually("a running VM for each replica", PATIENCE, || async {
+    eventually("a running VM for each replica", WAIT_TIMEOUT, || async {
         let (machines, sets) =
             (shell.list("proxmoxmachines").await?, shell.list("machinedeployments").await?);
         let wanted =

@@ -15,7 +15,7 @@ use super::{CLOUD_CONFIG, labs, machine_spec, merge, three_nodes};
 
 pub const GROUP: &str = "infrastructure.cluster.x-k8s.io";
 /// Generous, because a failure is all that ever waits this long.
-pub const PATIENCE: u64 = 600;
+pub const WAIT_TIMEOUT: u64 = 600;
 
 pub struct Fixture {
     pub shell: Shell,
@@ -146,7 +146,7 @@ impl Fixture {
             ensure!(check(&found), "it is {}", found.get("status").unwrap_or(&found));
             Ok(found)
         };
-        eventually(object, PATIENCE, attempt).await.unwrap()
+        eventually(object, WAIT_TIMEOUT, attempt).await.unwrap()
     }
 
     /// Waits until a condition has `reason`, and returns its message.
@@ -164,7 +164,7 @@ impl Fixture {
     pub async fn until_event(&self, reason: &str) -> String {
         let list = format!("events -n {} --field-selector reason={reason}", self.namespace);
         let attempt = || async { self.shell.list(&list).await?.pop().context("there is none") };
-        eventually(reason, PATIENCE, attempt).await.unwrap()["message"].to_string()
+        eventually(reason, WAIT_TIMEOUT, attempt).await.unwrap()["message"].to_string()
     }
 
     pub async fn until_gone(&self, object: &str) {
@@ -176,7 +176,7 @@ impl Fixture {
                 .await;
             found.is_empty().then_some(()).context(found)
         };
-        eventually(&format!("{object} to go"), PATIENCE, attempt).await.unwrap();
+        eventually(&format!("{object} to go"), WAIT_TIMEOUT, attempt).await.unwrap();
     }
 
     pub async fn delete(&self, object: &str) {

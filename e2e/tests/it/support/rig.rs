@@ -34,7 +34,7 @@ use super::{
 };
 
 /// Of the paused clock's time, which costs nothing.
-const PATIENCE: Duration = Duration::from_secs(3600);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub fn token(proxmox: &Proxmox) -> Credentials {
     Credentials::token(TOKEN_ID, &proxmox.token_secret).unwrap()
@@ -307,13 +307,13 @@ impl Machine {
             biased;
             () = self.rig.tap.crashed() => {}
             () = self.woken.notified() => {}
-            () = sleep(report.retry_after.unwrap_or(PATIENCE).min(PATIENCE)) => {}
+            () = sleep(report.retry_after.unwrap_or(WAIT_TIMEOUT).min(WAIT_TIMEOUT)) => {}
         }
     }
 
     /// Makes reconciles until one passes `check`.
     pub async fn until(&mut self, check: impl Fn(&Report) -> bool) -> Report {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + WAIT_TIMEOUT;
         loop {
             let report = self.pass().await;
             if check(&report) {

@@ -23,7 +23,7 @@ use crate::{
     },
 };
 
-const PATIENCE: Duration = Duration::from_secs(1800);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(1800);
 pub const ISO: &str = "local:iso/installer.iso";
 
 pub struct Yard {
@@ -165,7 +165,7 @@ impl Yard {
     pub async fn until(&self, name: &str, check: impl Fn(&Value) -> bool) -> Value {
         let start = Instant::now();
         while !check(&self.get(name)) {
-            assert!(start.elapsed() < PATIENCE, "waited in vain: {}", self.get(name));
+            assert!(start.elapsed() < WAIT_TIMEOUT, "waited in vain: {}", self.get(name));
             sleep(start.elapsed() / 20 + Duration::from_millis(20)).await;
         }
         self.get(name)

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::support::fixture::condition;
 
-const PATIENCE: Duration = Duration::from_secs(1800);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(1800);
 const ROUND: Duration = Duration::from_secs(10);
 
 impl History {
@@ -32,7 +32,7 @@ impl History {
             self.installations.iter().for_each(|it| it.deployment.tap().crash());
         }
 
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + WAIT_TIMEOUT;
         loop {
             self.wait(ROUND).await;
             for id in Vec::from_iter(self.objects.present().map(|object| object.id)) {
@@ -146,7 +146,7 @@ impl History {
 
     /// Deletes every object, and does what the conditions advise until all have gone.
     pub async fn delete_everything(&mut self) {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + WAIT_TIMEOUT;
         for installation in &self.installations {
             installation.server.delete(CLUSTER);
         }

@@ -6,7 +6,7 @@ use crate::MachineSet;
 
 /// Where one machine would go.
 #[derive(Clone, Debug)]
-pub struct Landing<'a> {
+pub struct PlannedPlacement<'a> {
     pub set: &'a MachineSet,
     /// From 1.
     pub number: u32,
@@ -16,26 +16,26 @@ pub struct Landing<'a> {
 
 /// Places every replica in turn, and adds their load to `snapshot`. A set ends at its first machine
 /// that does not fit: the others would not either.
-pub fn rehearse<'a>(
+pub fn dry_run<'a>(
     scheduler: &Scheduler,
     snapshot: &mut Snapshot,
     sets: &'a [MachineSet],
-) -> Vec<Landing<'a>> {
-    let mut landings = Vec::new();
+) -> Vec<PlannedPlacement<'a>> {
+    let mut placements = Vec::new();
     for set in sets {
         let request = &set.blueprint.request;
         for number in 1..=set.replicas {
-            let seed = landings.len() as u64;
+            let seed = placements.len() as u64;
             let place = scheduler.explain(request, snapshot, seed);
             if let Ok((placement, _)) = &place {
                 snapshot.admit(&Reservation::new(request, placement));
             }
             let fits = place.is_ok();
-            landings.push(Landing { set, number, place });
+            placements.push(PlannedPlacement { set, number, place });
             if !fits {
                 break;
             }
         }
     }
-    landings
+    placements
 }

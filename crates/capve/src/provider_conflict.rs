@@ -7,7 +7,7 @@ use kube::{
 };
 
 /// Parts of the names that CAPPX and CAPMOX are installed under.
-const RIVAL_NAMES: [&str; 3] = ["proxmox", "cappx", "capmox"];
+const CONFLICTING_NAMES: [&str; 3] = ["proxmox", "cappx", "capmox"];
 
 /// Fails while clusterctl's inventory lists one.
 pub async fn check(client: &Client) -> Result<()> {
@@ -23,7 +23,9 @@ pub async fn check(client: &Client) -> Result<()> {
         .filter_map(|provider| {
             Some((provider.data["providerName"].as_str()?, provider.metadata.namespace.as_deref()?))
         });
-    if let Some((name, namespace)) = rival(installed.collect(), client.default_namespace()) {
+    if let Some((name, namespace)) =
+        conflicting_provider(installed.collect(), client.default_namespace())
+    {
         bail!(
             "the provider {name} in namespace {namespace} acts on ProxmoxClusters and ProxmoxMachines too. \
              If it is CAPPX, run `clusterctl delete --infrastructure {name}`, without --include-crd, which \
@@ -33,11 +35,15 @@ pub async fn check(client: &Client) -> Result<()> {
     Ok(())
 }
 
-/// Providers are given by name and namespace. Unless one is named `capve`, ours is the one at `home`.
-fn rival<'a>(installed: Vec<(&'a str, &'a str)>, home: &str) -> Option<(&'a str, &'a str)> {
+/// Providers are given by name and namespace. Unless one is named `capve`, ours is the one at `own_namespace`.
+fn conflicting_provider<'a>(
+    installed: Vec<(&'a str, &'a str)>,
+    own_namespace: &str,
+) -> Option<(&'a str, &'a str)> {
     let has_own_name = installed.iter().any(|(name, _)| *name == "capve");
     installed.into_iter().find(|(name, namespace)| {
-        RIVAL_NAMES.iter().any(|part| name.contains(part)) && (has_own_name || *namespace != home)
+        CONFLICTING_NAMES.iter().any(|part| name.contains(part))
+            && (has_own_name || *namespace != own_namespace)
     })
 }
 
@@ -46,7 +52,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn neither_another_clouds_provider_nor_our_own_under_another_name_is_a_rival() {
+    fn neither_another_clouds_provider_nor_our_own_under_another_name_conflicts() {
         let cappx = ("proxmox", "cappx-system");
         for (installed, expected) in [
             (vec![("capve", "home"), ("vsphere", "capv-system")], None),
@@ -54,7 +60,7 @@ mod tests {
             (vec![("my-proxmox", "home"), cappx], Some(cappx)),
             (vec![("capve", "home"), ("proxmox", "home")], Some(("proxmox", "home"))),
         ] {
-            assert_eq!(rival(installed, "home"), expected);
+            assert_eq!(conflicting_provider(installed, "home"), expected);
         }
     }
 }
