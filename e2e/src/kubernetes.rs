@@ -13,13 +13,15 @@ use kube::{Client, Config, config::Kubeconfig};
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
-use crate::{Process, keepsakes::Keepsakes, pki::Pair, processes::Processes, tools::Tools};
+use crate::{
+    Process, persistent_state::PersistentState, pki::Pair, processes::Processes, tools::Tools,
+};
 
 /// What is needed to start an API server.
 pub struct Host {
     pub tools: Tools,
     pub folder: PathBuf,
-    pub keepsakes: Keepsakes,
+    pub persistent: PersistentState,
     etcd_url: String,
     _etcd: Process,
     pub processes: Processes,
@@ -33,10 +35,10 @@ pub struct ApiServer {
 }
 
 impl Host {
-    pub async fn start(tools: Tools, folder: &Path, keepsakes: Keepsakes) -> Result<Self> {
+    pub async fn start(tools: Tools, folder: &Path, persistent: PersistentState) -> Result<Self> {
         let processes = Processes::new(&folder.join("logs"))?;
         let url =
-            |name| anyhow::Ok(format!("https://127.0.0.1:{}", keepsakes.port(name, &processes)?));
+            |name| anyhow::Ok(format!("https://127.0.0.1:{}", persistent.port(name, &processes)?));
         let (etcd_url, peer_url, health_port) =
             (url("etcd")?, url("etcd-peer")?, processes.free_port()?);
         // Loopback is open to every user of this machine, and etcd has every Secret.
@@ -46,7 +48,7 @@ impl Host {
         let mut etcd = Command::new(tools.path("etcd"));
         etcd.env_clear().current_dir(folder).args([
             "--data-dir=etcd",
-            &format!("--unsafe-no-fsync={}", !keepsakes.last()),
+            &format!("--unsafe-no-fsync={}", !persistent.last()),
             "--log-level=warn",
             &format!("--listen-client-urls={etcd_url}"),
             &format!("--advertise-client-urls={etcd_url}"),
@@ -66,7 +68,7 @@ impl Host {
         }
         let etcd = processes.spawn("etcd", &mut etcd)?;
         etcd.ready_on(health_port).await?;
-        Ok(Self { tools, folder: folder.to_owned(), keepsakes, etcd_url, _etcd: etcd, processes })
+        Ok(Self { tools, folder: folder.to_owned(), persistent, etcd_url, _etcd: etcd, processes })
     }
 
     /// Starts an API server at `address`. `name` picks its folder, its log and its part of etcd.

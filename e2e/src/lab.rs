@@ -5,7 +5,9 @@ use std::{fs, ops::Deref, sync::Arc};
 use anyhow::Result;
 use capve_simulator::{Backend, Profile, Release, Server};
 
-use crate::{Management, Settings, modelled::ModelledGuests, proxmox::Proxmox, real::Surroundings};
+use crate::{
+    Management, Settings, modelled::ModelledGuests, proxmox::Proxmox, real::GuestEnvironment,
+};
 
 /// What runs in the simulated VMs.
 #[derive(
@@ -32,7 +34,7 @@ pub struct Lab {
     pub proxmox: Proxmox,
     /// For a test that wants these guests in a Proxmox of its own.
     pub guests: Arc<dyn Backend>,
-    _surroundings: Option<Surroundings>,
+    _surroundings: Option<GuestEnvironment>,
     _proxmox_server: Server,
     management: Management,
 }
@@ -50,14 +52,14 @@ impl Lab {
     pub async fn start(settings: &Settings) -> Result<Self> {
         let mut management = Management::start(settings).await?;
         let host = management.host.clone();
-        let (guests, surroundings): (Arc<dyn Backend>, _) = match settings.guests {
-            Some(Guests::Real) => Surroundings::start(&host)
+        let (guests, environment): (Arc<dyn Backend>, _) = match settings.guests {
+            Some(Guests::Real) => GuestEnvironment::start(&host)
                 .await
                 .map(|around| (around.backend.clone() as _, Some(around)))?,
             _ => (Arc::new(ModelledGuests::new(&host)), None),
         };
         let proxmox = Proxmox::new(Profile::cluster(Release::V9, 3), guests.clone())?;
-        if surroundings.is_some() {
+        if environment.is_some() {
             proxmox.allow_file_reads()?;
         }
         let proxmox_server = Server::start(proxmox.simulator.clone(), 0).await?;
@@ -71,11 +73,11 @@ impl Lab {
                 ("CONTROLPLANE_HOST", "127.0.0.1".to_owned()),
                 ("CONTROLPLANE_PORT", host.processes.free_port()?.to_string()),
             ])
-            .with(surroundings.iter().flat_map(|around| around.variables.clone()));
+            .with(environment.iter().flat_map(|around| around.variables.clone()));
         Ok(Self {
             proxmox,
             guests,
-            _surroundings: surroundings,
+            _surroundings: environment,
             _proxmox_server: proxmox_server,
             management,
         })

@@ -6,11 +6,11 @@
 pub mod bench;
 mod cache;
 pub mod ipam;
-mod keepsakes;
 mod kubernetes;
 mod lab;
 mod management;
 pub mod modelled;
+mod persistent_state;
 mod pki;
 mod processes;
 mod providers;
@@ -18,9 +18,9 @@ pub mod proxmox;
 pub mod pveum;
 pub mod real;
 mod shell;
+pub mod smoke_test;
 pub mod sshd;
 pub mod tools;
-pub mod trial;
 pub mod unpacked;
 mod wait;
 

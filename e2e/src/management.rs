@@ -14,8 +14,8 @@ use tokio::task::JoinSet;
 
 use crate::{
     Guests, Process, Shell, ipam,
-    keepsakes::Keepsakes,
     kubernetes::{ApiServer, Host},
+    persistent_state::PersistentState,
     pki::Pair,
     providers::{Installer, MANAGEMENT},
     real,
@@ -59,7 +59,7 @@ pub struct Management {
 impl Management {
     /// Whether `folder` is that of a cluster that can be started again.
     pub fn has_state(folder: &Path) -> bool {
-        Keepsakes::of(folder).is_complete()
+        PersistentState::of(folder).is_complete()
     }
 
     /// Starts everything but CAPVE's manager.
@@ -78,12 +78,13 @@ impl Management {
             real::isolate()?;
         }
 
-        let keepsakes = settings.guests.map_or(Keepsakes::of(&folder), |_| Keepsakes::default());
-        let host = Arc::new(Host::start(tools, &folder, keepsakes).await?);
-        let (ca, account_key) = host.keepsakes.keep("keys", || {
+        let persistent =
+            settings.guests.map_or(PersistentState::of(&folder), |_| PersistentState::default());
+        let host = Arc::new(Host::start(tools, &folder, persistent).await?);
+        let (ca, account_key) = host.persistent.keep("keys", || {
             Ok((Pair::authority(MANAGEMENT)?, rcgen::KeyPair::generate()?.serialize_pem()))
         })?;
-        let port = host.keepsakes.port("api-server", &host.processes)?;
+        let port = host.persistent.port("api-server", &host.processes)?;
         let server = host
             .api_server(MANAGEMENT, SocketAddrV4::new(Ipv4Addr::LOCALHOST, port), &ca, &account_key)
             .await?;
@@ -120,7 +121,7 @@ impl Management {
         if installed == Installed::Kinds {
             installer.add_cluster_api_kinds().await?;
         }
-        host.keepsakes.set_complete()?;
+        host.persistent.set_complete()?;
         Ok(Self { shell, folder, components, _controllers: controllers, server, host })
     }
 

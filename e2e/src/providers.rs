@@ -44,13 +44,13 @@ impl Installer<'_> {
     pub async fn install(&self, components: &Path) -> Result<Vec<Process>> {
         let Self { host, name, .. } = self;
         let ca =
-            host.keepsakes.keep(&format!("{name}-webhooks"), || Pair::authority("webhooks"))?;
+            host.persistent.keep(&format!("{name}-webhooks"), || Pair::authority("webhooks"))?;
         ca.server("127.0.0.1")?.write(&self.folder().join("webhooks"), "tls")?;
         let ports = CLUSTER_API
             .iter()
-            .map(|(label, ..)| host.keepsakes.port(&format!("{name}-{label}"), &host.processes));
+            .map(|(label, ..)| host.persistent.port(&format!("{name}-{label}"), &host.processes));
         let ports = ports.collect::<Result<Vec<_>>>()?;
-        if !host.keepsakes.is_complete() {
+        if !host.persistent.is_complete() {
             self.write_config(components, &ca, &ports)?;
             self.run_clusterctl_init().await?;
         }

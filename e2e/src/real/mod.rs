@@ -20,7 +20,7 @@ pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 const CONTROL_PLANE: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 10);
 
 /// What real guests need around them. Dropping it stops the servers.
-pub(crate) struct Surroundings {
+pub(crate) struct GuestEnvironment {
     pub backend: Arc<Qemu>,
     /// For the cluster template, and for `offline`.
     pub variables: Vec<(&'static str, String)>,
@@ -30,7 +30,7 @@ pub(crate) struct Surroundings {
 
 pub(crate) use network::isolate;
 
-impl Surroundings {
+impl GuestEnvironment {
     pub async fn start(host: &Host) -> Result<Self> {
         let images = tokio::task::spawn_blocking(images::ensure).await??;
         let files = axum::Router::new().fallback_service(ServeDir::new(&images));

@@ -13,7 +13,7 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use crate::support::{assert_contains, proxmox, rig, three_nodes};
+use crate::support::{assert_contains, driver_harness, proxmox, three_nodes};
 
 async fn serve() -> (Proxmox, Server) {
     let proxmox = proxmox(three_nodes());
@@ -22,7 +22,10 @@ async fn serve() -> (Proxmox, Server) {
 }
 
 fn connect(proxmox: &Proxmox, url: &str, trust: Trust) -> Client {
-    Client::new(Arc::new(Https::new(url.parse().unwrap(), &trust).unwrap()), rig::token(proxmox))
+    Client::new(
+        Arc::new(Https::new(url.parse().unwrap(), &trust).unwrap()),
+        driver_harness::token(proxmox),
+    )
 }
 
 fn by_ca(proxmox: &Proxmox) -> Trust {
@@ -129,7 +132,7 @@ async fn a_reply_beyond_the_cap_is_refused() {
 #[tokio::test(start_paused = true)]
 async fn a_ticket_is_shared_renewed_in_time_and_replaced_when_refused() {
     let proxmox = proxmox(three_nodes());
-    let client = rig::client(&proxmox, rig::root(&proxmox));
+    let client = driver_harness::client(&proxmox, driver_harness::root(&proxmox));
     let count = |test: fn(&capve_simulator::LoggedRequest) -> bool| {
         proxmox.simulator.requests().into_iter().filter(test).count()
     };
@@ -149,7 +152,7 @@ async fn a_ticket_is_shared_renewed_in_time_and_replaced_when_refused() {
 #[tokio::test(start_paused = true)]
 async fn a_write_is_not_resent_after_a_refused_ticket() {
     let proxmox = proxmox(three_nodes());
-    let client = rig::client(&proxmox, rig::root(&proxmox));
+    let client = driver_harness::client(&proxmox, driver_harness::root(&proxmox));
     client.version().await.unwrap();
     proxmox.simulator.expire_tickets();
     let (node, vmid) = ("pve1".parse().unwrap(), VmId::try_from(100).unwrap());
@@ -160,6 +163,7 @@ async fn a_write_is_not_resent_after_a_refused_ticket() {
     assert_eq!(proxmox.simulator.vms(), []);
     client.create_vm(&node, vmid, Params::new()).await.unwrap();
 
-    let wrong = rig::client(&proxmox, Credentials::password("root@pam", "wrong").unwrap());
+    let wrong =
+        driver_harness::client(&proxmox, Credentials::password("root@pam", "wrong").unwrap());
     assert_eq!(wrong.version().await, Err(Error::Unauthorized("authentication failure".into())));
 }

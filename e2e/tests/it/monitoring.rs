@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::{
-    faults::scene::{MACHINE, Scene},
+    faults::machine_harness::{MACHINE, MachineHarness},
     support::{assert_contains, fixture::GROUP, labs},
 };
 
@@ -17,26 +17,26 @@ fn read(path: &str) -> String {
 }
 
 /// A machine that runs, a VM that is off, and a VM that cannot be made.
-async fn busy_scene() -> Scene {
-    let scene = Scene::new();
-    scene.add_cluster().await;
-    scene.add_machine();
+async fn busy_scene() -> MachineHarness {
+    let harness = MachineHarness::new();
+    harness.add_cluster().await;
+    harness.add_machine();
     for (name, node) in [("off", "pve1"), ("lost", "pve9")] {
-        let site = json!({"name": "s", "serverRef": scene.cluster_spec["serverRef"]});
+        let site = json!({"name": "s", "serverRef": harness.cluster_spec["serverRef"]});
         let spec = json!({"sites": [site], "node": node, "powerState": "Stopped"});
         let vm =
             json!({"apiVersion": format!("{GROUP}/v1beta1"), "kind": "ProxmoxVM", "spec": spec});
-        scene.server.create(&format!("proxmoxvms/{name}"), vm);
+        harness.server.create(&format!("proxmoxvms/{name}"), vm);
     }
-    scene.bring_up().await;
+    harness.bring_up().await;
     sleep(Duration::from_secs(30)).await;
-    scene
+    harness
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_metrics_tell_what_happened_and_those_of_an_object_go_with_it() {
-    let scene = busy_scene().await;
-    let scrape = scene.deployment.scrape();
+    let harness = busy_scene().await;
+    let scrape = harness.deployment.scrape();
     for line in [
         r#"capve_machines{namespace="ns",cluster="c",state="running"} 1"#,
         r#"capve_vm_power{namespace="ns",name="off",state="stopped"} 1"#,
@@ -54,11 +54,11 @@ async fn the_metrics_tell_what_happened_and_those_of_an_object_go_with_it() {
     assert!(!scrape.contains("pve2") && !scrape.contains("UPID"), "a label is not bounded");
 
     for name in [MACHINE, "proxmoxvms/off", "proxmoxvms/lost"] {
-        scene.server.delete(name);
-        scene.until_gone(name).await;
+        harness.server.delete(name);
+        harness.until_gone(name).await;
     }
     sleep(Duration::from_secs(1)).await;
-    assert!(!scene.deployment.scrape().contains("namespace="));
+    assert!(!harness.deployment.scrape().contains("namespace="));
 }
 
 /// Those of the alerts and of the dashboard.

@@ -14,7 +14,7 @@ use capve_vm::{Claim, DiskSize, Image, Owner, OwnerLine};
 use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::json;
 
-use crate::support::{proxmox, rig::Rig, three_nodes};
+use crate::support::{driver_harness::DriverHarness, proxmox, three_nodes};
 
 fn config(cases: u32) -> ProptestConfig {
     ProptestConfig {
@@ -129,7 +129,7 @@ proptest! {
 
 /// The keys of a VM's config and of its property strings, or `None` if the spec is refused.
 async fn keys_for(spec: serde_json::Value) -> Option<Vec<String>> {
-    let mut machine = Rig::new(proxmox(three_nodes())).machine("a", spec);
+    let mut machine = DriverHarness::new(proxmox(three_nodes())).machine("a", spec);
     capve_controller::translate::blueprint(
         &machine.object,
         &Default::default(),

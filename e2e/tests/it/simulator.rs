@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::support::{
-    assert_config, assert_contains, assert_nothing_left, proxmox, rig, three_nodes,
+    assert_config, assert_contains, assert_nothing_left, driver_harness, proxmox, three_nodes,
 };
 
 async fn refusal(proxmox: &Proxmox, call: &str, parameters: Value) -> String {
@@ -157,14 +157,15 @@ async fn a_token_has_only_its_privileges_and_is_never_root() {
     let (node, vmid) = ("pve1".parse().unwrap(), VmId::try_from(100).unwrap());
     let roots_token =
         Credentials::token("root@pam!t", &proxmox.simulator.add_token("root@pam!t")).unwrap();
-    let refused = rig::client(&proxmox, roots_token)
+    let refused = driver_harness::client(&proxmox, roots_token)
         .create_vm(&node, vmid, Params::new().with("hugepages", "2"))
         .await;
     assert_contains(refused.unwrap_err(), "only root can set 'hugepages' config");
 
     let on_local = Params::new().with("scsi0", "local:8");
-    let refused =
-        rig::client(&proxmox, rig::token(&proxmox)).create_vm(&node, vmid, on_local).await;
+    let refused = driver_harness::client(&proxmox, driver_harness::token(&proxmox))
+        .create_vm(&node, vmid, on_local)
+        .await;
     assert_contains(
         refused.unwrap_err(),
         "Permission check failed (/storage/local, Datastore.AllocateSpace)",
@@ -174,7 +175,7 @@ async fn a_token_has_only_its_privileges_and_is_never_root() {
 #[tokio::test(start_paused = true)]
 async fn a_reused_vmid_shows_its_predecessor_until_the_next_sample() {
     let proxmox = with_vm_100("local-lvm").await;
-    let client = rig::client(&proxmox, rig::token(&proxmox));
+    let client = driver_harness::client(&proxmox, driver_harness::token(&proxmox));
     let listed_name = async || match client.resources().await.unwrap().remove(0) {
         Resource::Qemu(vm) => vm.name,
         other => panic!("{other:?}"),
@@ -191,7 +192,7 @@ async fn a_reused_vmid_shows_its_predecessor_until_the_next_sample() {
 #[tokio::test(start_paused = true)]
 async fn the_request_log_and_uploaded_files_can_be_read() {
     let proxmox = proxmox(three_nodes());
-    let client = rig::client(&proxmox, rig::token(&proxmox));
+    let client = driver_harness::client(&proxmox, driver_harness::token(&proxmox));
     let task = client
         .upload(
             &"pve1".parse().unwrap(),

@@ -18,11 +18,11 @@ use tokio::time::sleep;
 
 use crate::{
     faults::{
-        matrix::Setting,
-        scene::{MACHINE, Scene},
+        machine_harness::{MACHINE, MachineHarness},
+        matrix::Harness,
     },
     support::{IGNITION, bases_and_vms, machine_spec, on_paused_clock, templates},
-    vms::yard::Yard,
+    vms::vm_harness::VmHarness,
 };
 
 /// Long enough for any case to settle, and shorter than a guest has to boot.
@@ -144,70 +144,70 @@ fn status_lines(object: &Value) -> Vec<String> {
 }
 
 async fn play_machine(case: Case) -> String {
-    let mut scene = Scene::on(Profile::shared_storage());
-    allow_ha_and_a_second_bridge(&scene.proxmox);
-    templates::build(&scene.proxmox, "pve1", 900, "ceph", json!({})).await;
+    let mut harness = MachineHarness::on(Profile::shared_storage());
+    allow_ha_and_a_second_bridge(&harness.proxmox);
+    templates::build(&harness.proxmox, "pve1", 900, "ceph", json!({})).await;
     templates::until_sampled().await;
-    scene.machine_spec = machine_spec(&scene.proxmox, or_empty(case.spec));
-    json_patch::merge(&mut scene.cluster_spec, &or_empty(case.cluster));
+    harness.machine_spec = machine_spec(&harness.proxmox, or_empty(case.spec));
+    json_patch::merge(&mut harness.cluster_spec, &or_empty(case.cluster));
     if case.uses_ignition {
-        scene.bootstrap = IGNITION;
+        harness.bootstrap = IGNITION;
     }
     if !case.instance_type.is_null() {
         let object = json!({
             "apiVersion": "infrastructure.cluster.x-k8s.io/v1beta1", "kind": "ProxmoxInstanceType",
             "spec": case.instance_type,
         });
-        scene.server.create("proxmoxinstancetypes/large", object);
+        harness.server.create("proxmoxinstancetypes/large", object);
     }
 
-    let mut transcript = Transcript::new(&scene.proxmox);
+    let mut transcript = Transcript::new(&harness.proxmox);
     // The machine comes first, so that its UID, and so its UUID, depend on nothing else.
-    scene.add_named("a", or_empty(case.machine), json!({}));
-    scene.add_cluster().await;
+    harness.add_named("a", or_empty(case.machine), json!({}));
+    harness.add_cluster().await;
     sleep(SETTLING_TIME).await;
-    transcript.add_phase("create", &scene.server.get(MACHINE));
+    transcript.add_phase("create", &harness.server.get(MACHINE));
     if case.shows_seed {
-        transcript.add_seed(&scene.server.get(MACHINE));
+        transcript.add_seed(&harness.server.get(MACHINE));
     }
-    scene.server.patch("machines/a", json!({"status": {"nodeRef": {"name": "a"}}}));
+    harness.server.patch("machines/a", json!({"status": {"nodeRef": {"name": "a"}}}));
     sleep(SETTLING_TIME).await;
-    transcript.add_phase("join", &scene.server.get(MACHINE));
+    transcript.add_phase("join", &harness.server.get(MACHINE));
     for edit in case.edits {
-        scene.server.patch(MACHINE, json!({"spec": edit}));
+        harness.server.patch(MACHINE, json!({"spec": edit}));
         sleep(SETTLING_TIME).await;
-        transcript.add_phase(&format!("edit {edit}"), &scene.server.get(MACHINE));
+        transcript.add_phase(&format!("edit {edit}"), &harness.server.get(MACHINE));
     }
-    scene.server.delete(MACHINE);
+    harness.server.delete(MACHINE);
     sleep(SETTLING_TIME).await;
-    transcript.add_phase("delete", &scene.server.get(MACHINE));
+    transcript.add_phase("delete", &harness.server.get(MACHINE));
     transcript.finish()
 }
 
 async fn play_vm(case: Case) -> String {
-    let mut yard = Yard::new();
-    allow_ha_and_a_second_bridge(&yard.west);
-    templates::build(&yard.west, "pve1", 900, "local-lvm", json!({})).await;
-    yard.add_iso("pve1").await;
-    yard.add_legacy().await;
+    let mut harness = VmHarness::new();
+    allow_ha_and_a_second_bridge(&harness.west);
+    templates::build(&harness.west, "pve1", 900, "local-lvm", json!({})).await;
+    harness.add_iso("pve1").await;
+    harness.add_legacy().await;
     let spec = or_empty(case.spec);
-    let spec = if spec.get("image").is_some() { yard.on_image(spec) } else { spec };
+    let spec = if spec.get("image").is_some() { harness.on_image(spec) } else { spec };
 
-    let mut transcript = Transcript::new(&yard.west);
-    yard.add("a", spec);
+    let mut transcript = Transcript::new(&harness.west);
+    harness.add("a", spec);
     sleep(SETTLING_TIME).await;
-    transcript.add_phase("create", &yard.get("a"));
+    transcript.add_phase("create", &harness.get("a"));
     if case.shows_seed {
-        transcript.add_seed(&yard.get("a"));
+        transcript.add_seed(&harness.get("a"));
     }
     for edit in case.edits {
-        yard.patch("a", json!({"spec": edit}));
+        harness.patch("a", json!({"spec": edit}));
         sleep(SETTLING_TIME).await;
-        transcript.add_phase(&format!("edit {edit}"), &yard.get("a"));
+        transcript.add_phase(&format!("edit {edit}"), &harness.get("a"));
     }
-    yard.begin_deleting("a");
+    harness.begin_deleting("a");
     sleep(SETTLING_TIME).await;
-    transcript.add_phase("delete", &yard.get("a"));
+    transcript.add_phase("delete", &harness.get("a"));
     transcript.finish()
 }
 

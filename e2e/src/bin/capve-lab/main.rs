@@ -5,9 +5,8 @@ mod demo;
 
 use anyhow::{Context, Result, ensure};
 use capve_e2e::{
-    Guests, bench, real,
+    Guests, bench, real, smoke_test,
     tools::{self, Tools},
-    trial,
 };
 use clap::{Parser, Subcommand};
 
@@ -77,7 +76,7 @@ async fn main() -> Result<()> {
                 "The lab is up{kind}. Use it with `. .lab/env`, and stop it with `make lab-down`."
             );
         }
-        Command::E2eProxmox => trial::run(&background::settings(".lab-e2e", None)?).await?,
+        Command::E2eProxmox => smoke_test::run(&background::settings(".lab-e2e", None)?).await?,
         Command::Bench { cases } => {
             bench::run(&background::settings(".lab-bench", Some(guests))?, &cases).await?
         }

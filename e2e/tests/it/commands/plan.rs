@@ -4,7 +4,7 @@ use capve_simulator::Profile;
 use serde_json::{Value, json};
 
 use super::{Operator, script};
-use crate::support::{rig::Rig, templates, three_nodes, writes};
+use crate::support::{driver_harness::DriverHarness, templates, three_nodes, writes};
 
 fn column(list: &Value, key: &str) -> Vec<Value> {
     list.as_array().unwrap().iter().map(|item| item[key].clone()).collect()
@@ -21,10 +21,10 @@ async fn machines_land_and_images_are_downloaded_as_planned() {
     text.expect(0, &["a-control-plane #1", "lowest load", "fewest of its set", "download"]);
     operator.assert_only_read();
 
-    let rig = Rig::new(operator.proxmox.clone());
+    let harness = DriverHarness::new(operator.proxmox.clone());
     let mut landed = Vec::new();
     for (index, set) in column(&plan["machines"], "set").into_iter().enumerate() {
-        let mut machine = rig.machine(&format!("m{index}"), json!({}));
+        let mut machine = harness.machine(&format!("m{index}"), json!({}));
         let labels = machine.object.metadata.labels.as_mut().unwrap();
         labels.insert(capve_api::keys::capi::DEPLOYMENT_NAME.into(), set.to_string());
         machine.settle().await;

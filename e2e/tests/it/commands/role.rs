@@ -11,8 +11,9 @@ use tokio::time::sleep;
 
 use super::{Operator, Variables, run, script};
 use crate::support::{
-    assert_contains, assert_nothing_left, merge, on_paused_clock,
-    rig::{Rig, first_nic},
+    assert_contains, assert_nothing_left,
+    driver_harness::{DriverHarness, first_nic},
+    merge, on_paused_clock,
     snippets::SnippetHost,
     three_nodes, without,
 };
@@ -22,8 +23,9 @@ const SNIPPETS: &str = "snips";
 /// Takes a machine through its whole life after `script` has been pasted. Fails with its first trouble.
 fn live(profile: Profile, script: &str) -> Result<(), String> {
     on_paused_clock(async {
-        let rig = Rig::new(Proxmox::set_up(profile, Arc::new(SilentGuests), script).unwrap());
-        let mut machine = rig.machine("a", json!({}));
+        let harness =
+            DriverHarness::new(Proxmox::set_up(profile, Arc::new(SilentGuests), script).unwrap());
+        let mut machine = harness.machine("a", json!({}));
         if script.contains(SNIPPETS) {
             machine.use_snippets(SNIPPETS);
         }
@@ -37,13 +39,13 @@ fn live(profile: Profile, script: &str) -> Result<(), String> {
             if let Some(vm) = report.vm.filter(|_| !joined) {
                 let mut lookup = AddressLookup::new(Vec::new(), Arc::new(|| ()));
                 sleep(Duration::from_secs(60)).await;
-                lookup.refresh(&rig.site(), &vm, false, &first_nic()).await;
+                lookup.refresh(&harness.site(), &vm, false, &first_nic()).await;
                 if let Addresses::Denied(error) = lookup.addresses() {
                     return Err(error.to_string());
                 }
             }
         }
-        assert_nothing_left(&rig.proxmox);
+        assert_nothing_left(&harness.proxmox);
         Ok(())
     })
 }

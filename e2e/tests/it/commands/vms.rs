@@ -7,7 +7,7 @@ use tokio::{
 };
 
 use super::{Ran, run};
-use crate::support::{fixture::Fixture, rig::Rig, writes};
+use crate::support::{driver_harness::DriverHarness, fixture::Fixture, writes};
 
 /// The kind and owner of each item.
 fn listed(ran: Ran) -> Vec<String> {
@@ -32,7 +32,7 @@ async fn everything_of_ours_is_listed_and_an_orphan_is_what_no_object_claims() {
     capve("--orphans").await.expect(0, &["No orphans"]);
 
     // One of another management cluster, and a copy of ours that someone has made a template.
-    Rig::new(proxmox.clone()).running("lost", json!({"node": "pve1", "image": {"cloneMode": "Auto"}, "disks": [{"name": "a", "size": "1G", "keep": true}]})).await;
+    DriverHarness::new(proxmox.clone()).running("lost", json!({"node": "pve1", "image": {"cloneMode": "Auto"}, "disks": [{"name": "a", "size": "1G", "keep": true}]})).await;
     let clone = format!("POST {}/clone", fixture.vm_path("a").await);
     proxmox.admin(&clone, json!({"newid": 101})).await.unwrap();
     proxmox.admin("POST /nodes/pve1/qemu/101/template", json!({})).await.unwrap();

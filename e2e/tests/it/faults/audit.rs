@@ -9,12 +9,12 @@ use capve_vm::{BlockReason, Claim};
 
 use crate::support::{
     bases_and_vms, disks_and_seeds,
-    rig::{Machine, Rig},
+    driver_harness::{DriverHarness, Machine},
     writes,
 };
 
 /// What has become of one machine.
-pub struct Fate {
+pub struct ExpectedState {
     /// Its last claim, if it ever made one.
     pub claim: Option<Claim>,
     /// Whether its guest has joined, and can do without its seed.
@@ -31,7 +31,7 @@ fn smbios(claim: &Claim) -> String {
 /// outsider destroyed.
 pub fn audit_proxmox(
     proxmox: &Proxmox,
-    machines: &[Fate],
+    machines: &[ExpectedState],
     strangers: &[VmSummary],
     destroyed: &BTreeSet<String>,
 ) {
@@ -131,19 +131,19 @@ pub fn audit_proxmox(
     }
 }
 
-/// `audit_proxmox` for a rig's machines, and a check that further reconciles write nothing.
+/// `audit_proxmox` for a harness's machines, and a check that further reconciles write nothing.
 pub async fn audit(
     proxmox: &Proxmox,
     machines: &mut [Machine],
     strangers: &[VmSummary],
     destroyed: &BTreeSet<String>,
 ) {
-    let fate = |machine: &Machine| Fate {
+    let expected = |machine: &Machine| ExpectedState {
         claim: machine.stored.binding.claim().cloned(),
         joined: machine.joined,
         gone: machine.stored.gone,
     };
-    audit_proxmox(proxmox, &Vec::from_iter(machines.iter().map(fate)), strangers, destroyed);
+    audit_proxmox(proxmox, &Vec::from_iter(machines.iter().map(expected)), strangers, destroyed);
 
     let before = writes(proxmox).len();
     for machine in machines.iter_mut().filter(|machine| !machine.stored.gone) {
@@ -154,7 +154,7 @@ pub async fn audit(
                 matches!(progress, Progress::Settled | Progress::Blocked(BlockReason::Missing)),
                 "{progress:?}"
             );
-            machine.restart_in(&Rig::new(proxmox.clone()));
+            machine.restart_in(&DriverHarness::new(proxmox.clone()));
         }
         assert_eq!(machine.stored.binding, binding);
     }

@@ -14,24 +14,24 @@ use tokio::time::{Instant, sleep};
 
 use super::audit::audit;
 use crate::support::{
-    assert_contains, assert_nothing_left, count_writes, disks_and_seeds, inject, proxmox,
-    rig::{self, Machine, Rig, working},
-    three_nodes, writes,
+    assert_contains, assert_nothing_left, count_writes, disks_and_seeds,
+    driver_harness::{self, DriverHarness, Machine, working},
+    inject, proxmox, three_nodes, writes,
 };
 
-fn rig() -> Rig {
-    Rig::new(proxmox(three_nodes()))
+fn harness() -> DriverHarness {
+    DriverHarness::new(proxmox(three_nodes()))
 }
 
 /// Starts `count` machines at once.
 async fn burst(
-    rig: &Rig,
+    harness: &DriverHarness,
     prefix: &str,
     count: usize,
     prepare: impl Fn(usize, &mut Machine),
 ) -> Vec<Machine> {
     let mut machines: Vec<_> =
-        (0..count).map(|index| rig.machine(&format!("{prefix}{index}"), json!({}))).collect();
+        (0..count).map(|index| harness.machine(&format!("{prefix}{index}"), json!({}))).collect();
     machines.iter_mut().enumerate().for_each(|(index, machine)| prepare(index, machine));
     join_all(machines.iter_mut().map(Machine::settle)).await;
     machines
@@ -41,21 +41,21 @@ fn in_range(_: usize, machine: &mut Machine) {
     machine.object.annotations_mut().insert(keys::VMID_RANGE.into(), "100-199".into());
 }
 
-async fn joined(rig: &Rig, spec: Value) -> Machine {
-    let mut machine = rig.running("a", spec).await;
+async fn joined(harness: &DriverHarness, spec: Value) -> Machine {
+    let mut machine = harness.running("a", spec).await;
     machine.joined = true;
     machine.settle().await;
     machine
 }
 
-async fn assert_sound(rig: &Rig, machines: &mut [Machine]) {
-    audit(&rig.proxmox, machines, &[], &BTreeSet::new()).await;
+async fn assert_sound(harness: &DriverHarness, machines: &mut [Machine]) {
+    audit(&harness.proxmox, machines, &[], &BTreeSet::new()).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn managers_that_know_nothing_of_each_other_and_an_outsider_share_one_range() {
-    let first = rig();
-    let second = Rig::new(first.proxmox.clone());
+    let first = harness();
+    let second = DriverHarness::new(first.proxmox.clone());
     let outsider = async {
         sleep(Duration::from_secs(1)).await;
         first.admin("POST /nodes/pve2/qemu", json!({"vmid": 101, "name": "a1"})).await;
@@ -70,28 +70,29 @@ async fn managers_that_know_nothing_of_each_other_and_an_outsider_share_one_rang
 
 #[tokio::test(start_paused = true)]
 async fn a_vmid_that_is_reused_right_after_the_destroy_does_not_hold_the_deletion_up() {
-    let rig = rig();
-    let mut machine = rig.running("a", json!({})).await;
+    let harness = harness();
+    let mut machine = harness.running("a", json!({})).await;
     machine.deleting = true;
     machine.until(working(Operation::Destroy)).await;
     sleep(Duration::from_secs(1)).await;
-    rig.admin(
-        &format!("POST /nodes/{}/qemu", machine.claim().node),
-        json!({"vmid": machine.claim().vmid, "scsi0": "local-lvm:8"}),
-    )
-    .await;
-    let strangers = rig.proxmox.simulator.vms();
+    harness
+        .admin(
+            &format!("POST /nodes/{}/qemu", machine.claim().node),
+            json!({"vmid": machine.claim().vmid, "scsi0": "local-lvm:8"}),
+        )
+        .await;
+    let strangers = harness.proxmox.simulator.vms();
     machine.delete().await;
-    audit(&rig.proxmox, &mut [machine], &strangers, &BTreeSet::new()).await;
+    audit(&harness.proxmox, &mut [machine], &strangers, &BTreeSet::new()).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_successor_on_the_same_vmid_waits_ten_minutes_and_has_another_provider_id() {
-    let rig = rig();
-    let mut first = rig.running("a", json!({"vmID": 120})).await;
+    let harness = harness();
+    let mut first = harness.running("a", json!({"vmID": 120})).await;
     first.delete().await;
     let freed = Instant::now();
-    let second = rig.running("a", json!({"vmID": 120})).await;
+    let second = harness.running("a", json!({"vmID": 120})).await;
     assert!(
         freed.elapsed() >= Duration::from_secs(600) && second.claim().uuid != first.claim().uuid
     );
@@ -99,58 +100,59 @@ async fn a_successor_on_the_same_vmid_waits_ten_minutes_and_has_another_provider
 
 #[tokio::test(start_paused = true)]
 async fn a_csi_volume_survives_its_powered_off_machine_and_can_be_attached_elsewhere() {
-    let rig = rig();
+    let harness = harness();
     let volume = "local-lvm:vm-9999-disk-0";
-    rig.admin("POST /nodes/pve1/qemu", json!({"vmid": 9999, "scsi0": "local-lvm:1"})).await;
+    harness.admin("POST /nodes/pve1/qemu", json!({"vmid": 9999, "scsi0": "local-lvm:1"})).await;
     let [mut old, new] = [
-        rig.running("a", json!({"node": "pve1"})).await,
-        rig.running("b", json!({"node": "pve1"})).await,
+        harness.running("a", json!({"node": "pve1"})).await,
+        harness.running("b", json!({"node": "pve1"})).await,
     ];
-    rig.admin(&format!("PUT {}/config", old.path()), json!({"scsi1": volume})).await;
-    rig.admin(&format!("POST {}/status/stop", old.path()), Value::Null).await;
+    harness.admin(&format!("PUT {}/config", old.path()), json!({"scsi1": volume})).await;
+    harness.admin(&format!("POST {}/status/stop", old.path()), Value::Null).await;
     old.delete().await;
-    assert!(rig.proxmox.simulator.vms().iter().all(|vm| !vm.config.contains_key("scsi1")));
-    rig.admin(&format!("PUT {}/config", new.path()), json!({"scsi1": volume})).await;
+    assert!(harness.proxmox.simulator.vms().iter().all(|vm| !vm.config.contains_key("scsi1")));
+    harness.admin(&format!("PUT {}/config", new.path()), json!({"scsi1": volume})).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn fifty_lives_with_slow_stops_and_failing_destroys_leave_nothing() {
-    let rig = rig();
-    inject(&rig.proxmox, "/shutdown", u32::MAX, Effect::SlowTask(20));
+    let harness = harness();
+    inject(&harness.proxmox, "/shutdown", u32::MAX, Effect::SlowTask(20));
     for life in 0..50 {
-        let mut machine = rig.running(&format!("m{life}"), json!({})).await;
-        inject(&rig.proxmox, "^DELETE .*/qemu/", 1, Effect::FailTask);
+        let mut machine = harness.running(&format!("m{life}"), json!({})).await;
+        inject(&harness.proxmox, "^DELETE .*/qemu/", 1, Effect::FailTask);
         machine.delete().await;
-        assert_nothing_left(&rig.proxmox);
+        assert_nothing_left(&harness.proxmox);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_vm_that_is_gone_is_let_go_even_if_errors_lose_their_text() {
-    let rig = rig();
-    let mut machine = rig.running("a", json!({})).await;
+    let harness = harness();
+    let mut machine = harness.running("a", json!({})).await;
     let path = machine.path();
-    rig.admin(&format!("POST {path}/status/stop"), Value::Null).await;
-    rig.admin(&format!("DELETE {path}"), Value::Null).await;
-    inject(&rig.proxmox, "", u32::MAX, Effect::StripReason);
+    harness.admin(&format!("POST {path}/status/stop"), Value::Null).await;
+    harness.admin(&format!("DELETE {path}"), Value::Null).await;
+    inject(&harness.proxmox, "", u32::MAX, Effect::StripReason);
     machine.delete().await;
-    assert_nothing_left(&rig.proxmox);
+    assert_nothing_left(&harness.proxmox);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_vm_that_someone_enrolled_in_ha_goes_with_its_entry() {
-    let rig = rig();
-    let mut machine = rig.running("a", json!({})).await;
-    rig.admin("POST /cluster/ha/resources", json!({"sid": format!("vm:{}", machine.claim().vmid)}))
+    let harness = harness();
+    let mut machine = harness.running("a", json!({})).await;
+    harness
+        .admin("POST /cluster/ha/resources", json!({"sid": format!("vm:{}", machine.claim().vmid)}))
         .await;
     machine.delete().await;
-    assert_nothing_left(&rig.proxmox);
+    assert_nothing_left(&harness.proxmox);
     assert_eq!(
-        rig.proxmox.admin("GET /cluster/ha/resources", Value::Null).await.unwrap(),
+        harness.proxmox.admin("GET /cluster/ha/resources", Value::Null).await.unwrap(),
         json!([])
     );
     assert!(
-        count_writes(&rig.proxmox, "/shutdown") <= 5,
+        count_writes(&harness.proxmox, "/shutdown") <= 5,
         "it must not spin while HA takes its time"
     );
 }
@@ -158,24 +160,25 @@ async fn a_vm_that_someone_enrolled_in_ha_goes_with_its_entry() {
 #[tokio::test(start_paused = true)]
 async fn a_disk_that_proxmox_leaves_behind_is_reported_and_not_touched() {
     for release in [Release::V8, Release::V9] {
-        let rig = Rig::new(proxmox(Profile::cluster(release, 3)));
-        let mut machine = rig.running("a", json!({})).await;
-        inject(&rig.proxmox, "^DELETE .*/qemu/", 1, Effect::KeepDisks);
+        let harness = DriverHarness::new(proxmox(Profile::cluster(release, 3)));
+        let mut machine = harness.running("a", json!({})).await;
+        inject(&harness.proxmox, "^DELETE .*/qemu/", 1, Effect::KeepDisks);
         machine.delete().await;
-        let [disk] = &disks_and_seeds(&rig.proxmox)[..] else { panic!() };
+        let [disk] = &disks_and_seeds(&harness.proxmox)[..] else { panic!() };
         assert!(machine.events.contains(&DriverEvent::LeftoverDisk(disk.parse().unwrap())));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_vm_restored_with_a_new_uuid_is_left_alone_and_reported() {
-    let rig = rig();
-    let mut machine = rig.running("a", json!({})).await;
-    rig.admin(
-        &format!("PUT {}/config", machine.path()),
-        json!({"smbios1": "uuid=99999999-1111-4222-8333-444455556666"}),
-    )
-    .await;
+    let harness = harness();
+    let mut machine = harness.running("a", json!({})).await;
+    harness
+        .admin(
+            &format!("PUT {}/config", machine.path()),
+            json!({"smbios1": "uuid=99999999-1111-4222-8333-444455556666"}),
+        )
+        .await;
     machine.delete().await;
     assert!(
         machine.vm().running
@@ -186,15 +189,15 @@ async fn a_vm_restored_with_a_new_uuid_is_left_alone_and_reported() {
 #[tokio::test(start_paused = true)]
 async fn lock_time_outs_and_failed_tasks_at_every_step_pass() {
     for effect in [Effect::LockTimeout, Effect::FailTask, Effect::FailTaskAfterWork] {
-        let rig = rig();
+        let harness = harness();
         for request in ["/download-url", "/upload", "/qemu$", "/resize", "/start"] {
-            inject(&rig.proxmox, request, 3, effect);
+            inject(&harness.proxmox, request, 3, effect);
         }
-        let mut machines = burst(&rig, "m", 5, |_, machine| {
+        let mut machines = burst(&harness, "m", 5, |_, machine| {
             machine.object.spec.hardware.get_or_insert_default().disk = Some("+46.5G".into());
         })
         .await;
-        assert_sound(&rig, &mut machines).await;
+        assert_sound(&harness, &mut machines).await;
     }
 }
 
@@ -203,11 +206,11 @@ async fn thirty_machines_converge_on_a_shared_storage_whose_lock_is_slow() {
     let mut profile = three_nodes();
     (profile.storages[1].kind, profile.timing.allocate) =
         (StorageKind::Rbd, Duration::from_secs(5));
-    let rig = Rig::new(proxmox(profile));
-    let mut machines = burst(&rig, "m", 30, |_, _| {}).await;
-    assert!(count_writes(&rig.proxmox, "/qemu") > 30, "no import met the lock");
-    assert!(count_writes(&rig.proxmox, "/qemu") < 38, "the lock taught it nothing");
-    assert_sound(&rig, &mut machines).await;
+    let harness = DriverHarness::new(proxmox(profile));
+    let mut machines = burst(&harness, "m", 30, |_, _| {}).await;
+    assert!(count_writes(&harness.proxmox, "/qemu") > 30, "no import met the lock");
+    assert!(count_writes(&harness.proxmox, "/qemu") < 38, "the lock taught it nothing");
+    assert_sound(&harness, &mut machines).await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -215,8 +218,8 @@ async fn the_users_bounds_decide_how_many_imports_run_at_once() {
     for (bounds, rounds) in [(json!({"max": 2}), 3), (json!({"min": 6}), 1)] {
         let mut profile = Profile::cluster(Release::V9, 1);
         profile.timing.copy = Duration::from_secs(100);
-        let (rig, start) = (Rig::new(proxmox(profile)), Instant::now());
-        burst(&rig, "m", 6, |_, machine| {
+        let (harness, start) = (DriverHarness::new(proxmox(profile)), Instant::now());
+        burst(&harness, "m", 6, |_, machine| {
             machine.domain.site.storage_concurrency =
                 serde_json::from_value(bounds.clone()).unwrap()
         })
@@ -234,8 +237,11 @@ async fn imports_into_independent_storages_overlap_and_those_into_one_are_limite
     );
     for (storages, rounds) in [(&["local-lvm", "two", "three"][..], 1), (&["local-lvm"], 3)] {
         let proxmox = proxmox(profile.clone());
-        let (rig, start) = (Rig::with_credentials(rig::root(&proxmox), proxmox), Instant::now());
-        burst(&rig, "m", 12, |index, machine| {
+        let (harness, start) = (
+            DriverHarness::with_credentials(driver_harness::root(&proxmox), proxmox),
+            Instant::now(),
+        );
+        burst(&harness, "m", 12, |index, machine| {
             machine.object.spec.storage = Some(storages[index % storages.len()].into())
         })
         .await;
@@ -245,27 +251,28 @@ async fn imports_into_independent_storages_overlap_and_those_into_one_are_limite
 
 #[tokio::test(start_paused = true)]
 async fn a_hundred_machines_keep_at_most_three_calls_in_flight_to_a_node() {
-    let rig = rig();
-    burst(&rig, "m", 100, |_, _| {}).await;
-    assert_eq!(rig.tap.most_in_flight(), 3);
+    let harness = harness();
+    burst(&harness, "m", 100, |_, _| {}).await;
+    assert_eq!(harness.injector.most_in_flight(), 3);
 }
 
 #[tokio::test(start_paused = true)]
 async fn machines_start_on_the_other_nodes_while_one_hangs_or_is_full() {
     for hangs in [true, false] {
-        let rig = rig();
+        let harness = harness();
         if hangs {
-            rig.proxmox.simulator.set_hanging("pve2", true);
+            harness.proxmox.simulator.set_hanging("pve2", true);
         } else {
-            rig.admin(
-                "POST /nodes/pve2/qemu",
-                json!({"vmid": 100, "memory": 255 * 1024, "start": 1}),
-            )
-            .await;
+            harness
+                .admin(
+                    "POST /nodes/pve2/qemu",
+                    json!({"vmid": 100, "memory": 255 * 1024, "start": 1}),
+                )
+                .await;
             sleep(Duration::from_secs(20)).await;
         }
         let start = Instant::now();
-        let machines = burst(&rig, "m", 4, |_, _| {}).await;
+        let machines = burst(&harness, "m", 4, |_, _| {}).await;
         let on = |node: &str| machines.iter().filter(|machine| machine.vm().node == node).count();
         assert_eq!([on("pve1"), on("pve2"), on("pve3")], [2, 0, 2]);
         assert!(start.elapsed() < Duration::from_secs(15), "{:?}", start.elapsed());
@@ -277,8 +284,8 @@ async fn a_deletion_waits_for_a_migration_and_follows_it_before_or_after_the_shu
     for after_shutdown in [false, true] {
         let mut profile = three_nodes();
         profile.timing.migrate = Duration::from_secs(60);
-        let rig = Rig::new(proxmox(profile));
-        let mut machine = joined(&rig, json!({"node": "pve1"})).await;
+        let harness = DriverHarness::new(proxmox(profile));
+        let mut machine = joined(&harness, json!({"node": "pve1"})).await;
         if after_shutdown {
             machine.deleting = true;
             machine.until(working(Operation::ShutDown)).await;
@@ -292,10 +299,10 @@ async fn a_deletion_waits_for_a_migration_and_follows_it_before_or_after_the_shu
             machine.delete().await;
         };
         tokio::join!(
-            rig.admin(&call, json!({"target": "pve3", "online": 1, "with-local-disks": 1})),
+            harness.admin(&call, json!({"target": "pve3", "online": 1, "with-local-disks": 1})),
             deletion
         );
-        assert_nothing_left(&rig.proxmox);
+        assert_nothing_left(&harness.proxmox);
     }
 }
 
@@ -305,16 +312,16 @@ async fn a_pause_an_io_error_or_a_vanished_vm_shows_within_twenty_seconds_of_any
         .into_iter()
         .flat_map(|mishap| (0..10).map(move |offset| (mishap, offset)))
     {
-        let rig = rig();
-        let mut machine = joined(&rig, json!({})).await;
+        let harness = harness();
+        let mut machine = joined(&harness, json!({})).await;
         sleep(Duration::from_secs(30 + offset)).await;
         let (path, settled, start) = (machine.path(), machine.settle().await, Instant::now());
         match mishap {
-            "pause" => rig.admin(&format!("POST {path}/status/suspend"), Value::Null).await,
-            "io-error" => rig.proxmox.simulator.fail_disk(machine.vm().vmid),
+            "pause" => harness.admin(&format!("POST {path}/status/suspend"), Value::Null).await,
+            "io-error" => harness.proxmox.simulator.fail_disk(machine.vm().vmid),
             _ => {
-                rig.admin(&format!("POST {path}/status/stop"), Value::Null).await;
-                rig.admin(&format!("DELETE {path}"), Value::Null).await;
+                harness.admin(&format!("POST {path}/status/stop"), Value::Null).await;
+                harness.admin(&format!("DELETE {path}"), Value::Null).await;
             }
         }
         machine.rest(&settled).await;
@@ -326,7 +333,7 @@ async fn a_pause_an_io_error_or_a_vanished_vm_shows_within_twenty_seconds_of_any
         );
         assert!(start.elapsed() < Duration::from_secs(20), "{mishap} took {:?}", start.elapsed());
         machine.delete().await;
-        assert_nothing_left(&rig.proxmox);
+        assert_nothing_left(&harness.proxmox);
     }
 }
 
@@ -341,7 +348,7 @@ async fn a_machine_made_with_a_password_outlives_its_tickets() {
         user: None,
     };
     proxmox.simulator.inject(fault).unwrap();
-    Rig::with_credentials(rig::root(&proxmox), proxmox.clone())
+    DriverHarness::with_credentials(driver_harness::root(&proxmox), proxmox.clone())
         .running("a", json!({}))
         .await
         .delete()
@@ -355,13 +362,13 @@ async fn a_machine_made_with_a_password_outlives_its_tickets() {
 
 #[tokio::test(start_paused = true)]
 async fn a_manager_whose_lease_has_run_out_writes_nothing() {
-    let rig = rig();
-    let mut machine = rig.running("a", json!({})).await;
-    let written = writes(&rig.proxmox);
-    rig.sites.fence().allow_until(Instant::now());
+    let harness = harness();
+    let mut machine = harness.running("a", json!({})).await;
+    let written = writes(&harness.proxmox);
+    harness.sites.fence().allow_until(Instant::now());
     machine.deleting = true;
     assert_contains(machine.trouble().await, "no longer holds the lease");
-    assert_eq!(writes(&rig.proxmox), written);
+    assert_eq!(writes(&harness.proxmox), written);
 }
 
 #[tokio::test(start_paused = true)]
@@ -370,12 +377,12 @@ async fn a_seed_follows_an_edit_until_there_is_a_vm_and_then_follows_the_vm() {
         [(Operation::UploadSeed, "02:00:00:00:00:02"), (Operation::Create, "02:00:00:00:00:01")]
     {
         let with_mac = |mac: &str| json!({"hardware": {"networkDevice": {"macAddr": mac}}});
-        let rig = rig();
-        let mut machine = rig.machine("a", with_mac("02:00:00:00:00:01"));
+        let harness = harness();
+        let mut machine = harness.machine("a", with_mac("02:00:00:00:00:01"));
         machine.until(working(operation)).await;
-        machine.object = rig.machine("a", with_mac("02:00:00:00:00:02")).object;
+        machine.object = harness.machine("a", with_mac("02:00:00:00:00:02")).object;
         machine.settle().await;
-        let seed = rig
+        let seed = harness
             .proxmox
             .simulator
             .file(&machine.vm().node, &machine.claim().seed_volumes()[0].to_string())

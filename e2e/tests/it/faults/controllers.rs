@@ -7,109 +7,111 @@ use capve_simulator::Effect;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::scene::{CLUSTER, CREDENTIALS, MACHINE, Scene};
-use crate::support::{assert_contains, cappx, inject, tap::endpoint, writes};
+use super::machine_harness::{CLUSTER, CREDENTIALS, MACHINE, MachineHarness};
+use crate::support::{assert_contains, cappx, fault_injector::endpoint, inject, writes};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
-async fn running(cluster_spec: Value) -> Scene {
-    let scene = Scene::new();
-    scene.add_cluster().await;
-    scene.server.patch(CLUSTER, json!({"spec": cluster_spec}));
-    scene.add_machine();
-    scene.bring_up().await;
-    scene
+async fn running(cluster_spec: Value) -> MachineHarness {
+    let harness = MachineHarness::new();
+    harness.add_cluster().await;
+    harness.server.patch(CLUSTER, json!({"spec": cluster_spec}));
+    harness.add_machine();
+    harness.bring_up().await;
+    harness
 }
 
 #[tokio::test(start_paused = true)]
 async fn with_every_endpoint_down_the_manager_neither_spins_nor_keeps_writing() {
-    let scene = running(json!({"serverRef": {"fallbackEndpoints": [endpoint("pve3")]}})).await;
+    let harness = running(json!({"serverRef": {"fallbackEndpoints": [endpoint("pve3")]}})).await;
     let set_online = |online| {
-        ["pve1", "pve3"].iter().for_each(|node| scene.proxmox.simulator.set_online(node, online))
+        ["pve1", "pve3"].iter().for_each(|node| harness.proxmox.simulator.set_online(node, online))
     };
     set_online(false);
     sleep(MINUTE).await;
-    let tap = scene.deployment.tap();
-    tap.writes.lock().clear();
+    let injector = harness.deployment.injector();
+    injector.writes.lock().clear();
     sleep(10 * MINUTE).await;
-    assert_eq!(*tap.writes.lock(), [""; 0]);
-    scene.until_reason(MACHINE, "Reconciled", "ProxmoxUnreachable").await;
+    assert_eq!(*injector.writes.lock(), [""; 0]);
+    harness.until_reason(MACHINE, "Reconciled", "ProxmoxUnreachable").await;
     set_online(true);
-    scene.audit().await;
+    harness.audit().await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_task_that_hangs_is_named_and_its_machine_can_be_abandoned() {
-    let scene = running(json!({})).await;
-    inject(&scene.proxmox, "^DELETE .*/qemu/", 1, Effect::SlowTask(900));
-    scene.server.delete(MACHINE);
-    let message = scene.until_reason(MACHINE, "Ready", "TaskOverdue").await;
+    let harness = running(json!({})).await;
+    inject(&harness.proxmox, "^DELETE .*/qemu/", 1, Effect::SlowTask(900));
+    harness.server.delete(MACHINE);
+    let message = harness.until_reason(MACHINE, "Ready", "TaskOverdue").await;
     assert_contains(&message, "qmdestroy");
     assert_contains(&message, keys::ABANDON);
 
-    scene.server.annotate(MACHINE, keys::ABANDON);
-    scene.until_gone(MACHINE).await;
-    scene.until_reason(CLUSTER, "CleanedUp", "VMAbandoned").await;
-    scene.until_true(CLUSTER, "CleanedUp").await;
-    scene.audit().await;
+    harness.server.annotate(MACHINE, keys::ABANDON);
+    harness.until_gone(MACHINE).await;
+    harness.until_reason(CLUSTER, "CleanedUp", "VMAbandoned").await;
+    harness.until_true(CLUSTER, "CleanedUp").await;
+    harness.audit().await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn abandon_after_counts_only_the_wait_for_the_node_and_the_cluster_can_then_give_consent() {
-    let scene = running(json!({"abandonAfter": "10m"})).await;
-    scene.admin(&format!("PUT {}/config", scene.vm_path()), json!({"scsi1": "local-lvm:1"})).await;
-    scene.server.delete(MACHINE);
+    let harness = running(json!({"abandonAfter": "10m"})).await;
+    harness
+        .admin(&format!("PUT {}/config", harness.vm_path()), json!({"scsi1": "local-lvm:1"}))
+        .await;
+    harness.server.delete(MACHINE);
     sleep(20 * MINUTE).await;
-    scene.proxmox.simulator.set_online("pve2", false);
+    harness.proxmox.simulator.set_online("pve2", false);
     sleep(9 * MINUTE).await;
-    scene.until_reason(MACHINE, "Ready", "ProxmoxUnreachable").await;
-    scene.until_gone(MACHINE).await;
+    harness.until_reason(MACHINE, "Ready", "ProxmoxUnreachable").await;
+    harness.until_gone(MACHINE).await;
 
-    scene.proxmox.simulator.set_online("pve2", true);
+    harness.proxmox.simulator.set_online("pve2", true);
     sleep(5 * MINUTE).await;
-    let message = scene.until_reason(CLUSTER, "CleanedUp", "VMAbandoned").await;
+    let message = harness.until_reason(CLUSTER, "CleanedUp", "VMAbandoned").await;
     assert_contains(message, keys::DESTROY_ATTACHED_DISKS);
-    scene.server.annotate(CLUSTER, keys::DESTROY_ATTACHED_DISKS);
-    scene.audit().await;
+    harness.server.annotate(CLUSTER, keys::DESTROY_ATTACHED_DISKS);
+    harness.audit().await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn abandon_after_works_in_a_cluster_that_is_being_deleted_but_not_while_proxmox_is_away() {
-    let scene = running(json!({"abandonAfter": "1m"})).await;
-    ["pve1", "pve2"].iter().for_each(|node| scene.proxmox.simulator.set_online(node, false));
-    [CLUSTER, MACHINE].iter().for_each(|name| scene.server.delete(name));
+    let harness = running(json!({"abandonAfter": "1m"})).await;
+    ["pve1", "pve2"].iter().for_each(|node| harness.proxmox.simulator.set_online(node, false));
+    [CLUSTER, MACHINE].iter().for_each(|name| harness.server.delete(name));
     sleep(5 * MINUTE).await;
-    scene.until_reason(MACHINE, "Ready", "ProxmoxUnreachable").await;
+    harness.until_reason(MACHINE, "Ready", "ProxmoxUnreachable").await;
 
-    scene.proxmox.simulator.set_online("pve1", true);
-    scene.until_gone(MACHINE).await;
-    scene.proxmox.simulator.set_online("pve2", true);
-    scene.until_gone(CLUSTER).await;
-    scene.audit().await;
+    harness.proxmox.simulator.set_online("pve1", true);
+    harness.until_gone(MACHINE).await;
+    harness.proxmox.simulator.set_online("pve2", true);
+    harness.until_gone(CLUSTER).await;
+    harness.audit().await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_secret_that_stays_behind_in_a_move_is_let_go() {
-    let scene = Scene::new();
-    scene.add_cluster().await;
-    scene.server.annotate(CLUSTER, keys::capi::DELETE_FOR_MOVE);
-    scene.server.delete(CLUSTER);
-    scene.server.patch(CLUSTER, json!({"metadata": {"finalizers": []}}));
-    scene.server.delete(CREDENTIALS);
-    scene.until_gone(CREDENTIALS).await;
+    let harness = MachineHarness::new();
+    harness.add_cluster().await;
+    harness.server.annotate(CLUSTER, keys::capi::DELETE_FOR_MOVE);
+    harness.server.delete(CLUSTER);
+    harness.server.patch(CLUSTER, json!({"metadata": {"finalizers": []}}));
+    harness.server.delete(CREDENTIALS);
+    harness.until_gone(CREDENTIALS).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_machine_that_cappx_left_half_made_is_reported_and_its_vm_never_touched() {
-    let scene = Scene::new();
-    scene.add_cluster().await;
-    let mut left = cappx::make_vm(&scene.proxmox, "a", 100).await;
+    let harness = MachineHarness::new();
+    harness.add_cluster().await;
+    let mut left = cappx::make_vm(&harness.proxmox, "a", 100).await;
     (left["spec"]["providerID"], left["status"]) = (Value::Null, Value::Null);
-    let before = writes(&scene.proxmox);
-    scene.add_machine_with(left);
-    assert_contains(scene.until_reason(MACHINE, "Ready", "VMHalfMade").await, "VM 100");
+    let before = writes(&harness.proxmox);
+    harness.add_machine_with(left);
+    assert_contains(harness.until_reason(MACHINE, "Ready", "VMHalfMade").await, "VM 100");
     sleep(10 * MINUTE).await;
-    scene.server.delete(MACHINE);
-    scene.until_gone(MACHINE).await;
-    assert_eq!((scene.claim(), writes(&scene.proxmox)), (None, before));
+    harness.server.delete(MACHINE);
+    harness.until_gone(MACHINE).await;
+    assert_eq!((harness.claim(), writes(&harness.proxmox)), (None, before));
 }

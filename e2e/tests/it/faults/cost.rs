@@ -8,61 +8,61 @@ use capve_simulator::{Profile, Release, Timing};
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::scene::Scene;
+use super::machine_harness::MachineHarness;
 use crate::support::{
     assert_nothing_left, count_writes, fixture::condition, linked, machine_spec, writes,
 };
 
 const MACHINES: usize = 100;
 
-async fn cluster(nodes: usize, storage: &str) -> Scene {
+async fn cluster(nodes: usize, storage: &str) -> MachineHarness {
     let profile = Profile::cluster(Release::V9, nodes).with_shared_storages();
-    let mut scene = Scene::on(Profile { timing: Timing::benchmark(), ..profile });
-    scene.cluster_spec["diskStorage"] = json!(storage);
-    scene.machine_spec = machine_spec(&scene.proxmox, linked());
-    scene.add_cluster().await;
-    scene
+    let mut harness = MachineHarness::on(Profile { timing: Timing::benchmark(), ..profile });
+    harness.cluster_spec["diskStorage"] = json!(storage);
+    harness.machine_spec = machine_spec(&harness.proxmox, linked());
+    harness.add_cluster().await;
+    harness
 }
 
 /// Returns once they are ready, with the second at which the last began to run.
-async fn burst(scene: &Scene, name: &str, count: usize) -> f64 {
+async fn burst(harness: &MachineHarness, name: &str, count: usize) -> f64 {
     let labels = json!({"metadata": {"labels": {keys::capi::DEPLOYMENT_NAME: "md"}}});
     (0..count)
-        .for_each(|index| scene.add_named(&format!("{name}{index}"), json!({}), labels.clone()));
+        .for_each(|index| harness.add_named(&format!("{name}{index}"), json!({}), labels.clone()));
     let is_ready = |machine| condition(&machine, "Ready")["status"] == "True";
-    scene
-        .until("all to run", || scene.server.list("proxmoxmachines").into_iter().all(is_ready))
+    harness
+        .until("all to run", || harness.server.list("proxmoxmachines").into_iter().all(is_ready))
         .await;
-    scene.proxmox.simulator.tasks().iter().filter_map(|task| task.ended).fold(0.0, f64::max)
+    harness.proxmox.simulator.tasks().iter().filter_map(|task| task.ended).fold(0.0, f64::max)
 }
 
-async fn delete(scene: &Scene, name: &str, count: usize) {
-    (0..count).for_each(|index| scene.server.delete(&format!("proxmoxmachines/{name}{index}")));
-    scene.until("all to go", || scene.server.list("proxmoxmachines").is_empty()).await;
-    assert_nothing_left(&scene.proxmox);
+async fn delete(harness: &MachineHarness, name: &str, count: usize) {
+    (0..count).for_each(|index| harness.server.delete(&format!("proxmoxmachines/{name}{index}")));
+    harness.until("all to go", || harness.server.list("proxmoxmachines").is_empty()).await;
+    assert_nothing_left(&harness.proxmox);
 }
 
-fn requests(scene: &Scene, from: f64, to: f64) -> usize {
-    let all = scene.proxmox.simulator.requests();
+fn requests(harness: &MachineHarness, from: f64, to: f64) -> usize {
+    let all = harness.proxmox.simulator.requests();
     all.iter().filter(|it| it.user == TOKEN_ID && (from..=to).contains(&it.second)).count()
 }
 
 /// To the machine `a`, since this was last called, and without events.
-fn machine_writes(scene: &Scene) -> usize {
-    let writes = std::mem::take(&mut *scene.deployment.tap().writes.lock());
+fn machine_writes(harness: &MachineHarness) -> usize {
+    let writes = std::mem::take(&mut *harness.deployment.injector().writes.lock());
     writes.iter().filter(|write| write.starts_with("proxmoxmachines/a")).count()
 }
 
 async fn a_burst_is_cheap(nodes: usize, storage: &str, bases: usize) {
-    let scene = cluster(nodes, storage).await;
-    burst(&scene, "cold", MACHINES).await;
-    assert_eq!(["/download-url", "/qemu"].map(|it| count_writes(&scene.proxmox, it)), [bases; 2]);
-    delete(&scene, "cold", MACHINES).await;
+    let harness = cluster(nodes, storage).await;
+    burst(&harness, "cold", MACHINES).await;
+    assert_eq!(["/download-url", "/qemu"].map(|it| count_writes(&harness.proxmox, it)), [bases; 2]);
+    delete(&harness, "cold", MACHINES).await;
 
-    let start = scene.proxmox.simulator.second();
-    let count = requests(&scene, start, burst(&scene, "warm", MACHINES).await);
+    let start = harness.proxmox.simulator.second();
+    let count = requests(&harness, start, burst(&harness, "warm", MACHINES).await);
     assert!((14 * MACHINES..=20 * MACHINES).contains(&count), "{count} requests");
-    let tasks = scene.proxmox.simulator.tasks();
+    let tasks = harness.proxmox.simulator.tasks();
     assert!(tasks.iter().all(|task| task.status.as_deref() == Some("OK")), "a task met a lock");
 }
 
@@ -83,56 +83,56 @@ async fn a_burst_on_a_shared_storage_takes_one_import_and_leaves_no_disk_to_its_
 
 #[tokio::test(start_paused = true)]
 async fn a_machine_reads_its_bootstrap_data_once_and_itself_only_before_a_step() {
-    let scene = cluster(1, "local-lvm").await;
-    burst(&scene, "first", 1).await;
-    scene.deployment.tap().object_reads.lock().clear();
-    burst(&scene, "second", 1).await;
-    let reads = scene.deployment.tap().object_reads.lock().clone();
+    let harness = cluster(1, "local-lvm").await;
+    burst(&harness, "first", 1).await;
+    harness.deployment.injector().object_reads.lock().clear();
+    burst(&harness, "second", 1).await;
+    let reads = harness.deployment.injector().object_reads.lock().clone();
     let count = |prefix| reads.iter().filter(|name| name.starts_with(prefix)).count();
     assert_eq!([count("secrets/bootstrap"), count("proxmoxmachines/second")], [1, 5], "{reads:?}");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_machine_takes_nine_writes_until_it_has_joined_and_lost_its_seed() {
-    let scene = cluster(1, "local-lvm").await;
-    burst(&scene, "first", 1).await;
-    machine_writes(&scene);
-    scene.add_machine();
-    scene.bring_up().await;
+    let harness = cluster(1, "local-lvm").await;
+    burst(&harness, "first", 1).await;
+    machine_writes(&harness);
+    harness.add_machine();
+    harness.bring_up().await;
     sleep(Duration::from_secs(600)).await;
     // These guests have no agent, whose answer would take the ninth.
-    assert_eq!(machine_writes(&scene), 8);
+    assert_eq!(machine_writes(&harness), 8);
 }
 
 #[tokio::test(start_paused = true)]
 async fn settled_machines_take_under_30_requests_a_minute_and_no_write_even_at_a_restart() {
-    let mut scene = cluster(10, "local-lvm").await;
+    let mut harness = cluster(10, "local-lvm").await;
     for index in 0..MACHINES {
-        scene.machine_spec["network"] =
+        harness.machine_spec["network"] =
             json!({"ipConfig": {"ip": format!("192.0.2.{}/24", index + 1)}});
-        scene.add_named(&format!("m{index}"), json!({}), json!({}));
+        harness.add_named(&format!("m{index}"), json!({}), json!({}));
     }
     for index in 0..MACHINES {
-        scene.until_true(&format!("proxmoxmachines/m{index}"), "Ready").await;
+        harness.until_true(&format!("proxmoxmachines/m{index}"), "Ready").await;
     }
     for index in 0..MACHINES {
-        scene
+        harness
             .server
             .patch(&format!("machines/m{index}"), json!({"status": {"nodeRef": {"name": "m"}}}));
     }
     sleep(Duration::from_secs(120)).await;
-    let (simulator, before) = (&scene.proxmox.simulator, writes(&scene.proxmox));
-    scene.deployment.tap().crash();
+    let (simulator, before) = (&harness.proxmox.simulator, writes(&harness.proxmox));
+    harness.deployment.injector().crash();
     sleep(Duration::from_secs(10)).await;
     for _minute in 0..3 {
         let start = simulator.second();
         sleep(Duration::from_secs(60)).await;
-        let count = requests(&scene, start, simulator.second());
+        let count = requests(&harness, start, simulator.second());
         assert!(
             (10..=20).contains(&count),
             "{count} requests leave no room for the rereads of 1,000"
         );
     }
-    assert_eq!(*scene.deployment.tap().writes.lock(), [""; 0]);
-    assert_eq!(writes(&scene.proxmox), before);
+    assert_eq!(*harness.deployment.injector().writes.lock(), [""; 0]);
+    assert_eq!(writes(&harness.proxmox), before);
 }

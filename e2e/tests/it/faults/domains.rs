@@ -5,7 +5,7 @@ use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
 use capve_simulator::{Profile, Release};
 use serde_json::{Value, json};
 
-use super::scene::{CLUSTER, MACHINE, Scene};
+use super::machine_harness::{CLUSTER, MACHINE, MachineHarness};
 use crate::support::{
     assert_contains, assert_nothing_left, fixture::condition, ha_entries, machine_spec, proxmox,
     three_nodes,
@@ -14,21 +14,21 @@ use crate::support::{
 const EAST_SECRET: &str = "secrets/east";
 
 /// With machines that leave their node to the scheduler.
-fn with(mut scene: Scene, cluster: Value) -> Scene {
-    crate::support::merge(&mut scene.cluster_spec, cluster);
-    scene.machine_spec = machine_spec(&scene.proxmox, json!({}));
-    scene
+fn with(mut harness: MachineHarness, cluster: Value) -> MachineHarness {
+    crate::support::merge(&mut harness.cluster_spec, cluster);
+    harness.machine_spec = machine_spec(&harness.proxmox, json!({}));
+    harness
 }
 
-async fn run_in(scene: &Scene, name: &str, domain: &str) -> Value {
+async fn run_in(harness: &MachineHarness, name: &str, domain: &str) -> Value {
     let object = format!("proxmoxmachines/{name}");
-    scene.add_named(name, json!({"spec": {"failureDomain": domain}}), json!({}));
-    scene.until_true(&object, "Ready").await;
-    scene.server.get(&object)["status"].take()
+    harness.add_named(name, json!({"spec": {"failureDomain": domain}}), json!({}));
+    harness.until_true(&object, "Ready").await;
+    harness.server.get(&object)["status"].take()
 }
 
-fn published(scene: &Scene) -> Value {
-    let status = scene.server.get(CLUSTER)["status"].take();
+fn published(harness: &MachineHarness) -> Value {
+    let status = harness.server.get(CLUSTER)["status"].take();
     let domains = status["failureDomains"].as_array().into_iter().flatten();
     Value::from_iter(
         domains.map(|it| (it["name"].as_str().unwrap().to_owned(), it["controlPlane"].clone())),
@@ -36,20 +36,20 @@ fn published(scene: &Scene) -> Value {
 }
 
 /// The domain `west` is on the cluster's own Proxmox, and `east` on the one that is returned.
-async fn two_sites() -> (Scene, Proxmox) {
+async fn two_sites() -> (MachineHarness, Proxmox) {
     let east = proxmox(Profile { name: "east".into(), ..Profile::cluster(Release::V8, 3) });
     let server = json!({"endpoint": "https://pve1.east.invalid", "secretRef": {"name": "east"}});
     let cluster = json!({
         "region": "home", "scheduling": {"vmIDRange": "200-299"}, "abandonAfter": "1m",
         "failureDomains": [{"name": "west"}, {"name": "east", "serverRef": server}],
     });
-    let scene = with(Scene::beside(three_nodes(), Some(&east)), cluster);
-    scene.add_secret(
+    let harness = with(MachineHarness::beside(three_nodes(), Some(&east)), cluster);
+    harness.add_secret(
         EAST_SECRET,
         &[(keys::TOKEN_ID, TOKEN_ID), (keys::TOKEN_SECRET, &east.token_secret)],
     );
-    scene.add_cluster().await;
-    (scene, east)
+    harness.add_cluster().await;
+    (harness, east)
 }
 
 #[tokio::test(start_paused = true)]
@@ -58,166 +58,174 @@ async fn a_machine_gets_its_domains_nodes_and_bridge_and_a_move_out_is_flagged()
         {"name": "a", "nodes": ["pve1"], "controlPlane": false},
         {"name": "b", "nodes": ["pve2", "pve3"], "bridge": "vmbr1", "pool": "k8s"},
     ]);
-    let scene = with(Scene::new(), json!({"failureDomains": domains}));
-    scene.proxmox.simulator.add_pool("k8s");
-    scene.proxmox.simulator.set_bridges("pve3", &["vmbr1"]);
-    scene.proxmox.change_role(|setup| setup.bridges.push("vmbr1".parse().unwrap())).unwrap();
-    scene.add_cluster().await;
-    assert_eq!(published(&scene), json!({"a": false, "b": true}));
+    let harness = with(MachineHarness::new(), json!({"failureDomains": domains}));
+    harness.proxmox.simulator.add_pool("k8s");
+    harness.proxmox.simulator.set_bridges("pve3", &["vmbr1"]);
+    harness.proxmox.change_role(|setup| setup.bridges.push("vmbr1".parse().unwrap())).unwrap();
+    harness.add_cluster().await;
+    assert_eq!(published(&harness), json!({"a": false, "b": true}));
 
-    let status = run_in(&scene, "a", "b").await;
+    let status = run_in(&harness, "a", "b").await;
     assert_eq!(
         [&status["node"], &status["failureDomain"], &status["region"]],
         ["pve3", "b", "simulated"]
     );
-    assert_contains(&scene.proxmox.simulator.vms()[0].config["net0"], "bridge=vmbr1");
-    scene.bring_up().await;
-    scene.until_true(MACHINE, "InFailureDomain").await;
+    assert_contains(&harness.proxmox.simulator.vms()[0].config["net0"], "bridge=vmbr1");
+    harness.bring_up().await;
+    harness.until_true(MACHINE, "InFailureDomain").await;
     let live = json!({"target": "pve1", "online": 1, "with-local-disks": 1});
-    scene.admin(&format!("POST {}/migrate", scene.vm_path()), live).await;
-    let message = scene.until_reason(MACHINE, "InFailureDomain", "LeftFailureDomain").await;
+    harness.admin(&format!("POST {}/migrate", harness.vm_path()), live).await;
+    let message = harness.until_reason(MACHINE, "InFailureDomain", "LeftFailureDomain").await;
     assert_contains(message, "on pve1, outside the failure domain b");
-    let machine = scene.server.get(MACHINE);
+    let machine = harness.server.get(MACHINE);
     assert_eq!(
         [&machine["status"]["failureDomain"], &condition(&machine, "Ready")["status"]],
         ["a", "True"]
     );
     assert!(machine["spec"]["failureDomain"].is_null());
 
-    scene.add_named("b", json!({"spec": {"failureDomain": "typo"}}), json!({}));
-    scene.until_reason("proxmoxmachines/b", "Ready", "FailureDomainUnknown").await;
+    harness.add_named("b", json!({"spec": {"failureDomain": "typo"}}), json!({}));
+    harness.until_reason("proxmoxmachines/b", "Ready", "FailureDomainUnknown").await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn each_node_is_a_domain_and_takes_no_control_plane_while_it_is_down() {
-    let scene = with(Scene::new(), json!({"failureDomainPerNode": true}));
-    scene.add_cluster().await;
-    assert_eq!(published(&scene), json!({"pve1": true, "pve2": true, "pve3": true}));
-    assert_eq!(run_in(&scene, "a", "pve2").await["node"], "pve2");
+    let harness = with(MachineHarness::new(), json!({"failureDomainPerNode": true}));
+    harness.add_cluster().await;
+    assert_eq!(published(&harness), json!({"pve1": true, "pve2": true, "pve3": true}));
+    assert_eq!(run_in(&harness, "a", "pve2").await["node"], "pve2");
 
-    scene.proxmox.simulator.set_online("pve3", false);
+    harness.proxmox.simulator.set_online("pve3", false);
     let message =
-        scene.until_reason(CLUSTER, "FailureDomainsAvailable", "FailureDomainUnavailable").await;
+        harness.until_reason(CLUSTER, "FailureDomainsAvailable", "FailureDomainUnavailable").await;
     assert_contains(message, "pve3: offline");
-    assert_eq!(published(&scene), json!({"pve1": true, "pve2": true, "pve3": false}));
-    scene.proxmox.simulator.set_online("pve1", false);
-    scene.until_reason(CLUSTER, "Ready", "ProxmoxUnreachable").await;
-    assert_eq!(published(&scene)["pve2"], true);
+    assert_eq!(published(&harness), json!({"pve1": true, "pve2": true, "pve3": false}));
+    harness.proxmox.simulator.set_online("pve1", false);
+    harness.until_reason(CLUSTER, "Ready", "ProxmoxUnreachable").await;
+    assert_eq!(published(&harness)["pve2"], true);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_mistyped_node_is_named_and_a_cluster_with_no_domains_ignores_a_machines() {
-    let scene =
-        with(Scene::new(), json!({"failureDomains": [{"name": "a", "nodes": ["pve1", "pve9"]}]}));
-    scene.add_cluster().await;
+    let harness = with(
+        MachineHarness::new(),
+        json!({"failureDomains": [{"name": "a", "nodes": ["pve1", "pve9"]}]}),
+    );
+    harness.add_cluster().await;
     let message =
-        scene.until_reason(CLUSTER, "FailureDomainsAvailable", "FailureDomainUnavailable").await;
+        harness.until_reason(CLUSTER, "FailureDomainsAvailable", "FailureDomainUnavailable").await;
     assert_contains(message, "a: there is no node pve9");
-    scene.server.patch(CLUSTER, json!({"spec": {"failureDomains": null}}));
-    assert!(run_in(&scene, "a", "any").await["failureDomain"].is_null());
-    assert_eq!(published(&scene), json!({}));
+    harness.server.patch(CLUSTER, json!({"spec": {"failureDomains": null}}));
+    assert!(run_in(&harness, "a", "any").await["failureDomain"].is_null());
+    assert_eq!(published(&harness), json!({}));
 }
 
 #[tokio::test(start_paused = true)]
 async fn two_sites_have_equal_vmids_and_either_works_through_the_others_outage() {
-    let (scene, east) = two_sites().await;
+    let (harness, east) = two_sites().await;
     for (name, domain, region) in [("a", "west", "home"), ("b", "east", "east")] {
-        let status = run_in(&scene, name, domain).await;
+        let status = run_in(&harness, name, domain).await;
         assert_eq!(
             json!([status["vmID"], status["failureDomain"], status["region"]]),
             json!([200, domain, region])
         );
     }
     for (down, up, domain, name) in
-        [(&east, &scene.proxmox, "west", "c"), (&scene.proxmox, &east, "east", "d")]
+        [(&east, &harness.proxmox, "west", "c"), (&harness.proxmox, &east, "east", "d")]
     {
         down.simulator.set_online("pve1", false);
-        scene.until_reason(CLUSTER, "FailureDomainsAvailable", "ProxmoxUnreachable").await;
-        assert_eq!(published(&scene), json!({"west": domain == "west", "east": domain == "east"}));
-        run_in(&scene, name, domain).await;
+        harness.until_reason(CLUSTER, "FailureDomainsAvailable", "ProxmoxUnreachable").await;
+        assert_eq!(
+            published(&harness),
+            json!({"west": domain == "west", "east": domain == "east"})
+        );
+        run_in(&harness, name, domain).await;
         assert_eq!(up.simulator.vms().len(), 2);
         for object in [CLUSTER, MACHINE, "proxmoxmachines/b"] {
-            assert_eq!(condition(&scene.server.get(object), "Ready")["status"], "True");
+            assert_eq!(condition(&harness.server.get(object), "Ready")["status"], "True");
         }
         down.simulator.set_online("pve1", true);
-        scene.until_true(CLUSTER, "FailureDomainsAvailable").await;
+        harness.until_true(CLUSTER, "FailureDomainsAvailable").await;
     }
 
-    scene.server.delete(EAST_SECRET);
+    harness.server.delete(EAST_SECRET);
     ["a", "b", "c", "d"]
         .iter()
-        .for_each(|name| scene.server.delete(&format!("proxmoxmachines/{name}")));
-    scene.server.delete(CLUSTER);
-    scene.until_gone(EAST_SECRET).await;
-    [&scene.proxmox, &east].into_iter().for_each(assert_nothing_left);
+        .for_each(|name| harness.server.delete(&format!("proxmoxmachines/{name}")));
+    harness.server.delete(CLUSTER);
+    harness.until_gone(EAST_SECRET).await;
+    [&harness.proxmox, &east].into_iter().for_each(assert_nothing_left);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_vm_is_never_taken_for_gone_because_the_wrong_site_was_asked() {
-    let (scene, east) = two_sites().await;
-    let (domains, other) = (scene.cluster_spec["failureDomains"].clone(), "proxmoxmachines/b");
-    run_in(&scene, "a", "west").await;
-    run_in(&scene, "b", "east").await;
-    scene.server.patch(CLUSTER, json!({"spec": {"failureDomains": [{"name": "west"}]}}));
-    scene.server.delete(other);
+    let (harness, east) = two_sites().await;
+    let (domains, other) = (harness.cluster_spec["failureDomains"].clone(), "proxmoxmachines/b");
+    run_in(&harness, "a", "west").await;
+    run_in(&harness, "b", "east").await;
+    harness.server.patch(CLUSTER, json!({"spec": {"failureDomains": [{"name": "west"}]}}));
+    harness.server.delete(other);
     assert_contains(
-        scene.until_reason(other, "Ready", "WrongSite").await,
+        harness.until_reason(other, "Ready", "WrongSite").await,
         "restore the failure domain",
     );
 
     // With neither its claim nor its Machine, nothing says where to look.
-    scene.server.annotate(other, keys::capi::PAUSED);
-    let owner = scene.server.get("machines/b");
-    scene.server.delete("machines/b");
-    scene.server.patch(CLUSTER, json!({"spec": {"failureDomains": domains}}));
-    scene.until_reason(other, "Paused", "Paused").await;
-    scene.server.patch(other, json!({"metadata": {"annotations": null}, "status": null}));
-    scene.until_reason(other, "Ready", "WaitingForOwner").await;
-    scene.server.create("machines/b", owner);
-    scene.until_gone(other).await;
+    harness.server.annotate(other, keys::capi::PAUSED);
+    let owner = harness.server.get("machines/b");
+    harness.server.delete("machines/b");
+    harness.server.patch(CLUSTER, json!({"spec": {"failureDomains": domains}}));
+    harness.until_reason(other, "Paused", "Paused").await;
+    harness.server.patch(other, json!({"metadata": {"annotations": null}, "status": null}));
+    harness.until_reason(other, "Ready", "WaitingForOwner").await;
+    harness.server.create("machines/b", owner);
+    harness.until_gone(other).await;
     assert_nothing_left(&east);
-    assert!(scene.proxmox.simulator.vms()[0].running);
+    assert!(harness.proxmox.simulator.vms()[0].running);
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_abandoned_vm_is_destroyed_on_its_own_site() {
-    let (mut scene, east) = two_sites().await;
-    scene.machine_spec["node"] = json!("pve2");
-    run_in(&scene, "a", "west").await;
-    run_in(&scene, "b", "east").await;
+    let (mut harness, east) = two_sites().await;
+    harness.machine_spec["node"] = json!("pve2");
+    run_in(&harness, "a", "west").await;
+    run_in(&harness, "b", "east").await;
     east.simulator.set_online("pve2", false);
-    scene.server.delete("proxmoxmachines/b");
-    scene.until_reason(CLUSTER, "CleanedUp", "VMAbandoned").await;
+    harness.server.delete("proxmoxmachines/b");
+    harness.until_reason(CLUSTER, "CleanedUp", "VMAbandoned").await;
     east.simulator.set_online("pve2", true);
-    scene.until_true(CLUSTER, "CleanedUp").await;
+    harness.until_true(CLUSTER, "CleanedUp").await;
     assert_nothing_left(&east);
-    assert!(scene.proxmox.simulator.vms()[0].running);
+    assert!(harness.proxmox.simulator.vms()[0].running);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_control_planes_rollout_ends_with_one_on_each_node() {
-    let scene = with(Scene::new(), json!({}));
-    scene.admin("POST /nodes/pve3/qemu", json!({"vmid": 100, "memory": 200_000, "start": 1})).await;
-    scene.add_cluster().await;
+    let harness = with(MachineHarness::new(), json!({}));
+    harness
+        .admin("POST /nodes/pve3/qemu", json!({"vmid": 100, "memory": 200_000, "start": 1}))
+        .await;
+    harness.add_cluster().await;
     let add = async |name: String| {
         let object = format!("proxmoxmachines/{name}");
-        scene.add_named(
+        harness.add_named(
             &name,
             json!({}),
             json!({"metadata": {"labels": {keys::capi::CONTROL_PLANE: ""}}}),
         );
-        scene.until_true(&object, "Ready").await;
-        scene.server.get(&object)["status"]["node"].take()
+        harness.until_true(&object, "Ready").await;
+        harness.server.get(&object)["status"]["node"].take()
     };
     for index in 0..3 {
         add(format!("old{index}")).await;
     }
     let outdated = json!({"status": {"conditions": [{"type": "UpToDate", "status": "False"}]}});
-    (0..3).for_each(|index| scene.server.patch(&format!("machines/old{index}"), outdated.clone()));
+    (0..3)
+        .for_each(|index| harness.server.patch(&format!("machines/old{index}"), outdated.clone()));
     let mut nodes = Vec::new();
     for index in 0..3 {
         nodes.push(add(format!("new{index}")).await);
-        scene.server.delete(&format!("proxmoxmachines/old{index}"));
+        harness.server.delete(&format!("proxmoxmachines/old{index}"));
     }
     assert_eq!(nodes, ["pve1", "pve2", "pve3"]);
 }
@@ -225,47 +233,52 @@ async fn a_control_planes_rollout_ends_with_one_on_each_node() {
 #[tokio::test(start_paused = true)]
 async fn after_a_failover_the_same_machine_shows_the_new_host() {
     for release in [Release::V8, Release::V9] {
-        let mut scene = Scene::with_ha(release);
-        scene.cluster_spec["failureDomains"] = json!([{"name": "rack", "nodes": ["pve2", "pve3"]}]);
-        scene.machine_spec["placement"] = json!({});
-        scene.add_cluster().await;
-        run_in(&scene, "a", "rack").await;
-        scene.bring_up().await;
-        scene.until_true(MACHINE, "HighlyAvailable").await;
-        scene.proxmox.simulator.cut_power("pve2").await;
-        scene.until("the failover", || scene.server.get(MACHINE)["status"]["node"] == "pve3").await;
-        scene.proxmox.simulator.boot("pve2");
-        scene.audit().await;
+        let mut harness = MachineHarness::with_ha(release);
+        harness.cluster_spec["failureDomains"] =
+            json!([{"name": "rack", "nodes": ["pve2", "pve3"]}]);
+        harness.machine_spec["placement"] = json!({});
+        harness.add_cluster().await;
+        run_in(&harness, "a", "rack").await;
+        harness.bring_up().await;
+        harness.until_true(MACHINE, "HighlyAvailable").await;
+        harness.proxmox.simulator.cut_power("pve2").await;
+        harness
+            .until("the failover", || harness.server.get(MACHINE)["status"]["node"] == "pve3")
+            .await;
+        harness.proxmox.simulator.boot("pve2");
+        harness.audit().await;
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_machine_that_has_lost_its_claim_and_its_domain_is_not_released() {
-    let (scene, _east) = two_sites().await;
-    run_in(&scene, "a", "east").await;
-    scene.server.annotate(MACHINE, keys::capi::PAUSED);
-    scene.server.patch(CLUSTER, json!({"spec": {"failureDomains": null}}));
-    scene.server.delete(MACHINE);
-    scene.until_reason(MACHINE, "Paused", "Paused").await;
+    let (harness, _east) = two_sites().await;
+    run_in(&harness, "a", "east").await;
+    harness.server.annotate(MACHINE, keys::capi::PAUSED);
+    harness.server.patch(CLUSTER, json!({"spec": {"failureDomains": null}}));
+    harness.server.delete(MACHINE);
+    harness.until_reason(MACHINE, "Paused", "Paused").await;
     let lost = json!({"metadata": {"annotations": null}, "status": {"claim": null}});
-    scene.server.patch(MACHINE, lost);
-    scene.until_reason(MACHINE, "Ready", "FailureDomainUnknown").await;
+    harness.server.patch(MACHINE, lost);
+    harness.until_reason(MACHINE, "Ready", "FailureDomainUnknown").await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_machines_own_failure_domain_counts_and_ha_keeps_to_it_under_a_new_name() {
-    let mut scene = Scene::with_ha(Release::V9);
+    let mut harness = MachineHarness::with_ha(Release::V9);
     let named = |name| json!([{"name": name, "nodes": ["pve2", "pve3"]}]);
-    scene.cluster_spec["failureDomains"] = named("old");
-    scene.machine_spec["placement"] = json!({});
-    scene.machine_spec["failureDomain"] = json!("old");
-    scene.add_cluster().await;
-    scene.add_machine();
-    scene.bring_up().await;
-    scene.until_true(MACHINE, "HighlyAvailable").await;
-    let before = ha_entries(&scene.proxmox).await;
+    harness.cluster_spec["failureDomains"] = named("old");
+    harness.machine_spec["placement"] = json!({});
+    harness.machine_spec["failureDomain"] = json!("old");
+    harness.add_cluster().await;
+    harness.add_machine();
+    harness.bring_up().await;
+    harness.until_true(MACHINE, "HighlyAvailable").await;
+    let before = ha_entries(&harness.proxmox).await;
     assert_contains(&before[1], "pve2,pve3");
-    scene.server.patch(CLUSTER, json!({"spec": {"failureDomains": named("new")}}));
-    scene.until("the name", || scene.server.get(MACHINE)["status"]["failureDomain"] == "new").await;
-    assert_eq!(ha_entries(&scene.proxmox).await, before);
+    harness.server.patch(CLUSTER, json!({"spec": {"failureDomains": named("new")}}));
+    harness
+        .until("the name", || harness.server.get(MACHINE)["status"]["failureDomain"] == "new")
+        .await;
+    assert_eq!(ha_entries(&harness.proxmox).await, before);
 }

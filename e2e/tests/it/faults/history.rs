@@ -12,8 +12,8 @@ mod faults;
 mod installation;
 mod objects;
 mod ownership;
+mod sequencer;
 mod transcript;
-mod turnstile;
 mod user;
 mod vm;
 
@@ -26,7 +26,7 @@ use tokio::time::{Instant, sleep};
 
 use self::{
     admin::Administrator, data::Data, installation::Installation, objects::Objects,
-    ownership::Ownership, transcript::Transcript, turnstile::Turnstile, user::User, vm::Vm,
+    ownership::Ownership, sequencer::RequestSequencer, transcript::Transcript, user::User, vm::Vm,
 };
 use crate::support::{on_paused_clock, proxmox};
 
@@ -70,11 +70,11 @@ impl History {
         let mut random = Rng::with_seed(seed);
         fastrand::seed(!seed);
         let (start, proxmox) = (Instant::now(), proxmox(profile(&mut random)));
-        let (mut installations, turnstile) = (Vec::new(), Turnstile::default());
+        let (mut installations, sequencer) = (Vec::new(), RequestSequencer::default());
         let count = if random.u32(..3) == 0 { 2 } else { 1 };
         for number in 0..count {
             installations
-                .push(Installation::start(number, &proxmox, random.usize(1..=3), &turnstile).await);
+                .push(Installation::start(number, &proxmox, random.usize(1..=3), &sequencer).await);
         }
         Self {
             user: User::new(&mut random),

@@ -6,19 +6,19 @@ use tokio::time::sleep;
 
 use super::{MINUTE, vm_numbered};
 use crate::{
-    faults::scene::{MACHINE, Scene},
+    faults::machine_harness::{MACHINE, MachineHarness},
     support::{disks_and_seeds, fixture::condition},
 };
 
 /// The document `name` of the seed of a machine with `spec`.
 async fn document(spec: Value, name: &str) -> Value {
-    let scene = Scene::new();
-    scene.add_cluster().await;
-    scene.add_machine_with(json!({"spec": spec}));
-    scene.until_true(MACHINE, "Ready").await;
-    let vm = vm_numbered(&scene.proxmox, scene.claim().unwrap().vmid.get());
+    let harness = MachineHarness::new();
+    harness.add_cluster().await;
+    harness.add_machine_with(json!({"spec": spec}));
+    harness.until_true(MACHINE, "Ready").await;
+    let vm = vm_numbered(&harness.proxmox, harness.claim().unwrap().vmid.get());
     let iso =
-        scene.proxmox.simulator.file(&vm.node, vm.config["scsi30"].split(',').next().unwrap());
+        harness.proxmox.simulator.file(&vm.node, vm.config["scsi30"].split(',').next().unwrap());
     serde_saphyr::from_slice(&Seed::extract(&iso.unwrap(), name).unwrap()).unwrap()
 }
 
@@ -46,19 +46,19 @@ async fn a_nic_is_renamed_only_on_request() {
 
 #[tokio::test(start_paused = true)]
 async fn a_machine_that_is_not_to_be_a_node_is_never_overdue_and_loses_its_seed() {
-    let scene = Scene::new();
-    scene.add_cluster().await;
-    scene.add_machine_with(json!({"spec": {"expectNode": false}}));
-    scene.until_true(MACHINE, "Ready").await;
-    scene.until_reason(MACHINE, "Bootstrapped", "WaitingForNode").await;
+    let harness = MachineHarness::new();
+    harness.add_cluster().await;
+    harness.add_machine_with(json!({"spec": {"expectNode": false}}));
+    harness.until_true(MACHINE, "Ready").await;
+    harness.until_reason(MACHINE, "Bootstrapped", "WaitingForNode").await;
     // The time limit goes by the wall clock, which is not paused.
-    let mut conditions = scene.server.get(MACHINE)["status"]["conditions"].take();
+    let mut conditions = harness.server.get(MACHINE)["status"]["conditions"].take();
     for condition in conditions.as_array_mut().unwrap() {
         condition["lastTransitionTime"] = json!("2020-01-01T00:00:00Z");
     }
-    scene.server.patch(MACHINE, json!({"status": {"conditions": conditions}}));
-    scene.until_true(MACHINE, "Bootstrapped").await;
+    harness.server.patch(MACHINE, json!({"status": {"conditions": conditions}}));
+    harness.until_true(MACHINE, "Bootstrapped").await;
     sleep(60 * MINUTE).await;
-    assert_eq!(condition(&scene.server.get(MACHINE), "Bootstrapped")["status"], "True");
-    assert!(disks_and_seeds(&scene.proxmox).iter().all(|volume| !volume.contains("capve-seed")));
+    assert_eq!(condition(&harness.server.get(MACHINE), "Bootstrapped")["status"], "True");
+    assert!(disks_and_seeds(&harness.proxmox).iter().all(|volume| !volume.contains("capve-seed")));
 }

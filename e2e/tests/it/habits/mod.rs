@@ -19,7 +19,7 @@ use capve_e2e::proxmox::Proxmox;
 use capve_simulator::VmSummary;
 use serde_json::{Value, json};
 
-use crate::{faults::scene::Scene, support::api_server::ApiServer};
+use crate::{faults::machine_harness::MachineHarness, support::api_server::ApiServer};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
@@ -34,12 +34,12 @@ fn replace(server: &ApiServer, name: &str, changes: Value) {
 }
 
 /// A cluster with a machine that has joined.
-async fn joined(mut scene: Scene) -> Scene {
-    scene.machine_spec["options"] = json!({});
-    scene.add_cluster().await;
-    scene.add_machine();
-    scene.bring_up().await;
-    scene
+async fn joined(mut harness: MachineHarness) -> MachineHarness {
+    harness.machine_spec["options"] = json!({});
+    harness.add_cluster().await;
+    harness.add_machine();
+    harness.bring_up().await;
+    harness
 }
 
 /// Takes an object away with no chance to clean up, and returns it as a backup would have it.

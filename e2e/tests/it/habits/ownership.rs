@@ -7,18 +7,18 @@ use tokio::time::sleep;
 use super::{MINUTE, answer_existing_vm, back_up, by_hand, destroy, joined, lose, vm_numbered};
 use crate::{
     faults::{
-        matrix::Setting,
-        scene::{MACHINE, Scene},
+        machine_harness::{MACHINE, MachineHarness},
+        matrix::Harness,
     },
     support::{assert_config, assert_contains, count_writes, writes},
-    vms::yard::{Yard, adopting_legacy},
+    vms::vm_harness::{VmHarness, adopting_legacy},
 };
 
 const VM: &str = "proxmoxvms/a";
 
 #[tokio::test(start_paused = true)]
 async fn another_installations_namesake_is_left_alone_until_the_user_answers() {
-    let first = Yard::new();
+    let first = VmHarness::new();
     first.make("a", json!({"hardware": {"cpu": 3}})).await;
     let (second, before) = (first.second_installation(), writes(&first.west));
     for _twice in 0..2 {
@@ -42,7 +42,7 @@ async fn another_installations_namesake_is_left_alone_until_the_user_answers() {
 
 #[tokio::test(start_paused = true)]
 async fn a_rebuilt_management_cluster_takes_its_vms_back_and_the_old_one_stands_back() {
-    let mut old = Yard::new();
+    let mut old = VmHarness::new();
     old.add_legacy().await;
     let specs = [("a", old.on_image(json!({}))), ("b", adopting_legacy(json!({})))];
     for (name, spec) in &specs {
@@ -67,7 +67,7 @@ async fn a_rebuilt_management_cluster_takes_its_vms_back_and_the_old_one_stands_
 
 #[tokio::test(start_paused = true)]
 async fn a_moved_vm_is_written_to_only_when_it_has_to_be_and_goes_with_its_object() {
-    let home = Yard::new();
+    let home = VmHarness::new();
     home.make("a", json!({})).await;
     let (away, before) = (home.second_installation(), writes(&home.west));
     away.server.create(VM, lose(&home.server, VM));
@@ -82,111 +82,111 @@ async fn a_moved_vm_is_written_to_only_when_it_has_to_be_and_goes_with_its_objec
 
 #[tokio::test(start_paused = true)]
 async fn a_machines_vm_that_was_restored_as_unique_is_never_touched() {
-    let scene = joined(Scene::new()).await;
-    let (proxmox, vmid) = (&scene.proxmox, scene.claim().unwrap().vmid.get());
+    let harness = joined(MachineHarness::new()).await;
+    let (proxmox, vmid) = (&harness.proxmox, harness.claim().unwrap().vmid.get());
     let (restore, mut parameters) = back_up(proxmox, vmid, vmid).await;
     destroy(proxmox, vmid).await;
     parameters["unique"] = json!(1);
-    scene.admin(&restore, parameters).await;
+    harness.admin(&restore, parameters).await;
     let stranger = vm_numbered(proxmox, vmid);
     for name in [MACHINE, "machines/a"] {
-        scene.server.delete(name);
-        scene.until_gone(name).await;
+        harness.server.delete(name);
+        harness.until_gone(name).await;
     }
-    scene.add_machine();
-    scene.bring_up().await;
-    scene.server.delete(MACHINE);
-    scene.until_gone(MACHINE).await;
+    harness.add_machine();
+    harness.bring_up().await;
+    harness.server.delete(MACHINE);
+    harness.until_gone(MACHINE).await;
     assert_eq!(proxmox.simulator.vms(), [stranger]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_object_from_a_backup_never_touches_the_vm_that_was_released_since() {
     for change in [json!({"name": "renamed"}), json!({"description": "Mine now."})] {
-        let mut yard = Yard::new();
-        yard.make("a", json!({"vmID": 200})).await;
-        let mut saved = yard.get("a");
+        let mut harness = VmHarness::new();
+        harness.make("a", json!({"vmID": 200})).await;
+        let mut saved = harness.get("a");
         saved["status"].take();
-        yard.edit("a", json!({"deletion": {"policy": "Retain"}})).await;
-        yard.delete("a").await;
-        by_hand(&yard.west, 200, "PUT /config", change).await;
-        yard.strangers = yard.west.simulator.vms();
-        yard.server.create(VM, saved);
-        assert_contains(yard.until_reason("a", "Ready", "VMOwnedByAnother").await, "released");
-        yard.delete("a").await;
-        yard.audit().await;
+        harness.edit("a", json!({"deletion": {"policy": "Retain"}})).await;
+        harness.delete("a").await;
+        by_hand(&harness.west, 200, "PUT /config", change).await;
+        harness.strangers = harness.west.simulator.vms();
+        harness.server.create(VM, saved);
+        assert_contains(harness.until_reason("a", "Ready", "VMOwnedByAnother").await, "released");
+        harness.delete("a").await;
+        harness.audit().await;
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_vm_that_is_restored_under_a_new_vmid_is_found_and_starts() {
-    let yard = Yard::new();
-    yard.make("a", yard.on_image(json!({"vmID": 200}))).await;
-    let (restore, parameters) = back_up(&yard.west, 200, 300).await;
-    destroy(&yard.west, 200).await;
-    yard.until_reason("a", "Ready", "VMMissing").await;
-    yard.west.admin(&restore, parameters).await.unwrap();
-    yard.until("a", |it| {
-        it["status"]["vmID"] == 300 && it["status"]["instanceStatus"] == "running"
-    })
-    .await;
-    yard.delete("a").await;
-    assert_eq!(yard.west.simulator.vms(), []);
+    let harness = VmHarness::new();
+    harness.make("a", harness.on_image(json!({"vmID": 200}))).await;
+    let (restore, parameters) = back_up(&harness.west, 200, 300).await;
+    destroy(&harness.west, 200).await;
+    harness.until_reason("a", "Ready", "VMMissing").await;
+    harness.west.admin(&restore, parameters).await.unwrap();
+    harness
+        .until("a", |it| it["status"]["vmID"] == 300 && it["status"]["instanceStatus"] == "running")
+        .await;
+    harness.delete("a").await;
+    assert_eq!(harness.west.simulator.vms(), []);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_restored_copy_beside_the_original_outlives_the_object() {
-    let yard = Yard::new();
-    yard.make("a", json!({"vmID": 200})).await;
-    let (restore, parameters) = back_up(&yard.west, 200, 300).await;
-    yard.west.admin(&restore, parameters).await.unwrap();
-    let copy = vm_numbered(&yard.west, 300);
+    let harness = VmHarness::new();
+    harness.make("a", json!({"vmID": 200})).await;
+    let (restore, parameters) = back_up(&harness.west, 200, 300).await;
+    harness.west.admin(&restore, parameters).await.unwrap();
+    let copy = vm_numbered(&harness.west, 300);
     sleep(10 * MINUTE).await;
-    yard.delete("a").await;
-    assert_eq!(yard.west.simulator.vms(), [copy]);
+    harness.delete("a").await;
+    assert_eq!(harness.west.simulator.vms(), [copy]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_clone_can_be_adopted_though_it_has_its_originals_line() {
-    let yard = Yard::new();
-    yard.make("a", json!({"vmID": 200})).await;
-    by_hand(&yard.west, 200, "POST /clone", json!({"newid": 300, "name": "copy"})).await;
-    let status = yard.make("b", json!({"adopt": {"vmID": 300, "name": "copy"}})).await;
+    let harness = VmHarness::new();
+    harness.make("a", json!({"vmID": 200})).await;
+    by_hand(&harness.west, 200, "POST /clone", json!({"newid": 300, "name": "copy"})).await;
+    let status = harness.make("b", json!({"adopt": {"vmID": 300, "name": "copy"}})).await;
     assert_eq!(status["vmID"], 300);
-    assert_eq!(yard.vm("b").config["description"].lines().count(), 1);
+    assert_eq!(harness.vm("b").config["description"].lines().count(), 1);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_vm_whose_notes_end_as_an_unfinished_clones_is_not_adopted_or_destroyed() {
-    let mut yard = Yard::new();
-    yard.add_legacy().await;
+    let mut harness = VmHarness::new();
+    harness.add_legacy().await;
     let notes = "Salvaged.\ncapve-clone: 0b5f6e0a-1111-4222-8333-444455556666";
-    by_hand(&yard.west, 100, "PUT /config", json!({"description": notes, "protection": 1})).await;
-    yard.strangers = yard.west.simulator.vms();
-    yard.add("a", adopting_legacy(json!({})));
-    assert_contains(yard.until_reason("a", "Ready", "AdoptionRefused").await, "capve-clone");
-    yard.delete("a").await;
-    yard.audit().await;
+    by_hand(&harness.west, 100, "PUT /config", json!({"description": notes, "protection": 1}))
+        .await;
+    harness.strangers = harness.west.simulator.vms();
+    harness.add("a", adopting_legacy(json!({})));
+    assert_contains(harness.until_reason("a", "Ready", "AdoptionRefused").await, "capve-clone");
+    harness.delete("a").await;
+    harness.audit().await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_new_ca_is_learned_while_the_vm_is_there() {
-    let scene = joined(Scene::new()).await;
+    let harness = joined(MachineHarness::new()).await;
     sleep(5 * MINUTE).await;
-    scene.proxmox.simulator.renew_ca().unwrap();
+    harness.proxmox.simulator.renew_ca().unwrap();
     sleep(2 * MINUTE).await;
-    destroy(&scene.proxmox, scene.claim().unwrap().vmid.get()).await;
-    scene.server.delete(MACHINE);
-    scene.until_gone(MACHINE).await;
-    scene.audit().await;
+    destroy(&harness.proxmox, harness.claim().unwrap().vmid.get()).await;
+    harness.server.delete(MACHINE);
+    harness.until_gone(MACHINE).await;
+    harness.audit().await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_object_that_waits_for_its_namesake_holds_no_address() {
-    let yard = Yard::new();
-    let at = |ip| yard.on_image(json!({"network": {"ipConfig": {"ip": ip}}}));
-    yard.make("a", at("192.0.2.5/24")).await;
-    let second = yard.second_installation();
+    let harness = VmHarness::new();
+    let at = |ip| harness.on_image(json!({"network": {"ipConfig": {"ip": ip}}}));
+    harness.make("a", at("192.0.2.5/24")).await;
+    let second = harness.second_installation();
     second.add("a", at("192.0.2.6/24"));
     second.until_reason("a", "Ready", "VMOwnedByAnother").await;
     second.make("b", at("192.0.2.6/24")).await;
@@ -194,15 +194,15 @@ async fn an_object_that_waits_for_its_namesake_holds_no_address() {
 
 #[tokio::test(start_paused = true)]
 async fn a_backup_from_before_the_claim_moved_makes_no_second_vm() {
-    let yard = Yard::new();
-    let vmid = yard.make("a", json!({})).await["vmID"].take();
-    let mut saved = lose(&yard.server, "proxmoxvms/a");
+    let harness = VmHarness::new();
+    let vmid = harness.make("a", json!({})).await["vmID"].take();
+    let mut saved = lose(&harness.server, "proxmoxvms/a");
     let claim = &mut saved["metadata"]["annotations"][keys::CLAIM];
     let mut earlier: Value = serde_json::from_str(claim.as_str().unwrap()).unwrap();
     (earlier["vmid"], earlier["stage"]) = (json!(200), json!("Claimed"));
     *claim = json!(earlier.to_string());
     sleep(MINUTE).await;
-    yard.server.create("proxmoxvms/a", saved);
-    assert_eq!(yard.settled("a").await["vmID"], vmid);
-    yard.audit().await;
+    harness.server.create("proxmoxvms/a", saved);
+    assert_eq!(harness.settled("a").await["vmID"], vmid);
+    harness.audit().await;
 }

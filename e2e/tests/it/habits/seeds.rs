@@ -7,11 +7,11 @@ use tokio::time::sleep;
 use super::{MINUTE, back_up, by_hand, destroy, vm_numbered};
 use crate::{
     faults::{
-        matrix::Setting,
-        scene::{MACHINE, Scene},
+        machine_harness::{MACHINE, MachineHarness},
+        matrix::Harness,
     },
     support::{CLOUD_CONFIG, IGNITION, assert_contains, disks_and_seeds},
-    vms::yard::Yard,
+    vms::vm_harness::VmHarness,
 };
 
 const TALOS: &str = "version: v1alpha1\ncluster: {secret: bootstrap-secret}\n";
@@ -49,30 +49,31 @@ async fn start_the_copies(proxmox: &Proxmox, seed: Option<Vec<u8>>) {
 #[tokio::test(start_paused = true)]
 async fn a_vm_can_be_migrated_and_copied_at_once_and_its_copies_outlive_it() {
     for user_data in [CLOUD_CONFIG, IGNITION, "#!/bin/sh\n"] {
-        let yard = Yard::new();
+        let harness = VmHarness::new();
         let fields = json!({"vmID": 200, "node": "pve2", "cloudInit": {"userData": user_data}});
-        yard.make("a", yard.on_image(fields)).await;
-        let seed = seed_disk(&yard.west, 200);
+        harness.make("a", harness.on_image(fields)).await;
+        let seed = seed_disk(&harness.west, 200);
         assert!(!Seed::extract(seed.as_ref().unwrap(), "user-data").unwrap().is_empty());
-        migrate_and_copy(&yard.west, 200).await;
-        yard.delete("a").await;
-        start_the_copies(&yard.west, seed).await;
+        migrate_and_copy(&harness.west, 200).await;
+        harness.delete("a").await;
+        start_the_copies(&harness.west, seed).await;
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_copy_gets_a_seed_of_its_own_and_not_its_originals() {
-    let yard = Yard::new();
-    yard.make("a", yard.on_image(json!({"vmID": 200}))).await;
+    let harness = VmHarness::new();
+    harness.make("a", harness.on_image(json!({"vmID": 200}))).await;
     sleep(MINUTE).await;
-    yard.make(
-        "b",
-        json!({"vmID": 201, "copyOf": {"vmID": 200}, "cloudInit": {"userData": CLOUD_CONFIG}}),
-    )
-    .await;
-    let meta_data = Seed::extract(&seed_disk(&yard.west, 201).unwrap(), "meta-data").unwrap();
+    harness
+        .make(
+            "b",
+            json!({"vmID": 201, "copyOf": {"vmID": 200}, "cloudInit": {"userData": CLOUD_CONFIG}}),
+        )
+        .await;
+    let meta_data = Seed::extract(&seed_disk(&harness.west, 201).unwrap(), "meta-data").unwrap();
     assert_contains(String::from_utf8(meta_data).unwrap(), r#""b""#);
-    assert_eq!(disks_and_seeds(&yard.west).len(), 4);
+    assert_eq!(disks_and_seeds(&harness.west).len(), 4);
 }
 
 #[tokio::test(start_paused = true)]
@@ -84,22 +85,22 @@ async fn a_machine_of_any_system_loses_its_keys_and_needs_no_file_whether_or_not
         (TALOS, true, true),
         (TALOS, false, false),
     ] {
-        let mut scene = Scene::new();
-        (scene.bootstrap, scene.machine_spec["options"]) = (bootstrap, json!({}));
+        let mut harness = MachineHarness::new();
+        (harness.bootstrap, harness.machine_spec["options"]) = (bootstrap, json!({}));
         if has_snippets {
-            scene.use_snippets();
+            harness.use_snippets();
         }
-        scene.add_cluster().await;
-        scene.add_machine();
-        scene.until_true(MACHINE, "Ready").await;
+        harness.add_cluster().await;
+        harness.add_machine();
+        harness.until_true(MACHINE, "Ready").await;
         sleep(9 * MINUTE).await;
-        assert!(scene.claim().unwrap().seed.is_some(), "a slow guest may not have read it");
+        assert!(harness.claim().unwrap().seed.is_some(), "a slow guest may not have read it");
         if joins {
-            scene.bring_up().await;
+            harness.bring_up().await;
         } else {
             sleep(2 * MINUTE).await;
         }
-        let (proxmox, vmid) = (&scene.proxmox, scene.claim().unwrap().vmid.get());
+        let (proxmox, vmid) = (&harness.proxmox, harness.claim().unwrap().vmid.get());
         assert_no_seed_file(proxmox);
         let seed = seed_disk(proxmox, vmid);
         assert_eq!(seed.is_some(), bootstrap != CLOUD_CONFIG);
@@ -108,37 +109,42 @@ async fn a_machine_of_any_system_loses_its_keys_and_needs_no_file_whether_or_not
             assert!(!Seed::extract(image, "meta-data").unwrap().is_empty());
         }
         migrate_and_copy(proxmox, vmid).await;
-        scene.server.delete(MACHINE);
-        scene.until_gone(MACHINE).await;
+        harness.server.delete(MACHINE);
+        harness.until_gone(MACHINE).await;
         start_the_copies(proxmox, seed).await;
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_seed_stays_for_a_guest_that_was_stopped_before_it_could_read_it() {
-    let scene = Scene::new();
-    scene.add_cluster().await;
-    scene.add_machine();
-    scene.until_true(MACHINE, "Ready").await;
-    by_hand(&scene.proxmox, scene.claim().unwrap().vmid.get(), "POST /status/stop", Value::Null)
-        .await;
+    let harness = MachineHarness::new();
+    harness.add_cluster().await;
+    harness.add_machine();
+    harness.until_true(MACHINE, "Ready").await;
+    by_hand(
+        &harness.proxmox,
+        harness.claim().unwrap().vmid.get(),
+        "POST /status/stop",
+        Value::Null,
+    )
+    .await;
     sleep(60 * MINUTE).await;
-    assert!(scene.claim().unwrap().seed.is_some());
+    assert!(harness.claim().unwrap().seed.is_some());
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_backup_from_the_first_boot_starts_though_its_seed_has_gone() {
-    let mut scene = Scene::new();
-    scene.machine_spec["options"] = json!({});
-    scene.add_cluster().await;
-    scene.add_machine();
-    scene.until_true(MACHINE, "Ready").await;
-    let (proxmox, vmid) = (&scene.proxmox, scene.claim().unwrap().vmid.get());
+    let mut harness = MachineHarness::new();
+    harness.machine_spec["options"] = json!({});
+    harness.add_cluster().await;
+    harness.add_machine();
+    harness.until_true(MACHINE, "Ready").await;
+    let (proxmox, vmid) = (&harness.proxmox, harness.claim().unwrap().vmid.get());
     let (restore, parameters) = back_up(proxmox, vmid, 300).await;
-    scene.bring_up().await;
+    harness.bring_up().await;
     destroy(proxmox, vmid).await;
-    scene.admin(&restore, parameters).await;
-    scene.until("the VMID", || scene.server.get(MACHINE)["status"]["vmID"] == 300).await;
+    harness.admin(&restore, parameters).await;
+    harness.until("the VMID", || harness.server.get(MACHINE)["status"]["vmID"] == 300).await;
     by_hand(proxmox, 300, "POST /status/start", Value::Null).await;
-    scene.until_true(MACHINE, "Ready").await;
+    harness.until_true(MACHINE, "Ready").await;
 }

@@ -14,9 +14,8 @@ use strum::VariantArray;
 use crate::{
     site::{every_disk, every_option, ha::joined, map_gpus, root_options},
     support::{
-        linked, merge,
-        rig::{self, Rig},
-        templates,
+        driver_harness::{self, DriverHarness},
+        linked, merge, templates,
     },
 };
 
@@ -31,27 +30,29 @@ async fn exercise(profile: Profile) -> Vec<LoggedRequest> {
         ..lab_setup(&profile).unwrap()
     };
     let proxmox = &Proxmox::set_up(profile, Arc::new(SilentGuests), &setup.to_string()).unwrap();
-    let rig = Rig::new(proxmox.clone());
-    rig.site().version().await.unwrap();
-    assert!(!rig.site().has_pool("k8s").await.unwrap());
-    let mut machine = rig.machine("a", every_option(true));
+    let harness = DriverHarness::new(proxmox.clone());
+    harness.site().version().await.unwrap();
+    assert!(!harness.site().has_pool("k8s").await.unwrap());
+    let mut machine = harness.machine("a", every_option(true));
     machine.object.spec.vm_id = Some(120);
     machine.until(|report| report.progress == Progress::Working(Some(Operation::Create))).await;
-    machine.restart_in(&rig);
+    machine.restart_in(&harness);
     let vm = machine.settle().await.vm.unwrap();
     let mut lookup = AddressLookup::new(Vec::new(), Arc::new(|| ()));
     tokio::time::sleep(Duration::from_secs(100)).await;
-    lookup.refresh(&rig.site(), &vm, false, &rig::first_nic()).await;
-    let client = rig::client(proxmox, rig::token(proxmox));
+    lookup.refresh(&harness.site(), &vm, false, &driver_harness::first_nic()).await;
+    let client = driver_harness::client(proxmox, driver_harness::token(proxmox));
     client.guest_file(&vm.node, vm.vmid, "/a b").await.unwrap_err();
-    rig.admin(&format!("PUT {}/config", machine.path()), json!({"delete": "description"})).await;
+    harness
+        .admin(&format!("PUT {}/config", machine.path()), json!({"delete": "description"}))
+        .await;
     machine.joined = true;
     machine.settle().await;
     machine.delete().await;
-    rig.running("b", every_option(false)).await;
-    exercise_snippets(&rig).await;
-    exercise_clones(&rig).await;
-    exercise_ha(&rig).await;
+    harness.running("b", every_option(false)).await;
+    exercise_snippets(&harness).await;
+    exercise_clones(&harness).await;
+    exercise_ha(&harness).await;
     // Only a task that has dropped out of its node's list is asked about by name.
     let task = &client.recent_tasks().await.unwrap()[0].upid;
     client.task_outcome(task).await.unwrap();
@@ -63,37 +64,40 @@ async fn exercise(profile: Profile) -> Vec<LoggedRequest> {
     let mut sent = proxmox.simulator.requests();
     let before_root = sent.len();
     sent.retain(|request| request.user == TOKEN_ID);
-    Rig::with_credentials(rig::root(proxmox), proxmox.clone()).running("c", root_options()).await;
+    DriverHarness::with_credentials(driver_harness::root(proxmox), proxmox.clone())
+        .running("c", root_options())
+        .await;
     [sent, proxmox.simulator.requests().split_off(before_root)].concat()
 }
 
-async fn exercise_snippets(rig: &Rig) {
+async fn exercise_snippets(harness: &DriverHarness) {
     let storage = "snips".parse().unwrap();
-    rig.site().make_snippet_storage(&storage, "/snips").await.unwrap();
-    let mut machine = rig.machine("s", json!({"networkDevices": [{"name": "a"}, {"name": "b"}]}));
+    harness.site().make_snippet_storage(&storage, "/snips").await.unwrap();
+    let mut machine =
+        harness.machine("s", json!({"networkDevices": [{"name": "a"}, {"name": "b"}]}));
     machine.use_snippets("snips");
     machine.settle().await;
     machine.joined = true;
     machine.until(|report| report.claim.as_ref().is_some_and(|claim| claim.seed.is_none())).await;
-    rig.site().remove_empty_storage(&storage).await.unwrap().unwrap();
+    harness.site().remove_empty_storage(&storage).await.unwrap().unwrap();
 }
 
-async fn exercise_clones(rig: &Rig) {
-    rig.running("linked", linked()).await;
-    templates::build(&rig.proxmox, "pve1", 900, "ceph", json!({})).await;
-    map_gpus(rig, &["pve2"]).await;
+async fn exercise_clones(harness: &DriverHarness) {
+    harness.running("linked", linked()).await;
+    templates::build(&harness.proxmox, "pve1", 900, "ceph", json!({})).await;
+    map_gpus(harness, &["pve2"]).await;
     templates::until_sampled().await;
     let mut spec = every_disk();
     merge(&mut spec, templates::by_name("Auto"));
     spec["hardware"]["pciDevices"] = json!([{"mapping": "gpu", "mdev": "nvidia-63"}]);
-    rig.running("moved", spec).await;
+    harness.running("moved", spec).await;
 }
 
-async fn exercise_ha(rig: &Rig) {
+async fn exercise_ha(harness: &DriverHarness) {
     let placement = json!({"nodes": ["pve1", "pve2", "pve3"], "antiAffinity": [{"group": "db", "required": true}]});
     let mut machines = Vec::new();
     for name in ["h1", "h2", "h3"] {
-        machines.push(joined(rig, name, json!({"placement": placement})).await);
+        machines.push(joined(harness, name, json!({"placement": placement})).await);
     }
     // Its own group or rule is changed, and then has to go.
     for nodes in [Some(vec!["pve1".into(), "pve2".into()]), None] {
@@ -103,7 +107,7 @@ async fn exercise_ha(rig: &Rig) {
     machines[0].delete().await;
     // Only early releases of 9 leave a resource's rule behind.
     let removal = HaChange::Remove(HaTable::Rules, "capve-gone".into());
-    let client = rig::client(&rig.proxmox, rig::token(&rig.proxmox));
+    let client = driver_harness::client(&harness.proxmox, driver_harness::token(&harness.proxmox));
     if client.ha_config().await.unwrap().has_rules {
         client.change_ha(&removal).await.unwrap();
     }

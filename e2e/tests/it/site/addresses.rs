@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use crate::support::{
-    assert_contains, proxmox, revoke,
-    rig::{Rig, first_nic},
-    three_nodes,
+    assert_contains,
+    driver_harness::{DriverHarness, first_nic},
+    proxmox, revoke, three_nodes,
 };
 
 const VIP: &str = "192.0.2.10";
@@ -45,16 +45,17 @@ impl Guest for Leader {
 
 /// Follows the lookup's own schedule for `seconds`. Returns its result and the number of agent calls.
 async fn look_up(proxmox: Proxmox, seconds: u64) -> (Addresses, usize) {
-    let rig = Rig::new(proxmox);
-    let vm = rig.machine("a", json!({})).settle().await.vm.unwrap();
+    let harness = DriverHarness::new(proxmox);
+    let vm = harness.machine("a", json!({})).settle().await.vm.unwrap();
     let (mut lookup, start) = (AddressLookup::new(Vec::new(), Arc::new(|| ())), Instant::now());
     let query = AddressQuery { endpoint: VIP.parse().ok(), ..first_nic() };
     while start.elapsed() < Duration::from_secs(seconds) {
-        sleep(lookup.refresh(&rig.site(), &vm, false, &query).await.unwrap()).await;
+        sleep(lookup.refresh(&harness.site(), &vm, false, &query).await.unwrap()).await;
     }
     (
         lookup.addresses().clone(),
-        rig.proxmox
+        harness
+            .proxmox
             .simulator
             .requests()
             .iter()
@@ -88,9 +89,10 @@ async fn a_refusal_is_reported_and_not_taken_for_a_boot() {
 
 #[tokio::test(start_paused = true)]
 async fn excluded_addresses_are_left_out_and_a_nic_with_none_is_still_waited_for() {
-    let rig = Rig::new(Proxmox::new(three_nodes(), Arc::new(Leader(String::new()))).unwrap());
+    let harness =
+        DriverHarness::new(Proxmox::new(three_nodes(), Arc::new(Leader(String::new()))).unwrap());
     let devices = json!({"networkDevices": [{"name": "a"}, {"name": "b"}]});
-    let vm = rig.machine("a", devices).settle().await.vm.unwrap();
+    let vm = harness.machine("a", devices).settle().await.vm.unwrap();
     let excluded = ["192.0.2.0/28", "2001:db8::/32"].map(|network| network.parse().unwrap());
     let (first, own) = ((0, excluded.to_vec()), vec!["192.0.2.55".parse().unwrap()]);
     for (nics, expected) in [
@@ -99,7 +101,7 @@ async fn excluded_addresses_are_left_out_and_a_nic_with_none_is_still_waited_for
     ] {
         let mut lookup = AddressLookup::new(Vec::new(), Arc::new(|| ()));
         sleep(Duration::from_secs(60)).await;
-        lookup.refresh(&rig.site(), &vm, false, &AddressQuery { nics, ..first_nic() }).await;
+        lookup.refresh(&harness.site(), &vm, false, &AddressQuery { nics, ..first_nic() }).await;
         assert_eq!(*lookup.addresses(), expected);
     }
 }

@@ -7,9 +7,9 @@ use capve_site::{DriverEvent, Operation};
 use serde_json::{Value, json};
 
 use crate::support::{
-    assert_config, assert_contains, assert_nothing_left, disks_and_seeds, linked, merge, proxmox,
-    rig::{self, Rig},
-    three_nodes, writes,
+    assert_config, assert_contains, assert_nothing_left, disks_and_seeds,
+    driver_harness::{self, DriverHarness},
+    linked, merge, proxmox, three_nodes, writes,
 };
 
 /// Every hardware and option field that a token may set, with each flag set to `flag`.
@@ -37,7 +37,7 @@ pub fn root_options() -> Value {
 
 #[tokio::test(start_paused = true)]
 async fn an_empty_spec_gets_the_documented_defaults() {
-    let machine = Rig::new(proxmox(three_nodes())).running("a", json!({})).await;
+    let machine = DriverHarness::new(proxmox(three_nodes())).running("a", json!({})).await;
     let (vm, config) = (machine.vm(), machine.vm().config);
     assert_config(
         &vm,
@@ -64,9 +64,9 @@ async fn every_field_reaches_the_vm_false_and_zero_included() {
     for (flag, source) in
         [(false, json!({})), (true, json!({})), (false, linked()), (true, linked())]
     {
-        let (rig, mut spec) = (Rig::new(proxmox(three_nodes())), every_option(flag));
+        let (harness, mut spec) = (DriverHarness::new(proxmox(three_nodes())), every_option(flag));
         merge(&mut spec, source);
-        let mut machine = rig.running("a", spec).await;
+        let mut machine = harness.running("a", spec).await;
         let (vm, config, f) = (machine.vm(), machine.vm().config, u8::from(flag));
         assert_config(
             &vm,
@@ -89,18 +89,18 @@ async fn every_field_reaches_the_vm_false_and_zero_included() {
         assert_contains(&config["scsi0"], "size=5G");
         assert!(config["description"].starts_with("mine; a=b&c\n"));
         machine.delete().await;
-        assert_nothing_left(&rig.proxmox);
+        assert_nothing_left(&harness.proxmox);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn root_only_keys_work_with_roots_password_and_are_refused_by_name_with_a_token() {
     let proxmox = proxmox(three_nodes());
-    let mut machine = Rig::new(proxmox.clone()).machine("a", root_options());
+    let mut machine = DriverHarness::new(proxmox.clone()).machine("a", root_options());
     assert_contains(machine.trouble().await, "affinity, arch, hugepages, keephugepages, vmgenid");
     assert_eq!((writes(&proxmox).len(), machine.stored.binding.claim()), (0, None));
 
-    machine.restart_in(&Rig::with_credentials(rig::root(&proxmox), proxmox));
+    machine.restart_in(&DriverHarness::with_credentials(driver_harness::root(&proxmox), proxmox));
     machine.settle().await;
     assert_config(
         &machine.vm(),
@@ -125,10 +125,11 @@ pub fn every_disk() -> Value {
 #[tokio::test(start_paused = true)]
 async fn every_disk_is_there_before_the_first_boot_and_all_but_a_kept_one_go() {
     for source in [json!({}), linked()] {
-        let (rig, mut spec) = (Rig::new(proxmox(Profile::shared_storage())), every_disk());
+        let (harness, mut spec) =
+            (DriverHarness::new(proxmox(Profile::shared_storage())), every_disk());
         merge(&mut spec, source);
-        let mut machine = rig.machine("a", spec);
-        machine.until(rig::working(Operation::Start)).await;
+        let mut machine = harness.machine("a", spec);
+        machine.until(driver_harness::working(Operation::Start)).await;
         let config = machine.vm().config;
         for (key, parts) in [
             ("scsi0", "local-lvm: discard=ignore iothread=0 size=50G"),
@@ -143,7 +144,7 @@ async fn every_disk_is_there_before_the_first_boot_and_all_but_a_kept_one_go() {
         machine.settle().await;
         machine.delete().await;
         let kept = config["scsi3"].split(',').next().unwrap();
-        assert_eq!(disks_and_seeds(&rig.proxmox), [kept]);
+        assert_eq!(disks_and_seeds(&harness.proxmox), [kept]);
         assert!(machine.events.contains(&DriverEvent::KeptDisk(kept.parse().unwrap())));
         assert!(!machine.events.iter().any(|note| matches!(note, DriverEvent::Warnings { .. })));
     }
@@ -156,51 +157,58 @@ async fn a_kept_disk_survives_the_reuse_of_its_vmid_and_on_local_storage_prevent
     {
         let mut profile = three_nodes();
         profile.storages[1].kind = kind;
-        let rig = Rig::new(proxmox(profile));
+        let harness = DriverHarness::new(proxmox(profile));
         let disks = json!([{"name": "vault", "size": "1G", "keep": true}]);
         let mut machine =
-            rig.running("a", json!({"vmID": 120, "node": "pve1", "disks": disks})).await;
+            harness.running("a", json!({"vmID": 120, "node": "pve1", "disks": disks})).await;
         machine.joined = true;
         machine.settle().await;
         let live = json!({"target": "pve2", "online": 1, "with-local-disks": 1});
         assert_eq!(
-            rig.proxmox.admin("POST /nodes/pve1/qemu/120/migrate", live).await.is_ok(),
+            harness.proxmox.admin("POST /nodes/pve1/qemu/120/migrate", live).await.is_ok(),
             migrates
         );
         machine.delete().await;
 
-        rig.admin("POST /nodes/pve1/qemu", json!({"vmid": 120, "scsi0": "local-lvm:1"})).await;
-        rig.admin("DELETE /nodes/pve1/qemu/120?destroy-unreferenced-disks=1", Value::Null).await;
-        assert!(matches!(&disks_and_seeds(&rig.proxmox)[..], [kept] if kept.contains("-vault")));
+        harness.admin("POST /nodes/pve1/qemu", json!({"vmid": 120, "scsi0": "local-lvm:1"})).await;
+        harness
+            .admin("DELETE /nodes/pve1/qemu/120?destroy-unreferenced-disks=1", Value::Null)
+            .await;
+        assert!(
+            matches!(&disks_and_seeds(&harness.proxmox)[..], [kept] if kept.contains("-vault"))
+        );
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_disk_on_a_storage_that_is_missing_is_named() {
-    let rig = Rig::new(proxmox(three_nodes()));
-    assert_contains(rig.machine("a", every_disk()).trouble().await, "has no storage ceph");
+    let harness = DriverHarness::new(proxmox(three_nodes()));
+    assert_contains(harness.machine("a", every_disk()).trouble().await, "has no storage ceph");
 }
 
 /// Makes the mapping `gpu`, with a device on each of `nodes`.
-pub async fn map_gpus(rig: &Rig, nodes: &[&str]) {
+pub async fn map_gpus(harness: &DriverHarness, nodes: &[&str]) {
     let devices = nodes
         .iter()
         .zip(1..)
         .map(|(node, bus)| format!("node={node},path=0000:0{bus}:00.0,id=10de:2204"));
-    rig.admin("POST /cluster/mapping/pci", json!({"id": "gpu", "map": Vec::from_iter(devices)}))
+    harness
+        .admin("POST /cluster/mapping/pci", json!({"id": "gpu", "map": Vec::from_iter(devices)}))
         .await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn machines_with_a_gpu_go_only_where_one_is_free() {
-    let rig = Rig::new(proxmox(three_nodes()));
-    map_gpus(&rig, &["pve2", "pve3", "pve3"]).await;
-    rig.admin("POST /nodes/pve2/qemu", json!({"vmid": 100, "hostpci0": "01:00", "start": 1})).await;
+    let harness = DriverHarness::new(proxmox(three_nodes()));
+    map_gpus(&harness, &["pve2", "pve3", "pve3"]).await;
+    harness
+        .admin("POST /nodes/pve2/qemu", json!({"vmid": 100, "hostpci0": "01:00", "start": 1}))
+        .await;
     let spec = json!({"hardware": {"machine": "q35", "pciDevices": [{"mapping": "gpu", "pcie": true, "romBar": false}]}});
-    let mut machines = ["a", "b", "c"].map(|name| rig.machine(name, spec.clone()));
+    let mut machines = ["a", "b", "c"].map(|name| harness.machine(name, spec.clone()));
     assert_contains(machines[0].trouble().await, "lack Mapping.Use");
 
-    rig.proxmox.change_role(|setup| setup.pci_mappings = vec!["gpu".parse().unwrap()]).unwrap();
+    harness.proxmox.change_role(|setup| setup.pci_mappings = vec!["gpu".parse().unwrap()]).unwrap();
     tokio::time::sleep(Duration::from_secs(30)).await;
     let [a, b, c] = &mut machines;
     tokio::join!(a.settle(), b.settle());
@@ -230,29 +238,30 @@ fn raw_keys_reach_neither_identity_nor_disks_nor_the_host() {
 
 #[tokio::test(start_paused = true)]
 async fn a_gpu_that_is_shared_is_not_handed_out_whole() {
-    let rig = Rig::new(proxmox(three_nodes()));
-    map_gpus(&rig, &["pve2"]).await;
-    rig.proxmox.change_role(|setup| setup.pci_mappings = vec!["gpu".parse().unwrap()]).unwrap();
+    let harness = DriverHarness::new(proxmox(three_nodes()));
+    map_gpus(&harness, &["pve2"]).await;
+    harness.proxmox.change_role(|setup| setup.pci_mappings = vec!["gpu".parse().unwrap()]).unwrap();
     let spec = |mdev: Option<&str>| json!({"hardware": {"pciDevices": [{"mapping": "gpu", "mdev": mdev}]}});
     for name in ["a", "b"] {
-        rig.running(name, spec(Some("nvidia-63"))).await;
+        harness.running(name, spec(Some("nvidia-63"))).await;
     }
-    assert_contains(rig.machine("c", spec(None)).trouble().await, "too few free devices");
+    assert_contains(harness.machine("c", spec(None)).trouble().await, "too few free devices");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_kept_disk_that_was_moved_and_another_machines_disk_are_not_destroyed_silently() {
-    let rig = Rig::new(proxmox(Profile::shared_storage()));
-    let mut machine = rig.running("a", every_disk()).await;
-    let other = rig.running("b", every_disk()).await.vm();
+    let harness = DriverHarness::new(proxmox(Profile::shared_storage()));
+    let mut machine = harness.running("a", every_disk()).await;
+    let other = harness.running("b", every_disk()).await.vm();
     let wwn = other.config["scsi1"].split(',').find(|part| part.starts_with("wwn=")).unwrap();
     let moved = json!({"disk": "scsi3", "storage": "local-lvm", "delete": 1});
-    rig.admin(&format!("POST {}/move_disk", machine.path()), moved).await;
-    rig.admin(
-        &format!("PUT {}/config", machine.path()),
-        json!({"scsi9": format!("ceph:1,serial=capve-etcd,{wwn}")}),
-    )
-    .await;
+    harness.admin(&format!("POST {}/move_disk", machine.path()), moved).await;
+    harness
+        .admin(
+            &format!("PUT {}/config", machine.path()),
+            json!({"scsi9": format!("ceph:1,serial=capve-etcd,{wwn}")}),
+        )
+        .await;
     machine.deleting = true;
     let [kept, reassigned] = ["scsi3", "scsi9"]
         .map(|key| machine.vm().config[key].split(',').next().unwrap().to_owned());
@@ -264,9 +273,9 @@ async fn a_kept_disk_that_was_moved_and_another_machines_disk_are_not_destroyed_
 #[tokio::test(start_paused = true)]
 async fn a_tag_of_ours_that_the_datacenter_refuses_is_left_out() {
     for source in [json!({}), linked()] {
-        let rig = Rig::new(proxmox(three_nodes()));
-        rig.proxmox.simulator.register_tag("worker");
-        assert_config(&rig.running("a", source).await.vm(), "tags=cluster-c");
+        let harness = DriverHarness::new(proxmox(three_nodes()));
+        harness.proxmox.simulator.register_tag("worker");
+        assert_config(&harness.running("a", source).await.vm(), "tags=cluster-c");
     }
 }
 
@@ -274,7 +283,9 @@ async fn a_tag_of_ours_that_the_datacenter_refuses_is_left_out() {
 async fn an_arm_clone_has_its_architecture_before_it_gets_its_efi_disk() {
     let (proxmox, mut spec) = (proxmox(three_nodes()), root_options());
     merge(&mut spec, linked());
-    Rig::with_credentials(rig::root(&proxmox), proxmox.clone()).running("a", spec).await;
+    DriverHarness::with_credentials(driver_harness::root(&proxmox), proxmox.clone())
+        .running("a", spec)
+        .await;
     let requests = proxmox.simulator.requests();
     let first =
         |key| requests.iter().position(|request| request.parameters.contains_key(key)).unwrap();

@@ -4,13 +4,14 @@ use capve_simulator::{Profile, Release, StorageKind, StorageProfile, VmSummary};
 use serde_json::{Value, json};
 
 use crate::{
-    faults::matrix::Setting,
+    faults::matrix::Harness,
     support::{
-        assert_config, assert_contains, disks_and_seeds, merge, proxmox,
-        rig::Rig,
+        assert_config, assert_contains, disks_and_seeds,
+        driver_harness::DriverHarness,
+        merge, proxmox,
         templates::{self, NAME, by_name, until_sampled},
     },
-    vms::yard::Yard,
+    vms::vm_harness::VmHarness,
 };
 
 /// A guest with no virtio drivers, Secure Boot and a second disk.
@@ -41,19 +42,19 @@ async fn in_every_way(fields: Value, check: impl Fn(&VmSummary)) {
         ("pve2", "ceph", "Full"),
         ("pve2", "local-lvm", "Auto"),
     ] {
-        let rig = Rig::new(proxmox(Profile::shared_storage()));
-        build(&rig.proxmox, "ceph").await;
-        let before = (rig.proxmox.simulator.vms(), disks_and_seeds(&rig.proxmox));
+        let harness = DriverHarness::new(proxmox(Profile::shared_storage()));
+        build(&harness.proxmox, "ceph").await;
+        let before = (harness.proxmox.simulator.vms(), disks_and_seeds(&harness.proxmox));
         let mut spec = by_name(mode);
         merge(&mut spec, json!({"node": node, "storage": storage}));
         merge(&mut spec, fields.clone());
-        let mut machine = rig.running("a", spec).await;
+        let mut machine = harness.running("a", spec).await;
         let vm = machine.vm();
         check(&vm);
         let mut disks = vm.config.values().filter(|value| value.contains("-disk-"));
         assert!(vm.running && disks.all(|disk| disk.starts_with(storage)), "{vm:?}");
         machine.delete().await;
-        assert_eq!((rig.proxmox.simulator.vms(), disks_and_seeds(&rig.proxmox)), before);
+        assert_eq!((harness.proxmox.simulator.vms(), disks_and_seeds(&harness.proxmox)), before);
     }
 }
 
@@ -94,98 +95,99 @@ async fn what_the_spec_states_wins_and_a_templates_disk_makes_way_for_a_data_dis
 #[tokio::test(start_paused = true)]
 async fn a_templates_other_disks_need_room_too() {
     let tank = StorageProfile::new("tank", StorageKind::Zfs, "images", 55);
-    let rig = Rig::new(proxmox(super::hosts::with_storage(tank)));
-    build(&rig.proxmox, "local-lvm").await;
+    let harness = DriverHarness::new(proxmox(super::hosts::with_storage(tank)));
+    build(&harness.proxmox, "local-lvm").await;
     let mut spec = by_name("Full");
     spec["storage"] = json!("tank");
     // The root disk takes 50 GiB, and the others 7.
-    assert_contains(rig.machine("a", spec.clone()).trouble().await, "58368 MiB");
+    assert_contains(harness.machine("a", spec.clone()).trouble().await, "58368 MiB");
     spec["hardware"]["disk"] = json!("45G");
-    rig.running("b", spec).await;
+    harness.running("b", spec).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_scsi_controller_that_the_template_does_not_use_is_not_inherited() {
     for mode in ["Auto", "Full"] {
-        let rig = Rig::new(proxmox(Profile::shared_storage()));
-        templates::build(&rig.proxmox, "pve1", 900, "ceph", json!({"scsi0": null})).await;
+        let harness = DriverHarness::new(proxmox(Profile::shared_storage()));
+        templates::build(&harness.proxmox, "pve1", 900, "ceph", json!({"scsi0": null})).await;
         until_sampled().await;
-        assert_config(&rig.running("a", by_name(mode)).await.vm(), "scsihw=virtio-scsi-single");
+        assert_config(&harness.running("a", by_name(mode)).await.vm(), "scsihw=virtio-scsi-single");
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn on_8_a_templates_custom_cpu_model_takes_no_privilege() {
-    let rig = Rig::new(proxmox(Profile::cluster(Release::V8, 2).with_shared_storages()));
-    rig.proxmox.simulator.add_cpu_model("ours");
-    templates::build(&rig.proxmox, "pve1", 900, "ceph", json!({"cpu": "custom-ours"})).await;
+    let harness =
+        DriverHarness::new(proxmox(Profile::cluster(Release::V8, 2).with_shared_storages()));
+    harness.proxmox.simulator.add_cpu_model("ours");
+    templates::build(&harness.proxmox, "pve1", 900, "ceph", json!({"cpu": "custom-ours"})).await;
     until_sampled().await;
     let mut spec = by_name("Linked");
     spec["node"] = json!("pve2");
-    assert_config(&rig.running("a", spec).await.vm(), "cpu=custom-ours");
+    assert_config(&harness.running("a", spec).await.vm(), "cpu=custom-ours");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_copy_gets_the_tpm_of_a_stopped_vm_and_waits_for_a_running_one() {
-    let yard = Yard::new();
-    let admin = async |call, parameters| yard.west.admin(call, parameters).await.unwrap();
+    let harness = VmHarness::new();
+    let admin = async |call, parameters| harness.west.admin(call, parameters).await.unwrap();
     let original =
         json!({"vmid": 100, "scsi0": "local-lvm:2", "tpmstate0": "local-lvm:1,version=v2.0"});
     admin("POST /nodes/pve1/qemu", original).await;
     admin("POST /nodes/pve1/qemu/100/status/start", json!({})).await;
     until_sampled().await;
-    yard.add("a", json!({"copyOf": {"vmID": 100}}));
-    assert_contains(yard.until_reason("a", "Ready", "ImageUnavailable").await, "stop it");
-    yard.add("blank", json!({"copyOf": {"vmID": 100}, "hardware": {"tpm": true}}));
-    yard.settled("blank").await;
+    harness.add("a", json!({"copyOf": {"vmID": 100}}));
+    assert_contains(harness.until_reason("a", "Ready", "ImageUnavailable").await, "stop it");
+    harness.add("blank", json!({"copyOf": {"vmID": 100}, "hardware": {"tpm": true}}));
+    harness.settled("blank").await;
     admin("POST /nodes/pve1/qemu/100/status/stop", json!({})).await;
-    yard.settled("a").await;
+    harness.settled("a").await;
     for name in ["a", "blank"] {
-        assert_has(&yard.vm(name), &[("tpmstate0", "v2.0")]);
+        assert_has(&harness.vm(name), &[("tpmstate0", "v2.0")]);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn every_vmdk_of_a_copy_can_grow() {
-    let yard = Yard::new();
-    yard.west.simulator.add_storage(super::hosts::directory());
-    yard.west.change_role(|role| role.disk_storages.push("files".parse().unwrap())).unwrap();
+    let harness = VmHarness::new();
+    harness.west.simulator.add_storage(super::hosts::directory());
+    harness.west.change_role(|role| role.disk_storages.push("files".parse().unwrap())).unwrap();
     let original =
         json!({"vmid": 100, "scsi0": "files:1,format=vmdk", "scsi1": "files:1,format=vmdk"});
-    yard.west.admin("POST /nodes/pve1/qemu", original).await.unwrap();
+    harness.west.admin("POST /nodes/pve1/qemu", original).await.unwrap();
     until_sampled().await;
     let disks = json!([{"name": "data", "slot": 1, "size": "2G"}]);
-    yard.add("a", json!({"copyOf": {"vmID": 100}, "disks": disks}));
-    yard.settled("a").await;
-    assert_has(&yard.vm("a"), &[("scsi0", ".qcow2"), ("scsi1", ".qcow2"), ("scsi1", "size=2G")]);
+    harness.add("a", json!({"copyOf": {"vmID": 100}, "disks": disks}));
+    harness.settled("a").await;
+    assert_has(&harness.vm("a"), &[("scsi0", ".qcow2"), ("scsi1", ".qcow2"), ("scsi1", "size=2G")]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn secure_boot_brings_uefi_with_its_keys() {
-    let rig = Rig::new(proxmox(Profile::shared_storage()));
-    let vm = rig.running("a", json!({"hardware": {"secureBoot": true}})).await.vm();
+    let harness = DriverHarness::new(proxmox(Profile::shared_storage()));
+    let vm = harness.running("a", json!({"hardware": {"secureBoot": true}})).await.vm();
     assert_has(&vm, &[("bios", "ovmf"), ("efidisk0", "pre-enrolled-keys=1")]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_proxmox_vm_keeps_what_it_has_inherited_and_reports_an_edit_that_needs_a_new_disk() {
     for mode in ["Auto", "Full"] {
-        let yard = Yard::new();
-        build(&yard.west, "local-lvm").await;
-        let before = disks_and_seeds(&yard.west);
-        yard.make("a", by_name(mode)).await;
-        yard.edit("a", json!({"hardware": {"disk": "60G"}})).await;
-        yard.until_reason("a", "InSync", "AsExpected").await;
-        assert_config(&yard.vm("a"), "cpu=x86-64-v3 scsihw=pvscsi");
-        assert_has(&yard.vm("a"), &AS_BUILT[1..]);
-        assert_has(&yard.vm("a"), &[("sata0", "size=60G")]);
+        let harness = VmHarness::new();
+        build(&harness.west, "local-lvm").await;
+        let before = disks_and_seeds(&harness.west);
+        harness.make("a", by_name(mode)).await;
+        harness.edit("a", json!({"hardware": {"disk": "60G"}})).await;
+        harness.until_reason("a", "InSync", "AsExpected").await;
+        assert_config(&harness.vm("a"), "cpu=x86-64-v3 scsihw=pvscsi");
+        assert_has(&harness.vm("a"), &AS_BUILT[1..]);
+        assert_has(&harness.vm("a"), &[("sata0", "size=60G")]);
 
         let disks = json!([{"name": "root", "format": "qcow2"}]);
-        yard.patch("a", json!({"spec": {"hardware": {"secureBoot": false}, "disks": disks}}));
-        let message = yard.until_reason("a", "InSync", "OutOfSync").await;
+        harness.patch("a", json!({"spec": {"hardware": {"secureBoot": false}, "disks": disks}}));
+        let message = harness.until_reason("a", "InSync", "OutOfSync").await;
         assert_contains(&message, "another `secureBoot`");
         assert_contains(&message, "it is not qcow2");
-        yard.delete("a").await;
-        assert_eq!(disks_and_seeds(&yard.west), before);
+        harness.delete("a").await;
+        assert_eq!(disks_and_seeds(&harness.west), before);
     }
 }

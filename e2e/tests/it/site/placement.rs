@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::support::{
-    assert_contains, disks_and_seeds, proxmox, revoke,
-    rig::{Machine, Rig},
-    three_nodes,
+    assert_contains, disks_and_seeds,
+    driver_harness::{DriverHarness, Machine},
+    proxmox, revoke, three_nodes,
 };
 
 pub fn nodes(machines: &[Machine]) -> Vec<String> {
@@ -22,34 +22,37 @@ pub fn nodes(machines: &[Machine]) -> Vec<String> {
 
 #[tokio::test(start_paused = true)]
 async fn machines_made_together_spread_evenly_over_unequal_hosts() {
-    let rig = Rig::new(proxmox(three_nodes()));
-    rig.admin(
-        "POST /nodes/pve1/qemu",
-        json!({"vmid": 100, "memory": 200_000, "cores": 60, "start": 1}),
-    )
-    .await;
+    let harness = DriverHarness::new(proxmox(three_nodes()));
+    harness
+        .admin(
+            "POST /nodes/pve1/qemu",
+            json!({"vmid": 100, "memory": 200_000, "cores": 60, "start": 1}),
+        )
+        .await;
     sleep(Duration::from_secs(20)).await;
     let machines =
-        join_all(["a", "b", "c", "d", "e", "f"].map(|name| rig.running(name, json!({})))).await;
+        join_all(["a", "b", "c", "d", "e", "f"].map(|name| harness.running(name, json!({})))).await;
     assert_eq!(nodes(&machines), ["pve1", "pve1", "pve2", "pve2", "pve3", "pve3"]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_offline_node_and_one_without_the_bridge_are_skipped() {
-    let rig = Rig::new(proxmox(three_nodes()));
-    rig.proxmox.simulator.set_bridges("pve1", &[]);
-    rig.proxmox.simulator.set_online("pve2", false);
-    let machines = join_all(["a", "b"].map(|name| rig.running(name, json!({})))).await;
+    let harness = DriverHarness::new(proxmox(three_nodes()));
+    harness.proxmox.simulator.set_bridges("pve1", &[]);
+    harness.proxmox.simulator.set_online("pve2", false);
+    let machines = join_all(["a", "b"].map(|name| harness.running(name, json!({})))).await;
     assert_eq!(nodes(&machines), ["pve3", "pve3"]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_machine_that_fits_nowhere_says_why_and_starts_when_room_appears() {
-    let (rig, large) =
-        (Rig::new(proxmox(three_nodes())), || json!({"hardware": {"memory": 200 * 1024}}));
-    rig.proxmox.simulator.set_online("pve3", false);
-    let mut first = join_all(["a", "b"].map(|name| rig.running(name, large()))).await;
-    let mut waiting = rig.machine("c", large());
+    let (harness, large) = (
+        DriverHarness::new(proxmox(three_nodes())),
+        || json!({"hardware": {"memory": 200 * 1024}}),
+    );
+    harness.proxmox.simulator.set_online("pve3", false);
+    let mut first = join_all(["a", "b"].map(|name| harness.running(name, large()))).await;
+    let mut waiting = harness.machine("c", large());
     assert_eq!(
         waiting.trouble().await,
         "no node fits: [pve1, pve2] has 57344 MiB of memory left, not 204800 MiB. [pve3] offline"
@@ -60,14 +63,14 @@ async fn a_machine_that_fits_nowhere_says_why_and_starts_when_room_appears() {
 
 #[tokio::test(start_paused = true)]
 async fn a_range_gives_its_lowest_vmids_and_a_freed_one_rests_even_across_a_restart() {
-    let in_range = async |rig: &Rig, name| {
-        let mut machine = rig.machine(name, json!({}));
+    let in_range = async |harness: &DriverHarness, name| {
+        let mut machine = harness.machine(name, json!({}));
         machine.object.annotations_mut().insert(keys::VMID_RANGE.into(), "100-150".into());
         machine.settle().await;
         machine
     };
-    let rig = Rig::new(proxmox(three_nodes()));
-    let mut machines = join_all(["a", "b", "c"].map(|name| in_range(&rig, name))).await;
+    let harness = DriverHarness::new(proxmox(three_nodes()));
+    let mut machines = join_all(["a", "b", "c"].map(|name| in_range(&harness, name))).await;
     machines.sort_by_key(|machine| machine.claim().vmid);
     assert_eq!(
         machines.iter().map(|machine| machine.vm().vmid).collect::<Vec<_>>(),
@@ -75,7 +78,7 @@ async fn a_range_gives_its_lowest_vmids_and_a_freed_one_rests_even_across_a_rest
     );
 
     machines[0].delete().await;
-    let restarted = Rig::new(rig.proxmox.clone());
+    let restarted = DriverHarness::new(harness.proxmox.clone());
     assert_eq!(in_range(&restarted, "d").await.vm().vmid, 103);
     sleep(Duration::from_secs(600)).await;
     assert_eq!(in_range(&restarted, "e").await.vm().vmid, 100);
@@ -83,12 +86,12 @@ async fn a_range_gives_its_lowest_vmids_and_a_freed_one_rests_even_across_a_rest
 
 #[tokio::test(start_paused = true)]
 async fn a_claim_follows_an_edit_that_comes_before_the_vm() {
-    let rig = Rig::new(proxmox(three_nodes()));
-    let mut machine = rig.machine("a", json!({"node": "pve1"}));
+    let harness = DriverHarness::new(proxmox(three_nodes()));
+    let mut machine = harness.machine("a", json!({"node": "pve1"}));
     machine.until(|report| report.progress == Progress::Working(Some(Operation::UploadSeed))).await;
     machine.object.spec.node = Some("pve2".into());
     machine.settle().await;
-    assert_eq!((&*machine.vm().node, disks_and_seeds(&rig.proxmox).len()), ("pve2", 2));
+    assert_eq!((&*machine.vm().node, disks_and_seeds(&harness.proxmox).len()), ("pve2", 2));
 }
 
 #[tokio::test(start_paused = true)]
@@ -100,26 +103,27 @@ async fn a_missing_privilege_is_named_before_anything_is_made() {
         ("Sys.Audit", "Permission check failed (/, Sys.Audit)"),
         ("SDN.Use", "lack SDN.Use"),
     ] {
-        let rig = Rig::new(proxmox(three_nodes()));
-        revoke(&rig.proxmox, privilege);
-        assert_contains(rig.machine("a", json!({})).trouble().await, expected);
-        assert_eq!(rig.proxmox.simulator.volumes(), [""; 0]);
+        let harness = DriverHarness::new(proxmox(three_nodes()));
+        revoke(&harness.proxmox, privilege);
+        assert_contains(harness.machine("a", json!({})).trouble().await, expected);
+        assert_eq!(harness.proxmox.simulator.volumes(), [""; 0]);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_node_whose_storage_is_in_an_unknown_state_is_skipped() {
-    let rig = Rig::new(proxmox(three_nodes()));
-    rig.proxmox.simulator.deactivate_storage("pve1", "local-lvm");
-    let machines = join_all(["a", "b", "c"].map(|name| rig.running(name, json!({})))).await;
+    let harness = DriverHarness::new(proxmox(three_nodes()));
+    harness.proxmox.simulator.deactivate_storage("pve1", "local-lvm");
+    let machines = join_all(["a", "b", "c"].map(|name| harness.running(name, json!({})))).await;
     assert!(!nodes(&machines).contains(&"pve1".to_owned()));
-    let mut pinned = rig.machine("d", json!({"node": "pve1"}));
+    let mut pinned = harness.machine("d", json!({"node": "pve1"}));
     assert_contains(pinned.trouble().await, "storage local-lvm is not active");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_disk_storage_that_takes_no_disks_is_named_with_the_content_type() {
-    let mut machine = Rig::new(proxmox(three_nodes())).machine("a", json!({"storage": "local"}));
+    let mut machine =
+        DriverHarness::new(proxmox(three_nodes())).machine("a", json!({"storage": "local"}));
     assert_contains(
         machine.trouble().await,
         "storage local does not allow the content type images",
@@ -127,8 +131,8 @@ async fn a_disk_storage_that_takes_no_disks_is_named_with_the_content_type() {
 }
 
 /// Whose ProxmoxCluster has these `scheduling` fields.
-fn limited(rig: &Rig, name: &str, scheduling: &Value, spec: Value) -> Machine {
-    let mut machine = rig.machine(name, spec);
+fn limited(harness: &DriverHarness, name: &str, scheduling: &Value, spec: Value) -> Machine {
+    let mut machine = harness.machine(name, spec);
     machine.domain.site.scheduling = serde_json::from_value(scheduling.clone()).unwrap();
     machine
 }
@@ -136,11 +140,12 @@ fn limited(rig: &Rig, name: &str, scheduling: &Value, spec: Value) -> Machine {
 #[tokio::test(start_paused = true)]
 async fn a_rollout_ends_even_whichever_old_machine_goes_first() {
     for order in [[0, 1, 2, 3, 4, 5], [5, 4, 3, 2, 1, 0], [0, 3, 1, 4, 2, 5]] {
-        let rig = Rig::new(proxmox(three_nodes()));
-        rig.admin("POST /nodes/pve1/qemu", json!({"vmid": 100, "memory": 200_000, "start": 1}))
+        let harness = DriverHarness::new(proxmox(three_nodes()));
+        harness
+            .admin("POST /nodes/pve1/qemu", json!({"vmid": 100, "memory": 200_000, "start": 1}))
             .await;
         let of_set = async |set: &str, index: usize| {
-            let mut machine = rig.machine(&format!("{set}{index}"), json!({}));
+            let mut machine = harness.machine(&format!("{set}{index}"), json!({}));
             machine.object.labels_mut().insert(keys::capi::SET_NAME.into(), set.into());
             machine.settle().await;
             machine
@@ -160,9 +165,10 @@ async fn small_and_large_hosts_end_with_the_same_cpu_ratio_in_one_set_or_many() 
     for sets in [1, 16] {
         let mut profile = three_nodes();
         (profile.nodes[0].cores, profile.nodes[1].cores) = (32, 32);
-        let rig = Rig::new(proxmox(profile));
+        let harness = DriverHarness::new(proxmox(profile));
         let machines = (0..16).map(async |index| {
-            let mut machine = rig.machine(&format!("m{index}"), json!({"hardware": {"cpu": 8}}));
+            let mut machine =
+                harness.machine(&format!("m{index}"), json!({"hardware": {"cpu": 8}}));
             let set = (index % sets).to_string();
             machine.object.labels_mut().insert(keys::capi::DEPLOYMENT_NAME.into(), set);
             machine.settle().await.vm.unwrap().node.to_string()
@@ -176,20 +182,20 @@ async fn small_and_large_hosts_end_with_the_same_cpu_ratio_in_one_set_or_many() 
 
 #[tokio::test(start_paused = true)]
 async fn ratios_and_the_reserve_are_obeyed_and_containers_count() {
-    let rig = Rig::new(proxmox(Profile::cluster(Release::V9, 1)));
+    let harness = DriverHarness::new(proxmox(Profile::cluster(Release::V9, 1)));
     let container =
         Container { node: "pve1".into(), cores: 60, memory_gib: 100, tags: String::new() };
-    rig.proxmox.simulator.add_container(200, container);
+    harness.proxmox.simulator.add_container(200, container);
     let mut limits = json!({"cpuOvercommit": 1, "memoryOvercommit": 1.5, "reservedMemory": 56 * 1024, "vmIDRange": "200-299"});
     let large = json!({"hardware": {"cpu": 4, "memory": 200 * 1024}});
-    let mut first = limited(&rig, "a", &limits, large);
+    let mut first = limited(&harness, "a", &limits, large);
     assert_eq!(first.settle().await.vm.unwrap().vmid.get(), 201);
     assert_contains(
-        limited(&rig, "b", &limits, json!({})).trouble().await,
+        limited(&harness, "b", &limits, json!({})).trouble().await,
         "would exceed 64 (64 are taken)",
     );
     limits["cpuOvercommit"] = json!(2);
-    let mut waiting = limited(&rig, "b", &limits, json!({}));
+    let mut waiting = limited(&harness, "b", &limits, json!({}));
     assert_contains(waiting.trouble().await, "has 0 MiB of memory left");
     first.delete().await;
     waiting.settle().await;
@@ -202,9 +208,10 @@ async fn disks_that_are_on_their_way_count_in_full_on_thick_storage_and_by_the_r
     {
         let mut profile = Profile::cluster(Release::V9, 1);
         (profile.storages[1].kind, profile.storages[1].size_gib) = (kind, 120);
-        let (rig, limits) = (Rig::new(proxmox(profile)), json!({"storageOvercommit": ratio}));
+        let (harness, limits) =
+            (DriverHarness::new(proxmox(profile)), json!({"storageOvercommit": ratio}));
         let mut machines =
-            Vec::from_iter((0..5).map(|n| limited(&rig, &format!("m{n}"), &limits, json!({}))));
+            Vec::from_iter((0..5).map(|n| limited(&harness, &format!("m{n}"), &limits, json!({}))));
         let first_passes = join_all(machines.iter_mut().map(Machine::pass)).await;
         assert_eq!(first_passes.iter().filter(|report| report.claim.is_some()).count(), fitting);
         let waiting = machines.iter_mut().find(|machine| machine.stored.binding.claim().is_none());
@@ -214,15 +221,17 @@ async fn disks_that_are_on_their_way_count_in_full_on_thick_storage_and_by_the_r
 
 #[tokio::test(start_paused = true)]
 async fn a_pool_keeps_to_its_hosts_and_none_goes_to_one_in_maintenance() {
-    let (rig, spec) =
-        (Rig::new(proxmox(three_nodes())), json!({"placement": {"nodes": ["pve2", "pve3"]}}));
-    let machines = join_all(["a", "b", "c"].map(|name| rig.running(name, spec.clone()))).await;
+    let (harness, spec) = (
+        DriverHarness::new(proxmox(three_nodes())),
+        json!({"placement": {"nodes": ["pve2", "pve3"]}}),
+    );
+    let machines = join_all(["a", "b", "c"].map(|name| harness.running(name, spec.clone()))).await;
     assert_eq!(nodes(&machines), ["pve2", "pve2", "pve3"]);
-    rig.proxmox.simulator.set_maintenance("pve3", true);
-    rig.proxmox.simulator.set_online("pve2", false);
+    harness.proxmox.simulator.set_maintenance("pve3", true);
+    harness.proxmox.simulator.set_online("pve2", false);
     sleep(Duration::from_secs(10)).await;
     assert_eq!(
-        rig.machine("d", spec).trouble().await,
+        harness.machine("d", spec).trouble().await,
         "no node fits: [pve1] not in placement.nodes. [pve2] offline. [pve3] in HA maintenance"
     );
 }
@@ -230,14 +239,14 @@ async fn a_pool_keeps_to_its_hosts_and_none_goes_to_one_in_maintenance() {
 #[tokio::test(start_paused = true)]
 async fn of_equal_nodes_one_that_has_the_image_or_its_base_wins() {
     for (mode, restarts) in [("Full", false), ("Auto", true)] {
-        let mut rig = Rig::new(proxmox(three_nodes()));
+        let mut harness = DriverHarness::new(proxmox(three_nodes()));
         let mut spec = json!({"node": "pve3", "image": {"cloneMode": mode}});
-        rig.running("a", spec.clone()).await.delete().await;
+        harness.running("a", spec.clone()).await.delete().await;
         sleep(Duration::from_secs(20)).await;
         if restarts {
-            rig = Rig::new(rig.proxmox);
+            harness = DriverHarness::new(harness.proxmox);
         }
         spec["node"].take();
-        assert_eq!(rig.running("b", spec).await.vm().node, "pve3");
+        assert_eq!(harness.running("b", spec).await.vm().node, "pve3");
     }
 }

@@ -21,7 +21,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::tap::{Break, Tap};
+use super::fault_injector::{FaultInjector, WriteFault};
 
 /// How long watches lag behind a write that is to be followed by stale reads.
 const LAG: Duration = Duration::from_secs(10);
@@ -261,20 +261,20 @@ impl ApiServer {
         self.store.lock().history[skip..].to_vec()
     }
 
-    /// A client for the manager behind `tap`.
-    pub fn client(&self, tap: Arc<Tap>) -> Client {
-        self.delayed_client(tap, |_| async {})
+    /// A client for the manager behind `injector`.
+    pub fn client(&self, injector: Arc<FaultInjector>) -> Client {
+        self.delayed_client(injector, |_| async {})
     }
 
     /// Like `client`. Each request first waits for `delay`, which is given its URL and method.
     pub fn delayed_client<F: Future<Output = ()> + Send + 'static>(
         &self,
-        tap: Arc<Tap>,
+        injector: Arc<FaultInjector>,
         delay: impl Fn(String) -> F + Send + 'static,
     ) -> Client {
         let session = Arc::new(Session {
             server: self.clone(),
-            tap,
+            injector,
             stale: Mutex::default(),
             lags_until: Instant::now().into(),
         });
@@ -293,7 +293,7 @@ impl ApiServer {
 /// One manager's view of the server.
 struct Session {
     server: ApiServer,
-    tap: Arc<Tap>,
+    injector: Arc<FaultInjector>,
     /// What the next read of an object shows in its place.
     stale: Mutex<HashMap<String, Value>>,
     lags_until: Mutex<Instant>,
@@ -322,7 +322,7 @@ impl Session {
         self: Arc<Self>,
         request: Request<kube::client::Body>,
     ) -> Result<Response<Body>, &'static str> {
-        self.tap.survive().await;
+        self.injector.survive().await;
         let (head, body) = request.into_parts();
         let query: HashMap<String, String> =
             form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes())
@@ -361,7 +361,7 @@ impl Session {
     }
 
     fn read(&self, name: &str) -> Result<Value, Refusal> {
-        self.tap.object_reads.lock().push(name.to_owned());
+        self.injector.object_reads.lock().push(name.to_owned());
         let object = self.stale.lock().remove(name).unwrap_or_else(|| self.server.get(name));
         if object.is_null() { Err((404, "NotFound")) } else { Ok(object) }
     }
@@ -429,9 +429,9 @@ impl Session {
                 self.server.store.lock().publish(&body);
             }
         };
-        match self.tap.write_object(&path.join("/"), write).await {
-            Some(Break::LoseReply) => return None,
-            Some(Break::StaleRead) => {
+        match self.injector.write_object(&path.join("/"), write).await {
+            Some(WriteFault::LoseReply) => return None,
+            Some(WriteFault::StaleRead) => {
                 self.stale.lock().insert(name, before);
                 *self.lags_until.lock() = Instant::now() + LAG;
             }

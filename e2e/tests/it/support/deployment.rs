@@ -15,16 +15,16 @@ use tokio::time::sleep;
 
 use super::{
     api_server::ApiServer,
-    tap::{Estate, Tap},
+    fault_injector::{FaultInjector, SimulatedEnvironment},
 };
 
 const BOOTSTRAP_TIMEOUT: Duration = Duration::from_secs(900);
 /// Longer than any request is on its way, and than any retry or recheck takes to come.
-const REST: Duration = Duration::from_secs(100);
+const QUIET_PERIOD: Duration = Duration::from_secs(100);
 
 /// Runs until the test's runtime ends.
 pub struct Deployment {
-    tap: Arc<Mutex<Arc<Tap>>>,
+    injector: Arc<Mutex<Arc<FaultInjector>>>,
     context: Arc<Mutex<Weak<Context>>>,
 }
 
@@ -36,51 +36,54 @@ impl Deployment {
     pub fn start_as(installation: &str, server: &ApiServer, sites: &[&Proxmox]) -> Self {
         let simulators = Vec::from_iter(sites.iter().map(|site| site.simulator.clone()));
         let server = server.clone();
-        Self::start_with(installation, move |tap| {
-            (server.client(tap.clone()), Estate(simulators.clone(), tap).into_sites())
+        Self::start_with(installation, move |injector| {
+            (
+                server.client(injector.clone()),
+                SimulatedEnvironment(simulators.clone(), injector).into_sites(),
+            )
         })
     }
 
-    /// `connect` gives each manager its way to Kubernetes and to Proxmox, through its tap.
+    /// `connect` gives each manager its way to Kubernetes and to Proxmox, through its fault injector.
     pub fn start_with(
         installation: &str,
-        connect: impl Fn(Arc<Tap>) -> (Client, Sites) + Send + 'static,
+        connect: impl Fn(Arc<FaultInjector>) -> (Client, Sites) + Send + 'static,
     ) -> Self {
         let scope = Scope { installation: installation.into(), ..Scope::default() };
-        let current = Arc::<Mutex<Arc<Tap>>>::default();
+        let current = Arc::<Mutex<Arc<FaultInjector>>>::default();
         let context = Arc::<Mutex<Weak<Context>>>::default();
         let (own, latest) = (current.clone(), context.clone());
         tokio::spawn(async move {
             loop {
-                let tap = own.lock().clone();
-                let (client, sites) = connect(tap.clone());
+                let injector = own.lock().clone();
+                let (client, sites) = connect(injector.clone());
                 let context = Arc::new(Context::start(client, &scope, sites));
                 *latest.lock() = Arc::downgrade(&context);
                 tokio::select! {
-                    () = tap.crashed() => *own.lock() = Arc::default(),
+                    () = injector.crashed() => *own.lock() = Arc::default(),
                     () = manage(context) => unreachable!("the controllers have stopped"),
                 }
             }
         });
-        Self { tap: current, context }
+        Self { injector: current, context }
     }
 
     /// Lets everything land, and checks that neither this manager nor a new one writes anything more.
     pub async fn assert_at_rest(&self) {
-        sleep(REST).await;
-        let tap = self.tap();
-        tap.writes.lock().clear();
-        sleep(REST).await;
-        tap.crash();
-        sleep(REST).await;
-        for tap in [tap, self.tap()] {
-            assert_eq!(*tap.writes.lock(), [""; 0], "a further pass wrote");
+        sleep(QUIET_PERIOD).await;
+        let injector = self.injector();
+        injector.writes.lock().clear();
+        sleep(QUIET_PERIOD).await;
+        injector.crash();
+        sleep(QUIET_PERIOD).await;
+        for injector in [injector, self.injector()] {
+            assert_eq!(*injector.writes.lock(), [""; 0], "a further pass wrote");
         }
     }
 
     /// Of the manager that runs now.
-    pub fn tap(&self) -> Arc<Tap> {
-        self.tap.lock().clone()
+    pub fn injector(&self) -> Arc<FaultInjector> {
+        self.injector.lock().clone()
     }
 
     pub fn scrape(&self) -> String {

@@ -3,13 +3,13 @@
 pub mod api_server;
 pub mod cappx;
 pub mod deployment;
+pub mod driver_harness;
+pub mod fault_injector;
 pub mod fixture;
 pub mod labs;
 pub mod manual;
-pub mod rig;
 mod sftp;
 pub mod snippets;
-pub mod tap;
 pub mod templates;
 
 use std::{io::Read, sync::Arc};

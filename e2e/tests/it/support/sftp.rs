@@ -7,11 +7,11 @@ use bytes::Bytes;
 use capve_sftp::{Access, Address, Error, Proof, Session};
 use capve_simulator::Simulator;
 
-use super::tap::Tap;
+use super::fault_injector::FaultInjector;
 
 struct Login {
     simulator: Simulator,
-    tap: Arc<Tap>,
+    injector: Arc<FaultInjector>,
     node: String,
 }
 
@@ -22,12 +22,12 @@ pub fn any_login() -> Access {
 
 pub fn log_in(
     simulator: Simulator,
-    tap: Arc<Tap>,
+    injector: Arc<FaultInjector>,
     address: &Address,
 ) -> Result<Box<dyn Session>, Error> {
     let node = simulator.node_at(address.host.parse().unwrap());
     let node = node.ok_or(Error::Unreachable("no route to host".into()))?;
-    Ok(Box::new(Login { simulator, tap, node }))
+    Ok(Box::new(Login { simulator, injector, node }))
 }
 
 impl Login {
@@ -49,7 +49,7 @@ impl Login {
         write: impl FnOnce(&Simulator, &str) + Send + 'static,
     ) -> Result<(), Error> {
         let (simulator, node) = (self.simulator.clone(), self.node.clone());
-        let is_answered = self.tap.write_file(&what, move || write(&simulator, &node)).await;
+        let is_answered = self.injector.write_file(&what, move || write(&simulator, &node)).await;
         is_answered.then_some(()).ok_or(Error::Broken("connection closed".into()))
     }
 }

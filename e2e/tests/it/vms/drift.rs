@@ -6,27 +6,27 @@ use capve_e2e::proxmox::TOKEN_ID;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::yard::Yard;
+use super::vm_harness::VmHarness;
 use crate::{
-    faults::matrix::Setting,
+    faults::matrix::Harness,
     support::{assert_config, assert_contains, count_writes, fixture::condition, writes},
 };
 
 #[tokio::test(start_paused = true)]
 async fn a_change_by_hand_is_undone_within_the_interval_and_what_is_not_ours_stays() {
-    let yard = Yard::new();
+    let harness = VmHarness::new();
     let spec =
         json!({"drift": {"interval": "1m"}, "options": {"tags": ["Ours"], "description": "Text"}});
-    let before = yard.make("a", spec).await;
+    let before = harness.make("a", spec).await;
     let edit = json!({
         "cores": 8, "tags": "theirs", "net0": format!("e1000={},bridge=vmbr0,tag=5", before["macAddresses"][0].as_str().unwrap()),
         "description": "Other", "net1": "virtio,bridge=vmbr0", "cpuunits": 50, "delete": "onboot",
     });
-    let vmid = yard.vm("a").vmid;
-    yard.by_hand("a", "PUT config", edit).await;
+    let vmid = harness.vm("a").vmid;
+    harness.by_hand("a", "PUT config", edit).await;
     sleep(Duration::from_secs(61)).await;
 
-    let (vm, status) = (yard.vm("a"), yard.get("a")["status"].take());
+    let (vm, status) = (harness.vm("a"), harness.get("a")["status"].take());
     assert_config(&vm, "cores=2 onboot=1 tags=ours;theirs cpuunits=50");
     assert!(vm.config["description"].starts_with("Text\n") && vm.config.contains_key("net1"));
     assert!(vm.config["net0"].starts_with("virtio=") && !vm.config["net0"].contains("tag"));
@@ -34,7 +34,7 @@ async fn a_change_by_hand_is_undone_within_the_interval_and_what_is_not_ours_sta
         (&status["sync"], &status["macAddresses"][0]),
         (&json!("InSync"), &before["macAddresses"][0])
     );
-    let requests = yard.west.simulator.requests();
+    let requests = harness.west.simulator.requests();
     let edits = requests.iter().filter(|it| {
         it.user == TOKEN_ID && it.method == "PUT" && it.path.contains(&format!("{vmid}/config"))
     });
@@ -42,18 +42,18 @@ async fn a_change_by_hand_is_undone_within_the_interval_and_what_is_not_ours_sta
         edits.map(|it| it.parameters.contains_key("digest")).collect::<BTreeSet<_>>(),
         [true].into()
     );
-    yard.audit().await;
+    harness.audit().await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_check_takes_three_requests_or_two_for_a_vm_that_is_off() {
     for (power, each) in [("Running", 3), ("Stopped", 2)] {
-        let yard = Yard::new();
-        yard.make("a", json!({"powerState": power})).await;
+        let harness = VmHarness::new();
+        harness.make("a", json!({"powerState": power})).await;
         sleep(Duration::from_secs(100)).await;
-        let start = yard.west.simulator.second();
+        let start = harness.west.simulator.second();
         sleep(Duration::from_secs(4 * 300)).await;
-        let requests = yard.west.simulator.requests();
+        let requests = harness.west.simulator.requests();
         let own = requests.iter().filter(|it| it.second > start && it.path.contains("/qemu/"));
         assert_eq!(own.count(), 4 * each);
     }
@@ -61,155 +61,155 @@ async fn a_check_takes_three_requests_or_two_for_a_vm_that_is_off() {
 
 #[tokio::test(start_paused = true)]
 async fn a_change_that_needs_a_restart_waits_until_one_is_allowed() {
-    let yard = Yard::new();
-    yard.make("a", json!({})).await;
-    let status = yard.edit("a", json!({"hardware": {"cpu": 4, "memory": 1024}})).await;
+    let harness = VmHarness::new();
+    harness.make("a", json!({})).await;
+    let status = harness.edit("a", json!({"hardware": {"cpu": 4, "memory": 1024}})).await;
     assert_eq!(
         (&status["sync"], &status["pendingRestart"]),
         (&json!("PendingRestart"), &json!(["cores", "memory"]))
     );
-    yard.audit().await;
-    assert_eq!(count_writes(&yard.west, "/shutdown"), 0);
+    harness.audit().await;
+    assert_eq!(count_writes(&harness.west, "/shutdown"), 0);
 
-    assert_eq!(yard.edit("a", json!({"drift": {"allowRestart": true}})).await["sync"], "InSync");
-    assert_eq!(["/shutdown", "/start"].map(|it| count_writes(&yard.west, it)), [1, 2]);
+    assert_eq!(harness.edit("a", json!({"drift": {"allowRestart": true}})).await["sync"], "InSync");
+    assert_eq!(["/shutdown", "/start"].map(|it| count_writes(&harness.west, it)), [1, 2]);
     // Someone else's pending change is theirs to apply.
-    yard.by_hand("a", "PUT config", json!({"tablet": 0})).await;
-    yard.audit().await;
-    assert_eq!(count_writes(&yard.west, "/shutdown"), 1);
+    harness.by_hand("a", "PUT config", json!({"tablet": 0})).await;
+    harness.audit().await;
+    assert_eq!(count_writes(&harness.west, "/shutdown"), 1);
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_policy_report_writes_nothing() {
-    let yard = Yard::new();
-    yard.make("a", json!({"drift": {"policy": "Report"}, "options": {"tags": ["a"]}})).await;
-    yard.by_hand("a", "PUT config", json!({"onboot": 0})).await;
-    let before = writes(&yard.west);
+    let harness = VmHarness::new();
+    harness.make("a", json!({"drift": {"policy": "Report"}, "options": {"tags": ["a"]}})).await;
+    harness.by_hand("a", "PUT config", json!({"onboot": 0})).await;
+    let before = writes(&harness.west);
     let status =
-        yard.edit("a", json!({"options": {"tags": ["b"]}, "hardware": {"disk": "60G"}})).await;
+        harness.edit("a", json!({"options": {"tags": ["b"]}, "hardware": {"disk": "60G"}})).await;
     assert_eq!(
         (&status["sync"], &status["outOfSync"]),
         (&json!("OutOfSync"), &json!(["onboot", "tags", "scsi0"]))
     );
-    yard.audit().await;
-    assert_eq!(writes(&yard.west), before);
-    assert_eq!(yard.edit("a", json!({"drift": null})).await["sync"], "InSync");
-    assert_config(&yard.vm("a"), "tags=b onboot=1");
+    harness.audit().await;
+    assert_eq!(writes(&harness.west), before);
+    assert_eq!(harness.edit("a", json!({"drift": null})).await["sync"], "InSync");
+    assert_config(&harness.vm("a"), "tags=b onboot=1");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_disk_is_added_and_grown_and_neither_shrunk_nor_dropped() {
-    let yard = Yard::new();
+    let harness = VmHarness::new();
     let disks =
         |size: &str| json!({"disks": [{"name": "data", "size": size, "bus": "virtio", "slot": 3}]});
-    yard.make("a", json!({})).await;
+    harness.make("a", json!({})).await;
     for size in ["1G", "1500M"] {
-        assert_eq!(yard.edit("a", disks(size)).await["sync"], "InSync");
-        assert_contains(&yard.vm("a").config["virtio3"], &format!("size={size}"));
+        assert_eq!(harness.edit("a", disks(size)).await["sync"], "InSync");
+        assert_contains(&harness.vm("a").config["virtio3"], &format!("size={size}"));
     }
-    let grown = yard.vm("a");
+    let grown = harness.vm("a");
     for (edit, why) in
         [(disks("1G"), "never shrunk"), (json!({"disks": null}), "until you detach it")]
     {
-        assert_eq!(yard.edit("a", edit).await["outOfSync"], json!(["virtio3"]));
-        assert_contains(yard.until_reason("a", "InSync", "OutOfSync").await, why);
-        assert_eq!(yard.vm("a"), grown);
+        assert_eq!(harness.edit("a", edit).await["outOfSync"], json!(["virtio3"]));
+        assert_contains(harness.until_reason("a", "InSync", "OutOfSync").await, why);
+        assert_eq!(harness.vm("a"), grown);
     }
 
     // A blank disk must not take the place of one that was only detached.
-    yard.by_hand("a", "PUT config", json!({"delete": "virtio3"})).await;
-    yard.edit("a", disks("2G")).await;
-    assert_contains(yard.until_reason("a", "InSync", "OutOfSync").await, "may be unused0");
-    yard.by_hand("a", "PUT config", json!({"delete": "unused0"})).await;
+    harness.by_hand("a", "PUT config", json!({"delete": "virtio3"})).await;
+    harness.edit("a", disks("2G")).await;
+    assert_contains(harness.until_reason("a", "InSync", "OutOfSync").await, "may be unused0");
+    harness.by_hand("a", "PUT config", json!({"delete": "unused0"})).await;
     sleep(Duration::from_secs(600)).await;
-    assert_contains(yard.until_reason("a", "InSync", "OutOfSync").await, "remove its entry");
-    yard.edit("a", json!({"disks": null})).await;
-    assert_eq!(yard.edit("a", disks("2G")).await["sync"], "InSync");
-    yard.delete("a").await;
-    yard.audit().await;
+    assert_contains(harness.until_reason("a", "InSync", "OutOfSync").await, "remove its entry");
+    harness.edit("a", json!({"disks": null})).await;
+    assert_eq!(harness.edit("a", disks("2G")).await["sync"], "InSync");
+    harness.delete("a").await;
+    harness.audit().await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_power_is_as_wanted_or_left_alone() {
-    let yard = Yard::new();
-    yard.make("a", json!({})).await;
+    let harness = VmHarness::new();
+    harness.make("a", json!({})).await;
     for (wish, by_hand, runs) in [
         ("Running", "stop", true),
         ("Stopped", "start", false),
         ("Unmanaged", "start", true),
         ("Unmanaged", "stop", false),
     ] {
-        yard.edit("a", json!({"powerState": wish})).await;
-        yard.by_hand("a", &format!("POST status/{by_hand}"), Value::Null).await;
+        harness.edit("a", json!({"powerState": wish})).await;
+        harness.by_hand("a", &format!("POST status/{by_hand}"), Value::Null).await;
         sleep(Duration::from_secs(20)).await;
-        assert_eq!(yard.vm("a").running, runs, "{wish}");
-        assert_eq!(condition(&yard.get("a"), "Ready")["status"], "True");
+        assert_eq!(harness.vm("a").running, runs, "{wish}");
+        assert_eq!(condition(&harness.get("a"), "Ready")["status"], "True");
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_disk_that_is_not_the_one_meant_is_neither_changed_nor_destroyed() {
-    let yard = Yard::new();
+    let harness = VmHarness::new();
     let disk = |name, slot, keep| json!({"name": name, "size": "2G", "slot": slot, "keep": keep});
-    yard.make("a", json!({"disks": [disk("own", 2, false)]})).await;
-    yard.by_hand("a", "PUT config", json!({"scsi1": "local-lvm:1"})).await;
-    let before = yard.vm("a");
-    yard.edit("a", json!({"disks": [disk("new", 1, false), disk("own", 2, true)]})).await;
-    let message = yard.until_reason("a", "InSync", "OutOfSync").await;
+    harness.make("a", json!({"disks": [disk("own", 2, false)]})).await;
+    harness.by_hand("a", "PUT config", json!({"scsi1": "local-lvm:1"})).await;
+    let before = harness.vm("a");
+    harness.edit("a", json!({"disks": [disk("new", 1, false), disk("own", 2, true)]})).await;
+    let message = harness.until_reason("a", "InSync", "OutOfSync").await;
     ["another disk is there", "while it is to be kept"]
         .iter()
         .for_each(|it| assert_contains(&message, it));
-    yard.begin_deleting("a");
-    let message = yard.until_reason("a", "Ready", "DeletionBlocked").await;
+    harness.begin_deleting("a");
+    let message = harness.until_reason("a", "Ready", "DeletionBlocked").await;
     for key in ["scsi1", "scsi2"] {
         assert_contains(&message, before.config[key].split(',').next().unwrap());
     }
-    assert_eq!(yard.vm("a"), before);
+    assert_eq!(harness.vm("a"), before);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_disk_that_was_taken_away_or_moved_is_not_attached_again() {
-    let yard = Yard::new();
+    let harness = VmHarness::new();
     let disks = json!([{"name": "kept", "size": "1G", "slot": 1, "keep": true}, {"name": "own", "size": "1G", "slot": 2}]);
-    yard.make("a", json!({"disks": disks})).await;
-    let own = yard.vm("a").config["scsi2"].clone();
-    yard.by_hand("a", "PUT config", json!({"delete": "scsi1,scsi2"})).await;
-    yard.by_hand("a", "PUT config", json!({"scsi5": own})).await;
-    let before = yard.vm("a");
-    let message = yard.until_reason("a", "InSync", "OutOfSync").await;
+    harness.make("a", json!({"disks": disks})).await;
+    let own = harness.vm("a").config["scsi2"].clone();
+    harness.by_hand("a", "PUT config", json!({"delete": "scsi1,scsi2"})).await;
+    harness.by_hand("a", "PUT config", json!({"scsi5": own})).await;
+    let before = harness.vm("a");
+    let message = harness.until_reason("a", "InSync", "OutOfSync").await;
     ["scsi1 (it was detached", "may be scsi5"].iter().for_each(|it| assert_contains(&message, it));
-    assert_eq!(yard.vm("a"), before);
+    assert_eq!(harness.vm("a"), before);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_correction_that_fails_does_not_keep_the_vm_off() {
-    let yard = Yard::new();
-    yard.make("a", json!({})).await;
-    yard.patch("a", json!({"spec": {"iso": "local:iso/missing.iso"}}));
-    yard.until_reason("a", "Reconciled", "ProxmoxError").await;
-    yard.by_hand("a", "POST status/stop", Value::Null).await;
+    let harness = VmHarness::new();
+    harness.make("a", json!({})).await;
+    harness.patch("a", json!({"spec": {"iso": "local:iso/missing.iso"}}));
+    harness.until_reason("a", "Reconciled", "ProxmoxError").await;
+    harness.by_hand("a", "POST status/stop", Value::Null).await;
     sleep(Duration::from_secs(40)).await;
-    assert!(yard.vm("a").running);
+    assert!(harness.vm("a").running);
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_option_that_needs_no_restart_asks_for_none() {
-    let yard = Yard::new();
+    let harness = VmHarness::new();
     let disks =
         |backup| json!({"disks": [{"name": "data", "size": "1G", "slot": 1, "backup": backup}]});
-    yard.make("a", disks(json!(false))).await;
-    assert_eq!(yard.edit("a", disks(Value::Null)).await["sync"], "InSync");
-    assert_contains(&yard.vm("a").config["scsi1"], "backup=1");
+    harness.make("a", disks(json!(false))).await;
+    assert_eq!(harness.edit("a", disks(Value::Null)).await["sync"], "InSync");
+    assert_contains(&harness.vm("a").config["scsi1"], "backup=1");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_vm_that_is_found_again_is_only_reported_on_if_that_is_the_policy() {
-    let yard = Yard::new();
-    yard.make("a", yard.on_image(json!({"drift": {"policy": "Report"}}))).await;
-    yard.by_hand("a", "PUT config", json!({"onboot": 0})).await;
+    let harness = VmHarness::new();
+    harness.make("a", harness.on_image(json!({"drift": {"policy": "Report"}}))).await;
+    harness.by_hand("a", "PUT config", json!({"onboot": 0})).await;
     sleep(Duration::from_secs(30)).await;
-    let before = writes(&yard.west);
-    yard.patch("a", json!({"metadata": {"annotations": null}, "status": null}));
-    assert_eq!(yard.settled("a").await["outOfSync"], json!(["onboot"]));
-    assert_eq!(writes(&yard.west), before);
+    let before = writes(&harness.west);
+    harness.patch("a", json!({"metadata": {"annotations": null}, "status": null}));
+    assert_eq!(harness.settled("a").await["outOfSync"], json!(["onboot"]));
+    assert_eq!(writes(&harness.west), before);
 }

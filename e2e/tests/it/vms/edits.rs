@@ -7,8 +7,8 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::yard::{ISO, Yard};
-use crate::{faults::matrix::Setting, support::on_paused_clock};
+use super::vm_harness::{ISO, VmHarness};
+use crate::{faults::matrix::Harness, support::on_paused_clock};
 
 const EDITS: usize = 12;
 
@@ -53,10 +53,10 @@ fn edit(random: &mut Rng, disks: &mut BTreeMap<u8, Value>) -> Value {
 }
 
 /// The config, less what is a VM's own: its identity, volumes and MAC addresses; and less defaults.
-fn likeness(yard: &Yard, name: &str) -> BTreeMap<String, Vec<String>> {
-    let mut config = yard.vm(name).config;
+fn likeness(harness: &VmHarness, name: &str) -> BTreeMap<String, Vec<String>> {
+    let mut config = harness.vm(name).config;
     // A NIC keeps its slot, so it is compared by its name.
-    let claim: Claim = yard.get(name)["status"]["claim"].as_str().unwrap().parse().unwrap();
+    let claim: Claim = harness.get(name)["status"]["claim"].as_str().unwrap().parse().unwrap();
     for nic in claim.nics.unwrap() {
         let (key, name) = (format!("net{}", nic.slot), format!("nic-{}", nic.name.unwrap()));
         let settings = config.remove(&key).unwrap();
@@ -81,29 +81,30 @@ fn likeness(yard: &Yard, name: &str) -> BTreeMap<String, Vec<String>> {
 }
 
 async fn play(seed: u64) {
-    let (yard, mut random, mut disks) = (Yard::new(), Rng::with_seed(seed), BTreeMap::new());
-    yard.add_iso("pve1").await;
-    yard.add("a", json!({"node": "pve1", "drift": {"interval": "30s"}}));
+    let (harness, mut random, mut disks) =
+        (VmHarness::new(), Rng::with_seed(seed), BTreeMap::new());
+    harness.add_iso("pve1").await;
+    harness.add("a", json!({"node": "pve1", "drift": {"interval": "30s"}}));
     for _ in 0..EDITS {
         sleep(Duration::from_millis(random.choice([0, 30, 300, 3000, 40_000]).unwrap())).await;
         let patch = edit(&mut random, &mut disks);
         println!("{patch}");
-        yard.patch("a", json!({"spec": patch}));
-        if random.u8(..4) == 0 && !yard.get("a")["status"]["sync"].is_null() {
+        harness.patch("a", json!({"spec": patch}));
+        if random.u8(..4) == 0 && !harness.get("a")["status"]["sync"].is_null() {
             let by_hand =
                 [json!({"cores": 7}), json!({"delete": "onboot"}), json!({"ostype": "other"})];
-            yard.by_hand("a", "PUT config", random.choice(by_hand).unwrap()).await;
+            harness.by_hand("a", "PUT config", random.choice(by_hand).unwrap()).await;
         }
         if random.u8(..8) == 0 {
-            yard.tap().crash();
+            harness.injector().crash();
         }
     }
     let last = json!({"powerState": null, "drift": {"policy": null, "allowRestart": true}});
-    yard.patch("a", json!({"spec": last}));
-    yard.audit().await;
-    assert_eq!(yard.settled("a").await["sync"], "InSync", "{}", yard.get("a"));
-    yard.make("b", yard.get("a")["spec"].take()).await;
-    assert_eq!(likeness(&yard, "a"), likeness(&yard, "b"));
+    harness.patch("a", json!({"spec": last}));
+    harness.audit().await;
+    assert_eq!(harness.settled("a").await["sync"], "InSync", "{}", harness.get("a"));
+    harness.make("b", harness.get("a")["spec"].take()).await;
+    assert_eq!(likeness(&harness, "a"), likeness(&harness, "b"));
 }
 
 #[test]

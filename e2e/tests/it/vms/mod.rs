@@ -7,4 +7,4 @@ mod matrix;
 mod ownership;
 mod sites;
 mod sources;
-pub mod yard;
+pub mod vm_harness;

@@ -29,7 +29,7 @@ impl History {
             self.vms.iter().any(|vm| object.has_claimed(vm) && !object.is_named_by(vm))
         };
         if self.objects.present().any(is_unnamed) {
-            self.installations.iter().for_each(|it| it.deployment.tap().crash());
+            self.installations.iter().for_each(|it| it.deployment.injector().crash());
         }
 
         let deadline = Instant::now() + WAIT_TIMEOUT;
@@ -53,9 +53,12 @@ impl History {
 
     /// What new managers write in that time.
     async fn writes_during(&mut self, time: Duration) -> Vec<String> {
-        self.installations.iter().for_each(|it| it.deployment.tap().crash());
+        self.installations.iter().for_each(|it| it.deployment.injector().crash());
         self.wait(time).await;
-        self.installations.iter().flat_map(|it| it.deployment.tap().writes.lock().clone()).collect()
+        self.installations
+            .iter()
+            .flat_map(|it| it.deployment.injector().writes.lock().clone())
+            .collect()
     }
 
     fn why_not_at_rest(&self, object: &Object) -> Option<&'static str> {

@@ -3,7 +3,7 @@
 use capve_simulator::{Effect, Fault};
 
 use super::{History, NODES};
-use crate::support::tap::Break;
+use crate::support::fault_injector::WriteFault;
 
 const REQUESTS: [&str; 16] = [
     "",
@@ -43,8 +43,8 @@ impl History {
     pub fn something_fails(&mut self) {
         let simulator = self.proxmox.simulator.clone();
         let installation = &self.installations[self.random.usize(..self.installations.len())];
-        let (id, token, tap) =
-            (installation.id, installation.token.clone(), installation.deployment.tap());
+        let (id, token, injector) =
+            (installation.id, installation.token.clone(), installation.deployment.injector());
         match self.random.u32(..11) {
             0..5 => {
                 let fault = Fault {
@@ -59,13 +59,13 @@ impl History {
             }
             5 => {
                 self.transcript.note(format!("the manager of {id} crashes"));
-                tap.crash();
+                injector.crash();
             }
             6 => {
                 // A stale answer from a quorate node is not among Proxmox's faults, so only the matrix has it.
-                let (writes, how) = (self.random.usize(..8), self.pick(&Break::ALL[..4]));
+                let (writes, how) = (self.random.usize(..8), self.pick(&WriteFault::ALL[..4]));
                 self.transcript.note(format!("{how:?} for {id} after {writes} writes"));
-                tap.break_after(writes, how);
+                injector.break_after(writes, how);
             }
             7 => {
                 let (node, what) =

@@ -11,14 +11,14 @@ use tokio::time::sleep;
 
 use super::{
     NODES,
-    turnstile::{Behind, Turnstile},
+    sequencer::{Behind, RequestSequencer},
 };
 use crate::support::{
     CLOUD_CONFIG, IGNITION,
     api_server::ApiServer,
     deployment::Deployment,
+    fault_injector::{SimulatedEnvironment, endpoint},
     fixture::{GROUP, condition},
-    tap::{Estate, endpoint},
 };
 
 pub const CLUSTER: &str = "proxmoxclusters/c";
@@ -43,15 +43,15 @@ fn deploy(
     id: &'static str,
     server: ApiServer,
     proxmox: Proxmox,
-    turnstile: Turnstile,
+    sequencer: RequestSequencer,
 ) -> Deployment {
-    Deployment::start_with(id, move |tap| {
-        let inner = Estate(vec![proxmox.simulator.clone()], tap.clone());
-        let world = Behind { turnstile: turnstile.clone(), installation: id, inner };
-        let turnstile = turnstile.clone();
-        let client = server.delayed_client(tap, move |request| {
-            let turnstile = turnstile.clone();
-            async move { turnstile.pass(format!("{id} {request}")).await }
+    Deployment::start_with(id, move |injector| {
+        let inner = SimulatedEnvironment(vec![proxmox.simulator.clone()], injector.clone());
+        let world = Behind { sequencer: sequencer.clone(), installation: id, inner };
+        let sequencer = sequencer.clone();
+        let client = server.delayed_client(injector, move |request| {
+            let sequencer = sequencer.clone();
+            async move { sequencer.pass(format!("{id} {request}")).await }
         });
         (client, Sites::within(world, Scheduler::default()))
     })
@@ -63,7 +63,7 @@ impl Installation {
         number: usize,
         proxmox: &Proxmox,
         endpoints: usize,
-        turnstile: &Turnstile,
+        sequencer: &RequestSequencer,
     ) -> Self {
         let (id, server) = (["first", "second"][number], ApiServer::default());
         let token = format!("{USER}!{id}");
@@ -91,7 +91,7 @@ impl Installation {
         });
         server.create("clusters/c", owner);
 
-        let deployment = deploy(id, server.clone(), proxmox.clone(), turnstile.clone());
+        let deployment = deploy(id, server.clone(), proxmox.clone(), sequencer.clone());
         sleep(Duration::from_secs(1)).await;
         let cluster = server.get(CLUSTER);
         assert_eq!(condition(&cluster, "Ready")["status"], "True", "{cluster}");

@@ -28,9 +28,10 @@ use tokio::{
 };
 
 use super::{
-    INSTALLATION, machine_spec,
+    INSTALLATION,
+    fault_injector::{FaultInjector, InProcess, SimulatedEnvironment, WriteFault, endpoint},
+    machine_spec,
     sftp::any_login,
-    tap::{Break, Estate, InProcess, Tap, endpoint},
 };
 
 /// Of the paused clock's time, which costs nothing.
@@ -59,14 +60,14 @@ pub fn working(operation: Operation) -> impl Fn(&Report) -> bool {
 
 /// One manager's view of one Proxmox.
 #[derive(Clone)]
-pub struct Rig {
+pub struct DriverHarness {
     pub proxmox: Proxmox,
     pub sites: Arc<Sites>,
-    pub tap: Arc<Tap>,
+    pub injector: Arc<FaultInjector>,
     credentials: Credentials,
     /// The nodes whose APIs it knows, and the site through each.
     endpoints: Vec<(&'static str, Arc<Site>)>,
-    successor: Arc<OnceLock<Rig>>,
+    successor: Arc<OnceLock<DriverHarness>>,
 }
 
 /// Stands in for a ProxmoxMachine in the API server, and for its part of the controller.
@@ -78,7 +79,7 @@ pub struct Machine {
     pub seed_removable: bool,
     pub deleting: bool,
     pub events: Vec<DriverEvent>,
-    pub rig: Rig,
+    pub harness: DriverHarness,
     pub woken: Arc<Notify>,
     driver: Driver,
 }
@@ -92,15 +93,16 @@ pub struct Stored {
 
 struct StoredOwner<'a> {
     stored: &'a mut Stored,
-    tap: &'a Tap,
+    injector: &'a FaultInjector,
 }
 
 #[async_trait]
 impl VmOwner for StoredOwner<'_> {
     async fn record(&mut self, claim: &Claim) -> Result<(), OwnerError> {
         let binding = Binding::Claim(claim.to_string().parse::<Claim>().unwrap().into());
-        match self.tap.write_object("record the claim", || self.stored.binding = binding).await {
-            Some(Break::LoseReply) => Err(OwnerError::Failed("connection closed".into())),
+        match self.injector.write_object("record the claim", || self.stored.binding = binding).await
+        {
+            Some(WriteFault::LoseReply) => Err(OwnerError::Failed("connection closed".into())),
             _ => Ok(()),
         }
     }
@@ -111,7 +113,7 @@ impl VmOwner for StoredOwner<'_> {
     }
 }
 
-impl Rig {
+impl DriverHarness {
     /// With the documented token.
     pub fn new(proxmox: Proxmox) -> Self {
         Self::with_credentials(token(&proxmox), proxmox)
@@ -123,8 +125,9 @@ impl Rig {
 
     /// With an endpoint on each of `nodes`.
     pub fn through(nodes: &[&'static str], credentials: Credentials, proxmox: Proxmox) -> Self {
-        let tap = Arc::<Tap>::default();
-        let sites = Estate(vec![proxmox.simulator.clone()], tap.clone()).into_sites();
+        let injector = Arc::<FaultInjector>::default();
+        let sites =
+            SimulatedEnvironment(vec![proxmox.simulator.clone()], injector.clone()).into_sites();
         let endpoints = nodes.iter().map(|node| {
             let connection = Connection {
                 endpoint: endpoint(node).parse().unwrap(),
@@ -138,7 +141,7 @@ impl Rig {
             endpoints: endpoints.collect(),
             proxmox,
             sites: sites.into(),
-            tap,
+            injector,
             credentials,
             successor: Arc::default(),
         }
@@ -171,7 +174,7 @@ impl Rig {
             seed_removable: true,
             deleting: false,
             events: Vec::new(),
-            rig: self.clone(),
+            harness: self.clone(),
             driver: Driver::new(wake(&woken)),
             woken,
         }
@@ -211,7 +214,7 @@ impl Machine {
     }
 
     pub fn vm(&self) -> VmSummary {
-        self.rig
+        self.harness
             .proxmox
             .simulator
             .vms()
@@ -226,27 +229,30 @@ impl Machine {
     }
 
     /// Hands the machine to a new manager, which knows only what was stored.
-    pub fn restart_in(&mut self, rig: &Rig) {
-        (self.rig, self.driver) = (rig.clone(), Driver::new(wake(&self.woken)));
+    pub fn restart_in(&mut self, harness: &DriverHarness) {
+        (self.harness, self.driver) = (harness.clone(), Driver::new(wake(&self.woken)));
         if let Some(claim) = self.stored.binding.claim().filter(|_| !self.stored.gone) {
-            rig.sites.reservations().insert(claim, translate::footprint(&self.object, None, false));
+            harness
+                .sites
+                .reservations()
+                .insert(claim, translate::footprint(&self.object, None, false));
         }
     }
 
     /// One reconcile, by the next manager if this one crashes.
     pub async fn pass(&mut self) -> Report {
         loop {
-            let tap = self.rig.tap.clone();
+            let injector = self.harness.injector.clone();
             tokio::select! {
                 biased;
-                () = tap.crashed() => {}
-                report = self.reconcile(&tap) => return report,
+                () = injector.crashed() => {}
+                report = self.reconcile(&injector) => return report,
             }
-            self.restart_in(&self.rig.successor());
+            self.restart_in(&self.harness.successor());
         }
     }
 
-    async fn reconcile(&mut self, tap: &Tap) -> Report {
+    async fn reconcile(&mut self, injector: &FaultInjector) -> Report {
         let owner = claim::owner(&self.object);
         let binding = self.stored.binding.clone();
         let goal = match (self.deleting, binding.has_run()) {
@@ -258,7 +264,7 @@ impl Machine {
             (false, false) => {
                 let spec_context = SpecContext {
                     installation: INSTALLATION,
-                    now: self.rig.sites.now(),
+                    now: self.harness.sites.now(),
                     ..Default::default()
                 };
                 Goal::Provision(
@@ -290,13 +296,13 @@ impl Machine {
                 first_boot: None,
                 concurrency: site_spec::concurrency(&self.domain.site),
             };
-            let mut vm_owner = StoredOwner { stored: &mut self.stored, tap };
-            report = self.driver.advance(&self.rig.site(), want, &mut vm_owner).await;
+            let mut vm_owner = StoredOwner { stored: &mut self.stored, injector };
+            report = self.driver.advance(&self.harness.site(), want, &mut vm_owner).await;
             self.events.extend(report.events.iter().cloned());
         }
         if report.progress == Progress::Released && !self.stored.gone {
-            tap.write_object("remove the finalizer", || self.stored.gone = true).await;
-            self.rig.sites.reservations().remove(&owner);
+            injector.write_object("remove the finalizer", || self.stored.gone = true).await;
+            self.harness.sites.reservations().remove(&owner);
         }
         report
     }
@@ -305,7 +311,7 @@ impl Machine {
     pub async fn rest(&self, report: &Report) {
         tokio::select! {
             biased;
-            () = self.rig.tap.crashed() => {}
+            () = self.harness.injector.crashed() => {}
             () = self.woken.notified() => {}
             () = sleep(report.retry_after.unwrap_or(WAIT_TIMEOUT).min(WAIT_TIMEOUT)) => {}
         }

@@ -12,13 +12,13 @@ use capve_site::Environment;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use crate::support::tap::Estate;
+use crate::support::fault_injector::SimulatedEnvironment;
 
 const TURN: Duration = Duration::from_millis(1);
 
 /// Lets one request pass each millisecond: the oldest, and of those the first by its text.
 #[derive(Clone, Default)]
-pub struct Turnstile(Arc<Mutex<Queue>>);
+pub struct RequestSequencer(Arc<Mutex<Queue>>);
 
 #[derive(Default)]
 struct Queue {
@@ -30,7 +30,7 @@ struct Queue {
 type Ticket = (Instant, String, u64);
 
 /// Leaves the queue when its request passes, or is given up.
-struct Place<'a>(&'a Turnstile, Ticket);
+struct Place<'a>(&'a RequestSequencer, Ticket);
 
 impl Drop for Place<'_> {
     fn drop(&mut self) {
@@ -38,7 +38,7 @@ impl Drop for Place<'_> {
     }
 }
 
-impl Turnstile {
+impl RequestSequencer {
     pub async fn pass(&self, request: String) {
         let place = {
             let mut queue = self.0.lock();
@@ -61,16 +61,16 @@ impl Turnstile {
 
 /// A Proxmox, or a connection to it, behind the turnstile.
 pub struct Behind<T> {
-    pub turnstile: Turnstile,
+    pub sequencer: RequestSequencer,
     pub installation: &'static str,
     pub inner: T,
 }
 
 #[async_trait]
-impl Environment for Behind<Estate> {
+impl Environment for Behind<SimulatedEnvironment> {
     fn dial(&self, endpoint: &Endpoint, trust: &Trust) -> Result<Arc<dyn Transport>, InvalidValue> {
-        let (turnstile, inner) = (self.turnstile.clone(), self.inner.dial(endpoint, trust)?);
-        Ok(Arc::new(Behind { turnstile, installation: self.installation, inner }))
+        let (sequencer, inner) = (self.sequencer.clone(), self.inner.dial(endpoint, trust)?);
+        Ok(Arc::new(Behind { sequencer, installation: self.installation, inner }))
     }
 
     async fn log_in(
@@ -92,7 +92,7 @@ impl Transport for Behind<Arc<dyn Transport>> {
         let body = String::from_utf8_lossy(&request.body[..request.body.len().min(500)]);
         let text =
             format!("{} {} {} {body}", self.installation, request.target, request.route.method());
-        self.turnstile.pass(text).await;
+        self.sequencer.pass(text).await;
         self.inner.send(request).await
     }
 }

@@ -15,9 +15,9 @@ const COMPLETE: &str = "complete";
 
 /// With no folder, nothing is kept.
 #[derive(Default)]
-pub struct Keepsakes(Option<PathBuf>);
+pub struct PersistentState(Option<PathBuf>);
 
-impl Keepsakes {
+impl PersistentState {
     pub fn of(lab: &Path) -> Self {
         Self(Some(lab.join(FOLDER)))
     }

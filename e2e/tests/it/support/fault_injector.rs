@@ -26,7 +26,7 @@ use super::sftp;
 const LATE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Break {
+pub enum WriteFault {
     CrashBefore,
     CrashAfter,
     LoseReply,
@@ -36,7 +36,7 @@ pub enum Break {
     StaleRead,
 }
 
-impl Break {
+impl WriteFault {
     pub const ALL: [Self; 5] = [
         Self::CrashBefore,
         Self::CrashAfter,
@@ -49,13 +49,13 @@ impl Break {
 type Answer = (u16, String, Bytes);
 
 #[derive(Default)]
-pub struct Tap {
+pub struct FaultInjector {
     /// As behind a firewall that hides the other nodes.
     pub reaches_only_endpoint: AtomicBool,
     /// A text in the answers to reads, and what the manager gets in its place.
     pub replacement: Mutex<Option<(&'static str, &'static str)>>,
     /// How many writes pass before the break.
-    plan: Mutex<Option<(usize, Break)>>,
+    plan: Mutex<Option<(usize, WriteFault)>>,
     /// What each write was, to Proxmox or to Kubernetes.
     pub writes: Mutex<Vec<String>>,
     /// Each single object that was read from Kubernetes.
@@ -68,8 +68,8 @@ pub struct Tap {
     has_write_in_flight: Mutex<HashMap<Option<NodeName>, (usize, usize)>>,
 }
 
-impl Tap {
-    pub fn break_after(&self, writes: usize, how: Break) {
+impl FaultInjector {
+    pub fn break_after(&self, writes: usize, how: WriteFault) {
         *self.plan.lock() = Some((writes, how));
     }
 
@@ -101,7 +101,7 @@ impl Tap {
         pending().await
     }
 
-    async fn next_write(&self, what: String) -> Option<Break> {
+    async fn next_write(&self, what: String) -> Option<WriteFault> {
         self.survive().await;
         self.writes.lock().push(what);
         let mut plan = self.plan.lock();
@@ -114,45 +114,45 @@ impl Tap {
     pub async fn write_file(&self, what: &str, write: impl FnOnce() + Send + 'static) -> bool {
         let how = self.next_write(what.to_owned()).await;
         match how {
-            Some(Break::CrashBefore) => {}
-            Some(Break::CrashAndLandLate) => drop(tokio::spawn(async {
+            Some(WriteFault::CrashBefore) => {}
+            Some(WriteFault::CrashAndLandLate) => drop(tokio::spawn(async {
                 tokio::time::sleep(LATE).await;
                 write()
             })),
-            Some(Break::StaleRead) => {
+            Some(WriteFault::StaleRead) => {
                 *self.stale_answers.lock() = self.last_answers.lock().clone();
                 write()
             }
             _ => write(),
         }
         match how {
-            Some(Break::CrashBefore | Break::CrashAfter | Break::CrashAndLandLate) => {
-                self.die().await
-            }
-            how => how != Some(Break::LoseReply),
+            Some(
+                WriteFault::CrashBefore | WriteFault::CrashAfter | WriteFault::CrashAndLandLate,
+            ) => self.die().await,
+            how => how != Some(WriteFault::LoseReply),
         }
     }
 
     /// Makes a write to Kubernetes. Returns the break that the caller is to act out, if any.
-    pub async fn write_object(&self, what: &str, write: impl FnOnce()) -> Option<Break> {
+    pub async fn write_object(&self, what: &str, write: impl FnOnce()) -> Option<WriteFault> {
         let how = self.next_write(what.to_owned()).await;
-        if how != Some(Break::CrashBefore) {
+        if how != Some(WriteFault::CrashBefore) {
             write();
         }
         match how {
-            Some(Break::CrashBefore | Break::CrashAfter | Break::CrashAndLandLate) => {
-                self.die().await
-            }
+            Some(
+                WriteFault::CrashBefore | WriteFault::CrashAfter | WriteFault::CrashAndLandLate,
+            ) => self.die().await,
             how => how,
         }
     }
 }
 
 /// The simulator, with no socket in between.
-pub struct InProcess(pub Simulator, pub Arc<Tap>);
+pub struct InProcess(pub Simulator, pub Arc<FaultInjector>);
 
 /// Several Proxmox clusters. An endpoint that names none of them leads to the first.
-pub struct Estate(pub Vec<Simulator>, pub Arc<Tap>);
+pub struct SimulatedEnvironment(pub Vec<Simulator>, pub Arc<FaultInjector>);
 
 /// In place of a node's name, an endpoint that leads to each node in turn.
 pub const BALANCER: &str = "balancer";
@@ -171,7 +171,7 @@ pub fn endpoint(node: &str) -> String {
     format!("https://{node}.invalid")
 }
 
-impl Estate {
+impl SimulatedEnvironment {
     /// Every cluster has the same addresses, so the certificate tells which is meant.
     fn dial_node(&self, address: Ipv4Addr, trust: &Trust) -> Option<Arc<dyn Transport>> {
         let mut nodes =
@@ -190,7 +190,7 @@ impl Estate {
 }
 
 #[async_trait]
-impl Environment for Estate {
+impl Environment for SimulatedEnvironment {
     fn dial(&self, endpoint: &Endpoint, trust: &Trust) -> Result<Arc<dyn Transport>, InvalidValue> {
         let url = endpoint.to_string();
         if let Some(Ok(address)) = url.split(['/', ':']).nth(3).map(str::parse) {
@@ -198,8 +198,8 @@ impl Environment for Estate {
         }
         let node = url.split(['/', '.']).nth(2).unwrap();
         if node == BALANCER {
-            let (site, tap) = (&self.0[0], &self.1);
-            let to = |node: &NodeProfile| InProcess(site.through(&node.name), tap.clone());
+            let (site, injector) = (&self.0[0], &self.1);
+            let to = |node: &NodeProfile| InProcess(site.through(&node.name), injector.clone());
             return Ok(Arc::new(Balancer(site.profile().nodes.iter().map(to).collect(), 0.into())));
         }
         let named = self.0.iter().find(|site| url.contains(&format!(".{}.", site.profile().name)));
@@ -253,7 +253,7 @@ impl Transport for InProcess {
     }
 }
 
-impl Estate {
+impl SimulatedEnvironment {
     pub fn into_sites(self) -> Sites {
         Sites::within(self, Scheduler::default())
     }
@@ -261,41 +261,41 @@ impl Estate {
 
 impl InProcess {
     async fn exchange(&self, request: Request) -> Result<Reply, Error> {
-        let (Self(simulator, tap), method, target) =
+        let (Self(simulator, injector), method, target) =
             (self, request.route.method(), request.target.clone());
         let (status, reason, body) = if method.is_safe() {
-            tap.survive().await;
+            injector.survive().await;
             let mut fresh = deliver(simulator.clone(), request).await?;
-            if let Some((text, other)) = *tap.replacement.lock() {
+            if let Some((text, other)) = *injector.replacement.lock() {
                 fresh.2 = String::from_utf8_lossy(&fresh.2).replace(text, other).into();
             }
-            tap.last_answers.lock().insert(target.clone(), fresh.clone());
-            tap.stale_answers.lock().remove(&target).unwrap_or(fresh)
+            injector.last_answers.lock().insert(target.clone(), fresh.clone());
+            injector.stale_answers.lock().remove(&target).unwrap_or(fresh)
         } else {
-            let how = tap.next_write(format!("{method} {target}")).await;
+            let how = injector.next_write(format!("{method} {target}")).await;
             // A second delay would take it past the minute after which Proxmox's two hops give up.
-            let is_late = how == Some(Break::CrashAndLandLate);
+            let is_late = how == Some(WriteFault::CrashAndLandLate);
             let delivery = deliver(
                 if is_late { simulator.without_faults() } else { simulator.clone() },
                 request,
             );
             match how {
                 None => delivery.await?,
-                Some(Break::CrashBefore) => tap.die().await,
-                Some(Break::CrashAfter) => {
+                Some(WriteFault::CrashBefore) => injector.die().await,
+                Some(WriteFault::CrashAfter) => {
                     let _ = delivery.await;
-                    tap.die().await
+                    injector.die().await
                 }
-                Some(Break::LoseReply) => delivery.await.and(Err(hung_up(simulator)))?,
-                Some(Break::CrashAndLandLate) => {
+                Some(WriteFault::LoseReply) => delivery.await.and(Err(hung_up(simulator)))?,
+                Some(WriteFault::CrashAndLandLate) => {
                     tokio::spawn(async {
                         tokio::time::sleep(LATE).await;
                         delivery.await
                     });
-                    tap.die().await
+                    injector.die().await
                 }
-                Some(Break::StaleRead) => {
-                    *tap.stale_answers.lock() = tap.last_answers.lock().clone();
+                Some(WriteFault::StaleRead) => {
+                    *injector.stale_answers.lock() = injector.last_answers.lock().clone();
                     delivery.await?
                 }
             }

@@ -16,15 +16,14 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::audit::{Fate, audit_proxmox};
+use super::audit::{ExpectedState, audit_proxmox};
 use crate::support::{
     CLOUD_CONFIG,
     api_server::ApiServer,
     deployment::Deployment,
+    fault_injector::endpoint,
     fixture::{GROUP, condition},
-    ha_entries, machine_spec, merge, proxmox,
-    tap::endpoint,
-    templates, three_nodes,
+    ha_entries, machine_spec, merge, proxmox, templates, three_nodes,
 };
 
 pub const CLUSTER: &str = "proxmoxclusters/c";
@@ -34,7 +33,7 @@ pub const SNIPPET_STORAGE: &str = "local-dir-c";
 const CAPI: &str = "cluster.x-k8s.io/v1beta2";
 const WAIT_TIMEOUT: Duration = Duration::from_secs(1800);
 
-pub struct Scene {
+pub struct MachineHarness {
     pub proxmox: Proxmox,
     pub server: ApiServer,
     pub deployment: Deployment,
@@ -55,7 +54,7 @@ fn infrastructure(owner: &str, name: &str, spec: Value) -> Value {
     })
 }
 
-impl Scene {
+impl MachineHarness {
     pub fn new() -> Self {
         Self::on(three_nodes())
     }
@@ -126,11 +125,11 @@ impl Scene {
 
     /// On shared disks, and kept to two nodes.
     pub fn with_ha(release: Release) -> Self {
-        let mut scene = Self::on(Profile { release, ..Profile::shared_storage() });
-        scene.proxmox.allow_ha().unwrap();
+        let mut harness = Self::on(Profile { release, ..Profile::shared_storage() });
+        harness.proxmox.allow_ha().unwrap();
         let wishes = json!({"highAvailability": {"enabled": true}, "placement": {"nodes": ["pve2", "pve3"]}});
-        merge(&mut scene.machine_spec, wishes);
-        scene
+        merge(&mut harness.machine_spec, wishes);
+        harness
     }
 
     /// An administrator's node rule, which needs a member.
@@ -264,8 +263,8 @@ impl Scene {
         let keeps_seed =
             self.claim().is_some_and(|claim| claim.seed_form() == Some(SeedForm::Cappx));
         let joined = !(keeps_seed || self.server.get("machines/a")["status"].is_null());
-        let fate = Fate { claim: self.claim(), joined, gone: machine.is_null() };
-        audit_proxmox(&self.proxmox, &[fate], &self.strangers, &BTreeSet::new());
+        let expected = ExpectedState { claim: self.claim(), joined, gone: machine.is_null() };
+        audit_proxmox(&self.proxmox, &[expected], &self.strangers, &BTreeSet::new());
         let is_enrolled = machine["spec"]["highAvailability"]["enabled"] == true;
         let mut entries = ha_entries(&self.proxmox).await;
         let sid = self.claim().map(|claim| claim.vmid.sid()).unwrap_or_default();

@@ -9,16 +9,16 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    faults::matrix::Setting,
+    faults::matrix::Harness,
     support::{
         INSTALLATION,
         api_server::ApiServer,
         bases_and_vms,
         deployment::Deployment,
         disks_and_seeds,
+        fault_injector::FaultInjector,
         fixture::{GROUP, condition},
         machine_spec, merge,
-        tap::Tap,
         templates::until_sampled,
     },
 };
@@ -26,7 +26,7 @@ use crate::{
 const WAIT_TIMEOUT: Duration = Duration::from_secs(1800);
 pub const ISO: &str = "local:iso/installer.iso";
 
-pub struct Yard {
+pub struct VmHarness {
     /// On 9. A VM goes here unless its spec says otherwise.
     pub west: Proxmox,
     /// On 8.4.
@@ -50,13 +50,13 @@ fn key(name: &str) -> String {
     format!("proxmoxvms/{name}")
 }
 
-impl Setting for Yard {
+impl Harness for VmHarness {
     fn new() -> Self {
         Self::of_nodes(2)
     }
 
-    fn tap(&self) -> Arc<Tap> {
-        self.deployment.tap()
+    fn injector(&self) -> Arc<FaultInjector> {
+        self.deployment.injector()
     }
 
     /// Each object has one VM, no disk or seed is without its VM, and no stranger has changed.
@@ -91,7 +91,7 @@ fn is_of(vm: &VmSummary, name: &str) -> bool {
     })
 }
 
-impl Yard {
+impl VmHarness {
     /// Each site has `nodes`. Of two, the one that is left has no quorum.
     pub fn of_nodes(nodes: usize) -> Self {
         let [west, east] = [("west", Release::V9), ("east", Release::V8)].map(|(name, release)| {

@@ -81,7 +81,7 @@ pub async fn run(settings: &Settings) -> Result<()> {
     let mut signals = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
     let management = Management::start(settings).await?;
     let manager = management.start_manager("capve", &["--leader-elect=false"]).await?;
-    let trial = Trial {
+    let smoke_test = SmokeTest {
         shell: management.shell.clone().with(variables),
         name: format!("capve-e2e-{}", &uuid::Uuid::new_v4().simple().to_string()[..6]),
         started: Instant::now(),
@@ -93,22 +93,23 @@ pub async fn run(settings: &Settings) -> Result<()> {
         )
     };
 
-    unless_signalled(&mut signals, trial.delete_clusters()).await.with_context(unfinished)?;
-    let result = unless_signalled(&mut signals, trial.create_scale_and_roll()).await;
+    unless_signalled(&mut signals, smoke_test.delete_clusters()).await.with_context(unfinished)?;
+    let result = unless_signalled(&mut signals, smoke_test.create_scale_and_roll()).await;
     if let Err(error) = &result {
-        trial.say(&format!("failed: {error:#}"));
+        smoke_test.say(&format!("failed: {error:#}"));
     }
-    let machines =
-        unless_signalled(&mut signals, trial.delete_clusters()).await.with_context(unfinished)?;
-    let left = trial.made(&machines).await;
+    let machines = unless_signalled(&mut signals, smoke_test.delete_clusters())
+        .await
+        .with_context(unfinished)?;
+    let left = smoke_test.made(&machines).await;
     drop((manager, management));
     clear(folder, "logs")?;
     result.with_context(|| format!("the logs are in {}/logs", folder.display()))?;
     let (left, unread) = left?;
     ensure!(left.is_empty(), "Proxmox still has these; remove them by hand: {left:?}");
     match unread.is_empty() {
-        true => trial.say("passed, and left no VM or seed"),
-        false => trial.say(&format!(
+        true => smoke_test.say("passed, and left no VM or seed"),
+        false => smoke_test.say(&format!(
             "passed; nothing is left where Proxmox could be read, but {}",
             unread.join("; ")
         )),
@@ -135,13 +136,13 @@ fn clear(folder: &Path, keep: &str) -> Result<()> {
     Ok(())
 }
 
-struct Trial {
+struct SmokeTest {
     shell: Shell,
     name: String,
     started: Instant,
 }
 
-impl Trial {
+impl SmokeTest {
     fn say(&self, news: &str) {
         println!("{:>5} s  {news}", self.started.elapsed().as_secs());
     }
