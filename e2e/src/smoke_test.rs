@@ -32,7 +32,7 @@ const OPTIONAL: [(&str, &str); 5] = [
     ("KUBERNETES_VERSION", "KUBERNETES_VERSION"),
     ("KUBERNETES_BINARIES_URL", "KUBERNETES_BINARIES_URL"),
 ];
-/// One control plane machine, two workers and their two successors. A freed VMID rests.
+/// One control plane machine, two workers and their two successors. A freed VMID is not reused at once.
 const VMIDS_NEEDED: u32 = 5;
 const STEP_SECONDS: u64 = 1800;
 

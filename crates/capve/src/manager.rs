@@ -13,7 +13,7 @@ use crate::{
     installation, leader::Election, logging, probes::Probes, provider_conflict, scheduler_config,
 };
 
-/// How long passes under way get to end. Cutting one short is safe, and costs the next manager time.
+/// How long reconciles under way get to end. Cutting one short is safe, and costs the next manager time.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(8);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
 

@@ -97,7 +97,7 @@ impl DomainConnection {
     }
 }
 
-/// Tries the endpoint that is the best bet, and then each in turn. If none answers, the finding is
+/// Tries the endpoint that is the best bet, and then each in turn. If none answers, the error is
 /// always the first one's, so that it does not change from one reconcile to the next.
 async fn connect(context: &Context, spec: &SiteSpec, secret: &Secret) -> Answer {
     let (first, fallbacks) = connection::connect_each(context, spec, secret)?;

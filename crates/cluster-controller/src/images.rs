@@ -71,7 +71,7 @@ impl Collector {
         let mut ledger: Ledger =
             known.iter().map(|image| (image.clone(), unused_since(image))).collect();
 
-        // Clusters share images, so the longest wish counts.
+        // Clusters share images, so the longest retention counts.
         let clusters = context.proxmox_clusters.store.state();
         let retentions = clusters
             .iter()

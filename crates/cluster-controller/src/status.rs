@@ -24,7 +24,7 @@ pub struct CheckResults {
     pub nodes: Option<Result<(), ConditionDetail>>,
 }
 
-/// Writes the status if it has changed; with no findings, the object is paused. Returns whether nothing is wrong.
+/// Writes the status if it has changed; with no results, the object is paused. Returns whether nothing is wrong.
 pub async fn report(
     context: &Context,
     object: &ProxmoxCluster,
@@ -99,7 +99,7 @@ pub async fn report(
     Ok(healthy)
 }
 
-/// The finding for each condition that was checked. The others become unknown.
+/// The detail for each condition that was checked. The others become unknown.
 fn judge(
     conditions: &mut Conditions,
     checks: Result<Vec<Check>, ConditionDetail>,

@@ -29,7 +29,7 @@ impl Conditions {
         self.set(kind, "True", &ConditionDetail::new(reason, ""));
     }
 
-    /// Returns whether the finding is news.
+    /// Sets a condition to false. Returns whether its reason or message has changed.
     pub fn set_false(&mut self, kind: ConditionType, detail: &ConditionDetail) -> bool {
         self.set(kind, "False", detail)
     }
@@ -38,7 +38,7 @@ impl Conditions {
         self.set(kind, "Unknown", detail);
     }
 
-    /// True with no finding. Returns whether there is one, and it is news.
+    /// Sets a condition to false with `detail`, or to true with none. Returns whether a detail is new.
     pub fn set_unless(&mut self, kind: ConditionType, detail: Option<&ConditionDetail>) -> bool {
         match detail {
             Some(detail) => self.set_false(kind, detail),

@@ -33,7 +33,7 @@ impl<K: Object, T> ObjectStates<K, T> {
         state.lock_owned().await
     }
 
-    /// Looks at the object's tracker, if it has one that no reconcile is using.
+    /// Looks at the object's state, if it has one that no reconcile is using.
     pub fn peek<R>(&self, object: &K, look: impl FnOnce(&T) -> R) -> Option<R> {
         let known = self.known.lock();
         let state = known.get(&object.uid()?)?.try_lock().ok()?;

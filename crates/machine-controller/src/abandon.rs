@@ -20,7 +20,7 @@ pub async fn node_is_dead(site: &Site, progress: &Progress) -> bool {
         && site.version().await.is_ok()
 }
 
-/// Whether a machine whose pass ended in `outcome` is to be abandoned.
+/// Whether a machine whose reconcile ended in `outcome` is to be abandoned.
 pub fn is_due(object: &ProxmoxMachine, cluster: &ProxmoxCluster, outcome: &Outcome) -> bool {
     let abandon_after = fields::duration(&cluster.spec.abandon_after);
     let is_overdue = matches!(

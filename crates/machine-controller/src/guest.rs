@@ -26,7 +26,7 @@ const AFTER_JOINING: Duration = Duration::from_secs(600);
 /// For addresses whose claims are missing or wrong.
 const RECHECK: Duration = Duration::from_secs(60);
 
-/// What a reconcile learnt. Each finding is `None` if all is well.
+/// What a reconcile learnt. Each detail is `None` if all is well.
 pub struct GuestReport {
     pub addresses: Vec<IpAddr>,
     pub address_detail: Option<ConditionDetail>,

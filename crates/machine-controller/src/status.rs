@@ -47,7 +47,7 @@ impl Outcome {
     }
 }
 
-/// The new status, and the findings that it is the first to show. What the reconcile did not see stays as it was.
+/// The new status, and the details that it is the first to show. What the reconcile did not see stays as it was.
 pub fn derive(
     object: &ProxmoxMachine,
     outcome: &Outcome,

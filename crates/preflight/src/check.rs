@@ -89,7 +89,7 @@ impl Check {
         all
     }
 
-    /// Those of `checks` that are at least as bad as `status`, as one finding for a condition.
+    /// Those of `checks` that are at least as bad as `status`, as one detail for a condition.
     pub fn condition_detail<'a>(
         checks: impl IntoIterator<Item = &'a Self>,
         status: Status,

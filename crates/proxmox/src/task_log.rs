@@ -57,7 +57,7 @@ impl TaskProgress {
 }
 
 /// `line` with no URL's login or query, which may be secret, and without the time at which wget
-/// wrote it, which would make the same failure news at each try.
+/// wrote it, which would make the same failure look new at each try.
 fn fit_to_show(line: &str) -> String {
     let is_time =
         |word: &&str| word.contains(['-', ':']) && word.chars().all(|c| "0123456789-:".contains(c));

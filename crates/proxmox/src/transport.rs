@@ -12,7 +12,7 @@ use crate::{Endpoint, Error, Fingerprint, InvalidValue, NodeName, Route, Trust, 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Just over Proxmox's own limit of 30 s per hop, so that its error arrives before ours.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(35);
-/// Proxmox closes a connection after 5 idle seconds; a write sent at that moment would be in doubt.
+/// Proxmox closes a connection after 5 idle seconds; a write sent at that moment might or might not arrive.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
 /// Room for the resource list of about 50,000 guests.
 const REPLY_LIMIT: usize = 32 << 20;

@@ -50,7 +50,7 @@ struct Limiter {
     waiting: VecDeque<Wake>,
 }
 
-/// A place inside a gate. Dropping it wakes the first in line.
+/// The right to do one piece of limited work. Dropping it wakes the first in the queue.
 pub struct Permit {
     limiter: SharedLimiter,
     bounds: Concurrency,
@@ -77,8 +77,8 @@ impl Limiter {
 }
 
 impl Limiters {
-    /// Lets the caller in, or puts it in line. One that was woken may have lost interest, so those
-    /// in line must also try again by themselves now and then. `bounds` are for storages.
+    /// Returns a permit, or queues the caller. One that was woken may have lost interest, so those
+    /// in the queue must also try again by themselves now and then. `bounds` are for storages.
     pub fn acquire(
         &self,
         (site, work): &(Fingerprint, LimitKey),
@@ -117,7 +117,7 @@ impl Limiters {
 }
 
 impl Permit {
-    /// Widens or narrows the gate by how the task went that this was for.
+    /// Widens or narrows the limit by how the task went that this was for.
     pub fn learn(&self, outcome: &TaskOutcome) {
         let mut limiter = self.limiter.lock();
         let (window, is_quick) = (limiter.window(self.bounds), self.since.elapsed() < QUICK);

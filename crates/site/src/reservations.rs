@@ -117,7 +117,7 @@ impl ReservationCache {
         by_site.entry(claim.site).or_default().reserve(&owner, reservation);
     }
 
-    /// Frees the room of an owner that is gone, and lets its VMID rest.
+    /// Frees the room of an owner that is gone, and keeps its VMID from being reused for a while.
     pub fn remove(&self, owner: &Owner) {
         self.addresses.remove(owner);
         let mut removed = self.removed.lock();

@@ -13,7 +13,7 @@ use crate::{Wake, limits::Permit};
 pub const OVERDUE: Duration = Duration::from_secs(300);
 /// A task that is over sooner costs no read of its log.
 const LOG_INTERVAL: Duration = Duration::from_secs(15);
-/// How long the news of a failure waits for the log that explains it.
+/// How long the report of a failure waits for the log that explains it.
 const LOG_TIMEOUT: Duration = Duration::from_secs(3);
 /// Each step costs every object that waits a write to its status.
 const PERCENT_STEP: u8 = 10;

@@ -63,7 +63,7 @@ pub fn is_up_to_date(object: &ProxmoxVM) -> bool {
     })
 }
 
-/// The new status, and the findings that it is the first to show. What the reconcile did not see stays as it was.
+/// The new status, and the details that it is the first to show. What the reconcile did not see stays as it was.
 pub fn derive(object: &ProxmoxVM, outcome: &Outcome) -> (ProxmoxVMStatus, Vec<ConditionDetail>) {
     let mut status = object.status.clone().unwrap_or_default();
     let mut conditions = Conditions::new(status.conditions.take(), object.metadata.generation);

@@ -192,7 +192,7 @@ pub enum Binding {
     Nothing,
     /// A provider ID with no claim of this owner's. The VM counts as born.
     Uuid(Uuid),
-    /// No claim, and the wish to take over this VM.
+    /// No claim, and a request to take over this VM.
     Adoptee {
         vmid: VmId,
         name: String,

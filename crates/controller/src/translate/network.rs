@@ -23,7 +23,7 @@ const INHERITED_MTU: u32 = 1;
 /// Above the metric that cloud-init's and Flatcar's guests give any default route of the first NIC.
 const LATER_METRICS: u32 = 2000;
 
-/// The addresses from pools, by the purpose of their wish.
+/// The addresses from pools, by the purpose of their request.
 pub type AllocatedAddresses = HashMap<String, AllocatedAddress>;
 
 #[derive(Clone, Copy, PartialEq)]

@@ -21,7 +21,7 @@ const FIRST_PAUSE: Duration = Duration::from_secs(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 
 impl Site {
-    /// The turn to call an agent on `vm`'s node, unless another call has it.
+    /// The permit to call an agent on `vm`'s node, unless another call has it.
     async fn agent_permit(&self, vm: &Vm, wake: &Wake) -> Option<Permit> {
         let site = self.status(LONGEST_PAUSE).await.ok()?.site;
         self.shared.limiters.acquire(

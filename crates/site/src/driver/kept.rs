@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::Driver;
 use crate::{Error, Site, watch::POLL_INTERVAL};
 
-/// How long the finding stands that another VM has a disk. Each new look reads every VM.
+/// How long another VM is taken to have a disk that it was seen with. Each new look reads every VM.
 const IN_USE_TTL: Duration = Duration::from_secs(120);
 
 impl Driver {

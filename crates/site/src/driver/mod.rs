@@ -162,7 +162,7 @@ impl Driver {
         let vm = seen.filter(|vm| {
             claim.is_some_and(|claim| want.identify(claim, &vm.config) == Identity::Ours)
         });
-        // While a failed operation is being tried again, its failure is still the news.
+        // While a failed operation is being tried again, its failure is still what is reported.
         let progress = match (progress, &self.backoff) {
             (Progress::Working(_), Some(backoff)) => Progress::Failed(backoff.error.clone()),
             (progress, _) => progress,
@@ -314,7 +314,7 @@ impl Driver {
             (_, Some(earlier)) => (earlier.pause * 2).min(SLOWEST_RETRY),
             (_, None) => FIRST_RETRY,
         };
-        // Which endpoint was the last to fail is no news, and not worth a status write.
+        // Which endpoint was the last to fail is not worth a status write.
         let error = match self.backoff.take() {
             Some(earlier) if earlier.error.is_outage() && error.is_outage() => earlier.error,
             _ => error,

@@ -1,4 +1,4 @@
-//! Waits for a turn at what only so many may do at once.
+//! Queues a driver for work of which only so much may go on at once.
 
 use capve_proxmox::{Fingerprint, NodeName, StorageId};
 use capve_vm::{Claim, Concurrency, Vm, Write};
@@ -9,7 +9,7 @@ use crate::{
     watch::RESYNC,
 };
 
-/// A driver's place in a line. While it has one, it reads nothing.
+/// A driver's place in a queue. While it has one, it reads nothing.
 #[derive(Default)]
 pub struct QueueSlot {
     queued_for: Option<((Fingerprint, LimitKey), Operation)>,

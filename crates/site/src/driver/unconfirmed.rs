@@ -42,7 +42,7 @@ impl UnconfirmedWrites {
         self.holds_claim && self.until.is_some_and(|end| Instant::now() < end)
     }
 
-    /// The task that has kept the doubt alive for too long, if there is one.
+    /// The task that has kept a write unconfirmed for too long, if there is one.
     pub fn overdue_task(&self) -> Option<&Upid> {
         self.file_task.as_ref().filter(|_| self.until.is_some_and(|end| end.elapsed() >= OVERDUE))
     }
@@ -62,8 +62,8 @@ impl UnconfirmedWrites {
         self.holds_claim = true;
     }
 
-    /// A task on the VM that may be ours, though we do not hold its ID. Doubt ends only here, when
-    /// its time has passed and no task runs that could have come of it.
+    /// A task on the VM that may be ours, though we do not hold its ID. Writes are confirmed only here, when
+    /// their time has passed and no task runs that could have come of it.
     pub async fn untracked_task(
         &mut self,
         site: &Site,

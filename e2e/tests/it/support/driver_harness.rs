@@ -317,7 +317,7 @@ impl Machine {
         }
     }
 
-    /// Makes reconciles until one passes `check`.
+    /// Reconciles until one passes `check`.
     pub async fn until(&mut self, check: impl Fn(&Report) -> bool) -> Report {
         let deadline = Instant::now() + WAIT_TIMEOUT;
         loop {
@@ -334,7 +334,7 @@ impl Machine {
         self.until(|report| report.progress == Progress::Settled).await
     }
 
-    /// The message of the next failure or obstacle.
+    /// The message of the next fault.
     pub async fn trouble(&mut self) -> String {
         let fault = |report: &Report| {
             ConditionDetail::of(&report.progress).filter(ConditionDetail::is_fault)
