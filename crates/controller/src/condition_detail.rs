@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use capve_api::conditions::Reason;
-use capve_proxmox::Error as ProxmoxError;
+use capve_proxmox::{Error as ProxmoxError, TaskFailure};
 use capve_scheduler::{NoFit, Rejection};
 use capve_sftp::Error as SftpError;
 use capve_site::{Error as SiteError, Operation, Progress, SnippetError, SourceError};
@@ -94,7 +94,7 @@ fn reason_and_remedy(error: &ProxmoxError) -> (Reason, String) {
         ProxmoxError::Unauthorized(_) => {
             (Reason::AuthenticationFailed, "check the token or password in the Secret")
         }
-        ProxmoxError::Forbidden(denial) if denial.message.contains("pool '") => {
+        ProxmoxError::Forbidden(denial) if denial.is_for_missing_pool() => {
             (Reason::PoolUnavailable, "create it, or name another in the field pool")
         }
         ProxmoxError::Forbidden(denial) => match denial.privilege() {
@@ -132,12 +132,12 @@ fn ha_reason_and_remedy(error: &ProxmoxError) -> (Reason, String) {
     (Reason::HighAvailabilityFailed, remedy.to_owned())
 }
 
-fn task_reason_and_remedy(operation: Operation, cause: &str) -> (Reason, &'static str) {
+fn task_reason_and_remedy(operation: Operation, cause: &TaskFailure) -> (Reason, &'static str) {
     match operation {
-        Operation::Download if cause.contains("checksum mismatch") => {
+        Operation::Download if cause.is_checksum_mismatch() => {
             (Reason::ImageChecksumMismatch, "correct image.checksum or image.url")
         }
-        Operation::Download if cause.contains("failed to verify file") => {
+        Operation::Download if cause.is_wrong_format() => {
             (Reason::ImageDownloadFailed, "if the file is a disk image, set image.format")
         }
         Operation::Download => {

@@ -44,20 +44,9 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether an upload has failed on its way from one node to another, by SSH.
-    pub fn is_failed_relay(&self) -> bool {
-        matches!(self, Self::Failed { message, .. } if message.contains("can't activate storage"))
-    }
-
     /// Whether the request may have been carried out, or may still be.
     pub fn may_have_landed(&self) -> bool {
         matches!(self, Self::Unanswered(_) | Self::BadReply(_))
-    }
-
-    /// Whether someone else changed an HA table between our read and our write.
-    pub fn is_lost_race(&self) -> bool {
-        let signs = ["detected modified configuration", "already defined"];
-        matches!(self, Self::Failed { message, .. } if signs.iter().any(|sign| message.contains(sign)))
     }
 
     pub(crate) fn from_reply(reply: &Reply) -> Self {

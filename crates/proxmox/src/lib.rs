@@ -11,6 +11,7 @@ mod cluster;
 mod config;
 mod endpoint;
 mod error;
+mod error_text;
 mod ha;
 mod ids;
 mod lenient;
@@ -36,6 +37,7 @@ pub use cluster::{
 pub use config::{Drive, VmConfig};
 pub use endpoint::Endpoint;
 pub use error::{Error, InvalidValue};
+pub use error_text::TaskFailure;
 pub use ha::{HaChange, HaConfig, HaResource, HaRule, HaTable};
 pub use ids::{Mac, NodeName, StorageId, VmId, VolumeId};
 pub use mapping::PciMapping;

@@ -6,7 +6,8 @@ use serde::Deserialize;
 use serde_with::DeserializeFromStr;
 
 use crate::{
-    Client, Error, InvalidValue, NodeName, Params, Route, VmId, client::Call, error::one_line,
+    Client, Error, InvalidValue, NodeName, Params, Route, TaskFailure, VmId, client::Call,
+    error::one_line,
 };
 
 /// The name of a task, which also tells where it runs and what it is about.
@@ -54,23 +55,20 @@ impl fmt::Display for Upid {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum TaskOutcome {
     Succeeded { warnings: u32 },
-    Failed(String),
+    Failed(TaskFailure),
 }
 
 impl TaskOutcome {
     /// Whether it gave up waiting for a storage's lock.
     pub fn is_lock_timeout(&self) -> bool {
-        let signs = [("pve-storage-", "got timeout"), ("'storage-", "got lock request timeout")];
-        let has =
-            |text: &str| signs.iter().any(|(lock, end)| text.contains(lock) && text.contains(end));
-        matches!(self, Self::Failed(text) if has(text))
+        matches!(self, Self::Failed(failure) if failure.is_lock_timeout())
     }
 
     fn from_exit_status(status: &str) -> Self {
         match status.strip_prefix("WARNINGS: ").map(str::parse) {
             Some(Ok(warnings)) => Self::Succeeded { warnings },
             _ if status == "OK" => Self::Succeeded { warnings: 0 },
-            _ => Self::Failed(one_line(status)),
+            _ => Self::Failed(TaskFailure(one_line(status))),
         }
     }
 }
@@ -142,7 +140,10 @@ mod tests {
         let outcome = TaskOutcome::from_exit_status;
         assert_eq!(outcome("OK"), TaskOutcome::Succeeded { warnings: 0 });
         assert_eq!(outcome("WARNINGS: 2"), TaskOutcome::Succeeded { warnings: 2 });
-        assert_eq!(outcome("unexpected status"), TaskOutcome::Failed("unexpected status".into()));
+        assert_eq!(
+            outcome("unexpected status"),
+            TaskOutcome::Failed(TaskFailure("unexpected status".into()))
+        );
     }
 
     #[test]

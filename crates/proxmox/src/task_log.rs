@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use url::Url;
 
-use crate::{Client, Error, Params, Route, Upid, client::Call, error::one_line};
+use crate::{Client, Error, Params, Route, TaskFailure, Upid, client::Call, error::one_line};
 
 /// Words by which a line tells of a cause, in lower case.
 const SIGNS: [&str; 14] = [
@@ -105,8 +105,13 @@ impl Client {
     }
 
     /// The exit `status` of a failed task, which is often only an exit code, with its cause.
-    pub async fn explain_failure(&self, upid: &Upid, status: &str) -> Result<String, Error> {
-        Ok(explain(status, self.task_log(upid, 0).await?.iter().map(|line| line.text.as_str())))
+    pub async fn explain_failure(
+        &self,
+        upid: &Upid,
+        failure: &TaskFailure,
+    ) -> Result<TaskFailure, Error> {
+        let log = self.task_log(upid, 0).await?;
+        Ok(TaskFailure(explain(&failure.0, log.iter().map(|line| line.text.as_str()))))
     }
 }
 

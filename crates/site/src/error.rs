@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use capve_proxmox::{NodeName, Upid, VmId, VolumeId};
+use capve_proxmox::{NodeName, TaskFailure, Upid, VmId, VolumeId};
 use capve_scheduler::NoFit;
 
 use crate::{SnippetError, SourceError};
@@ -58,7 +58,7 @@ pub enum Error {
     #[error("{operation} failed: {cause}")]
     Request { operation: Operation, cause: capve_proxmox::Error },
     #[error("{operation} failed on {node}: {cause}")]
-    Task { operation: Operation, node: NodeName, cause: String },
+    Task { operation: Operation, node: NodeName, cause: TaskFailure },
     #[error("snippets cannot be written on {node}: {cause}")]
     Snippets { node: NodeName, cause: SnippetError },
     #[error("{0} was reported done, but has not taken effect")]
@@ -103,8 +103,11 @@ impl Error {
     }
 
     pub(crate) fn refused_tag(&self) -> Option<String> {
-        let text = self.to_string();
-        Some(text.split_once("for modifying tag '")?.1.split_once('\'')?.0.to_owned())
+        match self {
+            Self::Request { cause, .. } => cause.refused_tag(),
+            Self::Task { cause, .. } => cause.refused_tag(),
+            _ => None,
+        }
     }
 
     /// Whether a read got no answer at all.
