@@ -2,10 +2,11 @@
 
 use std::{
     collections::HashMap,
-    hash::{DefaultHasher, Hash, Hasher},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     time::Duration,
 };
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use kube::{ResourceExt, runtime::controller::Action};
 use parking_lot::Mutex;
 
@@ -14,21 +15,20 @@ use crate::{Context, Object, is_outdated};
 const FIRST_DELAY: Duration = Duration::from_secs(2);
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
 
-/// How many reconciles in a row have failed, by the object's UID.
+/// The delays that are left for each object whose reconciles keep failing, by its UID.
 #[derive(Default)]
-pub struct Failures(Mutex<HashMap<String, u32>>);
+pub struct Failures(Mutex<HashMap<String, ExponentialBackoff>>);
 
 impl Failures {
     /// Counts a failure. The delay doubles with each, and up to half of it differs between objects.
     fn next_delay(&self, uid: String) -> Duration {
-        let mut hasher = DefaultHasher::new();
-        uid.hash(&mut hasher);
-        let mut failures = self.0.lock();
-        let count = failures.entry(uid).or_default();
-        count.hash(&mut hasher);
-        let delay = FIRST_DELAY.saturating_mul(2u32.saturating_pow(*count)).min(LONGEST_DELAY);
-        *count += 1;
-        delay.mul_f64(1.0 - (hasher.finish() % 1000) as f64 / 2000.0)
+        let builder = ExponentialBuilder::new()
+            .with_min_delay(FIRST_DELAY / 2)
+            .with_max_delay(LONGEST_DELAY / 2)
+            .without_max_times()
+            .with_jitter()
+            .with_jitter_seed(BuildHasherDefault::<DefaultHasher>::new().hash_one(&uid));
+        self.0.lock().entry(uid).or_insert_with(|| builder.build()).next().unwrap_or(LONGEST_DELAY)
     }
 
     pub(crate) fn reset(&self, object: &impl Object) {

@@ -9,6 +9,7 @@
 mod address_ledger;
 mod address_search;
 mod agent;
+mod backoff;
 mod cached;
 mod devices;
 mod driver;

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
+use backon::ExponentialBackoff;
 use capve_proxmox::{Error, GuestInterface, Power};
 use capve_vm::{Claim, NicRecord, Vm};
 use ipnet::IpNet;
@@ -10,6 +11,7 @@ use tokio::time::Instant;
 use super::{FIRST_PAUSE, LONGEST_PAUSE};
 use crate::{
     Site, Wake,
+    backoff::doubling,
     watch::{RESYNC, phase},
 };
 
@@ -49,7 +51,7 @@ pub struct AddressLookup {
     /// Whether they are from before a restart, and yet to be given their time.
     is_inherited: bool,
     next: Instant,
-    pause: Duration,
+    pauses: ExponentialBackoff,
     joined: Option<bool>,
     wake: Wake,
 }
@@ -60,7 +62,8 @@ impl AddressLookup {
         let is_inherited = !known.is_empty();
         let addresses = if is_inherited { Addresses::Known(known) } else { Addresses::Pending };
         let next = Instant::now() + FIRST_PAUSE;
-        Self { addresses, is_inherited, next, pause: FIRST_PAUSE, joined: None, wake }
+        let pauses = doubling(FIRST_PAUSE, LONGEST_PAUSE);
+        Self { addresses, is_inherited, next, pauses, joined: None, wake }
     }
 
     /// From the addresses that a status has. Unless those are all, the guest is soon asked.
@@ -93,12 +96,12 @@ impl AddressLookup {
         }
         if vm.power != Power::Running {
             // It may come back with another lease.
-            (self.next, self.pause) = (Instant::now(), FIRST_PAUSE);
+            self.start_over();
             return None;
         }
         // A guest that joins has its network up, and most likely its agent.
         if self.joined.replace(joined) == Some(false) && joined {
-            (self.next, self.pause) = (Instant::now(), FIRST_PAUSE);
+            self.start_over();
         }
         if Instant::now() >= self.next {
             let Some(_permit) = site.agent_permit(vm, &self.wake).await else {
@@ -131,9 +134,12 @@ impl AddressLookup {
         if matches!(self.addresses, Addresses::Denied(_)) {
             self.addresses = Addresses::Pending;
         }
-        let pause = self.pause;
-        self.pause = (pause * 2).min(LONGEST_PAUSE);
-        pause
+        self.pauses.next().unwrap_or(LONGEST_PAUSE)
+    }
+
+    fn start_over(&mut self) {
+        self.next = Instant::now();
+        self.pauses = doubling(FIRST_PAUSE, LONGEST_PAUSE);
     }
 }
 

@@ -15,6 +15,7 @@ mod unconfirmed;
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use backon::ExponentialBackoff;
 use capve_cloudinit::Documents;
 use capve_proxmox::{Mac, TaskOutcome};
 use capve_scheduler::NoFit;
@@ -28,14 +29,16 @@ use self::{
     queue::{QueueSlot, Waiting},
     settled::SettledCache,
 };
-pub use self::{
-    report::{DriverEvent, Progress, Report},
-    unconfirmed::IN_FLIGHT,
-};
 use crate::{
     Error, Operation, Site, Wake,
     address_ledger::AddressReservation,
+    backoff::doubling,
     task::{Task, TaskEnd},
+};
+
+pub use self::{
+    report::{DriverEvent, Progress, Report},
+    unconfirmed::IN_FLIGHT,
 };
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -82,6 +85,7 @@ pub struct Driver {
 struct Backoff {
     error: Error,
     pause: Duration,
+    later_pauses: ExponentialBackoff,
     since: Instant,
 }
 
@@ -142,7 +146,7 @@ impl Driver {
         let mut seen = None;
         let (progress, retry_after) =
             match self.backoff.as_ref().filter(|backoff| backoff.since.elapsed() < backoff.pause) {
-                Some(Backoff { error, pause, since }) => {
+                Some(Backoff { error, pause, since, .. }) => {
                     (Progress::Failed(error.clone()), Some(pause.saturating_sub(since.elapsed())))
                 }
                 None => match self.run(site, &mut want, vm_owner, &mut seen).await {
@@ -309,17 +313,20 @@ impl Driver {
             error.operation(),
             Some(Operation::Configure | Operation::Resize | Operation::AttachKept)
         );
-        let pause = match (&error, &self.backoff) {
-            (Error::NoFit(NoFit::Node(_)) | Error::Source(_), _) => RECHECK,
-            (_, Some(earlier)) => (earlier.pause * 2).min(SLOWEST_RETRY),
-            (_, None) => FIRST_RETRY,
+        let (error, mut later_pauses) = match self.backoff.take() {
+            // Which endpoint was the last to fail is not worth a status write.
+            Some(earlier) if earlier.error.is_outage() && error.is_outage() => {
+                (earlier.error, earlier.later_pauses)
+            }
+            Some(earlier) => (error, earlier.later_pauses),
+            None => (error, doubling(FIRST_RETRY, SLOWEST_RETRY)),
         };
-        // Which endpoint was the last to fail is not worth a status write.
-        let error = match self.backoff.take() {
-            Some(earlier) if earlier.error.is_outage() && error.is_outage() => earlier.error,
-            _ => error,
+        let pause = match error {
+            Error::NoFit(NoFit::Node(_)) | Error::Source(_) => RECHECK,
+            _ => later_pauses.next().unwrap_or(SLOWEST_RETRY),
         };
-        self.backoff = Some(Backoff { error: error.clone(), pause, since: Instant::now() });
+        let since = Instant::now();
+        self.backoff = Some(Backoff { error: error.clone(), pause, later_pauses, since });
         (Progress::Failed(error), Some(pause))
     }
 

@@ -2,13 +2,14 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use backon::ExponentialBackoff;
 use capve_proxmox::{NodeName, TaskFilter, TaskOutcome, Upid, VmId, VolumeId};
 use capve_vm::{Base, BaseState, BlockReason, Blueprint, Origin, Vm};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{Fetch, Readiness, SourceError};
-use crate::{Error, Operation, Site, Wake, task::Task};
+use crate::{Error, Operation, Site, Wake, backoff::doubling, task::Task};
 
 /// How long a base that was seen is taken to be still there. Each clone is checked all the same.
 const PRESENCE_TTL: Duration = Duration::from_secs(10);
@@ -23,8 +24,16 @@ pub struct Bases(Mutex<HashMap<Base, Arc<tokio::sync::Mutex<Build>>>>);
 #[derive(Default)]
 struct Build {
     entry: Option<Entry>,
-    /// How many steps have failed since the base was last ready.
-    failures: u32,
+    /// The pauses that are left, if a step has failed since the base was last ready.
+    pauses: Option<ExponentialBackoff>,
+}
+
+impl Build {
+    fn fail(&mut self, error: Error) {
+        let pauses = self.pauses.get_or_insert_with(|| doubling(FIRST_PAUSE, LONGEST_PAUSE));
+        let retry_at = Instant::now() + pauses.next().unwrap_or(LONGEST_PAUSE);
+        self.entry = Some(Entry::Failed { error, retry_at });
+    }
 }
 
 enum Entry {
@@ -32,7 +41,10 @@ enum Entry {
     /// On a shared storage, one node's download serves all.
     Downloading(NodeName, VolumeId, Option<u8>),
     Building(Arc<Task>),
-    Failed(Error, Instant),
+    Failed {
+        error: Error,
+        retry_at: Instant,
+    },
 }
 
 /// What a base would be built from, and where.
@@ -58,97 +70,82 @@ impl Site {
         wake: &Wake,
     ) -> Result<Readiness, Error> {
         let build = self.bases.0.lock().entry(base.clone()).or_default().clone();
-        let Build { entry, failures } = &mut *build.lock().await;
+        let mut build = build.lock().await;
         loop {
-            let pause =
-                FIRST_PAUSE.saturating_mul(2u32.saturating_pow(*failures)).min(LONGEST_PAUSE);
-            match &*entry {
+            match &build.entry {
                 Some(Entry::Seen(origin, at)) if at.elapsed() < PRESENCE_TTL => {
                     return Ok(Readiness::Ready(origin.clone()));
                 }
-                Some(Entry::Failed(error, at)) if at.elapsed() < pause => return Err(error.clone()),
-                Some(Entry::Building(task)) => {
-                    let Some(end) = task.end(wake) else {
+                Some(Entry::Failed { error, retry_at }) if Instant::now() < *retry_at => {
+                    return Err(error.clone());
+                }
+                Some(Entry::Building(task)) => match task.end(wake) {
+                    None => {
                         task.time_until_overdue()?;
                         return Ok(Readiness::Awaiting(Operation::BuildBase, task.percent()));
-                    };
-                    *entry = match end {
-                        Ok(TaskOutcome::Failed(cause)) => {
-                            let (operation, node) = (Operation::BuildBase, task.upid.node.clone());
-                            Some(Entry::Failed(
-                                Error::Task { operation, node, cause },
-                                Instant::now(),
-                            ))
-                        }
-                        _ => None,
-                    };
-                }
+                    }
+                    Some(Ok(TaskOutcome::Failed(cause))) => {
+                        let node = task.upid.node.clone();
+                        build.fail(Error::Task { operation: Operation::BuildBase, node, cause });
+                    }
+                    Some(_) => build.entry = None,
+                },
                 _ => {
-                    *failures = match entry {
-                        Some(Entry::Failed(..)) => *failures + 1,
-                        Some(Entry::Seen(..)) => 0,
-                        _ => *failures,
-                    };
-                    let (node, file) = match entry.take() {
+                    let (node, file) = match build.entry.take() {
                         Some(Entry::Downloading(node, file, _)) => (node, file),
                         _ => (image_file.node.clone(), image_file.file.clone()),
                     };
                     let image_file = ImageFile { node: &node, file: &file, ..image_file };
-                    if let Entry::Downloading(.., percent) =
-                        entry.insert(self.advance_base(base, image_file, wake).await?)
-                    {
-                        return Ok(Readiness::Awaiting(Operation::Download, *percent));
+                    self.advance_base(&mut build, base, image_file, wake).await?;
+                    if let Some(Entry::Downloading(.., percent)) = build.entry {
+                        return Ok(Readiness::Awaiting(Operation::Download, percent));
                     }
                 }
             }
         }
     }
 
-    /// Takes one step from what Proxmox shows now.
+    /// Takes one step from what Proxmox shows now, and notes it in `build`.
     async fn advance_base(
         &self,
+        build: &mut Build,
         base: &Base,
         image_file: ImageFile<'_>,
         wake: &Wake,
-    ) -> Result<Entry, Error> {
-        let sent = match self.find_base(base, image_file.node).await? {
+    ) -> Result<(), Error> {
+        let ImageFile { blueprint, file, node } = image_file;
+        let sent = match self.find_base(base, node).await? {
             BaseLookup::Built(Vm { node, vmid, .. }, BaseState::Ready) => {
                 let origin =
                     Origin::Clone { node, vmid, full: false, format: None, key: Some(base.key()) };
-                return Ok(Entry::Seen(origin, Instant::now()));
+                *build = Build { entry: Some(Entry::Seen(origin, Instant::now())), pauses: None };
+                return Ok(());
             }
             BaseLookup::Built(vm, BaseState::Imported) => {
                 self.client.make_template(&vm.node, vm.vmid).await
             }
             BaseLookup::Built(vm, _) => self.client.destroy_vm(&vm.node, vm.vmid).await,
             BaseLookup::Busy(upid) => Ok(upid),
-            BaseLookup::Free(_)
-                if let Fetch::UnderWay(percent) = self.fetch(image_file, wake).await? =>
-            {
-                return Ok(Entry::Downloading(
-                    image_file.node.clone(),
-                    image_file.file.clone(),
-                    percent,
-                ));
-            }
             BaseLookup::Free(vmid) => {
-                let ImageFile { blueprint, file, node } = image_file;
-                let config =
-                    base.config(file, &blueprint.source.to_string()).map_err(|invalid| {
-                        Error::Invalid(format!("{invalid}; rename the image's file"))
-                    })?;
-                self.client
-                    .create_vm(node, vmid, config.with("pool", blueprint.pool.as_ref()))
-                    .await
+                if let Fetch::UnderWay(percent) = self.fetch(image_file, wake).await? {
+                    build.entry = Some(Entry::Downloading(node.clone(), file.clone(), percent));
+                    return Ok(());
+                }
+                let config = base.config(file, &blueprint.source.to_string());
+                let config = config.map_err(|invalid| {
+                    Error::Invalid(format!("{invalid}; rename the image's file"))
+                })?;
+                let config = config.with("pool", blueprint.pool.as_ref());
+                self.client.create_vm(node, vmid, config).await
             }
         };
-        Ok(match sent {
-            Ok(upid) => Entry::Building(self.tasks.watch(&self.client, upid, None)),
-            Err(cause) => Entry::Failed(
-                Error::Request { operation: Operation::BuildBase, cause },
-                Instant::now(),
-            ),
-        })
+        match sent {
+            Ok(upid) => {
+                build.entry = Some(Entry::Building(self.tasks.watch(&self.client, upid, None)));
+            }
+            Err(cause) => build.fail(Error::Request { operation: Operation::BuildBase, cause }),
+        }
+        Ok(())
     }
 
     /// A base on another node that does not answer is passed over, so that `builder` makes one.

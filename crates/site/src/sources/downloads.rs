@@ -2,12 +2,13 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use backon::ExponentialBackoff;
 use capve_proxmox::{Content, NodeName, TaskFilter, TaskOutcome, VolumeId};
 use capve_vm::{Image, ImageId};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{Error, Operation, Site, Wake, task::Task, watch::POLL_INTERVAL};
+use crate::{Error, Operation, Site, Wake, backoff::doubling, task::Task, watch::POLL_INTERVAL};
 
 /// How long a file that was seen is taken to be still there.
 const PRESENCE_TTL: Duration = Duration::from_secs(30);
@@ -31,8 +32,9 @@ pub struct Downloads(Mutex<HashMap<Key, Arc<tokio::sync::Mutex<Entry>>>>);
 struct Entry {
     seen: Option<Instant>,
     download: Option<Arc<Task>>,
+    /// The last failure, and when the download may be tried again.
     failure: Option<(Error, Instant)>,
-    pause: Duration,
+    pauses: Option<ExponentialBackoff>,
 }
 
 impl Downloads {
@@ -82,8 +84,8 @@ impl Site {
             if entry.seen.is_some_and(|seen| seen.elapsed() < PRESENCE_TTL) {
                 return Ok(Fetch::Done);
             }
-            if let Some((error, _)) =
-                entry.failure.as_ref().filter(|(_, since)| since.elapsed() < entry.pause)
+            if let Some((error, retry_at)) = &entry.failure
+                && Instant::now() < *retry_at
             {
                 return Err(error.clone());
             }
@@ -127,8 +129,10 @@ impl Entry {
                     node: task.upid.node.clone(),
                     cause,
                 };
-                self.failure = Some((error, Instant::now()));
-                self.pause = (self.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+                let pauses =
+                    self.pauses.get_or_insert_with(|| doubling(FIRST_PAUSE, LONGEST_PAUSE));
+                let pause = pauses.next().unwrap_or(LONGEST_PAUSE);
+                self.failure = Some((error, Instant::now() + pause));
             }
         }
     }
