@@ -3,9 +3,9 @@
 use std::{fs, io, path::Path};
 
 use anyhow::{Context, Result};
-use encoding_rs::{Encoding, UTF_8};
+use encoding_rs::UTF_8;
 
-/// The text at `path`, or with `-` on standard input, with plain line ends and no byte order mark.
+/// The text at `path`, or with `-` on standard input, with no byte order mark.
 pub fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     let read = match path == Path::new("-") {
@@ -25,11 +25,10 @@ pub fn no_break_space_hint(text: &str) -> String {
     .unwrap_or_default()
 }
 
-/// PowerShell's `>` writes UTF-16.
+/// The text in `bytes`: UTF-8, or what a byte order mark says, as in the UTF-16 of PowerShell's `>`.
 pub fn decode(bytes: &[u8]) -> Option<String> {
-    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or((UTF_8, 0));
-    let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..])?;
-    (!text.contains('\0')).then(|| text.replace("\r\n", "\n").replace('\r', "\n"))
+    let (text, _, is_malformed) = UTF_8.decode(bytes);
+    (!is_malformed).then(|| text.into_owned())
 }
 
 #[cfg(test)]
@@ -41,14 +40,10 @@ mod tests {
         let utf_16 = |order: fn(u16) -> [u8; 2]| {
             Vec::from_iter("\u{feff}a: é\r\n".encode_utf16().flat_map(order))
         };
-        for bytes in [
-            "\u{feff}a: é\r\n".into(),
-            "a: é\r".into(),
-            utf_16(u16::to_le_bytes),
-            utf_16(u16::to_be_bytes),
-        ] {
-            assert_eq!(decode(&bytes).as_deref(), Some("a: é\n"));
+        for bytes in ["\u{feff}a: é\r\n".into(), utf_16(u16::to_le_bytes), utf_16(u16::to_be_bytes)]
+        {
+            assert_eq!(decode(&bytes).as_deref(), Some("a: é\r\n"));
         }
-        assert_eq!((decode(b"a: \xe9"), decode(b"a\0:\0")), (None, None));
+        assert_eq!(decode(b"a: \xe9"), None);
     }
 }

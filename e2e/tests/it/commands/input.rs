@@ -82,6 +82,7 @@ async fn a_file_gives_the_same_plan_however_it_was_saved() {
     let line = format!("capve plan -f - --scheduler-plugin-config {}", config.display());
     for saved in [
         from_windows(&manifest),
+        manifest.replace("\r\n", "\n").replace('\n', "\r").into_bytes(),
         format!("\u{feff}{manifest}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
         format!("# mine\n---\n\n---\n{manifest}\n---\n# end").into(),
         manifest
