@@ -3,8 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::ConditionType};
-use capve_controller::{ConditionDetail, Context, Object, ResolvedFailureDomain, translate};
+use capve_controller::{ConditionDetail, Context, Object};
 use capve_preflight::{Check, Depth, Examination, MachineSet, Needs, Status, Topic, examine};
+use capve_spec::ResolvedFailureDomain;
 use futures::future::join_all;
 use kube::ResourceExt;
 
@@ -44,7 +45,7 @@ pub async fn run<'a>(
     machines.sort_by_cached_key(|machine| (machine.creation_timestamp(), machine.name_any()));
     let newest = BTreeMap::from_iter(machines.iter().map(|machine| {
         let asked = context.failure_domain(machine);
-        let set = translate::set_name(machine).unwrap_or_else(|| machine.name_any());
+        let set = capve_spec::machine::set_name(machine).unwrap_or_else(|| machine.name_any());
         ((&connections.of(&asked).domain.name, set), machine)
     }));
 
@@ -53,8 +54,8 @@ pub async fn run<'a>(
         let own = newest.iter().filter(|((name, _), _)| **name == domain.name);
         // A machine whose spec cannot be read says so itself.
         needs.sets.extend(own.flat_map(|(_, machine)| {
-            let blueprint = context.blueprint(machine, object, domain, 0)?;
-            MachineSet::new(machine.name_any(), 0, machine, blueprint)
+            let new_vm = context.new_vm(machine, object, domain, 0)?;
+            Ok::<_, ConditionDetail>(MachineSet::new(machine.name_any(), 0, machine, new_vm)?)
         }));
         examine(&site, &version, &needs, Depth::Quick).await.map_err(ConditionDetail::from)
     };

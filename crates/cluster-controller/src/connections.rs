@@ -3,12 +3,11 @@
 use std::{iter::once, sync::Arc};
 
 use capve_api::{ProxmoxCluster, keys, site::SiteSpec};
-use capve_controller::{
-    ConditionDetail, Context, Object, ResolvedFailureDomain, connection, credentials,
-};
+use capve_controller::{ConditionDetail, Context, Object, connection, credentials};
 use capve_preflight::{Check, Status, check_version};
 use capve_proxmox::Version;
 use capve_site::Site;
+use capve_spec::ResolvedFailureDomain;
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::Secret;
 

@@ -1,10 +1,8 @@
 //! Takes the control plane's address from a pool.
 
 use capve_api::{ProxmoxCluster, conditions::Reason};
-use capve_controller::{
-    ConditionDetail, Context, Object,
-    ipam::{self, AddressRequest},
-};
+use capve_controller::{ConditionDetail, Context, Object, ipam};
+use capve_spec::AddressRequest;
 use serde_json::json;
 
 const DEFAULT_PORT: u16 = 6443;

@@ -7,8 +7,9 @@ use std::{
 };
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, keys};
-use capve_controller::{Context, fields, records, translate};
+use capve_controller::{Context, records};
 use capve_site::Site;
+use capve_spec::fields;
 use capve_vm::{ImageId, Source};
 use futures::future::try_join_all;
 use kube::ResourceExt;
@@ -50,7 +51,7 @@ impl Collector {
         // No cluster is a ProxmoxVM's, so each keeps track of the images of all.
         let mut of_vms = Vec::new();
         for vm in context.vms.store.state() {
-            of_vms.extend(vm.spec.image.iter().flat_map(|it| translate::source(it, None, now)));
+            of_vms.extend(vm.spec.image.iter().flat_map(|it| capve_spec::source(it, None, now)));
         }
         used.extend(of_vms.iter().filter_map(Source::image_id));
         let known = BTreeSet::from_iter(
@@ -116,7 +117,7 @@ fn sources(context: &Context, machines: &[Arc<ProxmoxMachine>], now: u64) -> Vec
     }
     distinct
         .into_iter()
-        .flat_map(|(image, version)| translate::source(image, version.as_deref(), now))
+        .flat_map(|(image, version)| capve_spec::source(image, version.as_deref(), now))
         .collect()
 }
 

@@ -4,9 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, capi::Cluster, conditions::Reason, keys};
 use capve_controller::{
-    ConditionDetail, Context, Object, abandoned, credentials, ipam, is_paused, owner_name, records,
-    site_spec,
+    ConditionDetail, Context, Object, abandoned, credentials, ipam, is_paused, records,
 };
+use capve_spec::fields::owner_name;
 use capve_vm::Claim;
 use kube::{Api, ResourceExt, api::ListParams, runtime::controller::Action};
 
@@ -84,7 +84,7 @@ async fn reconcile_object(cached: &ProxmoxCluster, clusters: &Clusters) -> kube:
 
     let site_of = |claim: &Claim| {
         let connected = connections.of(&claim.domain);
-        Some((connected.site()?.clone(), site_spec::concurrency(&connected.domain.site)))
+        Some((connected.site()?.clone(), capve_spec::site::concurrency(&connected.domain.site)))
     };
     let (abandoned, retry_after) = state.cleanup.advance(context, &mut object, site_of).await?;
     ipam::release_unheld(context, &object).await?;

@@ -3,12 +3,11 @@
 use std::time::Duration;
 
 use capve_api::{ProxmoxCluster, conditions::Reason, keys};
-use capve_controller::{
-    ConditionDetail, Context, Object, ResolvedFailureDomain, connection, site_spec,
-};
+use capve_controller::{ConditionDetail, Context, Object, connection};
 use capve_preflight::{Check, Topic};
 use capve_proxmox::{Error, Fingerprint, StorageId};
 use capve_site::{IN_FLIGHT, Site};
+use capve_spec::ResolvedFailureDomain;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -95,7 +94,7 @@ async fn missing(
     domain: &ResolvedFailureDomain,
     site: &Site,
 ) -> Option<CreatedStorage> {
-    let (name, path) = site_spec::snippet_storage(&domain.site).ok()??;
+    let (name, path) = capve_spec::site::snippet_storage(&domain.site).ok()??;
     let is_due =
         site.may_make_storages().await.ok()? && site.storage_config(&name).await.ok()?.is_none();
     let identity = if is_due { site.identity().await.ok()? } else { return None };
@@ -221,7 +220,7 @@ async fn other_user(
 ) -> Option<String> {
     for other in context.proxmox_clusters.store.state_filter(|other| other.uid() != cluster.uid()) {
         for ResolvedFailureDomain { site: spec, .. } in ResolvedFailureDomain::all(&other) {
-            let named = site_spec::snippet_storage(&spec).ok().flatten();
+            let named = capve_spec::site::snippet_storage(&spec).ok().flatten();
             let identity = async {
                 let site = connection::connect(context, other.namespace_name(), &spec).await;
                 site.ok()?.identity().await.ok()

@@ -5,6 +5,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use capve_api::keys;
 use capve_site::AddressHolder;
+use capve_spec::fields::is_annotated_true;
 use capve_vm::{
     Address, AddressUse, Binding, Claim, Desired, DiskEntry, Disposal, Goal, Owner, Teardown,
 };
@@ -89,7 +90,7 @@ impl Abandoned {
             grace: Duration::ZERO,
             lift_protection: self.lift_protection,
             destroy_attached_disks: self.destroy_attached_disks
-                || record_owner.is_annotated_true(keys::DESTROY_ATTACHED_DISKS),
+                || is_annotated_true(record_owner, keys::DESTROY_ATTACHED_DISKS),
             disks: self.disks.clone(),
         }
     }

@@ -7,6 +7,7 @@ use capve_proxmox::{Error as ProxmoxError, TaskFailure};
 use capve_scheduler::{NoFit, Rejection};
 use capve_sftp::Error as SftpError;
 use capve_site::{Error as SiteError, Operation, Progress, SnippetError, SourceError};
+use capve_spec::SpecError;
 use capve_vm::{BlockReason, HaLimitation};
 
 /// Keeps a reason for each of a hundred nodes from making a condition unreadable.
@@ -306,6 +307,17 @@ impl From<&HaLimitation> for ConditionDetail {
             if is_passing { Reason::WaitingForNode } else { Reason::FailoverLimited },
             limitation,
         )
+    }
+}
+
+impl From<SpecError> for ConditionDetail {
+    fn from(error: SpecError) -> Self {
+        let reason = match error {
+            SpecError::Invalid { .. } | SpecError::NeedsCloudConfig(_) => Reason::InvalidSpec,
+            SpecError::InstanceTypeMissing(_) => Reason::InstanceTypeMissing,
+            SpecError::FailureDomainUnknown(_) => Reason::FailureDomainUnknown,
+        };
+        Self::new(reason, error)
     }
 }
 

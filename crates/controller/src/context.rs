@@ -10,7 +10,11 @@ use capve_api::{
 };
 use capve_scheduler::Footprint;
 use capve_site::Sites;
-use capve_vm::Blueprint;
+use capve_spec::{
+    ResolvedFailureDomain, SpecContext,
+    fields::{given, owner_name},
+};
+use capve_vm::NewVm;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
     Api, Client, ResourceExt,
@@ -19,15 +23,7 @@ use kube::{
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use crate::{
-    Cache, ConditionDetail, Object, ResolvedFailureDomain,
-    cache::Fill,
-    fields::given,
-    orphans::Orphans,
-    owner_name,
-    retry::Failures,
-    translate::{self, SpecContext},
-};
+use crate::{Cache, ConditionDetail, Object, cache::Fill, orphans::Orphans, retry::Failures};
 
 /// The API server refuses an event whose note is longer.
 const NOTE_LIMIT: usize = 1024;
@@ -148,13 +144,13 @@ impl Context {
         self.owner(machine)?.spec.version.clone()
     }
 
-    pub fn blueprint(
+    pub fn new_vm(
         &self,
         machine: &ProxmoxMachine,
         cluster: &ProxmoxCluster,
         domain: &ResolvedFailureDomain,
         seed_digest: u64,
-    ) -> Result<Blueprint, ConditionDetail> {
+    ) -> Result<NewVm, ConditionDetail> {
         let (instance_type, version) =
             (self.instance_type(machine), self.kubernetes_version(machine));
         let spec_context = SpecContext {
@@ -164,13 +160,17 @@ impl Context {
             now: self.sites.now(),
             seed_digest,
         };
-        translate::blueprint(machine, domain, spec_context)
+        Ok(capve_spec::machine::new_vm(machine, domain, spec_context)?)
     }
 
     pub fn footprint(&self, machine: &ProxmoxMachine) -> Footprint {
         let (instance_type, owner) = (self.instance_type(machine), self.owner(machine));
         let is_outdated = owner.and_then(|owner| Some(owner.status.as_ref()?.is_outdated));
-        translate::footprint(machine, instance_type.as_deref(), is_outdated.unwrap_or(false))
+        capve_spec::machine::footprint(
+            machine,
+            instance_type.as_deref(),
+            is_outdated.unwrap_or(false),
+        )
     }
 
     /// Writes the status if it has changed, and then warns of the faults among `changed`.

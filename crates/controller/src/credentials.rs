@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use capve_api::{ProxmoxCluster, conditions::Reason, keys, site::SecretRef};
+use capve_spec::fields::given;
 use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use kube::{Api, ResourceExt, runtime::reflector::ObjectRef};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::{ConditionDetail, Context, Object, claim, fields::given};
+use crate::{ConditionDetail, Context, Object, claim};
 
 /// The Secret that an object in `namespace` means by `reference`.
 pub fn target(namespace: &str, reference: &SecretRef) -> ObjectRef<Secret> {

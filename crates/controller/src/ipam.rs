@@ -11,6 +11,7 @@ use capve_api::{
     ipam::{IPAddress, IPAddressClaim, IPAddressClaimSpec, PoolRef},
     keys,
 };
+use capve_spec::{AddressRequest, AllocatedAddress};
 use futures::{Stream, StreamExt, stream};
 use ipnet::IpNet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -23,38 +24,21 @@ use serde_json::json;
 
 use crate::{ConditionDetail, Conditions, Context, Object};
 
-/// An address that an object wants.
-#[derive(Clone, Debug)]
-pub struct AddressRequest {
-    /// Tells it from the object's others, and ends its claim's name.
-    pub purpose: String,
-    pub pool: PoolRef,
+fn claim_name(request: &AddressRequest, owner: &impl Object) -> String {
+    format!("{}-{}", owner.name_any(), request.purpose)
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct AllocatedAddress {
-    pub address: IpNet,
-    pub gateway: Option<IpAddr>,
-}
-
-impl AddressRequest {
-    fn claim_name(&self, owner: &impl Object) -> String {
-        format!("{}-{}", owner.name_any(), self.purpose)
-    }
-}
-
-/// The address for `address_request`. One that is `in_use` is never claimed anew: that would be another.
+/// The address for `request`. One that is `in_use` is never claimed anew: that would be another.
 pub async fn allocate(
     context: &Context,
     owner: &impl Object,
-    address_request: &AddressRequest,
+    request: &AddressRequest,
     in_use: bool,
 ) -> Result<AllocatedAddress, ConditionDetail> {
-    let name = address_request.claim_name(owner);
+    let name = claim_name(request, owner);
     let claim = context.address_claims.get(owner.namespace_name(), &name);
     let holder = claim.as_deref().and_then(controller_of);
-    let has_other_pool =
-        |claim: &IPAddressClaim| !in_use && claim.spec.pool_ref != address_request.pool;
+    let has_other_pool = |claim: &IPAddressClaim| !in_use && claim.spec.pool_ref != request.pool;
     let is_foreign = |claim| holder.map_or(has_other_pool(claim), |holder| !is_of(holder, owner));
     match claim.as_deref() {
         claim if in_use && claim.is_none_or(Object::is_deleting) => Err(ConditionDetail::new(
@@ -63,9 +47,7 @@ pub async fn allocate(
                 "IPAddressClaim {name} is gone, so its pool may hand the address out again; replace the Machine"
             ),
         )),
-        None => create(context, owner, address_request)
-            .await
-            .and(Err(waiting(&name, &address_request.pool))),
+        None => create(context, owner, request).await.and(Err(waiting(&name, &request.pool))),
         Some(claim) if claim.annotations().contains_key(keys::HELD_FOR) => {
             Err(ConditionDetail::new(
                 Reason::AddressHeld,
@@ -81,7 +63,7 @@ pub async fn allocate(
         // A claim's spec cannot change.
         Some(claim) if has_other_pool(claim) => {
             delete(context, claim).await?;
-            Err(waiting(&name, &address_request.pool))
+            Err(waiting(&name, &request.pool))
         }
         Some(claim) => {
             if holder.is_none() {
@@ -147,12 +129,12 @@ fn describe(pool: &PoolRef) -> String {
 async fn create(
     context: &Context,
     owner: &impl Object,
-    address_request: &AddressRequest,
+    request: &AddressRequest,
 ) -> Result<(), ConditionDetail> {
     let mut spec = IPAddressClaimSpec::default();
-    spec.pool_ref = address_request.pool.clone();
+    spec.pool_ref = request.pool.clone();
     spec.cluster_name = cluster_name(owner).unwrap_or_default().to_owned();
-    let mut claim = IPAddressClaim::new(&address_request.claim_name(owner), spec);
+    let mut claim = IPAddressClaim::new(&claim_name(request, owner), spec);
     claim.metadata.namespace = owner.namespace();
     claim.metadata.owner_references = Some(Vec::from_iter(reference_to(owner)));
     let labels = [keys::capi::CLUSTER_NAME, keys::capi::WATCH_FILTER];
@@ -191,10 +173,9 @@ async fn give(
 async fn claims_of(
     context: &Context,
     owner: &impl Object,
-    address_requests: &[AddressRequest],
+    requests: &[AddressRequest],
 ) -> kube::Result<Vec<IPAddressClaim>> {
-    let mut names: Vec<_> =
-        address_requests.iter().map(|address_request| address_request.claim_name(owner)).collect();
+    let mut names: Vec<_> = requests.iter().map(|request| claim_name(request, owner)).collect();
     let cached = context.address_claims.store.state_filter(|claim| is_owned_by(claim, owner));
     names.extend(cached.iter().map(|claim| claim.name_any()));
     names.sort();
@@ -212,9 +193,9 @@ async fn claims_of(
 pub async fn release(
     context: &Context,
     owner: &impl Object,
-    address_requests: &[AddressRequest],
+    requests: &[AddressRequest],
 ) -> kube::Result<()> {
-    for claim in claims_of(context, owner, address_requests).await? {
+    for claim in claims_of(context, owner, requests).await? {
         delete(context, &claim).await?;
     }
     Ok(())
@@ -224,11 +205,11 @@ pub async fn release(
 pub async fn hand_over(
     context: &Context,
     owner: &impl Object,
-    address_requests: &[AddressRequest],
+    requests: &[AddressRequest],
     cluster: &ProxmoxCluster,
     uuid: &str,
 ) -> kube::Result<()> {
-    for claim in claims_of(context, owner, address_requests).await? {
+    for claim in claims_of(context, owner, requests).await? {
         give(context, &claim, cluster, Some(uuid)).await?;
     }
     Ok(())

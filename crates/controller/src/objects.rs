@@ -38,10 +38,6 @@ pub trait Object:
         self.annotations().contains_key(keys::capi::DELETE_FOR_MOVE)
     }
 
-    fn is_annotated_true(&self, key: &str) -> bool {
-        self.annotations().get(key).is_some_and(|value| value == "true")
-    }
-
     fn has_finalizer(&self, name: &str) -> bool {
         self.finalizers().iter().any(|finalizer| finalizer == name)
     }
@@ -148,17 +144,6 @@ impl<K> Object for K where
         + Sync
         + 'static
 {
-}
-
-/// The name of the object's owner of kind `O`, whatever its API version.
-pub fn owner_name<O: Object>(object: &impl Object) -> Option<&str> {
-    let is_of_kind = |kind: &str, api_version: &str| {
-        kind == O::kind(&()) && api_version.split('/').next() == Some(&O::group(&()))
-    };
-    let mut owners = object.owner_references().iter();
-    owners
-        .find(|owner| is_of_kind(&owner.kind, &owner.api_version))
-        .map(|owner| owner.name.as_str())
 }
 
 pub fn is_paused(object: &impl Object, cluster: Option<&Cluster>) -> bool {

@@ -6,9 +6,13 @@ use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::Reason, keys};
 use capve_controller::{
     ConditionDetail, Context, Object,
     abandoned::{self, Abandoned},
-    claim, fields, ipam, translate,
+    claim, ipam,
 };
 use capve_site::{Progress, Site};
+use capve_spec::{
+    CommonSpec,
+    fields::{self, is_annotated_true},
+};
 use capve_vm::Binding;
 use kube::ResourceExt;
 
@@ -27,7 +31,7 @@ pub fn is_due(object: &ProxmoxMachine, cluster: &ProxmoxCluster, outcome: &Outco
         (outcome, abandon_after),
         (Outcome::Driven { node_dead_for: Some(waited), .. }, Some(abandon_after)) if *waited >= abandon_after
     );
-    let is_asked_for = object.is_annotated_true(keys::ABANDON);
+    let is_asked_for = is_annotated_true(object, keys::ABANDON);
     object.is_deleting() && (is_overdue || (is_asked_for && outcome.is_stuck()))
 }
 
@@ -42,15 +46,16 @@ pub async fn hand_over(
         context.warn(object, &ConditionDetail::new(Reason::VMAbandoned, text)).await;
         return Ok(());
     };
-    let given = translate::network(&object.spec, &Default::default()).unwrap_or_default();
+    let given =
+        CommonSpec::of_machine(&object.spec).network(&Default::default()).unwrap_or_default();
     let addresses = given.static_addresses().chain(addresses::reported(object)).collect();
-    let teardown = translate::teardown(object, context.instance_type(object).as_deref());
+    let teardown = capve_spec::machine::teardown(object, context.instance_type(object).as_deref());
     let record = Abandoned::new(*claim, teardown, addresses);
     let mut current = cluster.api(&context.client).get(&cluster.name_any()).await?;
     record.store(&context.client, &mut current, true).await?;
     abandoned::hold_at_once(context, &current, &record);
     let (address_requests, uuid) =
-        (translate::address_requests(&object.spec), record.claim.uuid.to_string());
+        (CommonSpec::of_machine(&object.spec).address_requests(), record.claim.uuid.to_string());
     ipam::hand_over(context, object, &address_requests, &current, &uuid).await?;
     let text = format!(
         "released {}; its VM {} is destroyed as soon as that is possible",

@@ -3,8 +3,9 @@
 use std::{net::IpAddr, time::Duration};
 
 use capve_api::{ProxmoxMachine, capi::MachineAddress, conditions::Reason};
-use capve_controller::{ConditionDetail, translate};
+use capve_controller::ConditionDetail;
 use capve_site::{AddressLookup, AddressQuery, Addresses, Site, Wake};
+use capve_spec::CommonSpec;
 use capve_vm::{Claim, Vm};
 
 use crate::related::RelatedObjects;
@@ -48,7 +49,11 @@ impl AddressWatch {
     ) -> Found {
         let query = AddressQuery {
             endpoint: related.control_plane_endpoint().and_then(|it| it.host.parse().ok()),
-            ..AddressQuery::of(claim, &translate::excluded_addresses(&object.spec), |_| false)
+            ..AddressQuery::of(
+                claim,
+                &CommonSpec::of_machine(&object.spec).excluded_addresses(),
+                |_| false,
+            )
         };
         if query.nics.is_empty() {
             return Found { addresses: query.fixed, ..Found::default() };

@@ -7,10 +7,10 @@ use capve_controller::{
     ConditionDetail, Context, Object,
     claim::{self, OwnerKind},
     progress,
-    seed::{SeedInputs, meta_data},
 };
 use capve_proxmox::Mac;
 use capve_site::{OwnerError, VmOwner};
+use capve_spec::{SeedInputs, meta_data};
 use capve_vm::{Claim, Stage};
 use serde_json::json;
 

@@ -4,10 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxMachine, conditions::Reason, keys};
 use capve_controller::{
-    ConditionDetail, Context, Object, claim, connection, events, ipam, is_paused, site_spec,
-    translate,
+    ConditionDetail, Context, Object, claim, connection, events, ipam, is_paused,
 };
 use capve_site::Progress;
+use capve_spec::CommonSpec;
 use capve_vm::{Binding, Desired, Goal, Stage};
 use kube::{ResourceExt, runtime::controller::Action};
 use tokio::time::Instant;
@@ -110,7 +110,8 @@ async fn current(
 
 /// For a machine that has no VM.
 async fn release(context: &Context, object: &ProxmoxMachine) -> kube::Result<Action> {
-    ipam::release(context, object, &translate::address_requests(&object.spec)).await?;
+    ipam::release(context, object, &CommonSpec::of_machine(&object.spec).address_requests())
+        .await?;
     let_go(context, object).await
 }
 
@@ -138,15 +139,17 @@ async fn drive(
     let (cluster, domain) =
         (related.proxmox_cluster()?, topology::domain_of(object, related, &binding)?);
     let goal = match &seed_inputs {
-        Some(seed_inputs) => Goal::Provision(
-            context.blueprint(object, cluster, &domain, seed_inputs.digest())?.into(),
-        ),
-        None if object.is_deleting() => {
-            Goal::Delete(translate::teardown(object, context.instance_type(object).as_deref()))
+        Some(seed_inputs) => {
+            Goal::Provision(context.new_vm(object, cluster, &domain, seed_inputs.digest())?.into())
         }
+        None if object.is_deleting() => Goal::Delete(capve_spec::machine::teardown(
+            object,
+            context.instance_type(object).as_deref(),
+        )),
         None => Goal::Maintain {
             joined: related.has_joined(),
-            ha: translate::ha_spec(&object.spec, &domain),
+            ha: CommonSpec::of_machine(&object.spec).ha_spec(&domain).map(Box::new),
+            spec: None,
         },
     };
     let seed_removable = match (&seed_inputs, &binding) {
@@ -162,7 +165,7 @@ async fn drive(
         None if binding.claim().is_some_and(|claim| claim.first_boot.is_some()) => None,
         None => seed::network(context, object, true).await.ok(),
     };
-    let first_boot = first_boot.map(|network| translate::first_boot::of_machine(object, &network));
+    let first_boot = first_boot.map(|network| capve_spec::machine::first_boot(object, &network));
 
     let site = connection::connect(context, object.namespace_name(), &domain.site).await?;
     if was_begun_by_cappx(object) {
@@ -176,7 +179,7 @@ async fn drive(
         first_boot,
         domain: domain.name.clone(),
         may_be_enrolled: object.spec.high_availability.is_some(),
-        concurrency: site_spec::concurrency(&domain.site),
+        concurrency: capve_spec::site::concurrency(&domain.site),
         ..claim::desired(context, object, binding, goal)?
     };
     let mut vm_owner = MachineOwner { context, object, related, seed_inputs };

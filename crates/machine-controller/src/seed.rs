@@ -4,11 +4,8 @@ use std::time::Duration;
 
 use capve_api::ProxmoxMachine;
 use capve_cloudinit::{Bootstrap, Network};
-use capve_controller::{
-    ConditionDetail, Context, Object, ipam,
-    seed::{SeedInputs, read_bootstrap},
-    translate::{self, AllocatedAddresses},
-};
+use capve_controller::{ConditionDetail, Context, Object, bootstrap::read_bootstrap, ipam};
+use capve_spec::{AllocatedAddresses, CommonSpec, SeedInputs};
 use tokio::time::Instant;
 
 use crate::related::RelatedObjects;
@@ -45,7 +42,7 @@ pub async fn gather(
     bootstrap: Bootstrap,
     is_born: bool,
 ) -> Result<SeedInputs, ConditionDetail> {
-    let mut seed_inputs = SeedInputs::new(&object.spec, bootstrap)?;
+    let mut seed_inputs = SeedInputs::new(&CommonSpec::of_machine(&object.spec), bootstrap)?;
     seed_inputs.network = network(context, object, is_born).await?;
     Ok(seed_inputs)
 }
@@ -57,7 +54,7 @@ pub async fn network(
     is_born: bool,
 ) -> Result<Network, ConditionDetail> {
     let (mut addresses, mut details) = (AllocatedAddresses::new(), Vec::new());
-    for address_request in translate::address_requests(&object.spec) {
+    for address_request in CommonSpec::of_machine(&object.spec).address_requests() {
         match ipam::allocate(context, object, &address_request, is_born).await {
             Ok(allocated) => drop(addresses.insert(address_request.purpose, allocated)),
             Err(detail) => details.push(detail),
@@ -65,6 +62,6 @@ pub async fn network(
     }
     match details.into_iter().min_by_key(|detail| !detail.is_fault()) {
         Some(detail) => Err(detail),
-        None => translate::network(&object.spec, &addresses),
+        None => Ok(CommonSpec::of_machine(&object.spec).network(&addresses)?),
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use capve_api::ProxmoxMachineTemplate;
-use capve_controller::{Context, Object, is_paused, translate};
+use capve_controller::{Context, Object, is_paused};
 use futures::StreamExt;
 use kube::runtime::{Controller, controller::Action};
 
@@ -35,15 +35,15 @@ async fn reconcile_object(
     let spec = &template.spec.template.spec;
     let instance_type = (spec.instance_type.as_ref())
         .and_then(|name| context.instance_types.get(template.namespace_name(), name));
-    let found = translate::template_status(spec, instance_type.as_deref());
+    let found = capve_spec::template_status(spec, instance_type.as_deref());
     let status = found.clone().unwrap_or_default();
     if template.status.as_ref() != Some(&status)
         && !is_paused(template, None)
         && !template.is_deleting()
     {
         template.write_status(&context.client, template.status.as_ref(), &status).await?;
-        if let Err(detail) = found {
-            context.warn(template, &detail).await;
+        if let Err(error) = found {
+            context.warn(template, &error.into()).await;
         }
     }
     Ok(Action::await_change())

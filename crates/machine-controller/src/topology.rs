@@ -1,8 +1,9 @@
 //! Which failure domain a machine belongs in, and which its VM is in.
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::Reason};
-use capve_controller::{ConditionDetail, Object, ResolvedFailureDomain};
+use capve_controller::{ConditionDetail, Object};
 use capve_site::Site;
+use capve_spec::ResolvedFailureDomain;
 use capve_vm::{Binding, Stage, Vm};
 
 use crate::related::RelatedObjects;
@@ -23,7 +24,7 @@ pub fn domain_of(
     let cluster = related.proxmox_cluster()?;
     let (status, outside) =
         (object.status.clone().unwrap_or_default(), ResolvedFailureDomain::outside(cluster));
-    match (binding.claim(), &related.failure_domain) {
+    let found = match (binding.claim(), &related.failure_domain) {
         (Some(claim), _) => match ResolvedFailureDomain::find(cluster, claim.domain.as_deref()) {
             // The claim names its Proxmox cluster, so looking in the wrong one does no harm. If the
             // domain was only renamed, the one that now has the VM's node takes its place.
@@ -39,13 +40,14 @@ pub fn domain_of(
             ResolvedFailureDomain::named(cluster, last)
         }
         (None, None) if related.machine.is_none() && ResolvedFailureDomain::span_sites(cluster) => {
-            Err(ConditionDetail::new(
+            return Err(ConditionDetail::new(
                 Reason::WaitingForOwner,
                 "waiting for the Machine, whose failure domain tells which Proxmox has the VM",
-            ))
+            ));
         }
         (None, asked) => ResolvedFailureDomain::find(cluster, asked.as_deref()),
-    }
+    };
+    Ok(found?)
 }
 
 impl Topology {

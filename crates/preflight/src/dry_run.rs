@@ -23,7 +23,7 @@ pub fn dry_run<'a>(
 ) -> Vec<PlannedPlacement<'a>> {
     let mut placements = Vec::new();
     for set in sets {
-        let request = &set.blueprint.request;
+        let request = &set.new_vm.request;
         for number in 1..=set.replicas {
             let seed = placements.len() as u64;
             let place = scheduler.explain(request, snapshot, seed);

@@ -61,18 +61,18 @@ pub async fn examine(
     needs.promised.iter().for_each(|reservation| snapshot.admit(reservation));
     checks.extend(needs.nodes.as_ref().and_then(|list| narrow(&mut snapshot.nodes, list)));
     checks.extend(ha::check(site, &summary.permissions, &needs.sets).await?);
-    if needs.sets.iter().any(|set| !set.blueprint.request.devices.is_empty()) {
+    if needs.sets.iter().any(|set| !set.new_vm.request.devices.is_empty()) {
         site.count_devices(&mut snapshot.nodes).await?;
     }
     let bridges: BTreeSet<_> = needs
         .sets
         .iter()
-        .flat_map(|set| set.blueprint.request.bridges.clone())
+        .flat_map(|set| set.new_vm.request.bridges.clone())
         .chain(needs.bridge.clone())
         .collect();
     ask_bridges(site, &mut snapshot.nodes, &bridges, depth).await;
     checks.extend(nodes(&snapshot.nodes));
-    let pools = needs.sets.iter().flat_map(|set| &set.blueprint.pool).chain(&needs.pool);
+    let pools = needs.sets.iter().flat_map(|set| &set.new_vm.pool).chain(&needs.pool);
     for name in BTreeSet::from_iter(pools) {
         checks.push(pool(site, name).await?);
     }
@@ -208,7 +208,7 @@ fn nodes(nodes: &[Node]) -> Vec<Check> {
 }
 
 fn storages(nodes: &[&Node], needs: &Needs) -> Vec<Check> {
-    let own = || needs.sets.iter().map(|set| &set.blueprint.request.storages);
+    let own = || needs.sets.iter().map(|set| &set.new_vm.request.storages);
     let mut disks: BTreeSet<_> = own().map(|storages| storages.disk.clone()).collect();
     disks.extend(disks.is_empty().then(|| needs.storages.disk.clone()));
     disks.extend(
@@ -330,8 +330,8 @@ fn capacity(scheduler: &Scheduler, mut snapshot: Snapshot, needs: &Needs) -> Vec
             _ => format!("every machine fits, and leaves {free} GiB of memory free"),
         },
     ));
-    for set in needs.sets.iter().filter(|set| set.blueprint.request.affinity.set.is_some()) {
-        if let Err(no_fit) = scheduler.place(&set.blueprint.request, &snapshot, 0) {
+    for set in needs.sets.iter().filter(|set| set.new_vm.request.affinity.set.is_some()) {
+        if let Err(no_fit) = scheduler.place(&set.new_vm.request, &snapshot, 0) {
             let detail = format!("a rollout of {} needs room for one more, and {no_fit}", set.name);
             checks.push(
                 Check::failed(Topic::Capacity, Reason::Unschedulable, detail, FIX).softened(),

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use capve_api::conditions::Reason;
 use capve_proxmox::{Error, HaConfig, Permissions};
 use capve_site::Site;
-use capve_vm::{Blueprint, HaLimitation};
+use capve_vm::{HaLimitation, NewVm};
 
 use crate::{Check, MachineSet, Topic, role};
 
@@ -18,9 +18,7 @@ pub async fn check(
     sets: &[MachineSet],
 ) -> Result<Vec<Check>, Error> {
     let mut checks = Vec::new();
-    if sets.iter().any(|set| set.blueprint.request.storages.fails_over)
-        && !held.allows("/", role::HA)
-    {
+    if sets.iter().any(|set| set.new_vm.ha.is_some()) && !held.allows("/", role::HA) {
         let detail = format!("the credentials lack {} on /, which HA needs", role::HA);
         checks.push(Check::failed(
             Topic::Privileges,
@@ -29,21 +27,21 @@ pub async fn check(
             role::paste_with("--ha"),
         ));
     }
-    let blueprints = || sets.iter().map(|set| &set.blueprint);
-    for name in BTreeSet::from_iter(blueprints().flat_map(|it| &it.ha_group)) {
+    let specs = sets.iter().flat_map(|set| &set.new_vm.ha);
+    for name in BTreeSet::from_iter(specs.flat_map(|ha| &ha.group)) {
         checks.push(group(name, &*site.ha_config(MAX_AGE).await?));
     }
-    for set in sets.iter().filter(|set| set.blueprint.request.storages.fails_over) {
-        let Blueprint { ha_group, ha_rules, request, .. } = &set.blueprint;
+    for set in sets {
+        let NewVm { ha: Some(ha), request, .. } = &set.new_vm else { continue };
         let config = site.ha_config(MAX_AGE).await?;
-        for name in ha_rules {
+        for name in &ha.rules {
             let Some(rule) = config.rule(name).filter(|rule| !rule.is_about_nodes()) else {
                 let problem = format!("there is no resource affinity rule {name}");
                 let fix = "make it, or correct highAvailability.rules";
                 checks.push(Check::failed(Topic::Ha, Reason::HighAvailabilityFailed, problem, fix));
                 continue;
             };
-            let group = ha_group.as_ref().and_then(|name| config.node_rule(name));
+            let group = ha.group.as_ref().and_then(|name| config.node_rule(name));
             let has_own_rule = group.is_none() && !request.constraints.node_lists.is_empty();
             if !rule.is_in_force() {
                 checks.push(warning(&set.name, HaLimitation::NotInForce(rule.id.clone())));

@@ -1,9 +1,9 @@
 //! What a cluster's specs ask of Proxmox.
 
 use capve_api::ProxmoxMachine;
-use capve_controller::{ConditionDetail, ResolvedFailureDomain, site_spec, translate};
 use capve_scheduler::{NodeList, Reservation, StorageRequest};
-use capve_vm::Blueprint;
+use capve_spec::{CommonSpec, ResolvedFailureDomain, SpecError};
+use capve_vm::NewVm;
 
 /// Of one failure domain, or of the machines that are in none.
 #[derive(Clone, Debug, Default)]
@@ -27,17 +27,17 @@ pub struct MachineSet {
     pub name: String,
     /// How many are yet to be made.
     pub replicas: u32,
-    pub blueprint: Blueprint,
+    pub new_vm: NewVm,
     /// Whether only the guest agent can tell their addresses.
     pub needs_agent: bool,
 }
 
 impl Needs {
     /// Of a cluster with no machines.
-    pub fn new(domain: &ResolvedFailureDomain) -> Result<Self, ConditionDetail> {
-        site_spec::vmid_range(&domain.site)?;
+    pub fn new(domain: &ResolvedFailureDomain) -> Result<Self, SpecError> {
+        capve_spec::site::vmid_range(&domain.site)?;
         Ok(Self {
-            storages: site_spec::storages(&domain.site)?,
+            storages: capve_spec::site::storages(&domain.site)?,
             pool: domain.site.pool.clone(),
             nodes: domain.nodes.clone(),
             bridge: domain.bridge.clone(),
@@ -51,13 +51,14 @@ impl MachineSet {
         name: String,
         replicas: u32,
         machine: &ProxmoxMachine,
-        blueprint: Blueprint,
-    ) -> Result<Self, ConditionDetail> {
+        new_vm: NewVm,
+    ) -> Result<Self, SpecError> {
         Ok(Self {
             name,
             replicas,
-            blueprint,
-            needs_agent: translate::network(&machine.spec, &Default::default())?
+            new_vm,
+            needs_agent: CommonSpec::of_machine(&machine.spec)
+                .network(&Default::default())?
                 .0
                 .iter()
                 .any(|nic| nic.is_dynamic()),

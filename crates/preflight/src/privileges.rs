@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use capve_api::conditions::Reason;
 use capve_proxmox::{Permissions, Privilege, Version};
-use capve_vm::Blueprint;
+use capve_vm::NewVm;
 
 use crate::{
     Check, Needs, Topic,
@@ -71,7 +71,7 @@ pub fn check(
     }
 
     for set in needs.sets.iter().filter(|_| !is_root) {
-        for (key, lacked) in lacked_for_settings(&set.blueprint, held, version) {
+        for (key, lacked) in lacked_for_settings(&set.new_vm, held, version) {
             checks.push(Check::failed(
                 Topic::Privileges,
                 Reason::PermissionDenied,
@@ -79,7 +79,7 @@ pub fn check(
                 lacked.how_to_grant(caller),
             ));
         }
-        let keys = set.blueprint.settings.root_only_keys();
+        let keys = set.new_vm.spec.settings.root_only_keys();
         checks.extend((!keys.is_empty()).then(|| {
             Check::failed(
                 Topic::Privileges,
@@ -98,15 +98,15 @@ pub fn check(
 
 /// The privileges that are lacked for the settings of a VM, its own and its template's, each with its key.
 fn lacked_for_settings(
-    blueprint: &Blueprint,
+    new_vm: &NewVm,
     held: &Permissions,
     version: &Version,
 ) -> BTreeSet<(String, Privilege)> {
-    let copies = blueprint.request.storages.copies.iter().flatten();
+    let copies = new_vm.request.storages.copies.iter().flatten();
     let inherited = copies.filter_map(|copy| Some(("cpu", copy.cpu.as_deref()?)));
-    let inherited = inherited.filter(|(key, _)| blueprint.inherited_keys.contains(key));
+    let inherited = inherited.filter(|(key, _)| new_vm.spec.inherited_keys.contains(key));
     let mut lacked = BTreeSet::new();
-    for (key, value) in blueprint.settings.iter().chain(inherited) {
+    for (key, value) in new_vm.spec.settings.iter().chain(inherited) {
         // Placement reports PCI devices.
         if key.starts_with("hostpci") {
             continue;

@@ -11,20 +11,20 @@ use crate::{Check, MachineSet, Topic};
 /// Fills in where each set's source is. One that is not found is nowhere.
 pub async fn locate(site: &Site, sets: &mut [MachineSet]) -> Result<Vec<Check>, Error> {
     let mut checks = Vec::new();
-    for MachineSet { name, blueprint, .. } in sets {
-        site.fit_architecture(blueprint).await?;
-        let must_link = blueprint.request.storages.clone_mode == CloneMode::Linked;
+    for MachineSet { name, new_vm, .. } in sets {
+        site.fit_architecture(new_vm).await?;
+        let must_link = new_vm.request.storages.clone_mode == CloneMode::Linked;
         let request = match must_link && !site.may_clone().await? {
             true => Err(SourceError::MayNotClone.into()),
-            false => site.request_for(blueprint).await,
+            false => site.request_for(new_vm).await,
         };
         match request {
             Ok(request) => {
                 let found = request.storages.copies.as_ref().map(|copies| places(copies));
                 checks.extend(found.map(|places| {
-                    Check::ok(Topic::Image, format!("{name}: {} is on {places}", blueprint.source))
+                    Check::ok(Topic::Image, format!("{name}: {} is on {places}", new_vm.source))
                 }));
-                blueprint.request = request;
+                new_vm.request = request;
             }
             Err(SiteError::Read(error)) if !matches!(error, Error::NodeUnreachable(_)) => {
                 return Err(error);
@@ -39,7 +39,7 @@ pub async fn locate(site: &Site, sets: &mut [MachineSet]) -> Result<Vec<Check>, 
                     Topic::Image
                 };
                 checks.push(Check::failed(topic, reason, format!("{name}: {problem}"), fix));
-                blueprint.request.storages.copies = Some(Vec::new());
+                new_vm.request.storages.copies = Some(Vec::new());
             }
         }
     }

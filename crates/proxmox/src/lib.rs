@@ -41,7 +41,7 @@ pub use error_text::TaskFailure;
 pub use ha::{HaChange, HaConfig, HaResource, HaRule, HaTable};
 pub use ids::{Mac, NodeName, StorageId, VmId, VolumeId};
 pub use mapping::PciMapping;
-pub use params::{Params, PropertyString, is_drive, is_root_only, split_tags};
+pub use params::{Params, PropertyString, Value, is_drive, is_root_only, split_tags};
 pub use privilege::{Denial, Privilege, TOKEN_NAME};
 pub use qemu::{GuestInterface, Power};
 pub use route::Route;

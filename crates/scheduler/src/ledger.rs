@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use capve_proxmox::{ByteSize, NodeName, StorageId, VmId};
 
-use crate::{Affinity, Devices, Disk, Placement, Request, Resources};
+use crate::{Affinity, Devices, DiskRequest, Placement, Request, Resources};
 
 /// A VM's hold on a VMID and on room.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,7 +21,7 @@ pub struct Reservation {
 pub struct Footprint {
     pub size: Resources,
     pub devices: Devices,
-    pub disks: Vec<Disk>,
+    pub disks: Vec<DiskRequest>,
     pub affinity: Affinity,
 }
 

@@ -29,5 +29,5 @@ pub use node::{Load, Node, Snapshot, Storage};
 pub use rejection::{NoFit, Rejection};
 pub use request::{Affinity, Devices, GroupRule, Limits, Request, Resources, Set};
 pub use source::{CloneMode, SourceCopy};
-pub use storage::{Disk, Purpose, StorageRequest, Storages};
+pub use storage::{DiskRequest, Purpose, StorageRequest, Storages};
 pub use vmid_pattern::VmIdPattern;

@@ -112,7 +112,7 @@ impl World {
         let mut request = Request { size: size(vm.cpus, vm.gib as u32), ..Request::default() };
         request.bridges.insert("vmbr0".into());
         request.storages.disk = vm.storage.map(|index| parse(STORAGES[index]));
-        request.storages.disks.push(Disk {
+        request.storages.disks.push(DiskRequest {
             storage: None,
             size: ByteSize(vm.disk << 30),
             needs_file: false,

@@ -123,7 +123,7 @@ impl fmt::Display for Purpose {
 
 /// A disk that needs room.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Disk {
+pub struct DiskRequest {
     /// `None` is the root disk's.
     pub storage: Option<StorageId>,
     pub size: ByteSize,
@@ -131,7 +131,7 @@ pub struct Disk {
     pub needs_file: bool,
 }
 
-impl Disk {
+impl DiskRequest {
     pub(crate) fn place<'a>(&'a self, root: &'a StorageId) -> &'a StorageId {
         self.storage.as_ref().unwrap_or(root)
     }
@@ -148,7 +148,7 @@ pub struct StorageRequest {
     /// Whether it does without a seed, and without an image. Such a storage is given as the disk's.
     pub is_seedless: bool,
     pub is_blank: bool,
-    pub disks: Vec<Disk>,
+    pub disks: Vec<DiskRequest>,
     /// Whether the VM is to be able to start on another node.
     pub fails_over: bool,
     pub clone_mode: CloneMode,

@@ -22,7 +22,7 @@ impl Site {
         let claimed = self.shared.reservations.claimed_vmids(site);
         // Machines come in bursts, so they do not wait for a read of everyone else's VMs.
         let is_candidate = |vm: &GuestEntry| {
-            let may_be_marked = want.target.is_some() || DEFAULT_VMIDS.contains(&vm.vmid.get());
+            let may_be_marked = want.is_kept_in_sync() || DEFAULT_VMIDS.contains(&vm.vmid.get());
             may_be_marked && !vm.template && !claimed.contains(&vm.vmid)
         };
         // A VM whose object has just gone may be newer than the last poll.

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use capve_proxmox::{
     Content, Error, GuestEntry, NodeName, Power, StorageEntry, StorageKind, VmId, VolumeId,
 };
-use capve_vm::{Base, Claim, DataDisk, Identity, ImageId, OwnerLine};
+use capve_vm::{Base, Claim, Disk, Identity, ImageId, OwnerLine};
 use futures::{StreamExt, stream};
 use serde::Serialize;
 use uuid::Uuid;
@@ -121,7 +121,7 @@ impl Site {
                 Content::Import => {
                     (ImageId::of_download(&volume).map(|_| ResourceKind::Image)?, None)
                 }
-                Content::Images if DataDisk::is_kept(&volume) => {
+                Content::Images if Disk::is_kept(&volume) => {
                     (ResourceKind::Disk, uuid_of_kept(&volume, vms))
                 }
                 Content::Images => return None,
@@ -173,8 +173,8 @@ fn uuid_of_kept(volume: &VolumeId, vms: &[OwnedResource]) -> Option<Uuid> {
     /// How many VMIDs in a row may have been taken when the disk was named.
     const TRIED: usize = 16;
     let is_its_vm =
-        |uuid: &Uuid| DataDisk::kept_owners(*uuid).take(TRIED).any(|id| Some(id) == volume.owner());
-    DataDisk::uuid_of_kept(volume).or_else(|| vms.iter().filter_map(|vm| vm.uuid).find(is_its_vm))
+        |uuid: &Uuid| Disk::kept_owners(*uuid).take(TRIED).any(|id| Some(id) == volume.owner());
+    Disk::uuid_of_kept(volume).or_else(|| vms.iter().filter_map(|vm| vm.uuid).find(is_its_vm))
 }
 
 /// Each place that may have seeds, images or kept disks; a shared storage only once.

@@ -162,11 +162,11 @@ impl Site {
         // One that was sampled while it was being made is listed as `VM <vmid>`.
         let nameless = inventory.vms_named(None).chain(inventory.vms_named(Some("VM ")));
         let nameless = BTreeSet::from_iter(nameless.map(|vm| vm.vmid));
-        if let Goal::Provision(blueprint) = &want.goal {
-            let request = &blueprint.request;
+        if let Goal::Provision(new_vm) = &want.goal {
+            let request = &new_vm.request;
             likely.extend(request.constraints.vmid);
             // A ProxmoxVM outlives management clusters, and a range does not say which VMID it got.
-            if want.target.is_some() && request.constraints.restrict_vmid() {
+            if want.is_kept_in_sync() && request.constraints.restrict_vmid() {
                 let scheduler = &self.shared.scheduler;
                 likely
                     .extend(nameless.iter().filter(|vmid| scheduler.allows_vmid(request, **vmid)));

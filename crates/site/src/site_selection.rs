@@ -6,7 +6,7 @@ use capve_proxmox::Fingerprint;
 use capve_scheduler::{
     NoFit, Node, Placement, Rejection, Request, Reservation, Resources, Snapshot,
 };
-use capve_vm::{Blueprint, Desired, ExistingVm, Owner};
+use capve_vm::{Desired, ExistingVm, NewVm, Owner};
 use futures::future::join_all;
 use tokio::time::timeout;
 
@@ -48,10 +48,10 @@ impl Site {
         .await
     }
 
-    pub async fn candidate(&self, blueprint: &Blueprint) -> Result<SiteCandidate, Error> {
+    pub async fn candidate(&self, new_vm: &NewVm) -> Result<SiteCandidate, Error> {
         with_timeout(async {
             let (site_status, request) =
-                (self.status(SETTINGS_TTL).await?, self.request_for(blueprint).await?);
+                (self.status(SETTINGS_TTL).await?, self.request_for(new_vm).await?);
             let inventory = self.inventory(POLL_INTERVAL).await?;
             let mut nodes = snapshot::nodes(&inventory, &*self.permissions().await?);
             if !request.devices.is_empty() {

@@ -9,7 +9,7 @@ use capve_controller::{
     abandoned::{self, Abandoned},
     claim,
     cleanup::Cleanup,
-    records, site_spec, translate,
+    records,
 };
 use capve_vm::Claim;
 use kube::ResourceExt;
@@ -35,7 +35,7 @@ pub async fn hand_over(context: &Arc<Context>, object: &ProxmoxVM) -> kube::Resu
     };
     let reported = object.status.iter().flat_map(|status| status.addresses.iter().flatten());
     let addresses = reported.flat_map(|text| text.parse()).collect();
-    let record = Abandoned::new(claim, translate::vm::teardown(object), addresses);
+    let record = Abandoned::new(claim, capve_spec::vm::teardown(object), addresses);
 
     let mut spec = ProxmoxVMSpec::default();
     spec.sites = object.spec.sites.clone();
@@ -83,7 +83,7 @@ pub async fn advance(
         }
         match site_selection::of_claim(context, record_owner, &record.claim).await {
             Ok(selected) => {
-                site = Some((selected.site, site_spec::concurrency(&selected.entry.site)))
+                site = Some((selected.site, capve_spec::site::concurrency(&selected.entry.site)))
             }
             Err(detail) => return Ok(Some(detail)),
         }

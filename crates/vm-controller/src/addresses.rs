@@ -3,8 +3,8 @@
 use std::{net::IpAddr, time::Duration};
 
 use capve_api::ProxmoxVM;
-use capve_controller::translate;
 use capve_site::{AddressLookup, AddressQuery, Site, Wake};
+use capve_spec::CommonSpec;
 use capve_vm::{Claim, Vm};
 
 pub struct AddressWatch {
@@ -40,10 +40,10 @@ impl AddressWatch {
 }
 
 fn query(object: &ProxmoxVM, claim: &Claim) -> AddressQuery {
-    let machine = translate::vm::as_machine(object).spec;
-    let network = translate::network(&machine, &Default::default()).unwrap_or_default();
-    AddressQuery::of(claim, &translate::excluded_addresses(&machine), |nic| {
+    let common = CommonSpec::of_vm(&object.spec);
+    let network = common.network(&Default::default()).unwrap_or_default();
+    AddressQuery::of(claim, &common.excluded_addresses(), |nic| {
         let mut dynamic = network.0.iter().filter(|it| it.is_dynamic());
-        !translate::vm::has_seed(&object.spec) || dynamic.any(|it| nic.is_named(&it.name))
+        !capve_spec::vm::has_seed(&object.spec) || dynamic.any(|it| nic.is_named(&it.name))
     })
 }

@@ -15,7 +15,6 @@ use std::sync::Arc;
 use capve_api::ProxmoxVM;
 use capve_controller::{
     Change, Context, LowPriorityLimiter, ObjectStates, abandoned, claim, cleanup::Cleanup,
-    translate,
 };
 use capve_site::{Driver, Wake};
 use futures::StreamExt;
@@ -98,7 +97,7 @@ impl Vms {
             abandoned::enter(&self.context, vm);
         }
         if let Ok(Some(claim)) = claim::stored(vm) {
-            self.context.sites.reservations().insert(&claim, translate::vm::footprint(vm));
+            self.context.sites.reservations().insert(&claim, capve_spec::vm::footprint(vm));
         }
     }
 }

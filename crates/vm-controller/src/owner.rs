@@ -3,13 +3,10 @@
 use async_trait::async_trait;
 use capve_api::ProxmoxVM;
 use capve_cloudinit::{Bootstrap, Documents};
-use capve_controller::{
-    ConditionDetail, Context, Object, claim,
-    seed::{SeedInputs, meta_data, read_bootstrap},
-    translate,
-};
+use capve_controller::{ConditionDetail, Context, Object, bootstrap::read_bootstrap, claim};
 use capve_proxmox::Mac;
 use capve_site::{OwnerError, VmOwner};
+use capve_spec::{CommonSpec, SeedInputs, meta_data};
 use capve_vm::{Claim, SeedForm, Stage};
 
 pub struct ProxmoxVmOwner<'a> {
@@ -25,7 +22,7 @@ pub async fn gather(
     context: &Context,
     vm: &ProxmoxVM,
 ) -> Result<Option<SeedInputs>, ConditionDetail> {
-    if !translate::vm::has_seed(&vm.spec) {
+    if !capve_spec::vm::has_seed(&vm.spec) {
         return Ok(None);
     }
     from_bootstrap(vm, user_data(context, vm).await?).map(Some)
@@ -45,9 +42,9 @@ pub async fn user_data(context: &Context, vm: &ProxmoxVM) -> Result<Bootstrap, C
 }
 
 fn from_bootstrap(vm: &ProxmoxVM, bootstrap: Bootstrap) -> Result<SeedInputs, ConditionDetail> {
-    let machine = translate::vm::as_machine(vm).spec;
-    let mut seed_inputs = SeedInputs::new(&machine, bootstrap)?;
-    seed_inputs.network = translate::network(&machine, &Default::default())?;
+    let common = CommonSpec::of_vm(&vm.spec);
+    let mut seed_inputs = SeedInputs::new(&common, bootstrap)?;
+    seed_inputs.network = common.network(&Default::default())?;
     Ok(seed_inputs)
 }
 

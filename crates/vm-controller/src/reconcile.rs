@@ -4,13 +4,12 @@ use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxVM, keys, vm::NamedSite};
 use capve_cloudinit::Bootstrap;
-use capve_controller::{
-    ConditionDetail, Context, Object, claim, events, is_paused,
-    seed::SeedInputs,
-    site_spec,
-    translate::{self, SpecContext},
-};
+use capve_controller::{ConditionDetail, Context, Object, claim, events, is_paused};
 use capve_site::Progress;
+use capve_spec::{
+    CommonSpec, SeedInputs, SpecContext,
+    fields::{self, is_annotated_true},
+};
 use capve_vm::{Binding, Desired, Goal};
 use kube::runtime::controller::Action;
 
@@ -69,7 +68,7 @@ async fn reconcile_object(cached: &ProxmoxVM, vms: &Vms) -> kube::Result<Action>
         }
     };
     if object.is_deleting()
-        && object.is_annotated_true(keys::ABANDON)
+        && is_annotated_true(&object, keys::ABANDON)
         && !abandon::is_abandonment_record(&object)
         && outcome.is_stuck()
     {
@@ -90,7 +89,7 @@ fn binding(object: &ProxmoxVM) -> Result<Binding, ConditionDetail> {
     Ok(match (claim::stored(object)?, &object.spec.adopt) {
         (Some(claim), _) => Binding::Claim(claim.into()),
         (None, Some(adopt)) => Binding::Adoptee {
-            vmid: translate::vm::vmid("adopt.vmID", adopt.vm_id)?,
+            vmid: fields::vmid("adopt.vmID", adopt.vm_id)?,
             name: adopt.name.clone(),
         },
         (None, None) => Binding::Nothing,
@@ -113,41 +112,46 @@ async fn drive(
 ) -> Result<Driven, ConditionDetail> {
     let binding = binding(object)?;
     let read = with_adoption(object, &binding);
+    let is_unmade = !read.is_deleting() && !binding.has_run();
+    let mut spec = None;
+    let mut seed_inputs = None;
+    let mut first_boot = None;
+    let mut seed_removable = false;
     // A spec that cannot be used must not keep its object from going.
-    let target = (!read.is_deleting()).then(|| translate::vm::target(&read)).transpose()?;
-    let is_unmade = !(read.is_deleting() || binding.has_run());
-    let seed_inputs = if is_unmade { gather(context, &read).await? } else { None };
+    if !read.is_deleting() {
+        spec = Some(capve_spec::vm::vm_spec(&read)?);
+        let mut bootstrap = None;
+        if is_unmade {
+            seed_inputs = gather(context, &read).await?;
+            bootstrap = seed_inputs.as_ref().map(|inputs| inputs.bootstrap.clone());
+        } else if capve_spec::vm::has_seed(&read.spec) {
+            // Its Secret may go once the VM has been made.
+            bootstrap = user_data(context, &read).await.ok();
+        }
+        seed_removable = bootstrap.as_ref().is_some_and(Bootstrap::is_cloud_config);
+        let network = CommonSpec::of_vm(&read.spec).network(&Default::default())?;
+        let owner = claim::owner(&read);
+        first_boot = Some(capve_spec::vm::first_boot(&read, &owner, &network, bootstrap.as_ref())?);
+    }
     let spec_context = SpecContext {
         installation: &context.scope.installation,
         now: context.sites.now(),
         seed_digest: seed_inputs.as_ref().map_or(0, SeedInputs::digest),
         ..SpecContext::default()
     };
-    let mut read_again = None;
-    if !(is_unmade || read.is_deleting()) && translate::vm::has_seed(&read.spec) {
-        // Its Secret may go once the VM has been made.
-        read_again = user_data(context, &read).await.ok();
-    }
-    let user_data =
-        seed_inputs.as_ref().map(|seed_inputs| &seed_inputs.bootstrap).or(read_again.as_ref());
-    let seed_removable = user_data.is_some_and(Bootstrap::is_cloud_config);
-    let first_boot = (!read.is_deleting())
-        .then(|| translate::first_boot::of_vm(&read, user_data))
-        .transpose()?;
     let want_at = |entry: &NamedSite| {
         let goal = if is_unmade {
-            Goal::Provision(translate::vm::blueprint(&read, &entry.site, spec_context)?.into())
+            Goal::Provision(capve_spec::vm::new_vm(&read, &entry.site, spec_context)?.into())
         } else if read.is_deleting() {
-            Goal::Delete(translate::vm::teardown(&read))
+            Goal::Delete(capve_spec::vm::teardown(&read))
         } else {
-            Goal::Maintain { joined: false, ha: None }
+            Goal::Maintain { joined: false, ha: None, spec: spec.clone().map(Box::new) }
         };
         Ok(Desired {
             seed_removable,
             first_boot: first_boot.clone(),
             domain: Some(entry.name.clone()),
-            concurrency: site_spec::concurrency(&entry.site),
-            target: target.clone().map(Box::new),
+            concurrency: capve_spec::site::concurrency(&entry.site),
             ..claim::desired(context, &read, binding.clone(), goal)?
         })
     };
@@ -160,15 +164,15 @@ async fn drive(
     let mut vm_owner = ProxmoxVmOwner { context, object, seed_inputs };
     let mut report = state.driver.advance(&selected.site, want, &mut vm_owner).await;
     let mut comparison = None;
-    if let (Some(target), Some(claim), Some(vm)) = (target, report.started_claim(), &report.vm) {
+    if let (Some(spec), Some(claim), Some(vm)) = (spec, report.started_claim(), &report.vm) {
         let (addresses, recheck) = state.addresses.look(object, &selected.site, claim, vm).await;
-        let target = target.bound_to(claim, &vm.config);
-        let mut differences = target.differences(claim, vm, selected.site.is_root());
+        let spec = spec.bound_to(claim, &vm.config);
+        let mut differences = spec.differences(claim, vm, selected.site.is_root());
         differences.extend(first_boot.iter().flat_map(|wanted| wanted.differences(claim, vm)));
         comparison = Some(Comparison {
             differences,
-            pending: target.pending(claim, vm),
-            wanted_power: target.power,
+            pending: spec.pending(claim, vm),
+            wanted_power: spec.power,
             addresses,
         });
         report.retry_after = report.retry_after.into_iter().chain(recheck).min();

@@ -62,14 +62,14 @@ pub async fn find<'a>(
         let may_have_it = selected.site.may_have_vm_of(&want).await?;
         Ok((selected, want, may_have_it))
     });
-    let (mut sites, mut blueprints, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut sites, mut new_vms, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
     for (entry, search) in entries.iter().zip(join_all(searches).await) {
         match search {
             Ok((selected, _, true)) => return Ok(selected),
             Ok((selected, want, false)) => {
                 sites.push(selected);
-                if let Goal::Provision(blueprint) = want.goal {
-                    blueprints.push(blueprint);
+                if let Goal::Provision(new_vm) = want.goal {
+                    new_vms.push(new_vm);
                 }
             }
             Err(detail) => refusals.push((entry, detail)),
@@ -84,12 +84,12 @@ pub async fn find<'a>(
             format_args!("{message}. If this object's VM cannot be there, {remedy}"),
         ));
     }
-    if blueprints.is_empty() {
+    if new_vms.is_empty() {
         return sites.pop().ok_or_else(|| combine(refusals));
     }
 
-    let asks = sites.iter().zip(&blueprints).map(async |(selected, blueprint)| {
-        selected.site.candidate(blueprint).await.map_err(ConditionDetail::from)
+    let asks = sites.iter().zip(&new_vms).map(async |(selected, new_vm)| {
+        selected.site.candidate(new_vm).await.map_err(ConditionDetail::from)
     });
     let (answers, mut candidates) = (join_all(asks).await, Vec::new());
     for (selected, answer) in sites.into_iter().zip(answers) {

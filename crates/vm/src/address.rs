@@ -108,10 +108,10 @@ impl Desired {
         let (claim, vm) = (self.binding.claim(), self.made_vm(vm));
         let mut nics = self.planned_nics();
         if let (Some(claim), Some(vm)) = (claim, vm) {
-            let target = self.target.as_ref().filter(|it| it.corrects || !self.binding.has_run());
-            nics = match target {
-                Some(target) if !target.nics.is_empty() => {
-                    let bound = claim.bind_nics(&target.nics, &vm.config);
+            let spec = self.synced_spec().filter(|it| it.corrects() || !self.binding.has_run());
+            nics = match spec {
+                Some(spec) if !spec.nics.is_empty() => {
+                    let bound = claim.bind_nics(&spec.nics, &vm.config);
                     let record = |nic: &Nic| NicRecord {
                         addresses: vm.config.cloud_init_addresses(nic.slot),
                         ..nic.record(claim.uuid)

@@ -8,7 +8,10 @@ use capve_proxmox::{
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use crate::seed::{SEED_SERIAL, seed_serial};
+use crate::{
+    Claim,
+    seed::{SEED_SERIAL, seed_serial},
+};
 
 /// Where the root disk is, unless a ProxmoxVM says otherwise.
 pub const ROOT_DISK: &str = "scsi0";
@@ -18,12 +21,30 @@ const SERIAL: &str = "capve-";
 pub(crate) const ROOT_NAME: &str = "root";
 const KEPT_VMIDS: Range<u32> = 900_000_000..999_000_000;
 
-/// The size of the root disk. A disk that is larger already stays as it is.
+/// The size of a disk. A disk that is larger already stays as it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DiskSize {
     Absolute(ByteSize),
-    /// On top of the image's own size.
+    /// What is added, once, to the size of the root disk's source.
     Extra(ByteSize),
+    /// The size of a new root disk whose spec states none.
+    Default(ByteSize),
+}
+
+impl DiskSize {
+    /// The size to find room for. That of a source, which `Extra` adds to, is not known.
+    pub fn bytes(self) -> ByteSize {
+        let (Self::Absolute(size) | Self::Extra(size) | Self::Default(size)) = self;
+        size
+    }
+
+    /// The size that an existing disk is to have, if the spec states one.
+    pub(crate) fn stated(self) -> Option<ByteSize> {
+        match self {
+            Self::Absolute(size) => Some(size),
+            Self::Extra(_) | Self::Default(_) => None,
+        }
+    }
 }
 
 impl FromStr for DiskSize {
@@ -37,27 +58,76 @@ impl FromStr for DiskSize {
     }
 }
 
-/// A disk that starts blank.
+/// One option of a drive, such as `cache`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct DataDisk {
-    /// Such as `scsi1`.
-    pub key: String,
+pub struct DiskOption {
+    pub name: &'static str,
+    /// The value that the spec states.
+    pub stated: Option<String>,
+    /// The value that is written for a disk of ours if the spec states none.
+    pub default: Option<&'static str>,
+    /// The value that Proxmox assumes if the drive has none.
+    pub proxmox_default: &'static str,
+}
+
+/// A disk as a spec describes it. The root disk is made from the source, and any other starts blank.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Disk {
     pub name: String,
-    pub size: ByteSize,
-    /// `None` is the root disk's.
+    /// Its key in the config, such as `scsi1`.
+    pub key: String,
+    pub size: DiskSize,
+    /// Its storage. With none, the root disk goes where it is placed, and any other beside that.
     pub storage: Option<StorageId>,
-    pub options: PropertyString,
-    /// `None` is the storage's default.
+    pub options: Vec<DiskOption>,
+    /// Its format. With none, it has that of its source, or else the storage's default.
     pub format: Option<&'static str>,
     /// Whether it outlives the VM.
     pub keep: bool,
 }
 
-impl DataDisk {
-    /// The drive that has `volume`, or that asks for it.
+impl Disk {
+    pub fn is_root(&self) -> bool {
+        self.name == ROOT_NAME
+    }
+
+    /// Drops the options that the disk's bus lacks, on a VM with the SCSI `controller`.
+    pub fn drop_unsupported_options(&mut self, controller: Option<&str>) {
+        let lacked = match self.key.trim_end_matches(|c: char| c.is_ascii_digit()) {
+            "virtio" => "ssd",
+            "scsi" if controller.is_none_or(|name| name.starts_with("virtio-scsi")) => return,
+            _ => "iothread",
+        };
+        self.options.retain(|option| option.name != lacked);
+    }
+
+    /// The drive that has `file`, with the options that a new disk gets.
+    pub(crate) fn with_options(
+        &self,
+        file: PropertyString,
+    ) -> Result<PropertyString, InvalidValue> {
+        let mut drive = file;
+        for option in &self.options {
+            drive = drive.with(option.name, option.stated.as_deref().or(option.default))?;
+        }
+        Ok(drive)
+    }
+
+    /// The drive of a data disk that has `volume`, or that asks for it.
     pub fn drive(&self, volume: &str) -> Result<PropertyString, InvalidValue> {
-        let drive = PropertyString::new().with("file", volume)?.and(&self.options);
-        drive.with("serial", self.serial())
+        self.with_options(PropertyString::new().with("file", volume)?)?
+            .with("serial", self.serial())
+    }
+
+    /// Whether `drive` has this data disk with no serial number, as when someone has attached it again.
+    pub(crate) fn has_lost_its_marks(&self, drive: &Drive, claim: &Claim) -> bool {
+        let Some(volume) = &drive.volume else { return false };
+        if self.is_root() || drive.serial.is_some() {
+            return false;
+        }
+        let mut recorded = claim.disks.iter().flatten();
+        self.is_kept_as(volume, claim.uuid)
+            || recorded.any(|disk| disk.name == self.name && disk.is_in(drive))
     }
 
     pub(crate) fn serial(&self) -> String {
@@ -76,7 +146,8 @@ impl DataDisk {
         default: &StorageId,
         uuid: Uuid,
     ) -> Result<PropertyString, InvalidValue> {
-        let drive = self.drive(&blank(self.storage.as_ref().unwrap_or(default), self.size))?;
+        let drive =
+            self.drive(&blank(self.storage.as_ref().unwrap_or(default), self.size.bytes()))?;
         tied(drive.with("format", self.format)?, &self.key, uuid)
     }
 
@@ -176,19 +247,6 @@ pub(crate) fn marked_copy(
     uuid: Uuid,
 ) -> Result<PropertyString, InvalidValue> {
     tied(drive.with("serial", format!("{SERIAL}{key}"))?, key, uuid)
-}
-
-/// Those of a disk's `options` that the bus of `key` has, on a VM with the SCSI `controller`.
-pub(crate) fn options_at(
-    key: &str,
-    controller: Option<&str>,
-    options: &PropertyString,
-) -> PropertyString {
-    match key.trim_end_matches(|c: char| c.is_ascii_digit()) {
-        "virtio" => options.clone().without("ssd"),
-        "scsi" if controller.is_none_or(|it| it.starts_with("virtio-scsi")) => options.clone(),
-        _ => options.clone().without("iothread"),
-    }
 }
 
 /// The keys of the slots on the same bus as `key`.

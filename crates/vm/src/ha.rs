@@ -10,7 +10,7 @@ use std::{
 use capve_proxmox::{HaConfig, HaResource, HaRule, NodeName, StorageId, VolumeId};
 use capve_scheduler::VOLUME_OWNER;
 
-use crate::{Claim, DataDisk, SeedForm, Vm};
+use crate::{Claim, Disk, SeedForm, Vm};
 
 const APART: &str = "apart=";
 
@@ -110,7 +110,7 @@ impl HaSpec {
         // A CSI driver's volumes come and go unseen.
         let stays = |volume: &VolumeId| {
             volume.owner().is_none_or(|owner| owner.get() != VOLUME_OWNER)
-                || DataDisk::uuid_of_kept(volume).is_some()
+                || Disk::uuid_of_kept(volume).is_some()
         };
         // Whoever names a group answers for the disks, which may be replicated.
         let mut disks = vm.config.volumes().filter(|disk| stays(disk) && !seed.contains(disk));

@@ -6,7 +6,6 @@
 
 mod address;
 mod base;
-mod blueprint;
 mod claim;
 mod disk;
 mod drift;
@@ -15,21 +14,22 @@ mod ha;
 mod identity;
 mod image;
 mod inherited;
+mod managed;
+mod new_vm;
 mod nic;
 mod own_disks;
 mod owner_line;
 mod plan;
 mod seed;
 mod source;
+mod spec;
 mod state;
 mod step;
-mod target;
 
 pub use address::{Address, AddressConflict, AddressUse};
 pub use base::{Base, BaseState};
-pub use blueprint::Blueprint;
 pub use claim::{Claim, ClaimError, Stage};
-pub use disk::{DataDisk, DiskSize, ROOT_DISK};
+pub use disk::{Disk, DiskOption, DiskSize, ROOT_DISK};
 pub use drift::Difference;
 pub use first_boot::{FirstBoot, FirstBootField, GuestNic, StaticAddress};
 pub use ha::{HaLimitation, HaSpec, HaView};
@@ -38,15 +38,17 @@ pub use identity::{
 };
 pub use image::{Image, ImageFormat, ImageId};
 pub use inherited::{INHERITED_KEYS, Inherited, copied_keys};
+pub use managed::Managed;
+pub use new_vm::NewVm;
 pub use nic::{Nic, NicRecord};
 pub use own_disks::OwnDisk;
 pub use owner_line::OwnerLine;
 pub use plan::plan;
 pub use seed::{SEED_DRIVE, SeedFile, SeedForm, SeedRecord};
 pub use source::{Origin, Source, TemplateSelector};
+pub use spec::{DriftPolicy, ISO_DRIVE, VmSpec};
 pub use state::{
     Binding, Concurrency, Desired, DiskEntry, Disposal, ExistingVm, Goal, Observed, SeedState,
     SiteStatus, Teardown, Vm,
 };
 pub use step::{BlockReason, Step, Write};
-pub use target::{ISO_DRIVE, Managed, Target, TargetDisk};

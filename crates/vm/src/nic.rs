@@ -82,6 +82,11 @@ impl Nic {
         nic_key(self.slot)
     }
 
+    /// The value of its config key, with the address `mac`.
+    pub(crate) fn value(&self, mac: &str) -> String {
+        format!("{},macaddr={mac}", self.settings)
+    }
+
     /// The user's address, or one that follows from the UUID: the seed names it before the VM exists.
     pub fn mac_in(&self, uuid: Uuid) -> Mac {
         let derived =

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    AddressConflict, Blueprint, Claim, CloneMark, FirstBoot, HaSpec, HaView, Identity, Nic,
-    NicRecord, Origin, Owner, OwnerLine, SeedFile, SeedForm, Stage, Target, disk::marked_name,
+    AddressConflict, Claim, CloneMark, DriftPolicy, FirstBoot, HaSpec, HaView, Identity, NewVm,
+    Nic, NicRecord, Origin, Owner, OwnerLine, SeedFile, SeedForm, Stage, VmSpec, disk::marked_name,
     seed::has_seed_disk, uuid_for,
 };
 
@@ -31,8 +31,6 @@ pub struct Desired {
     /// For a claim that has to be rebuilt: whether its VM may have been enrolled in HA.
     pub may_be_enrolled: bool,
     pub concurrency: Concurrency,
-    /// For a VM that is kept in sync. Any other is set up once.
-    pub target: Option<Box<Target>>,
     /// What the spec would give a new VM. It is needed until the claim has it.
     pub first_boot: Option<FirstBoot>,
 }
@@ -67,7 +65,6 @@ impl Desired {
             domain: None,
             may_be_enrolled: false,
             concurrency: Concurrency::default(),
-            target: None,
             first_boot: None,
         }
     }
@@ -105,25 +102,39 @@ impl Desired {
         })
     }
 
-    pub(crate) fn nics(&self) -> &[Nic] {
-        match (&self.target, &self.goal) {
-            (Some(target), _) => &target.nics,
-            (None, Goal::Provision(blueprint)) => &blueprint.nics,
-            (None, _) => &[],
+    /// The spec that the goal carries.
+    fn spec(&self) -> Option<&VmSpec> {
+        match &self.goal {
+            Goal::Provision(new_vm) => Some(&new_vm.spec),
+            Goal::Maintain { spec, .. } => spec.as_deref(),
+            Goal::Delete(_) => None,
         }
+    }
+
+    /// The spec that the VM is compared with, unless it is only set up once.
+    pub fn synced_spec(&self) -> Option<&VmSpec> {
+        self.spec().filter(|spec| spec.drift != DriftPolicy::CreateOnly)
+    }
+
+    pub fn is_kept_in_sync(&self) -> bool {
+        self.synced_spec().is_some()
+    }
+
+    pub(crate) fn nics(&self) -> &[Nic] {
+        self.spec().map_or(&[], |spec| &spec.nics)
     }
 
     /// The NICs of a VM that is yet to be made.
     pub fn planned_nics(&self) -> Vec<NicRecord> {
-        let Goal::Provision(blueprint) = &self.goal else { return Vec::new() };
-        blueprint.nics.iter().map(|nic| nic.record(self.uuid())).collect()
+        let Goal::Provision(new_vm) = &self.goal else { return Vec::new() };
+        new_vm.spec.nics.iter().map(|nic| nic.record(self.uuid())).collect()
     }
 
     /// The MAC addresses that the seed is to name, in the order of the spec's NICs.
     pub fn macs(&self, vm: Option<&Vm>) -> Vec<Mac> {
-        match (self.made_vm(vm), self.binding.claim(), &self.target) {
-            (Some(vm), Some(claim), Some(target)) => {
-                claim.bind_nics(&target.nics, &vm.config).iter().filter_map(|nic| nic.mac).collect()
+        match (self.made_vm(vm), self.binding.claim(), self.synced_spec()) {
+            (Some(vm), Some(claim), Some(spec)) => {
+                claim.bind_nics(&spec.nics, &vm.config).iter().filter_map(|nic| nic.mac).collect()
             }
             // An edit to a machine's spec does not change its VM's NICs.
             (Some(vm), ..) => (0..).map_while(|nic| vm.config.mac(nic)).collect(),
@@ -162,12 +173,11 @@ impl Desired {
     pub fn asks_no_more_than(&self, earlier: &Self) -> bool {
         let is_handed_on = matches!(
             (&earlier.goal, &self.goal),
-            (Goal::Provision(_), Goal::Maintain { joined: false, ha: None })
+            (Goal::Provision(_), Goal::Maintain { joined: false, ha: None, spec: None })
         );
         let is_done = |claim: &Claim| claim.stage == Stage::Started && !claim.enrolled;
         self == earlier
             || (is_handed_on
-                && self.target.is_none()
                 && self.binding == earlier.binding
                 && self.binding.claim().is_some_and(is_done))
     }
@@ -220,12 +230,14 @@ impl Binding {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Goal {
-    /// Make the VM and see it running; or, if it has a target, set up.
-    Provision(Box<Blueprint>),
+    /// Make the VM and see it running; or, if it is kept in sync, set up.
+    Provision(Box<NewVm>),
     /// Look after a VM that has run. Its seed is spent once its guest has `joined`.
     Maintain {
         joined: bool,
         ha: Option<Box<HaSpec>>,
+        /// The spec to compare the VM with. One whose policy is `CreateOnly` need not be given.
+        spec: Option<Box<VmSpec>>,
     },
     Delete(Teardown),
 }
@@ -333,7 +345,7 @@ pub struct Vm {
     /// Empty for a container.
     pub config: VmConfig,
     pub power: Power,
-    /// The keys whose changes wait for its next start. They are read only for a target.
+    /// The keys whose changes wait for its next start. They are read only if it is kept in sync.
     pub pending: Vec<String>,
 }
 

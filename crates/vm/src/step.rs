@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use capve_proxmox::{ByteSize, HaChange, NodeName, Params, StorageId, VmConfig, VmId};
 
-use crate::{AddressConflict, Claim, DataDisk, SeedFile, drift::contrast};
+use crate::{AddressConflict, Claim, Disk, SeedFile, drift::contrast};
 
 /// The annotation that the messages name.
 const EXISTING_VM: &str = "infrastructure.cluster.x-k8s.io/existing-vm";
@@ -66,7 +66,7 @@ pub enum Write {
         format: Option<&'static str>,
     },
     /// Make the disk unless it exists, and attach it.
-    AttachKept(Box<DataDisk>),
+    AttachKept(Box<Disk>),
     Configure(Params),
     /// The disk with this key.
     Resize(String, ByteSize),

@@ -11,11 +11,12 @@ use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use capve_api::ProxmoxMachine;
 use capve_cloudinit::Documents;
-use capve_controller::{ResolvedFailureDomain, claim, site_spec, translate};
+use capve_controller::claim;
 use capve_proxmox::Mac;
 use capve_scheduler::Scheduler;
 use capve_simulator::VmSummary;
 use capve_site::{Connection, Driver, OwnerError, Sites, VmOwner};
+use capve_spec::ResolvedFailureDomain;
 use capve_vm::{Binding, Claim, Desired, Goal};
 use serde_json::json;
 
@@ -70,25 +71,24 @@ pub async fn run(table: &Table) -> Result<()> {
     };
     let place = async |machine: &ProxmoxMachine| {
         let domain = ResolvedFailureDomain::default();
-        let blueprint = translate::blueprint(machine, &domain, Default::default());
+        let new_vm = capve_spec::machine::new_vm(machine, &domain, Default::default());
         let want = Desired {
             owner: claim::owner(machine),
             uid: claim::owner(machine).name,
             installation: "bench".into(),
             existing_vm: Default::default(),
             binding: Binding::Nothing,
-            goal: Goal::Provision(blueprint.map_err(|it| anyhow::anyhow!(it.message))?.into()),
+            goal: Goal::Provision(new_vm?.into()),
             seed_removable: true,
             domain: None,
             may_be_enrolled: false,
-            target: None,
             first_boot: None,
-            concurrency: site_spec::concurrency(&domain.site),
+            concurrency: capve_spec::site::concurrency(&domain.site),
         };
         let (mut driver, mut vm_owner) = (Driver::new(Arc::new(|| {})), Claimed(None));
         let time = busy_time(driver.advance(&site, want, &mut vm_owner)).await;
         let Some(claim) = vm_owner.0 else { anyhow::bail!("a machine found no place") };
-        sites.reservations().insert(&claim, translate::footprint(machine, None, false));
+        sites.reservations().insert(&claim, capve_spec::machine::footprint(machine, None, false));
         Ok((time, claim))
     };
 
@@ -102,7 +102,7 @@ pub async fn run(table: &Table) -> Result<()> {
         let claim =
             Claim { owner, uuid, vmid: vmid.try_into()?, node: node.parse()?, ..first.clone() };
         simulated.simulator().add_vm(VmSummary { vmid, node, running: true, config });
-        sites.reservations().insert(&claim, translate::footprint(&machine, None, false));
+        sites.reservations().insert(&claim, capve_spec::machine::footprint(&machine, None, false));
     }
     tokio::time::sleep(simulated.simulator().profile().timing.sample_interval).await;
     ensure!(site.vmid_named("m1").await?.is_some(), "the VMs are not listed");

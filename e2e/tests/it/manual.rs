@@ -3,7 +3,7 @@
 use std::fs;
 
 use capve_api::{ProxmoxMachine, keys};
-use capve_controller::{ResolvedFailureDomain, translate};
+use capve_spec::{ResolvedFailureDomain, SpecContext};
 use regex::Regex;
 use serde_json::{Value, json};
 
@@ -26,11 +26,10 @@ fn objects(fixture: &Fixture, block: &str, name: &str) -> Vec<Value> {
         "# In a ProxmoxMachine's spec" => {
             let spec = machine_spec(&fixture.proxmox, documents.remove(0));
             let machine = ProxmoxMachine::new(name, serde_json::from_value(spec.clone()).unwrap());
-            let around = translate::SpecContext {
-                kubernetes_version: Some("v1.36.3"),
-                ..Default::default()
-            };
-            translate::blueprint(&machine, &ResolvedFailureDomain::default(), around).unwrap();
+            let spec_context =
+                SpecContext { kubernetes_version: Some("v1.36.3"), ..Default::default() };
+            capve_spec::machine::new_vm(&machine, &ResolvedFailureDomain::default(), spec_context)
+                .unwrap();
             ours("ProxmoxMachine", spec)
         }
         "# In a ProxmoxCluster's spec" => {

@@ -130,12 +130,7 @@ proptest! {
 /// The keys of a VM's config and of its property strings, or `None` if the spec is refused.
 async fn keys_for(spec: serde_json::Value) -> Option<Vec<String>> {
     let mut machine = DriverHarness::new(proxmox(three_nodes())).machine("a", spec);
-    capve_controller::translate::blueprint(
-        &machine.object,
-        &Default::default(),
-        Default::default(),
-    )
-    .ok()?;
+    capve_spec::machine::new_vm(&machine.object, &Default::default(), Default::default()).ok()?;
     machine.until(|report| !matches!(report.progress, capve_site::Progress::Working(_))).await.vm?;
     let config = machine.vm().config;
     let properties = ["net0", "cpu", "scsi0", "smbios1"]

@@ -32,7 +32,7 @@ impl Examiner {
             examine(&site, &version, &needs, Depth::EveryNode).await.map_err(NoAnswer::from)?;
         found.checks.push(check_version(&version));
         for planned in dry_run(site.scheduler(), &mut found.snapshot.clone(), &found.sets) {
-            let request = &planned.set.blueprint.request;
+            let request = &planned.set.new_vm.request;
             promised.extend(planned.place.map(|(place, _)| Reservation::new(request, &place)));
         }
         Ok((site, found))

@@ -6,11 +6,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use capve_api::{
     ProxmoxCluster, ProxmoxInstanceType, ProxmoxMachine, ProxmoxMachineTemplate, keys,
 };
-use capve_controller::{
-    ConditionDetail, ResolvedFailureDomain,
-    translate::{self, SpecContext},
-};
 use capve_preflight::{MachineSet, Needs};
+use capve_spec::{ResolvedFailureDomain, SpecContext, SpecError};
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{Resource, ResourceExt};
 use serde::{Serialize, de::DeserializeOwned};
@@ -75,7 +72,7 @@ impl Manifest {
             several => bail!("it has {} ProxmoxClusters; give one at a time", several.len()),
         };
         let part = |domain: ResolvedFailureDomain| {
-            let needs = Needs::new(&domain).map_err(|detail| anyhow!(detail.message))?;
+            let needs = Needs::new(&domain)?;
             Ok(Part { secret: secret(&objects, &domain)?, needs, domain })
         };
         let mut parts = ResolvedFailureDomain::all(&cluster)
@@ -164,11 +161,10 @@ fn add_machines(objects: &[Value], cluster: &ProxmoxCluster, parts: &mut [Part])
             now,
             ..SpecContext::default()
         };
-        let named = |detail: ConditionDetail| anyhow!("{name}: {}", detail.message);
+        let named = |error: SpecError| anyhow!("{name}: {error}");
         for (domain, replicas) in shares(cluster, owner, replicas).map_err(named)? {
-            let set = translate::blueprint(machine, &domain, spec_context).and_then(|blueprint| {
-                MachineSet::new(name.to_owned(), replicas, machine, blueprint)
-            });
+            let set = capve_spec::machine::new_vm(machine, &domain, spec_context)
+                .and_then(|new_vm| MachineSet::new(name.to_owned(), replicas, machine, new_vm));
             let part = parts.iter().position(|part| part.domain.name == domain.name).unwrap_or(0);
             parts[part].needs.sets.push(set.map_err(named)?);
         }
@@ -216,7 +212,7 @@ fn shares(
     cluster: &ProxmoxCluster,
     owner: &Value,
     replicas: u32,
-) -> Result<Vec<(ResolvedFailureDomain, u32)>, ConditionDetail> {
+) -> Result<Vec<(ResolvedFailureDomain, u32)>, SpecError> {
     let mut domains = ResolvedFailureDomain::all(cluster);
     let is_control_plane =
         owner["kind"].as_str().is_some_and(|kind| kind.ends_with("ControlPlane"));

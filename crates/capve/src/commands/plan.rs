@@ -101,7 +101,7 @@ fn machine(
     PlannedPlacement { set, number, place }: &PlannedPlacement,
     domain: &Option<String>,
 ) -> Machine {
-    let request = &set.blueprint.request;
+    let request = &set.new_vm.request;
     let placement = place.as_ref().ok().map(|(placement, _)| placement.clone());
     Machine {
         set: set.name.clone(),
@@ -132,7 +132,7 @@ async fn add_images(
     };
     for PlannedPlacement { set, place, .. } in placements {
         let Ok((Placement { node, storages, .. }, _)) = place else { continue };
-        let Source::Download(image) = &set.blueprint.source else { continue };
+        let Source::Download(image) = &set.new_vm.source else { continue };
         let shared = is_shared(&storages.image);
         let volume = image.volume(&storages.image);
         let is_it = |known: &Image| {

@@ -3,8 +3,8 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use capve_vm::{
-    Binding, BlockReason, Blueprint, Claim, Desired, Goal, Observed, OwnerLine, SeedForm,
-    SeedRecord, Stage, Step, Vm, Write,
+    Binding, BlockReason, Claim, Desired, Goal, NewVm, Observed, OwnerLine, SeedForm, SeedRecord,
+    Stage, Step, Vm, Write,
 };
 use tokio::time::Instant;
 
@@ -94,11 +94,11 @@ impl Driver {
                     stop => Ok(stop),
                 };
             }
-            (Step::PrepareSource, Goal::Provision(blueprint), Some(claim)) => {
-                return self.prepare_source(site, blueprint, claim).await;
+            (Step::PrepareSource, Goal::Provision(new_vm), Some(claim)) => {
+                return self.prepare_source(site, new_vm, claim).await;
             }
-            (Step::Place, Goal::Provision(blueprint), _) => {
-                self.place(site, want, blueprint, seen).await?
+            (Step::Place, Goal::Provision(new_vm), _) => {
+                self.place(site, want, new_vm, seen).await?
             }
             (Step::Record(claim), _, None) => {
                 site.with_seed_files(*claim, want.seed_removable).await?
@@ -141,17 +141,17 @@ impl Driver {
     async fn prepare_source(
         &mut self,
         site: &Site,
-        blueprint: &Blueprint,
+        new_vm: &NewVm,
         claim: &Claim,
     ) -> Result<Option<Stop>, Error> {
         let place = claim.placement().ok_or(Error::Owner("the claim names no storages".into()))?;
-        match site.prepare(blueprint, &place, &self.wake).await? {
+        match site.prepare(new_vm, &place, &self.wake).await? {
             Readiness::Awaiting(operation, percent) => {
                 self.percent = percent;
                 Ok(Some((Progress::Working(Some(operation)), Some(OVERDUE))))
             }
             Readiness::Ready(origin) => {
-                self.history.origin = Some((origin, blueprint.clone().into(), Instant::now()));
+                self.history.origin = Some((origin, new_vm.clone().into(), Instant::now()));
                 self.backoff.take_if(|backoff| {
                     matches!(
                         backoff.error.operation(),
@@ -168,23 +168,23 @@ impl Driver {
         &mut self,
         site: &Site,
         want: &Desired,
-        blueprint: &Blueprint,
+        new_vm: &NewVm,
         seen: &Observed,
     ) -> Result<Claim, Error> {
         let seed = want.owner.seed();
         let placement = async {
-            let request = site.request_for(blueprint).await?;
+            let request = site.request_for(new_vm).await?;
             site.place(seen.site_status.site, &want.owner.to_string(), &request, seed).await
         };
         let placement = placement
             .await
             .inspect_err(|_| site.shared.reservations.cancel(seen.site_status.site, &want.owner))?;
-        let mut seed = blueprint.seed_form().map(|form| {
+        let mut seed = new_vm.seed_form().map(|form| {
             SeedRecord::new(placement.storages.seed.clone(), form, want.seed_removable)
         });
         // A ProxmoxVM's seed holds no cluster's keys, so it can be the VM's own from the start.
         if let Some(iso) =
-            seed.as_mut().filter(|it| it.form == SeedForm::Iso && want.target.is_some())
+            seed.as_mut().filter(|it| it.form == SeedForm::Iso && want.is_kept_in_sync())
             && let Some(storage) = site.seed_disk_storage(&placement.node, &iso.storage).await?
         {
             (iso.storage, iso.form) = (storage, SeedForm::Disk);
@@ -226,8 +226,8 @@ impl Driver {
                     Err(error) => return stop_for(error),
                 };
                 let task = self.upload_seed(site, claim, node, documents).await?;
-                if let Goal::Provision(blueprint) = goal {
-                    self.history.seed_of = Some(blueprint.clone());
+                if let Goal::Provision(new_vm) = goal {
+                    self.history.seed_of = Some(new_vm.clone());
                 }
                 task
             }
@@ -252,7 +252,7 @@ impl Driver {
         // A machine's other changes have events of their own.
         let is_notes = matches!(&write, Write::Configure(it) if it.get("description").is_some());
         if let (Some(vm), Goal::Maintain { .. }, true) =
-            (&seen.vm, goal, want.target.is_some() || is_notes)
+            (&seen.vm, goal, want.is_kept_in_sync() || is_notes)
         {
             let changes = write.changes(&vm.config);
             self.events.extend((!changes.is_empty()).then_some(DriverEvent::Corrected(changes)));

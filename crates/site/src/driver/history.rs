@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use capve_proxmox::{NodeName, VmId, VolumeId};
-use capve_vm::{Blueprint, Claim, Desired, Origin, SeedFile, SeedState, Write};
+use capve_vm::{Claim, Desired, NewVm, Origin, SeedFile, SeedState, Write};
 use tokio::time::Instant;
 use uuid::Uuid;
 
@@ -42,9 +42,9 @@ pub struct History {
     /// The one that is being deleted, and whether it is the last.
     pub file_being_deleted: Option<(SeedFile, bool)>,
     /// What the last upload was made from.
-    pub seed_of: Option<Box<Blueprint>>,
-    /// How the VM can be made, for which blueprint, and as of when.
-    pub origin: Option<(Origin, Box<Blueprint>, Instant)>,
+    pub seed_of: Option<Box<NewVm>>,
+    /// How the VM can be made, for which new VM, and as of when.
+    pub origin: Option<(Origin, Box<NewVm>, Instant)>,
     pub is_clone_configured: bool,
     /// Whether the VM was shut down, and has had pending changes whenever it was seen running since.
     pub has_restarted: bool,
@@ -125,9 +125,9 @@ impl History {
         is_between_steps && self.off.is_some_and(|since| since.elapsed() < READ_TRUST_TTL)
     }
 
-    pub fn origin_for(&self, blueprint: &Blueprint) -> Option<Origin> {
+    pub fn origin_for(&self, new_vm: &NewVm) -> Option<Origin> {
         let (origin, of, since) = self.origin.as_ref()?;
-        (**of == *blueprint && since.elapsed() < ORIGIN_TTL).then(|| origin.clone())
+        (**of == *new_vm && since.elapsed() < ORIGIN_TTL).then(|| origin.clone())
     }
 
     pub fn succeeded(&mut self, operation: Operation) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use capve_proxmox::{Params, VmId, VolumeId};
 use capve_scheduler::VOLUME_OWNER;
-use capve_vm::{Claim, DataDisk, Vm, Write};
+use capve_vm::{Claim, Disk, Vm, Write};
 use tokio::time::Instant;
 
 use super::Driver;
@@ -20,7 +20,7 @@ impl Driver {
         site: &Site,
         claim: &Claim,
         vm: &Vm,
-        disk: &DataDisk,
+        disk: &Disk,
     ) -> Result<Result<(), capve_proxmox::Error>, Error> {
         let invalid = |problem: &dyn ToString| Error::Invalid(problem.to_string());
         let beside_root = vm.config.boot_disk().and_then(|root| Some(root.volume?.storage));
@@ -31,31 +31,34 @@ impl Driver {
         let is_free = |vmid: &_| {
             !inventory.vms.contains_key(vmid) && !inventory.containers.contains_key(vmid)
         };
-        let owner = DataDisk::kept_owners(claim.uuid).find(is_free);
+        let owner = Disk::kept_owners(claim.uuid).find(is_free);
         let owner = owner.ok_or_else(|| invalid(&"no VMID is free to name a kept disk for"))?;
         // It may have been named for a VMID that was free at the time, or by the first release.
-        let earlier = DataDisk::kept_owners(claim.uuid).take_while(|earlier| *earlier <= owner);
+        let earlier = Disk::kept_owners(claim.uuid).take_while(|earlier| *earlier <= owner);
         let mut listed = Vec::new();
         for owner in earlier.chain(VmId::try_from(VOLUME_OWNER)) {
             listed.extend(site.client.disks_of(&vm.node, &storage, owner).await?);
         }
-        let volume =
-            match listed.into_iter().find(|(volume, _)| disk.is_kept_as(volume, claim.uuid)) {
-                Some((volume, _)) => {
-                    self.check_unused(site, vm, &volume).await?;
-                    volume
+        let volume = match listed
+            .into_iter()
+            .find(|(volume, _)| disk.is_kept_as(volume, claim.uuid))
+        {
+            Some((volume, _)) => {
+                self.check_unused(site, vm, &volume).await?;
+                volume
+            }
+            None => {
+                let entry = inventory.storages.iter().find(|entry| entry.storage == storage);
+                let kind = entry.map(|entry| entry.kind).unwrap_or_default();
+                let name = disk.kept_name(owner, claim.uuid, kind);
+                let wanted = VolumeId { storage, name };
+                match site.client.allocate_volume(&vm.node, &wanted, owner, disk.size.bytes()).await
+                {
+                    Ok(volume) => volume,
+                    Err(refusal) => return Ok(Err(refusal)),
                 }
-                None => {
-                    let entry = inventory.storages.iter().find(|entry| entry.storage == storage);
-                    let kind = entry.map(|entry| entry.kind).unwrap_or_default();
-                    let name = disk.kept_name(owner, claim.uuid, kind);
-                    let wanted = VolumeId { storage, name };
-                    match site.client.allocate_volume(&vm.node, &wanted, owner, disk.size).await {
-                        Ok(volume) => volume,
-                        Err(refusal) => return Ok(Err(refusal)),
-                    }
-                }
-            };
+            }
+        };
         let drive = disk.drive(&volume.to_string()).map_err(|problem| invalid(&problem))?;
         let change = Params::new().with(disk.key.clone(), drive);
         Ok(site.client.update_vm(&vm.node, vm.vmid, &vm.config, change).await)

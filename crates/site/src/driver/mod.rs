@@ -121,10 +121,10 @@ impl Driver {
         vm_owner: &mut dyn VmOwner,
     ) -> Report {
         self.history.follow(want.binding.claim());
-        if let Goal::Provision(blueprint) = &mut want.goal {
-            blueprint.own_tags.retain(|tag| !site.refused_tags.contains(tag));
+        if let Goal::Provision(new_vm) = &mut want.goal {
+            new_vm.own_tags.retain(|tag| !site.refused_tags.contains(tag));
             // If the site does not answer, the reconcile is about to say so.
-            let _ = site.fit_architecture(blueprint).await;
+            let _ = site.fit_architecture(new_vm).await;
         }
         let same_site = self.inputs.as_ref().is_some_and(|(_, last)| Arc::ptr_eq(last, site));
         let has_desired_changed = self.inputs.as_ref().is_some_and(|(last, _)| *last != want);

@@ -20,9 +20,9 @@ pub async fn observe(
     history: &mut History,
 ) -> Result<Observed, crate::Error> {
     let claim = want.binding.claim();
-    let blueprint = match &want.goal {
-        Goal::Provision(blueprint) if claim.is_none_or(|claim| claim.stage == Stage::Claimed) => {
-            Some(blueprint)
+    let new_vm = match &want.goal {
+        Goal::Provision(new_vm) if claim.is_none_or(|claim| claim.stage == Stage::Claimed) => {
+            Some(new_vm)
         }
         _ => None,
     };
@@ -38,19 +38,21 @@ pub async fn observe(
         ha = Some(site.ha_view(max_age).await.map_err(|error| error.to_string()));
     }
     let mut address_conflict = None;
-    if blueprint.is_some() {
+    if new_vm.is_some() {
         address_conflict = site.unclaimed_address_conflict(want, site_status.site).await?;
     }
-    let unmade = blueprint.zip(claim.and_then(Claim::placement));
+    let unmade = new_vm.zip(claim.and_then(Claim::placement));
     let still_fits = async || match &unmade {
-        Some((blueprint, place)) => {
-            Ok(site.still_fits(&site.request_for(blueprint).await?, place).await?)
+        Some((new_vm, place)) => {
+            Ok(site.still_fits(&site.request_for(new_vm).await?, place).await?)
         }
         None => Ok::<_, crate::Error>(true),
     };
     let reading = match &want.goal {
         Goal::Provision(_) if history.trusts_vm_to_be_off() => Reading::Config,
-        Goal::Provision(_) | Goal::Maintain { .. } if want.target.is_some() => Reading::WithPending,
+        Goal::Provision(_) | Goal::Maintain { .. } if want.is_kept_in_sync() => {
+            Reading::WithPending
+        }
         _ => Reading::WithPower,
     };
     let is_free = unmade.is_some() && history.trusts_vmid_to_be_free() && still_fits().await?;
@@ -112,7 +114,7 @@ pub async fn observe(
     let concludes_absence = match (&vm, claim) {
         (Some(vm), Some(claim)) => want.identify(claim, &vm.config) == Identity::Stranger,
         (Some(_), None) => false,
-        (None, _) => blueprint.is_none() || !placement_holds,
+        (None, _) => new_vm.is_none() || !placement_holds,
     };
     let mut made_elsewhere = None;
     // A claim that this driver did not make may be from a backup, and have moved on since.
@@ -182,8 +184,8 @@ async fn seed_state(
     history: &History,
 ) -> Result<(SeedState, Vec<SeedFile>), Error> {
     let known = match (history.seed, &want.goal) {
-        (Some(SeedState::Stored), Goal::Provision(blueprint))
-            if history.seed_of.as_ref() != Some(blueprint) =>
+        (Some(SeedState::Stored), Goal::Provision(new_vm))
+            if history.seed_of.as_ref() != Some(new_vm) =>
         {
             SeedState::Unknown
         }

@@ -1,7 +1,7 @@
 //! Sends the writes that make, change or destroy a VM.
 
 use capve_proxmox::{Drive, Upid, VolumeId};
-use capve_vm::{Claim, DataDisk, Vm, Write};
+use capve_vm::{Claim, Disk, Vm, Write};
 
 use super::{Driver, act::operation};
 use crate::{Error, Operation, Site};
@@ -56,7 +56,7 @@ impl Driver {
             }
             (Write::Destroy, Some(vm)) => {
                 let volumes = vm.config.volumes();
-                self.history.kept_disks = volumes.filter(DataDisk::is_kept).collect();
+                self.history.kept_disks = volumes.filter(Disk::is_kept).collect();
                 self.history.disks_being_destroyed = Some((vm.node.clone(), volumes_to_free(vm)));
                 client.destroy_vm(&vm.node, vm.vmid).await.map(Some)
             }

@@ -54,7 +54,7 @@ impl SettledCache {
                 | HaLimitation::Overruled(_)
                 | HaLimitation::EnrolledByHand,
             )) => now + HA_RECHECK,
-            _ => want.target.as_ref().map_or(*resync, |target| now + target.interval),
+            _ => want.synced_spec().map_or(*resync, |spec| now + spec.drift_interval),
         };
         let until = deadline.map_or(until, |deadline| deadline.min(until));
         let watch = site.watch(vm.clone(), seen.site_status.site, is_enrolled, wake.clone());

@@ -76,7 +76,7 @@ impl UnconfirmedWrites {
         // A VM that only needs looking after costs no call, however many there are after a restart.
         if matches!(want.goal, Goal::Maintain { .. })
             && !want.goal.retires_seed(claim, has_booted)
-            && want.target.is_none()
+            && !want.is_kept_in_sync()
         {
             return Ok(None);
         }

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use backon::ExponentialBackoff;
 use capve_proxmox::{NodeName, TaskFilter, TaskOutcome, Upid, VmId, VolumeId};
-use capve_vm::{Base, BaseState, BlockReason, Blueprint, Origin, Vm};
+use capve_vm::{Base, BaseState, BlockReason, NewVm, Origin, Vm};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -50,7 +50,7 @@ enum Entry {
 /// What a base would be built from, and where.
 #[derive(Clone, Copy)]
 pub struct ImageFile<'a> {
-    pub blueprint: &'a Blueprint,
+    pub new_vm: &'a NewVm,
     pub file: &'a VolumeId,
     pub node: &'a NodeName,
 }
@@ -113,7 +113,7 @@ impl Site {
         image_file: ImageFile<'_>,
         wake: &Wake,
     ) -> Result<(), Error> {
-        let ImageFile { blueprint, file, node } = image_file;
+        let ImageFile { new_vm, file, node } = image_file;
         let sent = match self.find_base(base, node).await? {
             BaseLookup::Built(Vm { node, vmid, .. }, BaseState::Ready) => {
                 let origin =
@@ -131,11 +131,11 @@ impl Site {
                     build.entry = Some(Entry::Downloading(node.clone(), file.clone(), percent));
                     return Ok(());
                 }
-                let config = base.config(file, &blueprint.source.to_string());
+                let config = base.config(file, &new_vm.source.to_string());
                 let config = config.map_err(|invalid| {
                     Error::Invalid(format!("{invalid}; rename the image's file"))
                 })?;
-                let config = config.with("pool", blueprint.pool.as_ref());
+                let config = config.with("pool", new_vm.pool.as_ref());
                 self.client.create_vm(node, vmid, config).await
             }
         };

@@ -9,7 +9,7 @@ use capve_proxmox::{
     ByteSize, GuestEntry, Permissions, Privilege, Version, VmConfig, VmId, VolumeId, is_root_only,
 };
 use capve_scheduler::{Request, SourceCopy};
-use capve_vm::{Blueprint, Source, TemplateSelector, copied_keys};
+use capve_vm::{NewVm, Source, TemplateSelector, copied_keys};
 use parking_lot::Mutex;
 
 use crate::{
@@ -52,36 +52,33 @@ type Found = Result<Vec<SourceCopy>, SourceError>;
 pub struct Copies(Mutex<HashMap<String, Arc<Cached<Found>>>>);
 
 impl Site {
-    /// Fits a blueprint that names an architecture to the site. On a node of that architecture the
+    /// Fits a new VM that names an architecture to the site. On a node of that architecture the
     /// VM needs no `arch`, which only root may set. A site with no such node emulates it.
-    pub async fn fit_architecture(
-        &self,
-        blueprint: &mut Blueprint,
-    ) -> Result<(), capve_proxmox::Error> {
-        if blueprint.settings.get("arch").is_none() {
+    pub async fn fit_architecture(&self, new_vm: &mut NewVm) -> Result<(), capve_proxmox::Error> {
+        if new_vm.spec.settings.get("arch").is_none() {
             return Ok(());
         }
         let inventory = self.inventory(SETTINGS_TTL).await?;
-        if inventory.nodes.iter().any(|node| node.arch == blueprint.request.arch) {
-            blueprint.settings = blueprint.settings.clone().without("arch");
+        if inventory.nodes.iter().any(|node| node.arch == new_vm.request.arch) {
+            new_vm.spec.settings = new_vm.spec.settings.clone().without("arch");
         } else {
-            blueprint.request.is_emulated = true;
+            new_vm.request.is_emulated = true;
         }
         Ok(())
     }
 
-    /// The blueprint's request, with the places of its source and of its HA group filled in.
-    pub async fn request_for(&self, blueprint: &Blueprint) -> Result<Request, Error> {
-        let mut fitted = blueprint.clone();
+    /// The new VM's request, with the places of its source and of its HA group filled in.
+    pub async fn request_for(&self, new_vm: &NewVm) -> Result<Request, Error> {
+        let mut fitted = new_vm.clone();
         self.fit_architecture(&mut fitted).await?;
         let mut request = fitted.request;
-        request.storages.copies = self.copies_of(&blueprint.source).await?;
-        request.warm_nodes = match (&request.storages.copies, blueprint.source.image_id()) {
+        request.storages.copies = self.copies_of(&new_vm.source).await?;
+        request.warm_nodes = match (&request.storages.copies, new_vm.source.image_id()) {
             (Some(copies), _) => copies.iter().map(|copy| copy.node.clone()).collect(),
-            (None, Some(image)) => self.nodes_with(&image, &blueprint.installation).await?,
+            (None, Some(image)) => self.nodes_with(&image, &new_vm.installation).await?,
             (None, None) => BTreeSet::new(),
         };
-        if let Some(name) = &blueprint.ha_group {
+        if let Some(name) = new_vm.ha.as_ref().and_then(|ha| ha.group.as_ref()) {
             request.constraints.node_lists.extend(self.ha_group(name).await?);
         }
         Ok(request)

@@ -7,7 +7,7 @@ mod downloads;
 
 use capve_proxmox::{Power, StorageKind, VolumeId};
 use capve_scheduler::{CloneMode, NoFit, Node, Placement, Rejection, SourceCopy, Storage};
-use capve_vm::{Base, Blueprint, ImageId, Inherited, Origin, Source, TemplateSelector};
+use capve_vm::{Base, ImageId, Inherited, NewVm, Origin, Source, TemplateSelector};
 
 pub use self::copies::SourceError;
 pub(crate) use self::{bases::Bases, copies::Copies, downloads::Downloads};
@@ -24,31 +24,31 @@ pub(crate) enum Readiness {
 impl Site {
     pub(crate) async fn prepare(
         &self,
-        blueprint: &Blueprint,
+        new_vm: &NewVm,
         place: &Placement,
         wake: &Wake,
     ) -> Result<Readiness, Error> {
         let no_fit = |why| Error::NoFit(NoFit::Node(vec![(place.node.clone(), why)]));
         let node = &self.node(&place.node).await?.ok_or(no_fit(Rejection::Offline))?;
-        let (file, id) = match &blueprint.source {
+        let (file, id) = match &new_vm.source {
             Source::Download(image) => (image.volume(&place.storages.image), &image.id),
             Source::Volume(volume, id) => (volume.clone(), id),
             Source::Blank(_) => return Ok(Readiness::Ready(Origin::Blank)),
             Source::Template(selector) => {
-                let copies = self.copies_of(&blueprint.source).await?.unwrap_or_default();
+                let copies = self.copies_of(&new_vm.source).await?.unwrap_or_default();
                 let copy = SourceCopy::choose(&copies, node).map_err(no_fit)?;
                 return self
-                    .origin_of_template(selector, copy, blueprint, node, place)
+                    .origin_of_template(selector, copy, new_vm, node, place)
                     .await
                     .map(Readiness::Ready);
             }
         };
-        let image_file = ImageFile { blueprint, file: &file, node: &place.node };
-        match self.base_for(blueprint, id, node, place).await? {
+        let image_file = ImageFile { new_vm, file: &file, node: &place.node };
+        match self.base_for(new_vm, id, node, place).await? {
             Some(base) => self.provide_base(&base, image_file, wake).await,
             None => Ok(match self.fetch(image_file, wake).await? {
                 Fetch::Done => Readiness::Ready(Origin::Import {
-                    format: format_of_copy(blueprint, &file, node, place),
+                    format: format_of_copy(new_vm, &file, node, place),
                     volume: file,
                     inherited: Inherited::default(),
                 }),
@@ -59,7 +59,7 @@ impl Site {
 
     /// Gets the recipe's file.
     async fn fetch(&self, image_file: ImageFile<'_>, wake: &Wake) -> Result<Fetch, Error> {
-        match &image_file.blueprint.source {
+        match &image_file.new_vm.source {
             Source::Download(image) => {
                 self.fetch_image(image_file.node, image_file.file, image, wake).await
             }
@@ -75,21 +75,21 @@ impl Site {
     /// `None` if the disk is to be a copy.
     async fn base_for(
         &self,
-        blueprint: &Blueprint,
+        new_vm: &NewVm,
         image: &ImageId,
         node: &Node,
         place: &Placement,
     ) -> Result<Option<Base>, Error> {
-        let mode = blueprint.request.storages.clone_mode;
+        let mode = new_vm.request.storages.clone_mode;
         let Some(storage) =
-            node.storage(&place.storages.disk).filter(|storage| may_link(blueprint, mode, storage))
+            node.storage(&place.storages.disk).filter(|storage| may_link(new_vm, mode, storage))
         else {
             return Ok(None);
         };
         match (self.may_clone().await?, mode) {
             (false, CloneMode::Linked) => Err(SourceError::MayNotClone.into()),
             (may_clone, _) => Ok(may_clone.then(|| Base {
-                installation: blueprint.installation.clone(),
+                installation: new_vm.installation.clone(),
                 image: image.clone(),
                 storage: storage.id.clone(),
                 node: (!storage.shared).then(|| node.name.clone()),
@@ -103,11 +103,11 @@ impl Site {
         &self,
         selector: &TemplateSelector,
         copy: &SourceCopy,
-        blueprint: &Blueprint,
+        new_vm: &NewVm,
         node: &Node,
         place: &Placement,
     ) -> Result<Origin, Error> {
-        let mode = blueprint.request.storages.clone_mode;
+        let mode = new_vm.request.storages.clone_mode;
         let vanished = || SourceError::NoTemplate(selector.clone());
         let vmid = copy.template.ok_or_else(vanished)?;
         let config = self.client.vm_config(&copy.node, vmid).await?;
@@ -122,13 +122,13 @@ impl Site {
         if let Some(drive) = config.drives().find(|it| !it.is_cdrom && it.volume.is_none()) {
             return Err(SourceError::HostDevice { vmid, key: drive.key }.into());
         }
-        let format = format_of_copy(blueprint, &disk, node, place);
+        let format = format_of_copy(new_vm, &disk, node, place);
         let mut inherited = Inherited::of(&config);
         if selector.is_ordinary
             && config.get("tpmstate0").is_some()
             && self.client.vm_power(&copy.node, vmid).await? != Power::Stopped
         {
-            blueprint.tpm.ok_or(SourceError::RunningTpm(vmid))?;
+            new_vm.spec.tpm.ok_or(SourceError::RunningTpm(vmid))?;
             inherited.disks.retain(|disk| disk.key != "tpmstate0");
         }
         let import = Origin::Import { volume: disk.clone(), format, inherited };
@@ -147,7 +147,7 @@ impl Site {
         let can_link = config.volumes().all(|volume| volume.is_base() || is_copied_anyway(&volume))
             && node
                 .storage(&disk.storage)
-                .is_some_and(|storage| may_link(blueprint, mode_of_clone, storage));
+                .is_some_and(|storage| may_link(new_vm, mode_of_clone, storage));
         let is_linked = stays && can_link && copy.clone_blocker.is_none();
         match (is_linked, copy.node == node.name) {
             (false, _) if mode == CloneMode::Linked => Err(SourceError::NotLinkable(vmid).into()),
@@ -167,19 +167,19 @@ impl Site {
 }
 
 /// A linked clone that is a file is always qcow2.
-fn may_link(blueprint: &Blueprint, mode: CloneMode, storage: &Storage) -> bool {
+fn may_link(new_vm: &NewVm, mode: CloneMode, storage: &Storage) -> bool {
     mode.links_on(storage)
-        && !(blueprint.disk_format == Some("raw") && storage.kind == StorageKind::Files)
+        && !(new_vm.spec.root_disk.format == Some("raw") && storage.kind == StorageKind::Files)
 }
 
 /// The format to ask for when `source` is copied to the root disk. Only a file has a choice.
 fn format_of_copy(
-    blueprint: &Blueprint,
+    new_vm: &NewVm,
     source: &VolumeId,
     node: &Node,
     place: &Placement,
 ) -> Option<&'static str> {
     let is_file =
         node.storage(&place.storages.disk).is_some_and(|it| it.kind == StorageKind::Files);
-    blueprint.format_for(source).filter(|_| is_file)
+    new_vm.format_for(source).filter(|_| is_file)
 }

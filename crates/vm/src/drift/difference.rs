@@ -5,7 +5,7 @@ use std::fmt;
 use capve_proxmox::{ByteSize, VmConfig};
 
 use super::smbios;
-use crate::DataDisk;
+use crate::Disk;
 
 /// How much of a value a message shows, in characters.
 const SHOWN: usize = 200;
@@ -24,7 +24,7 @@ pub(crate) enum Fix {
     Set(String),
     Delete,
     Grow(ByteSize),
-    AttachKept(Box<DataDisk>),
+    AttachKept(Box<Disk>),
     /// Only a person may. It says why, and what would help.
     ByHand(String),
 }

@@ -2,25 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use capve_proxmox::{Drive, PropertyString, StorageId};
+use capve_proxmox::{Drive, InvalidValue, PropertyString, StorageId};
 
 use super::{Comparison, Fix, values::normal};
-use crate::{TargetDisk, blueprint::state_disks, disk::has_secure_boot};
-
-/// What an option that is not set stands for.
-fn default_of(option: &str) -> &'static str {
-    match option {
-        "backup" => "1",
-        "cache" => "none",
-        "discard" => "ignore",
-        _ => "0",
-    }
-}
+use crate::{Disk, disk::has_secure_boot};
 
 impl Comparison<'_> {
     pub(super) fn disks(&mut self) {
-        let (target, config) = (self.target, &self.vm.config);
-        for disk in &target.disks {
+        let (spec, config) = (self.spec, &self.vm.config);
+        for disk in spec.disks() {
             let fix = match config.drive(&disk.key) {
                 Some(drive) => self.present_disk(disk, &drive),
                 None => Some(self.missing_disk(disk)),
@@ -31,8 +21,8 @@ impl Comparison<'_> {
             &BTreeSet::from_iter(self.managed.disks.keys().cloned()) | &self.managed.kept;
         dropped.extend(self.managed.keys.get("tpmstate0").cloned());
         for key in dropped.into_iter().filter(|key| config.get(key).is_some()) {
-            if !(target.disks.iter().any(|disk| disk.key == key)
-                || (key == "tpmstate0" && target.tpm))
+            if !(spec.disks().any(|disk| disk.key == key)
+                || (key == "tpmstate0" && spec.tpm == Some(true)))
             {
                 let why = "it is no longer in the spec, and stays until you detach it in Proxmox";
                 self.differs(&key, Fix::ByHand(why.to_owned()));
@@ -40,16 +30,14 @@ impl Comparison<'_> {
         }
         let Some(storage) = self.default_storage() else { return };
         let efi_disk = config.get("efidisk0").map(|disk| PropertyString::parse(disk, "file"));
-        if let Some((wanted, disk)) = target.secure_boot.zip(efi_disk)
+        if let Some((wanted, disk)) = spec.secure_boot.zip(efi_disk)
             && wanted != has_secure_boot(&disk)
         {
             let why =
                 "it was made for another `secureBoot`; remove it in Proxmox to have it made anew";
             self.differs("efidisk0", Fix::ByHand(why.to_owned()));
         }
-        let has_uefi = target.settings.get("bios") == Some("ovmf");
-        let uefi = has_uefi.then_some(target.secure_boot == Some(true));
-        for (key, value) in state_disks(&storage, uefi, target.tpm).iter() {
+        for (key, value) in spec.state_disks(&storage).iter() {
             if config.get(key).is_none() {
                 self.set(key, value);
             }
@@ -58,25 +46,25 @@ impl Comparison<'_> {
 
     fn default_storage(&self) -> Option<StorageId> {
         let claimed = || Some(self.claim.storages.as_ref()?.disk.clone());
-        let root = self.target.disks.iter().find(|disk| disk.blank.is_none());
+        let root = self.spec.disks().find(|disk| disk.is_root());
         let drive =
             root.and_then(|root| self.vm.config.drive(&root.key)).or(self.vm.config.boot_disk());
         drive.and_then(|drive| Some(drive.volume?.storage)).or_else(claimed)
     }
 
-    fn missing_disk(&self, disk: &TargetDisk) -> Fix {
-        let Some(blank) = &disk.blank else {
+    fn missing_disk(&self, disk: &Disk) -> Fix {
+        if disk.is_root() {
             return Fix::ByHand(match self.claim.root_disk_in(&self.vm.config) {
                 Some(key) => {
                     format!("the root disk is at {key}; give that bus and slot, or move it")
                 }
                 None => "it is missing; attach it, or give its bus and slot".to_owned(),
             });
-        };
-        let may_be_it = |drive: &Drive| drive.is_unused() || drive.serial == Some(blank.serial());
+        }
+        let may_be_it = |drive: &Drive| drive.is_unused() || drive.serial == Some(disk.serial());
         match (
             self.vm.config.drives().find(may_be_it),
-            blank.storage.clone().or_else(|| self.default_storage()),
+            disk.storage.clone().or_else(|| self.default_storage()),
         ) {
             (Some(Drive { key, .. }), _) => {
                 Fix::ByHand(format!("it is missing, and may be {key}; put that back, or remove it and its entry"))
@@ -84,27 +72,27 @@ impl Comparison<'_> {
             _ if self.managed.kept.contains(&disk.key) => {
                 Fix::ByHand("it was detached; attach it again, or remove its entry, which you can then add again for a new disk".to_owned())
             }
-            _ if blank.keep => Fix::AttachKept(blank.clone().into()),
+            _ if disk.keep => Fix::AttachKept(disk.clone().into()),
             (_, None) => Fix::ByHand("it needs a storage; name one".to_owned()),
-            (_, Some(storage)) => (blank.new_drive(&storage, self.claim.uuid)).map_or_else(
+            (_, Some(storage)) => (disk.new_drive(&storage, self.claim.uuid)).map_or_else(
                 |invalid| Fix::ByHand(invalid.to_string()),
                 |drive| Fix::Set(drive.to_string()),
             ),
         }
     }
 
-    fn present_disk(&self, disk: &TargetDisk, drive: &Drive) -> Option<Fix> {
+    fn present_disk(&self, disk: &Disk, drive: &Drive) -> Option<Fix> {
         let by_hand = |why: String| Some(Fix::ByHand(why));
         let (Some(volume), false) = (&drive.volume, drive.is_cdrom) else {
             return by_hand("it is no disk on a storage; choose another slot".to_owned());
         };
-        if !self.target.is_meant(disk, drive, self.claim) {
+        if !self.spec.is_meant(disk, drive, self.claim) {
             return by_hand("another disk is there; choose a free slot".to_owned());
         }
-        if disk.is_kept() && volume.owner() == Some(self.vm.vmid) {
+        if disk.keep && volume.owner() == Some(self.vm.vmid) {
             return by_hand("it is named for the VM, whose deletion waits while it is to be kept; reassign it to another VM in Proxmox, or remove `keep`".to_owned());
         }
-        let sizes = disk.size.zip(drive.size);
+        let sizes = disk.size.stated().zip(drive.size);
         if let Some((wanted, _)) = sizes.filter(|(wanted, size)| size < wanted) {
             // The pending value would keep the old size.
             return match self.vm.pending.contains(&disk.key) {
@@ -115,15 +103,14 @@ impl Comparison<'_> {
             };
         }
         let present = PropertyString::parse(self.vm.config.get(&disk.key)?, "file");
-        // To Proxmox, writing a default out is a change, and one that may need a restart.
-        let due = disk.options.iter().fold(disk.options.clone(), |due, (option, value)| {
-            let is_set = normal(present.get(option).unwrap_or(default_of(option))) == normal(value);
-            if is_set { due.without(option) } else { due }
-        });
+        let mut due = match self.options_to_set(disk, &present) {
+            Ok(due) => due,
+            Err(invalid) => return by_hand(invalid.to_string()),
+        };
         // The guest finds it by its serial number.
-        let marks = disk.blank.as_ref().filter(|_| disk.has_lost_its_marks(drive, self.claim));
-        let marks = marks.and_then(|blank| blank.marks(self.claim.uuid).ok());
-        let due = due.and(&marks.unwrap_or_default());
+        if disk.has_lost_its_marks(drive, self.claim) {
+            due = due.and(&disk.marks(self.claim.uuid).unwrap_or_default());
+        }
         if due != PropertyString::new() {
             let others = due.iter().fold(present, |all, (option, _)| all.without(option));
             return Some(Fix::Set(others.and(&due).to_string()));
@@ -146,5 +133,27 @@ impl Comparison<'_> {
             }
             _ => None,
         }
+    }
+
+    /// The options in which the `present` drive differs from `disk`, each with the value that is wanted.
+    fn options_to_set(
+        &self,
+        disk: &Disk,
+        present: &PropertyString,
+    ) -> Result<PropertyString, InvalidValue> {
+        let mut due = PropertyString::new();
+        for option in &disk.options {
+            let wanted = match &option.stated {
+                Some(stated) => stated,
+                None if self.spec.is_adopted => continue,
+                None => option.default.unwrap_or(option.proxmox_default),
+            };
+            // To Proxmox, writing a default out is a change, and one that may need a restart.
+            if normal(present.get(option.name).unwrap_or(option.proxmox_default)) != normal(wanted)
+            {
+                due = due.with(option.name, wanted)?;
+            }
+        }
+        Ok(due)
     }
 }

@@ -1,4 +1,4 @@
-//! How a VM differs from its target, and what would put each difference right.
+//! How a VM differs from its spec, and what would put each difference right.
 
 mod difference;
 mod disks;
@@ -11,22 +11,22 @@ use capve_proxmox::{PropertyString, is_root_only, split_tags};
 
 pub use self::difference::Difference;
 pub(crate) use self::difference::{Fix, contrast};
-use crate::{Claim, ISO_DRIVE, Managed, Target, Vm};
+use crate::{Claim, ISO_DRIVE, Managed, Vm, VmSpec};
 
-/// One VM beside its target.
+/// One VM beside its spec.
 struct Comparison<'a> {
-    target: &'a Target,
+    spec: &'a VmSpec,
     claim: &'a Claim,
     vm: &'a Vm,
     managed: Managed,
     found: Vec<Difference>,
 }
 
-impl Target {
-    /// For a target that is bound to the VM. Pending changes count as made. `root` tells whether the credentials are real root's.
+impl VmSpec {
+    /// For a spec that is bound to the VM. Pending changes count as made. `root` tells whether the credentials are real root's.
     pub fn differences(&self, claim: &Claim, vm: &Vm, root: bool) -> Vec<Difference> {
         let managed = claim.managed.clone().unwrap_or_default();
-        let mut comparison = Comparison { target: self, claim, vm, managed, found: Vec::new() };
+        let mut comparison = Comparison { spec: self, claim, vm, managed, found: Vec::new() };
         comparison.settings();
         comparison.nics();
         comparison.tags();
@@ -68,8 +68,7 @@ impl Target {
         earlier.keys.retain(|key| is_unsettled(key));
         earlier.disks.retain(|key, _| is_unsettled(key));
         let is_attached = |key: &str| vm.config.get(key).is_some();
-        let listed =
-            |key: &str| self.disks.iter().find(|disk| disk.key == key && disk.blank.is_some());
+        let listed = |key: &str| self.data_disks.iter().find(|disk| disk.key == key);
         earlier.kept.retain(|key| listed(key).is_some() || is_attached(key));
         for drive in vm.config.drives() {
             if listed(&drive.key).is_some_and(|disk| self.is_meant(disk, &drive, claim)) {
@@ -92,9 +91,9 @@ impl Comparison<'_> {
     }
 
     fn settings(&mut self) {
-        let (target, config) = (self.target, &self.vm.config);
-        for (key, wanted) in target.settings.iter() {
-            let wanted = match config.get(key).filter(|_| target.is_adopted) {
+        let (spec, config) = (self.spec, &self.vm.config);
+        for (key, wanted) in spec.settings.iter() {
+            let wanted = match config.get(key).filter(|_| spec.is_adopted) {
                 Some(present) => values::overlay(key, wanted, present),
                 None => wanted.to_owned(),
             };
@@ -102,11 +101,11 @@ impl Comparison<'_> {
                 self.set(key, wanted);
             }
         }
-        for key in &(&self.managed.keys - &target.managed().keys) {
+        for key in &(&self.managed.keys - &spec.managed().keys) {
             let is_kept = [ISO_DRIVE, "boot", "description", "smbios1", "tpmstate0"]
                 .contains(&&**key)
-                || target.inherited_keys.contains(&&**key)
-                || target.is_adopted;
+                || spec.inherited_keys.contains(&&**key)
+                || spec.is_adopted;
             if !is_kept && config.get(key).is_some() {
                 self.differs(key, Fix::Delete);
             }
@@ -114,8 +113,8 @@ impl Comparison<'_> {
     }
 
     fn nics(&mut self) {
-        let (target, config) = (self.target, &self.vm.config);
-        for nic in &target.nics {
+        let (spec, config) = (self.spec, &self.vm.config);
+        for nic in &spec.nics {
             let (key, present, mac) =
                 (nic.key(), config.mac(nic.slot), nic.mac_in(self.claim.uuid));
             let is_alike =
@@ -127,7 +126,7 @@ impl Comparison<'_> {
                     .split([',', '='])
                     .find(|it| it.eq_ignore_ascii_case(&mac))
                     .unwrap_or(&mac);
-                self.set(&key, format!("{},macaddr={mac}", nic.settings));
+                self.set(&key, nic.value(mac));
             }
         }
     }
@@ -135,21 +134,21 @@ impl Comparison<'_> {
     fn tags(&mut self) {
         let present = split_tags(self.vm.config.get("tags").unwrap_or_default());
         let present = Vec::from_iter(present.map(|tag| (tag.to_lowercase(), tag)));
-        let dropped = &self.managed.tags - &self.target.tags;
+        let wanted = self.spec.tag_set();
+        let dropped = &self.managed.tags - &wanted;
         let have = BTreeSet::from_iter(present.iter().map(|(tag, _)| tag.clone()));
-        if have.is_disjoint(&dropped) && self.target.tags.is_subset(&have) {
+        if have.is_disjoint(&dropped) && wanted.is_subset(&have) {
             return;
         }
         let kept =
             present.iter().filter(|(tag, _)| !dropped.contains(tag)).map(|(_, as_it_is)| *as_it_is);
-        let tags =
-            Vec::from_iter(kept.chain(self.target.tags.difference(&have).map(String::as_str)));
+        let tags = Vec::from_iter(kept.chain(wanted.difference(&have).map(String::as_str)));
         self.differs("tags", if tags.is_empty() { Fix::Delete } else { Fix::Set(tags.join(";")) });
     }
 
     fn description(&mut self) {
-        let is_dropped = self.managed.keys.contains("description") && !self.target.is_adopted;
-        let Some(text) = self.target.description.as_deref().or(is_dropped.then_some("")) else {
+        let is_dropped = self.managed.keys.contains("description") && !self.spec.is_adopted;
+        let Some(text) = self.spec.description.as_deref().or(is_dropped.then_some("")) else {
             return;
         };
         let wanted = self.claim.owner_line_for(&self.vm.config).after(text);
@@ -160,7 +159,7 @@ impl Comparison<'_> {
     }
 
     fn iso(&mut self) {
-        let (wanted, drive) = (&self.target.iso, self.vm.config.drive(ISO_DRIVE));
+        let (wanted, drive) = (&self.spec.iso, self.vm.config.drive(ISO_DRIVE));
         let inserted = drive.as_ref().and_then(|drive| drive.volume.as_ref());
         let holds_disk = drive.as_ref().is_some_and(|drive| !drive.is_cdrom)
             || inserted.is_some_and(|it| it.is_cloud_init());
@@ -180,9 +179,9 @@ impl Comparison<'_> {
     /// it is, and an order that would lose a disk is not written.
     fn boot_order(&mut self) {
         let (config, mut devices) = (&self.vm.config, Vec::new());
-        for key in self.target.boot_order.iter().flatten() {
-            let disk = self.target.disks.iter().find(|disk| disk.key == *key);
-            let root = disk.filter(|disk| disk.blank.is_none());
+        for key in self.spec.boot_order.iter().flatten() {
+            let disk = self.spec.disks().find(|disk| disk.key == *key);
+            let root = disk.filter(|disk| disk.is_root());
             let moved = root.and_then(|_| self.claim.root_disk_in(config));
             match moved.or(config.get(key).map(|_| key.clone())) {
                 Some(key) if !devices.contains(&key) => devices.push(key),

@@ -32,9 +32,9 @@ impl Comparison<'_> {
     pub(super) fn smbios(&mut self) {
         let present = strings(self.vm.config.get("smbios1").unwrap_or_default());
         let mut wanted = present.clone();
-        wanted.retain(|field, _| self.target.is_adopted || !self.managed.smbios.contains(field));
+        wanted.retain(|field, _| self.spec.is_adopted || !self.managed.smbios.contains(field));
         wanted.extend(
-            self.target.smbios.iter().map(|(field, text)| (field.clone(), text.clone().into())),
+            self.spec.smbios.iter().map(|(field, text)| (field.clone(), text.clone().into())),
         );
         if wanted != present {
             let fields = wanted

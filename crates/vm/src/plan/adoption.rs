@@ -46,8 +46,8 @@ pub fn without_claim(want: &Desired, seen: &Observed) -> Step {
     }
     claim.seed = claim.seed_found_in(&vm.config, want.seed_removable);
     // With no provider ID, nothing says that a VM which is off was ever set up.
-    let may_be_unfinished = match &want.target {
-        Some(target) => has_own_uuid && target.corrects && vm.power == Power::Stopped,
+    let may_be_unfinished = match want.synced_spec() {
+        Some(spec) => has_own_uuid && spec.corrects() && vm.power == Power::Stopped,
         None => {
             let may_never_have_run = has_own_uuid || vm.power == Power::Stopped;
             want.binding == Binding::Nothing && claim.seed.is_some() && may_never_have_run
@@ -75,8 +75,8 @@ fn without_vm(want: &Desired, seen: &Observed) -> Step {
         (_, Binding::Adoptee { .. }) => Step::Blocked(BlockReason::NotAdoptable(
             "the credentials see no VM with that VMID; correct adopt.vmID".into(),
         )),
-        (Goal::Provision(blueprint), Binding::Nothing) => {
-            needs_root(blueprint, seen).unwrap_or(Step::Place)
+        (Goal::Provision(new_vm), Binding::Nothing) => {
+            needs_root(new_vm, seen).unwrap_or(Step::Place)
         }
         _ => Step::Blocked(BlockReason::Missing),
     }

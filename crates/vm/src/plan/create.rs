@@ -7,8 +7,8 @@ use capve_scheduler::Storages;
 
 use super::seed::store_seed;
 use crate::{
-    BlockReason, Blueprint, Claim, CloneMark, INHERITED_KEYS, Inherited, Observed, Origin, Step,
-    Vm, Write, copied_keys, disk::is_own_copy,
+    BlockReason, Claim, CloneMark, INHERITED_KEYS, Inherited, NewVm, Observed, Origin, Step, Vm,
+    Write, copied_keys, disk::is_own_copy,
 };
 
 /// Proxmox picks an EFI disk by what the config had before the request that asks for one.
@@ -21,24 +21,17 @@ fn write(write: Result<Write, InvalidValue>) -> Step {
     )
 }
 
-pub fn create_vm(
-    blueprint: &Blueprint,
-    claim: &Claim,
-    storages: &Storages,
-    origin: &Origin,
-) -> Step {
+pub fn create_vm(new_vm: &NewVm, claim: &Claim, storages: &Storages, origin: &Origin) -> Step {
     match origin {
         Origin::Import { volume, format, inherited } => {
-            let blueprint = blueprint.inheriting(inherited);
+            let new_vm = new_vm.inheriting(inherited);
             write(
-                blueprint
-                    .config(claim, storages, Some(volume), *format, inherited)
-                    .map(Write::Create),
+                new_vm.config(claim, storages, Some(volume), *format, inherited).map(Write::Create),
             )
         }
         Origin::Blank => {
-            let (format, nothing) = (blueprint.disk_format, Inherited::default());
-            write(blueprint.config(claim, storages, None, format, &nothing).map(Write::Create))
+            let (format, nothing) = (new_vm.spec.root_disk.format, Inherited::default());
+            write(new_vm.config(claim, storages, None, format, &nothing).map(Write::Create))
         }
         Origin::Clone { node, vmid, full, format, key } => {
             let mark = CloneMark { uuid: claim.uuid, key: key.clone() };
@@ -48,7 +41,7 @@ pub fn create_vm(
                 .with("full", *full)
                 .with("format", *format)
                 .with("target", (*node != claim.node).then_some(claim.node.as_str()))
-                .with("pool", blueprint.pool.as_ref());
+                .with("pool", new_vm.pool.as_ref());
             Step::Write(Write::Clone { node: node.clone(), source: *vmid, params })
         }
     }
@@ -57,7 +50,7 @@ pub fn create_vm(
 /// For a clone that still has its `mark`. It is stripped while it has a random UUID, and gets ours
 /// with its own config: so all that it has besides is inherited in the one case, and ours in the other.
 pub fn finish_clone(
-    blueprint: &Blueprint,
+    new_vm: &NewVm,
     claim: &Claim,
     seen: &Observed,
     vm: &Vm,
@@ -68,11 +61,7 @@ pub fn finish_clone(
     let root = vm.config.boot_disk().and_then(|disk| Some((disk.key, disk.volume?)));
     let root = root.filter(|_| !is_of_another_source);
     let (Some(storages), Some((key, root))) = (&claim.storages, root) else { return discard(vm) };
-    let finish = || {
-        Step::configure(
-            Params::new().with("description", claim.owner_line().after(&blueprint.description)),
-        )
-    };
+    let finish = || Step::configure(Params::new().with("description", new_vm.description(claim)));
     match (vm.power, is_raw) {
         (Power::Stopped, _) => {}
         // It has booted with its template's users and passwords. No source has this key.
@@ -89,21 +78,18 @@ pub fn finish_clone(
     // A base template has nothing of a user's to pass on.
     let inherited =
         if mark.key.is_some() { Inherited::default() } else { Inherited::of(&vm.config) };
-    let blueprint = &blueprint.inheriting(&inherited);
-    if is_raw
-        && let Some(step) = strip(blueprint, claim, storages, vm, &inherited, &root).transpose()
+    let new_vm = &new_vm.inheriting(&inherited);
+    if is_raw && let Some(step) = strip(new_vm, claim, storages, vm, &inherited, &root).transpose()
     {
         return write(step);
     }
     if root.storage != storages.disk {
-        let (to, format) = (storages.disk.clone(), blueprint.format_for(&root));
+        let (to, format) = (storages.disk.clone(), new_vm.format_for(&root));
         Step::Write(Write::MoveDisk { key, to, format })
     } else if is_raw || !seen.is_clone_configured {
         let clone_config = || {
             write(
-                blueprint
-                    .clone_config(claim, storages, &vm.config, &root)
-                    .map(Write::ConfigureClone),
+                new_vm.clone_config(claim, storages, &vm.config, &root).map(Write::ConfigureClone),
             )
         };
         store_seed(claim, seen).unwrap_or_else(clone_config)
@@ -116,19 +102,19 @@ pub fn finish_clone(
 /// The next write that leaves a new clone with only what it inherits, each disk in its place. It
 /// has `root` for its root disk.
 fn strip(
-    blueprint: &Blueprint,
+    new_vm: &NewVm,
     claim: &Claim,
     storages: &Storages,
     vm: &Vm,
     inherited: &Inherited,
     root: &VolumeId,
 ) -> Result<Option<Write>, InvalidValue> {
-    let (config, root_key) = (&vm.config, &blueprint.root_key);
+    let (config, root_key) = (&vm.config, &new_vm.spec.root_disk.key);
     let configure = |change| Ok(Some(Write::Configure(change)));
     if config.is_set("protection") {
         return configure(Params::new().with("delete", "protection"));
     }
-    let further = blueprint.further_disks(inherited)?;
+    let further = new_vm.further_disks(inherited)?;
     for (key, disk) in further.iter().filter(|(_, disk)| !disk.is_state()) {
         let is_marked = config.drive(key).is_some_and(|drive| is_own_copy(&drive, claim.uuid));
         if !is_marked {
@@ -143,13 +129,14 @@ fn strip(
         );
     }
 
-    let early = EARLY_KEYS.into_iter().filter_map(|key| Some((key, blueprint.settings.get(key)?)));
+    let early =
+        EARLY_KEYS.into_iter().filter_map(|key| Some((key, new_vm.spec.settings.get(key)?)));
     let early = Vec::from_iter(early);
     // The first NIC is replaced when the clone is configured, which reads its model.
     let stays = |key: &str| {
         key == root_key
             || INHERITED_KEYS.contains(&key)
-            || (key == "net0" && !blueprint.nics.is_empty())
+            || (key == "net0" && !new_vm.spec.nics.is_empty())
             || further.iter().any(|(kept, _)| kept == key)
     };
     let others = copied_keys(config).filter(|pair| !stays(pair.0) && !early.contains(pair));

@@ -24,8 +24,8 @@ use self::{
     teardown::tear_down,
 };
 use crate::{
-    BlockReason, Blueprint, Claim, CloneMark, Desired, DiskSize, Goal, Identity, Observed,
-    SeedForm, Stage, Step, Target, Vm, Write,
+    BlockReason, Claim, CloneMark, Desired, DiskSize, Goal, Identity, NewVm, Observed, SeedForm,
+    Stage, Step, Vm, VmSpec, Write,
 };
 
 /// The next step towards `want`.
@@ -41,9 +41,9 @@ pub fn plan(want: &Desired, seen: &Observed) -> Step {
 }
 
 fn with_claim(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
-    if let (Stage::Claimed, Goal::Provision(_), Some(target)) =
-        (claim.stage, &want.goal, &want.target)
-        && let Some(step) = record_managed(target, claim)
+    if let (Stage::Claimed, Goal::Provision(_), Some(spec)) =
+        (claim.stage, &want.goal, want.synced_spec())
+        && let Some(step) = record_managed(spec, claim)
     {
         return step;
     }
@@ -88,12 +88,12 @@ fn without_vm(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
         (Goal::Delete(_), _) => (remove_seed(claim, seen)
             .or_else(|| withdraw(claim, seen, seen.vm.is_some())))
         .unwrap_or(Step::Release),
-        (Goal::Provision(blueprint), storages) if claim.stage == Stage::Claimed => {
+        (Goal::Provision(new_vm), storages) if claim.stage == Stage::Claimed => {
             let may_stay = seen.vm.is_none()
                 && seen.placement_holds
                 && claim.seed_form().map(SeedForm::is_snippet)
-                    == blueprint.seed_form().map(SeedForm::is_snippet);
-            needs_root(blueprint, seen).unwrap_or_else(|| {
+                    == new_vm.seed_form().map(SeedForm::is_snippet);
+            needs_root(new_vm, seen).unwrap_or_else(|| {
                 match (storages.as_ref().filter(|_| may_stay), &seen.origin) {
                     // Only a claim that can move needs its seed gone. A wait writes nothing.
                     (None, _) => match unless_address_held(Step::Place, want, seen) {
@@ -103,7 +103,7 @@ fn without_vm(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
                     (Some(_), None) => Step::PrepareSource,
                     (Some(storages), Some(origin)) => record_network(want, claim, seen)
                         .unwrap_or_else(|| {
-                            with_seed(create_vm(blueprint, claim, storages, origin), claim, seen)
+                            with_seed(create_vm(new_vm, claim, storages, origin), claim, seen)
                         }),
                 }
             })
@@ -121,9 +121,9 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
     match (&want.goal, CloneMark::on(&vm.config).filter(|_| is_unborn)) {
         (Goal::Delete(_), Some(_)) if vm.config.uuid() != Some(claim.uuid) => return discard(vm),
         (Goal::Delete(teardown), _) => return tear_down(claim, seen, vm, teardown),
-        (Goal::Provision(blueprint), Some(mark)) => {
+        (Goal::Provision(new_vm), Some(mark)) => {
             return record_network(want, claim, seen)
-                .unwrap_or_else(|| finish_clone(blueprint, claim, seen, vm, &mark));
+                .unwrap_or_else(|| finish_clone(new_vm, claim, seen, vm, &mark));
         }
         // It has just been found, and its owner is yet to say what it should be.
         (Goal::Maintain { .. }, Some(_)) => return Step::Blocked(BlockReason::UnconfirmedWrite),
@@ -151,20 +151,20 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
 
 /// For a VM that is ours, and is to stay.
 fn maintain_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
-    let target = want.target.as_ref().map(|target| target.bound_to(claim, &vm.config));
-    let target = target.as_ref();
-    if let Some(step) = target.and_then(|target| record_managed(target, claim)) {
+    let spec = want.synced_spec().map(|spec| spec.bound_to(claim, &vm.config));
+    let spec = spec.as_ref();
+    if let Some(step) = spec.and_then(|spec| record_managed(spec, claim)) {
         return step;
     }
-    let maintain = || match (target, &want.goal) {
-        (Some(target), _) => keep_in_sync(target, claim, seen, vm),
+    let maintain = || match (spec, &want.goal) {
+        (Some(spec), _) => keep_in_sync(spec, claim, seen, vm),
         (None, Goal::Maintain { ha, .. }) => maintain_ha(ha.as_deref(), claim, seen, vm),
         (None, _) => None,
     };
     let (keep, retire) = (|| maintain_seed(claim, seen, vm), || retire_seed(want, claim, seen, vm));
     let step = match &want.goal {
-        Goal::Provision(blueprint) if claim.stage < Stage::Started => {
-            return bring_up(blueprint, target, claim, seen, vm);
+        Goal::Provision(new_vm) if claim.stage < Stage::Started => {
+            return bring_up(new_vm, spec, claim, seen, vm);
         }
         // A seed disk's file is in nothing's way, so it waits for all else.
         _ if claim.seed_form() == Some(SeedForm::Disk) => maintain().or_else(retire),
@@ -174,14 +174,15 @@ fn maintain_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step 
 }
 
 fn bring_up(
-    blueprint: &Blueprint,
-    target: Option<&Target>,
+    new_vm: &NewVm,
+    spec: Option<&VmSpec>,
     claim: &Claim,
     seen: &Observed,
     vm: &Vm,
 ) -> Step {
-    let inherited = claim.root_disk_in(&vm.config).filter(|_| blueprint.inherits_root_key);
-    let root = inherited.as_ref().unwrap_or(&blueprint.root_key);
+    let root_disk = &new_vm.spec.root_disk;
+    let inherited = claim.root_disk_in(&vm.config).filter(|_| new_vm.spec.inherits_root_key);
+    let root = inherited.as_ref().unwrap_or(&root_disk.key);
     let enter = |stage| {
         let disks = Some(claim.own_disks(&vm.config));
         Step::amend(claim, |claim| (claim.stage, claim.disks) = (stage, disks))
@@ -207,8 +208,9 @@ fn bring_up(
             return Step::Blocked(BlockReason::Malformed(problem));
         }
     };
-    let wanted = match (blueprint.disk_size, claim.disk_bytes) {
-        (DiskSize::Absolute(wanted), _) | (DiskSize::Extra(_), Some(wanted)) => wanted,
+    let wanted = match (root_disk.size, claim.disk_bytes) {
+        (DiskSize::Absolute(wanted) | DiskSize::Default(wanted), _)
+        | (DiskSize::Extra(_), Some(wanted)) => wanted,
         (DiskSize::Extra(extra), None) if claim.stage == Stage::Claimed => {
             return Step::amend(claim, |claim| claim.disk_bytes = Some(size.saturating_add(extra)));
         }
@@ -216,12 +218,12 @@ fn bring_up(
         (DiskSize::Extra(_), None) => size,
     };
 
-    let unattached = blueprint.data_disks.iter().find(|disk| {
+    let unattached = new_vm.spec.data_disks.iter().find(|disk| {
         disk.keep && claim.stage == Stage::Claimed && vm.config.get(&disk.key).is_none()
     });
 
-    let is_new = claim.stage == Stage::Claimed && !claim.adopted && target.is_none();
-    let tags = blueprint.tags().filter(|_| is_new && vm.config.get("tags").is_none());
+    let is_new = claim.stage == Stage::Claimed && !claim.adopted && spec.is_none();
+    let tags = new_vm.tags().filter(|_| is_new && vm.config.get("tags").is_none());
 
     if let Some(disk) = unattached {
         Step::Write(Write::AttachKept(disk.clone().into()))
@@ -231,9 +233,9 @@ fn bring_up(
         enter(Stage::Born)
     } else if size < wanted {
         Step::Write(Write::Resize(root.clone(), wanted))
-    } else if let Some(target) = target.filter(|_| claim.stage == Stage::Born) {
-        // Whatever its policy, it begins as its spec says. Its power is then the target's concern.
-        (correct(target, claim, seen, vm).or_else(|| store_seed(claim, seen)))
+    } else if let Some(spec) = spec.filter(|_| claim.stage == Stage::Born) {
+        // Whatever its policy, it begins as its spec says. Its power is then the spec's concern.
+        (correct(spec, claim, seen, vm).or_else(|| store_seed(claim, seen)))
             .unwrap_or_else(|| enter(Stage::Started))
     } else if vm.power == Power::Running {
         enter(Stage::Started)
@@ -248,7 +250,7 @@ fn bring_up(
     }
 }
 
-fn needs_root(blueprint: &Blueprint, seen: &Observed) -> Option<Step> {
-    let keys = blueprint.settings.root_only_keys();
+fn needs_root(new_vm: &NewVm, seen: &Observed) -> Option<Step> {
+    let keys = new_vm.spec.settings.root_only_keys();
     (!seen.root && !keys.is_empty()).then_some(Step::Blocked(BlockReason::NeedsRoot(keys)))
 }

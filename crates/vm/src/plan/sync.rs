@@ -1,8 +1,8 @@
-//! The steps that keep a VM as its target says.
+//! The steps that keep a VM as its spec says.
 
 use capve_proxmox::{Params, Power};
 
-use crate::{Claim, Managed, Observed, Stage, Step, Target, Vm, Write, drift::Fix};
+use crate::{Claim, Managed, Observed, Stage, Step, Vm, VmSpec, Write, drift::Fix};
 
 fn record(claim: &Claim, managed: Managed) -> Option<Step> {
     let has_changed = claim.managed.as_ref() != Some(&managed);
@@ -10,19 +10,19 @@ fn record(claim: &Claim, managed: Managed) -> Option<Step> {
 }
 
 /// Notes what is about to be written as ours, so that it can be taken away again.
-pub fn record_managed(target: &Target, claim: &Claim) -> Option<Step> {
+pub fn record_managed(spec: &VmSpec, claim: &Claim) -> Option<Step> {
     let mut managed = claim.managed.clone().unwrap_or_default();
-    if target.corrects || claim.stage < Stage::Started {
-        managed = managed.and(&target.managed());
+    if spec.corrects() || claim.stage < Stage::Started {
+        managed = managed.and(&spec.managed());
     }
     // A disk that is now to be kept no longer goes with the VM.
-    managed.disks.retain(|key, _| !target.disks.iter().any(|it| it.key == *key && it.is_kept()));
+    managed.disks.retain(|key, _| !spec.disks().any(|disk| disk.key == *key && disk.keep));
     record(claim, managed)
 }
 
 /// `None` once nothing is left that can be put right.
-pub fn correct(target: &Target, claim: &Claim, seen: &Observed, vm: &Vm) -> Option<Step> {
-    let differences = target.differences(claim, vm, seen.root);
+pub fn correct(spec: &VmSpec, claim: &Claim, seen: &Observed, vm: &Vm) -> Option<Step> {
+    let differences = spec.differences(claim, vm, seen.root);
     let (mut change, mut deleted, mut later) = (Params::new(), Vec::new(), None);
     for difference in &differences {
         let key = difference.key.clone();
@@ -47,23 +47,23 @@ pub fn correct(target: &Target, claim: &Claim, seen: &Observed, vm: &Vm) -> Opti
     // Disks come last: a storage that is full must not hold up the rest.
     let change = change.with("delete", (!deleted.is_empty()).then(|| deleted.join(",")));
     let write = (change != Params::new()).then_some(Write::Configure(change)).or(later);
-    write.map(Step::Write).or_else(|| record(claim, target.still_managed(claim, vm, &differences)))
+    write.map(Step::Write).or_else(|| record(claim, spec.still_managed(claim, vm, &differences)))
 }
 
-pub fn keep_in_sync(target: &Target, claim: &Claim, seen: &Observed, vm: &Vm) -> Option<Step> {
-    let shut_down = Step::Write(Write::ShutDown(target.grace));
-    if target.power == Some(Power::Stopped) && vm.power != Power::Stopped {
+pub fn keep_in_sync(spec: &VmSpec, claim: &Claim, seen: &Observed, vm: &Vm) -> Option<Step> {
+    let shut_down = Step::Write(Write::ShutDown(spec.grace));
+    if spec.power == Some(Power::Stopped) && vm.power != Power::Stopped {
         return Some(shut_down);
     }
-    let may_restart = target.corrects && target.may_restart && !seen.has_restarted;
-    let correction = target.corrects.then(|| correct(target, claim, seen, vm)).flatten();
+    let may_restart = spec.corrects() && spec.may_restart && !seen.has_restarted;
+    let correction = spec.corrects().then(|| correct(spec, claim, seen, vm)).flatten();
     let start = Some(Step::Write(Write::Start));
-    match (target.power, vm.power) {
+    match (spec.power, vm.power) {
         // A correction that keeps failing must not keep the VM off.
         (Some(Power::Running), Power::Stopped) if seen.has_failed_to_correct => start,
         (Some(Power::Running), Power::Stopped) => correction.or(start),
         (Some(Power::Running), Power::Running) if may_restart => {
-            correction.or((!target.pending(claim, vm).is_empty()).then_some(shut_down))
+            correction.or((!spec.pending(claim, vm).is_empty()).then_some(shut_down))
         }
         _ => correction,
     }

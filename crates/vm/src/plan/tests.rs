@@ -4,8 +4,8 @@ use capve_proxmox::{ByteSize, Fingerprint, HaChange, HaConfig, HaResource, HaTab
 
 use super::*;
 use crate::{
-    Binding, Disposal, ExistingVm, HaView, Origin, ROOT_DISK, SEED_DRIVE, SeedFile, SeedState,
-    SiteStatus, Source, Teardown,
+    Binding, Disk, Disposal, ExistingVm, HaView, Origin, ROOT_DISK, SEED_DRIVE, SeedFile,
+    SeedState, SiteStatus, Source, Teardown,
     claim::tests::{FORMAT_1, FORMAT_2},
 };
 
@@ -22,7 +22,7 @@ const TEARDOWN: Teardown = Teardown {
     disks: Vec::new(),
 };
 const DELETE: Goal = Goal::Delete(TEARDOWN);
-const JOINED: Goal = Goal::Maintain { joined: true, ha: None };
+const JOINED: Goal = Goal::Maintain { joined: true, ha: None, spec: None };
 
 fn claim(stage: Stage) -> Claim {
     Claim { stage, disk_bytes: None, ..upgraded(FORMAT_1) }
@@ -35,33 +35,30 @@ fn upgraded(stored: &str) -> Claim {
     Claim { disks: Some(claim.own_disks(&config)), nics: Some(Vec::new()), ..claim }
 }
 
-fn blueprint() -> Blueprint {
-    Blueprint {
+fn new_vm() -> NewVm {
+    let root_disk = Disk {
+        name: "root".into(),
+        key: ROOT_DISK.into(),
+        size: "50G".parse().unwrap(),
+        storage: None,
+        options: Vec::new(),
+        format: None,
+        keep: false,
+    };
+    NewVm {
+        spec: VmSpec::new(root_disk),
         request: Default::default(),
         source: Source::volume("local:import/a.raw".parse().unwrap(), 0),
         installation: String::new(),
-        root_key: ROOT_DISK.into(),
-        disk_options: Default::default(),
-        data_disks: Vec::new(),
-        inherits_root_key: false,
-        disk_format: None,
-        tpm: None,
-        secure_boot: None,
-        inherited_keys: Vec::new(),
-        ha_rules: Vec::new(),
         own_tags: Vec::new(),
-        disk_size: "50G".parse().unwrap(),
-        settings: Params::new(),
-        nics: Vec::new(),
-        description: String::new(),
         pool: None,
-        ha_group: None,
+        ha: None,
         seed_digest: 0,
     }
 }
 
 fn provision() -> Goal {
-    Goal::Provision(blueprint().into())
+    Goal::Provision(new_vm().into())
 }
 
 fn want(stage: Stage, goal: Goal) -> Desired {
@@ -76,7 +73,6 @@ fn want(stage: Stage, goal: Goal) -> Desired {
         domain: None,
         may_be_enrolled: false,
         concurrency: Default::default(),
-        target: None,
         first_boot: None,
     }
 }
@@ -176,8 +172,9 @@ fn a_vm_is_marked_born_then_grown_then_started_until_seen_running() {
 
 #[test]
 fn a_relative_size_is_added_once() {
-    let goal =
-        Goal::Provision(Blueprint { disk_size: "+10G".parse().unwrap(), ..blueprint() }.into());
+    let mut new_vm = new_vm();
+    new_vm.spec.root_disk.size = "+10G".parse().unwrap();
+    let goal = Goal::Provision(new_vm.into());
     let mut want = want(Stage::Claimed, goal);
     for _size_and_birth in 0..2 {
         want.binding = Binding::Claim(recorded(plan(&want, &vm(Power::Stopped, &[]))).into());
@@ -325,7 +322,10 @@ fn only_protection_that_we_set_is_lifted() {
 fn a_spent_seed_is_ejected_then_deleted_then_forgotten() {
     let inserted = vm(Power::Running, &[]);
     assert_eq!(
-        plan(&want(Stage::Started, Goal::Maintain { joined: false, ha: None }), &inserted),
+        plan(
+            &want(Stage::Started, Goal::Maintain { joined: false, ha: None, spec: None }),
+            &inserted
+        ),
         Step::Settled
     );
     let want = want(Stage::Started, JOINED);
@@ -387,7 +387,10 @@ fn a_line_of_the_first_release_is_rewritten_and_nothing_else() {
 fn a_moved_claim_writes_nothing_until_it_has_to_and_then_takes_the_line_first() {
     let moved = |goal| Desired { installation: "new".into(), ..want(Stage::Started, goal) };
     let seen = vm(Power::Running, &[]);
-    assert_eq!(plan(&moved(Goal::Maintain { joined: false, ha: None }), &seen), Step::Settled);
+    assert_eq!(
+        plan(&moved(Goal::Maintain { joined: false, ha: None, spec: None }), &seen),
+        Step::Settled
+    );
     let line = LINE.replace("ours", "new");
     assert_eq!(
         plan(&moved(JOINED), &seen),
@@ -401,7 +404,8 @@ fn a_moved_claim_writes_nothing_until_it_has_to_and_then_takes_the_line_first() 
 fn root_only_keys_are_refused_by_name_before_anything_is_claimed() {
     let settings =
         Params::new().with("hugepages", "2").with("keephugepages", false).with("acpi", true);
-    let goal = Goal::Provision(Blueprint { settings, ..blueprint() }.into());
+    let spec = VmSpec { settings, ..new_vm().spec };
+    let goal = Goal::Provision(NewVm { spec, ..new_vm() }.into());
     let want = Desired { binding: Binding::Nothing, ..want(Stage::Claimed, goal) };
     assert_eq!(
         plan(&want, &nothing()),

@@ -1,7 +1,6 @@
 use std::time::Duration;
 
 use capve_api::ProxmoxMachine;
-use capve_controller::translate;
 use capve_simulator::{Profile, StorageKind};
 use capve_site::{DriverEvent, Operation};
 use serde_json::{Value, json};
@@ -231,8 +230,9 @@ fn raw_keys_reach_neither_identity_nor_disks_nor_the_host() {
         let spec = json!({"image": {"volume": "a1:import/a.raw"}, "options": {"extraConfig": {key: value}}});
         let machine = ProxmoxMachine::new("a", serde_json::from_value(spec).unwrap());
         let refusal =
-            translate::blueprint(&machine, &Default::default(), Default::default()).unwrap_err();
-        assert_contains(refusal.message, &format!("options.extraConfig[{key}]"));
+            capve_spec::machine::new_vm(&machine, &Default::default(), Default::default())
+                .unwrap_err();
+        assert_contains(refusal, &format!("options.extraConfig[{key}]"));
     }
 }
 

@@ -9,10 +9,7 @@ use std::{
 use async_trait::async_trait;
 use capve_api::{ProxmoxMachine, site::BootstrapDelivery};
 use capve_cloudinit::Documents;
-use capve_controller::{
-    ConditionDetail, ResolvedFailureDomain, claim, site_spec,
-    translate::{self, SpecContext},
-};
+use capve_controller::{ConditionDetail, claim};
 use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
 use capve_proxmox::{Client, Credentials, Mac, Trust};
 use capve_simulator::VmSummary;
@@ -20,6 +17,7 @@ use capve_site::{
     AddressQuery, Connection, Driver, DriverEvent, Operation, OwnerError, Progress, Report, Site,
     Sites, Ssh, VmOwner, Wake,
 };
+use capve_spec::{CommonSpec, ResolvedFailureDomain, SpecContext};
 use capve_vm::{Binding, Claim, Desired, Goal};
 use serde_json::{Value, json};
 use tokio::{
@@ -235,7 +233,7 @@ impl Machine {
             harness
                 .sites
                 .reservations()
-                .insert(claim, translate::footprint(&self.object, None, false));
+                .insert(claim, capve_spec::machine::footprint(&self.object, None, false));
         }
     }
 
@@ -256,10 +254,11 @@ impl Machine {
         let owner = claim::owner(&self.object);
         let binding = self.stored.binding.clone();
         let goal = match (self.deleting, binding.has_run()) {
-            (true, _) => Goal::Delete(translate::teardown(&self.object, None)),
+            (true, _) => Goal::Delete(capve_spec::machine::teardown(&self.object, None)),
             (false, true) => Goal::Maintain {
                 joined: self.joined,
-                ha: translate::ha_spec(&self.object.spec, &self.domain),
+                ha: CommonSpec::of_machine(&self.object.spec).ha_spec(&self.domain).map(Box::new),
+                spec: None,
             },
             (false, false) => {
                 let spec_context = SpecContext {
@@ -268,7 +267,9 @@ impl Machine {
                     ..Default::default()
                 };
                 Goal::Provision(
-                    translate::blueprint(&self.object, &self.domain, spec_context).unwrap().into(),
+                    capve_spec::machine::new_vm(&self.object, &self.domain, spec_context)
+                        .unwrap()
+                        .into(),
                 )
             }
         };
@@ -292,9 +293,8 @@ impl Machine {
                 seed_removable: self.seed_removable,
                 domain: self.domain.name.clone(),
                 may_be_enrolled: false,
-                target: None,
                 first_boot: None,
-                concurrency: site_spec::concurrency(&self.domain.site),
+                concurrency: capve_spec::site::concurrency(&self.domain.site),
             };
             let mut vm_owner = StoredOwner { stored: &mut self.stored, injector };
             report = self.driver.advance(&self.harness.site(), want, &mut vm_owner).await;

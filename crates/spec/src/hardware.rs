@@ -1,15 +1,14 @@
 //! The one mapping from hardware and option fields to Proxmox's config keys.
 
 use capve_api::{
-    hardware::{Bios, Hardware, NetworkDevice, PciDevice},
-    machine::ProxmoxMachineSpec,
+    hardware::{Bios, Hardware, PciDevice},
     options::{Arch, EXTRA_CONFIG_KEYS, Options},
 };
 use capve_proxmox::{ByteSize, InvalidValue, Params, PropertyString};
 use capve_scheduler::{Devices, Resources};
 use capve_vm::INHERITED_KEYS;
 
-use crate::{ConditionDetail, fields::given};
+use crate::{SpecError, fields::given};
 
 const CORES: u32 = 2;
 const MEMORY_MIB: u32 = 4096;
@@ -17,18 +16,11 @@ const MEMORY_MIB: u32 = 4096;
 const CPU_TYPE: &str = "x86-64-v2-AES";
 
 /// For the few keys where Proxmox has no 0, and CAPPX's 0 means "not set".
-fn nonzero(number: Option<u32>) -> Option<u32> {
+pub fn nonzero(number: Option<u32>) -> Option<u32> {
     number.filter(|number| *number != 0)
 }
 
-/// A Proxmox list; an empty one leaves its key out.
-fn list<T: ToString>(items: &Option<Vec<T>>) -> Option<String> {
-    let items: Vec<_> = items.iter().flatten().map(T::to_string).collect();
-    (!items.is_empty()).then(|| items.join(";"))
-}
-
-pub fn size(spec: &ProxmoxMachineSpec) -> Resources {
-    let hardware = spec.hardware.clone().unwrap_or_default();
+pub fn size(hardware: &Hardware) -> Resources {
     Resources {
         cpus: u64::from(hardware.cpu.unwrap_or(CORES)) * u64::from(hardware.sockets.unwrap_or(1)),
         memory: ByteSize::mib(hardware.memory.unwrap_or(MEMORY_MIB)),
@@ -36,15 +28,15 @@ pub fn size(spec: &ProxmoxMachineSpec) -> Resources {
 }
 
 /// How many devices of each mapping the machine takes whole.
-pub fn devices(spec: &ProxmoxMachineSpec) -> Devices {
+pub fn devices(hardware: &Hardware) -> Devices {
     let mut devices = Devices::new();
-    for device in spec.hardware.iter().flat_map(|hardware| hardware.pci_devices.iter().flatten()) {
+    for device in hardware.pci_devices.iter().flatten() {
         *devices.entry(device.mapping.clone()).or_default() += usize::from(device.mdev.is_none());
     }
     devices
 }
 
-pub fn settings(hardware: &Hardware, options: &Options) -> Result<Params, ConditionDetail> {
+pub fn settings(hardware: &Hardware, options: &Options) -> Result<Params, SpecError> {
     check_bounds(hardware, options)?;
     Ok(default_settings(options).and(&stated_settings(hardware, options)?))
 }
@@ -53,7 +45,7 @@ pub fn settings(hardware: &Hardware, options: &Options) -> Result<Params, Condit
 pub fn inherited_keys(
     hardware: &Hardware,
     options: &Options,
-) -> Result<Vec<&'static str>, ConditionDetail> {
+) -> Result<Vec<&'static str>, SpecError> {
     let stated = stated_settings(hardware, options)?;
     Ok(INHERITED_KEYS.into_iter().filter(|key| stated.get(key).is_none()).collect())
 }
@@ -81,24 +73,23 @@ fn default_settings(options: &Options) -> Params {
         .with("vga", "serial0")
 }
 
-pub fn stated_settings(hardware: &Hardware, options: &Options) -> Result<Params, ConditionDetail> {
+pub fn stated_settings(hardware: &Hardware, options: &Options) -> Result<Params, SpecError> {
     if hardware.secure_boot == Some(true) && hardware.bios == Some(Bios::Seabios) {
-        return Err(ConditionDetail::invalid(
+        return Err(SpecError::invalid(
             "hardware.secureBoot",
             "it needs UEFI; remove hardware.bios",
         ));
     }
-    let settings = plain_settings(hardware, options)
-        .map_err(|problem| ConditionDetail::invalid("hardware.cpuType", problem))?;
-    let mut settings = settings.with("tags", list(&options.tags));
+    let mut settings = plain_settings(hardware, options)
+        .map_err(|problem| SpecError::invalid("hardware.cpuType", problem))?;
     for (index, device) in hardware.pci_devices.iter().flatten().enumerate() {
         let device = pci_device(device)
-            .map_err(|problem| ConditionDetail::invalid("hardware.pciDevices", problem))?;
+            .map_err(|problem| SpecError::invalid("hardware.pciDevices", problem))?;
         settings = settings.with(format!("hostpci{index}"), device);
     }
     for (key, value) in options.extra_config.iter().flatten() {
         let refuse = |problem: &str| {
-            Err(ConditionDetail::invalid(&format!("options.extraConfig[{key}]"), problem))
+            Err(SpecError::invalid(&format!("options.extraConfig[{key}]"), problem))
         };
         if !EXTRA_CONFIG_KEYS.contains(&key.as_str()) {
             return refuse(&format!("it takes only the keys {}", EXTRA_CONFIG_KEYS.join(", ")));
@@ -112,14 +103,14 @@ pub fn stated_settings(hardware: &Hardware, options: &Options) -> Result<Params,
 }
 
 /// What the CRD's rules cannot check of a machine that has an instance type.
-fn check_bounds(hardware: &Hardware, options: &Options) -> Result<(), ConditionDetail> {
-    let cpus = u64::from(hardware.cpu.unwrap_or(CORES)) * u64::from(hardware.sockets.unwrap_or(1));
+fn check_bounds(hardware: &Hardware, options: &Options) -> Result<(), SpecError> {
+    let cpus = size(hardware).cpus;
     let memory = hardware.memory.unwrap_or(MEMORY_MIB).into();
     for (field, value, limit) in
         [("options.balloon", options.balloon, memory), ("options.vcpus", options.vcpus, cpus)]
     {
         if value.is_some_and(|value| u64::from(value) > limit) {
-            return Err(ConditionDetail::invalid(
+            return Err(SpecError::invalid(
                 field,
                 format_args!("must not exceed the machine's {limit}"),
             ));
@@ -169,32 +160,4 @@ fn plain_settings(hardware: &Hardware, options: &Options) -> Result<Params, Inva
         .with("tdf", options.time_drift_fix)
         .with("vcpus", nonzero(options.vcpus))
         .with("vmgenid", given(&options.vm_generation_id)))
-}
-
-/// The settings of `nic` that `device` states, with its zeros.
-pub fn stated_nic(device: &NetworkDevice) -> Result<PropertyString, InvalidValue> {
-    let mut stated = nic(device)?.without("mtu").without("tag");
-    for (name, is_stated) in [
-        ("model", device.model.is_some()),
-        ("bridge", given(&device.bridge).is_some()),
-        ("firewall", device.firewall.is_some()),
-    ] {
-        if !is_stated {
-            stated = stated.without(name);
-        }
-    }
-    stated.with("mtu", device.mtu)?.with("tag", device.tag)
-}
-
-pub fn nic(device: &NetworkDevice) -> Result<PropertyString, InvalidValue> {
-    PropertyString::new()
-        .with("model", device.model.map_or("virtio", <&str>::from))?
-        .with("bridge", given(&device.bridge).unwrap_or("vmbr0"))?
-        .with("firewall", device.firewall.unwrap_or(true))?
-        .with("link_down", device.link_down)?
-        .with("mtu", nonzero(device.mtu))?
-        .with("queues", device.queues)?
-        .with("rate", given(&device.rate).map(|rate| rate.trim_end_matches('.')))?
-        .with("tag", nonzero(device.tag))?
-        .with("trunks", list(&device.trunks))
 }

@@ -9,25 +9,26 @@ use capve_api::{
 use capve_vm::DiskSize;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
-use super::{disks::disks, hardware, instance_type::sized};
-use crate::ConditionDetail;
+use crate::{CommonSpec, SpecError, hardware};
 
-/// `instance_type` is the one that `spec` names, if that exists.
+/// The status of a template with `spec`. `instance_type` is the one that `spec` names, if that exists.
 pub fn template_status(
     spec: &ProxmoxMachineSpec,
     instance_type: Option<&ProxmoxInstanceType>,
-) -> Result<ProxmoxMachineTemplateStatus, ConditionDetail> {
-    let spec = sized(spec, instance_type)?;
-    let (size, options) = (hardware::size(&spec), spec.options.clone().unwrap_or_default());
+) -> Result<ProxmoxMachineTemplateStatus, SpecError> {
+    let spec = CommonSpec::of_sized_machine(spec, instance_type)?;
+    let size = hardware::size(&spec.hardware);
+    let options = &spec.options;
     let cpus = options.vcpus.filter(|count| *count > 0).map_or(size.cpus, u64::from);
     let mut counts = BTreeMap::from([("cpu".to_owned(), cpus)]);
-    let devices = spec.hardware.iter().flat_map(|hardware| hardware.pci_devices.iter().flatten());
+    let devices = spec.hardware.pci_devices.iter().flatten();
     for name in devices.filter_map(|device| device.resource_name.clone()) {
         *counts.entry(name).or_default() += 1;
     }
+    spec.data_disks()?;
     // The size of the image, which a relative size adds to, is not known.
-    let disk = match disks(&spec)?.size {
-        DiskSize::Absolute(size) => Some(("ephemeral-storage", size)),
+    let disk = match spec.root_disk()?.size {
+        DiskSize::Absolute(size) | DiskSize::Default(size) => Some(("ephemeral-storage", size)),
         DiskSize::Extra(_) => None,
     };
     let bytes = [("memory", size.memory)].into_iter().chain(disk);
@@ -49,13 +50,13 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::translate::tests::spec;
+    use crate::common::tests::machine_spec;
 
     #[test]
     fn only_plugged_cpus_and_a_known_disk_size_count() {
         let fields = json!({"hardware": {"cpu": 4, "sockets": 2, "disk": "+5G"}, "options": {"vcpus": 6, "arch": "aarch64", "osType": "win11"}});
         assert_eq!(
-            json!(template_status(&spec(fields), None).unwrap()),
+            json!(template_status(&machine_spec(fields), None).unwrap()),
             json!({"capacity": {"cpu": "6", "memory": "4096Mi"}, "nodeInfo": {"architecture": "arm64", "operatingSystem": "windows"}})
         );
     }

@@ -1,17 +1,14 @@
 //! A cluster's failure domains, each with the site fields that it inherits filled in.
 
-use capve_api::{
-    ProxmoxCluster,
-    capi::Cluster,
-    conditions::Reason,
-    failure_domain::FailureDomain,
-    site::{Scheduling, SiteSpec},
-};
+use capve_api::{ProxmoxCluster, capi::Cluster, failure_domain::FailureDomain, site::SiteSpec};
 use capve_proxmox::NodeName;
 use capve_scheduler::NodeList;
 use kube::ResourceExt;
 
-use crate::{ConditionDetail, fields::given, owner_name};
+use crate::{
+    SpecError,
+    fields::{given, overlay, owner_name},
+};
 
 /// Where a machine goes.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -38,22 +35,17 @@ impl ResolvedFailureDomain {
     }
 
     /// A cluster that publishes no domains ignores the name.
-    pub fn find(cluster: &ProxmoxCluster, name: Option<&str>) -> Result<Self, ConditionDetail> {
+    pub fn find(cluster: &ProxmoxCluster, name: Option<&str>) -> Result<Self, SpecError> {
         let name = name.filter(|_| Self::are_published(cluster));
         name.map_or_else(|| Ok(Self::outside(cluster)), |name| Self::named(cluster, name))
     }
 
-    pub fn named(cluster: &ProxmoxCluster, name: &str) -> Result<Self, ConditionDetail> {
+    pub fn named(cluster: &ProxmoxCluster, name: &str) -> Result<Self, SpecError> {
         let found = match Self::are_per_node(cluster) {
             true => name.parse().ok().map(|node| Self::of_node(cluster, &node)),
             false => listed(cluster).find(|it| it.name == name).map(|it| Self::new(cluster, it)),
         };
-        found.ok_or_else(|| {
-            let message = format!(
-                "the ProxmoxCluster has no failure domain {name}; add it, or name another in the Machine"
-            );
-            ConditionDetail::new(Reason::FailureDomainUnknown, message)
-        })
+        found.ok_or_else(|| SpecError::FailureDomainUnknown(name.to_owned()))
     }
 
     pub fn are_per_node(cluster: &ProxmoxCluster) -> bool {
@@ -92,21 +84,14 @@ impl ResolvedFailureDomain {
     }
 
     fn new(cluster: &ProxmoxCluster, spec: &FailureDomain) -> Self {
-        let (own, mut site) = (spec.site.clone(), cluster.spec.site.clone());
-        if let Some(server) = own.server_ref {
+        let general = &cluster.spec.site;
+        let mut site = overlay(general.clone(), &spec.site);
+        if spec.site.server_ref.is_some() {
             // The cluster's region names another Proxmox.
-            (site.server_ref, site.region) = (server, None);
+            site.region = spec.site.region.clone();
         }
-        site.disk_storage = own.disk_storage.or(site.disk_storage);
-        site.image_storage = own.image_storage.or(site.image_storage);
-        site.seed_storage = own.seed_storage.or(site.seed_storage);
-        site.bootstrap_delivery = own.bootstrap_delivery.or(site.bootstrap_delivery);
-        site.storage = own.storage.or(site.storage);
-        site.pool = own.pool.or(site.pool);
-        site.storage_concurrency = own.storage_concurrency.or(site.storage_concurrency);
-        site.region = own.region.or(site.region);
-        if let Some(own) = own.scheduling {
-            site.scheduling = Some(overridden(own, site.scheduling.unwrap_or_default()));
+        if let (Some(general), Some(own)) = (&general.scheduling, &spec.site.scheduling) {
+            site.scheduling = Some(overlay(general.clone(), own));
         }
         let title = format!("the failure domain {}", spec.name);
         Self {
@@ -121,15 +106,6 @@ impl ResolvedFailureDomain {
 
 fn listed(cluster: &ProxmoxCluster) -> impl Iterator<Item = &FailureDomain> {
     cluster.spec.failure_domains.iter().flatten()
-}
-
-fn overridden(mut own: Scheduling, general: Scheduling) -> Scheduling {
-    own.cpu_overcommit = own.cpu_overcommit.or(general.cpu_overcommit);
-    own.memory_overcommit = own.memory_overcommit.or(general.memory_overcommit);
-    own.reserved_memory = own.reserved_memory.or(general.reserved_memory);
-    own.storage_overcommit = own.storage_overcommit.or(general.storage_overcommit);
-    own.vm_id_range = own.vm_id_range.or(general.vm_id_range);
-    own
 }
 
 /// The snippet storage's default depends on the cluster's name.

@@ -1,16 +1,17 @@
 //! The user's own cloud-config.
 
-use capve_api::machine::ProxmoxMachineSpec;
 use capve_cloudinit::CloudConfig;
 use serde_json::{Value, json};
 
+use crate::CommonSpec;
+
 /// `cloudInit.user` and the SSH keys, with the names and types that cloud-init expects where CAPPX's differ.
-pub fn user_config(spec: &ProxmoxMachineSpec) -> CloudConfig {
-    let user = spec.cloud_init.as_ref().and_then(|cloud_init| cloud_init.user.as_ref());
+pub fn user_config(spec: &CommonSpec) -> CloudConfig {
+    let user = spec.user_data.as_ref();
     let mut config = json!(user);
-    if let Some(keys) = &spec.ssh_authorized_keys {
+    if !spec.ssh_keys.is_empty() {
         let own = user.and_then(|user| user.ssh_authorized_keys.as_ref()).into_iter().flatten();
-        config["ssh_authorized_keys"] = json!(Vec::from_iter(own.chain(keys)));
+        config["ssh_authorized_keys"] = json!(Vec::from_iter(own.chain(&spec.ssh_keys)));
     }
     if let Some(expire) = config.pointer_mut("/chpasswd/expire") {
         *expire = json!(
@@ -61,7 +62,7 @@ fn drop_empty(value: &mut Value) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::translate::tests::spec;
+    use crate::common::tests::common;
 
     #[test]
     fn user_config_takes_cloud_inits_names_and_types() {
@@ -71,7 +72,7 @@ mod tests {
             "users": [{"name": "c", "inactive": 5, "groups": [], "sudo": ["x", "y"]}],
         });
         assert_eq!(
-            Value::Object(user_config(&spec(json!({"cloudInit": {"user": user}})))),
+            Value::Object(user_config(&common(json!({"cloudInit": {"user": user}})))),
             json!({
                 "runcmd": ["a"], "write_files": [{"path": "/b"}], "ssh_pwauth": false,
                 "chpasswd": {"expire": false}, "users": [{"name": "c", "inactive": "5", "sudo": "x\nc y"}],

@@ -6,7 +6,7 @@ use capve_scheduler::CloneMode;
 use capve_vm::{ImageFormat, Source, TemplateSelector};
 
 use crate::{
-    ConditionDetail,
+    SpecError,
     fields::{given, parse},
 };
 
@@ -21,7 +21,7 @@ pub fn clone_mode(image: &Image) -> CloneMode {
 }
 
 /// For a machine of the Kubernetes `version`, at the time `now` in seconds since 1970.
-pub fn source(image: &Image, version: Option<&str>, now: u64) -> Result<Source, ConditionDetail> {
+pub fn source(image: &Image, version: Option<&str>, now: u64) -> Result<Source, SpecError> {
     let Some(entries) = &image.by_version else {
         let mut only = VersionedImage::default();
         let Image { url, checksum, format, volume, template, .. } = image.clone();
@@ -29,7 +29,7 @@ pub fn source(image: &Image, version: Option<&str>, now: u64) -> Result<Source, 
             (url, checksum, format, volume, template);
         return read("image", &only, str::to_owned, now);
     };
-    let unmatched = |problem: String| ConditionDetail::invalid("image.byVersion", problem);
+    let unmatched = |problem: String| SpecError::invalid("image.byVersion", problem);
     let version =
         version.ok_or_else(|| unmatched("the Machine has no version; give it one".into()))?;
     let entry =
@@ -52,19 +52,18 @@ fn read(
     entry: &VersionedImage,
     fill: impl Fn(&str) -> String,
     now: u64,
-) -> Result<Source, ConditionDetail> {
+) -> Result<Source, SpecError> {
     let field = |name| format!("{field}.{name}");
     if let Some(template) = &entry.template {
         let vmid = template.vm_id.map(VmId::try_from).transpose();
         let selector = TemplateSelector {
             name: given(&template.name).map(&fill),
-            vmid: vmid
-                .map_err(|problem| ConditionDetail::invalid(&field("template.vmID"), problem))?,
+            vmid: vmid.map_err(|problem| SpecError::invalid(&field("template.vmID"), problem))?,
             tags: template.tags.iter().flatten().map(|tag| fill(tag)).collect(),
             is_ordinary: false,
         };
         let is_empty = selector == TemplateSelector::default();
-        let empty = || ConditionDetail::invalid(&field("template"), "needs a name, a vmID or tags");
+        let empty = || SpecError::invalid(&field("template"), "needs a name, a vmID or tags");
         return (!is_empty).then_some(Source::Template(selector)).ok_or_else(empty);
     }
     if let Some(volume) = parse(&field("volume"), given(&entry.volume).map(&fill).as_deref())? {
@@ -77,7 +76,7 @@ fn read(
     });
     let checksum = parse(&field("checksum"), given(&entry.checksum))?;
     let image = capve_vm::Image::new(&fill(&entry.url), checksum, format, now);
-    image.map(Source::Download).map_err(|problem| ConditionDetail::invalid(&field("url"), problem))
+    image.map(Source::Download).map_err(|problem| SpecError::invalid(&field("url"), problem))
 }
 
 #[cfg(test)]
@@ -95,7 +94,7 @@ mod tests {
         ]}));
         let of = |version| {
             source(image.as_ref().unwrap(), version, 0)
-                .map_or_else(|detail| detail.message, |source| source.to_string())
+                .map_or_else(|error| error.to_string(), |source| source.to_string())
         };
         assert_eq!(of(Some("v1.3.1+k3s1")), "s1:import/exact.raw");
         assert_eq!(of(Some("v1.3.10")), "https://a.example/v1.3.10.img");

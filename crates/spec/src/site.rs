@@ -6,12 +6,12 @@ use capve_scheduler::{Limits, StorageRequest, VmIdRange};
 use capve_vm::Concurrency;
 
 use crate::{
-    ConditionDetail,
+    SpecError,
     fields::{given, parse},
 };
 
 /// The storage for snippets, and the directory to make it in. `None` if the site uses none.
-pub fn snippet_storage(spec: &SiteSpec) -> Result<Option<(StorageId, String)>, ConditionDetail> {
+pub fn snippet_storage(spec: &SiteSpec) -> Result<Option<(StorageId, String)>, SpecError> {
     let uses_snippets = spec.bootstrap_delivery == Some(BootstrapDelivery::Snippets);
     let Some(storage) = spec.storage.as_ref().filter(|_| uses_snippets) else { return Ok(None) };
     let with_path = |id: StorageId| {
@@ -21,7 +21,7 @@ pub fn snippet_storage(spec: &SiteSpec) -> Result<Option<(StorageId, String)>, C
     Ok(parse("storage.name", given(&storage.name))?.map(with_path))
 }
 
-pub fn storages(spec: &SiteSpec) -> Result<StorageRequest, ConditionDetail> {
+pub fn storages(spec: &SiteSpec) -> Result<StorageRequest, SpecError> {
     let snippets = snippet_storage(spec)?.map(|(id, _)| id);
     Ok(StorageRequest {
         disk: parse("diskStorage", given(&spec.disk_storage))?,
@@ -48,6 +48,6 @@ pub fn concurrency(spec: &SiteSpec) -> Concurrency {
     Concurrency { min: own.min.unwrap_or(default.min), max: own.max.unwrap_or(default.max) }
 }
 
-pub fn vmid_range(spec: &SiteSpec) -> Result<Option<VmIdRange>, ConditionDetail> {
+pub fn vmid_range(spec: &SiteSpec) -> Result<Option<VmIdRange>, SpecError> {
     parse("scheduling.vmIDRange", spec.scheduling.as_ref().and_then(|own| given(&own.vm_id_range)))
 }

@@ -1,0 +1,53 @@
+//! Puts what a seed tells a guest about its NICs into the words that a claim stores.
+
+use capve_api::interface::Interface;
+use capve_cloudinit::{Addressing, Network, Nic};
+use capve_vm::{GuestNic, StaticAddress};
+
+use crate::CommonSpec;
+
+impl CommonSpec {
+    /// The NICs of `network`, which is this spec's, for an object in `namespace`.
+    pub(crate) fn guest_nics(&self, namespace: &str, network: &Network) -> Vec<GuestNic> {
+        let pairs = self.nics.iter().zip(&network.0);
+        pairs.map(|(device, nic)| guest_nic(namespace, device, nic)).collect()
+    }
+}
+
+fn guest_nic(namespace: &str, device: &Interface, nic: &Nic) -> GuestNic {
+    let (mut addresses, mut words) = (Vec::new(), Vec::new());
+    for (addressing, source, dhcp) in
+        [(nic.ipv4, &device.ipv4, "dhcp"), (nic.ipv6, &device.ipv6, "dhcp6")]
+    {
+        match addressing {
+            Some(Addressing::Static { address, gateway }) => {
+                let pool = source.as_ref().and_then(|source| source.from_pool.as_ref());
+                let pool = pool.map(|pool| format!("{namespace}/{}/{}", pool.kind, pool.name));
+                addresses.push(StaticAddress { ip: address.addr(), pool });
+                words.push(address.to_string());
+                words.extend(gateway.map(|gateway| format!("via {gateway}")));
+            }
+            Some(Addressing::Dhcp) => words.push(dhcp.to_owned()),
+            Some(Addressing::Slaac) => words.push("auto".to_owned()),
+            None => {}
+        }
+    }
+    words.extend(device.metric.map(|metric| format!("metric {metric}")));
+    for route in &nic.routes {
+        words.push(format!("route {} via {}", route.to, route.via));
+        words.extend(route.metric.map(|metric| format!("metric {metric}")));
+    }
+    words.extend(nic.name_servers.iter().map(|server| format!("dns {server}")));
+    words.extend(nic.search_domains.iter().map(|domain| format!("search {domain}")));
+    words.extend(nic.is_renamed.then(|| "renamed".to_owned()));
+    let settings = words.join(" ");
+    let is_stated = !["", "dhcp"].contains(&settings.as_str());
+    GuestNic {
+        name: nic.name.clone(),
+        mac: None,
+        addresses,
+        dynamic: nic.is_dynamic(),
+        settings,
+        is_stated,
+    }
+}

@@ -1,0 +1,35 @@
+//! Turns the spec of a ProxmoxMachine or a ProxmoxVM into the planner's and cloud-init's terms.
+//!
+//! [`CommonSpec`] has the fields of either kind, with shorthand resolved. [`machine`] and [`vm`] add
+//! what only one kind has. Defaults are applied here, and nothing here does I/O.
+//!
+//! This crate is internal to CAPVE and offers no stable interface.
+
+mod capacity;
+mod common;
+mod disks;
+mod error;
+mod failure_domain;
+pub mod fields;
+mod first_boot;
+mod hardware;
+mod instance_type;
+pub mod machine;
+mod network;
+mod new_vm;
+mod nics;
+mod placement;
+mod seed;
+pub mod site;
+mod source;
+mod user_config;
+pub mod vm;
+
+pub use capacity::template_status;
+pub use common::CommonSpec;
+pub use error::SpecError;
+pub use failure_domain::ResolvedFailureDomain;
+pub use network::{AddressRequest, AllocatedAddress, AllocatedAddresses};
+pub use new_vm::SpecContext;
+pub use seed::{SeedInputs, meta_data};
+pub use source::source;

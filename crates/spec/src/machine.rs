@@ -1,0 +1,138 @@
+//! What is particular to a ProxmoxMachine: its instance type, its cluster and its Kubernetes version.
+
+use std::time::Duration;
+
+use capve_api::{ProxmoxInstanceType, ProxmoxMachine, keys};
+use capve_cloudinit::Network;
+use capve_scheduler::{Affinity, Footprint, Set};
+use capve_vm::{DiskEntry, Disposal, FirstBoot, NewVm, Source, Teardown};
+use kube::ResourceExt;
+
+use crate::{
+    CommonSpec, ResolvedFailureDomain, SpecContext, SpecError, fields::is_annotated_true, hardware,
+    source,
+};
+
+/// Proxmox's own default. Cluster API has drained the Node by then.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(60);
+
+/// The VM to make for `machine` in `domain`.
+pub fn new_vm(
+    machine: &ProxmoxMachine,
+    domain: &ResolvedFailureDomain,
+    context: SpecContext,
+) -> Result<NewVm, SpecError> {
+    let image = &machine.spec.image;
+    let source = source(image, context.kubernetes_version, context.now)?;
+    let mut common = CommonSpec::of_sized_machine(&machine.spec, context.instance_type)?;
+    if let (Some(first), Some(bridge)) = (common.nics.first_mut(), &domain.bridge) {
+        first.link.bridge = Some(bridge.clone());
+    }
+    let settings = hardware::settings(&common.hardware, &common.options)?;
+    let spec = common.vm_spec(settings, matches!(source, Source::Template(_)))?;
+    let mut new_vm =
+        common.new_vm(spec, source, Some(image), machine.annotations(), domain, context)?;
+    new_vm.own_tags = cluster_tags(machine);
+    add_cluster(&mut new_vm.request.affinity, machine, false);
+    Ok(new_vm)
+}
+
+/// What a machine that has been placed means to others.
+pub fn footprint(
+    machine: &ProxmoxMachine,
+    instance_type: Option<&ProxmoxInstanceType>,
+    is_outdated: bool,
+) -> Footprint {
+    let mut footprint = sized_if_possible(machine, instance_type).footprint();
+    add_cluster(&mut footprint.affinity, machine, is_outdated);
+    footprint
+}
+
+/// How the machine's VM is to go. It never fails, so that a bad spec cannot hold a deletion.
+pub fn teardown(machine: &ProxmoxMachine, instance_type: Option<&ProxmoxInstanceType>) -> Teardown {
+    let common = sized_if_possible(machine, instance_type);
+    let disks = common.disks.into_iter().map(|entry| DiskEntry {
+        keep: entry.disk.keep == Some(true),
+        name: entry.disk.name,
+        key: None,
+    });
+    Teardown {
+        disposal: Disposal::Destroy,
+        grace: SHUTDOWN_GRACE,
+        lift_protection: common.options.protection.unwrap_or(false),
+        destroy_attached_disks: is_annotated_true(machine, keys::DESTROY_ATTACHED_DISKS),
+        disks: disks.collect(),
+    }
+}
+
+/// What the machine's guest is given once. `network` has its addresses from pools.
+pub fn first_boot(machine: &ProxmoxMachine, network: &Network) -> FirstBoot {
+    let namespace = machine.namespace().unwrap_or_default();
+    let nics = CommonSpec::of_machine(&machine.spec).guest_nics(&namespace, network);
+    FirstBoot { nics, ..FirstBoot::default() }
+}
+
+/// The name of the machines that should not share a host: one control plane, or one MachineDeployment.
+pub fn set_name(machine: &ProxmoxMachine) -> Option<String> {
+    let labels = machine.labels();
+    let pool = if labels.contains_key(keys::capi::CONTROL_PLANE) {
+        ""
+    } else {
+        labels.get(keys::capi::DEPLOYMENT_NAME).or(labels.get(keys::capi::SET_NAME))?
+    };
+    let namespace = machine.namespace().unwrap_or_default();
+    Some(format!("{namespace}/{}/{pool}", labels.get(keys::capi::CLUSTER_NAME)?))
+}
+
+fn sized_if_possible(
+    machine: &ProxmoxMachine,
+    instance_type: Option<&ProxmoxInstanceType>,
+) -> CommonSpec {
+    CommonSpec::of_sized_machine(&machine.spec, instance_type)
+        .unwrap_or_else(|_| CommonSpec::of_machine(&machine.spec))
+}
+
+/// Adds the machine's set, and the tags of its cluster and role.
+fn add_cluster(affinity: &mut Affinity, machine: &ProxmoxMachine, is_outdated: bool) {
+    // A control plane has no MachineSets, and only its Machines' condition tells old from new.
+    let generation = match machine.labels().get(keys::capi::SET_NAME) {
+        Some(set) => set,
+        None if is_outdated => "outdated",
+        None => "",
+    };
+    if machine.metadata.deletion_timestamp.is_none() {
+        affinity.set =
+            set_name(machine).map(|name| Set { name, generation: generation.to_owned() });
+    }
+    affinity.tags.extend(cluster_tags(machine));
+}
+
+fn cluster_tags(machine: &ProxmoxMachine) -> Vec<String> {
+    if machine.spec.options.as_ref().is_some_and(|options| options.cluster_tags == Some(false)) {
+        return Vec::new();
+    }
+    let labels = machine.labels();
+    let role =
+        if labels.contains_key(keys::capi::CONTROL_PLANE) { "control-plane" } else { "worker" };
+    let cluster = labels.get(keys::capi::CLUSTER_NAME).map(|name| format!("cluster-{name}"));
+    cluster.into_iter().chain([role.to_owned()]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::common::tests::machine_spec;
+
+    #[test]
+    fn a_mac_follows_from_the_uuid_and_the_nics_place_and_never_changes() {
+        let devices =
+            json!([{"name": "a"}, {"name": "b"}, {"name": "c", "macAddr": "02:00:00:00:00:09"}]);
+        let machine = ProxmoxMachine::new("m", machine_spec(json!({"networkDevices": devices})));
+        let nics = new_vm(&machine, &Default::default(), Default::default()).unwrap().spec.nics;
+        let macs =
+            Vec::from_iter(nics.iter().map(|nic| nic.mac_in(Default::default()).to_string()));
+        assert_eq!(macs, ["02:de:91:59:ad:64", "02:3f:50:b2:9f:43", "02:00:00:00:00:09"]);
+    }
+}
