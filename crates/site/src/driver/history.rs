@@ -53,6 +53,8 @@ pub struct History {
     pub ha_changed: Option<Instant>,
     /// The node and the disks of a VM that we asked to have destroyed.
     pub disks_being_destroyed: Option<(NodeName, Vec<VolumeId>)>,
+    /// Whether it was seen to be destroyed, so that a read of it would most likely fail.
+    pub is_destroyed: bool,
     /// Those of its disks that outlive it.
     pub kept_disks: Vec<VolumeId>,
     /// A disk that was found on another VM, that VM, and when.
@@ -136,7 +138,8 @@ impl History {
             Operation::ShutDown => self.has_restarted = true,
             Operation::ConfigureClone => self.is_clone_configured = true,
             Operation::Create | Operation::Destroy => {
-                (self.origin, self.is_clone_configured) = (None, false)
+                (self.origin, self.is_clone_configured) = (None, false);
+                self.is_destroyed = operation == Operation::Destroy;
             }
             Operation::DeleteSeed => {
                 let Some((file, is_last)) = self.file_being_deleted.take() else { return };

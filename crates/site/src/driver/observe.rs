@@ -59,6 +59,9 @@ pub async fn observe(
     // A VM that is ours is read last, so that no other call comes between that and a write to it.
     let Found { mut vm, lookalikes, unread } = match claim {
         Some(_) if is_free => Found::default(),
+        Some(claim) if history.is_destroyed && site.client.is_vmid_free(claim.vmid).await? => {
+            Found::default()
+        }
         Some(claim) => Found {
             vm: locate(site, claim, history.node.take(), reading).await?,
             ..Found::default()

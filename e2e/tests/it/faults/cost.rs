@@ -64,6 +64,11 @@ async fn a_burst_is_cheap(nodes: usize, storage: &str, bases: usize) {
     assert!((14 * MACHINES..=20 * MACHINES).contains(&count), "{count} requests");
     let tasks = harness.proxmox.simulator.tasks();
     assert!(tasks.iter().all(|task| task.status.as_deref() == Some("OK")), "a task met a lock");
+    let mut failed = harness.proxmox.simulator.requests();
+    failed.retain(|request| request.user == TOKEN_ID && request.status != 200);
+    // Proxmox has no other way to say that a guest's agent is not up yet.
+    failed.retain(|request| !request.path.contains("/agent/"));
+    assert!(failed.is_empty(), "{failed:?}");
 }
 
 #[tokio::test(start_paused = true)]
