@@ -95,12 +95,14 @@ impl Inventory {
                 || (was_enrolled && listed.hastate.as_deref().is_none_or(|it| it == "ignored"))
                 || !self.is_online(&vm.node)
                 || listed.lock.as_deref() != vm.config.get("lock")
-                || listed.power().is_some_and(|power| power != vm.power)
-                || listed
-                    .name
-                    .as_deref()
-                    .zip(vm.config.get("name"))
-                    .is_some_and(|(listed, seen)| listed != seen)
         })
+    }
+
+    /// Whether the last sample of `vm` shows another power state or name. Samples lag.
+    pub fn sample_contradicts(&self, vm: &Vm) -> bool {
+        let Some(listed) = self.vms.get(&vm.vmid) else { return false };
+        let names = listed.name.as_deref().zip(vm.config.get("name"));
+        listed.power().is_some_and(|power| power != vm.power)
+            || names.is_some_and(|(listed, seen)| listed != seen)
     }
 }

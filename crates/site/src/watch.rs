@@ -13,9 +13,12 @@ use capve_vm::Vm;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use crate::{Site, Wake};
+use crate::{Site, Wake, inventory::Inventory};
 
-/// Half of Proxmox's sampling interval, so that a change is noticed within 15 s.
+/// How often Proxmox samples the power state and name of each VM.
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Half of that, so that a change is noticed within 15 s.
 pub const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 /// How often the site's CA is read. A cluster's checks do that more often, and so pay for it.
@@ -46,6 +49,14 @@ impl Watch {
     /// Whether there has been no sign of a change.
     pub fn holds(&self) -> bool {
         !self.contradicted.load(Ordering::Relaxed)
+    }
+
+    /// Whether `inventory` shows a change. What it may have from before the VM was seen does not count.
+    fn is_contradicted_by(&self, inventory: &Inventory) -> bool {
+        let is_newer = inventory.asked > self.since;
+        let has_newer_sample = inventory.asked >= self.since + SAMPLE_INTERVAL;
+        (is_newer && inventory.contradicts(&self.vm, self.is_enrolled))
+            || (has_newer_sample && inventory.sample_contradicts(&self.vm))
     }
 }
 
@@ -92,9 +103,9 @@ impl Site {
                 let Some(watch) = watch.upgrade() else { return false };
                 let has_new_ca = ca.is_some_and(|ca| ca != watch.site);
                 let changed = has_new_ca
-                    || inventory.as_ref().map_or(self.has_fallback(), |now| {
-                        now.asked > watch.since && now.contradicts(&watch.vm, watch.is_enrolled)
-                    });
+                    || inventory
+                        .as_ref()
+                        .map_or(self.has_fallback(), |now| watch.is_contradicted_by(now));
                 if changed {
                     watch.contradicted.store(true, Ordering::Relaxed);
                     (watch.wake)();

@@ -61,7 +61,7 @@ async fn a_burst_is_cheap(nodes: usize, storage: &str, bases: usize) {
 
     let start = harness.proxmox.simulator.second();
     let count = requests(&harness, start, burst(&harness, "warm", MACHINES).await);
-    assert!((14 * MACHINES..=20 * MACHINES).contains(&count), "{count} requests");
+    assert!((14 * MACHINES..=19 * MACHINES).contains(&count), "{count} requests");
     let tasks = harness.proxmox.simulator.tasks();
     assert!(tasks.iter().all(|task| task.status.as_deref() == Some("OK")), "a task met a lock");
     let mut failed = harness.proxmox.simulator.requests();
@@ -72,7 +72,7 @@ async fn a_burst_is_cheap(nodes: usize, storage: &str, bases: usize) {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_burst_on_ten_nodes_takes_one_import_for_each_and_20_requests_a_machine() {
+async fn a_burst_on_ten_nodes_takes_one_import_for_each_and_19_requests_a_machine() {
     a_burst_is_cheap(10, "local-lvm", 10).await;
 }
 
