@@ -229,7 +229,9 @@ fn copy(site: &Site, prototype: &Pair, vms: &[VmSummary], number: usize) -> Resu
     };
     let (mut machine, owner) = (anew(&prototype.machine)?, anew(&prototype.owner)?);
     let moved = Claim { vmid: vmid.try_into()?, node: node.parse()?, ..claim.clone() };
-    machine["metadata"]["annotations"][keys::CLAIM] = json!(rename(&moved.to_string()));
+    let moved = json!(rename(&moved.to_string()));
+    machine["metadata"]["annotations"][keys::CLAIM] = moved.clone();
+    machine["status"]["claim"] = moved;
     (machine["status"]["vmID"], machine["status"]["node"]) = (json!(vmid), json!(node));
     for condition in machine["status"]["conditions"].as_array_mut().into_iter().flatten() {
         condition["observedGeneration"] = json!(1);
