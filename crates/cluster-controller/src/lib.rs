@@ -8,7 +8,6 @@ mod checks;
 mod connections;
 mod domains;
 mod endpoint;
-mod images;
 mod nodes;
 mod reconcile;
 mod status;
@@ -18,7 +17,8 @@ use std::sync::Arc;
 
 use capve_api::ProxmoxCluster;
 use capve_controller::{
-    Context, Object, ObjectStates, abandoned, cleanup::Cleanup, credentials, ipam,
+    Context, Object, ObjectStates, abandoned, cleanup::Cleanup, credentials,
+    images::ImageCollector, ipam,
 };
 use capve_site::Wake;
 use futures::{StreamExt, stream};
@@ -28,7 +28,7 @@ use kube::{
 };
 use tokio::time::Instant;
 
-use crate::{images::Collector, nodes::Labeller, storage::StorageCreator};
+use crate::{nodes::Labeller, storage::StorageCreator};
 
 struct Clusters {
     context: Arc<Context>,
@@ -38,7 +38,7 @@ struct Clusters {
 
 struct ObjectState {
     cleanup: Cleanup,
-    images: Collector,
+    images: ImageCollector,
     nodes: Labeller,
     storage: StorageCreator,
     storage_blocked_since: Option<Instant>,
@@ -49,7 +49,7 @@ impl ObjectState {
         Self {
             cleanup: Cleanup::new(wake.clone()),
             nodes: Labeller::new(wake),
-            images: Collector::default(),
+            images: ImageCollector::default(),
             storage: StorageCreator::default(),
             storage_blocked_since: None,
         }

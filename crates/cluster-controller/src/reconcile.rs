@@ -4,8 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, capi::Cluster, conditions::Reason, keys};
 use capve_controller::{
-    ConditionDetail, Context, Object, abandoned, credentials, ipam, is_paused, records,
+    ConditionDetail, Context, Object, abandoned, credentials,
+    images::{self, ImageCollector},
+    ipam, is_paused, records,
 };
+use capve_site::Site;
 use capve_spec::fields::owner_name;
 use capve_vm::Claim;
 use kube::{Api, ResourceExt, api::ListParams, runtime::controller::Action};
@@ -92,7 +95,7 @@ async fn reconcile_object(cached: &ProxmoxCluster, clusters: &Clusters) -> kube:
     let name = cluster_name.unwrap_or_default();
     let machines = context.proxmox_machines.of_cluster(object.namespace_name(), &name);
     if let (Ok(sites), false) = (connections.sites(), object.is_deleting()) {
-        state.images.advance(context, &mut object, &machines, &sites).await?;
+        collect_images(context, &mut object, &machines, &sites, &mut state.images).await?;
     }
     let examined = checks::run(context, &object, machines, &connections).await;
 
@@ -166,4 +169,24 @@ async fn count_machines(
         Api::<ProxmoxMachine>::namespaced(context.client.clone(), object.namespace_name());
     let of_cluster = ListParams::default().labels(&format!("{}={name}", keys::capi::CLUSTER_NAME));
     Ok(machines.list_metadata(&of_cluster).await?.items.len())
+}
+
+/// Has `collector` look after the images in the cluster's ledger.
+async fn collect_images(
+    context: &Context,
+    cluster: &mut ProxmoxCluster,
+    machines: &[Arc<ProxmoxMachine>],
+    sites: &[&Arc<Site>],
+    collector: &mut ImageCollector,
+) -> kube::Result<()> {
+    let mut sources = images::sources_of_machines(context, machines);
+    // The last ProxmoxVM on a site takes its own ledger along, so each cluster notes their images too.
+    sources.extend(images::sources_of_vms(context, &context.vms.store.state()));
+    let installation = context.installation(cluster).to_owned();
+    let stored = cluster.annotations().get(keys::IMAGES);
+    if let Some(ledger) = collector.advance(context, &installation, stored, &sources, sites).await {
+        let changes = [(keys::IMAGES, Some(ledger)), (keys::INSTALLATION, Some(installation))];
+        records::write(&context.client, cluster, &changes).await?;
+    }
+    Ok(())
 }

@@ -14,6 +14,7 @@ pub mod connection;
 mod context;
 pub mod credentials;
 pub mod events;
+pub mod images;
 pub mod ipam;
 pub mod kubernetes;
 mod low_priority;

@@ -115,10 +115,10 @@ impl Base {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
 
-    fn base() -> Base {
+    pub fn base() -> Base {
         let image = ImageId::new("a", None, 0);
         Base {
             installation: "ours".into(),
@@ -128,7 +128,7 @@ mod tests {
         }
     }
 
-    fn vm(changes: &[(&str, &str)]) -> Vm {
+    pub fn vm(changes: &[(&str, &str)]) -> Vm {
         let built = base().config(&"s1:import/a.raw".parse().unwrap(), "a").unwrap();
         let made = [(ROOT_DISK, "lvm:base-1-disk-0"), ("template", "1")];
         let config = built.iter().chain(made).chain(changes.iter().copied()).collect();

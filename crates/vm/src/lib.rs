@@ -43,7 +43,7 @@ pub use new_vm::NewVm;
 pub use nic::{Nic, NicRecord};
 pub use own_disks::OwnDisk;
 pub use owner_line::OwnerLine;
-pub use plan::plan;
+pub use plan::{BaseStep, ImageLedger, may_collect_base, plan, plan_base};
 pub use seed::{SEED_DRIVE, SeedFile, SeedForm, SeedRecord};
 pub use source::{Origin, Source, TemplateSelector};
 pub use spec::{DriftPolicy, ISO_DRIVE, VmSpec};

@@ -3,8 +3,8 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use backon::ExponentialBackoff;
-use capve_proxmox::{NodeName, TaskFilter, TaskOutcome, Upid, VmId, VolumeId};
-use capve_vm::{Base, BaseState, BlockReason, NewVm, Origin, Vm};
+use capve_proxmox::{NodeName, TaskFilter, TaskOutcome, VmId, VolumeId};
+use capve_vm::{Base, BaseState, BaseStep, BlockReason, NewVm, Origin, Vm, plan_base};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -57,8 +57,7 @@ pub struct ImageFile<'a> {
 
 /// What there is on a base's VMIDs.
 enum BaseLookup {
-    Built(Vm, BaseState),
-    Busy(Upid),
+    Found(Box<Vm>, BaseStep),
     Free(VmId),
 }
 
@@ -115,17 +114,17 @@ impl Site {
     ) -> Result<(), Error> {
         let ImageFile { new_vm, file, node } = image_file;
         let sent = match self.find_base(base, node).await? {
-            BaseLookup::Built(Vm { node, vmid, .. }, BaseState::Ready) => {
-                let origin =
-                    Origin::Clone { node, vmid, full: false, format: None, key: Some(base.key()) };
+            BaseLookup::Found(_, BaseStep::Use(origin)) => {
                 *build = Build { entry: Some(Entry::Seen(origin, Instant::now())), pauses: None };
                 return Ok(());
             }
-            BaseLookup::Built(vm, BaseState::Imported) => {
+            BaseLookup::Found(vm, BaseStep::MakeTemplate) => {
                 self.client.make_template(&vm.node, vm.vmid).await
             }
-            BaseLookup::Built(vm, _) => self.client.destroy_vm(&vm.node, vm.vmid).await,
-            BaseLookup::Busy(upid) => Ok(upid),
+            BaseLookup::Found(vm, BaseStep::Destroy) => {
+                self.client.destroy_vm(&vm.node, vm.vmid).await
+            }
+            BaseLookup::Found(_, BaseStep::Wait(upid)) => Ok(upid),
             BaseLookup::Free(vmid) => {
                 if let Fetch::UnderWay(percent) = self.fetch(image_file, wake).await? {
                     build.entry = Some(Entry::Downloading(node.clone(), file.clone(), percent));
@@ -168,15 +167,13 @@ impl Site {
                 self.unresponsive_nodes.unless_unresponsive(node, look).await?
             };
             let Some((task, vm)) = answer else { continue };
-            match (base.judge(&vm), task) {
-                (BaseState::Foreign, _) => {}
-                (BaseState::Unknown, None) => {
-                    let remains =
-                        BlockReason::Unfinished { vmid, node: node.clone(), lock: "create".into() };
-                    tracing::warn!("a base template's VMID is passed over: {remains}");
-                }
-                (_, Some(task)) => return Ok(BaseLookup::Busy(task.upid)),
-                (state, None) => return Ok(BaseLookup::Built(vm, state)),
+            if let Some(step) = plan_base(base, &vm, task.map(|task| task.upid)) {
+                return Ok(BaseLookup::Found(vm.into(), step));
+            }
+            if base.judge(&vm) == BaseState::Unknown {
+                let remains =
+                    BlockReason::Unfinished { vmid, node: node.clone(), lock: "create".into() };
+                tracing::warn!("a base template's VMID is passed over: {remains}");
             }
         }
         let site = self.identity().await?;

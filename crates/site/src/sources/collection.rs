@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use capve_proxmox::{Content, Error, GuestEntry, NodeEntry, NodeName};
-use capve_vm::{Base, ImageId};
+use capve_vm::{Base, ImageId, may_collect_base};
 
 use crate::{Site, inventory::Inventory, owned_resources::file_storages, site::SETTINGS_TTL};
 
@@ -89,9 +89,9 @@ impl Site {
         let before = self.read_vm(node, vmid).await?;
         let Some(disk) = Base::collectable(&before, installation, image) else { return Ok(()) };
         let disks = self.client.volumes(node, &disk.storage, Content::Images).await?;
-        let is_needed =
-            disks.iter().any(|other| other.name.starts_with(&format!("{}/", disk.name)));
-        if !is_needed && self.read_vm(node, vmid).await? == before {
+        if may_collect_base(&before, installation, image, &disks)
+            && self.read_vm(node, vmid).await? == before
+        {
             self.client.destroy_vm(node, vmid).await?;
             tracing::info!(%node, %vmid, "removing an unused base template");
         }

@@ -3,6 +3,7 @@
 mod adoption;
 mod create;
 mod ha;
+mod images;
 mod network;
 mod ownership;
 mod seed;
@@ -13,6 +14,7 @@ mod tests;
 
 use capve_proxmox::{Params, Power};
 
+pub use self::images::{BaseStep, ImageLedger, may_collect_base, plan_base};
 use self::{
     adoption::without_claim,
     create::{create_vm, discard, finish_clone},
