@@ -31,7 +31,7 @@ pub const HELD_FOR: &str = "infrastructure.cluster.x-k8s.io/capve-held-for";
 pub const MADE_STORAGES: &str = "infrastructure.cluster.x-k8s.io/capve-made-storages";
 /// Annotation that the controller writes on a ProxmoxCluster: the mark of the base templates that it may use and remove.
 pub const INSTALLATION: &str = "infrastructure.cluster.x-k8s.io/capve-installation";
-/// Annotation that the controller writes on a ProxmoxCluster: the images that it looks after, and since when each is unused.
+/// Annotation that the controller writes on a ProxmoxCluster, and on the Secret of ProxmoxVMs: the images that it looks after, and since when each is unused.
 pub const IMAGES: &str = "infrastructure.cluster.x-k8s.io/capve-images";
 /// Annotation on a ProxmoxMachine: a regular expression that its node's name must match.
 pub const NODE_REGEX: &str = "node.qemu-scheduler/regex";

@@ -56,7 +56,8 @@ pub async fn find(
     })
 }
 
-fn is_open_to(secret: &Secret, namespace: &str) -> bool {
+/// Whether an object in `namespace` may use `secret`.
+pub fn is_open_to(secret: &Secret, namespace: &str) -> bool {
     let allowed = secret.annotations().get(keys::ALLOWED_NAMESPACES).map_or("", String::as_str);
     secret.namespace_name() == namespace
         || allowed.split(',').any(|allowed| [namespace, "*"].contains(&allowed.trim()))

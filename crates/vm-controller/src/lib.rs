@@ -4,6 +4,7 @@
 
 mod abandon;
 mod addresses;
+mod images;
 mod owner;
 mod reconcile;
 mod secrets;
@@ -76,6 +77,7 @@ pub async fn run(
     tokio::select! {
         () = reconciles => {}
         () = secrets::release_unused(&context) => {}
+        () = images::collect_unused(&context) => {}
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod drift;
 mod edits;
+mod images;
 mod kubectl;
 mod matrix;
 mod ownership;

@@ -1,0 +1,85 @@
+//! Collects the images that ProxmoxVMs no longer use. They may have no ProxmoxCluster to keep a ledger,
+//! so each credentials Secret has one, for the VMs that name it.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use capve_api::{ProxmoxVM, keys, site::SiteSpec};
+use capve_controller::{
+    ConditionDetail, Context, Object, connection, credentials,
+    images::{self, ImageCollector},
+    is_paused,
+};
+use k8s_openapi::api::core::v1::Secret;
+use kube::{ResourceExt, runtime::reflector::ObjectRef};
+use serde_json::json;
+
+const INTERVAL: Duration = Duration::from_secs(60);
+
+/// A credentials Secret, the ProxmoxVMs that may and do use it, and the sites that they use it for.
+struct SecretUse {
+    secret: Arc<Secret>,
+    vms: Vec<Arc<ProxmoxVM>>,
+    /// One for each `serverRef`.
+    sites: Vec<SiteSpec>,
+}
+
+/// Looks after the ledger of each Secret that is in use. It never ends.
+pub async fn collect_unused(context: &Context) {
+    let mut collectors: HashMap<ObjectRef<Secret>, ImageCollector> = HashMap::new();
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        let uses = secret_uses(context);
+        collectors.retain(|name, _| uses.contains_key(name));
+        for (name, secret_use) in uses {
+            let collector = collectors.entry(name).or_default();
+            if let Err(detail) = advance(context, collector, &secret_use).await {
+                tracing::debug!(error = detail.message, "cannot look after the images of ProxmoxVMs");
+            }
+        }
+    }
+}
+
+fn secret_uses(context: &Context) -> HashMap<ObjectRef<Secret>, SecretUse> {
+    let mut uses = HashMap::new();
+    for vm in context.vms.store.state() {
+        if is_paused(&*vm, None) || vm.is_moving() {
+            continue;
+        }
+        for entry in &vm.spec.sites {
+            let server = &entry.site.server_ref;
+            let name = credentials::target(vm.namespace_name(), &server.secret_ref);
+            let secret = context.secrets.store.get(&name);
+            let Some(secret) = secret.filter(|it| credentials::is_open_to(it, vm.namespace_name())) else {
+                continue;
+            };
+            let secret_use = uses.entry(name).or_insert(SecretUse { secret, vms: Vec::new(), sites: Vec::new() });
+            secret_use.vms.push(vm.clone());
+            if secret_use.sites.iter().all(|known| known.server_ref != *server) {
+                secret_use.sites.push(entry.site.clone());
+            }
+        }
+    }
+    uses
+}
+
+async fn advance(
+    context: &Context,
+    collector: &mut ImageCollector,
+    SecretUse { secret, vms, sites }: &SecretUse,
+) -> Result<(), ConditionDetail> {
+    let mut connected = Vec::new();
+    for spec in sites {
+        let (first, fallbacks) = connection::connect_each(context, spec, secret)?;
+        connected.push(first.or_fallback(fallbacks));
+    }
+    let key = format!("{}{}", keys::IMAGES, context.scope.suffix());
+    let sources = images::sources_of_vms(context, vms);
+    let stored = secret.annotations().get(&key);
+    let installation = &context.scope.installation;
+    let sites = Vec::from_iter(&connected);
+    if let Some(ledger) = collector.advance(context, installation, stored, &sources, &sites).await {
+        let patch = json!({"metadata": {"annotations": {key: ledger}}});
+        secret.patch_unchanged(&context.client, patch).await?;
+    }
+    Ok(())
+}
