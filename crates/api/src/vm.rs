@@ -15,7 +15,7 @@ use crate::{
     machine::InstanceStatus,
     network::Network,
     options::Options,
-    placement::Placement,
+    placement::{HighAvailability, Placement},
     site::{LABEL_VALUE, NODE_NAME, STORAGE_ID, SiteSpec},
     vm_parts::{Adoption, CopySource, Deletion, Drift, PowerState, Smbios, VmCloudInit, VmDisk},
 };
@@ -84,6 +84,8 @@ pub struct ProxmoxVMSpec {
     pub pool: Option<String>,
     /// The nodes that the VM may go to, and the VMs that it is to be with or away from.
     pub placement: Option<Placement>,
+    /// Enrolment in Proxmox's HA manager. Default: none.
+    pub high_availability: Option<HighAvailability>,
     /// What the root disk is made from. With none of `image`, `copyOf` and `adopt`, it is blank.
     pub image: Option<Image>,
     /// An ordinary VM whose disks are copied, on its node.
@@ -159,7 +161,7 @@ pub struct NamedSite {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct ProxmoxVMStatus {
-    /// `Ready`, `Reconciled`, `InSync` and `Paused`.
+    /// `Ready`, `Reconciled`, `InSync`, `HighlyAvailable` and `Paused`.
     #[schemars(length(max = 32))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Option<Vec<Condition>>,

@@ -276,7 +276,7 @@ impl From<&BlockReason> for ConditionDetail {
             | BlockReason::Hibernated(_) => Reason::VMLocked,
             BlockReason::Ambiguous(_) => Reason::VMAmbiguous,
             BlockReason::AddressHeld(_) => Reason::AddressHeld,
-            BlockReason::UnconfirmedWrite => Reason::WaitingForProxmox,
+            BlockReason::UnconfirmedWrite | BlockReason::HaStarting(_) => Reason::WaitingForProxmox,
             BlockReason::Missing => Reason::VMMissing,
             BlockReason::OwnedByAnother { .. }
             | BlockReason::Namesake { .. }

@@ -1,6 +1,7 @@
 //! Edits a list of conditions so that it differs only when something has changed.
 
 use capve_api::conditions::{ConditionType, Reason};
+use capve_site::Report;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
 use crate::ConditionDetail;
@@ -57,6 +58,30 @@ impl Conditions {
         let (status, reason) =
             if paused { ("True", Reason::Paused) } else { ("False", Reason::NotPaused) };
         self.set(ConditionType::Paused, status, &ConditionDetail::new(reason, ""));
+    }
+
+    /// Sets `HighlyAvailable` from a reconcile's `report`, and from the `work_left` that `Reconciled`
+    /// shows. Returns the detail, if that is new and `Reconciled` does not have it.
+    pub fn set_highly_available(
+        &mut self,
+        is_wanted: bool,
+        report: Option<&Report>,
+        work_left: Option<&ConditionDetail>,
+    ) -> Option<ConditionDetail> {
+        let kind = ConditionType::HighlyAvailable;
+        if !is_wanted {
+            self.remove(kind);
+        } else if let Some(ha_status) = report.and_then(|report| report.ha_status.as_ref()) {
+            let limitation = ha_status.as_ref().err().map(ConditionDetail::from);
+            if self.set_unless(kind, limitation.as_ref()) {
+                return limitation;
+            }
+        } else if let Some(failure) =
+            work_left.filter(|it| it.reason == Reason::HighAvailabilityFailed)
+        {
+            self.set_false(kind, failure);
+        }
+        None
     }
 
     fn set(&mut self, kind: ConditionType, status: &str, detail: &ConditionDetail) -> bool {

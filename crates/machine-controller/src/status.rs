@@ -113,20 +113,8 @@ pub fn derive(
         }
     }
     let wants_ha = object.spec.high_availability.as_ref().is_some_and(|ha| ha.enabled);
-    match (report, &detail) {
-        _ if !wants_ha || object.is_deleting() => conditions.remove(ConditionType::HighlyAvailable),
-        (Some(Report { ha_status: Some(outcome), .. }), _) => {
-            others.push((
-                ConditionType::HighlyAvailable,
-                outcome.as_ref().err().map(ConditionDetail::from),
-            ));
-        }
-        // `Reconciled` has announced it.
-        (_, Some(failure)) if failure.reason == Reason::HighAvailabilityFailed => {
-            conditions.set_false(ConditionType::HighlyAvailable, failure);
-        }
-        _ => {}
-    }
+    let wants_ha = wants_ha && !object.is_deleting();
+    changed.extend(conditions.set_highly_available(wants_ha, report, detail.as_ref()));
 
     if let Outcome::Driven { guest: Some(guest), .. } = outcome {
         let ips = guest.addresses.iter().copied().map(MachineAddress::internal_ip);

@@ -82,6 +82,11 @@ impl VmId {
 }
 
 impl HaResource {
+    /// Whether the HA manager is to keep its VM running, which is the default.
+    pub fn is_started(&self) -> bool {
+        matches!(self.state.as_deref(), None | Some("started" | "enabled"))
+    }
+
     pub fn is_suspended(&self) -> bool {
         matches!(self.state.as_deref(), Some("disabled" | "ignored"))
     }

@@ -37,7 +37,7 @@ pub struct CommonSpec {
 
 /// Reads the fields that have the same name in both kinds.
 macro_rules! common_spec {
-    ($spec:ident, $high_availability:expr, $disks:expr) => {{
+    ($spec:ident, $disks:expr) => {{
         let hardware = $spec.hardware.clone().unwrap_or_default();
         CommonSpec {
             node: given(&$spec.node).map(String::from),
@@ -45,7 +45,7 @@ macro_rules! common_spec {
             storage: given(&$spec.storage).map(String::from),
             pool: $spec.pool.clone(),
             placement: $spec.placement.clone().unwrap_or_default(),
-            high_availability: $high_availability.filter(|ha: &HighAvailability| ha.enabled),
+            high_availability: $spec.high_availability.clone().filter(|ha| ha.enabled),
             options: $spec.options.clone().unwrap_or_default(),
             disks: $disks,
             nics: nics::interfaces(&$spec.network_devices, &$spec.network, &hardware),
@@ -60,11 +60,11 @@ macro_rules! common_spec {
 impl CommonSpec {
     pub fn of_machine(spec: &ProxmoxMachineSpec) -> Self {
         let disks: &[Disk] = spec.disks.as_deref().unwrap_or_default();
-        common_spec!(spec, spec.high_availability.clone(), disks::in_order(disks))
+        common_spec!(spec, disks::in_order(disks))
     }
 
     pub fn of_vm(spec: &ProxmoxVMSpec) -> Self {
-        common_spec!(spec, None, spec.disks.clone().unwrap_or_default())
+        common_spec!(spec, spec.disks.clone().unwrap_or_default())
     }
 }
 

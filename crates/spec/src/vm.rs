@@ -14,8 +14,8 @@ use capve_cloudinit::{Bootstrap, Network};
 use capve_proxmox::{ByteSize, Params, Power};
 use capve_scheduler::Footprint;
 use capve_vm::{
-    DiskEntry, DiskSize, Disposal, DriftPolicy, FirstBoot, FirstBootField as Field, ISO_DRIVE,
-    NewVm, Owner, ROOT_DISK, SEED_DRIVE, Source, Teardown, TemplateSelector, VmSpec,
+    DiskEntry, DiskSize, Disposal, DriftPolicy, FirstBoot, FirstBootField as Field, HaSpec,
+    ISO_DRIVE, NewVm, Owner, ROOT_DISK, SEED_DRIVE, Source, Teardown, TemplateSelector, VmSpec,
 };
 use kube::ResourceExt;
 use serde_json::json;
@@ -184,6 +184,11 @@ fn source(spec: &ProxmoxVMSpec, now: u64) -> Result<Source, SpecError> {
         })),
         (None, None) => parse("iso", given(&spec.iso)).map(Source::Blank),
     }
+}
+
+/// The HA entries that the VM is to have, if HA is enabled.
+pub fn ha_spec(object: &ProxmoxVM) -> Option<HaSpec> {
+    CommonSpec::of_vm(&object.spec).ha_spec(&ResolvedFailureDomain::default())
 }
 
 /// What the VM means to others once it is placed. An adopted one counts as what Proxmox says it is.

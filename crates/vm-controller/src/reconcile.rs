@@ -145,12 +145,14 @@ async fn drive(
         } else if read.is_deleting() {
             Goal::Delete(capve_spec::vm::teardown(&read))
         } else {
-            Goal::Maintain { joined: false, ha: None, spec: spec.clone().map(Box::new) }
+            let ha = capve_spec::vm::ha_spec(&read).map(Box::new);
+            Goal::Maintain { joined: false, ha, spec: spec.clone().map(Box::new) }
         };
         Ok(Desired {
             seed_removable,
             first_boot: first_boot.clone(),
             domain: Some(entry.name.clone()),
+            may_be_enrolled: read.spec.high_availability.is_some(),
             concurrency: capve_spec::site::concurrency(&entry.site),
             ..claim::desired(context, &read, binding.clone(), goal)?
         })

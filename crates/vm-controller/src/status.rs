@@ -10,7 +10,7 @@ use capve_api::{
 };
 use capve_controller::{ConditionDetail, Conditions, Object, progress};
 use capve_proxmox::Power;
-use capve_site::{Progress, Report};
+use capve_site::{Operation, Progress, Report};
 use capve_vm::{BlockReason, Difference, Vm};
 
 /// A guest chooses how many addresses it reports.
@@ -87,8 +87,17 @@ pub fn derive(object: &ProxmoxVM, outcome: &Outcome) -> (ProxmoxVMStatus, Vec<Co
         }
     }
 
+    let wants_ha = object.spec.high_availability.as_ref().is_some_and(|ha| ha.enabled);
+    let report = match outcome {
+        Outcome::Driven(driven) => Some(&driven.report),
+        _ => None,
+    };
+    let work_left = details.first().and_then(|(_, detail)| detail.as_ref());
+    let ha_limitation =
+        conditions.set_highly_available(wants_ha && !object.is_deleting(), report, work_left);
+
     // Not seeing a VM says nothing about it.
-    let is_gone = matches!(outcome, Outcome::Driven(driven) if driven.report.is_gone());
+    let is_gone = report.is_some_and(Report::is_gone);
     if let Some((_, Some(detail))) = details.first()
         && (status.sync.is_none() || is_gone || object.is_deleting())
     {
@@ -100,10 +109,10 @@ pub fn derive(object: &ProxmoxVM, outcome: &Outcome) -> (ProxmoxVMStatus, Vec<Co
         conditions.remove(ConditionType::InSync);
     }
     // A difference that is being corrected is no fault.
-    let is_working = matches!(outcome, Outcome::Driven(it) if matches!(it.report.progress, Progress::Working(_)));
+    let is_working = report.is_some_and(|report| matches!(report.progress, Progress::Working(_)));
     details.retain(|(kind, detail)| conditions.set_unless(*kind, detail.as_ref()) && !is_working);
     status.conditions = conditions.into_list();
-    (status, details.into_iter().filter_map(|(_, detail)| detail).collect())
+    (status, details.into_iter().filter_map(|(_, detail)| detail).chain(ha_limitation).collect())
 }
 
 fn work_left(object: &ProxmoxVM, report: &Report) -> Option<ConditionDetail> {
@@ -120,6 +129,9 @@ fn work_left(object: &ProxmoxVM, report: &Report) -> Option<ConditionDetail> {
         Progress::Blocked(block_reason) => block_reason.into(),
         Progress::Failed(error) => error.into(),
         _ if object.is_deleting() => progress::deleting(report),
+        Progress::Working(Some(Operation::ChangeHa)) => {
+            progress::updating("the HA entries", report)
+        }
         _ if report.started_claim().is_some() => progress::updating("the config or power", report),
         _ => progress::making(report),
     })

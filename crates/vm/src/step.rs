@@ -162,6 +162,8 @@ pub enum BlockReason {
     HaUnread(String),
     #[error("Proxmox has no {kind} named {name}; make it, or correct highAvailability")]
     HaRuleMissing { kind: &'static str, name: String },
+    #[error("waiting for the HA manager to start VM {0}; if this lasts, see its state under HA")]
+    HaStarting(VmId),
     #[error("the VM cannot be adopted: {0}")]
     NotAdoptable(String),
     #[error("VM {0} is on; shut it down, or set deletion.shutDown to true")]

@@ -135,6 +135,8 @@ impl History {
     pub fn succeeded(&mut self, operation: Operation) {
         match operation {
             Operation::UploadSeed => self.seed = Some(SeedState::Stored),
+            // Under HA, a start changes the state of the VM's resource.
+            Operation::Start => self.ha_changed = Some(Instant::now()),
             Operation::ShutDown => self.has_restarted = true,
             Operation::ConfigureClone => self.is_clone_configured = true,
             Operation::Create | Operation::Destroy => {

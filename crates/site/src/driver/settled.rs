@@ -48,14 +48,13 @@ impl SettledCache {
             ),
             _ => (None, false),
         };
-        let until = match ha_status {
-            Some(Err(
-                HaLimitation::Suspended(_)
-                | HaLimitation::Overruled(_)
-                | HaLimitation::EnrolledByHand,
-            )) => now + HA_RECHECK,
-            _ => want.synced_spec().map_or(*resync, |spec| now + spec.drift_interval),
-        };
+        let mut until = want.synced_spec().map_or(*resync, |spec| now + spec.drift_interval);
+        if let Some(Err(
+            HaLimitation::Suspended(_) | HaLimitation::Overruled(_) | HaLimitation::EnrolledByHand,
+        )) = ha_status
+        {
+            until = until.min(now + HA_RECHECK);
+        }
         let until = deadline.map_or(until, |deadline| deadline.min(until));
         let watch = site.watch(vm.clone(), seen.site_status.site, is_enrolled, wake.clone());
         self.settled = Some(Settled { watch, ha_status, until });

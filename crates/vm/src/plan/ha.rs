@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use capve_proxmox::{HaChange, HaConfig, HaRule, HaTable, NodeName, Params, Power};
+use capve_proxmox::{HaChange, HaConfig, HaResource, HaRule, HaTable, NodeName, Params, Power};
 
 use crate::{BlockReason, Claim, HaSpec, HaView, Observed, Step, Vm, Write, ha::HaNodeRestriction};
 
@@ -28,6 +28,24 @@ pub fn withdraw(claim: &Claim, seen: &Observed, is_strangers: bool) -> Option<St
         let removal = own.map(|own| HaChange::Remove(HaTable::Resources, own.sid.clone()));
         Ok(removal.or_else(|| remove_own_rule(claim, config)))
     })
+}
+
+/// `step`, or what comes first if it changes the power of a VM that is enrolled.
+pub fn under_ha(step: Step, claim: &Claim, seen: &Observed) -> Step {
+    match step {
+        // Under HA a shutdown is only a request, with no time limit of ours. The VM is enrolled
+        // again once it runs.
+        Step::Write(Write::ShutDown(_)) => withdraw(claim, seen, false).unwrap_or(step),
+        Step::Write(Write::Start) if is_to_be_started_by_ha(claim, seen) => {
+            Step::Blocked(BlockReason::HaStarting(claim.vmid))
+        }
+        _ => step,
+    }
+}
+
+fn is_to_be_started_by_ha(claim: &Claim, seen: &Observed) -> bool {
+    let Some(Ok(view)) = &seen.ha else { return false };
+    view.config.resource(&claim.vmid.sid()).is_some_and(HaResource::is_started)
 }
 
 type Next = Result<Option<HaChange>, BlockReason>;

@@ -18,7 +18,7 @@ pub use self::images::{BaseStep, ImageLedger, may_collect_base, plan_base};
 use self::{
     adoption::without_claim,
     create::{create_vm, discard, finish_clone},
-    ha::{maintain_ha, withdraw},
+    ha::{maintain_ha, under_ha, withdraw},
     network::{record_network, unless_address_held},
     ownership::{disowned, follow_restore, maintain_owner_line, write_owner_line},
     seed::{maintain_seed, remove_seed, retire_seed, store_seed, with_seed},
@@ -158,10 +158,13 @@ fn maintain_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step 
     if let Some(step) = spec.and_then(|spec| record_managed(spec, claim)) {
         return step;
     }
-    let maintain = || match (spec, &want.goal) {
-        (Some(spec), _) => keep_in_sync(spec, claim, seen, vm),
-        (None, Goal::Maintain { ha, .. }) => maintain_ha(ha.as_deref(), claim, seen, vm),
-        (None, _) => None,
+    let maintain = || {
+        let step = spec.and_then(|spec| keep_in_sync(spec, claim, seen, vm));
+        match (step, &want.goal) {
+            (Some(step), _) => Some(under_ha(step, claim, seen)),
+            (None, Goal::Maintain { ha, .. }) => maintain_ha(ha.as_deref(), claim, seen, vm),
+            (None, _) => None,
+        }
     };
     let (keep, retire) = (|| maintain_seed(claim, seen, vm), || retire_seed(want, claim, seen, vm));
     let step = match &want.goal {

@@ -2,6 +2,7 @@
 
 mod drift;
 mod edits;
+mod ha;
 mod images;
 mod kubectl;
 mod matrix;

@@ -94,8 +94,12 @@ fn is_of(vm: &VmSummary, name: &str) -> bool {
 impl VmHarness {
     /// Each site has `nodes`. Of two, the one that is left has no quorum.
     pub fn of_nodes(nodes: usize) -> Self {
+        Self::of_profiles(|release| Profile::cluster(release, nodes))
+    }
+
+    pub fn of_profiles(profile: impl Fn(Release) -> Profile) -> Self {
         let [west, east] = [("west", Release::V9), ("east", Release::V8)].map(|(name, release)| {
-            let profile = Profile { name: name.into(), ..Profile::cluster(release, nodes) };
+            let profile = Profile { name: name.into(), ..profile(release) };
             Proxmox::new(profile, Arc::new(IdleGuests(Duration::ZERO))).unwrap()
         });
         Self::installed_as(INSTALLATION, west, east)
