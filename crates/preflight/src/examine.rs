@@ -218,9 +218,11 @@ fn storages(nodes: &[&Node], needs: &Needs) -> Vec<Check> {
             .map(Some),
     );
     let disk_purposes = disks.iter().map(|named| (Purpose::Disk, named));
-    let downloads = needs.sets.is_empty() || own().any(|storages| storages.copies.is_none());
+    let downloads = needs.sets.is_empty()
+        || own().any(|storages| storages.copies.is_none() && !storages.is_blank);
+    let has_seeds = needs.sets.is_empty() || own().any(|storages| !storages.is_seedless);
     let files = (downloads.then_some((Purpose::Image, &needs.storages.image)).into_iter())
-        .chain([(needs.storages.seed_purpose(), &needs.storages.seed)]);
+        .chain(has_seeds.then_some((needs.storages.seed_purpose(), &needs.storages.seed)));
     disk_purposes.chain(files).flat_map(|(purpose, named)| storage(nodes, purpose, named)).collect()
 }
 

@@ -47,6 +47,11 @@ impl Needs {
 }
 
 impl MachineSet {
+    /// The set of the one ProxmoxVM `name`, which can do without an agent.
+    pub fn of_vm(name: String, new_vm: NewVm) -> Self {
+        Self { name, replicas: 1, new_vm, needs_agent: false }
+    }
+
     pub fn new(
         name: String,
         replicas: u32,

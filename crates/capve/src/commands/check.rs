@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::{
     Exit, connect,
-    examination::Examiner,
+    examination::{Examiner, choose_sites},
     manifest::Manifest,
     output,
     target::{Target, variable},
@@ -21,7 +21,7 @@ use crate::scheduler_config;
 
 #[derive(Args)]
 pub struct Options {
-    /// Check for this cluster, as `clusterctl generate cluster` prints it; - is standard input
+    /// Check for the cluster or the ProxmoxVMs in this file; - is standard input
     #[arg(short, long)]
     file: Option<PathBuf>,
     #[command(flatten)]
@@ -38,10 +38,13 @@ struct Report {
 
 pub async fn run(options: Options) -> Result<Exit> {
     let mut examiner = Examiner::new(options.scheduler.load()?);
+    let scheduler = options.scheduler.load()?;
     let parts = match options.file.as_deref().map(Manifest::read).transpose()? {
-        Some(manifest) => {
-            let targets = Target::of_manifest(&manifest)?.into_iter();
+        Some(mut manifest) => {
+            let targets = Target::of_manifest(&manifest)?;
+            choose_sites(&mut manifest, &targets, scheduler).await;
             targets
+                .into_iter()
                 .zip(manifest.parts)
                 .map(|(target, part)| (part.domain.name, target, part.needs))
                 .collect()

@@ -1,13 +1,16 @@
-//! Reads a cluster from the YAML that would be applied.
+//! Reads a cluster and ProxmoxVMs from the YAML that would be applied.
 
 use std::{path::Path, time::UNIX_EPOCH};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use capve_api::{
-    ProxmoxCluster, ProxmoxInstanceType, ProxmoxMachine, ProxmoxMachineTemplate, keys,
+    ProxmoxCluster, ProxmoxInstanceType, ProxmoxMachine, ProxmoxMachineTemplate, ProxmoxVM, keys,
+    vm::NamedSite,
 };
+use capve_controller::claim;
 use capve_preflight::{MachineSet, Needs};
-use capve_spec::{ResolvedFailureDomain, SpecContext, SpecError};
+use capve_spec::{CommonSpec, ResolvedFailureDomain, SpecContext, SpecError};
+use capve_vm::Owner;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{Resource, ResourceExt};
 use serde::{Serialize, de::DeserializeOwned};
@@ -26,11 +29,20 @@ const TEMPLATE_REFERENCES: [&str; 4] = [
 const REPLICA_LIMIT: u32 = 10_000;
 
 pub struct Manifest {
-    /// The first is for the machines that are in no failure domain.
+    /// A cluster's come first, and of those the one for the machines that are in no failure domain.
     pub parts: Vec<Part>,
+    /// The ProxmoxVMs that would be made.
+    pub vms: Vec<ListedVm>,
 }
 
-/// What goes to one failure domain.
+/// A ProxmoxVM, which has a set in the part of each of its sites.
+pub struct ListedVm {
+    pub owner: Owner,
+    /// For each site, the index of its part and that of the set in it.
+    pub sets: Vec<(usize, usize)>,
+}
+
+/// What goes to one failure domain, or to one site of ProxmoxVMs.
 pub struct Part {
     pub domain: ResolvedFailureDomain,
     /// Its credentials, if they are in the file.
@@ -63,24 +75,74 @@ impl Manifest {
                 _ => vec![document],
             })
             .collect();
-        let cluster = match &of_kind::<ProxmoxCluster>(&objects)?[..] {
-            [cluster] => cluster.clone(),
-            [] => bail!(
-                "it has no ProxmoxCluster; give what `clusterctl generate cluster` prints for a \
-                 flavor other than topology"
-            ),
+        let mut manifest = Self { parts: Vec::new(), vms: Vec::new() };
+        match &of_kind::<ProxmoxCluster>(&objects)?[..] {
+            [] => {}
+            [cluster] => {
+                for domain in ResolvedFailureDomain::all(cluster) {
+                    manifest.parts.push(Part::new(&objects, domain)?);
+                }
+                add_machines(&objects, cluster, &mut manifest.parts)?;
+            }
             several => bail!("it has {} ProxmoxClusters; give one at a time", several.len()),
+        }
+        for vm in of_kind::<ProxmoxVM>(&objects)? {
+            manifest
+                .add_vm(&objects, &vm)
+                .with_context(|| format!("ProxmoxVM {}", vm.name_any()))?;
+        }
+        ensure!(
+            !manifest.parts.is_empty(),
+            "it has no ProxmoxCluster and no ProxmoxVM; give what `clusterctl generate cluster` \
+             prints for a flavor other than topology"
+        );
+        Ok(manifest)
+    }
+
+    fn add_vm(&mut self, objects: &[Value], vm: &ProxmoxVM) -> Result<()> {
+        ensure!(
+            !vm.spec.sites.is_empty(),
+            "it has no sites; name the Proxmox cluster to make it on"
+        );
+        capve_spec::vm::vm_spec(vm)?;
+        CommonSpec::of_vm(&vm.spec).network(&Default::default())?;
+        let context =
+            SpecContext { now: UNIX_EPOCH.elapsed()?.as_secs(), ..SpecContext::default() };
+        let mut sets = Vec::new();
+        for entry in &vm.spec.sites {
+            let part = self.part_for(objects, entry)?;
+            if vm.spec.adopt.is_none() {
+                let new_vm = capve_spec::vm::new_vm(vm, &entry.site, context)?;
+                let sets_there = &mut self.parts[part].needs.sets;
+                sets.push((part, sets_there.len()));
+                sets_there.push(MachineSet::of_vm(vm.name_any(), new_vm));
+            }
+        }
+        if !sets.is_empty() {
+            self.vms.push(ListedVm { owner: claim::owner(vm), sets });
+        }
+        Ok(())
+    }
+
+    /// The index of the part for the site `entry`, which is added if it is new.
+    fn part_for(&mut self, objects: &[Value], entry: &NamedSite) -> Result<usize> {
+        let domain = ResolvedFailureDomain {
+            name: Some(entry.name.clone()),
+            site: entry.site.clone(),
+            ..ResolvedFailureDomain::default()
         };
-        let part = |domain: ResolvedFailureDomain| {
-            let needs = Needs::new(&domain)?;
-            Ok(Part { secret: secret(&objects, &domain)?, needs, domain })
-        };
-        let mut parts = ResolvedFailureDomain::all(&cluster)
-            .into_iter()
-            .map(part)
-            .collect::<Result<Vec<_>>>()?;
-        add_machines(&objects, &cluster, &mut parts)?;
-        Ok(Self { parts })
+        let is_it = |part: &Part| part.domain == domain;
+        if let Some(index) = self.parts.iter().position(is_it) {
+            return Ok(index);
+        }
+        self.parts.push(Part::new(objects, domain)?);
+        Ok(self.parts.len() - 1)
+    }
+}
+
+impl Part {
+    fn new(objects: &[Value], domain: ResolvedFailureDomain) -> Result<Self> {
+        Ok(Self { needs: Needs::new(&domain)?, secret: secret(objects, &domain)?, domain })
     }
 }
 

@@ -11,7 +11,13 @@ use capve_vm::Source;
 use clap::Args;
 use serde::Serialize;
 
-use super::{Exit, NoAnswer, examination::Examiner, manifest::Manifest, output, target::Target};
+use super::{
+    Exit, NoAnswer,
+    examination::{Examiner, choose_sites},
+    manifest::Manifest,
+    output,
+    target::Target,
+};
 use crate::scheduler_config;
 
 /// The other checks show in a machine's own lack of a place.
@@ -27,7 +33,7 @@ const OBSTACLES: [Topic; 7] = [
 
 #[derive(Args)]
 pub struct Options {
-    /// The cluster, as `clusterctl generate cluster` prints it; - is standard input
+    /// The file with the cluster or the ProxmoxVMs; - is standard input
     #[arg(short, long)]
     file: PathBuf,
     #[command(flatten)]
@@ -79,9 +85,11 @@ struct Image {
 
 pub async fn run(options: Options) -> Result<Exit> {
     let mut examiner = Examiner::new(options.scheduler.load()?);
-    let manifest = Manifest::read(&options.file)?;
+    let mut manifest = Manifest::read(&options.file)?;
+    let targets = Target::of_manifest(&manifest)?;
+    choose_sites(&mut manifest, &targets, options.scheduler.load()?).await;
     let (mut machines, mut images, mut domains) = (Vec::new(), Vec::new(), Vec::new());
-    for (target, part) in Target::of_manifest(&manifest)?.iter().zip(&manifest.parts) {
+    for (target, part) in targets.iter().zip(&manifest.parts) {
         let (site, Examination { mut checks, mut snapshot, sets }) =
             examiner.examine(target, &part.needs).await?;
         checks.retain(|check| check.status == Status::Failed && OBSTACLES.contains(&check.topic));

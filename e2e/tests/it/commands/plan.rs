@@ -1,10 +1,13 @@
 //! `capve plan` foretells what the manager does.
 
+use capve_api::keys;
 use capve_simulator::Profile;
 use serde_json::{Value, json};
 
 use super::{Operator, script};
-use crate::support::{driver_harness::DriverHarness, templates, three_nodes, writes};
+use crate::support::{
+    driver_harness::DriverHarness, fixture::GROUP, templates, three_nodes, writes,
+};
 
 fn column(list: &Value, key: &str) -> Vec<Value> {
     list.as_array().unwrap().iter().map(|item| item[key].clone()).collect()
@@ -26,7 +29,7 @@ async fn machines_land_and_images_are_downloaded_as_planned() {
     for (index, set) in column(&plan["machines"], "set").into_iter().enumerate() {
         let mut machine = harness.machine(&format!("m{index}"), json!({}));
         let labels = machine.object.metadata.labels.as_mut().unwrap();
-        labels.insert(capve_api::keys::capi::DEPLOYMENT_NAME.into(), set.to_string());
+        labels.insert(keys::capi::DEPLOYMENT_NAME.into(), set.to_string());
         machine.settle().await;
         landed.push(json!(machine.vm().node));
     }
@@ -155,4 +158,64 @@ async fn each_failure_domain_is_checked_and_planned_on_its_own_site() {
         .await
         .expect(1, &["add `--ha`", "no HA group or node affinity rule rack"]);
     east.assert_only_read();
+}
+
+/// The Secret `name` with `operator`'s credentials, and an entry of `sites` that names it.
+fn site_of(operator: &Operator, name: &str) -> (Value, Value) {
+    let variable = |key| &operator.variables[key];
+    let secret = json!({
+        "apiVersion": "v1", "kind": "Secret", "metadata": {"name": name},
+        "stringData": {
+            keys::TOKEN_ID: variable("PROXMOX_TOKENID"), keys::TOKEN_SECRET: variable("PROXMOX_SECRET"),
+            keys::CA: operator.proxmox.simulator.ca_pem(),
+        },
+    });
+    let server = json!({"endpoint": variable("PROXMOX_URL"), "secretRef": {"name": name}});
+    (secret, json!({"name": name, "serverRef": server}))
+}
+
+fn proxmox_vm(name: &str, spec: &Value) -> Value {
+    json!({"apiVersion": format!("{GROUP}/v1beta1"), "kind": "ProxmoxVM", "metadata": {"name": name}, "spec": spec})
+}
+
+#[tokio::test]
+async fn vms_that_must_be_apart_are_planned_on_two_sites_and_a_third_fits_nowhere() {
+    let script = script("").await;
+    let west = Operator::new(Profile::standalone(), &script).await;
+    let east =
+        Operator::new(Profile { name: "east".into(), ..Profile::standalone() }, &script).await;
+    let (secrets, sites): (Vec<_>, Vec<_>) =
+        [site_of(&west, "west"), site_of(&east, "east")].into_iter().unzip();
+    let apart = json!({"antiAffinity": [{"group": "lb", "required": true}]});
+    let spec = json!({"sites": sites, "image": {"url": "https://images.example/a.img"}, "placement": apart});
+    let file = |count: usize| {
+        let vms = (0..count).map(|index| proxmox_vm(&format!("lb-{index}"), &spec));
+        json!({"kind": "List", "items": Vec::from_iter(secrets.iter().cloned().chain(vms))})
+            .to_string()
+    };
+
+    let plan = west.capve("plan -f - -o json", &file(2)).await.expect(0, &[]).json();
+    assert_eq!(column(&plan["machines"], "set"), ["lb-0", "lb-1"]);
+    assert_eq!(column(&plan["machines"], "failureDomain"), ["west", "east"]);
+    west.capve("check -f -", &file(2)).await.expect(0, &["Proxmox is ready"]);
+    west.capve("check -f -", &file(3)).await.expect(1, &["in west: machine 1 of 1 of lb-2"]);
+    west.assert_only_read();
+    east.assert_only_read();
+}
+
+#[tokio::test]
+async fn a_vms_mistakes_are_found_before_it_is_applied() {
+    let operator = Operator::stock().await;
+    let (secret, site) = site_of(&operator, "west");
+    for (mut spec, code, message) in [
+        (json!({}), 0, "Proxmox is ready"),
+        (json!({"networkDevices": [{"name": "a", "bridge": "vmbr9"}]}), 1, "has no bridge vmbr9"),
+        (json!({"highAvailability": {"enabled": true}}), 1, "which HA needs"),
+        (json!({"bootOrder": ["floppy"]}), 2, "floppy must be"),
+        (json!({"hardware": {"memroy": 1}}), 2, "there is no field spec.hardware.memroy"),
+    ] {
+        spec["sites"] = json!([site]);
+        let file = json!({"kind": "List", "items": [secret, proxmox_vm("a", &spec)]});
+        operator.capve("check -f -", &file.to_string()).await.expect(code, &[message]);
+    }
 }
