@@ -169,6 +169,7 @@ spec:
                       maxItems: 256
                       minItems: 1
                       type: array
+                      x-kubernetes-list-type: atomic
                     pool:
                       description: "The resource pool that new VMs join; it must exist. Default: none."
                       maxLength: 128
@@ -239,6 +240,7 @@ spec:
                             type: string
                           maxItems: 16
                           type: array
+                          x-kubernetes-list-type: atomic
                         secretRef:
                           description: |-
                             A Secret with `PROXMOX_TOKENID` and `PROXMOX_SECRET`, or with `PROXMOX_USER` and
@@ -274,6 +276,7 @@ spec:
                                 type: string
                               maxItems: 256
                               type: array
+                              x-kubernetes-list-type: atomic
                             hosts:
                               additionalProperties:
                                 type: string
@@ -301,6 +304,7 @@ spec:
                                 type: string
                               maxItems: 64
                               type: array
+                              x-kubernetes-list-type: atomic
                             insecureSkipVerify:
                               description: "Trusts any certificate, so that anyone on the network can read the credentials. Default: false."
                               type: boolean
@@ -451,6 +455,7 @@ spec:
                       type: string
                     maxItems: 16
                     type: array
+                    x-kubernetes-list-type: atomic
                   secretRef:
                     description: |-
                       A Secret with `PROXMOX_TOKENID` and `PROXMOX_SECRET`, or with `PROXMOX_USER` and
@@ -486,6 +491,7 @@ spec:
                           type: string
                         maxItems: 256
                         type: array
+                        x-kubernetes-list-type: atomic
                       hosts:
                         additionalProperties:
                           type: string
@@ -513,6 +519,7 @@ spec:
                           type: string
                         maxItems: 64
                         type: array
+                        x-kubernetes-list-type: atomic
                       insecureSkipVerify:
                         description: "Trusts any certificate, so that anyone on the network can read the credentials. Default: false."
                         type: boolean
@@ -650,6 +657,10 @@ spec:
                     description: True from the end of provisioning on.
                     type: boolean
                 type: object
+              observedGeneration:
+                description: The `metadata.generation` that the controller has last worked from.
+                format: int64
+                type: integer
               proxmoxVersion:
                 description: The release of Proxmox VE on the node that answers.
                 type: string

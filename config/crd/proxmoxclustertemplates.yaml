@@ -173,6 +173,7 @@ spec:
                               maxItems: 256
                               minItems: 1
                               type: array
+                              x-kubernetes-list-type: atomic
                             pool:
                               description: "The resource pool that new VMs join; it must exist. Default: none."
                               maxLength: 128
@@ -243,6 +244,7 @@ spec:
                                     type: string
                                   maxItems: 16
                                   type: array
+                                  x-kubernetes-list-type: atomic
                                 secretRef:
                                   description: |-
                                     A Secret with `PROXMOX_TOKENID` and `PROXMOX_SECRET`, or with `PROXMOX_USER` and
@@ -278,6 +280,7 @@ spec:
                                         type: string
                                       maxItems: 256
                                       type: array
+                                      x-kubernetes-list-type: atomic
                                     hosts:
                                       additionalProperties:
                                         type: string
@@ -305,6 +308,7 @@ spec:
                                         type: string
                                       maxItems: 64
                                       type: array
+                                      x-kubernetes-list-type: atomic
                                     insecureSkipVerify:
                                       description: "Trusts any certificate, so that anyone on the network can read the credentials. Default: false."
                                       type: boolean
@@ -455,6 +459,7 @@ spec:
                               type: string
                             maxItems: 16
                             type: array
+                            x-kubernetes-list-type: atomic
                           secretRef:
                             description: |-
                               A Secret with `PROXMOX_TOKENID` and `PROXMOX_SECRET`, or with `PROXMOX_USER` and
@@ -490,6 +495,7 @@ spec:
                                   type: string
                                 maxItems: 256
                                 type: array
+                                x-kubernetes-list-type: atomic
                               hosts:
                                 additionalProperties:
                                   type: string
@@ -517,6 +523,7 @@ spec:
                                   type: string
                                 maxItems: 64
                                 type: array
+                                x-kubernetes-list-type: atomic
                               insecureSkipVerify:
                                 description: "Trusts any certificate, so that anyone on the network can read the credentials. Default: false."
                                 type: boolean

@@ -75,6 +75,7 @@ spec:
                           type: string
                         maxItems: 1024
                         type: array
+                        x-kubernetes-list-type: atomic
                       ca_certs:
                         description: The CAs that the guest trusts.
                         properties:
@@ -87,6 +88,7 @@ spec:
                               type: string
                             maxItems: 1024
                             type: array
+                            x-kubernetes-list-type: atomic
                         type: object
                       chpasswd:
                         description: How passwords are set.
@@ -114,6 +116,7 @@ spec:
                           type: string
                         maxItems: 1024
                         type: array
+                        x-kubernetes-list-type: atomic
                       password:
                         description: The default user's password.
                         type: string
@@ -123,6 +126,7 @@ spec:
                           type: string
                         maxItems: 1024
                         type: array
+                        x-kubernetes-list-type: atomic
                       ssh:
                         description: What SSH prints.
                         properties:
@@ -136,6 +140,7 @@ spec:
                           type: string
                         maxItems: 1024
                         type: array
+                        x-kubernetes-list-type: atomic
                       ssh_keys:
                         description: "The SSH host keys. Default: new ones."
                         properties:
@@ -182,6 +187,7 @@ spec:
                                 type: string
                               maxItems: 1024
                               type: array
+                              x-kubernetes-list-type: atomic
                             homedir:
                               description: The home directory.
                               pattern: ^/.+
@@ -228,12 +234,14 @@ spec:
                                 type: string
                               maxItems: 1024
                               type: array
+                              x-kubernetes-list-type: atomic
                             ssh_import_id:
                               description: Accounts to import public keys from.
                               items:
                                 type: string
                               maxItems: 1024
                               type: array
+                              x-kubernetes-list-type: atomic
                             ssh_redirect_user:
                               description: Whether SSH logins are told to use the default user.
                               type: boolean
@@ -243,6 +251,7 @@ spec:
                                 type: string
                               maxItems: 1024
                               type: array
+                              x-kubernetes-list-type: atomic
                             system:
                               description: Whether this is a system account.
                               type: boolean
@@ -251,6 +260,7 @@ spec:
                           type: object
                         maxItems: 1024
                         type: array
+                        x-kubernetes-list-type: atomic
                       writeFiles:
                         description: Files to write.
                         items:
@@ -277,6 +287,7 @@ spec:
                           type: object
                         maxItems: 1024
                         type: array
+                        x-kubernetes-list-type: atomic
                     type: object
                 type: object
               disks:
@@ -477,6 +488,7 @@ spec:
                           type: integer
                         maxItems: 4094
                         type: array
+                        x-kubernetes-list-type: atomic
                     type: object
                   pciDevices:
                     description: >-
@@ -513,6 +525,7 @@ spec:
                       type: object
                     maxItems: 16
                     type: array
+                    x-kubernetes-list-type: atomic
                   secureBoot:
                     description: |-
                       Whether the firmware starts only signed systems. It needs UEFI, and makes that the default.
@@ -549,6 +562,7 @@ spec:
                       type: string
                     maxItems: 8
                     type: array
+                    x-kubernetes-list-type: atomic
                 required:
                 - enabled
                 type: object
@@ -607,6 +621,7 @@ spec:
                               maxItems: 16
                               minItems: 1
                               type: array
+                              x-kubernetes-list-type: atomic
                             vmID:
                               description: Its VMID.
                               format: int32
@@ -652,6 +667,7 @@ spec:
                     maxItems: 64
                     minItems: 1
                     type: array
+                    x-kubernetes-list-type: atomic
                   checksum:
                     description: |-
                       The file's MD5, SHA-256 or SHA-512 digest in hex. Without one the download is not verified,
@@ -704,6 +720,7 @@ spec:
                         maxItems: 16
                         minItems: 1
                         type: array
+                        x-kubernetes-list-type: atomic
                       vmID:
                         description: Its VMID.
                         format: int32
@@ -830,6 +847,7 @@ spec:
                         type: string
                       maxItems: 64
                       type: array
+                      x-kubernetes-list-type: atomic
                       x-kubernetes-validations:
                       - message: must be IP addresses, or networks such as 192.0.2.128/25
                         rule: self.all(entry, isIP(entry) || isCIDR(entry))
@@ -994,6 +1012,7 @@ spec:
                         type: string
                       maxItems: 16
                       type: array
+                      x-kubernetes-list-type: atomic
                       x-kubernetes-validations:
                       - message: must be IP addresses
                         rule: self.all(server, isIP(server))
@@ -1043,6 +1062,7 @@ spec:
                             self.via.contains(':')
                       maxItems: 64
                       type: array
+                      x-kubernetes-list-type: atomic
                     searchDomains:
                       description: "DNS search domains. Default for the first NIC: `network.searchDomain`."
                       items:
@@ -1051,6 +1071,7 @@ spec:
                         type: string
                       maxItems: 16
                       type: array
+                      x-kubernetes-list-type: atomic
                     tag:
                       description: "The VLAN. Default, and for 0: untagged."
                       format: int32
@@ -1066,6 +1087,7 @@ spec:
                         type: integer
                       maxItems: 4094
                       type: array
+                      x-kubernetes-list-type: atomic
                   required:
                   - name
                   type: object
@@ -1208,6 +1230,7 @@ spec:
                       type: string
                     maxItems: 64
                     type: array
+                    x-kubernetes-list-type: atomic
                   template:
                     description: "Refused if true: a template cannot run."
                     type: boolean
@@ -1282,6 +1305,7 @@ spec:
                     maxItems: 256
                     minItems: 1
                     type: array
+                    x-kubernetes-list-type: atomic
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .antiAffinity
@@ -1305,6 +1329,7 @@ spec:
                   type: string
                 maxItems: 64
                 type: array
+                x-kubernetes-list-type: atomic
               storage:
                 description: "The storage for the root disk, unless that names one. Default: the ProxmoxCluster's `diskStorage`."
                 maxLength: 128
@@ -1358,6 +1383,7 @@ spec:
                   type: object
                 maxItems: 256
                 type: array
+                x-kubernetes-list-type: atomic
               claim:
                 description: A copy of the claim annotation, which puts that back after a `kubectl replace`.
                 type: string
@@ -1437,6 +1463,10 @@ spec:
               node:
                 description: The Proxmox node that has the VM.
                 type: string
+              observedGeneration:
+                description: The `metadata.generation` that the controller has last worked from.
+                format: int64
+                type: integer
               ready:
                 description: >-
                   The same as `initialization.provisioned`, for tools that know the older

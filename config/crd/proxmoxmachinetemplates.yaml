@@ -72,6 +72,7 @@ spec:
                                   type: string
                                 maxItems: 1024
                                 type: array
+                                x-kubernetes-list-type: atomic
                               ca_certs:
                                 description: The CAs that the guest trusts.
                                 properties:
@@ -84,6 +85,7 @@ spec:
                                       type: string
                                     maxItems: 1024
                                     type: array
+                                    x-kubernetes-list-type: atomic
                                 type: object
                               chpasswd:
                                 description: How passwords are set.
@@ -111,6 +113,7 @@ spec:
                                   type: string
                                 maxItems: 1024
                                 type: array
+                                x-kubernetes-list-type: atomic
                               password:
                                 description: The default user's password.
                                 type: string
@@ -120,6 +123,7 @@ spec:
                                   type: string
                                 maxItems: 1024
                                 type: array
+                                x-kubernetes-list-type: atomic
                               ssh:
                                 description: What SSH prints.
                                 properties:
@@ -133,6 +137,7 @@ spec:
                                   type: string
                                 maxItems: 1024
                                 type: array
+                                x-kubernetes-list-type: atomic
                               ssh_keys:
                                 description: "The SSH host keys. Default: new ones."
                                 properties:
@@ -179,6 +184,7 @@ spec:
                                         type: string
                                       maxItems: 1024
                                       type: array
+                                      x-kubernetes-list-type: atomic
                                     homedir:
                                       description: The home directory.
                                       pattern: ^/.+
@@ -225,12 +231,14 @@ spec:
                                         type: string
                                       maxItems: 1024
                                       type: array
+                                      x-kubernetes-list-type: atomic
                                     ssh_import_id:
                                       description: Accounts to import public keys from.
                                       items:
                                         type: string
                                       maxItems: 1024
                                       type: array
+                                      x-kubernetes-list-type: atomic
                                     ssh_redirect_user:
                                       description: Whether SSH logins are told to use the default user.
                                       type: boolean
@@ -240,6 +248,7 @@ spec:
                                         type: string
                                       maxItems: 1024
                                       type: array
+                                      x-kubernetes-list-type: atomic
                                     system:
                                       description: Whether this is a system account.
                                       type: boolean
@@ -248,6 +257,7 @@ spec:
                                   type: object
                                 maxItems: 1024
                                 type: array
+                                x-kubernetes-list-type: atomic
                               writeFiles:
                                 description: Files to write.
                                 items:
@@ -274,6 +284,7 @@ spec:
                                   type: object
                                 maxItems: 1024
                                 type: array
+                                x-kubernetes-list-type: atomic
                             type: object
                         type: object
                       disks:
@@ -474,6 +485,7 @@ spec:
                                   type: integer
                                 maxItems: 4094
                                 type: array
+                                x-kubernetes-list-type: atomic
                             type: object
                           pciDevices:
                             description: >-
@@ -510,6 +522,7 @@ spec:
                               type: object
                             maxItems: 16
                             type: array
+                            x-kubernetes-list-type: atomic
                           secureBoot:
                             description: |-
                               Whether the firmware starts only signed systems. It needs UEFI, and makes that the default.
@@ -546,6 +559,7 @@ spec:
                               type: string
                             maxItems: 8
                             type: array
+                            x-kubernetes-list-type: atomic
                         required:
                         - enabled
                         type: object
@@ -604,6 +618,7 @@ spec:
                                       maxItems: 16
                                       minItems: 1
                                       type: array
+                                      x-kubernetes-list-type: atomic
                                     vmID:
                                       description: Its VMID.
                                       format: int32
@@ -649,6 +664,7 @@ spec:
                             maxItems: 64
                             minItems: 1
                             type: array
+                            x-kubernetes-list-type: atomic
                           checksum:
                             description: |-
                               The file's MD5, SHA-256 or SHA-512 digest in hex. Without one the download is not verified,
@@ -701,6 +717,7 @@ spec:
                                 maxItems: 16
                                 minItems: 1
                                 type: array
+                                x-kubernetes-list-type: atomic
                               vmID:
                                 description: Its VMID.
                                 format: int32
@@ -827,6 +844,7 @@ spec:
                                 type: string
                               maxItems: 64
                               type: array
+                              x-kubernetes-list-type: atomic
                               x-kubernetes-validations:
                               - message: must be IP addresses, or networks such as 192.0.2.128/25
                                 rule: self.all(entry, isIP(entry) || isCIDR(entry))
@@ -991,6 +1009,7 @@ spec:
                                 type: string
                               maxItems: 16
                               type: array
+                              x-kubernetes-list-type: atomic
                               x-kubernetes-validations:
                               - message: must be IP addresses
                                 rule: self.all(server, isIP(server))
@@ -1040,6 +1059,7 @@ spec:
                                     self.via.contains(':')
                               maxItems: 64
                               type: array
+                              x-kubernetes-list-type: atomic
                             searchDomains:
                               description: "DNS search domains. Default for the first NIC: `network.searchDomain`."
                               items:
@@ -1048,6 +1068,7 @@ spec:
                                 type: string
                               maxItems: 16
                               type: array
+                              x-kubernetes-list-type: atomic
                             tag:
                               description: "The VLAN. Default, and for 0: untagged."
                               format: int32
@@ -1063,6 +1084,7 @@ spec:
                                 type: integer
                               maxItems: 4094
                               type: array
+                              x-kubernetes-list-type: atomic
                           required:
                           - name
                           type: object
@@ -1205,6 +1227,7 @@ spec:
                               type: string
                             maxItems: 64
                             type: array
+                            x-kubernetes-list-type: atomic
                           template:
                             description: "Refused if true: a template cannot run."
                             type: boolean
@@ -1279,6 +1302,7 @@ spec:
                             maxItems: 256
                             minItems: 1
                             type: array
+                            x-kubernetes-list-type: atomic
                         type: object
                         x-kubernetes-validations:
                         - fieldPath: .antiAffinity
@@ -1302,6 +1326,7 @@ spec:
                           type: string
                         maxItems: 64
                         type: array
+                        x-kubernetes-list-type: atomic
                       storage:
                         description: "The storage for the root disk, unless that names one. Default: the ProxmoxCluster's `diskStorage`."
                         maxLength: 128

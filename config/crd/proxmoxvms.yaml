@@ -78,6 +78,7 @@ spec:
                 maxItems: 16
                 minItems: 1
                 type: array
+                x-kubernetes-list-type: atomic
               cloudInit:
                 description: "What cloud-init is given at the first boot. Default: with `image`, the host name and network."
                 properties:
@@ -107,6 +108,7 @@ spec:
                           type: string
                         maxItems: 1024
                         type: array
+                        x-kubernetes-list-type: atomic
                       ca_certs:
                         description: The CAs that the guest trusts.
                         properties:
@@ -119,6 +121,7 @@ spec:
                               type: string
                             maxItems: 1024
                             type: array
+                            x-kubernetes-list-type: atomic
                         type: object
                       chpasswd:
                         description: How passwords are set.
@@ -146,6 +149,7 @@ spec:
                           type: string
                         maxItems: 1024
                         type: array
+                        x-kubernetes-list-type: atomic
                       password:
                         description: The default user's password.
                         type: string
@@ -155,6 +159,7 @@ spec:
                           type: string
                         maxItems: 1024
                         type: array
+                        x-kubernetes-list-type: atomic
                       ssh:
                         description: What SSH prints.
                         properties:
@@ -168,6 +173,7 @@ spec:
                           type: string
                         maxItems: 1024
                         type: array
+                        x-kubernetes-list-type: atomic
                       ssh_keys:
                         description: "The SSH host keys. Default: new ones."
                         properties:
@@ -214,6 +220,7 @@ spec:
                                 type: string
                               maxItems: 1024
                               type: array
+                              x-kubernetes-list-type: atomic
                             homedir:
                               description: The home directory.
                               pattern: ^/.+
@@ -260,12 +267,14 @@ spec:
                                 type: string
                               maxItems: 1024
                               type: array
+                              x-kubernetes-list-type: atomic
                             ssh_import_id:
                               description: Accounts to import public keys from.
                               items:
                                 type: string
                               maxItems: 1024
                               type: array
+                              x-kubernetes-list-type: atomic
                             ssh_redirect_user:
                               description: Whether SSH logins are told to use the default user.
                               type: boolean
@@ -275,6 +284,7 @@ spec:
                                 type: string
                               maxItems: 1024
                               type: array
+                              x-kubernetes-list-type: atomic
                             system:
                               description: Whether this is a system account.
                               type: boolean
@@ -283,6 +293,7 @@ spec:
                           type: object
                         maxItems: 1024
                         type: array
+                        x-kubernetes-list-type: atomic
                       writeFiles:
                         description: Files to write.
                         items:
@@ -309,6 +320,7 @@ spec:
                           type: object
                         maxItems: 1024
                         type: array
+                        x-kubernetes-list-type: atomic
                     type: object
                   userData:
                     description: |-
@@ -587,6 +599,7 @@ spec:
                           type: integer
                         maxItems: 4094
                         type: array
+                        x-kubernetes-list-type: atomic
                     type: object
                   pciDevices:
                     description: >-
@@ -623,6 +636,7 @@ spec:
                       type: object
                     maxItems: 16
                     type: array
+                    x-kubernetes-list-type: atomic
                   secureBoot:
                     description: |-
                       Whether the firmware starts only signed systems. It needs UEFI, and makes that the default.
@@ -637,6 +651,31 @@ spec:
                   tpm:
                     description: "Whether the VM has a TPM 2.0. Default: the template's, or false."
                     type: boolean
+                type: object
+              highAvailability:
+                description: "Enrolment in Proxmox's HA manager. Default: none."
+                properties:
+                  enabled:
+                    description: Whether Proxmox starts the VM on another node when its own fails.
+                    type: boolean
+                  group:
+                    description: |-
+                      The administrator's HA group (8.4) or node affinity rule (9) to join. It then decides where
+                      a failover goes. Default: the VM is kept to its failure domain and `placement.nodes`.
+                    maxLength: 128
+                    pattern: ^[a-zA-Z][a-zA-Z0-9_-]+$
+                    type: string
+                  rules:
+                    description: The administrator's resource affinity rules to join. Proxmox VE 8.4 has none.
+                    items:
+                      maxLength: 128
+                      pattern: ^[a-zA-Z][a-zA-Z0-9_-]+$
+                      type: string
+                    maxItems: 8
+                    type: array
+                    x-kubernetes-list-type: atomic
+                required:
+                - enabled
                 type: object
               image:
                 description: >-
@@ -695,6 +734,7 @@ spec:
                               maxItems: 16
                               minItems: 1
                               type: array
+                              x-kubernetes-list-type: atomic
                             vmID:
                               description: Its VMID.
                               format: int32
@@ -740,6 +780,7 @@ spec:
                     maxItems: 64
                     minItems: 1
                     type: array
+                    x-kubernetes-list-type: atomic
                   checksum:
                     description: |-
                       The file's MD5, SHA-256 or SHA-512 digest in hex. Without one the download is not verified,
@@ -792,6 +833,7 @@ spec:
                         maxItems: 16
                         minItems: 1
                         type: array
+                        x-kubernetes-list-type: atomic
                       vmID:
                         description: Its VMID.
                         format: int32
@@ -918,6 +960,7 @@ spec:
                         type: string
                       maxItems: 64
                       type: array
+                      x-kubernetes-list-type: atomic
                       x-kubernetes-validations:
                       - message: must be IP addresses, or networks such as 192.0.2.128/25
                         rule: self.all(entry, isIP(entry) || isCIDR(entry))
@@ -1082,6 +1125,7 @@ spec:
                         type: string
                       maxItems: 16
                       type: array
+                      x-kubernetes-list-type: atomic
                       x-kubernetes-validations:
                       - message: must be IP addresses
                         rule: self.all(server, isIP(server))
@@ -1131,6 +1175,7 @@ spec:
                             self.via.contains(':')
                       maxItems: 64
                       type: array
+                      x-kubernetes-list-type: atomic
                     searchDomains:
                       description: "DNS search domains. Default for the first NIC: `network.searchDomain`."
                       items:
@@ -1139,6 +1184,7 @@ spec:
                         type: string
                       maxItems: 16
                       type: array
+                      x-kubernetes-list-type: atomic
                     tag:
                       description: "The VLAN. Default, and for 0: untagged."
                       format: int32
@@ -1154,6 +1200,7 @@ spec:
                         type: integer
                       maxItems: 4094
                       type: array
+                      x-kubernetes-list-type: atomic
                   required:
                   - name
                   type: object
@@ -1294,6 +1341,7 @@ spec:
                       type: string
                     maxItems: 64
                     type: array
+                    x-kubernetes-list-type: atomic
                   template:
                     description: "Refused if true: a template cannot run."
                     type: boolean
@@ -1368,6 +1416,7 @@ spec:
                     maxItems: 256
                     minItems: 1
                     type: array
+                    x-kubernetes-list-type: atomic
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .antiAffinity
@@ -1491,6 +1540,7 @@ spec:
                             type: string
                           maxItems: 16
                           type: array
+                          x-kubernetes-list-type: atomic
                         secretRef:
                           description: |-
                             A Secret with `PROXMOX_TOKENID` and `PROXMOX_SECRET`, or with `PROXMOX_USER` and
@@ -1526,6 +1576,7 @@ spec:
                                 type: string
                               maxItems: 256
                               type: array
+                              x-kubernetes-list-type: atomic
                             hosts:
                               additionalProperties:
                                 type: string
@@ -1553,6 +1604,7 @@ spec:
                                 type: string
                               maxItems: 64
                               type: array
+                              x-kubernetes-list-type: atomic
                             insecureSkipVerify:
                               description: "Trusts any certificate, so that anyone on the network can read the credentials. Default: false."
                               type: boolean
@@ -1656,6 +1708,7 @@ spec:
                   type: string
                 maxItems: 64
                 type: array
+                x-kubernetes-list-type: atomic
               storage:
                 description: "The storage to create the root disk on, unless that names one. Default: the site's `diskStorage`."
                 maxLength: 128
@@ -1712,11 +1765,12 @@ spec:
                   type: string
                 maxItems: 256
                 type: array
+                x-kubernetes-list-type: atomic
               claim:
                 description: A copy of the claim annotation, which puts that back after a `kubectl replace`.
                 type: string
               conditions:
-                description: "`Ready`, `Reconciled`, `InSync` and `Paused`."
+                description: "`Ready`, `Reconciled`, `InSync`, `HighlyAvailable` and `Paused`."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -1779,9 +1833,14 @@ spec:
                 items:
                   type: string
                 type: array
+                x-kubernetes-list-type: atomic
               node:
                 description: The Proxmox node that has the VM.
                 type: string
+              observedGeneration:
+                description: The `metadata.generation` that the controller has last worked from.
+                format: int64
+                type: integer
               outOfSync:
                 description: >-
                   The keys of its config that differ from the spec, and the fields whose edits
@@ -1789,11 +1848,13 @@ spec:
                 items:
                   type: string
                 type: array
+                x-kubernetes-list-type: atomic
               pendingRestart:
                 description: The keys whose changes take effect when it is next started.
                 items:
                   type: string
                 type: array
+                x-kubernetes-list-type: atomic
               records:
                 additionalProperties:
                   type: string

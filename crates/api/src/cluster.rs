@@ -124,6 +124,8 @@ pub struct ProxmoxClusterStatus {
     #[schemars(length(max = 32))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Option<Vec<Condition>>,
+    /// The `metadata.generation` that the controller has last worked from.
+    pub observed_generation: Option<i64>,
     /// Whether machines may be created.
     pub initialization: Option<Initialization>,
     /// The same as `initialization.provisioned`, for tools that know the older contract.

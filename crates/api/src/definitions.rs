@@ -28,7 +28,7 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
 }
 
 /// Brings a derived schema into line with Kubernetes, where a null is dropped rather than stored
-/// for CEL rules to trip over, and integers are signed.
+/// for CEL rules to trip over, integers are signed, and each list says how it is merged.
 fn follow_conventions(schema: &mut JSONSchemaProps) {
     schema.nullable = None;
     if let Some(values) = &mut schema.enum_ {
@@ -38,6 +38,7 @@ fn follow_conventions(schema: &mut JSONSchemaProps) {
         schema.format = Some("int32".to_owned());
     }
     if let Some(JSONSchemaPropsOrArray::Schema(item)) = &mut schema.items {
+        schema.x_kubernetes_list_type.get_or_insert_with(|| "atomic".to_owned());
         follow_conventions(item);
     }
     schema.properties.iter_mut().flatten().for_each(|(_, field)| follow_conventions(field));

@@ -147,6 +147,8 @@ pub struct ProxmoxMachineStatus {
     #[schemars(length(max = 32))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Option<Vec<Condition>>,
+    /// The `metadata.generation` that the controller has last worked from.
+    pub observed_generation: Option<i64>,
     /// Whether the VM has been configured and seen running.
     pub initialization: Option<Initialization>,
     /// The same as `initialization.provisioned`, for tools that know the older contract.

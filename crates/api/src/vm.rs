@@ -165,6 +165,8 @@ pub struct ProxmoxVMStatus {
     #[schemars(length(max = 32))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Option<Vec<Condition>>,
+    /// The `metadata.generation` that the controller has last worked from.
+    pub observed_generation: Option<i64>,
     /// The entry of `sites` that has the VM.
     pub site: Option<String>,
     /// The Proxmox node that has the VM.

@@ -31,6 +31,7 @@ pub async fn report(
     details: Option<CheckResults>,
 ) -> kube::Result<bool> {
     let mut status = object.status.clone().unwrap_or_default();
+    status.observed_generation = object.metadata.generation;
     let mut conditions = Conditions::new(status.conditions.take(), object.metadata.generation);
     conditions.set_paused(details.is_none());
     let mut others = Vec::new();

@@ -53,6 +53,7 @@ pub fn derive(
     outcome: &Outcome,
 ) -> (ProxmoxMachineStatus, Vec<ConditionDetail>) {
     let mut status = object.status.clone().unwrap_or_default();
+    status.observed_generation = object.metadata.generation;
     let mut conditions = Conditions::new(status.conditions.clone(), object.metadata.generation);
     conditions.set_paused(matches!(outcome, Outcome::Paused));
     let binding = claim::of_machine(object);

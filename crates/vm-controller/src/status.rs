@@ -66,6 +66,7 @@ pub fn is_up_to_date(object: &ProxmoxVM) -> bool {
 /// The new status, and the details that it is the first to show. What the reconcile did not see stays as it was.
 pub fn derive(object: &ProxmoxVM, outcome: &Outcome) -> (ProxmoxVMStatus, Vec<ConditionDetail>) {
     let mut status = object.status.clone().unwrap_or_default();
+    status.observed_generation = object.metadata.generation;
     let mut conditions = Conditions::new(status.conditions.take(), object.metadata.generation);
     conditions.set_paused(matches!(outcome, Outcome::Paused));
     let mut details = Vec::new();

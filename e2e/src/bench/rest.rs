@@ -233,6 +233,7 @@ fn copy(site: &Site, prototype: &Pair, vms: &[VmSummary], number: usize) -> Resu
     machine["metadata"]["annotations"][keys::CLAIM] = moved.clone();
     machine["status"]["claim"] = moved;
     (machine["status"]["vmID"], machine["status"]["node"]) = (json!(vmid), json!(node));
+    machine["status"]["observedGeneration"] = json!(1);
     for condition in machine["status"]["conditions"].as_array_mut().into_iter().flatten() {
         condition["observedGeneration"] = json!(1);
     }
