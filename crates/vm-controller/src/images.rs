@@ -33,7 +33,10 @@ pub async fn collect_unused(context: &Context) {
         for (name, secret_use) in uses {
             let collector = collectors.entry(name).or_default();
             if let Err(detail) = advance(context, collector, &secret_use).await {
-                tracing::debug!(error = detail.message, "cannot look after the images of ProxmoxVMs");
+                tracing::debug!(
+                    error = detail.message,
+                    "cannot look after the images of ProxmoxVMs"
+                );
             }
         }
     }
@@ -49,10 +52,15 @@ fn secret_uses(context: &Context) -> HashMap<ObjectRef<Secret>, SecretUse> {
             let server = &entry.site.server_ref;
             let name = credentials::target(vm.namespace_name(), &server.secret_ref);
             let secret = context.secrets.store.get(&name);
-            let Some(secret) = secret.filter(|it| credentials::is_open_to(it, vm.namespace_name())) else {
+            let Some(secret) = secret.filter(|it| credentials::is_open_to(it, vm.namespace_name()))
+            else {
                 continue;
             };
-            let secret_use = uses.entry(name).or_insert(SecretUse { secret, vms: Vec::new(), sites: Vec::new() });
+            let secret_use = uses.entry(name).or_insert(SecretUse {
+                secret,
+                vms: Vec::new(),
+                sites: Vec::new(),
+            });
             secret_use.vms.push(vm.clone());
             if secret_use.sites.iter().all(|known| known.server_ref != *server) {
                 secret_use.sites.push(entry.site.clone());

@@ -1,0 +1,102 @@
+//! What a deletion destroys, and what holds it.
+
+use super::*;
+
+#[test]
+fn deletion_shuts_down_destroys_removes_the_seed_and_only_then_lets_go() {
+    let want = want(Stage::Started, DELETE);
+    assert_eq!(plan(&want, &vm(Power::Paused, &[])), Step::Write(Write::ShutDown(TEARDOWN.grace)));
+    assert_eq!(plan(&want, &vm(Power::Stopped, &[])), Step::Write(Write::Destroy));
+    assert_eq!(plan(&want, &nothing()), delete_seed());
+    let clean = Observed { seed: SeedState::Absent, ..nothing() };
+    assert_eq!(
+        plan(&want, &Observed { has_unconfirmed_write: true, ..clean.clone() }),
+        Step::Blocked(BlockReason::UnconfirmedWrite)
+    );
+    assert_eq!(plan(&want, &clean), Step::Release);
+}
+
+#[test]
+fn a_disk_attached_by_hand_blocks_deletion_and_a_csi_volume_does_not() {
+    let step = |teardown, disk| {
+        plan(&want(Stage::Started, Goal::Delete(teardown)), &vm(Power::Stopped, &[disk]))
+    };
+    for disk in [
+        ("scsi1", "lvm:vm-120-disk-1,size=1G"),
+        ("unused0", "lvm:vm-120-disk-1"),
+        ("scsi1", "drbd:pm-5eed0005_120,size=1G"),
+        ("scsi1", "plugin:a-name-that-tells-nothing,size=1G"),
+        ("scsi0", "lvm:vm-120-disk-1,size=1G"),
+    ] {
+        assert!(matches!(step(TEARDOWN, disk), Step::Blocked(BlockReason::Disks { .. })));
+        assert_eq!(
+            step(Teardown { destroy_attached_disks: true, ..TEARDOWN }, disk),
+            Step::Write(Write::Destroy)
+        );
+    }
+    assert_eq!(step(TEARDOWN, ("scsi1", "lvm:vm-9999-pvc-1,size=1G")), Step::Write(Write::Destroy));
+}
+
+#[test]
+fn only_protection_that_we_set_is_lifted() {
+    let protected = vm(Power::Stopped, &[("protection", "1")]);
+    assert!(matches!(
+        plan(&want(Stage::Started, DELETE), &protected),
+        Step::Blocked(BlockReason::Protected(_))
+    ));
+    let ours = Goal::Delete(Teardown { lift_protection: true, ..TEARDOWN });
+    let lift = Step::Write(Write::Configure(Params::new().with("protection", false)));
+    assert_eq!(plan(&want(Stage::Started, ours), &protected), lift);
+}
+
+fn root_entry(keep: bool) -> Vec<DiskEntry> {
+    vec![DiskEntry { name: "root".into(), key: Some(ROOT_DISK.into()), keep }]
+}
+
+#[test]
+fn a_disk_that_the_spec_keeps_holds_the_deletion_whatever_else_is_allowed() {
+    let teardown = Teardown { disks: root_entry(true), destroy_attached_disks: true, ..TEARDOWN };
+    let step = plan(&want(Stage::Started, Goal::Delete(teardown)), &vm(Power::Running, &[]));
+    let Step::Blocked(BlockReason::Disks { kept, .. }) = step else { panic!("{step:?}") };
+    assert_eq!(kept, ["lvm:vm-120-disk-0"]);
+}
+
+#[test]
+fn an_adopted_vms_disk_goes_only_if_the_spec_lists_it() {
+    let step = |disks| {
+        let binding = Binding::Claim(Claim { adopted: true, ..claim(Stage::Started) }.into());
+        let want = Desired {
+            binding,
+            ..want(Stage::Started, Goal::Delete(Teardown { disks, ..TEARDOWN }))
+        };
+        plan(&want, &vm(Power::Stopped, &[]))
+    };
+    assert!(matches!(step(Vec::new()), Step::Blocked(BlockReason::Disks { .. })));
+    assert_eq!(step(root_entry(false)), Step::Write(Write::Destroy));
+}
+
+#[test]
+fn a_retained_vm_only_gets_a_line_that_releases_it() {
+    let want =
+        want(Stage::Started, Goal::Delete(Teardown { disposal: Disposal::Retain, ..TEARDOWN }));
+    let released = LINE.replace("owner", "released");
+    assert_eq!(
+        plan(&want, &vm(Power::Running, &[])),
+        Step::configure(Params::new().with("description", &released))
+    );
+    let after = plan(&want, &vm(Power::Running, &[("description", &released)]));
+    assert!(matches!(after, Step::Release | Step::Leave(_)), "{after:?}");
+}
+
+#[test]
+fn a_vm_that_others_are_to_shut_down_is_waited_for() {
+    let want = want(
+        Stage::Started,
+        Goal::Delete(Teardown { disposal: Disposal::DestroyOnceOff, ..TEARDOWN }),
+    );
+    assert!(matches!(
+        plan(&want, &vm(Power::Running, &[])),
+        Step::Blocked(BlockReason::StillOn(_))
+    ));
+    assert_eq!(plan(&want, &vm(Power::Stopped, &[])), Step::Write(Write::Destroy));
+}
