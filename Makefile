@@ -18,7 +18,7 @@ RELEASED = $(CARGO_TARGET_DIR)/$(HOST)/release
 
 need = @command -v $(1) >/dev/null || { echo "$(1) is missing: $(2)" >&2; exit 1; }
 
-.PHONY: help demo lab lab-down test test-guests test-upgrade test-release e2e-proxmox bench soak lint generate \
+.PHONY: help demo lab lab-down test test-fast test-guests test-upgrade test-release e2e-proxmox bench soak lint generate \
 	repository release build needs-rust needs-go needs-image
 
 help: ## List the targets
@@ -37,6 +37,14 @@ test: needs-go build ## Run the tests; TESTS=name picks some
 	@"$(BIN)/capve-lab" tools
 	cargo test --locked --workspace --lib --bins --test it -- --skip guests:: --skip release:: --skip soak:: \
 		--skip upgrade:: $(TESTS)
+
+# The tests in e2e that run in one process. The fault matrices and the random histories take minutes more.
+FAST_TESTS := client:: faults:: habits:: parsers:: simulator:: site:: snapshots:: vms::
+
+test-fast: build ## Run the tests that need no lab and no Go; TESTS=name picks some
+	cargo test --locked --workspace --lib --bins -- $(TESTS)
+	cargo test --locked --workspace --test it -- --skip commands:: --skip kubectl:: --skip matrix:: \
+		--skip history:: $(or $(TESTS),$(FAST_TESTS))
 
 test-guests: needs-go build ## Run the tests that boot real guests, as root; TESTS=name picks some
 	@"$(BIN)/capve-lab" tools --guests real
