@@ -25,6 +25,7 @@ mod object_states;
 mod objects;
 pub mod orphans;
 pub mod progress;
+pub mod reconciler;
 pub mod records;
 mod retry;
 
@@ -32,6 +33,5 @@ pub use cache::{Cache, Change};
 pub use condition_detail::{ConditionDetail, snippet_reason_and_remedy};
 pub use conditions::Conditions;
 pub use context::{Context, Scope};
-pub use low_priority::LowPriorityLimiter;
 pub use object_states::ObjectStates;
 pub use objects::{Object, is_outdated, is_paused};

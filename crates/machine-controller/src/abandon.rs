@@ -7,6 +7,7 @@ use capve_controller::{
     ConditionDetail, Context, Object,
     abandoned::{self, Abandoned},
     claim, ipam,
+    reconciler::Outcome,
 };
 use capve_site::{Progress, Site};
 use capve_spec::{
@@ -16,7 +17,7 @@ use capve_spec::{
 use capve_vm::Binding;
 use kube::ResourceExt;
 
-use crate::{addresses, status::Outcome};
+use crate::{addresses, status::Seen};
 
 /// Whether a reconcile failed for want of the VM's node, while the rest of Proxmox answers.
 pub async fn node_is_dead(site: &Site, progress: &Progress) -> bool {
@@ -24,15 +25,14 @@ pub async fn node_is_dead(site: &Site, progress: &Progress) -> bool {
         && site.version().await.is_ok()
 }
 
-/// Whether a machine whose reconcile ended in `outcome` is to be abandoned.
-pub fn is_due(object: &ProxmoxMachine, cluster: &ProxmoxCluster, outcome: &Outcome) -> bool {
-    let abandon_after = fields::duration(&cluster.spec.abandon_after);
-    let is_overdue = matches!(
-        (outcome, abandon_after),
-        (Outcome::Driven { node_dead_for: Some(waited), .. }, Some(abandon_after)) if *waited >= abandon_after
-    );
-    let is_asked_for = is_annotated_true(object, keys::ABANDON);
-    object.is_deleting() && (is_overdue || (is_asked_for && outcome.is_stuck()))
+/// Whether a machine whose deletion has come as far as `outcome` is to be abandoned.
+pub fn is_due(object: &ProxmoxMachine, cluster: &ProxmoxCluster, outcome: &Outcome<Seen>) -> bool {
+    let waited = outcome.seen().and_then(|seen| seen.node_dead_for);
+    let is_overdue = match (waited, fields::duration(&cluster.spec.abandon_after)) {
+        (Some(waited), Some(abandon_after)) => waited >= abandon_after,
+        _ => false,
+    };
+    is_overdue || (is_annotated_true(object, keys::ABANDON) && outcome.is_stuck())
 }
 
 /// Writes the record, and passes the addresses on. The machine's finalizer may go only after this has succeeded.

@@ -7,6 +7,7 @@ use capve_controller::{
     ConditionDetail, Context, Object,
     claim::{self, OwnerKind},
     progress,
+    reconciler::Outcome,
 };
 use capve_proxmox::Mac;
 use capve_site::{OwnerError, VmOwner};
@@ -17,7 +18,7 @@ use serde_json::json;
 use crate::{
     related::RelatedObjects,
     seed::{self, BootstrapCache},
-    status::{self, Outcome},
+    status,
 };
 
 pub struct MachineOwner<'a> {

@@ -1,123 +1,143 @@
-//! One reconcile of a ProxmoxMachine.
+//! What is particular to a ProxmoxMachine in a reconcile.
 
 use std::{sync::Arc, time::Duration};
 
+use async_trait::async_trait;
 use capve_api::{ProxmoxMachine, conditions::Reason, keys};
 use capve_controller::{
-    ConditionDetail, Context, Object, claim, connection, events, ipam, is_paused,
+    Cache, ConditionDetail, Context, Object, claim, connection, ipam, is_paused,
+    reconciler::{KindReconciler, Outcome, let_go},
 };
-use capve_site::Progress;
+use capve_site::{Driver, Wake};
 use capve_spec::CommonSpec;
 use capve_vm::{Binding, Desired, Goal, Stage};
-use kube::{ResourceExt, runtime::controller::Action};
+use kube::ResourceExt;
 use tokio::time::Instant;
+use tracing::Span;
 
 use crate::{
-    Machines, ObjectState, abandon,
+    abandon,
+    guest::GuestWatch,
     owner::MachineOwner,
     related::RelatedObjects,
     seed::{self, BootstrapCache},
-    status::{self, Outcome},
+    status::{self, Seen},
     topology::{self, Topology},
 };
 
-/// For what is missing or wrong in Kubernetes. Most of it also wakes us when it changes.
-const RECHECK: Duration = Duration::from_secs(15);
-
-pub async fn reconcile(
-    cached: Arc<ProxmoxMachine>,
-    machines: Arc<Machines>,
-) -> kube::Result<Action> {
-    let is_provisioned = cached.status.as_ref().is_some_and(|it| it.initialization.is_some());
-    let reconcile_object =
-        || machines.context.measure(&*cached, reconcile_object(&cached, &machines));
-    machines.low_priority.run(is_provisioned && !cached.is_deleting(), reconcile_object).await
+pub struct MachineReconciler {
+    pub bootstrap_timeout: Duration,
 }
 
-#[tracing::instrument(name = "ProxmoxMachine", level = "error", skip_all, fields(namespace = cached.metadata.namespace, object = cached.metadata.name))]
-async fn reconcile_object(cached: &ProxmoxMachine, machines: &Machines) -> kube::Result<Action> {
-    let context = &*machines.context;
-    let Some(mut object) = current(cached, machines).await? else {
-        return Ok(Action::await_change());
-    };
-    if object.is_moving()
-        || (object.is_deleting() && !object.has_finalizer(keys::MACHINE_FINALIZER))
-    {
-        return Ok(Action::await_change());
-    }
-    claim::restore(context, &mut object).await?;
-
-    let related = RelatedObjects::of(context, &object);
-    let outcome = if is_paused(&object, related.cluster.as_deref()) {
-        Outcome::Paused
-    } else if object.is_deleting() && object.spec.provider_id.is_none() {
-        // We never ask Proxmox for anything before there is a provider ID.
-        if let Some(detail) = half_made(&object, object.spec.vm_id) {
-            context.warn(&object, &detail).await;
-        }
-        return release(context, &object).await;
-    } else if let Some(detail) = half_made(&object, object.spec.vm_id) {
-        Outcome::Held(detail)
-    } else {
-        let mut state = machines.states.lock(&object, |wake| machines.new_state(wake)).await;
-        drive(context, &mut object, &related, &mut state).await.unwrap_or_else(Outcome::Held)
-    };
-
-    let retry_after = match &outcome {
-        Outcome::Paused => None,
-        Outcome::Held(_) => Some(RECHECK),
-        Outcome::Driven { report, guest, .. } => {
-            events::announce(context, &object, report).await;
-            if report.progress == Progress::Released {
-                return release(context, &object).await;
-            }
-            claim::finish_take_over(context, &mut object, report).await?;
-            report
-                .retry_after
-                .into_iter()
-                .chain(guest.as_ref().and_then(|guest| guest.retry_after))
-                .min()
-        }
-    };
-    if let Ok(cluster) = related.proxmox_cluster()
-        && abandon::is_due(&object, cluster, &outcome)
-    {
-        abandon::hand_over(&machines.context, &object, cluster).await?;
-        return let_go(context, &object).await;
-    }
-    let (mut status, changed) = status::derive(&object, &outcome);
-    if object.status.as_ref() != Some(&status) {
-        status.claim = claim::for_status(&object);
-    }
-    context.report(&object, &object.status, &status, changed).await?;
-    Ok(retry_after.map_or(Action::await_change(), Action::requeue))
+pub struct ObjectState {
+    driver: Driver,
+    guest: GuestWatch,
+    node_dead_since: Option<Instant>,
+    /// The bootstrap data, until the VM has run.
+    bootstrap: BootstrapCache,
+    /// The object's `resourceVersion` when the driver last stopped.
+    driven_version: Option<String>,
 }
 
-/// The object as the API server has it. Each of our own writes starts another reconcile, and while a task
-/// runs, such a reconcile does nothing that needs a fresh read.
-async fn current(
-    cached: &ProxmoxMachine,
-    machines: &Machines,
-) -> kube::Result<Option<ProxmoxMachine>> {
-    let only_waits = machines.states.peek(cached, |state| {
+#[async_trait]
+impl KindReconciler for MachineReconciler {
+    type Kind = ProxmoxMachine;
+    type State = ObjectState;
+    type Seen = Seen;
+
+    fn cache(context: &Context) -> &Cache<ProxmoxMachine> {
+        &context.proxmox_machines
+    }
+
+    fn span(object: &ProxmoxMachine) -> Span {
+        let metadata = &object.metadata;
+        tracing::error_span!(
+            "ProxmoxMachine",
+            namespace = metadata.namespace,
+            object = metadata.name
+        )
+    }
+
+    fn new_state(&self, wake: Wake) -> ObjectState {
+        ObjectState {
+            guest: GuestWatch::new(self.bootstrap_timeout, &wake),
+            driver: Driver::new(wake),
+            node_dead_since: None,
+            bootstrap: BootstrapCache::default(),
+            driven_version: None,
+        }
+    }
+
+    fn is_settled(object: &ProxmoxMachine) -> bool {
+        object.status.as_ref().is_some_and(|status| status.initialization.is_some())
+    }
+
+    /// Each of our own writes starts another reconcile. While a task runs, that one only waits.
+    fn can_use_cached(cached: &ProxmoxMachine, state: &ObjectState) -> bool {
         state.driver.is_waiting_for_a_task() && state.driven_version == cached.resource_version()
-    });
-    if only_waits == Some(true) && !cached.is_deleting() {
-        return Ok(Some(cached.clone()));
     }
-    cached.reread(&machines.context.client).await
-}
 
-/// For a machine that has no VM.
-async fn release(context: &Context, object: &ProxmoxMachine) -> kube::Result<Action> {
-    ipam::release(context, object, &CommonSpec::of_machine(&object.spec).address_requests())
-        .await?;
-    let_go(context, object).await
-}
+    fn reserve(context: &Context, object: &ProxmoxMachine) {
+        if let Ok(Binding::Claim(claim)) = claim::of_machine(object) {
+            context.sites.reservations().insert(&claim, context.footprint(object));
+        }
+    }
 
-async fn let_go(context: &Context, object: &ProxmoxMachine) -> kube::Result<Action> {
-    object.set_finalizer(&context.client, keys::MACHINE_FINALIZER, false).await?;
-    Ok(Action::await_change())
+    async fn advance(
+        context: &Context,
+        object: &mut ProxmoxMachine,
+        state: &mut ObjectState,
+    ) -> kube::Result<Option<Outcome<Seen>>> {
+        let related = RelatedObjects::of(context, object);
+        if is_paused(object, related.cluster.as_deref()) {
+            return Ok(Some(Outcome::Paused));
+        }
+        let half_made = half_made(object, object.spec.vm_id);
+        // We never ask Proxmox for anything before there is a provider ID.
+        if object.is_deleting() && object.spec.provider_id.is_none() {
+            if let Some(detail) = half_made {
+                context.warn(object, &detail).await;
+            }
+            Self::release(context, object).await?;
+            let_go(context, object).await?;
+            return Ok(None);
+        }
+        Ok(Some(match half_made {
+            Some(detail) => Outcome::Held(detail),
+            None => drive(context, object, &related, state).await.unwrap_or_else(Outcome::Held),
+        }))
+    }
+
+    async fn release(context: &Context, object: &ProxmoxMachine) -> kube::Result<()> {
+        ipam::release(context, object, &CommonSpec::of_machine(&object.spec).address_requests())
+            .await
+    }
+
+    async fn abandon(
+        context: &Arc<Context>,
+        object: &ProxmoxMachine,
+        outcome: &Outcome<Seen>,
+    ) -> kube::Result<bool> {
+        match RelatedObjects::of(context, object).proxmox_cluster() {
+            Ok(cluster) if abandon::is_due(object, cluster, outcome) => {
+                abandon::hand_over(context, object, cluster).await?;
+                Ok(true)
+            }
+            _ => Ok(false),
+        }
+    }
+
+    async fn write_status(
+        context: &Context,
+        object: &ProxmoxMachine,
+        outcome: &Outcome<Seen>,
+    ) -> kube::Result<()> {
+        let (mut status, changed) = status::derive(object, outcome);
+        if object.status.as_ref() != Some(&status) {
+            status.claim = claim::for_status(object);
+        }
+        context.report(object, &object.status, &status, changed).await
+    }
 }
 
 async fn drive(
@@ -125,7 +145,7 @@ async fn drive(
     object: &mut ProxmoxMachine,
     related: &RelatedObjects,
     state: &mut ObjectState,
-) -> Result<Outcome, ConditionDetail> {
+) -> Result<Outcome<Seen>, ConditionDetail> {
     let node_dead_since = state.node_dead_since.take();
     let binding = claim::of_machine(object)?;
     let mut seed_inputs = None;
@@ -183,7 +203,7 @@ async fn drive(
         ..claim::desired(context, object, binding, goal)?
     };
     let mut vm_owner = MachineOwner { context, object, related, seed_inputs };
-    let report = Box::new(state.driver.advance(&site, want, &mut vm_owner).await);
+    let mut report = Box::new(state.driver.advance(&site, want, &mut vm_owner).await);
     state.driven_version = object.resource_version();
     let guest = match (report.started_claim(), &report.vm) {
         (Some(claim), Some(vm)) if !object.is_deleting() => {
@@ -192,13 +212,14 @@ async fn drive(
         }
         _ => None,
     };
+    let guest_retry = guest.as_ref().and_then(|guest| guest.retry_after);
+    report.retry_after = report.retry_after.into_iter().chain(guest_retry).min();
     if object.is_deleting() && abandon::node_is_dead(&site, &report.progress).await {
         state.node_dead_since = node_dead_since.or(Some(Instant::now()));
     }
     let node_dead_for = state.node_dead_since.map(|since| since.elapsed());
-    let topology =
-        report.vm.as_ref().map(|vm| Topology::of(vm, &domain, &site, cluster, related).into());
-    Ok(Outcome::Driven { report, guest, topology, node_dead_for })
+    let topology = report.vm.as_ref().map(|vm| Topology::of(vm, &domain, &site, cluster, related));
+    Ok(Outcome::Driven(report, Seen { guest, topology, node_dead_for }.into()))
 }
 
 /// CAPPX writes its finalizer first, and the provider ID once the VM runs. We write both together.

@@ -8,7 +8,7 @@ use capve_api::{
     conditions::{ConditionType, Reason},
     machine::ProxmoxMachineStatus,
 };
-use capve_controller::{ConditionDetail, Conditions, Object, claim, progress};
+use capve_controller::{ConditionDetail, Conditions, Object, claim, progress, reconciler::Outcome};
 use capve_proxmox::Power;
 use capve_site::{Operation, Progress, Report};
 use capve_vm::Binding;
@@ -19,38 +19,19 @@ use crate::{guest::GuestReport, topology::Topology};
 /// A guest chooses how many addresses it reports; Cluster API takes no more than this.
 const ADDRESS_LIMIT: usize = 256;
 
-pub enum Outcome {
-    Paused,
-    /// Something in Kubernetes kept the reconcile from reaching Proxmox.
-    Held(ConditionDetail),
-    /// `guest` is there if a VM that has run was in sight.
-    Driven {
-        report: Box<Report>,
-        guest: Option<GuestReport>,
-        topology: Option<Box<Topology>>,
-        /// How long a deletion has now waited for the VM's node.
-        node_dead_for: Option<Duration>,
-    },
-}
-
-impl Outcome {
-    /// Whether something has failed, or waits for someone to act.
-    pub fn is_stuck(&self) -> bool {
-        match self {
-            Self::Paused => false,
-            Self::Held(detail) => detail.is_fault(),
-            Self::Driven { report, .. } => match &report.progress {
-                Progress::Blocked(block_reason) => ConditionDetail::from(block_reason).is_fault(),
-                progress => matches!(progress, Progress::Failed(_)),
-            },
-        }
-    }
+/// What a reconcile of a machine has learnt besides the driver's report.
+pub struct Seen {
+    /// The guest's state, if a VM that has run was in sight.
+    pub guest: Option<GuestReport>,
+    pub topology: Option<Topology>,
+    /// How long a deletion has now waited for the VM's node.
+    pub node_dead_for: Option<Duration>,
 }
 
 /// The new status, and the details that it is the first to show. What the reconcile did not see stays as it was.
 pub fn derive(
     object: &ProxmoxMachine,
-    outcome: &Outcome,
+    outcome: &Outcome<Seen>,
 ) -> (ProxmoxMachineStatus, Vec<ConditionDetail>) {
     let mut status = object.status.clone().unwrap_or_default();
     status.observed_generation = object.metadata.generation;
@@ -61,11 +42,11 @@ pub fn derive(
 
     let (report, detail) = match outcome {
         Outcome::Paused => return (finish(status, conditions), Vec::new()),
-        Outcome::Driven { report, .. } if report.progress == Progress::Conflict => {
+        Outcome::Driven(report, _) if report.progress == Progress::Conflict => {
             return (finish(status, conditions), Vec::new());
         }
         Outcome::Held(detail) => (None, Some(detail.clone())),
-        Outcome::Driven { report, .. } => (Some(&**report), work_left(object, report, has_run)),
+        Outcome::Driven(report, _) => (Some(&**report), work_left(object, report, has_run)),
     };
     let mut changed = Vec::new();
     if conditions.set_unless(ConditionType::Reconciled, detail.as_ref()) {
@@ -104,7 +85,9 @@ pub fn derive(
     }
 
     let mut others = Vec::new();
-    if let (Outcome::Driven { topology: Some(now), .. }, true) = (outcome, has_run) {
+    if let Some(now) = outcome.seen().and_then(|seen| seen.topology.as_ref())
+        && has_run
+    {
         (status.failure_domain, status.region) = (now.domain.clone(), now.region.clone());
         match now.in_failure_domain.clone() {
             Some(in_failure_domain) => {
@@ -117,7 +100,7 @@ pub fn derive(
     let wants_ha = wants_ha && !object.is_deleting();
     changed.extend(conditions.set_highly_available(wants_ha, report, detail.as_ref()));
 
-    if let Outcome::Driven { guest: Some(guest), .. } = outcome {
+    if let Some(guest) = outcome.seen().and_then(|seen| seen.guest.as_ref()) {
         let ips = guest.addresses.iter().copied().map(MachineAddress::internal_ip);
         status.addresses = Some(
             [MachineAddress::hostname(&object.name_any())]

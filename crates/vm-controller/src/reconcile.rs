@@ -1,88 +1,122 @@
-//! One reconcile of a ProxmoxVM.
+//! What is particular to a ProxmoxVM in a reconcile.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
+use async_trait::async_trait;
 use capve_api::{ProxmoxVM, keys, vm::NamedSite};
 use capve_cloudinit::Bootstrap;
-use capve_controller::{ConditionDetail, Context, Object, claim, events, is_paused};
-use capve_site::Progress;
+use capve_controller::{
+    Cache, ConditionDetail, Context, Object, abandoned, claim,
+    cleanup::Cleanup,
+    is_paused,
+    reconciler::{KindReconciler, Outcome},
+};
+use capve_site::{Driver, Wake};
 use capve_spec::{
     CommonSpec, SeedInputs, SpecContext,
     fields::{self, is_annotated_true},
 };
 use capve_vm::{Binding, Desired, Goal};
-use kube::runtime::controller::Action;
+use tracing::Span;
 
 use crate::{
-    ObjectState, Vms, abandon,
+    abandon,
+    addresses::AddressWatch,
     owner::{ProxmoxVmOwner, gather, user_data},
     site_selection,
-    status::{self, Comparison, Driven, Outcome},
+    status::{self, Comparison, Seen},
 };
 
-/// For what is missing or wrong in Kubernetes, and for a VM that fits on no site.
-const RECHECK: Duration = Duration::from_secs(15);
+pub struct VmReconciler;
 
-pub async fn reconcile(cached: Arc<ProxmoxVM>, vms: Arc<Vms>) -> kube::Result<Action> {
-    let can_wait = status::is_up_to_date(&cached) && !cached.is_deleting();
-    vms.low_priority
-        .run(can_wait, || vms.context.measure(&*cached, reconcile_object(&cached, &vms)))
-        .await
+pub struct ObjectState {
+    driver: Driver,
+    addresses: AddressWatch,
+    cleanup: Cleanup,
 }
 
-#[tracing::instrument(name = "ProxmoxVM", level = "error", skip_all, fields(namespace = cached.metadata.namespace, object = cached.metadata.name))]
-async fn reconcile_object(cached: &ProxmoxVM, vms: &Vms) -> kube::Result<Action> {
-    let context = &*vms.context;
-    let Some(mut object) = cached.reread(&context.client).await? else {
-        return Ok(Action::await_change());
-    };
-    if object.is_moving() || (object.is_deleting() && !object.has_finalizer(keys::VM_FINALIZER)) {
-        return Ok(Action::await_change());
-    }
-    claim::restore(context, &mut object).await?;
-    let outcome = if is_paused(&object, None) {
-        Outcome::Paused
-    } else if abandon::is_abandonment_record(&object) {
-        let mut state = vms.states.lock(&object, ObjectState::new).await;
-        match abandon::advance(context, &mut object, &mut state.cleanup).await? {
-            Some(detail) => Outcome::Held(detail),
-            None => return Ok(Action::await_change()),
-        }
-    } else {
-        let mut state = vms.states.lock(&object, ObjectState::new).await;
-        let driven = drive(context, &mut object, &mut state).await;
-        driven.map_or_else(Outcome::Held, |driven| Outcome::Driven(driven.into()))
-    };
+#[async_trait]
+impl KindReconciler for VmReconciler {
+    type Kind = ProxmoxVM;
+    type State = ObjectState;
+    type Seen = Seen;
 
-    let retry_after = match &outcome {
-        Outcome::Paused => None,
-        Outcome::Held(_) => Some(RECHECK),
-        Outcome::Driven(driven) => {
-            events::announce(context, &object, &driven.report).await;
-            if driven.report.progress == Progress::Released {
-                object.set_finalizer(&context.client, keys::VM_FINALIZER, false).await?;
-                return Ok(Action::await_change());
-            }
-            claim::finish_take_over(context, &mut object, &driven.report).await?;
-            driven.report.retry_after
+    fn cache(context: &Context) -> &Cache<ProxmoxVM> {
+        &context.vms
+    }
+
+    fn span(object: &ProxmoxVM) -> Span {
+        let metadata = &object.metadata;
+        tracing::error_span!("ProxmoxVM", namespace = metadata.namespace, object = metadata.name)
+    }
+
+    fn new_state(&self, wake: Wake) -> ObjectState {
+        ObjectState {
+            addresses: AddressWatch::new(wake.clone()),
+            cleanup: Cleanup::new(wake.clone()),
+            driver: Driver::new(wake),
         }
-    };
-    if object.is_deleting()
-        && is_annotated_true(&object, keys::ABANDON)
-        && !abandon::is_abandonment_record(&object)
-        && outcome.is_stuck()
-    {
-        let binding = binding(&object).unwrap_or(Binding::Nothing);
-        abandon::hand_over(&vms.context, &with_adoption(&object, &binding)).await?;
-        object.set_finalizer(&context.client, keys::VM_FINALIZER, false).await?;
-        return Ok(Action::await_change());
     }
-    let (mut status, changed) = status::derive(&object, &outcome);
-    if object.status.as_ref() != Some(&status) {
-        status.claim = claim::for_status(&object);
+
+    fn is_settled(object: &ProxmoxVM) -> bool {
+        status::is_up_to_date(object)
     }
-    context.report(&object, &object.status, &status, changed).await?;
-    Ok(retry_after.map_or(Action::await_change(), Action::requeue))
+
+    fn reserve(context: &Context, object: &ProxmoxVM) {
+        if abandon::is_abandonment_record(object) {
+            abandoned::enter(context, object);
+        }
+        if let Ok(Some(claim)) = claim::stored(object) {
+            context.sites.reservations().insert(&claim, capve_spec::vm::footprint(object));
+        }
+    }
+
+    fn forget(context: &Context, object: &ProxmoxVM) {
+        if abandon::is_abandonment_record(object) {
+            abandoned::forget(context, object);
+        }
+    }
+
+    async fn advance(
+        context: &Context,
+        object: &mut ProxmoxVM,
+        state: &mut ObjectState,
+    ) -> kube::Result<Option<Outcome<Seen>>> {
+        if is_paused(object, None) {
+            Ok(Some(Outcome::Paused))
+        } else if abandon::is_abandonment_record(object) {
+            Ok(abandon::advance(context, object, &mut state.cleanup).await?.map(Outcome::Held))
+        } else {
+            Ok(Some(drive(context, object, state).await.unwrap_or_else(Outcome::Held)))
+        }
+    }
+
+    async fn abandon(
+        context: &Arc<Context>,
+        object: &ProxmoxVM,
+        outcome: &Outcome<Seen>,
+    ) -> kube::Result<bool> {
+        let is_due = is_annotated_true(object, keys::ABANDON)
+            && !abandon::is_abandonment_record(object)
+            && outcome.is_stuck();
+        if is_due {
+            let binding = binding(object).unwrap_or(Binding::Nothing);
+            abandon::hand_over(context, &with_adoption(object, &binding)).await?;
+        }
+        Ok(is_due)
+    }
+
+    async fn write_status(
+        context: &Context,
+        object: &ProxmoxVM,
+        outcome: &Outcome<Seen>,
+    ) -> kube::Result<()> {
+        let (mut status, changed) = status::derive(object, outcome);
+        if object.status.as_ref() != Some(&status) {
+            status.claim = claim::for_status(object);
+        }
+        context.report(object, &object.status, &status, changed).await
+    }
 }
 
 fn binding(object: &ProxmoxVM) -> Result<Binding, ConditionDetail> {
@@ -109,7 +143,7 @@ async fn drive(
     context: &Context,
     object: &mut ProxmoxVM,
     state: &mut ObjectState,
-) -> Result<Driven, ConditionDetail> {
+) -> Result<Outcome<Seen>, ConditionDetail> {
     let binding = binding(object)?;
     let read = with_adoption(object, &binding);
     let is_unmade = !read.is_deleting() && !binding.has_run();
@@ -179,5 +213,6 @@ async fn drive(
         });
         report.retry_after = report.retry_after.into_iter().chain(recheck).min();
     }
-    Ok(Driven { site: selected.entry.name.clone(), report, comparison })
+    let seen = Seen { site: selected.entry.name.clone(), comparison };
+    Ok(Outcome::Driven(report.into(), seen.into()))
 }

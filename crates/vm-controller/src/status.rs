@@ -8,7 +8,7 @@ use capve_api::{
     keys,
     vm::{ProxmoxVMStatus, SyncState},
 };
-use capve_controller::{ConditionDetail, Conditions, Object, progress};
+use capve_controller::{ConditionDetail, Conditions, Object, progress, reconciler::Outcome};
 use capve_proxmox::Power;
 use capve_site::{Operation, Progress, Report};
 use capve_vm::{BlockReason, Difference, Vm};
@@ -16,32 +16,11 @@ use capve_vm::{BlockReason, Difference, Vm};
 /// A guest chooses how many addresses it reports.
 const ADDRESS_LIMIT: usize = 256;
 
-pub enum Outcome {
-    Paused,
-    /// Something kept the reconcile from reaching the VM.
-    Held(ConditionDetail),
-    Driven(Box<Driven>),
-}
-
-impl Outcome {
-    /// Whether the reconcile ended in a fault, and not in work that is under way.
-    pub fn is_stuck(&self) -> bool {
-        match self {
-            Self::Paused => false,
-            Self::Held(detail) => detail.is_fault(),
-            Self::Driven(driven) => match &driven.report.progress {
-                Progress::Blocked(block_reason) => ConditionDetail::from(block_reason).is_fault(),
-                progress => matches!(progress, Progress::Failed(_)),
-            },
-        }
-    }
-}
-
-pub struct Driven {
-    /// The entry of `sites`.
+/// What a reconcile of a ProxmoxVM has learnt besides the driver's report.
+pub struct Seen {
+    /// The name of the entry of `sites` that has the VM.
     pub site: String,
-    pub report: Report,
-    /// There if a VM that is set up was in sight.
+    /// How the VM compares with its spec, if one that is set up was in sight.
     pub comparison: Option<Comparison>,
 }
 
@@ -64,7 +43,10 @@ pub fn is_up_to_date(object: &ProxmoxVM) -> bool {
 }
 
 /// The new status, and the details that it is the first to show. What the reconcile did not see stays as it was.
-pub fn derive(object: &ProxmoxVM, outcome: &Outcome) -> (ProxmoxVMStatus, Vec<ConditionDetail>) {
+pub fn derive(
+    object: &ProxmoxVM,
+    outcome: &Outcome<Seen>,
+) -> (ProxmoxVMStatus, Vec<ConditionDetail>) {
     let mut status = object.status.clone().unwrap_or_default();
     status.observed_generation = object.metadata.generation;
     let mut conditions = Conditions::new(status.conditions.take(), object.metadata.generation);
@@ -72,10 +54,10 @@ pub fn derive(object: &ProxmoxVM, outcome: &Outcome) -> (ProxmoxVMStatus, Vec<Co
     let mut details = Vec::new();
     match outcome {
         Outcome::Paused => {}
-        Outcome::Driven(driven) if driven.report.progress == Progress::Conflict => {}
+        Outcome::Driven(report, _) if report.progress == Progress::Conflict => {}
         Outcome::Held(detail) => details.push((ConditionType::Reconciled, Some(detail.clone()))),
-        Outcome::Driven(driven) => {
-            let Driven { site, report, comparison } = &**driven;
+        Outcome::Driven(report, seen) => {
+            let Seen { site, comparison } = &**seen;
             details.push((ConditionType::Reconciled, work_left(object, report)));
             set_placement(&mut status, site, report);
             if let (Some(comparison), Some(vm)) = (comparison, &report.vm) {
@@ -89,10 +71,7 @@ pub fn derive(object: &ProxmoxVM, outcome: &Outcome) -> (ProxmoxVMStatus, Vec<Co
     }
 
     let wants_ha = object.spec.high_availability.as_ref().is_some_and(|ha| ha.enabled);
-    let report = match outcome {
-        Outcome::Driven(driven) => Some(&driven.report),
-        _ => None,
-    };
+    let report = outcome.report();
     let work_left = details.first().and_then(|(_, detail)| detail.as_ref());
     let ha_limitation =
         conditions.set_highly_available(wants_ha && !object.is_deleting(), report, work_left);
