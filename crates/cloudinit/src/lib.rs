@@ -26,7 +26,7 @@ pub struct Seed<'a> {
     pub bootstrap: &'a Bootstrap,
     /// The user's own cloud-config, which goes before the bootstrap data.
     pub user_config: &'a CloudConfig,
-    /// For a system with Ignition. Cloud-config has them in `user_config`.
+    /// The SSH keys of a system with Ignition. Cloud-config has them in `user_config`.
     pub ssh_keys: &'a [String],
     pub meta_data: MetaData<'a>,
     pub network: &'a Network,

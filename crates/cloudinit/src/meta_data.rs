@@ -26,7 +26,7 @@ impl MetaData<'_> {
         document::render(&self.keys())
     }
 
-    /// With the provider ID again under the name that Talos reads.
+    /// The meta-data, with the provider ID again under the name that Talos reads.
     pub(crate) fn render_for_talos(&self) -> String {
         let mut keys = self.keys();
         keys["provider-id"] = json!(self.provider_id);

@@ -12,7 +12,7 @@ pub fn render(nics: &[(&Nic, &str)]) -> String {
     document::render(&json!({"version": 2, "ethernets": ethernets}))
 }
 
-/// With every NIC renamed.
+/// The network config for Talos, with every NIC renamed.
 pub fn render_for_talos(nics: &[(&Nic, &str)]) -> String {
     let renamed =
         Vec::from_iter(nics.iter().map(|(nic, _)| Nic { is_renamed: true, ..(*nic).clone() }));

@@ -16,7 +16,7 @@ pub struct Nic {
     pub ipv4: Option<Addressing>,
     pub ipv6: Option<Addressing>,
     pub mtu: Option<u32>,
-    /// Of its default routes.
+    /// The metric of the NIC's default routes.
     pub metric: Option<u32>,
     /// Besides the default routes.
     pub routes: Vec<Route>,
@@ -28,7 +28,7 @@ pub struct Nic {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Addressing {
     Dhcp,
-    /// From router advertisements; IPv6 only.
+    /// An address from router advertisements, for IPv6 only.
     Slaac,
     Static {
         address: IpNet,

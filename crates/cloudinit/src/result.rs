@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-/// It appears when cloud-init has finished.
+/// The file that appears when cloud-init has finished.
 pub const RESULT_FILE: &str = "/run/cloud-init/result.json";
 const LISTED_LIMIT: usize = 8;
 

@@ -9,8 +9,8 @@ use serde_json::{Map, Value, json};
 
 use crate::document;
 
-/// On every part, this appends lists and keeps the first of each scalar. A part without it would
-/// replace the lists before it.
+/// The merge rule of every part, which appends lists and keeps the first of each scalar. A part
+/// without it would replace the lists before it.
 const MERGE_TYPE: &str = "list(append)+dict(no_replace,recurse_list)+str()";
 /// Cannot occur in a part, because every part is in base64.
 const BOUNDARY: &str = "==capve==";

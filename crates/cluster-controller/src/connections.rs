@@ -23,7 +23,7 @@ pub struct DomainConnection {
 pub struct DomainConnections(Vec<DomainConnection>);
 
 impl DomainConnections {
-    /// For a cluster that is not to reach Proxmox yet.
+    /// The connections of a cluster that is not to reach Proxmox yet.
     pub fn held(cluster: &ProxmoxCluster, why: ConditionDetail) -> Self {
         Self(vec![DomainConnection {
             domain: ResolvedFailureDomain::outside(cluster),
@@ -66,7 +66,7 @@ impl DomainConnections {
         self.0.iter()
     }
 
-    /// Of the first Proxmox that answers; if none does, why the first does not.
+    /// The version of the first Proxmox that answers; if none does, why the first does not.
     pub fn version(&self) -> Result<Version, ConditionDetail> {
         let best = self.iter().find(|connected| connected.answer.is_ok()).unwrap_or(&self.0[0]);
         best.answer.clone().map(|(_, version)| version)

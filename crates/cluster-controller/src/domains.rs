@@ -23,7 +23,7 @@ struct Verdict {
     fault: Option<ConditionDetail>,
 }
 
-/// `None` if the cluster has none.
+/// The failure domains to show in the status, or `None` if the cluster has none.
 pub fn publish(cluster: &ProxmoxCluster, examined: &[Examined]) -> Option<Published> {
     let ((_, outside), listed) =
         examined.split_first().filter(|_| ResolvedFailureDomain::are_published(cluster))?;

@@ -15,9 +15,9 @@ pub fn address_request(cluster: &ProxmoxCluster) -> Option<AddressRequest> {
 /// How it stands with an address from a pool.
 pub enum Endpoint {
     NotFromPool,
-    /// There is none yet, and why.
+    /// The endpoint has no address yet, for this reason.
     Awaited(ConditionDetail),
-    /// With why the pool might hand it out again, if so.
+    /// The endpoint has its address. The detail says why the pool might hand that out again.
     InUse(Option<ConditionDetail>),
 }
 

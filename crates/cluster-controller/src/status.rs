@@ -16,11 +16,11 @@ pub struct CheckResults {
     pub version: Result<Version, ConditionDetail>,
     pub checks: Result<Vec<Check>, ConditionDetail>,
     pub abandoned: Option<ConditionDetail>,
-    /// `None` until its sites have been swept.
+    /// The result of the search for orphans, or `None` until the cluster's sites have been swept.
     pub orphans: Option<Result<(), ConditionDetail>>,
     pub endpoint: Endpoint,
     pub domains: Option<Published>,
-    /// `None` while the Nodes have not been looked at.
+    /// The result of labelling the Nodes, or `None` while they have not been looked at.
     pub nodes: Option<Result<(), ConditionDetail>>,
 }
 

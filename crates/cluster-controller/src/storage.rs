@@ -193,7 +193,7 @@ async fn remove(
     }
 }
 
-/// `None` if every endpoint leads to another Proxmox cluster than the storage's.
+/// The site that has the storage, or `None` if every endpoint leads to another Proxmox cluster.
 async fn site_of<'a>(
     connections: &'a DomainConnections,
     created: &CreatedStorage,

@@ -57,7 +57,8 @@ impl Abandoned {
         }
     }
 
-    /// It starts again with its node, and would then share its addresses with whoever got them.
+    /// The abandoned VM as a holder of addresses. It starts again with its node, and would then
+    /// share them with whoever got them.
     fn address_holder(&self, record_owner: &Owner) -> AddressHolder {
         let Claim { site, vmid, nics, .. } = &self.claim;
         let networks = match nics {
@@ -83,7 +84,8 @@ impl Abandoned {
         format!("{}{}", keys::ABANDONED_PREFIX, self.claim.uuid)
     }
 
-    /// Its owner is gone, so there is nothing for the guest to finish.
+    /// How the abandoned VM is to go. Its owner is gone, so there is nothing for the guest to
+    /// finish.
     pub fn teardown(&self, record_owner: &impl Object) -> Teardown {
         Teardown {
             disposal: self.disposal,

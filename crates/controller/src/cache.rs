@@ -26,7 +26,7 @@ const PAGE: u32 = 100;
 
 /// An object that was added, changed or removed. The cache already shows it.
 pub struct Change<K> {
-    /// As it is now, or as it last was.
+    /// The object as it is now, or as it last was.
     pub object: Arc<K>,
     pub before: Option<Arc<K>>,
     pub removed: bool,
@@ -80,12 +80,12 @@ impl<K: Object> Cache<K> {
         self.store.get(&ObjectRef::new(name).within(namespace))
     }
 
-    /// Those that are labelled as part of the Cluster `name`.
+    /// The objects that are labelled as part of the Cluster `name`.
     pub fn of_cluster(&self, namespace: &str, name: &str) -> Vec<Arc<K>> {
         self.members.lock().of(namespace, name)
     }
 
-    /// For each change in `other`, the objects here that it `concerns`.
+    /// The objects here that each change in `other` `concerns`.
     pub fn concerned_by<O: Object, F>(
         &self,
         other: &Cache<O>,

@@ -144,11 +144,11 @@ fn describe(record: &Abandoned, state: &str) -> String {
 /// What has become of the object that abandoned a VM.
 enum OwnerState {
     Gone,
-    /// It still has our finalizer, so its own reconciles deal with the VM.
+    /// The object still has our finalizer, so its own reconciles deal with the VM.
     Deleting,
     /// An object of its name has a claim that cannot be read, and may be for this VM.
     Unknown,
-    /// It is back from a backup, and wants its VM.
+    /// The object is back from a backup, and wants its VM.
     Restored,
 }
 

@@ -95,7 +95,8 @@ fn value<'a>(secret: &'a Secret, key: &str) -> Option<&'a str> {
     str::from_utf8(&secret.data.as_ref()?.get(key)?.0).ok().filter(|text| !text.trim().is_empty())
 }
 
-/// With both a token and a password, the token is used: it is the lesser power.
+/// The credentials in `secret`. With both a token and a password, the token is used, as it may do
+/// less.
 fn login(secret: &Secret, source: &str) -> Result<Credentials, ConditionDetail> {
     let pair = |id, key| value(secret, id).zip(value(secret, key));
     let [id, key] =

@@ -31,7 +31,7 @@ const NOTE_LIMIT: usize = 1024;
 /// Which objects a manager handles.
 #[derive(Clone, Debug, Default)]
 pub struct Scope {
-    /// `None` is every namespace.
+    /// The one namespace to watch, or `None` for all.
     pub namespace: Option<String>,
     /// The value that their `cluster.x-k8s.io/watch-filter` label must have.
     pub watch_filter: Option<String>,
@@ -51,7 +51,7 @@ pub struct Context {
     pub instance_types: Cache<ProxmoxInstanceType>,
     pub address_claims: Cache<IPAddressClaim>,
     pub addresses: Cache<IPAddress>,
-    /// Only the Secrets that we have labelled as credentials.
+    /// The Secrets that we have labelled as credentials, and no others.
     pub secrets: Cache<Secret>,
     pub scope: Scope,
     pub orphans: Orphans,

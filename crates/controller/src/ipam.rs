@@ -274,7 +274,7 @@ fn cluster_name(owner: &impl Object) -> Option<&str> {
     owner.labels().get(keys::capi::CLUSTER_NAME).map(String::as_str)
 }
 
-/// As the contract asks, so that `clusterctl move` takes the claim along.
+/// The owner reference that the contract asks for, so that `clusterctl move` takes the claim along.
 fn reference_to(owner: &impl Object) -> Option<OwnerReference> {
     let reference = owner.controller_owner_ref(&())?;
     Some(OwnerReference { block_owner_deletion: Some(true), ..reference })

@@ -10,7 +10,7 @@ use kube::ResourceExt;
 
 use crate::Object;
 
-/// By namespace and Cluster, and then by name.
+/// An index of objects by namespace and Cluster, and then by name.
 pub struct Members<K>(HashMap<(String, String), BTreeMap<String, Arc<K>>>);
 
 fn cluster_of(object: &impl Object) -> Option<(String, String)> {

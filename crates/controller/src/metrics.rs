@@ -42,7 +42,8 @@ impl Context {
         result
     }
 
-    /// In Prometheus's text format. Only the leader tells of objects, so that sums are right.
+    /// The metrics in Prometheus's text format. Only the leader tells of objects, so that sums are
+    /// right.
     pub fn scrape(&self) -> String {
         let metrics = self.sites.metrics();
         let objects = (metrics.leader.get() == 1).then(|| self.object_gauges().render());

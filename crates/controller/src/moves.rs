@@ -13,7 +13,7 @@ use crate::Context;
 const OUT: &str = "out";
 const IN: &str = "in";
 
-/// For each VM that has moved, whether it is this installation's now. A ConfigMap stores it.
+/// Whether each VM that has moved is this installation's now. A ConfigMap stores this type.
 pub type Moves = BTreeMap<Uuid, bool>;
 
 fn place(context: &Context) -> (Api<ConfigMap>, String) {

@@ -11,13 +11,13 @@ use tokio::sync::OwnedMutexGuard;
 use crate::{Change, Object};
 
 pub struct ObjectStates<K: Object, T> {
-    /// By UID, so that a new object of an old name starts afresh.
+    /// The states by UID, so that a new object of an old name starts afresh.
     known: Mutex<HashMap<String, Arc<tokio::sync::Mutex<T>>>>,
     wake_ups: UnboundedSender<ObjectRef<K>>,
 }
 
 impl<K: Object, T> ObjectStates<K, T> {
-    /// With the objects that ask for another reconcile.
+    /// An empty set of states, and the stream of objects that ask for another reconcile.
     pub fn new() -> (Self, UnboundedReceiver<ObjectRef<K>>) {
         let (wake_ups, woken) = unbounded();
         (Self { known: Mutex::default(), wake_ups }, woken)

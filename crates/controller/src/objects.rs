@@ -69,7 +69,8 @@ pub trait Object:
         }
     }
 
-    /// As `patch_unchanged`, for some fields of the status.
+    /// Merges fields into the status, or fails with a conflict if the object has changed since it
+    /// was read.
     fn patch_status_unchanged(
         &self,
         client: &Client,

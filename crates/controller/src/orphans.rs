@@ -26,7 +26,8 @@ use crate::{
 
 const FIRST_SWEEP: Duration = Duration::from_secs(300);
 const INTERVAL: Duration = Duration::from_secs(6 * 3600);
-/// While there are orphans, so that the report ends soon after they have been dealt with.
+/// The pause between sweeps while there are orphans, so that the report ends soon after they have
+/// been dealt with.
 const SHORT_INTERVAL: Duration = Duration::from_secs(600);
 /// Long enough for what was being made or destroyed to be there or gone, and for the caches to say so.
 const CONFIRMATION_DELAY: Duration = Duration::from_secs(60);
@@ -52,7 +53,8 @@ impl Orphans {
         counts
     }
 
-    /// Those on `sites`, but for the VMs of other namespaces. `None` until they have been swept.
+    /// The orphans on `sites`, but for the VMs of other namespaces. `None` until the sites have
+    /// been swept.
     pub fn outcome(
         &self,
         sites: &[Fingerprint],

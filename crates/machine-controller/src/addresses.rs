@@ -29,7 +29,8 @@ pub struct Found {
 }
 
 pub struct AddressWatch {
-    /// It starts from the status, which tells nothing until the given addresses are known.
+    /// The lookup, once the given addresses are known. It starts from the status, which tells
+    /// nothing before.
     lookup: Option<AddressLookup>,
     wake: Wake,
 }

@@ -23,7 +23,7 @@ const WHERE_TO_LOOK: &str =
 /// The kubelet registers while kubeadm still runs, so its result is awaited for this long after that.
 const AFTER_JOINING: Duration = Duration::from_secs(600);
 
-/// For addresses whose claims are missing or wrong.
+/// The pause before another look at addresses whose claims are missing or wrong.
 const RECHECK: Duration = Duration::from_secs(60);
 
 /// What a reconcile learnt. Each detail is `None` if all is well.

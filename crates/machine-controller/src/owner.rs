@@ -23,7 +23,7 @@ use crate::{
 
 pub struct MachineOwner<'a> {
     pub context: &'a Context,
-    /// Replaced by each write, so that the next is guarded by the right version.
+    /// The object, which each write replaces so that the next is guarded by the right version.
     pub object: &'a mut ProxmoxMachine,
     pub related: &'a RelatedObjects,
     /// A machine that has run needs them only for a seed disk, or to put snippets back.

@@ -12,7 +12,7 @@ use capve_api::{
 use capve_controller::{ConditionDetail, Conditions, Context, Object};
 use kube::{Resource, ResourceExt};
 
-/// Those of them that exist.
+/// The objects that a machine depends on, as far as they exist.
 pub struct RelatedObjects {
     pub machine: Option<Arc<Machine>>,
     pub cluster: Option<Arc<Cluster>>,
@@ -45,7 +45,8 @@ impl RelatedObjects {
         }
     }
 
-    /// Without its Cluster a machine may be paused for all we know, so nothing is done, deletion included.
+    /// The machine's ProxmoxCluster. Without its Cluster a machine may be paused for all we know,
+    /// so nothing is done, deletion included.
     pub fn proxmox_cluster(&self) -> Result<&ProxmoxCluster, ConditionDetail> {
         self.proxmox_cluster.as_deref().ok_or_else(|| {
             let missing = if self.cluster.is_some() {

@@ -11,7 +11,7 @@ use crate::related::RelatedObjects;
 pub struct Topology {
     pub domain: Option<String>,
     pub region: Option<String>,
-    /// `None` for a machine that belongs in no failure domain.
+    /// Whether the VM is in its failure domain, or `None` for a machine that belongs in none.
     pub in_failure_domain: Option<Result<(), ConditionDetail>>,
 }
 

@@ -53,7 +53,7 @@ pub fn from_related_objects(
     stream::select_all([by_instance_type, by_machine, by_cluster, by_proxmox_cluster, by_secret])
 }
 
-/// Those whose Machine has become outdated, or is no longer.
+/// The machines whose Machine has become outdated, or is no longer.
 pub fn outdated(
     context: &Arc<Context>,
 ) -> impl Stream<Item = ObjectRef<ProxmoxMachine>> + Send + use<> {

@@ -52,12 +52,12 @@ impl<const N: usize> Labelled<Histogram, N> {
     }
 }
 
-/// From 10 ms to 41 s, which is past a request's time limit.
+/// A histogram from 10 ms to 41 s, which is past a request's time limit.
 fn short_times() -> Histogram {
     Histogram::new(exponential_buckets(0.01, 4.0, 7))
 }
 
-/// From half a second to 17 minutes.
+/// A histogram from half a second to 17 minutes.
 fn long_times() -> Histogram {
     Histogram::new(exponential_buckets(0.5, 2.0, 12))
 }

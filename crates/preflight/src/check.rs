@@ -89,7 +89,7 @@ impl Check {
         all
     }
 
-    /// Those of `checks` that are at least as bad as `status`, as one detail for a condition.
+    /// One detail for a condition, made of the `checks` that are at least as bad as `status`.
     pub fn condition_detail<'a>(
         checks: impl IntoIterator<Item = &'a Self>,
         status: Status,

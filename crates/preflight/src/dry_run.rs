@@ -8,7 +8,7 @@ use crate::MachineSet;
 #[derive(Clone, Debug)]
 pub struct PlannedPlacement<'a> {
     pub set: &'a MachineSet,
-    /// From 1.
+    /// The machine's number in its set, from 1.
     pub number: u32,
     /// The place, and why its node won.
     pub place: Result<(Placement, String), NoFit>,

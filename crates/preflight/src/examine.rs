@@ -18,7 +18,8 @@ const OLDEST_RELEASE: (u32, u32) = (8, 4);
 /// How many nodes are asked for their bridges.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Depth {
-    /// Until each bridge has been found, so that the cost does not grow with the cluster.
+    /// Nodes are asked until each bridge has been found, so that the cost does not grow with the
+    /// cluster.
     Quick,
     EveryNode,
 }
@@ -27,7 +28,7 @@ pub struct Examination {
     pub checks: Vec<Check>,
     /// The cluster as the scheduler would see it.
     pub snapshot: Snapshot,
-    /// With the places of their templates and volumes.
+    /// The sets, with the places of their templates and volumes filled in.
     pub sets: Vec<MachineSet>,
 }
 
@@ -281,7 +282,7 @@ fn bridge(nodes: &[&Node], held: &Permissions, name: &str) -> Check {
         .unwrap_or_else(|| Check::ok(Topic::Bridge, name))
 }
 
-/// For a cluster whose machines are not known.
+/// The check of bridges for a cluster whose machines are not known.
 fn any_bridge(nodes: &[&Node]) -> Check {
     let visible: BTreeSet<_> =
         nodes.iter().flat_map(|node| node.bridges.iter().flatten()).collect();

@@ -5,19 +5,19 @@ use capve_scheduler::{NodeList, Reservation, StorageRequest};
 use capve_spec::{CommonSpec, ResolvedFailureDomain, SpecError};
 use capve_vm::NewVm;
 
-/// Of one failure domain, or of the machines that are in none.
+/// What one failure domain needs, or the machines that are in none, or one site of ProxmoxVMs.
 #[derive(Clone, Debug, Default)]
 pub struct Needs {
     /// The storages that the cluster names.
     pub storages: StorageRequest,
     pub pool: Option<String>,
-    /// `None` is every node.
+    /// The nodes that may be used, or `None` for all.
     pub nodes: Option<NodeList>,
     /// What other failure domains would put on the same Proxmox cluster first.
     pub promised: Vec<Reservation>,
     /// A bridge that is needed besides those of the sets.
     pub bridge: Option<String>,
-    /// In the order in which they would be made.
+    /// The sets of machines, in the order in which they would be made.
     pub sets: Vec<MachineSet>,
 }
 
@@ -33,7 +33,7 @@ pub struct MachineSet {
 }
 
 impl Needs {
-    /// Of a cluster with no machines.
+    /// The needs of a cluster with no machines.
     pub fn new(domain: &ResolvedFailureDomain) -> Result<Self, SpecError> {
         capve_spec::site::vmid_range(&domain.site)?;
         Ok(Self {

@@ -28,7 +28,7 @@ pub(crate) const VM: [&str; 10] = [
 ];
 /// What it takes to remove Proxmox's own cloud-init drive: a template's, or one for snippets.
 pub(crate) const CLOUD_INIT: &str = "VM.Config.Cloudinit";
-/// Without it, every disk is a copy of an image.
+/// The privilege to clone. Without it, every disk is a copy of an image.
 const CLONE: &str = "VM.Clone";
 pub(crate) const NODE: [&str; 2] = ["Sys.Audit", "Sys.AccessNetwork"];
 pub(crate) const QUORUM: [&str; 1] = ["Sys.Audit"];
@@ -86,9 +86,9 @@ pub struct Setup {
     /// `name@realm`.
     pub user: Word,
     pub disk_storages: Vec<StorageId>,
-    /// For images and seeds.
+    /// The storage for images and seeds.
     pub file_storage: StorageId,
-    /// `None` if that storage exists.
+    /// The directory to make that storage in, or `None` if the storage exists.
     pub directory: Option<Directory>,
     pub snippet_storages: SnippetStorages,
     /// Each a bridge, or `zone/vnet`.
@@ -110,9 +110,10 @@ pub struct Setup {
 /// Where snippets may go.
 #[derive(Clone, Debug)]
 pub enum SnippetStorages {
-    /// To these, which are made unless they exist. With none, there are no snippets.
+    /// Snippets go to these storages, which are made unless they exist. With none, there are no
+    /// snippets.
     Named(Vec<StorageId>),
-    /// To any, and the manager makes them.
+    /// Snippets may go to any storage, and the manager makes it.
     Any,
 }
 

@@ -65,7 +65,7 @@ impl Call {
         Self { node: Some(node.clone()), ..Self::new(route) }.path("{node}", node)
     }
 
-    /// For a call that `node` works on, whichever node its path names.
+    /// Marks the call as one that `node` works on, whichever node its path names.
     pub fn served_by(self, node: &NodeName) -> Self {
         Self { node: Some(node.clone()), ..self }
     }

@@ -128,7 +128,7 @@ pub enum StorageKind {
     /// A linked clone is as good as a copy.
     #[serde(alias = "lvmthin")]
     LvmThin,
-    /// It is not known to make linked clones.
+    /// A storage that is not known to make linked clones.
     #[default]
     #[serde(other)]
     Plain,
@@ -144,7 +144,7 @@ impl StorageEntry {
         self.content.split(',').filter_map(|name| name.parse().ok()).collect()
     }
 
-    /// `None` if it tells no size.
+    /// The free space, or `None` if the storage tells no size.
     pub fn free_bytes(&self) -> Option<u64> {
         (self.maxdisk > 0).then(|| self.maxdisk.saturating_sub(self.disk))
     }
@@ -159,7 +159,7 @@ pub struct GuestEntry {
     pub lock: Option<String>,
     /// Separated by semicolons.
     pub tags: Option<String>,
-    /// There is one while it is an HA resource.
+    /// The guest's state in the HA manager, while it is an HA resource.
     pub hastate: Option<String>,
     pub name: Option<String>,
     #[serde(default, deserialize_with = "lenient::flag")]

@@ -16,7 +16,7 @@ pub struct VmConfig(BTreeMap<String, String>);
 pub struct Drive {
     /// The config key, such as `scsi0`.
     pub key: String,
-    /// `None` for an empty drive or a host device.
+    /// The drive's volume, or `None` for an empty drive or a host device.
     pub volume: Option<VolumeId>,
     pub size: Option<ByteSize>,
     pub is_cdrom: bool,

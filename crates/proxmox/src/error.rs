@@ -101,7 +101,7 @@ impl InvalidValue {
         Self { subject: format!("{:?}", value.chars().take(80).collect::<String>()), expected }
     }
 
-    /// For values that may be secret: the message names `what` and leaves the value out.
+    /// An error for a value that may be secret: the message names `what` and leaves the value out.
     pub fn unquoted(what: &str, expected: &'static str) -> Self {
         Self { subject: what.to_owned(), expected }
     }

@@ -41,14 +41,15 @@ pub struct HaRule {
     nodes: BTreeSet<String>,
     /// `negative` turns a node rule's list into the nodes to avoid.
     affinity: String,
-    /// Only a group has it. With rules, each resource says so itself.
+    /// Whether a group's members stay where they are after a failover. With rules, each resource
+    /// says so itself.
     #[serde(deserialize_with = "lenient::flag")]
     pub nofailback: bool,
     #[serde(deserialize_with = "lenient::flag")]
     disable: bool,
     /// Proxmox ignores a rule that is in conflict with others.
     errors: Option<serde_json::Value>,
-    /// Of the whole file.
+    /// The digest of the whole file.
     pub digest: Option<String>,
 }
 
@@ -63,7 +64,7 @@ pub enum HaTable {
 #[derive(Clone, Debug, PartialEq)]
 pub enum HaChange {
     Add(HaTable, String, Params),
-    /// Of a group or a rule.
+    /// An update of a group or a rule.
     Update(HaTable, String, Params),
     /// A resource's removal leaves its VM as it is, and takes it out of its rules.
     Remove(HaTable, String),
@@ -106,7 +107,7 @@ impl HaRule {
         self.priorities().into_keys().collect()
     }
 
-    /// Those of `all` nodes that it sends its members to, each with its priority.
+    /// The nodes among `all` that the rule sends its members to, each with its priority.
     pub fn allowed(&self, all: &BTreeSet<NodeName>) -> BTreeMap<NodeName, u32> {
         match self.affinity.as_str() {
             "negative" => all.difference(&self.nodes()).map(|node| (node.clone(), 0)).collect(),

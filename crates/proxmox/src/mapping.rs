@@ -39,7 +39,7 @@ impl PciMapping {
 }
 
 impl Client {
-    /// Those that the caller may see.
+    /// The PCI mappings that the caller may see.
     pub async fn pci_mappings(&self) -> Result<Vec<PciMapping>, Error> {
         self.send(Call::new(Route::PciMappings)).await
     }

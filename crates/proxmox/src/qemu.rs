@@ -43,7 +43,7 @@ impl GuestEntry {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GuestInterface {
     pub mac: Option<Mac>,
-    /// Each with its prefix length.
+    /// The interface's addresses, each with its prefix length.
     pub addresses: Vec<(IpAddr, Option<u8>)>,
 }
 
@@ -102,7 +102,7 @@ impl Client {
         Ok(keys)
     }
 
-    /// Fails if the VM's config is no longer the one that was `read`.
+    /// Changes a VM's config, or fails if that is no longer the one that was `read`.
     pub async fn update_vm(
         &self,
         node: &NodeName,
@@ -114,7 +114,8 @@ impl Client {
         self.send(on_vm(Route::UpdateConfig, node, vmid).params(&params)).await
     }
 
-    /// As `update_vm`, for changes that make disks, and so may outlast a request.
+    /// Changes a VM's config as `update_vm` does, but in a task: making disks may outlast a
+    /// request.
     pub async fn update_vm_in_task(
         &self,
         node: &NodeName,

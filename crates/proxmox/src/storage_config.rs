@@ -18,13 +18,13 @@ pub struct StorageConfig {
     sparse: bool,
     #[serde(rename = "type")]
     kind: String,
-    /// Only storages that hold files have one.
+    /// The storage's folder, which only storages that hold files have.
     path: Option<String>,
     #[serde(default)]
     content: String,
     #[serde(default, rename = "content-dirs")]
     content_dirs: String,
-    /// With no list, it is on every node.
+    /// The nodes that have the storage. With no list, it is on every node.
     nodes: Option<String>,
 }
 
@@ -57,12 +57,12 @@ impl StorageConfig {
 }
 
 impl Client {
-    /// Those that the caller may see or use, disabled ones included.
+    /// The storages that the caller may see or use, disabled ones included.
     pub async fn storage_configs(&self) -> Result<Vec<StorageConfig>, Error> {
         self.send(Call::new(Route::Storages)).await
     }
 
-    /// `None` if there is no such storage.
+    /// The config of the storage `id`, or `None` if there is no such storage.
     pub async fn storage_config(&self, id: &StorageId) -> Result<Option<StorageConfig>, Error> {
         match self.send(Call::new(Route::Storage).path("{storage}", id)).await {
             Err(Error::Failed { message, .. }) if message.contains("does not exist") => Ok(None),

@@ -81,7 +81,7 @@ pub struct TaskEntry {
 }
 
 impl TaskEntry {
-    /// `None` while it runs.
+    /// The task's outcome, or `None` while it runs.
     pub fn outcome(&self) -> Option<TaskOutcome> {
         let status = self.status.as_deref().filter(|status| !matches!(*status, "" | "RUNNING"));
         status.map(TaskOutcome::from_exit_status)
@@ -118,7 +118,7 @@ impl Client {
         self.send(Call::new(Route::ClusterTasks)).await
     }
 
-    /// `None` while the task runs.
+    /// The task's outcome, or `None` while it runs.
     pub async fn task_outcome(&self, upid: &Upid) -> Result<Option<TaskOutcome>, Error> {
         #[derive(Deserialize)]
         struct Status {

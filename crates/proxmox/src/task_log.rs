@@ -28,7 +28,7 @@ const SHOWN: usize = 3;
 /// What a task's log last said of a download or a copy.
 #[derive(Clone, Copy, Debug)]
 pub struct TaskProgress {
-    /// `None` if the server did not tell the size.
+    /// The share that is done, or `None` if the server did not tell the size.
     pub percent: Option<u8>,
     /// Counted from 1.
     pub line: u32,
@@ -94,7 +94,7 @@ impl Client {
         self.send(Call::on(Route::TaskLog, &upid.node).path("{upid}", upid).params(&page)).await
     }
 
-    /// `None` if the lines after `line` tell of none.
+    /// The progress that the task's log shows after `line`, if any.
     pub async fn task_progress(
         &self,
         upid: &Upid,

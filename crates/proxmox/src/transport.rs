@@ -67,7 +67,7 @@ impl Https {
         Ok(Self { endpoint, http, presented })
     }
 
-    /// Of the first certificate that the server showed, trusted or not.
+    /// The fingerprint of the first certificate that the server showed, trusted or not.
     pub fn presented(&self) -> Option<Fingerprint> {
         self.presented.get().copied()
     }

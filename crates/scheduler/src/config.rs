@@ -18,7 +18,7 @@ pub(crate) type Stage = Option<BTreeMap<String, Switch>>;
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Switch {
-    /// As in CAPPX, a plugin that is named without this is off.
+    /// Whether the plugin is on. As in CAPPX, one that is named without this is off.
     #[serde(default)]
     pub enable: bool,
     /// CAPPX allows this key, and none of its plugins reads it.

@@ -11,7 +11,7 @@ use crate::{Affinity, Devices, DiskRequest, Placement, Request, Resources};
 pub struct Reservation {
     pub vmid: VmId,
     pub node: NodeName,
-    /// Of the root disk. `None` for a VM that was found, not placed.
+    /// The root disk's storage, or `None` for a VM that was found and not placed.
     pub storage: Option<StorageId>,
     pub footprint: Footprint,
 }

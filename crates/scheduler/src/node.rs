@@ -10,7 +10,7 @@ use crate::{Affinity, Devices, Footprint, Rejection, Reservation, Resources, Set
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
     pub nodes: Vec<Node>,
-    /// In use, reserved or lately freed.
+    /// The VMIDs that are in use, reserved or lately freed.
     pub taken: HashSet<VmId>,
 }
 
@@ -25,9 +25,9 @@ pub struct Node {
     pub storages: Vec<Storage>,
     /// Proxmox lists none of these among a node's storages.
     pub disabled_storages: Vec<StorageId>,
-    /// Empty unless a request has asked for devices.
+    /// The node's PCI devices. They are counted only if a request asks for some.
     pub devices: Devices,
-    /// `None` until the node has been asked. Asking is left for the node that wins.
+    /// The node's bridges, or `None` until it has been asked. Only the node that wins is asked.
     pub bridges: Option<BTreeSet<String>>,
 }
 
@@ -35,9 +35,9 @@ pub struct Node {
 #[derive(Clone, Debug, Default)]
 pub struct Load {
     pub committed: Resources,
-    /// By set and generation, how many belong to it.
+    /// The number of guests in each set, by generation.
     sets: BTreeMap<String, BTreeMap<String, usize>>,
-    /// For each tag, how many have it.
+    /// The number of guests with each tag.
     members: BTreeMap<String, usize>,
     /// The groups that one of them must stay away from.
     required_anti_affinity: BTreeSet<String>,
@@ -55,7 +55,7 @@ pub struct Storage {
     /// Whether a disk takes its whole size as soon as it is made.
     pub is_thick: bool,
     pub content: BTreeSet<Content>,
-    /// `None` if it tells no size.
+    /// The free space, or `None` if the storage tells no size.
     pub free_bytes: Option<u64>,
     /// The full size of the disks that are on their way to it.
     pub promised_bytes: u64,
@@ -72,7 +72,7 @@ impl Snapshot {
         hosts.for_each(|node| node.load.add(&reservation.footprint));
     }
 
-    /// For disks that their storage does not count yet.
+    /// Takes the room for the disks of `reservation`, which their storage does not count yet.
     pub fn promise_disks(&mut self, reservation: &Reservation) {
         for (id, size) in reservation.disks() {
             for Node { name, storages, .. } in &mut self.nodes {

@@ -28,7 +28,7 @@ struct Vm {
     disk: u64,
     /// Which of `STORAGES`, if it names one.
     storage: Option<usize>,
-    /// For each group that it is in: with what rule, if any, as (together, required).
+    /// The VM's rule in each group that it is in, if it has one, as (together, required).
     groups: [Option<Option<(bool, bool)>>; 2],
     /// One bit for each host that it may go to.
     hosts: u8,
@@ -38,10 +38,10 @@ struct Vm {
 struct World {
     hosts: Vec<Host>,
     shared_free: u64,
-    /// In halves: CPU, memory, storage.
+    /// The overcommit ratios of CPU, memory and storage, in halves.
     ratios: [u64; 3],
     reserve: u64,
-    /// With the host and the storage of each.
+    /// The VMs that have been placed, each with its host and storage.
     placed: Vec<(Vm, usize, usize)>,
 }
 

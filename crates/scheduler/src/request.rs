@@ -14,7 +14,7 @@ pub struct Request {
     pub is_emulated: bool,
     pub size: Resources,
     pub bridges: BTreeSet<String>,
-    /// For each PCI mapping, how many of its devices the VM takes whole. With none, it shares one.
+    /// The number of whole devices that the VM takes of each PCI mapping. With none, it shares one.
     pub devices: Devices,
     pub storages: StorageRequest,
     pub constraints: Constraints,
@@ -47,9 +47,10 @@ impl std::ops::Add for Resources {
 /// How a VM relates to other guests.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Affinity {
-    /// `None` also for a VM that is on its way out, and so no reason to avoid its node.
+    /// The set that the VM is spread in. A VM that is on its way out has none, as it is no reason
+    /// to avoid its node.
     pub set: Option<Set>,
-    /// In lower case. Each makes it a member of the group of that name.
+    /// The VM's tags, in lower case. Each makes it a member of the group of that name.
     pub tags: BTreeSet<String>,
     pub rules: Vec<GroupRule>,
 }
@@ -83,7 +84,7 @@ pub struct Limits {
     pub cpu_overcommit: f64,
     pub memory_overcommit: f64,
     pub reserved_memory: ByteSize,
-    /// Of a thin storage's free space.
+    /// The ratio by which a thin storage's free space may be overcommitted.
     pub storage_overcommit: f64,
 }
 
@@ -109,7 +110,7 @@ impl Limits {
     }
 }
 
-/// By way of thousandths, as a float makes 1.15 times 20 less than 23.
+/// `amount` times `ratio`, by way of thousandths, as a float makes 1.15 times 20 less than 23.
 pub(crate) fn scaled(amount: u64, ratio: f64) -> u64 {
     let product = u128::from(amount) * u128::from((ratio * 1000.0).round() as u64) / 1000;
     product.try_into().unwrap_or(u64::MAX)

@@ -28,11 +28,11 @@ impl CloneMode {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SourceCopy {
     pub node: NodeName,
-    /// Of the volume, or of the template's boot disk.
+    /// The storage of the volume, or of the template's boot disk.
     pub storage: StorageId,
     /// Whether all of it is on shared storage.
     pub is_shared: bool,
-    /// `None` for a volume.
+    /// The template's VMID, or `None` for a volume.
     pub template: Option<VmId>,
     /// Why a template cannot be cloned. Its disk can still be copied on its own node.
     pub clone_blocker: Option<String>,

@@ -124,7 +124,7 @@ impl fmt::Display for Purpose {
 /// A disk that needs room.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DiskRequest {
-    /// `None` is the root disk's.
+    /// The disk's storage, or `None` for that of the root disk.
     pub storage: Option<StorageId>,
     pub size: ByteSize,
     /// Whether its format is one that only a file can have.

@@ -26,7 +26,7 @@ pub struct AddressLedger(Mutex<Entries>);
 struct Entries {
     claimed: HashMap<Owner, AddressHolder>,
     reserved: HashMap<Owner, Weak<AddressHolder>>,
-    /// By the object that keeps their records.
+    /// The addresses of abandoned VMs, by the object that keeps their records.
     abandoned: HashMap<Owner, Vec<AddressHolder>>,
 }
 

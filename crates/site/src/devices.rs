@@ -34,7 +34,8 @@ impl Site {
         Ok(())
     }
 
-    /// Only its config shows what a VM has, so each that runs on a node with devices is read.
+    /// Reads the devices that other VMs hold. Only a config shows those, so each VM that runs on a
+    /// node with devices is read.
     async fn read_foreign_devices(
         &self,
         nodes: &[Node],

@@ -14,10 +14,10 @@ use tokio::time::Instant;
 /// Good for finding, counting and noticing; never proof of whose a VM is, or that it is gone.
 pub struct Inventory {
     pub asked: Instant,
-    /// In order of name.
+    /// The nodes, in order of name.
     pub nodes: Vec<NodeEntry>,
     pub storages: Vec<StorageEntry>,
-    /// These may be minutes older than the rest.
+    /// The storages' configs, which may be minutes older than the rest.
     storage_configs: Arc<Vec<StorageConfig>>,
     pub vms: BTreeMap<VmId, GuestEntry>,
     pub containers: BTreeMap<VmId, GuestEntry>,

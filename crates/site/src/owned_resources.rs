@@ -25,7 +25,7 @@ pub struct OwnedResources {
 #[derive(Clone, Debug, Serialize)]
 pub struct OwnedResource {
     pub kind: ResourceKind,
-    /// `None` on a shared storage.
+    /// The node that has it, or `None` on a shared storage.
     pub node: Option<NodeName>,
     /// A VM's own; for a seed or a disk, that of its VM.
     pub vmid: Option<VmId>,
@@ -33,7 +33,7 @@ pub struct OwnedResource {
     pub name: String,
     pub state: Option<&'static str>,
     pub uuid: Option<Uuid>,
-    /// From the stamp on the VM.
+    /// The owner that the VM's owner line names.
     pub owner: Option<String>,
 }
 

@@ -99,7 +99,7 @@ impl Site {
         Ok(self.shared.scheduler.still_fits(request, &node, earlier))
     }
 
-    /// As if it had no guests.
+    /// The node `name`, as if it had no guests.
     pub(crate) async fn node(&self, name: &NodeName) -> ReadResult<Option<Node>> {
         let (inventory, held) = (self.inventory(POLL_INTERVAL).await?, self.permissions().await?);
         Ok(inventory.node(name).map(|entry| snapshot::node(entry, &inventory, &held)))

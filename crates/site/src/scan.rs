@@ -26,7 +26,8 @@ struct Entry {
 /// The result of a search through all VMs.
 #[derive(Default)]
 pub struct Scan {
-    /// Of each config, only the keys that say whose the VM is, and which volumes and addresses it has.
+    /// The VMs, each with only the keys that say whose it is, and which volumes and addresses it
+    /// has.
     pub vms: Vec<(GuestEntry, Arc<VmConfig>)>,
     /// Why some VM could not be read, if so.
     pub unread: Option<Error>,

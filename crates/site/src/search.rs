@@ -24,7 +24,8 @@ pub struct Found {
 }
 
 impl Site {
-    /// For an owner with no claim. A search through every VM takes what was read from `since` on.
+    /// Searches for the VM of an owner with no claim. A search through every VM takes what was read
+    /// from `since` on.
     pub(crate) async fn search(
         &self,
         want: &Desired,

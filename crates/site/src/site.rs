@@ -36,13 +36,14 @@ use crate::{
 /// How long settings that an administrator makes by hand are taken to stay as they are.
 pub(crate) const SETTINGS_TTL: Duration = Duration::from_secs(10);
 
-/// They change seldom, and only sharpen a placement or its message.
+/// How long storage configs are kept. They change seldom, and only sharpen a placement or its
+/// message.
 const STORAGE_CONFIG_TTL: Duration = Duration::from_secs(300);
 
 /// How much of a VM is read.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Reading {
-    /// It is taken to be off.
+    /// Only the config is read, and the VM is taken to be off.
     Config,
     WithPower,
     WithPending,
@@ -73,7 +74,8 @@ pub struct Site {
     pub(crate) scan_cache: ScanCache,
     pub(crate) unresponsive_nodes: UnresponsiveNodes,
     pub(crate) ha: Cached<Arc<HaConfig>>,
-    /// Every cluster on the site asks for it, and counting takes as long as there are guests.
+    /// The last summary. Every cluster on the site asks for one, and counting takes as long as
+    /// there are guests.
     pub(crate) last_summary: Mutex<Option<(SnapshotKey, Snapshot)>>,
     pub(crate) uploads: Uploads,
     /// The node at the endpoint, as it last answered.
@@ -122,8 +124,8 @@ impl Site {
         }
     }
 
-    /// Of a cluster's endpoints, the first that has never failed, or else the one that failed
-    /// longest ago. A reconcile keeps to one, so that what it writes goes where it has just read.
+    /// The endpoint to use: the first that has never failed, or else the one that failed longest
+    /// ago. A reconcile keeps to one, so that what it writes goes where it has just read.
     pub fn or_fallback(self: Arc<Self>, fallbacks: Vec<Arc<Self>>) -> Arc<Self> {
         fallbacks.into_iter().fold(self, |best, other| {
             for site in [&best, &other] {
@@ -195,7 +197,8 @@ impl Site {
         self.read(node, vmid, Reading::WithPower).await
     }
 
-    /// Never from a cache. The config is read last, to be as fresh as can be for a write.
+    /// Reads a VM, never from a cache. The config is read last, to be as fresh as can be for a
+    /// write.
     pub(crate) async fn read(
         &self,
         node: &NodeName,
@@ -216,7 +219,7 @@ impl Site {
         Ok(Vm { vmid, node: node.clone(), power, config, pending })
     }
 
-    /// `None` if the VM has been destroyed since it was listed.
+    /// The VM's config, or `None` if the VM has been destroyed since it was listed.
     pub(crate) async fn config_unless_gone(
         &self,
         vm: &GuestEntry,
@@ -227,7 +230,8 @@ impl Site {
         }
     }
 
-    /// As `config_unless_gone`, with no long wait for a node that is offline or hangs.
+    /// The VM's config as `config_unless_gone` gives it, with no long wait for a node that is
+    /// offline or hangs.
     pub(crate) async fn config_if_reachable(
         &self,
         inventory: &Inventory,

@@ -25,7 +25,7 @@ pub struct Connection {
     pub endpoint: Endpoint,
     pub trust: Trust,
     pub credentials: Credentials,
-    /// Only snippets need it.
+    /// The SSH login, which only snippets need.
     pub ssh: Option<Ssh>,
 }
 
@@ -79,7 +79,7 @@ impl Sites {
         &self.fence
     }
 
-    /// Those that are in use, or were until lately.
+    /// The sites that are in use, or were until lately.
     pub fn in_use(&self) -> Vec<Arc<Site>> {
         let mut open = self.open.lock();
         open.retain(|(_, site, used)| Arc::strong_count(site) > 1 || used.elapsed() < IDLE_TTL);

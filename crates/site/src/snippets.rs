@@ -24,7 +24,7 @@ const FAILURE_TTL: Duration = Duration::from_secs(60);
 pub struct Ssh {
     pub access: Access,
     pub port: u16,
-    /// By node, in place of the addresses that Proxmox lists.
+    /// The host to dial for each node, in place of the address that Proxmox lists.
     pub hosts: BTreeMap<String, String>,
 }
 

@@ -12,7 +12,7 @@ impl Site {
         Ok(self.status(Duration::ZERO).await?.site)
     }
 
-    /// `None` if there is no such storage.
+    /// The config of the storage `id`, or `None` if there is no such storage.
     pub async fn storage_config(&self, id: &StorageId) -> Result<Option<StorageConfig>, Error> {
         self.client.storage_config(id).await
     }

@@ -13,7 +13,7 @@ use crate::{
 };
 
 pub struct SiteSummary {
-    /// `None` if the credentials may not ask.
+    /// Whether the site has quorum, or `None` if the credentials may not ask.
     pub quorate: Option<bool>,
     pub permissions: Arc<Permissions>,
     /// Whether the credentials are real root's.

@@ -36,10 +36,10 @@ pub struct Task {
 struct State {
     end: Option<TaskEnd>,
     waiting: Vec<Wake>,
-    /// Given back when the task ends, even if its owner never looks again.
+    /// The task's permit, which is given back when it ends, even if its owner never looks again.
     permit: Option<Permit>,
     log_read: Option<Instant>,
-    /// With when it was seen.
+    /// The last progress, and when it was seen.
     progress: Option<(TaskProgress, Instant)>,
 }
 
@@ -101,7 +101,7 @@ impl Task {
         }
     }
 
-    /// As `finish`, with what the log says of a failure. A lock's time-out explains itself.
+    /// Finishes the task, with what the log says of a failure. A lock's time-out explains itself.
     pub async fn finish_with_cause(&self, client: &Client, mut end: TaskEnd) {
         if end.as_ref().is_ok_and(|outcome| !outcome.is_lock_timeout())
             && let Ok(TaskOutcome::Failed(status)) = &mut end

@@ -13,7 +13,8 @@ use tokio::{
 use crate::{cached::Cached, limits::Permit, task::Task};
 
 const FASTEST_POLL: Duration = Duration::from_millis(100);
-/// In a burst that has lasted a while, a moment's delay matters less than the calls.
+/// The pause between polls in a burst that has lasted a while, where a moment's delay matters less
+/// than the calls.
 const BURST_POLL: Duration = Duration::from_millis(600);
 /// The cluster's list has only what nodes have broadcast, so an older task's own node is asked.
 const CLUSTER_LIST_MAX_TASK_AGE: Duration = Duration::from_secs(10);

@@ -23,8 +23,8 @@ const FAILURE_TTL: Duration = Duration::from_secs(120);
 #[derive(Default)]
 pub struct NodeSemaphores(Mutex<HashMap<Option<NodeName>, Arc<Semaphore>>>);
 
-/// Until when this process may write. It is checked at the last moment, so that a process which
-/// was frozen for a while does not write before it has noticed. It starts with no limit.
+/// The time until which this process may write. It is checked at the last moment, so that a process
+/// which was frozen for a while does not write before it has noticed. It starts with no limit.
 #[derive(Clone, Default)]
 pub struct Fence(Arc<Mutex<Option<Instant>>>);
 

@@ -15,7 +15,7 @@ const SKIP_TTL: Duration = Duration::from_secs(30);
 pub struct UnresponsiveNodes(Mutex<HashMap<NodeName, Instant>>);
 
 impl UnresponsiveNodes {
-    /// `None` if `node` does not answer. Any other failure is one.
+    /// The result of `read`, or `None` if `node` does not answer. Any other failure is an error.
     pub async fn unless_unresponsive<T>(
         &self,
         node: &NodeName,

@@ -27,7 +27,8 @@ const CA_INTERVAL: Duration = Duration::from_secs(90);
 /// How often a settled VM is read again for changes that the inventory cannot show.
 pub const RESYNC: Duration = Duration::from_secs(6 * 3600);
 
-/// From a sixth of `RESYNC` to all of it, so that VMs that were seen together are not read together again.
+/// The time until a VM's first resync: from a sixth of `RESYNC` to all of it, so that VMs that were
+/// seen together are not read together again.
 pub fn phase(vmid: VmId) -> Duration {
     const GOLDEN_RATIO: f64 = 1.618_033_988_749_895;
     RESYNC.mul_f64((1.0 + 5.0 * (f64::from(vmid.get()) * GOLDEN_RATIO).fract()) / 6.0)

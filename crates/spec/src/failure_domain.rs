@@ -13,22 +13,22 @@ use crate::{
 /// Where a machine goes.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ResolvedFailureDomain {
-    /// `None` for the machines that are in no failure domain.
+    /// The domain's name, or `None` for the machines that are in no failure domain.
     pub name: Option<String>,
     pub site: SiteSpec,
-    /// `None` is every node of the site.
+    /// The domain's nodes, or `None` for every node of the site.
     pub nodes: Option<NodeList>,
     pub bridge: Option<String>,
     pub control_plane: bool,
 }
 
 impl ResolvedFailureDomain {
-    /// For the machines that are in none.
+    /// The site and settings of the machines that are in no failure domain.
     pub fn outside(cluster: &ProxmoxCluster) -> Self {
         Self { site: with_defaults(cluster.spec.site.clone(), cluster), ..Self::default() }
     }
 
-    /// That, and then each that the spec lists.
+    /// The domain that `outside` gives, and then each that the spec lists.
     pub fn all(cluster: &ProxmoxCluster) -> Vec<Self> {
         let listed = listed(cluster).map(|spec| Self::new(cluster, spec));
         [Self::outside(cluster)].into_iter().chain(listed).collect()

@@ -15,7 +15,7 @@ const MEMORY_MIB: u32 = 4096;
 /// The API's default, `kvm64`, lacks instructions that current distributions and images need.
 const CPU_TYPE: &str = "x86-64-v2-AES";
 
-/// For the few keys where Proxmox has no 0, and CAPPX's 0 means "not set".
+/// `number` unless it is 0, for the few keys where Proxmox has no 0 and CAPPX's means "not set".
 pub fn nonzero(number: Option<u32>) -> Option<u32> {
     number.filter(|number| *number != 0)
 }

@@ -20,7 +20,8 @@ pub fn clone_mode(image: &Image) -> CloneMode {
     }
 }
 
-/// For a machine of the Kubernetes `version`, at the time `now` in seconds since 1970.
+/// The source that `image` means for a machine of the Kubernetes `version`, at the time `now` in
+/// seconds since 1970.
 pub fn source(image: &Image, version: Option<&str>, now: u64) -> Result<Source, SpecError> {
     let Some(entries) = &image.by_version else {
         let mut only = VersionedImage::default();

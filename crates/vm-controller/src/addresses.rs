@@ -8,7 +8,8 @@ use capve_spec::CommonSpec;
 use capve_vm::{Claim, Vm};
 
 pub struct AddressWatch {
-    /// It starts from the status, which tells nothing until the given addresses are known.
+    /// The lookup, once the given addresses are known. It starts from the status, which tells
+    /// nothing before.
     lookup: Option<AddressLookup>,
     wake: Wake,
 }
@@ -18,7 +19,7 @@ impl AddressWatch {
         Self { lookup: None, wake }
     }
 
-    /// With when there may be more to learn.
+    /// The VM's addresses, and when there may be more to learn.
     pub async fn look(
         &mut self,
         object: &ProxmoxVM,

@@ -11,13 +11,13 @@ use capve_vm::{Claim, SeedForm, Stage};
 
 pub struct ProxmoxVmOwner<'a> {
     pub context: &'a Context,
-    /// Replaced by each write, so that the next is guarded by the right version.
+    /// The object, which each write replaces so that the next is guarded by the right version.
     pub object: &'a mut ProxmoxVM,
     /// A VM that is set up needs them only for a seed disk, or to put snippets back.
     pub seed_inputs: Option<SeedInputs>,
 }
 
-/// `None` for a VM that has no seed.
+/// The inputs of the VM's seed, or `None` if it has no seed.
 pub async fn gather(
     context: &Context,
     vm: &ProxmoxVM,

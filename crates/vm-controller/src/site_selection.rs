@@ -23,7 +23,8 @@ async fn open<'a>(
     Ok(SelectedSite { entry, site: secrets::connect(context, vm, &entry.site).await? })
 }
 
-/// Of the entry that the claim names; if that was renamed, of one that leads to the same Proxmox.
+/// The site of the entry that the claim names; if that was renamed, of one that leads to the same
+/// Proxmox.
 pub async fn of_claim<'a>(
     context: &Context,
     vm: &'a ProxmoxVM,
@@ -47,7 +48,8 @@ pub async fn of_claim<'a>(
     Err(ConditionDetail::new(Reason::WrongSite, message))
 }
 
-/// For an object with no claim: the site that may have its VM already, or else the best for a new one.
+/// The site for an object with no claim: the one that may have its VM already, or else the best for
+/// a new one.
 pub async fn find<'a>(
     context: &Context,
     vm: &'a ProxmoxVM,

@@ -17,7 +17,7 @@ pub enum Address {
 pub struct AddressUse {
     pub address: Address,
     pub site: Fingerprint,
-    /// `None` if that is not known, and so may be any.
+    /// The bridge and VLAN, or `None` if they are not known, and so may be any.
     pub network: Option<String>,
     /// A pool's addresses are of one network, on whichever site or bridge.
     pub pool: Option<String>,

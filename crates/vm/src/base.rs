@@ -18,7 +18,7 @@ pub struct Base {
     pub installation: String,
     pub image: ImageId,
     pub storage: StorageId,
-    /// `None` on a shared storage.
+    /// The node that has the base, or `None` on a shared storage.
     pub node: Option<NodeName>,
 }
 
@@ -26,13 +26,13 @@ pub struct Base {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BaseState {
     Ready,
-    /// It has its disk, and is yet to be made a template.
+    /// The VM has its disk, and is yet to be made a template.
     Imported,
-    /// It counts as a template, and its disk cannot be cloned.
+    /// The VM counts as a template, and its disk cannot be cloned.
     Broken,
-    /// It is being made or destroyed, and may be anyone's.
+    /// The VM is being made or destroyed, and may be anyone's.
     Unknown,
-    /// It is a stranger's, or someone has changed it.
+    /// The VM is a stranger's, or someone has changed it.
     Foreign,
 }
 
@@ -44,8 +44,9 @@ impl Base {
         hex::encode(&self.digest()[..16])
     }
 
-    /// Its VMID follows from what it is. So it is found with no record of it, a repeated create
-    /// makes no second one, and whoever cannot see it cannot put another in its place.
+    /// The VMIDs that the base may have, which follow from what it is. So it is found with no
+    /// record of it, a repeated create makes no second one, and whoever cannot see it cannot put
+    /// another in its place.
     pub fn vmids(&self) -> impl Iterator<Item = VmId> + use<> {
         let (start, count) = (DEFAULT_VMIDS.start, DEFAULT_VMIDS.len() as u32);
         let [.., a, b, c] = self.digest();
@@ -59,7 +60,8 @@ impl Base {
         Sha256::digest(format!("{installation}\n{image}\n{storage}\n{node}")).into()
     }
 
-    /// It has no NIC and is never started. `origin` says where the image is from.
+    /// The config of a new base, which has no NIC and is never started. `origin` says where the
+    /// image is from.
     pub fn config(&self, file: &VolumeId, origin: &str) -> Result<Params, InvalidValue> {
         let disk = PropertyString::new().with("file", format!("{}:0", self.storage))?;
         let note = format!(

@@ -41,7 +41,7 @@ pub struct Claim {
     /// Whether the HA manager may have entries for it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub enrolled: bool,
-    /// For a VM that is kept in sync.
+    /// The parts of the config that are ours to change, for a VM that is kept in sync.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub managed: Option<Managed>,
     /// How often the claim has been written, which tells the newer of two copies.
@@ -78,7 +78,7 @@ pub enum Stage {
     Claimed,
     /// A guest may have run. The VM is never made again, and is started until it is seen running.
     Born,
-    /// It has been seen running; or, if it is kept in sync, set up.
+    /// The VM has been seen running; or, if it is kept in sync, set up.
     Started,
 }
 

@@ -74,13 +74,14 @@ pub struct DiskOption {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Disk {
     pub name: String,
-    /// Its key in the config, such as `scsi1`.
+    /// The disk's key in the config, such as `scsi1`.
     pub key: String,
     pub size: DiskSize,
-    /// Its storage. With none, the root disk goes where it is placed, and any other beside that.
+    /// The disk's storage. With none, the root disk goes where it is placed, and any other beside
+    /// that.
     pub storage: Option<StorageId>,
     pub options: Vec<DiskOption>,
-    /// Its format. With none, it has that of its source, or else the storage's default.
+    /// The disk's format. With none, it has that of its source, or else the storage's default.
     pub format: Option<&'static str>,
     /// Whether it outlives the VM.
     pub keep: bool,

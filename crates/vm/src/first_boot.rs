@@ -69,7 +69,8 @@ pub struct GuestNic {
     pub addresses: Vec<StaticAddress>,
     /// Whether it gets an address that only the guest can tell.
     pub dynamic: bool,
-    /// Its addresses, routes and resolver in words. Empty if it has none, or if only its addresses are known.
+    /// The NIC's addresses, routes and resolver in words. Empty if it has none, or if only its
+    /// addresses are known.
     pub settings: String,
     /// Whether the spec states any of that. The first NIC has DHCP unasked.
     #[serde(skip)]
@@ -127,7 +128,8 @@ impl FirstBootField {
 }
 
 impl FirstBoot {
-    /// This, as it is given to a VM with `nics`. One that has no name yet counts by its place.
+    /// These settings as they are given to a VM with `nics`. A NIC that has no name yet counts by
+    /// its place.
     pub(crate) fn given_to(&self, nics: &[NicRecord]) -> Self {
         let mut given = self.clone();
         for (slot, guest) in given.nics.iter_mut().enumerate() {
@@ -139,7 +141,8 @@ impl FirstBoot {
         given
     }
 
-    /// This, for a VM that was found: where its owner line has other addresses, the guest has those.
+    /// These settings for a VM that was found: where its owner line has other addresses, the guest
+    /// has those.
     pub(crate) fn with_addresses_of(mut self, config: &VmConfig, nics: &[NicRecord]) -> Self {
         let Some(line) = OwnerLine::of(config) else { return self };
         for nic in nics {

@@ -32,7 +32,7 @@ pub struct HaSpec {
 pub struct HaView {
     pub config: Arc<HaConfig>,
     pub nodes: BTreeSet<NodeName>,
-    /// Each with the nodes that have it.
+    /// The shared storages, each with the nodes that have it.
     pub shared_storages: BTreeMap<StorageId, BTreeSet<NodeName>>,
 }
 
@@ -175,7 +175,8 @@ impl HaSpec {
         wanted.find_map(|rule| Self::conflict(restriction, rule, config))
     }
 
-    /// It names all that the resource has joined, so that a change to any of it shows.
+    /// The comment of our HA resource. It names all that the resource has joined, so that a change
+    /// to any of it shows.
     pub(crate) fn comment(&self, claim: &Claim, restriction: &HaNodeRestriction) -> String {
         let mut words = vec![claim.ha_name()];
         words.extend(match restriction {
@@ -188,7 +189,7 @@ impl HaSpec {
         words.join(" ")
     }
 
-    /// For a VM for which there is nothing more to do.
+    /// What still hinders a failover of a VM for which there is nothing more to do.
     pub fn limitation(&self, claim: &Claim, vm: &Vm, view: &HaView) -> Option<HaLimitation> {
         let Some(resource) = view.config.resource(&vm.vmid.sid()) else {
             return Some(HaLimitation::Off);

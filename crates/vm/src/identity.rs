@@ -95,7 +95,7 @@ impl FromStr for Owner {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CloneMark {
     pub uuid: Uuid,
-    /// Of the base template that it is meant to be a clone of.
+    /// The key of the base template that the VM is meant to be a clone of.
     pub key: Option<String>,
 }
 
@@ -116,14 +116,16 @@ impl CloneMark {
 /// How a VM relates to a claim.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Identity {
-    /// It has the UUID, and its owner line names no one else.
+    /// The VM has the claim's UUID, and its owner line names no one else.
     Ours,
-    /// It has the UUID, but this line gives it to another object or installation, or releases it.
+    /// The VM has the claim's UUID, but this line gives it to another object or installation, or
+    /// releases it.
     Disowned(OwnerLine),
-    /// It has the UUID and no line, and the claim is from a backup. It may have been released since.
+    /// The VM has the claim's UUID and no line, and the claim is from a backup. It may have been
+    /// released since.
     Unmarked,
     Stranger,
-    /// It is being made or destroyed, and has no UUID just now.
+    /// The VM is being made or destroyed, and has no UUID just now.
     Unknown {
         lock: String,
     },

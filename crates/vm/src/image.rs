@@ -35,7 +35,7 @@ impl ImageId {
         (hex::decode(id).ok()?.len() == Self::BYTES).then(|| Self(id.to_owned()))
     }
 
-    /// `None` unless `volume` is named as our downloads are.
+    /// The image in `volume`, if that is named as our downloads are.
     pub fn of_download(volume: &VolumeId) -> Option<Self> {
         Self::ending(volume.name.strip_prefix("import/capve-")?.rsplit_once('.')?.0)
     }
@@ -58,7 +58,8 @@ pub struct Image {
 }
 
 impl Image {
-    /// With no `format`, the URL's extension tells. Distributions name their qcow2 images `.img`.
+    /// The image at `url`. With no `format`, the URL's extension tells; distributions name their
+    /// qcow2 images `.img`.
     pub fn new(
         url: &str,
         checksum: Option<Checksum>,

@@ -21,7 +21,7 @@ pub struct Inherited {
     /// Where the root disk is. A guest may lack the driver for any other bus.
     pub root_key: Option<String>,
     pub nic_model: Option<String>,
-    /// Its other disks, and those for UEFI's variables and the TPM.
+    /// The template's other disks, and those for UEFI's variables and the TPM.
     pub disks: Vec<InheritedDisk>,
 }
 
@@ -29,7 +29,7 @@ pub struct Inherited {
 pub struct InheritedDisk {
     pub key: String,
     pub volume: VolumeId,
-    /// Without those that name or mark the volume.
+    /// The disk's options, without those that name or mark the volume.
     pub options: PropertyString,
 }
 

@@ -17,7 +17,7 @@ pub struct Nic {
     pub name: String,
     /// The N of `netN`: its place in the spec, until it is bound to a VM.
     pub slot: usize,
-    /// With the defaults, and without the MAC address.
+    /// The NIC's settings, with the defaults and without the MAC address.
     pub settings: PropertyString,
     /// The settings that the spec states. A 0 stands for none.
     pub stated: PropertyString,
@@ -33,7 +33,7 @@ pub struct Nic {
 #[serde_as]
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NicRecord {
-    /// `None` for one that no spec has named.
+    /// The NIC's name, or `None` for one that no spec has named.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
     pub slot: usize,
@@ -41,7 +41,7 @@ pub struct NicRecord {
     pub mac: Mac,
     /// The bridge and any VLAN, such as `vmbr0.20`.
     pub network: String,
-    /// Those that Proxmox's own cloud-init drive gives it, as it may on an adopted VM.
+    /// The addresses that Proxmox's own cloud-init drive gives the NIC, as it may on an adopted VM.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<IpAddr>,
 }
@@ -108,7 +108,7 @@ impl Nic {
         }
     }
 
-    /// Its settings, on a VM whose template's NIC is a `model`.
+    /// The NIC's settings on a VM whose template's NIC is a `model`.
     pub(crate) fn settings_with(&self, model: Option<String>) -> PropertyString {
         let inherited = model.filter(|_| self.inherits_model);
         let changed = inherited.and_then(|model| PropertyString::new().with("model", model).ok());

@@ -18,10 +18,12 @@ use crate::{
 #[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OwnDisk {
-    /// Its name in the spec. A copy, or a disk of an adopted VM, has its first key for a name.
+    /// The disk's name in the spec. A copy, or a disk of an adopted VM, has its first key for a
+    /// name.
     pub name: String,
     pub key: String,
-    /// `None` once the VM no longer lists it, as the name may then be given to another.
+    /// The disk's volume, or `None` once the VM no longer lists it, as the name may then be given
+    /// to another.
     pub volume: Option<VolumeId>,
     pub size: ByteSize,
     pub serial: Option<String>,

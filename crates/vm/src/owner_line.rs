@@ -16,9 +16,10 @@ const ADOPTED: &str = "adopted";
 pub struct OwnerLine {
     /// The object's kind, namespace and name.
     pub owner: String,
-    /// `None`, as is `uuid`, in a line of the first release.
+    /// The owner's installation. A line of the first release has neither this nor `uuid`.
     pub installation: Option<String>,
-    /// Of the VM that the line was written for. Proxmox copies notes to VMs with other UUIDs.
+    /// The UUID of the VM that the line was written for. Proxmox copies notes to VMs with other
+    /// UUIDs.
     pub uuid: Option<Uuid>,
     /// The static addresses that the guest was given, by the NIC's slot, as in `net0=192.0.2.5`.
     /// Proxmox cannot show a seed, so only this tells them once the claim has gone.
@@ -131,7 +132,7 @@ impl Claim {
         }
     }
 
-    /// As `owner_line`, for a VM that exists. Its line keeps its addresses until the claim has them.
+    /// The owner line of a VM that exists. It keeps its addresses until the claim has them.
     pub(crate) fn owner_line_for(&self, config: &VmConfig) -> OwnerLine {
         match OwnerLine::of(config) {
             Some(present) if self.first_boot.is_none() => {

@@ -26,9 +26,9 @@ pub struct Desired {
     pub goal: Goal,
     /// Whether the guest is known to do without its seed after its first boot. The claim may know too.
     pub seed_removable: bool,
-    /// For a claim that is yet to be made: the failure domain that it is made in.
+    /// The failure domain that a claim which is yet to be made is made in.
     pub domain: Option<String>,
-    /// For a claim that has to be rebuilt: whether its VM may have been enrolled in HA.
+    /// Whether the VM of a claim that has to be rebuilt may have been enrolled in HA.
     pub may_be_enrolled: bool,
     pub concurrency: Concurrency,
     /// What the spec would give a new VM. It is needed until the claim has it.
@@ -46,7 +46,7 @@ pub enum ExistingVm {
 }
 
 impl Desired {
-    /// For the object `owner` with the UID `uid`. All else has its default.
+    /// What the object `owner` with the UID `uid` wants. All else has its default.
     pub fn new(
         owner: Owner,
         uid: String,
@@ -273,7 +273,7 @@ pub struct Teardown {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DiskEntry {
     pub name: String,
-    /// `None` on a machine, whose disks are known by name alone.
+    /// The disk's key in the config, or `None` on a machine, whose disks are known by name alone.
     pub key: Option<String>,
     pub keep: bool,
 }
@@ -283,7 +283,7 @@ pub struct DiskEntry {
 pub enum Disposal {
     #[default]
     Destroy,
-    /// Once someone else has shut it down.
+    /// The VM is destroyed once someone else has shut it down.
     DestroyOnceOff,
     Retain,
 }
@@ -298,15 +298,16 @@ pub struct Observed {
     pub lookalikes: Vec<VmId>,
     /// A VM that the search could not read, and that may be the owner's.
     pub unread: Option<(VmId, NodeName)>,
-    /// For a claim whose VM has gone from its VMID: the other VMs that its UUID and owner line prove
-    /// to be its own, as they do after a restore.
+    /// The other VMs that the claim's UUID and owner line prove to be its own, as they do after a
+    /// restore. They are looked for once its VM has gone from its VMID.
     pub restored: Vec<VmId>,
-    /// For an unborn claim from a backup: where its VM is, if the claim moved on after that was taken.
+    /// Where the VM of an unborn claim from a backup is, if the claim moved on after that was
+    /// taken.
     pub made_elsewhere: Option<(VmId, NodeName)>,
-    /// For a VM that is to be adopted: another owner whose claim names it.
+    /// Another owner whose claim names the VM that is to be adopted.
     pub claimant: Option<String>,
-    /// For a deletion: the volumes that moves of the VM's disks seem to have left behind, and that no
-    /// other VM has, each with its real size.
+    /// The volumes that moves of the VM's disks seem to have left behind, and that no other VM has,
+    /// each with its real size. They are read for a deletion.
     pub spare_volumes: Vec<(VolumeId, ByteSize)>,
     /// An address that the VM is to have, and that another of ours has.
     pub address_conflict: Option<AddressConflict>,
@@ -316,7 +317,8 @@ pub struct Observed {
     pub seed_files_gone: Vec<SeedFile>,
     /// Whether the VM has run for long enough that its guest has read its seed.
     pub has_booted: bool,
-    /// For a seed that is to give way to a seed disk: a storage of the VM's node that can take its file.
+    /// A storage of the VM's node that can take the file of a seed disk, if the seed is to give way
+    /// to one.
     pub seed_disk_storage: Option<StorageId>,
     /// How the VM can be made, once its source is ready.
     pub origin: Option<Origin>,
@@ -332,7 +334,7 @@ pub struct Observed {
     pub has_write_in_flight: bool,
     /// Whether the claimed node, storages and VMID still suit a VM that is not made yet.
     pub placement_holds: bool,
-    /// For a claim that is enrolled: the HA manager's config, or why that cannot be read.
+    /// The HA manager's config, or why that cannot be read, if the claim is enrolled.
     pub ha: Option<Result<HaView, String>>,
     /// Whether the credentials are real root's.
     pub root: bool,
@@ -342,7 +344,7 @@ pub struct Observed {
 pub struct Vm {
     pub vmid: VmId,
     pub node: NodeName,
-    /// Empty for a container.
+    /// The VM's config, which is empty for a container.
     pub config: VmConfig,
     pub power: Power,
     /// The keys whose changes wait for its next start. They are read only if it is kept in sync.
@@ -359,9 +361,9 @@ pub struct SiteStatus {
 /// What is known of the seed. For an ISO a listing would not do: it shows files that are half written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SeedState {
-    /// Never uploaded, or its deletion was seen to succeed.
+    /// The seed was never uploaded, or its deletion was seen to succeed.
     Absent,
-    /// Its upload was seen to succeed; snippets that are in use are listed where the VM is.
+    /// The seed's upload was seen to succeed; snippets that are in use are listed where the VM is.
     Stored,
     Unknown,
 }

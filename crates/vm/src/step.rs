@@ -45,11 +45,11 @@ impl Step {
 /// A change to Proxmox.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Write {
-    /// To this node.
+    /// Upload the seed to this node.
     UploadSeed(NodeName),
     DeleteSeed(SeedFile),
     Create(Params),
-    /// Of the template `source`, which is on `node`.
+    /// Clone the template `source`, which is on `node`.
     Clone {
         node: NodeName,
         source: VmId,

@@ -16,7 +16,7 @@ const CLUSTER_KEYS: [&str; 4] =
     ["server", "certificate-authority-data", "tls-server-name", "insecure-skip-tls-verify"];
 const USER_KEYS: [&str; 3] = ["client-certificate-data", "client-key-data", "token"];
 
-/// `None` if there is no Secret yet.
+/// A client of the workload cluster, or `None` if its kubeconfig Secret does not exist yet.
 pub async fn client(
     context: &Context,
     namespace: &str,

@@ -39,11 +39,11 @@ const LABELS: [Label; 3] = [
 pub struct Place {
     pub uuid: Uuid,
     pub provider_id: String,
-    /// For each of `LABELS`.
+    /// The value for each of `LABELS`.
     values: [String; 3],
 }
 
-/// As much of a Node as matters here.
+/// The parts of a Node that matter here.
 #[derive(Clone, Default, PartialEq)]
 pub struct Seen {
     pub provider_id: Option<String>,
@@ -56,7 +56,7 @@ pub struct Seen {
 }
 
 impl Place {
-    /// `None` until its VM has run.
+    /// The place of `machine`, or `None` until its VM has run.
     pub fn of(machine: &ProxmoxMachine, zone: ZoneSource) -> Option<Self> {
         let (status, provider_id) = (machine.status.as_ref()?, machine.spec.provider_id.clone()?);
         let host = status.node.clone()?;
@@ -88,12 +88,13 @@ impl From<Node> for Seen {
 }
 
 impl Seen {
-    /// Of its VM.
+    /// The UUID of the VM.
     pub fn uuid(&self) -> Option<Uuid> {
         self.provider_id.as_ref().and_then(|id| uuid_of_provider_id(id).ok()).or(self.system_uuid)
     }
 
-    /// `None` if nothing is to change. A label that someone else has set stays as it is.
+    /// The patch for this Node, or `None` if nothing is to change. A label that someone else has
+    /// set stays as it is.
     pub fn patch(&self, place: &Place) -> Option<Value> {
         let (mut labels, mut own) = (BTreeMap::new(), self.own.clone());
         let value_of = |key: Option<&str>| self.labels.get(key?);

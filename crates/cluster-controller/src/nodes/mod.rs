@@ -33,7 +33,7 @@ struct SharedState {
     wake: Wake,
 }
 
-/// Its task ends when it is dropped.
+/// The task that labels one cluster's Nodes. It ends when this is dropped.
 pub struct Labeller {
     running: Option<(Job, JoinSet<()>)>,
     board: Arc<SharedState>,
@@ -76,7 +76,7 @@ impl Labeller {
         }
     }
 
-    /// `None` until there is a machine that has run, and a kubeconfig.
+    /// The result of labelling, or `None` until there is a machine that has run, and a kubeconfig.
     pub fn outcome(&self) -> Option<Result<(), ConditionDetail>> {
         self.board.outcome.lock().clone()
     }

@@ -25,9 +25,9 @@ const BATCH: usize = 1024;
 
 pub struct Session {
     api: Api<Node>,
-    /// By name, with their versions.
+    /// The Nodes by name, with their versions.
     nodes: BTreeMap<String, (Seen, Option<String>)>,
-    /// By the machine's name.
+    /// The place of each machine, by its name.
     places: HashMap<String, Place>,
     is_listed: bool,
     is_due: bool,

@@ -4,7 +4,8 @@ use super::{Filter, Score, plugin};
 use crate::{GroupRule, Node, Rejection, Request};
 
 plugin!(
-    /// As a filter it enforces the required rules, and as a score it follows all.
+    /// The plugin for affinity rules. As a filter it enforces the required ones, and as a score it
+    /// follows all.
     Affinity = "Affinity"
 );
 

@@ -24,7 +24,7 @@ pub const SCORES: &[&dyn Score] = &[
 pub const VMID_RULES: &[&dyn VmIdRule] = &[&vmids::Range, &vmids::Regex];
 
 pub trait Plugin: Sync {
-    /// Its name in the config file.
+    /// The plugin's name in the config file.
     fn name(&self) -> &'static str;
 
     fn on_by_default(&self) -> bool {
@@ -40,7 +40,7 @@ pub trait Filter: Plugin {
 
 /// Ranks the nodes that passed every filter.
 pub trait Score: Plugin {
-    /// For each of `nodes`, from 0 to 100; higher is better.
+    /// The score of each of `nodes`, from 0 to 100; higher is better.
     fn scores(&self, request: &Request, nodes: &[&Node], seed: u64) -> Vec<f64>;
 
     /// What a node that scores highest has, for `capve plan`.

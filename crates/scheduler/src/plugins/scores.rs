@@ -73,7 +73,7 @@ impl Score for ImageLocality {
         nodes.iter().map(|node| if is_warm(node) { 100.0 } else { 0.0 }).collect()
     }
 
-    /// It decides only among equals: a download is soon over, and a VM stays.
+    /// A weight that decides only among equals: a download is soon over, and a VM stays.
     fn weight(&self) -> f64 {
         0.0001
     }

@@ -37,7 +37,7 @@ pub enum Addresses {
 pub struct AddressQuery {
     /// The NICs whose addresses only the guest knows, by number, each with the networks to leave out.
     pub nics: Vec<(usize, Vec<IpNet>)>,
-    /// Those that are known already.
+    /// The addresses that are known already.
     pub fixed: Vec<IpAddr>,
     /// Whether the first NIC has one of those.
     pub first_is_fixed: bool,
@@ -66,7 +66,8 @@ impl AddressLookup {
         Self { addresses, is_inherited, next, pauses, joined: None, wake }
     }
 
-    /// From the addresses that a status has. Unless those are all, the guest is soon asked.
+    /// A lookup that starts from the addresses that a status has. Unless those are all, the guest
+    /// is soon asked.
     pub fn resume(
         reported: impl Iterator<Item = IpAddr>,
         query: &AddressQuery,
@@ -153,8 +154,8 @@ impl Addresses {
 }
 
 impl AddressQuery {
-    /// For the claim's VM. `is_dynamic` tells which of the NICs that its guest was told nothing of
-    /// are asked about. `excluded` has the networks to leave out, by the NIC's name.
+    /// The query for the claim's VM. `is_dynamic` tells which of the NICs that its guest was told
+    /// nothing of are asked about. `excluded` has the networks to leave out, by the NIC's name.
     pub fn of(
         claim: &Claim,
         excluded: &BTreeMap<String, Vec<IpNet>>,

@@ -12,7 +12,7 @@ use crate::{Site, Wake};
 /// The last thing learnt about the file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FileState<T> {
-    /// It is not there yet, or the agent is not.
+    /// The file is not there yet, or the agent is not.
     Pending,
     /// The credentials may not read guests' files.
     Denied,
@@ -22,7 +22,7 @@ pub enum FileState<T> {
 /// The schedule and result of looking for one file. Only what is made of its text is kept.
 pub struct FileLookup<T> {
     path: &'static str,
-    /// `None` means that the file is not complete yet.
+    /// The file's parser, which returns `None` while the file is not complete.
     parse: fn(&str) -> Option<T>,
     state: FileState<T>,
     since: Instant,

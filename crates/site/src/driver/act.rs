@@ -51,7 +51,7 @@ fn stop_for(error: OwnerError) -> Result<Option<Stop>, Error> {
 }
 
 impl Driver {
-    /// `None` means that the step is done or under way, and the reconcile goes on.
+    /// Carries out `step`. `None` means that it is done or under way, and the reconcile goes on.
     pub(super) async fn act(
         &mut self,
         site: &Arc<Site>,

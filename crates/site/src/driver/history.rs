@@ -55,7 +55,7 @@ pub struct History {
     pub disks_being_destroyed: Option<(NodeName, Vec<VolumeId>)>,
     /// Whether it was seen to be destroyed, so that a read of it would most likely fail.
     pub is_destroyed: bool,
-    /// Those of its disks that outlive it.
+    /// The disks of that VM that outlive it.
     pub kept_disks: Vec<VolumeId>,
     /// A disk that was found on another VM, that VM, and when.
     pub volume_in_use: Option<(VolumeId, VmId, Instant)>,

@@ -71,13 +71,14 @@ pub struct Driver {
     history: History,
     /// What the last reconcile worked from. A change to either is worth a new try at once.
     inputs: Option<(Desired, Arc<Site>)>,
-    /// With no operation, a task was found running, and its outcome is not ours to judge.
+    /// The tasks that are waited for. One with no operation was found running, and its outcome is
+    /// not ours to judge.
     tasks: Vec<(Option<Operation>, Arc<Task>)>,
     queue_slot: QueueSlot,
     backoff: Option<Backoff>,
     settled: SettledCache,
     addresses: Option<AddressReservation>,
-    /// These two are for the report of the reconcile under way.
+    /// The events and the percentage, for the report of the reconcile under way.
     events: Vec<DriverEvent>,
     percent: Option<u8>,
 }

@@ -13,7 +13,8 @@ use crate::{
 #[derive(Default)]
 pub struct QueueSlot {
     queued_for: Option<((Fingerprint, LimitKey), Operation)>,
-    /// Held from the end of the wait until the write, which may turn out not to be needed.
+    /// The permit, held from the end of the wait until the write, which may turn out not to be
+    /// needed.
     permit: Option<((Fingerprint, LimitKey), Permit)>,
 }
 

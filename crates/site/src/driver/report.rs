@@ -71,7 +71,7 @@ pub enum DriverEvent {
     Done(Operation),
     /// The VM still depends on its seed's files, as no storage of this node can take a seed disk's.
     SeedStays(NodeName),
-    /// These keys of a VM that is kept in sync were written.
+    /// The keys of a VM that is kept in sync that were written.
     Corrected(Vec<String>),
     Warnings {
         operation: Operation,

@@ -16,7 +16,8 @@ const HA_RECHECK: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub struct SettledCache {
     settled: Option<Settled>,
-    /// It keeps its phase, however often the VM is read in between.
+    /// When the VM is next read in any case. That time keeps its phase, however often the VM is
+    /// read in between.
     resync: Option<Instant>,
 }
 

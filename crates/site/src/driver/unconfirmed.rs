@@ -18,7 +18,7 @@ const DELETIONS: TaskFilter = TaskFilter::RunningOfKind("imgdel");
 
 #[derive(Default)]
 pub struct UnconfirmedWrites {
-    /// Until then, a request may still land or start a task.
+    /// The time until which a request may still land or start a task.
     until: Option<Instant>,
     /// Whether that request may make a VM or an HA entry, or make or delete a seed.
     holds_claim: bool,
@@ -27,7 +27,7 @@ pub struct UnconfirmedWrites {
 }
 
 impl UnconfirmedWrites {
-    /// For a claim that another manager made, and may have anything under way for.
+    /// The state for a claim that another manager made, and may have anything under way for.
     pub fn inherited() -> Self {
         Self { until: Some(Instant::now() + IN_FLIGHT), holds_claim: true, file_task: None }
     }

@@ -38,7 +38,7 @@ impl Build {
 
 enum Entry {
     Seen(Origin, Instant),
-    /// On a shared storage, one node's download serves all.
+    /// The image is being downloaded to this node. On a shared storage, that serves all.
     Downloading(NodeName, VolumeId, Option<u8>),
     Building(Arc<Task>),
     Failed {

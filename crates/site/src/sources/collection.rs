@@ -24,7 +24,7 @@ impl Site {
         Ok(bases(&inventory, installation).map(|(_, image)| image).collect())
     }
 
-    /// Those that have a base of `image`, or that this process has had it downloaded to.
+    /// The nodes that have a base of `image`, or that this process has had it downloaded to.
     pub(super) async fn nodes_with(
         &self,
         image: &ImageId,

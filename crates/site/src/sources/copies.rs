@@ -84,7 +84,7 @@ impl Site {
         Ok(request)
     }
 
-    /// `None` for an image that any node can download.
+    /// The copies of `source` on the site, or `None` for an image that any node can download.
     pub(super) async fn copies_of(
         &self,
         source: &Source,

@@ -21,7 +21,7 @@ type Key = (Option<NodeName>, VolumeId);
 
 pub enum Fetch {
     Done,
-    /// With the percentage that is done, if known.
+    /// The download is under way, with the percentage that is done if that is known.
     UnderWay(Option<u8>),
 }
 

@@ -17,7 +17,7 @@ use crate::{Error, Operation, Site, Wake};
 /// Whether a source is ready. If not, the caller is woken when the operation ends.
 pub(crate) enum Readiness {
     Ready(Origin),
-    /// With the percentage that is done, if known.
+    /// The source waits for this operation, with the percentage that is done if that is known.
     Awaiting(Operation, Option<u8>),
 }
 
@@ -72,7 +72,7 @@ impl Site {
         Ok(self.permissions().await?.allows("/vms/any", "VM.Clone"))
     }
 
-    /// `None` if the disk is to be a copy.
+    /// The base to clone, or `None` if the disk is to be a copy.
     async fn base_for(
         &self,
         new_vm: &NewVm,

@@ -25,7 +25,7 @@ pub(crate) enum Fix {
     Delete,
     Grow(ByteSize),
     AttachKept(Box<Disk>),
-    /// Only a person may. It says why, and what would help.
+    /// Only a person may put it right. The text says why, and what would help.
     ByHand(String),
 }
 

@@ -23,7 +23,8 @@ struct Comparison<'a> {
 }
 
 impl VmSpec {
-    /// For a spec that is bound to the VM. Pending changes count as made. `root` tells whether the credentials are real root's.
+    /// How `vm` differs from this spec, which must be bound to it. Pending changes count as made.
+    /// `root` tells whether the credentials are real root's.
     pub fn differences(&self, claim: &Claim, vm: &Vm, root: bool) -> Vec<Difference> {
         let managed = claim.managed.clone().unwrap_or_default();
         let mut comparison = Comparison { spec: self, claim, vm, managed, found: Vec::new() };

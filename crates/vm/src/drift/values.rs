@@ -93,7 +93,8 @@ fn owned((name, value): (&str, &str)) -> (String, String) {
     (name.to_owned(), value.to_owned())
 }
 
-/// But for their MAC addresses, one of which Proxmox files under the model's name.
+/// Whether two NICs are equal but for their MAC addresses, one of which Proxmox files under the
+/// model's name.
 pub fn are_equal_nics(wanted: &PropertyString, present: &str) -> bool {
     let read = |nic: &PropertyString| -> BTreeMap<_, _> {
         let settings = nic.iter().filter_map(|(name, value)| match name {

@@ -82,7 +82,7 @@ fn without_vm(want: &Desired, seen: &Observed) -> Step {
     }
 }
 
-/// For a VM that has the owner's UUID. A copy of a machine has that too, and another name.
+/// Checks a VM that has the owner's UUID. A copy of a machine has that too, and another name.
 fn check_own(want: &Desired, vm: &Vm) -> Result<(), BlockReason> {
     let name = vm.config.get("name").unwrap_or("nothing");
     let owner = match OwnerLine::of(&vm.config) {
@@ -94,7 +94,7 @@ fn check_own(want: &Desired, vm: &Vm) -> Result<(), BlockReason> {
     Err(BlockReason::OwnedByAnother { vmid: vm.vmid, owner })
 }
 
-/// For a VM that has nothing of the owner's but its name in the owner line.
+/// Checks a VM that has nothing of the owner's but its name in the owner line.
 fn check_namesake(want: &Desired, vm: &Vm) -> Result<(), BlockReason> {
     if want.existing_vm != ExistingVm::TakeOver || want.is_deleting() {
         let owner = OwnerLine::of(&vm.config).map(|line| line.describe_owner());
@@ -106,7 +106,7 @@ fn check_namesake(want: &Desired, vm: &Vm) -> Result<(), BlockReason> {
     check_ordinary(vm)
 }
 
-/// For the VM that the owner has asked for by VMID and `name`.
+/// Checks the VM that the owner has asked for by VMID and `name`.
 fn check_adoptee(want: &Desired, seen: &Observed, vm: &Vm, name: &str) -> Result<(), BlockReason> {
     let refuse = |why: String| Err(BlockReason::NotAdoptable(why));
     let line = OwnerLine::of(&vm.config).filter(|line| !line.is_released);

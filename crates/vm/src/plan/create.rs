@@ -47,8 +47,9 @@ pub fn create_vm(new_vm: &NewVm, claim: &Claim, storages: &Storages, origin: &Or
     }
 }
 
-/// For a clone that still has its `mark`. It is stripped while it has a random UUID, and gets ours
-/// with its own config: so all that it has besides is inherited in the one case, and ours in the other.
+/// The next step for a clone that still has its `mark`. It is stripped while it has a random UUID,
+/// and gets ours with its own config: so all that it has besides is inherited in the one case, and
+/// ours in the other.
 pub fn finish_clone(
     new_vm: &NewVm,
     claim: &Claim,

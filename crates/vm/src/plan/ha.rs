@@ -6,7 +6,8 @@ use capve_proxmox::{HaChange, HaConfig, HaResource, HaRule, HaTable, NodeName, P
 
 use crate::{BlockReason, Claim, HaSpec, HaView, Observed, Step, Vm, Write, ha::HaNodeRestriction};
 
-/// `None` once the HA manager has all that is wanted for `vm`, and nothing else of ours.
+/// The next change to the HA entries, or `None` once they are all that is wanted for `vm`, and
+/// nothing else of ours.
 pub fn maintain_ha(
     wanted: Option<&HaSpec>,
     claim: &Claim,
@@ -20,7 +21,8 @@ pub fn maintain_ha(
     }
 }
 
-/// `None` once nothing of ours is left. If a stranger has the VMID, a resource protects that.
+/// The next step that takes the VM out of HA, or `None` once nothing of ours is left. If a stranger
+/// has the VMID, a resource protects that.
 pub fn withdraw(claim: &Claim, seen: &Observed, is_strangers: bool) -> Option<Step> {
     with_view(seen, |HaView { config, .. }| {
         let resource = config.resource(&claim.vmid.sid());
@@ -157,13 +159,15 @@ fn keep_own_rule(claim: &Claim, nodes: &BTreeSet<NodeName>, config: &HaConfig) -
     }
 }
 
-/// Its resource goes first. One that is still a member is no longer ours.
+/// The removal of our group or node rule, once it has no member. Our resource goes first, so a
+/// member is no longer ours.
 fn remove_own_rule(claim: &Claim, config: &HaConfig) -> Option<HaChange> {
     let rule = config.node_rule(&claim.ha_name())?;
     config.members(rule).next().is_none().then(|| HaChange::Remove(table(config), rule.id.clone()))
 }
 
-/// Fails if anyone has changed any rule since it was read.
+/// The change that gives `rule` these members. It fails if anyone has changed any rule since it was
+/// read.
 fn set_members<'a>(rule: &HaRule, members: impl IntoIterator<Item = &'a str>) -> HaChange {
     let params = (Params::new().with("type", &rule.kind).with("digest", &rule.digest))
         .with("resources", listing(members));

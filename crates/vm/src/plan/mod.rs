@@ -151,7 +151,7 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
     }
 }
 
-/// For a VM that is ours, and is to stay.
+/// The next step for a VM that is ours, and is to stay.
 fn maintain_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
     let spec = want.synced_spec().map(|spec| spec.bound_to(claim, &vm.config));
     let spec = spec.as_ref();

@@ -2,7 +2,8 @@
 
 use crate::{BlockReason, Claim, Desired, Observed, Stage, Step, Write};
 
-/// `None` if the claim already says what the VM has, or is about to be made with.
+/// The step that records the VM's network, or `None` if the claim already says what the VM has, or
+/// is about to be made with.
 pub fn record_network(want: &Desired, claim: &Claim, seen: &Observed) -> Option<Step> {
     let vm = want.made_vm(seen.vm.as_ref());
     let nics = match vm {

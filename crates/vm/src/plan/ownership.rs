@@ -12,7 +12,7 @@ pub fn write_owner_line(want: &Desired, claim: &Claim, vm: &Vm) -> Step {
     Step::configure(Params::new().with("description", line.written_to(&vm.config)))
 }
 
-/// For a VM that is ours. `None` once its line and the claim say the same.
+/// The step that makes the owner line of our VM agree with the claim, or `None` once it does.
 pub fn maintain_owner_line(want: &Desired, claim: &Claim, vm: &Vm) -> Option<Step> {
     let line = OwnerLine::of(&vm.config);
     if line.as_ref().is_some_and(|line| line.installation.as_ref() == Some(&want.installation))
@@ -26,7 +26,8 @@ pub fn maintain_owner_line(want: &Desired, claim: &Claim, vm: &Vm) -> Option<Ste
     (line != Some(claim.owner_line_for(&vm.config))).then(|| write_owner_line(want, claim, vm))
 }
 
-/// For a VM that has the claim's UUID, and a `line` that disowns it or none that can be trusted.
+/// The step for a VM that has the claim's UUID, and a `line` that disowns it or none that can be
+/// trusted.
 pub fn disowned(want: &Desired, claim: &Claim, vm: &Vm, line: Option<OwnerLine>) -> Step {
     let is_being_adopted = claim.adopted
         && claim.holder.as_ref() == Some(&want.uid)
@@ -48,7 +49,8 @@ pub fn leave_alone(want: &Desired, vm: &Vm, block_reason: BlockReason) -> Step {
     if want.is_deleting() { Step::Leave(vm.vmid) } else { Step::Blocked(block_reason) }
 }
 
-/// For a VM that has run, and has gone from its VMID. The claim follows it to where it was restored.
+/// The step for a VM that has run, and has gone from its VMID. The claim follows it to where it was
+/// restored.
 pub fn follow_restore(claim: &Claim, seen: &Observed) -> Step {
     match &seen.restored[..] {
         [] => Step::Blocked(BlockReason::Missing),

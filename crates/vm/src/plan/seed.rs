@@ -5,7 +5,7 @@ use crate::{
     Write, seed::has_seed_disk,
 };
 
-/// `None` once the VM, wherever it is, would find its seed.
+/// The step that stores the seed, or `None` once the VM, wherever it is, would find it.
 pub fn store_seed(claim: &Claim, seen: &Observed) -> Option<Step> {
     let form = claim.seed_form()?;
     let vm = seen.vm.as_ref().filter(|vm| vm.config.uuid() == Some(claim.uuid));
@@ -100,7 +100,8 @@ fn import_seed(claim: &Claim, vm: &Vm) -> Step {
     }
 }
 
-/// `None` once the seed is gone, and no request of ours can still bring a seed or a VM back.
+/// The next step that removes the seed, or `None` once it is gone, and no request of ours can still
+/// bring a seed or a VM back.
 pub fn remove_seed(claim: &Claim, seen: &Observed) -> Option<Step> {
     if seen.has_unconfirmed_write {
         return Some(Step::Blocked(BlockReason::UnconfirmedWrite));

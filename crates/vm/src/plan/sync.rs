@@ -20,7 +20,7 @@ pub fn record_managed(spec: &VmSpec, claim: &Claim) -> Option<Step> {
     record(claim, managed)
 }
 
-/// `None` once nothing is left that can be put right.
+/// The next correction, or `None` once nothing is left that can be put right.
 pub fn correct(spec: &VmSpec, claim: &Claim, seen: &Observed, vm: &Vm) -> Option<Step> {
     let differences = spec.differences(claim, vm, seen.root);
     let (mut change, mut deleted, mut later) = (Params::new(), Vec::new(), None);

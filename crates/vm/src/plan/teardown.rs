@@ -28,7 +28,7 @@ fn retain(claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
 /// What destroying a VM would mean for one of its drives.
 #[derive(PartialEq)]
 enum DiskOutcome {
-    /// It survives, or is the VM's to lose.
+    /// The disk survives, or is the VM's to lose.
     Harmless,
     LostThoughKept,
     LostUnproven,
