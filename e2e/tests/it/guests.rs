@@ -70,11 +70,12 @@ impl<'a> Console<'a> {
         eventually(script, 600, attempt).await.unwrap()
     }
 
-    /// The instance ID, host keys and addresses, once cloud-init has finished.
+    /// The instance ID, the host keys and the NICs' addresses, once cloud-init has finished. A Node's
+    /// pod bridge is left out, as it is not there until a Pod starts.
     async fn identity(&self) -> String {
         self.run(
             "test -f /run/cloud-init/result.json; cat /var/lib/cloud/data/instance-id /etc/ssh/ssh_host_*.pub
-             ip -brief -4 address show scope global; ip route show default",
+             ip -brief -4 address show scope global | grep '^e'; ip route show default",
         )
         .await
     }
