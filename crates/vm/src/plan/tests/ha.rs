@@ -73,7 +73,7 @@ fn an_enrolled_vm_leaves_ha_to_be_shut_down_and_is_left_for_ha_to_start() {
             spec: Some(spec.into()),
         };
         let want = Desired { binding: Binding::Claim(claim.into()), ..want(Stage::Started, goal) };
-        first_action(&want, &Observed { ha, ..vm(power, &[("cores", "2")]) })
+        first_action(&want, &Observed { ha, ..seedless_vm(power, &[("cores", "2")]) })
     };
     let removal = Write::ChangeHa(HaChange::Remove(HaTable::Resources, "vm:120".into()));
     assert_eq!(step(Power::Stopped, Power::Running, "started"), Step::Write(removal));

@@ -135,6 +135,10 @@ fn vm(power: Power, changes: &[(&str, &str)]) -> Observed {
     Observed { vm: Some(Vm { vmid, node, config, power, pending: Vec::new() }), ..nothing() }
 }
 
+fn seedless_vm(power: Power, changes: &[(&str, &str)]) -> Observed {
+    vm(power, &[&[(SEED_DRIVE, "")], changes].concat())
+}
+
 fn recorded(step: Step) -> Claim {
     match step {
         Step::Record(claim) => *claim,
