@@ -117,7 +117,7 @@ async fn connect(context: &Context, spec: &SiteSpec, secret: &Secret) -> Answer 
 }
 
 async fn ask_version(site: Arc<Site>) -> Answer {
-    let version = site.version().await?;
+    let version = site.reader.version().await?;
     Check::condition_detail([&check_version(&version)], Status::Failed)
         .map_or(Ok((site, version)), Err)
 }

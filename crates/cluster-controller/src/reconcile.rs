@@ -108,7 +108,7 @@ async fn reconcile_object(cached: &ProxmoxCluster, clusters: &Clusters) -> kube:
     };
     let mut identities = Vec::new();
     for site in connections.sites().unwrap_or_default() {
-        identities.extend(site.identity().await);
+        identities.extend(site.reader.identity().await);
     }
     let orphans = context.orphans.outcome(&identities, object.namespace_name());
     let details = CheckResults {

@@ -4,9 +4,13 @@ use std::time::Duration;
 
 use capve_api::{ProxmoxCluster, conditions::Reason, keys};
 use capve_controller::{ConditionDetail, Context, Object, connection};
+use capve_driver::IN_FLIGHT;
 use capve_preflight::{Check, Topic};
 use capve_proxmox::{Error, Fingerprint, StorageId};
-use capve_site::{IN_FLIGHT, Site};
+use capve_site::{
+    Site,
+    storages::{self, Removal},
+};
 use capve_spec::ResolvedFailureDomain;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
@@ -95,9 +99,9 @@ async fn missing(
     site: &Site,
 ) -> Option<CreatedStorage> {
     let (name, path) = capve_spec::site::snippet_storage(&domain.site).ok()??;
-    let is_due =
-        site.may_make_storages().await.ok()? && site.storage_config(&name).await.ok()?.is_none();
-    let identity = if is_due { site.identity().await.ok()? } else { return None };
+    let is_due = site.reader.may_make_storages().await.ok()?
+        && site.client.storage_config(&name).await.ok()?.is_none();
+    let identity = if is_due { site.reader.identity().await.ok()? } else { return None };
     Some(CreatedStorage { site: identity, name, path, asked: context.sites.now() })
 }
 
@@ -112,7 +116,7 @@ async fn make(
     let is_other = |created: &&CreatedStorage| !created.is_same(wanted);
     let after = Vec::from_iter(before.iter().filter(is_other).chain([wanted]).cloned());
     store(context, cluster, &after).await?;
-    let result = site.make_snippet_storage(&wanted.name, &wanted.path).await;
+    let result = storages::make_snippet_storage(&site.reader, &wanted.name, &wanted.path).await;
     if result.as_ref().is_err_and(|error| !error.may_have_landed()) {
         // If there is such a storage later, it is someone else's.
         store(context, cluster, &before).await?;
@@ -131,14 +135,14 @@ pub async fn remove_all(
     let mut left = records(cluster);
     while let Some(created) = left.pop() {
         match remove(context, cluster, connections, &created).await {
-            Ok(Ok(())) => {}
-            Ok(Err(why))
+            Ok(Removal::Done) => {}
+            Ok(Removal::Refused(why))
                 if blocked_since.get_or_insert_with(Instant::now).elapsed() < REMOVAL_TIMEOUT =>
             {
                 let text = format!("storage {} is about to be left, as {why}", created.name);
                 return Ok(Some(ConditionDetail::new(Reason::Deleting, text)));
             }
-            Ok(Err(why)) => {
+            Ok(Removal::Refused(why)) => {
                 let name = &created.name;
                 let text =
                     format!("storage {name} stays, as {why}; `pvesm remove {name}` removes it");
@@ -157,20 +161,22 @@ pub async fn remove_all(
     Ok(None)
 }
 
-/// The inner error is why the storage is to stay.
+/// Removes a storage that the cluster has made, unless there is a reason to leave it.
 async fn remove(
     context: &Context,
     cluster: &ProxmoxCluster,
     connections: &DomainConnections,
     created: &CreatedStorage,
-) -> Result<Result<(), String>, ConditionDetail> {
+) -> Result<Removal, ConditionDetail> {
     let judge = |error: Error| ConditionDetail::from(&error);
     let Some(site) = site_of(connections, created).await? else {
-        return Ok(Err("the endpoint now leads to another Proxmox cluster".to_owned()));
+        return Ok(Removal::Refused(
+            "the endpoint now leads to another Proxmox cluster".to_owned(),
+        ));
     };
-    let config = match site.storage_config(&created.name).await {
+    let config = match site.client.storage_config(&created.name).await {
         // Removing a storage takes the rights on it along.
-        Err(denied @ Error::Forbidden(_)) => return Ok(Err(denied.to_string())),
+        Err(denied @ Error::Forbidden(_)) => return Ok(Removal::Refused(denied.to_string())),
         config => config.map_err(judge)?,
     };
     let Some(config) = config else {
@@ -179,16 +185,16 @@ async fn remove(
             Reason::WaitingForProxmox,
             "the request for it could still arrive",
         );
-        return if may_still_land { Err(waiting) } else { Ok(Ok(())) };
+        return if may_still_land { Err(waiting) } else { Ok(Removal::Done) };
     };
     if let Some(other) = other_user(context, cluster, created).await {
-        return Ok(Err(format!("ProxmoxCluster {other} names it too")));
+        return Ok(Removal::Refused(format!("ProxmoxCluster {other} names it too")));
     }
     if !config.is_only_for_snippets_at(&created.path) {
-        return Ok(Err("it has been changed".to_owned()));
+        return Ok(Removal::Refused("it has been changed".to_owned()));
     }
-    match site.remove_empty_storage(&created.name).await {
-        Err(denied @ Error::Forbidden(_)) => Ok(Err(denied.to_string())),
+    match storages::remove_empty_storage(&site.reader, &created.name).await {
+        Err(denied @ Error::Forbidden(_)) => Ok(Removal::Refused(denied.to_string())),
         removed => removed.map_err(judge),
     }
 }
@@ -201,7 +207,7 @@ async fn site_of<'a>(
     let mut unreachable = None;
     for connected in connections.iter() {
         match &connected.answer {
-            Ok((site, _)) => match site.identity().await {
+            Ok((site, _)) => match site.reader.identity().await {
                 Ok(identity) if identity == created.site => return Ok(Some(site)),
                 Ok(_) => {}
                 Err(error) => unreachable = Some(ConditionDetail::from(&error)),
@@ -223,7 +229,7 @@ async fn other_user(
             let named = capve_spec::site::snippet_storage(&spec).ok().flatten();
             let identity = async {
                 let site = connection::connect(context, other.namespace_name(), &spec).await;
-                site.ok()?.identity().await.ok()
+                site.ok()?.reader.identity().await.ok()
             };
             if named.is_some_and(|(name, _)| name == created.name)
                 && identity.await.is_none_or(|identity| identity == created.site)

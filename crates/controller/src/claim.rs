@@ -2,7 +2,7 @@
 //! drops the status, and `kubectl replace` drops the annotation.
 
 use capve_api::{ProxmoxMachine, ProxmoxVM, keys};
-use capve_site::{OwnerError, Report};
+use capve_driver::{OwnerError, Report};
 use capve_vm::{
     Binding, Claim, ClaimError, Desired, ExistingVm, Goal, Owner, Stage, provider_id,
     uuid_of_provider_id,

@@ -3,10 +3,11 @@
 use std::fmt::Display;
 
 use capve_api::conditions::Reason;
+use capve_driver::Progress;
 use capve_proxmox::{Error as ProxmoxError, TaskFailure};
 use capve_scheduler::{NoFit, Rejection};
 use capve_sftp::Error as SftpError;
-use capve_site::{Error as SiteError, Operation, Progress, SnippetError, SourceError};
+use capve_site::{Error as SiteError, Operation, SnippetError, SourceError};
 use capve_spec::SpecError;
 use capve_vm::{BlockReason, HaLimitation};
 

@@ -1,7 +1,8 @@
 //! Publishes what a reconcile did.
 
 use capve_api::conditions::Reason;
-use capve_site::{DriverEvent, Operation, Report};
+use capve_driver::{DriverEvent, Report};
+use capve_site::Operation;
 
 use crate::{ConditionDetail, Context, Object};
 

@@ -38,7 +38,7 @@ impl ImageCollector {
             stored.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
 
         // A base may be left by an owner that has gone.
-        let listings = sites.iter().map(|site| site.images_with_bases(installation));
+        let listings = sites.iter().map(|site| site.images.images_with_bases(installation));
         let mut found =
             BTreeSet::from_iter(try_join_all(listings).await.ok()?.into_iter().flatten());
         let mut used = BTreeSet::from_iter(sources.iter().filter_map(Source::image_id));
@@ -66,7 +66,7 @@ async fn sweep(
 ) -> BTreeSet<ImageId> {
     let mut gone = due.clone();
     for site in sites {
-        match site.collect(installation, due.clone()).await {
+        match site.images.collect(installation, due.clone()).await {
             Ok(gone_there) => gone = &gone & &gone_there,
             Err(error) => {
                 tracing::warn!(%error, "cannot remove unused images");

@@ -10,7 +10,7 @@ use std::{
 
 use capve_api::conditions::Reason;
 use capve_proxmox::Fingerprint;
-use capve_site::{Site, Unclaimed};
+use capve_site::{Site, Unclaimed, unclaimed};
 use capve_vm::{Claim, Owner, is_made_by, uuid_for, uuid_of_provider_id};
 use futures::{Stream, StreamExt, future::ready, stream};
 use kube::ResourceExt;
@@ -119,7 +119,7 @@ pub async fn watch(context: &Context) {
                 check = None;
                 let mut is_due = due <= Instant::now();
                 for site in context.sites.in_use() {
-                    is_due = is_due || (!departed.is_empty() && site.lists_any(&departed).await == Ok(true));
+                    is_due = is_due || (!departed.is_empty() && site.reader.lists_any(&departed).await == Ok(true));
                 }
                 departed.clear();
                 if is_due {
@@ -143,7 +143,7 @@ pub async fn watch(context: &Context) {
 async fn sweep(context: &Context, unsaved: &Moves) -> Duration {
     let mut sites: HashMap<_, Vec<Arc<Site>>> = HashMap::new();
     for site in context.sites.in_use() {
-        if let Ok(identity) = site.identity().await {
+        if let Ok(identity) = site.reader.identity().await {
             sites.entry(identity).or_default().push(site);
         }
     }
@@ -207,8 +207,9 @@ async fn look(
         moves::add(context, &arrivals).await?;
     }
 
-    let mut found =
-        site.unclaimed(identity, &known).await.map_err(|error| ConditionDetail::from(&error))?;
+    let mut found = unclaimed(&site.reader, context.sites.reservations(), identity, &known)
+        .await
+        .map_err(|error| ConditionDetail::from(&error))?;
     found.retain(|item| match item {
         Unclaimed::Vm { line, .. } => {
             let is_marked_ours = line.installation.as_ref() == Some(installation);

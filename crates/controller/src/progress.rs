@@ -1,8 +1,9 @@
 //! Puts what a reconcile saw into the words of a status.
 
 use capve_api::{conditions::Reason, machine::InstanceStatus};
+use capve_driver::{Progress, Report};
 use capve_proxmox::Power;
-use capve_site::{Operation, Progress, Report};
+use capve_site::Operation;
 
 use crate::ConditionDetail;
 

@@ -3,7 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use capve_site::{Progress, Report, Wake};
+use capve_driver::{Progress, Report};
+use capve_site::Wake;
 use futures::{Stream, StreamExt};
 use kube::runtime::{Controller, controller::Action, reflector::ObjectRef};
 use tracing::{Instrument, Span};

@@ -9,7 +9,8 @@ use capve_controller::{
     claim, ipam,
     reconciler::Outcome,
 };
-use capve_site::{Progress, Site};
+use capve_driver::Progress;
+use capve_site::Site;
 use capve_spec::{
     CommonSpec,
     fields::{self, is_annotated_true},
@@ -22,7 +23,7 @@ use crate::{addresses, status::Seen};
 /// Whether a reconcile failed for want of the VM's node, while the rest of Proxmox answers.
 pub async fn node_is_dead(site: &Site, progress: &Progress) -> bool {
     ConditionDetail::of(progress).is_some_and(|fault| fault.reason == Reason::ProxmoxUnreachable)
-        && site.version().await.is_ok()
+        && site.reader.version().await.is_ok()
 }
 
 /// Whether a machine whose deletion has come as far as `outcome` is to be abandoned.

@@ -4,7 +4,8 @@ use std::{net::IpAddr, time::Duration};
 
 use capve_api::{ProxmoxMachine, capi::MachineAddress, conditions::Reason};
 use capve_controller::ConditionDetail;
-use capve_site::{AddressLookup, AddressQuery, Addresses, Site, Wake};
+use capve_driver::{AddressLookup, AddressQuery, Addresses};
+use capve_site::{Site, Wake};
 use capve_spec::CommonSpec;
 use capve_vm::{Claim, Vm};
 

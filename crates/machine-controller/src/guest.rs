@@ -8,7 +8,8 @@ use capve_api::{
 };
 use capve_cloudinit::{Network, RESULT_FILE, failed_modules};
 use capve_controller::{ConditionDetail, Conditions};
-use capve_site::{FileLookup, FileState, Site, Wake};
+use capve_driver::{FileLookup, FileState};
+use capve_site::{Site, Wake};
 use capve_vm::{Claim, Vm};
 use tokio::time::Instant;
 

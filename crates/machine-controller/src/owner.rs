@@ -9,8 +9,8 @@ use capve_controller::{
     progress,
     reconciler::Outcome,
 };
+use capve_driver::{OwnerError, VmOwner};
 use capve_proxmox::Mac;
-use capve_site::{OwnerError, VmOwner};
 use capve_spec::{SeedInputs, meta_data};
 use capve_vm::{Claim, Stage};
 use serde_json::json;

@@ -8,7 +8,8 @@ use capve_controller::{
     Cache, ConditionDetail, Context, Object, claim, connection, ipam, is_paused,
     reconciler::{KindReconciler, Outcome, let_go},
 };
-use capve_site::{Driver, Wake};
+use capve_driver::Driver;
+use capve_site::Wake;
 use capve_spec::CommonSpec;
 use capve_vm::{Binding, Desired, Goal, Stage};
 use kube::ResourceExt;
@@ -190,7 +191,7 @@ async fn drive(
     let site = connection::connect(context, object.namespace_name(), &domain.site).await?;
     if was_begun_by_cappx(object) {
         // CAPPX writes the VMID only after its create has returned.
-        let namesake = site.vmid_named(&object.name_any()).await?;
+        let namesake = site.reader.vmid_named(&object.name_any()).await?;
         half_made(object, namesake.map(|vmid| vmid.get())).map_or(Ok(()), Err)?;
     }
 

@@ -9,8 +9,9 @@ use capve_api::{
     machine::ProxmoxMachineStatus,
 };
 use capve_controller::{ConditionDetail, Conditions, Object, claim, progress, reconciler::Outcome};
+use capve_driver::{Progress, Report};
 use capve_proxmox::Power;
-use capve_site::{Operation, Progress, Report};
+use capve_site::Operation;
 use capve_vm::Binding;
 use kube::ResourceExt;
 

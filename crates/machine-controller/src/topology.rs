@@ -71,7 +71,7 @@ impl Topology {
             })
         });
         Self {
-            region: own_domain.site.region.clone().or_else(|| site.name()),
+            region: own_domain.site.region.clone().or_else(|| site.reader.name()),
             domain,
             in_failure_domain,
         }

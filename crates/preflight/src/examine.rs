@@ -50,12 +50,17 @@ pub async fn examine(
     needs: &Needs,
     depth: Depth,
 ) -> Result<Examination, Error> {
-    let summary = site.summary().await?;
+    let summary = site.placer.summary().await?;
     let mut located = needs.clone();
     let sources = sources::locate(site, &mut located.sets).await?;
     let needs = &located;
-    let mut checks =
-        privileges::check(&summary.permissions, version, site.caller(), summary.is_root, needs);
+    let mut checks = privileges::check(
+        &summary.permissions,
+        version,
+        site.reader.caller(),
+        summary.is_root,
+        needs,
+    );
     checks.extend(summary.quorate.map(quorum));
 
     let mut snapshot = summary.snapshot;
@@ -63,7 +68,7 @@ pub async fn examine(
     checks.extend(needs.nodes.as_ref().and_then(|list| narrow(&mut snapshot.nodes, list)));
     checks.extend(ha::check(site, &summary.permissions, &needs.sets).await?);
     if needs.sets.iter().any(|set| !set.new_vm.request.devices.is_empty()) {
-        site.count_devices(&mut snapshot.nodes).await?;
+        site.placer.count_devices(&mut snapshot.nodes).await?;
     }
     let bridges: BTreeSet<_> = needs
         .sets
@@ -91,7 +96,7 @@ pub async fn examine(
         node_checks.extend(bridges.is_empty().then(|| any_bridge(&usable)));
         // A machine that lacks a storage, its source or a bridge fits nowhere, and that has been said.
         if node_checks.iter().all(|check| check.status != Status::Failed) {
-            node_checks.extend(capacity(site.scheduler(), snapshot.clone(), needs));
+            node_checks.extend(capacity(&site.shared.scheduler, snapshot.clone(), needs));
         }
         checks.extend(node_checks);
     }
@@ -101,12 +106,12 @@ pub async fn examine(
 async fn ask_bridges(site: &Site, nodes: &mut [Node], wanted: &BTreeSet<String>, depth: Depth) {
     let available = nodes.iter_mut().filter(|node| node.unavailable.is_none());
     if depth == Depth::EveryNode {
-        join_all(available.map(|node| site.ask_bridges(node))).await;
+        join_all(available.map(|node| site.placer.ask_bridges(node))).await;
         return;
     }
     let mut found = BTreeSet::new();
     for node in available {
-        site.ask_bridges(node).await;
+        site.placer.ask_bridges(node).await;
         found.extend(node.bridges.iter().flatten().cloned());
         if !found.is_empty() && wanted.is_subset(&found) {
             return;
@@ -119,7 +124,7 @@ async fn uploads(site: &Site, nodes: &[&Node], needs: &Needs) -> Vec<Check> {
     let mut checks = Vec::new();
     for node in nodes {
         let Ok(storage) = Purpose::Seed.choose(&needs.storages.seed, node) else { continue };
-        if let Err(error) = site.try_upload(&node.name, &storage).await {
+        if let Err(error) = site.uploads.try_upload(&node.name, &storage).await {
             checks.push(Check::failed(
                 Topic::Storage,
                 Reason::StorageUnavailable,
@@ -145,7 +150,7 @@ fn quorum(quorate: bool) -> Check {
 
 async fn pool(site: &Site, name: &str) -> Result<Check, Error> {
     let fix = role::paste_with(&format!("--pool {name}"));
-    Ok(match site.has_pool(name).await {
+    Ok(match site.client.has_pool(name).await {
         Ok(true) => Check::ok(Topic::Pool, name),
         Ok(false) => Check::failed(
             Topic::Pool,

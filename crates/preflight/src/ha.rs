@@ -29,11 +29,11 @@ pub async fn check(
     }
     let specs = sets.iter().flat_map(|set| &set.new_vm.ha);
     for name in BTreeSet::from_iter(specs.flat_map(|ha| &ha.group)) {
-        checks.push(group(name, &*site.ha_config(MAX_AGE).await?));
+        checks.push(group(name, &*site.reader.ha_config(MAX_AGE).await?));
     }
     for set in sets {
         let NewVm { ha: Some(ha), request, .. } = &set.new_vm else { continue };
-        let config = site.ha_config(MAX_AGE).await?;
+        let config = site.reader.ha_config(MAX_AGE).await?;
         for name in &ha.rules {
             let Some(rule) = config.rule(name).filter(|rule| !rule.is_about_nodes()) else {
                 let problem = format!("there is no resource affinity rule {name}");

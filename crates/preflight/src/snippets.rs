@@ -11,9 +11,9 @@ use crate::{Check, Topic, role};
 
 /// A storage that is yet to be made is added to `nodes`, so that machines can be placed on them.
 pub async fn check(site: &Site, id: &StorageId, nodes: &mut [Node]) -> Result<Vec<Check>, Error> {
-    match site.storage_config(id).await {
+    match site.client.storage_config(id).await {
         Ok(Some(_)) => Ok(logins(site, id, nodes).await),
-        Ok(None) if site.may_make_storages().await? => {
+        Ok(None) if site.reader.may_make_storages().await? => {
             nodes.iter_mut().for_each(|node| node.storages.push(yet_to_be_made(id)));
             Ok(vec![Check::ok(Topic::Snippets, format!("storage {id} will be made"))])
         }
@@ -48,7 +48,7 @@ async fn logins(site: &Site, id: &StorageId, nodes: &[Node]) -> Vec<Check> {
     let usable = (nodes.iter()).filter(|node| {
         node.unavailable.is_none() && Purpose::Snippets.choose(&named, node).is_ok()
     });
-    let trials = usable.map(async |node| match site.try_snippet_folder(&node.name, id).await {
+    let trials = usable.map(async |node| match site.snippets.try_folder(&node.name, id).await {
         Ok(()) => Check::ok(Topic::Snippets, format!("the SSH login works on {}", node.name)),
         Err(error) => {
             let (reason, fix) = match &error {

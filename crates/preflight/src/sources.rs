@@ -14,7 +14,7 @@ pub async fn locate(site: &Site, sets: &mut [MachineSet]) -> Result<Vec<Check>, 
     for MachineSet { name, new_vm, .. } in sets {
         site.fit_architecture(new_vm).await?;
         let must_link = new_vm.request.storages.clone_mode == CloneMode::Linked;
-        let request = match must_link && !site.may_clone().await? {
+        let request = match must_link && !site.reader.may_clone().await? {
             true => Err(SourceError::MayNotClone.into()),
             false => site.request_for(new_vm).await,
         };

@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use capve_proxmox::{NodeName, TaskFailure, Upid, VmId, VolumeId};
+use capve_proxmox::{NodeName, StorageId, TaskFailure, Upid, VmId, VolumeId};
 use capve_scheduler::NoFit;
-
-use crate::{SnippetError, SourceError};
+use capve_sftp::Address;
+use capve_vm::TemplateSelector;
 
 /// Something that Proxmox is asked to do for a VM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,7 +102,7 @@ impl Error {
         }
     }
 
-    pub(crate) fn refused_tag(&self) -> Option<String> {
+    pub fn refused_tag(&self) -> Option<String> {
         match self {
             Self::Request { cause, .. } => cause.refused_tag(),
             Self::Task { cause, .. } => cause.refused_tag(),
@@ -111,8 +111,50 @@ impl Error {
     }
 
     /// Whether a read got no answer at all.
-    pub(crate) fn is_outage(&self) -> bool {
+    pub fn is_outage(&self) -> bool {
         use capve_proxmox::Error::{Unanswered, Unreachable};
         matches!(self, Self::Read(Unreachable(_) | Unanswered(_)))
     }
+}
+
+/// Why a root disk cannot be made from its source. Each message says what would help.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SourceError {
+    #[error("no {kind} has {0}; make one, or correct {field}", kind = .0.kind(), field = .0.field())]
+    NoTemplate(TemplateSelector),
+    #[error("VM {vmid} is {found}, not a{} {} with {wanted}; correct {}", if .wanted.is_ordinary { "n" } else { "" }, .wanted.kind(), .wanted.field())]
+    Disagreement { vmid: VmId, found: String, wanted: TemplateSelector },
+    #[error("the {}s {} and {} both have {wanted}; add a vmID to {}", .wanted.kind(), .vmids[0], .vmids[1], .wanted.field())]
+    Ambiguous { vmids: [VmId; 2], wanted: TemplateSelector },
+    #[error("template {0} has no disk; name another")]
+    NoDisk(VmId),
+    #[error(
+        "{key} of VM {vmid} is a device of the host, which cannot be copied; detach it until the copy has been made"
+    )]
+    HostDevice { vmid: VmId, key: String },
+    #[error(
+        "VM {0} is running, and Proxmox copies a TPM only from a stopped VM; stop it, or set hardware.tpm to true for a blank one or to false for none"
+    )]
+    RunningTpm(VmId),
+    #[error("the disk of template {0} allows no linked clones; set cloneMode to Auto")]
+    NotLinkable(VmId),
+    #[error("no node that answers lists {0}; upload it, or correct the field that names it")]
+    NoVolume(VolumeId),
+    #[error("the credentials lack VM.Clone on /vms; paste what `capve role` prints")]
+    MayNotClone,
+    #[error("the VMIDs for a base template are all taken ({}); free one, or set cloneMode to Full", .0.iter().map(VmId::to_string).collect::<Vec<_>>().join(", "))]
+    NoRoomForBase(Vec<VmId>),
+}
+
+/// Why snippets cannot be put on a node.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SnippetError {
+    #[error("there is no SSH login")]
+    NoLogin,
+    #[error("there is no storage {0} that allows snippets")]
+    NoFolder(StorageId),
+    #[error("SSH to {address}: {cause}")]
+    Ssh { address: Address, cause: capve_sftp::Error },
+    #[error("Proxmox does not see the files that were written through {0}")]
+    Unseen(Address),
 }

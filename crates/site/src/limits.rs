@@ -11,7 +11,7 @@ use capve_vm::Concurrency;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{Wake, task::OVERDUE};
+use crate::{Wake, intervals::OVERDUE};
 
 /// How many tasks a storage is trusted with before anything is known of it.
 const FIRST_WINDOW: f64 = 4.0;

@@ -2,15 +2,13 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use capve_proxmox::{
-    Content, Error, GuestEntry, NodeName, Power, StorageEntry, StorageKind, VmId, VolumeId,
-};
+use capve_proxmox::{Content, Error, GuestEntry, NodeName, Power, StorageEntry, VmId, VolumeId};
 use capve_vm::{Base, Claim, Disk, Identity, ImageId, OwnerLine};
 use futures::{StreamExt, stream};
 use serde::Serialize;
 use uuid::Uuid;
 
-use crate::{Site, inventory::Inventory, watch::POLL_INTERVAL};
+use crate::reader::Reader;
 
 /// Enough to keep every node's call slots busy, and few enough for none to queue for long.
 const READS_AT_ONCE: usize = 12;
@@ -51,110 +49,85 @@ pub enum ResourceKind {
     Disk,
 }
 
-impl Site {
-    /// Reads every VM's config: nothing else shows its stamp.
-    pub async fn owned_resources(&self) -> Result<OwnedResources, Error> {
-        let (inventory, mut resources) =
-            (self.inventory(Duration::ZERO).await?, OwnedResources::default());
-        if !self.permissions().await?.allows("/vms/any", "VM.Audit") {
-            resources.unread.insert("the credentials lack VM.Audit on /vms".to_owned());
-        }
-        let offline = inventory.nodes.iter().filter(|node| !node.is_online());
-        resources.unread.extend(offline.map(|node| format!("{} is offline", node.node)));
-
-        let vms = inventory.vms.values().filter(|vm| inventory.is_online(&vm.node));
-        let reads = stream::iter(vms).map(async |vm| (&vm.node, self.stamped_vm(vm).await));
-        resources.add(reads.buffered(READS_AT_ONCE).collect().await);
-        let vms = resources.items.clone();
-        let reads = stream::iter(file_storages(&inventory)).map(async |(storage, content)| {
-            (&storage.node, self.files(storage, content, &vms).await)
-        });
-        resources.add(reads.buffered(READS_AT_ONCE).collect().await);
-        Ok(resources)
+/// All that CAPVE has made. It reads every VM's config, as nothing else shows a VM's marks.
+pub async fn owned_resources(reader: &Reader) -> Result<OwnedResources, Error> {
+    let (inventory, mut resources) =
+        (reader.inventory(Duration::ZERO).await?, OwnedResources::default());
+    if !reader.permissions().await?.allows("/vms/any", "VM.Audit") {
+        resources.unread.insert("the credentials lack VM.Audit on /vms".to_owned());
     }
+    let offline = inventory.nodes.iter().filter(|node| !node.is_online());
+    resources.unread.extend(offline.map(|node| format!("{} is offline", node.node)));
 
-    /// A VM that is listed with this name, whoever made it.
-    pub async fn vmid_named(&self, name: &str) -> Result<Option<VmId>, Error> {
-        let inventory = self.inventory(POLL_INTERVAL).await?;
-        Ok(inventory.vms_called(name).next().map(|vm| vm.vmid))
+    let vms = inventory.vms.values().filter(|vm| inventory.is_online(&vm.node));
+    let reads = stream::iter(vms).map(async |vm| (&vm.node, stamped_vm(reader, vm).await));
+    resources.add(reads.buffered(READS_AT_ONCE).collect().await);
+    let vms = resources.items.clone();
+    let reads = stream::iter(inventory.file_storages()).map(async |(storage, content)| {
+        (&storage.node, files(reader, storage, content, &vms).await)
+    });
+    resources.add(reads.buffered(READS_AT_ONCE).collect().await);
+    Ok(resources)
+}
+
+async fn stamped_vm(reader: &Reader, vm: &GuestEntry) -> Result<Vec<OwnedResource>, String> {
+    let read = reader.unresponsive_nodes.ask(&vm.node, reader.config_unless_gone(vm));
+    let Some(config) = read.await? else { return Ok(Vec::new()) };
+    let line = OwnerLine::in_notes(&config).filter(|line| !line.is_released);
+    let (kind, owner) = match (&line, config.is_set("template")) {
+        (None, _) => (ResourceKind::Base, Base::stamped_on(&config)),
+        (Some(line), true) => (ResourceKind::Template, Some(&*line.owner)),
+        (Some(line), false) => (ResourceKind::Vm, Some(&*line.owner)),
+    };
+    let item = owner.map(|owner| OwnedResource {
+        kind,
+        node: Some(vm.node.clone()),
+        vmid: Some(vm.vmid),
+        name: config.get("name").unwrap_or_default().to_owned(),
+        state: vm.power().map(|power| match power {
+            Power::Running => "running",
+            Power::Stopped => "stopped",
+            Power::Paused => "paused",
+        }),
+        uuid: Identity::uuid_of(&config),
+        owner: Some(owner.to_owned()),
+    });
+    Ok(item.into_iter().collect())
+}
+
+async fn files(
+    reader: &Reader,
+    storage: &StorageEntry,
+    content: Content,
+    vms: &[OwnedResource],
+) -> Result<Vec<OwnedResource>, String> {
+    if !storage.is_active() {
+        return Err(format!("storage {} is not active", storage.storage));
     }
-
-    async fn stamped_vm(&self, vm: &GuestEntry) -> Result<Vec<OwnedResource>, String> {
-        let read = self.unresponsive_nodes.ask(&vm.node, self.config_unless_gone(vm));
-        let Some(config) = read.await? else { return Ok(Vec::new()) };
-        let line = OwnerLine::in_notes(&config).filter(|line| !line.is_released);
-        let (kind, owner) = match (&line, config.is_set("template")) {
-            (None, _) => (ResourceKind::Base, Base::stamped_on(&config)),
-            (Some(line), true) => (ResourceKind::Template, Some(&*line.owner)),
-            (Some(line), false) => (ResourceKind::Vm, Some(&*line.owner)),
+    let item = |volume: VolumeId| {
+        let (kind, uuid) = match content {
+            Content::Import if let Some(uuid) = Claim::uuid_of_seed(&volume) => {
+                (ResourceKind::Seed, Some(uuid))
+            }
+            Content::Import => (ImageId::of_download(&volume).map(|_| ResourceKind::Image)?, None),
+            Content::Images if Disk::is_kept(&volume) => {
+                (ResourceKind::Disk, uuid_of_kept(&volume, vms))
+            }
+            Content::Images => return None,
+            _ => (ResourceKind::Seed, Some(Claim::uuid_of_seed(&volume)?)),
         };
-        let item = owner.map(|owner| OwnedResource {
+        let vm = vms.iter().find(|vm| uuid.is_some() && vm.uuid == uuid);
+        Some(OwnedResource {
             kind,
-            node: Some(vm.node.clone()),
-            vmid: Some(vm.vmid),
-            name: config.get("name").unwrap_or_default().to_owned(),
-            state: vm.power().map(|power| match power {
-                Power::Running => "running",
-                Power::Stopped => "stopped",
-                Power::Paused => "paused",
-            }),
-            uuid: Identity::uuid_of(&config),
-            owner: Some(owner.to_owned()),
-        });
-        Ok(item.into_iter().collect())
-    }
-
-    async fn files(
-        &self,
-        storage: &StorageEntry,
-        content: Content,
-        vms: &[OwnedResource],
-    ) -> Result<Vec<OwnedResource>, String> {
-        if !storage.is_active() {
-            return Err(format!("storage {} is not active", storage.storage));
-        }
-        let item = |volume: VolumeId| {
-            let (kind, uuid) = match content {
-                Content::Import if let Some(uuid) = Claim::uuid_of_seed(&volume) => {
-                    (ResourceKind::Seed, Some(uuid))
-                }
-                Content::Import => {
-                    (ImageId::of_download(&volume).map(|_| ResourceKind::Image)?, None)
-                }
-                Content::Images if Disk::is_kept(&volume) => {
-                    (ResourceKind::Disk, uuid_of_kept(&volume, vms))
-                }
-                Content::Images => return None,
-                _ => (ResourceKind::Seed, Some(Claim::uuid_of_seed(&volume)?)),
-            };
-            let vm = vms.iter().find(|vm| uuid.is_some() && vm.uuid == uuid);
-            Some(OwnedResource {
-                kind,
-                node: (!storage.shared).then(|| storage.node.clone()),
-                vmid: vm.and_then(|vm| vm.vmid),
-                name: volume.to_string(),
-                state: None,
-                uuid,
-                owner: vm.and_then(|vm| vm.owner.clone()),
-            })
-        };
-        Ok(self.all_volumes(storage, content).await?.into_iter().filter_map(item).collect())
-    }
-
-    /// Listing every disk of a storage of files takes seconds on a healthy node, so for that a
-    /// quick call shows first that the node answers.
-    pub(crate) async fn all_volumes(
-        &self,
-        storage: &StorageEntry,
-        content: Content,
-    ) -> Result<Vec<VolumeId>, String> {
-        let list = self.client.volumes(&storage.node, &storage.storage, content);
-        if content != Content::Images || storage.kind != StorageKind::Files {
-            return self.unresponsive_nodes.ask(&storage.node, list).await;
-        }
-        self.unresponsive_nodes.ask(&storage.node, self.bridges(&storage.node)).await?;
-        list.await.map_err(|error| error.to_string())
-    }
+            node: (!storage.shared).then(|| storage.node.clone()),
+            vmid: vm.and_then(|vm| vm.vmid),
+            name: volume.to_string(),
+            state: None,
+            uuid,
+            owner: vm.and_then(|vm| vm.owner.clone()),
+        })
+    };
+    Ok(reader.all_volumes(storage, content).await?.into_iter().filter_map(item).collect())
 }
 
 impl OwnedResources {
@@ -175,17 +148,4 @@ fn uuid_of_kept(volume: &VolumeId, vms: &[OwnedResource]) -> Option<Uuid> {
     let is_its_vm =
         |uuid: &Uuid| Disk::kept_owners(*uuid).take(TRIED).any(|id| Some(id) == volume.owner());
     Disk::uuid_of_kept(volume).or_else(|| vms.iter().filter_map(|vm| vm.uuid).find(is_its_vm))
-}
-
-/// Each place that may have seeds, images or kept disks; a shared storage only once.
-pub(crate) fn file_storages(inventory: &Inventory) -> Vec<(&StorageEntry, Content)> {
-    let mut storages: Vec<_> =
-        inventory.storages.iter().filter(|storage| inventory.is_online(&storage.node)).collect();
-    storages.sort_by_key(|storage| (&storage.storage, !storage.is_active()));
-    storages.dedup_by(|next, kept| next.shared && next.storage == kept.storage);
-    let kinds = storages.into_iter().flat_map(|storage| {
-        [Content::Iso, Content::Snippets, Content::Import, Content::Images]
-            .map(|content| (storage, content))
-    });
-    kinds.filter(|(storage, content)| storage.content().contains(content)).collect()
 }

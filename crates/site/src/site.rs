@@ -1,92 +1,57 @@
-//! A Proxmox cluster as one set of credentials sees it, and the reads that its users share.
+//! A Proxmox cluster as one set of credentials sees it.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::BTreeSet,
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
-use capve_metrics::Metrics;
-use capve_proxmox::{
-    Client, EndpointNode, Error, GuestEntry, HaConfig, NodeName, PciMapping, Permissions, Power,
-    StorageConfig, Version, VmConfig, VmId,
-};
-use capve_scheduler::{Devices, Scheduler, Snapshot};
-use capve_vm::{SiteStatus, Vm};
-use parking_lot::Mutex;
-use tokio::time::Instant;
+use capve_proxmox::{Client, Credentials, Endpoint, Trust};
+use capve_scheduler::Request;
+use capve_vm::NewVm;
+use tokio::time::timeout;
 
 use crate::{
-    Connection, Environment, ReservationCache, Ssh,
-    cached::Cached,
-    inventory::Inventory,
-    limits::Limiters,
+    error::Error,
+    images::Images,
+    intervals::SETTINGS_TTL,
+    placement::{Placer, SiteCandidate},
+    reader::Reader,
     refused_tags::RefusedTags,
-    reservations::SnapshotKey,
-    scan::ScanCache,
-    snippets::LoginProbes,
-    sources::{Bases, Copies, Downloads},
-    task_watcher::TaskWatcher,
+    shared::Shared,
+    snippets::{Snippets, Ssh},
+    tasks::TaskWatcher,
     transport::GuardedTransport,
-    unresponsive::UnresponsiveNodes,
     uploads::Uploads,
     watch::Watches,
 };
 
-/// How long settings that an administrator makes by hand are taken to stay as they are.
-pub(crate) const SETTINGS_TTL: Duration = Duration::from_secs(10);
+/// How long a site that hangs may hold up a VM that could go elsewhere.
+const SITE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// How long storage configs are kept. They change seldom, and only sharpen a placement or its
-/// message.
-const STORAGE_CONFIG_TTL: Duration = Duration::from_secs(300);
-
-/// How much of a VM is read.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Reading {
-    /// Only the config is read, and the VM is taken to be off.
-    Config,
-    WithPower,
-    WithPending,
+/// How to reach a Proxmox cluster, and as whom.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Connection {
+    pub endpoint: Endpoint,
+    pub trust: Trust,
+    pub credentials: Credentials,
+    /// The SSH login, which only snippets need.
+    pub ssh: Option<Ssh>,
 }
 
-/// What all sites share.
-pub(crate) struct Shared {
-    pub scheduler: Scheduler,
-    pub reservations: ReservationCache,
-    pub limiters: Limiters,
-    pub metrics: Arc<Metrics>,
-    pub environment: Box<dyn Environment>,
-}
-
+/// The parts of one site. Each has one job, and keeps its own state.
 pub struct Site {
-    pub(crate) client: Client,
-    pub(crate) transport: Arc<GuardedTransport>,
-    pub(crate) ssh: Option<Ssh>,
-    pub(crate) login_probes: LoginProbes,
-    pub(crate) shared: Arc<Shared>,
-    pub(crate) tasks: TaskWatcher,
-    pub(crate) watches: Watches,
-    pub(crate) downloads: Downloads,
-    pub(crate) bases: Bases,
-    pub(crate) copies: Copies,
-    pub(crate) foreign_devices: Cached<Arc<HashMap<NodeName, Vec<Devices>>>>,
-    pub(crate) refused_tags: RefusedTags,
-    pub(crate) scan_cache: ScanCache,
-    pub(crate) unresponsive_nodes: UnresponsiveNodes,
-    pub(crate) ha: Cached<Arc<HaConfig>>,
-    /// The last summary. Every cluster on the site asks for one, and counting takes as long as
-    /// there are guests.
-    pub(crate) last_summary: Mutex<Option<(SnapshotKey, Snapshot)>>,
-    pub(crate) uploads: Uploads,
-    /// The node at the endpoint, as it last answered.
-    pub(crate) endpoint_node: Mutex<Option<EndpointNode>>,
-    storage_configs: Cached<Arc<Vec<StorageConfig>>>,
-    inventory: Cached<Arc<Inventory>>,
-    site_status: Cached<SiteStatus>,
-    version: Cached<Version>,
-    permissions: Cached<Arc<Permissions>>,
-    mappings: Cached<Vec<PciMapping>>,
-    bridges: Mutex<HashMap<NodeName, Arc<Cached<BTreeSet<String>>>>>,
+    pub client: Client,
+    pub reader: Arc<Reader>,
+    pub tasks: TaskWatcher,
+    pub watches: Watches,
+    pub placer: Placer,
+    pub images: Images,
+    pub uploads: Uploads,
+    pub snippets: Snippets,
+    pub refused_tags: RefusedTags,
+    pub shared: Arc<Shared>,
+    transport: Arc<GuardedTransport>,
 }
 
 impl Site {
@@ -95,32 +60,22 @@ impl Site {
         connection: &Connection,
         shared: Arc<Shared>,
     ) -> Self {
+        let Connection { endpoint, credentials, ssh, .. } = connection.clone();
+        let client = Client::new(transport.clone(), credentials);
+        let reader = Arc::new(Reader::new(client.clone(), transport.clone()));
+        let tasks = TaskWatcher::new(client.clone(), shared.metrics.clone());
         Self {
-            client: Client::new(transport.clone(), connection.credentials.clone()),
-            transport,
-            ssh: connection.ssh.clone(),
-            login_probes: LoginProbes::default(),
+            watches: Watches::new(reader.clone()),
+            placer: Placer::new(reader.clone(), tasks.clone(), shared.clone()),
+            images: Images::new(reader.clone(), tasks.clone(), shared.clone()),
+            uploads: Uploads::new(reader.clone(), transport.clone(), shared.clone(), endpoint),
+            snippets: Snippets::new(client.clone(), transport.clone(), shared.clone(), ssh),
             refused_tags: RefusedTags::default(),
-            scan_cache: ScanCache::default(),
-            unresponsive_nodes: UnresponsiveNodes::default(),
-            tasks: TaskWatcher::new(shared.metrics.clone()),
+            client,
+            reader,
+            tasks,
             shared,
-            watches: Watches::default(),
-            downloads: Downloads::default(),
-            bases: Bases::default(),
-            copies: Copies::default(),
-            foreign_devices: Cached::default(),
-            ha: Cached::default(),
-            last_summary: Mutex::default(),
-            uploads: Uploads::new(connection.endpoint.clone()),
-            endpoint_node: Mutex::default(),
-            storage_configs: Cached::default(),
-            mappings: Cached::default(),
-            inventory: Cached::default(),
-            site_status: Cached::default(),
-            version: Cached::default(),
-            permissions: Cached::default(),
-            bridges: Mutex::default(),
+            transport,
         }
     }
 
@@ -137,118 +92,54 @@ impl Site {
         })
     }
 
-    pub(crate) fn has_fallback(&self) -> bool {
-        self.transport.has_fallback.load(Ordering::Relaxed)
+    /// Whether the endpoint is expected to fail again.
+    pub fn has_failed_lately(&self) -> bool {
+        self.transport.has_failed_lately()
     }
 
-    /// The Proxmox cluster's, once it has answered a reconcile.
-    pub fn name(&self) -> Option<String> {
-        self.endpoint_node.lock().as_ref().map(|endpoint_node| endpoint_node.cluster.clone())
+    /// Fits a new VM that names an architecture to the site. On a node of that architecture the
+    /// VM needs no `arch`, which only root may set. A site with no such node emulates it.
+    pub async fn fit_architecture(&self, new_vm: &mut NewVm) -> Result<(), capve_proxmox::Error> {
+        if new_vm.spec.settings.get("arch").is_none() {
+            return Ok(());
+        }
+        let inventory = self.reader.inventory(SETTINGS_TTL).await?;
+        if inventory.nodes.iter().any(|node| node.arch == new_vm.request.arch) {
+            new_vm.spec.settings = new_vm.spec.settings.clone().without("arch");
+        } else {
+            new_vm.request.is_emulated = true;
+        }
+        Ok(())
     }
 
-    /// The user or token of the credentials.
-    pub fn caller(&self) -> &str {
-        self.client.credentials().id()
-    }
-
-    /// Whether the credentials are real root's.
-    pub fn is_root(&self) -> bool {
-        self.client.credentials().is_root()
-    }
-
-    /// Any valid credentials may ask this, so it tells whether the site answers.
-    pub async fn version(&self) -> Result<Version, Error> {
-        self.version.get(SETTINGS_TTL, self.client.version()).await
-    }
-
-    pub(crate) async fn inventory(&self, max_age: Duration) -> Result<Arc<Inventory>, Error> {
-        let fetch = async {
-            let configs = async { self.client.storage_configs().await.map(Arc::new) };
-            let configs = self.storage_configs.get(STORAGE_CONFIG_TTL, configs).await?;
-            Ok(Inventory::new(Instant::now(), self.client.resources().await?, configs).into())
+    /// The new VM's request, with the places of its source and of its HA group filled in.
+    pub async fn request_for(&self, new_vm: &NewVm) -> Result<Request, Error> {
+        let mut fitted = new_vm.clone();
+        self.fit_architecture(&mut fitted).await?;
+        let mut request = fitted.request;
+        request.storages.copies = self.images.copies_of(&new_vm.source).await?;
+        request.warm_nodes = match (&request.storages.copies, new_vm.source.image_id()) {
+            (Some(copies), _) => copies.iter().map(|copy| copy.node.clone()).collect(),
+            (None, Some(image)) => self.images.nodes_with(&image, &new_vm.installation).await?,
+            (None, None) => BTreeSet::new(),
         };
-        self.inventory.get(max_age, fetch).await
+        if let Some(name) = new_vm.ha.as_ref().and_then(|ha| ha.group.as_ref()) {
+            request.constraints.node_lists.extend(self.reader.ha_group(name).await?);
+        }
+        Ok(request)
     }
 
-    pub(crate) async fn status(&self, max_age: Duration) -> Result<SiteStatus, Error> {
-        let fetch = async {
-            let endpoint_node = self.client.endpoint_node().await?;
-            let EndpointNode { node, quorate, .. } =
-                self.endpoint_node.lock().insert(endpoint_node).clone();
-            if !quorate {
-                self.transport.note_failure();
-            }
-            Ok(SiteStatus { site: self.client.cluster_ca(&node).await?, quorate })
-        };
-        self.site_status.get(max_age, fetch).await
-    }
-
-    pub(crate) async fn permissions(&self) -> Result<Arc<Permissions>, Error> {
-        self.permissions
-            .get(SETTINGS_TTL, async { self.client.permissions().await.map(Arc::new) })
+    /// This site as one of several that `new_vm` could go to.
+    pub async fn candidate(&self, new_vm: &NewVm) -> Result<SiteCandidate, Error> {
+        with_site_timeout(async { self.placer.candidate(self.request_for(new_vm).await?).await })
             .await
     }
+}
 
-    pub(crate) async fn mappings(&self) -> Result<Vec<PciMapping>, Error> {
-        self.mappings.get(SETTINGS_TTL, self.client.pci_mappings()).await
-    }
-
-    pub(crate) async fn read_vm(&self, node: &NodeName, vmid: VmId) -> Result<Vm, Error> {
-        self.read(node, vmid, Reading::WithPower).await
-    }
-
-    /// Reads a VM, never from a cache. The config is read last, to be as fresh as can be for a
-    /// write.
-    pub(crate) async fn read(
-        &self,
-        node: &NodeName,
-        vmid: VmId,
-        reading: Reading,
-    ) -> Result<Vm, Error> {
-        let power = match reading {
-            Reading::Config => Power::Stopped,
-            _ => self.client.vm_power(node, vmid).await?,
-        };
-        let pending = match reading {
-            Reading::WithPending if power != Power::Stopped => {
-                self.client.pending_keys(node, vmid).await?
-            }
-            _ => Vec::new(),
-        };
-        let config = self.client.vm_config(node, vmid).await?;
-        Ok(Vm { vmid, node: node.clone(), power, config, pending })
-    }
-
-    /// The VM's config, or `None` if the VM has been destroyed since it was listed.
-    pub(crate) async fn config_unless_gone(
-        &self,
-        vm: &GuestEntry,
-    ) -> Result<Option<VmConfig>, Error> {
-        match self.client.vm_config(&vm.node, vm.vmid).await {
-            Err(Error::Failed { .. }) if self.client.is_vmid_free(vm.vmid).await? => Ok(None),
-            config => config.map(Some),
-        }
-    }
-
-    /// The VM's config as `config_unless_gone` gives it, with no long wait for a node that is
-    /// offline or hangs.
-    pub(crate) async fn config_if_reachable(
-        &self,
-        inventory: &Inventory,
-        vm: &GuestEntry,
-    ) -> Result<Option<VmConfig>, Error> {
-        let silence =
-            || Error::NodeUnreachable(format!("{} does not answer for VM {}", vm.node, vm.vmid));
-        if inventory.node(&vm.node).is_some_and(|node| !node.is_online()) {
-            return Err(silence());
-        }
-        let read =
-            self.unresponsive_nodes.unless_unresponsive(&vm.node, self.config_unless_gone(vm));
-        read.await?.ok_or_else(silence)
-    }
-
-    pub(crate) async fn bridges(&self, node: &NodeName) -> Result<BTreeSet<String>, Error> {
-        let cached = self.bridges.lock().entry(node.clone()).or_default().clone();
-        cached.get(SETTINGS_TTL, self.client.bridges(node)).await
-    }
+/// The result of `read`, unless it takes so long that another site had better be tried.
+pub async fn with_site_timeout<T>(
+    read: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    let silence = capve_proxmox::Error::Unanswered("timed out".to_owned());
+    timeout(SITE_TIMEOUT, read).await.unwrap_or(Err(silence.into()))
 }

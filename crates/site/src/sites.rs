@@ -3,31 +3,24 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use capve_metrics::Metrics;
-use capve_proxmox::{Credentials, Endpoint, InvalidValue, Trust};
-use capve_scheduler::Scheduler;
+use capve_proxmox::{Endpoint, InvalidValue};
+use capve_scheduler::{NoFit, Scheduler};
+use capve_vm::Owner;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    ReservationCache, Site, Ssh,
     environment::{Environment, RealEnvironment},
     metered::Metered,
-    site::Shared,
+    placement::{SiteCandidate, choose_site},
+    reservations::ReservationCache,
+    shared::Shared,
+    site::{Connection, Site},
     transport::{Fence, GuardedTransport, NodeSemaphores},
 };
 
 /// How long a site, and with it its credentials, stays in memory with no one using it.
 const IDLE_TTL: Duration = Duration::from_secs(300);
-
-/// How to reach a Proxmox cluster, and as whom.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Connection {
-    pub endpoint: Endpoint,
-    pub trust: Trust,
-    pub credentials: Credentials,
-    /// The SSH login, which only snippets need.
-    pub ssh: Option<Ssh>,
-}
 
 /// Every site of one manager.
 pub struct Sites {
@@ -66,11 +59,17 @@ impl Sites {
         &self.shared.metrics
     }
 
-    pub(crate) fn scheduler(&self) -> &Scheduler {
-        &self.shared.scheduler
+    /// The place among `candidates` of the best, where `owner`'s room is then reserved; or for each,
+    /// why the VM does not fit.
+    pub fn choose(
+        &self,
+        owner: &Owner,
+        candidates: &[&SiteCandidate],
+    ) -> Result<usize, Vec<NoFit>> {
+        choose_site(&self.shared, owner, candidates)
     }
 
-    /// Seconds since 1970.
+    /// The time, in seconds since 1970.
     pub fn now(&self) -> u64 {
         self.shared.environment.now()
     }
@@ -86,7 +85,7 @@ impl Sites {
         open.iter().map(|(_, site, _)| site.clone()).collect()
     }
 
-    /// Does no I/O. New credentials or trust give a new site, so a rotation needs no restart.
+    /// The site of `connection`. It does no I/O. New credentials or trust give a new site, so a rotation needs no restart.
     pub fn connect(&self, connection: Connection) -> Result<Arc<Site>, InvalidValue> {
         let mut open = self.open.lock();
         open.retain(|(_, site, used)| Arc::strong_count(site) > 1 || used.elapsed() < IDLE_TTL);

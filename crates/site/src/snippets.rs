@@ -2,16 +2,21 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    sync::Arc,
     time::Duration,
 };
 
 use capve_cloudinit::Documents;
-use capve_proxmox::{Content, NodeName, StorageId, VolumeId};
+use capve_proxmox::{Client, Content, NodeName, StorageId, VolumeId};
 use capve_sftp::{Access, Address, Session};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
-use crate::{Error, Operation, Site};
+use crate::{
+    error::{Error, Operation, SnippetError},
+    shared::Shared,
+    transport::GuardedTransport,
+};
 
 /// Ends a write well within the time that a new leader waits for its predecessor's.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -28,59 +33,57 @@ pub struct Ssh {
     pub hosts: BTreeMap<String, String>,
 }
 
-/// Why snippets cannot be put on a node.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum SnippetError {
-    #[error("there is no SSH login")]
-    NoLogin,
-    #[error("there is no storage {0} that allows snippets")]
-    NoFolder(StorageId),
-    #[error("SSH to {address}: {cause}")]
-    Ssh { address: Address, cause: capve_sftp::Error },
-    #[error("Proxmox does not see the files that were written through {0}")]
-    Unseen(Address),
-}
-
 type LoginProbe = (Instant, Result<(), Error>);
 
-/// The last trial login for each node and storage.
-#[derive(Default)]
-pub struct LoginProbes(Mutex<HashMap<(NodeName, StorageId), LoginProbe>>);
+/// Writes snippets on the nodes of one site.
+pub struct Snippets {
+    client: Client,
+    transport: Arc<GuardedTransport>,
+    shared: Arc<Shared>,
+    ssh: Option<Ssh>,
+    /// The last trial login for each node and storage.
+    login_probes: Mutex<HashMap<(NodeName, StorageId), LoginProbe>>,
+}
 
 /// A storage's snippet folder on one node, with a login there.
-pub(crate) struct Folder<'a> {
-    site: &'a Site,
+pub struct Folder<'a> {
+    snippets: &'a Snippets,
     node: &'a NodeName,
     address: Address,
     path: String,
     session: Box<dyn Session>,
 }
 
-impl Site {
+impl Snippets {
+    pub(crate) fn new(
+        client: Client,
+        transport: Arc<GuardedTransport>,
+        shared: Arc<Shared>,
+        ssh: Option<Ssh>,
+    ) -> Self {
+        Self { client, transport, shared, ssh, login_probes: Mutex::default() }
+    }
+
     /// Whether the SSH login works on `node`, and may write in the storage's folder.
-    pub async fn try_snippet_folder(
-        &self,
-        node: &NodeName,
-        storage: &StorageId,
-    ) -> Result<(), Error> {
+    pub async fn try_folder(&self, node: &NodeName, storage: &StorageId) -> Result<(), Error> {
         let key = (node.clone(), storage.clone());
-        if let Some((since, result)) = self.login_probes.0.lock().get(&key)
+        if let Some((since, result)) = self.login_probes.lock().get(&key)
             && since.elapsed() < if result.is_ok() { SUCCESS_TTL } else { FAILURE_TTL }
         {
             return result.clone();
         }
         let probe = async {
-            let folder = self.open_snippet_folder(node, storage).await?;
+            let folder = self.open_folder(node, storage).await?;
             let found = folder.session.probe(&folder.path).await;
             folder.session.log_out().await;
             found.map_err(|cause| folder.failure(cause))
         };
         let result = probe.await;
-        self.login_probes.0.lock().insert(key, (Instant::now(), result.clone()));
+        self.login_probes.lock().insert(key, (Instant::now(), result.clone()));
         result
     }
 
-    pub(crate) async fn open_snippet_folder<'a>(
+    pub async fn open_folder<'a>(
         &'a self,
         node: &'a NodeName,
         storage: &StorageId,
@@ -96,13 +99,13 @@ impl Site {
         };
         let address = Address { host, port: ssh.port };
         match self.shared.environment.log_in(&address, &ssh.access).await {
-            Ok(session) => Ok(Folder { site: self, node, address, path, session }),
+            Ok(session) => Ok(Folder { snippets: self, node, address, path, session }),
             Err(cause) => Err(failed(SnippetError::Ssh { address, cause })),
         }
     }
 
-    /// A listed snippet is whole.
-    pub(crate) async fn lists_snippets(
+    /// Whether `node` lists all of `volumes`. A listed snippet is whole.
+    pub async fn are_listed(
         &self,
         node: &NodeName,
         volumes: &[VolumeId],
@@ -114,7 +117,7 @@ impl Site {
 }
 
 impl Folder<'_> {
-    /// `volumes` are the meta-data's, the network-config's and the user-data's.
+    /// Writes `documents` to `volumes`, which are the meta-data's, the network-config's and the user-data's.
     pub async fn write(
         self,
         draft: &VolumeId,
@@ -146,14 +149,14 @@ impl Folder<'_> {
         &self,
         change: impl Future<Output = Result<(), capve_sftp::Error>>,
     ) -> Result<(), Error> {
-        self.site.transport.check_fence().map_err(refused)?;
+        self.snippets.transport.check_fence().map_err(refused)?;
         let timed_out = || Err(capve_sftp::Error::Broken("it timed out".to_owned()));
         let result = timeout(WRITE_TIMEOUT, change).await.unwrap_or_else(|_| timed_out());
         result.map_err(|cause| self.failure(cause))
     }
 
     async fn confirm(&self, volumes: &[VolumeId]) -> Result<(), Error> {
-        let is_seen = self.site.lists_snippets(self.node, volumes).await.map_err(refused)?;
+        let is_seen = self.snippets.are_listed(self.node, volumes).await.map_err(refused)?;
         is_seen.then_some(()).ok_or_else(|| Error::Snippets {
             node: self.node.clone(),
             cause: SnippetError::Unseen(self.address.clone()),

@@ -2,46 +2,44 @@
 
 use std::time::Duration;
 
-use capve_proxmox::{Content, Error, Fingerprint, StorageConfig, StorageId};
+use capve_proxmox::{Content, Error, StorageId};
 
-use crate::Site;
+use crate::reader::Reader;
 
-impl Site {
-    /// The Proxmox cluster that answers just now.
-    pub async fn identity(&self) -> Result<Fingerprint, Error> {
-        Ok(self.status(Duration::ZERO).await?.site)
-    }
+pub async fn make_snippet_storage(
+    reader: &Reader,
+    id: &StorageId,
+    path: &str,
+) -> Result<(), Error> {
+    reader.client.create_snippet_storage(id, path).await?;
+    // So that the checks which follow do not miss it.
+    let _ = reader.inventory(Duration::ZERO).await;
+    Ok(())
+}
 
-    /// The config of the storage `id`, or `None` if there is no such storage.
-    pub async fn storage_config(&self, id: &StorageId) -> Result<Option<StorageConfig>, Error> {
-        self.client.storage_config(id).await
-    }
+/// What has become of a storage that was to be removed.
+#[derive(Debug, PartialEq)]
+pub enum Removal {
+    Done,
+    /// The storage stays, for this reason.
+    Refused(String),
+}
 
-    pub async fn may_make_storages(&self) -> Result<bool, Error> {
-        Ok(self.permissions().await?.allows("/storage", "Datastore.Allocate"))
-    }
-
-    pub async fn make_snippet_storage(&self, id: &StorageId, path: &str) -> Result<(), Error> {
-        self.client.create_snippet_storage(id, path).await?;
-        // So that the checks which follow do not miss it.
-        let _ = self.inventory(Duration::ZERO).await;
-        Ok(())
-    }
-
-    /// Removes the storage if every node shows it to have no snippets. Otherwise it says why not.
-    pub async fn remove_empty_storage(&self, id: &StorageId) -> Result<Result<(), String>, Error> {
-        for node in &self.inventory(Duration::ZERO).await?.nodes {
-            let name = &node.node;
-            if !node.is_online() {
-                return Ok(Err(format!("{name} is offline, and may have files on it")));
-            }
-            match self.client.volumes(name, id, Content::Snippets).await {
-                Ok(files) if files.is_empty() => {}
-                Ok(_) => return Ok(Err(format!("it has files on {name}"))),
-                Err(error @ Error::Failed { .. }) => return Ok(Err(format!("on {name}, {error}"))),
-                Err(error) => return Err(error),
-            }
+/// Removes the storage if every node shows it to have no snippets.
+pub async fn remove_empty_storage(reader: &Reader, id: &StorageId) -> Result<Removal, Error> {
+    for node in &reader.inventory(Duration::ZERO).await?.nodes {
+        let name = &node.node;
+        if !node.is_online() {
+            return Ok(Removal::Refused(format!("{name} is offline, and may have files on it")));
         }
-        self.client.remove_storage(id).await.map(Ok)
+        match reader.client.volumes(name, id, Content::Snippets).await {
+            Ok(files) if files.is_empty() => {}
+            Ok(_) => return Ok(Removal::Refused(format!("it has files on {name}"))),
+            Err(error @ Error::Failed { .. }) => {
+                return Ok(Removal::Refused(format!("on {name}, {error}")));
+            }
+            Err(error) => return Err(error),
+        }
     }
+    reader.client.remove_storage(id).await.map(|()| Removal::Done)
 }

@@ -8,7 +8,7 @@ use capve_vm::{Claim, OwnerLine};
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use crate::{Site, owned_resources::file_storages, watch::POLL_INTERVAL};
+use crate::{intervals::POLL_INTERVAL, reader::Reader, reservations::ReservationCache};
 
 /// Something that may be an orphan.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,59 +21,53 @@ pub enum Unclaimed {
     Disk(VolumeId),
 }
 
-impl Site {
-    pub async fn lists_any(&self, vmids: &[VmId]) -> Result<bool, Error> {
-        let inventory = self.inventory(POLL_INTERVAL).await?;
-        Ok(vmids.iter().any(|vmid| inventory.vms.contains_key(vmid)))
-    }
-
-    /// `site` is this site's identity, and `known` has the UUIDs that objects name. What cannot be
-    /// read just now is left out.
-    pub async fn unclaimed(
-        &self,
-        site: Fingerprint,
-        known: &BTreeSet<Uuid>,
-    ) -> Result<Vec<Unclaimed>, Error> {
-        let (start, inventory) = (Instant::now(), self.inventory(POLL_INTERVAL).await?);
-        let mut files = Vec::new();
-        for (storage, content) in file_storages(&inventory) {
-            for volume in self.all_volumes(storage, content).await.unwrap_or_default() {
-                let is_free = |vmid: VmId| {
-                    DEFAULT_VMIDS.contains(&vmid.get())
-                        && !inventory.vms.contains_key(&vmid)
-                        && !inventory.containers.contains_key(&vmid)
-                };
-                match Claim::uuid_of_seed(&volume) {
-                    Some(uuid) if !known.contains(&uuid) => {
-                        files.push(Unclaimed::Seed { uuid, volume })
-                    }
-                    None if content == Content::Images && volume.owner().is_some_and(is_free) => {
-                        files.push(Unclaimed::Disk(volume))
-                    }
-                    _ => {}
+/// What may be orphans at the site with the identity `site`. `known` has the UUIDs that objects
+/// name. What cannot be read just now is left out.
+pub async fn unclaimed(
+    reader: &Reader,
+    reservations: &ReservationCache,
+    site: Fingerprint,
+    known: &BTreeSet<Uuid>,
+) -> Result<Vec<Unclaimed>, Error> {
+    let (start, inventory) = (Instant::now(), reader.inventory(POLL_INTERVAL).await?);
+    let mut files = Vec::new();
+    for (storage, content) in inventory.file_storages() {
+        for volume in reader.all_volumes(storage, content).await.unwrap_or_default() {
+            let is_free = |vmid: VmId| {
+                DEFAULT_VMIDS.contains(&vmid.get())
+                    && !inventory.vms.contains_key(&vmid)
+                    && !inventory.containers.contains_key(&vmid)
+            };
+            match Claim::uuid_of_seed(&volume) {
+                Some(uuid) if !known.contains(&uuid) => {
+                    files.push(Unclaimed::Seed { uuid, volume })
                 }
+                None if content == Content::Images && volume.owner().is_some_and(is_free) => {
+                    files.push(Unclaimed::Disk(volume))
+                }
+                _ => {}
             }
         }
-
-        // A claimed VM is read only if it could have one of those disks.
-        let has_disks = files.iter().any(|file| matches!(file, Unclaimed::Disk(_)));
-        let claimed = self.shared.reservations.claimed_vmids(site);
-        let scan = self.scan(start, |vm| has_disks || !claimed.contains(&vm.vmid)).await?;
-        let mut found = Vec::new();
-        for (vm, config) in &scan.vms {
-            files.retain(|file| match file {
-                Unclaimed::Seed { uuid, .. } if config.uuid() == Some(*uuid) => false,
-                Unclaimed::Seed { volume, .. } | Unclaimed::Disk(volume) => {
-                    config.drives().all(|drive| drive.volume.as_ref() != Some(volume))
-                }
-                Unclaimed::Vm { .. } => true,
-            });
-            let line = OwnerLine::of(config).filter(|line| !line.is_released);
-            let line = line.filter(|line| line.uuid.is_some_and(|uuid| !known.contains(&uuid)));
-            found.extend(line.map(|line| Unclaimed::Vm { vmid: vm.vmid, line }));
-        }
-        // A VM that was not read may have any of the files.
-        found.extend(files.into_iter().filter(|_| scan.unread.is_none()));
-        Ok(found)
     }
+
+    // A claimed VM is read only if it could have one of those disks.
+    let has_disks = files.iter().any(|file| matches!(file, Unclaimed::Disk(_)));
+    let claimed = reservations.claimed_vmids(site);
+    let scan = reader.scan(start, |vm| has_disks || !claimed.contains(&vm.vmid)).await?;
+    let mut found = Vec::new();
+    for (vm, config) in &scan.vms {
+        files.retain(|file| match file {
+            Unclaimed::Seed { uuid, .. } if config.uuid() == Some(*uuid) => false,
+            Unclaimed::Seed { volume, .. } | Unclaimed::Disk(volume) => {
+                config.drives().all(|drive| drive.volume.as_ref() != Some(volume))
+            }
+            Unclaimed::Vm { .. } => true,
+        });
+        let line = OwnerLine::of(config).filter(|line| !line.is_released);
+        let line = line.filter(|line| line.uuid.is_some_and(|uuid| !known.contains(&uuid)));
+        found.extend(line.map(|line| Unclaimed::Vm { vmid: vm.vmid, line }));
+    }
+    // A VM that was not read may have any of the files.
+    found.extend(files.into_iter().filter(|_| scan.unread.is_none()));
+    Ok(found)
 }

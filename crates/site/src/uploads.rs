@@ -16,7 +16,10 @@ use capve_proxmox::{Client, Endpoint, Error, NodeName, StorageId, Trust, Upid, V
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use crate::{Site, cached::Cached, metered::Metered, watch::RESYNC};
+use crate::{
+    cached::Cached, intervals::RESYNC, metered::Metered, reader::Reader, shared::Shared,
+    transport::GuardedTransport,
+};
 
 /// How long a node is taken to be within reach.
 const TTL: Duration = Duration::from_secs(600);
@@ -25,16 +28,20 @@ const UNREACHABLE_TTL: Duration = Duration::from_secs(60);
 /// A firewall may drop the connection without a word.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A client for each node whose own API can be reached and verified.
+/// Uploads files to one site.
 pub struct Uploads {
+    reader: Arc<Reader>,
+    transport: Arc<GuardedTransport>,
+    shared: Arc<Shared>,
     endpoint: Endpoint,
+    /// A client for each node whose own API can be reached and verified.
     direct: Mutex<HashMap<NodeName, Arc<Cached<Option<Client>>>>>,
     /// Whether the endpoint may lead to another node with each call, as a load balancer does.
     is_balanced: AtomicBool,
 }
 
 /// The way of one upload.
-pub(crate) struct UploadRoute {
+pub struct UploadRoute {
     client: Client,
     /// The node that takes the call.
     pub through: NodeName,
@@ -44,25 +51,26 @@ pub(crate) struct UploadRoute {
 }
 
 impl Uploads {
-    pub fn new(endpoint: Endpoint) -> Self {
-        Self { endpoint, direct: Mutex::default(), is_balanced: false.into() }
+    pub(crate) fn new(
+        reader: Arc<Reader>,
+        transport: Arc<GuardedTransport>,
+        shared: Arc<Shared>,
+        endpoint: Endpoint,
+    ) -> Self {
+        Self {
+            reader,
+            transport,
+            shared,
+            endpoint,
+            direct: Mutex::default(),
+            is_balanced: false.into(),
+        }
     }
-}
 
-impl Site {
     /// The way for a file that `node` is to find on `storage`.
-    pub(crate) async fn upload_route(
-        &self,
-        node: &NodeName,
-        storage: &StorageId,
-    ) -> Result<UploadRoute, Error> {
-        let known =
-            self.endpoint_node.lock().as_ref().map(|endpoint_node| endpoint_node.node.clone());
-        let endpoint_node = match known {
-            Some(endpoint_node) => endpoint_node,
-            None => self.client.endpoint_node().await?.node,
-        };
-        let inventory = self.inventory(RESYNC).await?;
+    pub async fn route(&self, node: &NodeName, storage: &StorageId) -> Result<UploadRoute, Error> {
+        let endpoint_node = self.reader.endpoint_node().await?;
+        let inventory = self.reader.inventory(RESYNC).await?;
         let is_shared_with_endpoint = inventory.storages.iter().any(|entry| {
             entry.storage == *storage
                 && entry.node == endpoint_node
@@ -70,14 +78,19 @@ impl Site {
                 && entry.is_active()
         });
         let to = if is_shared_with_endpoint { endpoint_node.clone() } else { node.clone() };
-        let needs_ssh = to != endpoint_node || self.uploads.is_balanced.load(Ordering::Relaxed);
+        let needs_ssh = to != endpoint_node || self.is_balanced.load(Ordering::Relaxed);
         if needs_ssh && let Some(client) = self.direct_client(&to).await? {
             return Ok(UploadRoute { client, through: to.clone(), to, needs_ssh: false });
         }
-        Ok(UploadRoute { client: self.client.clone(), through: endpoint_node, to, needs_ssh })
+        Ok(UploadRoute {
+            client: self.reader.client.clone(),
+            through: endpoint_node,
+            to,
+            needs_ssh,
+        })
     }
 
-    pub(crate) async fn upload(
+    pub async fn send(
         &self,
         route: &UploadRoute,
         file: &VolumeId,
@@ -86,21 +99,21 @@ impl Site {
         let sent = route.client.upload(&route.through, &route.to, file, bytes).await;
         // Its certificate may have been renewed, or the way to it closed.
         if matches!(sent, Err(Error::Untrusted(_) | Error::Unreachable(_))) {
-            self.uploads.direct.lock().remove(&route.through);
+            self.direct.lock().remove(&route.through);
         }
         let was_taken_by_another = match &sent {
             Ok(task) => task.node != route.through,
             Err(error) => error.is_failed_relay(),
         };
         if was_taken_by_another && route.through == route.to {
-            self.uploads.is_balanced.store(true, Ordering::Relaxed);
+            self.is_balanced.store(true, Ordering::Relaxed);
         }
         sent
     }
 
     /// Fails if a seed for `node` would have to go by SSH between the nodes, and that does not work.
     pub async fn try_upload(&self, node: &NodeName, storage: &StorageId) -> Result<(), Error> {
-        let route = self.upload_route(node, storage).await?;
+        let route = self.route(node, storage).await?;
         if !route.needs_ssh {
             return Ok(());
         }
@@ -109,7 +122,7 @@ impl Site {
     }
 
     async fn direct_client(&self, node: &NodeName) -> Result<Option<Client>, Error> {
-        let cached = self.uploads.direct.lock().entry(node.clone()).or_default().clone();
+        let cached = self.direct.lock().entry(node.clone()).or_default().clone();
         match cached.get(TTL, self.connect_directly(node)).await? {
             Some(client) => Ok(Some(client)),
             None => cached.get(UNREACHABLE_TTL, self.connect_directly(node)).await,
@@ -119,21 +132,22 @@ impl Site {
     /// The endpoint, which is trusted, tells the node's address and certificate. No other certificate
     /// gets the credentials.
     async fn connect_directly(&self, node: &NodeName) -> Result<Option<Client>, Error> {
-        let (address, certificate) =
-            tokio::join!(self.client.node_address(node), self.client.served_certificate(node));
+        let (address, certificate) = tokio::join!(
+            self.reader.client.node_address(node),
+            self.reader.client.served_certificate(node)
+        );
         let address = match address {
             Err(Error::NodeUnreachable(_)) => None,
             listed => listed?.parse().ok(),
         };
         let Some((address, certificate)) = address.zip(certificate?) else { return Ok(None) };
         let trust = Trust { fingerprints: vec![certificate], ..Trust::default() };
-        let Ok(transport) =
-            self.shared.environment.dial(&self.uploads.endpoint.of_node(address), &trust)
+        let Ok(transport) = self.shared.environment.dial(&self.endpoint.of_node(address), &trust)
         else {
             return Ok(None);
         };
         let transport = Arc::new(Metered(transport, self.shared.metrics.clone()));
-        let client = self.client.through(Arc::new(self.transport.beside(transport)));
+        let client = self.reader.client.through(Arc::new(self.transport.beside(transport)));
         let answers = timeout(PROBE_TIMEOUT, client.answers_as(node)).await.unwrap_or(false);
         Ok(answers.then_some(client))
     }

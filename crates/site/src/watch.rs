@@ -8,31 +8,22 @@ use std::{
     time::Duration,
 };
 
-use capve_proxmox::{Fingerprint, VmId};
+use capve_proxmox::Fingerprint;
 use capve_vm::Vm;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use crate::{Site, Wake, inventory::Inventory};
+use crate::{
+    Wake,
+    intervals::POLL_INTERVAL,
+    reader::{Inventory, Reader},
+};
 
 /// How often Proxmox samples the power state and name of each VM.
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Half of that, so that a change is noticed within 15 s.
-pub const POLL_INTERVAL: Duration = Duration::from_secs(5);
-
 /// How often the site's CA is read. A cluster's checks do that more often, and so pay for it.
 const CA_INTERVAL: Duration = Duration::from_secs(90);
-
-/// How often a settled VM is read again for changes that the inventory cannot show.
-pub const RESYNC: Duration = Duration::from_secs(6 * 3600);
-
-/// The time until a VM's first resync: from a sixth of `RESYNC` to all of it, so that VMs that were
-/// seen together are not read together again.
-pub fn phase(vmid: VmId) -> Duration {
-    const GOLDEN_RATIO: f64 = 1.618_033_988_749_895;
-    RESYNC.mul_f64((1.0 + 5.0 * (f64::from(vmid.get()) * GOLDEN_RATIO).fract()) / 6.0)
-}
 
 /// A VM as it was seen. Watching ends when this is dropped.
 pub struct Watch {
@@ -61,18 +52,20 @@ impl Watch {
     }
 }
 
-/// The poll runs exactly while this is not empty.
-#[derive(Default)]
-pub struct Watches(Mutex<Vec<Weak<Watch>>>);
+/// The watches on a site's VMs. The poll runs exactly while there are any.
+#[derive(Clone)]
+pub struct Watches {
+    reader: Arc<Reader>,
+    watches: Arc<Mutex<Vec<Weak<Watch>>>>,
+}
 
-impl Site {
-    pub(crate) fn watch(
-        self: &Arc<Self>,
-        vm: Vm,
-        site: Fingerprint,
-        is_enrolled: bool,
-        wake: Wake,
-    ) -> Arc<Watch> {
+impl Watches {
+    pub(crate) fn new(reader: Arc<Reader>) -> Self {
+        Self { reader, watches: Arc::default() }
+    }
+
+    /// Has `wake` called once `vm` shows a change.
+    pub fn add(&self, vm: Vm, site: Fingerprint, is_enrolled: bool, wake: Wake) -> Arc<Watch> {
         let watch = Arc::new(Watch {
             vm,
             site,
@@ -81,7 +74,7 @@ impl Site {
             contradicted: false.into(),
             wake,
         });
-        let mut watches = self.watches.0.lock();
+        let mut watches = self.watches.lock();
         if watches.is_empty() {
             tokio::spawn(self.clone().poll());
         }
@@ -89,24 +82,26 @@ impl Site {
         watch
     }
 
-    async fn poll(self: Arc<Self>) {
+    async fn poll(self) {
         loop {
             sleep(POLL_INTERVAL).await;
             // An endpoint that does not answer says nothing about its VMs, but another might.
-            let inventory = self.inventory(POLL_INTERVAL / 2).await.ok();
+            let inventory = self.reader.inventory(POLL_INTERVAL / 2).await.ok();
             // A claim learns a new CA only by finding its VM under it, so that must not wait.
             let ca = match inventory {
-                Some(_) => self.status(CA_INTERVAL).await.ok().map(|site_status| site_status.site),
+                Some(_) => {
+                    self.reader.status(CA_INTERVAL).await.ok().map(|site_status| site_status.site)
+                }
                 None => None,
             };
-            let mut watches = self.watches.0.lock();
+            let mut watches = self.watches.lock();
             watches.retain(|watch| {
                 let Some(watch) = watch.upgrade() else { return false };
                 let has_new_ca = ca.is_some_and(|ca| ca != watch.site);
                 let changed = has_new_ca
                     || inventory
                         .as_ref()
-                        .map_or(self.has_fallback(), |now| watch.is_contradicted_by(now));
+                        .map_or(self.reader.has_fallback(), |now| watch.is_contradicted_by(now));
                 if changed {
                     watch.contradicted.store(true, Ordering::Relaxed);
                     (watch.wake)();

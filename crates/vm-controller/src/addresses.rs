@@ -3,7 +3,8 @@
 use std::{net::IpAddr, time::Duration};
 
 use capve_api::ProxmoxVM;
-use capve_site::{AddressLookup, AddressQuery, Site, Wake};
+use capve_driver::{AddressLookup, AddressQuery};
+use capve_site::{Site, Wake};
 use capve_spec::CommonSpec;
 use capve_vm::{Claim, Vm};
 

@@ -4,8 +4,8 @@ use async_trait::async_trait;
 use capve_api::ProxmoxVM;
 use capve_cloudinit::{Bootstrap, Documents};
 use capve_controller::{ConditionDetail, Context, Object, bootstrap::read_bootstrap, claim};
+use capve_driver::{OwnerError, VmOwner};
 use capve_proxmox::Mac;
-use capve_site::{OwnerError, VmOwner};
 use capve_spec::{CommonSpec, SeedInputs, meta_data};
 use capve_vm::{Claim, SeedForm, Stage};
 

@@ -11,7 +11,8 @@ use capve_controller::{
     is_paused,
     reconciler::{KindReconciler, Outcome},
 };
-use capve_site::{Driver, Wake};
+use capve_driver::Driver;
+use capve_site::Wake;
 use capve_spec::{
     CommonSpec, SeedInputs, SpecContext,
     fields::{self, is_annotated_true},
@@ -203,7 +204,7 @@ async fn drive(
     if let (Some(spec), Some(claim), Some(vm)) = (spec, report.started_claim(), &report.vm) {
         let (addresses, recheck) = state.addresses.look(object, &selected.site, claim, vm).await;
         let spec = spec.bound_to(claim, &vm.config);
-        let mut differences = spec.differences(claim, vm, selected.site.is_root());
+        let mut differences = spec.differences(claim, vm, selected.site.reader.is_root());
         differences.extend(first_boot.iter().flat_map(|wanted| wanted.differences(claim, vm)));
         comparison = Some(Comparison {
             differences,

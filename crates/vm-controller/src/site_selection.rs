@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use capve_api::{ProxmoxVM, conditions::Reason, keys, vm::NamedSite};
 use capve_controller::{ConditionDetail, Context, claim};
+use capve_driver::may_have_vm_of;
 use capve_site::Site;
 use capve_vm::{Claim, Desired, ExistingVm, Goal};
 use futures::future::join_all;
@@ -36,7 +37,7 @@ pub async fn of_claim<'a>(
     }
     for entry in &vm.spec.sites {
         if let Ok(selected) = open(context, vm, entry).await
-            && selected.site.identity().await == Ok(claim.site)
+            && selected.site.reader.identity().await == Ok(claim.site)
         {
             return Ok(selected);
         }
@@ -61,7 +62,7 @@ pub async fn find<'a>(
     }
     let searches = entries.iter().map(async |entry| {
         let (selected, want) = (open(context, vm, entry).await?, want_at(entry)?);
-        let may_have_it = selected.site.may_have_vm_of(&want).await?;
+        let may_have_it = may_have_vm_of(&selected.site, &want).await?;
         Ok((selected, want, may_have_it))
     });
     let (mut sites, mut new_vms, mut refusals) = (Vec::new(), Vec::new(), Vec::new());

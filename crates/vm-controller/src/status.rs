@@ -9,8 +9,9 @@ use capve_api::{
     vm::{ProxmoxVMStatus, SyncState},
 };
 use capve_controller::{ConditionDetail, Conditions, Object, progress, reconciler::Outcome};
+use capve_driver::{Progress, Report};
 use capve_proxmox::Power;
-use capve_site::{Operation, Progress, Report};
+use capve_site::Operation;
 use capve_vm::{BlockReason, Difference, Vm};
 
 /// A guest chooses how many addresses it reports.

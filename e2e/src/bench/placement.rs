@@ -12,10 +12,11 @@ use async_trait::async_trait;
 use capve_api::ProxmoxMachine;
 use capve_cloudinit::Documents;
 use capve_controller::claim;
+use capve_driver::{Driver, OwnerError, VmOwner};
 use capve_proxmox::Mac;
 use capve_scheduler::Scheduler;
 use capve_simulator::VmSummary;
-use capve_site::{Connection, Driver, OwnerError, Sites, VmOwner};
+use capve_site::{Connection, Sites};
 use capve_spec::ResolvedFailureDomain;
 use capve_vm::{Binding, Claim, Desired, Goal};
 use serde_json::json;
@@ -105,7 +106,7 @@ pub async fn run(table: &Table) -> Result<()> {
         sites.reservations().insert(&claim, capve_spec::machine::footprint(&machine, None, false));
     }
     tokio::time::sleep(simulated.simulator().profile().timing.sample_interval).await;
-    ensure!(site.vmid_named("m1").await?.is_some(), "the VMs are not listed");
+    ensure!(site.reader.vmid_named("m1").await?.is_some(), "the VMs are not listed");
 
     let mut times = Vec::new();
     for number in (VMS..).take(PLACEMENTS) {

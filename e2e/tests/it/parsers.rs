@@ -131,7 +131,10 @@ proptest! {
 async fn keys_for(spec: serde_json::Value) -> Option<Vec<String>> {
     let mut machine = DriverHarness::new(proxmox(three_nodes())).machine("a", spec);
     capve_spec::machine::new_vm(&machine.object, &Default::default(), Default::default()).ok()?;
-    machine.until(|report| !matches!(report.progress, capve_site::Progress::Working(_))).await.vm?;
+    machine
+        .until(|report| !matches!(report.progress, capve_driver::Progress::Working(_)))
+        .await
+        .vm?;
     let config = machine.vm().config;
     let properties = ["net0", "cpu", "scsi0", "smbios1"]
         .map(|key| PropertyString::parse(&config[key], "default").to_string());

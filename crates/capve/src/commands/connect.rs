@@ -18,7 +18,7 @@ pub async fn open(sites: &Sites, target: &Target) -> Result<(Arc<Site>, Version)
     let mut first_error = None;
     for connection in target.connections() {
         let site = sites.connect(connection.clone())?;
-        match site.version().await {
+        match site.reader.version().await {
             Ok(version) => return Ok((site, version)),
             Err(error) => first_error = first_error.or(Some(error)),
         }

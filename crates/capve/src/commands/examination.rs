@@ -27,12 +27,12 @@ impl Examiner {
         needs: &Needs,
     ) -> Result<(Arc<Site>, Examination)> {
         let (site, version) = connect::open(&self.sites, target).await?;
-        let promised = self.promised.entry(site.identity().await.ok()).or_default();
+        let promised = self.promised.entry(site.reader.identity().await.ok()).or_default();
         let needs = Needs { promised: promised.clone(), ..needs.clone() };
         let mut found =
             examine(&site, &version, &needs, Depth::EveryNode).await.map_err(NoAnswer::from)?;
         found.checks.push(check_version(&version));
-        for planned in dry_run(site.scheduler(), &mut found.snapshot.clone(), &found.sets) {
+        for planned in dry_run(&site.shared.scheduler, &mut found.snapshot.clone(), &found.sets) {
             let request = &planned.set.new_vm.request;
             promised.extend(planned.place.map(|(place, _)| Reservation::new(request, &place)));
         }

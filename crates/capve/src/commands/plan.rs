@@ -94,7 +94,7 @@ pub async fn run(options: Options) -> Result<Exit> {
             examiner.examine(target, &part.needs).await?;
         checks.retain(|check| check.status == Status::Failed && OBSTACLES.contains(&check.topic));
         domains.push((part.domain.name.as_deref(), checks));
-        let placements = dry_run(site.scheduler(), &mut snapshot, &sets);
+        let placements = dry_run(&site.shared.scheduler, &mut snapshot, &sets);
         add_images(&mut images, &site, &snapshot, &placements).await?;
         machines.extend(placements.iter().map(|planned| machine(planned, &part.domain.name)));
     }
@@ -144,12 +144,14 @@ async fn add_images(
         let shared = is_shared(&storages.image);
         let volume = image.volume(&storages.image);
         let is_it = |known: &Image| {
-            known.site == site.name() && known.volume == volume && (shared || known.node == *node)
+            known.site == site.reader.name()
+                && known.volume == volume
+                && (shared || known.node == *node)
         };
         if !images.iter().any(is_it) {
-            let download = !site.has_image(node, &volume).await?;
+            let download = !site.images.has_image(node, &volume).await?;
             images.push(Image {
-                site: site.name(),
+                site: site.reader.name(),
                 volume,
                 node: node.clone(),
                 shared,

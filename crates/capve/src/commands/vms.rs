@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::Result;
 use capve_scheduler::Scheduler;
-use capve_site::{OwnedResource, OwnedResources, ResourceKind, Sites};
+use capve_site::{OwnedResource, OwnedResources, ResourceKind, Sites, owned_resources};
 use clap::Args;
 use serde::Serialize;
 
@@ -34,12 +34,12 @@ pub async fn run(options: Options) -> Result<Exit> {
         // Before and after, so that neither a new machine's VM nor a going one's is taken for an orphan.
         let mut owners = Owners::default();
         owners.read().await?;
-        let mut resources = site.owned_resources().await.map_err(NoAnswer::from)?;
+        let mut resources = owned_resources(&site.reader).await.map_err(NoAnswer::from)?;
         owners.read().await?;
         resources.items.retain(|item| is_orphan(item, &owners));
         resources
     } else {
-        site.owned_resources().await.map_err(NoAnswer::from)?
+        owned_resources(&site.reader).await.map_err(NoAnswer::from)?
     };
     resources.items.sort_by(|a, b| (a.kind, &a.owner, &a.node).cmp(&(b.kind, &b.owner, &b.node)));
 

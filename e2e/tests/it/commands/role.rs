@@ -3,9 +3,9 @@
 use std::{process::Command, sync::Arc, time::Duration};
 
 use capve_controller::ConditionDetail;
+use capve_driver::{AddressLookup, Addresses, Progress};
 use capve_e2e::proxmox::Proxmox;
 use capve_simulator::{Profile, Release, SilentGuests};
-use capve_site::{AddressLookup, Addresses, Progress};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 

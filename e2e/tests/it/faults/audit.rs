@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use capve_driver::Progress;
 use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
 use capve_simulator::VmSummary;
-use capve_site::Progress;
 use capve_vm::{BlockReason, Claim};
 
 use crate::support::{

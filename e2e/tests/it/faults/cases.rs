@@ -3,9 +3,10 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use capve_api::keys;
+use capve_driver::{DriverEvent, Progress};
 use capve_proxmox::Power;
 use capve_simulator::{Effect, Profile, Release, StorageKind, StorageProfile};
-use capve_site::{DriverEvent, Operation, Progress};
+use capve_site::Operation;
 use capve_vm::BlockReason;
 use futures::future::join_all;
 use kube::ResourceExt;

@@ -2,11 +2,12 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use capve_driver::{AddressLookup, Progress};
 use capve_e2e::proxmox::{Proxmox, TOKEN_ID, lab_setup};
 use capve_preflight::role::{Setup, SnippetStorages};
 use capve_proxmox::{HaChange, HaTable, Route};
 use capve_simulator::{LoggedRequest, Profile, Release, SilentGuests};
-use capve_site::{AddressLookup, Operation, Progress};
+use capve_site::Operation;
 use regex::Regex;
 use serde_json::{Value, json};
 use strum::VariantArray;
@@ -31,8 +32,8 @@ async fn exercise(profile: Profile) -> Vec<LoggedRequest> {
     };
     let proxmox = &Proxmox::set_up(profile, Arc::new(SilentGuests), &setup.to_string()).unwrap();
     let harness = DriverHarness::new(proxmox.clone());
-    harness.site().version().await.unwrap();
-    assert!(!harness.site().has_pool("k8s").await.unwrap());
+    harness.site().reader.version().await.unwrap();
+    assert!(!harness.site().client.has_pool("k8s").await.unwrap());
     let mut machine = harness.machine("a", every_option(true));
     machine.object.spec.vm_id = Some(120);
     machine.until(|report| report.progress == Progress::Working(Some(Operation::Create))).await;
@@ -72,14 +73,18 @@ async fn exercise(profile: Profile) -> Vec<LoggedRequest> {
 
 async fn exercise_snippets(harness: &DriverHarness) {
     let storage = "snips".parse().unwrap();
-    harness.site().make_snippet_storage(&storage, "/snips").await.unwrap();
+    capve_site::storages::make_snippet_storage(&harness.site().reader, &storage, "/snips")
+        .await
+        .unwrap();
     let mut machine =
         harness.machine("s", json!({"networkDevices": [{"name": "a"}, {"name": "b"}]}));
     machine.use_snippets("snips");
     machine.settle().await;
     machine.joined = true;
     machine.until(|report| report.claim.as_ref().is_some_and(|claim| claim.seed.is_none())).await;
-    harness.site().remove_empty_storage(&storage).await.unwrap().unwrap();
+    let removal =
+        capve_site::storages::remove_empty_storage(&harness.site().reader, &storage).await.unwrap();
+    assert_eq!(removal, capve_site::storages::Removal::Done);
 }
 
 async fn exercise_clones(harness: &DriverHarness) {

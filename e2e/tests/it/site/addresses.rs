@@ -1,9 +1,9 @@
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use capve_driver::{AddressLookup, AddressQuery, Addresses};
 use capve_e2e::proxmox::Proxmox;
 use capve_simulator::{Backend, Guest, Launch};
-use capve_site::{AddressLookup, AddressQuery, Addresses};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use capve_driver::Progress;
 use capve_simulator::{Effect, Profile, StorageKind};
-use capve_site::{Operation, Progress};
+use capve_site::Operation;
 use capve_vm::{Binding, Stage};
 use futures::future::join_all;
 use serde_json::{Value, json};

@@ -1,9 +1,10 @@
 use std::time::Duration;
 
+use capve_driver::{DriverEvent, Progress};
 use capve_e2e::proxmox::IMAGE_URL;
 use capve_proxmox::Power;
 use capve_simulator::{Profile, Release, StorageKind, StorageProfile};
-use capve_site::{DriverEvent, Operation, Progress};
+use capve_site::Operation;
 use futures::future::join_all;
 use serde_json::{Value, json};
 use sha2::Digest;

@@ -1,9 +1,10 @@
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use capve_driver::Progress;
 use capve_e2e::proxmox::Proxmox;
 use capve_simulator::{Backend, Guest, Launch, SilentGuests};
-use capve_site::{Operation, Progress};
+use capve_site::Operation;
 use capve_vm::Binding;
 use serde_json::{Value, json};
 use tokio::time::Instant;

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
+use capve_driver::Progress;
 use capve_simulator::{Profile, Release};
-use capve_site::Progress;
 use capve_vm::HaLimitation;
 use futures::future::join_all;
 use serde_json::{Value, json};

@@ -1,8 +1,9 @@
 use std::time::Duration;
 
 use capve_api::ProxmoxMachine;
+use capve_driver::DriverEvent;
 use capve_simulator::{Profile, StorageKind};
-use capve_site::{DriverEvent, Operation};
+use capve_site::Operation;
 use serde_json::{Value, json};
 
 use crate::support::{

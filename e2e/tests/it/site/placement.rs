@@ -1,8 +1,9 @@
 use std::time::Duration;
 
 use capve_api::keys;
+use capve_driver::Progress;
 use capve_simulator::{Container, Profile, Release, StorageKind};
-use capve_site::{Operation, Progress};
+use capve_site::Operation;
 use futures::future::join_all;
 use kube::ResourceExt;
 use serde_json::{Value, json};

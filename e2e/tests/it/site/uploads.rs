@@ -37,9 +37,12 @@ async fn a_burst_over_many_nodes_loses_no_upload_and_reports_no_fault() {
         let mut machines =
             Vec::from_iter((0..36).map(|n| harness.machine(&format!("m{n}"), linked())));
         let settle = async |machine: &mut Machine| {
-            let is_settled = |report: &capve_site::Report| {
-                assert!(!matches!(report.progress, capve_site::Progress::Failed(_)), "{report:?}");
-                report.progress == capve_site::Progress::Settled
+            let is_settled = |report: &capve_driver::Report| {
+                assert!(
+                    !matches!(report.progress, capve_driver::Progress::Failed(_)),
+                    "{report:?}"
+                );
+                report.progress == capve_driver::Progress::Settled
             };
             machine.until(is_settled).await;
         };
@@ -68,16 +71,16 @@ async fn broken_ssh_between_nodes_matters_only_where_the_node_is_out_of_reach_an
     harness.proxmox.simulator.set_ssh_broken("pve2", true);
     harness.running("a", json!({"node": "pve2"})).await;
     let (node, storage) = ("pve2".parse().unwrap(), "local".parse().unwrap());
-    harness.site().try_upload(&node, &storage).await.unwrap();
+    harness.site().uploads.try_upload(&node, &storage).await.unwrap();
 
     let walled = DriverHarness::new(harness.proxmox.clone());
     walled.injector.reaches_only_endpoint.store(true, Ordering::Relaxed);
-    walled.site().try_upload(&node, &storage).await.unwrap_err();
+    walled.site().uploads.try_upload(&node, &storage).await.unwrap_err();
     let mut machine = walled.machine("b", json!({"node": "pve2"}));
     assert_contains(machine.trouble().await, "SSH between the nodes");
 
     harness.proxmox.simulator.set_ssh_broken("pve2", false);
-    walled.site().try_upload(&node, &storage).await.unwrap();
+    walled.site().uploads.try_upload(&node, &storage).await.unwrap();
     machine.settle().await;
     assert!(
         harness.proxmox.simulator.volumes().iter().all(|volume| !volume.contains("capve-check"))

@@ -10,13 +10,11 @@ use async_trait::async_trait;
 use capve_api::{ProxmoxMachine, site::BootstrapDelivery};
 use capve_cloudinit::Documents;
 use capve_controller::{ConditionDetail, claim};
+use capve_driver::{AddressQuery, Driver, DriverEvent, OwnerError, Progress, Report, VmOwner};
 use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
 use capve_proxmox::{Client, Credentials, Mac, Trust};
 use capve_simulator::VmSummary;
-use capve_site::{
-    AddressQuery, Connection, Driver, DriverEvent, Operation, OwnerError, Progress, Report, Site,
-    Sites, Ssh, VmOwner, Wake,
-};
+use capve_site::{Connection, Operation, Site, Sites, Ssh, Wake};
 use capve_spec::{CommonSpec, ResolvedFailureDomain, SpecContext};
 use capve_vm::{Binding, Claim, Desired, Goal};
 use serde_json::{Value, json};

@@ -1,0 +1,363 @@
+//! Drives one VM: observe, plan, act, until there is something to wait for.
+
+mod act;
+mod find;
+mod history;
+mod kept;
+mod observe;
+mod queue;
+mod seed;
+mod send;
+mod settled;
+mod unconfirmed;
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use backon::ExponentialBackoff;
+use capve_cloudinit::Documents;
+use capve_proxmox::{Mac, TaskOutcome};
+use capve_scheduler::NoFit;
+use capve_site::{
+    AddressReservation, Error, Operation, Site, Wake,
+    backoff::doubling,
+    tasks::{Task, TaskEnd},
+};
+use capve_vm::{
+    BlockReason, Claim, Desired, Goal, Identity, Observed, SeedState, Step, Vm, Write, plan,
+};
+use tokio::time::Instant;
+
+use self::{
+    history::History,
+    queue::{QueueSlot, Waiting},
+    settled::SettledCache,
+};
+use crate::report::{DriverEvent, Progress, Report};
+
+pub use self::unconfirmed::IN_FLIGHT;
+
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+/// Short enough for a VM that stops to be noticed within 20 s, whatever else keeps failing.
+const SLOWEST_RETRY: Duration = Duration::from_secs(15);
+/// How often a wait that nothing will end with a wake-up is looked at again.
+const RECHECK: Duration = Duration::from_secs(5);
+
+/// The owner's side of the work.
+#[async_trait]
+pub trait VmOwner: Send {
+    /// Stores the claim durably, and only if the owner is still as it was read.
+    async fn record(&mut self, claim: &Claim) -> Result<(), OwnerError>;
+
+    /// The seed for the claim's VM, whose NICs have the addresses `macs`.
+    async fn seed(&mut self, claim: &Claim, macs: &[Mac]) -> Result<Documents, OwnerError>;
+}
+
+#[derive(Debug)]
+pub enum OwnerError {
+    /// The owner has changed since it was read, so what was planned from it is void.
+    Conflict,
+    Failed(String),
+}
+
+/// One owner's work at a site. Losing a driver loses nothing but time: a new one assumes the worst
+/// of what its predecessor may have left under way.
+pub struct Driver {
+    wake: Wake,
+    history: History,
+    /// What the last reconcile worked from. A change to either is worth a new try at once.
+    inputs: Option<(Desired, Arc<Site>)>,
+    /// The tasks that are waited for. One with no operation was found running, and its outcome is
+    /// not ours to judge.
+    tasks: Vec<(Option<Operation>, Arc<Task>)>,
+    queue_slot: QueueSlot,
+    backoff: Option<Backoff>,
+    settled: SettledCache,
+    addresses: Option<AddressReservation>,
+    /// The events and the percentage, for the report of the reconcile under way.
+    events: Vec<DriverEvent>,
+    percent: Option<u8>,
+}
+
+struct Backoff {
+    error: Error,
+    pause: Duration,
+    later_pauses: ExponentialBackoff,
+    since: Instant,
+}
+
+/// What a reconcile ends in.
+type Stop = (Progress, Option<Duration>);
+
+impl Driver {
+    pub fn new(wake: Wake) -> Self {
+        Self {
+            wake,
+            history: History::default(),
+            inputs: None,
+            tasks: Vec::new(),
+            queue_slot: QueueSlot::default(),
+            backoff: None,
+            settled: SettledCache::default(),
+            addresses: None,
+            events: Vec::new(),
+            percent: None,
+        }
+    }
+
+    /// Whether a task is running whose end comes before any other step.
+    pub fn is_waiting_for_a_task(&self) -> bool {
+        self.tasks.iter().any(|(_, task)| task.is_running())
+    }
+
+    /// Does all that can be done for `want` without waiting.
+    pub async fn advance(
+        &mut self,
+        site: &Arc<Site>,
+        mut want: Desired,
+        vm_owner: &mut dyn VmOwner,
+    ) -> Report {
+        self.history.follow(want.binding.claim());
+        if let Goal::Provision(new_vm) = &mut want.goal {
+            new_vm.own_tags.retain(|tag| !site.refused_tags.contains(tag));
+            // If the site does not answer, the reconcile is about to say so.
+            let _ = site.fit_architecture(new_vm).await;
+        }
+        let same_site = self.inputs.as_ref().is_some_and(|(_, last)| Arc::ptr_eq(last, site));
+        let has_desired_changed = self.inputs.as_ref().is_some_and(|(last, _)| *last != want);
+        if !same_site || has_desired_changed {
+            self.queue_slot = QueueSlot::default();
+        }
+        if !(same_site
+            && self.inputs.as_ref().is_some_and(|(last, _)| want.asks_no_more_than(last)))
+        {
+            self.settled.end();
+        }
+        // With every endpoint down, each failure leads to another. That must not skip the pause.
+        let has_healthy_new_endpoint = !same_site && !site.has_failed_lately();
+        self.history.has_restarted &= !has_desired_changed;
+        if has_healthy_new_endpoint || has_desired_changed {
+            self.backoff = None;
+        }
+
+        let mut seen = None;
+        let (progress, retry_after) =
+            match self.backoff.as_ref().filter(|backoff| backoff.since.elapsed() < backoff.pause) {
+                Some(Backoff { error, pause, since, .. }) => {
+                    (Progress::Failed(error.clone()), Some(pause.saturating_sub(since.elapsed())))
+                }
+                None => match self.run(site, &mut want, vm_owner, &mut seen).await {
+                    Ok(stop) => stop,
+                    Err(error) => {
+                        if let Some(tag) = error.refused_tag() {
+                            site.refused_tags.add(tag);
+                        }
+                        self.back_off(error)
+                    }
+                },
+            };
+        self.queue_slot.end_reconcile();
+        let claim = want.binding.claim();
+        // An owner that waits with no claim keeps no one else waiting.
+        self.addresses.take_if(|_| claim.is_none());
+        let vm = seen.filter(|vm| {
+            claim.is_some_and(|claim| want.identify(claim, &vm.config) == Identity::Ours)
+        });
+        // While a failed operation is being tried again, its failure is still what is reported.
+        let progress = match (progress, &self.backoff) {
+            (Progress::Working(_), Some(backoff)) => Progress::Failed(backoff.error.clone()),
+            (progress, _) => progress,
+        };
+        let report = Report {
+            progress,
+            percent: self.percent.take(),
+            retry_after,
+            vm,
+            ha_status: self.settled.ha_status(),
+            claim: claim.cloned(),
+            events: std::mem::take(&mut self.events),
+        };
+        self.inputs = Some((want, site.clone()));
+        report
+    }
+
+    async fn run(
+        &mut self,
+        site: &Arc<Site>,
+        want: &mut Desired,
+        vm_owner: &mut dyn VmOwner,
+        last_seen: &mut Option<Vm>,
+    ) -> Result<Stop, Error> {
+        // What was seen a while ago may show that there is nothing to do, and nothing else.
+        if let Some((vm, left)) = self.settled.holds() {
+            *last_seen = Some(vm.clone());
+            return Ok((Progress::Settled, Some(left)));
+        }
+        if let Err(waiting) = self.queue_slot.resume(site, want.concurrency, &self.wake) {
+            return Ok(queued(waiting));
+        }
+
+        let mut still_seen = None;
+        loop {
+            if let Some(stop) = self.collect_tasks()? {
+                return Ok(stop);
+            }
+            let has_booted = self.history.has_booted();
+            if let Some(upid) =
+                self.history.unconfirmed.untracked_task(site, want, has_booted).await?
+            {
+                self.tasks.push((None, site.tasks.watch(upid, None)));
+                continue;
+            }
+            *last_seen = None;
+            // A resize fails unless the VM is still as it was read, so that read is fresh enough.
+            let needs_no_read = |seen: &Observed| {
+                matches!(plan(want, seen), Step::Settled | Step::Write(Write::Resize(..)))
+            };
+            let mut seen = match still_seen.take().filter(needs_no_read) {
+                Some(seen) => seen,
+                None => observe::observe(site, want, &mut self.history).await?,
+            };
+            *last_seen = seen.vm.clone();
+            self.reserve_addresses(site, want, &mut seen);
+            let step = plan(want, &seen);
+            tracing::debug!(step = act::describe(&step), "planned");
+            let moves_on = matches!(
+                (&step, want.binding.claim()),
+                (Step::Record(next), Some(claim)) if next.stage > claim.stage
+            );
+            if let Some(stop) = self.act(site, want, &seen, step, vm_owner).await? {
+                // Whatever the reconcile has stopped for, it is no longer a failure to get this far.
+                let waits = matches!(stop.0, Progress::Working(_));
+                self.backoff.take_if(|backoff| !waits || backoff.error.operation().is_none());
+                return Ok(stop);
+            }
+            still_seen = moves_on.then_some(seen);
+        }
+    }
+
+    /// Holds the addresses that the VM is to have, or notes in `seen` who has one of them.
+    fn reserve_addresses(&mut self, site: &Site, want: &Desired, seen: &mut Observed) {
+        let has_found_a_vm = want.binding.claim().is_none() && seen.vm.is_some();
+        if want.is_deleting() || has_found_a_vm {
+            self.addresses = None;
+            return;
+        }
+        let wanted = want.addresses(seen.site_status.site, seen.vm.as_ref());
+        match site.shared.reservations.addresses.reserve(&want.owner, wanted) {
+            Ok(reservation) => {
+                self.addresses = seen.address_conflict.is_none().then_some(reservation);
+            }
+            Err(conflict) => (self.addresses, seen.address_conflict) = (None, Some(conflict)),
+        }
+    }
+
+    /// Takes in the ends of the tasks, or stops to wait until all have ended.
+    fn collect_tasks(&mut self) -> Result<Option<Stop>, Error> {
+        let mut ends = Vec::new();
+        for (operation, task) in &self.tasks {
+            let Some(end) = task.end(&self.wake) else {
+                self.backoff.take_if(|backoff| backoff.error.operation().is_none());
+                self.percent = task.percent();
+                return Ok(Some(match task.time_until_overdue() {
+                    Ok(left) => (Progress::Working(*operation), Some(left)),
+                    Err(overdue) => (Progress::Failed(overdue), None),
+                }));
+            };
+            ends.push(end);
+        }
+        let ended = std::mem::take(&mut self.tasks).into_iter().zip(ends);
+        let results = ended.map(|((operation, task), end)| self.conclude(operation, &task, end));
+        results.fold(Ok(()), Result::and).map(|()| None)
+    }
+
+    fn conclude(
+        &mut self,
+        operation: Option<Operation>,
+        task: &Task,
+        end: TaskEnd,
+    ) -> Result<(), Error> {
+        match (operation, end.inspect_err(|_| self.history.unconfirmed.lose_track())?) {
+            (None, _) => {}
+            (Some(operation), TaskOutcome::Succeeded { warnings }) => {
+                self.succeed(operation);
+                self.events.extend(
+                    (warnings > 0)
+                        .then(|| DriverEvent::Warnings { operation, task: task.upid.clone() }),
+                );
+            }
+            (Some(operation), TaskOutcome::Failed(cause)) => {
+                self.history.failed(operation);
+                return Err(Error::Task { operation, node: task.upid.node.clone(), cause });
+            }
+        }
+        Ok(())
+    }
+
+    fn succeed(&mut self, operation: Operation) {
+        self.history.succeeded(operation);
+        self.backoff.take_if(|backoff| {
+            backoff.error.operation() == Some(operation)
+                && !matches!(backoff.error, Error::NoEffect(_))
+        });
+        let has_ended =
+            operation != Operation::DeleteSeed || self.history.seed == Some(SeedState::Absent);
+        self.events.extend(has_ended.then_some(DriverEvent::Done(operation)));
+    }
+
+    fn back_off(&mut self, error: Error) -> Stop {
+        self.history.has_failed_to_correct = matches!(
+            error.operation(),
+            Some(Operation::Configure | Operation::Resize | Operation::AttachKept)
+        );
+        let (error, mut later_pauses) = match self.backoff.take() {
+            // Which endpoint was the last to fail is not worth a status write.
+            Some(earlier) if earlier.error.is_outage() && error.is_outage() => {
+                (earlier.error, earlier.later_pauses)
+            }
+            Some(earlier) => (error, earlier.later_pauses),
+            None => (error, doubling(FIRST_RETRY, SLOWEST_RETRY)),
+        };
+        let pause = match error {
+            Error::NoFit(NoFit::Node(_)) | Error::Source(_) => RECHECK,
+            _ => later_pauses.next().unwrap_or(SLOWEST_RETRY),
+        };
+        let since = Instant::now();
+        self.backoff = Some(Backoff { error: error.clone(), pause, later_pauses, since });
+        (Progress::Failed(error), Some(pause))
+    }
+
+    fn settle(&mut self, site: &Arc<Site>, want: &Desired, seen: &Observed) -> Stop {
+        (self.history.last_write, self.history.has_failed_to_correct) = (None, false);
+        let claim = want.binding.claim().filter(|claim| claim.seed.is_some());
+        if let Some((claim, vm)) = claim.zip(seen.vm.as_ref())
+            && want.goal.retires_seed(claim, seen.has_booted)
+        {
+            self.events.push(DriverEvent::SeedStays(vm.node.clone()));
+        }
+        let seed_due = claim.and(self.history.booted_at()).filter(|_| !seen.has_booted);
+        (Progress::Settled, Some(self.settled.begin(site, want, seen, seed_due, &self.wake)))
+    }
+}
+
+fn queued(Waiting(operation): Waiting) -> Stop {
+    (Progress::Working(Some(operation)), Some(3 * RECHECK))
+}
+
+fn blocked(block_reason: BlockReason) -> Stop {
+    let recheck = match block_reason {
+        // Only a restore from backup, or an edit by hand, can change these.
+        BlockReason::SnippetMissing(_)
+        | BlockReason::Missing
+        | BlockReason::Namesake { .. }
+        | BlockReason::Disowned { .. }
+        | BlockReason::OwnedByAnother { .. }
+        | BlockReason::Ambiguous(_) => 12 * RECHECK,
+        BlockReason::AddressHeld(_)
+        | BlockReason::HaRuleMissing { .. }
+        | BlockReason::NotAdoptable(_)
+        | BlockReason::StillOn(_) => SLOWEST_RETRY,
+        _ => RECHECK,
+    };
+    (Progress::Blocked(block_reason), Some(recheck))
+}

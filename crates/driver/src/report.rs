@@ -1,0 +1,85 @@
+//! What a reconcile tells the VM's owner.
+
+use std::time::Duration;
+
+use capve_proxmox::{NodeName, Upid, VmId, VolumeId};
+use capve_site::{Error, Operation};
+use capve_vm::{BlockReason, Claim, HaLimitation, Stage, Vm};
+
+#[derive(Debug)]
+pub struct Report {
+    pub progress: Progress,
+    /// How far the download or copy that is waited for has come, if it is a long one.
+    pub percent: Option<u8>,
+    /// When to come back, if no wake-up comes first.
+    pub retry_after: Option<Duration>,
+    /// The claim as it now stands.
+    pub claim: Option<Claim>,
+    /// The owner's VM, if this reconcile saw it. `None` says nothing about whether it exists.
+    pub vm: Option<Vm>,
+    /// How it stands with HA, once that was asked for and there is nothing more to do.
+    pub ha_status: Option<Result<(), HaLimitation>>,
+    pub events: Vec<DriverEvent>,
+}
+
+impl Report {
+    /// The claim, once its VM is past being provisioned.
+    pub fn started_claim(&self) -> Option<&Claim> {
+        self.claim.as_ref().filter(|claim| claim.stage == Stage::Started)
+    }
+
+    /// Whether the reconcile has shown that the owner has no VM, and will get none.
+    pub fn is_gone(&self) -> bool {
+        matches!(
+            self.progress,
+            Progress::Blocked(
+                BlockReason::Missing
+                    | BlockReason::Ambiguous(_)
+                    | BlockReason::OwnedByAnother { .. }
+                    | BlockReason::Disowned { .. }
+            )
+        )
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Progress {
+    Settled,
+    /// Waiting for Proxmox; with no operation, for a task that was found running.
+    Working(Option<Operation>),
+    Blocked(BlockReason),
+    Failed(Error),
+    /// The owner changed during the reconcile, and must be read again.
+    Conflict,
+    /// Nothing more is owed: the owner may go.
+    Released,
+}
+
+/// Something that happened during a reconcile.
+#[derive(Clone, Debug, PartialEq)]
+pub enum DriverEvent {
+    Placed {
+        node: NodeName,
+        vmid: VmId,
+    },
+    /// The VM had gone from one VMID, and was found on another.
+    Restored {
+        from: VmId,
+        to: VmId,
+    },
+    Done(Operation),
+    /// The VM still depends on its seed's files, as no storage of this node can take a seed disk's.
+    SeedStays(NodeName),
+    /// The keys of a VM that is kept in sync that were written.
+    Corrected(Vec<String>),
+    Warnings {
+        operation: Operation,
+        task: Upid,
+    },
+    /// Proxmox destroyed the VM but not this disk. Its VMID is free, so it is no longer ours to delete.
+    LeftoverDisk(VolumeId),
+    /// The VM is gone, and this disk stays as its spec asked.
+    KeptDisk(VolumeId),
+    /// A VM that may once have been ours is being left behind, because it cannot be shown to be.
+    LeftAlone(VmId),
+}

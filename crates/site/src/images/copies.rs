@@ -1,0 +1,203 @@
+//! Finds the copies of a template or volume that the user has made.
+
+use std::{collections::HashMap, sync::Arc};
+
+use capve_proxmox::{
+    ByteSize, GuestEntry, Permissions, Privilege, Version, VmConfig, VolumeId, is_root_only,
+};
+use capve_scheduler::SourceCopy;
+use capve_vm::{Source, TemplateSelector, copied_keys};
+use parking_lot::Mutex;
+
+use super::Images;
+use crate::{
+    cached::Cached,
+    error::{Error, SourceError},
+    intervals::{POLL_INTERVAL, SETTINGS_TTL},
+    reader::Inventory,
+};
+
+type Found = Result<Vec<SourceCopy>, SourceError>;
+
+/// The machines of one deployment share a search.
+#[derive(Default)]
+pub struct Copies(Mutex<HashMap<String, Arc<Cached<Found>>>>);
+
+impl Images {
+    /// The copies of `source` on the site, or `None` for an image that any node can download.
+    pub(crate) async fn copies_of(
+        &self,
+        source: &Source,
+    ) -> Result<Option<Vec<SourceCopy>>, Error> {
+        let cached = || self.copies.0.lock().entry(source.to_string()).or_default().clone();
+        let found = match source {
+            Source::Download(_) | Source::Blank(None) => return Ok(None),
+            Source::Volume(volume, _) | Source::Blank(Some(volume)) => {
+                cached().get(SETTINGS_TTL, self.find_volume(volume)).await
+            }
+            Source::Template(selector) => {
+                cached().get(SETTINGS_TTL, self.find_templates(selector)).await
+            }
+        };
+        Ok(Some(found??))
+    }
+
+    async fn find_volume(&self, volume: &VolumeId) -> Result<Found, capve_proxmox::Error> {
+        let (inventory, mut copies) = (self.reader.inventory(POLL_INTERVAL).await?, Vec::new());
+        for entry in inventory
+            .storages
+            .iter()
+            .filter(|entry| entry.storage == volume.storage && entry.is_active())
+        {
+            if self
+                .reader
+                .unresponsive_nodes
+                .ask(&entry.node, self.has_image(&entry.node, volume))
+                .await
+                == Ok(true)
+            {
+                let (node, storage) = (entry.node.clone(), entry.storage.clone());
+                copies.push(SourceCopy {
+                    node,
+                    storage,
+                    is_shared: entry.shared,
+                    template: None,
+                    clone_blocker: None,
+                    cpu: None,
+                    other_disks: ByteSize(0),
+                });
+                if entry.shared {
+                    break;
+                }
+            }
+        }
+        Ok(if copies.is_empty() { Err(SourceError::NoVolume(volume.clone())) } else { Ok(copies) })
+    }
+
+    async fn find_templates(
+        &self,
+        selector: &TemplateSelector,
+    ) -> Result<Found, capve_proxmox::Error> {
+        let (inventory, held) =
+            (self.reader.inventory(POLL_INTERVAL).await?, self.reader.permissions().await?);
+        let version = self.reader.version().await?;
+        let listed = match select(&inventory, selector) {
+            Ok(listed) => listed,
+            Err(error) => return Ok(Err(error)),
+        };
+        let (mut copies, mut unread) = (Vec::new(), None);
+        for GuestEntry { vmid, node, .. } in listed {
+            if !held.allows(&format!("/vms/{vmid}"), "VM.Clone") {
+                return Ok(Err(SourceError::MayNotClone));
+            }
+            let config = match self
+                .reader
+                .unresponsive_nodes
+                .ask(node, self.reader.client.vm_config(node, *vmid))
+                .await
+            {
+                Ok(config) => config,
+                Err(problem) => {
+                    unread = Some(format!("template {vmid} on {node} cannot be read: {problem}"));
+                    continue;
+                }
+            };
+            let Some(disk) = config.boot_disk().and_then(|disk| disk.volume) else {
+                return Ok(Err(SourceError::NoDisk(*vmid)));
+            };
+            // The spec of a copy of an ordinary VM lists that VM's disks itself.
+            let others = config.drives().filter(|drive| {
+                !selector.is_ordinary && drive.is_disk() && drive.volume.as_ref() != Some(&disk)
+            });
+            let other_disks = ByteSize(others.filter_map(|drive| drive.size).map(|it| it.0).sum());
+            copies.push(SourceCopy {
+                other_disks,
+                node: node.clone(),
+                storage: disk.storage,
+                // Proxmox imports from a VM only on its node.
+                is_shared: !selector.is_ordinary
+                    && config.volumes().all(|volume| inventory.is_shared(&volume.storage)),
+                template: Some(*vmid),
+                clone_blocker: clone_blocker(&config, &held, &version)
+                    .filter(|_| !self.reader.is_root()),
+                cpu: config.get("cpu").map(String::from),
+            });
+        }
+        match unread.filter(|_| copies.is_empty()) {
+            Some(problem) => Err(capve_proxmox::Error::NodeUnreachable(problem)),
+            None => Ok(Ok(copies)),
+        }
+    }
+}
+
+/// The templates that match, of which each node has one at most.
+fn select<'a>(
+    inventory: &'a Inventory,
+    wanted: &TemplateSelector,
+) -> Result<Vec<&'a GuestEntry>, SourceError> {
+    let matches = |vm: &&GuestEntry| {
+        vm.template != wanted.is_ordinary
+            && wanted.matches(vm.vmid, vm.name.as_deref(), vm.tags.as_deref())
+    };
+    let mut found: Vec<_> = inventory.vms.values().filter(matches).collect();
+    found.sort_by_key(|vm| &vm.node);
+    if let Some(pair) =
+        found.windows(2).find(|pair| wanted.is_ordinary || pair[0].node == pair[1].node)
+    {
+        return Err(SourceError::Ambiguous {
+            vmids: [pair[0].vmid, pair[1].vmid],
+            wanted: wanted.clone(),
+        });
+    }
+    let numbered = wanted.vmid.and_then(|vmid| inventory.vms.get(&vmid));
+    match (found.is_empty(), numbered.and_then(|vm| Some((vm, vm.name.as_ref()?)))) {
+        (false, _) => Ok(found),
+        (true, None) => Err(SourceError::NoTemplate(wanted.clone())),
+        (true, Some((vm, name))) => Err(SourceError::Disagreement {
+            vmid: vm.vmid,
+            found: format!("the {} {name}", if vm.template { "template" } else { "ordinary VM" }),
+            wanted: TemplateSelector {
+                vmid: wanted.vmid.filter(|_| vm.template == wanted.is_ordinary),
+                ..wanted.clone()
+            },
+        }),
+    }
+}
+
+/// Why a token could not clone a template with `config`, or not strip the clone.
+fn clone_blocker(config: &VmConfig, held: &Permissions, version: &Version) -> Option<String> {
+    let lacks = |path: &str, privilege: &str| {
+        (!held.allows(path, privilege)).then(|| format!("{privilege} on {path}"))
+    };
+    let has_cloud_init = config.volumes().any(|volume| volume.is_cloud_init());
+    let refused_key = copied_keys(config).find_map(|(key, value)| {
+        let needed = match Privilege::for_setting(key, value, version) {
+            _ if is_root_only(key, value) => Some("the root@pam password".to_owned()),
+            Some(Privilege { name, path }) => lacks(&path, &name),
+            None => None,
+        };
+        let remedy = match key {
+            "cpu" => "add that model to `capve role --cpu-model`",
+            _ => "remove it from the template",
+        };
+        Some(format!("its {key} takes {}; {remedy}", needed?))
+    });
+    let bridge = config.bridges().find(|bridge| !held.allows_bridge(bridge));
+    let mut disks =
+        config.volumes().filter(|volume| volume.owner().is_some() && !volume.is_cloud_init());
+    let room = disks
+        .find_map(|disk| lacks(&format!("/storage/{}", disk.storage), "Datastore.AllocateSpace"));
+    refused_key
+        .or(room.map(|needed| {
+            format!("its disks take {needed}; add that storage to `capve role --disk-storage`")
+        }))
+        .or(bridge.map(|bridge| {
+            format!("its NIC takes SDN.Use on {bridge}; remove the NIC, or grant that")
+        }))
+        .or_else(|| {
+            let needed = lacks("/vms/any", "VM.Config.Cloudinit")
+                .filter(|_| has_cloud_init)?
+                .replace("/any", "");
+            Some(format!("its cloud-init drive takes {needed}; paste what `capve role` prints"))
+        })
+}

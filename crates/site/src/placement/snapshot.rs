@@ -1,0 +1,100 @@
+//! Turns the inventory and the reservations into the scheduler's view of the site.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use capve_proxmox::{
+    ByteSize, GuestEntry, NodeEntry, Permissions, Power, StorageConfig, StorageEntry, StorageKind,
+    VmId, split_tags,
+};
+use capve_scheduler::{Devices, Load, Node, Purpose, Rejection, Resources, Snapshot, Storage};
+
+use crate::{reader::Inventory, reservations::SiteReservations};
+
+/// Every node, as if it had no guests.
+pub fn nodes(inventory: &Inventory, held: &Permissions) -> Vec<Node> {
+    inventory.nodes.iter().map(|entry| node(entry, inventory, held)).collect()
+}
+
+pub fn node(entry: &NodeEntry, inventory: &Inventory, held: &Permissions) -> Node {
+    let storages = inventory.storages.iter().filter(|storage| storage.node == entry.node);
+    Node {
+        name: entry.node.clone(),
+        unavailable: match (entry.is_online(), entry.cpus) {
+            (false, _) => Some(Rejection::Offline),
+            _ if entry.is_in_maintenance() => Some(Rejection::Maintenance),
+            _ if !entry.has_figures() => Some(Rejection::NoFigures),
+            (true, 0) => Some(Rejection::CapacityHidden),
+            (true, _) => None,
+        },
+        arch: entry.arch,
+        disabled_storages: inventory.storages_that(|config| config.is_disabled).cloned().collect(),
+        capacity: Resources { cpus: entry.cpus, memory: ByteSize(entry.memory_bytes) },
+        load: Load::default(),
+        storages: storages.map(|entry| storage(entry, inventory, held)).collect(),
+        devices: Devices::new(),
+        bridges: None,
+    }
+}
+
+fn storage(entry: &StorageEntry, inventory: &Inventory, held: &Permissions) -> Storage {
+    let path = format!("/storage/{}", entry.storage);
+    let needed = Purpose::ALL.iter().flat_map(|purpose| purpose.privileges()).copied();
+    Storage {
+        id: entry.storage.clone(),
+        active: entry.is_active(),
+        shared: entry.shared,
+        kind: entry.kind,
+        is_thick: entry.kind == StorageKind::Plain
+            || inventory.storages_that(StorageConfig::is_thick_zfs).any(|id| *id == entry.storage),
+        content: entry.content(),
+        free_bytes: entry.free_bytes(),
+        promised_bytes: 0,
+        privileges: needed.filter(|privilege| held.allows(&path, privilege)).collect(),
+    }
+}
+
+fn tags(guest: &GuestEntry) -> impl Iterator<Item = String> {
+    guest.tags.iter().flat_map(|tags| split_tags(tags)).map(str::to_lowercase)
+}
+
+/// Our own VMs count from their claim on, running or not. Other guests take room while they run.
+pub fn snapshot(
+    nodes: Vec<Node>,
+    inventory: &Inventory,
+    reserved: &SiteReservations,
+    abandoned: &[VmId],
+) -> Snapshot {
+    let places: HashMap<_, _> = nodes.iter().map(|node| node.name.clone()).zip(0..).collect();
+    let mut snapshot = Snapshot { nodes, taken: HashSet::new() };
+    for reservation in reserved.ledger().reservations() {
+        let Some(vm) = inventory.vms.get(&reservation.vmid) else {
+            snapshot.admit(reservation);
+            continue;
+        };
+        snapshot.taken.insert(vm.vmid);
+        // A storage's figures are sampled with its node's VMs.
+        if vm.power() != Some(Power::Running) && inventory.is_online(&vm.node) {
+            snapshot.promise_disks(reservation);
+        }
+        // It may have been grown or tagged by hand, or its instance type be gone.
+        let mut footprint = reservation.footprint.clone();
+        footprint.size.cpus = footprint.size.cpus.max(vm.cpus);
+        footprint.size.memory = footprint.size.memory.max(ByteSize(vm.memory_bytes));
+        footprint.affinity.tags.extend(tags(vm));
+        places.get(&vm.node).inspect(|at| snapshot.nodes[**at].load.add(&footprint));
+    }
+    for guest in inventory.vms.values().chain(inventory.containers.values()) {
+        let is_new = snapshot.taken.insert(guest.vmid);
+        let Some(at) = places.get(&guest.node).filter(|_| is_new) else { continue };
+        let load = &mut snapshot.nodes[*at].load;
+        if guest.power().is_some_and(|power| power != Power::Stopped) {
+            let size = Resources { cpus: guest.cpus, memory: ByteSize(guest.memory_bytes) };
+            load.committed = load.committed + size;
+        }
+        if !guest.template && !abandoned.contains(&guest.vmid) {
+            BTreeSet::from_iter(tags(guest)).iter().for_each(|tag| load.add_member(tag));
+        }
+    }
+    snapshot.taken.extend(reserved.lately_freed_vmids().chain(abandoned.iter().copied()));
+    snapshot
+}

@@ -1,0 +1,238 @@
+//! The reads of a Proxmox cluster that its users share.
+
+mod ha;
+mod inventory;
+mod scan;
+mod unresponsive;
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use capve_proxmox::{
+    Client, Content, EndpointNode, Error, Fingerprint, GuestEntry, HaConfig, NodeName, PciMapping,
+    Permissions, Power, StorageConfig, StorageEntry, StorageKind, Version, VmConfig, VmId,
+    VolumeId,
+};
+use capve_vm::{SiteStatus, Vm};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use self::{scan::ScanCache, unresponsive::UnresponsiveNodes};
+use crate::{
+    cached::Cached,
+    intervals::{POLL_INTERVAL, SETTINGS_TTL},
+    transport::GuardedTransport,
+};
+
+pub use self::{inventory::Inventory, scan::TTL as SCAN_TTL};
+
+/// How long storage configs are kept. They change seldom, and only sharpen a placement or its
+/// message.
+const STORAGE_CONFIG_TTL: Duration = Duration::from_secs(300);
+
+/// How much of a VM is read.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reading {
+    /// Only the config is read, and the VM is taken to be off.
+    Config,
+    WithPower,
+    WithPending,
+}
+
+/// The reads that all users of a site share, each kept for as long as its caller allows.
+pub struct Reader {
+    pub client: Client,
+    pub unresponsive_nodes: UnresponsiveNodes,
+    transport: Arc<GuardedTransport>,
+    /// The node at the endpoint, as it last answered.
+    endpoint_node: Mutex<Option<EndpointNode>>,
+    storage_configs: Cached<Arc<Vec<StorageConfig>>>,
+    inventory: Cached<Arc<Inventory>>,
+    site_status: Cached<SiteStatus>,
+    version: Cached<Version>,
+    permissions: Cached<Arc<Permissions>>,
+    mappings: Cached<Vec<PciMapping>>,
+    bridges: Mutex<HashMap<NodeName, Arc<Cached<BTreeSet<String>>>>>,
+    ha: Cached<Arc<HaConfig>>,
+    scan_cache: ScanCache,
+}
+
+impl Reader {
+    pub(crate) fn new(client: Client, transport: Arc<GuardedTransport>) -> Self {
+        Self {
+            client,
+            unresponsive_nodes: UnresponsiveNodes::default(),
+            transport,
+            endpoint_node: Mutex::default(),
+            storage_configs: Cached::default(),
+            inventory: Cached::default(),
+            site_status: Cached::default(),
+            version: Cached::default(),
+            permissions: Cached::default(),
+            mappings: Cached::default(),
+            bridges: Mutex::default(),
+            ha: Cached::default(),
+            scan_cache: ScanCache::default(),
+        }
+    }
+
+    /// Whether another endpoint could be asked instead.
+    pub fn has_fallback(&self) -> bool {
+        self.transport.has_fallback.load(Ordering::Relaxed)
+    }
+
+    /// The name of the Proxmox cluster, once it has answered a reconcile.
+    pub fn name(&self) -> Option<String> {
+        self.endpoint_node.lock().as_ref().map(|endpoint_node| endpoint_node.cluster.clone())
+    }
+
+    /// The user or token of the credentials.
+    pub fn caller(&self) -> &str {
+        self.client.credentials().id()
+    }
+
+    /// Whether the credentials are real root's.
+    pub fn is_root(&self) -> bool {
+        self.client.credentials().is_root()
+    }
+
+    /// The release of Proxmox. Any valid credentials may ask this, so it tells whether the site answers.
+    pub async fn version(&self) -> Result<Version, Error> {
+        self.version.get(SETTINGS_TTL, self.client.version()).await
+    }
+
+    pub async fn inventory(&self, max_age: Duration) -> Result<Arc<Inventory>, Error> {
+        let fetch = async {
+            let configs = async { self.client.storage_configs().await.map(Arc::new) };
+            let configs = self.storage_configs.get(STORAGE_CONFIG_TTL, configs).await?;
+            Ok(Inventory::new(Instant::now(), self.client.resources().await?, configs).into())
+        };
+        self.inventory.get(max_age, fetch).await
+    }
+
+    pub async fn status(&self, max_age: Duration) -> Result<SiteStatus, Error> {
+        let fetch = async {
+            let endpoint_node = self.client.endpoint_node().await?;
+            let EndpointNode { node, quorate, .. } =
+                self.endpoint_node.lock().insert(endpoint_node).clone();
+            if !quorate {
+                self.transport.note_failure();
+            }
+            Ok(SiteStatus { site: self.client.cluster_ca(&node).await?, quorate })
+        };
+        self.site_status.get(max_age, fetch).await
+    }
+
+    pub async fn permissions(&self) -> Result<Arc<Permissions>, Error> {
+        self.permissions
+            .get(SETTINGS_TTL, async { self.client.permissions().await.map(Arc::new) })
+            .await
+    }
+
+    pub async fn mappings(&self) -> Result<Vec<PciMapping>, Error> {
+        self.mappings.get(SETTINGS_TTL, self.client.pci_mappings()).await
+    }
+
+    pub async fn read_vm(&self, node: &NodeName, vmid: VmId) -> Result<Vm, Error> {
+        self.read(node, vmid, Reading::WithPower).await
+    }
+
+    /// Reads a VM, never from a cache. The config is read last, to be as fresh as can be for a
+    /// write.
+    pub async fn read(&self, node: &NodeName, vmid: VmId, reading: Reading) -> Result<Vm, Error> {
+        let power = match reading {
+            Reading::Config => Power::Stopped,
+            _ => self.client.vm_power(node, vmid).await?,
+        };
+        let pending = match reading {
+            Reading::WithPending if power != Power::Stopped => {
+                self.client.pending_keys(node, vmid).await?
+            }
+            _ => Vec::new(),
+        };
+        let config = self.client.vm_config(node, vmid).await?;
+        Ok(Vm { vmid, node: node.clone(), power, config, pending })
+    }
+
+    /// The VM's config, or `None` if the VM has been destroyed since it was listed.
+    pub async fn config_unless_gone(&self, vm: &GuestEntry) -> Result<Option<VmConfig>, Error> {
+        match self.client.vm_config(&vm.node, vm.vmid).await {
+            Err(Error::Failed { .. }) if self.client.is_vmid_free(vm.vmid).await? => Ok(None),
+            config => config.map(Some),
+        }
+    }
+
+    /// The VM's config as `config_unless_gone` gives it, with no long wait for a node that is
+    /// offline or hangs.
+    pub async fn config_if_reachable(
+        &self,
+        inventory: &Inventory,
+        vm: &GuestEntry,
+    ) -> Result<Option<VmConfig>, Error> {
+        let silence =
+            || Error::NodeUnreachable(format!("{} does not answer for VM {}", vm.node, vm.vmid));
+        if inventory.node(&vm.node).is_some_and(|node| !node.is_online()) {
+            return Err(silence());
+        }
+        let read =
+            self.unresponsive_nodes.unless_unresponsive(&vm.node, self.config_unless_gone(vm));
+        read.await?.ok_or_else(silence)
+    }
+
+    pub async fn bridges(&self, node: &NodeName) -> Result<BTreeSet<String>, Error> {
+        let cached = self.bridges.lock().entry(node.clone()).or_default().clone();
+        cached.get(SETTINGS_TTL, self.client.bridges(node)).await
+    }
+
+    /// The Proxmox cluster that answers just now.
+    pub async fn identity(&self) -> Result<Fingerprint, Error> {
+        Ok(self.status(Duration::ZERO).await?.site)
+    }
+
+    pub async fn may_make_storages(&self) -> Result<bool, Error> {
+        Ok(self.permissions().await?.allows("/storage", "Datastore.Allocate"))
+    }
+
+    /// Whether the credentials may clone. Those that may not get copies instead.
+    pub async fn may_clone(&self) -> Result<bool, Error> {
+        Ok(self.permissions().await?.allows("/vms/any", "VM.Clone"))
+    }
+
+    /// A VM that is listed with this name, whoever made it.
+    pub async fn vmid_named(&self, name: &str) -> Result<Option<VmId>, Error> {
+        let inventory = self.inventory(POLL_INTERVAL).await?;
+        Ok(inventory.vms_called(name).next().map(|vm| vm.vmid))
+    }
+
+    pub async fn lists_any(&self, vmids: &[VmId]) -> Result<bool, Error> {
+        let inventory = self.inventory(POLL_INTERVAL).await?;
+        Ok(vmids.iter().any(|vmid| inventory.vms.contains_key(vmid)))
+    }
+
+    /// Listing every disk of a storage of files takes seconds on a healthy node, so for that a
+    /// quick call shows first that the node answers.
+    pub(crate) async fn all_volumes(
+        &self,
+        storage: &StorageEntry,
+        content: Content,
+    ) -> Result<Vec<VolumeId>, String> {
+        let list = self.client.volumes(&storage.node, &storage.storage, content);
+        if content != Content::Images || storage.kind != StorageKind::Files {
+            return self.unresponsive_nodes.ask(&storage.node, list).await;
+        }
+        self.unresponsive_nodes.ask(&storage.node, self.bridges(&storage.node)).await?;
+        list.await.map_err(|error| error.to_string())
+    }
+
+    /// The node at the endpoint, as it last answered.
+    pub(crate) async fn endpoint_node(&self) -> Result<NodeName, Error> {
+        let known = self.endpoint_node.lock().as_ref().map(|known| known.node.clone());
+        match known {
+            Some(node) => Ok(node),
+            None => Ok(self.client.endpoint_node().await?.node),
+        }
+    }
+}
