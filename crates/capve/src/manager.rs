@@ -57,7 +57,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     logging::start(&options.logging);
     let shutdown = shutdown_signal()?.shared();
     let scheduler = options.scheduler.load()?;
-    let client = capve_controller::kubernetes::default_client()
+    let client = capve_runtime::kubernetes::default_client()
         .await
         .context("cannot find a Kubernetes cluster; set KUBECONFIG")?;
 

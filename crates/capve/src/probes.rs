@@ -14,7 +14,7 @@ use axum::{
     http::{StatusCode, header::CONTENT_TYPE},
     routing::get,
 };
-use capve_controller::Context;
+use capve_controller::{Context, metrics::scrape};
 use tokio::net::TcpListener;
 
 /// Serves `/metrics`; `/healthz`, which passes while the process runs; and `/readyz`, which waits for `set_ready`.
@@ -33,7 +33,7 @@ impl Probes {
         };
         tracing::info!("serving http://{}/metrics", listener.local_addr()?);
         let metrics =
-            async move || ([(CONTENT_TYPE, capve_metrics::CONTENT_TYPE)], context.scrape());
+            async move || ([(CONTENT_TYPE, capve_metrics::CONTENT_TYPE)], scrape(&context));
         let routes = Router::new()
             .route("/metrics", get(metrics))
             .route("/healthz", get("ok"))

@@ -3,8 +3,10 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::ConditionType};
-use capve_controller::{ConditionDetail, Context, Object};
+use capve_controller::Context;
+use capve_diagnosis::ConditionDetail;
 use capve_preflight::{Check, Depth, Examination, MachineSet, Needs, Status, Topic, examine};
+use capve_runtime::Object;
 use capve_spec::ResolvedFailureDomain;
 use futures::future::join_all;
 use kube::ResourceExt;

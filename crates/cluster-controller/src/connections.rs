@@ -3,9 +3,11 @@
 use std::{iter::once, sync::Arc};
 
 use capve_api::{ProxmoxCluster, keys, site::SiteSpec};
-use capve_controller::{ConditionDetail, Context, Object, connection, credentials};
+use capve_controller::{Context, connection, credentials};
+use capve_diagnosis::ConditionDetail;
 use capve_preflight::{Check, Status, check_version};
 use capve_proxmox::Version;
+use capve_runtime::Object;
 use capve_site::Site;
 use capve_spec::ResolvedFailureDomain;
 use futures::future::join_all;

@@ -1,7 +1,7 @@
 //! Publishes a cluster's failure domains, and tells which of them are down.
 
 use capve_api::{ProxmoxCluster, conditions::Reason, failure_domain::PublishedDomain};
-use capve_controller::ConditionDetail;
+use capve_diagnosis::ConditionDetail;
 use capve_preflight::{Check, Examination, Status, Topic};
 use capve_spec::ResolvedFailureDomain;
 

@@ -1,7 +1,9 @@
 //! Takes the control plane's address from a pool.
 
 use capve_api::{ProxmoxCluster, conditions::Reason};
-use capve_controller::{ConditionDetail, Context, Object, ipam};
+use capve_controller::{Context, ipam};
+use capve_diagnosis::ConditionDetail;
+use capve_runtime::Object;
 use capve_spec::AddressRequest;
 use serde_json::json;
 

@@ -17,9 +17,9 @@ use std::sync::Arc;
 
 use capve_api::ProxmoxCluster;
 use capve_controller::{
-    Context, Object, ObjectStates, abandoned, cleanup::Cleanup, credentials,
-    images::ImageCollector, ipam,
+    Context, abandoned, cleanup::Cleanup, credentials, images::ImageCollector, ipam,
 };
+use capve_runtime::{Object, ObjectStates};
 use capve_site::Wake;
 use futures::{StreamExt, stream};
 use kube::{
@@ -127,7 +127,7 @@ pub async fn run(
         .graceful_shutdown_on(shutdown)
         .run(
             reconcile::reconcile,
-            |object, error, clusters| clusters.context.retry(&*object, error),
+            |object, error, clusters| clusters.context.retries.after_failure(&*object, error),
             clusters,
         )
         .for_each(|_| async {})

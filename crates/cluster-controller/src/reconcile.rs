@@ -4,10 +4,12 @@ use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, capi::Cluster, conditions::Reason, keys};
 use capve_controller::{
-    ConditionDetail, Context, Object, abandoned, credentials,
+    Context, abandoned, credentials,
     images::{self, ImageCollector},
-    ipam, is_paused, records,
+    ipam, records,
 };
+use capve_diagnosis::ConditionDetail;
+use capve_runtime::{Object, is_paused};
 use capve_site::Site;
 use capve_spec::fields::owner_name;
 use capve_vm::Claim;

@@ -5,7 +5,8 @@ use capve_api::{
     capi::Initialization,
     conditions::{ConditionType, Reason},
 };
-use capve_controller::{ConditionDetail, Conditions, Context};
+use capve_controller::{Conditions, Context};
+use capve_diagnosis::ConditionDetail;
 use capve_preflight::Check;
 use capve_proxmox::Version;
 

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use capve_api::{ProxmoxCluster, conditions::Reason, keys};
-use capve_controller::{ConditionDetail, Context, Object, connection};
+use capve_controller::{Context, connection};
+use capve_diagnosis::ConditionDetail;
 use capve_driver::IN_FLIGHT;
 use capve_preflight::{Check, Topic};
 use capve_proxmox::{Error, Fingerprint, StorageId};
+use capve_runtime::Object;
 use capve_site::{
     Site,
     storages::{self, Removal},

@@ -4,6 +4,8 @@
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use capve_api::keys;
+use capve_diagnosis::ConditionDetail;
+use capve_runtime::Object;
 use capve_site::AddressHolder;
 use capve_spec::fields::is_annotated_true;
 use capve_vm::{
@@ -15,7 +17,7 @@ use serde_json::json;
 use serde_with::{DisplayFromStr, serde_as};
 
 use crate::{
-    ConditionDetail, Context, Object, claim,
+    Context, claim,
     records::{self, RecordOwner},
 };
 

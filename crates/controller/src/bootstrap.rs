@@ -2,10 +2,11 @@
 
 use capve_api::conditions::Reason;
 use capve_cloudinit::Bootstrap;
+use capve_diagnosis::ConditionDetail;
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 
-use crate::{ConditionDetail, Context};
+use crate::Context;
 
 /// The bootstrap data under `key` in the Secret `name`.
 pub async fn read_bootstrap(

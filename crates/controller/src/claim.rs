@@ -2,7 +2,9 @@
 //! drops the status, and `kubectl replace` drops the annotation.
 
 use capve_api::{ProxmoxMachine, ProxmoxVM, keys};
+use capve_diagnosis::ConditionDetail;
 use capve_driver::{OwnerError, Report};
+use capve_runtime::{Object, is_outdated};
 use capve_vm::{
     Binding, Claim, ClaimError, Desired, ExistingVm, Goal, Owner, Stage, provider_id,
     uuid_of_provider_id,
@@ -11,7 +13,7 @@ use kube::ResourceExt;
 use serde_json::json;
 use uuid::Uuid;
 
-use crate::{ConditionDetail, Context, Object, objects::is_outdated};
+use crate::Context;
 
 /// A kind of object that owns a VM.
 pub trait OwnerKind: Object {

@@ -5,6 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use capve_api::{ProxmoxMachine, ProxmoxVM, conditions::Reason};
 use capve_cloudinit::Documents;
+use capve_diagnosis::ConditionDetail;
 use capve_driver::{Driver, OwnerError, Progress, VmOwner};
 use capve_proxmox::Mac;
 use capve_site::{Site, Wake};
@@ -14,10 +15,11 @@ use kube::{Api, Client, Resource};
 use tokio::sync::Mutex;
 
 use crate::{
-    ConditionDetail, Context,
+    Context,
     abandoned::{self, Abandoned},
     claim::{self, OwnerKind},
     events, ipam,
+    progress::obstacle,
     records::RecordOwner,
 };
 
@@ -118,10 +120,10 @@ impl Cleanup {
             match report.map(|report| report.progress) {
                 Some(Progress::Released) => released.push(vm_owner),
                 progress => {
-                    let why = progress
-                        .as_ref()
-                        .and_then(ConditionDetail::of)
-                        .map_or("it is being destroyed".to_owned(), |detail| detail.message);
+                    let why = match progress.as_ref().and_then(obstacle) {
+                        Some(detail) => detail.message,
+                        None => "it is being destroyed".to_owned(),
+                    };
                     left.push(describe(&vm_owner.record, &why));
                 }
             }

@@ -1,10 +1,9 @@
 //! Edits a list of conditions so that it differs only when something has changed.
 
 use capve_api::conditions::{ConditionType, Reason};
+use capve_diagnosis::ConditionDetail;
 use capve_driver::Report;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
-
-use crate::ConditionDetail;
 
 pub struct Conditions {
     list: Vec<Condition>,

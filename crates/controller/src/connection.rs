@@ -7,12 +7,13 @@ use capve_api::{
     keys,
     site::{ServerRef, SiteSpec},
 };
+use capve_diagnosis::ConditionDetail;
 use capve_proxmox::{Credentials, Trust};
 use capve_sftp::{Access, Proof};
 use capve_site::{Connection, Site, Ssh};
 use k8s_openapi::api::core::v1::Secret;
 
-use crate::{ConditionDetail, Context, credentials};
+use crate::{Context, credentials};
 
 const SSH_PORT: u16 = 22;
 

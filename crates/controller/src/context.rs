@@ -8,6 +8,8 @@ use capve_api::{
     ipam::{IPAddress, IPAddressClaim},
     keys,
 };
+use capve_diagnosis::ConditionDetail;
+use capve_runtime::{Cache, Fill, Object, Retries, is_outdated};
 use capve_scheduler::Footprint;
 use capve_site::Sites;
 use capve_spec::{
@@ -18,12 +20,16 @@ use capve_vm::NewVm;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
     Api, Client, ResourceExt,
-    runtime::events::{Event, EventType, Recorder},
+    runtime::{
+        controller::Action,
+        events::{Event, EventType, Recorder},
+    },
 };
 use serde::Serialize;
 use sha2::{Digest, Sha256};
+use tokio::time::Instant;
 
-use crate::{Cache, ConditionDetail, Object, cache::Fill, orphans::Orphans, retry::Failures};
+use crate::orphan_list::Orphans;
 
 /// The API server refuses an event whose note is longer.
 const NOTE_LIMIT: usize = 1024;
@@ -55,7 +61,7 @@ pub struct Context {
     pub secrets: Cache<Secret>,
     pub scope: Scope,
     pub orphans: Orphans,
-    pub(crate) failures: Failures,
+    pub retries: Retries,
     recorder: Recorder,
 }
 
@@ -78,7 +84,7 @@ impl Context {
             addresses: scope.watch(&client, None),
             secrets: scope.watch(&client, Some(keys::CREDENTIALS_LABEL)),
             orphans: Orphans::default(),
-            failures: Failures::default(),
+            retries: Retries::default(),
             recorder: Recorder::new(client.clone(), "capve".into()),
             sites,
             client,
@@ -171,6 +177,27 @@ impl Context {
             instance_type.as_deref(),
             is_outdated.unwrap_or(false),
         )
+    }
+
+    /// Runs `reconcile`, and counts and times it.
+    pub async fn measure<K: Object>(
+        &self,
+        object: &K,
+        reconcile: impl Future<Output = kube::Result<Action>>,
+    ) -> kube::Result<Action> {
+        let (start, kind, metrics) = (Instant::now(), K::kind(&()), self.sites.metrics());
+        let result = reconcile.await;
+        if result.is_ok() {
+            self.retries.reset(object);
+        }
+        let outcome = match &result {
+            Ok(_) => "ok",
+            Err(error) if is_outdated(error) => "conflict",
+            Err(_) => "error",
+        };
+        metrics.reconciles.with([&kind, outcome]).inc();
+        metrics.reconcile_time.observe([&kind], start.elapsed());
+        result
     }
 
     /// Writes the status if it has changed, and then warns of the faults among `changed`.

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use capve_api::{ProxmoxCluster, conditions::Reason, keys, site::SecretRef};
+use capve_diagnosis::ConditionDetail;
+use capve_runtime::Object;
 use capve_spec::fields::given;
 use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use kube::{Api, ResourceExt, runtime::reflector::ObjectRef};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::{ConditionDetail, Context, Object, claim};
+use crate::{Context, claim};
 
 /// The Secret that an object in `namespace` means by `reference`.
 pub fn target(namespace: &str, reference: &SecretRef) -> ObjectRef<Secret> {

@@ -1,10 +1,12 @@
 //! Publishes what a reconcile did.
 
 use capve_api::conditions::Reason;
+use capve_diagnosis::ConditionDetail;
 use capve_driver::{DriverEvent, Report};
+use capve_runtime::Object;
 use capve_site::Operation;
 
-use crate::{ConditionDetail, Context, Object};
+use crate::Context;
 
 pub async fn announce(context: &Context, object: &impl Object, report: &Report) {
     let vm = report.claim.as_ref().map(|claim| format!("VM {}", claim.vmid)).unwrap_or_default();

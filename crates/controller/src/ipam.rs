@@ -11,6 +11,8 @@ use capve_api::{
     ipam::{IPAddress, IPAddressClaim, IPAddressClaimSpec, PoolRef},
     keys,
 };
+use capve_diagnosis::ConditionDetail;
+use capve_runtime::Object;
 use capve_spec::{AddressRequest, AllocatedAddress};
 use futures::{Stream, StreamExt, stream};
 use ipnet::IpNet;
@@ -22,7 +24,7 @@ use kube::{
 };
 use serde_json::json;
 
-use crate::{ConditionDetail, Conditions, Context, Object};
+use crate::{Conditions, Context};
 
 fn claim_name(request: &AddressRequest, owner: &impl Object) -> String {
     format!("{}-{}", owner.name_any(), request.purpose)
@@ -152,7 +154,7 @@ async fn delete(context: &Context, claim: &IPAddressClaim) -> kube::Result<()> {
     let this_one = Preconditions { uid: claim.uid(), resource_version: None };
     let params = DeleteParams::default().preconditions(this_one);
     match claim.api(&context.client).delete(&claim.name_any(), &params).await {
-        Err(error) if crate::is_outdated(&error) => Ok(()),
+        Err(error) if capve_runtime::is_outdated(&error) => Ok(()),
         deleted => deleted.map(drop),
     }
 }

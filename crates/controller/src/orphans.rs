@@ -2,26 +2,28 @@
 //! removed a finalizer. They are reported, and never touched.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap},
     pin::pin,
     sync::Arc,
     time::Duration,
 };
 
 use capve_api::conditions::Reason;
+use capve_diagnosis::ConditionDetail;
 use capve_proxmox::Fingerprint;
+use capve_runtime::Cache;
 use capve_site::{Site, Unclaimed, unclaimed};
-use capve_vm::{Claim, Owner, is_made_by, uuid_for, uuid_of_provider_id};
+use capve_vm::{Claim, is_made_by, uuid_for, uuid_of_provider_id};
 use futures::{Stream, StreamExt, future::ready, stream};
 use kube::ResourceExt;
-use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 use uuid::Uuid;
 
 use crate::{
-    Cache, ConditionDetail, Context, abandoned,
+    Context, abandoned,
     claim::{self, OwnerKind},
     moves::{self, Moves},
+    orphan_list::describe,
 };
 
 const FIRST_SWEEP: Duration = Duration::from_secs(300);
@@ -31,66 +33,6 @@ const INTERVAL: Duration = Duration::from_secs(6 * 3600);
 const SHORT_INTERVAL: Duration = Duration::from_secs(600);
 /// Long enough for what was being made or destroyed to be there or gone, and for the caches to say so.
 const CONFIRMATION_DELAY: Duration = Duration::from_secs(60);
-/// How many orphans a condition names.
-const NAMED: usize = 10;
-
-/// What the last sweep found, by site.
-#[derive(Default)]
-pub struct Orphans(Mutex<HashMap<Fingerprint, Vec<Unclaimed>>>);
-
-impl Orphans {
-    /// How many there are of each kind.
-    pub(crate) fn counts(&self) -> BTreeMap<&'static str, i64> {
-        let mut counts = BTreeMap::from([("vm", 0), ("seed", 0), ("disk", 0)]);
-        for orphan in self.0.lock().values().flatten() {
-            let kind = match orphan {
-                Unclaimed::Vm { .. } => "vm",
-                Unclaimed::Seed { .. } => "seed",
-                Unclaimed::Disk(_) => "disk",
-            };
-            *counts.entry(kind).or_default() += 1;
-        }
-        counts
-    }
-
-    /// The orphans on `sites`, but for the VMs of other namespaces. `None` until the sites have
-    /// been swept.
-    pub fn outcome(
-        &self,
-        sites: &[Fingerprint],
-        namespace: &str,
-    ) -> Option<Result<(), ConditionDetail>> {
-        let (all, mut names) = (self.0.lock(), BTreeSet::new());
-        for site in sites {
-            let may_be_shown = |orphan: &&Unclaimed| match orphan {
-                Unclaimed::Vm { line, .. } => {
-                    line.owner.parse().is_ok_and(|owner: Owner| owner.namespace == namespace)
-                }
-                _ => true,
-            };
-            names.extend(all.get(site)?.iter().filter(may_be_shown).map(describe));
-        }
-        if names.is_empty() {
-            return Some(Ok(()));
-        }
-        let mut shown = Vec::from_iter(names.iter().take(NAMED).cloned());
-        shown.extend((names.len() > NAMED).then(|| format!("{} more", names.len() - NAMED)));
-        let message = format!(
-            "no object names {}; remove each in Proxmox, or apply a VM's object again. To keep a VM, take its capve-owner line out of its notes",
-            shown.join(", ")
-        );
-        Some(Err(ConditionDetail::new(Reason::OrphansFound, message)))
-    }
-}
-
-fn describe(orphan: &Unclaimed) -> String {
-    match orphan {
-        Unclaimed::Vm { vmid, line } => format!("VM {vmid} of {}", line.owner),
-        Unclaimed::Seed { volume, .. } => format!("the seed {volume}"),
-        Unclaimed::Disk(volume) => format!("the disk {volume}"),
-    }
-}
-
 /// The claim of each object that goes, and whether it is being moved.
 fn departures<K: OwnerKind>(cache: &Cache<K>) -> impl Stream<Item = (Claim, bool)> + use<K> {
     cache.changes().filter_map(|change| {
@@ -160,7 +102,7 @@ async fn sweep(context: &Context, unsaved: &Moves) -> Duration {
             }
         }
         is_whole &= orphans.is_some();
-        let earlier = context.orphans.0.lock().get(&identity).cloned();
+        let earlier = context.orphans.of_site(identity);
         for orphan in
             orphans.iter().flatten().filter(|it| !earlier.iter().flatten().any(|old| old == *it))
         {
@@ -169,7 +111,7 @@ async fn sweep(context: &Context, unsaved: &Moves) -> Duration {
         found.extend(orphans.or(earlier).map(|orphans| (identity, orphans)));
     }
     let is_clean = is_whole && !found.is_empty() && found.values().all(Vec::is_empty);
-    *context.orphans.0.lock() = found;
+    context.orphans.replace(found);
     if is_clean { INTERVAL } else { SHORT_INTERVAL }
 }
 

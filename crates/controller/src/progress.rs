@@ -1,17 +1,25 @@
 //! Puts what a reconcile saw into the words of a status.
 
 use capve_api::{conditions::Reason, machine::InstanceStatus};
+use capve_diagnosis::ConditionDetail;
 use capve_driver::{Progress, Report};
 use capve_proxmox::Power;
 use capve_site::Operation;
-
-use crate::ConditionDetail;
 
 fn place(report: &Report) -> (u32, &str) {
     report.claim.as_ref().map(|claim| (claim.vmid.get(), claim.node.as_str())).unwrap_or_default()
 }
 
-/// The steps of one stretch of work share a message, so that the status is not rewritten for each.
+/// What keeps a reconcile from its goal, unless that is only work under way.
+pub fn obstacle(progress: &Progress) -> Option<ConditionDetail> {
+    match progress {
+        Progress::Blocked(block_reason) => Some(block_reason.into()),
+        Progress::Failed(error) => Some(error.into()),
+        Progress::Settled | Progress::Working(_) | Progress::Conflict | Progress::Released => None,
+    }
+}
+
+/// The detail for a VM that is being made. All steps of that share a message, so that the status is not rewritten for each.
 pub fn making(report: &Report) -> ConditionDetail {
     let (vmid, node) = place(report);
     let (reason, work) = match report.progress {

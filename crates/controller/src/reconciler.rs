@@ -3,18 +3,18 @@
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use capve_diagnosis::ConditionDetail;
 use capve_driver::{Progress, Report};
+use capve_runtime::{Cache, Change, LowPriorityLimiter, Object, ObjectStates};
 use capve_site::Wake;
 use futures::{Stream, StreamExt};
 use kube::runtime::{Controller, controller::Action, reflector::ObjectRef};
 use tracing::{Instrument, Span};
 
 use crate::{
-    Cache, Change, ConditionDetail, Context, Object,
+    Context,
     claim::{self, OwnerKind},
     events,
-    low_priority::LowPriorityLimiter,
-    object_states::ObjectStates,
 };
 
 /// The pause after something was missing or wrong in Kubernetes. Most of it also wakes us when it changes.
@@ -150,7 +150,11 @@ pub async fn run<R: KindReconciler>(
         .reconcile_on(woken)
         .reconcile_on(triggers)
         .graceful_shutdown_on(shutdown)
-        .run(reconcile, |object, error, it| it.context.retry(&*object, error), reconciler)
+        .run(
+            reconcile,
+            |object, error, it| it.context.retries.after_failure(&*object, error),
+            reconciler,
+        )
         .for_each(|_| async {})
         .await;
 }

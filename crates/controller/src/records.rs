@@ -7,10 +7,9 @@
 use std::collections::BTreeMap;
 
 use capve_api::{ProxmoxCluster, ProxmoxVM, keys};
+use capve_runtime::Object;
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
-
-use crate::Object;
 
 /// Records by the key of their annotation.
 pub type Records = BTreeMap<String, String>;

@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::Reason, keys};
 use capve_controller::{
-    ConditionDetail, Context, Object,
+    Context,
     abandoned::{self, Abandoned},
     claim, ipam,
     reconciler::Outcome,
 };
+use capve_diagnosis::ConditionDetail;
 use capve_driver::Progress;
+use capve_runtime::Object;
 use capve_site::Site;
 use capve_spec::{
     CommonSpec,
@@ -22,8 +24,12 @@ use crate::{addresses, status::Seen};
 
 /// Whether a reconcile failed for want of the VM's node, while the rest of Proxmox answers.
 pub async fn node_is_dead(site: &Site, progress: &Progress) -> bool {
-    ConditionDetail::of(progress).is_some_and(|fault| fault.reason == Reason::ProxmoxUnreachable)
-        && site.reader.version().await.is_ok()
+    let fault = match progress {
+        Progress::Blocked(block_reason) => ConditionDetail::from(block_reason),
+        Progress::Failed(error) => ConditionDetail::from(error),
+        _ => return false,
+    };
+    fault.reason == Reason::ProxmoxUnreachable && site.reader.version().await.is_ok()
 }
 
 /// Whether a machine whose deletion has come as far as `outcome` is to be abandoned.

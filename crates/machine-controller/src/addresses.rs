@@ -3,7 +3,7 @@
 use std::{net::IpAddr, time::Duration};
 
 use capve_api::{ProxmoxMachine, capi::MachineAddress, conditions::Reason};
-use capve_controller::ConditionDetail;
+use capve_diagnosis::ConditionDetail;
 use capve_driver::{AddressLookup, AddressQuery, Addresses};
 use capve_site::{Site, Wake};
 use capve_spec::CommonSpec;

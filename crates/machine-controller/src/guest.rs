@@ -7,7 +7,8 @@ use capve_api::{
     conditions::{ConditionType, Reason},
 };
 use capve_cloudinit::{Network, RESULT_FILE, failed_modules};
-use capve_controller::{ConditionDetail, Conditions};
+use capve_controller::Conditions;
+use capve_diagnosis::ConditionDetail;
 use capve_driver::{FileLookup, FileState};
 use capve_site::{Site, Wake};
 use capve_vm::{Claim, Vm};

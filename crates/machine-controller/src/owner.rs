@@ -4,13 +4,15 @@ use async_trait::async_trait;
 use capve_api::ProxmoxMachine;
 use capve_cloudinit::{Documents, MetaData};
 use capve_controller::{
-    ConditionDetail, Context, Object,
+    Context,
     claim::{self, OwnerKind},
     progress,
     reconciler::Outcome,
 };
+use capve_diagnosis::ConditionDetail;
 use capve_driver::{OwnerError, VmOwner};
 use capve_proxmox::Mac;
+use capve_runtime::Object;
 use capve_spec::{SeedInputs, meta_data};
 use capve_vm::{Claim, Stage};
 use serde_json::json;

@@ -5,10 +5,12 @@ use std::{sync::Arc, time::Duration};
 use async_trait::async_trait;
 use capve_api::{ProxmoxMachine, conditions::Reason, keys};
 use capve_controller::{
-    Cache, ConditionDetail, Context, Object, claim, connection, ipam, is_paused,
+    Context, claim, connection, ipam,
     reconciler::{KindReconciler, Outcome, let_go},
 };
+use capve_diagnosis::ConditionDetail;
 use capve_driver::Driver;
+use capve_runtime::{Cache, Object, is_paused};
 use capve_site::Wake;
 use capve_spec::CommonSpec;
 use capve_vm::{Binding, Desired, Goal, Stage};

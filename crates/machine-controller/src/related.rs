@@ -9,7 +9,9 @@ use capve_api::{
     conditions::{ConditionType, Reason},
     keys,
 };
-use capve_controller::{ConditionDetail, Conditions, Context, Object};
+use capve_controller::{Conditions, Context};
+use capve_diagnosis::ConditionDetail;
+use capve_runtime::Object;
 use kube::{Resource, ResourceExt};
 
 /// The objects that a machine depends on, as far as they exist.

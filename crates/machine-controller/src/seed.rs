@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use capve_api::ProxmoxMachine;
 use capve_cloudinit::{Bootstrap, Network};
-use capve_controller::{ConditionDetail, Context, Object, bootstrap::read_bootstrap, ipam};
+use capve_controller::{Context, bootstrap::read_bootstrap, ipam};
+use capve_diagnosis::ConditionDetail;
+use capve_runtime::Object;
 use capve_spec::{AllocatedAddresses, CommonSpec, SeedInputs};
 use tokio::time::Instant;
 

@@ -8,9 +8,11 @@ use capve_api::{
     conditions::{ConditionType, Reason},
     machine::ProxmoxMachineStatus,
 };
-use capve_controller::{ConditionDetail, Conditions, Object, claim, progress, reconciler::Outcome};
+use capve_controller::{Conditions, claim, progress, reconciler::Outcome};
+use capve_diagnosis::ConditionDetail;
 use capve_driver::{Progress, Report};
 use capve_proxmox::Power;
+use capve_runtime::Object;
 use capve_site::Operation;
 use capve_vm::Binding;
 use kube::ResourceExt;

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use capve_api::ProxmoxMachineTemplate;
-use capve_controller::{Context, Object, is_paused};
+use capve_controller::Context;
+use capve_runtime::{Object, is_paused};
 use futures::StreamExt;
 use kube::runtime::{Controller, controller::Action};
 
@@ -23,7 +24,11 @@ pub async fn run(
     Controller::for_stream(own, context.machine_templates.store.clone())
         .reconcile_on(by_instance_type)
         .graceful_shutdown_on(shutdown)
-        .run(reconcile, |object, error, context| context.retry(&*object, error), context)
+        .run(
+            reconcile,
+            |object, error, context| context.retries.after_failure(&*object, error),
+            context,
+        )
         .for_each(|_| async {})
         .await;
 }

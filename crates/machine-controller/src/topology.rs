@@ -1,7 +1,8 @@
 //! Which failure domain a machine belongs in, and which its VM is in.
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::Reason};
-use capve_controller::{ConditionDetail, Object};
+use capve_diagnosis::ConditionDetail;
+use capve_runtime::Object;
 use capve_site::Site;
 use capve_spec::ResolvedFailureDomain;
 use capve_vm::{Binding, Stage, Vm};

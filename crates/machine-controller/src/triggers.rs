@@ -6,7 +6,8 @@ use capve_api::{
     ProxmoxCluster, ProxmoxMachine,
     capi::{Cluster, Machine},
 };
-use capve_controller::{Change, Context, Object, credentials};
+use capve_controller::{Context, credentials};
+use capve_runtime::{Change, Object};
 use capve_spec::fields::owner_name;
 use futures::{Stream, StreamExt, stream};
 use kube::{Resource, ResourceExt, runtime::reflector::ObjectRef};

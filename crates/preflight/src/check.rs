@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use capve_api::conditions::Reason;
-use capve_controller::ConditionDetail;
+use capve_diagnosis::ConditionDetail;
 use serde::Serialize;
 
 /// What a check is about, in the order in which a set-up can go wrong.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use capve_api::conditions::Reason;
-use capve_controller::ConditionDetail;
+use capve_diagnosis::ConditionDetail;
 use capve_proxmox::{Content, Error, Permissions, StorageId, Version};
 use capve_scheduler::{NoFit, Node, NodeList, Purpose, Rejection, Scheduler, Snapshot};
 use capve_site::Site;

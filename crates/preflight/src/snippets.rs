@@ -1,7 +1,7 @@
 //! Checks the storage for snippets, and the SSH login that writes them.
 
 use capve_api::conditions::Reason;
-use capve_controller::{ConditionDetail, snippet_reason_and_remedy};
+use capve_diagnosis::{ConditionDetail, snippet_reason_and_remedy};
 use capve_proxmox::{Content, Error, StorageId, StorageKind};
 use capve_scheduler::{Node, Purpose, Storage};
 use capve_site::{Error as SiteError, Site};

@@ -1,7 +1,7 @@
 //! Checks the templates and volumes that machines are to be made from.
 
 use capve_api::conditions::Reason;
-use capve_controller::ConditionDetail;
+use capve_diagnosis::ConditionDetail;
 use capve_proxmox::Error;
 use capve_scheduler::{CloneMode, SourceCopy};
 use capve_site::{Error as SiteError, Site, SourceError};

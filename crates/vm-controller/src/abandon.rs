@@ -5,12 +5,14 @@ use std::sync::Arc;
 
 use capve_api::{ProxmoxVM, conditions::Reason, keys, vm::ProxmoxVMSpec};
 use capve_controller::{
-    ConditionDetail, Context, Object,
+    Context,
     abandoned::{self, Abandoned},
     claim,
     cleanup::Cleanup,
     records,
 };
+use capve_diagnosis::ConditionDetail;
+use capve_runtime::Object;
 use capve_vm::Claim;
 use kube::ResourceExt;
 use serde_json::json;

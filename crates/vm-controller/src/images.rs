@@ -5,10 +5,11 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxVM, keys, site::SiteSpec};
 use capve_controller::{
-    ConditionDetail, Context, Object, connection, credentials,
+    Context, connection, credentials,
     images::{self, ImageCollector},
-    is_paused,
 };
+use capve_diagnosis::ConditionDetail;
+use capve_runtime::{Object, is_paused};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{ResourceExt, runtime::reflector::ObjectRef};
 use serde_json::json;

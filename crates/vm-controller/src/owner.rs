@@ -3,9 +3,11 @@
 use async_trait::async_trait;
 use capve_api::ProxmoxVM;
 use capve_cloudinit::{Bootstrap, Documents};
-use capve_controller::{ConditionDetail, Context, Object, bootstrap::read_bootstrap, claim};
+use capve_controller::{Context, bootstrap::read_bootstrap, claim};
+use capve_diagnosis::ConditionDetail;
 use capve_driver::{OwnerError, VmOwner};
 use capve_proxmox::Mac;
+use capve_runtime::Object;
 use capve_spec::{CommonSpec, SeedInputs, meta_data};
 use capve_vm::{Claim, SeedForm, Stage};
 

@@ -6,12 +6,13 @@ use async_trait::async_trait;
 use capve_api::{ProxmoxVM, keys, vm::NamedSite};
 use capve_cloudinit::Bootstrap;
 use capve_controller::{
-    Cache, ConditionDetail, Context, Object, abandoned, claim,
+    Context, abandoned, claim,
     cleanup::Cleanup,
-    is_paused,
     reconciler::{KindReconciler, Outcome},
 };
+use capve_diagnosis::ConditionDetail;
 use capve_driver::Driver;
+use capve_runtime::{Cache, Object, is_paused};
 use capve_site::Wake;
 use capve_spec::{
     CommonSpec, SeedInputs, SpecContext,

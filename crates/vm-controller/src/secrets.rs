@@ -4,7 +4,9 @@
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxVM, keys, site::SiteSpec};
-use capve_controller::{ConditionDetail, Context, Object, connection, credentials};
+use capve_controller::{Context, connection, credentials};
+use capve_diagnosis::ConditionDetail;
+use capve_runtime::Object;
 use capve_site::Site;
 use futures::{Stream, StreamExt, future::ready, stream};
 use k8s_openapi::api::core::v1::Secret;

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use capve_api::{ProxmoxVM, conditions::Reason, keys, vm::NamedSite};
-use capve_controller::{ConditionDetail, Context, claim};
+use capve_controller::{Context, claim};
+use capve_diagnosis::ConditionDetail;
 use capve_driver::may_have_vm_of;
 use capve_site::Site;
 use capve_vm::{Claim, Desired, ExistingVm, Goal};

@@ -44,7 +44,7 @@ impl From<capve_proxmox::Error> for NoAnswer {
             Error::Unreachable(_) | Error::Untrusted(_) | Error::Unauthorized(_) => {
                 Self(format!("{error}; `capve check` says what to do"))
             }
-            other => Self(capve_controller::ConditionDetail::from(other).message),
+            other => Self(capve_diagnosis::ConditionDetail::from(other).message),
         }
     }
 }

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, ProxmoxVM};
-use capve_controller::{abandoned, claim, kubernetes};
+use capve_controller::{abandoned, claim};
+use capve_runtime::kubernetes;
 use capve_vm::uuid_of_provider_id;
 use kube::{Api, api::ListParams};
 use uuid::Uuid;

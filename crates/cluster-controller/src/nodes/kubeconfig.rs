@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use capve_api::conditions::Reason;
-use capve_controller::{ConditionDetail, Context, kubernetes};
+use capve_controller::Context;
+use capve_diagnosis::ConditionDetail;
+use capve_runtime::kubernetes;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
     Api, Client, Config,

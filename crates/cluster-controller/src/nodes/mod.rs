@@ -9,7 +9,9 @@ mod session;
 use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, capi::Cluster, cluster::ZoneSource, keys};
-use capve_controller::{ConditionDetail, Context, Object};
+use capve_controller::Context;
+use capve_diagnosis::ConditionDetail;
+use capve_runtime::Object;
 use capve_site::Wake;
 use kube::ResourceExt;
 use parking_lot::Mutex;

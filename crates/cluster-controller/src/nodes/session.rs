@@ -6,7 +6,9 @@ use std::{
 };
 
 use capve_api::{ProxmoxMachine, conditions::Reason};
-use capve_controller::{Change, ConditionDetail, Context, kubernetes};
+use capve_controller::Context;
+use capve_diagnosis::ConditionDetail;
+use capve_runtime::{Change, kubernetes};
 use futures::{StreamExt, future::Either, stream};
 use k8s_openapi::api::core::v1::Node;
 use kube::{
@@ -117,7 +119,7 @@ impl Session {
             match self.api.patch(name, &params, &Patch::Merge(patch)).await {
                 Ok(node) => (*version, *seen) = (node.resource_version(), node.into()),
                 // The event that says how it has changed is on its way.
-                Err(error) if capve_controller::is_outdated(&error) => {
+                Err(error) if capve_runtime::is_outdated(&error) => {
                     self.is_due = true;
                 }
                 // It may be a policy's word on this Node alone.

@@ -2,7 +2,7 @@
 
 use std::{process::Command, sync::Arc, time::Duration};
 
-use capve_controller::ConditionDetail;
+use capve_controller::progress::obstacle;
 use capve_driver::{AddressLookup, Addresses, Progress};
 use capve_e2e::proxmox::Proxmox;
 use capve_simulator::{Profile, Release, SilentGuests};
@@ -33,7 +33,7 @@ fn live(profile: Profile, script: &str) -> Result<(), String> {
             (machine.joined, machine.deleting) = (joined, deleting);
             let has_ended = |progress: &Progress| !matches!(progress, Progress::Working(_));
             let report = machine.until(|report| has_ended(&report.progress)).await;
-            if let Some(trouble) = ConditionDetail::of(&report.progress) {
+            if let Some(trouble) = obstacle(&report.progress) {
                 return Err(trouble.message);
             }
             if let Some(vm) = report.vm.filter(|_| !joined) {

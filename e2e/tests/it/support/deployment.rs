@@ -87,7 +87,7 @@ impl Deployment {
     }
 
     pub fn scrape(&self) -> String {
-        self.context.lock().upgrade().unwrap().scrape()
+        capve_controller::metrics::scrape(&self.context.lock().upgrade().unwrap())
     }
 }
 

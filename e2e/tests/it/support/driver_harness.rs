@@ -9,7 +9,8 @@ use std::{
 use async_trait::async_trait;
 use capve_api::{ProxmoxMachine, site::BootstrapDelivery};
 use capve_cloudinit::Documents;
-use capve_controller::{ConditionDetail, claim};
+use capve_controller::{claim, progress::obstacle};
+use capve_diagnosis::ConditionDetail;
 use capve_driver::{AddressQuery, Driver, DriverEvent, OwnerError, Progress, Report, VmOwner};
 use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
 use capve_proxmox::{Client, Credentials, Mac, Trust};
@@ -334,9 +335,7 @@ impl Machine {
 
     /// The message of the next fault.
     pub async fn trouble(&mut self) -> String {
-        let fault = |report: &Report| {
-            ConditionDetail::of(&report.progress).filter(ConditionDetail::is_fault)
-        };
+        let fault = |report: &Report| obstacle(&report.progress).filter(ConditionDetail::is_fault);
         fault(&self.until(|report| fault(report).is_some()).await).unwrap().message
     }
 

@@ -2,13 +2,15 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use capve_site::Wake;
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use kube::{ResourceExt, runtime::reflector::ObjectRef};
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
 use crate::{Change, Object};
+
+/// A callback that asks for another reconcile of one object.
+type Wake = Arc<dyn Fn() + Send + Sync>;
 
 pub struct ObjectStates<K: Object, T> {
     /// The states by UID, so that a new object of an old name starts afresh.

@@ -43,7 +43,7 @@ type Subscribers<K> = Arc<Mutex<Vec<UnboundedSender<Change<K>>>>>;
 
 /// How far a cache has come.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub(crate) enum Fill {
+pub enum Fill {
     Unknown,
     /// The API server does not have the kind, so far.
     NotInstalled,
@@ -59,7 +59,7 @@ pub struct Cache<K: Object> {
 
 impl<K: Object> Cache<K> {
     /// Starts watching, and goes on through any error for as long as the runtime lives.
-    pub(crate) fn start(api: Api<DeserializeGuard<K>>, labels: Option<&str>) -> Self {
+    pub fn start(api: Api<DeserializeGuard<K>>, labels: Option<&str>) -> Self {
         let config = watcher::Config {
             label_selector: labels.map(String::from),
             ..crate::kubernetes::watch_config()
@@ -72,7 +72,7 @@ impl<K: Object> Cache<K> {
         Self { store, fill, members, subscribers }
     }
 
-    pub(crate) async fn until(&self, least: Fill) {
+    pub async fn until(&self, least: Fill) {
         let _ = self.fill.clone().wait_for(|fill| *fill >= least).await;
     }
 

@@ -10,16 +10,16 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use kube::{ResourceExt, runtime::controller::Action};
 use parking_lot::Mutex;
 
-use crate::{Context, Object, is_outdated};
+use crate::{Object, is_outdated};
 
 const FIRST_DELAY: Duration = Duration::from_secs(2);
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
 
 /// The delays that are left for each object whose reconciles keep failing, by its UID.
 #[derive(Default)]
-pub struct Failures(Mutex<HashMap<String, ExponentialBackoff>>);
+pub struct Retries(Mutex<HashMap<String, ExponentialBackoff>>);
 
-impl Failures {
+impl Retries {
     /// Counts a failure. The delay doubles with each, and up to half of it differs between objects.
     fn next_delay(&self, uid: String) -> Duration {
         let builder = ExponentialBuilder::new()
@@ -31,20 +31,18 @@ impl Failures {
         self.0.lock().entry(uid).or_insert_with(|| builder.build()).next().unwrap_or(LONGEST_DELAY)
     }
 
-    pub(crate) fn reset(&self, object: &impl Object) {
+    pub fn reset(&self, object: &impl Object) {
         self.0.lock().remove(&object.uid().unwrap_or_default());
     }
-}
 
-impl Context {
     /// The error policy of every controller.
-    pub fn retry<K: Object>(&self, object: &K, error: &kube::Error) -> Action {
+    pub fn after_failure<K: Object>(&self, object: &K, error: &kube::Error) -> Action {
         if is_outdated(error) {
             return Action::requeue(FIRST_DELAY);
         }
         let (kind, namespace) = (K::kind(&()), object.namespace_name());
         tracing::warn!(%kind, namespace, object = object.name_any(), %error, "reconcile failed; retrying");
-        Action::requeue(self.failures.next_delay(object.uid().unwrap_or_default()))
+        Action::requeue(self.next_delay(object.uid().unwrap_or_default()))
     }
 }
 
@@ -56,9 +54,8 @@ mod tests {
 
     #[test]
     fn objects_that_keep_failing_back_off_and_spread_out() {
-        let failures = Failures::default();
-        let round =
-            || BTreeSet::from_iter((0..100).map(|uid| failures.next_delay(uid.to_string())));
+        let retries = Retries::default();
+        let round = || BTreeSet::from_iter((0..100).map(|uid| retries.next_delay(uid.to_string())));
         assert!(round().iter().all(|delay| *delay <= FIRST_DELAY));
         (0..40).for_each(|_| drop(round()));
         let late = round();

@@ -1,9 +1,10 @@
 //! Turns every error into a condition reason and a message with the remedy.
+//!
+//! This crate is internal to CAPVE and offers no stable interface.
 
 use std::fmt::Display;
 
 use capve_api::conditions::Reason;
-use capve_driver::Progress;
 use capve_proxmox::{Error as ProxmoxError, TaskFailure};
 use capve_scheduler::{NoFit, Rejection};
 use capve_sftp::Error as SftpError;
@@ -31,17 +32,6 @@ impl ConditionDetail {
     /// A field or annotation that cannot be used.
     pub fn invalid(field: &str, problem: impl Display) -> Self {
         Self::new(Reason::InvalidSpec, format_args!("{field}: {problem}"))
-    }
-
-    /// What keeps a reconcile from its goal, unless that is only work under way.
-    pub fn of(progress: &Progress) -> Option<Self> {
-        match progress {
-            Progress::Blocked(block_reason) => Some(block_reason.into()),
-            Progress::Failed(error) => Some(error.into()),
-            Progress::Settled | Progress::Working(_) | Progress::Conflict | Progress::Released => {
-                None
-            }
-        }
     }
 
     /// Whether someone should look, as opposed to work that is simply under way.
