@@ -27,7 +27,7 @@ pub struct ApiEndpoint {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Initialization {
-    /// True from the end of provisioning on.
+    /// Whether provisioning has finished. Once true, it stays true.
     pub provisioned: Option<bool>,
 }
 
@@ -37,7 +37,7 @@ pub struct Initialization {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct MachineAddress {
-    /// `Hostname` or `InternalIP`.
+    /// The address's type: `Hostname` or `InternalIP`.
     #[serde(rename = "type")]
     pub kind: String,
     /// The name or address.
@@ -45,7 +45,7 @@ pub struct MachineAddress {
 }
 
 impl Initialization {
-    /// Provisioning has ended.
+    /// The value that says that provisioning has finished.
     pub const PROVISIONED: Self = Self { provisioned: Some(true) };
 }
 
@@ -69,13 +69,13 @@ impl MachineAddress {
 #[serde(default, rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Reference {
-    /// Its kind; empty for a Node.
+    /// The object's kind; empty for a Node.
     pub kind: String,
-    /// Its name.
+    /// The object's name.
     pub name: String,
 }
 
-/// What is asked of a Cluster.
+/// The spec of a Cluster.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, CustomResource)]
 #[serde(default, rename_all = "camelCase")]
 #[non_exhaustive]
@@ -90,12 +90,12 @@ pub struct ClusterSpec {
     pub infrastructure_ref: Option<Reference>,
 }
 
-/// How far a Cluster has come.
+/// The status of a Cluster.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct ClusterStatus {
-    /// The steps that happen once.
+    /// The progress of the Cluster's one-time creation steps.
     pub initialization: ClusterInitialization,
 }
 
@@ -108,7 +108,7 @@ pub struct ClusterInitialization {
     pub infrastructure_provisioned: bool,
 }
 
-/// What is asked of a Machine.
+/// The spec of a Machine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, CustomResource)]
 #[serde(default, rename_all = "camelCase")]
 #[non_exhaustive]
@@ -117,7 +117,7 @@ pub struct ClusterInitialization {
 pub struct MachineSpec {
     /// The Kubernetes version.
     pub version: Option<String>,
-    /// The failure domain that it is to be in.
+    /// The failure domain that the machine must be placed in.
     pub failure_domain: Option<String>,
     /// The ProxmoxMachine, or another provider's object.
     pub infrastructure_ref: Reference,
@@ -130,23 +130,23 @@ pub struct MachineSpec {
 #[serde(default, rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct MachineBootstrap {
-    /// The Secret that holds it, once there is one.
+    /// The name of the Secret that holds the bootstrap data, once there is one.
     pub data_secret_name: Option<String>,
 }
 
-/// How far a Machine has come.
+/// The status of a Machine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct MachineStatus {
     /// The Node, once it has joined.
     pub node_ref: Option<Reference>,
-    /// Whether its `UpToDate` condition is false, so that a rollout will replace it.
+    /// Whether the Machine's `UpToDate` condition is false, so that a rollout will replace it.
     #[serde(rename = "conditions", deserialize_with = "is_outdated", skip_serializing)]
     pub is_outdated: bool,
 }
 
-/// The other conditions change often, and are of no use here.
+/// Reads whether `UpToDate` is false. The other conditions change often, and are of no use here.
 fn is_outdated<'de, D: Deserializer<'de>>(input: D) -> Result<bool, D::Error> {
     #[derive(Deserialize)]
     struct Condition {

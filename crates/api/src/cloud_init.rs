@@ -126,7 +126,7 @@ pub struct User {
     pub expiredate: Option<String>,
     /// The real name.
     pub gecos: Option<String>,
-    /// Further groups.
+    /// The user's supplementary groups.
     #[schemars(length(max = 1024))]
     pub groups: Option<Vec<String>>,
     /// The home directory.
@@ -173,16 +173,16 @@ pub struct User {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[non_exhaustive]
 pub struct File {
-    /// Where to write it.
+    /// The file's path in the guest.
     pub path: Option<String>,
-    /// What to write.
+    /// The file's content.
     pub content: Option<String>,
     /// How the content is encoded, such as `b64` or `gz+b64`. Default: plain text.
     pub encoding: Option<String>,
-    /// `user:group`. Default: `root:root`.
+    /// The file's owner, as `user:group`. Default: `root:root`.
     pub owner: Option<String>,
-    /// The mode in octal. Default: `0644`.
+    /// The file's mode, in octal. Default: `0644`.
     pub permissions: Option<String>,
-    /// Whether it is written only after users are made and packages installed.
+    /// Whether the file is written only after users are created and packages installed.
     pub defer: Option<bool>,
 }

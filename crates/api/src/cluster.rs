@@ -1,4 +1,4 @@
-//! ProxmoxCluster.
+//! The ProxmoxCluster kind: the Proxmox side of a Cluster API Cluster.
 
 use std::collections::BTreeMap;
 
@@ -59,12 +59,12 @@ use crate::{
 pub struct ProxmoxClusterSpec {
     /// The address of the workload cluster's API. Cluster API copies it once, to a Cluster that has none.
     pub control_plane_endpoint: Option<ApiEndpoint>,
-    /// The pool that the endpoint's host is claimed from, unless it has one. The controller then
-    /// writes the host, and the port 6443 if there is none. The address is given back with the cluster.
+    /// The IP pool to claim the endpoint's host from, unless a host is set. The controller then
+    /// writes the host, and port 6443 if none is set. The address is released with the cluster.
     pub control_plane_endpoint_from_pool: Option<PoolRef>,
-    /// How long the deletion of a machine waits for its Proxmox node, such as `10m`. After that
-    /// the machine is released, and this object destroys its VM when the node returns.
-    /// Default: it waits for ever.
+    /// How long the deletion of a machine waits for its Proxmox node, such as `10m`. After that the
+    /// machine is released, and this object destroys its VM when the node returns. Default: the
+    /// deletion waits for ever.
     #[schemars(
         length(min = 2, max = 18),
         regex(pattern = r"^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$")
@@ -77,14 +77,14 @@ pub struct ProxmoxClusterSpec {
         regex(pattern = r"^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$")
     )]
     pub image_retention: Option<String>,
-    /// The failure domains to publish. A site field that one leaves out is the cluster's. A machine
-    /// that is in none goes to any node of `serverRef`.
+    /// The failure domains to publish. Each inherits the site fields that it omits from the
+    /// cluster. A machine that is in no domain goes to any node of `serverRef`.
     #[schemars(length(max = 100))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["name".into()]))]
     pub failure_domains: Option<Vec<FailureDomain>>,
-    /// Publishes each Proxmox node as a failure domain of its name. Default: false.
+    /// Whether each Proxmox node is published as a failure domain of the same name. Default: false.
     pub failure_domain_per_node: Option<bool>,
-    /// What is written to the workload cluster's Nodes.
+    /// The labels and provider ID that are written to the workload cluster's Nodes.
     pub node_metadata: Option<NodeMetadata>,
     /// The Proxmox cluster.
     #[serde(flatten)]
@@ -97,30 +97,30 @@ pub struct ProxmoxClusterSpec {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct NodeMetadata {
-    /// If false, the workload cluster is never contacted. Default: true.
+    /// Whether Nodes are updated. If false, the workload cluster is never contacted. Default: true.
     pub enabled: Option<bool>,
     /// What the zone label names; proxmox-csi-plugin needs `Host`. Default: `FailureDomain`.
     pub zone: Option<ZoneSource>,
 }
 
-/// What a Node's zone is.
+/// The source of a Node's zone label.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 #[schemars(description = "")]
 pub enum ZoneSource {
-    /// Its failure domain, or its Proxmox node if that is in none.
+    /// The Node's failure domain, or its Proxmox node if it is in no domain.
     FailureDomain,
-    /// Its Proxmox node, as proxmox-csi-plugin needs.
+    /// The Node's Proxmox node, as proxmox-csi-plugin needs.
     Host,
 }
 
-/// What was last seen of the Proxmox cluster.
+/// The last observed state of the Proxmox cluster.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct ProxmoxClusterStatus {
-    /// `Ready`, `Authorized`, `Schedulable`, `BridgesAvailable`, `CapacityAvailable`, `FailureDomainsAvailable`, `NodesLabeled`, `EndpointHeld`, `CleanedUp` and `Paused`.
+    /// The cluster's conditions: `Ready`, `Authorized`, `Schedulable`, `BridgesAvailable`, `CapacityAvailable`, `FailureDomainsAvailable`, `NodesLabeled`, `EndpointHeld`, `CleanedUp` and `Paused`.
     #[schemars(length(max = 32))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Option<Vec<Condition>>,
@@ -136,7 +136,7 @@ pub struct ProxmoxClusterStatus {
     #[schemars(length(max = 100))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["name".into()]))]
     pub failure_domains: Option<Vec<PublishedDomain>>,
-    /// A copy of each annotation in which the controller keeps a record, which puts that back
-    /// after a `kubectl replace`.
+    /// A copy of each annotation in which the controller keeps a record. The controller restores
+    /// the annotations from it after a `kubectl replace`.
     pub records: Option<BTreeMap<String, String>>,
 }

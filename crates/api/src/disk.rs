@@ -17,31 +17,32 @@ pub const ROOT: &str = "root";
 #[x_kube(validation = Rule::new("self.name == 'root' || !has(self.size) || !self.size.startsWith('+')").message("only the root disk has a size to add to").field_path(".size"))]
 #[x_kube(validation = Rule::new("!has(self.keep) || !self.keep || !has(self.format) || self.format == 'raw'").message("a kept disk is always raw").field_path(".format"))]
 pub struct Disk {
-    /// Its name. The guest sees the serial number `capve-<name>` on all but the root disk.
+    /// The disk's name. The guest sees the serial number `capve-<name>` on all but the root disk.
     #[schemars(length(max = 14), regex(pattern = r"^[a-z][a-z0-9-]*$"))]
     pub name: String,
-    /// Its size in binary units, such as `100G`. Required, but for the root disk: see `hardware.disk`.
+    /// The disk's size in binary units, such as `100G`. Required, except for the root disk: see
+    /// `hardware.disk`.
     #[schemars(length(max = 24))]
     #[x_kube(validation = Rule::new("self.matches('^[+]?[0-9]+([.][0-9]+)?([KMGT]i?B?)?$')").message("must be a size such as 100G"))]
     pub size: Option<String>,
-    /// Its storage. Default: the root disk's, and for that the machine's `storage`.
+    /// The disk's storage. Default: the root disk's, which defaults to the machine's `storage`.
     #[schemars(length(max = 128), regex(pattern = r"^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$"))]
     pub storage: Option<String>,
-    /// Its format. `qcow2`, which allows snapshots, needs a storage of files, such as a directory or NFS.
-    /// Default: that of its image or template, or else `raw`.
+    /// The disk's format. `qcow2`, which allows snapshots, needs a file-based storage, such as a
+    /// directory or NFS. Default: the format of its image or template, or else `raw`.
     pub format: Option<DiskFormat>,
-    /// Whether it outlives the machine. On local storage, such a disk keeps the VM from migrating.
-    /// Default: false.
+    /// Whether the disk outlives the machine. On local storage, such a disk keeps the VM from
+    /// migrating. Default: false.
     pub keep: Option<bool>,
-    /// Whether the guest takes it for an SSD. Default: true.
+    /// Whether the guest sees the disk as an SSD. Default: true.
     pub ssd: Option<bool>,
     /// Whether space that the guest frees goes back to the storage. Default: true.
     pub discard: Option<bool>,
-    /// Whether it has an I/O thread of its own. Default: true.
+    /// Whether the disk has an I/O thread of its own. Default: true.
     pub iothread: Option<bool>,
-    /// How the host caches it. Default: `none`, which is safe for etcd.
+    /// The disk's cache mode on the host. Default: `none`, which is safe for etcd.
     pub cache: Option<Cache>,
-    /// Whether Proxmox's backups include it. Default: true.
+    /// Whether Proxmox's backups include the disk. Default: true.
     pub backup: Option<bool>,
 }
 

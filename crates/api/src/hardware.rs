@@ -54,7 +54,7 @@ pub struct Hardware {
     pub network_device: Option<NetworkDevice>,
 }
 
-/// A device that is passed through.
+/// A PCI device of the host that is passed through to the VM.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
@@ -66,12 +66,12 @@ pub struct PciDevice {
     /// A type of mediated device, such as `nvidia-63`, for a share of the device. Default: all of it.
     #[schemars(length(max = 128), regex(pattern = r"^[a-zA-Z0-9_-]+$"))]
     pub mdev: Option<String>,
-    /// Whether the guest sees it as PCI Express, which needs the machine type `q35`. Default: false.
+    /// Whether the guest sees a PCI Express device, which needs machine type `q35`. Default: false.
     pub pcie: Option<bool>,
-    /// Whether the guest sees its ROM. Default: true.
+    /// Whether the guest sees the device's ROM. Default: true.
     pub rom_bar: Option<bool>,
-    /// The resource that it is on a Node, such as `nvidia.com/gpu`. A machine template counts it in
-    /// its capacity, for the autoscaler. Default: none.
+    /// The device's resource name on a Node, such as `nvidia.com/gpu`. A machine template counts it
+    /// in its capacity, for the autoscaler. Default: none.
     #[schemars(
         length(max = 253),
         regex(pattern = r"^[a-z0-9][a-z0-9.-]*/[a-zA-Z0-9][a-zA-Z0-9._-]*$")
@@ -113,7 +113,7 @@ pub struct NetworkDevice {
     /// The MTU of the NIC and in the guest; 1 takes the bridge's. Default, and for 0: Proxmox's choice.
     #[x_kube(validation = Rule::new("self in [0, 1] || (self >= 576 && self <= 65520)").message("must be from 576 to 65520, or 1 for the bridge's MTU"))]
     pub mtu: Option<u32>,
-    /// Packet queues. Default: one.
+    /// The number of packet queues. Default: one.
     #[schemars(range(max = 64))]
     pub queues: Option<u32>,
     /// A rate limit in megabytes per second, such as `12.5`. Default: none.

@@ -1,4 +1,4 @@
-//! ProxmoxInstanceType.
+//! The ProxmoxInstanceType kind: a named machine size.
 
 use kube::{CustomResource, KubeSchema};
 use serde::{Deserialize, Serialize};
@@ -6,7 +6,7 @@ use serde_with::skip_serializing_none;
 
 use crate::disk::Disk;
 
-/// A size. It cannot change; a machine's own fields override it.
+/// A machine size: CPU, memory and disks. It cannot change; a machine's own fields override it.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema, CustomResource)]
 #[serde(rename_all = "camelCase")]

@@ -13,28 +13,28 @@ use crate::{hardware::NetworkDevice, ipam::PoolRef};
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Interface {
-    /// Its name, such as `eth1`. The guest knows it by its MAC address, unless `rename` is set.
+    /// The NIC's name, such as `eth1`. The guest finds it by MAC address, unless `rename` is set.
     #[schemars(length(max = 15), regex(pattern = r"^[a-z][a-z0-9]*$"))]
     pub name: String,
-    /// Whether cloud-init gives it this name in the guest. That fails on a system whose initramfs brings
-    /// the NIC up, such as Ubuntu 26.04. Talos always uses the name. Default: false.
+    /// Whether cloud-init renames the NIC to `name` in the guest. That fails if the initramfs
+    /// brings the NIC up, as in Ubuntu 26.04. Talos always uses the name. Default: false.
     pub rename: Option<bool>,
     /// The NIC, and the link that it is on.
     #[serde(flatten)]
     pub link: NetworkDevice,
-    /// Its IPv4 address.
+    /// The NIC's IPv4 address.
     #[x_kube(validation = Rule::new("!has(self.address) || !(self.address == 'auto' || self.address.contains(':'))").message("must be dhcp, or an IPv4 address with a prefix length").field_path(".address"))]
     #[x_kube(validation = Rule::new("!has(self.gateway) || !self.gateway.contains(':')").message("must be an IPv4 address").field_path(".gateway"))]
     pub ipv4: Option<AddressSource>,
-    /// Its IPv6 address.
+    /// The NIC's IPv6 address.
     #[x_kube(validation = Rule::new("!has(self.address) || self.address in ['dhcp', 'auto'] || self.address.contains(':')").message("must be dhcp, auto, or an IPv6 address with a prefix length").field_path(".address"))]
     #[x_kube(validation = Rule::new("!has(self.gateway) || self.gateway.contains(':')").message("must be an IPv6 address").field_path(".gateway"))]
     pub ipv6: Option<AddressSource>,
-    /// The metric of its default routes; the lowest wins. Default: the guest's own for the first
-    /// NIC, and 2100, 2200 and so on for the others.
+    /// The metric of the NIC's default routes; the lowest wins. Default: the guest's own for the
+    /// first NIC, and 2100, 2200 and so on for the others.
     #[schemars(range(min = 1, max = 2147483647))]
     pub metric: Option<u32>,
-    /// Further routes through it.
+    /// Additional routes through the NIC.
     #[schemars(length(max = 64))]
     pub routes: Option<Vec<Route>>,
     /// The addresses of DNS servers. Default for the first NIC: `network.nameServer`.
@@ -64,7 +64,7 @@ pub struct AddressSource {
     #[schemars(length(max = 49))]
     #[x_kube(validation = Rule::new("self in ['dhcp', 'auto'] || isCIDR(self)").message("must be dhcp, auto, or an address with a prefix length such as 192.0.2.10/24"))]
     pub address: Option<String>,
-    /// The pool to claim an address from. It is given back once the VM is gone.
+    /// The IP pool to claim an address from. The address is released once the VM is gone.
     pub from_pool: Option<PoolRef>,
     /// The default gateway. Default: the pool's, or none.
     #[schemars(length(max = 45))]

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 /// The keys that `extraConfig` may have. None touches a VM's identity, its disks or its host's
-/// files and devices, and a key that Proxmox adds later is refused until that is known of it.
+/// files and devices. A key that Proxmox adds later is refused until it is known not to either.
 pub const EXTRA_CONFIG_KEYS: &[&str] = &[
     "agent",
     "allow-ksm",
@@ -74,7 +74,7 @@ pub struct Options {
     pub kvm: Option<bool>,
     /// Whether the VM's clock shows local time instead of UTC.
     pub local_time: Option<bool>,
-    /// Refused: a locked VM can be neither started nor destroyed.
+    /// The VM's lock. This field is refused: a locked VM can be neither started nor destroyed.
     #[x_kube(validation = Rule::new("false").message("a locked VM can be neither started nor destroyed; remove this field"))]
     pub lock: Option<String>,
     /// Whether the VM has a NUMA topology. Default: only with huge pages, which need one.
@@ -99,7 +99,7 @@ pub struct Options {
         inner(length(max = 256), regex(pattern = r"^([a-zA-Z0-9_][a-zA-Z0-9_+.-]*;?)+$"))
     )]
     pub tags: Option<Vec<String>>,
-    /// Refused if true: a template cannot run.
+    /// Whether the VM is a template. True is refused: a template cannot run.
     #[x_kube(validation = Rule::new("!self").message("a template cannot run; remove this field"))]
     pub template: Option<bool>,
     /// Whether Proxmox's time drift fix is on.

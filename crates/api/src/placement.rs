@@ -18,23 +18,23 @@ pub struct Placement {
     /// The only Proxmox nodes to use. Default: all.
     #[schemars(length(min = 1, max = 256), inner(length(max = 63), regex(pattern = NODE_NAME)))]
     pub nodes: Option<Vec<String>>,
-    /// Groups to join, whose members are to share a node.
+    /// The affinity groups that the VM joins. A group's members are to share a node.
     #[schemars(length(max = 8))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["group".into()]))]
     pub affinity: Option<Vec<GroupRule>>,
-    /// Groups to join, whose members are each to have a node of their own.
+    /// The anti-affinity groups that the VM joins. A group's members are to be on different nodes.
     #[schemars(length(max = 8))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["group".into()]))]
     pub anti_affinity: Option<Vec<GroupRule>>,
 }
 
-/// A group, and how much its rule matters.
+/// An affinity or anti-affinity group, and whether its rule is required or only preferred.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct GroupRule {
-    /// A Proxmox tag. The VM gets it, and every guest that has it is a member.
+    /// The group's name, a Proxmox tag. The VM gets the tag, and every guest with it is a member.
     #[schemars(length(max = 48), regex(pattern = r"^[a-z0-9_][a-z0-9_-]*$"))]
     pub group: String,
     /// Whether the VM waits for a node that meets the rule. Default: false, which only prefers one.

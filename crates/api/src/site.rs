@@ -18,7 +18,7 @@ pub type SiteSpec = SiteFields<ServerRef>;
 /// Changes to a [`SiteSpec`]. A field that is unset stays as it is.
 pub type SiteOverrides = SiteFields<Option<ServerRef>>;
 
-/// The site fields.
+/// The settings of a site (one Proxmox cluster), shared by [`SiteSpec`] and [`SiteOverrides`].
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -48,7 +48,7 @@ pub struct SiteFields<Server> {
     pub pool: Option<String>,
     /// How full nodes and storages may get, and which VMIDs to use.
     pub scheduling: Option<Scheduling>,
-    /// How many disks are made at once on one storage, and how many freed.
+    /// The limits on how many disks are created at once on one storage, and how many are deleted.
     pub storage_concurrency: Option<Concurrency>,
     /// The value of the Nodes' region label. Default: the name of the Proxmox cluster.
     #[schemars(length(max = 63), regex(pattern = LABEL_VALUE))]
@@ -64,13 +64,13 @@ pub struct Scheduling {
     /// How many vCPUs a node may have for each of its CPUs. Default: 4.
     #[schemars(range(min = 0.1, max = 100))]
     pub cpu_overcommit: Option<f64>,
-    /// How many times its memory, less the reserve, a node may promise. Default: 1.
+    /// The memory that a node may commit, as a multiple of its own less the reserve. Default: 1.
     #[schemars(range(min = 0.1, max = 10))]
     pub memory_overcommit: Option<f64>,
     /// The memory, in MiB, that each node keeps for itself. Default: 0.
     #[schemars(range(min = 0))]
     pub reserved_memory: Option<u32>,
-    /// How many times the free space of a thin storage new disks may be given. Default: 4.
+    /// The total size of new disks on a thin storage, as a multiple of its free space. Default: 4.
     #[schemars(range(min = 1, max = 1000))]
     pub storage_overcommit: Option<f64>,
     /// The VMIDs of machines that have no range of their own, such as `2000-2999`.
@@ -79,18 +79,18 @@ pub struct Scheduling {
     pub vm_id_range: Option<String>,
 }
 
-/// The bounds of a number that starts at 4, grows while tasks are quick, and falls when they
-/// wait in vain for a lock.
+/// The bounds of a storage's limit on concurrent tasks. The limit starts at 4, grows while tasks
+/// are quick, and falls when they time out waiting for a lock.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 #[x_kube(validation = Rule::new("!has(self.min) || self.min <= (has(self.max) ? self.max : 8)").message("min is more than max, whose default is 8; raise max"))]
 pub struct Concurrency {
-    /// Default: 1.
+    /// The lowest that the limit on concurrent tasks may fall. Default: 1.
     #[schemars(range(min = 1, max = 64))]
     pub min: Option<u8>,
-    /// Default: 8.
+    /// The highest that the limit on concurrent tasks may rise. Default: 8.
     #[schemars(range(min = 1, max = 64))]
     pub max: Option<u8>,
 }
@@ -114,7 +114,7 @@ pub enum BootstrapDelivery {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct SnippetStorage {
-    /// Default: `local-dir-<cluster>`.
+    /// The storage's name. Default: `local-dir-<cluster>`.
     #[schemars(length(max = 128), regex(pattern = r"^([a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9])?$"))]
     pub name: Option<String>,
     /// The directory of a storage that has to be made. Default: `/var/lib/vz/<name>`.
@@ -165,7 +165,7 @@ pub struct Ssh {
     /// The TCP port. Default: 22.
     #[schemars(range(min = 1))]
     pub port: Option<u16>,
-    /// A host name or IP address for each node that has another than the one that Proxmox lists.
+    /// A host name or IP address for each node, by name, to use in place of the one Proxmox lists.
     #[schemars(extend("maxProperties" = 256))]
     pub hosts: Option<BTreeMap<String, String>>,
 }
@@ -179,8 +179,8 @@ pub struct SecretRef {
     /// The Secret's name.
     #[schemars(length(min = 1, max = 253), regex(pattern = r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$"))]
     pub name: String,
-    /// Default: this object's namespace. A Secret in another must list this one in its annotation
-    /// `infrastructure.cluster.x-k8s.io/allowed-namespaces`.
+    /// The Secret's namespace. Default: this object's. A Secret in another namespace must list this
+    /// one in its annotation `infrastructure.cluster.x-k8s.io/allowed-namespaces`.
     #[schemars(length(max = 63), regex(pattern = r"^[a-z0-9-]*$"))]
     pub namespace: Option<String>,
 }
@@ -198,6 +198,7 @@ pub struct Tls {
         inner(regex(pattern = r"^([0-9a-fA-F]{2}:?){31}[0-9a-fA-F]{2}$"))
     )]
     pub fingerprints: Option<Vec<String>>,
-    /// Trusts any certificate, so that anyone on the network can read the credentials. Default: false.
+    /// Whether any certificate is trusted, which lets anyone on the network read the credentials.
+    /// Default: false.
     pub insecure_skip_verify: Option<bool>,
 }

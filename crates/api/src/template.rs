@@ -31,7 +31,7 @@ use crate::{cluster::ProxmoxClusterSpec, machine::ProxmoxMachineSpec};
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 pub struct ProxmoxClusterTemplateSpec {
-    /// What each ProxmoxCluster starts with.
+    /// The metadata and spec that each ProxmoxCluster starts with.
     pub template: ClusterTemplate,
 }
 
@@ -43,7 +43,7 @@ pub struct ProxmoxClusterTemplateSpec {
 pub struct ClusterTemplate {
     /// Labels and annotations.
     pub metadata: Option<TemplateMetadata>,
-    /// The spec. It cannot change.
+    /// The ProxmoxCluster's spec. It cannot change.
     pub spec: ProxmoxClusterSpec,
 }
 
@@ -71,7 +71,7 @@ pub struct ClusterTemplate {
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 pub struct ProxmoxMachineTemplateSpec {
-    /// What each ProxmoxMachine starts with.
+    /// The metadata and spec that each ProxmoxMachine starts with.
     pub template: MachineTemplate,
 }
 
@@ -87,15 +87,15 @@ pub struct ProxmoxMachineTemplateStatus {
     pub node_info: Option<NodeInfo>,
 }
 
-/// A platform, by Kubernetes' names.
+/// A machine's CPU architecture and operating system, by Kubernetes' names.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct NodeInfo {
-    /// `amd64` or `arm64`.
+    /// The CPU architecture: `amd64` or `arm64`.
     pub architecture: Option<String>,
-    /// `linux` or `windows`.
+    /// The operating system: `linux` or `windows`.
     pub operating_system: Option<String>,
 }
 
@@ -118,8 +118,8 @@ pub struct MachineTemplate {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct TemplateMetadata {
-    /// Their labels.
+    /// The labels of each object that is made from the template.
     pub labels: Option<BTreeMap<String, String>>,
-    /// Their annotations.
+    /// The annotations of each object that is made from the template.
     pub annotations: Option<BTreeMap<String, String>>,
 }

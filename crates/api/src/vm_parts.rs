@@ -17,9 +17,9 @@ pub struct VmDisk {
     /// The disk.
     #[serde(flatten)]
     pub disk: Disk,
-    /// Its kind of controller. Default: `scsi`.
+    /// The kind of controller that the disk is attached to. Default: `scsi`.
     pub bus: Option<Bus>,
-    /// Its number on the bus. Default for the root disk: 0.
+    /// The disk's number on the bus. Default for the root disk: 0.
     #[schemars(range(max = 29))]
     pub slot: Option<u8>,
 }
@@ -38,35 +38,35 @@ pub enum Bus {
     Ide,
 }
 
-/// Picks the VM that has all that is given.
+/// The VM to copy. It must match every field that is set.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[non_exhaustive]
 #[x_kube(validation = Rule::new("has(self.name) || has(self.vmID)").message("needs a name or a vmID"))]
 pub struct CopySource {
-    /// Its name.
+    /// The name of the VM to copy.
     #[schemars(length(min = 1, max = 256))]
     pub name: Option<String>,
-    /// Its VMID.
+    /// The VMID of the VM to copy.
     #[serde(rename = "vmID")]
     #[schemars(range(min = 100, max = 999999999))]
     pub vm_id: Option<u32>,
 }
 
-/// The VM to take over. Both must match, so that one mistake takes no other.
+/// The VM to take over. Both its VMID and name must match, so that one typo selects no other VM.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[non_exhaustive]
 pub struct Adoption {
-    /// Its VMID.
+    /// The VMID of the VM to take over.
     #[serde(rename = "vmID")]
     #[schemars(range(min = 100, max = 999999999))]
     pub vm_id: u32,
-    /// Its name, which it keeps.
+    /// The name of the VM to take over. The VM keeps it.
     #[schemars(length(min = 1, max = 256))]
     pub name: String,
 }
 
-/// SMBIOS type 1 strings. The UUID is the controller's.
+/// SMBIOS type 1 strings. The controller sets the UUID.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[non_exhaustive]
@@ -116,7 +116,7 @@ pub struct SecretKey {
     /// The Secret's name.
     #[schemars(length(min = 1, max = 253), regex(pattern = r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$"))]
     pub name: String,
-    /// Default: `value`.
+    /// The key in the Secret. Default: `value`.
     #[schemars(length(min = 1, max = 253))]
     pub key: Option<String>,
 }
@@ -126,11 +126,11 @@ pub struct SecretKey {
 #[non_exhaustive]
 #[schemars(description = "")]
 pub enum PowerState {
-    /// It is started whenever it is off.
+    /// The VM is started whenever it is off.
     Running,
-    /// It is shut down whenever it is on.
+    /// The VM is shut down whenever it is on.
     Stopped,
-    /// It is neither started nor shut down.
+    /// The VM is neither started nor shut down.
     Unmanaged,
 }
 
@@ -140,25 +140,25 @@ pub enum PowerState {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Drift {
-    /// Whether a difference is put right, or only shown in the status. Default: `Correct`.
+    /// Whether a difference is corrected, or only reported in the status. Default: `Correct`.
     pub policy: Option<DriftPolicy>,
     /// Whether a VM that is to be `Running` is shut down and started for a correction that needs
     /// it. Default: false.
     pub allow_restart: Option<bool>,
-    /// How often the VM is read for changes by hand, such as `1m`. Default: `5m`.
+    /// How often the VM is checked for manual changes, such as `1m`. Default: `5m`.
     #[schemars(length(max = 16), regex(pattern = r"^([0-9]+h)?([0-9]+m)?([0-9]+s)?$"))]
     #[x_kube(validation = Rule::new("duration(self) >= duration('10s') && duration(self) <= duration('6h')").message("must be from 10s to 6h"))]
     pub interval: Option<String>,
 }
 
-/// Whether a difference is put right.
+/// Whether a difference between a VM and its spec is corrected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 #[schemars(description = "")]
 pub enum DriftPolicy {
-    /// The VM is changed.
+    /// The VM is changed to match its spec.
     Correct,
-    /// Only the status shows it.
+    /// The difference is only reported in the status.
     Report,
 }
 
@@ -168,20 +168,21 @@ pub enum DriftPolicy {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Deletion {
-    /// Whether the VM goes with its disks, or stays. Default: `Destroy`, and for an adopted VM `Retain`.
+    /// Whether the VM is destroyed with its disks, or kept. Default: `Destroy`, and for an adopted
+    /// VM `Retain`.
     pub policy: Option<DeletionPolicy>,
     /// Whether a VM that runs is shut down to be destroyed. If not, the deletion waits until
     /// someone else has done that. Default: true.
     pub shut_down: Option<bool>,
 }
 
-/// Whether a VM goes with its object.
+/// Whether a VM is destroyed when its object is deleted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 #[schemars(description = "")]
 pub enum DeletionPolicy {
-    /// It is destroyed with its disks.
+    /// The VM is destroyed with its disks.
     Destroy,
-    /// It stays as it is, less the line in its notes that names its owner.
+    /// The VM is kept. Only the line in its notes that names its owner is removed.
     Retain,
 }
