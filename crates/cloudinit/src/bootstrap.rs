@@ -1,4 +1,4 @@
-//! What a bootstrap provider made, and which format that is in.
+//! The data from a bootstrap provider, and the detection of its format.
 
 use std::{
     hash::{Hash, Hasher},
@@ -9,7 +9,7 @@ use flate2::read::MultiGzDecoder;
 use secrecy::{ExposeSecret, SecretSlice};
 use serde_json::Value;
 
-/// The data is never changed, and `Debug` leaves it out.
+/// A machine's bootstrap data and its format. The data is never changed, and `Debug` leaves it out.
 #[derive(Clone, Debug)]
 pub struct Bootstrap {
     bytes: SecretSlice<u8>,
@@ -24,7 +24,7 @@ pub(crate) enum Format {
     Ignition {
         version: String,
     },
-    /// Such as a Talos machine config.
+    /// Any other format, such as a Talos machine config.
     Other,
 }
 
@@ -35,11 +35,12 @@ impl Hash for Bootstrap {
 }
 
 impl Bootstrap {
-    /// Each machine that is being made holds its data in memory, and in base64 it must still fit the
-    /// 1 MiB of a snippet. A control plane's has about 25 KiB.
+    /// The maximum size of bootstrap data. Each machine being created holds its data in memory, and
+    /// in base64 it must still fit the 1 MiB of a snippet. A control plane's is about 25 KiB.
     pub const SIZE_LIMIT: usize = 512 << 10;
 
-    /// Unpacks gzip, which Ignition does not read. What is too large for that stays packed.
+    /// Detects the format, after unpacking any gzip, which Ignition does not read. Data that would
+    /// unpack beyond the size limit stays packed.
     pub fn new(bytes: Vec<u8>) -> Self {
         let bytes = unpack(&bytes).unwrap_or(bytes);
         // It goes by the content: not every provider labels its Secret.
@@ -69,7 +70,7 @@ fn unpack(packed: &[u8]) -> Option<Vec<u8>> {
     (bytes.len() <= Bootstrap::SIZE_LIMIT).then_some(bytes)
 }
 
-/// Goes by the first lines, as cloud-init does.
+/// Recognizes cloud-config by its first lines, as cloud-init does.
 fn cloud_config(bytes: &[u8]) -> Option<Format> {
     let mut lines = bytes.trim_ascii_start().split(|byte| *byte == b'\n');
     let first = lines.next()?.to_ascii_lowercase();

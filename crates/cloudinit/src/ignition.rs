@@ -44,7 +44,8 @@ pub fn wrap(
     wrapper.to_string().into()
 }
 
-/// Flatcar's Afterburn reads version 1 only, which has no routes or MTU, and fails on any other.
+/// An empty network-config. Flatcar's Afterburn fails on any version but 1, which has no routes or
+/// MTU.
 pub fn network_config() -> String {
     document::render(&json!({"version": 1, "config": []}))
 }

@@ -30,7 +30,7 @@ pub struct Seed<'a> {
     pub ssh_keys: &'a [String],
     pub meta_data: MetaData<'a>,
     pub network: &'a Network,
-    /// The address of each of the network's NICs that the VM has.
+    /// The MAC address of each NIC in `network` that the VM has.
     pub macs: Vec<String>,
 }
 

@@ -13,11 +13,11 @@ pub struct MetaData<'a> {
     /// The node that the VM is made on.
     pub proxmox_node: &'a str,
     pub zone: Option<&'a str>,
-    /// The static ones, in the order of their NICs.
+    /// The VM's static IP addresses, in the order of their NICs.
     pub addresses: Vec<IpAddr>,
-    /// Such as `v1.36.3`.
+    /// The Kubernetes version, such as `v1.36.3`.
     pub kubernetes_version: Option<&'a str>,
-    /// Host and port.
+    /// The host and port of the workload cluster's API.
     pub control_plane_endpoint: Option<(&'a str, u16)>,
 }
 
@@ -33,8 +33,8 @@ impl MetaData<'_> {
         document::render(&keys)
     }
 
-    /// Lines such as `provider_id=...`, which a shell and systemd read alike. A value that either
-    /// would interpret is left out.
+    /// The meta-data as lines such as `provider_id=...`, which a shell and systemd read alike. A
+    /// value that either would interpret is left out.
     pub(crate) fn render_as_variables(&self) -> String {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.:/+".contains(c);
         let keys = self.keys();

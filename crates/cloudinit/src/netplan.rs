@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{Addressing, Nic, document};
 
-/// Each NIC comes with its MAC address.
+/// The network config for `nics`, each of which is paired with its MAC address.
 pub fn render(nics: &[(&Nic, &str)]) -> String {
     let ethernets: Value = nics.iter().map(|(nic, mac)| (&*nic.name, ethernet(nic, mac))).collect();
     document::render(&json!({"version": 2, "ethernets": ethernets}))

@@ -11,14 +11,14 @@ pub struct Network(pub Vec<Nic>);
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Nic {
     pub name: String,
-    /// Whether cloud-init is to give it that name.
+    /// Whether cloud-init is to rename the NIC to `name`.
     pub is_renamed: bool,
     pub ipv4: Option<Addressing>,
     pub ipv6: Option<Addressing>,
     pub mtu: Option<u32>,
     /// The metric of the NIC's default routes.
     pub metric: Option<u32>,
-    /// Besides the default routes.
+    /// The NIC's routes, other than the default routes.
     pub routes: Vec<Route>,
     pub name_servers: Vec<IpAddr>,
     pub search_domains: Vec<String>,
@@ -50,7 +50,7 @@ impl Network {
 }
 
 impl Nic {
-    /// Whether it gets an address that only the guest can tell us.
+    /// Whether the NIC gets an address by DHCP or SLAAC, which only the guest can tell us.
     pub fn is_dynamic(&self) -> bool {
         self.families().any(|family| !matches!(family, Addressing::Static { .. }))
     }
@@ -59,12 +59,12 @@ impl Nic {
         self.families().next().is_some()
     }
 
-    /// The static ones.
+    /// The NIC's static addresses.
     pub fn addresses(&self) -> impl Iterator<Item = IpNet> {
         self.statics().map(|(address, _)| address)
     }
 
-    /// The default routes of its static addresses, and then the others.
+    /// The default routes of the NIC's static addresses, followed by `routes`.
     pub(crate) fn all_routes(&self) -> impl Iterator<Item = Route> {
         let defaults = self.statics().filter_map(|(_, gateway)| {
             let to = IpNet::new(gateway?, 0).ok()?.trunc();

@@ -20,7 +20,7 @@ pub fn failed_modules(json: &str) -> Option<Vec<String>> {
     )
 }
 
-/// An error is the text of a Python tuple, whose first item is the module.
+/// The module that `error` names. An error is the text of a Python tuple that starts with it.
 fn module(error: &str) -> Option<&str> {
     let (name, _) = error.strip_prefix("('")?.split_once('\'')?;
     (name.len() <= 40 && name.chars().all(|c| c.is_ascii_lowercase() || "-_".contains(c)))

@@ -12,7 +12,7 @@ use crate::document;
 /// The merge rule of every part, which appends lists and keeps the first of each scalar. A part
 /// without it would replace the lists before it.
 const MERGE_TYPE: &str = "list(append)+dict(no_replace,recurse_list)+str()";
-/// Cannot occur in a part, because every part is in base64.
+/// The MIME boundary. It cannot occur in a part, because every part is in base64.
 const BOUNDARY: &str = "==capve==";
 /// The file by which Cluster API's bootstrap providers tell of success, if they do.
 const SENTINEL: &str = "/run/cluster-api/bootstrap-success.complete";
@@ -21,7 +21,7 @@ const AGENT_INSTALLER: &str = "/var/lib/capve/install-agent.sh";
 /// The top-level keys of a cloud-config document.
 pub type CloudConfig = Map<String, Value>;
 
-/// The bootstrap data `bytes` becomes one part of a MIME message.
+/// The user-data as a MIME message, of which the bootstrap data `bytes` is one part.
 pub fn render(bytes: &[u8], content_type: &'static str, user_config: &CloudConfig) -> Vec<u8> {
     let first = json!({
         // Without this, a boot after the seed is gone counts as a new instance, with new host keys.
@@ -50,7 +50,7 @@ fn own_part(config: &Value) -> MimePart<'static> {
     part("text/cloud-config", format!("#cloud-config\n{}", document::render(config)).into())
 }
 
-/// Base64 keeps line ends, and so every byte, as they are.
+/// A MIME part in base64, which preserves every byte, line ends included.
 fn part(content_type: &'static str, bytes: Vec<u8>) -> MimePart<'static> {
     let encoded = BASE64_STANDARD.encode(bytes);
     let lines: Vec<_> = encoded.as_bytes().chunks(76).collect();

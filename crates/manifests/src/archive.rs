@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use flate2::{Compression, write::GzEncoder};
 use tar::{Builder, EntryType, Header};
 
-/// Each entry is a path, which for a folder ends in a slash, its mode and its content.
+/// A tar archive of `entries`: each a path (ending in a slash for a folder), mode and content.
 pub fn tar<'a>(entries: impl IntoIterator<Item = (&'a str, u32, &'a [u8])>) -> io::Result<Vec<u8>> {
     let mut builder = Builder::new(Vec::new());
     for (path, mode, content) in entries {

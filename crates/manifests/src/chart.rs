@@ -17,7 +17,7 @@ const FOLDERS: [(&str, &str); 5] = [
     ("monitoring", "monitoring/"),
 ];
 
-/// Writes it into `out`, and returns its path.
+/// Writes the packed chart into `out`, and returns its path.
 pub fn pack(checkout: &Path, out: &Path, image: &str) -> Result<PathBuf, Error> {
     let (version, mut files) = (env!("CARGO_PKG_VERSION"), Vec::new());
     for (folder, place) in FOLDERS {

@@ -10,7 +10,7 @@ use crate::{
     archive::{gzip, tar},
 };
 
-/// A number, so that Kubernetes can verify runAsNonRoot.
+/// The image's user and group. They are numeric so that Kubernetes can verify runAsNonRoot.
 const USER: &str = "65532:65532";
 
 /// The architecture of an ELF program, by the name that images use.
@@ -72,7 +72,7 @@ pub fn archive(program: &[u8], architecture: &str, name: &str) -> io::Result<Vec
         .chain(paths.iter().zip(blobs).map(|(path, blob)| (path.as_str(), 0o644, blob))))
 }
 
-/// Mozilla's list, and not this machine's, which may have authorities of its own.
+/// Mozilla's root CAs in PEM form. The build host's list is not used: it may have private CAs.
 fn public_authorities() -> String {
     let certificates = webpki_root_certs::TLS_SERVER_ROOT_CERTS.iter();
     certificates.map(|der| pem::encode(&pem::Pem::new("CERTIFICATE", der.to_vec()))).collect()

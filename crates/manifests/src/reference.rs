@@ -15,7 +15,7 @@ type Fields = BTreeMap<String, Schema>;
 
 #[derive(Default)]
 struct Page<'a> {
-    /// The title of each section, written or due.
+    /// The title of each section, whether already written or still queued in `due`.
     titles: Vec<(&'a Fields, String)>,
     due: VecDeque<(&'a Schema, String)>,
 }
@@ -47,7 +47,7 @@ pub fn render(crds: &[CustomResourceDefinition]) -> String {
 }
 
 impl<'a> Page<'a> {
-    /// To the section for `object`, which is given `title` unless it has one.
+    /// The link to the section for `object`. If there is none yet, one is queued under `title`.
     fn link(&mut self, object: &'a Schema, title: String) -> String {
         let Some(fields) = &object.properties else { return String::new() };
         let known =

@@ -8,7 +8,7 @@ use crate::{Error, PROVIDER, chart, image, list, write, write_repository};
 
 pub const IMAGE_FILE: &str = "capve-image.tar";
 
-/// `out` must be absolute. With a static `program`, the release has that and its image too.
+/// Writes a release into `out`, an absolute path. A static `program` is added, with its image.
 pub fn assemble(
     checkout: &Path,
     out: &Path,

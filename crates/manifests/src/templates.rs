@@ -23,7 +23,8 @@ pub fn render(templates: &Path) -> Result<Vec<(PathBuf, String)>, Error> {
     Ok(rendered)
 }
 
-/// Clusters share a class, so it must not take one's variables. Then kubectl can apply it too.
+/// Replaces each variable with its default. Clusters share a ClusterClass, so it must not take one
+/// cluster's values. kubectl can then apply it too.
 fn with_defaults(text: &str) -> String {
     let mut parts = text.split("${");
     let start = parts.next().unwrap_or_default().to_owned();

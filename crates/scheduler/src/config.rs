@@ -21,7 +21,7 @@ pub(crate) struct Switch {
     /// Whether the plugin is on. As in CAPPX, one that is named without this is off.
     #[serde(default)]
     pub enable: bool,
-    /// CAPPX allows this key, and none of its plugins reads it.
+    /// A plugin's settings, which are ignored. CAPPX allows the key, but no plugin of it reads it.
     #[serde(default, rename = "config")]
     _config: Option<serde::de::IgnoredAny>,
 }

@@ -1,4 +1,4 @@
-//! The user's say in where a VM goes.
+//! The user's constraints on a VM's node and VMID.
 
 use std::{collections::BTreeSet, fmt, str::FromStr};
 
@@ -7,7 +7,7 @@ use regex::{Regex, RegexBuilder};
 
 use crate::{Rejection, VmIdPattern};
 
-/// Bounds the memory and time that one annotation can cost.
+/// The size limit of a compiled regex. It bounds the memory and time that one annotation can cost.
 const COMPILED_SIZE_LIMIT: usize = 256 << 10;
 const TEXT_LIMIT: usize = 1024;
 
@@ -15,7 +15,7 @@ const TEXT_LIMIT: usize = 1024;
 pub struct Constraints {
     pub node: Option<NodeName>,
     pub node_regex: Option<Pattern>,
-    /// The node must be in each.
+    /// Lists of allowed nodes. The VM's node must be in every list.
     pub node_lists: Vec<NodeList>,
     pub vmid: Option<VmId>,
     pub vmid_range: Option<VmIdRange>,
@@ -24,13 +24,13 @@ pub struct Constraints {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodeList {
-    /// What it is called in a message.
+    /// The list's name in rejection messages.
     pub title: String,
     pub nodes: BTreeSet<NodeName>,
 }
 
 impl NodeList {
-    /// No node can have a name that is not valid, so such a one is left out.
+    /// A list of the nodes in `names`. An invalid name is left out, since no node can have it.
     pub fn new(title: impl Into<String>, names: &[String]) -> Self {
         Self { title: title.into(), nodes: names.iter().flat_map(|name| name.parse()).collect() }
     }
@@ -42,7 +42,7 @@ impl Constraints {
         lacking.map_or(Ok(()), |list| Err(Rejection::NotListed(list.title.clone())))
     }
 
-    /// Whether the VMID is anything but a random one.
+    /// Whether the user restricts the VMID, by a number, a range or a regex.
     pub fn restrict_vmid(&self) -> bool {
         self.vmid.is_some() || self.vmid_range.is_some() || self.vmid_regex.is_some()
     }
@@ -88,7 +88,7 @@ impl fmt::Display for Pattern {
     }
 }
 
-/// `100-150`, both ends included.
+/// A range of VMIDs such as `100-150`, both ends included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct VmIdRange {
     pub first: VmId,

@@ -10,9 +10,9 @@ use crate::{
     plugins::{self, Filter, Plugin, Score, VmIdRule},
 };
 
-/// Owns the volumes of proxmox-csi-plugin: destroying a VM of this number could free them.
+/// The VMID that owns proxmox-csi-plugin's volumes. Destroying a VM with it could delete them.
 pub const VOLUME_OWNER: u32 = 9999;
-/// Clear of the numbers that people pick, and inside Proxmox's default `next-id` range.
+/// The default VMIDs: clear of those that people pick, and in Proxmox's default `next-id` range.
 pub const DEFAULT_VMIDS: std::ops::Range<u32> = 100_000..1_000_000;
 
 /// The VMIDs that are tried, in this order, for a VM whose user has no rule for them.
@@ -57,7 +57,7 @@ impl Scheduler {
         })
     }
 
-    /// Takes the node with the highest score, and of equals the first by name. All chance comes from `seed`.
+    /// Places the VM on the best-scoring node. Ties go by name; all randomness comes from `seed`.
     pub fn place(
         &self,
         request: &Request,
@@ -125,8 +125,8 @@ impl Scheduler {
         Ok((placement, why))
     }
 
-    /// Whether an earlier choice of `node` still meets the request. Room that was promised stays
-    /// promised: otherwise two VMs could each wait for the other's reservation to go.
+    /// Whether an earlier choice of `node` still meets the request. Load and free space are not
+    /// checked again: otherwise two VMs could each wait for the other's reservation to go.
     pub fn still_fits(&self, request: &Request, node: &Node, earlier: &Placement) -> bool {
         let request =
             Request { storages: request.storages.or(&earlier.storages), ..request.clone() };
@@ -180,8 +180,8 @@ impl Scheduler {
         }
     }
 
-    /// The lowest free VMID that the user's rules allow. With no rule, one of a wide range: the
-    /// lowest free one is what everyone else takes, and what was freed a moment ago.
+    /// The lowest free VMID that the user's rules allow. With no rule, a random default VMID: the
+    /// lowest free one is what other clients take, and may have just been freed.
     fn choose_vmid(
         &self,
         request: &Request,

@@ -6,7 +6,7 @@ use capve_proxmox::{ByteSize, NodeName, StorageId, VmId};
 
 use crate::{Affinity, Devices, DiskRequest, Placement, Request, Resources};
 
-/// A VM's hold on a VMID and on room.
+/// A VM's reservation of a VMID, and of capacity on a node and its storages.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reservation {
     pub vmid: VmId,
@@ -16,7 +16,7 @@ pub struct Reservation {
     pub footprint: Footprint,
 }
 
-/// What a VM means to the placement of others.
+/// The resources and affinity rules of a VM, which affect the placement of other VMs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Footprint {
     pub size: Resources,
@@ -46,19 +46,19 @@ impl Reservation {
 #[derive(Debug, Default)]
 pub struct Ledger {
     by_owner: BTreeMap<String, Reservation>,
-    /// How many hold each VMID. Two claims may name one, of which the later will move.
+    /// The number of reservations of each VMID. If two claims name one, the later gets another.
     holders: HashMap<VmId, usize>,
 }
 
 impl Ledger {
-    /// Replaces any earlier reservation of `owner`.
+    /// Records the reservation of `owner`, replacing any earlier one.
     pub fn reserve(&mut self, owner: &str, reservation: Reservation) {
         self.release(owner);
         *self.holders.entry(reservation.vmid).or_default() += 1;
         self.by_owner.insert(owner.to_owned(), reservation);
     }
 
-    /// Safe to repeat.
+    /// Removes and returns the reservation of `owner`, if any. It is safe to repeat.
     pub fn release(&mut self, owner: &str) -> Option<Reservation> {
         let reservation = self.by_owner.remove(owner)?;
         let others = self.holders.remove(&reservation.vmid).filter(|count| *count > 1);

@@ -23,15 +23,15 @@ pub struct Node {
     pub capacity: Resources,
     pub load: Load,
     pub storages: Vec<Storage>,
-    /// Proxmox lists none of these among a node's storages.
+    /// The disabled storages, which Proxmox does not list among a node's storages.
     pub disabled_storages: Vec<StorageId>,
     /// The node's PCI devices. They are counted only if a request asks for some.
     pub devices: Devices,
-    /// The node's bridges, or `None` until it has been asked. Only the node that wins is asked.
+    /// The node's bridges, or `None` until they are fetched, which is only for the winning node.
     pub bridges: Option<BTreeSet<String>>,
 }
 
-/// What a node's guests and reservations come to.
+/// The combined load of a node's guests and reservations.
 #[derive(Clone, Debug, Default)]
 pub struct Load {
     pub committed: Resources,
@@ -39,10 +39,10 @@ pub struct Load {
     sets: BTreeMap<String, BTreeMap<String, usize>>,
     /// The number of guests with each tag.
     members: BTreeMap<String, usize>,
-    /// The groups that one of them must stay away from.
+    /// The groups against which a guest on the node has a required anti-affinity rule.
     required_anti_affinity: BTreeSet<String>,
     whole_devices: Devices,
-    /// The mappings of which they share a device.
+    /// The PCI mappings of which the node's guests share a device.
     shared_devices: BTreeSet<String>,
 }
 
@@ -57,9 +57,9 @@ pub struct Storage {
     pub content: BTreeSet<Content>,
     /// The free space, or `None` if the storage tells no size.
     pub free_bytes: Option<u64>,
-    /// The full size of the disks that are on their way to it.
+    /// The full size of the reserved disks that the storage's free space does not count yet.
     pub promised_bytes: u64,
-    /// Which of [`crate::Purpose::privileges`] the credentials hold on it.
+    /// The privileges of [`crate::Purpose::privileges`] that the credentials hold on the storage.
     pub privileges: BTreeSet<&'static str>,
 }
 
@@ -72,7 +72,7 @@ impl Snapshot {
         hosts.for_each(|node| node.load.add(&reservation.footprint));
     }
 
-    /// Takes the room for the disks of `reservation`, which their storage does not count yet.
+    /// Reserves space for the disks of `reservation`, which their storage does not count yet.
     pub fn promise_disks(&mut self, reservation: &Reservation) {
         for (id, size) in reservation.disks() {
             for Node { name, storages, .. } in &mut self.nodes {
@@ -117,7 +117,7 @@ impl Load {
         self.required_anti_affinity.contains(group)
     }
 
-    /// How many are of the same generation of `set`, and how many of any.
+    /// The number of the node's guests in `set`: those of the same generation, and those of any.
     pub(crate) fn peers(&self, set: &Set) -> [usize; 2] {
         let Some(generations) = self.sets.get(&set.name) else { return [0, 0] };
         [generations.get(&set.generation).copied().unwrap_or(0), generations.values().sum()]

@@ -9,7 +9,7 @@ use crate::{
 };
 
 const GROUPS: [&str; 2] = ["a", "b"];
-/// A thick and a thin one of each node's own, and a thin one that they share.
+/// The storages: a thick and a thin one on each node, and a thin one that all nodes share.
 const STORAGES: [&str; 3] = ["thick", "thin", "shared"];
 
 #[derive(Clone, Debug)]
@@ -26,11 +26,11 @@ struct Vm {
     cpus: u64,
     gib: u64,
     disk: u64,
-    /// Which of `STORAGES`, if it names one.
+    /// The index in `STORAGES` of the storage that the VM names, if any.
     storage: Option<usize>,
     /// The VM's rule in each group that it is in, if it has one, as (together, required).
     groups: [Option<Option<(bool, bool)>>; 2],
-    /// One bit for each host that it may go to.
+    /// The hosts that the VM may be placed on, one bit for each.
     hosts: u8,
 }
 

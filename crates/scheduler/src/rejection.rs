@@ -76,7 +76,7 @@ pub enum Rejection {
 }
 
 impl Rejection {
-    /// Whether the node is out of the question, so that nothing else about it matters.
+    /// Whether this rejection rules the node out altogether, so that nothing else about it matters.
     pub fn is_exclusion(&self) -> bool {
         matches!(
             self,

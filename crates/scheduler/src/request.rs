@@ -1,4 +1,4 @@
-//! What the scheduler is asked.
+//! The scheduler's input: a VM's size, devices, affinity and limits.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,21 +10,21 @@ use crate::{Constraints, StorageRequest};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {
     pub arch: Arch,
-    /// Whether a node of another architecture may emulate that.
+    /// Whether a node of another architecture may emulate `arch`.
     pub is_emulated: bool,
     pub size: Resources,
     pub bridges: BTreeSet<String>,
-    /// The number of whole devices that the VM takes of each PCI mapping. With none, it shares one.
+    /// The number of whole devices that the VM takes of each PCI mapping; 0 means a share of one.
     pub devices: Devices,
     pub storages: StorageRequest,
     pub constraints: Constraints,
     pub affinity: Affinity,
     pub limits: Limits,
-    /// The nodes that are known to have its image.
+    /// The nodes that are known to have the VM's image.
     pub warm_nodes: BTreeSet<NodeName>,
 }
 
-/// A number for each PCI mapping.
+/// A number of devices for each PCI mapping, by the mapping's name.
 pub type Devices = BTreeMap<String, usize>;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -59,7 +59,7 @@ pub struct Affinity {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Set {
     pub name: String,
-    /// A rollout replaces one generation with the next.
+    /// The VM's generation in the set. A rollout replaces one generation with the next.
     pub generation: String,
 }
 
@@ -100,7 +100,7 @@ impl Default for Limits {
 }
 
 impl Limits {
-    /// What a node with `capacity` may promise in all.
+    /// The total CPUs and memory that a node with `capacity` may commit to guests.
     pub fn of(&self, capacity: Resources) -> Resources {
         let memory = capacity.memory.0.saturating_sub(self.reserved_memory.0);
         Resources {
@@ -110,7 +110,7 @@ impl Limits {
     }
 }
 
-/// `amount` times `ratio`, by way of thousandths, as a float makes 1.15 times 20 less than 23.
+/// `amount` times `ratio`, computed in thousandths: with floats, 1.15 times 20 is less than 23.
 pub(crate) fn scaled(amount: u64, ratio: f64) -> u64 {
     let product = u128::from(amount) * u128::from((ratio * 1000.0).round() as u64) / 1000;
     product.try_into().unwrap_or(u64::MAX)

@@ -30,7 +30,7 @@ pub struct SourceCopy {
     pub node: NodeName,
     /// The storage of the volume, or of the template's boot disk.
     pub storage: StorageId,
-    /// Whether all of it is on shared storage.
+    /// Whether the whole copy is on shared storage.
     pub is_shared: bool,
     /// The template's VMID, or `None` for a volume.
     pub template: Option<VmId>,

@@ -41,7 +41,7 @@ impl Purpose {
         }
     }
 
-    /// The free space that its files need. An image's size is not known before its download.
+    /// The free space that this purpose needs. An image's size is not known before its download.
     fn least_room(self) -> u64 {
         match self {
             Self::Disk => 0,
@@ -103,7 +103,7 @@ fn check_room(storage: &Storage, wanted: u64, room: Option<u64>) -> Result<(), R
 }
 
 impl Storage {
-    /// How large further disks may be in all. A thin disk takes only what is written to it.
+    /// The total size that new disks may have. A thin disk takes only what is written to it.
     fn room_for_disks(&self, limits: &Limits) -> Option<u64> {
         let ratio = if self.is_thick { 1.0 } else { limits.storage_overcommit };
         Some(scaled(self.free_bytes?, ratio).saturating_sub(self.promised_bytes))
@@ -127,7 +127,7 @@ pub struct DiskRequest {
     /// The disk's storage, or `None` for that of the root disk.
     pub storage: Option<StorageId>,
     pub size: ByteSize,
-    /// Whether its format is one that only a file can have.
+    /// Whether the disk's format, such as qcow2, needs a file-based storage.
     pub needs_file: bool,
 }
 
@@ -145,14 +145,14 @@ pub struct StorageRequest {
     pub seed: Option<StorageId>,
     /// Whether the seed is a set of snippets, and not an ISO.
     pub snippets: bool,
-    /// Whether it does without a seed, and without an image. Such a storage is given as the disk's.
+    /// Whether the VM has no seed, and (`is_blank`) no image. The disk's storage then stands in.
     pub is_seedless: bool,
     pub is_blank: bool,
     pub disks: Vec<DiskRequest>,
     /// Whether the VM is to be able to start on another node.
     pub fails_over: bool,
     pub clone_mode: CloneMode,
-    /// Where the user's template or volume is. `None` for an image that is downloaded.
+    /// The copies of the user's template or volume, or `None` for an image that is downloaded.
     pub copies: Option<Vec<SourceCopy>>,
 }
 
@@ -160,7 +160,7 @@ pub struct StorageRequest {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Storages {
     pub disk: StorageId,
-    /// Where the root disk's source is.
+    /// The storage of the image, template or volume that the root disk is made from.
     pub image: StorageId,
     pub seed: StorageId,
 }
@@ -209,7 +209,7 @@ impl StorageRequest {
         check_room(storage, wanted, storage.room_for_disks(limits))
     }
 
-    /// Unless the user says otherwise, a template's clone stays on its storage.
+    /// Chooses the root disk's storage. By default, a template's clone stays on the template's.
     fn choose_disk(
         &self,
         template: Option<&SourceCopy>,
@@ -240,7 +240,7 @@ impl StorageRequest {
         choose(&or_beside(template))
     }
 
-    /// This request, with every gap filled by an earlier choice.
+    /// This request, with each storage that it does not name taken from an earlier choice.
     pub fn or(&self, chosen: &Storages) -> Self {
         let or = |named: &Option<StorageId>, chosen: &StorageId| {
             Some(named.as_ref().unwrap_or(chosen).clone())

@@ -78,7 +78,7 @@ fn the_least_loaded_node_wins() {
     assert_eq!(place(Constraints::default(), &snapshot).unwrap().node, parse("pve2"));
 }
 
-/// Places one more of generation `generation`, and returns the index of its node.
+/// Places one more VM of `generation`, and returns the index of its node.
 fn grow(snapshot: &mut Snapshot, generation: &str) -> usize {
     let mut request = request(Constraints::default());
     request.affinity.set = Some(Set { name: "md".into(), generation: generation.into() });

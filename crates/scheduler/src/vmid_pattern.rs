@@ -11,7 +11,7 @@ use regex_automata::{
 
 use crate::Pattern;
 
-/// Bounds the memory and time that one annotation can cost.
+/// The automaton's size limit. It bounds the memory and time that one annotation can cost.
 const SIZE_LIMIT: usize = 1 << 20;
 /// The length of the highest VMID.
 const MOST_DIGITS: usize = 9;
@@ -34,7 +34,7 @@ struct Prefix {
 /// A search for the lowest match of one length.
 struct Search<'a> {
     pattern: &'a VmIdPattern,
-    /// The prefixes that no further digits of that count complete to a match.
+    /// Prefixes that cannot become a match, each with the number of digits left to add.
     dead_ends: HashSet<(Prefix, usize)>,
 }
 

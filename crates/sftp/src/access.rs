@@ -1,4 +1,4 @@
-//! Where to log in, and as whom.
+//! The address of an SSH server, and the credentials for it.
 
 use std::{
     fmt,

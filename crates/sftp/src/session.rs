@@ -1,4 +1,4 @@
-//! What can be done once logged in.
+//! The file operations of an SFTP session.
 
 use async_trait::async_trait;
 use bytes::BufMut;
@@ -10,26 +10,26 @@ use russh_sftp::{
 
 use crate::{Error, login::HostKeyVerifier};
 
-/// What every server must take in one request.
+/// The bytes in one write request: the size that every SFTP server must accept.
 const CHUNK: usize = 32 << 10;
-/// Proxmox does not list hidden files.
+/// The file that `probe` creates. It is hidden, so Proxmox does not list it.
 const PROBE: &str = ".capve-probe";
 const KEEP: &str = ".keep";
 
-/// A login. Tests put a simulator's in its place.
+/// A logged-in SFTP session. Tests use a simulator's in its place.
 #[async_trait]
 pub trait Session: Send + Sync {
     /// Fails unless this account can make files in `folder`.
     async fn probe(&self, folder: &str) -> Result<(), Error>;
 
-    /// Leaves a hidden file in `folder`, unless it has that or the account may not. Proxmox removes
-    /// a folder that it has emptied, and makes it again for root alone.
+    /// Creates a hidden file in `folder`, unless it exists or the account may not. Proxmox removes
+    /// a folder that it has emptied, and recreates it writable by root alone.
     async fn keep(&self, folder: &str) -> Result<(), Error>;
 
     /// Writes a new file with mode 0600. A failure may leave part of it behind.
     async fn write(&self, folder: &str, name: &str, bytes: &[u8]) -> Result<(), Error>;
 
-    /// Replaces the file `to` at a stroke.
+    /// Renames `from` to `to`, atomically replacing any file of that name.
     async fn rename(&self, folder: &str, from: &str, to: &str) -> Result<(), Error>;
 
     async fn log_out(&self) {}
@@ -85,7 +85,7 @@ impl Sftp {
         }
     }
 
-    /// An old file could have another mode, be a link, or have another writer.
+    /// Writes `path` as a new file: an old one could be a link, or have another mode or writer.
     async fn write_anew(&self, path: &str, bytes: &[u8]) -> Result<(), SftpError> {
         self.remove(path).await?;
         let flags = OpenFlags::WRITE | OpenFlags::CREATE | OpenFlags::EXCLUDE;
@@ -98,7 +98,7 @@ impl Sftp {
         self.requests.close(file).await.map(drop)
     }
 
-    /// The protocol's own rename refuses to replace a file.
+    /// Renames with OpenSSH's extension, since SFTP's own rename refuses to replace a file.
     async fn replace(&self, from: &str, to: &str) -> Result<(), SftpError> {
         let mut paths = Vec::new();
         for path in [from, to] {

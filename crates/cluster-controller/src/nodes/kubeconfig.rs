@@ -13,7 +13,8 @@ use kube::{
 };
 use serde_json::{Map, Value, json};
 
-/// Whoever writes the Secret must not make the manager run a command, or send one of its own files.
+/// The kubeconfig keys that are kept. Others could let the Secret's author make the manager run a
+/// command, or send one of its own files.
 const CLUSTER_KEYS: [&str; 4] =
     ["server", "certificate-authority-data", "tls-server-name", "insecure-skip-tls-verify"];
 const USER_KEYS: [&str; 3] = ["client-certificate-data", "client-key-data", "token"];
@@ -43,7 +44,7 @@ pub async fn client(
     })
 }
 
-/// The current context, with no key that reaches outside the file.
+/// The kubeconfig's current context, without any key that refers to something outside the file.
 fn self_contained(yaml: &[u8]) -> Option<Kubeconfig> {
     let file: Value = serde_saphyr::from_slice(yaml).ok()?;
     let entry = |kind: &str, name: &Value| {

@@ -1,4 +1,4 @@
-//! What a Node is to be told, and the patch that tells it.
+//! The labels and provider ID that a Node should have, and the patch that sets them.
 
 use std::collections::BTreeMap;
 
@@ -11,12 +11,12 @@ use uuid::Uuid;
 /// The taint of a kubelet that expects a cloud controller manager.
 pub const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 
-/// A label of ours, and the labels by which other programs have their say in it.
+/// A label that CAPVE sets, and the related labels of other programs that constrain it.
 struct Label {
     key: &'static str,
-    /// A cloud controller manager sets this too, and would undo a change to `key` alone.
+    /// A label that a cloud controller manager also sets. It would undo a change to `key` alone.
     managed: Option<&'static str>,
-    /// proxmox-csi-plugin fails to register unless `key` has the value of this.
+    /// A label whose value `key` must have, or proxmox-csi-plugin fails to register.
     dictated: Option<&'static str>,
 }
 
@@ -47,11 +47,11 @@ pub struct Place {
 #[derive(Clone, Default, PartialEq)]
 pub struct Seen {
     pub provider_id: Option<String>,
-    /// Whether it has the taint `UNINITIALIZED`.
+    /// Whether the Node has the taint `UNINITIALIZED`.
     pub is_uninitialized: bool,
     system_uuid: Option<Uuid>,
     labels: BTreeMap<String, String>,
-    /// The values that we have set. It is stored as JSON, and every later release must be able to read it.
+    /// The labels that CAPVE has set. They are stored as JSON, which every later release must read.
     own: BTreeMap<String, String>,
 }
 
@@ -126,7 +126,7 @@ mod tests {
     const REGION: &str = "topology.kubernetes.io/region";
     const ZONE: &str = "topology.kubernetes.io/zone";
 
-    /// The labels that a Node with these gets, on `pve2` in the zone `b`. `own` is in format 1.
+    /// The labels set on a Node with `labels`, on `pve2` in the zone `b`. `own` is in format 1.
     fn changes(labels: Value, own: &str) -> Value {
         let metadata = json!({"labels": labels, "annotations": {keys::OWN_LABELS: own}});
         let node: Node = serde_json::from_value(json!({"metadata": metadata})).unwrap();

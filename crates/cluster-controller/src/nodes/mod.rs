@@ -21,7 +21,7 @@ use self::{metadata::Place, session::Session};
 
 const PAUSE: Duration = Duration::from_secs(5);
 
-/// Whose Nodes, and how.
+/// The cluster whose Nodes a task labels, and the source of their zone label.
 #[derive(Clone, PartialEq)]
 struct Job {
     namespace: String,
@@ -29,7 +29,7 @@ struct Job {
     zone: ZoneSource,
 }
 
-/// The last outcome, and who is to hear of a new one.
+/// The task's last outcome, and the callback that wakes the reconciler when it changes.
 struct SharedState {
     outcome: Mutex<Option<Result<(), ConditionDetail>>>,
     wake: Wake,
@@ -99,7 +99,7 @@ impl Job {
     }
 }
 
-/// The kubeconfig is read anew for each session, so a rotation needs no restart.
+/// Labels a cluster's Nodes. Each session rereads the kubeconfig, so a rotation needs no restart.
 async fn run(context: Arc<Context>, job: Job, board: Arc<SharedState>) {
     loop {
         let machines = context.proxmox_machines.of_cluster(&job.namespace, &job.cluster);

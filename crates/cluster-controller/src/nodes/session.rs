@@ -36,7 +36,7 @@ pub struct Session {
 }
 
 impl Session {
-    /// Ends with the first failure.
+    /// Watches and patches the cluster's Nodes until the first failure.
     pub(super) async fn run(context: &Context, client: Client, job: &Job, board: &SharedState) {
         let mut session = Self {
             api: Api::all(client),
@@ -95,7 +95,7 @@ impl Session {
         }
     }
 
-    /// Returns what no patch can put right.
+    /// Patches each Node that differs from its machine. Returns any problem that no patch can fix.
     async fn align(&mut self) -> kube::Result<Option<ConditionDetail>> {
         let places: HashMap<_, _> = self.places.values().map(|place| (place.uuid, place)).collect();
         let mut ids: HashSet<_> =
@@ -146,7 +146,7 @@ fn uninitialized(node: &str) -> ConditionDetail {
     ConditionDetail::new(Reason::WaitingForCloudController, message)
 }
 
-/// Whoever writes the kubeconfig picks the server, so nothing that it says is passed on.
+/// Describes a failed request. The kubeconfig's author picks the server, so its text is left out.
 fn judge(error: kube::Error) -> ConditionDetail {
     let problem = match error {
         kube::Error::Api(status) => format!("answers {}", status.code),

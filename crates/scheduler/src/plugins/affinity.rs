@@ -47,7 +47,7 @@ impl Score for Affinity {
         met.iter().map(|met| 100.0 * met / rules.len().max(1) as f64).collect()
     }
 
-    /// Even one rule of sixteen outweighs the default spread: the user asked for it.
+    /// A weight at which one rule of sixteen outweighs the default spread: the user asked for it.
     fn weight(&self) -> f64 {
         1000.0
     }

@@ -34,7 +34,7 @@ impl Filter for NodeRegex {
 }
 
 plugin!(
-    /// Allows only so many vCPUs for each of a node's CPUs.
+    /// Passes the nodes that would stay within their limit of vCPUs for each physical CPU.
     CpuOvercommit = "CPUOvercommit"
 );
 
@@ -50,7 +50,7 @@ impl Filter for CpuOvercommit {
 }
 
 plugin!(
-    /// Promises no more memory than a node may.
+    /// Passes the nodes that would stay within their limit of committed memory.
     MemoryOvercommit = "MemoryOvercommit"
 );
 

@@ -34,7 +34,7 @@ pub trait Plugin: Sync {
 
 /// Rules nodes out. The first rejection is the one that the user reads.
 pub trait Filter: Plugin {
-    /// `node` is one of `all`.
+    /// Checks whether `node`, which is one of `all`, can take the VM.
     fn check(&self, request: &Request, node: &Node, all: &[Node]) -> Result<(), Rejection>;
 }
 
@@ -43,7 +43,7 @@ pub trait Score: Plugin {
     /// The score of each of `nodes`, from 0 to 100; higher is better.
     fn scores(&self, request: &Request, nodes: &[&Node], seed: u64) -> Vec<f64>;
 
-    /// What a node that scores highest has, for `capve plan`.
+    /// The reason that `capve plan` gives for a node that this plugin scores highest.
     fn merit(&self) -> &'static str;
 
     fn weight(&self) -> f64 {
@@ -53,7 +53,7 @@ pub trait Score: Plugin {
 
 /// Narrows the choice of VMID. A VMID must satisfy every rule.
 pub trait VmIdRule: Plugin {
-    /// What the user asked of this rule, if anything.
+    /// The user's constraint for this rule, in words for a message, or `None` if there is none.
     fn describe(&self, constraints: &Constraints) -> Option<String>;
 
     /// The lowest number from `first` on that the rule allows.
