@@ -1,4 +1,4 @@
-//! Keeps what takes long to make, outside the checkout.
+//! A cache outside the checkout, for what takes long to build.
 
 use std::{
     env, fs,

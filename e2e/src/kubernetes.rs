@@ -17,7 +17,7 @@ use crate::{
     Process, persistent_state::PersistentState, pki::Pair, processes::Processes, tools::Tools,
 };
 
-/// What is needed to start an API server.
+/// The etcd, programs and folder that the lab's API servers share.
 pub struct Host {
     pub tools: Tools,
     pub folder: PathBuf,
@@ -29,7 +29,7 @@ pub struct Host {
 
 pub struct ApiServer {
     pub client: Client,
-    /// Logs in as an administrator.
+    /// The path of an administrator's kubeconfig.
     pub kubeconfig: PathBuf,
     process: Mutex<(Command, Option<Process>)>,
 }

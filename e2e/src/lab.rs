@@ -32,7 +32,7 @@ pub enum Guests {
 /// A management cluster with CAPVE installed, and a Proxmox of three nodes. Dropping it stops both.
 pub struct Lab {
     pub proxmox: Proxmox,
-    /// For a test that wants these guests in a Proxmox of its own.
+    /// The backend that runs the guests, for a test that wants them in a Proxmox of its own.
     pub guests: Arc<dyn Backend>,
     _surroundings: Option<GuestEnvironment>,
     _proxmox_server: Server,

@@ -23,8 +23,8 @@ use crate::{
 };
 
 pub struct Settings {
-    /// For real ones, this process must be in a new network namespace. With none, the cluster is
-    /// for a Proxmox that is not the lab's, and can be stopped and started again.
+    /// The kind of guests. Real ones need this process to be in a new network namespace. With
+    /// `None`, the cluster is for an external Proxmox, and can be stopped and started again.
     pub guests: Option<Guests>,
     /// The repository's root.
     pub checkout: PathBuf,
@@ -36,7 +36,7 @@ pub struct Settings {
     pub binaries: PathBuf,
 }
 
-/// What a management cluster starts with. Only with `All` has it a garbage collector.
+/// The components that a management cluster starts with. Only `All` includes a garbage collector.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Installed {
     All,
@@ -46,7 +46,7 @@ pub enum Installed {
     Nothing,
 }
 
-/// Dropping it stops it.
+/// A running management cluster. Dropping it stops its processes.
 pub struct Management {
     pub shell: Shell,
     pub folder: PathBuf,

@@ -1,4 +1,4 @@
-//! What a lab must have again when it is started again: its keys and its ports.
+//! The state that a lab keeps across restarts: its keys and its ports.
 
 use std::{
     fs,
@@ -13,7 +13,7 @@ use crate::processes::Processes;
 const FOLDER: &str = "kept";
 const COMPLETE: &str = "complete";
 
-/// With no folder, nothing is kept.
+/// The folder in which a lab keeps its state across restarts. With no folder, nothing is kept.
 #[derive(Default)]
 pub struct PersistentState(Option<PathBuf>);
 
@@ -22,7 +22,7 @@ impl PersistentState {
         Self(Some(lab.join(FOLDER)))
     }
 
-    /// Whether the lab is one that lasts.
+    /// Whether the lab keeps its state across restarts.
     pub fn last(&self) -> bool {
         self.0.is_some()
     }
@@ -36,7 +36,7 @@ impl PersistentState {
         self.keep(COMPLETE, || Ok(()))
     }
 
-    /// What `make` returned the first time.
+    /// The value that is stored as `name`. The first time, `make` creates it.
     pub fn keep<T: Serialize + DeserializeOwned>(
         &self,
         name: &str,

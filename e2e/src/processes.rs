@@ -12,14 +12,14 @@ use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
 
-/// Below the range that the kernel gives to outgoing connections, which could take a port between
-/// our choosing it and its server's start.
+/// The ports for servers. They are below the kernel's range for outgoing connections, which could
+/// take a port between our choosing it and its server's start.
 const PORTS: std::ops::Range<u16> = 20_000..32_000;
-/// For labs that are started again on the same ports, which no other kind of lab takes meanwhile.
+/// The ports for labs that restart on the same ports. No other kind of lab takes them meanwhile.
 const LASTING_PORTS: std::ops::Range<u16> = 32_000..32_700;
 
 pub struct Processes {
-    /// Leads the process group, and kills it when its standard input closes: even if we are killed.
+    /// The process group's leader. It kills the group when its input closes, even if we are killed.
     reaper: Mutex<Child>,
     logs: PathBuf,
     port_locks: Mutex<Vec<File>>,

@@ -31,16 +31,17 @@ pub const MANAGEMENT: &str = "management";
 /// Flags that name ports, or that make sense only in a Pod.
 const POD_FLAGS: [&str; 3] = ["--health-addr", "--diagnostics-address", "--insecure-diagnostics"];
 
-/// For the cluster that the shell's kubectl reaches.
+/// Installs providers into the cluster that the shell's kubectl reaches.
 pub struct Installer<'a> {
     pub host: &'a Host,
     pub shell: &'a Shell,
-    /// Names the cluster's folder, and starts the names of its logs if it is not `management`.
+    /// The cluster's name, for its folder and, unless it is `management`, the prefix of its logs.
     pub name: &'a str,
 }
 
 impl Installer<'_> {
-    /// Returns the running controllers. CAPVE's manager is installed from `components`, but not started.
+    /// Installs the providers, CAPVE from `components`, and returns the running controllers.
+    /// CAPVE's manager is not started.
     pub async fn install(&self, components: &Path) -> Result<Vec<Process>> {
         let Self { host, name, .. } = self;
         let ca =
@@ -142,7 +143,7 @@ impl Installer<'_> {
         shell.run(&format!("clusterctl init --infrastructure {PROVIDER}:{VERSION}")).await.map(drop)
     }
 
-    /// The controllers that a management cluster cannot do without.
+    /// Starts kube-controller-manager, with only the controllers that a management cluster needs.
     fn start_controller_manager(&self) -> Result<Process> {
         let mut command = Command::new(self.host.tools.path("kube-controller-manager"));
         command.env_clear().arg("--kubeconfig").arg(&self.shell.variables["KUBECONFIG"]).args([

@@ -15,25 +15,25 @@ use crate::pveum::paste;
 
 pub const USER: &str = "capve@pve";
 pub const TOKEN_ID: &str = "capve@pve!manager";
-/// Never dialled: the simulator is told what is there.
+/// The URL of the lab's image. It is never dialled: the simulator is told what is there.
 pub const IMAGE_URL: &str = "https://images.example/cloud-amd64.img";
 
 #[derive(Clone)]
 pub struct Proxmox {
     pub simulator: Simulator,
     pub token_secret: String,
-    /// What is at `IMAGE_URL`.
+    /// The image at `IMAGE_URL`.
     pub image: Bytes,
 }
 
 impl Proxmox {
-    /// With the role of `lab_setup`.
+    /// A simulated Proxmox whose token has the role of `lab_setup`.
     pub fn new(profile: Profile, guests: Arc<dyn Backend>) -> Result<Self> {
         let script = lab_setup(&profile)?.to_string();
         Self::set_up(profile, guests, &script)
     }
 
-    /// As it is after `script` has been pasted into a node's shell.
+    /// A simulated Proxmox as it is after `script` has been pasted into a node's shell.
     pub fn set_up(profile: Profile, guests: Arc<dyn Backend>, script: &str) -> Result<Self> {
         let simulator = Simulator::new(profile, guests)?;
         paste(&simulator, script)?;
@@ -127,7 +127,7 @@ impl Proxmox {
     }
 }
 
-/// `capve role --file-storage local`, with each of the profile's storages for disks.
+/// The setup of `capve role --file-storage local`, with each of the profile's storages for disks.
 pub fn lab_setup(profile: &Profile) -> Result<Setup> {
     let disks = profile.storages.iter().filter(|storage| storage.content.contains("images"));
     Ok(Setup {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, anyhow, bail};
 use capve_simulator::{Grant, Simulator, StorageKind, StorageProfile};
 
-/// Replaces the rights of the script's user. Fails on a command that it does not know.
+/// Applies `script` to the simulator, replacing its user's rights. Fails on an unknown command.
 pub fn paste(simulator: &Simulator, script: &str) -> Result<()> {
     let (mut roles, mut grants, mut user) = (HashMap::new(), Vec::new(), None);
     for line in script.lines().filter(|line| !line.starts_with('#')) {

@@ -13,12 +13,12 @@ use tokio::{io::AsyncWriteExt, process::Command};
 
 use crate::{Guests, modelled, real};
 
-/// Commands see these variables and no others, so the user's own `PROXMOX_*` cannot leak in.
+/// The whole environment of the lab's commands, so the user's own `PROXMOX_*` cannot leak in.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Shell {
     pub bin: PathBuf,
     pub home: PathBuf,
-    /// `None` beside a Proxmox that is not the lab's.
+    /// The lab's kind of guests, or `None` with an external Proxmox.
     pub guests: Option<Guests>,
     pub variables: BTreeMap<String, String>,
 }
@@ -44,7 +44,7 @@ impl Shell {
         self.pipe_with_warnings(line, input).await.map(|(output, _)| output)
     }
 
-    /// Returns standard output and standard error.
+    /// Like `pipe`, but returns both standard output and standard error.
     pub async fn pipe_with_warnings(&self, line: &str, input: &str) -> Result<(String, String)> {
         let output = self.output(line, input).await?;
         let errors = String::from_utf8_lossy(&output.stderr).into_owned();
@@ -53,7 +53,7 @@ impl Shell {
         Ok((printed, errors))
     }
 
-    /// How a command ended, well or not.
+    /// Runs a command line, and returns its exit status and output, even if it failed.
     pub async fn output(&self, line: &str, input: &str) -> Result<Output> {
         let mut words = line.split_whitespace();
         let mut command = Command::new(self.bin.join(words.next().unwrap_or_default()));

@@ -14,7 +14,7 @@ use crate::{
 };
 
 const PREFIX: &str = "CAPVE_E2E_";
-/// Each of our variables, and the cluster template's that it stands for.
+/// The required `CAPVE_E2E_*` variables, each with the cluster template's variable that it sets.
 const REQUIRED: [(&str, &str); 8] = [
     ("URL", "PROXMOX_URL"),
     ("TOKENID", "PROXMOX_TOKENID"),
@@ -32,7 +32,8 @@ const OPTIONAL: [(&str, &str); 5] = [
     ("KUBERNETES_VERSION", "KUBERNETES_VERSION"),
     ("KUBERNETES_BINARIES_URL", "KUBERNETES_BINARIES_URL"),
 ];
-/// One control plane machine, two workers and their two successors. A freed VMID is not reused at once.
+/// The number of VMIDs that a run needs: for one control plane machine, two workers and their two
+/// successors. A freed VMID is not reused at once.
 const VMIDS_NEEDED: u32 = 5;
 const STEP_SECONDS: u64 = 1800;
 
@@ -69,7 +70,8 @@ fn variables() -> Result<BTreeMap<&'static str, String>> {
     Ok(variables)
 }
 
-/// However the test ends, this deletes its cluster. Where it cannot, the next run does that first.
+/// Runs the test, and deletes its cluster however it ends. Failing that, the next run does so
+/// first.
 pub async fn run(settings: &Settings) -> Result<()> {
     let (variables, folder) = (variables()?, &settings.folder);
     fs::create_dir_all(folder)?;
@@ -249,7 +251,7 @@ impl SmokeTest {
         eventually(&format!("{count} machines"), STEP_SECONDS, attempt).await?
     }
 
-    /// Returns the ProxmoxMachines that there were.
+    /// Deletes every cluster, and returns the ProxmoxMachines that existed before.
     async fn delete_clusters(&self) -> Result<Vec<Value>> {
         let machines = self.shell.list("proxmoxmachines").await?;
         if !self.shell.list("clusters").await?.is_empty() {

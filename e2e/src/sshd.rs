@@ -17,10 +17,10 @@ use crate::{Process, cache::run, processes::Processes};
 pub const USER: &str = "capve";
 const NODES: u8 = 3;
 
-/// Dropping it stops it.
+/// A running OpenSSH server. Dropping it stops the server.
 pub struct Sshd {
     pub port: u16,
-    /// Of its host key.
+    /// The fingerprint of the server's host key.
     pub fingerprint: String,
     pub password: String,
     folder: PathBuf,
@@ -30,7 +30,7 @@ pub struct Sshd {
 }
 
 impl Sshd {
-    /// `programs` is the folder of the unpacked programs.
+    /// Starts the server in `folder`. `programs` is the folder of the unpacked programs.
     pub async fn start(programs: &Path, folder: &Path) -> Result<Self> {
         let processes = Processes::new(folder)?;
         let (port, password) = (processes.free_port()?, uuid::Uuid::new_v4().to_string());

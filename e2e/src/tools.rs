@@ -46,7 +46,7 @@ pub fn cluster_api_version() -> &'static str {
 }
 
 impl Tools {
-    /// The programs of a management cluster.
+    /// Builds the programs of a management cluster, unless they are in the cache.
     pub fn ensure() -> Result<Self> {
         let folder = cache::folder("tools", &[GO_MOD, GO_SUM], |folder| {
             eprintln!(
@@ -118,7 +118,7 @@ fn go(folder: &Path, arguments: &[&str]) -> Result<String> {
     .context("the lab needs Go 1.26 or later: https://go.dev/dl")
 }
 
-/// Without its version, a program fails the version checks of the others.
+/// The linker flags that set a program's version. Without it, the others' version checks fail.
 fn linker_flags(package: &str) -> String {
     let (variables, version) = match package.starts_with(CLUSTER_API) {
         true => ("sigs.k8s.io/cluster-api/version", cluster_api_version()),

@@ -1,4 +1,4 @@
-//! Polling, for what no one announces.
+//! Polls for changes that cannot be watched.
 
 use std::time::Duration;
 

@@ -14,7 +14,7 @@ const NAMESPACE: &str = "burst";
 const NODES: usize = 10;
 const MACHINES: usize = 100;
 
-/// One making and deleting of machines. Times are counted from the start of either.
+/// The figures of one round of creating and deleting machines. Each phase is timed from its start.
 struct Round {
     /// The node of each VM.
     nodes: Vec<String>,

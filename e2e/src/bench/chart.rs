@@ -7,7 +7,7 @@ const PLOT: (f64, f64) = (310.0, 170.0);
 const OWN: &str = "#0b62c4";
 const FLOOR: &str = "#777";
 
-/// For the manager and for the bare script: the second at which each VM ran, in order.
+/// One plot: the second at which each VM ran, in order, for the manager and for the bare script.
 pub struct Panel {
     pub title: &'static str,
     pub own: Vec<f64>,

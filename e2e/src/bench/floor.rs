@@ -1,4 +1,4 @@
-//! The least that Proxmox must be asked, by a script that checks nothing and polls for nothing.
+//! The baseline: a script that makes the fewest Proxmox calls, with no checks and no polling.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,7 +14,7 @@ use tokio::sync::Semaphore;
 use super::stage::{Site, last};
 use crate::proxmox::TOKEN_ID;
 
-/// As many as can wait for one storage's lock, with a margin, before Proxmox gives up on the last.
+/// The most tasks that can queue for a storage's lock, with a margin, before the last times out.
 const IN_LINE: usize = 16;
 const FIRST_VMID: u32 = 1000;
 
@@ -26,7 +26,7 @@ pub struct Script<'a> {
     bases: Vec<VmSummary>,
 }
 
-/// A VM of the script's.
+/// A VM that the script creates and deletes.
 struct Job {
     node: NodeName,
     vmid: VmId,
@@ -46,7 +46,7 @@ fn connect(site: &Site, node: Option<&NodeName>) -> Result<Client> {
 }
 
 impl<'a> Script<'a> {
-    /// It clones the base templates that the manager has built.
+    /// A script that clones the base templates that the manager has built.
     pub fn new(site: &'a Site, is_shared: bool) -> Result<Self> {
         let client = connect(site, None)?;
         let line = Semaphore::new(if is_shared { IN_LINE } else { Semaphore::MAX_PERMITS });

@@ -10,7 +10,7 @@ use super::{
 };
 
 const NAMESPACE: &str = "hanging";
-/// The tenth node is left for the machines that hang.
+/// The number of healthy nodes. The tenth node is left for the machines that hang.
 const SOUND_NODES: usize = 9;
 
 struct Scene<'a> {
@@ -25,7 +25,7 @@ impl Scene<'_> {
         (0..10).map(pair).collect()
     }
 
-    /// How long `count` machines on the sound nodes take to run, if `victims` are let go just before.
+    /// How long `count` machines on healthy nodes take to run, if `victims` start just before them.
     async fn time(&self, name: &str, count: usize, victims: &[Pair]) -> Result<f64> {
         let Self { stage, site } = self;
         let pair = |index| {
@@ -45,7 +45,7 @@ impl Scene<'_> {
         Ok(last(&running))
     }
 
-    /// Lets the victims come up, so that the next case has only its own trouble.
+    /// Waits for `victims` to run, and deletes them, so that they do not affect the next case.
     async fn recover(&self, victims: &[Pair]) -> Result<()> {
         self.stage.until_running(victims).await?;
         self.stage.delete(victims).await?;

@@ -28,7 +28,7 @@ const REST: Duration = Duration::from_secs(120);
 const UNRELATED: &str = "what-an-unrelated-secret-holds";
 const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/capve-system/leases/capve-manager";
 
-/// What a manager took from its start until the end of its rest.
+/// The CPU time and peak memory of a manager, from its start to the end of the idle period.
 pub struct Cost {
     cpu_seconds: f64,
     peak_mib: f64,

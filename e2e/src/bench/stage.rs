@@ -74,14 +74,15 @@ impl Site {
         Pair { machine, owner }
     }
 
-    /// Those that began after `since`.
+    /// The Proxmox tasks of `kind` that began at or after `since`.
     pub fn tasks(&self, kind: &str, since: f64) -> Vec<LoggedTask> {
         let mut tasks = self.simulator().tasks();
         tasks.retain(|task| task.kind == kind && task.started >= since);
         tasks
     }
 
-    /// Waits for `count` tasks that `counts` to succeed. Returns when each did, in order, counted from `since`.
+    /// Waits for `count` successful tasks that pass `counts`. Returns their end times, in order,
+    /// counted from `since`.
     pub async fn ends(
         &self,
         kind: &str,
@@ -105,7 +106,7 @@ impl Site {
         Ok(timeout(Duration::from_secs(WAIT_TIMEOUT), wait).await?)
     }
 
-    /// How many requests were answered in that time, and how many of those were writes.
+    /// The number of requests answered between `from` and `to`, and how many of those were writes.
     pub fn requests(&self, from: f64, to: f64) -> [usize; 2] {
         let mut all = self.simulator().requests();
         all.retain(|request| (from..=to).contains(&request.second));

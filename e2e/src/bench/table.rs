@@ -20,7 +20,7 @@ impl Table {
         self.row(case, measured_text, &target, measured <= limit);
     }
 
-    /// For two times in seconds, of which the second is that of `what`.
+    /// Prints a row that compares two times in seconds, of which the second is that of `what`.
     pub fn ratio(&self, case: &str, [own, other]: [f64; 2], what: &str, limit: f64) {
         let measured = format!("{own:.2} s, {:.2}× {what} {other:.2} s", own / other);
         self.row(case, measured, &format!("{limit}×"), own / other <= limit);

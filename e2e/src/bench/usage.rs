@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use crate::Process;
 
-/// Linux counts CPU time in hundredths of a second here, whatever its own tick.
+/// The ticks in a second of CPU time in `/proc`. Linux reports 100, whatever its own tick.
 const TICKS: f64 = 100.0;
 
 pub fn cpu_seconds(process: &Process) -> Result<f64> {
@@ -16,14 +16,14 @@ pub fn cpu_seconds(process: &Process) -> Result<f64> {
     Ok(user_and_system.sum::<Result<f64, _>>()? / TICKS)
 }
 
-/// The most that it has had resident.
+/// The process's peak resident memory, in MiB.
 pub fn peak_mib(process: &Process) -> Result<f64> {
     let status = fs::read_to_string(format!("/proc/{}/status", process.id()))?;
     let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
     Ok(kib.context("no VmHWM")?.trim().parse::<f64>()? / 1024.0)
 }
 
-/// Whether `text` is anywhere in its writable memory, freed parts included.
+/// Whether `text` is anywhere in the process's writable memory, freed parts included.
 pub fn remembers(process: &Process, text: &str) -> Result<bool> {
     let memory = fs::File::open(format!("/proc/{}/mem", process.id()))?;
     for line in fs::read_to_string(format!("/proc/{}/maps", process.id()))?.lines() {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use capve_simulator::LaunchNic;
 use serde_json::{Value, json};
 
-/// In the range that is set aside for benchmarks. Nothing dials these addresses.
+/// The first DHCP address, in the range that is set aside for benchmarks. Nothing dials it.
 const FIRST_LEASE: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 10);
 
 /// The DHCP server.

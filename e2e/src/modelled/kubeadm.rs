@@ -126,7 +126,7 @@ fn document(seed: &Seed, path: &str, kind: &str) -> Result<Value> {
         .with_context(|| format!("{path} has no {kind}"))
 }
 
-/// The provider ID comes from the kubelet's arguments, and from nowhere else.
+/// The Node that the kubelet registers. Its provider ID comes only from the kubelet's arguments.
 fn node(
     seed: &Seed,
     registration: &Value,

@@ -28,7 +28,7 @@ use crate::kubernetes::Host;
 
 const RESULT_FILE: &str = "/run/cloud-init/result.json";
 
-/// What outlives a reboot.
+/// A guest's state that outlives a reboot.
 type Disk = Arc<Mutex<Contents>>;
 
 #[derive(Default)]
@@ -42,7 +42,7 @@ struct Contents {
 }
 
 pub struct ModelledGuests {
-    /// Weak, so that a guest cannot keep a finished lab's processes alive.
+    /// The lab's host. It is weak, so that a guest cannot keep a finished lab's processes alive.
     host: Weak<Host>,
     workloads: Arc<Workloads>,
     leases: Arc<Leases>,
@@ -51,7 +51,7 @@ pub struct ModelledGuests {
 
 struct ModelledGuest {
     disk: Disk,
-    /// `None` once it is off.
+    /// The guest's boot task, or `None` once the guest is off.
     boot: Mutex<Option<JoinSet<()>>>,
 }
 

@@ -107,7 +107,7 @@ impl Seed {
     }
 }
 
-/// cloud-init offers each meta-data key with underscores for its hyphens.
+/// Renders a Jinja part. As in cloud-init, meta-data keys have underscores for their hyphens.
 fn render(template: &str, meta_data: &Value) -> Result<String> {
     let keys = meta_data.as_object().into_iter().flatten();
     let keys: Map<_, _> = keys.map(|(key, value)| (key.replace('-', "_"), value.clone())).collect();
@@ -119,7 +119,8 @@ fn render(template: &str, meta_data: &Value) -> Result<String> {
     Ok(jinja.render_str(body, json!({"ds": {"meta_data": keys}}))?)
 }
 
-/// By default a later part replaces a key. One that `appends` extends lists and keeps all else.
+/// Merges `part` into `config`. It replaces keys, or if it `appends`, extends lists and keeps all
+/// else.
 fn merge(config: &mut Map<String, Value>, part: Map<String, Value>, appends: bool) {
     for (key, value) in part {
         match (config.get_mut(&key), value) {

@@ -16,13 +16,13 @@ use crate::{Process, kubernetes::Host};
 
 /// The lab's address on the bridge: the guests' gateway, DHCP server and mirror.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
-/// Outside the DHCP range.
+/// The control plane endpoint's address, outside the DHCP range.
 const CONTROL_PLANE: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 10);
 
-/// What real guests need around them. Dropping it stops the servers.
+/// The QEMU backend, DHCP server and mirror that real guests need. Dropping it stops the servers.
 pub(crate) struct GuestEnvironment {
     pub backend: Arc<Qemu>,
-    /// For the cluster template, and for `offline`.
+    /// The variables for the cluster template, and for `offline`.
     pub variables: Vec<(&'static str, String)>,
     _dhcp: Process,
     _servers: JoinSet<std::io::Result<()>>,

@@ -1,4 +1,4 @@
-//! The changes to a generated cluster that the lack of a container registry forces, and patience for emulation.
+//! Adapts a generated cluster to a lab with no container registry, and to slow, emulated guests.
 
 use std::collections::BTreeMap;
 
@@ -67,7 +67,7 @@ pub fn patch(manifest: &str, variables: &BTreeMap<String, String>) -> Result<Str
     Ok(documents(&objects))
 }
 
-/// An emulated API server takes longer to start than the minute that kubeadm gives it.
+/// Longer kubeadm timeouts: an emulated API server takes more than the default minute to start.
 fn patient_timeouts() -> Value {
     let steps = [
         "kubernetesAPICall",
@@ -85,7 +85,7 @@ pub(crate) fn push(list: &mut Value, item: Value) {
     }
 }
 
-/// In place of a network add-on: pods get addresses, and reach only their own node.
+/// A CNI config file in place of a network add-on: pods get addresses, and reach only their node.
 pub(crate) fn pod_network(subnet: u8) -> Value {
     let ipam = json!({"type": "host-local", "subnet": format!("10.244.{subnet}.0/24")});
     let network = json!({"cniVersion": "1.0.0", "name": "lab", "plugins": [{"type": "bridge", "isGateway": true, "ipam": ipam}]});

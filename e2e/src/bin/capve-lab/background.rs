@@ -17,9 +17,9 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::signal::unix::{SignalKind, signal};
 
 const FOLDER: &str = ".lab";
-/// Locked for as long as the process that it names lives, so a stale number is never signalled.
+/// The lab's PID file. It is locked while the lab lives, so a stale PID is never signalled.
 const PID_FILE: &str = ".lab/pid";
-/// Written last: it says that the lab is ready.
+/// The file with the lab's `Shell`. It is written last, so it shows that the lab is ready.
 const SHELL_FILE: &str = ".lab/shell.json";
 const ENV_FILE: &str = ".lab/env";
 const LOG: &str = ".lab/logs/lab.log";
