@@ -5,7 +5,6 @@ use std::time::Duration;
 use capve_api::{ProxmoxCluster, conditions::Reason, keys};
 use capve_controller::{Context, connection};
 use capve_diagnosis::ConditionDetail;
-use capve_driver::IN_FLIGHT;
 use capve_preflight::{Check, Topic};
 use capve_proxmox::{Error, Fingerprint, StorageId};
 use capve_runtime::Object;
@@ -14,6 +13,7 @@ use capve_site::{
     storages::{self, Removal},
 };
 use capve_spec::ResolvedFailureDomain;
+use capve_vm::IN_FLIGHT;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use serde_json::json;

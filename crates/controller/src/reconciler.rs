@@ -3,10 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use capve_api::keys;
 use capve_diagnosis::ConditionDetail;
 use capve_driver::{Progress, Report};
 use capve_runtime::{Cache, Change, LowPriorityLimiter, Object, ObjectStates};
 use capve_site::Wake;
+use capve_spec::fields::is_annotated_true;
+use capve_vm::{AbandonPolicy, DeletionState};
 use futures::{Stream, StreamExt};
 use kube::runtime::{Controller, controller::Action, reflector::ObjectRef};
 use tracing::{Instrument, Span};
@@ -44,15 +47,11 @@ impl<Seen> Outcome<Seen> {
         }
     }
 
-    /// Whether something has failed, or waits for someone to act.
-    pub fn is_stuck(&self) -> bool {
+    fn deletion_state(&self) -> DeletionState {
         match self {
-            Self::Paused => false,
-            Self::Held(detail) => detail.is_fault(),
-            Self::Driven(report, _) => match &report.progress {
-                Progress::Blocked(block_reason) => ConditionDetail::from(block_reason).is_fault(),
-                progress => matches!(progress, Progress::Failed(_)),
-            },
+            Self::Paused => DeletionState::Proceeding,
+            Self::Held(_) => DeletionState::Stuck,
+            Self::Driven(report, _) => report.deletion_state(),
         }
     }
 }
@@ -99,12 +98,13 @@ pub trait KindReconciler: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Hands the VM of an object that is being deleted over to a record, if that is due. Returns whether it was.
-    async fn abandon(
-        context: &Arc<Context>,
-        object: &Self::Kind,
-        outcome: &Outcome<Self::Seen>,
-    ) -> kube::Result<bool>;
+    /// How long a deletion waits for the VM's node before the VM is abandoned, or `None` for ever.
+    fn abandon_after(_context: &Context, _object: &Self::Kind) -> Option<Duration> {
+        None
+    }
+
+    /// Hands the VM over to a record. Returns false if nothing could keep that record.
+    async fn abandon(context: &Arc<Context>, object: &Self::Kind) -> kube::Result<bool>;
 
     async fn write_status(
         context: &Context,
@@ -213,7 +213,14 @@ impl<R: KindReconciler> Reconciler<R> {
             }
             claim::finish_take_over(context, &mut object, report).await?;
         }
-        if object.is_deleting() && R::abandon(&self.context, &object, &outcome).await? {
+        let policy = AbandonPolicy {
+            is_requested: is_annotated_true(&object, keys::ABANDON),
+            after: R::abandon_after(context, &object),
+        };
+        if object.is_deleting()
+            && policy.abandons(outcome.deletion_state())
+            && R::abandon(&self.context, &object).await?
+        {
             let_go(context, &object).await?;
             return Ok(None);
         }

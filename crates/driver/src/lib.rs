@@ -13,6 +13,6 @@ mod search;
 mod volumes;
 
 pub use agent::{AddressLookup, AddressQuery, Addresses, FileLookup, FileState};
-pub use driver::{Driver, IN_FLIGHT, OwnerError, VmOwner};
+pub use driver::{Driver, OwnerError, VmOwner};
 pub use report::{DriverEvent, Progress, Report};
 pub use search::may_have_vm_of;

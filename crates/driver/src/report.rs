@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use capve_proxmox::{NodeName, Upid, VmId, VolumeId};
 use capve_site::{Error, Operation};
-use capve_vm::{BlockReason, Claim, HaLimitation, Stage, Vm};
+use capve_vm::{BlockReason, Claim, DeletionState, HaLimitation, Stage, Vm};
 
 #[derive(Debug)]
 pub struct Report {
@@ -19,6 +19,8 @@ pub struct Report {
     pub vm: Option<Vm>,
     /// How it stands with HA, once that was asked for and there is nothing more to do.
     pub ha_status: Option<Result<(), HaLimitation>>,
+    /// How long a deletion has waited for the VM's node, while the rest of Proxmox answers.
+    pub node_down_for: Option<Duration>,
     pub events: Vec<DriverEvent>,
 }
 
@@ -26,6 +28,15 @@ impl Report {
     /// The claim, once its VM is past being provisioned.
     pub fn started_claim(&self) -> Option<&Claim> {
         self.claim.as_ref().filter(|claim| claim.stage == Stage::Started)
+    }
+
+    pub fn deletion_state(&self) -> DeletionState {
+        match (&self.progress, self.node_down_for) {
+            (_, Some(waited)) => DeletionState::NodeDown(waited),
+            (Progress::Blocked(block_reason), None) => block_reason.into(),
+            (Progress::Failed(_), None) => DeletionState::Stuck,
+            (_, None) => DeletionState::Proceeding,
+        }
     }
 
     /// Whether the reconcile has shown that the owner has no VM, and will get none.
@@ -53,6 +64,19 @@ pub enum Progress {
     Conflict,
     /// Nothing more is owed: the owner may go.
     Released,
+}
+
+impl Progress {
+    /// Whether the reconcile stopped because Proxmox, or a node of it, did not answer.
+    pub(crate) fn is_unreachable(&self) -> bool {
+        use capve_proxmox::Error::{NodeUnreachable, Unanswered, Unreachable};
+        match self {
+            Self::Failed(Error::Read(cause) | Error::Request { cause, .. }) => {
+                matches!(cause, Unreachable(_) | Unanswered(_) | NodeUnreachable(_))
+            }
+            other => matches!(other, Self::Blocked(BlockReason::MayExist { .. })),
+        }
+    }
 }
 
 /// Something that happened during a reconcile.

@@ -2,45 +2,19 @@
 
 use std::sync::Arc;
 
-use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::Reason, keys};
+use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::Reason};
 use capve_controller::{
     Context,
     abandoned::{self, Abandoned},
     claim, ipam,
-    reconciler::Outcome,
 };
 use capve_diagnosis::ConditionDetail;
-use capve_driver::Progress;
 use capve_runtime::Object;
-use capve_site::Site;
-use capve_spec::{
-    CommonSpec,
-    fields::{self, is_annotated_true},
-};
+use capve_spec::CommonSpec;
 use capve_vm::Binding;
 use kube::ResourceExt;
 
-use crate::{addresses, status::Seen};
-
-/// Whether a reconcile failed for want of the VM's node, while the rest of Proxmox answers.
-pub async fn node_is_dead(site: &Site, progress: &Progress) -> bool {
-    let fault = match progress {
-        Progress::Blocked(block_reason) => ConditionDetail::from(block_reason),
-        Progress::Failed(error) => ConditionDetail::from(error),
-        _ => return false,
-    };
-    fault.reason == Reason::ProxmoxUnreachable && site.reader.version().await.is_ok()
-}
-
-/// Whether a machine whose deletion has come as far as `outcome` is to be abandoned.
-pub fn is_due(object: &ProxmoxMachine, cluster: &ProxmoxCluster, outcome: &Outcome<Seen>) -> bool {
-    let waited = outcome.seen().and_then(|seen| seen.node_dead_for);
-    let is_overdue = match (waited, fields::duration(&cluster.spec.abandon_after)) {
-        (Some(waited), Some(abandon_after)) => waited >= abandon_after,
-        _ => false,
-    };
-    is_overdue || (is_annotated_true(object, keys::ABANDON) && outcome.is_stuck())
-}
+use crate::addresses;
 
 /// Writes the record, and passes the addresses on. The machine's finalizer may go only after this has succeeded.
 pub async fn hand_over(

@@ -12,10 +12,9 @@ use capve_diagnosis::ConditionDetail;
 use capve_driver::Driver;
 use capve_runtime::{Cache, Object, is_paused};
 use capve_site::Wake;
-use capve_spec::CommonSpec;
+use capve_spec::{CommonSpec, fields};
 use capve_vm::{Binding, Desired, Goal, Stage};
 use kube::ResourceExt;
-use tokio::time::Instant;
 use tracing::Span;
 
 use crate::{
@@ -35,7 +34,6 @@ pub struct MachineReconciler {
 pub struct ObjectState {
     driver: Driver,
     guest: GuestWatch,
-    node_dead_since: Option<Instant>,
     /// The bootstrap data, until the VM has run.
     bootstrap: BootstrapCache,
     /// The object's `resourceVersion` when the driver last stopped.
@@ -65,7 +63,6 @@ impl KindReconciler for MachineReconciler {
         ObjectState {
             guest: GuestWatch::new(self.bootstrap_timeout, &wake),
             driver: Driver::new(wake),
-            node_dead_since: None,
             bootstrap: BootstrapCache::default(),
             driven_version: None,
         }
@@ -116,18 +113,16 @@ impl KindReconciler for MachineReconciler {
             .await
     }
 
-    async fn abandon(
-        context: &Arc<Context>,
-        object: &ProxmoxMachine,
-        outcome: &Outcome<Seen>,
-    ) -> kube::Result<bool> {
-        match RelatedObjects::of(context, object).proxmox_cluster() {
-            Ok(cluster) if abandon::is_due(object, cluster, outcome) => {
-                abandon::hand_over(context, object, cluster).await?;
-                Ok(true)
-            }
-            _ => Ok(false),
-        }
+    fn abandon_after(context: &Context, object: &ProxmoxMachine) -> Option<Duration> {
+        let related = RelatedObjects::of(context, object);
+        fields::duration(&related.proxmox_cluster().ok()?.spec.abandon_after)
+    }
+
+    async fn abandon(context: &Arc<Context>, object: &ProxmoxMachine) -> kube::Result<bool> {
+        let related = RelatedObjects::of(context, object);
+        let Ok(cluster) = related.proxmox_cluster() else { return Ok(false) };
+        abandon::hand_over(context, object, cluster).await?;
+        Ok(true)
     }
 
     async fn write_status(
@@ -149,7 +144,6 @@ async fn drive(
     related: &RelatedObjects,
     state: &mut ObjectState,
 ) -> Result<Outcome<Seen>, ConditionDetail> {
-    let node_dead_since = state.node_dead_since.take();
     let binding = claim::of_machine(object)?;
     let mut seed_inputs = None;
     if object.is_deleting() || binding.has_run() {
@@ -217,12 +211,8 @@ async fn drive(
     };
     let guest_retry = guest.as_ref().and_then(|guest| guest.retry_after);
     report.retry_after = report.retry_after.into_iter().chain(guest_retry).min();
-    if object.is_deleting() && abandon::node_is_dead(&site, &report.progress).await {
-        state.node_dead_since = node_dead_since.or(Some(Instant::now()));
-    }
-    let node_dead_for = state.node_dead_since.map(|since| since.elapsed());
     let topology = report.vm.as_ref().map(|vm| Topology::of(vm, &domain, &site, cluster, related));
-    Ok(Outcome::Driven(report, Seen { guest, topology, node_dead_for }.into()))
+    Ok(Outcome::Driven(report, Seen { guest, topology }.into()))
 }
 
 /// CAPPX writes its finalizer first, and the provider ID once the VM runs. We write both together.

@@ -1,7 +1,5 @@
 //! Derives a ProxmoxMachine's status from what a reconcile found.
 
-use std::time::Duration;
-
 use capve_api::{
     ProxmoxMachine,
     capi::{Initialization, MachineAddress},
@@ -27,8 +25,6 @@ pub struct Seen {
     /// The guest's state, if a VM that has run was in sight.
     pub guest: Option<GuestReport>,
     pub topology: Option<Topology>,
-    /// How long a deletion has now waited for the VM's node.
-    pub node_dead_for: Option<Duration>,
 }
 
 /// The new status, and the details that it is the first to show. What the reconcile did not see stays as it was.

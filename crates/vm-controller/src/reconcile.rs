@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use capve_api::{ProxmoxVM, keys, vm::NamedSite};
+use capve_api::{ProxmoxVM, vm::NamedSite};
 use capve_cloudinit::Bootstrap;
 use capve_controller::{
     Context, abandoned, claim,
@@ -14,10 +14,7 @@ use capve_diagnosis::ConditionDetail;
 use capve_driver::Driver;
 use capve_runtime::{Cache, Object, is_paused};
 use capve_site::Wake;
-use capve_spec::{
-    CommonSpec, SeedInputs, SpecContext,
-    fields::{self, is_annotated_true},
-};
+use capve_spec::{CommonSpec, SeedInputs, SpecContext, fields};
 use capve_vm::{Binding, Desired, Goal};
 use tracing::Span;
 
@@ -93,19 +90,13 @@ impl KindReconciler for VmReconciler {
         }
     }
 
-    async fn abandon(
-        context: &Arc<Context>,
-        object: &ProxmoxVM,
-        outcome: &Outcome<Seen>,
-    ) -> kube::Result<bool> {
-        let is_due = is_annotated_true(object, keys::ABANDON)
-            && !abandon::is_abandonment_record(object)
-            && outcome.is_stuck();
-        if is_due {
-            let binding = binding(object).unwrap_or(Binding::Nothing);
-            abandon::hand_over(context, &with_adoption(object, &binding)).await?;
+    async fn abandon(context: &Arc<Context>, object: &ProxmoxVM) -> kube::Result<bool> {
+        if abandon::is_abandonment_record(object) {
+            return Ok(false);
         }
-        Ok(is_due)
+        let binding = binding(object).unwrap_or(Binding::Nothing);
+        abandon::hand_over(context, &with_adoption(object, &binding)).await?;
+        Ok(true)
     }
 
     async fn write_status(

@@ -118,18 +118,6 @@ impl Claim {
         }
     }
 
-    /// The claim of a VM that is to be made at `placement`.
-    pub fn placed(want: &Desired, site: Fingerprint, placement: Placement) -> Self {
-        let nics = want.planned_nics();
-        Self {
-            storages: Some(placement.storages),
-            disks: Some(Vec::new()),
-            first_boot: want.first_boot_for(&nics, None),
-            nics: Some(nics),
-            ..Self::new(want, want.uuid(), site, placement.node, placement.vmid)
-        }
-    }
-
     /// Whether the older `copy` would do in this claim's place. One look at the VM shows that it
     /// has been grown and started, or has lost its seed.
     pub fn is_covered_by(&self, copy: &Self) -> bool {

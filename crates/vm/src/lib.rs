@@ -1,4 +1,5 @@
-//! One VM's life as a pure function: [`plan`] maps what is wanted and what was seen to one [`Step`].
+//! One VM's life as a pure function: [`plan`] maps what is wanted, what was seen and what
+//! was done before to one [`Step`].
 //!
 //! Every decision that could harm a VM is made here, where it can be read and tested without I/O.
 //!
@@ -7,32 +8,36 @@
 mod address;
 mod base;
 mod claim;
+mod desired;
 mod disk;
 mod drift;
 mod first_boot;
 mod ha;
+mod history;
 mod identity;
 mod image;
 mod inherited;
 mod managed;
 mod new_vm;
 mod nic;
+mod observed;
 mod own_disks;
 mod owner_line;
 mod plan;
 mod seed;
 mod source;
 mod spec;
-mod state;
 mod step;
 
 pub use address::{Address, AddressConflict, AddressUse};
 pub use base::{Base, BaseState};
 pub use claim::{Claim, ClaimError, Stage};
+pub use desired::{Binding, Concurrency, Desired, DiskEntry, Disposal, ExistingVm, Goal, Teardown};
 pub use disk::{Disk, DiskOption, DiskSize, ROOT_DISK};
 pub use drift::Difference;
 pub use first_boot::{FirstBoot, FirstBootField, GuestNic, StaticAddress};
 pub use ha::{HaLimitation, HaSpec, HaView};
+pub use history::{History, SeedState};
 pub use identity::{
     CloneMark, Identity, Owner, is_made_by, provider_id, uuid_for, uuid_of_provider_id,
 };
@@ -41,14 +46,14 @@ pub use inherited::{INHERITED_KEYS, Inherited, copied_keys};
 pub use managed::Managed;
 pub use new_vm::NewVm;
 pub use nic::{Nic, NicRecord};
+pub use observed::{AbsenceCheck, Assumption, Evidence, Observed, SiteStatus, Vm};
 pub use own_disks::OwnDisk;
 pub use owner_line::OwnerLine;
-pub use plan::{BaseStep, ImageLedger, may_collect_base, plan, plan_base};
+pub use plan::{
+    AbandonPolicy, BaseStep, DeletionState, FileTasks, IN_FLIGHT, ImageLedger, can_still_land,
+    first_claim, may_collect_base, plan, plan_base,
+};
 pub use seed::{SEED_DRIVE, SeedFile, SeedForm, SeedRecord};
 pub use source::{Origin, Source, TemplateSelector};
 pub use spec::{DriftPolicy, ISO_DRIVE, VmSpec};
-pub use state::{
-    Binding, Concurrency, Desired, DiskEntry, Disposal, ExistingVm, Goal, Observed, SeedState,
-    SiteStatus, Teardown, Vm,
-};
-pub use step::{BlockReason, Step, Write};
+pub use step::{BlockReason, Read, Step, Write};

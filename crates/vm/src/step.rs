@@ -12,6 +12,8 @@ const EXISTING_VM: &str = "infrastructure.cluster.x-k8s.io/existing-vm";
 /// The one thing to do next.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
+    /// Read this, and plan again.
+    Read(Read),
     /// Have the scheduler choose, and record that as the claim.
     Place,
     /// Write this claim to the owner.
@@ -27,6 +29,15 @@ pub enum Step {
     Leave(VmId),
     Blocked(BlockReason),
     Settled,
+}
+
+/// A read that the planner needs before it can decide.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Read {
+    /// The VM, with nothing assumed.
+    Vm,
+    /// The site's identity and quorum, and the other VMIDs that the VM may have gone to.
+    Absence,
 }
 
 impl Step {

@@ -5,8 +5,8 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use capve_scheduler::{NoFit, Rejection};
 use capve_site::{Error, Operation, Readiness, Site, intervals::OVERDUE};
 use capve_vm::{
-    Binding, BlockReason, Claim, Desired, Goal, NewVm, Observed, OwnerLine, SeedForm, SeedRecord,
-    Stage, Step, Vm, Write,
+    Binding, BlockReason, Claim, Desired, Goal, NewVm, Observed, OwnerLine, Stage, Step, Vm, Write,
+    first_claim,
 };
 use tokio::time::Instant;
 
@@ -68,7 +68,7 @@ impl Driver {
         let mut claim = match (step, &want.goal, want.binding.claim()) {
             (Step::Settled, ..) => return Ok(Some(self.settle(site, want, seen))),
             (Step::Blocked(block_reason), ..) => {
-                return match (&block_reason, self.history.unconfirmed.overdue_task()) {
+                return match (&block_reason, self.requests.unconfirmed.overdue_task()) {
                     (BlockReason::UnconfirmedWrite, Some(task)) => {
                         Err(Error::Overdue(task.clone().into()))
                     }
@@ -81,7 +81,7 @@ impl Driver {
                     self.report_leftover_disks(site, claim).await;
                 }
                 self.report_left_alone(want, seen);
-                self.events.extend(self.history.kept_disks.drain(..).map(DriverEvent::KeptDisk));
+                self.events.extend(self.requests.kept_disks.drain(..).map(DriverEvent::KeptDisk));
                 return Ok(Some((Progress::Released, None)));
             }
             (Step::Leave(vmid), ..) => {
@@ -132,8 +132,8 @@ impl Driver {
         {
             self.events.push(DriverEvent::Restored { from: earlier.vmid, to: claim.vmid });
         }
-        self.history.follow(Some(&claim));
-        if let Some(placed) = self.history.placed.take_if(|_| claim.stage == Stage::Started) {
+        self.requests.follow(Some(&claim));
+        if let Some(placed) = self.requests.placed.take_if(|_| claim.stage == Stage::Started) {
             site.shared.metrics.provision_time.observe([&claim.owner.kind], placed.elapsed());
         }
         want.binding = Binding::Claim(claim.into());
@@ -157,7 +157,7 @@ impl Driver {
                 Ok(Some((Progress::Working(Some(operation)), Some(OVERDUE))))
             }
             Readiness::Ready(origin) => {
-                self.history.origin = Some((origin, new_vm.clone().into(), Instant::now()));
+                self.requests.origin = Some((origin, new_vm.clone().into(), Instant::now()));
                 self.backoff.take_if(|backoff| {
                     matches!(
                         backoff.error.operation(),
@@ -169,7 +169,8 @@ impl Driver {
         }
     }
 
-    /// A claim that moves keeps its UUID, which the provider ID already names.
+    /// Has a place chosen, and returns its claim. One that moves keeps its UUID, which the provider
+    /// ID already names.
     async fn place(
         &mut self,
         site: &Site,
@@ -185,19 +186,10 @@ impl Driver {
         let placement = placement
             .await
             .inspect_err(|_| site.shared.reservations.cancel(seen.site_status.site, &want.owner))?;
-        let mut seed = new_vm.seed_form().map(|form| {
-            SeedRecord::new(placement.storages.seed.clone(), form, want.seed_removable)
-        });
-        // A ProxmoxVM's seed holds no cluster's keys, so it can be the VM's own from the start.
-        if let Some(iso) =
-            seed.as_mut().filter(|it| it.form == SeedForm::Iso && want.is_kept_in_sync())
-            && let Some(storage) =
-                site.placer.seed_disk_storage(&placement.node, &iso.storage).await?
-        {
-            (iso.storage, iso.form) = (storage, SeedForm::Disk);
-        }
-        let claim = Claim { seed, ..Claim::placed(want, seen.site_status.site, placement) };
-        self.history.begin(&claim);
+        let seed_disk_storage =
+            site.placer.seed_disk_storage(&placement.node, &placement.storages.seed).await?;
+        let claim = first_claim(want, new_vm, seen.site_status.site, placement, seed_disk_storage);
+        self.requests.begin(&claim);
         Ok(claim)
     }
 
@@ -212,7 +204,7 @@ impl Driver {
     ) -> Result<Option<Stop>, Error> {
         let (operation, goal) = (operation(&write), &want.goal);
         // Under HA, say, a shutdown only files a request. Asking again at once would spin.
-        if self.history.last_write.take().as_ref() == Some(&write)
+        if self.requests.last_write.take().as_ref() == Some(&write)
             && operation != Operation::UploadSeed
         {
             return Err(Error::NoEffect(operation));
@@ -234,14 +226,14 @@ impl Driver {
                 };
                 let task = self.upload_seed(site, claim, node, documents).await?;
                 if let Goal::Provision(new_vm) = goal {
-                    self.history.seed_of = Some(new_vm.clone());
+                    self.requests.seed_of = Some(new_vm.clone());
                 }
                 task
             }
             Write::DeleteSeed(file) => Some(self.delete_seed_file(site, claim, file).await?),
             Write::ChangeHa(change) => {
                 let answer = site.client.change_ha(change).await;
-                self.history.ha_changed = Some(Instant::now());
+                self.requests.ha_changed = Some(Instant::now());
                 // The machines of a group share rules. Whoever came second reads them again.
                 if answer.as_ref().is_err_and(|error| error.is_lost_race()) {
                     return Ok(Some((Progress::Working(Some(operation)), Some(FIRST_RETRY))));
@@ -262,7 +254,7 @@ impl Driver {
             let changes = write.changes(&vm.config);
             self.events.extend((!changes.is_empty()).then_some(DriverEvent::Corrected(changes)));
         }
-        self.history.last_write = Some(write);
+        self.requests.last_write = Some(write);
         Ok(None)
     }
 
@@ -274,7 +266,7 @@ impl Driver {
     ) -> Result<T, Error> {
         answer.map_err(|cause| {
             if cause.may_have_landed() {
-                self.history.unconfirmed.unanswered(operation);
+                self.requests.unconfirmed.unanswered(operation);
             }
             Error::Request { operation, cause }
         })
@@ -294,7 +286,7 @@ impl Driver {
 
     /// A failure to look is no reason to hold the owner back.
     async fn report_leftover_disks(&mut self, site: &Site, claim: &Claim) {
-        let (node, doomed) = self.history.disks_being_destroyed.take().unwrap_or_else(|| {
+        let (node, doomed) = self.requests.disks_being_destroyed.take().unwrap_or_else(|| {
             let recorded = claim.disks.iter().flatten().filter_map(|disk| disk.volume.clone());
             let own = recorded.filter(|volume| volume.owner() == Some(claim.vmid));
             (claim.node.clone(), own.collect())

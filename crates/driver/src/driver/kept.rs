@@ -82,7 +82,7 @@ impl Driver {
     }
 
     async fn check_unused(&mut self, site: &Site, vm: &Vm, volume: &VolumeId) -> Result<(), Error> {
-        let known = &mut self.history.volume_in_use;
+        let known = &mut self.requests.volume_in_use;
         known.take_if(|(of, _, since)| of != volume || since.elapsed() > IN_USE_TTL);
         if known.is_none() {
             let user = other_user_of(site, volume, vm, Instant::now()).await?;

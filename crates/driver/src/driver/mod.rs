@@ -2,10 +2,10 @@
 
 mod act;
 mod find;
-mod history;
 mod kept;
 mod observe;
 mod queue;
+mod requests;
 mod seed;
 mod send;
 mod settled;
@@ -24,18 +24,18 @@ use capve_site::{
     tasks::{Task, TaskEnd},
 };
 use capve_vm::{
-    BlockReason, Claim, Desired, Goal, Identity, Observed, SeedState, Step, Vm, Write, plan,
+    Assumption, BlockReason, Claim, Desired, Evidence, Goal, History, Identity, Observed, Read,
+    SeedState, Step, Vm, plan,
 };
 use tokio::time::Instant;
 
 use self::{
-    history::History,
+    observe::{check_absence, observe},
     queue::{QueueSlot, Waiting},
+    requests::Requests,
     settled::SettledCache,
 };
 use crate::report::{DriverEvent, Progress, Report};
-
-pub use self::unconfirmed::IN_FLIGHT;
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 /// Short enough for a VM that stops to be noticed within 20 s, whatever else keeps failing.
@@ -64,7 +64,7 @@ pub enum OwnerError {
 /// of what its predecessor may have left under way.
 pub struct Driver {
     wake: Wake,
-    history: History,
+    requests: Requests,
     /// What the last reconcile worked from. A change to either is worth a new try at once.
     inputs: Option<(Desired, Arc<Site>)>,
     /// The tasks that are waited for. One with no operation was found running, and its outcome is
@@ -74,6 +74,8 @@ pub struct Driver {
     backoff: Option<Backoff>,
     settled: SettledCache,
     addresses: Option<AddressReservation>,
+    /// Since when a deletion has been waiting for the VM's node.
+    node_down_since: Option<Instant>,
     /// The events and the percentage, for the report of the reconcile under way.
     events: Vec<DriverEvent>,
     percent: Option<u8>,
@@ -93,13 +95,14 @@ impl Driver {
     pub fn new(wake: Wake) -> Self {
         Self {
             wake,
-            history: History::default(),
+            requests: Requests::default(),
             inputs: None,
             tasks: Vec::new(),
             queue_slot: QueueSlot::default(),
             backoff: None,
             settled: SettledCache::default(),
             addresses: None,
+            node_down_since: None,
             events: Vec::new(),
             percent: None,
         }
@@ -117,7 +120,7 @@ impl Driver {
         mut want: Desired,
         vm_owner: &mut dyn VmOwner,
     ) -> Report {
-        self.history.follow(want.binding.claim());
+        self.requests.follow(want.binding.claim());
         if let Goal::Provision(new_vm) = &mut want.goal {
             new_vm.own_tags.retain(|tag| !site.refused_tags.contains(tag));
             // If the site does not answer, the reconcile is about to say so.
@@ -135,7 +138,7 @@ impl Driver {
         }
         // With every endpoint down, each failure leads to another. That must not skip the pause.
         let has_healthy_new_endpoint = !same_site && !site.has_failed_lately();
-        self.history.has_restarted &= !has_desired_changed;
+        self.requests.has_restarted &= !has_desired_changed;
         if has_healthy_new_endpoint || has_desired_changed {
             self.backoff = None;
         }
@@ -168,7 +171,12 @@ impl Driver {
             (Progress::Working(_), Some(backoff)) => Progress::Failed(backoff.error.clone()),
             (progress, _) => progress,
         };
+        let is_node_down =
+            want.is_deleting() && progress.is_unreachable() && site.reader.version().await.is_ok();
+        self.node_down_since =
+            is_node_down.then(|| self.node_down_since.unwrap_or_else(Instant::now));
         let report = Report {
+            node_down_for: self.node_down_since.map(|since| since.elapsed()),
             progress,
             percent: self.percent.take(),
             retry_after,
@@ -202,37 +210,70 @@ impl Driver {
             if let Some(stop) = self.collect_tasks()? {
                 return Ok(stop);
             }
-            let has_booted = self.history.has_booted();
+            let has_booted = self.requests.has_booted();
             if let Some(upid) =
-                self.history.unconfirmed.untracked_task(site, want, has_booted).await?
+                self.requests.unconfirmed.untracked_task(site, want, has_booted).await?
             {
                 self.tasks.push((None, site.tasks.watch(upid, None)));
                 continue;
             }
             *last_seen = None;
-            // A resize fails unless the VM is still as it was read, so that read is fresh enough.
-            let needs_no_read = |seen: &Observed| {
-                matches!(plan(want, seen), Step::Settled | Step::Write(Write::Resize(..)))
-            };
-            let mut seen = match still_seen.take().filter(needs_no_read) {
-                Some(seen) => seen,
-                None => observe::observe(site, want, &mut self.history).await?,
-            };
-            *last_seen = seen.vm.clone();
-            self.reserve_addresses(site, want, &mut seen);
-            let step = plan(want, &seen);
+            let earlier = still_seen.take();
+            let (step, evidence, history) = self.decide(site, want, earlier, last_seen).await?;
+            let seen = evidence.observed();
             tracing::debug!(step = act::describe(&step), "planned");
             let moves_on = matches!(
                 (&step, want.binding.claim()),
                 (Step::Record(next), Some(claim)) if next.stage > claim.stage
             );
-            if let Some(stop) = self.act(site, want, &seen, step, vm_owner).await? {
+            if let Some(stop) = self.act(site, want, seen, step, vm_owner).await? {
                 // Whatever the reconcile has stopped for, it is no longer a failure to get this far.
                 let waits = matches!(stop.0, Progress::Working(_));
                 self.backoff.take_if(|backoff| !waits || backoff.error.operation().is_none());
                 return Ok(stop);
             }
-            still_seen = moves_on.then_some(seen);
+            still_seen = moves_on.then(|| (evidence.assuming(Assumption::VmIsUnchanged), history));
+        }
+    }
+
+    /// Reads, and reads more for as long as the planner asks, until it has a step.
+    async fn decide(
+        &mut self,
+        site: &Site,
+        want: &Desired,
+        earlier: Option<(Evidence, History)>,
+        last_seen: &mut Option<Vm>,
+    ) -> Result<(Step, Evidence, History), Error> {
+        let assumption = self.requests.assumption();
+        let (mut evidence, mut history) = match earlier {
+            Some(earlier) => earlier,
+            None => observe(site, want, &mut self.requests, assumption).await?,
+        };
+        loop {
+            self.reserve_addresses(site, want, evidence.observed_mut());
+            match plan(want, &evidence, &history) {
+                Step::Read(Read::Vm) => {
+                    // What is only of an earlier step may still spare a part of the new read.
+                    let is_stale = evidence.assumes(Assumption::VmIsUnchanged);
+                    let assumption = assumption.filter(|_| is_stale);
+                    (evidence, history) =
+                        observe(site, want, &mut self.requests, assumption).await?;
+                }
+                Step::Read(Read::Absence) => {
+                    check_absence(site, want, &mut self.requests, evidence.observed_mut()).await?;
+                }
+                step => {
+                    let seen = evidence.observed();
+                    if seen.absence.is_none()
+                        && want.binding.claim().is_some()
+                        && !want.is_deleting()
+                    {
+                        self.requests.search = None;
+                    }
+                    *last_seen = seen.vm.clone();
+                    return Ok((step, evidence, history));
+                }
+            }
         }
     }
 
@@ -277,7 +318,7 @@ impl Driver {
         task: &Task,
         end: TaskEnd,
     ) -> Result<(), Error> {
-        match (operation, end.inspect_err(|_| self.history.unconfirmed.lose_track())?) {
+        match (operation, end.inspect_err(|_| self.requests.unconfirmed.lose_track())?) {
             (None, _) => {}
             (Some(operation), TaskOutcome::Succeeded { warnings }) => {
                 self.succeed(operation);
@@ -287,7 +328,7 @@ impl Driver {
                 );
             }
             (Some(operation), TaskOutcome::Failed(cause)) => {
-                self.history.failed(operation);
+                self.requests.failed(operation);
                 return Err(Error::Task { operation, node: task.upid.node.clone(), cause });
             }
         }
@@ -295,18 +336,18 @@ impl Driver {
     }
 
     fn succeed(&mut self, operation: Operation) {
-        self.history.succeeded(operation);
+        self.requests.succeeded(operation);
         self.backoff.take_if(|backoff| {
             backoff.error.operation() == Some(operation)
                 && !matches!(backoff.error, Error::NoEffect(_))
         });
         let has_ended =
-            operation != Operation::DeleteSeed || self.history.seed == Some(SeedState::Absent);
+            operation != Operation::DeleteSeed || self.requests.seed == Some(SeedState::Absent);
         self.events.extend(has_ended.then_some(DriverEvent::Done(operation)));
     }
 
     fn back_off(&mut self, error: Error) -> Stop {
-        self.history.has_failed_to_correct = matches!(
+        self.requests.has_failed_to_correct = matches!(
             error.operation(),
             Some(Operation::Configure | Operation::Resize | Operation::AttachKept)
         );
@@ -328,14 +369,15 @@ impl Driver {
     }
 
     fn settle(&mut self, site: &Arc<Site>, want: &Desired, seen: &Observed) -> Stop {
-        (self.history.last_write, self.history.has_failed_to_correct) = (None, false);
+        (self.requests.last_write, self.requests.has_failed_to_correct) = (None, false);
+        let has_booted = self.requests.has_booted();
         let claim = want.binding.claim().filter(|claim| claim.seed.is_some());
         if let Some((claim, vm)) = claim.zip(seen.vm.as_ref())
-            && want.goal.retires_seed(claim, seen.has_booted)
+            && want.goal.retires_seed(claim, has_booted)
         {
             self.events.push(DriverEvent::SeedStays(vm.node.clone()));
         }
-        let seed_due = claim.and(self.history.booted_at()).filter(|_| !seen.has_booted);
+        let seed_due = claim.and(self.requests.booted_at()).filter(|_| !has_booted);
         (Progress::Settled, Some(self.settled.begin(site, want, seen, seed_due, &self.wake)))
     }
 }

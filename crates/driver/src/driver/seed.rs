@@ -44,12 +44,12 @@ impl Driver {
             return Ok(None);
         }
         let folder = site.snippets.open_folder(node, &first.storage).await?;
-        (self.history.seed, self.history.seed_files_gone) = (None, Vec::new());
+        (self.requests.seed, self.requests.seed_files_gone) = (None, Vec::new());
         folder.write(&draft, &volumes, &documents).await.map(|()| None).inspect_err(|error| {
             if let Error::Snippets { cause: SnippetError::Ssh { cause, .. }, .. } = error
                 && cause.may_have_landed()
             {
-                self.history.unconfirmed.unanswered(Operation::UploadSeed);
+                self.requests.unconfirmed.unanswered(Operation::UploadSeed);
             }
         })
     }
@@ -65,11 +65,11 @@ impl Driver {
             .iso()
             .map_err(|error| Error::Invalid(format!("{error}; check the bootstrap data")))?;
         let route = site.uploads.route(node, &volume.storage).await?;
-        let before = self.history.seed.take().filter(|before| *before == SeedState::Absent);
-        self.history.seed_files_gone.clear();
+        let before = self.requests.seed.take().filter(|before| *before == SeedState::Absent);
+        self.requests.seed_files_gone.clear();
         let sent = site.uploads.send(&route, volume, &iso).await;
         if sent.as_ref().is_err_and(|cause| !cause.may_have_landed()) {
-            self.history.seed = before;
+            self.requests.seed = before;
         }
         self.answered(Operation::UploadSeed, sent)
     }
@@ -81,8 +81,8 @@ impl Driver {
         file: &SeedFile,
     ) -> Result<Upid, Error> {
         let node = node_with(site, file).await?;
-        self.history.seed = None;
-        self.history.file_being_deleted =
+        self.requests.seed = None;
+        self.requests.file_being_deleted =
             Some((file.clone(), claim.seed_files().last() == Some(file)));
         self.answered(Operation::DeleteSeed, site.client.delete_volume(&node, &file.volume).await)
     }

@@ -21,11 +21,11 @@ impl Driver {
         }
         let sent = match (write, vm) {
             (Write::Create(config), _) => {
-                (self.history.node, self.history.untouched) = (Some(claim.node.clone()), None);
+                (self.requests.node, self.requests.untouched) = (Some(claim.node.clone()), None);
                 client.create_vm(&claim.node, claim.vmid, config.clone()).await.map(Some)
             }
             (Write::Clone { node, source, params }, _) => {
-                (self.history.node, self.history.untouched) = (Some(claim.node.clone()), None);
+                (self.requests.node, self.requests.untouched) = (Some(claim.node.clone()), None);
                 client.clone_vm(node, *source, claim.vmid, params.clone()).await.map(Some)
             }
             (
@@ -56,14 +56,14 @@ impl Driver {
             }
             (Write::Destroy, Some(vm)) => {
                 let volumes = vm.config.volumes();
-                self.history.kept_disks = volumes.filter(Disk::is_kept).collect();
-                self.history.disks_being_destroyed = Some((vm.node.clone(), volumes_to_free(vm)));
+                self.requests.kept_disks = volumes.filter(Disk::is_kept).collect();
+                self.requests.disks_being_destroyed = Some((vm.node.clone(), volumes_to_free(vm)));
                 client.destroy_vm(&vm.node, vm.vmid).await.map(Some)
             }
             _ => return Err(Error::Owner(format!("{operation} needs a VM"))),
         };
         if sent.is_err() && matches!(operation, Operation::ConfigureClone | Operation::ImportSeed) {
-            self.history.failed(operation);
+            self.requests.failed(operation);
         }
         self.answered(operation, sent)
     }

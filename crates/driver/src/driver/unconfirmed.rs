@@ -1,18 +1,14 @@
 //! What may still come of requests whose answers or tasks were lost.
 
-use std::time::Duration;
-
 use capve_proxmox::{Error, NodeEntry, TaskFilter, Upid};
 use capve_site::{
     Operation, Site,
     intervals::{OVERDUE, POLL_INTERVAL},
     reader::Inventory,
 };
-use capve_vm::{Claim, Desired, Goal};
+use capve_vm::{Claim, Desired, FileTasks, Goal, IN_FLIGHT, can_still_land};
 use tokio::time::Instant;
 
-/// How long after it was sent a request can still take effect: two hops of 30 s, and a margin.
-pub const IN_FLIGHT: Duration = Duration::from_secs(75);
 /// The tasks that we start on a VM. Others, such as an open console, are not waited for.
 const VM_TASKS: [&str; 7] =
     ["qmcreate", "qmconfig", "qmmove", "resize", "qmstart", "qmshutdown", "qmdestroy"];
@@ -99,8 +95,12 @@ impl UnconfirmedWrites {
         if is_over && self.holds_claim {
             let all_answered;
             (self.file_task, all_answered) = file_task(site, &inventory, claim).await?;
-            // With no bound, a node that hangs would stall every deletion.
-            is_over = self.file_task.is_none() && (all_answered || until.elapsed() >= OVERDUE);
+            let tasks = match (&self.file_task, all_answered) {
+                (Some(_), _) => FileTasks::Running,
+                (None, true) => FileTasks::None,
+                (None, false) => FileTasks::Unknown,
+            };
+            is_over = !can_still_land(until.elapsed(), tasks);
         }
         if is_over {
             *self = Self::default();

@@ -5,7 +5,7 @@ use capve_proxmox::Power;
 use super::{needs_root, ownership::leave_alone};
 use crate::{
     Base, Binding, BlockReason, Claim, CloneMark, Desired, ExistingVm, Goal, Identity, Observed,
-    OwnerLine, Stage, Step, Vm,
+    OwnerLine, Read, Stage, Step, Vm,
 };
 
 /// Claims the VM that a search found if that is proven or asked for, or starts afresh if there is none.
@@ -62,6 +62,10 @@ pub fn without_claim(want: &Desired, seen: &Observed) -> Step {
 }
 
 fn without_vm(want: &Desired, seen: &Observed) -> Step {
+    let is_new = want.binding == Binding::Nothing && matches!(want.goal, Goal::Provision(_));
+    if !is_new && seen.absence.is_none() {
+        return Step::Read(Read::Absence);
+    }
     if !seen.site_status.quorate {
         return Step::Blocked(BlockReason::NoQuorum);
     }

@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
-use capve_proxmox::{InvalidValue, Params, Power, PropertyString, VolumeId};
-use capve_scheduler::Storages;
+use capve_proxmox::{
+    Fingerprint, InvalidValue, Params, Power, PropertyString, StorageId, VolumeId,
+};
+use capve_scheduler::{Placement, Storages};
 
 use super::seed::store_seed;
 use crate::{
-    BlockReason, Claim, CloneMark, INHERITED_KEYS, Inherited, NewVm, Observed, Origin, Step, Vm,
-    Write, copied_keys, disk::is_own_copy,
+    BlockReason, Claim, CloneMark, Desired, History, INHERITED_KEYS, Inherited, NewVm, Observed,
+    Origin, SeedForm, SeedRecord, Step, Vm, Write, copied_keys, disk::is_own_copy,
 };
 
 /// Proxmox picks an EFI disk by what the config had before the request that asks for one.
@@ -19,6 +21,35 @@ fn write(write: Result<Write, InvalidValue>) -> Step {
         |invalid| Step::Blocked(BlockReason::Malformed(invalid.to_string())),
         Step::Write,
     )
+}
+
+/// The claim of a VM that is to be made at `placement`. `seed_disk_storage` is a storage of that
+/// node that a seed disk can be imported from.
+pub fn first_claim(
+    want: &Desired,
+    new_vm: &NewVm,
+    site: Fingerprint,
+    placement: Placement,
+    seed_disk_storage: Option<StorageId>,
+) -> Claim {
+    let record = |storage, form| Some(SeedRecord::new(storage, form, want.seed_removable));
+    let seed = match (new_vm.seed_form(), seed_disk_storage) {
+        (None, _) => None,
+        // A ProxmoxVM's seed holds no cluster's keys, so it can be the VM's own from the start.
+        (Some(SeedForm::Iso), Some(storage)) if want.is_kept_in_sync() => {
+            record(storage, SeedForm::Disk)
+        }
+        (Some(form), _) => record(placement.storages.seed.clone(), form),
+    };
+    let nics = want.planned_nics();
+    Claim {
+        seed,
+        storages: Some(placement.storages),
+        disks: Some(Vec::new()),
+        first_boot: want.first_boot_for(&nics, None),
+        nics: Some(nics),
+        ..Claim::new(want, want.uuid(), site, placement.node, placement.vmid)
+    }
 }
 
 pub fn create_vm(new_vm: &NewVm, claim: &Claim, storages: &Storages, origin: &Origin) -> Step {
@@ -54,6 +85,7 @@ pub fn finish_clone(
     new_vm: &NewVm,
     claim: &Claim,
     seen: &Observed,
+    history: &History,
     vm: &Vm,
     mark: &CloneMark,
 ) -> Step {
@@ -87,13 +119,13 @@ pub fn finish_clone(
     if root.storage != storages.disk {
         let (to, format) = (storages.disk.clone(), new_vm.format_for(&root));
         Step::Write(Write::MoveDisk { key, to, format })
-    } else if is_raw || !seen.is_clone_configured {
+    } else if is_raw || !history.is_clone_configured {
         let clone_config = || {
             write(
                 new_vm.clone_config(claim, storages, &vm.config, &root).map(Write::ConfigureClone),
             )
         };
-        store_seed(claim, seen).unwrap_or_else(clone_config)
+        store_seed(claim, seen, history).unwrap_or_else(clone_config)
     } else {
         // Proxmox writes keys one at a time, so the mark goes only after all have been written.
         finish()

@@ -1,6 +1,8 @@
 //! Decides the next step.
 
+mod abandonment;
 mod adoption;
+mod assumptions;
 mod create;
 mod ha;
 mod images;
@@ -11,12 +13,13 @@ mod sync;
 mod teardown;
 #[cfg(test)]
 mod tests;
+mod unconfirmed;
 
 use capve_proxmox::{Params, Power};
 
-pub use self::images::{BaseStep, ImageLedger, may_collect_base, plan_base};
 use self::{
     adoption::without_claim,
+    assumptions::unless_assumed,
     create::{create_vm, discard, finish_clone},
     ha::{maintain_ha, under_ha, withdraw},
     network::{record_network, unless_address_held},
@@ -26,35 +29,43 @@ use self::{
     teardown::tear_down,
 };
 use crate::{
-    BlockReason, Claim, CloneMark, Desired, DiskSize, Goal, Identity, NewVm, Observed, SeedForm,
-    Stage, Step, Vm, VmSpec, Write,
+    BlockReason, Claim, CloneMark, Desired, DiskSize, Evidence, Goal, History, Identity, NewVm,
+    Observed, Read, SeedForm, Stage, Step, Vm, VmSpec, Write,
+};
+
+pub use self::{
+    abandonment::{AbandonPolicy, DeletionState},
+    create::first_claim,
+    images::{BaseStep, ImageLedger, may_collect_base, plan_base},
+    unconfirmed::{FileTasks, IN_FLIGHT, can_still_land},
 };
 
 /// The next step towards `want`.
 ///
 /// A VM is written to only if `seen` shows it to be ours. Its absence counts only on the word of a
 /// quorate node of the claimed site.
-pub fn plan(want: &Desired, seen: &Observed) -> Step {
+pub fn plan(want: &Desired, evidence: &Evidence, history: &History) -> Step {
+    let seen = evidence.observed();
     let step = match want.binding.claim() {
-        Some(claim) => with_claim(want, claim, seen),
+        Some(claim) => with_claim(want, claim, seen, history),
         None => without_claim(want, seen),
     };
-    unless_address_held(step, want, seen)
+    unless_assumed(unless_address_held(step, want, seen), evidence)
 }
 
-fn with_claim(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
+fn with_claim(want: &Desired, claim: &Claim, seen: &Observed, history: &History) -> Step {
     if let (Stage::Claimed, Goal::Provision(_), Some(spec)) =
         (claim.stage, &want.goal, want.synced_spec())
         && let Some(step) = record_managed(spec, claim)
     {
         return step;
     }
-    let Some(vm) = &seen.vm else { return without_vm(want, claim, seen) };
+    let Some(vm) = &seen.vm else { return without_vm(want, claim, seen, history) };
     let step = match want.identify(claim, &vm.config) {
-        Identity::Ours => with_vm(want, claim, seen, vm),
+        Identity::Ours => with_vm(want, claim, seen, history, vm),
         Identity::Disowned(line) => disowned(want, claim, vm, Some(line)),
         Identity::Unmarked => disowned(want, claim, vm, None),
-        Identity::Stranger => return without_vm(want, claim, seen),
+        Identity::Stranger => return without_vm(want, claim, seen, history),
         // It is being restored, and must not be taken for a remnant.
         Identity::Unknown { lock } if claim.stage > Stage::Claimed && lock != "destroyed" => {
             Step::Blocked(BlockReason::Locked { vmid: vm.vmid, node: vm.node.clone(), lock })
@@ -76,45 +87,57 @@ fn with_claim(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
 }
 
 /// The claimed VMID is free, or a stranger's.
-fn without_vm(want: &Desired, claim: &Claim, seen: &Observed) -> Step {
+fn without_vm(want: &Desired, claim: &Claim, seen: &Observed, history: &History) -> Step {
     if seen.site_status.site != claim.site {
         return Step::Blocked(BlockReason::WrongSite(claim.vmid));
     }
     if !seen.site_status.quorate {
         return Step::Blocked(BlockReason::NoQuorum);
     }
-    if let Some((vmid, node)) = seen.made_elsewhere.clone() {
+    let new_vm = match &want.goal {
+        Goal::Provision(new_vm) if claim.stage == Stage::Claimed => Some(new_vm),
+        _ => None,
+    };
+    let storages =
+        claim.storages.as_ref().filter(|_| new_vm.is_some_and(|it| may_stay(it, claim, seen)));
+    // A create on a VMID that has been taken only fails. Every other step here rests on the VM's absence.
+    if seen.absence.is_none() && !(storages.is_some() && history.is_own_claim) {
+        return Step::Read(Read::Absence);
+    }
+    let absence = seen.absence.clone().unwrap_or_default();
+    if let Some((vmid, node)) = absence.made_elsewhere {
         return Step::amend(claim, |claim| (claim.vmid, claim.node) = (vmid, node));
     }
-    match (&want.goal, &claim.storages) {
-        (Goal::Delete(_), _) => (remove_seed(claim, seen)
-            .or_else(|| withdraw(claim, seen, seen.vm.is_some())))
-        .unwrap_or(Step::Release),
-        (Goal::Provision(new_vm), storages) if claim.stage == Stage::Claimed => {
-            let may_stay = seen.vm.is_none()
-                && seen.placement_holds
-                && claim.seed_form().map(SeedForm::is_snippet)
-                    == new_vm.seed_form().map(SeedForm::is_snippet);
-            needs_root(new_vm, seen).unwrap_or_else(|| {
-                match (storages.as_ref().filter(|_| may_stay), &seen.origin) {
-                    // Only a claim that can move needs its seed gone. A wait writes nothing.
-                    (None, _) => match unless_address_held(Step::Place, want, seen) {
-                        Step::Place => remove_seed(claim, seen).unwrap_or(Step::Place),
-                        blocked => blocked,
-                    },
-                    (Some(_), None) => Step::PrepareSource,
-                    (Some(storages), Some(origin)) => record_network(want, claim, seen)
-                        .unwrap_or_else(|| {
-                            with_seed(create_vm(new_vm, claim, storages, origin), claim, seen)
-                        }),
-                }
-            })
-        }
-        _ => follow_restore(claim, seen),
+    if want.is_deleting() {
+        let step = remove_seed(claim, history).or_else(|| withdraw(claim, seen, seen.vm.is_some()));
+        return step.unwrap_or(Step::Release);
     }
+    let Some(new_vm) = new_vm else { return follow_restore(claim, seen, &absence.restored) };
+    if let Some(blocked) = needs_root(new_vm, seen) {
+        return blocked;
+    }
+    let Some(storages) = storages else {
+        // Only a claim that can move needs its seed gone. A wait writes nothing.
+        return match unless_address_held(Step::Place, want, seen) {
+            Step::Place => remove_seed(claim, history).unwrap_or(Step::Place),
+            blocked => blocked,
+        };
+    };
+    let Some(origin) = &history.origin else { return Step::PrepareSource };
+    record_network(want, claim, seen).unwrap_or_else(|| {
+        with_seed(create_vm(new_vm, claim, storages, origin), claim, seen, history)
+    })
 }
 
-fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
+/// Whether a VM that is not made yet can still be made where its claim says.
+fn may_stay(new_vm: &NewVm, claim: &Claim, seen: &Observed) -> bool {
+    seen.vm.is_none()
+        && seen.placement_holds
+        && claim.seed_form().map(SeedForm::is_snippet)
+            == new_vm.seed_form().map(SeedForm::is_snippet)
+}
+
+fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, history: &History, vm: &Vm) -> Step {
     // Finding the VM proves the site, even under a new CA. Its absence must be provable later.
     if seen.site_status.site != claim.site {
         return Step::amend(claim, |claim| claim.site = seen.site_status.site);
@@ -122,10 +145,10 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
     let is_unborn = claim.stage == Stage::Claimed && !claim.adopted;
     match (&want.goal, CloneMark::on(&vm.config).filter(|_| is_unborn)) {
         (Goal::Delete(_), Some(_)) if vm.config.uuid() != Some(claim.uuid) => return discard(vm),
-        (Goal::Delete(teardown), _) => return tear_down(claim, seen, vm, teardown),
+        (Goal::Delete(teardown), _) => return tear_down(claim, seen, history, vm, teardown),
         (Goal::Provision(new_vm), Some(mark)) => {
             return record_network(want, claim, seen)
-                .unwrap_or_else(|| finish_clone(new_vm, claim, seen, vm, &mark));
+                .unwrap_or_else(|| finish_clone(new_vm, claim, seen, history, vm, &mark));
         }
         // It has just been found, and its owner is yet to say what it should be.
         (Goal::Maintain { .. }, Some(_)) => return Step::Blocked(BlockReason::UnconfirmedWrite),
@@ -142,7 +165,7 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
     if claim.stage == Stage::Started && disks != claim.disks {
         return Step::amend(claim, |claim| claim.disks = disks);
     }
-    match maintain_vm(want, claim, seen, vm) {
+    match maintain_vm(want, claim, seen, history, vm) {
         // If the installation that the object came from still has it too, that one now stands back.
         Step::Write(_) if claim.installation != want.installation => {
             write_owner_line(want, claim, vm)
@@ -152,24 +175,27 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
 }
 
 /// The next step for a VM that is ours, and is to stay.
-fn maintain_vm(want: &Desired, claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
+fn maintain_vm(want: &Desired, claim: &Claim, seen: &Observed, history: &History, vm: &Vm) -> Step {
     let spec = want.synced_spec().map(|spec| spec.bound_to(claim, &vm.config));
     let spec = spec.as_ref();
     if let Some(step) = spec.and_then(|spec| record_managed(spec, claim)) {
         return step;
     }
     let maintain = || {
-        let step = spec.and_then(|spec| keep_in_sync(spec, claim, seen, vm));
+        let step = spec.and_then(|spec| keep_in_sync(spec, claim, seen, history, vm));
         match (step, &want.goal) {
             (Some(step), _) => Some(under_ha(step, claim, seen)),
             (None, Goal::Maintain { ha, .. }) => maintain_ha(ha.as_deref(), claim, seen, vm),
             (None, _) => None,
         }
     };
-    let (keep, retire) = (|| maintain_seed(claim, seen, vm), || retire_seed(want, claim, seen, vm));
+    let (keep, retire) = (
+        || maintain_seed(claim, seen, history, vm),
+        || retire_seed(want, claim, seen, history, vm),
+    );
     let step = match &want.goal {
         Goal::Provision(new_vm) if claim.stage < Stage::Started => {
-            return bring_up(new_vm, spec, claim, seen, vm);
+            return bring_up(new_vm, spec, claim, seen, history, vm);
         }
         // A seed disk's file is in nothing's way, so it waits for all else.
         _ if claim.seed_form() == Some(SeedForm::Disk) => maintain().or_else(retire),
@@ -183,6 +209,7 @@ fn bring_up(
     spec: Option<&VmSpec>,
     claim: &Claim,
     seen: &Observed,
+    history: &History,
     vm: &Vm,
 ) -> Step {
     let root_disk = &new_vm.spec.root_disk;
@@ -234,13 +261,13 @@ fn bring_up(
         Step::Write(Write::AttachKept(disk.clone().into()))
     } else if let Some(tags) = tags {
         Step::configure(Params::new().with("tags", tags))
-    } else if claim.stage == Stage::Claimed && !seen.has_write_in_flight {
+    } else if claim.stage == Stage::Claimed && !history.has_write_in_flight {
         enter(Stage::Born)
     } else if size < wanted {
         Step::Write(Write::Resize(root.clone(), wanted))
     } else if let Some(spec) = spec.filter(|_| claim.stage == Stage::Born) {
         // Whatever its policy, it begins as its spec says. Its power is then the spec's concern.
-        (correct(spec, claim, seen, vm).or_else(|| store_seed(claim, seen)))
+        (correct(spec, claim, seen, vm).or_else(|| store_seed(claim, seen, history)))
             .unwrap_or_else(|| enter(Stage::Started))
     } else if vm.power == Power::Running {
         enter(Stage::Started)
@@ -251,7 +278,7 @@ fn bring_up(
         // Someone else's doing, and theirs to undo.
         Step::Settled
     } else {
-        store_seed(claim, seen).unwrap_or(Step::Write(Write::Start))
+        store_seed(claim, seen, history).unwrap_or(Step::Write(Write::Start))
     }
 }
 

@@ -1,6 +1,6 @@
 //! The steps that keep a claim and its VM's owner line in agreement.
 
-use capve_proxmox::Params;
+use capve_proxmox::{Params, VmId};
 
 use super::ha::withdraw;
 use crate::{BlockReason, Claim, Desired, ExistingVm, Observed, OwnerLine, Step, Vm};
@@ -51,8 +51,8 @@ pub fn leave_alone(want: &Desired, vm: &Vm, block_reason: BlockReason) -> Step {
 
 /// The step for a VM that has run, and has gone from its VMID. The claim follows it to where it was
 /// restored.
-pub fn follow_restore(claim: &Claim, seen: &Observed) -> Step {
-    match &seen.restored[..] {
+pub fn follow_restore(claim: &Claim, seen: &Observed, restored: &[VmId]) -> Step {
+    match restored {
         [] => Step::Blocked(BlockReason::Missing),
         [vmid] => withdraw(claim, seen, seen.vm.is_some())
             .unwrap_or_else(|| Step::amend(claim, |claim| claim.vmid = *vmid)),

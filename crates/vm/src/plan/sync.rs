@@ -2,7 +2,7 @@
 
 use capve_proxmox::{Params, Power};
 
-use crate::{Claim, Managed, Observed, Stage, Step, Vm, VmSpec, Write, drift::Fix};
+use crate::{Claim, History, Managed, Observed, Stage, Step, Vm, VmSpec, Write, drift::Fix};
 
 fn record(claim: &Claim, managed: Managed) -> Option<Step> {
     let has_changed = claim.managed.as_ref() != Some(&managed);
@@ -50,17 +50,23 @@ pub fn correct(spec: &VmSpec, claim: &Claim, seen: &Observed, vm: &Vm) -> Option
     write.map(Step::Write).or_else(|| record(claim, spec.still_managed(claim, vm, &differences)))
 }
 
-pub fn keep_in_sync(spec: &VmSpec, claim: &Claim, seen: &Observed, vm: &Vm) -> Option<Step> {
+pub fn keep_in_sync(
+    spec: &VmSpec,
+    claim: &Claim,
+    seen: &Observed,
+    history: &History,
+    vm: &Vm,
+) -> Option<Step> {
     let shut_down = Step::Write(Write::ShutDown(spec.grace));
     if spec.power == Some(Power::Stopped) && vm.power != Power::Stopped {
         return Some(shut_down);
     }
-    let may_restart = spec.corrects() && spec.may_restart && !seen.has_restarted;
+    let may_restart = spec.corrects() && spec.may_restart && !history.has_restarted;
     let correction = spec.corrects().then(|| correct(spec, claim, seen, vm)).flatten();
     let start = Some(Step::Write(Write::Start));
     match (spec.power, vm.power) {
         // A correction that keeps failing must not keep the VM off.
-        (Some(Power::Running), Power::Stopped) if seen.has_failed_to_correct => start,
+        (Some(Power::Running), Power::Stopped) if history.has_failed_to_correct => start,
         (Some(Power::Running), Power::Stopped) => correction.or(start),
         (Some(Power::Running), Power::Running) if may_restart => {
             correction.or((!spec.pending(claim, vm).is_empty()).then_some(shut_down))

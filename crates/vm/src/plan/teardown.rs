@@ -4,20 +4,20 @@ use capve_proxmox::{ByteSize, Drive, Params, Power, VolumeId};
 
 use super::{ha::withdraw, seed::remove_seed};
 use crate::{
-    BlockReason, Claim, DiskEntry, Disposal, Observed, OwnDisk, OwnerLine, SeedForm, Step,
+    BlockReason, Claim, DiskEntry, Disposal, History, Observed, OwnDisk, OwnerLine, SeedForm, Step,
     Teardown, Vm, Write,
     disk::{marked_name, serial_name},
 };
 
 /// Leaves the VM as it is, for anyone to adopt. Its line says so, which also ends the deletion.
-fn retain(claim: &Claim, seen: &Observed, vm: &Vm) -> Step {
+fn retain(claim: &Claim, history: &History, vm: &Vm) -> Step {
     // A write that lands late could put the owner line back.
-    if seen.has_unconfirmed_write {
+    if history.has_unconfirmed_write {
         return Step::Blocked(BlockReason::UnconfirmedWrite);
     }
     // A seed disk's file is of no use to the VM, and no one would delete it later.
     if claim.seed_form() == Some(SeedForm::Disk) {
-        return remove_seed(claim, seen)
+        return remove_seed(claim, history)
             .unwrap_or_else(|| Step::amend(claim, |claim| claim.seed = None));
     }
     let line =
@@ -99,14 +99,20 @@ impl DiskCheck<'_> {
     }
 }
 
-pub fn tear_down(claim: &Claim, seen: &Observed, vm: &Vm, teardown: &Teardown) -> Step {
+pub fn tear_down(
+    claim: &Claim,
+    seen: &Observed,
+    history: &History,
+    vm: &Vm,
+    teardown: &Teardown,
+) -> Step {
     let check = DiskCheck { claim, seen, vm, teardown, own: claim.own_disks(&vm.config) };
     let kept = check.volumes_with(DiskOutcome::LostThoughKept);
     let unproven = check.volumes_with(DiskOutcome::LostUnproven);
     let protected = vm.config.is_set("protection");
 
     if teardown.disposal == Disposal::Retain {
-        retain(claim, seen, vm)
+        retain(claim, history, vm)
     } else if vm.config.is_set("template") {
         Step::Blocked(BlockReason::Template(vm.vmid))
     } else if !(kept.is_empty() && unproven.is_empty()) {

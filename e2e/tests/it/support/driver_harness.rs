@@ -275,6 +275,7 @@ impl Machine {
         let mut report = Report {
             progress: Progress::Released,
             percent: None,
+            node_down_for: None,
             retry_after: None,
             claim: None,
             vm: None,

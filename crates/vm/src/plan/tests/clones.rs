@@ -17,8 +17,9 @@ fn a_clone_is_marked_as_ours_by_the_request_that_makes_it() {
     let (node, source) = ("pve2".parse().unwrap(), "900".parse().unwrap());
     let origin =
         Origin::Clone { node, vmid: source, full: false, format: None, key: Some("base".into()) };
-    let seen = Observed { origin: Some(origin), ..nothing() };
-    let Step::Write(Write::Clone { params, .. }) = plan(&want(Stage::Claimed, provision()), &seen)
+    let ready = History { origin: Some(origin), ..history() };
+    let Step::Write(Write::Clone { params, .. }) =
+        plan_after(&want(Stage::Claimed, provision()), &nothing(), &ready)
     else {
         panic!("nothing is cloned");
     };
@@ -34,9 +35,9 @@ fn a_clone_keeps_its_mark_until_it_was_seen_to_be_configured() {
     for seen in [fresh_clone(Power::Stopped, &[]), half_done.clone()] {
         assert!(matches!(first_action(&want, &seen), Step::Write(Write::ConfigureClone(_))));
     }
-    let done = Observed { is_clone_configured: true, ..half_done };
+    let done = History { is_clone_configured: true, ..history() };
     assert_eq!(
-        first_action(&want, &done),
+        first_action_after(&want, &half_done, &done),
         Step::configure(Params::new().with("description", LINE))
     );
 }

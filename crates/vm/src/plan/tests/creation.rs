@@ -9,12 +9,15 @@ fn the_claim_comes_first_then_the_image_the_seed_and_the_vm() {
         plan(&Desired { binding: Binding::Nothing, ..claimed.clone() }, &nothing()),
         Step::Place
     );
-    let bare = Observed { seed: SeedState::Absent, ..nothing() };
+    let bare = History { seed: SeedState::Absent, ..history() };
     assert!(matches!(
-        plan(&claimed, &Observed { origin: None, ..bare.clone() }),
+        plan_after(&claimed, &nothing(), &History { origin: None, ..bare.clone() }),
         Step::PrepareSource
     ));
-    assert_eq!(plan(&claimed, &bare), Step::Write(Write::UploadSeed("pve1".parse().unwrap())));
+    assert_eq!(
+        plan_after(&claimed, &nothing(), &bare),
+        Step::Write(Write::UploadSeed("pve1".parse().unwrap()))
+    );
     assert!(matches!(plan(&claimed, &nothing()), Step::Write(Write::Create(_))));
 }
 
@@ -66,7 +69,7 @@ fn a_born_vm_that_vanishes_is_not_made_again() {
 fn a_claim_moves_off_a_strangers_vmid_only_once_nothing_is_left_or_in_doubt() {
     let (want, taken) = (want(Stage::Claimed, provision()), vm(Power::Running, &[OTHER_UUID]));
     assert_eq!(
-        plan(&want, &Observed { has_unconfirmed_write: true, ..taken.clone() }),
+        plan_after(&want, &taken, &History { has_unconfirmed_write: true, ..history() }),
         Step::Blocked(BlockReason::UnconfirmedWrite)
     );
     assert_eq!(plan(&want, &taken), delete_seed());
@@ -74,7 +77,10 @@ fn a_claim_moves_off_a_strangers_vmid_only_once_nothing_is_left_or_in_doubt() {
     let conflict = crate::AddressConflict { address, holder: "another".to_owned() };
     let waiting = Observed { address_conflict: Some(conflict.clone()), ..taken.clone() };
     assert_eq!(plan(&want, &waiting), Step::Blocked(BlockReason::AddressHeld(conflict)));
-    assert_eq!(plan(&want, &Observed { seed: SeedState::Absent, ..taken }), Step::Place);
+    assert_eq!(
+        plan_after(&want, &taken, &History { seed: SeedState::Absent, ..history() }),
+        Step::Place
+    );
 }
 
 #[test]

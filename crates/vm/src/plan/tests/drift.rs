@@ -57,13 +57,16 @@ fn a_vm_is_restarted_only_if_allowed_and_only_once() {
     assert_eq!(first_action(&kept_as(synced_spec()), &seen), Step::Settled);
     let allowed = kept_as(VmSpec { may_restart: true, ..synced_spec() });
     assert_eq!(first_action(&allowed, &seen), Step::Write(Write::ShutDown(TEARDOWN.grace)));
-    assert_eq!(first_action(&allowed, &Observed { has_restarted: true, ..seen }), Step::Settled);
+    assert_eq!(
+        first_action_after(&allowed, &seen, &History { has_restarted: true, ..history() }),
+        Step::Settled
+    );
 }
 
 #[test]
 fn a_correction_that_fails_does_not_keep_the_vm_off() {
     let (want, seen) = (kept_as(synced_spec()), seedless_vm(Power::Stopped, &[("cores", "4")]));
     assert!(matches!(first_action(&want, &seen), Step::Write(Write::Configure(_))));
-    let failed = Observed { has_failed_to_correct: true, ..seen };
-    assert_eq!(first_action(&want, &failed), Step::Write(Write::Start));
+    let failed = History { has_failed_to_correct: true, ..history() };
+    assert_eq!(first_action_after(&want, &seen, &failed), Step::Write(Write::Start));
 }

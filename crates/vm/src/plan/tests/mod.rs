@@ -1,6 +1,7 @@
 //! The planner's tests, and the VM, claim and spec that they share.
 
 mod adoption;
+mod assumptions;
 mod clones;
 mod creation;
 mod drift;
@@ -15,8 +16,8 @@ use capve_proxmox::{ByteSize, Fingerprint, HaChange, HaConfig, HaResource, HaTab
 
 use super::*;
 use crate::{
-    Binding, Disk, DiskEntry, Disposal, DriftPolicy, ExistingVm, HaSpec, HaView, Origin, ROOT_DISK,
-    SEED_DRIVE, SeedFile, SeedState, SiteStatus, Source, Teardown,
+    AbsenceCheck, Assumption, Binding, Disk, DiskEntry, Disposal, DriftPolicy, ExistingVm, HaSpec,
+    HaView, Origin, ROOT_DISK, SEED_DRIVE, SeedFile, SeedState, SiteStatus, Source, Teardown,
     claim::tests::{FORMAT_1, FORMAT_2},
 };
 
@@ -89,15 +90,14 @@ fn want(stage: Stage, goal: Goal) -> Desired {
 }
 
 fn nothing() -> Observed {
-    Observed {
-        vm: None,
-        lookalikes: Vec::new(),
-        unread: None,
-        restored: Vec::new(),
-        made_elsewhere: None,
-        address_conflict: None,
-        spare_volumes: Vec::new(),
-        site_status: SiteStatus { site: claim(Stage::Claimed).site, quorate: true },
+    let site_status = SiteStatus { site: claim(Stage::Claimed).site, quorate: true };
+    Observed { absence: Some(AbsenceCheck::default()), ..Observed::of_site(site_status, false) }
+}
+
+/// The history of a VM whose source and seed are ready, and for which nothing has failed.
+fn history() -> History {
+    History {
+        is_own_claim: true,
         seed: SeedState::Stored,
         seed_files_gone: Vec::new(),
         origin: Some(Origin::Import {
@@ -106,17 +106,20 @@ fn nothing() -> Observed {
             inherited: Default::default(),
         }),
         has_booted: false,
-        seed_disk_storage: None,
         is_clone_configured: false,
         has_restarted: false,
         has_failed_to_correct: false,
-        claimant: None,
         has_unconfirmed_write: false,
         has_write_in_flight: false,
-        placement_holds: true,
-        ha: None,
-        root: false,
     }
+}
+
+fn plan(want: &Desired, seen: &Observed) -> Step {
+    plan_after(want, seen, &history())
+}
+
+fn plan_after(want: &Desired, seen: &Observed, history: &History) -> Step {
+    super::plan(want, &Evidence::Read(seen.clone()), history)
 }
 
 /// Our VM, complete, with `changes` made to its config. An empty value removes the key.
@@ -173,9 +176,13 @@ fn kept_as(spec: VmSpec) -> Desired {
 
 /// The first step that does not merely amend the claim.
 fn first_action(want: &Desired, seen: &Observed) -> Step {
+    first_action_after(want, seen, &history())
+}
+
+fn first_action_after(want: &Desired, seen: &Observed, history: &History) -> Step {
     let mut want = want.clone();
     for _ in 0..5 {
-        match plan(&want, seen) {
+        match plan_after(&want, seen, history) {
             Step::Record(claim) => want.binding = Binding::Claim(claim),
             step => return step,
         }

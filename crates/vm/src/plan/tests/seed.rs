@@ -16,7 +16,11 @@ fn a_spent_seed_is_ejected_then_deleted_then_forgotten() {
     assert!(matches!(plan(&want, &inserted), Step::Write(Write::Configure(_))));
     let ejected = vm(Power::Running, &[(SEED_DRIVE, "none,media=cdrom")]);
     assert_eq!(plan(&want, &ejected), delete_seed());
-    assert_eq!(recorded(plan(&want, &Observed { seed: SeedState::Absent, ..ejected })).seed, None);
+    assert_eq!(
+        recorded(plan_after(&want, &ejected, &History { seed: SeedState::Absent, ..history() }))
+            .seed,
+        None
+    );
 }
 
 #[test]
@@ -41,11 +45,12 @@ fn snippets_are_detached_first_and_then_deleted_on_every_node_that_may_have_them
         );
     }
 
-    let mut seen = vm(Power::Running, &[ejected]);
-    while let Step::Write(Write::DeleteSeed(file)) = plan(&joined, &seen) {
-        seen.seed_files_gone.push(file);
+    let seen = vm(Power::Running, &[ejected]);
+    let mut past = history();
+    while let Step::Write(Write::DeleteSeed(file)) = plan_after(&joined, &seen, &past) {
+        past.seed_files_gone.push(file);
     }
-    let gone = seen
+    let gone = past
         .seed_files_gone
         .iter()
         .map(|file| format!("{}.{}", file.node, file.volume.name.rsplit('.').next().unwrap()));
@@ -53,7 +58,7 @@ fn snippets_are_detached_first_and_then_deleted_on_every_node_that_may_have_them
         gone.collect::<Vec<_>>().join(" "),
         "pve1.meta pve1.network pve1.user pve1.draft pve2.meta pve2.network pve2.user pve2.draft"
     );
-    assert_eq!(recorded(plan(&joined, &seen)).seed, None);
+    assert_eq!(recorded(plan_after(&joined, &seen, &past)).seed, None);
 }
 
 #[test]
@@ -65,11 +70,15 @@ fn of_a_vm_that_cappx_made_only_the_snippet_with_its_name_is_ours_and_it_stays_a
     let with = |cicustom| vm(Power::Running, &[(SEED_DRIVE, ""), ("cicustom", cicustom)]);
     assert_eq!(recorded(plan(&found, &with("user=dir:snippets/shared-user.yml"))).seed, None);
 
-    let seen = Observed { seed: SeedState::Unknown, ..with("user=dir:snippets/m-user.yml") };
+    let seen = with("user=dir:snippets/m-user.yml");
+    let unlisted = History { seed: SeedState::Unknown, ..history() };
     let claim = recorded(plan(&found, &seen));
     assert_eq!(claim.seed_volumes(), ["dir:snippets/m-user.yml".parse().unwrap()]);
     let claim = Claim { disks: upgraded(FORMAT_1).disks, nics: Some(Vec::new()), ..claim };
     let kept = Desired { binding: Binding::Claim(claim.into()), ..found };
-    assert!(matches!(plan(&kept, &seen), Step::Blocked(BlockReason::SnippetMissing(_))));
-    assert_eq!(plan(&kept, &Observed { seed: SeedState::Stored, ..seen }), Step::Settled);
+    assert!(matches!(
+        plan_after(&kept, &seen, &unlisted),
+        Step::Blocked(BlockReason::SnippetMissing(_))
+    ));
+    assert_eq!(plan(&kept, &seen), Step::Settled);
 }

@@ -8,12 +8,12 @@ fn deletion_shuts_down_destroys_removes_the_seed_and_only_then_lets_go() {
     assert_eq!(plan(&want, &vm(Power::Paused, &[])), Step::Write(Write::ShutDown(TEARDOWN.grace)));
     assert_eq!(plan(&want, &vm(Power::Stopped, &[])), Step::Write(Write::Destroy));
     assert_eq!(plan(&want, &nothing()), delete_seed());
-    let clean = Observed { seed: SeedState::Absent, ..nothing() };
+    let clean = History { seed: SeedState::Absent, ..history() };
     assert_eq!(
-        plan(&want, &Observed { has_unconfirmed_write: true, ..clean.clone() }),
+        plan_after(&want, &nothing(), &History { has_unconfirmed_write: true, ..clean.clone() }),
         Step::Blocked(BlockReason::UnconfirmedWrite)
     );
-    assert_eq!(plan(&want, &clean), Step::Release);
+    assert_eq!(plan_after(&want, &nothing(), &clean), Step::Release);
 }
 
 #[test]
@@ -99,4 +99,27 @@ fn a_vm_that_others_are_to_shut_down_is_waited_for() {
         Step::Blocked(BlockReason::StillOn(_))
     ));
     assert_eq!(plan(&want, &vm(Power::Stopped, &[])), Step::Write(Write::Destroy));
+}
+
+#[test]
+fn an_owner_is_abandoned_on_request_once_stuck_and_unasked_only_for_a_dead_node() {
+    let limit = Duration::from_secs(600);
+    let states = [
+        DeletionState::from(&BlockReason::UnconfirmedWrite),
+        DeletionState::from(&BlockReason::StillOn(claim(Stage::Started).vmid)),
+        DeletionState::NodeDown(limit / 2),
+        DeletionState::NodeDown(limit),
+    ];
+    let abandons =
+        |is_requested, after| states.map(|it| AbandonPolicy { is_requested, after }.abandons(it));
+    assert_eq!(abandons(false, None), [false; 4]);
+    assert_eq!(abandons(true, None), [false, true, true, true]);
+    assert_eq!(abandons(false, Some(limit)), [false, false, false, true]);
+}
+
+#[test]
+fn a_silent_node_holds_a_lost_request_for_a_while_and_a_running_task_for_as_long_as_it_runs() {
+    let tasks = [FileTasks::None, FileTasks::Unknown, FileTasks::Running];
+    let after = |seconds| tasks.map(|it| can_still_land(Duration::from_secs(seconds), it));
+    assert_eq!((after(0), after(3600)), ([false, true, true], [false, false, true]));
 }

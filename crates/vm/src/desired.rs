@@ -1,17 +1,14 @@
-//! The planner's inputs.
+//! What an owner wants of its VM.
 
 use std::time::Duration;
 
-use capve_proxmox::{
-    ByteSize, Fingerprint, Mac, NodeName, Power, StorageId, VmConfig, VmId, VolumeId,
-};
+use capve_proxmox::{Mac, Power, VmConfig, VmId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    AddressConflict, Claim, CloneMark, DriftPolicy, FirstBoot, HaSpec, HaView, Identity, NewVm,
-    Nic, NicRecord, Origin, Owner, OwnerLine, SeedFile, SeedForm, Stage, VmSpec, disk::marked_name,
-    seed::has_seed_disk, uuid_for,
+    Claim, CloneMark, DriftPolicy, FirstBoot, HaSpec, Identity, NewVm, Nic, NicRecord, Owner,
+    OwnerLine, SeedForm, Stage, Vm, VmSpec, disk::marked_name, seed::has_seed_disk, uuid_for,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -243,6 +240,14 @@ pub enum Goal {
 }
 
 impl Goal {
+    /// The VM to make, if that is the goal.
+    pub fn new_vm(&self) -> Option<&NewVm> {
+        match self {
+            Self::Provision(new_vm) => Some(new_vm),
+            Self::Maintain { .. } | Self::Delete(_) => None,
+        }
+    }
+
     /// Whether the files of the claim's seed are to go while its VM stays. `has_booted` tells whether
     /// the VM has run for long enough to have read them.
     pub fn retires_seed(&self, claim: &Claim, has_booted: bool) -> bool {
@@ -286,84 +291,4 @@ pub enum Disposal {
     /// The VM is destroyed once someone else has shut it down.
     DestroyOnceOff,
     Retain,
-}
-
-/// What was read from Proxmox just now, while no task of ours was known to run on the VM.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Observed {
-    /// The VM on the claimed VMID; with no claim, the one that a search found. `None` is a positive
-    /// answer that there is none, never a failed read.
-    pub vm: Option<Vm>,
-    /// Further VMs that the search could not tell from that one.
-    pub lookalikes: Vec<VmId>,
-    /// A VM that the search could not read, and that may be the owner's.
-    pub unread: Option<(VmId, NodeName)>,
-    /// The other VMs that the claim's UUID and owner line prove to be its own, as they do after a
-    /// restore. They are looked for once its VM has gone from its VMID.
-    pub restored: Vec<VmId>,
-    /// Where the VM of an unborn claim from a backup is, if the claim moved on after that was
-    /// taken.
-    pub made_elsewhere: Option<(VmId, NodeName)>,
-    /// Another owner whose claim names the VM that is to be adopted.
-    pub claimant: Option<String>,
-    /// The volumes that moves of the VM's disks seem to have left behind, and that no other VM has,
-    /// each with its real size. They are read for a deletion.
-    pub spare_volumes: Vec<(VolumeId, ByteSize)>,
-    /// An address that the VM is to have, and that another of ours has.
-    pub address_conflict: Option<AddressConflict>,
-    pub site_status: SiteStatus,
-    pub seed: SeedState,
-    /// The files of the seed that were seen to be deleted, or whose node or storage has been removed.
-    pub seed_files_gone: Vec<SeedFile>,
-    /// Whether the VM has run for long enough that its guest has read its seed.
-    pub has_booted: bool,
-    /// A storage of the VM's node that can take the file of a seed disk, if the seed is to give way
-    /// to one.
-    pub seed_disk_storage: Option<StorageId>,
-    /// How the VM can be made, once its source is ready.
-    pub origin: Option<Origin>,
-    /// Whether a clone was seen to get its own config.
-    pub is_clone_configured: bool,
-    /// Whether the changes that are pending have outlasted a restart, so that another would not help.
-    pub has_restarted: bool,
-    /// Whether the last thing to fail, since it was settled, was a change to its config or disks.
-    pub has_failed_to_correct: bool,
-    /// Whether a create, or a change to the seed, went unanswered and could still take effect.
-    pub has_unconfirmed_write: bool,
-    /// Whether that request may not even have arrived yet.
-    pub has_write_in_flight: bool,
-    /// Whether the claimed node, storages and VMID still suit a VM that is not made yet.
-    pub placement_holds: bool,
-    /// The HA manager's config, or why that cannot be read, if the claim is enrolled.
-    pub ha: Option<Result<HaView, String>>,
-    /// Whether the credentials are real root's.
-    pub root: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Vm {
-    pub vmid: VmId,
-    pub node: NodeName,
-    /// The VM's config, which is empty for a container.
-    pub config: VmConfig,
-    pub power: Power,
-    /// The keys whose changes wait for its next start. They are read only if it is kept in sync.
-    pub pending: Vec<String>,
-}
-
-/// Who answered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SiteStatus {
-    pub site: Fingerprint,
-    pub quorate: bool,
-}
-
-/// What is known of the seed. For an ISO a listing would not do: it shows files that are half written.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SeedState {
-    /// The seed was never uploaded, or its deletion was seen to succeed.
-    Absent,
-    /// The seed's upload was seen to succeed; snippets that are in use are listed where the VM is.
-    Stored,
-    Unknown,
 }

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use capve_proxmox::{NodeName, VmId, VolumeId};
+use capve_proxmox::{NodeName, Power, VmId, VolumeId};
 use capve_site::Operation;
-use capve_vm::{Claim, Desired, NewVm, Origin, SeedFile, SeedState, Write};
+use capve_vm::{
+    Assumption, Claim, Desired, History, NewVm, Origin, SeedFile, SeedState, Vm, Write,
+};
 use tokio::time::Instant;
 use uuid::Uuid;
 
@@ -22,8 +24,9 @@ const SHARED_SEARCH: Duration = Duration::from_secs(60);
 /// How long a guest that does not join has to read its seed. It does that in the first minute or two.
 const BOOT_TIME: Duration = Duration::from_secs(600);
 
+/// What a driver has asked of Proxmox for one claim, and what came of it.
 #[derive(Default)]
-pub struct History {
+pub struct Requests {
     /// The claim that the rest is about.
     claim: Option<(Uuid, NodeName, VmId)>,
     /// When this driver made that claim, until its VM is provisioned.
@@ -70,7 +73,7 @@ fn key(claim: &Claim) -> (Uuid, NodeName, VmId) {
     (claim.uuid, claim.node.clone(), claim.vmid)
 }
 
-impl History {
+impl Requests {
     /// Starts from nothing, for a claim that this driver is about to make.
     pub fn begin(&mut self, claim: &Claim) {
         *self = Self {
@@ -111,23 +114,66 @@ impl History {
         self.booted_at().is_some_and(|at| at <= Instant::now())
     }
 
-    /// Whether a create may go ahead unasked. On a VMID that has been taken since, it only fails.
-    pub fn trusts_vmid_to_be_free(&self) -> bool {
-        self.untouched.is_some_and(|since| since.elapsed() < READ_TRUST_TTL)
-    }
-
-    /// Whether a VM that is being set up may be taken to be still off. Once it has its identity
-    /// and its seed, no step harms it if someone has started it.
-    pub fn trusts_vm_to_be_off(&self) -> bool {
-        let is_between_steps = match self.last_write {
+    /// What was seen so lately that it need not be read again, unless the planner says so.
+    pub fn assumption(&self) -> Option<Assumption> {
+        let is_recent =
+            |seen: Option<Instant>| seen.is_some_and(|at| at.elapsed() < READ_TRUST_TTL);
+        let is_being_set_up = match self.last_write {
             Some(Write::ConfigureClone(_) | Write::Configure(_)) => self.is_clone_configured,
             Some(Write::Resize(..)) => true,
             _ => false,
         };
-        is_between_steps && self.off.is_some_and(|since| since.elapsed() < READ_TRUST_TTL)
+        if is_recent(self.untouched) {
+            Some(Assumption::VmidIsFree)
+        } else if is_being_set_up && is_recent(self.off) {
+            Some(Assumption::VmIsOff)
+        } else {
+            None
+        }
     }
 
-    pub fn origin_for(&self, new_vm: &NewVm) -> Option<Origin> {
+    /// What the planner is told of these requests.
+    pub fn history(&self, want: &Desired) -> History {
+        let new_vm = want.goal.new_vm();
+        let is_outdated = new_vm.is_some() && self.seed_of.as_deref() != new_vm;
+        History {
+            is_own_claim: self.placed.is_some(),
+            seed: match self.seed {
+                Some(SeedState::Stored) if is_outdated => SeedState::Unknown,
+                known => known.unwrap_or(SeedState::Unknown),
+            },
+            seed_files_gone: self.seed_files_gone.clone(),
+            origin: new_vm.and_then(|new_vm| self.origin_for(new_vm)),
+            has_booted: self.has_booted(),
+            is_clone_configured: self.is_clone_configured,
+            has_restarted: self.has_restarted,
+            has_failed_to_correct: self.has_failed_to_correct,
+            has_unconfirmed_write: self.unconfirmed.holds_claim(),
+            has_write_in_flight: self.unconfirmed.is_in_flight(),
+        }
+    }
+
+    /// Notes what a read, which rested on `assumption`, has shown on the claimed VMID.
+    pub fn note_read(&mut self, vm: Option<&Vm>, assumption: Option<Assumption>) {
+        let (now, power) = (Instant::now(), vm.map(|vm| vm.power));
+        self.node = vm.map(|vm| vm.node.clone());
+        if assumption != Some(Assumption::VmidIsFree) && self.untouched.is_some() {
+            self.untouched = vm.is_none().then_some(now);
+        }
+        if assumption != Some(Assumption::VmIsOff) {
+            self.off = (power == Some(Power::Stopped)).then_some(now);
+        }
+        if power != Some(Power::Running) {
+            self.running = None;
+            return;
+        }
+        self.running.get_or_insert(now);
+        if vm.is_some_and(|vm| vm.pending.is_empty()) {
+            self.has_restarted = false;
+        }
+    }
+
+    fn origin_for(&self, new_vm: &NewVm) -> Option<Origin> {
         let (origin, of, since) = self.origin.as_ref()?;
         (**of == *new_vm && since.elapsed() < ORIGIN_TTL).then(|| origin.clone())
     }
