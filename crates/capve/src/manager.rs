@@ -82,8 +82,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         if !options.leader_elect {
             return Ok(None);
         }
-        let mut election = Election::join(client, &scope, context.sites.fence().clone()).await?;
-        election.win().await.map(|()| Some(election))
+        Election::win(client, &scope, context.sites.fence().clone()).await.map(Some)
     };
     let election = tokio::select! {
         election = prepare => election?,
