@@ -6,7 +6,7 @@ pub const CLUSTER_FINALIZER: &str = "proxmoxcluster.infrastructure.cluster.x-k8s
 pub const MACHINE_FINALIZER: &str = "proxmoxmachine.infrastructure.cluster.x-k8s.io";
 /// Keeps a ProxmoxVM until its VM is gone, or no longer marked as its own.
 pub const VM_FINALIZER: &str = "proxmoxvm.infrastructure.cluster.x-k8s.io";
-/// Starts the finalizers on a credentials Secret: one for each ProxmoxCluster, and one for all ProxmoxVMs.
+/// Starts the finalizer on a credentials Secret, which all objects of one manager share.
 pub const CREDENTIALS_FINALIZER_PREFIX: &str = "infrastructure.cluster.x-k8s.io/capve-";
 
 /// Annotation that the controller writes: which VM a ProxmoxMachine or ProxmoxVM has claimed.

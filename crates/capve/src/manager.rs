@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Context as _;
-use capve_controller::{Context, Scope, orphans};
+use capve_controller::{Context, Scope, orphans, secret_finalizer};
 use capve_site::Sites;
 use clap::Args;
 use futures::{FutureExt, future::OptionFuture};
@@ -114,6 +114,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         biased;
         Some(lost) = OptionFuture::from(election.as_ref().map(Election::hold)) => return lost,
         _ = controllers => {}
+        () = secret_finalizer::release_unused(&context) => {}
         () = orphans::watch(&context) => {}
         () = shutdown.clone().then(|()| tokio::time::sleep(SHUTDOWN_GRACE)) => {}
     }

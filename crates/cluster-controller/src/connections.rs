@@ -3,7 +3,7 @@
 use std::{iter::once, sync::Arc};
 
 use capve_api::{ProxmoxCluster, keys, site::SiteSpec};
-use capve_controller::{Context, connection, credentials};
+use capve_controller::{Context, connection, credentials, secret_finalizer};
 use capve_diagnosis::ConditionDetail;
 use capve_preflight::{Check, Status, check_version};
 use capve_proxmox::Version;
@@ -12,6 +12,7 @@ use capve_site::Site;
 use capve_spec::ResolvedFailureDomain;
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::Secret;
+use kube::{Resource, ResourceExt};
 
 type Answer = Result<(Arc<Site>, Version), ConditionDetail>;
 
@@ -51,11 +52,12 @@ impl DomainConnections {
             *object = object.set_finalizer(&context.client, keys::CLUSTER_FINALIZER, true).await?;
         }
         for secret in found {
-            credentials::hold(context, object, cluster_name, secret).await?;
-        }
-        // A mistyped name must not cost the cluster its hold on the Secret that it had.
-        if secrets.iter().all(Result::is_ok) {
-            credentials::release(context, object, &credentials::targets(object)).await?;
+            // A Secret that is labelled as part of the cluster is deleted with it.
+            let label = secret.labels().get(keys::capi::CLUSTER_NAME);
+            let belongs = secret.namespace() == object.namespace()
+                && label.is_some_and(|it| it == cluster_name);
+            secret_finalizer::hold(context, secret, object.owner_ref(&()).filter(|_| belongs))
+                .await?;
         }
         let connections = domains.into_iter().zip(secrets).map(async |(domain, secret)| {
             let answer = async { connect(context, &domain.site, &*secret?).await };

@@ -22,10 +22,7 @@ use capve_controller::{
 use capve_runtime::{Object, ObjectStates};
 use capve_site::Wake;
 use futures::{StreamExt, stream};
-use kube::{
-    ResourceExt,
-    runtime::{Controller, reflector::ObjectRef},
-};
+use kube::runtime::{Controller, reflector::ObjectRef};
 use tokio::time::Instant;
 
 use crate::{nodes::Labeller, storage::StorageCreator};
@@ -56,27 +53,6 @@ impl ObjectState {
     }
 }
 
-impl Clusters {
-    fn forget(&self, cluster: &ProxmoxCluster) {
-        abandoned::forget(&self.context, cluster);
-        tokio::spawn(release_credentials(self.context.clone(), cluster.clone()));
-    }
-}
-
-/// `clusterctl move` takes an object away without waiting for its finalizer, and leaves a Secret
-/// in another namespace behind.
-async fn release_credentials(context: Arc<Context>, cluster: ProxmoxCluster) {
-    let release = async {
-        if cluster.reread(&context.client).await?.is_none() {
-            credentials::release(&context, &cluster, &[]).await?;
-        }
-        Ok::<_, kube::Error>(())
-    };
-    if let Err(error) = release.await {
-        tracing::warn!(%error, object = cluster.name_any(), "cannot release a removed cluster's Secret");
-    }
-}
-
 /// Runs until `shutdown`, and then until the reconciles under way have ended.
 pub async fn run(
     context: Arc<Context>,
@@ -88,7 +64,7 @@ pub async fn run(
         let clusters = clusters.clone();
         move |change| {
             if let Some(gone) = clusters.states.forget(&change) {
-                clusters.forget(gone);
+                abandoned::forget(&clusters.context, gone);
             }
             if !change.removed {
                 abandoned::enter(&clusters.context, &*change.object);

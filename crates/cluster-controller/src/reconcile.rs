@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, capi::Cluster, conditions::Reason, keys};
 use capve_controller::{
-    Context, abandoned, credentials,
+    Context, abandoned,
     images::{self, ImageCollector},
     ipam, records,
 };
@@ -147,12 +147,7 @@ async fn release(context: &Context, object: &ProxmoxCluster) -> kube::Result<Act
     if now.is_none_or(|now| now.resource_version() != object.resource_version()) {
         return Ok(Action::requeue(Duration::from_secs(1)));
     }
-    let targets = credentials::targets(object);
     ipam::release(context, object, endpoint::address_request(object).as_slice()).await?;
-    credentials::release(context, object, &targets).await?;
-    for target in &targets {
-        credentials::release_one(context, object, target).await?;
-    }
     object.set_finalizer(&context.client, keys::CLUSTER_FINALIZER, false).await?;
     Ok(Action::await_change())
 }

@@ -1,17 +1,15 @@
-//! Finds and holds on to credentials Secrets.
+//! Finds credentials Secrets.
 
 use std::sync::Arc;
 
-use capve_api::{ProxmoxCluster, conditions::Reason, keys, site::SecretRef};
+use capve_api::{ProxmoxCluster, ProxmoxVM, conditions::Reason, keys, site::SecretRef};
 use capve_diagnosis::ConditionDetail;
 use capve_runtime::Object;
 use capve_spec::fields::given;
-use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::OwnerReference};
+use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, ResourceExt, runtime::reflector::ObjectRef};
-use serde_json::json;
-use sha2::{Digest, Sha256};
 
-use crate::{Context, claim};
+use crate::Context;
 
 /// The Secret that an object in `namespace` means by `reference`.
 pub fn target(namespace: &str, reference: &SecretRef) -> ObjectRef<Secret> {
@@ -27,6 +25,12 @@ pub fn targets(cluster: &ProxmoxCluster) -> Vec<ObjectRef<Secret>> {
         .collect()
 }
 
+/// Every Secret that `vm` names.
+pub fn targets_of_vm(vm: &ProxmoxVM) -> Vec<ObjectRef<Secret>> {
+    let references = vm.spec.sites.iter().map(|entry| &entry.site.server_ref.secret_ref);
+    references.map(|reference| target(vm.namespace_name(), reference)).collect()
+}
+
 /// The Secret, if an object in `namespace` may use it.
 pub async fn find(
     context: &Context,
@@ -35,13 +39,7 @@ pub async fn find(
 ) -> Result<Arc<Secret>, ConditionDetail> {
     let (name, secret_namespace) =
         (&reference.name, given(&reference.namespace).unwrap_or(namespace));
-    let secret = match context.secrets.get(secret_namespace, name) {
-        Some(secret) => Some(secret),
-        None => Api::namespaced(context.client.clone(), secret_namespace)
-            .get_opt(name)
-            .await?
-            .map(Arc::new),
-    };
+    let secret = read(context, &target(namespace, reference)).await?;
     // One message for both cases, so that it does not tell which Secrets another namespace has.
     secret.filter(|secret| is_open_to(secret, namespace)).ok_or_else(|| {
         let remedy = match secret_namespace == namespace {
@@ -58,6 +56,19 @@ pub async fn find(
     })
 }
 
+/// The Secret `name`. The cache has only those that are labelled, in the namespaces that it covers.
+pub(crate) async fn read(
+    context: &Context,
+    name: &ObjectRef<Secret>,
+) -> kube::Result<Option<Arc<Secret>>> {
+    if let Some(secret) = context.secrets.store.get(name) {
+        return Ok(Some(secret));
+    }
+    let api =
+        Api::namespaced(context.client.clone(), name.namespace.as_deref().unwrap_or_default());
+    Ok(api.get_opt(&name.name).await?.map(Arc::new))
+}
+
 /// Whether an object in `namespace` may use `secret`.
 pub fn is_open_to(secret: &Secret, namespace: &str) -> bool {
     let allowed = secret.annotations().get(keys::ALLOWED_NAMESPACES).map_or("", String::as_str);
@@ -65,84 +76,10 @@ pub fn is_open_to(secret: &Secret, namespace: &str) -> bool {
         || allowed.split(',').any(|allowed| [namespace, "*"].contains(&allowed.trim()))
 }
 
-/// Each user has a finalizer of its own, so that none needs to know of the others.
-fn finalizer(user: &impl Object) -> String {
-    let hash = Sha256::digest(claim::owner(user).to_string());
-    format!("{}{}", keys::CREDENTIALS_FINALIZER_PREFIX, hex::encode(&hash[..8]))
-}
-
-/// Keeps the Secret until `user` lets go, and has it watched and moved along. A Secret that is
-/// labelled as part of the user's cluster also becomes the user's, and is deleted with it.
-pub async fn hold(
-    context: &Context,
-    user: &impl Object,
-    cluster_name: &str,
-    secret: &Secret,
-) -> kube::Result<()> {
-    let belongs = secret.namespace() == user.namespace()
-        && secret.labels().get(keys::capi::CLUSTER_NAME).is_some_and(|name| name == cluster_name);
-    hold_by(context, finalizer(user), user.owner_ref(&()).filter(|_| belongs), secret).await
-}
-
-pub async fn hold_by(
-    context: &Context,
-    finalizer: String,
-    owner: Option<OwnerReference>,
-    secret: &Secret,
-) -> kube::Result<()> {
-    let mut metadata = secret.metadata.clone();
-    // The API server refuses a new finalizer on an object that is being deleted.
-    if !secret.has_finalizer(&finalizer) && !secret.is_deleting() {
-        metadata.finalizers.get_or_insert_default().push(finalizer);
-    }
-    for label in [keys::CREDENTIALS_LABEL, keys::capi::MOVE] {
-        metadata.labels.get_or_insert_default().entry(label.to_owned()).or_default();
-    }
-    let is_new = |owner: &OwnerReference| {
-        secret.owner_references().iter().all(|known| known.uid != owner.uid)
-    };
-    if let Some(owner) = owner.filter(is_new) {
-        metadata.owner_references.get_or_insert_default().push(owner);
-    }
-    if metadata != secret.metadata {
-        let patch = json!({"finalizers": metadata.finalizers, "labels": metadata.labels, "ownerReferences": metadata.owner_references});
-        secret.patch_unchanged(&context.client, json!({"metadata": patch})).await?;
-    }
-    Ok(())
-}
-
-/// Lets go of the Secrets that `user` is known to hold, but for `keep`.
-pub async fn release(
-    context: &Context,
-    user: &impl Object,
-    keep: &[ObjectRef<Secret>],
-) -> kube::Result<()> {
-    let finalizer = finalizer(user);
-    let held = context.secrets.store.state_filter(|secret| {
-        secret.has_finalizer(&finalizer) && !keep.contains(&ObjectRef::from_obj(secret))
-    });
-    for secret in held {
-        release_one(context, user, &ObjectRef::from_obj(&*secret)).await?;
-    }
-    Ok(())
-}
-
-/// Asks the API server: the cache may lag behind our hold, or not cover the Secret's namespace.
-pub async fn release_one(
-    context: &Context,
-    user: &impl Object,
-    secret: &ObjectRef<Secret>,
-) -> kube::Result<()> {
-    let namespace = secret.namespace.as_deref().unwrap_or_default();
-    let secrets = Api::<Secret>::namespaced(context.client.clone(), namespace);
-    if let Some(secret) = secrets.get_opt(&secret.name).await? {
-        secret.set_finalizer(&context.client, &finalizer(user), false).await?;
-    }
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     fn secret(allowed: &str) -> Secret {

@@ -21,6 +21,7 @@ pub mod orphans;
 pub mod progress;
 pub mod reconciler;
 pub mod records;
+pub mod secret_finalizer;
 
 pub use conditions::Conditions;
 pub use context::{Context, Scope};

@@ -7,13 +7,13 @@ mod addresses;
 mod images;
 mod owner;
 mod reconcile;
-mod secrets;
 mod site_selection;
 mod status;
 
 use std::sync::Arc;
 
-use capve_controller::{Context, reconciler};
+use capve_controller::{Context, credentials, reconciler};
+use kube::runtime::reflector::ObjectRef;
 
 use crate::reconcile::VmReconciler;
 
@@ -22,10 +22,11 @@ pub async fn run(
     context: Arc<Context>,
     shutdown: impl Future<Output = ()> + Send + Sync + 'static,
 ) {
-    let triggers = secrets::triggers(&context);
+    let triggers = context.vms.concerned_by(&context.secrets, |change, vm| {
+        credentials::targets_of_vm(vm).contains(&ObjectRef::from_obj(&*change.object))
+    });
     tokio::select! {
         () = reconciler::run(context.clone(), VmReconciler, triggers, shutdown) => {}
-        () = secrets::release_unused(&context) => {}
         () = images::collect_unused(&context) => {}
     }
 }

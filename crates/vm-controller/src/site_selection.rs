@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use capve_api::{ProxmoxVM, conditions::Reason, keys, vm::NamedSite};
-use capve_controller::{Context, claim};
+use capve_controller::{Context, claim, connection, credentials, secret_finalizer};
 use capve_diagnosis::ConditionDetail;
 use capve_driver::may_have_vm_of;
+use capve_runtime::Object;
 use capve_site::Site;
 use capve_vm::{Claim, Desired, ExistingVm, Goal};
 use futures::future::join_all;
-
-use crate::secrets;
 
 pub struct SelectedSite<'a> {
     pub entry: &'a NamedSite,
@@ -22,7 +21,11 @@ async fn open<'a>(
     vm: &ProxmoxVM,
     entry: &'a NamedSite,
 ) -> Result<SelectedSite<'a>, ConditionDetail> {
-    Ok(SelectedSite { entry, site: secrets::connect(context, vm, &entry.site).await? })
+    let reference = &entry.site.server_ref.secret_ref;
+    let secret = credentials::find(context, vm.namespace_name(), reference).await?;
+    secret_finalizer::hold(context, &secret, None).await?;
+    let (first, fallbacks) = connection::connect_each(context, &entry.site, &secret)?;
+    Ok(SelectedSite { entry, site: first.or_fallback(fallbacks) })
 }
 
 /// The site of the entry that the claim names; if that was renamed, of one that leads to the same

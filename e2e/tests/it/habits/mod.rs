@@ -10,6 +10,7 @@ mod orphans;
 mod ownership;
 mod replace;
 mod searches;
+mod secrets;
 mod seeds;
 
 use std::time::Duration;

@@ -97,6 +97,7 @@ async fn manage(context: Arc<Context>) {
     tokio::join!(
         capve_cluster_controller::run(context.clone(), pending()),
         capve_vm_controller::run(context.clone(), pending()),
+        capve_controller::secret_finalizer::release_unused(&context),
         capve_controller::orphans::watch(&context),
         capve_machine_controller::run(context.clone(), BOOTSTRAP_TIMEOUT, pending()),
     );
