@@ -50,9 +50,9 @@ spec:
             properties:
               abandonAfter:
                 description: |-
-                  How long the deletion of a machine waits for its Proxmox node, such as `10m`. After that
-                  the machine is released, and this object destroys its VM when the node returns.
-                  Default: it waits for ever.
+                  How long the deletion of a machine waits for its Proxmox node, such as `10m`. After that the
+                  machine is released, and this object destroys its VM when the node returns. Default: the
+                  deletion waits for ever.
                 maxLength: 18
                 minLength: 2
                 pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
@@ -85,8 +85,8 @@ spec:
                 type: object
               controlPlaneEndpointFromPool:
                 description: |-
-                  The pool that the endpoint's host is claimed from, unless it has one. The controller then
-                  writes the host, and the port 6443 if there is none. The address is given back with the cluster.
+                  The IP pool to claim the endpoint's host from, unless a host is set. The controller then
+                  writes the host, and port 6443 if none is set. The address is released with the cluster.
                 properties:
                   apiGroup:
                     description: The pool's API group, such as `ipam.cluster.x-k8s.io`.
@@ -116,12 +116,12 @@ spec:
                 pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                 type: string
               failureDomainPerNode:
-                description: "Publishes each Proxmox node as a failure domain of its name. Default: false."
+                description: "Whether each Proxmox node is published as a failure domain of the same name. Default: false."
                 type: boolean
               failureDomains:
                 description: |-
-                  The failure domains to publish. A site field that one leaves out is the cluster's. A machine
-                  that is in none goes to any node of `serverRef`.
+                  The failure domains to publish. Each inherits the site fields that it omits from the
+                  cluster. A machine that is in no domain goes to any node of `serverRef`.
                 items:
                   description: A failure domain. The site fields that it leaves out are the ProxmoxCluster's.
                   properties:
@@ -134,7 +134,7 @@ spec:
                       - Snippets
                       type: string
                     bridge:
-                      description: Replaces the bridge of each machine's first NIC.
+                      description: The bridge that replaces that of each machine's first NIC.
                       maxLength: 15
                       pattern: ^[a-zA-Z0-9_.-]+$
                       type: string
@@ -156,12 +156,12 @@ spec:
                       pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                       type: string
                     name:
-                      description: What a Machine's `spec.failureDomain` names.
+                      description: The domain's name, as a Machine's `spec.failureDomain` gives it.
                       maxLength: 63
                       pattern: ^[a-zA-Z0-9]([a-zA-Z0-9._-]*[a-zA-Z0-9])?$
                       type: string
                     nodes:
-                      description: "Its Proxmox nodes. Default: all of its Proxmox cluster."
+                      description: "The domain's Proxmox nodes. Default: all of its Proxmox cluster."
                       items:
                         maxLength: 63
                         pattern: ^[a-zA-Z0-9][a-zA-Z0-9-]*$
@@ -190,7 +190,7 @@ spec:
                           minimum: 0.1
                           type: number
                         memoryOvercommit:
-                          description: "How many times its memory, less the reserve, a node may promise. Default: 1."
+                          description: "The memory that a node may commit, as a multiple of its own less the reserve. Default: 1."
                           format: double
                           maximum: 10.0
                           minimum: 0.1
@@ -201,7 +201,7 @@ spec:
                           minimum: 0.0
                           type: integer
                         storageOvercommit:
-                          description: "How many times the free space of a thin storage new disks may be given. Default: 4."
+                          description: "The total size of new disks on a thin storage, as a multiple of its free space. Default: 4."
                           format: double
                           maximum: 1000.0
                           minimum: 1.0
@@ -254,8 +254,8 @@ spec:
                               type: string
                             namespace:
                               description: |-
-                                Default: this object's namespace. A Secret in another must list this one in its annotation
-                                `infrastructure.cluster.x-k8s.io/allowed-namespaces`.
+                                The Secret's namespace. Default: this object's. A Secret in another namespace must list this
+                                one in its annotation `infrastructure.cluster.x-k8s.io/allowed-namespaces`.
                               maxLength: 63
                               pattern: ^[a-z0-9-]*$
                               type: string
@@ -281,7 +281,7 @@ spec:
                               additionalProperties:
                                 type: string
                               description: >-
-                                A host name or IP address for each node that has another than the one that
+                                A host name or IP address for each node, by name, to use in place of the one
                                 Proxmox lists.
                               maxProperties: 256
                               type: object
@@ -306,7 +306,9 @@ spec:
                               type: array
                               x-kubernetes-list-type: atomic
                             insecureSkipVerify:
-                              description: "Trusts any certificate, so that anyone on the network can read the credentials. Default: false."
+                              description: |-
+                                Whether any certificate is trusted, which lets anyone on the network read the credentials.
+                                Default: false.
                               type: boolean
                           type: object
                           x-kubernetes-validations:
@@ -320,7 +322,7 @@ spec:
                       description: "The storage for snippets. It counts only with `bootstrapDelivery: Snippets`."
                       properties:
                         name:
-                          description: "Default: `local-dir-<cluster>`."
+                          description: "The storage's name. Default: `local-dir-<cluster>`."
                           maxLength: 128
                           pattern: ^([a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9])?$
                           type: string
@@ -331,16 +333,18 @@ spec:
                           type: string
                       type: object
                     storageConcurrency:
-                      description: How many disks are made at once on one storage, and how many freed.
+                      description: >-
+                        The limits on how many disks are created at once on one storage, and how many
+                        are deleted.
                       properties:
                         max:
-                          description: "Default: 8."
+                          description: "The highest that the limit on concurrent tasks may rise. Default: 8."
                           format: int32
                           maximum: 64.0
                           minimum: 1.0
                           type: integer
                         min:
-                          description: "Default: 1."
+                          description: "The lowest that the limit on concurrent tasks may fall. Default: 1."
                           format: int32
                           maximum: 64.0
                           minimum: 1.0
@@ -373,10 +377,10 @@ spec:
                 pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                 type: string
               nodeMetadata:
-                description: What is written to the workload cluster's Nodes.
+                description: The labels and provider ID that are written to the workload cluster's Nodes.
                 properties:
                   enabled:
-                    description: "If false, the workload cluster is never contacted. Default: true."
+                    description: "Whether Nodes are updated. If false, the workload cluster is never contacted. Default: true."
                     type: boolean
                   zone:
                     description: "What the zone label names; proxmox-csi-plugin needs `Host`. Default: `FailureDomain`."
@@ -405,7 +409,7 @@ spec:
                     minimum: 0.1
                     type: number
                   memoryOvercommit:
-                    description: "How many times its memory, less the reserve, a node may promise. Default: 1."
+                    description: "The memory that a node may commit, as a multiple of its own less the reserve. Default: 1."
                     format: double
                     maximum: 10.0
                     minimum: 0.1
@@ -416,7 +420,7 @@ spec:
                     minimum: 0.0
                     type: integer
                   storageOvercommit:
-                    description: "How many times the free space of a thin storage new disks may be given. Default: 4."
+                    description: "The total size of new disks on a thin storage, as a multiple of its free space. Default: 4."
                     format: double
                     maximum: 1000.0
                     minimum: 1.0
@@ -469,8 +473,8 @@ spec:
                         type: string
                       namespace:
                         description: |-
-                          Default: this object's namespace. A Secret in another must list this one in its annotation
-                          `infrastructure.cluster.x-k8s.io/allowed-namespaces`.
+                          The Secret's namespace. Default: this object's. A Secret in another namespace must list this
+                          one in its annotation `infrastructure.cluster.x-k8s.io/allowed-namespaces`.
                         maxLength: 63
                         pattern: ^[a-z0-9-]*$
                         type: string
@@ -496,7 +500,7 @@ spec:
                         additionalProperties:
                           type: string
                         description: >-
-                          A host name or IP address for each node that has another than the one that
+                          A host name or IP address for each node, by name, to use in place of the one
                           Proxmox lists.
                         maxProperties: 256
                         type: object
@@ -521,7 +525,9 @@ spec:
                         type: array
                         x-kubernetes-list-type: atomic
                       insecureSkipVerify:
-                        description: "Trusts any certificate, so that anyone on the network can read the credentials. Default: false."
+                        description: |-
+                          Whether any certificate is trusted, which lets anyone on the network read the credentials.
+                          Default: false.
                         type: boolean
                     type: object
                     x-kubernetes-validations:
@@ -535,7 +541,7 @@ spec:
                 description: "The storage for snippets. It counts only with `bootstrapDelivery: Snippets`."
                 properties:
                   name:
-                    description: "Default: `local-dir-<cluster>`."
+                    description: "The storage's name. Default: `local-dir-<cluster>`."
                     maxLength: 128
                     pattern: ^([a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9])?$
                     type: string
@@ -546,16 +552,18 @@ spec:
                     type: string
                 type: object
               storageConcurrency:
-                description: How many disks are made at once on one storage, and how many freed.
+                description: >-
+                  The limits on how many disks are created at once on one storage, and how many
+                  are deleted.
                 properties:
                   max:
-                    description: "Default: 8."
+                    description: "The highest that the limit on concurrent tasks may rise. Default: 8."
                     format: int32
                     maximum: 64.0
                     minimum: 1.0
                     type: integer
                   min:
-                    description: "Default: 1."
+                    description: "The lowest that the limit on concurrent tasks may fall. Default: 1."
                     format: int32
                     maximum: 64.0
                     minimum: 1.0
@@ -575,10 +583,10 @@ spec:
               message: cannot be combined with failureDomains; remove one of the two
               rule: "!has(self.failureDomains) || !has(self.failureDomainPerNode) || !self.failureDomainPerNode"
           status:
-            description: What was last seen of the Proxmox cluster.
+            description: The last observed state of the Proxmox cluster.
             properties:
               conditions:
-                description: "`Ready`, `Authorized`, `Schedulable`, `BridgesAvailable`, `CapacityAvailable`, `FailureDomainsAvailable`, `NodesLabeled`, `EndpointHeld`, `CleanedUp` and `Paused`."
+                description: "The cluster's conditions: `Ready`, `Authorized`, `Schedulable`, `BridgesAvailable`, `CapacityAvailable`, `FailureDomainsAvailable`, `NodesLabeled`, `EndpointHeld`, `CleanedUp` and `Paused`."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -640,7 +648,7 @@ spec:
                         is down.
                       type: boolean
                     name:
-                      description: Its name.
+                      description: The domain's name.
                       type: string
                   required:
                   - name
@@ -654,7 +662,7 @@ spec:
                 description: Whether machines may be created.
                 properties:
                   provisioned:
-                    description: True from the end of provisioning on.
+                    description: Whether provisioning has finished. Once true, it stays true.
                     type: boolean
                 type: object
               observedGeneration:
@@ -673,8 +681,8 @@ spec:
                 additionalProperties:
                   type: string
                 description: |-
-                  A copy of each annotation in which the controller keeps a record, which puts that back
-                  after a `kubectl replace`.
+                  A copy of each annotation in which the controller keeps a record. The controller restores
+                  the annotations from it after a `kubectl replace`.
                 type: object
             type: object
         required:

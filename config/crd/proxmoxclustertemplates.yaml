@@ -33,7 +33,7 @@ spec:
             description: The ProxmoxCluster that a ClusterClass makes.
             properties:
               template:
-                description: What each ProxmoxCluster starts with.
+                description: The metadata and spec that each ProxmoxCluster starts with.
                 properties:
                   metadata:
                     description: Labels and annotations.
@@ -41,22 +41,22 @@ spec:
                       annotations:
                         additionalProperties:
                           type: string
-                        description: Their annotations.
+                        description: The annotations of each object that is made from the template.
                         type: object
                       labels:
                         additionalProperties:
                           type: string
-                        description: Their labels.
+                        description: The labels of each object that is made from the template.
                         type: object
                     type: object
                   spec:
-                    description: The spec. It cannot change.
+                    description: The ProxmoxCluster's spec. It cannot change.
                     properties:
                       abandonAfter:
                         description: |-
-                          How long the deletion of a machine waits for its Proxmox node, such as `10m`. After that
-                          the machine is released, and this object destroys its VM when the node returns.
-                          Default: it waits for ever.
+                          How long the deletion of a machine waits for its Proxmox node, such as `10m`. After that the
+                          machine is released, and this object destroys its VM when the node returns. Default: the
+                          deletion waits for ever.
                         maxLength: 18
                         minLength: 2
                         pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
@@ -89,8 +89,8 @@ spec:
                         type: object
                       controlPlaneEndpointFromPool:
                         description: |-
-                          The pool that the endpoint's host is claimed from, unless it has one. The controller then
-                          writes the host, and the port 6443 if there is none. The address is given back with the cluster.
+                          The IP pool to claim the endpoint's host from, unless a host is set. The controller then
+                          writes the host, and port 6443 if none is set. The address is released with the cluster.
                         properties:
                           apiGroup:
                             description: The pool's API group, such as `ipam.cluster.x-k8s.io`.
@@ -120,12 +120,12 @@ spec:
                         pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                         type: string
                       failureDomainPerNode:
-                        description: "Publishes each Proxmox node as a failure domain of its name. Default: false."
+                        description: "Whether each Proxmox node is published as a failure domain of the same name. Default: false."
                         type: boolean
                       failureDomains:
                         description: |-
-                          The failure domains to publish. A site field that one leaves out is the cluster's. A machine
-                          that is in none goes to any node of `serverRef`.
+                          The failure domains to publish. Each inherits the site fields that it omits from the
+                          cluster. A machine that is in no domain goes to any node of `serverRef`.
                         items:
                           description: A failure domain. The site fields that it leaves out are the ProxmoxCluster's.
                           properties:
@@ -138,7 +138,7 @@ spec:
                               - Snippets
                               type: string
                             bridge:
-                              description: Replaces the bridge of each machine's first NIC.
+                              description: The bridge that replaces that of each machine's first NIC.
                               maxLength: 15
                               pattern: ^[a-zA-Z0-9_.-]+$
                               type: string
@@ -160,12 +160,12 @@ spec:
                               pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                               type: string
                             name:
-                              description: What a Machine's `spec.failureDomain` names.
+                              description: The domain's name, as a Machine's `spec.failureDomain` gives it.
                               maxLength: 63
                               pattern: ^[a-zA-Z0-9]([a-zA-Z0-9._-]*[a-zA-Z0-9])?$
                               type: string
                             nodes:
-                              description: "Its Proxmox nodes. Default: all of its Proxmox cluster."
+                              description: "The domain's Proxmox nodes. Default: all of its Proxmox cluster."
                               items:
                                 maxLength: 63
                                 pattern: ^[a-zA-Z0-9][a-zA-Z0-9-]*$
@@ -194,7 +194,7 @@ spec:
                                   minimum: 0.1
                                   type: number
                                 memoryOvercommit:
-                                  description: "How many times its memory, less the reserve, a node may promise. Default: 1."
+                                  description: "The memory that a node may commit, as a multiple of its own less the reserve. Default: 1."
                                   format: double
                                   maximum: 10.0
                                   minimum: 0.1
@@ -205,7 +205,7 @@ spec:
                                   minimum: 0.0
                                   type: integer
                                 storageOvercommit:
-                                  description: "How many times the free space of a thin storage new disks may be given. Default: 4."
+                                  description: "The total size of new disks on a thin storage, as a multiple of its free space. Default: 4."
                                   format: double
                                   maximum: 1000.0
                                   minimum: 1.0
@@ -258,8 +258,8 @@ spec:
                                       type: string
                                     namespace:
                                       description: |-
-                                        Default: this object's namespace. A Secret in another must list this one in its annotation
-                                        `infrastructure.cluster.x-k8s.io/allowed-namespaces`.
+                                        The Secret's namespace. Default: this object's. A Secret in another namespace must list this
+                                        one in its annotation `infrastructure.cluster.x-k8s.io/allowed-namespaces`.
                                       maxLength: 63
                                       pattern: ^[a-z0-9-]*$
                                       type: string
@@ -285,7 +285,7 @@ spec:
                                       additionalProperties:
                                         type: string
                                       description: >-
-                                        A host name or IP address for each node that has another than the one that
+                                        A host name or IP address for each node, by name, to use in place of the one
                                         Proxmox lists.
                                       maxProperties: 256
                                       type: object
@@ -310,7 +310,9 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     insecureSkipVerify:
-                                      description: "Trusts any certificate, so that anyone on the network can read the credentials. Default: false."
+                                      description: |-
+                                        Whether any certificate is trusted, which lets anyone on the network read the credentials.
+                                        Default: false.
                                       type: boolean
                                   type: object
                                   x-kubernetes-validations:
@@ -324,7 +326,7 @@ spec:
                               description: "The storage for snippets. It counts only with `bootstrapDelivery: Snippets`."
                               properties:
                                 name:
-                                  description: "Default: `local-dir-<cluster>`."
+                                  description: "The storage's name. Default: `local-dir-<cluster>`."
                                   maxLength: 128
                                   pattern: ^([a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9])?$
                                   type: string
@@ -335,16 +337,18 @@ spec:
                                   type: string
                               type: object
                             storageConcurrency:
-                              description: How many disks are made at once on one storage, and how many freed.
+                              description: >-
+                                The limits on how many disks are created at once on one storage, and how many
+                                are deleted.
                               properties:
                                 max:
-                                  description: "Default: 8."
+                                  description: "The highest that the limit on concurrent tasks may rise. Default: 8."
                                   format: int32
                                   maximum: 64.0
                                   minimum: 1.0
                                   type: integer
                                 min:
-                                  description: "Default: 1."
+                                  description: "The lowest that the limit on concurrent tasks may fall. Default: 1."
                                   format: int32
                                   maximum: 64.0
                                   minimum: 1.0
@@ -377,10 +381,10 @@ spec:
                         pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                         type: string
                       nodeMetadata:
-                        description: What is written to the workload cluster's Nodes.
+                        description: The labels and provider ID that are written to the workload cluster's Nodes.
                         properties:
                           enabled:
-                            description: "If false, the workload cluster is never contacted. Default: true."
+                            description: "Whether Nodes are updated. If false, the workload cluster is never contacted. Default: true."
                             type: boolean
                           zone:
                             description: "What the zone label names; proxmox-csi-plugin needs `Host`. Default: `FailureDomain`."
@@ -409,7 +413,7 @@ spec:
                             minimum: 0.1
                             type: number
                           memoryOvercommit:
-                            description: "How many times its memory, less the reserve, a node may promise. Default: 1."
+                            description: "The memory that a node may commit, as a multiple of its own less the reserve. Default: 1."
                             format: double
                             maximum: 10.0
                             minimum: 0.1
@@ -420,7 +424,7 @@ spec:
                             minimum: 0.0
                             type: integer
                           storageOvercommit:
-                            description: "How many times the free space of a thin storage new disks may be given. Default: 4."
+                            description: "The total size of new disks on a thin storage, as a multiple of its free space. Default: 4."
                             format: double
                             maximum: 1000.0
                             minimum: 1.0
@@ -473,8 +477,8 @@ spec:
                                 type: string
                               namespace:
                                 description: |-
-                                  Default: this object's namespace. A Secret in another must list this one in its annotation
-                                  `infrastructure.cluster.x-k8s.io/allowed-namespaces`.
+                                  The Secret's namespace. Default: this object's. A Secret in another namespace must list this
+                                  one in its annotation `infrastructure.cluster.x-k8s.io/allowed-namespaces`.
                                 maxLength: 63
                                 pattern: ^[a-z0-9-]*$
                                 type: string
@@ -500,7 +504,7 @@ spec:
                                 additionalProperties:
                                   type: string
                                 description: >-
-                                  A host name or IP address for each node that has another than the one that
+                                  A host name or IP address for each node, by name, to use in place of the one
                                   Proxmox lists.
                                 maxProperties: 256
                                 type: object
@@ -525,7 +529,9 @@ spec:
                                 type: array
                                 x-kubernetes-list-type: atomic
                               insecureSkipVerify:
-                                description: "Trusts any certificate, so that anyone on the network can read the credentials. Default: false."
+                                description: |-
+                                  Whether any certificate is trusted, which lets anyone on the network read the credentials.
+                                  Default: false.
                                 type: boolean
                             type: object
                             x-kubernetes-validations:
@@ -539,7 +545,7 @@ spec:
                         description: "The storage for snippets. It counts only with `bootstrapDelivery: Snippets`."
                         properties:
                           name:
-                            description: "Default: `local-dir-<cluster>`."
+                            description: "The storage's name. Default: `local-dir-<cluster>`."
                             maxLength: 128
                             pattern: ^([a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9])?$
                             type: string
@@ -550,16 +556,18 @@ spec:
                             type: string
                         type: object
                       storageConcurrency:
-                        description: How many disks are made at once on one storage, and how many freed.
+                        description: >-
+                          The limits on how many disks are created at once on one storage, and how many
+                          are deleted.
                         properties:
                           max:
-                            description: "Default: 8."
+                            description: "The highest that the limit on concurrent tasks may rise. Default: 8."
                             format: int32
                             maximum: 64.0
                             minimum: 1.0
                             type: integer
                           min:
-                            description: "Default: 1."
+                            description: "The lowest that the limit on concurrent tasks may fall. Default: 1."
                             format: int32
                             maximum: 64.0
                             minimum: 1.0

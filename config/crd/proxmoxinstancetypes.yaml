@@ -37,7 +37,7 @@ spec:
         description: A named size for the ProxmoxMachines of its namespace.
         properties:
           spec:
-            description: A size. It cannot change; a machine's own fields override it.
+            description: "A machine size: CPU, memory and disks. It cannot change; a machine's own fields override it."
             properties:
               cpu:
                 description: Cores per socket.
@@ -56,10 +56,10 @@ spec:
                   description: A disk. The one named `root` is made from the image; any other starts blank.
                   properties:
                     backup:
-                      description: "Whether Proxmox's backups include it. Default: true."
+                      description: "Whether Proxmox's backups include the disk. Default: true."
                       type: boolean
                     cache:
-                      description: "How the host caches it. Default: `none`, which is safe for etcd."
+                      description: "The disk's cache mode on the host. Default: `none`, which is safe for etcd."
                       enum:
                       - none
                       - directsync
@@ -72,39 +72,41 @@ spec:
                       type: boolean
                     format:
                       description: |-
-                        Its format. `qcow2`, which allows snapshots, needs a storage of files, such as a directory or NFS.
-                        Default: that of its image or template, or else `raw`.
+                        The disk's format. `qcow2`, which allows snapshots, needs a file-based storage, such as a
+                        directory or NFS. Default: the format of its image or template, or else `raw`.
                       enum:
                       - raw
                       - qcow2
                       type: string
                     iothread:
-                      description: "Whether it has an I/O thread of its own. Default: true."
+                      description: "Whether the disk has an I/O thread of its own. Default: true."
                       type: boolean
                     keep:
                       description: |-
-                        Whether it outlives the machine. On local storage, such a disk keeps the VM from migrating.
-                        Default: false.
+                        Whether the disk outlives the machine. On local storage, such a disk keeps the VM from
+                        migrating. Default: false.
                       type: boolean
                     name:
                       description: >-
-                        Its name. The guest sees the serial number `capve-<name>` on all but the root
-                        disk.
+                        The disk's name. The guest sees the serial number `capve-<name>` on all but the
+                        root disk.
                       maxLength: 14
                       pattern: ^[a-z][a-z0-9-]*$
                       type: string
                     size:
-                      description: "Its size in binary units, such as `100G`. Required, but for the root disk: see `hardware.disk`."
+                      description: |-
+                        The disk's size in binary units, such as `100G`. Required, except for the root disk: see
+                        `hardware.disk`.
                       maxLength: 24
                       type: string
                       x-kubernetes-validations:
                       - message: must be a size such as 100G
                         rule: self.matches('^[+]?[0-9]+([.][0-9]+)?([KMGT]i?B?)?$')
                     ssd:
-                      description: "Whether the guest takes it for an SSD. Default: true."
+                      description: "Whether the guest sees the disk as an SSD. Default: true."
                       type: boolean
                     storage:
-                      description: "Its storage. Default: the root disk's, and for that the machine's `storage`."
+                      description: "The disk's storage. Default: the root disk's, which defaults to the machine's `storage`."
                       maxLength: 128
                       pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                       type: string

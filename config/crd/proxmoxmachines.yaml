@@ -182,7 +182,7 @@ spec:
                               description: The real name.
                               type: string
                             groups:
-                              description: Further groups.
+                              description: The user's supplementary groups.
                               items:
                                 type: string
                               maxItems: 1024
@@ -267,22 +267,22 @@ spec:
                           description: A file to write.
                           properties:
                             content:
-                              description: What to write.
+                              description: The file's content.
                               type: string
                             defer:
-                              description: Whether it is written only after users are made and packages installed.
+                              description: Whether the file is written only after users are created and packages installed.
                               type: boolean
                             encoding:
                               description: "How the content is encoded, such as `b64` or `gz+b64`. Default: plain text."
                               type: string
                             owner:
-                              description: "`user:group`. Default: `root:root`."
+                              description: "The file's owner, as `user:group`. Default: `root:root`."
                               type: string
                             path:
-                              description: Where to write it.
+                              description: The file's path in the guest.
                               type: string
                             permissions:
-                              description: "The mode in octal. Default: `0644`."
+                              description: "The file's mode, in octal. Default: `0644`."
                               type: string
                           type: object
                         maxItems: 1024
@@ -296,10 +296,10 @@ spec:
                   description: A disk. The one named `root` is made from the image; any other starts blank.
                   properties:
                     backup:
-                      description: "Whether Proxmox's backups include it. Default: true."
+                      description: "Whether Proxmox's backups include the disk. Default: true."
                       type: boolean
                     cache:
-                      description: "How the host caches it. Default: `none`, which is safe for etcd."
+                      description: "The disk's cache mode on the host. Default: `none`, which is safe for etcd."
                       enum:
                       - none
                       - directsync
@@ -312,39 +312,41 @@ spec:
                       type: boolean
                     format:
                       description: |-
-                        Its format. `qcow2`, which allows snapshots, needs a storage of files, such as a directory or NFS.
-                        Default: that of its image or template, or else `raw`.
+                        The disk's format. `qcow2`, which allows snapshots, needs a file-based storage, such as a
+                        directory or NFS. Default: the format of its image or template, or else `raw`.
                       enum:
                       - raw
                       - qcow2
                       type: string
                     iothread:
-                      description: "Whether it has an I/O thread of its own. Default: true."
+                      description: "Whether the disk has an I/O thread of its own. Default: true."
                       type: boolean
                     keep:
                       description: |-
-                        Whether it outlives the machine. On local storage, such a disk keeps the VM from migrating.
-                        Default: false.
+                        Whether the disk outlives the machine. On local storage, such a disk keeps the VM from
+                        migrating. Default: false.
                       type: boolean
                     name:
                       description: >-
-                        Its name. The guest sees the serial number `capve-<name>` on all but the root
-                        disk.
+                        The disk's name. The guest sees the serial number `capve-<name>` on all but the
+                        root disk.
                       maxLength: 14
                       pattern: ^[a-z][a-z0-9-]*$
                       type: string
                     size:
-                      description: "Its size in binary units, such as `100G`. Required, but for the root disk: see `hardware.disk`."
+                      description: |-
+                        The disk's size in binary units, such as `100G`. Required, except for the root disk: see
+                        `hardware.disk`.
                       maxLength: 24
                       type: string
                       x-kubernetes-validations:
                       - message: must be a size such as 100G
                         rule: self.matches('^[+]?[0-9]+([.][0-9]+)?([KMGT]i?B?)?$')
                     ssd:
-                      description: "Whether the guest takes it for an SSD. Default: true."
+                      description: "Whether the guest sees the disk as an SSD. Default: true."
                       type: boolean
                     storage:
-                      description: "Its storage. Default: the root disk's, and for that the machine's `storage`."
+                      description: "The disk's storage. Default: the root disk's, which defaults to the machine's `storage`."
                       maxLength: 128
                       pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                       type: string
@@ -463,7 +465,7 @@ spec:
                         - message: must be from 576 to 65520, or 1 for the bridge's MTU
                           rule: self in [0, 1] || (self >= 576 && self <= 65520)
                       queues:
-                        description: "Packet queues. Default: one."
+                        description: "The number of packet queues. Default: one."
                         format: int32
                         maximum: 64.0
                         minimum: 0.0
@@ -495,7 +497,7 @@ spec:
                       Devices of the host, such as GPUs. The machine goes to a node where they are
                       free.
                     items:
-                      description: A device that is passed through.
+                      description: A PCI device of the host that is passed through to the VM.
                       properties:
                         mapping:
                           description: The name of a PCI resource mapping in Proxmox.
@@ -508,17 +510,17 @@ spec:
                           pattern: ^[a-zA-Z0-9_-]+$
                           type: string
                         pcie:
-                          description: "Whether the guest sees it as PCI Express, which needs the machine type `q35`. Default: false."
+                          description: "Whether the guest sees a PCI Express device, which needs machine type `q35`. Default: false."
                           type: boolean
                         resourceName:
                           description: |-
-                            The resource that it is on a Node, such as `nvidia.com/gpu`. A machine template counts it in
-                            its capacity, for the autoscaler. Default: none.
+                            The device's resource name on a Node, such as `nvidia.com/gpu`. A machine template counts it
+                            in its capacity, for the autoscaler. Default: none.
                           maxLength: 253
                           pattern: ^[a-z0-9][a-z0-9.-]*/[a-zA-Z0-9][a-zA-Z0-9._-]*$
                           type: string
                         romBar:
-                          description: "Whether the guest sees its ROM. Default: true."
+                          description: "Whether the guest sees the device's ROM. Default: true."
                           type: boolean
                       required:
                       - mapping
@@ -608,12 +610,12 @@ spec:
                           description: A VM template of your own. The machine gets its boot disk.
                           properties:
                             name:
-                              description: Its name.
+                              description: The template's name.
                               maxLength: 256
                               minLength: 1
                               type: string
                             tags:
-                              description: Tags that it has, among any others.
+                              description: Tags that the template has, among any others.
                               items:
                                 maxLength: 256
                                 minLength: 1
@@ -623,7 +625,7 @@ spec:
                               type: array
                               x-kubernetes-list-type: atomic
                             vmID:
-                              description: Its VMID.
+                              description: The template's VMID.
                               format: int32
                               maximum: 999999999.0
                               minimum: 100.0
@@ -707,12 +709,12 @@ spec:
                     description: A VM template of your own. The machine gets its boot disk.
                     properties:
                       name:
-                        description: Its name.
+                        description: The template's name.
                         maxLength: 256
                         minLength: 1
                         type: string
                       tags:
-                        description: Tags that it has, among any others.
+                        description: Tags that the template has, among any others.
                         items:
                           maxLength: 256
                           minLength: 1
@@ -722,7 +724,7 @@ spec:
                         type: array
                         x-kubernetes-list-type: atomic
                       vmID:
-                        description: Its VMID.
+                        description: The template's VMID.
                         format: int32
                         maximum: 999999999.0
                         minimum: 100.0
@@ -766,7 +768,7 @@ spec:
                 minLength: 1
                 type: string
               network:
-                description: "The guest's addresses and resolver. Default: DHCP for IPv4."
+                description: "The guest's addresses and resolver, as they are set at its first boot. Default: DHCP for IPv4."
                 properties:
                   ipConfig:
                     description: The NIC's addresses. With neither `ip` nor `ip6`, it uses DHCP for IPv4.
@@ -826,8 +828,8 @@ spec:
                 type: object
               networkDevices:
                 description: |-
-                  The NICs, from `net0` on. `hardware.networkDevice` and `network.ipConfig` are shorthand for
-                  one that is named `eth0`.
+                  The NICs, from `net0` on. Each is known by its name, and keeps its slot and MAC address.
+                  `hardware.networkDevice` and `network.ipConfig` are shorthand for one that is named `eth0`.
                 items:
                   description: |-
                     A NIC, its link and its addresses. With neither `ipv4` nor `ipv6`, the first NIC uses DHCP for
@@ -855,7 +857,7 @@ spec:
                       description: "Whether Proxmox's firewall may filter this NIC. Default: true."
                       type: boolean
                     ipv4:
-                      description: Its IPv4 address.
+                      description: The NIC's IPv4 address.
                       properties:
                         address:
                           description: |-
@@ -867,7 +869,9 @@ spec:
                           - message: must be dhcp, auto, or an address with a prefix length such as 192.0.2.10/24
                             rule: self in ['dhcp', 'auto'] || isCIDR(self)
                         fromPool:
-                          description: The pool to claim an address from. It is given back once the VM is gone.
+                          description: >-
+                            The IP pool to claim an address from. The address is released once the VM is
+                            gone.
                           properties:
                             apiGroup:
                               description: The pool's API group, such as `ipam.cluster.x-k8s.io`.
@@ -910,7 +914,7 @@ spec:
                         message: must be an IPv4 address
                         rule: "!has(self.gateway) || !self.gateway.contains(':')"
                     ipv6:
-                      description: Its IPv6 address.
+                      description: The NIC's IPv6 address.
                       properties:
                         address:
                           description: |-
@@ -922,7 +926,9 @@ spec:
                           - message: must be dhcp, auto, or an address with a prefix length such as 192.0.2.10/24
                             rule: self in ['dhcp', 'auto'] || isCIDR(self)
                         fromPool:
-                          description: The pool to claim an address from. It is given back once the VM is gone.
+                          description: >-
+                            The IP pool to claim an address from. The address is released once the VM is
+                            gone.
                           properties:
                             apiGroup:
                               description: The pool's API group, such as `ipam.cluster.x-k8s.io`.
@@ -976,8 +982,8 @@ spec:
                         rule: self.matches('^([0-9a-fA-F][02468aceACE](:[0-9a-fA-F]{2}){5})?$')
                     metric:
                       description: |-
-                        The metric of its default routes; the lowest wins. Default: the guest's own for the first
-                        NIC, and 2100, 2200 and so on for the others.
+                        The metric of the NIC's default routes; the lowest wins. Default: the guest's own for the
+                        first NIC, and 2100, 2200 and so on for the others.
                       format: int32
                       maximum: 2147483647.0
                       minimum: 1.0
@@ -1000,7 +1006,7 @@ spec:
                         rule: self in [0, 1] || (self >= 576 && self <= 65520)
                     name:
                       description: >-
-                        Its name, such as `eth1`. The guest knows it by its MAC address, unless
+                        The NIC's name, such as `eth1`. The guest finds it by MAC address, unless
                         `rename` is set.
                       maxLength: 15
                       pattern: ^[a-z][a-z0-9]*$
@@ -1017,7 +1023,7 @@ spec:
                       - message: must be IP addresses
                         rule: self.all(server, isIP(server))
                     queues:
-                      description: "Packet queues. Default: one."
+                      description: "The number of packet queues. Default: one."
                       format: int32
                       maximum: 64.0
                       minimum: 0.0
@@ -1029,11 +1035,11 @@ spec:
                       type: string
                     rename:
                       description: |-
-                        Whether cloud-init gives it this name in the guest. That fails on a system whose initramfs brings
-                        the NIC up, such as Ubuntu 26.04. Talos always uses the name. Default: false.
+                        Whether cloud-init renames the NIC to `name` in the guest. That fails if the initramfs
+                        brings the NIC up, as in Ubuntu 26.04. Talos always uses the name. Default: false.
                       type: boolean
                     routes:
-                      description: Further routes through it.
+                      description: Additional routes through the NIC.
                       items:
                         description: A route in the guest.
                         properties:
@@ -1177,7 +1183,7 @@ spec:
                     description: Whether the VM's clock shows local time instead of UTC.
                     type: boolean
                   lock:
-                    description: "Refused: a locked VM can be neither started nor destroyed."
+                    description: "The VM's lock. This field is refused: a locked VM can be neither started nor destroyed."
                     type: string
                     x-kubernetes-validations:
                     - message: a locked VM can be neither started nor destroyed; remove this field
@@ -1232,7 +1238,7 @@ spec:
                     type: array
                     x-kubernetes-list-type: atomic
                   template:
-                    description: "Refused if true: a template cannot run."
+                    description: "Whether the VM is a template. True is refused: a template cannot run."
                     type: boolean
                     x-kubernetes-validations:
                     - message: a template cannot run; remove this field
@@ -1255,12 +1261,16 @@ spec:
                 description: The nodes that the VM may go to, and the VMs that it is to be with or away from.
                 properties:
                   affinity:
-                    description: Groups to join, whose members are to share a node.
+                    description: The affinity groups that the VM joins. A group's members are to share a node.
                     items:
-                      description: A group, and how much its rule matters.
+                      description: >-
+                        An affinity or anti-affinity group, and whether its rule is required or only
+                        preferred.
                       properties:
                         group:
-                          description: A Proxmox tag. The VM gets it, and every guest that has it is a member.
+                          description: >-
+                            The group's name, a Proxmox tag. The VM gets the tag, and every guest with it
+                            is a member.
                           maxLength: 48
                           pattern: ^[a-z0-9_][a-z0-9_-]*$
                           type: string
@@ -1276,12 +1286,18 @@ spec:
                     - group
                     x-kubernetes-list-type: map
                   antiAffinity:
-                    description: Groups to join, whose members are each to have a node of their own.
+                    description: >-
+                      The anti-affinity groups that the VM joins. A group's members are to be on
+                      different nodes.
                     items:
-                      description: A group, and how much its rule matters.
+                      description: >-
+                        An affinity or anti-affinity group, and whether its rule is required or only
+                        preferred.
                       properties:
                         group:
-                          description: A Proxmox tag. The VM gets it, and every guest that has it is a member.
+                          description: >-
+                            The group's name, a Proxmox tag. The VM gets the tag, and every guest with it
+                            is a member.
                           maxLength: 48
                           pattern: ^[a-z0-9_][a-z0-9_-]*$
                           type: string
@@ -1312,7 +1328,9 @@ spec:
                   message: names a group that affinity names too
                   rule: "!has(self.affinity) || !has(self.antiAffinity) || self.affinity.all(a, self.antiAffinity.all(b, a.group != b.group))"
               pool:
-                description: "The resource pool that the VM joins; it must exist. Default: the ProxmoxCluster's `pool`."
+                description: |-
+                  The resource pool to create the VM in; it must exist. Default: the `pool` of the
+                  ProxmoxCluster or the site.
                 maxLength: 128
                 pattern: ^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$
                 type: string
@@ -1322,7 +1340,9 @@ spec:
                 minLength: 1
                 type: string
               sshAuthorizedKeys:
-                description: Public keys for the image's default user; with Ignition, for `core`.
+                description: >-
+                  Public keys for the image's default user, at the first boot; with Ignition, for
+                  `core`.
                 items:
                   maxLength: 16384
                   minLength: 1
@@ -1331,13 +1351,15 @@ spec:
                 type: array
                 x-kubernetes-list-type: atomic
               storage:
-                description: "The storage for the root disk, unless that names one. Default: the ProxmoxCluster's `diskStorage`."
+                description: |-
+                  The storage to create the root disk on, unless that names one. Default: the `diskStorage`
+                  of the ProxmoxCluster or the site.
                 maxLength: 128
                 pattern: ^([a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9])?$
                 type: string
               vmID:
                 description: |-
-                  The VMID to create the VM with; the machine waits while it is taken. Default, and for 0:
+                  The VMID to create the VM with; the object waits while it is taken. Default, and for 0:
                   the scheduler's choice.
                 format: int32
                 minimum: 0.0
@@ -1375,7 +1397,7 @@ spec:
                       description: The name or address.
                       type: string
                     type:
-                      description: "`Hostname` or `InternalIP`."
+                      description: "The address's type: `Hostname` or `InternalIP`."
                       type: string
                   required:
                   - address
@@ -1446,7 +1468,7 @@ spec:
                 description: Whether the VM has been configured and seen running.
                 properties:
                   provisioned:
-                    description: True from the end of provisioning on.
+                    description: Whether provisioning has finished. Once true, it stays true.
                     type: boolean
                 type: object
               instanceStatus:

@@ -39,7 +39,7 @@ spec:
             description: The ProxmoxMachines that a control plane or MachineDeployment makes.
             properties:
               template:
-                description: What each ProxmoxMachine starts with.
+                description: The metadata and spec that each ProxmoxMachine starts with.
                 properties:
                   metadata:
                     description: Labels and annotations.
@@ -47,12 +47,12 @@ spec:
                       annotations:
                         additionalProperties:
                           type: string
-                        description: Their annotations.
+                        description: The annotations of each object that is made from the template.
                         type: object
                       labels:
                         additionalProperties:
                           type: string
-                        description: Their labels.
+                        description: The labels of each object that is made from the template.
                         type: object
                     type: object
                   spec:
@@ -179,7 +179,7 @@ spec:
                                       description: The real name.
                                       type: string
                                     groups:
-                                      description: Further groups.
+                                      description: The user's supplementary groups.
                                       items:
                                         type: string
                                       maxItems: 1024
@@ -264,22 +264,22 @@ spec:
                                   description: A file to write.
                                   properties:
                                     content:
-                                      description: What to write.
+                                      description: The file's content.
                                       type: string
                                     defer:
-                                      description: Whether it is written only after users are made and packages installed.
+                                      description: Whether the file is written only after users are created and packages installed.
                                       type: boolean
                                     encoding:
                                       description: "How the content is encoded, such as `b64` or `gz+b64`. Default: plain text."
                                       type: string
                                     owner:
-                                      description: "`user:group`. Default: `root:root`."
+                                      description: "The file's owner, as `user:group`. Default: `root:root`."
                                       type: string
                                     path:
-                                      description: Where to write it.
+                                      description: The file's path in the guest.
                                       type: string
                                     permissions:
-                                      description: "The mode in octal. Default: `0644`."
+                                      description: "The file's mode, in octal. Default: `0644`."
                                       type: string
                                   type: object
                                 maxItems: 1024
@@ -293,10 +293,10 @@ spec:
                           description: A disk. The one named `root` is made from the image; any other starts blank.
                           properties:
                             backup:
-                              description: "Whether Proxmox's backups include it. Default: true."
+                              description: "Whether Proxmox's backups include the disk. Default: true."
                               type: boolean
                             cache:
-                              description: "How the host caches it. Default: `none`, which is safe for etcd."
+                              description: "The disk's cache mode on the host. Default: `none`, which is safe for etcd."
                               enum:
                               - none
                               - directsync
@@ -309,39 +309,41 @@ spec:
                               type: boolean
                             format:
                               description: |-
-                                Its format. `qcow2`, which allows snapshots, needs a storage of files, such as a directory or NFS.
-                                Default: that of its image or template, or else `raw`.
+                                The disk's format. `qcow2`, which allows snapshots, needs a file-based storage, such as a
+                                directory or NFS. Default: the format of its image or template, or else `raw`.
                               enum:
                               - raw
                               - qcow2
                               type: string
                             iothread:
-                              description: "Whether it has an I/O thread of its own. Default: true."
+                              description: "Whether the disk has an I/O thread of its own. Default: true."
                               type: boolean
                             keep:
                               description: |-
-                                Whether it outlives the machine. On local storage, such a disk keeps the VM from migrating.
-                                Default: false.
+                                Whether the disk outlives the machine. On local storage, such a disk keeps the VM from
+                                migrating. Default: false.
                               type: boolean
                             name:
                               description: >-
-                                Its name. The guest sees the serial number `capve-<name>` on all but the root
-                                disk.
+                                The disk's name. The guest sees the serial number `capve-<name>` on all but the
+                                root disk.
                               maxLength: 14
                               pattern: ^[a-z][a-z0-9-]*$
                               type: string
                             size:
-                              description: "Its size in binary units, such as `100G`. Required, but for the root disk: see `hardware.disk`."
+                              description: |-
+                                The disk's size in binary units, such as `100G`. Required, except for the root disk: see
+                                `hardware.disk`.
                               maxLength: 24
                               type: string
                               x-kubernetes-validations:
                               - message: must be a size such as 100G
                                 rule: self.matches('^[+]?[0-9]+([.][0-9]+)?([KMGT]i?B?)?$')
                             ssd:
-                              description: "Whether the guest takes it for an SSD. Default: true."
+                              description: "Whether the guest sees the disk as an SSD. Default: true."
                               type: boolean
                             storage:
-                              description: "Its storage. Default: the root disk's, and for that the machine's `storage`."
+                              description: "The disk's storage. Default: the root disk's, which defaults to the machine's `storage`."
                               maxLength: 128
                               pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                               type: string
@@ -460,7 +462,7 @@ spec:
                                 - message: must be from 576 to 65520, or 1 for the bridge's MTU
                                   rule: self in [0, 1] || (self >= 576 && self <= 65520)
                               queues:
-                                description: "Packet queues. Default: one."
+                                description: "The number of packet queues. Default: one."
                                 format: int32
                                 maximum: 64.0
                                 minimum: 0.0
@@ -492,7 +494,7 @@ spec:
                               Devices of the host, such as GPUs. The machine goes to a node where they are
                               free.
                             items:
-                              description: A device that is passed through.
+                              description: A PCI device of the host that is passed through to the VM.
                               properties:
                                 mapping:
                                   description: The name of a PCI resource mapping in Proxmox.
@@ -505,17 +507,17 @@ spec:
                                   pattern: ^[a-zA-Z0-9_-]+$
                                   type: string
                                 pcie:
-                                  description: "Whether the guest sees it as PCI Express, which needs the machine type `q35`. Default: false."
+                                  description: "Whether the guest sees a PCI Express device, which needs machine type `q35`. Default: false."
                                   type: boolean
                                 resourceName:
                                   description: |-
-                                    The resource that it is on a Node, such as `nvidia.com/gpu`. A machine template counts it in
-                                    its capacity, for the autoscaler. Default: none.
+                                    The device's resource name on a Node, such as `nvidia.com/gpu`. A machine template counts it
+                                    in its capacity, for the autoscaler. Default: none.
                                   maxLength: 253
                                   pattern: ^[a-z0-9][a-z0-9.-]*/[a-zA-Z0-9][a-zA-Z0-9._-]*$
                                   type: string
                                 romBar:
-                                  description: "Whether the guest sees its ROM. Default: true."
+                                  description: "Whether the guest sees the device's ROM. Default: true."
                                   type: boolean
                               required:
                               - mapping
@@ -605,12 +607,12 @@ spec:
                                   description: A VM template of your own. The machine gets its boot disk.
                                   properties:
                                     name:
-                                      description: Its name.
+                                      description: The template's name.
                                       maxLength: 256
                                       minLength: 1
                                       type: string
                                     tags:
-                                      description: Tags that it has, among any others.
+                                      description: Tags that the template has, among any others.
                                       items:
                                         maxLength: 256
                                         minLength: 1
@@ -620,7 +622,7 @@ spec:
                                       type: array
                                       x-kubernetes-list-type: atomic
                                     vmID:
-                                      description: Its VMID.
+                                      description: The template's VMID.
                                       format: int32
                                       maximum: 999999999.0
                                       minimum: 100.0
@@ -704,12 +706,12 @@ spec:
                             description: A VM template of your own. The machine gets its boot disk.
                             properties:
                               name:
-                                description: Its name.
+                                description: The template's name.
                                 maxLength: 256
                                 minLength: 1
                                 type: string
                               tags:
-                                description: Tags that it has, among any others.
+                                description: Tags that the template has, among any others.
                                 items:
                                   maxLength: 256
                                   minLength: 1
@@ -719,7 +721,7 @@ spec:
                                 type: array
                                 x-kubernetes-list-type: atomic
                               vmID:
-                                description: Its VMID.
+                                description: The template's VMID.
                                 format: int32
                                 maximum: 999999999.0
                                 minimum: 100.0
@@ -763,7 +765,7 @@ spec:
                         minLength: 1
                         type: string
                       network:
-                        description: "The guest's addresses and resolver. Default: DHCP for IPv4."
+                        description: "The guest's addresses and resolver, as they are set at its first boot. Default: DHCP for IPv4."
                         properties:
                           ipConfig:
                             description: The NIC's addresses. With neither `ip` nor `ip6`, it uses DHCP for IPv4.
@@ -823,8 +825,8 @@ spec:
                         type: object
                       networkDevices:
                         description: |-
-                          The NICs, from `net0` on. `hardware.networkDevice` and `network.ipConfig` are shorthand for
-                          one that is named `eth0`.
+                          The NICs, from `net0` on. Each is known by its name, and keeps its slot and MAC address.
+                          `hardware.networkDevice` and `network.ipConfig` are shorthand for one that is named `eth0`.
                         items:
                           description: |-
                             A NIC, its link and its addresses. With neither `ipv4` nor `ipv6`, the first NIC uses DHCP for
@@ -852,7 +854,7 @@ spec:
                               description: "Whether Proxmox's firewall may filter this NIC. Default: true."
                               type: boolean
                             ipv4:
-                              description: Its IPv4 address.
+                              description: The NIC's IPv4 address.
                               properties:
                                 address:
                                   description: |-
@@ -864,7 +866,9 @@ spec:
                                   - message: must be dhcp, auto, or an address with a prefix length such as 192.0.2.10/24
                                     rule: self in ['dhcp', 'auto'] || isCIDR(self)
                                 fromPool:
-                                  description: The pool to claim an address from. It is given back once the VM is gone.
+                                  description: >-
+                                    The IP pool to claim an address from. The address is released once the VM is
+                                    gone.
                                   properties:
                                     apiGroup:
                                       description: The pool's API group, such as `ipam.cluster.x-k8s.io`.
@@ -907,7 +911,7 @@ spec:
                                 message: must be an IPv4 address
                                 rule: "!has(self.gateway) || !self.gateway.contains(':')"
                             ipv6:
-                              description: Its IPv6 address.
+                              description: The NIC's IPv6 address.
                               properties:
                                 address:
                                   description: |-
@@ -919,7 +923,9 @@ spec:
                                   - message: must be dhcp, auto, or an address with a prefix length such as 192.0.2.10/24
                                     rule: self in ['dhcp', 'auto'] || isCIDR(self)
                                 fromPool:
-                                  description: The pool to claim an address from. It is given back once the VM is gone.
+                                  description: >-
+                                    The IP pool to claim an address from. The address is released once the VM is
+                                    gone.
                                   properties:
                                     apiGroup:
                                       description: The pool's API group, such as `ipam.cluster.x-k8s.io`.
@@ -973,8 +979,8 @@ spec:
                                 rule: self.matches('^([0-9a-fA-F][02468aceACE](:[0-9a-fA-F]{2}){5})?$')
                             metric:
                               description: |-
-                                The metric of its default routes; the lowest wins. Default: the guest's own for the first
-                                NIC, and 2100, 2200 and so on for the others.
+                                The metric of the NIC's default routes; the lowest wins. Default: the guest's own for the
+                                first NIC, and 2100, 2200 and so on for the others.
                               format: int32
                               maximum: 2147483647.0
                               minimum: 1.0
@@ -997,7 +1003,7 @@ spec:
                                 rule: self in [0, 1] || (self >= 576 && self <= 65520)
                             name:
                               description: >-
-                                Its name, such as `eth1`. The guest knows it by its MAC address, unless
+                                The NIC's name, such as `eth1`. The guest finds it by MAC address, unless
                                 `rename` is set.
                               maxLength: 15
                               pattern: ^[a-z][a-z0-9]*$
@@ -1014,7 +1020,7 @@ spec:
                               - message: must be IP addresses
                                 rule: self.all(server, isIP(server))
                             queues:
-                              description: "Packet queues. Default: one."
+                              description: "The number of packet queues. Default: one."
                               format: int32
                               maximum: 64.0
                               minimum: 0.0
@@ -1026,11 +1032,11 @@ spec:
                               type: string
                             rename:
                               description: |-
-                                Whether cloud-init gives it this name in the guest. That fails on a system whose initramfs brings
-                                the NIC up, such as Ubuntu 26.04. Talos always uses the name. Default: false.
+                                Whether cloud-init renames the NIC to `name` in the guest. That fails if the initramfs
+                                brings the NIC up, as in Ubuntu 26.04. Talos always uses the name. Default: false.
                               type: boolean
                             routes:
-                              description: Further routes through it.
+                              description: Additional routes through the NIC.
                               items:
                                 description: A route in the guest.
                                 properties:
@@ -1174,7 +1180,7 @@ spec:
                             description: Whether the VM's clock shows local time instead of UTC.
                             type: boolean
                           lock:
-                            description: "Refused: a locked VM can be neither started nor destroyed."
+                            description: "The VM's lock. This field is refused: a locked VM can be neither started nor destroyed."
                             type: string
                             x-kubernetes-validations:
                             - message: a locked VM can be neither started nor destroyed; remove this field
@@ -1229,7 +1235,7 @@ spec:
                             type: array
                             x-kubernetes-list-type: atomic
                           template:
-                            description: "Refused if true: a template cannot run."
+                            description: "Whether the VM is a template. True is refused: a template cannot run."
                             type: boolean
                             x-kubernetes-validations:
                             - message: a template cannot run; remove this field
@@ -1252,12 +1258,16 @@ spec:
                         description: The nodes that the VM may go to, and the VMs that it is to be with or away from.
                         properties:
                           affinity:
-                            description: Groups to join, whose members are to share a node.
+                            description: The affinity groups that the VM joins. A group's members are to share a node.
                             items:
-                              description: A group, and how much its rule matters.
+                              description: >-
+                                An affinity or anti-affinity group, and whether its rule is required or only
+                                preferred.
                               properties:
                                 group:
-                                  description: A Proxmox tag. The VM gets it, and every guest that has it is a member.
+                                  description: >-
+                                    The group's name, a Proxmox tag. The VM gets the tag, and every guest with it
+                                    is a member.
                                   maxLength: 48
                                   pattern: ^[a-z0-9_][a-z0-9_-]*$
                                   type: string
@@ -1273,12 +1283,18 @@ spec:
                             - group
                             x-kubernetes-list-type: map
                           antiAffinity:
-                            description: Groups to join, whose members are each to have a node of their own.
+                            description: >-
+                              The anti-affinity groups that the VM joins. A group's members are to be on
+                              different nodes.
                             items:
-                              description: A group, and how much its rule matters.
+                              description: >-
+                                An affinity or anti-affinity group, and whether its rule is required or only
+                                preferred.
                               properties:
                                 group:
-                                  description: A Proxmox tag. The VM gets it, and every guest that has it is a member.
+                                  description: >-
+                                    The group's name, a Proxmox tag. The VM gets the tag, and every guest with it
+                                    is a member.
                                   maxLength: 48
                                   pattern: ^[a-z0-9_][a-z0-9_-]*$
                                   type: string
@@ -1309,7 +1325,9 @@ spec:
                           message: names a group that affinity names too
                           rule: "!has(self.affinity) || !has(self.antiAffinity) || self.affinity.all(a, self.antiAffinity.all(b, a.group != b.group))"
                       pool:
-                        description: "The resource pool that the VM joins; it must exist. Default: the ProxmoxCluster's `pool`."
+                        description: |-
+                          The resource pool to create the VM in; it must exist. Default: the `pool` of the
+                          ProxmoxCluster or the site.
                         maxLength: 128
                         pattern: ^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$
                         type: string
@@ -1319,7 +1337,9 @@ spec:
                         minLength: 1
                         type: string
                       sshAuthorizedKeys:
-                        description: Public keys for the image's default user; with Ignition, for `core`.
+                        description: >-
+                          Public keys for the image's default user, at the first boot; with Ignition, for
+                          `core`.
                         items:
                           maxLength: 16384
                           minLength: 1
@@ -1328,13 +1348,15 @@ spec:
                         type: array
                         x-kubernetes-list-type: atomic
                       storage:
-                        description: "The storage for the root disk, unless that names one. Default: the ProxmoxCluster's `diskStorage`."
+                        description: |-
+                          The storage to create the root disk on, unless that names one. Default: the `diskStorage`
+                          of the ProxmoxCluster or the site.
                         maxLength: 128
                         pattern: ^([a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9])?$
                         type: string
                       vmID:
                         description: |-
-                          The VMID to create the VM with; the machine waits while it is taken. Default, and for 0:
+                          The VMID to create the VM with; the object waits while it is taken. Default, and for 0:
                           the scheduler's choice.
                         format: int32
                         minimum: 0.0
@@ -1420,10 +1442,10 @@ spec:
                 description: The platform of each machine.
                 properties:
                   architecture:
-                    description: "`amd64` or `arm64`."
+                    description: "The CPU architecture: `amd64` or `arm64`."
                     type: string
                   operatingSystem:
-                    description: "`linux` or `windows`."
+                    description: "The operating system: `linux` or `windows`."
                     type: string
                 type: object
             type: object

@@ -4,7 +4,7 @@ kind: CustomResourceDefinition
 metadata:
   labels:
     cluster.x-k8s.io/v1beta2: v1beta1
-    clusterctl.cluster.x-k8s.io/move: ""
+    clusterctl.cluster.x-k8s.io/move-hierarchy: ""
   name: proxmoxvms.infrastructure.cluster.x-k8s.io
 spec:
   group: infrastructure.cluster.x-k8s.io
@@ -56,12 +56,12 @@ spec:
                 description: An existing VM to take over. Only what this spec states is then kept in sync.
                 properties:
                   name:
-                    description: Its name, which it keeps.
+                    description: The name of the VM to take over. The VM keeps it.
                     maxLength: 256
                     minLength: 1
                     type: string
                   vmID:
-                    description: Its VMID.
+                    description: The VMID of the VM to take over.
                     format: int32
                     maximum: 999999999.0
                     minimum: 100.0
@@ -86,7 +86,7 @@ spec:
                     description: The Secret, in this namespace, that has the user data.
                     properties:
                       key:
-                        description: "Default: `value`."
+                        description: "The key in the Secret. Default: `value`."
                         maxLength: 253
                         minLength: 1
                         type: string
@@ -215,7 +215,7 @@ spec:
                               description: The real name.
                               type: string
                             groups:
-                              description: Further groups.
+                              description: The user's supplementary groups.
                               items:
                                 type: string
                               maxItems: 1024
@@ -300,22 +300,22 @@ spec:
                           description: A file to write.
                           properties:
                             content:
-                              description: What to write.
+                              description: The file's content.
                               type: string
                             defer:
-                              description: Whether it is written only after users are made and packages installed.
+                              description: Whether the file is written only after users are created and packages installed.
                               type: boolean
                             encoding:
                               description: "How the content is encoded, such as `b64` or `gz+b64`. Default: plain text."
                               type: string
                             owner:
-                              description: "`user:group`. Default: `root:root`."
+                              description: "The file's owner, as `user:group`. Default: `root:root`."
                               type: string
                             path:
-                              description: Where to write it.
+                              description: The file's path in the guest.
                               type: string
                             permissions:
-                              description: "The mode in octal. Default: `0644`."
+                              description: "The file's mode, in octal. Default: `0644`."
                               type: string
                           type: object
                         maxItems: 1024
@@ -337,12 +337,12 @@ spec:
                 description: An ordinary VM whose disks are copied, on its node.
                 properties:
                   name:
-                    description: Its name.
+                    description: The name of the VM to copy.
                     maxLength: 256
                     minLength: 1
                     type: string
                   vmID:
-                    description: Its VMID.
+                    description: The VMID of the VM to copy.
                     format: int32
                     maximum: 999999999.0
                     minimum: 100.0
@@ -355,7 +355,9 @@ spec:
                 description: What becomes of the VM when this object is deleted.
                 properties:
                   policy:
-                    description: "Whether the VM goes with its disks, or stays. Default: `Destroy`, and for an adopted VM `Retain`."
+                    description: |-
+                      Whether the VM is destroyed with its disks, or kept. Default: `Destroy`, and for an adopted
+                      VM `Retain`.
                     enum:
                     - Destroy
                     - Retain
@@ -374,10 +376,10 @@ spec:
                   description: A disk, and where it is attached.
                   properties:
                     backup:
-                      description: "Whether Proxmox's backups include it. Default: true."
+                      description: "Whether Proxmox's backups include the disk. Default: true."
                       type: boolean
                     bus:
-                      description: "Its kind of controller. Default: `scsi`."
+                      description: "The kind of controller that the disk is attached to. Default: `scsi`."
                       enum:
                       - scsi
                       - virtio
@@ -385,7 +387,7 @@ spec:
                       - ide
                       type: string
                     cache:
-                      description: "How the host caches it. Default: `none`, which is safe for etcd."
+                      description: "The disk's cache mode on the host. Default: `none`, which is safe for etcd."
                       enum:
                       - none
                       - directsync
@@ -398,45 +400,47 @@ spec:
                       type: boolean
                     format:
                       description: |-
-                        Its format. `qcow2`, which allows snapshots, needs a storage of files, such as a directory or NFS.
-                        Default: that of its image or template, or else `raw`.
+                        The disk's format. `qcow2`, which allows snapshots, needs a file-based storage, such as a
+                        directory or NFS. Default: the format of its image or template, or else `raw`.
                       enum:
                       - raw
                       - qcow2
                       type: string
                     iothread:
-                      description: "Whether it has an I/O thread of its own. Default: true."
+                      description: "Whether the disk has an I/O thread of its own. Default: true."
                       type: boolean
                     keep:
                       description: |-
-                        Whether it outlives the machine. On local storage, such a disk keeps the VM from migrating.
-                        Default: false.
+                        Whether the disk outlives the machine. On local storage, such a disk keeps the VM from
+                        migrating. Default: false.
                       type: boolean
                     name:
                       description: >-
-                        Its name. The guest sees the serial number `capve-<name>` on all but the root
-                        disk.
+                        The disk's name. The guest sees the serial number `capve-<name>` on all but the
+                        root disk.
                       maxLength: 14
                       pattern: ^[a-z][a-z0-9-]*$
                       type: string
                     size:
-                      description: "Its size in binary units, such as `100G`. Required, but for the root disk: see `hardware.disk`."
+                      description: |-
+                        The disk's size in binary units, such as `100G`. Required, except for the root disk: see
+                        `hardware.disk`.
                       maxLength: 24
                       type: string
                       x-kubernetes-validations:
                       - message: must be a size such as 100G
                         rule: self.matches('^[+]?[0-9]+([.][0-9]+)?([KMGT]i?B?)?$')
                     slot:
-                      description: "Its number on the bus. Default for the root disk: 0."
+                      description: "The disk's number on the bus. Default for the root disk: 0."
                       format: int32
                       maximum: 29.0
                       minimum: 0.0
                       type: integer
                     ssd:
-                      description: "Whether the guest takes it for an SSD. Default: true."
+                      description: "Whether the guest sees the disk as an SSD. Default: true."
                       type: boolean
                     storage:
-                      description: "Its storage. Default: the root disk's, and for that the machine's `storage`."
+                      description: "The disk's storage. Default: the root disk's, which defaults to the machine's `storage`."
                       maxLength: 128
                       pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                       type: string
@@ -474,7 +478,7 @@ spec:
                       it. Default: false.
                     type: boolean
                   interval:
-                    description: "How often the VM is read for changes by hand, such as `1m`. Default: `5m`."
+                    description: "How often the VM is checked for manual changes, such as `1m`. Default: `5m`."
                     maxLength: 16
                     pattern: ^([0-9]+h)?([0-9]+m)?([0-9]+s)?$
                     type: string
@@ -482,7 +486,7 @@ spec:
                     - message: must be from 10s to 6h
                       rule: duration(self) >= duration('10s') && duration(self) <= duration('6h')
                   policy:
-                    description: "Whether a difference is put right, or only shown in the status. Default: `Correct`."
+                    description: "Whether a difference is corrected, or only reported in the status. Default: `Correct`."
                     enum:
                     - Correct
                     - Report
@@ -574,7 +578,7 @@ spec:
                         - message: must be from 576 to 65520, or 1 for the bridge's MTU
                           rule: self in [0, 1] || (self >= 576 && self <= 65520)
                       queues:
-                        description: "Packet queues. Default: one."
+                        description: "The number of packet queues. Default: one."
                         format: int32
                         maximum: 64.0
                         minimum: 0.0
@@ -606,7 +610,7 @@ spec:
                       Devices of the host, such as GPUs. The machine goes to a node where they are
                       free.
                     items:
-                      description: A device that is passed through.
+                      description: A PCI device of the host that is passed through to the VM.
                       properties:
                         mapping:
                           description: The name of a PCI resource mapping in Proxmox.
@@ -619,17 +623,17 @@ spec:
                           pattern: ^[a-zA-Z0-9_-]+$
                           type: string
                         pcie:
-                          description: "Whether the guest sees it as PCI Express, which needs the machine type `q35`. Default: false."
+                          description: "Whether the guest sees a PCI Express device, which needs machine type `q35`. Default: false."
                           type: boolean
                         resourceName:
                           description: |-
-                            The resource that it is on a Node, such as `nvidia.com/gpu`. A machine template counts it in
-                            its capacity, for the autoscaler. Default: none.
+                            The device's resource name on a Node, such as `nvidia.com/gpu`. A machine template counts it
+                            in its capacity, for the autoscaler. Default: none.
                           maxLength: 253
                           pattern: ^[a-z0-9][a-z0-9.-]*/[a-zA-Z0-9][a-zA-Z0-9._-]*$
                           type: string
                         romBar:
-                          description: "Whether the guest sees its ROM. Default: true."
+                          description: "Whether the guest sees the device's ROM. Default: true."
                           type: boolean
                       required:
                       - mapping
@@ -721,12 +725,12 @@ spec:
                           description: A VM template of your own. The machine gets its boot disk.
                           properties:
                             name:
-                              description: Its name.
+                              description: The template's name.
                               maxLength: 256
                               minLength: 1
                               type: string
                             tags:
-                              description: Tags that it has, among any others.
+                              description: Tags that the template has, among any others.
                               items:
                                 maxLength: 256
                                 minLength: 1
@@ -736,7 +740,7 @@ spec:
                               type: array
                               x-kubernetes-list-type: atomic
                             vmID:
-                              description: Its VMID.
+                              description: The template's VMID.
                               format: int32
                               maximum: 999999999.0
                               minimum: 100.0
@@ -820,12 +824,12 @@ spec:
                     description: A VM template of your own. The machine gets its boot disk.
                     properties:
                       name:
-                        description: Its name.
+                        description: The template's name.
                         maxLength: 256
                         minLength: 1
                         type: string
                       tags:
-                        description: Tags that it has, among any others.
+                        description: Tags that the template has, among any others.
                         items:
                           maxLength: 256
                           minLength: 1
@@ -835,7 +839,7 @@ spec:
                         type: array
                         x-kubernetes-list-type: atomic
                       vmID:
-                        description: Its VMID.
+                        description: The template's VMID.
                         format: int32
                         maximum: 999999999.0
                         minimum: 100.0
@@ -879,7 +883,7 @@ spec:
                 pattern: ^[a-zA-Z][a-zA-Z0-9._-]*:iso/[a-zA-Z0-9_.+-]+$
                 type: string
               network:
-                description: The guest's addresses and resolver, as cloud-init sets them at the first boot.
+                description: "The guest's addresses and resolver, as they are set at its first boot. Default: DHCP for IPv4."
                 properties:
                   ipConfig:
                     description: The NIC's addresses. With neither `ip` nor `ip6`, it uses DHCP for IPv4.
@@ -938,9 +942,9 @@ spec:
                     type: string
                 type: object
               networkDevices:
-                description: >-
-                  The NICs. Each is known by its name, and keeps its slot and MAC address while
-                  others come and go.
+                description: |-
+                  The NICs, from `net0` on. Each is known by its name, and keeps its slot and MAC address.
+                  `hardware.networkDevice` and `network.ipConfig` are shorthand for one that is named `eth0`.
                 items:
                   description: |-
                     A NIC, its link and its addresses. With neither `ipv4` nor `ipv6`, the first NIC uses DHCP for
@@ -968,7 +972,7 @@ spec:
                       description: "Whether Proxmox's firewall may filter this NIC. Default: true."
                       type: boolean
                     ipv4:
-                      description: Its IPv4 address.
+                      description: The NIC's IPv4 address.
                       properties:
                         address:
                           description: |-
@@ -980,7 +984,9 @@ spec:
                           - message: must be dhcp, auto, or an address with a prefix length such as 192.0.2.10/24
                             rule: self in ['dhcp', 'auto'] || isCIDR(self)
                         fromPool:
-                          description: The pool to claim an address from. It is given back once the VM is gone.
+                          description: >-
+                            The IP pool to claim an address from. The address is released once the VM is
+                            gone.
                           properties:
                             apiGroup:
                               description: The pool's API group, such as `ipam.cluster.x-k8s.io`.
@@ -1023,7 +1029,7 @@ spec:
                         message: must be an IPv4 address
                         rule: "!has(self.gateway) || !self.gateway.contains(':')"
                     ipv6:
-                      description: Its IPv6 address.
+                      description: The NIC's IPv6 address.
                       properties:
                         address:
                           description: |-
@@ -1035,7 +1041,9 @@ spec:
                           - message: must be dhcp, auto, or an address with a prefix length such as 192.0.2.10/24
                             rule: self in ['dhcp', 'auto'] || isCIDR(self)
                         fromPool:
-                          description: The pool to claim an address from. It is given back once the VM is gone.
+                          description: >-
+                            The IP pool to claim an address from. The address is released once the VM is
+                            gone.
                           properties:
                             apiGroup:
                               description: The pool's API group, such as `ipam.cluster.x-k8s.io`.
@@ -1089,8 +1097,8 @@ spec:
                         rule: self.matches('^([0-9a-fA-F][02468aceACE](:[0-9a-fA-F]{2}){5})?$')
                     metric:
                       description: |-
-                        The metric of its default routes; the lowest wins. Default: the guest's own for the first
-                        NIC, and 2100, 2200 and so on for the others.
+                        The metric of the NIC's default routes; the lowest wins. Default: the guest's own for the
+                        first NIC, and 2100, 2200 and so on for the others.
                       format: int32
                       maximum: 2147483647.0
                       minimum: 1.0
@@ -1113,7 +1121,7 @@ spec:
                         rule: self in [0, 1] || (self >= 576 && self <= 65520)
                     name:
                       description: >-
-                        Its name, such as `eth1`. The guest knows it by its MAC address, unless
+                        The NIC's name, such as `eth1`. The guest finds it by MAC address, unless
                         `rename` is set.
                       maxLength: 15
                       pattern: ^[a-z][a-z0-9]*$
@@ -1130,7 +1138,7 @@ spec:
                       - message: must be IP addresses
                         rule: self.all(server, isIP(server))
                     queues:
-                      description: "Packet queues. Default: one."
+                      description: "The number of packet queues. Default: one."
                       format: int32
                       maximum: 64.0
                       minimum: 0.0
@@ -1142,11 +1150,11 @@ spec:
                       type: string
                     rename:
                       description: |-
-                        Whether cloud-init gives it this name in the guest. That fails on a system whose initramfs brings
-                        the NIC up, such as Ubuntu 26.04. Talos always uses the name. Default: false.
+                        Whether cloud-init renames the NIC to `name` in the guest. That fails if the initramfs
+                        brings the NIC up, as in Ubuntu 26.04. Talos always uses the name. Default: false.
                       type: boolean
                     routes:
-                      description: Further routes through it.
+                      description: Additional routes through the NIC.
                       items:
                         description: A route in the guest.
                         properties:
@@ -1211,9 +1219,11 @@ spec:
                 - name
                 x-kubernetes-list-type: map
               node:
-                description: "The Proxmox node to create the VM on. Default: the scheduler's choice."
+                description: |-
+                  The Proxmox node to create the VM on. Default: the scheduler's choice. `status.node` tells
+                  where the VM is now.
                 maxLength: 63
-                pattern: ^[a-zA-Z0-9][a-zA-Z0-9-]*$
+                pattern: ^([a-zA-Z0-9][a-zA-Z0-9-]*)?$
                 type: string
               options:
                 description: Further Proxmox settings.
@@ -1288,7 +1298,7 @@ spec:
                     description: Whether the VM's clock shows local time instead of UTC.
                     type: boolean
                   lock:
-                    description: "Refused: a locked VM can be neither started nor destroyed."
+                    description: "The VM's lock. This field is refused: a locked VM can be neither started nor destroyed."
                     type: string
                     x-kubernetes-validations:
                     - message: a locked VM can be neither started nor destroyed; remove this field
@@ -1343,7 +1353,7 @@ spec:
                     type: array
                     x-kubernetes-list-type: atomic
                   template:
-                    description: "Refused if true: a template cannot run."
+                    description: "Whether the VM is a template. True is refused: a template cannot run."
                     type: boolean
                     x-kubernetes-validations:
                     - message: a template cannot run; remove this field
@@ -1366,12 +1376,16 @@ spec:
                 description: The nodes that the VM may go to, and the VMs that it is to be with or away from.
                 properties:
                   affinity:
-                    description: Groups to join, whose members are to share a node.
+                    description: The affinity groups that the VM joins. A group's members are to share a node.
                     items:
-                      description: A group, and how much its rule matters.
+                      description: >-
+                        An affinity or anti-affinity group, and whether its rule is required or only
+                        preferred.
                       properties:
                         group:
-                          description: A Proxmox tag. The VM gets it, and every guest that has it is a member.
+                          description: >-
+                            The group's name, a Proxmox tag. The VM gets the tag, and every guest with it
+                            is a member.
                           maxLength: 48
                           pattern: ^[a-z0-9_][a-z0-9_-]*$
                           type: string
@@ -1387,12 +1401,18 @@ spec:
                     - group
                     x-kubernetes-list-type: map
                   antiAffinity:
-                    description: Groups to join, whose members are each to have a node of their own.
+                    description: >-
+                      The anti-affinity groups that the VM joins. A group's members are to be on
+                      different nodes.
                     items:
-                      description: A group, and how much its rule matters.
+                      description: >-
+                        An affinity or anti-affinity group, and whether its rule is required or only
+                        preferred.
                       properties:
                         group:
-                          description: A Proxmox tag. The VM gets it, and every guest that has it is a member.
+                          description: >-
+                            The group's name, a Proxmox tag. The VM gets the tag, and every guest with it
+                            is a member.
                           maxLength: 48
                           pattern: ^[a-z0-9_][a-z0-9_-]*$
                           type: string
@@ -1423,7 +1443,9 @@ spec:
                   message: names a group that affinity names too
                   rule: "!has(self.affinity) || !has(self.antiAffinity) || self.affinity.all(a, self.antiAffinity.all(b, a.group != b.group))"
               pool:
-                description: "The resource pool to create the VM in; it must exist. Default: the site's `pool`."
+                description: |-
+                  The resource pool to create the VM in; it must exist. Default: the `pool` of the
+                  ProxmoxCluster or the site.
                 maxLength: 128
                 pattern: ^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$
                 type: string
@@ -1466,7 +1488,7 @@ spec:
                       pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                       type: string
                     name:
-                      description: What the status calls it.
+                      description: The site's name, which the status shows.
                       maxLength: 63
                       pattern: ^[a-zA-Z0-9]([a-zA-Z0-9._-]*[a-zA-Z0-9])?$
                       type: string
@@ -1490,7 +1512,7 @@ spec:
                           minimum: 0.1
                           type: number
                         memoryOvercommit:
-                          description: "How many times its memory, less the reserve, a node may promise. Default: 1."
+                          description: "The memory that a node may commit, as a multiple of its own less the reserve. Default: 1."
                           format: double
                           maximum: 10.0
                           minimum: 0.1
@@ -1501,7 +1523,7 @@ spec:
                           minimum: 0.0
                           type: integer
                         storageOvercommit:
-                          description: "How many times the free space of a thin storage new disks may be given. Default: 4."
+                          description: "The total size of new disks on a thin storage, as a multiple of its free space. Default: 4."
                           format: double
                           maximum: 1000.0
                           minimum: 1.0
@@ -1554,8 +1576,8 @@ spec:
                               type: string
                             namespace:
                               description: |-
-                                Default: this object's namespace. A Secret in another must list this one in its annotation
-                                `infrastructure.cluster.x-k8s.io/allowed-namespaces`.
+                                The Secret's namespace. Default: this object's. A Secret in another namespace must list this
+                                one in its annotation `infrastructure.cluster.x-k8s.io/allowed-namespaces`.
                               maxLength: 63
                               pattern: ^[a-z0-9-]*$
                               type: string
@@ -1581,7 +1603,7 @@ spec:
                               additionalProperties:
                                 type: string
                               description: >-
-                                A host name or IP address for each node that has another than the one that
+                                A host name or IP address for each node, by name, to use in place of the one
                                 Proxmox lists.
                               maxProperties: 256
                               type: object
@@ -1606,7 +1628,9 @@ spec:
                               type: array
                               x-kubernetes-list-type: atomic
                             insecureSkipVerify:
-                              description: "Trusts any certificate, so that anyone on the network can read the credentials. Default: false."
+                              description: |-
+                                Whether any certificate is trusted, which lets anyone on the network read the credentials.
+                                Default: false.
                               type: boolean
                           type: object
                           x-kubernetes-validations:
@@ -1620,7 +1644,7 @@ spec:
                       description: "The storage for snippets. It counts only with `bootstrapDelivery: Snippets`."
                       properties:
                         name:
-                          description: "Default: `local-dir-<cluster>`."
+                          description: "The storage's name. Default: `local-dir-<cluster>`."
                           maxLength: 128
                           pattern: ^([a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9])?$
                           type: string
@@ -1631,16 +1655,18 @@ spec:
                           type: string
                       type: object
                     storageConcurrency:
-                      description: How many disks are made at once on one storage, and how many freed.
+                      description: >-
+                        The limits on how many disks are created at once on one storage, and how many
+                        are deleted.
                       properties:
                         max:
-                          description: "Default: 8."
+                          description: "The highest that the limit on concurrent tasks may rise. Default: 8."
                           format: int32
                           maximum: 64.0
                           minimum: 1.0
                           type: integer
                         min:
-                          description: "Default: 1."
+                          description: "The lowest that the limit on concurrent tasks may fall. Default: 1."
                           format: int32
                           maximum: 64.0
                           minimum: 1.0
@@ -1701,7 +1727,9 @@ spec:
                     type: string
                 type: object
               sshAuthorizedKeys:
-                description: Public keys for the image's default user, at the first boot.
+                description: >-
+                  Public keys for the image's default user, at the first boot; with Ignition, for
+                  `core`.
                 items:
                   maxLength: 16384
                   minLength: 1
@@ -1710,17 +1738,22 @@ spec:
                 type: array
                 x-kubernetes-list-type: atomic
               storage:
-                description: "The storage to create the root disk on, unless that names one. Default: the site's `diskStorage`."
+                description: |-
+                  The storage to create the root disk on, unless that names one. Default: the `diskStorage`
+                  of the ProxmoxCluster or the site.
                 maxLength: 128
-                pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
+                pattern: ^([a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9])?$
                 type: string
               vmID:
-                description: "The VMID to create the VM with; it waits while that is taken. Default: the scheduler's choice."
+                description: |-
+                  The VMID to create the VM with; the object waits while it is taken. Default, and for 0:
+                  the scheduler's choice.
                 format: int32
-                maximum: 999999999.0
-                minimum: 100.0
+                minimum: 0.0
                 type: integer
                 x-kubernetes-validations:
+                - message: must be from 100 to 999999999
+                  rule: self == 0 || (self >= 100 && self <= 999999999)
                 - message: 9999 owns the volumes of the Proxmox CSI driver; choose another
                   rule: self != 9999
             required:
@@ -1741,21 +1774,18 @@ spec:
                 has(self.network) || (has(self.networkDevices) && self.networkDevices.exists(nic,
                 has(nic.ipv4) || has(nic.ipv6) || has(nic.routes) || has(nic.metric) ||
                 has(nic.nameServers) || has(nic.searchDomains))))
-            - fieldPath: .networkDevices
-              message: fromPool is for machines; give an address
-              rule: "!has(self.networkDevices) || !self.networkDevices.exists(nic, (has(nic.ipv4) && has(nic.ipv4.fromPool)) || (has(nic.ipv6) && has(nic.ipv6.fromPool)))"
-            - fieldPath: .networkDevices
-              message: replaces hardware.networkDevice and network.ipConfig; remove those
-              rule: "!has(self.networkDevices) || !((has(self.hardware) && has(self.hardware.networkDevice)) || (has(self.network) && has(self.network.ipConfig)))"
-            - fieldPath: .hardware.disk
-              message: is shorthand for the size of the disk named root; give only one
-              rule: "!has(self.disks) || !has(self.hardware) || !has(self.hardware.disk) || self.disks.all(disk, disk.name != 'root' || !has(disk.size))"
             - fieldPath: .options.clusterTags
               message: is for machines; remove it
               rule: "!has(self.options) || !has(self.options.clusterTags)"
             - fieldPath: .hardware.pciDevices
               message: resourceName is for machines; remove it
               rule: "!has(self.hardware) || !has(self.hardware.pciDevices) || self.hardware.pciDevices.all(device, !has(device.resourceName))"
+            - fieldPath: .networkDevices
+              message: replaces hardware.networkDevice and network.ipConfig; remove those
+              rule: "!has(self.networkDevices) || !((has(self.hardware) && has(self.hardware.networkDevice)) || (has(self.network) && has(self.network.ipConfig)))"
+            - fieldPath: .hardware.disk
+              message: is shorthand for the size of the disk named root; give only one
+              rule: "!has(self.disks) || !has(self.hardware) || !has(self.hardware.disk) || self.disks.all(disk, disk.name != 'root' || !has(disk.size))"
           status:
             description: What was last seen of the VM.
             properties:
@@ -1770,7 +1800,7 @@ spec:
                 description: A copy of the claim annotation, which puts that back after a `kubectl replace`.
                 type: string
               conditions:
-                description: "`Ready`, `Reconciled`, `InSync`, `HighlyAvailable` and `Paused`."
+                description: "`Ready`, `Reconciled`, `InSync`, `AddressesKnown`, `HighlyAvailable` and `Paused`."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -1829,7 +1859,7 @@ spec:
                 - paused
                 type: string
               macAddresses:
-                description: Of its NICs, from `net0` on.
+                description: The MAC addresses of its NICs, from `net0` on.
                 items:
                   type: string
                 type: array
@@ -1859,8 +1889,8 @@ spec:
                 additionalProperties:
                   type: string
                 description: >-
-                  Likewise, a copy of the annotation that records an abandoned VM, on the object
-                  that keeps that.
+                  A copy of the annotation that records an abandoned VM, on the object that keeps
+                  that.
                 type: object
               site:
                 description: The entry of `sites` that has the VM.

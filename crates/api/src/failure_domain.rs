@@ -12,18 +12,18 @@ use crate::site::{LABEL_VALUE, NODE_NAME, SiteOverrides};
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct FailureDomain {
-    /// What a Machine's `spec.failureDomain` names.
+    /// The domain's name, as a Machine's `spec.failureDomain` gives it.
     #[schemars(length(max = 63), regex(pattern = LABEL_VALUE))]
     pub name: String,
-    /// Its Proxmox nodes. Default: all of its Proxmox cluster.
+    /// The domain's Proxmox nodes. Default: all of its Proxmox cluster.
     #[schemars(length(min = 1, max = 256), inner(length(max = 63), regex(pattern = NODE_NAME)))]
     pub nodes: Option<Vec<String>>,
     /// Whether control plane machines may go there. Default: true.
     pub control_plane: Option<bool>,
-    /// Replaces the bridge of each machine's first NIC.
+    /// The bridge that replaces that of each machine's first NIC.
     #[schemars(length(max = 15), regex(pattern = r"^[a-zA-Z0-9_.-]+$"))]
     pub bridge: Option<String>,
-    /// What is different there.
+    /// The site fields that are different there.
     #[serde(flatten)]
     pub site: SiteOverrides,
 }
@@ -34,7 +34,7 @@ pub struct FailureDomain {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct PublishedDomain {
-    /// Its name.
+    /// The domain's name.
     pub name: String,
     /// Whether new control plane machines may go there. It is false while the domain is down.
     pub control_plane: Option<bool>,

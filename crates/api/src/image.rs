@@ -5,102 +5,91 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-/// The source of the root disk: one of `url`, `volume`, `template` and `byVersion`.
-#[skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
-#[serde(rename_all = "camelCase")]
-#[non_exhaustive]
-#[x_kube(validation = Rule::new("[has(self.url), has(self.volume), has(self.template), has(self.byVersion)].exists_one(given, given)").message("needs exactly one of url, volume, template and byVersion"))]
-#[x_kube(validation = Rule::new("has(self.url) || !(has(self.checksum) || has(self.checksumType) || has(self.format))").message("checksum, checksumType and format go with url"))]
-#[x_kube(validation = Rule::new("!has(self.checksumType) || !has(self.checksum) || size(self.checksum) in [0, self.checksumType.startsWith('md5') ? 32 : self.checksumType.startsWith('sha256') ? 64 : 128]").message("does not have the length of its checksumType").field_path(".checksum"))]
-pub struct Image {
-    /// The HTTP or HTTPS URL of an uncompressed qcow2, raw or vmdk image, which Proxmox downloads.
-    #[schemars(length(max = 4096))]
-    #[x_kube(validation = Rule::new("self.matches('^https?://[^ ]+$')").message("must be an HTTP or HTTPS URL"))]
-    #[x_kube(validation = Rule::new("!self.matches('^[^?]*[.](gz|xz|zst|bz2|lzo|zip)([?].*)?$')").message("Proxmox cannot import a compressed image; unpack it and serve that"))]
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub url: String,
-    /// The file's MD5, SHA-256 or SHA-512 digest in hex. Without one the download is not verified,
-    /// and is repeated on each day (UTC) on which a machine is made.
-    #[schemars(length(max = 128))]
-    #[x_kube(validation = Rule::new("size(self) in [0, 32, 64, 128] && self.matches('^[0-9a-fA-F]*$')").message("must be an MD5, SHA-256 or SHA-512 digest: 32, 64 or 128 hex digits"))]
-    pub checksum: Option<String>,
-    /// The algorithm that the checksum must be of. Default: the one that its length tells.
-    pub checksum_type: Option<ChecksumType>,
-    /// The file's format. Default: the one that the URL's extension tells, with `.img` taken for qcow2.
-    pub format: Option<ImageFormat>,
-    /// A disk image that Proxmox has already, such as `local:import/noble.qcow2`.
-    #[schemars(
-        length(max = 512),
-        regex(pattern = r"^[a-zA-Z][a-zA-Z0-9._-]*:import/[a-zA-Z0-9_.+{}-]+$")
-    )]
-    pub volume: Option<String>,
-    /// A VM template of your own. The machine gets its boot disk.
-    pub template: Option<TemplateSelector>,
-    /// A source for each Kubernetes version. The first that matches the Machine's is taken.
-    #[schemars(length(min = 1, max = 64))]
-    pub by_version: Option<Vec<VersionedImage>>,
-    /// Whether the disk shares its data with a template. Default: `Auto`, which links where that
-    /// leaves the VM free to migrate.
-    pub clone_mode: Option<CloneMode>,
+/// Declares a struct that has the fields of one source besides its own.
+macro_rules! with_source_fields {
+    ($(#[$($attribute:tt)*])* pub struct $name:ident { $($own:tt)* }) => {
+        $(#[$($attribute)*])*
+        #[x_kube(validation = Rule::new("has(self.url) || !(has(self.checksum) || has(self.checksumType) || has(self.format))").message("checksum, checksumType and format go with url"))]
+        #[x_kube(validation = Rule::new("!has(self.checksumType) || !has(self.checksum) || size(self.checksum) in [0, self.checksumType.startsWith('md5') ? 32 : self.checksumType.startsWith('sha256') ? 64 : 128]").message("does not have the length of its checksumType").field_path(".checksum"))]
+        pub struct $name {
+            $($own)*
+            /// The HTTP or HTTPS URL of an uncompressed qcow2, raw or vmdk image, which Proxmox downloads.
+            #[schemars(length(max = 4096))]
+            #[x_kube(validation = Rule::new("self.matches('^https?://[^ ]+$')").message("must be an HTTP or HTTPS URL"))]
+            #[x_kube(validation = Rule::new("!self.matches('^[^?]*[.](gz|xz|zst|bz2|lzo|zip)([?].*)?$')").message("Proxmox cannot import a compressed image; unpack it and serve that"))]
+            #[serde(default, skip_serializing_if = "String::is_empty")]
+            pub url: String,
+            /// The file's MD5, SHA-256 or SHA-512 digest in hex. Without one the download is not verified,
+            /// and is repeated on each day (UTC) on which a machine is made.
+            #[schemars(length(max = 128))]
+            #[x_kube(validation = Rule::new("size(self) in [0, 32, 64, 128] && self.matches('^[0-9a-fA-F]*$')").message("must be an MD5, SHA-256 or SHA-512 digest: 32, 64 or 128 hex digits"))]
+            pub checksum: Option<String>,
+            /// The algorithm that the checksum must be of. Default: the one that its length tells.
+            pub checksum_type: Option<ChecksumType>,
+            /// The file's format. Default: the one that the URL's extension tells, with `.img` taken for qcow2.
+            pub format: Option<ImageFormat>,
+            /// A disk image that Proxmox has already, such as `local:import/noble.qcow2`.
+            #[schemars(
+                length(max = 512),
+                regex(pattern = r"^[a-zA-Z][a-zA-Z0-9._-]*:import/[a-zA-Z0-9_.+{}-]+$")
+            )]
+            pub volume: Option<String>,
+            /// A VM template of your own. The machine gets its boot disk.
+            pub template: Option<TemplateSelector>,
+        }
+    };
 }
 
-/// The source for some Kubernetes versions. In its `url`, `volume`, and `template`'s name and tags,
-/// `{version}` stands for the Machine's version, such as `v1.36.3`.
-#[skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
-#[serde(rename_all = "camelCase")]
-#[non_exhaustive]
-#[x_kube(validation = Rule::new("[has(self.url), has(self.volume), has(self.template)].exists_one(given, given)").message("needs exactly one of url, volume and template"))]
-#[x_kube(validation = Rule::new("has(self.url) || !(has(self.checksum) || has(self.checksumType) || has(self.format))").message("checksum, checksumType and format go with url"))]
-#[x_kube(validation = Rule::new("!has(self.checksumType) || !has(self.checksum) || size(self.checksum) in [0, self.checksumType.startsWith('md5') ? 32 : self.checksumType.startsWith('sha256') ? 64 : 128]").message("does not have the length of its checksumType").field_path(".checksum"))]
-pub struct VersionedImage {
-    /// A version such as `v1.36.3`, or `v1.36` for all its patch releases. Default: any.
-    #[schemars(
-        length(max = 64),
-        regex(pattern = r"^v[0-9]+\.[0-9]+(\.[0-9]+([+-][a-zA-Z0-9.+-]+)?)?$")
-    )]
-    pub version: Option<String>,
-    /// The HTTP or HTTPS URL of an uncompressed qcow2, raw or vmdk image, which Proxmox downloads.
-    #[schemars(length(max = 4096))]
-    #[x_kube(validation = Rule::new("self.matches('^https?://[^ ]+$')").message("must be an HTTP or HTTPS URL"))]
-    #[x_kube(validation = Rule::new("!self.matches('^[^?]*[.](gz|xz|zst|bz2|lzo|zip)([?].*)?$')").message("Proxmox cannot import a compressed image; unpack it and serve that"))]
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub url: String,
-    /// The file's MD5, SHA-256 or SHA-512 digest in hex. Without one the download is not verified,
-    /// and is repeated on each day (UTC) on which a machine is made.
-    #[schemars(length(max = 128))]
-    #[x_kube(validation = Rule::new("size(self) in [0, 32, 64, 128] && self.matches('^[0-9a-fA-F]*$')").message("must be an MD5, SHA-256 or SHA-512 digest: 32, 64 or 128 hex digits"))]
-    pub checksum: Option<String>,
-    /// The algorithm that the checksum must be of. Default: the one that its length tells.
-    pub checksum_type: Option<ChecksumType>,
-    /// The file's format. Default: the one that the URL's extension tells, with `.img` taken for qcow2.
-    pub format: Option<ImageFormat>,
-    /// A disk image that Proxmox has already, such as `local:import/noble.qcow2`.
-    #[schemars(
-        length(max = 512),
-        regex(pattern = r"^[a-zA-Z][a-zA-Z0-9._-]*:import/[a-zA-Z0-9_.+{}-]+$")
-    )]
-    pub volume: Option<String>,
-    /// A VM template of your own. The machine gets its boot disk.
-    pub template: Option<TemplateSelector>,
+with_source_fields! {
+    /// The source of the root disk: one of `url`, `volume`, `template` and `byVersion`.
+    #[skip_serializing_none]
+    #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+    #[serde(rename_all = "camelCase")]
+    #[non_exhaustive]
+    #[x_kube(validation = Rule::new("[has(self.url), has(self.volume), has(self.template), has(self.byVersion)].exists_one(given, given)").message("needs exactly one of url, volume, template and byVersion"))]
+    pub struct Image {
+        /// A source for each Kubernetes version. The first that matches the Machine's is taken.
+        #[schemars(length(min = 1, max = 64))]
+        pub by_version: Option<Vec<VersionedImage>>,
+        /// Whether the disk shares its data with a template. Default: `Auto`, which links where that
+        /// leaves the VM free to migrate.
+        pub clone_mode: Option<CloneMode>,
+    }
 }
 
-/// Picks the template that has all that is given. Each node may have one copy of it.
+with_source_fields! {
+    /// The source for some Kubernetes versions. In its `url`, `volume`, and `template`'s name and tags,
+    /// `{version}` stands for the Machine's version, such as `v1.36.3`.
+    #[skip_serializing_none]
+    #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+    #[serde(rename_all = "camelCase")]
+    #[non_exhaustive]
+    #[x_kube(validation = Rule::new("[has(self.url), has(self.volume), has(self.template)].exists_one(given, given)").message("needs exactly one of url, volume and template"))]
+    pub struct VersionedImage {
+        /// A version such as `v1.36.3`, or `v1.36` for all its patch releases. Default: any.
+        #[schemars(
+            length(max = 64),
+            regex(pattern = r"^v[0-9]+\.[0-9]+(\.[0-9]+([+-][a-zA-Z0-9.+-]+)?)?$")
+        )]
+        pub version: Option<String>,
+    }
+}
+
+/// A selector for the template that has all that is given. Each node may have one copy of it.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 #[x_kube(validation = Rule::new("has(self.name) || has(self.vmID) || has(self.tags)").message("needs a name, a vmID or tags"))]
 pub struct TemplateSelector {
-    /// Its name.
+    /// The template's name.
     #[schemars(length(min = 1, max = 256))]
     pub name: Option<String>,
-    /// Its VMID.
+    /// The template's VMID.
     #[serde(rename = "vmID")]
     #[schemars(range(min = 100, max = 999999999))]
     pub vm_id: Option<u32>,
-    /// Tags that it has, among any others.
+    /// Tags that the template has, among any others.
     #[schemars(length(min = 1, max = 16), inner(length(min = 1, max = 256)))]
     pub tags: Option<Vec<String>>,
 }

@@ -31,6 +31,7 @@ pub mod placement;
 pub mod site;
 pub mod template;
 pub mod vm;
+mod vm_fields;
 pub mod vm_parts;
 
 pub use crate::{
