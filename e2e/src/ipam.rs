@@ -79,9 +79,14 @@ impl Provider {
     /// Returns whether nothing is left to do for `claim`.
     async fn serve(&mut self, claim: &DynamicObject) -> Result<bool> {
         let (name, spec) = (claim.name_any(), &claim.data["spec"]);
-        let cluster = self.clusters.get_opt(spec["clusterName"].as_str().unwrap_or("none")).await?;
         let is_deleting = claim.metadata.deletion_timestamp.is_some();
-        if cluster.map_or(!is_deleting, |cluster| cluster.data["spec"]["paused"] == true) {
+        if let Some(cluster) = spec["clusterName"].as_str() {
+            let cluster = self.clusters.get_opt(cluster).await?;
+            if cluster.map_or(!is_deleting, |cluster| cluster.data["spec"]["paused"] == true) {
+                return Ok(false);
+            }
+        }
+        if claim.annotations().contains_key("cluster.x-k8s.io/paused") {
             return Ok(false);
         }
         let address = self.addresses.get_opt(&name).await?;

@@ -11,7 +11,7 @@ pub enum ConditionType {
     Paused,
     /// On a machine or ProxmoxVM: nothing is left to do. Trouble that leaves the VM running shows only here.
     Reconciled,
-    /// On a machine: its IP addresses are in its status.
+    /// On a machine: its IP addresses are in its status. On a ProxmoxVM with addresses from pools: its claims hold them.
     AddressesKnown,
     /// On a machine: its guest has become a Node.
     Bootstrapped,

@@ -31,7 +31,8 @@ pub struct PoolRef {
 #[kube(group = "ipam.cluster.x-k8s.io", version = "v1beta2", kind = "IPAddressClaim", namespaced)]
 #[kube(status = "IPAddressClaimStatus", schema = "disabled")]
 pub struct IPAddressClaimSpec {
-    /// The Cluster whose pause the provider honours.
+    /// The Cluster whose pause the provider honours, or empty for none.
+    #[serde(skip_serializing_if = "String::is_empty")]
     pub cluster_name: String,
     /// The pool to take it from.
     pub pool_ref: PoolRef,

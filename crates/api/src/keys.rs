@@ -25,7 +25,7 @@ pub const ABANDONED_PREFIX: &str = "abandoned.infrastructure.cluster.x-k8s.io/";
 /// Annotation that the controller writes: the keys of the annotations in which it keeps records. It tells
 /// a record that someone has removed from one that was lost with all the others.
 pub const RECORDS: &str = "infrastructure.cluster.x-k8s.io/capve-records";
-/// Annotation that the controller writes on an IPAddressClaim: the UUID of the abandoned VM that has its address.
+/// Annotation that the controller writes on an IPAddressClaim: the UUID of the VM that has its address, and has outlived its object.
 pub const HELD_FOR: &str = "infrastructure.cluster.x-k8s.io/capve-held-for";
 /// Annotation that the controller writes on a ProxmoxCluster: the storages that it has made, and may remove.
 pub const MADE_STORAGES: &str = "infrastructure.cluster.x-k8s.io/capve-made-storages";

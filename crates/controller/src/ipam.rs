@@ -6,28 +6,51 @@
 use std::{net::IpAddr, sync::Arc};
 
 use capve_api::{
-    ProxmoxCluster,
+    ProxmoxCluster, ProxmoxVM,
     conditions::{ConditionType, Reason},
     ipam::{IPAddress, IPAddressClaim, IPAddressClaimSpec, PoolRef},
     keys,
 };
+use capve_cloudinit::Network;
 use capve_diagnosis::ConditionDetail;
-use capve_runtime::Object;
-use capve_spec::{AddressRequest, AllocatedAddress};
+use capve_runtime::{Object, is_paused};
+use capve_spec::{AddressRequest, AllocatedAddress, AllocatedAddresses, CommonSpec};
+use capve_vm::ExistingVm;
 use futures::{Stream, StreamExt, stream};
 use ipnet::IpNet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{
-    Api, ResourceExt,
+    Api, Resource, ResourceExt,
     api::{DeleteParams, PostParams, Preconditions},
     runtime::reflector::ObjectRef,
 };
 use serde_json::json;
 
-use crate::{Conditions, Context};
+use crate::{Conditions, Context, claim::existing_vm};
 
 fn claim_name(request: &AddressRequest, owner: &impl Object) -> String {
     format!("{}-{}", owner.name_any(), request.purpose)
+}
+
+/// The guest's network, with its addresses from pools. All of those are claimed in one reconcile.
+pub async fn network(
+    context: &Context,
+    owner: &impl Object,
+    spec: &CommonSpec,
+    in_use: bool,
+) -> Result<Network, ConditionDetail> {
+    let mut addresses = AllocatedAddresses::new();
+    let mut details = Vec::new();
+    for request in spec.address_requests() {
+        match allocate(context, owner, &request, in_use).await {
+            Ok(allocated) => drop(addresses.insert(request.purpose, allocated)),
+            Err(detail) => details.push(detail),
+        }
+    }
+    match details.into_iter().min_by_key(|detail| !detail.is_fault()) {
+        Some(detail) => Err(detail),
+        None => Ok(spec.network(&addresses)?),
+    }
 }
 
 /// The address for `request`. One that is `in_use` is never claimed anew: that would be another.
@@ -42,21 +65,26 @@ pub async fn allocate(
     let holder = claim.as_deref().and_then(controller_of);
     let has_other_pool = |claim: &IPAddressClaim| !in_use && claim.spec.pool_ref != request.pool;
     let is_foreign = |claim| holder.map_or(has_other_pool(claim), |holder| !is_of(holder, owner));
+    let takes_over = holder.is_none() && existing_vm(owner) == Ok(ExistingVm::TakeOver);
     match claim.as_deref() {
         claim if in_use && claim.is_none_or(Object::is_deleting) => Err(ConditionDetail::new(
             Reason::AddressUnavailable,
             format_args!(
-                "IPAddressClaim {name} is gone, so its pool may hand the address out again; replace the Machine"
+                "IPAddressClaim {name} is gone or was never made, so its pool may give any address to another VM; an address is claimed only for a new VM, so replace this one"
             ),
         )),
         None => create(context, owner, request).await.and(Err(waiting(&name, &request.pool))),
-        Some(claim) if claim.annotations().contains_key(keys::HELD_FOR) => {
-            Err(ConditionDetail::new(
-                Reason::AddressHeld,
-                format_args!(
-                    "an abandoned VM has IPAddressClaim {name}; see the ProxmoxCluster's CleanedUp condition"
+        Some(claim) if claim.annotations().contains_key(keys::HELD_FOR) && !takes_over => {
+            let message = match holder {
+                Some(OwnerReference { kind, name: record_owner, .. }) => format!(
+                    "an abandoned VM has IPAddressClaim {name}; see the conditions of {kind} {record_owner}"
                 ),
-            ))
+                None => format!(
+                    "a VM that has outlived its object has IPAddressClaim {name}; annotate this object with {}=take-over, or delete the claim once that VM is gone",
+                    keys::EXISTING_VM
+                ),
+            };
+            Err(ConditionDetail::new(Reason::AddressHeld, message))
         }
         Some(claim) if claim.is_deleting() || is_foreign(claim) => {
             let message = format!("waiting for another owner's IPAddressClaim {name} to go");
@@ -70,7 +98,7 @@ pub async fn allocate(
         Some(claim) => {
             if holder.is_none() {
                 // A restore from backup drops owners.
-                give(context, claim, owner, None).await?;
+                give(context, claim, reference_to(owner), None).await?;
             }
             answer(context, claim, in_use)
         }
@@ -128,23 +156,30 @@ fn describe(pool: &PoolRef) -> String {
     format!("{} {}", pool.kind, pool.name)
 }
 
-async fn create(
+async fn create<K: Object>(
     context: &Context,
-    owner: &impl Object,
+    owner: &K,
     request: &AddressRequest,
 ) -> Result<(), ConditionDetail> {
     let mut spec = IPAddressClaimSpec::default();
     spec.pool_ref = request.pool.clone();
-    spec.cluster_name = cluster_name(owner).unwrap_or_default().to_owned();
+    // A ProxmoxVM is part of no Cluster, whatever its labels say.
+    let cluster = cluster_name(owner).filter(|_| K::kind(&()) != ProxmoxVM::kind(&()));
+    spec.cluster_name = cluster.unwrap_or_default().to_owned();
     let mut claim = IPAddressClaim::new(&claim_name(request, owner), spec);
     claim.metadata.namespace = owner.namespace();
     claim.metadata.owner_references = Some(Vec::from_iter(reference_to(owner)));
-    let labels = [keys::capi::CLUSTER_NAME, keys::capi::WATCH_FILTER];
-    let inherited = owner.labels().iter().filter(|(key, _)| labels.contains(&key.as_str()));
-    claim.labels_mut().extend(inherited.map(|(key, value)| (key.clone(), value.clone())));
+    let filter = owner.labels().get(keys::capi::WATCH_FILTER).map(String::as_str);
+    for (key, value) in [(keys::capi::CLUSTER_NAME, cluster), (keys::capi::WATCH_FILTER, filter)] {
+        claim.labels_mut().extend(value.map(|value| (key.to_owned(), value.to_owned())));
+    }
     match claim.api(&context.client).create(&PostParams::default(), &claim).await {
         // The cache lags behind our last reconcile.
         Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
+        Err(kube::Error::Api(status)) if status.code == 404 => Err(ConditionDetail::new(
+            Reason::AddressUnavailable,
+            "addresses from pools need the kind IPAddressClaim; install Cluster API and an IPAM provider",
+        )),
         created => Ok(created.map(drop)?),
     }
 }
@@ -162,11 +197,11 @@ async fn delete(context: &Context, claim: &IPAddressClaim) -> kube::Result<()> {
 async fn give(
     context: &Context,
     claim: &IPAddressClaim,
-    owner: &impl Object,
+    owner: Option<OwnerReference>,
     held_for: Option<&str>,
 ) -> kube::Result<()> {
     let others = claim.owner_references().iter().filter(|other| other.controller != Some(true));
-    let owners = Vec::from_iter(others.cloned().chain(reference_to(owner)));
+    let owners = Vec::from_iter(others.cloned().chain(owner));
     let metadata = json!({"ownerReferences": owners, "annotations": {keys::HELD_FOR: held_for}});
     claim.patch_unchanged(&context.client, json!({"metadata": metadata})).await.map(drop)
 }
@@ -185,7 +220,11 @@ async fn claims_of(
     let api = Api::<IPAddressClaim>::namespaced(context.client.clone(), owner.namespace_name());
     let mut claims = Vec::new();
     for name in names {
-        claims.extend(api.get_opt(&name).await?);
+        match api.get(&name).await {
+            // The kind itself may not be installed.
+            Err(kube::Error::Api(status)) if status.code == 404 => {}
+            claim => claims.push(claim?),
+        }
     }
     claims.retain(|claim| is_owned_by(claim, owner) && !claim.is_deleting());
     Ok(claims)
@@ -203,16 +242,40 @@ pub async fn release(
     Ok(())
 }
 
-/// Has `cluster` keep `owner`'s addresses for the abandoned VM `uuid`, whose record it has already.
+/// Keeps `owner`'s addresses for the VM `uuid`, which outlives it. They pass to the object that has
+/// the record of an abandoned VM. Those of a retained one have no `record_owner`.
 pub async fn hand_over(
     context: &Context,
     owner: &impl Object,
     requests: &[AddressRequest],
-    cluster: &ProxmoxCluster,
+    record_owner: Option<&impl Object>,
     uuid: &str,
 ) -> kube::Result<()> {
     for claim in claims_of(context, owner, requests).await? {
-        give(context, &claim, cluster, Some(uuid)).await?;
+        give(context, &claim, record_owner.and_then(reference_to), Some(uuid)).await?;
+    }
+    Ok(())
+}
+
+/// Pauses the claims of an `owner` that has no Cluster to do that, or lets them go on. In a move,
+/// a claim arrives before its address, and a provider would give it another.
+pub async fn set_paused(
+    context: &Context,
+    owner: &impl Object,
+    requests: &[AddressRequest],
+    paused: bool,
+) -> kube::Result<()> {
+    for request in requests {
+        let claim = context.address_claims.get(owner.namespace_name(), &claim_name(request, owner));
+        if let Some(claim) = claim
+            && is_owned_by(&claim, owner)
+            && is_paused(&*claim, None) != paused
+        {
+            let annotations = json!({keys::capi::PAUSED: paused.then_some("true")});
+            claim
+                .patch_unchanged(&context.client, json!({"metadata": {"annotations": annotations}}))
+                .await?;
+        }
     }
     Ok(())
 }
@@ -224,7 +287,7 @@ pub async fn hand_back(context: &Context, owner: &impl Object, uuid: &str) -> ku
             && claim.annotations().get(keys::HELD_FOR).is_some_and(|held_for| held_for == uuid)
     };
     for claim in context.address_claims.store.state_filter(is_held) {
-        give(context, &claim, owner, None).await?;
+        give(context, &claim, reference_to(owner), None).await?;
     }
     Ok(())
 }

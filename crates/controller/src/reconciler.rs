@@ -93,10 +93,8 @@ pub trait KindReconciler: Send + Sync + 'static {
         state: &mut Self::State,
     ) -> kube::Result<Option<Outcome<Self::Seen>>>;
 
-    /// Gives back what the object held for a VM that is gone.
-    async fn release(_context: &Context, _object: &Self::Kind) -> kube::Result<()> {
-        Ok(())
-    }
+    /// Gives back what the object held for its VM, once the driver has released it.
+    async fn release(context: &Context, object: &Self::Kind, report: &Report) -> kube::Result<()>;
 
     /// How long a deletion waits for the VM's node before the VM is abandoned, or `None` for ever.
     fn abandon_after(_context: &Context, _object: &Self::Kind) -> Option<Duration> {
@@ -207,7 +205,7 @@ impl<R: KindReconciler> Reconciler<R> {
         if let Some(report) = outcome.report() {
             events::announce(context, &object, report).await;
             if report.progress == Progress::Released {
-                R::release(context, &object).await?;
+                R::release(context, &object, report).await?;
                 let_go(context, &object).await?;
                 return Ok(None);
             }

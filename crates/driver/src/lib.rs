@@ -12,7 +12,7 @@ mod report;
 mod search;
 mod volumes;
 
-pub use agent::{AddressLookup, AddressQuery, Addresses, FileLookup, FileState};
+pub use agent::{AddressLookup, AddressQuery, AddressWatch, Addresses, FileLookup, FileState};
 pub use driver::{Driver, OwnerError, VmOwner};
 pub use report::{DriverEvent, Progress, Report};
 pub use search::may_have_vm_of;

@@ -17,7 +17,9 @@ pub struct Report {
     pub claim: Option<Claim>,
     /// The owner's VM, if this reconcile saw it. `None` says nothing about whether it exists.
     pub vm: Option<Vm>,
-    /// How it stands with HA, once that was asked for and there is nothing more to do.
+    /// Whether a VM with the claim's UUID was seen, whoever it belongs to by now.
+    pub is_vm_present: bool,
+    /// How the VM stands with HA, once that was asked for and there is nothing more to do.
     pub ha_status: Option<Result<(), HaLimitation>>,
     /// How long a deletion has waited for the VM's node, while the rest of Proxmox answers.
     pub node_down_for: Option<Duration>,

@@ -37,7 +37,7 @@ pub async fn hand_over(
     abandoned::hold_at_once(context, &current, &record);
     let (address_requests, uuid) =
         (CommonSpec::of_machine(&object.spec).address_requests(), record.claim.uuid.to_string());
-    ipam::hand_over(context, object, &address_requests, &current, &uuid).await?;
+    ipam::hand_over(context, object, &address_requests, Some(&current), &uuid).await?;
     let text = format!(
         "released {}; its VM {} is destroyed as soon as that is possible",
         object.name_any(),

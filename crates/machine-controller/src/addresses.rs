@@ -4,8 +4,8 @@ use std::{net::IpAddr, time::Duration};
 
 use capve_api::{ProxmoxMachine, capi::MachineAddress, conditions::Reason};
 use capve_diagnosis::ConditionDetail;
-use capve_driver::{AddressLookup, AddressQuery, Addresses};
-use capve_site::{Site, Wake};
+use capve_driver::{AddressQuery, AddressWatch, Addresses};
+use capve_site::Site;
 use capve_spec::CommonSpec;
 use capve_vm::{Claim, Vm};
 
@@ -29,56 +29,42 @@ pub struct Found {
     pub retry_after: Option<Duration>,
 }
 
-pub struct AddressWatch {
-    /// The lookup, once the given addresses are known. It starts from the status, which tells
-    /// nothing before.
-    lookup: Option<AddressLookup>,
-    wake: Wake,
-}
-
-impl AddressWatch {
-    pub fn new(wake: Wake) -> Self {
-        Self { lookup: None, wake }
+pub async fn look(
+    watch: &mut AddressWatch,
+    object: &ProxmoxMachine,
+    claim: &Claim,
+    related: &RelatedObjects,
+    site: &Site,
+    vm: &Vm,
+) -> Found {
+    let query = AddressQuery {
+        endpoint: related.control_plane_endpoint().and_then(|it| it.host.parse().ok()),
+        ..AddressQuery::of(
+            claim,
+            &CommonSpec::of_machine(&object.spec).excluded_addresses(),
+            |_| false,
+        )
+    };
+    if query.nics.is_empty() {
+        return Found { addresses: query.fixed, ..Found::default() };
     }
-
-    pub async fn look(
-        &mut self,
-        object: &ProxmoxMachine,
-        claim: &Claim,
-        related: &RelatedObjects,
-        site: &Site,
-        vm: &Vm,
-    ) -> Found {
-        let query = AddressQuery {
-            endpoint: related.control_plane_endpoint().and_then(|it| it.host.parse().ok()),
-            ..AddressQuery::of(
-                claim,
-                &CommonSpec::of_machine(&object.spec).excluded_addresses(),
-                |_| false,
-            )
-        };
-        if query.nics.is_empty() {
-            return Found { addresses: query.fixed, ..Found::default() };
-        }
-        let resume = || AddressLookup::resume(reported(object), &query, self.wake.clone());
-        let lookup = self.lookup.get_or_insert_with(resume);
-        let retry_after = lookup.refresh(site, vm, related.has_joined(), &query).await;
-        let waiting = |what: &str| {
-            let message = format!("the QEMU guest agent has not reported {what}");
-            Some(ConditionDetail::new(Reason::WaitingForGuestAgent, message))
-        };
-        let found = lookup.addresses();
-        let detail = match found {
-            Addresses::Known(_) => None,
-            Addresses::Partial(_) => waiting("an address of every NIC"),
-            Addresses::Pending => waiting("an address"),
-            Addresses::Denied(error) => Some(error.into()),
-        };
-        Found {
-            addresses: query.in_order(found),
-            is_agent_silent: found.learnt().is_empty(),
-            detail,
-            retry_after,
-        }
+    let lookup = watch.lookup(reported(object), &query);
+    let retry_after = lookup.refresh(site, vm, related.has_joined(), &query).await;
+    let waiting = |what: &str| {
+        let message = format!("the QEMU guest agent has not reported {what}");
+        Some(ConditionDetail::new(Reason::WaitingForGuestAgent, message))
+    };
+    let found = lookup.addresses();
+    let detail = match found {
+        Addresses::Known(_) => None,
+        Addresses::Partial(_) => waiting("an address of every NIC"),
+        Addresses::Pending => waiting("an address"),
+        Addresses::Denied(error) => Some(error.into()),
+    };
+    Found {
+        addresses: query.in_order(found),
+        is_agent_silent: found.learnt().is_empty(),
+        detail,
+        retry_after,
     }
 }

@@ -9,13 +9,13 @@ use capve_api::{
 use capve_cloudinit::{Network, RESULT_FILE, failed_modules};
 use capve_controller::Conditions;
 use capve_diagnosis::ConditionDetail;
-use capve_driver::{FileLookup, FileState};
+use capve_driver::{AddressWatch, FileLookup, FileState};
 use capve_site::{Site, Wake};
 use capve_vm::{Claim, Vm};
 use tokio::time::Instant;
 
 use crate::{
-    addresses::{self, AddressWatch, Found},
+    addresses::{self, Found},
     related::RelatedObjects,
 };
 
@@ -76,7 +76,9 @@ impl GuestWatch {
     ) -> GuestReport {
         let Found { addresses, detail: address_detail, is_agent_silent, retry_after } =
             match network {
-                Ok(_) => self.addresses.look(object, claim, related, site, vm).await,
+                Ok(_) => {
+                    addresses::look(&mut self.addresses, object, claim, related, site, vm).await
+                }
                 // The guest keeps what it has, whatever has become of the spec or the claims.
                 Err(detail) => Found {
                     addresses: addresses::reported(object).collect(),

@@ -28,7 +28,7 @@ pub struct MachineOwner<'a> {
     /// The object, which each write replaces so that the next is guarded by the right version.
     pub object: &'a mut ProxmoxMachine,
     pub related: &'a RelatedObjects,
-    /// A machine that has run needs them only for a seed disk, or to put snippets back.
+    /// The inputs of the seed. A machine that has run needs them only for a seed disk, or to put snippets back.
     pub seed_inputs: Option<SeedInputs>,
 }
 

@@ -9,7 +9,7 @@ use capve_controller::{
     reconciler::{KindReconciler, Outcome, let_go},
 };
 use capve_diagnosis::ConditionDetail;
-use capve_driver::Driver;
+use capve_driver::{Driver, Report};
 use capve_runtime::{Cache, Object, is_paused};
 use capve_site::Wake;
 use capve_spec::{CommonSpec, fields};
@@ -98,7 +98,7 @@ impl KindReconciler for MachineReconciler {
             if let Some(detail) = half_made {
                 context.warn(object, &detail).await;
             }
-            Self::release(context, object).await?;
+            release_addresses(context, object).await?;
             let_go(context, object).await?;
             return Ok(None);
         }
@@ -108,9 +108,8 @@ impl KindReconciler for MachineReconciler {
         }))
     }
 
-    async fn release(context: &Context, object: &ProxmoxMachine) -> kube::Result<()> {
-        ipam::release(context, object, &CommonSpec::of_machine(&object.spec).address_requests())
-            .await
+    async fn release(context: &Context, object: &ProxmoxMachine, _: &Report) -> kube::Result<()> {
+        release_addresses(context, object).await
     }
 
     fn abandon_after(context: &Context, object: &ProxmoxMachine) -> Option<Duration> {
@@ -138,6 +137,10 @@ impl KindReconciler for MachineReconciler {
     }
 }
 
+async fn release_addresses(context: &Context, object: &ProxmoxMachine) -> kube::Result<()> {
+    ipam::release(context, object, &CommonSpec::of_machine(&object.spec).address_requests()).await
+}
+
 async fn drive(
     context: &Context,
     object: &mut ProxmoxMachine,
@@ -145,6 +148,7 @@ async fn drive(
     state: &mut ObjectState,
 ) -> Result<Outcome<Seen>, ConditionDetail> {
     let binding = claim::of_machine(object)?;
+    let common = CommonSpec::of_machine(&object.spec);
     let mut seed_inputs = None;
     if object.is_deleting() || binding.has_run() {
         state.bootstrap = BootstrapCache::default();
@@ -165,7 +169,7 @@ async fn drive(
         )),
         None => Goal::Maintain {
             joined: related.has_joined(),
-            ha: CommonSpec::of_machine(&object.spec).ha_spec(&domain).map(Box::new),
+            ha: common.ha_spec(&domain).map(Box::new),
             spec: None,
         },
     };
@@ -180,7 +184,7 @@ async fn drive(
     let first_boot = match &seed_inputs {
         Some(seed_inputs) => Some(seed_inputs.network.clone()),
         None if binding.claim().is_some_and(|claim| claim.first_boot.is_some()) => None,
-        None => seed::network(context, object, true).await.ok(),
+        None => ipam::network(context, object, &common, true).await.ok(),
     };
     let first_boot = first_boot.map(|network| capve_spec::machine::first_boot(object, &network));
 
@@ -204,7 +208,7 @@ async fn drive(
     state.driven_version = object.resource_version();
     let guest = match (report.started_claim(), &report.vm) {
         (Some(claim), Some(vm)) if !object.is_deleting() => {
-            let network = seed::network(context, object, true).await;
+            let network = ipam::network(context, object, &common, true).await;
             Some(state.guest.look(object, network, related, &site, claim, vm).await)
         }
         _ => None,

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use capve_api::ProxmoxMachine;
-use capve_cloudinit::{Bootstrap, Network};
+use capve_cloudinit::Bootstrap;
 use capve_controller::{Context, bootstrap::read_bootstrap, ipam};
 use capve_diagnosis::ConditionDetail;
 use capve_runtime::Object;
-use capve_spec::{AllocatedAddresses, CommonSpec, SeedInputs};
+use capve_spec::{CommonSpec, SeedInputs};
 use tokio::time::Instant;
 
 use crate::related::RelatedObjects;
@@ -37,33 +37,15 @@ impl BootstrapCache {
     }
 }
 
-/// Claims the addresses that are missing, unless the machine `is_born`.
+/// The inputs of the machine's seed. It claims the addresses that are missing, unless the machine `is_born`.
 pub async fn gather(
     context: &Context,
     object: &ProxmoxMachine,
     bootstrap: Bootstrap,
     is_born: bool,
 ) -> Result<SeedInputs, ConditionDetail> {
-    let mut seed_inputs = SeedInputs::new(&CommonSpec::of_machine(&object.spec), bootstrap)?;
-    seed_inputs.network = network(context, object, is_born).await?;
+    let common = CommonSpec::of_machine(&object.spec);
+    let mut seed_inputs = SeedInputs::new(&common, bootstrap)?;
+    seed_inputs.network = ipam::network(context, object, &common, is_born).await?;
     Ok(seed_inputs)
-}
-
-/// The guest's network, with its addresses from pools. All of those are claimed in one reconcile.
-pub async fn network(
-    context: &Context,
-    object: &ProxmoxMachine,
-    is_born: bool,
-) -> Result<Network, ConditionDetail> {
-    let (mut addresses, mut details) = (AllocatedAddresses::new(), Vec::new());
-    for address_request in CommonSpec::of_machine(&object.spec).address_requests() {
-        match ipam::allocate(context, object, &address_request, is_born).await {
-            Ok(allocated) => drop(addresses.insert(address_request.purpose, allocated)),
-            Err(detail) => details.push(detail),
-        }
-    }
-    match details.into_iter().min_by_key(|detail| !detail.is_fault()) {
-        Some(detail) => Err(detail),
-        None => Ok(CommonSpec::of_machine(&object.spec).network(&addresses)?),
-    }
 }

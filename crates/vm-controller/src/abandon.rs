@@ -9,11 +9,12 @@ use capve_controller::{
     abandoned::{self, Abandoned},
     claim,
     cleanup::Cleanup,
-    records,
+    ipam, records,
 };
 use capve_diagnosis::ConditionDetail;
 use capve_runtime::Object;
-use capve_vm::Claim;
+use capve_spec::CommonSpec;
+use capve_vm::{Claim, Disposal};
 use kube::ResourceExt;
 use serde_json::json;
 
@@ -59,9 +60,12 @@ pub async fn hand_over(context: &Arc<Context>, object: &ProxmoxVM) -> kube::Resu
             context.warn(object, &ConditionDetail::new(Reason::VMAbandoned, text)).await;
             return Ok(());
         }
-        made => drop(made?),
+        made => record_owner = made?,
     }
     abandoned::hold_at_once(context, &record_owner, &record);
+    let requests = CommonSpec::of_vm(&object.spec).address_requests();
+    let heir = (record.disposal != Disposal::Retain).then_some(&record_owner);
+    ipam::hand_over(context, object, &requests, heir, &record.claim.uuid.to_string()).await?;
     let (vmid, name) = (record.claim.vmid, record_owner.name_any());
     let text =
         format!("released; ProxmoxVM {name} deals with VM {vmid} as soon as that is possible");
@@ -92,6 +96,7 @@ pub async fn advance(
     }
     let (left, _) = cleanup.advance(context, record_owner, |_: &Claim| site.clone()).await?;
     if left.is_none() {
+        ipam::release(context, record_owner, &[]).await?;
         record_owner
             .api(&context.client)
             .delete(&record_owner.name_any(), &Default::default())

@@ -3,42 +3,27 @@
 use std::{net::IpAddr, time::Duration};
 
 use capve_api::ProxmoxVM;
-use capve_driver::{AddressLookup, AddressQuery};
-use capve_site::{Site, Wake};
+use capve_driver::{AddressQuery, AddressWatch};
+use capve_site::Site;
 use capve_spec::CommonSpec;
 use capve_vm::{Claim, Vm};
 
-pub struct AddressWatch {
-    /// The lookup, once the given addresses are known. It starts from the status, which tells
-    /// nothing before.
-    lookup: Option<AddressLookup>,
-    wake: Wake,
-}
-
-impl AddressWatch {
-    pub fn new(wake: Wake) -> Self {
-        Self { lookup: None, wake }
+/// The VM's addresses, and when there may be more to learn.
+pub async fn look(
+    watch: &mut AddressWatch,
+    object: &ProxmoxVM,
+    site: &Site,
+    claim: &Claim,
+    vm: &Vm,
+) -> (Vec<IpAddr>, Option<Duration>) {
+    let query = query(object, claim);
+    if query.nics.is_empty() || !vm.config.has_agent() {
+        return (query.fixed, None);
     }
-
-    /// The VM's addresses, and when there may be more to learn.
-    pub async fn look(
-        &mut self,
-        object: &ProxmoxVM,
-        site: &Site,
-        claim: &Claim,
-        vm: &Vm,
-    ) -> (Vec<IpAddr>, Option<Duration>) {
-        let query = query(object, claim);
-        if query.nics.is_empty() || !vm.config.has_agent() {
-            return (query.fixed, None);
-        }
-        let reported = object.status.iter().flat_map(|status| status.addresses.iter().flatten());
-        let lookup = self.lookup.get_or_insert_with(|| {
-            AddressLookup::resume(reported.flat_map(|text| text.parse()), &query, self.wake.clone())
-        });
-        let retry_after = lookup.refresh(site, vm, true, &query).await;
-        (query.in_order(lookup.addresses()), retry_after)
-    }
+    let reported = object.status.iter().flat_map(|status| status.addresses.iter().flatten());
+    let lookup = watch.lookup(reported.flat_map(|text| text.parse()), &query);
+    let retry_after = lookup.refresh(site, vm, true, &query).await;
+    (query.in_order(lookup.addresses()), retry_after)
 }
 
 fn query(object: &ProxmoxVM, claim: &Claim) -> AddressQuery {

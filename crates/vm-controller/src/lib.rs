@@ -12,7 +12,8 @@ mod status;
 
 use std::sync::Arc;
 
-use capve_controller::{Context, credentials, reconciler};
+use capve_controller::{Context, credentials, ipam, reconciler};
+use futures::stream;
 use kube::runtime::reflector::ObjectRef;
 
 use crate::reconcile::VmReconciler;
@@ -22,9 +23,10 @@ pub async fn run(
     context: Arc<Context>,
     shutdown: impl Future<Output = ()> + Send + Sync + 'static,
 ) {
-    let triggers = context.vms.concerned_by(&context.secrets, |change, vm| {
+    let by_secret = context.vms.concerned_by(&context.secrets, |change, vm| {
         credentials::targets_of_vm(vm).contains(&ObjectRef::from_obj(&*change.object))
     });
+    let triggers = stream::select(by_secret, ipam::triggers(&context));
     tokio::select! {
         () = reconciler::run(context.clone(), VmReconciler, triggers, shutdown) => {}
         () = images::collect_unused(&context) => {}

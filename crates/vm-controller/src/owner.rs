@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 use capve_api::ProxmoxVM;
 use capve_cloudinit::{Bootstrap, Documents};
-use capve_controller::{Context, bootstrap::read_bootstrap, claim};
+use capve_controller::{Context, bootstrap::read_bootstrap, claim, ipam};
 use capve_diagnosis::ConditionDetail;
 use capve_driver::{OwnerError, VmOwner};
 use capve_proxmox::Mac;
@@ -15,7 +15,7 @@ pub struct ProxmoxVmOwner<'a> {
     pub context: &'a Context,
     /// The object, which each write replaces so that the next is guarded by the right version.
     pub object: &'a mut ProxmoxVM,
-    /// A VM that is set up needs them only for a seed disk, or to put snippets back.
+    /// The inputs of the seed. A VM that is set up needs them only for a seed disk, or to put snippets back.
     pub seed_inputs: Option<SeedInputs>,
 }
 
@@ -23,11 +23,12 @@ pub struct ProxmoxVmOwner<'a> {
 pub async fn gather(
     context: &Context,
     vm: &ProxmoxVM,
+    is_born: bool,
 ) -> Result<Option<SeedInputs>, ConditionDetail> {
     if !capve_spec::vm::has_seed(&vm.spec) {
         return Ok(None);
     }
-    from_bootstrap(vm, user_data(context, vm).await?).map(Some)
+    from_bootstrap(context, vm, user_data(context, vm).await?, is_born).await.map(Some)
 }
 
 pub async fn user_data(context: &Context, vm: &ProxmoxVM) -> Result<Bootstrap, ConditionDetail> {
@@ -43,10 +44,15 @@ pub async fn user_data(context: &Context, vm: &ProxmoxVM) -> Result<Bootstrap, C
     }
 }
 
-fn from_bootstrap(vm: &ProxmoxVM, bootstrap: Bootstrap) -> Result<SeedInputs, ConditionDetail> {
+async fn from_bootstrap(
+    context: &Context,
+    vm: &ProxmoxVM,
+    bootstrap: Bootstrap,
+    is_born: bool,
+) -> Result<SeedInputs, ConditionDetail> {
     let common = CommonSpec::of_vm(&vm.spec);
     let mut seed_inputs = SeedInputs::new(&common, bootstrap)?;
-    seed_inputs.network = common.network(&Default::default())?;
+    seed_inputs.network = ipam::network(context, vm, &common, is_born).await?;
     Ok(seed_inputs)
 }
 
@@ -59,13 +65,13 @@ impl VmOwner for ProxmoxVmOwner<'_> {
     async fn seed(&mut self, claim: &Claim, macs: &[Mac]) -> Result<Documents, OwnerError> {
         let failed = |why: &str| OwnerError::Failed(format!("cannot put the seed in place: {why}"));
         if self.seed_inputs.is_none() {
-            self.seed_inputs = match gather(self.context, self.object).await {
+            self.seed_inputs = match gather(self.context, self.object, true).await {
                 Ok(Some(seed_inputs)) => Some(seed_inputs),
                 // A seed disk for a guest that has booted has no user-data, so that need not exist.
                 _ if claim.stage == Stage::Started && claim.seed_form() == Some(SeedForm::Disk) => {
                     let mut bare = self.object.clone();
                     (bare.spec.cloud_init, bare.spec.ssh_authorized_keys) = (None, None);
-                    from_bootstrap(&bare, Bootstrap::new(Vec::new())).ok()
+                    from_bootstrap(self.context, &bare, Bootstrap::new(Vec::new()), true).await.ok()
                 }
                 gathered => gathered.map_err(|it| failed(&it.message))?,
             };

@@ -3,24 +3,24 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use capve_api::{ProxmoxVM, vm::NamedSite};
+use capve_api::{ProxmoxVM, conditions::Reason, vm::NamedSite};
 use capve_cloudinit::Bootstrap;
 use capve_controller::{
     Context, abandoned, claim,
     cleanup::Cleanup,
+    ipam,
     reconciler::{KindReconciler, Outcome},
 };
 use capve_diagnosis::ConditionDetail;
-use capve_driver::Driver;
+use capve_driver::{AddressWatch, Driver, Report};
 use capve_runtime::{Cache, Object, is_paused};
 use capve_site::Wake;
-use capve_spec::{CommonSpec, SeedInputs, SpecContext, fields};
-use capve_vm::{Binding, Desired, Goal};
+use capve_spec::{AddressRequest, CommonSpec, SeedInputs, SpecContext, fields};
+use capve_vm::{Binding, Desired, Goal, Stage};
 use tracing::Span;
 
 use crate::{
-    abandon,
-    addresses::AddressWatch,
+    abandon, addresses,
     owner::{ProxmoxVmOwner, gather, user_data},
     site_selection,
     status::{self, Comparison, Seen},
@@ -81,12 +81,32 @@ impl KindReconciler for VmReconciler {
         object: &mut ProxmoxVM,
         state: &mut ObjectState,
     ) -> kube::Result<Option<Outcome<Seen>>> {
-        if is_paused(object, None) {
+        let is_paused = is_paused(object, None);
+        ipam::set_paused(context, object, &address_requests(object), is_paused).await?;
+        if is_paused {
             Ok(Some(Outcome::Paused))
         } else if abandon::is_abandonment_record(object) {
             Ok(abandon::advance(context, object, &mut state.cleanup).await?.map(Outcome::Held))
         } else {
             Ok(Some(drive(context, object, state).await.unwrap_or_else(Outcome::Held)))
+        }
+    }
+
+    /// A VM that stays keeps its addresses.
+    async fn release(context: &Context, object: &ProxmoxVM, report: &Report) -> kube::Result<()> {
+        let requests = address_requests(object);
+        match &report.claim {
+            Some(claim) if report.is_vm_present => {
+                ipam::hand_over(
+                    context,
+                    object,
+                    &requests,
+                    None::<&ProxmoxVM>,
+                    &claim.uuid.to_string(),
+                )
+                .await
+            }
+            _ => ipam::release(context, object, &requests).await,
         }
     }
 
@@ -110,6 +130,10 @@ impl KindReconciler for VmReconciler {
         }
         context.report(object, &object.status, &status, changed).await
     }
+}
+
+fn address_requests(object: &ProxmoxVM) -> Vec<AddressRequest> {
+    CommonSpec::of_vm(&object.spec).address_requests()
 }
 
 fn binding(object: &ProxmoxVM) -> Result<Binding, ConditionDetail> {
@@ -144,22 +168,36 @@ async fn drive(
     let mut seed_inputs = None;
     let mut first_boot = None;
     let mut seed_removable = false;
+    let mut address_detail = None;
     // A spec that cannot be used must not keep its object from going.
     if !read.is_deleting() {
         spec = Some(capve_spec::vm::vm_spec(&read)?);
         let mut bootstrap = None;
         if is_unmade {
-            seed_inputs = gather(context, &read).await?;
+            let is_born = binding.claim().is_some_and(|claim| claim.stage > Stage::Claimed);
+            seed_inputs = gather(context, &read, is_born).await?;
             bootstrap = seed_inputs.as_ref().map(|inputs| inputs.bootstrap.clone());
         } else if capve_spec::vm::has_seed(&read.spec) {
             // Its Secret may go once the VM has been made.
             bootstrap = user_data(context, &read).await.ok();
         }
         seed_removable = bootstrap.as_ref().is_some_and(Bootstrap::is_cloud_config);
-        let network = CommonSpec::of_vm(&read.spec).network(&Default::default())?;
-        let owner = claim::owner(&read);
-        first_boot = Some(capve_spec::vm::first_boot(&read, &owner, &network, bootstrap.as_ref())?);
+        let network = match &seed_inputs {
+            Some(inputs) => Ok(inputs.network.clone()),
+            None => ipam::network(context, &read, &CommonSpec::of_vm(&read.spec), true).await,
+        };
+        match network {
+            Ok(network) => {
+                let owner = claim::owner(&read);
+                first_boot =
+                    Some(capve_spec::vm::first_boot(&read, &owner, &network, bootstrap.as_ref())?);
+            }
+            Err(detail) if detail.reason == Reason::InvalidSpec => return Err(detail),
+            // The guest keeps what it has, whatever has become of the claims.
+            Err(detail) => address_detail = Some(detail),
+        }
     }
+
     let spec_context = SpecContext {
         installation: &context.scope.installation,
         now: context.sites.now(),
@@ -194,7 +232,8 @@ async fn drive(
     let mut report = state.driver.advance(&selected.site, want, &mut vm_owner).await;
     let mut comparison = None;
     if let (Some(spec), Some(claim), Some(vm)) = (spec, report.started_claim(), &report.vm) {
-        let (addresses, recheck) = state.addresses.look(object, &selected.site, claim, vm).await;
+        let (addresses, recheck) =
+            addresses::look(&mut state.addresses, object, &selected.site, claim, vm).await;
         let spec = spec.bound_to(claim, &vm.config);
         let mut differences = spec.differences(claim, vm, selected.site.reader.is_root());
         differences.extend(first_boot.iter().flat_map(|wanted| wanted.differences(claim, vm)));
@@ -206,6 +245,6 @@ async fn drive(
         });
         report.retry_after = report.retry_after.into_iter().chain(recheck).min();
     }
-    let seen = Seen { site: selected.entry.name.clone(), comparison };
+    let seen = Seen { site: selected.entry.name.clone(), comparison, address_detail };
     Ok(Outcome::Driven(report.into(), seen.into()))
 }

@@ -14,6 +14,7 @@ use capve_driver::{Progress, Report};
 use capve_proxmox::Power;
 use capve_runtime::Object;
 use capve_site::Operation;
+use capve_spec::CommonSpec;
 use capve_vm::{BlockReason, Difference, Vm};
 
 /// A guest chooses how many addresses it reports.
@@ -25,6 +26,8 @@ pub struct Seen {
     pub site: String,
     /// How the VM compares with its spec, if one that is set up was in sight.
     pub comparison: Option<Comparison>,
+    /// What is wrong with the claims of its addresses from pools.
+    pub address_detail: Option<ConditionDetail>,
 }
 
 pub struct Comparison {
@@ -60,11 +63,16 @@ pub fn derive(
         Outcome::Driven(report, _) if report.progress == Progress::Conflict => {}
         Outcome::Held(detail) => details.push((ConditionType::Reconciled, Some(detail.clone()))),
         Outcome::Driven(report, seen) => {
-            let Seen { site, comparison } = &**seen;
+            let Seen { site, comparison, address_detail } = &**seen;
             details.push((ConditionType::Reconciled, work_left(object, report)));
             set_placement(&mut status, site, report);
             if let (Some(comparison), Some(vm)) = (comparison, &report.vm) {
                 details.push((ConditionType::InSync, set_sync_state(&mut status, comparison, vm)));
+                if CommonSpec::of_vm(&object.spec).address_requests().is_empty() {
+                    conditions.remove(ConditionType::AddressesKnown);
+                } else {
+                    details.push((ConditionType::AddressesKnown, address_detail.clone()));
+                }
                 match readiness(comparison.wanted_power, vm.power) {
                     Ok(reason) => conditions.set_true(ConditionType::Ready, reason),
                     Err(detail) => drop(conditions.set_false(ConditionType::Ready, &detail)),

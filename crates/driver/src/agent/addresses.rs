@@ -56,28 +56,45 @@ pub struct AddressLookup {
     wake: Wake,
 }
 
+/// A lookup that is begun only once it is known which addresses the guest was given.
+pub struct AddressWatch {
+    lookup: Option<AddressLookup>,
+    wake: Wake,
+}
+
+impl AddressWatch {
+    pub fn new(wake: Wake) -> Self {
+        Self { lookup: None, wake }
+    }
+
+    /// The lookup. A new one starts from the addresses that the status has `reported`. Unless those
+    /// are all, the guest is soon asked.
+    pub fn lookup(
+        &mut self,
+        reported: impl Iterator<Item = IpAddr>,
+        query: &AddressQuery,
+    ) -> &mut AddressLookup {
+        self.lookup.get_or_insert_with(|| {
+            let known = Vec::from_iter(reported.filter(|known| !query.fixed.contains(known)));
+            if known.is_empty() || known.len() >= query.nics.len() {
+                return AddressLookup::new(known, self.wake.clone());
+            }
+            AddressLookup {
+                addresses: Addresses::Partial(known),
+                ..AddressLookup::new(Vec::new(), self.wake.clone())
+            }
+        })
+    }
+}
+
 impl AddressLookup {
-    /// `known` spares the guest a call after a restart of the manager.
+    /// A lookup that starts from the `known` addresses, which spares the guest a call after a restart of the manager.
     pub fn new(known: Vec<IpAddr>, wake: Wake) -> Self {
         let is_inherited = !known.is_empty();
         let addresses = if is_inherited { Addresses::Known(known) } else { Addresses::Pending };
         let next = Instant::now() + FIRST_PAUSE;
         let pauses = doubling(FIRST_PAUSE, LONGEST_PAUSE);
         Self { addresses, is_inherited, next, pauses, joined: None, wake }
-    }
-
-    /// A lookup that starts from the addresses that a status has. Unless those are all, the guest
-    /// is soon asked.
-    pub fn resume(
-        reported: impl Iterator<Item = IpAddr>,
-        query: &AddressQuery,
-        wake: Wake,
-    ) -> Self {
-        let known = Vec::from_iter(reported.filter(|known| !query.fixed.contains(known)));
-        if known.is_empty() || known.len() >= query.nics.len() {
-            return Self::new(known, wake);
-        }
-        Self { addresses: Addresses::Partial(known), ..Self::new(Vec::new(), wake) }
     }
 
     pub fn addresses(&self) -> &Addresses {

@@ -12,7 +12,7 @@ use capve_site::{
 use capve_vm::Vm;
 
 pub use self::{
-    addresses::{AddressLookup, AddressQuery, Addresses},
+    addresses::{AddressLookup, AddressQuery, AddressWatch, Addresses},
     file::{FileLookup, FileState},
 };
 

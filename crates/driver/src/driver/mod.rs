@@ -163,6 +163,7 @@ impl Driver {
         let claim = want.binding.claim();
         // An owner that waits with no claim keeps no one else waiting.
         self.addresses.take_if(|_| claim.is_none());
+        let is_vm_present = seen.as_ref().is_some_and(|vm| vm.config.uuid() == Some(want.uuid()));
         let vm = seen.filter(|vm| {
             claim.is_some_and(|claim| want.identify(claim, &vm.config) == Identity::Ours)
         });
@@ -181,6 +182,7 @@ impl Driver {
             percent: self.percent.take(),
             retry_after,
             vm,
+            is_vm_present,
             ha_status: self.settled.ha_status(),
             claim: claim.cloned(),
             events: std::mem::take(&mut self.events),

@@ -276,6 +276,7 @@ impl Machine {
             progress: Progress::Released,
             percent: None,
             node_down_for: None,
+            is_vm_present: false,
             retry_after: None,
             claim: None,
             vm: None,

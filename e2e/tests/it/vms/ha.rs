@@ -95,3 +95,13 @@ async fn turning_ha_off_removes_the_entries_and_the_condition() {
     assert_eq!(condition(&harness.get("a"), "HighlyAvailable")["status"], Value::Null);
     assert!(harness.vm("a").running);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_retained_vm_stays_under_ha() {
+    let harness = harness();
+    enrolled(&harness, "west").await;
+    let entries = ha_entries(&harness.west).await;
+    harness.edit("a", json!({"deletion": {"policy": "Retain"}})).await;
+    harness.delete("a").await;
+    assert_eq!(ha_entries(&harness.west).await, entries);
+}

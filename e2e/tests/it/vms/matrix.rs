@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::vm_harness::{VmHarness, adopting_legacy, both_sites};
 use crate::{
     faults::matrix::break_every_write_in,
-    support::{assert_config, assert_contains, count_writes, disks_and_seeds},
+    support::{assert_config, assert_contains, count_writes, disks_and_seeds, ha_entries},
 };
 
 async fn until_in_sync(harness: &VmHarness) {
@@ -77,5 +77,21 @@ fn a_vm_goes_before_its_credentials() {
         harness.server.delete("secrets/west");
         harness.delete("a").await;
         harness.until("a", |_: &Value| harness.server.get("secrets/west").is_null()).await;
+    });
+}
+
+#[test]
+fn a_vm_under_ha_is_stopped_and_leaves_no_entry() {
+    let prepare = async |harness: &mut VmHarness| {
+        harness.west.allow_ha().unwrap();
+        harness.make("a", json!({})).await;
+    };
+    break_every_write_in(prepare, async |harness| {
+        harness.edit("a", json!({"highAvailability": {"enabled": true}})).await;
+        harness.until_reason("a", "HighlyAvailable", "FailoverLimited").await;
+        assert_eq!(ha_entries(&harness.west).await.len(), 2, "a resource and its node rule");
+        harness.edit("a", json!({"powerState": "Stopped"})).await;
+        assert!(!harness.vm("a").running);
+        assert_eq!(ha_entries(&harness.west).await, [""; 0]);
     });
 }

@@ -7,6 +7,7 @@ mod images;
 mod kubectl;
 mod matrix;
 mod ownership;
+mod pools;
 mod sites;
 mod sources;
 pub mod vm_harness;

@@ -6,7 +6,10 @@ use capve_api::keys;
 use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
 use capve_simulator::{IdleGuests, Profile, Release, VmSummary};
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep},
+};
 
 use crate::{
     faults::matrix::Harness,
@@ -33,6 +36,8 @@ pub struct VmHarness {
     pub east: Proxmox,
     pub server: ApiServer,
     deployment: Deployment,
+    /// The IPAM provider, if one runs.
+    pub ipam: Option<JoinSet<()>>,
     /// Those that must stay as they are.
     pub strangers: Vec<VmSummary>,
 }
@@ -112,7 +117,7 @@ impl VmHarness {
             server.create_secret(&format!("secrets/{name}"), &token);
         }
         let deployment = Deployment::start_as(installation, &server, &[&west, &east]);
-        Self { west, east, server, deployment, strangers: Vec::new() }
+        Self { west, east, server, deployment, ipam: None, strangers: Vec::new() }
     }
 
     pub fn scrape(&self) -> String {
