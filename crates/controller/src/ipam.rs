@@ -221,8 +221,12 @@ async fn claims_of(
     let mut claims = Vec::new();
     for name in names {
         match api.get(&name).await {
-            // The kind itself may not be installed.
-            Err(kube::Error::Api(status)) if status.code == 404 => {}
+            // The kind itself may not be installed. A write to a claim that has gone only fails.
+            Err(kube::Error::Api(status)) if status.code == 404 => {
+                claims.extend(
+                    context.address_claims.get(owner.namespace_name(), &name).as_deref().cloned(),
+                );
+            }
             claim => claims.push(claim?),
         }
     }
