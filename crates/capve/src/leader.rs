@@ -90,7 +90,8 @@ impl Election {
 
     /// Takes or renews the Lease, unless it is another's, and moves the fence to match.
     async fn renew(&self) -> kube::Result<()> {
-        let (began, now) = (Instant::now(), Timestamp::now());
+        let began = Instant::now();
+        let now = Timestamp::now();
         let stored = self.leases().get_opt(&self.name).await?;
         let mut lease = stored.clone().unwrap_or_default();
         let spec = lease.spec.get_or_insert_default();

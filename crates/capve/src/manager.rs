@@ -62,7 +62,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         .context("cannot find a Kubernetes cluster; set KUBECONFIG")?;
 
     let given = |value: Option<String>| value.filter(|value| !value.is_empty());
-    let (namespace, watch_filter) = (given(options.namespace), given(options.watch_filter));
+    let namespace = given(options.namespace);
+    let watch_filter = given(options.watch_filter);
     let installation = installation::identify(&client, &namespace, &watch_filter).await?;
     let scope = Scope { namespace, watch_filter, installation };
     tracing::info!(
@@ -124,8 +125,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 }
 
 fn shutdown_signal() -> anyhow::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

@@ -65,7 +65,8 @@ impl MetaData<'_> {
             keys["kubernetes_version"] = json!(version);
         }
         if let Some((host, port)) = self.control_plane_endpoint {
-            (keys["control_plane_host"], keys["control_plane_port"]) = (json!(host), json!(port));
+            keys["control_plane_host"] = json!(host);
+            keys["control_plane_port"] = json!(port);
         }
         keys
     }

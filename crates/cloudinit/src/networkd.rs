@@ -15,23 +15,32 @@ pub fn unit(nic: &Nic, mac: &str) -> String {
     let mut lines = vec!["[Match]".to_owned(), format!("PermanentMACAddress={mac}")];
     lines.push("[Link]".to_owned());
     lines.extend(nic.mtu.map(|mtu| format!("MTUBytes={mtu}")));
-    lines.extend((!nic.is_addressed()).then(|| "RequiredForOnline=no".to_owned()));
+    if !nic.is_addressed() {
+        lines.push("RequiredForOnline=no".to_owned());
+    }
     lines.extend(["[Network]".to_owned(), format!("DHCP={dhcp}")]);
-    lines.extend((nic.ipv6 == Some(Addressing::Slaac)).then(|| "IPv6AcceptRA=yes".to_owned()));
+    if nic.ipv6 == Some(Addressing::Slaac) {
+        lines.push("IPv6AcceptRA=yes".to_owned());
+    }
     lines.extend(nic.addresses().map(|address| format!("Address={address}")));
     lines.extend(nic.name_servers.iter().map(|server| format!("DNS={server}")));
     lines.extend(nic.search_domains.iter().map(|domain| format!("Domains={domain}")));
     if nic.ipv4 == Some(Addressing::Dhcp) {
         lines.extend(["[DHCPv4]", "ClientIdentifier=mac", "UseDomains=yes"].map(String::from));
-        lines.extend(nic.mtu.is_none().then(|| "UseMTU=yes".to_owned()));
+        if nic.mtu.is_none() {
+            lines.push("UseMTU=yes".to_owned());
+        }
         lines.extend(metric.clone());
     }
     lines.extend(metric.into_iter().flat_map(|metric| ["[IPv6AcceptRA]".to_owned(), metric]));
     for route in nic.all_routes() {
-        let (to, via) = (route.to, route.via);
+        let to = route.to;
+        let via = route.via;
         lines.extend(["[Route]".to_owned(), format!("Destination={to}"), format!("Gateway={via}")]);
         lines.extend(route.metric.map(|metric| format!("Metric={metric}")));
-        lines.extend(nic.needs_on_link(via).then(|| "GatewayOnLink=yes".to_owned()));
+        if nic.needs_on_link(via) {
+            lines.push("GatewayOnLink=yes".to_owned());
+        }
     }
     lines.join("\n") + "\n"
 }

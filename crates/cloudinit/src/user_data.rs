@@ -37,7 +37,9 @@ pub fn render(bytes: &[u8], content_type: &'static str, user_config: &CloudConfi
     }
 
     let mut parts = vec![own_part(&first)];
-    parts.extend((!user_config.is_empty()).then(|| own_part(&user_config.clone().into())));
+    if !user_config.is_empty() {
+        parts.push(own_part(&user_config.clone().into()));
+    }
     parts.extend([part(content_type, bytes.to_vec()), own_part(&last)]);
 
     let mut message = b"MIME-Version: 1.0\r\n".to_vec();

@@ -40,7 +40,8 @@ impl DomainConnections {
         object: &mut ProxmoxCluster,
         cluster_name: &str,
     ) -> kube::Result<Self> {
-        let (domains, mut secrets) = (ResolvedFailureDomain::all(object), Vec::new());
+        let domains = ResolvedFailureDomain::all(object);
+        let mut secrets = Vec::new();
         for domain in &domains {
             let reference = &domain.site.server_ref.secret_ref;
             secrets.push(credentials::find(context, object.namespace_name(), reference).await);
@@ -105,8 +106,8 @@ impl DomainConnection {
 async fn connect(context: &Context, spec: &SiteSpec, secret: &Secret) -> Answer {
     let (first, fallbacks) = connection::connect_each(context, spec, secret)?;
     let best = first.clone().or_fallback(fallbacks.clone());
-    let (mut result, others) =
-        (ask_version(best.clone()).await, once(first.clone()).chain(fallbacks));
+    let mut result = ask_version(best.clone()).await;
+    let others = once(first.clone()).chain(fallbacks);
     for site in others.filter(|site| !Arc::ptr_eq(site, &best)) {
         if result.is_ok() {
             break;

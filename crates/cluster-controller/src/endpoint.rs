@@ -29,7 +29,8 @@ pub async fn fill(context: &Context, cluster: &mut ProxmoxCluster) -> kube::Resu
         return Ok(Endpoint::NotFromPool);
     };
     let endpoint = cluster.spec.control_plane_endpoint.clone().unwrap_or_default();
-    let (host, in_use) = (&endpoint.host, !endpoint.host.is_empty());
+    let host = &endpoint.host;
+    let in_use = !endpoint.host.is_empty();
     Ok(match ipam::allocate(context, cluster, &address_request, in_use).await {
         Ok(allocated) if !in_use => {
             let port = if endpoint.port == 0 { DEFAULT_PORT } else { endpoint.port };

@@ -46,8 +46,8 @@ async fn reconcile_object(cached: &ProxmoxCluster, clusters: &Clusters) -> kube:
     let cluster_name = owner_name::<Cluster>(&object).map(String::from);
     let cluster =
         cluster_name.as_ref().and_then(|name| context.clusters.get(object.namespace_name(), name));
-    let (is_left_alone, is_paused) =
-        (managed_elsewhere || object.is_moving(), is_paused(&object, cluster.as_deref()));
+    let is_left_alone = managed_elsewhere || object.is_moving();
+    let is_paused = is_paused(&object, cluster.as_deref());
     let mut state = clusters.states.lock(&object, ObjectState::new).await;
     let workload = cluster.as_deref().filter(|_| !(is_left_alone || is_paused));
     state.nodes.follow(&clusters.context, &object, workload);

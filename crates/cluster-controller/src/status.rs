@@ -80,8 +80,8 @@ pub async fn report(
         match version {
             // A false `Ready` suspends remediation, so a site that answers is ready whatever else is wrong.
             Ok(version) => {
-                (status.initialization, status.ready) =
-                    (Some(Initialization::PROVISIONED), Some(true));
+                status.initialization = Some(Initialization::PROVISIONED);
+                status.ready = Some(true);
                 status.proxmox_version = Some(version.to_string());
                 conditions.set_true(ConditionType::Ready, Reason::Connected);
                 others.extend(judge(&mut conditions, checks));

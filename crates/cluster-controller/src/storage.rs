@@ -151,7 +151,8 @@ pub async fn remove_all(
                 context.warn(cluster, &ConditionDetail::new(Reason::StorageLeftBehind, text)).await;
             }
             Err(ConditionDetail { reason, message }) => {
-                let (name, key) = (&created.name, keys::MADE_STORAGES);
+                let name = &created.name;
+                let key = keys::MADE_STORAGES;
                 let text = format!(
                     "cannot remove storage {name} yet: {message}. To leave it, remove the annotation {key}"
                 );

@@ -101,8 +101,8 @@ impl Abandoned {
 
     /// What the driver is asked to do, in the name of the object that has gone.
     pub fn desired(&self, context: &Context, goal: Goal) -> Desired {
-        let (owner, uid) =
-            (self.claim.owner.clone(), self.claim.holder.clone().unwrap_or_default());
+        let owner = self.claim.owner.clone();
+        let uid = self.claim.holder.clone().unwrap_or_default();
         let binding = Binding::Claim(self.claim.clone().into());
         Desired::new(owner, uid, &context.scope.installation, binding, goal)
     }
@@ -144,7 +144,8 @@ pub fn forget(context: &Context, record_owner: &impl RecordOwner) {
 /// Holds the addresses of `record` from before its owner goes until every reconcile of
 /// `record_owner` has seen it.
 pub fn hold_at_once(context: &Arc<Context>, record_owner: &impl RecordOwner, record: &Abandoned) {
-    let (context, owner) = (context.clone(), record.claim.owner.clone());
+    let context = context.clone();
+    let owner = record.claim.owner.clone();
     let reservations = context.sites.reservations();
     reservations
         .addresses

@@ -75,7 +75,8 @@ impl OwnerKind for ProxmoxVM {
 
     fn upgrade(&self, claim: &mut Claim) {
         if self.spec.adopt.is_some() {
-            (claim.adopted, claim.stage) = (true, Stage::Started);
+            claim.adopted = true;
+            claim.stage = Stage::Started;
         }
         // With no status the object has been restored or moved, and some other UID was the holder.
         let has_seen_vm = self.status.as_ref().is_some_and(|status| status.vm_id.is_some());
@@ -209,7 +210,8 @@ pub async fn write_annotation<K: OwnerKind>(
     object: &mut K,
     claim: &Claim,
 ) -> kube::Result<()> {
-    let (text, mut patch) = (claim.to_string(), json!({}));
+    let text = claim.to_string();
+    let mut patch = json!({});
     if object.annotations().get(keys::CLAIM) != Some(&text) {
         patch["metadata"]["annotations"] = json!({keys::CLAIM: text});
     }

@@ -66,7 +66,8 @@ impl Cleanup {
         object: &mut impl RecordOwner,
         site_of: impl Fn(&Claim) -> Option<(Arc<Site>, Concurrency)>,
     ) -> kube::Result<(Option<ConditionDetail>, Option<Duration>)> {
-        let (mut records, mut left) = (Vec::new(), Vec::new());
+        let mut records = Vec::new();
+        let mut left = Vec::new();
         for record in abandoned::read(object) {
             let record = match record {
                 Ok(record) => record,
@@ -92,7 +93,8 @@ impl Cleanup {
         }
         abandoned::enter(context, object);
 
-        let (announcer, mut earlier) = (object.clone(), std::mem::take(&mut self.drivers));
+        let announcer = object.clone();
+        let mut earlier = std::mem::take(&mut self.drivers);
         let shared = Mutex::new(&mut *object);
         let reconciles = records.into_iter().map(|record| {
             let mut driver =
@@ -110,7 +112,8 @@ impl Cleanup {
             }
         });
 
-        let (mut released, mut retry_after) = (Vec::new(), None);
+        let mut released = Vec::new();
+        let mut retry_after = None;
         for (vm_owner, driver, report) in join_all(reconciles).await {
             self.drivers.insert(vm_owner.record.key(), driver);
             if let Some(report) = &report {

@@ -157,8 +157,8 @@ impl Context {
         domain: &ResolvedFailureDomain,
         seed_digest: u64,
     ) -> Result<NewVm, ConditionDetail> {
-        let (instance_type, version) =
-            (self.instance_type(machine), self.kubernetes_version(machine));
+        let instance_type = self.instance_type(machine);
+        let version = self.kubernetes_version(machine);
         let spec_context = SpecContext {
             instance_type: instance_type.as_deref(),
             kubernetes_version: version.as_deref(),
@@ -170,7 +170,8 @@ impl Context {
     }
 
     pub fn footprint(&self, machine: &ProxmoxMachine) -> Footprint {
-        let (instance_type, owner) = (self.instance_type(machine), self.owner(machine));
+        let instance_type = self.instance_type(machine);
+        let owner = self.owner(machine);
         let is_outdated = owner.and_then(|owner| Some(owner.status.as_ref()?.is_outdated));
         capve_spec::machine::footprint(
             machine,
@@ -185,7 +186,9 @@ impl Context {
         object: &K,
         reconcile: impl Future<Output = kube::Result<Action>>,
     ) -> kube::Result<Action> {
-        let (start, kind, metrics) = (Instant::now(), K::kind(&()), self.sites.metrics());
+        let start = Instant::now();
+        let kind = K::kind(&());
+        let metrics = self.sites.metrics();
         let result = reconcile.await;
         if result.is_ok() {
             self.retries.reset(object);

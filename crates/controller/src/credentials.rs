@@ -37,8 +37,8 @@ pub async fn find(
     namespace: &str,
     reference: &SecretRef,
 ) -> Result<Arc<Secret>, ConditionDetail> {
-    let (name, secret_namespace) =
-        (&reference.name, given(&reference.namespace).unwrap_or(namespace));
+    let name = &reference.name;
+    let secret_namespace = given(&reference.namespace).unwrap_or(namespace);
     let secret = read(context, &target(namespace, reference)).await?;
     // One message for both cases, so that it does not tell which Secrets another namespace has.
     secret.filter(|secret| is_open_to(secret, namespace)).ok_or_else(|| {

@@ -110,7 +110,8 @@ fn answer(
     claim: &IPAddressClaim,
     in_use: bool,
 ) -> Result<AllocatedAddress, ConditionDetail> {
-    let (name, status) = (claim.name_any(), claim.status.clone().unwrap_or_default());
+    let name = claim.name_any();
+    let status = claim.status.clone().unwrap_or_default();
     let address = (status.address_ref.as_ref())
         .and_then(|address| context.addresses.get(claim.namespace_name(), &address.name))
         // The cache may still show what an earlier claim of this name had.
@@ -324,10 +325,12 @@ pub async fn release_unheld(context: &Context, cluster: &ProxmoxCluster) -> kube
 pub fn triggers<K: Object>(
     context: &Arc<Context>,
 ) -> impl Stream<Item = ObjectRef<K>> + Send + use<K> {
-    let (claims, addresses) = (context.address_claims.changes(), context.addresses.changes());
+    let claims = context.address_claims.changes();
+    let addresses = context.addresses.changes();
     let context = context.clone();
     let by_address = addresses.flat_map(move |change| {
-        let (namespace, claim) = (change.object.namespace_name(), &change.object.spec.claim_ref);
+        let namespace = change.object.namespace_name();
+        let claim = &change.object.spec.claim_ref;
         stream::iter(context.address_claims.get(namespace, &claim.name))
     });
     // The earlier version names the owner of a claim that has just lost it.

@@ -52,7 +52,8 @@ fn object_gauges(context: &Context) -> ObjectGauges {
         gauges.machines.with([machine.namespace_name(), cluster, state(&machine)]).inc();
     }
     for vm in context.vms.store.state() {
-        let (status, name) = (vm.status.clone().unwrap_or_default(), vm.name_any());
+        let status = vm.status.clone().unwrap_or_default();
+        let name = vm.name_any();
         count_faults(&gauges, &*vm, status.conditions.as_deref());
         for (state, label) in POWER_STATES {
             gauges

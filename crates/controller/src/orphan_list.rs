@@ -46,7 +46,8 @@ impl Orphans {
         sites: &[Fingerprint],
         namespace: &str,
     ) -> Option<Result<(), ConditionDetail>> {
-        let (all, mut names) = (self.0.lock(), BTreeSet::new());
+        let all = self.0.lock();
+        let mut names = BTreeSet::new();
         for site in sites {
             let may_be_shown = |orphan: &&Unclaimed| match orphan {
                 Unclaimed::Vm { line, .. } => {
@@ -60,7 +61,9 @@ impl Orphans {
             return Some(Ok(()));
         }
         let mut shown = Vec::from_iter(names.iter().take(NAMED).cloned());
-        shown.extend((names.len() > NAMED).then(|| format!("{} more", names.len() - NAMED)));
+        if names.len() > NAMED {
+            shown.push(format!("{} more", names.len() - NAMED));
+        }
         let message = format!(
             "no object names {}; remove each in Proxmox, or apply a VM's object again. To keep a VM, take its capve-owner line out of its notes",
             shown.join(", ")

@@ -45,8 +45,10 @@ fn departures<K: OwnerKind>(cache: &Cache<K>) -> impl Stream<Item = (Claim, bool
 pub async fn watch(context: &Context) {
     let gone = stream::select(departures(&context.proxmox_machines), departures(&context.vms));
     let mut gone = pin!(gone.ready_chunks(1 << 16));
-    let (mut due, mut unsaved) = (Instant::now() + FIRST_SWEEP, Moves::new());
-    let (mut departed, mut check) = (Vec::new(), None::<Instant>);
+    let mut due = Instant::now() + FIRST_SWEEP;
+    let mut unsaved = Moves::new();
+    let mut departed = Vec::new();
+    let mut check = None::<Instant>;
     loop {
         tokio::select! {
             Some(batch) = gone.next() => for (claim, is_moving) in batch {
@@ -89,7 +91,8 @@ async fn sweep(context: &Context, unsaved: &Moves) -> Duration {
             sites.entry(identity).or_default().push(site);
         }
     }
-    let (mut found, mut is_whole) = (HashMap::new(), true);
+    let mut found = HashMap::new();
+    let mut is_whole = true;
     for (identity, ways) in sites {
         let mut orphans = None;
         for site in ways {
@@ -165,7 +168,9 @@ async fn look(
 
 /// The UUID of every VM that some object names or would find, and the objects' claims.
 fn known_vms(context: &Context) -> (BTreeSet<Uuid>, Vec<Claim>) {
-    let (mut uuids, mut claims, mut uids) = (BTreeSet::new(), Vec::new(), Vec::new());
+    let mut uuids = BTreeSet::new();
+    let mut claims = Vec::new();
+    let mut uids = Vec::new();
     let mut records = Vec::new();
     for machine in context.proxmox_machines.store.state() {
         uuids.extend(machine.spec.provider_id.iter().flat_map(|id| uuid_of_provider_id(id)));

@@ -128,14 +128,19 @@ pub async fn search_likely(
     let has_predecessor = reservations.was_removed_lately(&want.owner);
     let inventory =
         site.reader.inventory(if has_predecessor { Duration::ZERO } else { max_age }).await?;
-    let (mut released, mut unmarked) = (Vec::new(), Vec::new());
-    let (mut own, mut namesakes, mut unread) = (Vec::new(), Vec::new(), None);
+    let mut released = Vec::new();
+    let mut unmarked = Vec::new();
+    let mut own = Vec::new();
+    let mut namesakes = Vec::new();
+    let mut unread = None;
     for (vm, is_likely) in candidates(site, want, identity, &inventory) {
         let config = match site.reader.config_if_reachable(&inventory, vm).await {
             Ok(Some(config)) => config,
             Ok(None) => continue,
             Err(Error::NodeUnreachable(_)) => {
-                unread = unread.or(is_likely.then_some(vm));
+                if is_likely {
+                    unread.get_or_insert(vm);
+                }
                 continue;
             }
             Err(error) => return Err(error),

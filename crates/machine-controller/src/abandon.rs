@@ -35,8 +35,8 @@ pub async fn hand_over(
     let mut current = cluster.api(&context.client).get(&cluster.name_any()).await?;
     record.store(&context.client, &mut current, true).await?;
     abandoned::hold_at_once(context, &current, &record);
-    let (address_requests, uuid) =
-        (CommonSpec::of_machine(&object.spec).address_requests(), record.claim.uuid.to_string());
+    let address_requests = CommonSpec::of_machine(&object.spec).address_requests();
+    let uuid = record.claim.uuid.to_string();
     ipam::hand_over(context, object, &address_requests, Some(&current), &uuid).await?;
     let text = format!(
         "released {}; its VM {} is destroyed as soon as that is possible",

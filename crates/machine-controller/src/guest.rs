@@ -89,7 +89,8 @@ impl GuestWatch {
             };
 
         let mut waits = Vec::from_iter(retry_after);
-        let (mut bootstrap_detail, mut late_failure) = (None, None);
+        let mut bootstrap_detail = None;
+        let mut late_failure = None;
         if related.has_joined() {
             if self.awaits_late_result() && !is_agent_silent {
                 waits.extend(self.result.refresh(site, vm).await);

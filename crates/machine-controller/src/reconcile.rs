@@ -157,8 +157,8 @@ async fn drive(
         let bootstrap = state.bootstrap.get(context, object, related).await?;
         seed_inputs = Some(seed::gather(context, object, bootstrap, is_born).await?);
     }
-    let (cluster, domain) =
-        (related.proxmox_cluster()?, topology::domain_of(object, related, &binding)?);
+    let cluster = related.proxmox_cluster()?;
+    let domain = topology::domain_of(object, related, &binding)?;
     let goal = match &seed_inputs {
         Some(seed_inputs) => {
             Goal::Provision(context.new_vm(object, cluster, &domain, seed_inputs.digest())?.into())

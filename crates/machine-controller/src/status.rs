@@ -64,14 +64,17 @@ pub fn derive(
         set_power(&mut status, None);
     } else if let Some(vm) = vm.filter(|_| has_run) {
         set_power(&mut status, Some(vm.power));
-        (status.initialization, status.ready) = (Some(Initialization::PROVISIONED), Some(true));
+        status.initialization = Some(Initialization::PROVISIONED);
+        status.ready = Some(true);
     }
 
     match (vm.filter(|_| has_run && !object.is_deleting()).map(|vm| vm.power), &detail) {
         (Some(Power::Running), _) => conditions.set_true(ConditionType::Ready, Reason::VMRunning),
         (Some(power), _) => {
             let halted = halted(power);
-            changed.extend(conditions.set_false(ConditionType::Ready, &halted).then_some(halted));
+            if conditions.set_false(ConditionType::Ready, &halted) {
+                changed.push(halted);
+            }
         }
         (None, Some(detail)) if !has_run || is_gone || object.is_deleting() => {
             conditions.set_false(ConditionType::Ready, detail);
@@ -87,7 +90,8 @@ pub fn derive(
     if let Some(now) = outcome.seen().and_then(|seen| seen.topology.as_ref())
         && has_run
     {
-        (status.failure_domain, status.region) = (now.domain.clone(), now.region.clone());
+        status.failure_domain = now.domain.clone();
+        status.region = now.region.clone();
         match now.in_failure_domain.clone() {
             Some(in_failure_domain) => {
                 others.push((ConditionType::InFailureDomain, in_failure_domain.err()))
@@ -164,6 +168,7 @@ fn halted(power: Power) -> ConditionDetail {
 fn set_power(status: &mut ProxmoxMachineStatus, power: Option<Power>) {
     let seen = power.map(progress::instance_status);
     if status.instance_status != seen {
-        (status.instance_status, status.instance_status_since) = (seen, Some(Conditions::now()));
+        status.instance_status = seen;
+        status.instance_status_since = Some(Conditions::now());
     }
 }

@@ -23,8 +23,8 @@ pub fn domain_of(
     binding: &Binding,
 ) -> Result<ResolvedFailureDomain, ConditionDetail> {
     let cluster = related.proxmox_cluster()?;
-    let (status, outside) =
-        (object.status.clone().unwrap_or_default(), ResolvedFailureDomain::outside(cluster));
+    let status = object.status.clone().unwrap_or_default();
+    let outside = ResolvedFailureDomain::outside(cluster);
     let found = match (binding.claim(), &related.failure_domain) {
         (Some(claim), _) => match ResolvedFailureDomain::find(cluster, claim.domain.as_deref()) {
             // The claim names its Proxmox cluster, so looking in the wrong one does no harm. If the
@@ -61,20 +61,31 @@ impl Topology {
     ) -> Self {
         let domain = own_domain.containing(cluster, &vm.node);
         let asked = related.failure_domain.as_deref();
-        let in_failure_domain = asked.filter(|_| ResolvedFailureDomain::are_published(cluster)).map(|asked| {
-            ResolvedFailureDomain::find(cluster, Some(asked))?;
-            (domain.as_deref() == Some(asked)).then_some(()).ok_or_else(|| {
-                let message = format!(
-                    "the VM is on {}, outside the failure domain {asked}; migrate it back, or delete the Machine to have it replaced",
-                    vm.node
-                );
-                ConditionDetail::new(Reason::LeftFailureDomain, message)
-            })
-        });
+        let asked = asked.filter(|_| ResolvedFailureDomain::are_published(cluster));
+        let in_failure_domain =
+            asked.map(|asked| check_domain(vm, domain.as_deref(), asked, cluster));
         Self {
             region: own_domain.site.region.clone().or_else(|| site.reader.name()),
             domain,
             in_failure_domain,
         }
     }
+}
+
+/// Checks that `vm`, which is in the domain `found`, is in the one that was `asked` for.
+fn check_domain(
+    vm: &Vm,
+    found: Option<&str>,
+    asked: &str,
+    cluster: &ProxmoxCluster,
+) -> Result<(), ConditionDetail> {
+    ResolvedFailureDomain::find(cluster, Some(asked))?;
+    if found == Some(asked) {
+        return Ok(());
+    }
+    let message = format!(
+        "the VM is on {}, outside the failure domain {asked}; migrate it back, or delete the Machine to have it replaced",
+        vm.node
+    );
+    Err(ConditionDetail::new(Reason::LeftFailureDomain, message))
 }

@@ -19,7 +19,8 @@ const FOLDERS: [(&str, &str); 5] = [
 
 /// Writes the packed chart into `out`, and returns its path.
 pub fn pack(checkout: &Path, out: &Path, image: &str) -> Result<PathBuf, Error> {
-    let (version, mut files) = (env!("CARGO_PKG_VERSION"), Vec::new());
+    let version = env!("CARGO_PKG_VERSION");
+    let mut files = Vec::new();
     for (folder, place) in FOLDERS {
         for path in list(&checkout.join("config").join(folder))? {
             let name = path.file_name().unwrap_or_default().display();

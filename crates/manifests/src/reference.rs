@@ -21,7 +21,9 @@ struct Page<'a> {
 }
 
 pub fn render(crds: &[CustomResourceDefinition]) -> String {
-    let (mut page, mut index, mut sections) = (Page::default(), String::new(), String::new());
+    let mut page = Page::default();
+    let mut index = String::new();
+    let mut sections = String::new();
     for crd in crds {
         let kind = &crd.spec.names.kind;
         let roots = crd

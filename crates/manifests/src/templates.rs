@@ -11,7 +11,8 @@ use crate::{Error, PROVIDER, read};
 const WHOLE: &str = "cluster-template";
 
 pub fn render(templates: &Path) -> Result<Vec<(PathBuf, String)>, Error> {
-    let (common, whole) = (templates.join("src"), format!("{WHOLE}.yaml"));
+    let common = templates.join("src");
+    let whole = format!("{WHOLE}.yaml");
     let mut rendered = vec![(templates.join(&whole), expand(&whole, &common, &common)?)];
     let entries = fs::read_dir(&common).map_err(|error| Error::Io(common.clone(), error))?;
     for flavour in entries.flatten().filter(|entry| entry.path().is_dir()) {

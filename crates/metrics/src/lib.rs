@@ -82,7 +82,8 @@ pub struct Metrics {
 
 impl Default for Metrics {
     fn default() -> Self {
-        let (mut registry, leader) = (Registry::with_prefix("capve"), Gauge::default());
+        let mut registry = Registry::with_prefix("capve");
+        let leader = Gauge::default();
         let all = &mut registry;
         all.register("leader", "Whether this manager is the one that acts", leader.clone());
         Self {

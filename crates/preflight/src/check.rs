@@ -76,7 +76,8 @@ impl Check {
     pub fn combine<'a>(
         domains: impl IntoIterator<Item = (Option<&'a str>, &'a [Self])>,
     ) -> Vec<Self> {
-        let (mut said, mut all) = (Vec::new(), Vec::new());
+        let mut said = Vec::new();
+        let mut all = Vec::new();
         for (name, checks) in domains {
             let prefix = name.map(|name| format!("in {name}: ")).unwrap_or_default();
             let new_checks = checks.iter().filter(|check| !said.contains(check));

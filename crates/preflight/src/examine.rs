@@ -93,7 +93,9 @@ pub async fn examine(
         }
         node_checks.extend(sources);
         node_checks.extend(bridges.iter().map(|name| bridge(&usable, &summary.permissions, name)));
-        node_checks.extend(bridges.is_empty().then(|| any_bridge(&usable)));
+        if bridges.is_empty() {
+            node_checks.push(any_bridge(&usable));
+        }
         // A machine that lacks a storage, its source or a bridge fits nowhere, and that has been said.
         if node_checks.iter().all(|check| check.status != Status::Failed) {
             node_checks.extend(capacity(&site.shared.scheduler, snapshot.clone(), needs));
@@ -197,8 +199,8 @@ fn narrow(nodes: &mut Vec<Node>, list: &NodeList) -> Option<Check> {
     nodes.retain(|node| list.nodes.contains(&node.name));
     let unknown = list.nodes.iter().filter(|name| nodes.iter().all(|node| node.name != **name));
     let unknown = Vec::from_iter(unknown.map(|name| name.as_str())).join(", ");
-    let (reason, detail) =
-        (Reason::FailureDomainUnavailable, format!("there is no node {unknown}"));
+    let reason = Reason::FailureDomainUnavailable;
+    let detail = format!("there is no node {unknown}");
     let check = Check::failed(Topic::Nodes, reason, detail, "correct the failure domain's nodes");
     (!unknown.is_empty()).then(|| if nodes.is_empty() { check } else { check.softened() })
 }
@@ -216,7 +218,9 @@ fn nodes(nodes: &[Node]) -> Vec<Check> {
 fn storages(nodes: &[&Node], needs: &Needs) -> Vec<Check> {
     let own = || needs.sets.iter().map(|set| &set.new_vm.request.storages);
     let mut disks: BTreeSet<_> = own().map(|storages| storages.disk.clone()).collect();
-    disks.extend(disks.is_empty().then(|| needs.storages.disk.clone()));
+    if disks.is_empty() {
+        disks.insert(needs.storages.disk.clone());
+    }
     disks.extend(
         own()
             .flat_map(|storages| &storages.disks)
@@ -227,13 +231,19 @@ fn storages(nodes: &[&Node], needs: &Needs) -> Vec<Check> {
     let downloads = needs.sets.is_empty()
         || own().any(|storages| storages.copies.is_none() && !storages.is_blank);
     let has_seeds = needs.sets.is_empty() || own().any(|storages| !storages.is_seedless);
-    let files = (downloads.then_some((Purpose::Image, &needs.storages.image)).into_iter())
-        .chain(has_seeds.then_some((needs.storages.seed_purpose(), &needs.storages.seed)));
+    let mut files = Vec::new();
+    if downloads {
+        files.push((Purpose::Image, &needs.storages.image));
+    }
+    if has_seeds {
+        files.push((needs.storages.seed_purpose(), &needs.storages.seed));
+    }
     disk_purposes.chain(files).flat_map(|(purpose, named)| storage(nodes, purpose, named)).collect()
 }
 
 fn storage(nodes: &[&Node], purpose: Purpose, named: &Option<StorageId>) -> Vec<Check> {
-    let (mut chosen, mut rejected) = (BTreeSet::new(), Vec::new());
+    let mut chosen = BTreeSet::new();
+    let mut rejected = Vec::new();
     for node in nodes {
         match purpose.choose(named, node) {
             Ok(id) => drop(chosen.insert(id)),
@@ -309,7 +319,9 @@ fn capacity(scheduler: &Scheduler, mut snapshot: Snapshot, needs: &Needs) -> Vec
     let placements = dry_run(scheduler, &mut snapshot, &needs.sets);
     for planned in &placements {
         if let Err(no_fit) = &planned.place {
-            let (number, of, set) = (planned.number, planned.set.replicas, &planned.set.name);
+            let number = planned.number;
+            let of = planned.set.replicas;
+            let set = &planned.set.name;
             let detail = format!("machine {number} of {of} of {set}: {no_fit}");
             let reason = ConditionDetail::from(no_fit).reason;
             let fix = match reason {

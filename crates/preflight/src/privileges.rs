@@ -80,8 +80,8 @@ pub fn check(
             ));
         }
         let keys = set.new_vm.spec.settings.root_only_keys();
-        checks.extend((!keys.is_empty()).then(|| {
-            Check::failed(
+        if !keys.is_empty() {
+            checks.push(Check::failed(
                 Topic::Privileges,
                 Reason::RootRequired,
                 format!(
@@ -90,8 +90,8 @@ pub fn check(
                     keys.join(", ")
                 ),
                 "remove those options, or log in with the password of root@pam",
-            )
-        }));
+            ));
+        }
     }
     checks
 }

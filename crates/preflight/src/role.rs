@@ -65,9 +65,10 @@ impl std::str::FromStr for Word {
 
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.@/".contains(c);
-        (!text.is_empty() && !text.starts_with('-') && text.chars().all(is_plain))
-            .then(|| Self(text.to_owned()))
-            .ok_or_else(|| InvalidValue::new(text, "made of letters, digits and -_.@/"))
+        if text.is_empty() || text.starts_with('-') || !text.chars().all(is_plain) {
+            return Err(InvalidValue::new(text, "made of letters, digits and -_.@/"));
+        }
+        Ok(Self(text.to_owned()))
     }
 }
 
@@ -143,8 +144,12 @@ impl Setup {
     /// Each user has roles of its own, so that a second set-up leaves the first as it is.
     pub fn roles(&self) -> Vec<Role> {
         let mut vm = VM.to_vec();
-        vm.extend(self.guest_addresses.then_some(self.release.agent_audit()));
-        vm.extend(self.bootstrap_results.then_some(self.release.agent_file_read()));
+        if self.guest_addresses {
+            vm.push(self.release.agent_audit());
+        }
+        if self.bootstrap_results {
+            vm.push(self.release.agent_file_read());
+        }
         vm.dedup();
         let storage = |id: &StorageId| format!("/storage/{id}");
         let snippet_paths = match &self.snippet_storages {
@@ -209,7 +214,8 @@ impl Setup {
 /// The commands, for a shell on a Proxmox node.
 impl Display for Setup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (user, storage) = (&*self.user, &self.file_storage);
+        let user = &*self.user;
+        let storage = &self.file_storage;
         writeln!(f, "# Paste this into a root shell on one node of Proxmox VE {}.", self.release)?;
         if let Some(Directory { path, shared }) = &self.directory {
             // Without is_mountpoint, files would go to the root file system while the share is away.

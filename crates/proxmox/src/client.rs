@@ -122,7 +122,8 @@ impl Call {
         // serde's own message may quote the reply, which for a login holds the ticket.
         serde_json::from_slice::<Envelope<T>>(&reply.body).map(|envelope| envelope.data).map_err(
             |error| {
-                let (line, column) = (error.line(), error.column());
+                let line = error.line();
+                let column = error.column();
                 Error::BadReply(format!("cannot read {} at {line}:{column}", route.template()))
             },
         )

@@ -71,7 +71,7 @@ macro_rules! name {
             fn from_str(text: &str) -> Result<Self, InvalidValue> {
                 let valid = text.starts_with(|c: char| c.is_ascii_alphanumeric())
                     && text.chars().all(|c| c.is_ascii_alphanumeric() || $punctuation.contains(c));
-                valid.then(|| Self(text.to_owned())).ok_or_else(|| InvalidValue::new(text, $expected))
+                if valid { Ok(Self(text.to_owned())) } else { Err(InvalidValue::new(text, $expected)) }
             }
         }
 

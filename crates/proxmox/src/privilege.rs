@@ -62,7 +62,8 @@ impl Privilege {
         // A grant on one VM or node would replace all that the user has there from above.
         let parent =
             ["/vms", "/nodes"].into_iter().find(|it| self.path.starts_with(&format!("{it}/")));
-        let (path, name) = (parent.unwrap_or(&self.path), &self.name);
+        let path = parent.unwrap_or(&self.path);
+        let name = &self.name;
         let alone = if path == "/" { " --propagate 0" } else { "" };
         format!(
             "run `pveum role add capve-{name} --privs {name}; pveum acl modify {path} --users {user} --roles capve-{name}{alone}` on a node"

@@ -48,7 +48,7 @@ impl FromStr for ByteSize {
         };
         let bytes = (number.parse::<f64>().map_err(|_| invalid())? * factor as f64).ceil();
         // Beyond 2^53 a float no longer holds every whole number; no disk is that large.
-        (bytes <= (1u64 << 53) as f64).then_some(Self(bytes as u64)).ok_or_else(invalid)
+        if bytes <= (1u64 << 53) as f64 { Ok(Self(bytes as u64)) } else { Err(invalid()) }
     }
 }
 

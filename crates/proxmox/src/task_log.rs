@@ -51,7 +51,8 @@ fn percentage(line: &str) -> Option<u8> {
 
 impl TaskProgress {
     fn read(text: &str, line: u32) -> Option<Self> {
-        let (percent, has_wgets_dots) = (percentage(text), text.contains("K ....."));
+        let percent = percentage(text);
+        let has_wgets_dots = text.contains("K .....");
         (percent.is_some() || has_wgets_dots).then_some(Self { percent, line })
     }
 }

@@ -65,7 +65,8 @@ impl<K: Object> Cache<K> {
             ..crate::kubernetes::watch_config()
         }
         .page_size(PAGE);
-        let (writer, subscribers) = (Writer::default(), Subscribers::default());
+        let writer = Writer::default();
+        let subscribers = Subscribers::default();
         let (store, (progress, fill)) = (writer.as_reader(), watch::channel(Fill::Unknown));
         let members = Arc::new(Mutex::new(Members::new()));
         tokio::spawn(reflect(api, config, writer, progress, members.clone(), subscribers.clone()));
@@ -152,7 +153,8 @@ async fn reflect<K: Object>(
             };
             objects.into_iter().map(|object| (ObjectRef::from_obj(&*object), object)).collect()
         };
-        let (mut subscribers, mut members) = (subscribers.lock(), members.lock());
+        let mut subscribers = subscribers.lock();
+        let mut members = members.lock();
         let mut before = affected(&store);
         before.values().for_each(|object| members.remove(object));
         writer.apply_watcher_event(&event);
@@ -186,7 +188,8 @@ fn readable<K: Object>(event: Event<DeserializeGuard<K>>) -> Option<Event<K>> {
             Some(object)
         }
         Err(invalid) => {
-            let (namespace, name) = (invalid.metadata.namespace, invalid.metadata.name);
+            let namespace = invalid.metadata.namespace;
+            let name = invalid.metadata.name;
             tracing::error!(kind = %K::kind(&()), namespace, name, error = invalid.error, "cannot read the object");
             None
         }

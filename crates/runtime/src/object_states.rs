@@ -27,7 +27,8 @@ impl<K: Object, T> ObjectStates<K, T> {
 
     pub async fn lock(&self, object: &K, new: impl FnOnce(Wake) -> T) -> OwnedMutexGuard<T> {
         let start = || {
-            let (wake_ups, key) = (self.wake_ups.clone(), ObjectRef::from_obj(object));
+            let wake_ups = self.wake_ups.clone();
+            let key = ObjectRef::from_obj(object);
             Arc::new(new(Arc::new(move || drop(wake_ups.unbounded_send(key.clone())))).into())
         };
         let state =

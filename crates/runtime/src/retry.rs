@@ -40,7 +40,8 @@ impl Retries {
         if is_outdated(error) {
             return Action::requeue(FIRST_DELAY);
         }
-        let (kind, namespace) = (K::kind(&()), object.namespace_name());
+        let kind = K::kind(&());
+        let namespace = object.namespace_name();
         tracing::warn!(%kind, namespace, object = object.name_any(), %error, "reconcile failed; retrying");
         Action::requeue(self.next_delay(object.uid().unwrap_or_default()))
     }

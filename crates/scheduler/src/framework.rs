@@ -64,7 +64,9 @@ impl Scheduler {
         snapshot: &Snapshot,
         seed: u64,
     ) -> Result<Placement, NoFit> {
-        let (mut fitting, mut storages, mut rejected) = (Vec::new(), Vec::new(), Vec::new());
+        let mut fitting = Vec::new();
+        let mut storages = Vec::new();
+        let mut rejected = Vec::new();
         for node in &snapshot.nodes {
             match self.check(request, node, &snapshot.nodes) {
                 Ok(chosen) => {
@@ -99,7 +101,8 @@ impl Scheduler {
         seed: u64,
     ) -> Result<(Placement, String), NoFit> {
         let placement = self.place(request, snapshot, seed)?;
-        let (mut fitting, mut rejected) = (Vec::new(), Vec::new());
+        let mut fitting = Vec::new();
+        let mut rejected = Vec::new();
         for node in &snapshot.nodes {
             match self.check(request, node, &snapshot.nodes) {
                 Ok(_) => fitting.push(node),

@@ -105,7 +105,9 @@ impl Load {
     pub fn take_devices(&mut self, devices: &Devices) {
         for (mapping, count) in devices {
             *self.whole_devices.entry(mapping.clone()).or_default() += count;
-            self.shared_devices.extend((*count == 0).then(|| mapping.clone()));
+            if *count == 0 {
+                self.shared_devices.insert(mapping.clone());
+            }
         }
     }
 

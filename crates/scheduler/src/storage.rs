@@ -97,7 +97,8 @@ impl Purpose {
 
 fn check_room(storage: &Storage, wanted: u64, room: Option<u64>) -> Result<(), Rejection> {
     room.filter(|room| *room < wanted).map_or(Ok(()), |room| {
-        let (wanted_mib, room_mib) = (wanted.div_ceil(1 << 20), room >> 20);
+        let wanted_mib = wanted.div_ceil(1 << 20);
+        let room_mib = room >> 20;
         Err(Rejection::StorageFull { storage: storage.id.clone(), wanted_mib, room_mib })
     })
 }

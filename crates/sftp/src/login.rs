@@ -21,8 +21,8 @@ pub async fn log_in(address: &Address, access: &Access) -> Result<Box<dyn Sessio
             inactivity_timeout: Some(4 * LOGIN_TIMEOUT),
             ..<_>::default()
         };
-        let (target, verifier) =
-            ((&*address.host, address.port), HostKeyVerifier(access.fingerprints.clone()));
+        let target = (&*address.host, address.port);
+        let verifier = HostKeyVerifier(access.fingerprints.clone());
         let mut connection = client::connect(config.into(), target, verifier).await?;
         authenticate(&mut connection, access).await?;
 
@@ -54,7 +54,7 @@ async fn authenticate(
             connection.authenticate_publickey(&access.user, key).await?
         }
     };
-    answer.success().then_some(()).ok_or_else(|| Error::LoginRefused(access.user.clone()))
+    if answer.success() { Ok(()) } else { Err(Error::LoginRefused(access.user.clone())) }
 }
 
 /// Lets in only the host keys that have these fingerprints.

@@ -43,7 +43,8 @@ pub(crate) struct Sftp {
 #[async_trait]
 impl Session for Sftp {
     async fn probe(&self, folder: &str) -> Result<(), Error> {
-        let (path, flags) = (format!("{folder}/{PROBE}"), OpenFlags::WRITE | OpenFlags::CREATE);
+        let path = format!("{folder}/{PROBE}");
+        let flags = OpenFlags::WRITE | OpenFlags::CREATE;
         let make_and_remove = async {
             let file = self.requests.open(&path, flags, FileAttributes::empty()).await?.handle;
             self.requests.close(file).await?;

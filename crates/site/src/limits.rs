@@ -59,7 +59,8 @@ pub struct Permit {
 
 impl Limiter {
     fn new() -> Self {
-        let (last_activity, waiting) = (Instant::now(), VecDeque::new());
+        let last_activity = Instant::now();
+        let waiting = VecDeque::new();
         Self { in_use: 0, window: FIRST_WINDOW, narrowed: None, last_activity, waiting }
     }
 
@@ -99,7 +100,9 @@ impl Limiters {
         let is_stalled =
             matches!(work, LimitKey::DiskRemovals(..)) && limiter.last_activity.elapsed() > OVERDUE;
         if !(limiter.has_room(bounds) || is_stalled) {
-            limiter.waiting.extend(place.is_none().then(|| wake.clone()));
+            if place.is_none() {
+                limiter.waiting.push_back(wake.clone());
+            }
             return None;
         }
         if let Some(place) = place {
@@ -120,7 +123,8 @@ impl Permit {
     /// Widens or narrows the limit by how the task went that this was for.
     pub fn learn(&self, outcome: &TaskOutcome) {
         let mut limiter = self.limiter.lock();
-        let (window, is_quick) = (limiter.window(self.bounds), self.since.elapsed() < QUICK);
+        let window = limiter.window(self.bounds);
+        let is_quick = self.since.elapsed() < QUICK;
         // Tasks that began together fail together, which is one lesson.
         let began_after_narrowing = limiter.narrowed.is_none_or(|narrowed| narrowed < self.since);
         limiter.window = match outcome {
@@ -141,7 +145,8 @@ impl Permit {
 impl Drop for Permit {
     fn drop(&mut self) {
         let mut limiter = self.limiter.lock();
-        (limiter.in_use, limiter.last_activity) = (limiter.in_use - 1, Instant::now());
+        limiter.in_use -= 1;
+        limiter.last_activity = Instant::now();
         limiter.wake_next();
     }
 }

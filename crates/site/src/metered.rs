@@ -12,8 +12,9 @@ pub struct Metered(pub Arc<dyn Transport>, pub Arc<Metrics>);
 #[async_trait]
 impl Transport for Metered {
     async fn send(&self, request: Request) -> Result<Reply, Error> {
-        let (method, route, start) =
-            (request.route.method(), request.route.template(), Instant::now());
+        let method = request.route.method();
+        let route = request.route.template();
+        let start = Instant::now();
         let result = self.0.send(request).await;
         let code = match result.as_ref().map(|reply| reply.status) {
             Ok(200..300) => "2xx",

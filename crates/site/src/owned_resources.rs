@@ -51,8 +51,8 @@ pub enum ResourceKind {
 
 /// All that CAPVE has made. It reads every VM's config, as nothing else shows a VM's marks.
 pub async fn owned_resources(reader: &Reader) -> Result<OwnedResources, Error> {
-    let (inventory, mut resources) =
-        (reader.inventory(Duration::ZERO).await?, OwnedResources::default());
+    let inventory = reader.inventory(Duration::ZERO).await?;
+    let mut resources = OwnedResources::default();
     if !reader.permissions().await?.allows("/vms/any", "VM.Audit") {
         resources.unread.insert("the credentials lack VM.Audit on /vms".to_owned());
     }

@@ -157,7 +157,10 @@ impl Folder<'_> {
 
     async fn confirm(&self, volumes: &[VolumeId]) -> Result<(), Error> {
         let is_seen = self.snippets.are_listed(self.node, volumes).await.map_err(refused)?;
-        is_seen.then_some(()).ok_or_else(|| Error::Snippets {
+        if is_seen {
+            return Ok(());
+        }
+        Err(Error::Snippets {
             node: self.node.clone(),
             cause: SnippetError::Unseen(self.address.clone()),
         })

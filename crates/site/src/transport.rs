@@ -85,7 +85,8 @@ impl Transport for GuardedTransport {
             .entry(request.node.clone())
             .or_insert_with(new_semaphore)
             .clone();
-        let (queued, is_write) = (Instant::now(), !request.route.method().is_safe());
+        let queued = Instant::now();
+        let is_write = !request.route.method().is_safe();
         let _slot = semaphore.acquire().await;
         if is_write {
             self.check_fence()?;

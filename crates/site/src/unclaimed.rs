@@ -29,7 +29,8 @@ pub async fn unclaimed(
     site: Fingerprint,
     known: &BTreeSet<Uuid>,
 ) -> Result<Vec<Unclaimed>, Error> {
-    let (start, inventory) = (Instant::now(), reader.inventory(POLL_INTERVAL).await?);
+    let start = Instant::now();
+    let inventory = reader.inventory(POLL_INTERVAL).await?;
     let mut files = Vec::new();
     for (storage, content) in inventory.file_storages() {
         for volume in reader.all_volumes(storage, content).await.unwrap_or_default() {

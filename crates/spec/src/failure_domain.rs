@@ -79,7 +79,8 @@ impl ResolvedFailureDomain {
 
     fn of_node(cluster: &ProxmoxCluster, node: &NodeName) -> Self {
         let mut spec = FailureDomain::default();
-        (spec.name, spec.nodes) = (node.to_string(), Some(vec![node.to_string()]));
+        spec.name = node.to_string();
+        spec.nodes = Some(vec![node.to_string()]);
         Self::new(cluster, &spec)
     }
 

@@ -15,7 +15,8 @@ impl CommonSpec {
 }
 
 fn guest_nic(namespace: &str, device: &Interface, nic: &Nic) -> GuestNic {
-    let (mut addresses, mut words) = (Vec::new(), Vec::new());
+    let mut addresses = Vec::new();
+    let mut words = Vec::new();
     for (addressing, source, dhcp) in
         [(nic.ipv4, &device.ipv4, "dhcp"), (nic.ipv6, &device.ipv6, "dhcp6")]
     {
@@ -39,7 +40,9 @@ fn guest_nic(namespace: &str, device: &Interface, nic: &Nic) -> GuestNic {
     }
     words.extend(nic.name_servers.iter().map(|server| format!("dns {server}")));
     words.extend(nic.search_domains.iter().map(|domain| format!("search {domain}")));
-    words.extend(nic.is_renamed.then(|| "renamed".to_owned()));
+    if nic.is_renamed {
+        words.push("renamed".to_owned());
+    }
     let settings = words.join(" ");
     let is_stated = !["", "dhcp"].contains(&settings.as_str());
     GuestNic {

@@ -42,7 +42,8 @@ pub fn interfaces(
 
 fn source(address: &str, gateway: &Option<String>) -> AddressSource {
     let mut source = AddressSource::default();
-    (source.address, source.gateway) = (Some(address.to_owned()), gateway.clone());
+    source.address = Some(address.to_owned());
+    source.gateway = gateway.clone();
     source
 }
 

@@ -33,7 +33,8 @@ pub fn storages(spec: &SiteSpec) -> Result<StorageRequest, SpecError> {
 }
 
 pub fn limits(spec: &SiteSpec) -> Limits {
-    let (own, default) = (spec.scheduling.clone().unwrap_or_default(), Limits::default());
+    let own = spec.scheduling.clone().unwrap_or_default();
+    let default = Limits::default();
     Limits {
         cpu_overcommit: own.cpu_overcommit.unwrap_or(default.cpu_overcommit),
         memory_overcommit: own.memory_overcommit.unwrap_or(default.memory_overcommit),
@@ -43,8 +44,8 @@ pub fn limits(spec: &SiteSpec) -> Limits {
 }
 
 pub fn concurrency(spec: &SiteSpec) -> Concurrency {
-    let (own, default) =
-        (spec.storage_concurrency.clone().unwrap_or_default(), Concurrency::default());
+    let own = spec.storage_concurrency.clone().unwrap_or_default();
+    let default = Concurrency::default();
     Concurrency { min: own.min.unwrap_or(default.min), max: own.max.unwrap_or(default.max) }
 }
 

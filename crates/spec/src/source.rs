@@ -26,8 +26,11 @@ pub fn source(image: &Image, version: Option<&str>, now: u64) -> Result<Source, 
     let Some(entries) = &image.by_version else {
         let mut only = VersionedImage::default();
         let Image { url, checksum, format, volume, template, .. } = image.clone();
-        (only.url, only.checksum, only.format, only.volume, only.template) =
-            (url, checksum, format, volume, template);
+        only.url = url;
+        only.checksum = checksum;
+        only.format = format;
+        only.volume = volume;
+        only.template = template;
         return read("image", &only, str::to_owned, now);
     };
     let unmatched = |problem: String| SpecError::invalid("image.byVersion", problem);
@@ -63,9 +66,10 @@ fn read(
             tags: template.tags.iter().flatten().map(|tag| fill(tag)).collect(),
             is_ordinary: false,
         };
-        let is_empty = selector == TemplateSelector::default();
-        let empty = || SpecError::invalid(&field("template"), "needs a name, a vmID or tags");
-        return (!is_empty).then_some(Source::Template(selector)).ok_or_else(empty);
+        if selector == TemplateSelector::default() {
+            return Err(SpecError::invalid(&field("template"), "needs a name, a vmID or tags"));
+        }
+        return Ok(Source::Template(selector));
     }
     if let Some(volume) = parse(&field("volume"), given(&entry.volume).map(&fill).as_deref())? {
         return Ok(Source::volume(volume, now));

@@ -66,7 +66,8 @@ pub async fn hand_over(context: &Arc<Context>, object: &ProxmoxVM) -> kube::Resu
     let requests = CommonSpec::of_vm(&object.spec).address_requests();
     let heir = (record.disposal != Disposal::Retain).then_some(&record_owner);
     ipam::hand_over(context, object, &requests, heir, &record.claim.uuid.to_string()).await?;
-    let (vmid, name) = (record.claim.vmid, record_owner.name_any());
+    let vmid = record.claim.vmid;
+    let name = record_owner.name_any();
     let text =
         format!("released; ProxmoxVM {name} deals with VM {vmid} as soon as that is possible");
     context.warn(object, &ConditionDetail::new(Reason::VMAbandoned, text)).await;

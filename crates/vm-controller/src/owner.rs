@@ -70,7 +70,8 @@ impl VmOwner for ProxmoxVmOwner<'_> {
                 // A seed disk for a guest that has booted has no user-data, so that need not exist.
                 _ if claim.stage == Stage::Started && claim.seed_form() == Some(SeedForm::Disk) => {
                     let mut bare = self.object.clone();
-                    (bare.spec.cloud_init, bare.spec.ssh_authorized_keys) = (None, None);
+                    bare.spec.cloud_init = None;
+                    bare.spec.ssh_authorized_keys = None;
                     from_bootstrap(self.context, &bare, Bootstrap::new(Vec::new()), true).await.ok()
                 }
                 gathered => gathered.map_err(|it| failed(&it.message))?,

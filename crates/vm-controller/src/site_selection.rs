@@ -60,16 +60,20 @@ pub async fn find<'a>(
     vm: &'a ProxmoxVM,
     want_at: impl Fn(&NamedSite) -> Result<Desired, ConditionDetail>,
 ) -> Result<SelectedSite<'a>, ConditionDetail> {
-    let (owner, entries) = (claim::owner(vm), &vm.spec.sites);
+    let owner = claim::owner(vm);
+    let entries = &vm.spec.sites;
     if let [only] = &entries[..] {
         return open(context, vm, only).await;
     }
     let searches = entries.iter().map(async |entry| {
-        let (selected, want) = (open(context, vm, entry).await?, want_at(entry)?);
+        let selected = open(context, vm, entry).await?;
+        let want = want_at(entry)?;
         let may_have_it = may_have_vm_of(&selected.site, &want).await?;
         Ok((selected, want, may_have_it))
     });
-    let (mut sites, mut new_vms, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
+    let mut sites = Vec::new();
+    let mut new_vms = Vec::new();
+    let mut refusals = Vec::new();
     for (entry, search) in entries.iter().zip(join_all(searches).await) {
         match search {
             Ok((selected, _, true)) => return Ok(selected),
@@ -98,7 +102,8 @@ pub async fn find<'a>(
     let asks = sites.iter().zip(&new_vms).map(async |(selected, new_vm)| {
         selected.site.candidate(new_vm).await.map_err(ConditionDetail::from)
     });
-    let (answers, mut candidates) = (join_all(asks).await, Vec::new());
+    let answers = join_all(asks).await;
+    let mut candidates = Vec::new();
     for (selected, answer) in sites.into_iter().zip(answers) {
         match answer {
             Ok(candidate) => candidates.push((selected, candidate)),

@@ -95,7 +95,8 @@ pub fn derive(
         conditions.set_false(ConditionType::Ready, detail);
     }
     if is_gone {
-        (status.instance_status, status.addresses) = (None, None);
+        status.instance_status = None;
+        status.addresses = None;
         status.sync = status.sync.and(Some(SyncState::OutOfSync));
         conditions.remove(ConditionType::InSync);
     }
@@ -130,7 +131,8 @@ fn work_left(object: &ProxmoxVM, report: &Report) -> Option<ConditionDetail> {
 
 fn set_placement(status: &mut ProxmoxVMStatus, site: &str, report: &Report) {
     let Some(claim) = &report.claim else { return };
-    (status.site, status.vm_id) = (Some(site.to_owned()), Some(claim.vmid.get()));
+    status.site = Some(site.to_owned());
+    status.vm_id = Some(claim.vmid.get());
     if let Some(vm) = &report.vm {
         status.node = Some(vm.node.to_string());
         status.instance_status = Some(progress::instance_status(vm.power));

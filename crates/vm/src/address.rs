@@ -105,7 +105,8 @@ impl Desired {
 
     /// The addresses that its VM, which is `vm` if it exists, is to have on `site`.
     pub fn addresses(&self, site: Fingerprint, vm: Option<&Vm>) -> Vec<AddressUse> {
-        let (claim, vm) = (self.binding.claim(), self.made_vm(vm));
+        let claim = self.binding.claim();
+        let vm = self.made_vm(vm);
         let mut nics = self.planned_nics();
         if let (Some(claim), Some(vm)) = (claim, vm) {
             let spec = self.synced_spec().filter(|it| it.corrects() || !self.binding.has_run());

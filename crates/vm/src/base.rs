@@ -48,7 +48,8 @@ impl Base {
     /// record of it, a repeated create makes no second one, and whoever cannot see it cannot put
     /// another in its place.
     pub fn vmids(&self) -> impl Iterator<Item = VmId> + use<> {
-        let (start, count) = (DEFAULT_VMIDS.start, DEFAULT_VMIDS.len() as u32);
+        let start = DEFAULT_VMIDS.start;
+        let count = DEFAULT_VMIDS.len() as u32;
         let [.., a, b, c] = self.digest();
         let first = u32::from_be_bytes([0, a, b, c]);
         (0..SLOTS).filter_map(move |slot| VmId::try_from(start + (first + slot) % count).ok())
@@ -103,7 +104,8 @@ impl Base {
     pub fn collectable(vm: &Vm, installation: &str, image: &ImageId) -> Option<VolumeId> {
         let disk = Self::lone_disk(vm).filter(|_| !vm.config.is_set("protection"))?;
         let is_base = [None, Some(vm.node.clone())].into_iter().any(|node| {
-            let (installation, image) = (installation.to_owned(), image.clone());
+            let installation = installation.to_owned();
+            let image = image.clone();
             let base = Self { installation, image, storage: disk.storage.clone(), node };
             base.vmids().any(|vmid| vmid == vm.vmid) && base.judge(vm) != BaseState::Foreign
         });

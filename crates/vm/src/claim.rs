@@ -123,7 +123,8 @@ impl Claim {
     pub fn is_covered_by(&self, copy: &Self) -> bool {
         let mut expected = Self { revision: copy.revision, ..self.clone() };
         if copy.stage == Stage::Born && self.stage == Stage::Started {
-            (expected.stage, expected.disks) = (Stage::Born, copy.disks.clone());
+            expected.stage = Stage::Born;
+            expected.disks = copy.disks.clone();
         }
         if self.seed.is_none() {
             expected.seed = copy.seed.clone();

@@ -194,21 +194,34 @@ impl HaSpec {
         let Some(resource) = view.config.resource(&vm.vmid.sid()) else {
             return Some(HaLimitation::Off);
         };
-        let suspended = resource.state.clone().filter(|_| resource.is_suspended());
+        if !claim.owns_resource(resource) {
+            return Some(HaLimitation::EnrolledByHand);
+        }
+        if resource.is_suspended()
+            && let Some(state) = &resource.state
+        {
+            return Some(HaLimitation::Suspended(state.clone()));
+        }
         let restriction = self.restriction(claim, vm, view);
-        let (choice, is_own) = match &restriction {
-            HaNodeRestriction::Own(nodes) => (nodes.len(), true),
-            _ => (view.nodes.len(), false),
-        };
-        let overruled = (view.config.node_rule_of(&resource.sid))
-            .filter(|rule| is_own && !rule.id.ends_with(&claim.ha_name()));
+        let mut nodes = &view.nodes;
+        if let HaNodeRestriction::Own(own) = &restriction {
+            nodes = own;
+            if let Some(rule) = view.config.node_rule_of(&resource.sid)
+                && !rule.id.ends_with(&claim.ha_name())
+            {
+                return Some(HaLimitation::Overruled(rule.id.clone()));
+            }
+        }
+        if let Some(limitation) = self.local_dependency(claim, vm, view) {
+            return Some(limitation);
+        }
+        if nodes.len() < 2 {
+            return Some(HaLimitation::NoOtherNode);
+        }
+        if let Some(limitation) = self.rule_limitation(&restriction, &view.config) {
+            return Some(limitation);
+        }
         let crowded = self.apart.iter().find(|group| view.apart(group).len() > view.nodes.len());
-        ((!claim.owns_resource(resource)).then_some(HaLimitation::EnrolledByHand))
-            .or(suspended.map(HaLimitation::Suspended))
-            .or(overruled.map(|rule| HaLimitation::Overruled(rule.id.clone())))
-            .or(self.local_dependency(claim, vm, view))
-            .or((choice < 2).then_some(HaLimitation::NoOtherNode))
-            .or(self.rule_limitation(&restriction, &view.config))
-            .or(crowded.cloned().map(HaLimitation::NotApart))
+        crowded.cloned().map(HaLimitation::NotApart)
     }
 }

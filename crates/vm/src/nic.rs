@@ -179,7 +179,8 @@ impl Claim {
         for nic in &mut bound {
             if let Some(record) = records.iter().find(|record| record.is_named(&nic.name)) {
                 nic.settings = self.settings_for(nic, &settings_in(config, record.slot));
-                (nic.slot, nic.mac) = (record.slot, nic.mac.or(Some(record.mac)));
+                nic.slot = record.slot;
+                nic.mac = nic.mac.or(Some(record.mac));
                 continue;
             }
             let mut mac = self.mac_for(nic);
@@ -187,7 +188,8 @@ impl Claim {
             while nic.mac.is_none() && records.iter().any(|record| record.mac == mac) {
                 mac = derived_mac(self.uuid, &mac.to_string());
             }
-            (nic.slot, nic.mac) = (free_slots.next().unwrap_or_default(), Some(mac));
+            nic.slot = free_slots.next().unwrap_or_default();
+            nic.mac = Some(mac);
         }
         bound
     }

@@ -142,7 +142,11 @@ impl Claim {
         let is_new_vm = is_first_look || self.stage == Stage::Claimed;
         let copy = (is_new_vm && can_be_ours && is_copy(drive)).then_some(&*drive.key);
         let Some(managed) = &self.managed else {
-            return (has_unmarked_root && drive.key == ROOT_DISK).then_some(ROOT_NAME).or(copy);
+            return if has_unmarked_root && drive.key == ROOT_DISK {
+                Some(ROOT_NAME)
+            } else {
+                copy
+            };
         };
         match managed.disks.get(&drive.key) {
             Some(_) if self.adopted => Some(&drive.key),

@@ -205,8 +205,8 @@ impl Claim {
 
     /// The change after which a VM with `config` holds nothing of the seed, and starts without it.
     pub(crate) fn detach_seed(&self, config: &VmConfig) -> Option<Params> {
-        let (volumes, has_snippets) =
-            (self.seed_volumes(), self.seed_form() == Some(SeedForm::Snippets));
+        let volumes = self.seed_volumes();
+        let has_snippets = self.seed_form() == Some(SeedForm::Snippets);
         // Ejecting Proxmox's drive also frees it, with its copy of the snippets.
         let ejects = inserted(config).is_some_and(|volume| match has_snippets {
             true => volume.is_cloud_init(),

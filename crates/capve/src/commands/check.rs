@@ -55,16 +55,20 @@ pub async fn run(options: Options) -> Result<Exit> {
         }
     };
 
-    let (mut domains, mut all_answer) = (Vec::new(), true);
+    let mut domains = Vec::new();
+    let mut all_answer = true;
     for (name, target, needs) in &parts {
-        let (mut checks, mut clients) = (Vec::new(), Vec::new());
+        let mut checks = Vec::new();
+        let mut clients = Vec::new();
         let endpoints = target.connections().map(|connection| connect::check(connection, target));
         for (more, client) in try_join_all(endpoints).await? {
             add_new_checks(&mut checks, more);
             clients.extend(client);
         }
         checks.extend(one_cluster(&clients).await);
-        checks.extend(options.file.is_none().then(ca_reaches_the_template).flatten());
+        if options.file.is_none() {
+            checks.extend(ca_reaches_the_template());
+        }
         if !clients.is_empty() {
             add_new_checks(&mut checks, examiner.examine(target, needs).await?.1.checks);
         }

@@ -49,7 +49,8 @@ pub async fn choose_sites(manifest: &mut Manifest, targets: &[Target], scheduler
     let sites = Sites::new(scheduler);
     let opened = join_all(targets.iter().map(|target| connect::open(&sites, target))).await;
     for vm in &manifest.vms {
-        let (mut choices, mut candidates) = (Vec::new(), Vec::new());
+        let mut choices = Vec::new();
+        let mut candidates = Vec::new();
         for &(part, set) in &vm.sets {
             // The examination reports a site that does not answer.
             let Ok((site, _)) = &opened[part] else { continue };

@@ -209,8 +209,8 @@ fn secret(objects: &[Value], domain: &ResolvedFailureDomain) -> Result<Option<Se
 
 fn add_machines(objects: &[Value], cluster: &ProxmoxCluster, parts: &mut [Part]) -> Result<()> {
     let templates = of_kind::<ProxmoxMachineTemplate>(objects)?;
-    let (instance_types, now) =
-        (of_kind::<ProxmoxInstanceType>(objects)?, UNIX_EPOCH.elapsed()?.as_secs());
+    let instance_types = of_kind::<ProxmoxInstanceType>(objects)?;
+    let now = UNIX_EPOCH.elapsed()?.as_secs();
     let mut add = |name: &str, replicas, machine: &ProxmoxMachine, owner: &Value| {
         let instance_type = machine.spec.instance_type.as_ref().map(|wanted| {
             let found = instance_types.iter().find(|known| known.name_any() == *wanted);
@@ -241,7 +241,8 @@ fn add_machines(objects: &[Value], cluster: &ProxmoxCluster, parts: &mut [Part])
         .collect();
     owners.sort_by_key(|(owner, _)| owner["spec"]["template"].is_object());
     for (owner, reference) in owners {
-        let (owner_name, wanted) = (name(owner), &reference["name"]);
+        let owner_name = name(owner);
+        let wanted = &reference["name"];
         let template = (templates.iter().find(|template| *wanted == template.name_any()))
             .with_context(|| {
                 format!("it lacks the ProxmoxMachineTemplate {wanted} of {owner_name}")

@@ -23,8 +23,8 @@ impl Owners {
                 "cannot list ProxmoxMachines, ProxmoxVMs and ProxmoxClusters in every namespace: {error}; point KUBECONFIG at the management cluster"
             ))
         };
-        let (client, all) =
-            (kubernetes::default_client().await.map_err(refused)?, ListParams::default());
+        let client = kubernetes::default_client().await.map_err(refused)?;
+        let all = ListParams::default();
         // Machines first: one that is abandoned meanwhile has its record before it goes.
         for machine in
             Api::<ProxmoxMachine>::all(client.clone()).list(&all).await.map_err(refused)?

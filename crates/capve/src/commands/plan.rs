@@ -88,7 +88,9 @@ pub async fn run(options: Options) -> Result<Exit> {
     let mut manifest = Manifest::read(&options.file)?;
     let targets = Target::of_manifest(&manifest)?;
     choose_sites(&mut manifest, &targets, options.scheduler.load()?).await;
-    let (mut machines, mut images, mut domains) = (Vec::new(), Vec::new(), Vec::new());
+    let mut machines = Vec::new();
+    let mut images = Vec::new();
+    let mut domains = Vec::new();
     for (target, part) in targets.iter().zip(&manifest.parts) {
         let (site, Examination { mut checks, mut snapshot, sets }) =
             examiner.examine(target, &part.needs).await?;

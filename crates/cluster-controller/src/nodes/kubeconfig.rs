@@ -32,7 +32,8 @@ pub async fn client(
         let kubeconfig = self_contained(&secret.data?.remove("value")?.0)?;
         let options = KubeConfigOptions::default();
         let mut config = Config::from_custom_kubeconfig(kubeconfig, &options).await.ok()?;
-        (config.proxy_url, config.connect_timeout) = (None, Some(Duration::from_secs(10)));
+        config.proxy_url = None;
+        config.connect_timeout = Some(Duration::from_secs(10));
         kubernetes::client(config).ok()
     };
     // A parser's own error might quote the key.

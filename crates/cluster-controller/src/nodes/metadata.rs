@@ -58,7 +58,8 @@ pub struct Seen {
 impl Place {
     /// The place of `machine`, or `None` until its VM has run.
     pub fn of(machine: &ProxmoxMachine, zone: ZoneSource) -> Option<Self> {
-        let (status, provider_id) = (machine.status.as_ref()?, machine.spec.provider_id.clone()?);
+        let status = machine.status.as_ref()?;
+        let provider_id = machine.spec.provider_id.clone()?;
         let host = status.node.clone()?;
         let domain = status.failure_domain.clone().filter(|_| zone != ZoneSource::Host);
         Some(Self {
@@ -96,10 +97,12 @@ impl Seen {
     /// The patch for this Node, or `None` if nothing is to change. A label that someone else has
     /// set stays as it is.
     pub fn patch(&self, place: &Place) -> Option<Value> {
-        let (mut labels, mut own) = (BTreeMap::new(), self.own.clone());
+        let mut labels = BTreeMap::new();
+        let mut own = self.own.clone();
         let value_of = |key: Option<&str>| self.labels.get(key?);
         for (Label { key, managed, dictated }, value) in LABELS.iter().zip(&place.values) {
-            let (present, wanted) = (self.labels.get(*key), value_of(*dictated).unwrap_or(value));
+            let present = self.labels.get(*key);
+            let wanted = value_of(*dictated).unwrap_or(value);
             let is_ours = present.is_none() || present == self.own.get(*key);
             if is_ours && value_of(*managed).is_none() && present != Some(wanted) {
                 labels.insert(key, wanted);

@@ -76,8 +76,9 @@ impl Session {
             Event::InitDone => self.is_listed = true,
             Event::Delete(node) => self.is_due |= self.nodes.remove(&node.name_any()).is_some(),
             Event::InitApply(node) | Event::Apply(node) => {
-                let (name, version, seen) =
-                    (node.name_any(), node.resource_version(), Seen::from(node));
+                let name = node.name_any();
+                let version = node.resource_version();
+                let seen = Seen::from(node);
                 let before = self.nodes.insert(name, (seen.clone(), version));
                 self.is_due |= before.is_none_or(|(before, _)| before != seen);
             }
@@ -102,7 +103,8 @@ impl Session {
             self.nodes.values().filter_map(|(it, _)| it.provider_id.clone()).collect();
         let params =
             PatchParams { field_manager: Some("capve".to_owned()), ..PatchParams::default() };
-        let (mut mismatch, mut refusal) = (None, None);
+        let mut mismatch = None;
+        let mut refusal = None;
         for (name, (seen, version)) in &mut self.nodes {
             let Some(place) = seen.uuid().and_then(|uuid| places.get(&uuid)) else { continue };
             match &seen.provider_id {

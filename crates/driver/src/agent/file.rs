@@ -63,7 +63,8 @@ impl<T> FileLookup<T> {
 
     /// The privilege is optional, so its lack must not fill Proxmox's log with refusals.
     async fn read(&self, site: &Site, vm: &Vm) -> Result<String, Error> {
-        let (permissions, path) = (site.reader.permissions().await?, format!("/vms/{}", vm.vmid));
+        let permissions = site.reader.permissions().await?;
+        let path = format!("/vms/{}", vm.vmid);
         if !["VM.GuestAgent.FileRead", "VM.GuestAgent.Unrestricted", "VM.Monitor"]
             .iter()
             .any(|name| permissions.allows(&path, name))

@@ -139,7 +139,10 @@ impl Driver {
         want.binding = Binding::Claim(claim.into());
         // What an owner wants of a VM that was found depends on its claim, so it is asked again.
         let is_found = earlier.is_none() && !is_placing;
-        Ok(is_found.then_some((Progress::Working(None), Some(Duration::ZERO))))
+        if is_found {
+            return Ok(Some((Progress::Working(None), Some(Duration::ZERO))));
+        }
+        Ok(None)
     }
 
     async fn prepare_source(
@@ -202,7 +205,8 @@ impl Driver {
         write: Write,
         vm_owner: &mut dyn VmOwner,
     ) -> Result<Option<Stop>, Error> {
-        let (operation, goal) = (operation(&write), &want.goal);
+        let operation = operation(&write);
+        let goal = &want.goal;
         // Under HA, say, a shutdown only files a request. Asking again at once would spin.
         if self.requests.last_write.take().as_ref() == Some(&write)
             && operation != Operation::UploadSeed
@@ -252,7 +256,9 @@ impl Driver {
             (&seen.vm, goal, want.is_kept_in_sync() || is_notes)
         {
             let changes = write.changes(&vm.config);
-            self.events.extend((!changes.is_empty()).then_some(DriverEvent::Corrected(changes)));
+            if !changes.is_empty() {
+                self.events.push(DriverEvent::Corrected(changes));
+            }
         }
         self.requests.last_write = Some(write);
         Ok(None)

@@ -324,10 +324,9 @@ impl Driver {
             (None, _) => {}
             (Some(operation), TaskOutcome::Succeeded { warnings }) => {
                 self.succeed(operation);
-                self.events.extend(
-                    (warnings > 0)
-                        .then(|| DriverEvent::Warnings { operation, task: task.upid.clone() }),
-                );
+                if warnings > 0 {
+                    self.events.push(DriverEvent::Warnings { operation, task: task.upid.clone() });
+                }
             }
             (Some(operation), TaskOutcome::Failed(cause)) => {
                 self.requests.failed(operation);
@@ -345,7 +344,9 @@ impl Driver {
         });
         let has_ended =
             operation != Operation::DeleteSeed || self.requests.seed == Some(SeedState::Absent);
-        self.events.extend(has_ended.then_some(DriverEvent::Done(operation)));
+        if has_ended {
+            self.events.push(DriverEvent::Done(operation));
+        }
     }
 
     fn back_off(&mut self, error: Error) -> Stop {
@@ -371,7 +372,8 @@ impl Driver {
     }
 
     fn settle(&mut self, site: &Arc<Site>, want: &Desired, seen: &Observed) -> Stop {
-        (self.requests.last_write, self.requests.has_failed_to_correct) = (None, false);
+        self.requests.last_write = None;
+        self.requests.has_failed_to_correct = false;
         let has_booted = self.requests.has_booted();
         let claim = want.binding.claim().filter(|claim| claim.seed.is_some());
         if let Some((claim, vm)) = claim.zip(seen.vm.as_ref())

@@ -99,7 +99,8 @@ impl Requests {
     /// The time from which on a search may use what others have read. A deletion concludes from
     /// absence, so it takes nothing from before it began.
     pub fn search_start(&mut self, want: &Desired) -> Instant {
-        let (now, is_deleting) = (Instant::now(), want.is_deleting());
+        let now = Instant::now();
+        let is_deleting = want.is_deleting();
         let start = if is_deleting { now } else { now.checked_sub(SHARED_SEARCH).unwrap_or(now) };
         self.search.take_if(|(_, was_deleting)| *was_deleting != is_deleting);
         self.search.get_or_insert((start, is_deleting)).0
@@ -155,7 +156,8 @@ impl Requests {
 
     /// Notes what a read, which rested on `assumption`, has shown on the claimed VMID.
     pub fn note_read(&mut self, vm: Option<&Vm>, assumption: Option<Assumption>) {
-        let (now, power) = (Instant::now(), vm.map(|vm| vm.power));
+        let now = Instant::now();
+        let power = vm.map(|vm| vm.power);
         self.node = vm.map(|vm| vm.node.clone());
         if assumption != Some(Assumption::VmidIsFree) && self.untouched.is_some() {
             self.untouched = vm.is_none().then_some(now);
@@ -186,7 +188,8 @@ impl Requests {
             Operation::ShutDown => self.has_restarted = true,
             Operation::ConfigureClone => self.is_clone_configured = true,
             Operation::Create | Operation::Destroy => {
-                (self.origin, self.is_clone_configured) = (None, false);
+                self.origin = None;
+                self.is_clone_configured = false;
                 self.is_destroyed = operation == Operation::Destroy;
             }
             Operation::DeleteSeed => {
@@ -208,7 +211,8 @@ impl Requests {
                 | Operation::ImportSeed
                 | Operation::Start
         ) {
-            (self.origin, self.seed) = (None, None);
+            self.origin = None;
+            self.seed = None;
         }
     }
 }

@@ -44,7 +44,8 @@ impl Driver {
             return Ok(None);
         }
         let folder = site.snippets.open_folder(node, &first.storage).await?;
-        (self.requests.seed, self.requests.seed_files_gone) = (None, Vec::new());
+        self.requests.seed = None;
+        self.requests.seed_files_gone = Vec::new();
         folder.write(&draft, &volumes, &documents).await.map(|()| None).inspect_err(|error| {
             if let Error::Snippets { cause: SnippetError::Ssh { cause, .. }, .. } = error
                 && cause.may_have_landed()
@@ -136,7 +137,9 @@ async fn with_seed_copies(site: &Site, mut claim: Claim) -> Result<Claim, Error>
         let may_have_any = files.map_or(true, |files| {
             files.iter().any(|file| Claim::uuid_of_seed(file) == Some(claim.uuid))
         });
-        copies.extend(may_have_any.then(|| node.clone()));
+        if may_have_any {
+            copies.push(node.clone());
+        }
     }
     Ok(claim)
 }

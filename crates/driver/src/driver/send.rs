@@ -15,17 +15,20 @@ impl Driver {
         vm: Option<&Vm>,
         write: &Write,
     ) -> Result<Option<Upid>, Error> {
-        let (client, operation) = (&site.client, operation(write));
+        let client = &site.client;
+        let operation = operation(write);
         if let Some(vm) = vm {
             self.check_shared_disks(site, vm, write).await?;
         }
         let sent = match (write, vm) {
             (Write::Create(config), _) => {
-                (self.requests.node, self.requests.untouched) = (Some(claim.node.clone()), None);
+                self.requests.node = Some(claim.node.clone());
+                self.requests.untouched = None;
                 client.create_vm(&claim.node, claim.vmid, config.clone()).await.map(Some)
             }
             (Write::Clone { node, source, params }, _) => {
-                (self.requests.node, self.requests.untouched) = (Some(claim.node.clone()), None);
+                self.requests.node = Some(claim.node.clone());
+                self.requests.untouched = None;
                 client.clone_vm(node, *source, claim.vmid, params.clone()).await.map(Some)
             }
             (

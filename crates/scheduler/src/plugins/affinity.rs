@@ -36,7 +36,8 @@ impl Score for Affinity {
     }
 
     fn scores(&self, request: &Request, nodes: &[&Node], _seed: u64) -> Vec<f64> {
-        let (rules, mut met) = (&request.affinity.rules, vec![0.0; nodes.len()]);
+        let rules = &request.affinity.rules;
+        let mut met = vec![0.0; nodes.len()];
         for GroupRule { group, together, .. } in rules {
             let members = nodes.iter().map(|node| node.load.members(group));
             let best = if *together { members.clone().max() } else { members.clone().min() };

@@ -40,7 +40,8 @@ plugin!(
 
 impl Filter for CpuOvercommit {
     fn check(&self, request: &Request, node: &Node, _all: &[Node]) -> Result<(), Rejection> {
-        let (wanted, committed) = (request.size.cpus, node.load.committed.cpus);
+        let wanted = request.size.cpus;
+        let committed = node.load.committed.cpus;
         let limit = request.limits.of(node.capacity).cpus;
         if wanted > limit.saturating_sub(committed) {
             return Err(Rejection::CpuOvercommit { wanted, committed, limit });
@@ -57,8 +58,8 @@ plugin!(
 impl Filter for MemoryOvercommit {
     fn check(&self, request: &Request, node: &Node, _all: &[Node]) -> Result<(), Rejection> {
         let limit = request.limits.of(node.capacity).memory;
-        let (wanted, free) =
-            (request.size.memory.0, limit.0.saturating_sub(node.load.committed.memory.0));
+        let wanted = request.size.memory.0;
+        let free = limit.0.saturating_sub(node.load.committed.memory.0);
         if wanted > free {
             return Err(Rejection::MemoryOvercommit {
                 wanted_mib: wanted >> 20,

@@ -51,7 +51,8 @@ impl Score for NodeResource {
         // Falls from 1 towards 0, and still tells overcommitted nodes apart.
         let room = |used: u64, total: u64| total as f64 / (total as f64 + used as f64).max(1.0);
         let score = |node: &&Node| {
-            let (after, capacity) = (node.load.committed + request.size, node.capacity);
+            let after = node.load.committed + request.size;
+            let capacity = node.capacity;
             50.0 * (room(after.cpus, capacity.cpus) + room(after.memory.0, capacity.memory.0))
         };
         nodes.iter().map(score).collect()

@@ -157,7 +157,8 @@ impl Images {
         let inventory = self.reader.inventory(Duration::ZERO).await?;
         let listed = base.vmids().filter_map(|vmid| inventory.vms.get(&vmid));
         for entry in listed.filter(|entry| inventory.is_online(&entry.node)) {
-            let (node, vmid) = (&entry.node, entry.vmid);
+            let node = &entry.node;
+            let vmid = entry.vmid;
             let look = async {
                 // Tasks first: one that ends between the calls has then left its result.
                 let tasks =

@@ -45,8 +45,8 @@ impl Images {
         installation: &str,
         mut unused: BTreeSet<ImageId>,
     ) -> Result<BTreeSet<ImageId>, Error> {
-        let (inventory, mut found) =
-            (self.reader.inventory(Duration::ZERO).await?, BTreeSet::new());
+        let inventory = self.reader.inventory(Duration::ZERO).await?;
+        let mut found = BTreeSet::new();
         let due = bases(&inventory, installation).filter(|(_, image)| unused.contains(image));
         for (vm, image) in due.filter(|(vm, _)| inventory.is_online(&vm.node)) {
             if let Err(error) = self.collect_base(vm, installation, &image).await {
@@ -88,7 +88,8 @@ impl Images {
         installation: &str,
         image: &ImageId,
     ) -> Result<(), Error> {
-        let (node, vmid) = (&listed.node, listed.vmid);
+        let node = &listed.node;
+        let vmid = listed.vmid;
         let before = self.reader.read_vm(node, vmid).await?;
         let Some(disk) = Base::collectable(&before, installation, image) else { return Ok(()) };
         let disks = self.reader.client.volumes(node, &disk.storage, Content::Images).await?;

@@ -43,7 +43,8 @@ impl Images {
     }
 
     async fn find_volume(&self, volume: &VolumeId) -> Result<Found, capve_proxmox::Error> {
-        let (inventory, mut copies) = (self.reader.inventory(POLL_INTERVAL).await?, Vec::new());
+        let inventory = self.reader.inventory(POLL_INTERVAL).await?;
+        let mut copies = Vec::new();
         for entry in inventory
             .storages
             .iter()
@@ -56,7 +57,8 @@ impl Images {
                 .await
                 == Ok(true)
             {
-                let (node, storage) = (entry.node.clone(), entry.storage.clone());
+                let node = entry.node.clone();
+                let storage = entry.storage.clone();
                 copies.push(SourceCopy {
                     node,
                     storage,
@@ -78,14 +80,15 @@ impl Images {
         &self,
         selector: &TemplateSelector,
     ) -> Result<Found, capve_proxmox::Error> {
-        let (inventory, held) =
-            (self.reader.inventory(POLL_INTERVAL).await?, self.reader.permissions().await?);
+        let inventory = self.reader.inventory(POLL_INTERVAL).await?;
+        let held = self.reader.permissions().await?;
         let version = self.reader.version().await?;
         let listed = match select(&inventory, selector) {
             Ok(listed) => listed,
             Err(error) => return Ok(Err(error)),
         };
-        let (mut copies, mut unread) = (Vec::new(), None);
+        let mut copies = Vec::new();
+        let mut unread = None;
         for GuestEntry { vmid, node, .. } in listed {
             if !held.allows(&format!("/vms/{vmid}"), "VM.Clone") {
                 return Ok(Err(SourceError::MayNotClone));
@@ -182,22 +185,26 @@ fn clone_blocker(config: &VmConfig, held: &Permissions, version: &Version) -> Op
         };
         Some(format!("its {key} takes {}; {remedy}", needed?))
     });
-    let bridge = config.bridges().find(|bridge| !held.allows_bridge(bridge));
-    let mut disks =
-        config.volumes().filter(|volume| volume.owner().is_some() && !volume.is_cloud_init());
-    let room = disks
-        .find_map(|disk| lacks(&format!("/storage/{}", disk.storage), "Datastore.AllocateSpace"));
-    refused_key
-        .or(room.map(|needed| {
-            format!("its disks take {needed}; add that storage to `capve role --disk-storage`")
-        }))
-        .or(bridge.map(|bridge| {
-            format!("its NIC takes SDN.Use on {bridge}; remove the NIC, or grant that")
-        }))
-        .or_else(|| {
-            let needed = lacks("/vms/any", "VM.Config.Cloudinit")
-                .filter(|_| has_cloud_init)?
-                .replace("/any", "");
-            Some(format!("its cloud-init drive takes {needed}; paste what `capve role` prints"))
-        })
+    if refused_key.is_some() {
+        return refused_key;
+    }
+    for disk in config.volumes().filter(|it| it.owner().is_some() && !it.is_cloud_init()) {
+        if let Some(needed) =
+            lacks(&format!("/storage/{}", disk.storage), "Datastore.AllocateSpace")
+        {
+            return Some(format!(
+                "its disks take {needed}; add that storage to `capve role --disk-storage`"
+            ));
+        }
+    }
+    if let Some(bridge) = config.bridges().find(|bridge| !held.allows_bridge(bridge)) {
+        return Some(format!("its NIC takes SDN.Use on {bridge}; remove the NIC, or grant that"));
+    }
+    if has_cloud_init && !held.allows("/vms/any", "VM.Config.Cloudinit") {
+        let needed = "VM.Config.Cloudinit on /vms";
+        return Some(format!(
+            "its cloud-init drive takes {needed}; paste what `capve role` prints"
+        ));
+    }
+    None
 }

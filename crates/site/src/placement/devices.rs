@@ -23,7 +23,8 @@ impl Placer {
 
     /// Fills in the devices of `nodes`, as if none were taken.
     pub(crate) async fn count_mappings(&self, nodes: &mut [Node]) -> Result<(), Error> {
-        let (mappings, held) = (self.reader.mappings().await?, self.reader.permissions().await?);
+        let mappings = self.reader.mappings().await?;
+        let held = self.reader.permissions().await?;
         for node in nodes.iter_mut() {
             let usable = mappings.iter().filter(|mapping| {
                 held.allows(&format!("/mapping/pci/{}", mapping.id), "Mapping.Use")

@@ -63,8 +63,8 @@ impl Placer {
         request: &Request,
         seed: u64,
     ) -> Result<Placement, Error> {
-        let (inventory, held) =
-            (self.reader.inventory(POLL_INTERVAL).await?, self.reader.permissions().await?);
+        let inventory = self.reader.inventory(POLL_INTERVAL).await?;
+        let held = self.reader.permissions().await?;
         let mut with_devices = None;
         if !request.devices.is_empty() {
             self.count_devices(with_devices.insert(snapshot::nodes(&inventory, &held))).await?;
@@ -86,7 +86,8 @@ impl Placer {
                     let Some(Node { bridges, unavailable, .. }) = asked.get(&node.name) else {
                         continue;
                     };
-                    (node.bridges, node.unavailable) = (bridges.clone(), unavailable.clone());
+                    node.bridges = bridges.clone();
+                    node.unavailable = unavailable.clone();
                 }
                 self.shared.scheduler.place(request, snapshot, seed)
             };
@@ -132,8 +133,8 @@ impl Placer {
 
     /// The node `name`, as if it had no guests.
     pub async fn node(&self, name: &NodeName) -> ReadResult<Option<Node>> {
-        let (inventory, held) =
-            (self.reader.inventory(POLL_INTERVAL).await?, self.reader.permissions().await?);
+        let inventory = self.reader.inventory(POLL_INTERVAL).await?;
+        let held = self.reader.permissions().await?;
         Ok(inventory.node(name).map(|entry| snapshot::node(entry, &inventory, &held)))
     }
 

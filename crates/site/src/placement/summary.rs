@@ -29,8 +29,8 @@ impl Placer {
         };
         let inventory = self.reader.inventory(SETTINGS_TTL).await?;
         let permissions = self.reader.permissions().await?;
-        let (snapshot_key, mut last_summary) =
-            (SnapshotKey::new(&inventory, &permissions, &[]), self.last_summary.lock());
+        let snapshot_key = SnapshotKey::new(&inventory, &permissions, &[]);
+        let mut last_summary = self.last_summary.lock();
         last_summary.take_if(|(of, _)| !of.is(&snapshot_key));
         let take = |reserved: &mut SiteReservations| {
             snapshot::snapshot(snapshot::nodes(&inventory, &permissions), &inventory, reserved, &[])

@@ -38,7 +38,8 @@ impl Reader {
         let Some(rule) = config.node_rule(name).filter(|rule| rule.is_in_force()) else {
             return Ok(None);
         };
-        let (mut allowed, mut title) = (rule.allowed(&nodes), format!("the HA group {name}"));
+        let mut allowed = rule.allowed(&nodes);
+        let mut title = format!("the HA group {name}");
         // A group that fails back would at once move the VM to its best nodes.
         if !config.has_rules && !rule.nofailback && rule.has_priorities() {
             let inventory = self.inventory(POLL_INTERVAL).await?;

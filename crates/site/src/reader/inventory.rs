@@ -32,8 +32,10 @@ impl Inventory {
         resources: Vec<Resource>,
         storage_configs: Arc<Vec<StorageConfig>>,
     ) -> Self {
-        let (mut nodes, mut storages, mut vms, mut containers) =
-            (Vec::new(), Vec::new(), BTreeMap::new(), BTreeMap::new());
+        let mut nodes = Vec::new();
+        let mut storages = Vec::new();
+        let mut vms = BTreeMap::new();
+        let mut containers = BTreeMap::new();
         for resource in resources {
             match resource {
                 Resource::Node(node) => nodes.push(node),

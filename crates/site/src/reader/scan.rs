@@ -67,7 +67,8 @@ impl Reader {
         let mut due = wanted.clone();
         due.retain(|vm| cache.get(&vm.vmid).is_none_or(|entry| !entry.is_current(vm, since)));
         let reads = stream::iter(due).map(|vm| async {
-            let (read, config) = (Instant::now(), self.config_if_reachable(&inventory, &vm).await);
+            let read = Instant::now();
+            let config = self.config_if_reachable(&inventory, &vm).await;
             (vm, read, config)
         });
         let mut scan = Scan::default();

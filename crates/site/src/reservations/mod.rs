@@ -107,7 +107,8 @@ impl ReservationCache {
     /// Counts a claim's VM against its node.
     pub fn insert(&self, claim: &Claim, footprint: Footprint) {
         self.addresses.insert(claim);
-        let (owner, mut by_site) = (claim.owner.to_string(), self.by_site.lock());
+        let owner = claim.owner.to_string();
+        let mut by_site = self.by_site.lock();
         let storage = claim.storages.as_ref().map(|storages| storages.disk.clone());
         let reservation =
             Reservation { vmid: claim.vmid, node: claim.node.clone(), storage, footprint };

@@ -92,7 +92,8 @@ impl Task {
             state.progress.map_or(0, |(seen, _)| seen.line)
         };
         let Ok(Some(progress)) = client.task_progress(&self.upid, line).await else { return };
-        let (shown, was_overdue) = (self.percent(), self.time_until_overdue().is_err());
+        let shown = self.percent();
+        let was_overdue = self.time_until_overdue().is_err();
         self.state.lock().progress = Some((progress, Instant::now()));
         if self.percent() != shown || was_overdue {
             self.state.lock().waiting.iter().for_each(|wake| wake());

@@ -77,7 +77,8 @@ impl TaskWatcher {
 
     pub async fn recent(&self, max_age: Duration) -> Result<Arc<Recent>, Error> {
         let fetch = async {
-            let (asked, listed) = (Instant::now(), self.client.recent_tasks().await?);
+            let asked = Instant::now();
+            let listed = self.client.recent_tasks().await?;
             let outcomes = listed.iter().map(|task| (task.upid.clone(), task.outcome()));
             Ok(Recent { asked, outcomes: outcomes.collect() }.into())
         };
@@ -85,7 +86,8 @@ impl TaskWatcher {
     }
 
     async fn poll(self, node: NodeName, arrival: Arc<Notify>) {
-        let (mut failing_since, mut asked) = (None, Instant::now());
+        let mut failing_since = None;
+        let mut asked = Instant::now();
         loop {
             let pause = self.pause();
             sleep(pause).await;

@@ -66,7 +66,8 @@ pub(crate) fn contrast(key: &str, present: &str, wanted: &str) -> (String, Strin
         "smbios1" => smbios::readable(value),
         _ => value.to_owned(),
     };
-    let (present, wanted) = (readable(present), readable(wanted));
+    let present = readable(present);
+    let wanted = readable(wanted);
     let show = |value: &str, other: &str| {
         let own =
             value.lines().filter(|line| !line.is_empty() && !other.lines().any(|it| it == *line));

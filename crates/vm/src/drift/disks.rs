@@ -9,7 +9,8 @@ use crate::{Disk, disk::has_secure_boot};
 
 impl Comparison<'_> {
     pub(super) fn disks(&mut self) {
-        let (spec, config) = (self.spec, &self.vm.config);
+        let spec = self.spec;
+        let config = &self.vm.config;
         for disk in spec.disks() {
             let fix = match config.drive(&disk.key) {
                 Some(drive) => self.present_disk(disk, &drive),

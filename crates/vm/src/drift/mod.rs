@@ -92,7 +92,8 @@ impl Comparison<'_> {
     }
 
     fn settings(&mut self) {
-        let (spec, config) = (self.spec, &self.vm.config);
+        let spec = self.spec;
+        let config = &self.vm.config;
         for (key, wanted) in spec.settings.iter() {
             let wanted = match config.get(key).filter(|_| spec.is_adopted) {
                 Some(present) => values::overlay(key, wanted, present),
@@ -114,15 +115,18 @@ impl Comparison<'_> {
     }
 
     fn nics(&mut self) {
-        let (spec, config) = (self.spec, &self.vm.config);
+        let spec = self.spec;
+        let config = &self.vm.config;
         for nic in &spec.nics {
-            let (key, present, mac) =
-                (nic.key(), config.mac(nic.slot), nic.mac_in(self.claim.uuid));
+            let key = nic.key();
+            let present = config.mac(nic.slot);
+            let mac = nic.mac_in(self.claim.uuid);
             let is_alike =
                 config.get(&key).is_some_and(|it| values::are_equal_nics(&nic.settings, it));
             if !is_alike || present != Some(mac) {
                 // In another case it is another address to Proxmox, which would unplug the NIC.
-                let (mac, parts) = (mac.to_string(), config.get(&key).unwrap_or_default());
+                let mac = mac.to_string();
+                let parts = config.get(&key).unwrap_or_default();
                 let mac = parts
                     .split([',', '='])
                     .find(|it| it.eq_ignore_ascii_case(&mac))
@@ -160,7 +164,8 @@ impl Comparison<'_> {
     }
 
     fn iso(&mut self) {
-        let (wanted, drive) = (&self.spec.iso, self.vm.config.drive(ISO_DRIVE));
+        let wanted = &self.spec.iso;
+        let drive = self.vm.config.drive(ISO_DRIVE);
         let inserted = drive.as_ref().and_then(|drive| drive.volume.as_ref());
         let holds_disk = drive.as_ref().is_some_and(|drive| !drive.is_cdrom)
             || inserted.is_some_and(|it| it.is_cloud_init());
@@ -179,7 +184,8 @@ impl Comparison<'_> {
     /// Proxmox refuses an order that names a device which the VM lacks. The root disk counts wherever
     /// it is, and an order that would lose a disk is not written.
     fn boot_order(&mut self) {
-        let (config, mut devices) = (&self.vm.config, Vec::new());
+        let config = &self.vm.config;
+        let mut devices = Vec::new();
         for key in self.spec.boot_order.iter().flatten() {
             let disk = self.spec.disks().find(|disk| disk.key == *key);
             let root = disk.filter(|disk| disk.is_root());
@@ -190,7 +196,8 @@ impl Comparison<'_> {
                 _ => {}
             }
         }
-        let (order, present) = (devices.join(";"), config.get("boot").unwrap_or_default());
+        let order = devices.join(";");
+        let present = config.get("boot").unwrap_or_default();
         if !devices.is_empty()
             && PropertyString::parse(present, "legacy").get("order") != Some(&order)
         {

@@ -61,7 +61,8 @@ pub fn create_vm(new_vm: &NewVm, claim: &Claim, storages: &Storages, origin: &Or
             )
         }
         Origin::Blank => {
-            let (format, nothing) = (new_vm.spec.root_disk.format, Inherited::default());
+            let format = new_vm.spec.root_disk.format;
+            let nothing = Inherited::default();
             write(new_vm.config(claim, storages, None, format, &nothing).map(Write::Create))
         }
         Origin::Clone { node, vmid, full, format, key } => {
@@ -117,7 +118,8 @@ pub fn finish_clone(
         return write(step);
     }
     if root.storage != storages.disk {
-        let (to, format) = (storages.disk.clone(), new_vm.format_for(&root));
+        let to = storages.disk.clone();
+        let format = new_vm.format_for(&root);
         Step::Write(Write::MoveDisk { key, to, format })
     } else if is_raw || !history.is_clone_configured {
         let clone_config = || {
@@ -142,7 +144,8 @@ fn strip(
     inherited: &Inherited,
     root: &VolumeId,
 ) -> Result<Option<Write>, InvalidValue> {
-    let (config, root_key) = (&vm.config, &new_vm.spec.root_disk.key);
+    let config = &vm.config;
+    let root_key = &new_vm.spec.root_disk.key;
     let configure = |change| Ok(Some(Write::Configure(change)));
     if config.is_set("protection") {
         return configure(Params::new().with("delete", "protection"));

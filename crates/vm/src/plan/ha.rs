@@ -66,9 +66,11 @@ fn with_view(seen: &Observed, next: impl FnOnce(&HaView) -> Next) -> Option<Step
 }
 
 fn enrol(wanted: &HaSpec, claim: &Claim, vm: &Vm, view: &HaView) -> Next {
-    let (config, sid, restriction) =
-        (&*view.config, vm.vmid.sid(), wanted.restriction(claim, vm, view));
-    let (comment, resource) = (wanted.comment(claim, &restriction), config.resource(&sid));
+    let config = &*view.config;
+    let sid = vm.vmid.sid();
+    let restriction = wanted.restriction(claim, vm, view);
+    let comment = wanted.comment(claim, &restriction);
+    let resource = config.resource(&sid);
     let to_join = rules_to_join(wanted, &restriction, config)?;
     let mut apart =
         wanted.apart.iter().filter(|_| HaSpec::conflict(&restriction, None, config).is_none());
@@ -139,7 +141,8 @@ fn listing<'a>(items: impl IntoIterator<Item = &'a str>) -> String {
 }
 
 fn keep_own_rule(claim: &Claim, nodes: &BTreeSet<NodeName>, config: &HaConfig) -> Option<HaChange> {
-    let (name, sid) = (claim.ha_name(), claim.vmid.sid());
+    let name = claim.ha_name();
+    let sid = claim.vmid.sid();
     let params = Params::new().with("nodes", listing(nodes.iter().map(NodeName::as_str)));
     let params = match config.has_rules {
         true => params.with("type", "node-affinity").with("resources", &sid).with("strict", true),
@@ -181,7 +184,8 @@ fn join(rule: &HaRule, sid: &str, config: &HaConfig) -> Option<HaChange> {
 
 /// Proxmox refuses a rule with one member, or with more members than there are nodes.
 fn keep_apart(group: &str, sid: &str, view: &HaView) -> Option<HaChange> {
-    let (name, members) = (format!("capve-apart-{group}"), view.apart(group));
+    let name = format!("capve-apart-{group}");
+    let members = view.apart(group);
     if !view.config.has_rules || !(2..=view.nodes.len()).contains(&members.len()) {
         return None;
     }

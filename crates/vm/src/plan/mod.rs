@@ -189,10 +189,8 @@ fn maintain_vm(want: &Desired, claim: &Claim, seen: &Observed, history: &History
             (None, _) => None,
         }
     };
-    let (keep, retire) = (
-        || maintain_seed(claim, seen, history, vm),
-        || retire_seed(want, claim, seen, history, vm),
-    );
+    let keep = || maintain_seed(claim, seen, history, vm);
+    let retire = || retire_seed(want, claim, seen, history, vm);
     let step = match &want.goal {
         Goal::Provision(new_vm) if claim.stage < Stage::Started => {
             return bring_up(new_vm, spec, claim, seen, history, vm);
@@ -230,7 +228,8 @@ fn bring_up(
     let size = match vm.config.drive(root).map(|disk| disk.size) {
         Some(Some(size)) => size,
         Some(None) => {
-            let (vmid, node) = (vm.vmid, &vm.node);
+            let vmid = vm.vmid;
+            let node = &vm.node;
             return Step::Blocked(BlockReason::Malformed(format!(
                 "Proxmox has no size on record for its disk {root}; run `qm disk rescan --vmid {vmid}` on {node}"
             )));

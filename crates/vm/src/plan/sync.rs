@@ -23,7 +23,9 @@ pub fn record_managed(spec: &VmSpec, claim: &Claim) -> Option<Step> {
 /// The next correction, or `None` once nothing is left that can be put right.
 pub fn correct(spec: &VmSpec, claim: &Claim, seen: &Observed, vm: &Vm) -> Option<Step> {
     let differences = spec.differences(claim, vm, seen.root);
-    let (mut change, mut deleted, mut later) = (Params::new(), Vec::new(), None);
+    let mut change = Params::new();
+    let mut deleted = Vec::new();
+    let mut later = None;
     for difference in &differences {
         let key = difference.key.clone();
         let alone = match &difference.fix {
@@ -46,8 +48,13 @@ pub fn correct(spec: &VmSpec, claim: &Claim, seen: &Observed, vm: &Vm) -> Option
     }
     // Disks come last: a storage that is full must not hold up the rest.
     let change = change.with("delete", (!deleted.is_empty()).then(|| deleted.join(",")));
-    let write = (change != Params::new()).then_some(Write::Configure(change)).or(later);
-    write.map(Step::Write).or_else(|| record(claim, spec.still_managed(claim, vm, &differences)))
+    if change != Params::new() {
+        return Some(Step::configure(change));
+    }
+    match later {
+        Some(write) => Some(Step::Write(write)),
+        None => record(claim, spec.still_managed(claim, vm, &differences)),
+    }
 }
 
 pub fn keep_in_sync(
@@ -62,14 +69,16 @@ pub fn keep_in_sync(
         return Some(shut_down);
     }
     let may_restart = spec.corrects() && spec.may_restart && !history.has_restarted;
-    let correction = spec.corrects().then(|| correct(spec, claim, seen, vm)).flatten();
+    let correction = if spec.corrects() { correct(spec, claim, seen, vm) } else { None };
     let start = Some(Step::Write(Write::Start));
     match (spec.power, vm.power) {
         // A correction that keeps failing must not keep the VM off.
         (Some(Power::Running), Power::Stopped) if history.has_failed_to_correct => start,
         (Some(Power::Running), Power::Stopped) => correction.or(start),
-        (Some(Power::Running), Power::Running) if may_restart => {
-            correction.or((!spec.pending(claim, vm).is_empty()).then_some(shut_down))
+        (Some(Power::Running), Power::Running)
+            if may_restart && !spec.pending(claim, vm).is_empty() =>
+        {
+            correction.or(Some(shut_down))
         }
         _ => correction,
     }
