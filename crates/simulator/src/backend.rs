@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use serde_json::Value;
 
-/// Names a disk's contents for life, through renames and migrations.
+/// The identity of a disk's contents, which lasts through renames and migrations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DiskId(pub u64);
 
@@ -20,7 +20,7 @@ pub enum DiskSource {
     Base(DiskId),
 }
 
-/// Starts guests, and keeps their disks if they read any. Errors are the text that the Proxmox task ends with.
+/// What starts guests and keeps their disks. Its errors are the text that the task ends with.
 #[async_trait]
 pub trait Backend: Send + Sync {
     async fn start(&self, vm: Launch) -> Result<Arc<dyn Guest>, String>;
@@ -84,23 +84,23 @@ pub struct Launch {
 
 #[derive(Clone, Debug)]
 pub struct LaunchDrive {
-    /// Such as `scsi0`.
+    /// The drive's config key, such as `scsi0`.
     pub key: String,
     pub medium: Medium,
 }
 
 #[derive(Clone, Debug)]
 pub enum Medium {
-    /// With the bytes of the small raw file that it stems from, if any.
+    /// A disk, with the bytes of the small raw file that it stems from, if any.
     Disk(DiskId, Option<Bytes>),
-    /// Empty when nothing is inserted.
+    /// A CD-ROM drive's medium, if one is inserted.
     Cdrom(Option<Bytes>),
 }
 
 #[derive(Clone, Debug)]
 pub struct LaunchNic {
     pub model: String,
-    /// Lower case.
+    /// The MAC address, in lower case.
     pub mac: String,
     pub bridge: Option<String>,
 }

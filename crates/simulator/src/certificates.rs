@@ -14,7 +14,7 @@ pub(crate) struct Certificates {
     pub cluster_ca: Authority,
     /// The CA that the nodes list, once it is no longer the one that signed their certificates.
     pub renewed_ca: Option<Authority>,
-    /// Stands in for one that the system trusts.
+    /// A stand-in for a CA that the system trusts.
     pub public_ca: Authority,
     nodes: BTreeMap<String, NodeCertificates>,
 }
@@ -38,7 +38,7 @@ pub(crate) struct Leaf {
 }
 
 impl Authority {
-    /// Like the CAs of all but the newest releases, it has no key usage.
+    /// Makes a CA with no key usage, like those of all but the newest releases.
     pub fn generate(name: &str) -> Result<Self, SetupError> {
         let mut ca = CertificateParams::default();
         ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -86,7 +86,7 @@ impl Certificates {
         Ok(())
     }
 
-    /// The one that the node's API serves.
+    /// The certificate that the node's API serves.
     pub fn served(&self, node: &str) -> Option<Leaf> {
         self.nodes.get(node).map(|node| node.custom.as_ref().unwrap_or(&node.own).clone())
     }

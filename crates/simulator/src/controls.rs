@@ -94,7 +94,7 @@ impl Simulator {
         self.web.lock().insert(url.to_owned(), bytes);
     }
 
-    /// Has `bytes` pass for the file at `url`, whose digest is `checksum`.
+    /// Publishes `bytes` at `url`, and has downloads accept `checksum` for them.
     pub fn stand_in_for(&self, url: &str, checksum: &str, bytes: Bytes) {
         self.publish(url, bytes);
         self.stand_ins.lock().insert(url.to_owned(), checksum.to_owned());
@@ -131,7 +131,7 @@ impl Simulator {
         }
     }
 
-    /// As `ha-manager crm-command node-maintenance` does.
+    /// Puts the node in HA maintenance or takes it out (`ha-manager crm-command node-maintenance`).
     pub fn set_maintenance(&self, node: &str, maintenance: bool) {
         self.change_node(node, |node| node.maintenance = maintenance);
     }
@@ -140,7 +140,7 @@ impl Simulator {
         self.state.lock().containers.insert(vmid, container);
     }
 
-    /// A hanging node stays in the cluster, and every call to it times out.
+    /// Makes every call to the node time out, while it stays in the cluster.
     pub fn set_hanging(&self, node: &str, hanging: bool) {
         self.change_node(node, |node| node.hanging = hanging);
     }
@@ -155,14 +155,14 @@ impl Simulator {
         self.change_node(node, |node| node.is_stalled = stalled);
     }
 
-    /// While a storage hangs, so does every task that makes or frees a volume on it.
+    /// Makes every task hang that makes or frees a volume on the storage.
     pub fn set_storage_hanging(&self, storage: &str, hanging: bool) {
         let all = &mut self.state.lock().storages.hanging;
         all.remove(storage);
         all.extend(hanging.then(|| storage.to_owned()));
     }
 
-    /// As `pvecm delnode` does to a node that has died. Its local storage is gone with it.
+    /// Removes a dead node and its local storage, as `pvecm delnode` does.
     pub fn remove_node(&self, name: &str) {
         let mut state = self.state.lock();
         state.nodes.retain(|node| node.profile.name != name);
@@ -178,7 +178,7 @@ impl Simulator {
         self.state.lock().vms.entry(vmid).and_modify(|vm| vm.held = Some("io-error"));
     }
 
-    /// Fails if the fault's pattern is not a regular expression.
+    /// Adds a fault. Fails if its pattern is not a regular expression.
     pub fn inject(&self, fault: Fault) -> Result<(), String> {
         self.faults.lock().add(fault).map_err(|error| error.to_string())
     }
@@ -187,12 +187,12 @@ impl Simulator {
         *self.faults.lock() = Default::default();
     }
 
-    /// The node then reports the storage's status as unknown.
+    /// Makes a storage inactive on the node, which then reports its status as unknown.
     pub fn deactivate_storage(&self, node: &str, storage: &str) {
         self.change_node(node, |node| node.inactive_storages.extend([storage.to_owned()]));
     }
 
-    /// As `pvesm add` does, which leaves a storage of that name as it is.
+    /// Adds a storage unless one has its name, as `pvesm add` does.
     pub fn add_storage(&self, storage: StorageProfile) {
         let storages = &mut self.state.lock().storages;
         if storages.definition(&storage.name).is_err() && self.make_folders(&storage).is_ok() {
@@ -209,12 +209,12 @@ impl Simulator {
         self.state.lock().vnets.insert(name.to_owned(), zone.to_owned());
     }
 
-    /// Keeps `tag` for those who have `Sys.Modify`.
+    /// Reserves `tag` for those who have `Sys.Modify`.
     pub fn register_tag(&self, tag: &str) {
         self.state.lock().registered_tags.insert(tag.to_owned());
     }
 
-    /// Keeps every tag but these for those who have `Sys.Modify`, as `user-allow=list` does.
+    /// Reserves every other tag for those who have `Sys.Modify`, as `user-allow=list` does.
     pub fn allow_only_tags(&self, tags: &[&str]) {
         self.state.lock().allowed_tags = Some(tags.iter().map(|tag| tag.to_string()).collect());
     }
@@ -224,7 +224,7 @@ impl Simulator {
         self.state.lock().cpu_models.insert(name.to_owned());
     }
 
-    /// As `pveum pool add` does.
+    /// Adds a resource pool, as `pveum pool add` does.
     pub fn add_pool(&self, name: &str) {
         self.state.lock().pools.entry(name.to_owned()).or_default();
     }
@@ -290,7 +290,7 @@ impl Simulator {
         self.state.lock().tasks.iter().map(Task::logged).collect()
     }
 
-    /// A task's exit status, the moment that it has one, and at no cost to the API.
+    /// Waits for a task's exit status, without a request to the API.
     pub async fn until_ended(&self, upid: &str) -> Option<String> {
         let index = self.state.lock().tasks.iter().rposition(|task| task.upid() == upid)?;
         loop {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 pub(crate) type Result<T = serde_json::Value> = std::result::Result<T, ApiError>;
 
-/// The simulator could not be started.
+/// Why the simulator could not be started.
 #[derive(Debug, thiserror::Error)]
 pub enum SetupError {
     #[error("cannot make the simulator's certificates")]

@@ -11,7 +11,7 @@ use crate::{
     locks,
 };
 
-/// Of the requests that match, `skip` pass, and the next `times` suffer the effect.
+/// A fault: of the requests that match, `skip` pass, and the next `times` suffer the effect.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Fault {
@@ -21,7 +21,7 @@ pub struct Fault {
     pub skip: u32,
     pub times: u32,
     pub effect: Effect,
-    /// Leaves other callers alone, if set.
+    /// The only caller whose requests match, if set.
     pub user: Option<String>,
 }
 

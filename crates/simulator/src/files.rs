@@ -13,7 +13,7 @@ use crate::{
     model::storage::{Volume, content_of, storage_of},
 };
 
-/// The address of the node with this place among all.
+/// The address of the node at `index`.
 pub(crate) fn node_address(index: usize) -> Ipv4Addr {
     Ipv4Addr::from_bits(Ipv4Addr::LOCALHOST.to_bits() + index as u32)
 }
@@ -54,8 +54,8 @@ impl Simulator {
         storages.remade_folders.contains(&storages.key(node, storage))
     }
 
-    /// Proxmox removes a folder that its own deletion has emptied (`Plugin::free_image`). When it
-    /// next activates the storage it makes the folder again, with root for its owner.
+    /// Remakes a snippet folder that a deletion has emptied. `Plugin::free_image` removes it, and the
+    /// storage's next activation makes it again, with root for its owner.
     pub(crate) fn remake_if_empty(&self, node: &str, storage: &StorageProfile) {
         let real = self.real_snippets(storage);
         let storages = &mut self.state.lock().storages;

@@ -9,10 +9,10 @@ use tokio::time::Instant;
 
 use crate::{Backend, Guest, Launch};
 
-/// They have no agent.
+/// Guests that have no agent.
 pub struct SilentGuests;
 
-/// Their agents come up this long after the start, and tell one address for each NIC.
+/// Guests whose agents come up this long after the start, and report an address for each NIC.
 pub struct IdleGuests(pub Duration);
 
 #[async_trait]
@@ -32,7 +32,7 @@ impl Backend for IdleGuests {
 
 pub(crate) struct Idle {
     running: Mutex<bool>,
-    /// When it is up, and the guest's MAC addresses.
+    /// When the agent is up, and the guest's MAC addresses.
     agent: Option<(Instant, Vec<String>)>,
 }
 
@@ -42,7 +42,7 @@ impl Idle {
     }
 }
 
-/// Its address is in the range for documentation, and follows from `mac`.
+/// A NIC as the agent reports it, with a documentation address that follows from `mac`.
 fn interface(mac: &str) -> Value {
     let host = Vec::from_iter(mac.split(':')).chunks(2).map(<[_]>::concat).collect::<Vec<_>>();
     let address = format!("2001:db8::{}", host.join(":"));

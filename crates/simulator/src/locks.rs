@@ -25,12 +25,12 @@ impl Locks {
         wait(seconds, lock, config_timeout(vmid)).await
     }
 
-    /// Clones of a stopped VM share its lock.
+    /// The lock on a VM's config file, as clones of a stopped VM share it.
     pub async fn config_shared(&self, node: &str, vmid: u32) -> Result<OwnedRwLockReadGuard<()>> {
         wait(1, self.named(format!("{node}/vm/{vmid}")).read_owned(), config_timeout(vmid)).await
     }
 
-    /// Covers allocating and freeing, not copying (`Plugin::cluster_lock_storage`).
+    /// A storage's lock, for allocating and freeing but not copying (`Plugin::cluster_lock_storage`).
     pub async fn storage(&self, node: &str, storage: &StorageProfile) -> Result<Exclusive> {
         let name = &storage.name;
         let (scope, error) = if storage.is_shared() {

@@ -182,7 +182,7 @@ impl StorageKind {
         matches!(self, Self::Dir | Self::Nfs)
     }
 
-    /// Disks are rounded up to a multiple of this many bytes.
+    /// The number of bytes to a multiple of which disks are rounded up.
     pub(crate) fn granularity(self) -> u64 {
         match self {
             Self::Lvm | Self::LvmThin => 4 << 20,

@@ -67,7 +67,7 @@ impl ResolvesServerCert for CurrentCertificate {
     }
 }
 
-/// Proxmox restarts its proxy for a new certificate, so no session outlives one. Here none is resumed.
+/// A TLS acceptor that resumes no session, since in Proxmox none outlives a certificate.
 fn acceptor(simulator: &Simulator) -> Result<TlsAcceptor, SetupError> {
     let mut tls = ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()))
         .with_safe_default_protocol_versions()?
@@ -87,7 +87,7 @@ async fn accept(listener: TcpListener, simulator: Simulator, tls: TlsAcceptor) {
     }
 }
 
-/// A connection that fails concerns only its client, so errors end it quietly.
+/// Serves one connection. An error concerns only its client, and so ends it quietly.
 async fn serve(simulator: Simulator, tls: TlsAcceptor, stream: TcpStream) {
     let _ = stream.set_nodelay(true);
     let Ok(stream) = tls.accept(stream).await else { return };

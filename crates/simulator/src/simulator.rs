@@ -55,9 +55,9 @@ pub struct Shared {
     pub(crate) faults: Mutex<Faults>,
     /// What a download finds at each URL, without dialling it.
     pub(crate) web: Mutex<HashMap<String, Bytes>>,
-    /// For URLs whose real file is not at hand, the checksum that it has.
+    /// The real file's checksum, for each URL that serves a stand-in.
     pub(crate) stand_ins: Mutex<HashMap<String, String>>,
-    /// The storages below it keep their snippets in real files.
+    /// The folder below which storages keep their snippets in real files.
     pub(crate) real_folder: OnceLock<PathBuf>,
     pub(crate) log: Mutex<Vec<LoggedRequest>>,
     pub(crate) task_ends: Notify,
@@ -71,18 +71,18 @@ pub struct LoggedRequest {
     /// When it was answered, counted from the simulator's start.
     pub second: f64,
     pub method: String,
-    /// Decoded, and without `/api2/json`.
+    /// The path, decoded and without `/api2/json`.
     pub path: String,
     /// The node that took the connection.
     pub endpoint: String,
-    /// Empty if the credentials were refused.
+    /// The caller; empty if the credentials were refused.
     pub user: String,
     pub status: u16,
-    /// From the query and the body. A password reads `*`.
+    /// The parameters from the query and the body. A password reads `*`.
     pub parameters: BTreeMap<String, String>,
     /// The `smbios1` of the VM in the path, as the request found it.
     pub smbios: Option<String>,
-    /// Likewise its description.
+    /// The description of that VM, as the request found it.
     pub description: Option<String>,
 }
 
@@ -95,7 +95,7 @@ impl Deref for Simulator {
 }
 
 impl Simulator {
-    /// Needs a Tokio runtime, whose clock it follows, paused or not.
+    /// Starts a cluster. Needs a Tokio runtime, whose clock it follows, paused or not.
     pub fn new(
         profile: Profile,
         backend: Arc<dyn Backend>,
@@ -230,7 +230,7 @@ impl Simulator {
         response
     }
 
-    /// Authentication, route, permission, forwarding, validation, handler (`HTTPServer::rest_handler`).
+    /// Authenticates, routes, authorizes, forwards, validates and runs (`HTTPServer::rest_handler`).
     async fn dispatch(
         &self,
         request: &Request<Bytes>,

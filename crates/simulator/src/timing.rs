@@ -26,12 +26,12 @@ pub struct Timing {
     /// The rest of destroying a VM, once its disks are freed.
     pub destroy: Duration,
     pub migrate: Duration,
-    /// From a start until the agent of an [`crate::IdleGuests`] guest answers.
+    /// The time from a start until the agent of an [`crate::IdleGuests`] guest answers.
     pub agent: Duration,
     pub sample_interval: Duration,
 }
 
-/// Quick, for tests and demos.
+/// Quick timings, for tests and demos.
 impl Default for Timing {
     fn default() -> Self {
         let ms = Duration::from_millis;
@@ -56,7 +56,7 @@ impl Default for Timing {
 }
 
 impl Timing {
-    /// What `make bench` assumes of a real host.
+    /// The timings that `make bench` assumes of a real host.
     pub fn benchmark() -> Self {
         let ms = Duration::from_millis;
         Self {

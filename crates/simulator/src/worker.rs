@@ -16,7 +16,7 @@ use crate::{
 pub type Warnings = u32;
 
 impl Call {
-    /// Takes `time`, in which the task's log tells how far it has come.
+    /// Waits for `time`, while the task's log shows the transfer's progress.
     pub async fn transfer(&self, kind: Transfer, time: Duration) {
         self.output(Output::Progress(kind, Instant::now(), time));
         sleep(time).await;

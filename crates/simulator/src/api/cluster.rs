@@ -32,7 +32,7 @@ async fn nodes(call: Call) -> Result {
     Ok(state.nodes.iter().map(|node| node_entry(&state, &call.caller, node)).collect())
 }
 
-/// Never refuses: what the caller may not see is left out.
+/// The cluster's resources, without those that the caller may not see.
 async fn resources(call: Call) -> Result {
     let state = call.state();
     let wanted = |kind| call.get("type").is_none_or(|wanted| wanted == kind);
@@ -171,7 +171,7 @@ async fn status(call: Call) -> Result {
     Ok(cluster.into_iter().chain(nodes).collect())
 }
 
-/// Reserves nothing, ignores permissions, and answers with a string.
+/// A free VMID, as a string. It reserves nothing and ignores permissions.
 async fn next_id(call: Call) -> Result {
     let state = call.state();
     let free = match call.number("vmid") {

@@ -38,7 +38,7 @@ async fn list(call: Call) -> Result {
         .collect())
 }
 
-/// The items of a list arrive joined by null bytes.
+/// Adds a mapping. The items of `map` arrive joined by null bytes.
 async fn create(call: Call) -> Result {
     let (id, mappings) = (call.text("id"), &mut call.state().pci_mappings);
     if mappings.contains_key(id) {
@@ -48,7 +48,7 @@ async fn create(call: Call) -> Result {
     Ok(Value::Null)
 }
 
-/// `check_hostpci_perm`.
+/// Checks that the caller may use a PCI device (`check_hostpci_perm`).
 pub fn check_access(call: &Call, key: &str, value: &str) -> Result<()> {
     if family(key) != "hostpci" || call.is_root() {
         return Ok(());

@@ -31,12 +31,12 @@ pub struct Call {
     pub simulator: Simulator,
     /// A user, or a token's whole ID.
     pub caller: String,
-    /// From the path, the query and the body.
+    /// The parameters from the path, the query and the body.
     pub values: BTreeMap<String, String>,
     pub file: Option<Bytes>,
-    /// The fault that has struck it.
+    /// The effect of the fault that struck the request.
     pub effect: Option<Effect>,
-    /// The place of its task among all, once it has forked.
+    /// The index of its task, once it has forked.
     pub task: Option<usize>,
 }
 
@@ -88,7 +88,7 @@ impl Call {
         self.simulator.profile.release == Release::V8
     }
 
-    /// A token of root's has every privilege, and still is not root.
+    /// Whether the caller is `root@pam` itself, and not one of its tokens.
     pub fn is_root(&self) -> bool {
         self.caller == ROOT
     }

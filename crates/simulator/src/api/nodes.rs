@@ -17,7 +17,7 @@ pub fn routes() -> Vec<Route> {
     ]
 }
 
-/// A running VM counts as using all its memory.
+/// The node's status. A running VM counts as using all its memory.
 async fn status(call: Call) -> Result {
     let state = call.state();
     let host = &state.node(call.node())?.profile;
@@ -54,7 +54,7 @@ async fn certificates(call: Call) -> Result {
     Ok(entries.collect())
 }
 
-/// Bridges that the caller may neither see nor use are left out (`PVE::API2::Network::index`).
+/// The bridges that the caller may see or use (`PVE::API2::Network::index`).
 async fn bridges(call: Call) -> Result {
     let state = call.state();
     let bridges = state.node(call.node())?.profile.bridges.iter().map(|name| (name, "bridge"));

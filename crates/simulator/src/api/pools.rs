@@ -19,7 +19,7 @@ pub fn routes() -> Vec<Route> {
     ]
 }
 
-/// Of the pool that the call names, if any (`check_pool_exist`).
+/// Checks that the pool that the call names, if any, exists (`check_pool_exist`).
 pub fn check_exists(call: &Call) -> Result<()> {
     match call.get("pool").filter(|pool| !call.state().pools.contains_key(*pool)) {
         Some(pool) => Err(ApiError::new(
@@ -41,7 +41,7 @@ async fn create(call: Call) -> Result {
     Ok(Value::Null)
 }
 
-/// `index` checks for `Pool.Audit` here, and ignores the result.
+/// Reads pools. Proxmox's `index` checks for `Pool.Audit` here, and ignores the result.
 async fn read(call: Call) -> Result {
     let name = call.text("poolid");
     let Some(members) = call.state().pools.get(name).cloned() else {

@@ -48,7 +48,7 @@ pub fn routes() -> Vec<Route> {
     ]
 }
 
-/// Who may read or attach a volume (`PVE::Storage::check_volume_access`).
+/// Checks that the caller may read or attach a volume (`PVE::Storage::check_volume_access`).
 pub fn check_volume_access(call: &Call, volid: &str, volume: Option<&Volume>) -> Result<()> {
     let storage = storage_of(volid);
     if call.require_on_storage(storage, &["Datastore.Allocate"]).is_ok() {
@@ -110,7 +110,7 @@ async fn describe(call: Call) -> Result {
     Ok(json!({"path": path, "size": size, "used": size, "format": format_of(&volid)}))
 }
 
-/// On a storage of files, Proxmox runs `qemu-img info` on every disk that the call may be about.
+/// Lists volumes. On a storage of files, that runs `qemu-img info` on each candidate disk.
 async fn volumes(call: Call) -> Result {
     let storage = call.state().storages.enabled(call.text("storage"))?;
     let all: Vec<_> = (call.state().storages.list(call.node(), &storage.name))
@@ -152,7 +152,7 @@ async fn volumes(call: Call) -> Result {
 const LINSTOR_NAMES: &str =
     "pm-[0-9a-f]{8}_[0-9]+|vm-[0-9]+-(disk-[0-9]+|cloudinit|(state|pvc|fleece)-.+)";
 
-/// The owner need not exist. A block storage insists on its name in the disk's, and a directory on a format.
+/// Makes a disk, whose owner need not exist. Its name needs the VMID, or on a directory a format.
 async fn allocate(call: Call) -> Result {
     let (storage, file, owner) =
         (call.state().storages.enabled(call.text("storage"))?, call.text("filename"), call.vmid());
@@ -201,7 +201,7 @@ fn named_volume(call: &Call) -> Result<(StorageProfile, String)> {
     Ok((call.state().storages.enabled(storage)?, volid))
 }
 
-/// Nothing checks whether a VM uses the volume, and a missing one ends `OK`.
+/// Deletes a volume, even one that a VM uses. A missing one ends `OK`.
 async fn delete(call: Call) -> Result {
     let (storage, volid) = named_volume(&call)?;
     call.require_on_storage(&storage.name, &["Datastore.Allocate"])?;

@@ -96,7 +96,7 @@ async fn update(call: Call) -> Result {
     Ok(json!({"storage": storage.name, "type": storage.kind.plugin()}))
 }
 
-/// Nothing checks whether it is empty. Its files stay, and the rights on it go.
+/// Removes a storage, empty or not. Its files stay, and the rights on it go.
 async fn remove(call: Call) -> Result {
     let (name, mut state) = (call.text("storage"), call.state());
     (state.check_quorum().and(state.storages.definition(name)))

@@ -14,7 +14,7 @@ use crate::{
     },
 };
 
-/// Finished tasks fill a node's share of the cluster-wide list up to this (`active_workers`).
+/// The length to which finished tasks fill a node's part of the cluster's list (`active_workers`).
 const RECENT_PER_NODE: usize = 25;
 
 pub fn routes() -> Vec<Route> {
@@ -67,7 +67,7 @@ async fn list(call: Call) -> Result {
     Ok(page.map(|task| row(task, Some("RUNNING"))).collect())
 }
 
-/// Compares the task's user with the whole caller, so a token does not find its own tasks here.
+/// The cluster's recent tasks. A token needs `Sys.Audit` to see even its own.
 async fn recent(call: Call) -> Result {
     let sees_all = call.require("/", &["Sys.Audit"]).is_ok();
     let state = call.state();

@@ -50,7 +50,7 @@ fn may_add_files(call: &Call) -> Result<()> {
     call.require_on_storage(call.text("storage"), &["Datastore.AllocateTemplate"])
 }
 
-/// An either-or rule that fails names no privilege.
+/// Checks the privileges for a download. An either-or rule that fails names none.
 fn may_download(call: &Call) -> Result<()> {
     may_add_files(call)?;
     let as_administrator =
@@ -109,7 +109,7 @@ fn verify_checksum(call: &Call, bytes: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// `draft` is where the file is until it has passed.
+/// Verifies the checksum of a file, which is at `draft` until it has passed.
 fn verify(call: &Call, draft: &str, volid: &str, bytes: &[u8]) -> Result<()> {
     verify_checksum(call, bytes)?;
     if call.text("content") == "import" {
@@ -119,7 +119,7 @@ fn verify(call: &Call, draft: &str, volid: &str, bytes: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// Before it answers, the endpoint's worker logs in to the other node twice, with no time limit.
+/// Logs in to the other node twice, before the reply and with no time limit.
 async fn prepare_other_node(call: &Call) -> Result<()> {
     let (node, storage) = (call.node(), call.text("storage"));
     sleep(call.timing().ssh).await;
@@ -134,7 +134,7 @@ async fn prepare_other_node(call: &Call) -> Result<()> {
     Ok(())
 }
 
-/// The task runs on the node that took the connection. It copies straight to the final name,
+/// Uploads a file, in a task on the node that took the connection. It writes to the final name,
 /// over any file that is there, so the file is listed before it is whole.
 async fn upload(call: Call) -> Result {
     let (_, volid) = destination(&call, |storage, content| {
@@ -155,7 +155,7 @@ async fn upload(call: Call) -> Result {
     }))
 }
 
-/// Takes no lock: parallel downloads all run (`PVE::Tools::download_file_from_url`).
+/// Downloads a file with no lock, so parallel ones all run (`PVE::Tools::download_file_from_url`).
 async fn download(call: Call) -> Result {
     let (path, volid) = destination(&call, |storage, content| {
         format!("storage '{storage}' is not configured for content-type '{content}'")

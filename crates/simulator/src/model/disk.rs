@@ -22,10 +22,10 @@ pub struct LoggedDisk {
 /// Who made or freed a disk.
 #[derive(Clone, Debug)]
 pub struct DiskEvent {
-    /// Counted from the simulator's start.
+    /// The time, counted from the simulator's start.
     pub second: f64,
     pub user: String,
-    /// What the disk was called then.
+    /// The disk's volume ID at that time.
     pub volid: String,
 }
 

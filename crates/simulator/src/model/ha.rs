@@ -24,7 +24,7 @@ pub struct Ha {
     pub rules: Table,
     /// The nodes in the manager's status. It writes none before it has a resource.
     pub known_nodes: usize,
-    /// For each resource, how many times in a row it has been started in vain.
+    /// The number of failed starts in a row, for each resource.
     pub failed_starts: BTreeMap<String, u32>,
 }
 
@@ -67,7 +67,7 @@ impl Table {
         Ok(())
     }
 
-    /// Each section has its ID under `key`, and the digest of the whole file.
+    /// The sections as the API lists them, each with its ID under `key` and the file's digest.
     pub fn list(&self, key: &str) -> Value {
         let digest = self.digest();
         let entries = self.0.iter().map(|(id, section)| {
@@ -83,7 +83,7 @@ impl Table {
 }
 
 impl Ha {
-    /// A resource in the state `ignored` is as good as none (`vm_is_ha_managed`).
+    /// Whether the VM has a resource that is not `ignored` (`vm_is_ha_managed`).
     pub fn manages(&self, vmid: u32) -> bool {
         self.resources.0.get(&sid(vmid)).is_some_and(|it| !says(it, "state", "ignored"))
     }
@@ -103,7 +103,7 @@ impl Ha {
         Ok(())
     }
 
-    /// Also from its rules, and a rule that it empties goes too (`delete_service_from_config`).
+    /// Removes a resource, also from rules, and drops emptied rules (`delete_service_from_config`).
     pub fn remove(&mut self, sid: &str) -> bool {
         self.rules.0.retain(|_, rule| {
             let mut members = items(rule, "resources");
@@ -137,13 +137,13 @@ impl Ha {
         listed.or((!is_strict).then_some(-1))
     }
 
-    /// Whether it is moved to a node of a higher priority, though it runs well where it is.
+    /// Whether a running resource is moved to a node of a higher priority.
     pub fn fails_back(&self, sid: &str) -> bool {
         !self.group_of(sid).is_some_and(|group| says(group, "nofailback", "1"))
             && !self.resources.0.get(sid).is_some_and(|resource| says(resource, "failback", "0"))
     }
 
-    /// The resources that it must be with, or away from.
+    /// The resources that `sid` must be with, or away from.
     pub fn partners(&self, sid: &str, affinity: &str) -> BTreeSet<String> {
         let rules = self.rules_of(sid).filter(|rule| is_resource_rule(rule, affinity));
         rules.flat_map(|rule| items(rule, "resources")).filter(|other| other != sid).collect()

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::ha::{Ha, Section, is_resource_rule, items, priorities, says};
 
-/// What is wrong with a resource rule and the node rules of its members, in the words for each.
+/// A conflict between a resource rule and its members' node rules, as worded for each kind.
 struct Clash {
     for_resource_rule: &'static str,
     for_node_rule: &'static str,

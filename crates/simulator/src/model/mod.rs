@@ -26,10 +26,10 @@ const SAMPLE_TTL_SECONDS: u64 = 300;
 pub struct Node {
     pub profile: NodeProfile,
     pub online: bool,
-    /// When it last went offline or came back.
+    /// When the node last went offline or came back.
     pub changed: Instant,
     pub maintenance: bool,
-    /// It is in the cluster, but its API does not answer.
+    /// Whether its API does not answer, though it is in the cluster.
     pub hanging: bool,
     /// Whether the other nodes cannot log in to it as root.
     pub refuses_ssh: bool,
@@ -48,7 +48,7 @@ impl Node {
     }
 }
 
-/// One that runs. It shows in `/cluster/resources` and takes its VMID; no call is about it.
+/// A running container, which only shows in listings and takes a VMID.
 #[derive(Clone, Debug)]
 pub struct Container {
     pub node: String,
@@ -81,7 +81,7 @@ pub struct State {
     pub pools: BTreeMap<String, BTreeSet<u32>>,
     /// The zone of each SDN vnet. Every node has them all.
     pub vnets: BTreeMap<String, String>,
-    /// For each PCI mapping, a property string for each of its devices.
+    /// The devices of each PCI mapping, as property strings.
     pub pci_mappings: BTreeMap<String, Vec<String>>,
     /// The datacenter's `registered-tags`.
     pub registered_tags: BTreeSet<String>,
@@ -89,7 +89,7 @@ pub struct State {
     pub allowed_tags: Option<BTreeSet<String>>,
     /// The names of the custom CPU models, without `custom-`.
     pub cpu_models: BTreeSet<String>,
-    /// Quorum is gone for a reason other than offline nodes.
+    /// Whether quorum is gone for a reason other than offline nodes.
     pub split: bool,
 }
 
@@ -151,7 +151,7 @@ impl State {
         Ok(())
     }
 
-    /// A VM on another node gives the same error as a missing one (`AbstractConfig::load_config`).
+    /// The VM on `node`. One elsewhere fails like a missing one (`AbstractConfig::load_config`).
     pub fn vm(&mut self, node: &str, vmid: u32) -> Result<&mut Vm> {
         self.vms.get_mut(&vmid).filter(|vm| vm.node == node).ok_or_else(|| {
             format!("Configuration file 'nodes/{node}/qemu-server/{vmid}.conf' does not exist")
@@ -178,7 +178,7 @@ impl State {
         Ok(())
     }
 
-    /// One round of pvestatd on every node that is up.
+    /// Runs one round of pvestatd on every node that is up.
     pub fn take_samples(&mut self) {
         self.samples.retain(|_, sample| sample.taken.elapsed().as_secs() < SAMPLE_TTL_SECONDS);
         let mut reporting = BTreeSet::new();

@@ -42,7 +42,7 @@ impl Volume {
 
 pub struct Storages {
     pub definitions: Vec<StorageProfile>,
-    /// By node and volume ID. The node is empty on a shared storage.
+    /// Every volume, by node and volume ID. The node is empty on a shared storage.
     pub volumes: BTreeMap<(String, String), Volume>,
     pub hanging: BTreeSet<String>,
     /// The snippet folders that Proxmox has removed and made again, by node and storage.
@@ -88,7 +88,7 @@ impl Storages {
         }
     }
 
-    /// As `definition`, for a storage that is to be used.
+    /// The definition of a storage, which must not be disabled.
     pub fn enabled(&self, name: &str) -> Result<StorageProfile> {
         let storage = self.definition(name)?;
         if storage.disabled {
@@ -138,7 +138,7 @@ impl Storages {
             .map(|((_, volid), volume)| (volid.as_str(), volume))
     }
 
-    /// Counts every disk at its full size, as if it were filled, up to the storage's own.
+    /// The space in use, with every disk at its full size, up to the storage's own.
     pub fn used_bytes(&self, node: &str, storage: &StorageProfile) -> u64 {
         let used = self.list(node, &storage.name).map(|(_, volume)| volume.size());
         used.fold(0, u64::saturating_add).min(storage.size_gib << 30)

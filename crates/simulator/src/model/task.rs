@@ -34,7 +34,7 @@ pub enum Transfer {
 }
 
 impl Transfer {
-    /// As if it were of 3,200 MiB.
+    /// The log line at `percent` of a transfer of 3,200 MiB.
     fn line(self, percent: u32) -> String {
         match self {
             Self::Download => {
@@ -79,7 +79,7 @@ impl Task {
         }
     }
 
-    /// Its log so far. The last line of one that has ended says how.
+    /// The task's log so far, which ends with its exit status once it has one.
     pub fn log(&self) -> Vec<String> {
         let mut lines = Vec::new();
         for output in &self.output {

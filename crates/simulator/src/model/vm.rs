@@ -22,7 +22,7 @@ pub struct Vm {
     pub held: Option<&'static str>,
 }
 
-/// `scsi` for `scsi0`.
+/// A key without its number: `scsi` for `scsi0`.
 pub fn family(key: &str) -> &str {
     key.trim_end_matches(|c: char| c.is_ascii_digit())
 }
@@ -45,7 +45,7 @@ impl Drive {
         Self(property::read(text, "file"))
     }
 
-    /// `None` for an empty CD-ROM drive or a host path.
+    /// The drive's volume ID; `None` for an empty CD-ROM drive or a host path.
     pub fn volid(&self) -> Option<&str> {
         let file = self.0.get("file")?;
         (file.contains(':') && !file.starts_with('/')).then_some(file)
@@ -156,7 +156,7 @@ impl Vm {
         kept.chain(changed).map(|(key, value)| (key.clone(), value.clone())).collect()
     }
 
-    /// Changes whenever the config file does, and has the length of Proxmox's SHA-1.
+    /// A hash of the config file, as long as Proxmox's SHA-1.
     pub fn digest(&self) -> String {
         hex::encode(&Sha256::digest(format!("{:?}{:?}", self.config, self.pending))[..20])
     }

@@ -8,7 +8,7 @@ use crate::{
 
 const X86_64_V2_AES: &str = "qemu64,+aes,+popcnt,+pni,+sse4.1,+sse4.2,+ssse3";
 
-/// `files` has the path of each drive's medium, in the order of the drives.
+/// QEMU's arguments. `files` has the path of each drive's medium, in the order of the drives.
 pub fn arguments(
     vm: &Launch,
     files: &[Option<String>],

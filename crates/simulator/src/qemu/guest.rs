@@ -23,7 +23,7 @@ pub struct QemuGuest {
     process: Mutex<Child>,
     /// The folder of this run, which goes with it.
     run: PathBuf,
-    /// The agent's channel serves one caller at a time.
+    /// The lock on the agent's channel, which serves one caller at a time.
     agent_turn: tokio::sync::Mutex<()>,
 }
 
@@ -41,7 +41,7 @@ pub async fn store_medium(
 }
 
 impl QemuGuest {
-    /// Returns once QEMU has set up every device.
+    /// Attaches to a QEMU process, once it has set up every device.
     pub async fn attach(process: Child, run: PathBuf) -> Result<Self, String> {
         let guest = Self { process: process.into(), run, agent_turn: Default::default() };
         while guest.monitor("query-status", json!({})).await.is_err() {

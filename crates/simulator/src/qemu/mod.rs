@@ -17,9 +17,9 @@ use self::guest::QemuGuest;
 use crate::{Backend, DiskId, DiskSource, Guest, Launch, Medium};
 
 pub struct Qemu {
-    /// For disks and inserted media.
+    /// The folder for disks and inserted media.
     pub folder: PathBuf,
-    /// For each VM's serial console.
+    /// The folder for each VM's serial console.
     pub logs: PathBuf,
     /// The process group that QEMU joins, for a supervisor that ends it.
     pub process_group: i32,
@@ -35,7 +35,7 @@ fn text(error: impl ToString) -> String {
     error.to_string()
 }
 
-/// A host with no virtualization in its CPU may still have the device, for paravirtual guests only.
+/// Whether KVM can run our guests. The device alone may serve only paravirtual ones.
 fn has_kvm() -> bool {
     let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     cpu.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
@@ -94,7 +94,7 @@ impl Backend for Qemu {
         ))
     }
 
-    /// Dials loopback only, so that a URL from an example can never reach its host.
+    /// Fetches from loopback only, so that a URL from an example can never reach its host.
     async fn download(&self, url: &str) -> Option<Bytes> {
         let url = Url::parse(url).ok().filter(
             |url| matches!(url.host(), Some(Host::Ipv4(address)) if address.is_loopback()),
@@ -131,7 +131,7 @@ impl Backend for Qemu {
         self.resize_disk(disk, size).await
     }
 
-    /// Fails on a running VM, whose disk QEMU has locked.
+    /// Grows a disk. Fails on a running VM, whose disk QEMU has locked.
     async fn resize_disk(&self, disk: DiskId, size: u64) -> Result<(), String> {
         qemu_img(&["resize", "-f", "qcow2", &self.disk(disk), &size.to_string()]).await
     }

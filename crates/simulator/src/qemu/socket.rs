@@ -31,7 +31,7 @@ impl Connection {
         Ok(connection)
     }
 
-    /// Waits for as long as no agent runs. Answers to callers that gave up are skipped.
+    /// Connects to the agent once one runs, and skips its answers to callers that gave up.
     pub async fn to_agent(name: &str) -> io::Result<Self> {
         let (mut connection, id) = (Self::open(name).await?, uuid::Uuid::new_v4().as_fields().0);
         connection.0.write_all(&[SENTINEL]).await?;
@@ -40,7 +40,7 @@ impl Connection {
         Ok(connection)
     }
 
-    /// The inner error is QEMU's or the agent's own.
+    /// Runs a command. The inner error is QEMU's or the agent's own.
     pub async fn execute(
         &mut self,
         command: &str,
@@ -70,7 +70,7 @@ impl Connection {
             .await
     }
 
-    /// A line that is not JSON reads as null.
+    /// Reads one message. A line that is not JSON reads as null.
     async fn receive(&mut self) -> io::Result<Value> {
         let mut line = Vec::new();
         if self.0.read_until(b'\n', &mut line).await? == 0 {

@@ -15,7 +15,7 @@ pub const ROUND: Duration = Duration::from_secs(10);
 /// How long the lock of a node that has gone lasts. By then its watchdog has reset it.
 const FENCE: Duration = Duration::from_secs(120);
 
-/// One round: fences, moves and starts.
+/// Runs one round, which fences, moves and starts.
 pub async fn work(simulator: &Simulator) {
     let managed: Vec<_> = {
         let mut state = simulator.state.lock();

@@ -39,7 +39,7 @@ async fn list(call: Call) -> Result {
     Ok(list)
 }
 
-/// That its group exists is not checked. The wanted state is `started`, so this starts a VM that is off.
+/// Adds a resource, which by default starts its VM. That its group exists is not checked.
 async fn create(call: Call) -> Result {
     let sid = call.text("sid").to_owned();
     let vmid = sid.replace("vm:", "").parse().unwrap_or_default();

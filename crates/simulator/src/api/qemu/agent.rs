@@ -56,7 +56,7 @@ async fn plain(call: Call, command: &str) -> Result {
     Ok(json!({"result": ask(&call, command, json!({})).await?}))
 }
 
-/// The agent sends data in base64, and Proxmox decodes it.
+/// Decodes the agent's base64, as Proxmox does.
 fn decode(data: &Value) -> String {
     String::from_utf8_lossy(
         &BASE64_STANDARD.decode(data.as_str().unwrap_or_default()).unwrap_or_default(),
@@ -99,7 +99,7 @@ async fn execution_status(call: Call) -> Result {
     Ok(status)
 }
 
-/// A silent agent keeps the node's API worker waiting for the whole ping (`qga_check_running`).
+/// Runs an agent command. A silent agent holds the API worker for a whole ping (`qga_check_running`).
 async fn ask(call: &Call, command: &str, arguments: Value) -> Result {
     let vmid = call.vmid();
     let (guest, held) = call.with_vm(|vm| {

@@ -81,7 +81,7 @@ async fn make_template(call: Call) -> Result {
     }))
 }
 
-/// The new VMID is not taken before the reply, and the early check sees only the source's node.
+/// Clones a VM. The new VMID is not taken before the reply, whose check sees only the source's node.
 async fn clone(call: Call) -> Result {
     let (vmid, new_id) = (call.vmid(), call.number::<u32>("newid").unwrap_or_default());
     load_and_check(&call, new_id)?;
@@ -114,7 +114,7 @@ async fn clone(call: Call) -> Result {
     }))
 }
 
-/// Runs before the reply, and again in the task. Returns the source's config, and whether the clone is full.
+/// Checks the call, before the reply and in the task. Returns the source's config, and whether to copy.
 fn load_and_check(call: &Call, new_id: u32) -> Result<(Config, bool)> {
     pools::check_exists(call)?;
     call.state().check_quorum()?;
@@ -173,7 +173,7 @@ fn check_clone(call: &Call, source: &Config, full: bool) -> Result<()> {
     Ok(())
 }
 
-/// Renews the MACs and UUIDs. Everything else is inherited, the description and protection included.
+/// Copies the config with new MACs and UUIDs. The description and protection are inherited too.
 async fn copy_config(
     call: &Call,
     mut config: Config,

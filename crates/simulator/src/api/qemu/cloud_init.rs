@@ -86,7 +86,7 @@ fn read_snippet(storages: &Storages, node: &str, volid: &str) -> Result<Bytes> {
     }
 }
 
-/// A NIC with no `ipconfig` is left out.
+/// Proxmox's own network config, which leaves out a NIC with no `ipconfig`.
 fn own_network(config: &Config) -> String {
     let nics = config.keys().filter_map(|key| {
         let index = key.strip_prefix("ipconfig")?;
@@ -97,7 +97,7 @@ fn own_network(config: &Config) -> String {
     json!({"version": 1, "config": Vec::from_iter(nics)}).to_string()
 }
 
-/// As `genisoimage -J -R -V cidata` does, at the start of the volume.
+/// Packs the files at the start of the volume, as `genisoimage -J -R -V cidata` does.
 fn pack(files: [(&str, Bytes); 4]) -> Result<Bytes> {
     let entries = files.map(|(name, bytes)| InputEntry::file(name, bytes.to_vec()));
     let options = IsoFormatOptions {

@@ -63,7 +63,7 @@ fn may_configure(call: &Call) -> Result<()> {
     call.require(&format!("/vms/{}", call.text("vmid")), &any.each_ref().map(String::as_str))
 }
 
-/// Integers and booleans are numbers; `memory` and `cpulimit` are strings.
+/// A value as JSON: integers and booleans are numbers; `memory` and `cpulimit` are strings.
 fn typed(key: &str, value: &str) -> Value {
     let is_number = key == "template"
         || matches!(keys::find(key).map(|key| key.kind), Some(Bool | Integer(..)));
@@ -145,7 +145,7 @@ fn check_update(call: &Call) -> Result<()> {
     })
 }
 
-/// Not atomic: keys are written one at a time, and a failure keeps those before it.
+/// Writes the keys one at a time, so that a failure keeps those before it.
 async fn apply(call: &Call) -> Result<()> {
     let _lock = call.lock_vm().await?;
     call.with_vm(|vm| vm.check_digest(call.get("digest")))?;

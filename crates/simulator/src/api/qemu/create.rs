@@ -95,7 +95,7 @@ pub async fn reserve(call: &Call) -> Result<()> {
     Ok(())
 }
 
-/// The name and every other key appear only once all disks are done.
+/// Makes the disks, and only then writes the name and every other key.
 async fn build(call: &Call, requested: Config, made: &mut Vec<String>) -> Result<()> {
     let _lock = call.simulator.locks.config(call.node(), call.vmid(), 1).await?;
     call.suffer().await?;

@@ -208,7 +208,7 @@ pub async fn copy(
     Ok(drive.print(&volid, size))
 }
 
-/// Takes the time of a copy. Why one fails is only in the task's log.
+/// Waits as long as a copy takes. Why one fails is only in the task's log.
 async fn copy_data(call: &Call) -> Result<()> {
     call.transfer(Transfer::Copy, call.timing().copy).await;
     if call.effect == Some(Effect::DiskFull) {

@@ -13,11 +13,11 @@ use crate::{
 
 pub struct Key {
     pub kind: Kind,
-    /// `None` is for `root@pam` alone (`check_vm_modify_config_perm`).
+    /// The privilege that sets it; `None` for `root@pam` alone (`check_vm_modify_config_perm`).
     pub privilege: Option<&'static str>,
 }
 
-/// For its keys, `VM.Config.Network` does as well.
+/// The privilege for cloud-init keys, which `VM.Config.Network` may set too.
 pub const CLOUD_INIT: &str = "VM.Config.Cloudinit";
 
 const POSITIVE: Kind = Integer(1, i64::MAX);
@@ -157,7 +157,7 @@ const DISK: Declared = &[
     ("boot", Pattern(r"[acdn]{1,4}|order=[a-z]+\d+(;[a-z]+\d+)*")),
     ("bootdisk", Pattern(r"(ide|sata|scsi|virtio)\d+")),
 ];
-/// Only the syntax of a snippet's name is checked here.
+/// A snippet's volume ID, of which only the syntax is checked here.
 const SNIPPET: Kind = Format(r"(?i)[a-z][a-z0-9\-_.]*[a-z0-9]:.+", "unable to parse volume ID");
 const SEED: Declared = &[
     (

@@ -26,7 +26,7 @@ pub fn launch(call: Call) -> Value {
     })
 }
 
-/// The caller holds the VM's file lock.
+/// Starts the VM. The caller holds its file lock.
 pub async fn start(call: &Call) -> Result<Warnings> {
     call.with_vm(|vm| match (vm.is_set("template"), vm.is_running()) {
         (true, _) => die!("you can't start a vm if it's a template"),
@@ -57,7 +57,7 @@ pub async fn start(call: &Call) -> Result<Warnings> {
     Ok(warnings.len() as Warnings)
 }
 
-/// QEMU's own complaint is only in the task's log.
+/// Fails a start, with QEMU's own complaint only in the task's log.
 fn qemu_fails<T>(call: &Call, complaint: String) -> Result<T> {
     call.print(complaint);
     die!("start failed: QEMU exited with code 1")

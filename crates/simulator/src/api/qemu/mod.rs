@@ -46,7 +46,7 @@ impl Call {
         work(self.state().vm(self.node(), self.vmid())?)
     }
 
-    /// Some calls look for the VM in this way first, and so have other words for a missing one.
+    /// Checks that the VM is on the node, with the other message that some calls have for that.
     fn check_vm_is_here(&self) -> Result<()> {
         let (vmid, node) = (self.vmid(), self.node());
         (self.with_vm(|_| Ok(()))).map_err(|_| {
@@ -79,7 +79,7 @@ impl Call {
         Ok(lock)
     }
 
-    /// As `lock_vm`, for what Proxmox also does to a hibernated VM.
+    /// Takes the VM's file lock as `lock_vm` does, but accepts a hibernated VM.
     async fn lock_vm_unless_hibernated(&self) -> Result<Exclusive> {
         if self.with_vm(|vm| Ok(vm.is_hibernated())).unwrap_or(false) {
             let mut call = self.about(self.vmid());

@@ -46,7 +46,7 @@ pub fn routes() -> Vec<Route> {
     ]
 }
 
-/// A paused VM's `status` is `running`; only `qmpstatus` tells.
+/// A VM's status. A paused one's `status` is `running`; only `qmpstatus` tells.
 fn describe(vmid: u32, vm: &Vm) -> Value {
     let mut status = json!({
         "vmid": vmid, "name": vm.name(vmid), "cpus": vm.cpus(), "maxmem": vm.memory_bytes(),
@@ -87,7 +87,7 @@ pub async fn start(call: Call) -> Result {
     }))
 }
 
-/// As the HA manager does, and a node that boots.
+/// Starts a VM as root, for the HA manager or a node that boots.
 pub fn start_unasked(simulator: &Simulator, node: &str, vmid: u32) {
     let values =
         [("node".to_owned(), node.to_owned()), ("vmid".to_owned(), vmid.to_string())].into();
@@ -101,7 +101,7 @@ pub fn start_unasked(simulator: &Simulator, node: &str, vmid: u32) {
     });
 }
 
-/// The task only files a request, and ends `OK`. The HA manager acts on it in its next round.
+/// Files a request to stop, in a task that ends `OK`. The HA manager acts in its next round.
 fn request_ha_stop(call: Call) -> Value {
     let vmid = call.vmid();
     call.fork("hastop", vmid, move |call| async move {
@@ -132,7 +132,7 @@ async fn stop(call: Call) -> Result {
     }))
 }
 
-/// Holds the VM's file lock throughout, so that a stop meanwhile times out (`_do_vm_stop`).
+/// Shuts a VM down under its file lock, so that a stop meanwhile times out (`_do_vm_stop`).
 async fn shut_down(call: Call) -> Result {
     let (vmid, forced) = (call.vmid(), call.flag("forceStop"));
     let paused = call.with_vm(|vm| Ok(vm.run_state() == "paused")).unwrap_or(false);
@@ -150,7 +150,7 @@ async fn shut_down(call: Call) -> Result {
     }))
 }
 
-/// Gives the guest `patience` seconds. The caller holds the VM's file lock.
+/// Gives the guest `patience` seconds to shut down. The caller holds the VM's file lock.
 async fn ask_to_shut_down(call: &Call, patience: u64, forced: bool) -> Result<()> {
     let (guest, held) = call.with_vm(|vm| Ok((vm.running_guest(), vm.held.is_some())))?;
     let (Some(guest), asked) = (guest, Instant::now()) else { return Ok(()) };
@@ -185,7 +185,7 @@ async fn reboot(call: Call) -> Result {
     }))
 }
 
-/// With `todisk` it hibernates: the VM is off and locked, and its memory is in a volume of its own.
+/// Pauses a VM, or with `todisk` leaves it off and locked, with its memory in a volume.
 async fn suspend(call: Call) -> Result {
     if !call.flag("todisk") {
         return hold(call, "qmpause", Some("paused")).await;

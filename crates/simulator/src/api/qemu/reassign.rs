@@ -43,7 +43,7 @@ pub fn reassign(call: Call, target: u32) -> Result {
     }))
 }
 
-/// Runs before the reply, and again in the task. Returns the drive and its volume.
+/// Checks the call, before the reply and again in the task. Returns the drive and its volume.
 fn load_and_check(call: &Call, target: u32, target_key: &str) -> Result<(Drive, String)> {
     let (vmid, key, state) = (call.vmid(), call.text("disk"), call.state());
     let Some(from) = state.vms.get(&vmid) else { die!("could not find VM {vmid}") };

@@ -47,7 +47,7 @@ fn drive(call: &Call) -> Result<Drive> {
     })
 }
 
-/// It holds the VM's file lock throughout, and sets no `lock` in its config.
+/// Moves a disk under the VM's file lock, with no `lock` in its config.
 async fn move_disk(call: Call) -> Result {
     let vmid = call.vmid();
     let storage = match (call.get("storage"), call.number("target-vmid")) {
@@ -106,7 +106,7 @@ async fn move_disk(call: Call) -> Result {
     }))
 }
 
-/// Everything but the permission on the VM is checked inside the task.
+/// Grows a disk. Everything but the permission on the VM is checked inside the task.
 async fn resize(call: Call) -> Result {
     let vmid = call.vmid();
     Ok(call.fork("resize", vmid, |call| async move {

@@ -64,7 +64,7 @@ pub fn check_tags(call: &Call, old: &str, new: &str) -> Result<()> {
     }
 }
 
-/// That the bridge exists is not checked until the VM starts (`check_vnet_access`).
+/// Checks that the caller may use a NIC's bridge, which need not exist (`check_vnet_access`).
 pub fn check_bridge_access(call: &Call, key: &str, value: &str) -> Result<()> {
     let nic = property::read(value, "model");
     let Some(bridge) = nic.get("bridge").filter(|_| family(key) == "net") else { return Ok(()) };
