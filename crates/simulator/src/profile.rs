@@ -47,6 +47,8 @@ pub struct StorageProfile {
     /// Whether ZFS reserves no space for a disk. Only the installer's `local-zfs` is so by default.
     pub sparse: bool,
     pub disabled: bool,
+    /// The only nodes that have it; all if empty.
+    pub nodes: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,12 +129,18 @@ impl StorageProfile {
             shared: false,
             sparse: name == "local-zfs",
             disabled: false,
+            nodes: Vec::new(),
         }
     }
 
     pub(crate) fn is_shared(&self) -> bool {
         self.shared
             || matches!(self.kind, StorageKind::Nfs | StorageKind::Rbd | StorageKind::Linstor)
+    }
+
+    /// Whether it is enabled, and not restricted to other nodes.
+    pub(crate) fn is_enabled_on(&self, node: &str) -> bool {
+        !self.disabled && (self.nodes.is_empty() || self.nodes.iter().any(|name| name == node))
     }
 
     /// Whether a disk takes its whole size as soon as it is made.

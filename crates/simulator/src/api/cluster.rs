@@ -134,7 +134,11 @@ fn node_entry(state: &State, caller: &str, node: &Node) -> Value {
 }
 
 fn storage_entries(state: &State, caller: &str, node: &Node) -> impl Iterator<Item = Value> {
-    let enabled = state.storages.definitions.iter().filter(|storage| !storage.disabled);
+    let enabled = state
+        .storages
+        .definitions
+        .iter()
+        .filter(|storage| storage.is_enabled_on(&node.profile.name));
     enabled.filter_map(move |storage| {
         let (name, node_name) = (&storage.name, &node.profile.name);
         state.access.check(caller, &format!("/storage/{name}"), &["Datastore.Audit"]).ok()?;

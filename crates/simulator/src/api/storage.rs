@@ -83,17 +83,17 @@ async fn storages(call: Call) -> Result {
 }
 
 async fn status(call: Call) -> Result {
-    let storage = call.state().storages.enabled(call.text("storage"))?;
+    let storage = call.state().storages.enabled(call.node(), call.text("storage"))?;
     Ok(usage(&call, &storage))
 }
 
 fn usage(call: &Call, storage: &StorageProfile) -> Value {
     let (mut total, mut used) = (0, 0);
-    if !storage.disabled {
+    if storage.is_enabled_on(call.node()) {
         (total, used) =
             (storage.size_gib << 30, call.state().storages.used_bytes(call.node(), storage));
     }
-    let is_on = u8::from(!storage.disabled);
+    let is_on = u8::from(storage.is_enabled_on(call.node()));
     json!({
         "type": storage.kind.plugin(), "content": storage.content,
         "shared": u8::from(storage.is_shared()), "enabled": is_on, "active": is_on,
@@ -112,7 +112,7 @@ async fn describe(call: Call) -> Result {
 
 /// Lists volumes. On a storage of files, that runs `qemu-img info` on each candidate disk.
 async fn volumes(call: Call) -> Result {
-    let storage = call.state().storages.enabled(call.text("storage"))?;
+    let storage = call.state().storages.enabled(call.node(), call.text("storage"))?;
     let all: Vec<_> = (call.state().storages.list(call.node(), &storage.name))
         .map(|(volid, volume)| (volid.to_owned(), volume.clone()))
         .collect();
@@ -154,8 +154,11 @@ const LINSTOR_NAMES: &str =
 
 /// Makes a disk, whose owner need not exist. Its name needs the VMID, or on a directory a format.
 async fn allocate(call: Call) -> Result {
-    let (storage, file, owner) =
-        (call.state().storages.enabled(call.text("storage"))?, call.text("filename"), call.vmid());
+    let (storage, file, owner) = (
+        call.state().storages.enabled(call.node(), call.text("storage"))?,
+        call.text("filename"),
+        call.vmid(),
+    );
     let name = match storage.kind.holds_files() {
         true if file.ends_with(".raw") => format!("{owner}/{file}"),
         true => die!("unable to parse volume filename '{file}'"),
@@ -198,7 +201,7 @@ fn named_volume(call: &Call) -> Result<(StorageProfile, String)> {
         let problem = format!("storage ID mismatch ({} != {storage})", storage_of(&volid));
         return Err(ApiError::parameter("storage", problem));
     }
-    Ok((call.state().storages.enabled(storage)?, volid))
+    Ok((call.state().storages.enabled(call.node(), storage)?, volid))
 }
 
 /// Deletes a volume, even one that a VM uses. A missing one ends `OK`.

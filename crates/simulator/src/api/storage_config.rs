@@ -26,9 +26,11 @@ pub fn routes() -> Vec<Route> {
         Route::new(Method::GET, "/storage", list).takes(&[("type", Text)]),
         Route::new(Method::GET, "/storage/{storage}", read)
             .needs(|call| call.require_on_storage(call.text("storage"), &["Datastore.Allocate"])),
-        Route::new(Method::PUT, "/storage/{storage}", update)
-            .needs(may_manage)
-            .takes(&[("content", Text), ("disable", Bool)]),
+        Route::new(Method::PUT, "/storage/{storage}", update).needs(may_manage).takes(&[
+            ("content", Text),
+            ("disable", Bool),
+            ("nodes", Text),
+        ]),
         Route::new(Method::DELETE, "/storage/{storage}", remove).needs(may_manage),
     ]
 }
@@ -65,6 +67,9 @@ fn config(storage: &StorageProfile) -> Value {
     if storage.kind.holds_files() {
         config["path"] = json!(storage.path);
     }
+    if !storage.nodes.is_empty() {
+        config["nodes"] = json!(storage.nodes.join(","));
+    }
     let flags = [
         ("shared", storage.is_shared()),
         ("sparse", storage.sparse),
@@ -89,6 +94,9 @@ async fn update(call: Call) -> Result {
     }
     if call.get("disable").is_some() {
         storage.disabled = call.flag("disable");
+    }
+    if let Some(nodes) = call.get("nodes") {
+        storage.nodes = split_list(nodes).map(String::from).collect();
     }
     for definition in storages.definitions.iter_mut().filter(|it| it.name == storage.name) {
         *definition = storage.clone();

@@ -72,7 +72,7 @@ fn destination(call: &Call, refusal: fn(&str, &str) -> String) -> Result<(String
         }
     }
     let (storage, content) =
-        (call.state().storages.enabled(call.text("storage"))?, call.text("content"));
+        (call.state().storages.enabled(call.node(), call.text("storage"))?, call.text("content"));
     if !storage.kind.holds_files() {
         die!("can't upload to storage type '{}', not a file based storage!", storage.kind.plugin());
     }

@@ -88,11 +88,14 @@ impl Storages {
         }
     }
 
-    /// The definition of a storage, which must not be disabled.
-    pub fn enabled(&self, name: &str) -> Result<StorageProfile> {
+    /// The definition of a storage, which `node` must be able to use (`storage_check_enabled`).
+    pub fn enabled(&self, node: &str, name: &str) -> Result<StorageProfile> {
         let storage = self.definition(name)?;
         if storage.disabled {
             die!("storage '{name}' is disabled");
+        }
+        if !storage.is_enabled_on(node) {
+            die!("storage '{name}' is not available on node '{node}'");
         }
         Ok(storage)
     }

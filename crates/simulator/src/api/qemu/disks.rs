@@ -73,7 +73,7 @@ pub fn check(call: &Call, key: &str, drive: &Drive) -> Result<()> {
 
     let storage = storage_of(volid);
     call.require_on_storage(storage, &["Datastore.AllocateSpace"])?;
-    if !call.state().storages.enabled(storage)?.allows("images") {
+    if !call.state().storages.enabled(call.node(), storage)?.allows("images") {
         let problem = format!("storage '{storage}' does not support vm images");
         return Err(ApiError::parameter("storage", problem));
     }
@@ -118,7 +118,7 @@ pub async fn realize(
     let storage = call.state().storages.definition(storage_of(&volid))?;
     let source = drive.0.get("import-from").map(|source| {
         let storages = &call.state().storages;
-        let path = storages.enabled(storage_of(source))?.path_of(source);
+        let path = storages.enabled(call.node(), storage_of(source))?.path_of(source);
         let volume =
             storages.get(call.node(), source).map_err(|_| format!("failed to stat '{path}'"))?;
         Result::Ok((source, volume))

@@ -199,7 +199,8 @@ async fn suspend(call: Call) -> Result {
         let (drives, size) = call.with_vm(|vm| Ok((vm.drives(), vm.memory_bytes())))?;
         let disk =
             drives.iter().filter(|(_, drive)| !drive.is_cdrom()).find_map(|(_, it)| it.volid());
-        let storage = call.state().storages.enabled(disk.map_or("local", storage_of))?;
+        let storage =
+            call.state().storages.enabled(call.node(), disk.map_or("local", storage_of))?;
         let name = match storage.kind.holds_files() {
             true => format!("{vmid}/vm-{vmid}-state-suspend.raw"),
             false => format!("vm-{vmid}-state-suspend"),
