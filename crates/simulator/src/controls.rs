@@ -6,8 +6,8 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use crate::{
-    Container, DiskId, Fault, Grant, LoggedDisk, LoggedRequest, LoggedTask, SetupError, Simulator,
-    StorageProfile,
+    Container, Cpu, DiskId, Fault, Grant, LoggedDisk, LoggedRequest, LoggedTask, SetupError,
+    Simulator, StorageProfile,
     api::qemu::power,
     certificates::{self, Authority, Certificates},
     idle::Idle,
@@ -134,6 +134,17 @@ impl Simulator {
     /// Puts the node in HA maintenance or takes it out (`ha-manager crm-command node-maintenance`).
     pub fn set_maintenance(&self, node: &str, maintenance: bool) {
         self.change_node(node, |node| node.maintenance = maintenance);
+    }
+
+    /// Gives the node another processor.
+    pub fn set_cpu(&self, node: &str, cpu: Cpu) {
+        self.change_node(node, |node| node.cpu = cpu.clone());
+    }
+
+    /// Takes KVM from the node, so that no VM starts there or migrates there live, unless it has
+    /// `kvm=0`. VMs that run go on.
+    pub fn set_kvm_broken(&self, node: &str, broken: bool) {
+        self.change_node(node, |node| node.has_kvm = !broken);
     }
 
     pub fn add_container(&self, vmid: u32, container: Container) {

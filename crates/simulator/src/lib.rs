@@ -34,6 +34,7 @@ pub use idle::{IdleGuests, SilentGuests};
 pub use model::{
     Container,
     access::Grant,
+    cpu::Cpu,
     disk::{DiskEvent, LoggedDisk},
     image::blank_qcow2,
     task::LoggedTask,

@@ -1,10 +1,10 @@
 //! A node's status, containers, certificates and networks.
 
 use http::Method;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Call, Route};
-use crate::{certificates::fingerprint, error::Result, schema::Kind::OneOf};
+use crate::{certificates::fingerprint, error::Result, model::Node, schema::Kind::OneOf};
 
 pub fn routes() -> Vec<Route> {
     vec![
@@ -20,15 +20,31 @@ pub fn routes() -> Vec<Route> {
 /// The node's status. A running VM counts as using all its memory.
 async fn status(call: Call) -> Result {
     let state = call.state();
-    let host = &state.node(call.node())?.profile;
+    let node = state.node(call.node())?;
+    let host = &node.profile;
     let running = state.vms.values().filter(|vm| vm.node == host.name && vm.is_running());
     let total = host.memory_gib << 30;
     let used = running.map(|vm| vm.memory_bytes()).sum::<u64>().min(total);
     Ok(json!({
         "uptime": call.simulator.second() as u64, "cpu": 0, "loadavg": ["0.00", "0.00", "0.00"],
-        "cpuinfo": {"cpus": host.cores, "cores": host.cores, "sockets": 1},
+        "cpuinfo": cpu_info(node, call.is_v8()),
         "memory": {"total": total, "used": used, "free": total - used},
     }))
+}
+
+/// A node's processor. What Perl cuts out of a line stays text (`ProcFSTools::read_cpuinfo`).
+fn cpu_info(node: &Node, is_v8: bool) -> Value {
+    let (cpu, cores) = (&node.cpu, node.profile.cores);
+    let is_hvm = cpu.flags.contains("vmx") || cpu.flags.contains("svm");
+    let mut info = json!({
+        "cpus": cores, "cores": cores, "sockets": 1, "model": cpu.model, "mhz": "2000.000",
+        "flags": Vec::from_iter(cpu.flags.iter().cloned()).join(" "),
+        "hvm": if is_hvm { "1" } else { "" }, "user_hz": 100,
+    });
+    if !is_v8 {
+        (info["vendor"], info["family"]) = (json!(cpu.vendor), json!("6"));
+    }
+    info
 }
 
 async fn containers(call: Call) -> Result {

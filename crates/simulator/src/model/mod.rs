@@ -1,6 +1,7 @@
 //! Everything that the simulated cluster knows. No I/O and no waiting happens here.
 
 pub mod access;
+pub mod cpu;
 pub mod disk;
 pub mod ha;
 mod ha_conflicts;
@@ -14,7 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tokio::time::Instant;
 
-use self::{access::Access, disk::Disks, ha::Ha, storage::Storages, task::Task, vm::Vm};
+use self::{access::Access, cpu::Cpu, disk::Disks, ha::Ha, storage::Storages, task::Task, vm::Vm};
 use crate::{
     error::{Result, die},
     profile::{NodeProfile, Profile},
@@ -25,6 +26,9 @@ const SAMPLE_TTL_SECONDS: u64 = 300;
 
 pub struct Node {
     pub profile: NodeProfile,
+    pub cpu: Cpu,
+    /// Whether its kernel offers KVM.
+    pub has_kvm: bool,
     pub online: bool,
     /// When the node last went offline or came back.
     pub changed: Instant,
@@ -97,6 +101,8 @@ impl State {
     pub fn new(profile: &Profile) -> Self {
         let node = |profile: &NodeProfile| Node {
             profile: profile.clone(),
+            cpu: Cpu::default(),
+            has_kvm: true,
             online: true,
             changed: Instant::now(),
             maintenance: false,

@@ -19,7 +19,7 @@ pub fn qemu_version(call: &Call) -> &'static str {
     if call.is_v8() { "10.0.2" } else { "10.0.13" }
 }
 
-fn cpu_type(cpu: &str) -> Option<String> {
+pub fn cpu_type(cpu: &str) -> Option<String> {
     property::read(cpu, "cputype").remove("cputype")
 }
 

@@ -65,6 +65,9 @@ fn qemu_fails<T>(call: &Call, complaint: String) -> Result<T> {
 
 fn check_hardware(call: &Call, config: &Config, host: &NodeProfile) -> Result<()> {
     hardware::check_runnable(call, config, host.is_arm)?;
+    if config.get("kvm").is_none_or(|on| on == "1") {
+        check_kvm(call, config)?;
+    }
     let count = |key: &str| config.get(key).and_then(|count| count.parse::<u64>().ok());
     let most = count("cores").unwrap_or(1).saturating_mul(count("sockets").unwrap_or(1));
     if most > host.cores {
@@ -83,6 +86,21 @@ fn check_hardware(call: &Call, config: &Config, host: &NodeProfile) -> Result<()
             call,
             "kvm: Invalid CPU topology: maxcpus must be equal to or greater than smp".into(),
         );
+    }
+    Ok(())
+}
+
+/// Checks that the node has KVM (`config_to_command`), and the flags of the VM's CPU type, which
+/// Proxmox has QEMU `enforce` (`get_cpu_options`).
+fn check_kvm(call: &Call, config: &Config) -> Result<()> {
+    let (has_kvm, cpu) = call.state().node(call.node()).map(|it| (it.has_kvm, it.cpu.clone()))?;
+    if !has_kvm {
+        let advice = "Either disable in VM configuration or enable in BIOS.";
+        die!("KVM virtualisation configured, but not available. {advice}");
+    }
+    let name = config.get("cpu").and_then(|cpu| hardware::cpu_type(cpu)).unwrap_or_default();
+    if !cpu.supports(&name) {
+        return qemu_fails(call, "kvm: Host doesn't support requested features".into());
     }
     Ok(())
 }
