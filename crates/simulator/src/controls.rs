@@ -11,7 +11,12 @@ use crate::{
     api::qemu::power,
     certificates::{self, Authority, Certificates},
     idle::Idle,
-    model::{Node, storage::Volume, task::Task, vm::Vm},
+    model::{
+        Node,
+        storage::Volume,
+        task::Task,
+        vm::{Vm, family},
+    },
 };
 
 /// A VM as it really is, with no sampling in between.
@@ -189,6 +194,24 @@ impl Simulator {
         self.state.lock().vms.entry(vmid).and_modify(|vm| vm.held = Some("io-error"));
     }
 
+    /// Makes the next `count` live migrations fail halfway, whoever starts them. 0 ends that.
+    pub fn fail_migrations(&self, count: u32) {
+        self.state.lock().migration_failures = count;
+    }
+
+    /// Gives a VM a snapshot of the drives that it has now. Only migration takes notice of it.
+    pub fn add_snapshot(&self, vmid: u32, name: &str) {
+        if let Some(vm) = self.state.lock().vms.get_mut(&vmid) {
+            let mut config = vm.config.clone();
+            config.retain(|key, _| family(key) != "unused");
+            vm.snapshots.insert(name.to_owned(), config);
+        }
+    }
+
+    pub fn remove_snapshot(&self, vmid: u32, name: &str) {
+        self.state.lock().vms.entry(vmid).and_modify(|vm| drop(vm.snapshots.remove(name)));
+    }
+
     /// Adds a fault. Fails if its pattern is not a regular expression.
     pub fn inject(&self, fault: Fault) -> Result<(), String> {
         self.faults.lock().add(fault).map_err(|error| error.to_string())
@@ -201,6 +224,11 @@ impl Simulator {
     /// Makes a storage inactive on the node, which then reports its status as unknown.
     pub fn deactivate_storage(&self, node: &str, storage: &str) {
         self.change_node(node, |node| node.inactive_storages.extend([storage.to_owned()]));
+    }
+
+    /// Undoes `deactivate_storage`.
+    pub fn activate_storage(&self, node: &str, storage: &str) {
+        self.change_node(node, |node| node.inactive_storages.retain(|name| name != storage));
     }
 
     /// Adds a storage unless one has its name, as `pvesm add` does.

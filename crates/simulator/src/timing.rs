@@ -25,7 +25,10 @@ pub struct Timing {
     pub shutdown: Duration,
     /// The rest of destroying a VM, once its disks are freed.
     pub destroy: Duration,
+    /// A migration, without its local volumes.
     pub migrate: Duration,
+    /// What each local volume adds to a migration.
+    pub migrate_disk: Duration,
     /// The time from a start until the agent of an [`crate::IdleGuests`] guest answers.
     pub agent: Duration,
     pub sample_interval: Duration,
@@ -49,6 +52,7 @@ impl Default for Timing {
             shutdown: ms(0),
             destroy: ms(100),
             migrate: ms(2000),
+            migrate_disk: ms(1000),
             agent: ms(3000),
             sample_interval: ms(10_000),
         }
@@ -72,13 +76,14 @@ impl Timing {
             start: ms(2000),
             shutdown: ms(3000),
             destroy: ms(1500),
+            migrate_disk: ms(19_500),
             agent: ms(30_000),
             ..Self::default()
         }
     }
 
     /// Each duration, by its name on the command line.
-    pub fn named(&mut self) -> [(&'static str, &mut Duration); 15] {
+    pub fn named(&mut self) -> [(&'static str, &mut Duration); 16] {
         [
             ("request", &mut self.request),
             ("download", &mut self.download),
@@ -93,6 +98,7 @@ impl Timing {
             ("shutdown", &mut self.shutdown),
             ("destroy", &mut self.destroy),
             ("migrate", &mut self.migrate),
+            ("migrate-disk", &mut self.migrate_disk),
             ("agent", &mut self.agent),
             ("sample-interval", &mut self.sample_interval),
         ]

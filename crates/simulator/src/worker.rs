@@ -27,6 +27,12 @@ impl Call {
         self.output(Output::Line(line.into()));
     }
 
+    /// Adds a line that starts with the time, as a migration's do (`AbstractMigrate::log`).
+    pub fn log(&self, line: &str) {
+        let now = jiff::Timestamp::from_second(self.simulator.now()).unwrap_or_default();
+        self.print(format!("{} {line}", now.strftime("%F %T")));
+    }
+
     fn output(&self, output: Output) {
         if let Some(index) = self.task {
             self.state().tasks[index].output.push(output);

@@ -65,6 +65,13 @@ fn devices(config: &Config) -> impl Iterator<Item = (&String, property::Properti
     devices.map(|(key, value)| (key, property::read(value, "host")))
 }
 
+/// The number of devices that the mapping `id` has on `node`.
+pub fn count(state: &State, id: &str, node: &str) -> usize {
+    let is_here =
+        |entry: &&String| property::read(entry, "path").get("node").is_some_and(|at| at == node);
+    state.pci_mappings.get(id).into_iter().flatten().filter(is_here).count()
+}
+
 /// Whether a VM with `config` finds its devices as it starts on `node` (`choose_hostpci_devices`).
 pub fn check_free(state: &State, node: &str, config: &Config) -> Result<()> {
     let running = state.vms.values().filter(|vm| vm.node == node && vm.is_running());
@@ -79,10 +86,7 @@ pub fn check_free(state: &State, node: &str, config: &Config) -> Result<()> {
             die!("q35 machine model is not enabled");
         }
         let Some(id) = device.get("mapping") else { continue };
-        let is_here = |entry: &&String| {
-            property::read(entry, "path").get("node").is_some_and(|at| at == node)
-        };
-        let present = state.pci_mappings.get(id).into_iter().flatten().filter(is_here).count();
+        let present = count(state, id, node);
         if present == 0 {
             die!("PCI device mapping not found for '{id}'");
         }

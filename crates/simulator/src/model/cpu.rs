@@ -45,4 +45,9 @@ impl Cpu {
         let mut needed = LEVELS[..levels].iter().flat_map(|(_, flags)| flags.split(' '));
         needed.all(|flag| self.flags.contains(flag))
     }
+
+    /// Whether a guest that was given all of `other` can go on running here.
+    pub(crate) fn can_replace(&self, other: &Self) -> bool {
+        self.vendor == other.vendor && self.flags.is_superset(&other.flags)
+    }
 }

@@ -95,6 +95,8 @@ pub struct State {
     pub cpu_models: BTreeSet<String>,
     /// Whether quorum is gone for a reason other than offline nodes.
     pub split: bool,
+    /// How many of the next live migrations fail halfway.
+    pub migration_failures: u32,
 }
 
 impl State {
@@ -129,6 +131,7 @@ impl State {
             allowed_tags: None,
             cpu_models: BTreeSet::new(),
             split: false,
+            migration_failures: 0,
         }
     }
 
@@ -155,6 +158,13 @@ impl State {
             die!("cluster not ready - no quorum?");
         }
         Ok(())
+    }
+
+    /// Whether the live migration that now begins is to fail.
+    pub fn take_migration_failure(&mut self) -> bool {
+        let fails = self.migration_failures > 0;
+        self.migration_failures -= u32::from(fails);
+        fails
     }
 
     /// The VM on `node`. One elsewhere fails like a missing one (`AbstractConfig::load_config`).

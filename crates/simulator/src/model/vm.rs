@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use sha2::{Digest, Sha256};
 
-use super::property::{self, Properties};
+use super::{
+    cpu::Cpu,
+    property::{self, Properties},
+};
 use crate::{
     backend::Guest,
     error::{Result, die},
@@ -20,6 +23,10 @@ pub struct Vm {
     pub guest: Option<Arc<dyn Guest>>,
     /// QEMU's run state while the guest is held, such as `paused`.
     pub held: Option<&'static str>,
+    /// The processor of the node that the guest started on, once a migration has noted it.
+    pub started_on: Option<Cpu>,
+    /// The config in each snapshot. Only migration takes notice of them.
+    pub snapshots: BTreeMap<String, Config>,
 }
 
 /// A key without its number: `scsi` for `scsi0`.
@@ -82,7 +89,15 @@ impl Vm {
     /// The placeholder that takes a VMID while its VM is being made.
     pub fn locked(node: &str, lock: &str) -> Self {
         let config = [("lock".to_owned(), lock.to_owned())].into();
-        Self { node: node.to_owned(), config, pending: BTreeMap::new(), guest: None, held: None }
+        Self {
+            node: node.to_owned(),
+            config,
+            pending: BTreeMap::new(),
+            guest: None,
+            held: None,
+            started_on: None,
+            snapshots: BTreeMap::new(),
+        }
     }
 
     pub fn running_guest(&self) -> Option<Arc<dyn Guest>> {

@@ -47,7 +47,7 @@ pub async fn start(call: &Call) -> Result<Warnings> {
     let guest = call.simulator.backend.start(launch).await;
     let guest = guest.map_err(|why| format!("start failed: {why}"))?;
     let saved_memory = call.with_vm(|vm| {
-        (vm.guest, vm.held) = (Some(guest), None);
+        (vm.guest, vm.held, vm.started_on) = (Some(guest), None, None);
         if vm.is_hibernated() {
             vm.config.remove("lock");
         }
@@ -57,9 +57,19 @@ pub async fn start(call: &Call) -> Result<Warnings> {
     Ok(warnings.len() as Warnings)
 }
 
+/// Checks that the call's node can run a VM with `config` that migrates to it.
+pub fn check_incoming(call: &Call, config: &Config) -> Result<()> {
+    let host = call.state().node(call.node())?.profile.clone();
+    check_hardware(call, config, &host)?;
+    nics(call, config, &host).map(drop)
+}
+
 /// Fails a start, with QEMU's own complaint only in the task's log.
 fn qemu_fails<T>(call: &Call, complaint: String) -> Result<T> {
-    call.print(complaint);
+    match call.get("migratedfrom") {
+        Some(_) => call.log(&format!("[{}] {complaint}", call.node())),
+        None => call.print(complaint),
+    }
     die!("start failed: QEMU exited with code 1")
 }
 
