@@ -51,6 +51,12 @@ impl Call {
         Self { simulator, caller, values, file: given.file, effect: None, task: None }
     }
 
+    /// A call about a VM that one of Proxmox's own daemons makes.
+    pub fn by_root(simulator: &Simulator, node: &str, vmid: u32) -> Self {
+        let in_path = [("node".into(), node.into()), ("vmid".into(), vmid.to_string())].into();
+        Self::new(simulator.clone(), ROOT.to_owned(), in_path, Parameters::default())
+    }
+
     pub fn get(&self, name: &str) -> Option<&str> {
         self.values.get(name).map(String::as_str)
     }

@@ -26,10 +26,36 @@ pub struct Ha {
     pub known_nodes: usize,
     /// The number of failed starts in a row, for each resource.
     pub failed_starts: BTreeMap<String, u32>,
+    pub services: BTreeMap<u32, Service>,
+}
+
+/// What the manager remembers of one VM's resource.
+#[derive(Clone, Default)]
+pub struct Service {
+    /// The target of a request to migrate that the manager has not read yet.
+    pub requested: Option<String>,
+    pub migration: Option<Migration>,
+    /// The node that it left for maintenance, and is to go back to.
+    pub maintenance_node: Option<String>,
+    /// Whether its node is fenced, and no other may take it.
+    pub awaits_recovery: bool,
+}
+
+/// A migration that the manager has ordered, and not yet seen the end of.
+#[derive(Clone)]
+pub struct Migration {
+    pub source: String,
+    pub target: String,
+    /// The UPID of its task, once the source has started that.
+    pub task: Option<String>,
 }
 
 pub fn sid(vmid: u32) -> String {
     format!("vm:{vmid}")
+}
+
+fn vmid_of(sid: &str) -> Option<u32> {
+    sid.strip_prefix("vm:")?.parse().ok()
 }
 
 /// The items of a list, without their priorities if they are nodes.
@@ -91,14 +117,32 @@ impl Ha {
     /// What `/cluster/resources` shows as a VM's `hastate`.
     pub fn state(&self, sid: &str) -> Option<&str> {
         let wanted = self.resources.0.get(sid)?.get("state").map_or("started", String::as_str);
-        Some(if self.failed_starts.get(sid) > Some(&4) { "error" } else { wanted })
+        Some(match self.services.get(&vmid_of(sid)?) {
+            _ if self.failed_starts.get(sid) > Some(&4) => "error",
+            Some(service) if service.awaits_recovery => "recovery",
+            Some(service) if service.migration.is_some() => "migrate",
+            _ => wanted,
+        })
+    }
+
+    pub fn service(&mut self, vmid: u32) -> &mut Service {
+        self.services.entry(vmid).or_default()
+    }
+
+    pub fn migration_target(&self, vmid: u32) -> Option<&str> {
+        Some(&self.services.get(&vmid)?.migration.as_ref()?.target)
+    }
+
+    pub fn check_not_failed(&self, sid: &str) -> Result<()> {
+        if self.state(sid) == Some("error") {
+            die!("service '{sid}' in error state, must be disabled and fixed first");
+        }
+        Ok(())
     }
 
     pub fn request(&mut self, vmid: u32, state: &str) -> Result<()> {
         let sid = sid(vmid);
-        if self.state(&sid) == Some("error") {
-            die!("service '{sid}' in error state, must be disabled and fixed first");
-        }
+        self.check_not_failed(&sid)?;
         self.resources.0.entry(sid).and_modify(|it| drop(it.insert("state".into(), state.into())));
         Ok(())
     }
@@ -112,6 +156,7 @@ impl Ha {
             !members.is_empty()
         });
         self.failed_starts.remove(sid);
+        self.services.retain(|vmid, _| Some(*vmid) != vmid_of(sid));
         self.resources.0.remove(sid).is_some()
     }
 

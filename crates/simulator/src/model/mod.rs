@@ -5,6 +5,7 @@ pub mod cpu;
 pub mod disk;
 pub mod ha;
 mod ha_conflicts;
+pub mod ha_placement;
 pub mod image;
 pub mod property;
 pub mod storage;

@@ -1,21 +1,20 @@
 //! What the HA manager does by itself (`PVE::HA::Manager`).
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
+use super::migration;
 use crate::{
     Simulator,
     api::qemu::power,
-    model::{
-        State,
-        ha::{self, sid},
-    },
+    model::{State, ha::sid},
 };
 
 pub const ROUND: Duration = Duration::from_secs(10);
 /// How long the lock of a node that has gone lasts. By then its watchdog has reset it.
 const FENCE: Duration = Duration::from_secs(120);
 
-/// Runs one round, which fences, moves and starts.
+/// Runs one round, which fences, moves and starts. A migration is ordered in one round, started in
+/// the next, and seen to have ended in the first after its task.
 pub async fn work(simulator: &Simulator) {
     let managed: Vec<_> = {
         let mut state = simulator.state.lock();
@@ -25,12 +24,20 @@ pub async fn work(simulator: &Simulator) {
         state.ha.known_nodes = state.nodes.len();
         state.vms.keys().copied().filter(|vmid| state.ha.manages(*vmid)).collect()
     };
+    migration::collect_results(&mut simulator.state.lock());
+    for vmid in &managed {
+        migration::start(simulator, *vmid);
+        note_maintenance(&mut simulator.state.lock(), *vmid);
+    }
+    migration::take_requests(&mut simulator.state.lock(), simulator.profile.release);
     for vmid in managed {
         let lost = lost_node(&simulator.state.lock(), vmid);
         if let Some(node) = &lost {
             simulator.cut_power(node).await;
+            recover(&mut simulator.state.lock(), vmid);
+        } else {
+            place(&mut simulator.state.lock(), vmid);
         }
-        relocate(&mut simulator.state.lock(), vmid, lost.is_some());
         keep_running(simulator, vmid);
     }
 }
@@ -40,56 +47,42 @@ fn lost_node(state: &State, vmid: u32) -> Option<String> {
     (!node.online && node.changed.elapsed() >= FENCE).then(|| node.profile.name.clone())
 }
 
-/// A lost node's VM has only its config moved. Any other is migrated, if it has nothing local but
-/// disks of its own.
-fn relocate(state: &mut State, vmid: u32, is_lost: bool) -> Option<()> {
-    let (vm, target) = (state.vms.get(&vmid)?, best_node(state, vmid, is_lost)?);
-    let source = vm.node.clone();
-    let drives = vm.drives();
-    let volumes = drives.iter().filter_map(|(_, drive)| drive.volid());
-    let local = Vec::from_iter(volumes.filter(|volid| !state.storages.is_shared(volid)));
-    if !is_lost {
-        let own = state.storages.disks_of(&source, vmid);
-        let can_be_copied =
-            |volid: &&str| own.iter().any(|it| it == volid) && !volid.contains("base-");
-        if !(vm.is_running() && state.node(&source).ok()?.online && local.iter().all(can_be_copied))
-        {
-            return None;
-        }
-        for volid in local {
-            let volume = state.storages.remove(&source, volid)?;
-            state.storages.put(&target, volid, volume);
-        }
+/// Moves only the config of a lost node's VM, or has it wait for a node (`next_state_recovery`).
+fn recover(state: &mut State, vmid: u32) {
+    let target = state.select_node(vmid).map(String::from);
+    let service = state.ha.service(vmid);
+    (service.migration, service.awaits_recovery) = (None, target.is_none());
+    if let Some((vm, target)) = state.vms.get_mut(&vmid).zip(target) {
+        vm.config.retain(|key, value| key != "lock" || value != "migrate");
+        vm.node = target;
     }
-    state.vms.get_mut(&vmid)?.node = target;
-    Some(())
 }
 
-/// The node that the VM is to go to, unless it may stay (`select_service_node`).
-fn best_node(state: &State, vmid: u32, is_lost: bool) -> Option<String> {
-    let (own, sid) = (&state.vms.get(&vmid)?.node, sid(vmid));
-    let hosts = |affinity| {
-        let partners = state.ha.partners(&sid, affinity);
-        let vms = state.vms.iter().filter(|(other, _)| partners.contains(&ha::sid(**other)));
-        Vec::from_iter(vms.map(|(_, other)| &other.node))
-    };
-    let (shunned, sought) = (hosts("negative"), hosts("positive"));
-    let mut allowed = BTreeMap::new();
-    for node in state.nodes.iter().filter(|node| node.online && !node.maintenance) {
-        let name = &node.profile.name;
-        let priority = state.ha.priority(&sid, name).filter(|_| !shunned.contains(&name));
-        allowed.extend(priority.map(|priority| (name, priority)));
+/// Remembers the node in maintenance that a started resource is on, so that it goes back later,
+/// and forgets it once the resource is there and the maintenance is over (`next_state_started`).
+fn note_maintenance(state: &mut State, vmid: u32) {
+    let Some(node) = state.vms.get(&vmid).map(|vm| vm.node.clone()) else { return };
+    if state.ha.state(&sid(vmid)) != Some("started") {
+        return;
     }
-    let highest = *allowed.values().max()?;
-    let may_stay = allowed.get(own).is_some_and(|it| *it == highest || !state.ha.fails_back(&sid));
-    if may_stay && !is_lost {
-        return None;
+    if state.node(&node).is_ok_and(|node| node.maintenance) {
+        state.ha.service(vmid).maintenance_node = Some(node);
+    } else {
+        state.ha.service(vmid).maintenance_node.take_if(|fallback| *fallback == node);
     }
-    let load = |name: &str| {
-        state.vms.iter().filter(|(id, it)| it.node == name && state.ha.manages(**id)).count()
-    };
-    allowed.retain(|_, priority| *priority == highest);
-    allowed.into_keys().min_by_key(|name| (!sought.contains(name), load(name))).cloned()
+}
+
+/// Orders a started resource to the node that it belongs on. One whose migration failed is
+/// ordered again, without end. A stopped one stays where it is (`next_state_started`).
+fn place(state: &mut State, vmid: u32) -> Option<()> {
+    state.ha.service(vmid).awaits_recovery = false;
+    state.ha.state(&sid(vmid)).filter(|it| *it == "started")?;
+    let own = state.vms.get(&vmid)?.node.clone();
+    let target = state.select_node(vmid).filter(|target| *target != own)?.to_owned();
+    // Going back, or on to a third node, ends the wish to go back.
+    state.ha.service(vmid).maintenance_node.take_if(|fallback| *fallback != own);
+    migration::order(state, vmid, &target);
+    Some(())
 }
 
 /// Starts a VM that is wanted started, and gives up after a few tries.

@@ -2,6 +2,7 @@
 
 mod groups;
 pub mod manager;
+pub mod migration;
 mod resources;
 mod rules;
 

@@ -11,7 +11,7 @@ pub mod disks;
 mod hardware;
 pub mod keys;
 mod launch;
-mod migrate;
+pub mod migrate;
 pub mod power;
 mod reassign;
 mod resize;

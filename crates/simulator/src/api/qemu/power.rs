@@ -14,7 +14,7 @@ use crate::{
     DiskSource, Guest, Simulator,
     api::ha::manager,
     error::{Result, die},
-    model::{access::ROOT, storage::storage_of, vm::Vm},
+    model::{storage::storage_of, vm::Vm},
     schema::{COUNT, Kind::Bool},
 };
 
@@ -89,16 +89,7 @@ pub async fn start(call: Call) -> Result {
 
 /// Starts a VM as root, for the HA manager or a node that boots.
 pub fn start_unasked(simulator: &Simulator, node: &str, vmid: u32) {
-    let values =
-        [("node".to_owned(), node.to_owned()), ("vmid".to_owned(), vmid.to_string())].into();
-    launch(Call {
-        simulator: simulator.clone(),
-        caller: ROOT.to_owned(),
-        values,
-        file: None,
-        effect: None,
-        task: None,
-    });
+    launch(Call::by_root(simulator, node, vmid));
 }
 
 /// Files a request to stop, in a task that ends `OK`. The HA manager acts in its next round.

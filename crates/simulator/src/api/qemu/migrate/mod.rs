@@ -12,6 +12,7 @@ use http::Method;
 
 use super::{Call, Route};
 use crate::{
+    api::ha,
     error::{ApiError, Result, die},
     model::{
         property::split_list,
@@ -50,6 +51,15 @@ pub fn routes() -> Vec<Route> {
 }
 
 async fn migrate(call: Call) -> Result {
+    if !call.state().ha.manages(call.vmid()) {
+        return start(call);
+    }
+    check(&call)?;
+    Ok(ha::migration::request(call))
+}
+
+/// Starts the migration itself, and returns its task's UPID.
+pub fn start(call: Call) -> Result {
     check(&call)?;
     let vmid = call.vmid();
     Ok(call.fork("qmigrate", vmid, task::run))

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     error::Result,
-    model::{State, storage::storage_of},
+    model::{State, ha::sid, ha_placement::Blocker, storage::storage_of},
 };
 
 /// Answers for every other node, be it offline, and ignores `target`. An allowed node is among
@@ -32,6 +32,7 @@ pub async fn read(call: Call) -> Result {
         for (name, list) in [
             ("unavailable_storages", json!(unavailable_storages(&state, &references, node)?)),
             ("unavailable-resources", json!(devices.missing_on(&state, node))),
+            ("blocking-ha-resources", blocking_resources(&call, &state, node)),
         ] {
             if list != json!([]) {
                 causes.insert(name.to_owned(), list);
@@ -58,7 +59,21 @@ pub async fn read(call: Call) -> Result {
     if !call.is_v8() {
         reply["has-dbus-vmstate"] = json!(1);
     }
+    if !call.is_v8() && state.ha.manages(call.vmid()) {
+        let partners = state.partners(call.vmid(), "positive");
+        reply["dependent-ha-resources"] = partners.into_iter().map(sid).collect();
+    }
     Ok(reply)
+}
+
+/// What HA's rules hold against `node`. 8.4 does not look at groups here.
+fn blocking_resources(call: &Call, state: &State, node: &str) -> Value {
+    let blockers = if call.is_v8() { Vec::new() } else { state.blockers(call.vmid(), node) };
+    let entries = blockers.into_iter().map(|blocker| match blocker {
+        Blocker::NodeAffinity => json!({"sid": sid(call.vmid()), "cause": "node-affinity"}),
+        Blocker::ResourceAffinity(other) => json!({"sid": other, "cause": "resource-affinity"}),
+    });
+    entries.collect()
 }
 
 /// The storages of attached drives that are not configured for `node`. One that is only inactive
