@@ -73,6 +73,7 @@ async fn a_machine_gets_its_domains_nodes_and_bridge_and_a_move_out_is_flagged()
     assert_contains(&harness.proxmox.simulator.vms()[0].config["net0"], "bridge=vmbr1");
     harness.bring_up().await;
     harness.until_true(MACHINE, "InFailureDomain").await;
+    harness.proxmox.simulator.set_bridges("pve1", &["vmbr0", "vmbr1"]);
     let live = json!({"target": "pve1", "online": 1, "with-local-disks": 1});
     harness.admin(&format!("POST {}/migrate", harness.vm_path()), live).await;
     let message = harness.until_reason(MACHINE, "InFailureDomain", "LeftFailureDomain").await;
