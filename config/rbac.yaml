@@ -21,7 +21,7 @@ rules:
     verbs: [list, watch]
   # An API server with OwnerReferencesPermissionEnforcement asks for this before these may own claims.
   - apiGroups: [infrastructure.cluster.x-k8s.io]
-    resources: [proxmoxclusters/finalizers, proxmoxmachines/finalizers]
+    resources: [proxmoxclusters/finalizers, proxmoxmachines/finalizers, proxmoxvms/finalizers]
     verbs: [update]
   - apiGroups: [ipam.cluster.x-k8s.io]
     resources: [ipaddressclaims]
