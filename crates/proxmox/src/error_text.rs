@@ -49,6 +49,24 @@ impl TaskFailure {
         self.0.contains("failed to verify file")
     }
 
+    /// Whether the image or its server is at fault, so that no other node would do better.
+    pub fn is_about_image(&self) -> bool {
+        let is_refused = self.0.contains("ERROR 4") || self.0.contains("ERROR 5");
+        is_refused || self.is_checksum_mismatch() || self.is_wrong_format()
+    }
+
+    /// Whether the node can run no VM at all.
+    pub fn is_about_node(&self) -> bool {
+        let signs = ["KVM virtualisation configured, but not available", "Read-only file system"];
+        signs.iter().any(|sign| self.0.contains(sign))
+    }
+
+    /// Whether the node lacks something that only this VM asks for.
+    pub fn is_about_vm_on_node(&self) -> bool {
+        let signs = ["Host doesn't support requested features", "hugepage"];
+        signs.iter().any(|sign| self.0.contains(sign))
+    }
+
     /// The tag that the task was refused for, if the datacenter keeps that for its administrators.
     pub fn refused_tag(&self) -> Option<String> {
         refused_tag_in(&self.0)

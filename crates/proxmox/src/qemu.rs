@@ -47,7 +47,7 @@ pub struct GuestInterface {
     pub addresses: Vec<(IpAddr, Option<u8>)>,
 }
 
-fn on_vm(route: Route, node: &NodeName, vmid: VmId) -> Call {
+pub(crate) fn on_vm(route: Route, node: &NodeName, vmid: VmId) -> Call {
     Call::on(route, node).path("{vmid}", vmid)
 }
 

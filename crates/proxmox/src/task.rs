@@ -93,6 +93,8 @@ impl TaskEntry {
 pub enum TaskFilter {
     /// Running or finished, started at or after this time.
     Since(u64),
+    /// Running or finished, about this VMID.
+    On(VmId),
     RunningOn(VmId),
     RunningOfKind(&'static str),
 }
@@ -107,6 +109,7 @@ impl Client {
         let params = Params::new().with("limit", 1000u32).with("source", "active");
         let params = match filter {
             TaskFilter::Since(time) => params.with("source", "all").with("since", time),
+            TaskFilter::On(vmid) => params.with("source", "all").with("vmid", vmid),
             TaskFilter::RunningOn(vmid) => params.with("vmid", vmid),
             TaskFilter::RunningOfKind(kind) => params.with("typefilter", kind),
         };

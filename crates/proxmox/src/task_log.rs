@@ -52,8 +52,9 @@ fn percentage(line: &str) -> Option<u8> {
 impl TaskProgress {
     fn read(text: &str, line: u32) -> Option<Self> {
         let percent = percentage(text);
-        let has_wgets_dots = text.contains("K .....");
-        (percent.is_some() || has_wgets_dots).then_some(Self { percent, line })
+        // These are wget with no size, and a migration that copies memory.
+        let has_moved = text.contains("K .....") || text.contains("migration active, transferred");
+        (percent.is_some() || has_moved).then_some(Self { percent, line })
     }
 }
 

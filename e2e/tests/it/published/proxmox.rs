@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use capve_driver::{AddressLookup, Progress};
 use capve_e2e::proxmox::{Proxmox, TOKEN_ID, lab_setup};
 use capve_preflight::role::{Setup, SnippetStorages};
-use capve_proxmox::{HaChange, HaTable, Route};
-use capve_simulator::{LoggedRequest, Profile, Release, SilentGuests};
+use capve_proxmox::{HaChange, HaTable, Route, TaskFilter};
+use capve_simulator::{LoggedRequest, Profile, Release, SilentGuests, VmSummary};
 use capve_site::Operation;
 use regex::Regex;
 use serde_json::{Value, json};
@@ -50,7 +50,8 @@ async fn exercise(profile: Profile) -> Vec<LoggedRequest> {
     machine.joined = true;
     machine.settle().await;
     machine.delete().await;
-    harness.running("b", every_option(false)).await;
+    let other = harness.running("b", every_option(false)).await.vm();
+    exercise_migration(&harness, &other).await;
     exercise_snippets(&harness).await;
     exercise_clones(&harness).await;
     exercise_ha(&harness).await;
@@ -69,6 +70,15 @@ async fn exercise(profile: Profile) -> Vec<LoggedRequest> {
         .running("c", root_options())
         .await;
     [sent, proxmox.simulator.requests().split_off(before_root)].concat()
+}
+
+async fn exercise_migration(harness: &DriverHarness, vm: &VmSummary) {
+    let client = &harness.site().client;
+    let (node, vmid) = (vm.node.parse().unwrap(), vm.vmid.try_into().unwrap());
+    client.host_cpu(&node).await.unwrap();
+    client.migration_check(&node, vmid).await.unwrap();
+    client.migrate_vm(&node, vmid, &node, true).await.unwrap_err();
+    client.tasks(&node, TaskFilter::On(vmid)).await.unwrap();
 }
 
 async fn exercise_snippets(harness: &DriverHarness) {
