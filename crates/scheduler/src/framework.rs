@@ -1,6 +1,6 @@
 //! Runs the plugins, stage by stage.
 
-use std::{cmp::Reverse, iter::successors};
+use std::iter::successors;
 
 use capve_proxmox::{NodeName, VmId};
 
@@ -8,6 +8,7 @@ use crate::{
     Config, ConfigError, Load, NoFit, Node, Rejection, Request, Snapshot, Storages,
     config::Stage,
     plugins::{self, Filter, Plugin, Score, VmIdRule},
+    rejection::Rejections,
 };
 
 /// The VMID that owns proxmox-csi-plugin's volumes. Destroying a VM with it could delete them.
@@ -64,32 +65,45 @@ impl Scheduler {
         snapshot: &Snapshot,
         seed: u64,
     ) -> Result<Placement, NoFit> {
+        let (mut fitting, rejected) = self.filter(request, snapshot);
+        let nodes = Vec::from_iter(fitting.iter().map(|(node, _)| *node));
+        let best = self.best(request, &nodes, seed).ok_or(NoFit::Node(rejected))?;
+        let (node, storages) = fitting.swap_remove(best);
+        let vmid = self.choose_vmid(request, snapshot, seed)?;
+        Ok(Placement { node: node.name.clone(), storages, vmid })
+    }
+
+    /// The nodes that can take the VM, each with its storages, and why the others cannot.
+    fn filter<'a>(
+        &self,
+        request: &Request,
+        snapshot: &'a Snapshot,
+    ) -> (Vec<(&'a Node, Storages)>, Rejections) {
         let mut fitting = Vec::new();
-        let mut storages = Vec::new();
         let mut rejected = Vec::new();
         for node in &snapshot.nodes {
             match self.check(request, node, &snapshot.nodes) {
-                Ok(chosen) => {
-                    fitting.push(node);
-                    storages.push(chosen);
-                }
+                Ok(storages) => fitting.push((node, storages)),
                 Err(rejection) => rejected.push((node.name.clone(), rejection)),
             }
         }
-        let mut totals = vec![0.0; fitting.len()];
+        if !fitting.iter().all(|(node, _)| request.avoids(node)) {
+            let avoided = fitting.extract_if(.., |(node, _)| request.avoids(node));
+            rejected.extend(avoided.map(|(node, _)| (node.name.clone(), Rejection::Failing)));
+        }
+        (fitting, rejected)
+    }
+
+    /// The place among `nodes` of the one that scores highest. Ties go by name.
+    pub(crate) fn best(&self, request: &Request, nodes: &[&Node], seed: u64) -> Option<usize> {
+        let mut totals = vec![0.0; nodes.len()];
         for plugin in &self.scores {
-            for (total, score) in totals.iter_mut().zip(plugin.scores(request, &fitting, seed)) {
+            for (total, score) in totals.iter_mut().zip(plugin.scores(request, nodes, seed)) {
                 *total += plugin.weight() * score;
             }
         }
-        let scored = (totals.into_iter().zip(fitting).zip(storages))
-            .map(|((total, node), storages)| (total, Reverse(&node.name), storages));
-        let best = scored.max_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
-        let (_, Reverse(node), storages) = best.ok_or(NoFit::Node(rejected))?;
-        Ok(Placement {
-            node: node.clone(),
-            storages,
-            vmid: self.choose_vmid(request, snapshot, seed)?,
+        (0..nodes.len()).max_by(|a, b| {
+            totals[*a].total_cmp(&totals[*b]).then(nodes[*b].name.cmp(&nodes[*a].name))
         })
     }
 
@@ -101,14 +115,8 @@ impl Scheduler {
         seed: u64,
     ) -> Result<(Placement, String), NoFit> {
         let placement = self.place(request, snapshot, seed)?;
-        let mut fitting = Vec::new();
-        let mut rejected = Vec::new();
-        for node in &snapshot.nodes {
-            match self.check(request, node, &snapshot.nodes) {
-                Ok(_) => fitting.push(node),
-                Err(rejection) => rejected.push((node.name.clone(), rejection)),
-            }
-        }
+        let (fitting, rejected) = self.filter(request, snapshot);
+        let fitting = Vec::from_iter(fitting.into_iter().map(|(node, _)| node));
         let winner = fitting.iter().position(|node| node.name == placement.node).unwrap_or(0);
         let leads = |plugin: &&&dyn Score| {
             let scores = plugin.scores(request, &fitting, seed);
@@ -140,6 +148,17 @@ impl Scheduler {
     }
 
     fn check(&self, request: &Request, node: &Node, all: &[Node]) -> Result<Storages, Rejection> {
+        self.check_node(request, node, all)?;
+        request.storages.resolve(node, &request.limits)
+    }
+
+    /// Checks all but the storages.
+    pub(crate) fn check_node(
+        &self,
+        request: &Request,
+        node: &Node,
+        all: &[Node],
+    ) -> Result<(), Rejection> {
         request.constraints.check_lists(&node.name)?;
         if let Some(rejection) = &node.unavailable {
             return Err(rejection.clone());
@@ -155,7 +174,7 @@ impl Scheduler {
         node.check_devices(&request.devices)?;
         match node.bridges.as_ref().and_then(|present| request.bridges.difference(present).next()) {
             Some(missing) => Err(Rejection::NoBridge(missing.clone())),
-            None => request.storages.resolve(node, &request.limits),
+            None => Ok(()),
         }
     }
 

@@ -78,6 +78,10 @@ impl Ledger {
         self.by_owner.iter().filter(move |(_, it)| it.vmid == vmid).map(|(owner, _)| &**owner)
     }
 
+    pub fn by_owner(&self) -> &BTreeMap<String, Reservation> {
+        &self.by_owner
+    }
+
     pub fn reservations(&self) -> impl Iterator<Item = &Reservation> {
         self.by_owner.values()
     }

@@ -8,12 +8,14 @@ mod config;
 mod constraints;
 mod framework;
 mod ledger;
+mod moves;
 mod node;
 mod plugins;
 mod rejection;
 mod request;
 mod source;
 mod storage;
+mod violations;
 mod vmid_pattern;
 
 #[cfg(test)]
@@ -25,9 +27,11 @@ pub use config::{Config, ConfigError};
 pub use constraints::{Constraints, NodeList, Pattern, VmIdRange};
 pub use framework::{DEFAULT_VMIDS, Placement, Scheduler, VOLUME_OWNER, default_vmids};
 pub use ledger::{Footprint, Ledger, Reservation};
+pub use moves::{MovableVm, Rebalance};
 pub use node::{Load, Node, Snapshot, Storage};
 pub use rejection::{NoFit, Rejection};
 pub use request::{Affinity, Devices, GroupRule, Limits, Request, Resources, Set};
 pub use source::{CloneMode, SourceCopy};
 pub use storage::{DiskRequest, Purpose, StorageRequest, Storages};
+pub use violations::{Resident, Violation, violations};
 pub use vmid_pattern::VmIdPattern;

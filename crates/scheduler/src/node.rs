@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use capve_proxmox::{Arch, Content, NodeName, StorageId, StorageKind, VmId};
+use capve_proxmox::{Arch, ByteSize, Content, NodeName, StorageId, StorageKind, VmId};
 
 use crate::{Affinity, Devices, Footprint, Rejection, Reservation, Resources, Set};
 
@@ -19,6 +19,8 @@ pub struct Node {
     pub name: NodeName,
     /// Why the node cannot take any VM just now.
     pub unavailable: Option<Rejection>,
+    /// Whether our work keeps failing there. Such a node is taken only if no other fits.
+    pub is_failing: bool,
     pub arch: Arch,
     pub capacity: Resources,
     pub load: Load,
@@ -39,8 +41,8 @@ pub struct Load {
     sets: BTreeMap<String, BTreeMap<String, usize>>,
     /// The number of guests with each tag.
     members: BTreeMap<String, usize>,
-    /// The groups against which a guest on the node has a required anti-affinity rule.
-    required_anti_affinity: BTreeSet<String>,
+    /// The number of guests that have a required anti-affinity rule against each group.
+    required_anti_affinity: BTreeMap<String, usize>,
     whole_devices: Devices,
     /// The PCI mappings of which the node's guests share a device.
     shared_devices: BTreeSet<String>,
@@ -72,6 +74,29 @@ impl Snapshot {
         hosts.for_each(|node| node.load.add(&reservation.footprint));
     }
 
+    /// Counts a VM on `node` that is moving there with `volumes`.
+    pub fn admit_move(
+        &mut self,
+        node: &NodeName,
+        footprint: &Footprint,
+        volumes: &[(StorageId, ByteSize)],
+    ) {
+        let Some(node) = self.nodes.iter_mut().find(|it| it.name == *node) else { return };
+        node.load.add(footprint);
+        for (id, size) in volumes {
+            for storage in node.storages.iter_mut().filter(|it| it.id == *id && !it.shared) {
+                storage.promised_bytes = storage.promised_bytes.saturating_add(size.0);
+            }
+        }
+    }
+
+    /// Stops counting a VM on `node`.
+    pub fn evict(&mut self, node: &NodeName, footprint: &Footprint) {
+        if let Some(node) = self.nodes.iter_mut().find(|it| it.name == *node) {
+            node.load.remove(footprint);
+        }
+    }
+
     /// Reserves space for the disks of `reservation`, which their storage does not count yet.
     pub fn promise_disks(&mut self, reservation: &Reservation) {
         for (id, size) in reservation.disks() {
@@ -91,11 +116,35 @@ impl Load {
         let Affinity { set, tags, .. } = affinity;
         self.committed = self.committed + *size;
         self.take_devices(devices);
-        if let Some(Set { name, generation }) = set.clone() {
+        if let Some(Set { name, generation, .. }) = set.clone() {
             *self.sets.entry(name).or_default().entry(generation).or_default() += 1;
         }
         tags.iter().for_each(|tag| self.add_member(tag));
-        self.required_anti_affinity.extend(affinity.required_anti_affinity().cloned());
+        for group in affinity.required_anti_affinity() {
+            *self.required_anti_affinity.entry(group.clone()).or_default() += 1;
+        }
+    }
+
+    /// Undoes `add`, but for devices: a VM that has any does not move while it runs.
+    pub fn remove(&mut self, Footprint { size, affinity, .. }: &Footprint) {
+        fn count_down(counts: &mut BTreeMap<String, usize>, key: &str) {
+            if let Some(count) = counts.get_mut(key) {
+                *count = count.saturating_sub(1);
+            }
+        }
+        self.committed.cpus = self.committed.cpus.saturating_sub(size.cpus);
+        self.committed.memory.0 = self.committed.memory.0.saturating_sub(size.memory.0);
+        if let Some(set) = &affinity.set
+            && let Some(generations) = self.sets.get_mut(&set.name)
+        {
+            count_down(generations, &set.generation);
+        }
+        for tag in &affinity.tags {
+            count_down(&mut self.members, tag);
+        }
+        for group in affinity.required_anti_affinity() {
+            count_down(&mut self.required_anti_affinity, group);
+        }
     }
 
     pub fn add_member(&mut self, group: &str) {
@@ -116,7 +165,7 @@ impl Load {
     }
 
     pub(crate) fn shuns(&self, group: &str) -> bool {
-        self.required_anti_affinity.contains(group)
+        self.required_anti_affinity.get(group).is_some_and(|count| *count > 0)
     }
 
     /// The number of the node's guests in `set`: those of the same generation, and those of any.
@@ -127,6 +176,16 @@ impl Load {
 }
 
 impl Node {
+    /// How crowded the node is for a set of which it has `peers`. No node counts as less crowded
+    /// than another by its size before each has two, so that none gets three of five.
+    pub(crate) fn crowding(&self, peers: usize) -> (usize, f64) {
+        const EVEN_UP_TO: usize = 2;
+        match peers {
+            ..EVEN_UP_TO => (peers, 0.0),
+            _ => (EVEN_UP_TO, peers as f64 / self.capacity.cpus as f64),
+        }
+    }
+
     pub fn storage(&self, id: &StorageId) -> Option<&Storage> {
         self.storages.iter().find(|storage| storage.id == *id)
     }

@@ -128,7 +128,8 @@ impl World {
                 required,
             }));
         }
-        request.affinity.set = Some(Set { name: "md".into(), generation: String::new() });
+        request.affinity.set =
+            Some(Set { name: "md".into(), generation: String::new(), is_control_plane: false });
         let [cpu_overcommit, memory_overcommit, storage_overcommit] =
             self.ratios.map(|halves| halves as f64 / 2.0);
         let reserved_memory = ByteSize(self.reserve << 30);

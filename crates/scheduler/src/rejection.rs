@@ -13,6 +13,13 @@ pub enum Rejection {
     Offline,
     #[error("in HA maintenance")]
     Maintenance,
+    #[error("cordoned by ProxmoxNodeMaintenance {0}")]
+    Cordoned(String),
+    #[error("work keeps failing there")]
+    Failing,
+    /// An obstacle to one VM's migration, in words.
+    #[error("{0}")]
+    Barred(String),
     #[error(
         "sends no figures, as when its pvestatd hangs on a storage; run `systemctl restart pvestatd` there"
     )]
@@ -82,11 +89,17 @@ impl Rejection {
             self,
             Self::Offline
                 | Self::Maintenance
+                | Self::Cordoned(_)
                 | Self::OtherArch(_)
                 | Self::NotNamed(_)
                 | Self::NotListed(_)
                 | Self::NoMatch(_)
         )
+    }
+
+    /// Whether this is how a node looks that is restarting.
+    pub fn is_outage(&self) -> bool {
+        matches!(self, Self::Offline | Self::NoFigures | Self::Silent(_) | Self::StorageInactive(_))
     }
 
     pub fn is_about_storage(&self) -> bool {
@@ -105,6 +118,9 @@ impl Rejection {
         )
     }
 }
+
+/// Nodes, each with why it cannot take a VM.
+pub(crate) type Rejections = Vec<(NodeName, Rejection)>;
 
 /// Why a VM cannot be placed just now.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use capve_proxmox::{Arch, ByteSize, NodeName};
 
-use crate::{Constraints, StorageRequest};
+use crate::{Constraints, Node, StorageRequest};
 
 /// The VM to place.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -22,6 +22,15 @@ pub struct Request {
     pub limits: Limits,
     /// The nodes that are known to have the VM's image.
     pub warm_nodes: BTreeSet<NodeName>,
+    /// The nodes where this VM has failed. They are taken only if no other fits.
+    pub avoided_nodes: BTreeSet<NodeName>,
+}
+
+impl Request {
+    /// Whether `node` is to be taken only if no other fits.
+    pub fn avoids(&self, node: &Node) -> bool {
+        node.is_failing || self.avoided_nodes.contains(&node.name)
+    }
 }
 
 /// A number of devices for each PCI mapping, by the mapping's name.
@@ -61,6 +70,7 @@ pub struct Set {
     pub name: String,
     /// The VM's generation in the set. A rollout replaces one generation with the next.
     pub generation: String,
+    pub is_control_plane: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -72,6 +82,20 @@ pub struct GroupRule {
 }
 
 impl Affinity {
+    pub fn is_control_plane(&self) -> bool {
+        self.set.as_ref().is_some_and(|set| set.is_control_plane)
+    }
+
+    /// Whether it matters enough where the VM is for a wrong place to be reported.
+    pub fn is_watched(&self) -> bool {
+        self.is_control_plane() || self.rules.iter().any(|rule| rule.required)
+    }
+
+    /// The groups whose members must all be on the VM's node.
+    pub fn required_affinity(&self) -> impl Iterator<Item = &String> {
+        self.rules.iter().filter(|rule| rule.required && rule.together).map(|rule| &rule.group)
+    }
+
     /// The groups whose members must not be on the VM's node.
     pub fn required_anti_affinity(&self) -> impl Iterator<Item = &String> {
         self.rules.iter().filter(|rule| rule.required && !rule.together).map(|rule| &rule.group)

@@ -104,6 +104,17 @@ fn check_room(storage: &Storage, wanted: u64, room: Option<u64>) -> Result<(), R
 }
 
 impl Storage {
+    /// Checks that a VM which has `size` on this storage of another node can come here.
+    pub(crate) fn check_move(&self, size: ByteSize, limits: &Limits) -> Result<(), Rejection> {
+        if !self.active {
+            return Err(Rejection::StorageInactive(self.id.clone()));
+        }
+        if self.shared {
+            return Ok(());
+        }
+        check_room(self, size.0, self.room_for_disks(limits))
+    }
+
     /// The total size that new disks may have. A thin disk takes only what is written to it.
     fn room_for_disks(&self, limits: &Limits) -> Option<u64> {
         let ratio = if self.is_thick { 1.0 } else { limits.storage_overcommit };

@@ -37,6 +37,7 @@ pub fn cluster(committed: &[Resources]) -> Snapshot {
     let nodes = committed.iter().zip(1..).map(|(committed, number)| Node {
         name: parse(&format!("pve{number}")),
         unavailable: None,
+        is_failing: false,
         arch: Default::default(),
         disabled_storages: Vec::new(),
         capacity: size(16, 64),
@@ -81,7 +82,8 @@ fn the_least_loaded_node_wins() {
 /// Places one more VM of `generation`, and returns the index of its node.
 fn grow(snapshot: &mut Snapshot, generation: &str) -> usize {
     let mut request = request(Constraints::default());
-    request.affinity.set = Some(Set { name: "md".into(), generation: generation.into() });
+    request.affinity.set =
+        Some(Set { name: "md".into(), generation: generation.into(), is_control_plane: false });
     let placement = Scheduler::default().place(&request, snapshot, 7).unwrap();
     snapshot.admit(&Reservation::new(&request, &placement));
     snapshot.nodes.iter().position(|node| node.name == placement.node).unwrap()

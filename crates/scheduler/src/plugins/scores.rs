@@ -5,9 +5,6 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use super::{Plugin, Score, plugin};
 use crate::{Node, Request};
 
-/// No node gets more of a set before each has this many, so that none has three of five.
-const EVEN_UP_TO: usize = 2;
-
 plugin!(
     /// Prefers the nodes with the fewest VMs of the request's set.
     Spread = "Spread"
@@ -21,12 +18,7 @@ impl Score for Spread {
     fn scores(&self, request: &Request, nodes: &[&Node], _seed: u64) -> Vec<f64> {
         let Some(set) = &request.affinity.set else { return vec![0.0; nodes.len()] };
         // Its own generation counts first: that is what a rollout leaves.
-        let crowding = |node: &&Node| {
-            node.load.peers(set).map(|peers| match peers {
-                ..EVEN_UP_TO => (peers, 0.0),
-                _ => (EVEN_UP_TO, peers as f64 / node.capacity.cpus as f64),
-            })
-        };
+        let crowding = |node: &&Node| node.load.peers(set).map(|peers| node.crowding(peers));
         let least = nodes.iter().map(crowding).reduce(|a, b| if b < a { b } else { a });
         nodes.iter().map(|node| if Some(crowding(node)) > least { 0.0 } else { 100.0 }).collect()
     }
