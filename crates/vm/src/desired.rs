@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use capve_proxmox::{Mac, Power, VmConfig, VmId};
+use capve_proxmox::{Mac, NodeName, Power, VmConfig, VmId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -30,6 +30,18 @@ pub struct Desired {
     pub concurrency: Concurrency,
     /// What the spec would give a new VM. It is needed until the claim has it.
     pub first_boot: Option<FirstBoot>,
+    pub migration: Option<Migration>,
+}
+
+/// An order to move a VM to another node, which has been checked and has room reserved for it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Migration {
+    /// What tells this order from an earlier try at the same move.
+    pub id: u64,
+    pub from: NodeName,
+    pub to: NodeName,
+    /// Whether the target was checked for a VM that runs.
+    pub is_live: bool,
 }
 
 /// What the user wants done about a VM that may be the owner's, and is not proven to be.
@@ -63,6 +75,7 @@ impl Desired {
             may_be_enrolled: false,
             concurrency: Concurrency::default(),
             first_boot: None,
+            migration: None,
         }
     }
 
@@ -100,7 +113,7 @@ impl Desired {
     }
 
     /// The spec that the goal carries.
-    fn spec(&self) -> Option<&VmSpec> {
+    pub fn spec(&self) -> Option<&VmSpec> {
         match &self.goal {
             Goal::Provision(new_vm) => Some(&new_vm.spec),
             Goal::Maintain { spec, .. } => spec.as_deref(),
@@ -175,6 +188,7 @@ impl Desired {
         let is_done = |claim: &Claim| claim.stage == Stage::Started && !claim.enrolled;
         self == earlier
             || (is_handed_on
+                && self.migration.is_none()
                 && self.binding == earlier.binding
                 && self.binding.claim().is_some_and(is_done))
     }

@@ -10,7 +10,10 @@ use std::{
 use capve_proxmox::{HaConfig, HaResource, HaRule, NodeName, StorageId, VolumeId};
 use capve_scheduler::VOLUME_OWNER;
 
-use crate::{Claim, Disk, SeedForm, Vm};
+use crate::{
+    Claim, Disk, SeedForm, Vm,
+    ha_spread::{self, Spread},
+};
 
 const APART: &str = "apart=";
 
@@ -25,6 +28,10 @@ pub struct HaSpec {
     pub rules: Vec<String>,
     /// The groups whose members must not share a node.
     pub apart: Vec<String>,
+    /// The ID of the control plane whose machines are to be kept apart where that blocks no failover.
+    pub spread: Option<String>,
+    /// The node that the VM is being moved to, which our own rules must allow meanwhile.
+    pub moving_to: Option<NodeName>,
 }
 
 /// What was read for an HA spec.
@@ -34,6 +41,16 @@ pub struct HaView {
     pub nodes: BTreeSet<NodeName>,
     /// The shared storages, each with the nodes that have it.
     pub shared_storages: BTreeMap<StorageId, BTreeSet<NodeName>>,
+    pub layout: HaLayout,
+}
+
+/// Where the HA resources are, and where they could go.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct HaLayout {
+    /// The node of each resource.
+    pub locations: BTreeMap<String, NodeName>,
+    /// The nodes that are online, and neither cordoned nor in maintenance.
+    pub open_nodes: BTreeSet<NodeName>,
 }
 
 /// Why HA would not do all that was asked. Each message says what would help.
@@ -69,6 +86,8 @@ pub enum HaLimitation {
         "it is in no resource affinity rule, as Proxmox allows that to no member of {0}, which has priorities; give its nodes one priority"
     )]
     Prioritized(String),
+    #[error("a failover may put it beside another control plane machine, as {0}")]
+    NotSpread(&'static str),
 }
 
 /// What keeps a VM to certain nodes.
@@ -93,12 +112,16 @@ impl Claim {
 impl HaView {
     /// The resources that have said that they are to stay away from each other as members of `group`.
     pub(crate) fn apart(&self, group: &str) -> BTreeSet<&str> {
-        let is_member = |resource: &&HaResource| {
-            let mut groups =
-                resource.comment.split(' ').filter_map(|word| word.strip_prefix(APART));
-            resource.comment.starts_with("capve-") && groups.any(|named| named == group)
+        self.resources_with(&format!("{APART}{group}"))
+    }
+
+    /// Those of CAPVE's resources that have `word` in their comment.
+    pub(crate) fn resources_with(&self, word: &str) -> BTreeSet<&str> {
+        let has_it = |resource: &&HaResource| {
+            resource.comment.starts_with("capve-")
+                && resource.comment.split(' ').any(|it| it == word)
         };
-        self.config.resources.iter().filter(is_member).map(|resource| &*resource.sid).collect()
+        self.config.resources.iter().filter(has_it).map(|resource| &*resource.sid).collect()
     }
 }
 
@@ -130,7 +153,8 @@ impl HaSpec {
         vm: &Vm,
         view: &HaView,
     ) -> HaNodeRestriction<'_> {
-        let here = || HaNodeRestriction::Own([vm.node.clone()].into());
+        let here =
+            || HaNodeRestriction::Own(self.moving_to.iter().chain([&vm.node]).cloned().collect());
         let reaches = vm.config.volumes().filter_map(|it| view.shared_storages.get(&it.storage));
         let nodes = reaches.chain(&self.nodes).fold(view.nodes.clone(), |all, some| &all & some);
         match &self.group {
@@ -186,6 +210,7 @@ impl HaSpec {
         });
         words.extend(self.rules.iter().map(|rule| format!("rule={rule}")));
         words.extend(self.apart.iter().map(|group| format!("{APART}{group}")));
+        words.extend(self.spread.as_deref().map(ha_spread::comment_word));
         words.join(" ")
     }
 
@@ -222,6 +247,12 @@ impl HaSpec {
             return Some(limitation);
         }
         let crowded = self.apart.iter().find(|group| view.apart(group).len() > view.nodes.len());
-        crowded.cloned().map(HaLimitation::NotApart)
+        if let Some(group) = crowded {
+            return Some(HaLimitation::NotApart(group.clone()));
+        }
+        match ha_spread::judge(self, vm, view) {
+            Spread::Impossible(why) => Some(HaLimitation::NotSpread(why)),
+            Spread::Needless | Spread::InFlux | Spread::Wanted(_) => None,
+        }
     }
 }

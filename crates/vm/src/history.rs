@@ -23,6 +23,8 @@ pub struct History {
     pub has_unconfirmed_write: bool,
     /// Whether that request may not even have arrived yet.
     pub has_write_in_flight: bool,
+    /// Whether the migration that is ordered has been asked for, whatever came of that.
+    pub has_asked_to_migrate: bool,
 }
 
 /// What is known of the seed. For an ISO a listing would not do: it shows files that are half written.

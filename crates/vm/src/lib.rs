@@ -13,11 +13,13 @@ mod disk;
 mod drift;
 mod first_boot;
 mod ha;
+mod ha_spread;
 mod history;
 mod identity;
 mod image;
 mod inherited;
 mod managed;
+mod mobility;
 mod new_vm;
 mod nic;
 mod observed;
@@ -32,11 +34,13 @@ mod step;
 pub use address::{Address, AddressConflict, AddressUse};
 pub use base::{Base, BaseState};
 pub use claim::{Claim, ClaimError, Stage};
-pub use desired::{Binding, Concurrency, Desired, DiskEntry, Disposal, ExistingVm, Goal, Teardown};
+pub use desired::{
+    Binding, Concurrency, Desired, DiskEntry, Disposal, ExistingVm, Goal, Migration, Teardown,
+};
 pub use disk::{Disk, DiskOption, DiskSize, ROOT_DISK};
 pub use drift::Difference;
 pub use first_boot::{FirstBoot, FirstBootField, GuestNic, StaticAddress};
-pub use ha::{HaLimitation, HaSpec, HaView};
+pub use ha::{HaLayout, HaLimitation, HaSpec, HaView};
 pub use history::{History, SeedState};
 pub use identity::{
     CloneMark, Identity, Owner, is_made_by, provider_id, uuid_for, uuid_of_provider_id,
@@ -44,14 +48,16 @@ pub use identity::{
 pub use image::{Image, ImageFormat, ImageId};
 pub use inherited::{INHERITED_KEYS, Inherited, copied_keys};
 pub use managed::Managed;
+pub use mobility::{Hindrance, Mobility, Target};
 pub use new_vm::NewVm;
 pub use nic::{Nic, NicRecord};
-pub use observed::{AbsenceCheck, Assumption, Evidence, Observed, SiteStatus, Vm};
+pub use observed::{AbsenceCheck, Assumption, Evidence, Observed, PastTask, SiteStatus, Vm};
 pub use own_disks::OwnDisk;
 pub use owner_line::OwnerLine;
 pub use plan::{
-    AbandonPolicy, BaseStep, DeletionState, FileTasks, IN_FLIGHT, ImageLedger, can_still_land,
-    first_claim, may_collect_base, plan, plan_base,
+    AbandonPolicy, BaseStep, DeletionState, FileTasks, IN_FLIGHT, ImageLedger, Replacement,
+    ReplacementRefusal, can_still_land, first_claim, has_never_run, may_collect_base, plan,
+    plan_base,
 };
 pub use seed::{SEED_DRIVE, SeedFile, SeedForm, SeedRecord};
 pub use source::{Origin, Source, TemplateSelector};

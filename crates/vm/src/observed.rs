@@ -77,6 +77,9 @@ pub struct Observed {
     pub seed_disk_storage: Option<StorageId>,
     /// Whether the claimed node, storages and VMID still suit a VM that is not made yet.
     pub placement_holds: bool,
+    /// The tasks that the claimed node has run on the VMID, newest first. They are read only if a new
+    /// VM keeps failing there, and another node could take it.
+    pub relocation: Option<Vec<PastTask>>,
     /// The HA manager's config, or why that cannot be read, if the claim is enrolled.
     pub ha: Option<Result<HaView, String>>,
     /// Whether the credentials are real root's.
@@ -97,6 +100,7 @@ impl Observed {
             site_status,
             seed_disk_storage: None,
             placement_holds: true,
+            relocation: None,
             ha: None,
             root,
         }
@@ -130,4 +134,11 @@ pub struct Vm {
 pub struct SiteStatus {
     pub site: Fingerprint,
     pub quorate: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PastTask {
+    /// The task's kind, such as `qmstart`.
+    pub kind: String,
+    pub has_failed: bool,
 }

@@ -82,6 +82,10 @@ pub enum Write {
     /// The disk with this key.
     Resize(String, ByteSize),
     Start,
+    Migrate {
+        to: NodeName,
+        is_live: bool,
+    },
     ChangeHa(HaChange),
     ShutDown(Duration),
     Destroy,

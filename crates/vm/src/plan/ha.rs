@@ -4,7 +4,11 @@ use std::collections::BTreeSet;
 
 use capve_proxmox::{HaChange, HaConfig, HaResource, HaRule, HaTable, NodeName, Params, Power};
 
-use crate::{BlockReason, Claim, HaSpec, HaView, Observed, Step, Vm, Write, ha::HaNodeRestriction};
+use crate::{
+    BlockReason, Claim, HaSpec, HaView, Observed, Step, Vm, Write,
+    ha::HaNodeRestriction,
+    ha_spread::{self, Spread},
+};
 
 /// The next change to the HA entries, or `None` once they are all that is wanted for `vm`, and
 /// nothing else of ours.
@@ -83,7 +87,8 @@ fn enrol(wanted: &HaSpec, claim: &Claim, vm: &Vm, view: &HaView) -> Next {
         Some(resource) if !claim.owns_resource(resource) => None,
         Some(resource) if resource.comment == comment => own_rule
             .or_else(|| to_join.into_iter().find_map(|rule| join(rule, &sid, config)))
-            .or_else(|| apart.find_map(|group| keep_apart(group, &sid, view))),
+            .or_else(|| apart.find_map(|group| keep_apart(group, &sid, view)))
+            .or_else(|| keep_spread(wanted, vm, view)),
         // Making it again would undo what the administrator has set.
         Some(resource) if resource.is_suspended() => None,
         // A new resource starts its VM, which someone may have had a reason to stop.
@@ -191,10 +196,28 @@ fn keep_apart(group: &str, sid: &str, view: &HaView) -> Option<HaChange> {
     }
     match view.config.rule(&name) {
         Some(rule) => (!rule.resources.contains(sid)).then(|| set_members(rule, members)),
-        None => {
-            let params =
-                Params::new().with("type", "resource-affinity").with("affinity", "negative");
-            Some(HaChange::Add(HaTable::Rules, name, params.with("resources", listing(members))))
-        }
+        None => Some(negative_rule(name, members)),
     }
+}
+
+/// The change that gives a control plane its rule, or takes that away.
+fn keep_spread(wanted: &HaSpec, vm: &Vm, view: &HaView) -> Option<HaChange> {
+    let name = format!("capve-spread-{}", wanted.spread.as_ref()?);
+    match (ha_spread::judge(wanted, vm, view), view.config.rule(&name)) {
+        (Spread::Wanted(members), None) => Some(negative_rule(name, members)),
+        (Spread::Wanted(members), Some(rule))
+            if BTreeSet::from_iter(view.config.members(rule)) != members =>
+        {
+            Some(set_members(rule, members))
+        }
+        (Spread::Needless | Spread::Impossible(_), Some(_)) => {
+            Some(HaChange::Remove(HaTable::Rules, name))
+        }
+        _ => None,
+    }
+}
+
+fn negative_rule(name: String, members: BTreeSet<&str>) -> HaChange {
+    let params = Params::new().with("type", "resource-affinity").with("affinity", "negative");
+    HaChange::Add(HaTable::Rules, name, params.with("resources", listing(members)))
 }

@@ -6,8 +6,10 @@ mod assumptions;
 mod create;
 mod ha;
 mod images;
+mod migration;
 mod network;
 mod ownership;
+mod replacement;
 mod seed;
 mod sync;
 mod teardown;
@@ -22,6 +24,7 @@ use self::{
     assumptions::unless_assumed,
     create::{create_vm, discard, finish_clone},
     ha::{maintain_ha, under_ha, withdraw},
+    migration::{migrate, relocate},
     network::{record_network, unless_address_held},
     ownership::{disowned, follow_restore, maintain_owner_line, write_owner_line},
     seed::{maintain_seed, remove_seed, retire_seed, store_seed, with_seed},
@@ -37,6 +40,8 @@ pub use self::{
     abandonment::{AbandonPolicy, DeletionState},
     create::first_claim,
     images::{BaseStep, ImageLedger, may_collect_base, plan_base},
+    migration::has_never_run,
+    replacement::{Replacement, ReplacementRefusal},
     unconfirmed::{FileTasks, IN_FLIGHT, can_still_land},
 };
 
@@ -133,6 +138,7 @@ fn without_vm(want: &Desired, claim: &Claim, seen: &Observed, history: &History)
 fn may_stay(new_vm: &NewVm, claim: &Claim, seen: &Observed) -> bool {
     seen.vm.is_none()
         && seen.placement_holds
+        && seen.relocation.is_none()
         && claim.seed_form().map(SeedForm::is_snippet)
             == new_vm.seed_form().map(SeedForm::is_snippet)
 }
@@ -141,6 +147,9 @@ fn with_vm(want: &Desired, claim: &Claim, seen: &Observed, history: &History, vm
     // Finding the VM proves the site, even under a new CA. Its absence must be provable later.
     if seen.site_status.site != claim.site {
         return Step::amend(claim, |claim| claim.site = seen.site_status.site);
+    }
+    if let Some(step) = relocate(want, claim, seen, history, vm) {
+        return step;
     }
     let is_unborn = claim.stage == Stage::Claimed && !claim.adopted;
     match (&want.goal, CloneMark::on(&vm.config).filter(|_| is_unborn)) {
@@ -180,6 +189,12 @@ fn maintain_vm(want: &Desired, claim: &Claim, seen: &Observed, history: &History
     let spec = spec.as_ref();
     if let Some(step) = spec.and_then(|spec| record_managed(spec, claim)) {
         return step;
+    }
+    if let Goal::Maintain { ha, .. } = &want.goal
+        && let Some(step) = migrate(want, history, vm)
+    {
+        // Our own HA rules make way first.
+        return maintain_ha(ha.as_deref(), claim, seen, vm).unwrap_or(step);
     }
     let maintain = || {
         let step = spec.and_then(|spec| keep_in_sync(spec, claim, seen, history, vm));

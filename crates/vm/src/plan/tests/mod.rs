@@ -6,6 +6,7 @@ mod clones;
 mod creation;
 mod drift;
 mod ha;
+mod migration;
 mod ownership;
 mod seed;
 mod teardown;
@@ -86,6 +87,7 @@ fn want(stage: Stage, goal: Goal) -> Desired {
         may_be_enrolled: false,
         concurrency: Default::default(),
         first_boot: None,
+        migration: None,
     }
 }
 
@@ -111,6 +113,7 @@ fn history() -> History {
         has_failed_to_correct: false,
         has_unconfirmed_write: false,
         has_write_in_flight: false,
+        has_asked_to_migrate: false,
     }
 }
 
