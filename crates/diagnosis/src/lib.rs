@@ -6,7 +6,7 @@ use std::fmt::Display;
 
 use capve_api::conditions::Reason;
 use capve_proxmox::{Error as ProxmoxError, TaskFailure};
-use capve_scheduler::{NoFit, Rejection};
+use capve_scheduler::{NoFit, Rejection, Violation};
 use capve_sftp::Error as SftpError;
 use capve_site::{Error as SiteError, Operation, SnippetError, SourceError};
 use capve_spec::SpecError;
@@ -54,6 +54,11 @@ impl ConditionDetail {
                 | Reason::BuildingTemplate
                 | Reason::Provisioning
                 | Reason::Updating
+                | Reason::Migrating
+                | Reason::GuestsRunning
+                | Reason::NodeOffline
+                | Reason::DryRun
+                | Reason::NotKeptApart
                 | Reason::Deleting
         )
     }
@@ -135,6 +140,7 @@ fn task_reason_and_remedy(operation: Operation, cause: &TaskFailure) -> (Reason,
         Operation::Download => {
             (Reason::ImageDownloadFailed, "check image.url, and that the node can reach it")
         }
+        Operation::Migrate => (Reason::MigrationFailed, "the task's log in Proxmox has more"),
         Operation::Start => (
             Reason::ProxmoxError,
             "it is tried again; if that blames the spec, correct that, and replace a Machine",
@@ -293,11 +299,22 @@ impl From<&BlockReason> for ConditionDetail {
 
 impl From<&HaLimitation> for ConditionDetail {
     fn from(limitation: &HaLimitation) -> Self {
-        let is_passing = *limitation == HaLimitation::LocalSeed;
-        Self::new(
-            if is_passing { Reason::WaitingForNode } else { Reason::FailoverLimited },
-            limitation,
-        )
+        let reason = match limitation {
+            HaLimitation::LocalSeed => Reason::WaitingForNode,
+            HaLimitation::NotSpread(_) => Reason::NotKeptApart,
+            _ => Reason::FailoverLimited,
+        };
+        Self::new(reason, limitation)
+    }
+}
+
+impl From<&Violation> for ConditionDetail {
+    fn from(violation: &Violation) -> Self {
+        let reason = match violation {
+            Violation::SharesNode { .. } => Reason::ControlPlaneStacked,
+            Violation::NotApart { .. } | Violation::NotTogether { .. } => Reason::RuleBroken,
+        };
+        Self::with_remedy(violation, (reason, "run `capve rebalance` once a node has room"))
     }
 }
 

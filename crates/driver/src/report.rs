@@ -23,6 +23,9 @@ pub struct Report {
     pub ha_status: Option<Result<(), HaLimitation>>,
     /// How long a deletion has waited for the VM's node, while the rest of Proxmox answers.
     pub node_down_for: Option<Duration>,
+    /// The nodes where a VM that is set up, and has never run, keeps failing to start. It had better
+    /// be migrated to another.
+    pub failing_nodes: Vec<NodeName>,
     pub events: Vec<DriverEvent>,
 }
 
@@ -94,6 +97,16 @@ pub enum DriverEvent {
         to: VmId,
     },
     Done(Operation),
+    /// A new VM kept failing on this node, and is placed again.
+    LeftNode {
+        node: NodeName,
+        cause: String,
+    },
+    /// The node has been shown to be at fault, and is passed over for a while.
+    NodeFailing {
+        node: NodeName,
+        cause: String,
+    },
     /// The VM still depends on its seed's files, as no storage of this node can take a seed disk's.
     SeedStays(NodeName),
     /// The keys of a VM that is kept in sync that were written.

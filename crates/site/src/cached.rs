@@ -20,6 +20,11 @@ impl<T> Default for Cached<T> {
 }
 
 impl<T: Clone> Cached<T> {
+    /// The last value, unless its fetch has failed or another is under way.
+    pub fn peek(&self) -> Option<T> {
+        self.0.try_lock().ok()?.as_ref()?.result.clone().ok()
+    }
+
     /// A value whose fetch began less than `max_age` before this call; with zero, after it.
     /// A failure is shared with those who were waiting for it, and with no one later.
     pub async fn get(

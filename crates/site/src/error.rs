@@ -8,7 +8,7 @@ use capve_sftp::Address;
 use capve_vm::TemplateSelector;
 
 /// Something that Proxmox is asked to do for a VM.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Operation {
     Download,
     BuildBase,
@@ -22,6 +22,7 @@ pub enum Operation {
     Start,
     Configure,
     ChangeHa,
+    Migrate,
     ShutDown,
     Destroy,
     DeleteSeed,
@@ -42,6 +43,7 @@ impl fmt::Display for Operation {
             Self::Start => "starting the VM",
             Self::Configure => "changing the VM's config",
             Self::ChangeHa => "changing the VM's HA entries",
+            Self::Migrate => "migrating the VM",
             Self::ShutDown => "shutting the VM down",
             Self::Destroy => "destroying the VM",
             Self::DeleteSeed => "deleting the seed",

@@ -65,7 +65,7 @@ impl Site {
         let reader = Arc::new(Reader::new(client.clone(), transport.clone()));
         let tasks = TaskWatcher::new(client.clone(), shared.metrics.clone());
         Self {
-            watches: Watches::new(reader.clone()),
+            watches: Watches::new(reader.clone(), shared.clone()),
             placer: Placer::new(reader.clone(), tasks.clone(), shared.clone()),
             images: Images::new(reader.clone(), tasks.clone(), shared.clone()),
             uploads: Uploads::new(reader.clone(), transport.clone(), shared.clone(), endpoint),

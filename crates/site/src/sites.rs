@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use crate::{
     environment::{Environment, RealEnvironment},
     metered::Metered,
+    node_states::NodeStates,
     placement::{SiteCandidate, choose_site},
     reservations::ReservationCache,
     shared::Shared,
@@ -39,6 +40,7 @@ impl Sites {
         let shared = Shared {
             scheduler,
             reservations: ReservationCache::default(),
+            node_states: NodeStates::default(),
             limiters: Default::default(),
             metrics: Arc::default(),
             environment: Box::new(environment),
@@ -53,6 +55,14 @@ impl Sites {
 
     pub fn reservations(&self) -> &ReservationCache {
         &self.shared.reservations
+    }
+
+    pub fn node_states(&self) -> &NodeStates {
+        &self.shared.node_states
+    }
+
+    pub fn scheduler(&self) -> &Scheduler {
+        &self.shared.scheduler
     }
 
     pub fn metrics(&self) -> &Metrics {

@@ -1,6 +1,7 @@
 //! Notices when a settled VM changes, at the cost of one poll for the whole site.
 
 use std::{
+    cell::LazyCell,
     sync::{
         Arc, Weak,
         atomic::{AtomicBool, Ordering},
@@ -9,7 +10,7 @@ use std::{
 };
 
 use capve_proxmox::Fingerprint;
-use capve_vm::Vm;
+use capve_vm::{HaLayout, Vm};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
@@ -17,6 +18,7 @@ use crate::{
     Wake,
     intervals::POLL_INTERVAL,
     reader::{Inventory, Reader},
+    shared::Shared,
 };
 
 /// How often Proxmox samples the power state and name of each VM.
@@ -32,6 +34,8 @@ pub struct Watch {
     site: Fingerprint,
     /// Whether it is to have an HA resource, and had one that was not suspended.
     is_enrolled: bool,
+    /// The layout that its HA rules were made for, if they depend on where other VMs are.
+    ha_layout: Option<HaLayout>,
     since: Instant,
     contradicted: AtomicBool,
     wake: Wake,
@@ -56,20 +60,29 @@ impl Watch {
 #[derive(Clone)]
 pub struct Watches {
     reader: Arc<Reader>,
+    shared: Arc<Shared>,
     watches: Arc<Mutex<Vec<Weak<Watch>>>>,
 }
 
 impl Watches {
-    pub(crate) fn new(reader: Arc<Reader>) -> Self {
-        Self { reader, watches: Arc::default() }
+    pub(crate) fn new(reader: Arc<Reader>, shared: Arc<Shared>) -> Self {
+        Self { reader, shared, watches: Arc::default() }
     }
 
     /// Has `wake` called once `vm` shows a change.
-    pub fn add(&self, vm: Vm, site: Fingerprint, is_enrolled: bool, wake: Wake) -> Arc<Watch> {
+    pub fn add(
+        &self,
+        vm: Vm,
+        site: Fingerprint,
+        is_enrolled: bool,
+        ha_layout: Option<HaLayout>,
+        wake: Wake,
+    ) -> Arc<Watch> {
         let watch = Arc::new(Watch {
             vm,
             site,
             is_enrolled,
+            ha_layout,
             since: Instant::now(),
             contradicted: false.into(),
             wake,
@@ -94,11 +107,18 @@ impl Watches {
                 }
                 None => None,
             };
+            let layout = LazyCell::new(|| {
+                let states = self.shared.node_states.of(self.reader.known_site());
+                inventory.as_ref().map(|inventory| inventory.ha_layout(&states))
+            });
             let mut watches = self.watches.lock();
             watches.retain(|watch| {
                 let Some(watch) = watch.upgrade() else { return false };
                 let has_new_ca = ca.is_some_and(|ca| ca != watch.site);
+                let has_new_layout =
+                    watch.ha_layout.is_some() && layout.is_some() && watch.ha_layout != *layout;
                 let changed = has_new_ca
+                    || has_new_layout
                     || inventory
                         .as_ref()
                         .map_or(self.reader.has_fallback(), |now| watch.is_contradicted_by(now));

@@ -84,6 +84,7 @@ pub async fn run(table: &Table) -> Result<()> {
             domain: None,
             may_be_enrolled: false,
             first_boot: None,
+            migration: None,
             concurrency: capve_spec::site::concurrency(&domain.site),
         };
         let (mut driver, mut vm_owner) = (Driver::new(Arc::new(|| {})), Claimed(None));

@@ -42,6 +42,7 @@ pub fn operation(write: &Write) -> Operation {
         Write::Resize(..) => Operation::Resize,
         Write::ChangeHa(_) => Operation::ChangeHa,
         Write::Start => Operation::Start,
+        Write::Migrate { .. } => Operation::Migrate,
         Write::ShutDown(_) => Operation::ShutDown,
         Write::Destroy => Operation::Destroy,
     }
@@ -122,6 +123,7 @@ impl Driver {
             }
             return stop_for(error);
         }
+        self.recorded = Some((claim.uuid, claim.revision));
         let has_moved = want.binding.claim().and_then(Claim::placement) != claim.placement();
         if has_moved && claim.stage == Stage::Claimed {
             self.report_left_alone(want, seen);
@@ -183,7 +185,8 @@ impl Driver {
     ) -> Result<Claim, Error> {
         let seed = want.owner.seed();
         let placement = async {
-            let request = site.request_for(new_vm).await?;
+            let mut request = site.request_for(new_vm).await?;
+            request.avoided_nodes = self.node_failures.nodes().collect();
             site.placer.place(seen.site_status.site, &want.owner.to_string(), &request, seed).await
         };
         let placement = placement
@@ -192,6 +195,9 @@ impl Driver {
         let seed_disk_storage =
             site.placer.seed_disk_storage(&placement.node, &placement.storages.seed).await?;
         let claim = first_claim(want, new_vm, seen.site_status.site, placement, seed_disk_storage);
+        if seen.relocation.is_some() {
+            self.events.extend(self.node_failures.leave());
+        }
         self.requests.begin(&claim);
         Ok(claim)
     }
@@ -209,7 +215,7 @@ impl Driver {
         let goal = &want.goal;
         // Under HA, say, a shutdown only files a request. Asking again at once would spin.
         if self.requests.last_write.take().as_ref() == Some(&write)
-            && operation != Operation::UploadSeed
+            && !matches!(operation, Operation::UploadSeed | Operation::Migrate)
         {
             return Err(Error::NoEffect(operation));
         }
@@ -222,6 +228,9 @@ impl Driver {
             Ok(permit) => permit,
             Err(waiting) => return Ok(Some(queued(waiting))),
         };
+        if operation == Operation::Migrate {
+            self.requests.migration_sent = want.migration.as_ref().map(|order| order.id);
+        }
         let task = match &write {
             Write::UploadSeed(node) => {
                 let documents = match seed::render(vm_owner, want, claim, seen.vm.as_ref()).await {
@@ -248,7 +257,7 @@ impl Driver {
         };
         match task {
             Some(upid) => self.tasks.push((Some(operation), site.tasks.watch(upid, permit))),
-            None => self.succeed(operation),
+            None => self.succeed(site, want, operation),
         }
         // A machine's other changes have events of their own.
         let is_notes = matches!(&write, Write::Configure(it) if it.get("description").is_some());

@@ -3,6 +3,7 @@
 mod act;
 mod find;
 mod kept;
+mod node_failures;
 mod observe;
 mod queue;
 mod requests;
@@ -16,7 +17,7 @@ use std::{sync::Arc, time::Duration};
 use async_trait::async_trait;
 use backon::ExponentialBackoff;
 use capve_cloudinit::Documents;
-use capve_proxmox::{Mac, TaskOutcome};
+use capve_proxmox::{Fingerprint, Mac, NodeName, TaskOutcome};
 use capve_scheduler::NoFit;
 use capve_site::{
     AddressReservation, Error, Operation, Site, Wake,
@@ -25,12 +26,14 @@ use capve_site::{
 };
 use capve_vm::{
     Assumption, BlockReason, Claim, Desired, Evidence, Goal, History, Identity, Observed, Read,
-    SeedState, Step, Vm, plan,
+    SeedState, Step, Vm, has_never_run, plan,
 };
 use tokio::time::Instant;
+use uuid::Uuid;
 
 use self::{
-    observe::{check_absence, observe},
+    node_failures::NodeFailures,
+    observe::{check_absence, observe, past_tasks},
     queue::{QueueSlot, Waiting},
     requests::Requests,
     settled::SettledCache,
@@ -72,6 +75,9 @@ pub struct Driver {
     tasks: Vec<(Option<Operation>, Arc<Task>)>,
     queue_slot: QueueSlot,
     backoff: Option<Backoff>,
+    node_failures: NodeFailures,
+    /// The UUID and the revision of the claim that this driver has last recorded.
+    recorded: Option<(Uuid, u64)>,
     settled: SettledCache,
     addresses: Option<AddressReservation>,
     /// Since when a deletion has been waiting for the VM's node.
@@ -100,6 +106,8 @@ impl Driver {
             tasks: Vec::new(),
             queue_slot: QueueSlot::default(),
             backoff: None,
+            node_failures: NodeFailures::default(),
+            recorded: None,
             settled: SettledCache::default(),
             addresses: None,
             node_down_since: None,
@@ -125,6 +133,9 @@ impl Driver {
             new_vm.own_tags.retain(|tag| !site.refused_tags.contains(tag));
             // If the site does not answer, the reconcile is about to say so.
             let _ = site.fit_architecture(new_vm).await;
+        }
+        if self.inputs.as_ref().is_some_and(|(last, _)| !is_same_vm(last, &want)) {
+            self.node_failures = NodeFailures::default();
         }
         let same_site = self.inputs.as_ref().is_some_and(|(_, last)| Arc::ptr_eq(last, site));
         let has_desired_changed = self.inputs.as_ref().is_some_and(|(last, _)| *last != want);
@@ -155,6 +166,12 @@ impl Driver {
                         if let Some(tag) = error.refused_tag() {
                             site.refused_tags.add(tag);
                         }
+                        if let Some((identity, node)) = self.place_of(&want) {
+                            let states = &site.shared.node_states;
+                            self.events.extend(
+                                self.node_failures.note_failure(identity, &node, &error, states),
+                            );
+                        }
                         self.back_off(error)
                     }
                 },
@@ -177,6 +194,7 @@ impl Driver {
         self.node_down_since =
             is_node_down.then(|| self.node_down_since.unwrap_or_else(Instant::now));
         let report = Report {
+            failing_nodes: self.failing_nodes(site, &want).await,
             node_down_for: self.node_down_since.map(|since| since.elapsed()),
             progress,
             percent: self.percent.take(),
@@ -198,6 +216,15 @@ impl Driver {
         vm_owner: &mut dyn VmOwner,
         last_seen: &mut Option<Vm>,
     ) -> Result<Stop, Error> {
+        // An older claim may name a node that the VM has left, so the owner is read once more.
+        if let Some(claim) = want.binding.claim()
+            && self
+                .recorded
+                .take_if(|(uuid, latest)| claim.uuid == *uuid && claim.revision < *latest)
+                .is_some()
+        {
+            return Ok((Progress::Conflict, Some(RECHECK)));
+        }
         // What was seen a while ago may show that there is nothing to do, and nothing else.
         if let Some((vm, left)) = self.settled.holds() {
             *last_seen = Some(vm.clone());
@@ -209,7 +236,7 @@ impl Driver {
 
         let mut still_seen = None;
         loop {
-            if let Some(stop) = self.collect_tasks()? {
+            if let Some(stop) = self.collect_tasks(site, want)? {
                 return Ok(stop);
             }
             let has_booted = self.requests.has_booted();
@@ -249,7 +276,9 @@ impl Driver {
         let assumption = self.requests.assumption();
         let (mut evidence, mut history) = match earlier {
             Some(earlier) => earlier,
-            None => observe(site, want, &mut self.requests, assumption).await?,
+            None => {
+                observe(site, want, &mut self.requests, &self.node_failures, assumption).await?
+            }
         };
         loop {
             self.reserve_addresses(site, want, evidence.observed_mut());
@@ -259,7 +288,8 @@ impl Driver {
                     let is_stale = evidence.assumes(Assumption::VmIsUnchanged);
                     let assumption = assumption.filter(|_| is_stale);
                     (evidence, history) =
-                        observe(site, want, &mut self.requests, assumption).await?;
+                        observe(site, want, &mut self.requests, &self.node_failures, assumption)
+                            .await?;
                 }
                 Step::Read(Read::Absence) => {
                     check_absence(site, want, &mut self.requests, evidence.observed_mut()).await?;
@@ -296,7 +326,7 @@ impl Driver {
     }
 
     /// Takes in the ends of the tasks, or stops to wait until all have ended.
-    fn collect_tasks(&mut self) -> Result<Option<Stop>, Error> {
+    fn collect_tasks(&mut self, site: &Site, want: &Desired) -> Result<Option<Stop>, Error> {
         let mut ends = Vec::new();
         for (operation, task) in &self.tasks {
             let Some(end) = task.end(&self.wake) else {
@@ -310,12 +340,15 @@ impl Driver {
             ends.push(end);
         }
         let ended = std::mem::take(&mut self.tasks).into_iter().zip(ends);
-        let results = ended.map(|((operation, task), end)| self.conclude(operation, &task, end));
+        let results =
+            ended.map(|((operation, task), end)| self.conclude(site, want, operation, &task, end));
         results.fold(Ok(()), Result::and).map(|()| None)
     }
 
     fn conclude(
         &mut self,
+        site: &Site,
+        want: &Desired,
         operation: Option<Operation>,
         task: &Task,
         end: TaskEnd,
@@ -323,7 +356,7 @@ impl Driver {
         match (operation, end.inspect_err(|_| self.requests.unconfirmed.lose_track())?) {
             (None, _) => {}
             (Some(operation), TaskOutcome::Succeeded { warnings }) => {
-                self.succeed(operation);
+                self.succeed(site, want, operation);
                 if warnings > 0 {
                     self.events.push(DriverEvent::Warnings { operation, task: task.upid.clone() });
                 }
@@ -336,7 +369,30 @@ impl Driver {
         Ok(())
     }
 
-    fn succeed(&mut self, operation: Operation) {
+    /// The site and the node of the owner's VM, or of its claim.
+    fn place_of(&self, want: &Desired) -> Option<(Fingerprint, NodeName)> {
+        let claim = want.binding.claim()?;
+        Some((claim.site, self.requests.node.as_ref().unwrap_or(&claim.node).clone()))
+    }
+
+    /// The nodes that a VM which is set up had better leave or keep away from, if it has never run.
+    async fn failing_nodes(&self, site: &Site, want: &Desired) -> Vec<NodeName> {
+        if let (Goal::Maintain { .. }, Some(claim)) = (&want.goal, want.binding.claim())
+            && !claim.adopted
+            && self.node_failures.is_failing(&site.placer.node_states())
+            && let Ok(tasks) = past_tasks(site, &claim.node, claim.vmid).await
+            && has_never_run(&tasks, self.requests.is_own_claim)
+        {
+            return self.node_failures.nodes().collect();
+        }
+        Vec::new()
+    }
+
+    fn succeed(&mut self, site: &Site, want: &Desired, operation: Operation) {
+        if let Some((identity, node)) = self.place_of(want) {
+            let states = &site.shared.node_states;
+            self.events.extend(self.node_failures.note_success(identity, &node, operation, states));
+        }
         self.requests.succeeded(operation);
         self.backoff.take_if(|backoff| {
             backoff.error.operation() == Some(operation)
@@ -384,6 +440,12 @@ impl Driver {
         let seed_due = claim.and(self.requests.booted_at()).filter(|_| !has_booted);
         (Progress::Settled, Some(self.settled.begin(site, want, seen, seed_due, &self.wake)))
     }
+}
+
+/// Whether both ask for a VM of the same spec and image.
+fn is_same_vm(one: &Desired, other: &Desired) -> bool {
+    let [first, second] = [one, other].map(|want| want.goal.new_vm().map(|new_vm| &new_vm.source));
+    one.spec() == other.spec() && first == second
 }
 
 fn queued(Waiting(operation): Waiting) -> Stop {

@@ -1,15 +1,15 @@
 //! Reads what the planner needs to know.
 
-use std::time::Duration;
+use std::{cmp::Reverse, time::Duration};
 
-use capve_proxmox::{Error, NodeName, StorageConfig, StorageId};
+use capve_proxmox::{Error, NodeName, StorageConfig, StorageId, TaskFilter, TaskOutcome, VmId};
 use capve_site::{Site, intervals::POLL_INTERVAL, reader::Reading};
 use capve_vm::{
     AbsenceCheck, Assumption, Binding, Claim, Desired, Evidence, History, Identity, NewVm,
-    Observed, SeedFile, SeedForm, SeedState, Stage, Vm,
+    Observed, PastTask, SeedFile, SeedForm, SeedState, Stage, Vm,
 };
 
-use super::{find::locate, requests::Requests};
+use super::{find::locate, node_failures::NodeFailures, requests::Requests};
 use crate::{
     address_search::unclaimed_address_conflict,
     search::{Found, search, search_likely, search_restored},
@@ -25,6 +25,7 @@ pub async fn observe(
     site: &Site,
     want: &Desired,
     requests: &mut Requests,
+    failures: &NodeFailures,
     assumption: Option<Assumption>,
 ) -> Result<(Evidence, History), capve_site::Error> {
     let claim = want.binding.claim();
@@ -37,7 +38,12 @@ pub async fn observe(
     if claim.is_some_and(|claim| claim.enrolled) {
         let max_age =
             requests.ha_changed.map_or(POLL_INTERVAL, |at| at.elapsed().min(POLL_INTERVAL));
-        seen.ha = Some(site.reader.ha_view(max_age).await.map_err(|error| error.to_string()));
+        seen.ha = Some(
+            site.reader
+                .ha_view(max_age, &site.placer.node_states())
+                .await
+                .map_err(|error| error.to_string()),
+        );
     }
     if unmade_vm(want).is_some() {
         seen.address_conflict = unclaimed_address_conflict(site, want, site_status.site).await?;
@@ -46,7 +52,18 @@ pub async fn observe(
         seen.claimant = site.shared.reservations.other_holder(site_status.site, vmid, &want.owner);
     }
 
+    if let (Some(claim), Some(new_vm)) = (claim, want.goal.new_vm())
+        && failures.is_failing(&site.placer.node_states())
+    {
+        let mut request = site.request_for(new_vm).await?;
+        request.avoided_nodes = failures.nodes().collect();
+        if site.placer.sound_node_for(request).await.is_ok() {
+            seen.relocation = Some(past_tasks(site, &claim.node, claim.vmid).await?);
+        }
+    }
+
     let assumption = match assumption {
+        _ if seen.relocation.is_some() => None,
         Some(Assumption::VmidIsFree)
             if unmade_vm(want).is_some() && placement_holds(site, want).await? =>
         {
@@ -115,8 +132,7 @@ pub async fn check_absence(
     let mut absence = AbsenceCheck::default();
     let claim = want.binding.claim();
     // A claim that this driver did not make may be from a backup, and have moved on since.
-    if let Some(claim) = claim.filter(|it| it.stage == Stage::Claimed && requests.placed.is_none())
-    {
+    if let Some(claim) = claim.filter(|it| it.stage == Stage::Claimed && !requests.is_own_claim) {
         let found = search_likely(site, want, seen.site_status.site, POLL_INTERVAL).await?.vm;
         let is_it =
             |vm: &Vm| vm.vmid != claim.vmid && Identity::uuid_of(&vm.config) == Some(claim.uuid);
@@ -128,6 +144,17 @@ pub async fn check_absence(
     }
     seen.absence = Some(absence);
     Ok(())
+}
+
+/// The tasks that `node` has run on `vmid`, newest first.
+pub async fn past_tasks(site: &Site, node: &NodeName, vmid: VmId) -> Result<Vec<PastTask>, Error> {
+    let mut tasks = site.client.tasks(node, TaskFilter::On(vmid)).await?;
+    tasks.sort_by_key(|task| Reverse(task.upid.started));
+    let past = tasks.into_iter().map(|task| PastTask {
+        has_failed: matches!(task.outcome(), Some(TaskOutcome::Failed(_))),
+        kind: task.upid.kind,
+    });
+    Ok(past.collect())
 }
 
 /// The VM to make, if it may still be made.

@@ -66,6 +66,10 @@ pub struct Requests {
     pub last_write: Option<Write>,
     /// When the search that is under way began, and whether that was for a deletion.
     pub search: Option<(Instant, bool)>,
+    /// The ID of the last order to migrate that was sent.
+    pub migration_sent: Option<u64>,
+    /// Whether this driver made the claim, so that it is not from a backup.
+    pub is_own_claim: bool,
     pub unconfirmed: UnconfirmedWrites,
 }
 
@@ -78,6 +82,7 @@ impl Requests {
     pub fn begin(&mut self, claim: &Claim) {
         *self = Self {
             claim: Some(key(claim)),
+            is_own_claim: true,
             placed: Some(Instant::now()),
             seed: Some(SeedState::Absent),
             untouched: Some(Instant::now()),
@@ -138,7 +143,11 @@ impl Requests {
         let new_vm = want.goal.new_vm();
         let is_outdated = new_vm.is_some() && self.seed_of.as_deref() != new_vm;
         History {
-            is_own_claim: self.placed.is_some(),
+            is_own_claim: self.is_own_claim,
+            has_asked_to_migrate: want
+                .migration
+                .as_ref()
+                .is_some_and(|order| Some(order.id) == self.migration_sent),
             seed: match self.seed {
                 Some(SeedState::Stored) if is_outdated => SeedState::Unknown,
                 known => known.unwrap_or(SeedState::Unknown),

@@ -54,6 +54,9 @@ impl Driver {
                 client.resize_disk(&vm.node, vm.vmid, &vm.config, key, *size).await.map(Some)
             }
             (Write::Start, Some(vm)) => client.start_vm(&vm.node, vm.vmid).await.map(Some),
+            (Write::Migrate { to, is_live }, Some(vm)) => {
+                client.migrate_vm(&vm.node, vm.vmid, to, *is_live).await.map(Some)
+            }
             (Write::ShutDown(grace), Some(vm)) => {
                 client.shut_down_vm(&vm.node, vm.vmid, *grace).await.map(Some)
             }

@@ -56,7 +56,19 @@ impl SettledCache {
             until = until.min(now + HA_RECHECK);
         }
         let until = deadline.map_or(until, |deadline| deadline.min(until));
-        let watch = site.watches.add(vm.clone(), seen.site_status.site, is_enrolled, wake.clone());
+        let ha_layout = match (&want.goal, &seen.ha) {
+            (Goal::Maintain { ha: Some(ha), .. }, Some(Ok(view))) if ha.spread.is_some() => {
+                Some(view.layout.clone())
+            }
+            _ => None,
+        };
+        let watch = site.watches.add(
+            vm.clone(),
+            seen.site_status.site,
+            is_enrolled,
+            ha_layout,
+            wake.clone(),
+        );
         self.settled = Some(Settled { watch, ha_status, until });
         until - now
     }

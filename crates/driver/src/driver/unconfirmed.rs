@@ -10,8 +10,8 @@ use capve_vm::{Claim, Desired, FileTasks, Goal, IN_FLIGHT, can_still_land};
 use tokio::time::Instant;
 
 /// The tasks that we start on a VM. Others, such as an open console, are not waited for.
-const VM_TASKS: [&str; 7] =
-    ["qmcreate", "qmconfig", "qmmove", "resize", "qmstart", "qmshutdown", "qmdestroy"];
+const VM_TASKS: [&str; 8] =
+    ["qmigrate", "qmcreate", "qmconfig", "qmmove", "resize", "qmstart", "qmshutdown", "qmdestroy"];
 const UPLOADS: TaskFilter = TaskFilter::RunningOfKind("imgcopy");
 const DELETIONS: TaskFilter = TaskFilter::RunningOfKind("imgdel");
 

@@ -1,6 +1,7 @@
 //! Has the scheduler choose, and checks its choice with Proxmox.
 
 mod devices;
+mod moves;
 mod site_selection;
 mod snapshot;
 mod summary;
@@ -19,6 +20,7 @@ use crate::{
     cached::Cached,
     error::Error,
     intervals::POLL_INTERVAL,
+    node_states::SiteNodeStates,
     reader::Reader,
     reservations::{SiteReservations, SnapshotKey, VMID_REUSE_DELAY},
     shared::Shared,
@@ -55,6 +57,10 @@ impl Placer {
         }
     }
 
+    pub fn node_states(&self) -> SiteNodeStates {
+        self.shared.node_states.of(self.reader.known_site())
+    }
+
     /// Chooses a place for `owner`'s VM and reserves it.
     pub async fn place(
         &self,
@@ -67,14 +73,22 @@ impl Placer {
         let held = self.reader.permissions().await?;
         let mut with_devices = None;
         if !request.devices.is_empty() {
-            self.count_devices(with_devices.insert(snapshot::nodes(&inventory, &held))).await?;
+            self.count_devices(with_devices.insert(snapshot::nodes(
+                &inventory,
+                &held,
+                &self.node_states(),
+            )))
+            .await?;
         }
         let mut unusable = self.lately_destroyed(request).await?;
         let abandoned = self.shared.reservations.abandoned_vmids(site);
-        let snapshot_key =
-            with_devices.is_none().then(|| SnapshotKey::new(&inventory, &held, &abandoned));
+        let snapshot_key = with_devices
+            .is_none()
+            .then(|| SnapshotKey::new(&inventory, &held, &abandoned, &self.node_states()));
         let take_snapshot = |reserved: &SiteReservations| {
-            let nodes = with_devices.clone().unwrap_or_else(|| snapshot::nodes(&inventory, &held));
+            let nodes = with_devices
+                .clone()
+                .unwrap_or_else(|| snapshot::nodes(&inventory, &held, &self.node_states()));
             snapshot::snapshot(nodes, &inventory, reserved, &abandoned)
         };
 
@@ -99,7 +113,7 @@ impl Placer {
             if let Some(entry) =
                 inventory.node(&placement.node).filter(|it| !asked.contains_key(&it.node))
             {
-                let mut node = snapshot::node(entry, &inventory, &held);
+                let mut node = snapshot::node(entry, &inventory, &held, &self.node_states());
                 self.ask_bridges(&mut node).await;
                 let has_bridges =
                     node.bridges.as_ref().is_some_and(|all| request.bridges.is_subset(all));
@@ -135,7 +149,9 @@ impl Placer {
     pub async fn node(&self, name: &NodeName) -> ReadResult<Option<Node>> {
         let inventory = self.reader.inventory(POLL_INTERVAL).await?;
         let held = self.reader.permissions().await?;
-        Ok(inventory.node(name).map(|entry| snapshot::node(entry, &inventory, &held)))
+        Ok(inventory
+            .node(name)
+            .map(|entry| snapshot::node(entry, &inventory, &held, &self.node_states())))
     }
 
     /// A storage of `node` that a seed disk can be imported from; if it will do, the `preferred` one.

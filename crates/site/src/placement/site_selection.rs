@@ -2,9 +2,9 @@
 
 use std::{cmp::Reverse, sync::Arc};
 
-use capve_proxmox::Fingerprint;
+use capve_proxmox::{Fingerprint, NodeName};
 use capve_scheduler::{
-    NoFit, Node, Placement, Rejection, Request, Reservation, Resources, Snapshot,
+    Constraints, NoFit, Node, Placement, Rejection, Request, Reservation, Resources, Snapshot,
 };
 use capve_vm::Owner;
 use futures::future::join_all;
@@ -14,6 +14,7 @@ use crate::{
     error::Error,
     intervals::{POLL_INTERVAL, SETTINGS_TTL},
     reader::Inventory,
+    reservations::SiteReservations,
     shared::Shared,
 };
 
@@ -32,7 +33,8 @@ impl Placer {
     pub(crate) async fn candidate(&self, request: Request) -> Result<SiteCandidate, Error> {
         let site_status = self.reader.status(SETTINGS_TTL).await?;
         let inventory = self.reader.inventory(POLL_INTERVAL).await?;
-        let mut nodes = snapshot::nodes(&inventory, &*self.reader.permissions().await?);
+        let mut nodes =
+            snapshot::nodes(&inventory, &*self.reader.permissions().await?, &self.node_states());
         if !request.devices.is_empty() {
             self.count_devices(&mut nodes).await?;
         }
@@ -42,6 +44,27 @@ impl Placer {
             node.unavailable = Some(Rejection::Silent("there is no quorum".to_owned()));
         }
         Ok(SiteCandidate { site: site_status.site, inventory, nodes, request })
+    }
+}
+
+impl Placer {
+    /// The node that a new VM with `request` would go to, if it were one that the request does not
+    /// avoid. Nothing is reserved.
+    pub async fn sound_node_for(&self, mut request: Request) -> Result<NodeName, Error> {
+        // The VM that it stands for may still have the only VMID that it allows.
+        let rules = request.constraints;
+        request.constraints =
+            Constraints { vmid: None, vmid_range: None, vmid_regex: None, ..rules };
+        let SiteCandidate { site, inventory, mut nodes, request } = self.candidate(request).await?;
+        for node in &mut nodes {
+            if request.avoids(node) {
+                node.unavailable.get_or_insert(Rejection::Failing);
+            }
+        }
+        let take =
+            |reserved: &mut SiteReservations| snapshot::snapshot(nodes, &inventory, reserved, &[]);
+        let snapshot = self.shared.reservations.with(site, take);
+        Ok(self.shared.scheduler.place(&request, &snapshot, 0)?.node)
     }
 }
 

@@ -6,26 +6,37 @@ use capve_proxmox::{
     ByteSize, GuestEntry, NodeEntry, Permissions, Power, StorageConfig, StorageEntry, StorageKind,
     VmId, split_tags,
 };
-use capve_scheduler::{Devices, Load, Node, Purpose, Rejection, Resources, Snapshot, Storage};
+use capve_scheduler::{
+    Devices, Footprint, Load, Node, Purpose, Rejection, Reservation, Resources, Snapshot, Storage,
+};
 
-use crate::{reader::Inventory, reservations::SiteReservations};
+use crate::{node_states::SiteNodeStates, reader::Inventory, reservations::SiteReservations};
 
 /// Every node, as if it had no guests.
-pub fn nodes(inventory: &Inventory, held: &Permissions) -> Vec<Node> {
-    inventory.nodes.iter().map(|entry| node(entry, inventory, held)).collect()
+pub fn nodes(inventory: &Inventory, held: &Permissions, states: &SiteNodeStates) -> Vec<Node> {
+    inventory.nodes.iter().map(|entry| node(entry, inventory, held, states)).collect()
 }
 
-pub fn node(entry: &NodeEntry, inventory: &Inventory, held: &Permissions) -> Node {
+pub fn node(
+    entry: &NodeEntry,
+    inventory: &Inventory,
+    held: &Permissions,
+    states: &SiteNodeStates,
+) -> Node {
     let storages = inventory.storages.iter().filter(|storage| storage.node == entry.node);
     Node {
         name: entry.node.clone(),
         unavailable: match (entry.is_online(), entry.cpus) {
+            _ if let Some(cordon) = states.cordon_of(&entry.node) => {
+                Some(Rejection::Cordoned(cordon.name.clone()))
+            }
             (false, _) => Some(Rejection::Offline),
             _ if entry.is_in_maintenance() => Some(Rejection::Maintenance),
             _ if !entry.has_figures() => Some(Rejection::NoFigures),
             (true, 0) => Some(Rejection::CapacityHidden),
             (true, _) => None,
         },
+        is_failing: states.failing.contains_key(&entry.node),
         arch: entry.arch,
         disabled_storages: inventory.storages_that(|config| config.is_disabled).cloned().collect(),
         capacity: Resources { cpus: entry.cpus, memory: ByteSize(entry.memory_bytes) },
@@ -53,7 +64,16 @@ fn storage(entry: &StorageEntry, inventory: &Inventory, held: &Permissions) -> S
     }
 }
 
-fn tags(guest: &GuestEntry) -> impl Iterator<Item = String> {
+/// What a VM of ours takes. It may have been grown or tagged by hand, or its instance type be gone.
+pub fn footprint(reservation: &Reservation, vm: &GuestEntry) -> Footprint {
+    let mut footprint = reservation.footprint.clone();
+    footprint.size.cpus = footprint.size.cpus.max(vm.cpus);
+    footprint.size.memory = footprint.size.memory.max(ByteSize(vm.memory_bytes));
+    footprint.affinity.tags.extend(tags(vm));
+    footprint
+}
+
+pub fn tags(guest: &GuestEntry) -> impl Iterator<Item = String> {
     guest.tags.iter().flat_map(|tags| split_tags(tags)).map(str::to_lowercase)
 }
 
@@ -76,14 +96,13 @@ pub fn snapshot(
         if vm.power() != Some(Power::Running) && inventory.is_online(&vm.node) {
             snapshot.promise_disks(reservation);
         }
-        // It may have been grown or tagged by hand, or its instance type be gone.
-        let mut footprint = reservation.footprint.clone();
-        footprint.size.cpus = footprint.size.cpus.max(vm.cpus);
-        footprint.size.memory = footprint.size.memory.max(ByteSize(vm.memory_bytes));
-        footprint.affinity.tags.extend(tags(vm));
+        let footprint = footprint(reservation, vm);
+        if let Some(moving) = reserved.move_of(vm.vmid).filter(|it| it.target != vm.node) {
+            snapshot.admit_move(&moving.target, &footprint, &moving.volumes);
+        }
         places.get(&vm.node).inspect(|at| snapshot.nodes[**at].load.add(&footprint));
     }
-    for guest in inventory.vms.values().chain(inventory.containers.values()) {
+    for guest in inventory.guests() {
         let is_new = snapshot.taken.insert(guest.vmid);
         let Some(at) = places.get(&guest.node).filter(|_| is_new) else { continue };
         let load = &mut snapshot.nodes[*at].load;

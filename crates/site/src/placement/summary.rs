@@ -29,11 +29,16 @@ impl Placer {
         };
         let inventory = self.reader.inventory(SETTINGS_TTL).await?;
         let permissions = self.reader.permissions().await?;
-        let snapshot_key = SnapshotKey::new(&inventory, &permissions, &[]);
+        let snapshot_key = SnapshotKey::new(&inventory, &permissions, &[], &self.node_states());
         let mut last_summary = self.last_summary.lock();
         last_summary.take_if(|(of, _)| !of.is(&snapshot_key));
         let take = |reserved: &mut SiteReservations| {
-            snapshot::snapshot(snapshot::nodes(&inventory, &permissions), &inventory, reserved, &[])
+            snapshot::snapshot(
+                snapshot::nodes(&inventory, &permissions, &self.node_states()),
+                &inventory,
+                reserved,
+                &[],
+            )
         };
         let (_, snapshot) = last_summary.get_or_insert_with(|| match site_status {
             Some(site_status) => {

@@ -11,14 +11,21 @@ use capve_scheduler::NodeList;
 use capve_vm::HaView;
 
 use super::Reader;
-use crate::intervals::{POLL_INTERVAL, SETTINGS_TTL};
+use crate::{
+    intervals::{POLL_INTERVAL, SETTINGS_TTL},
+    node_states::SiteNodeStates,
+};
 
 impl Reader {
     pub async fn ha_config(&self, max_age: Duration) -> Result<Arc<HaConfig>, Error> {
         self.ha.get(max_age, async { self.client.ha_config().await.map(Arc::new) }).await
     }
 
-    pub async fn ha_view(&self, max_age: Duration) -> Result<HaView, Error> {
+    pub async fn ha_view(
+        &self,
+        max_age: Duration,
+        states: &SiteNodeStates,
+    ) -> Result<HaView, Error> {
         let inventory = self.inventory(SETTINGS_TTL).await?;
         let mut shared_storages = BTreeMap::<_, BTreeSet<_>>::new();
         for entry in inventory.storages.iter().filter(|entry| entry.shared) {
@@ -27,6 +34,7 @@ impl Reader {
         Ok(HaView {
             nodes: inventory.nodes.iter().map(|entry| entry.node.clone()).collect(),
             shared_storages,
+            layout: inventory.ha_layout(states),
             config: self.ha_config(max_age).await?,
         })
     }
@@ -34,7 +42,8 @@ impl Reader {
     /// The nodes that a member of the group or node rule may start on. `None` if none of that name
     /// is in force.
     pub async fn ha_group(&self, name: &str) -> Result<Option<NodeList>, Error> {
-        let HaView { config, nodes, .. } = self.ha_view(POLL_INTERVAL).await?;
+        let HaView { config, nodes, .. } =
+            self.ha_view(POLL_INTERVAL, &SiteNodeStates::default()).await?;
         let Some(rule) = config.node_rule(name).filter(|rule| rule.is_in_force()) else {
             return Ok(None);
         };

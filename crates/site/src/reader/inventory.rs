@@ -9,8 +9,10 @@ use capve_proxmox::{
     Content, GuestEntry, NodeEntry, NodeName, Resource, StorageConfig, StorageEntry, StorageId,
     VmId,
 };
-use capve_vm::Vm;
+use capve_vm::{HaLayout, Vm};
 use tokio::time::Instant;
+
+use crate::node_states::SiteNodeStates;
 
 /// Good for finding, counting and noticing; never proof of whose a VM is, or that it is gone.
 pub struct Inventory {
@@ -102,6 +104,24 @@ impl Inventory {
                 .map(|content| (storage, content))
         });
         kinds.filter(|(storage, content)| storage.content().contains(content)).collect()
+    }
+
+    pub fn ha_layout(&self, states: &SiteNodeStates) -> HaLayout {
+        let enrolled = self.vms.values().filter(|vm| vm.hastate.is_some());
+        let open = self.nodes.iter().filter(|entry| {
+            entry.is_online()
+                && !entry.is_in_maintenance()
+                && states.cordon_of(&entry.node).is_none()
+        });
+        HaLayout {
+            locations: enrolled.map(|vm| (vm.vmid.sid(), vm.node.clone())).collect(),
+            open_nodes: open.map(|entry| entry.node.clone()).collect(),
+        }
+    }
+
+    /// The VMs and the containers.
+    pub fn guests(&self) -> impl Iterator<Item = &GuestEntry> {
+        self.vms.values().chain(self.containers.values())
     }
 
     /// Whether there is a sign that `vm` is no longer as it was seen.

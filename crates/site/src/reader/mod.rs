@@ -12,9 +12,9 @@ use std::{
 };
 
 use capve_proxmox::{
-    Client, Content, EndpointNode, Error, Fingerprint, GuestEntry, HaConfig, NodeName, PciMapping,
-    Permissions, Power, StorageConfig, StorageEntry, StorageKind, Version, VmConfig, VmId,
-    VolumeId,
+    Client, Content, EndpointNode, Error, Fingerprint, GuestEntry, HaConfig, HostCpu, NodeName,
+    PciMapping, Permissions, Power, StorageConfig, StorageEntry, StorageKind, Version, VmConfig,
+    VmId, VolumeId,
 };
 use capve_vm::{SiteStatus, Vm};
 use parking_lot::Mutex;
@@ -49,6 +49,9 @@ pub struct Reader {
     transport: Arc<GuardedTransport>,
     /// The node at the endpoint, as it last answered.
     endpoint_node: Mutex<Option<EndpointNode>>,
+    /// The identity of the site, as it last answered.
+    identity: Mutex<Option<Fingerprint>>,
+    cpus: Mutex<HashMap<NodeName, Arc<Cached<HostCpu>>>>,
     storage_configs: Cached<Arc<Vec<StorageConfig>>>,
     inventory: Cached<Arc<Inventory>>,
     site_status: Cached<SiteStatus>,
@@ -67,6 +70,8 @@ impl Reader {
             unresponsive_nodes: UnresponsiveNodes::default(),
             transport,
             endpoint_node: Mutex::default(),
+            identity: Mutex::default(),
+            cpus: Mutex::default(),
             storage_configs: Cached::default(),
             inventory: Cached::default(),
             site_status: Cached::default(),
@@ -87,6 +92,22 @@ impl Reader {
     /// The name of the Proxmox cluster, once it has answered a reconcile.
     pub fn name(&self) -> Option<String> {
         self.endpoint_node.lock().as_ref().map(|endpoint_node| endpoint_node.cluster.clone())
+    }
+
+    /// The identity and name that the site last answered with. It makes no call.
+    pub fn known_site(&self) -> Option<(Fingerprint, String)> {
+        let identity = (*self.identity.lock())?;
+        Some((identity, self.name()?))
+    }
+
+    /// The last inventory, however old. It makes no call.
+    pub fn known_inventory(&self) -> Option<Arc<Inventory>> {
+        self.inventory.peek()
+    }
+
+    pub async fn host_cpu(&self, node: &NodeName) -> Result<HostCpu, Error> {
+        let cached = self.cpus.lock().entry(node.clone()).or_default().clone();
+        cached.get(SETTINGS_TTL, self.client.host_cpu(node)).await
     }
 
     /// The user or token of the credentials.
@@ -121,7 +142,9 @@ impl Reader {
             if !quorate {
                 self.transport.note_failure();
             }
-            Ok(SiteStatus { site: self.client.cluster_ca(&node).await?, quorate })
+            let site = self.client.cluster_ca(&node).await?;
+            *self.identity.lock() = Some(site);
+            Ok(SiteStatus { site, quorate })
         };
         self.site_status.get(max_age, fetch).await
     }

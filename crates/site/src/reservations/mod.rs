@@ -8,14 +8,14 @@ use std::{
     time::Duration,
 };
 
-use capve_proxmox::{Fingerprint, Permissions, VmId};
+use capve_proxmox::{ByteSize, Fingerprint, NodeName, Permissions, StorageId, VmId};
 use capve_scheduler::{Footprint, Ledger, NoFit, Placement, Request, Reservation, Snapshot};
 use capve_vm::{Claim, Owner};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use self::addresses::AddressLedger;
-use crate::{intervals::POLL_INTERVAL, reader::Inventory};
+use crate::{intervals::POLL_INTERVAL, node_states::SiteNodeStates, reader::Inventory};
 
 pub use self::addresses::{AddressHolder, AddressReservation};
 
@@ -37,21 +37,34 @@ pub struct ReservationCache {
 pub(crate) struct SiteReservations {
     ledger: Ledger,
     freed: HashMap<VmId, Instant>,
+    /// The room that each migrating VM takes on its target. Proxmox lists it on its source.
+    moves: HashMap<VmId, MoveReservation>,
     /// Counting every guest takes far longer than a choice, so a burst counts once.
     snapshot: Option<(SnapshotKey, Snapshot)>,
 }
 
+#[derive(Clone, Debug)]
+pub struct MoveReservation {
+    pub target: NodeName,
+    pub volumes: Vec<(StorageId, ByteSize)>,
+}
+
 /// What a snapshot is made from, besides the reservations.
 #[derive(Clone)]
-pub(crate) struct SnapshotKey(Weak<Inventory>, Weak<Permissions>, Vec<VmId>);
+pub(crate) struct SnapshotKey(Weak<Inventory>, Weak<Permissions>, Vec<VmId>, SiteNodeStates);
 
 impl SnapshotKey {
-    pub fn new(inventory: &Arc<Inventory>, held: &Arc<Permissions>, abandoned: &[VmId]) -> Self {
-        Self(Arc::downgrade(inventory), Arc::downgrade(held), abandoned.to_vec())
+    pub fn new(
+        inventory: &Arc<Inventory>,
+        held: &Arc<Permissions>,
+        abandoned: &[VmId],
+        states: &SiteNodeStates,
+    ) -> Self {
+        Self(Arc::downgrade(inventory), Arc::downgrade(held), abandoned.to_vec(), states.clone())
     }
 
     pub fn is(&self, other: &Self) -> bool {
-        self.0.ptr_eq(&other.0) && self.1.ptr_eq(&other.1) && self.2 == other.2
+        self.0.ptr_eq(&other.0) && self.1.ptr_eq(&other.1) && self.2 == other.2 && self.3 == other.3
     }
 }
 
@@ -95,6 +108,10 @@ impl SiteReservations {
         placement
     }
 
+    pub fn move_of(&self, vmid: VmId) -> Option<&MoveReservation> {
+        self.moves.get(&vmid)
+    }
+
     pub fn lately_freed_vmids(&self) -> impl Iterator<Item = VmId> {
         self.freed
             .iter()
@@ -136,6 +153,17 @@ impl ReservationCache {
                 reserved.freed.insert(reservation.vmid, Instant::now());
             }
         }
+    }
+
+    /// Reserves room for a VM on the node that it migrates to, or with `None` gives that back.
+    pub fn set_move(&self, site: Fingerprint, vmid: VmId, reservation: Option<MoveReservation>) {
+        self.with(site, |reserved| {
+            match reservation {
+                Some(reservation) => reserved.moves.insert(vmid, reservation),
+                None => reserved.moves.remove(&vmid),
+            };
+            reserved.snapshot = None;
+        });
     }
 
     /// Whether an object of `owner`'s name has gone since a poll that may still be in use.

@@ -16,9 +16,17 @@ const LOG_TIMEOUT: Duration = Duration::from_secs(3);
 /// Each step costs every object that waits a write to its status.
 const PERCENT_STEP: u8 = 10;
 /// The kinds that may copy a disk or an image.
-const TRANSFERS: [&str; 5] = ["download", "qmclone", "qmconfig", "qmcreate", "qmmove"];
-const OTHER_KINDS: [&str; 7] =
-    ["imgcopy", "imgdel", "qmdestroy", "qmshutdown", "qmstart", "qmtemplate", "resize"];
+const TRANSFERS: [&str; 6] = ["download", "qmclone", "qmconfig", "qmcreate", "qmigrate", "qmmove"];
+const OTHER_KINDS: [&str; 8] = [
+    "hamigrate",
+    "imgcopy",
+    "imgdel",
+    "qmdestroy",
+    "qmshutdown",
+    "qmstart",
+    "qmtemplate",
+    "resize",
+];
 
 /// How a task ended, or why that cannot be learnt. In the second case it may still be running.
 pub type TaskEnd = Result<TaskOutcome, Error>;

@@ -276,6 +276,7 @@ impl Machine {
             progress: Progress::Released,
             percent: None,
             node_down_for: None,
+            failing_nodes: Vec::new(),
             is_vm_present: false,
             retry_after: None,
             claim: None,
@@ -295,6 +296,7 @@ impl Machine {
                 domain: self.domain.name.clone(),
                 may_be_enrolled: false,
                 first_boot: None,
+                migration: None,
                 concurrency: capve_spec::site::concurrency(&self.domain.site),
             };
             let mut vm_owner = StoredOwner { stored: &mut self.stored, injector };
