@@ -159,11 +159,70 @@ spec:
                               maxLength: 128
                               pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                               type: string
+                            ipv4Pool:
+                              description: |-
+                                The pool that the IPv4 address of each machine's first NIC comes from, unless the machine
+                                states a static one.
+                              properties:
+                                apiGroup:
+                                  description: The pool's API group, such as `ipam.cluster.x-k8s.io`.
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                                  type: string
+                                kind:
+                                  description: The pool's kind, such as `GlobalInClusterIPPool`.
+                                  maxLength: 63
+                                  pattern: ^[a-zA-Z]([a-zA-Z0-9-]*[a-zA-Z0-9])?$
+                                  type: string
+                                name:
+                                  description: The pool's name.
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                                  type: string
+                              required:
+                              - apiGroup
+                              - kind
+                              - name
+                              type: object
+                            ipv6Pool:
+                              description: The pool for the IPv6 address, in the same way.
+                              properties:
+                                apiGroup:
+                                  description: The pool's API group, such as `ipam.cluster.x-k8s.io`.
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                                  type: string
+                                kind:
+                                  description: The pool's kind, such as `GlobalInClusterIPPool`.
+                                  maxLength: 63
+                                  pattern: ^[a-zA-Z]([a-zA-Z0-9-]*[a-zA-Z0-9])?$
+                                  type: string
+                                name:
+                                  description: The pool's name.
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                                  type: string
+                              required:
+                              - apiGroup
+                              - kind
+                              - name
+                              type: object
                             name:
                               description: The domain's name, as a Machine's `spec.failureDomain` gives it.
                               maxLength: 63
                               pattern: ^[a-zA-Z0-9]([a-zA-Z0-9._-]*[a-zA-Z0-9])?$
                               type: string
+                            nameServers:
+                              description: The addresses of the DNS servers that replace those of each machine's first NIC.
+                              items:
+                                maxLength: 45
+                                type: string
+                              maxItems: 16
+                              type: array
+                              x-kubernetes-list-type: atomic
+                              x-kubernetes-validations:
+                              - message: must be IP addresses
+                                rule: self.all(server, isIP(server))
                             nodes:
                               description: "The domain's Proxmox nodes. Default: all of its Proxmox cluster."
                               items:
@@ -357,6 +416,12 @@ spec:
                               x-kubernetes-validations:
                               - message: min is more than max, whose default is 8; raise max
                                 rule: "!has(self.min) || self.min <= (has(self.max) ? self.max : 8)"
+                            vlan:
+                              description: The VLAN that replaces that of each machine's first NIC, or 0 for none.
+                              format: int32
+                              maximum: 4094.0
+                              minimum: 0.0
+                              type: integer
                           required:
                           - name
                           type: object

@@ -1410,7 +1410,7 @@ spec:
                 description: A copy of the claim annotation, which puts that back after a `kubectl replace`.
                 type: string
               conditions:
-                description: "`Ready`, `Reconciled`, `AddressesKnown`, `Bootstrapped`, `InFailureDomain`, `HighlyAvailable` and `Paused`."
+                description: "`Ready`, `Reconciled`, `AddressesKnown`, `Bootstrapped`, `InFailureDomain`, `WellPlaced`, `HighlyAvailable` and `Paused`."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

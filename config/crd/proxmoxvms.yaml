@@ -1800,7 +1800,7 @@ spec:
                 description: A copy of the claim annotation, which puts that back after a `kubectl replace`.
                 type: string
               conditions:
-                description: "`Ready`, `Reconciled`, `InSync`, `AddressesKnown`, `HighlyAvailable` and `Paused`."
+                description: "`Ready`, `Reconciled`, `InSync`, `AddressesKnown`, `WellPlaced`, `HighlyAvailable` and `Paused`."
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API

@@ -120,7 +120,7 @@ pub enum ZoneSource {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct ProxmoxClusterStatus {
-    /// The cluster's conditions: `Ready`, `Authorized`, `Schedulable`, `BridgesAvailable`, `CapacityAvailable`, `FailureDomainsAvailable`, `NodesLabeled`, `EndpointHeld`, `CleanedUp` and `Paused`.
+    /// The cluster's conditions: `Ready`, `Authorized`, `Schedulable`, `BridgesAvailable`, `CapacityAvailable`, `FailureDomainsAvailable`, `NodesWorking`, `NodesLabeled`, `EndpointHeld`, `CleanedUp` and `Paused`.
     #[schemars(length(max = 32))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Option<Vec<Condition>>,

@@ -39,6 +39,18 @@ pub enum ConditionType {
     InSync,
     /// On a cluster: every VM, seed and disk that this installation has on its Proxmox has an object.
     NoOrphans,
+    /// On a control plane machine, or a VM with a required rule: it is where those want it.
+    WellPlaced,
+    /// On a cluster: no Proxmox node is passed over because work keeps failing there.
+    NodesWorking,
+    /// On a ProxmoxNodeMaintenance: its node gets no new VM.
+    Cordoned,
+    /// On a ProxmoxNodeMaintenance that drains: no VM of this installation is on its node.
+    Drained,
+    /// On a ProxmoxNodeMaintenance: no guest runs on its node, and the others keep quorum without it.
+    SafeToReboot,
+    /// On a ProxmoxRebalance: every VM is spread, and keeps its required rules.
+    Balanced,
 }
 
 /// The reason of a condition or a warning event. None is final: each clears once its cause is gone.
@@ -205,4 +217,30 @@ pub enum Reason {
     AdoptionRefused,
     /// The VM is to be destroyed once someone else has shut it down.
     WaitingForShutdown,
+    /// VMs are being moved to other nodes.
+    Migrating,
+    /// A migration has failed.
+    MigrationFailed,
+    /// Some VM that should move cannot.
+    MigrationBlocked,
+    /// Guests run on the node.
+    GuestsRunning,
+    /// The Proxmox cluster would lose its quorum without the node.
+    QuorumAtRisk,
+    /// The node is offline.
+    NodeOffline,
+    /// No Proxmox cluster that an object names has such a name or node.
+    SiteUnknown,
+    /// Several Proxmox clusters could be meant.
+    SiteAmbiguous,
+    /// The object only shows what would be done.
+    DryRun,
+    /// The machine shares its node with another of its control plane.
+    ControlPlaneStacked,
+    /// A required affinity or anti-affinity rule is broken.
+    RuleBroken,
+    /// A failover may put the machine beside another of its control plane.
+    NotKeptApart,
+    /// Work keeps failing on a Proxmox node.
+    NodeFailing,
 }

@@ -7,7 +7,7 @@ use kube::CustomResourceExt;
 
 use crate::{
     ProxmoxCluster, ProxmoxClusterTemplate, ProxmoxInstanceType, ProxmoxMachine,
-    ProxmoxMachineTemplate, ProxmoxVM,
+    ProxmoxMachineTemplate, ProxmoxNodeMaintenance, ProxmoxRebalance, ProxmoxVM,
 };
 
 /// The definition of every kind.
@@ -19,6 +19,8 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         ProxmoxMachineTemplate::crd(),
         ProxmoxInstanceType::crd(),
         ProxmoxVM::crd(),
+        ProxmoxNodeMaintenance::crd(),
+        ProxmoxRebalance::crd(),
     ];
     let versions = crds.iter_mut().flat_map(|crd| &mut crd.spec.versions);
     versions

@@ -4,7 +4,10 @@ use kube::KubeSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use crate::site::{LABEL_VALUE, NODE_NAME, SiteOverrides};
+use crate::{
+    ipam::PoolRef,
+    site::{LABEL_VALUE, NODE_NAME, SiteOverrides},
+};
 
 /// A failure domain. The site fields that it leaves out are the ProxmoxCluster's.
 #[skip_serializing_none]
@@ -23,6 +26,18 @@ pub struct FailureDomain {
     /// The bridge that replaces that of each machine's first NIC.
     #[schemars(length(max = 15), regex(pattern = r"^[a-zA-Z0-9_.-]+$"))]
     pub bridge: Option<String>,
+    /// The VLAN that replaces that of each machine's first NIC, or 0 for none.
+    #[schemars(range(min = 0, max = 4094))]
+    pub vlan: Option<u32>,
+    /// The pool that the IPv4 address of each machine's first NIC comes from, unless the machine
+    /// states a static one.
+    pub ipv4_pool: Option<PoolRef>,
+    /// The pool for the IPv6 address, in the same way.
+    pub ipv6_pool: Option<PoolRef>,
+    /// The addresses of the DNS servers that replace those of each machine's first NIC.
+    #[schemars(length(max = 16), inner(length(max = 45)))]
+    #[x_kube(validation = Rule::new("self.all(server, isIP(server))").message("must be IP addresses"))]
+    pub name_servers: Option<Vec<String>>,
     /// The site fields that are different there.
     #[serde(flatten)]
     pub site: SiteOverrides,

@@ -25,6 +25,7 @@ pub mod interface;
 pub mod ipam;
 pub mod keys;
 pub mod machine;
+pub mod maintenance;
 pub mod network;
 pub mod options;
 pub mod placement;
@@ -39,6 +40,7 @@ pub use crate::{
     definitions::crds,
     instance_type::ProxmoxInstanceType,
     machine::ProxmoxMachine,
+    maintenance::{ProxmoxNodeMaintenance, ProxmoxRebalance},
     template::{ProxmoxClusterTemplate, ProxmoxMachineTemplate},
     vm::ProxmoxVM,
 };

@@ -105,7 +105,7 @@ with_vm_fields! {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct ProxmoxMachineStatus {
-    /// `Ready`, `Reconciled`, `AddressesKnown`, `Bootstrapped`, `InFailureDomain`, `HighlyAvailable` and `Paused`.
+    /// `Ready`, `Reconciled`, `AddressesKnown`, `Bootstrapped`, `InFailureDomain`, `WellPlaced`, `HighlyAvailable` and `Paused`.
     #[schemars(length(max = 32))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Option<Vec<Condition>>,

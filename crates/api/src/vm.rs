@@ -125,7 +125,7 @@ pub struct NamedSite {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct ProxmoxVMStatus {
-    /// `Ready`, `Reconciled`, `InSync`, `AddressesKnown`, `HighlyAvailable` and `Paused`.
+    /// `Ready`, `Reconciled`, `InSync`, `AddressesKnown`, `WellPlaced`, `HighlyAvailable` and `Paused`.
     #[schemars(length(max = 32))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Option<Vec<Condition>>,

@@ -6,7 +6,7 @@ use capve_scheduler::NodeList;
 use kube::ResourceExt;
 
 use crate::{
-    SpecError,
+    DomainNetwork, SpecError,
     fields::{given, overlay, owner_name},
 };
 
@@ -18,7 +18,7 @@ pub struct ResolvedFailureDomain {
     pub site: SiteSpec,
     /// The domain's nodes, or `None` for every node of the site.
     pub nodes: Option<NodeList>,
-    pub bridge: Option<String>,
+    pub network: DomainNetwork,
     pub control_plane: bool,
 }
 
@@ -99,7 +99,13 @@ impl ResolvedFailureDomain {
             name: Some(spec.name.clone()),
             site: with_defaults(site, cluster),
             nodes: spec.nodes.as_ref().map(|names| NodeList::new(title, names)),
-            bridge: spec.bridge.clone(),
+            network: DomainNetwork {
+                bridge: spec.bridge.clone(),
+                vlan: spec.vlan,
+                ipv4_pool: spec.ipv4_pool.clone(),
+                ipv6_pool: spec.ipv6_pool.clone(),
+                name_servers: spec.name_servers.clone(),
+            },
             control_plane: spec.control_plane.unwrap_or(true),
         }
     }

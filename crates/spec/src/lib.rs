@@ -8,6 +8,7 @@
 mod capacity;
 mod common;
 mod disks;
+mod domain_network;
 mod error;
 mod failure_domain;
 pub mod fields;
@@ -27,9 +28,11 @@ pub mod vm;
 
 pub use capacity::template_status;
 pub use common::CommonSpec;
+pub use domain_network::DomainNetwork;
 pub use error::SpecError;
 pub use failure_domain::ResolvedFailureDomain;
 pub use network::{AddressRequest, AllocatedAddress, AllocatedAddresses};
 pub use new_vm::SpecContext;
+pub use placement::MoveRules;
 pub use seed::{SeedInputs, meta_data};
 pub use source::source;

@@ -5,8 +5,9 @@ use std::time::Duration;
 use capve_api::{ProxmoxInstanceType, ProxmoxMachine, keys};
 use capve_cloudinit::Network;
 use capve_scheduler::{Affinity, Footprint, Set};
-use capve_vm::{DiskEntry, Disposal, FirstBoot, NewVm, Source, Teardown};
+use capve_vm::{DiskEntry, Disposal, FirstBoot, HaSpec, NewVm, Source, Teardown};
 use kube::ResourceExt;
+use sha2::{Digest, Sha256};
 
 use crate::{
     CommonSpec, ResolvedFailureDomain, SpecContext, SpecError, fields::is_annotated_true, hardware,
@@ -24,10 +25,8 @@ pub fn new_vm(
 ) -> Result<NewVm, SpecError> {
     let image = &machine.spec.image;
     let source = source(image, context.kubernetes_version, context.now)?;
-    let mut common = CommonSpec::of_sized_machine(&machine.spec, context.instance_type)?;
-    if let (Some(first), Some(bridge)) = (common.nics.first_mut(), &domain.bridge) {
-        first.link.bridge = Some(bridge.clone());
-    }
+    let common = CommonSpec::of_sized_machine(&machine.spec, context.instance_type)?
+        .in_domain(&domain.network);
     let settings = hardware::settings(&common.hardware, &common.options)?;
     let spec = common.vm_spec(settings, matches!(source, Source::Template(_)))?;
     let mut new_vm =
@@ -66,22 +65,41 @@ pub fn teardown(machine: &ProxmoxMachine, instance_type: Option<&ProxmoxInstance
 }
 
 /// What the machine's guest is given once. `network` has its addresses from pools.
-pub fn first_boot(machine: &ProxmoxMachine, network: &Network) -> FirstBoot {
+pub fn first_boot(machine: &ProxmoxMachine, common: &CommonSpec, network: &Network) -> FirstBoot {
     let namespace = machine.namespace().unwrap_or_default();
-    let nics = CommonSpec::of_machine(&machine.spec).guest_nics(&namespace, network);
+    let nics = common.guest_nics(&namespace, network);
     FirstBoot { nics, ..FirstBoot::default() }
 }
 
 /// The name of the machines that should not share a host: one control plane, or one MachineDeployment.
 pub fn set_name(machine: &ProxmoxMachine) -> Option<String> {
     let labels = machine.labels();
-    let pool = if labels.contains_key(keys::capi::CONTROL_PLANE) {
+    let pool = if is_control_plane(machine) {
         ""
     } else {
         labels.get(keys::capi::DEPLOYMENT_NAME).or(labels.get(keys::capi::SET_NAME))?
     };
     let namespace = machine.namespace().unwrap_or_default();
     Some(format!("{namespace}/{}/{pool}", labels.get(keys::capi::CLUSTER_NAME)?))
+}
+
+/// The HA entries that the machine is to have in `domain`, if HA is enabled.
+pub fn ha_spec(
+    machine: &ProxmoxMachine,
+    domain: &ResolvedFailureDomain,
+    installation: &str,
+) -> Option<HaSpec> {
+    let mut ha = CommonSpec::of_machine(&machine.spec).ha_spec(domain)?;
+    if is_control_plane(machine)
+        && let Some(set) = set_name(machine)
+    {
+        ha.spread = Some(hex::encode(&Sha256::digest(format!("{installation}/{set}"))[..6]));
+    }
+    Some(ha)
+}
+
+pub fn is_control_plane(machine: &ProxmoxMachine) -> bool {
+    machine.labels().contains_key(keys::capi::CONTROL_PLANE)
 }
 
 fn sized_if_possible(
@@ -101,8 +119,11 @@ fn add_cluster(affinity: &mut Affinity, machine: &ProxmoxMachine, is_outdated: b
         None => "",
     };
     if machine.metadata.deletion_timestamp.is_none() {
-        affinity.set =
-            set_name(machine).map(|name| Set { name, generation: generation.to_owned() });
+        affinity.set = set_name(machine).map(|name| Set {
+            name,
+            generation: generation.to_owned(),
+            is_control_plane: is_control_plane(machine),
+        });
     }
     affinity.tags.extend(cluster_tags(machine));
 }
@@ -112,8 +133,7 @@ fn cluster_tags(machine: &ProxmoxMachine) -> Vec<String> {
         return Vec::new();
     }
     let labels = machine.labels();
-    let role =
-        if labels.contains_key(keys::capi::CONTROL_PLANE) { "control-plane" } else { "worker" };
+    let role = if is_control_plane(machine) { "control-plane" } else { "worker" };
     let cluster = labels.get(keys::capi::CLUSTER_NAME).map(|name| format!("cluster-{name}"));
     cluster.into_iter().chain([role.to_owned()]).collect()
 }

@@ -73,6 +73,7 @@ impl CommonSpec {
             affinity: self.affinity(),
             limits: site::limits(&domain.site),
             warm_nodes: Default::default(),
+            avoided_nodes: Default::default(),
             storages,
         };
         Ok(NewVm {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use capve_api::keys;
 use capve_proxmox::split_tags;
-use capve_scheduler::{Affinity, Constraints, GroupRule, NodeList};
+use capve_scheduler::{Affinity, Constraints, GroupRule, Limits, NodeList};
 use capve_vm::HaSpec;
 
 use crate::{
@@ -13,7 +13,28 @@ use crate::{
     site,
 };
 
+/// Where an existing VM may be moved to.
+#[derive(Clone, Debug)]
+pub struct MoveRules {
+    pub constraints: Constraints,
+    pub limits: Limits,
+    pub ha: Option<HaSpec>,
+}
+
 impl CommonSpec {
+    /// The rules for a move within `domain`. `node` says only where a VM is made, so it is not among them.
+    pub fn move_rules(
+        &self,
+        annotations: &BTreeMap<String, String>,
+        domain: &ResolvedFailureDomain,
+    ) -> Result<MoveRules, SpecError> {
+        Ok(MoveRules {
+            constraints: Constraints { node: None, ..self.constraints(annotations, domain)? },
+            limits: site::limits(&domain.site),
+            ha: self.ha_spec(domain),
+        })
+    }
+
     /// The user's say in the node and the VMID, by the spec and by the object's `annotations`.
     pub(crate) fn constraints(
         &self,
@@ -77,6 +98,8 @@ impl CommonSpec {
             nodes: lists.reduce(|one, other| &one & &other),
             group: ha.group.clone(),
             rules: ha.rules.clone().unwrap_or_default(),
+            spread: None,
+            moving_to: None,
             apart: self.affinity().required_anti_affinity().cloned().collect(),
         })
     }

@@ -1,7 +1,10 @@
 //! Failure domains through the real controllers.
 
 use capve_api::keys;
-use capve_e2e::proxmox::{Proxmox, TOKEN_ID};
+use capve_e2e::{
+    ipam,
+    proxmox::{Proxmox, TOKEN_ID},
+};
 use capve_simulator::{Profile, Release};
 use serde_json::{Value, json};
 
@@ -282,4 +285,40 @@ async fn a_machines_own_failure_domain_counts_and_ha_keeps_to_it_under_a_new_nam
         .until("the name", || harness.server.get(MACHINE)["status"]["failureDomain"] == "new")
         .await;
     assert_eq!(ha_entries(&harness.proxmox).await, before);
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_domain_gives_its_machines_its_own_pool_vlan_and_name_servers() {
+    let mut harness = MachineHarness::new();
+    harness.use_pools();
+    let far = json!({"addresses": ["198.51.100.10"], "prefix": 24, "gateway": "198.51.100.1"});
+    harness.server.create("labpools/far", ipam::pool("far", far));
+    let domains = json!([
+        {"name": "near", "nodes": ["pve1"], "ipv4Pool": ipam::reference("four")},
+        {"name": "far", "nodes": ["pve2"], "ipv4Pool": ipam::reference("far"), "vlan": 20, "nameServers": ["198.51.100.53"]},
+    ]);
+    let harness = with(harness, json!({"failureDomains": domains}));
+    harness.add_cluster().await;
+
+    for (name, address, is_far) in [("near", "192.0.2.11", false), ("far", "198.51.100.10", true)] {
+        assert_contains(&run_in(&harness, name, name).await["addresses"], address);
+        let mut vms = harness.proxmox.simulator.vms().into_iter();
+        let vm = vms.find(|vm| vm.config["name"] == name).unwrap();
+        assert_eq!(vm.config["net0"].contains("tag=20"), is_far);
+        let seed = harness
+            .proxmox
+            .simulator
+            .file(&vm.node, vm.config["scsi30"].split(',').next().unwrap());
+        let seed = String::from_utf8_lossy(&seed.unwrap()).into_owned();
+        assert_contains(&seed, &format!("{address}/24"));
+        assert_eq!(
+            [
+                seed.contains("198.51.100.53"),
+                seed.contains("198.51.100.1\"") || seed.contains("198.51.100.1\n")
+            ],
+            [is_far; 2]
+        );
+    }
+    harness.server.delete("proxmoxmachines/far");
+    harness.until("its address to be free", || harness.leased().len() == 2).await;
 }
