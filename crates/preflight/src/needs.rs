@@ -40,7 +40,7 @@ impl Needs {
             storages: capve_spec::site::storages(&domain.site)?,
             pool: domain.site.pool.clone(),
             nodes: domain.nodes.clone(),
-            bridge: domain.bridge.clone(),
+            bridge: domain.network.bridge.clone(),
             ..Self::default()
         })
     }
@@ -56,6 +56,7 @@ impl MachineSet {
         name: String,
         replicas: u32,
         machine: &ProxmoxMachine,
+        domain: &ResolvedFailureDomain,
         new_vm: NewVm,
     ) -> Result<Self, SpecError> {
         Ok(Self {
@@ -63,6 +64,7 @@ impl MachineSet {
             replicas,
             new_vm,
             needs_agent: CommonSpec::of_machine(&machine.spec)
+                .in_domain(&domain.network)
                 .network(&Default::default())?
                 .0
                 .iter()

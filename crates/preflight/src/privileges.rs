@@ -41,6 +41,11 @@ pub fn check(
         (false, _) => {}
     }
 
+    if !held.allows("/vms/any", role::MIGRATE) {
+        let detail = format!("without {} on /vms, no node can be drained", role::MIGRATE);
+        checks.push(Check::warning(Topic::Privileges, detail, &fix));
+    }
+
     // A grant counts only if it reaches what is below its path.
     let wanted = [
         ("/vms", "/vms/any", &vm[..]),

@@ -30,6 +30,8 @@ pub(crate) const VM: [&str; 10] = [
 pub(crate) const CLOUD_INIT: &str = "VM.Config.Cloudinit";
 /// The privilege to clone. Without it, every disk is a copy of an image.
 const CLONE: &str = "VM.Clone";
+/// The privilege to migrate, which only a drain or a rebalance needs.
+pub(crate) const MIGRATE: &str = "VM.Migrate";
 pub(crate) const NODE: [&str; 2] = ["Sys.Audit", "Sys.AccessNetwork"];
 pub(crate) const QUORUM: [&str; 1] = ["Sys.Audit"];
 /// Proxmox has no lesser privilege for a change to HA. On `/` alone, it opens no node's shell.
@@ -156,7 +158,7 @@ impl Setup {
             SnippetStorages::Named(ids) => ids.iter().map(storage).collect(),
             SnippetStorages::Any => vec!["/storage".to_owned()],
         };
-        vm.extend([CLONE, CLOUD_INIT]);
+        vm.extend([CLONE, CLOUD_INIT, MIGRATE]);
         let bridge = |name: &Word| match name.contains('/') {
             true => format!("/sdn/zones/{}", &**name),
             false => format!("/sdn/zones/{LOCAL_ZONE}/{}", &**name),
@@ -175,7 +177,7 @@ impl Setup {
         };
         let disks = self.disk_storages.iter().map(storage).collect();
         let mut roles = vec![
-            role("vms", "Create, start and destroy VMs", &vm, vec!["/vms".into()]),
+            role("vms", "Create, start, migrate and destroy VMs", &vm, vec!["/vms".into()]),
             role("nodes", "See capacity, and download images", &NODE, vec!["/nodes".into()]),
             role("quorum", "See whether the cluster has quorum", &QUORUM, vec!["/".into()]),
             role("disks", "Make VM disks", &DISKS, disks),

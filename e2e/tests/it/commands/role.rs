@@ -71,16 +71,22 @@ async fn the_role_is_enough_on_both_releases_and_each_of_its_privileges_is_neede
                     continue;
                 }
                 let less = without(&whole, role["name"].as_str().unwrap(), privilege);
-                let trouble = live_in(profile.clone(), less.clone()).await;
-                assert_contains(trouble.expect_err(privilege), privilege);
+                let life = live_in(profile.clone(), less.clone()).await;
+                // Only a drain needs that one, so its lack is a warning. `moves::hindrances` tries it.
+                let exit_code = if privilege == "VM.Migrate" {
+                    life.map(|()| 0).unwrap()
+                } else {
+                    assert_contains(life.expect_err(privilege), privilege);
+                    1
+                };
 
                 let operator = Operator::new(profile.clone(), &less).await;
-                let manifest = operator.generate(1).await;
-                operator.capve("check -f -", &manifest).await.expect(1, &[privilege, "capve role"]);
+                let checked = operator.capve("check -f -", &operator.generate(1).await).await;
+                checked.expect(exit_code, &[privilege, "capve role"]);
                 tried += 1;
             }
         }
-        assert_eq!(tried, 20);
+        assert_eq!(tried, 21);
     }
 }
 
