@@ -22,7 +22,7 @@ groups:
         annotations:
           summary: Calls to Kubernetes for {{ $labels.kind }} objects keep failing. Read the manager's log.
       - alert: CapveObjectsHaveFaults
-        expr: max by (namespace, kind, reason) (capve_faulty_objects) > 0
+        expr: max by (namespace, kind, reason) (capve_faulty_objects{reason!~"ControlPlaneStacked|RuleBroken"}) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -45,3 +45,9 @@ groups:
         labels: {severity: info}
         annotations:
           summary: Proxmox has a {{ $labels.kind }} of this installation that no object names. The manager's log has its name.
+      - alert: CapveVMsMisplaced
+        expr: max by (namespace, cluster) (capve_misplaced_vms) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Control plane machines in {{ $labels.namespace }} share a Proxmox node, or a required rule is broken. Run `capve rebalance`.

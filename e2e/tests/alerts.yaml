@@ -12,6 +12,7 @@ tests:
       - {series: 'capve_machines{namespace="n",cluster="c",state="running"}', values: 3x1500}
       - {series: 'capve_vm_sync{namespace="n",name="a",state="PendingRestart"}', values: 0x1500}
       - {series: 'capve_orphans{kind="vm"}', values: 0x1500}
+      - {series: 'capve_misplaced_vms{namespace="n",cluster="c"}', values: 0x1500}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 25h, exp_samples: []}
   - interval: 1m
@@ -23,7 +24,8 @@ tests:
       - {series: 'capve_machines{namespace="n",cluster="c",state="deleting"}', values: 1x1500}
       - {series: 'capve_vm_sync{namespace="n",name="a",state="PendingRestart"}', values: 1x1500}
       - {series: 'capve_orphans{kind="vm"}', values: 1x1500}
+      - {series: 'capve_misplaced_vms{namespace="n",cluster="c"}', values: 2x1500}
     promql_expr_test:
       - expr: count(ALERTS{alertstate="firing"})
         eval_time: 25h
-        exp_samples: [{labels: "{}", value: 7}]
+        exp_samples: [{labels: "{}", value: 8}]

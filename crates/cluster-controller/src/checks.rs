@@ -57,7 +57,13 @@ pub async fn run<'a>(
         // A machine whose spec cannot be read says so itself.
         needs.sets.extend(own.flat_map(|(_, machine)| {
             let new_vm = context.new_vm(machine, object, domain, 0)?;
-            Ok::<_, ConditionDetail>(MachineSet::new(machine.name_any(), 0, machine, new_vm)?)
+            Ok::<_, ConditionDetail>(MachineSet::new(
+                machine.name_any(),
+                0,
+                machine,
+                domain,
+                new_vm,
+            )?)
         }));
         examine(&site, &version, &needs, Depth::Quick).await.map_err(ConditionDetail::from)
     };

@@ -6,7 +6,7 @@ use capve_api::{ProxmoxCluster, ProxmoxMachine, capi::Cluster, conditions::Reaso
 use capve_controller::{
     Context, abandoned,
     images::{self, ImageCollector},
-    ipam, records,
+    ipam, progress, records,
 };
 use capve_diagnosis::ConditionDetail;
 use capve_runtime::{Object, is_paused};
@@ -109,8 +109,12 @@ async fn reconcile_object(cached: &ProxmoxCluster, clusters: &Clusters) -> kube:
         false => connections.version(),
     };
     let mut identities = Vec::new();
+    let mut failing_node = None;
     for site in connections.sites().unwrap_or_default() {
         identities.extend(site.reader.identity().await);
+        if let Some((node, cause)) = site.placer.node_states().failing.first_key_value() {
+            failing_node = Some(progress::failing_node(node, cause));
+        }
     }
     let orphans = context.orphans.outcome(&identities, object.namespace_name());
     let details = CheckResults {
@@ -119,6 +123,7 @@ async fn reconcile_object(cached: &ProxmoxCluster, clusters: &Clusters) -> kube:
         domains: domains::publish(&object, &examined),
         nodes: state.nodes.outcome(),
         version,
+        failing_node,
         abandoned,
         endpoint,
     };

@@ -19,6 +19,8 @@ pub struct CheckResults {
     pub abandoned: Option<ConditionDetail>,
     /// The result of the search for orphans, or `None` until the cluster's sites have been swept.
     pub orphans: Option<Result<(), ConditionDetail>>,
+    /// A Proxmox node that is passed over.
+    pub failing_node: Option<ConditionDetail>,
     pub endpoint: Endpoint,
     pub domains: Option<Published>,
     /// The result of labelling the Nodes, or `None` while they have not been looked at.
@@ -41,6 +43,7 @@ pub async fn report(
         checks,
         abandoned,
         orphans,
+        failing_node,
         endpoint,
         domains,
         nodes,
@@ -64,12 +67,15 @@ pub async fn report(
             None => {}
         }
         others.push((ConditionType::CleanedUp, abandoned));
-        // A cluster that has never had orphans is spared the write.
+        // A cluster that has never had orphans or a failing node is spared the write.
         let earlier = object.status.as_ref().map(|status| &status.conditions);
-        let has_had_orphans =
-            earlier.is_some_and(|all| Conditions::find(all, ConditionType::NoOrphans).is_some());
-        if let Some(outcome) = orphans.filter(|outcome| outcome.is_err() || has_had_orphans) {
+        let has_had = |kind| earlier.is_some_and(|all| Conditions::find(all, kind).is_some());
+        if let Some(outcome) = orphans.filter(|it| it.is_err() || has_had(ConditionType::NoOrphans))
+        {
             others.push((ConditionType::NoOrphans, outcome.err()));
+        }
+        if failing_node.is_some() || has_had(ConditionType::NodesWorking) {
+            others.push((ConditionType::NodesWorking, failing_node));
         }
         match endpoint {
             Endpoint::NotFromPool => conditions.remove(ConditionType::EndpointHeld),

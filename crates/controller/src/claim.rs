@@ -153,11 +153,16 @@ pub fn desired(
     context: &Context,
     object: &impl Object,
     binding: Binding,
-    goal: Goal,
+    mut goal: Goal,
 ) -> Result<Desired, ConditionDetail> {
     let uid = object.uid().unwrap_or_default();
+    let order = context.migrations.of(&owner(object));
+    if let (Goal::Maintain { ha: Some(ha), .. }, Some(order)) = (&mut goal, &order) {
+        ha.moving_to = Some(order.migration.to.clone());
+    }
+    let migration = order.filter(|order| order.may_send).map(|order| order.migration);
     let want = Desired::new(owner(object), uid, &context.scope.installation, binding, goal);
-    Ok(Desired { existing_vm: existing_vm(object)?, ..want })
+    Ok(Desired { existing_vm: existing_vm(object)?, migration, ..want })
 }
 
 /// Removes a request to take a VM over, once the object has its VM. Left in place, it would take

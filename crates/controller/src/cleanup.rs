@@ -8,10 +8,11 @@ use capve_cloudinit::Documents;
 use capve_diagnosis::ConditionDetail;
 use capve_driver::{Driver, OwnerError, Progress, VmOwner};
 use capve_proxmox::Mac;
+use capve_runtime::KindScope;
 use capve_site::{Site, Wake};
 use capve_vm::{Claim, Concurrency, Desired, Goal};
 use futures::future::join_all;
-use kube::{Api, Client, Resource};
+use kube::{Client, Resource};
 use tokio::sync::Mutex;
 
 use crate::{
@@ -169,7 +170,7 @@ async fn give_back(context: &Context, record: &Abandoned) -> kube::Result<OwnerS
 
 async fn give_back_to<K: OwnerKind>(context: &Context, claim: &Claim) -> kube::Result<OwnerState> {
     // A cache may not show a restore yet.
-    let api = Api::<K>::namespaced(context.client.clone(), &claim.owner.namespace);
+    let api = K::Scope::api::<K>(context.client.clone(), &claim.owner.namespace);
     let namesake = api.get_opt(&claim.owner.name).await?;
     if namesake.as_ref().is_some_and(|it| claim::uuid(it).is_none() && claim::stored(it).is_err()) {
         return Ok(OwnerState::Unknown);

@@ -3,6 +3,7 @@
 use capve_api::conditions::{ConditionType, Reason};
 use capve_diagnosis::ConditionDetail;
 use capve_driver::Report;
+use capve_scheduler::Violation;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
 pub struct Conditions {
@@ -81,6 +82,21 @@ impl Conditions {
             self.set_false(kind, failure);
         }
         None
+    }
+
+    /// Sets `WellPlaced` from what was last `found`, if the VM `is_watched`. Returns the detail, if that is new.
+    pub fn set_well_placed(
+        &mut self,
+        is_watched: bool,
+        found: Option<&Result<(), Violation>>,
+    ) -> Option<ConditionDetail> {
+        if !is_watched {
+            self.remove(ConditionType::WellPlaced);
+            return None;
+        }
+        let detail = found?.as_ref().err().map(ConditionDetail::from);
+        let is_new = self.set_unless(ConditionType::WellPlaced, detail.as_ref());
+        detail.filter(|_| is_new)
     }
 
     fn set(&mut self, kind: ConditionType, status: &str, detail: &ConditionDetail) -> bool {

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use capve_api::{
-    ProxmoxCluster, ProxmoxInstanceType, ProxmoxMachine, ProxmoxMachineTemplate, ProxmoxVM,
+    ProxmoxCluster, ProxmoxInstanceType, ProxmoxMachine, ProxmoxMachineTemplate,
+    ProxmoxNodeMaintenance, ProxmoxRebalance, ProxmoxVM,
     capi::{Cluster, Machine},
     ipam::{IPAddress, IPAddressClaim},
     keys,
 };
 use capve_diagnosis::ConditionDetail;
-use capve_runtime::{Cache, Fill, Object, Retries, is_outdated};
+use capve_runtime::{Cache, Fill, KindScope, Object, Retries, is_outdated};
 use capve_scheduler::Footprint;
 use capve_site::Sites;
 use capve_spec::{
@@ -19,7 +20,7 @@ use capve_spec::{
 use capve_vm::NewVm;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
-    Api, Client, ResourceExt,
+    Api, Client, Resource, ResourceExt,
     runtime::{
         controller::Action,
         events::{Event, EventType, Recorder},
@@ -29,7 +30,9 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
-use crate::orphan_list::Orphans;
+use crate::{
+    migrations::Migrations, orphan_list::Orphans, violations::Violations, wake_ups::WakeUps,
+};
 
 /// The API server refuses an event whose note is longer.
 const NOTE_LIMIT: usize = 1024;
@@ -55,12 +58,17 @@ pub struct Context {
     pub machine_templates: Cache<ProxmoxMachineTemplate>,
     pub vms: Cache<ProxmoxVM>,
     pub instance_types: Cache<ProxmoxInstanceType>,
+    pub node_maintenances: Cache<ProxmoxNodeMaintenance>,
+    pub rebalances: Cache<ProxmoxRebalance>,
     pub address_claims: Cache<IPAddressClaim>,
     pub addresses: Cache<IPAddress>,
     /// The Secrets that we have labelled as credentials, and no others.
     pub secrets: Cache<Secret>,
     pub scope: Scope,
     pub orphans: Orphans,
+    pub migrations: Migrations,
+    pub violations: Violations,
+    pub wake_ups: WakeUps,
     pub retries: Retries,
     recorder: Recorder,
 }
@@ -79,6 +87,11 @@ impl Context {
             instance_types: scope.watch(&client, None),
             machine_templates: scope.watch(&client, filter.as_deref()),
             vms: scope.watch(&client, filter.as_deref()),
+            node_maintenances: scope.watch(&client, filter.as_deref()),
+            rebalances: scope.watch(&client, filter.as_deref()),
+            migrations: Migrations::default(),
+            violations: Violations::default(),
+            wake_ups: WakeUps::default(),
             scope: scope.clone(),
             address_claims: scope.watch(&client, None),
             addresses: scope.watch(&client, None),
@@ -101,6 +114,8 @@ impl Context {
             self.vms.until(Fill::Whole),
             self.instance_types.until(Fill::Whole),
             self.secrets.until(Fill::Whole),
+            self.node_maintenances.until(Fill::Whole),
+            self.rebalances.until(Fill::Whole),
             self.cluster_api_at(Fill::NotInstalled),
         );
     }
@@ -119,7 +134,7 @@ impl Context {
         );
     }
 
-    /// The one that `cluster` was first seen by, so that it keeps its base templates through a move.
+    /// The installation that `cluster` was first seen by, so that it keeps its base templates through a move.
     pub fn installation<'a>(&'a self, cluster: &'a ProxmoxCluster) -> &'a str {
         let is_sound = |id: &&String| {
             (1..=16).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_alphanumeric())
@@ -135,12 +150,23 @@ impl Context {
         self.instance_types.get(machine.namespace_name(), machine.spec.instance_type.as_ref()?)
     }
 
+    /// The Cluster that `machine` is labelled as part of.
+    pub fn cluster_of(&self, machine: &ProxmoxMachine) -> Option<Arc<Cluster>> {
+        self.clusters.get(machine.namespace_name(), machine.labels().get(keys::capi::CLUSTER_NAME)?)
+    }
+
+    pub fn infrastructure_of(&self, cluster: &Cluster) -> Option<Arc<ProxmoxCluster>> {
+        let reference = cluster.spec.infrastructure_ref.as_ref();
+        let ours = reference.filter(|reference| reference.kind == ProxmoxCluster::kind(&()))?;
+        self.proxmox_clusters.get(cluster.namespace_name(), &ours.name)
+    }
+
     /// The Machine that owns `machine`.
     pub fn owner(&self, machine: &ProxmoxMachine) -> Option<Arc<Machine>> {
         self.machines.get(machine.namespace_name(), owner_name::<Machine>(machine)?)
     }
 
-    /// The one that `machine` is to be in. Cluster API copies the machine's own over its Machine's.
+    /// The failure domain that `machine` is to be in. Cluster API copies the machine's own over its Machine's.
     pub fn failure_domain(&self, machine: &ProxmoxMachine) -> Option<String> {
         let own = given(&machine.spec.failure_domain).map(String::from);
         own.or_else(|| given(&self.owner(machine)?.spec.failure_domain).map(String::from))
@@ -260,7 +286,7 @@ impl Scope {
 
     fn watch<K: Object>(&self, client: &Client, labels: Option<&str>) -> Cache<K> {
         let api = match &self.namespace {
-            Some(namespace) => Api::namespaced(client.clone(), namespace),
+            Some(namespace) => K::Scope::api(client.clone(), namespace),
             None => Api::all(client.clone()),
         };
         Cache::start(api, labels)

@@ -6,7 +6,7 @@ use capve_driver::{DriverEvent, Report};
 use capve_runtime::Object;
 use capve_site::Operation;
 
-use crate::Context;
+use crate::{Context, progress};
 
 pub async fn announce(context: &Context, object: &impl Object, report: &Report) {
     let vm = report.claim.as_ref().map(|claim| format!("VM {}", claim.vmid)).unwrap_or_default();
@@ -24,6 +24,13 @@ pub async fn announce(context: &Context, object: &impl Object, report: &Report) 
                     "{vm} cannot start without its seed's files; to put them on a disk of its own, allow the content type import on a storage of {node}, and grant Datastore.AllocateTemplate and Datastore.Allocate on it"
                 );
                 context.warn(object, &ConditionDetail::new(Reason::StorageUnavailable, text)).await;
+                continue;
+            }
+            DriverEvent::LeftNode { node, cause } => {
+                ("LeftNode", format!("trying another node than {node}, where {cause}"))
+            }
+            DriverEvent::NodeFailing { node, cause } => {
+                context.warn(object, &progress::failing_node(node, cause)).await;
                 continue;
             }
             DriverEvent::Done(Operation::ImportSeed) => {

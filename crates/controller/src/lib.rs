@@ -15,6 +15,7 @@ pub mod events;
 pub mod images;
 pub mod ipam;
 pub mod metrics;
+pub mod migrations;
 mod moves;
 mod orphan_list;
 pub mod orphans;
@@ -22,6 +23,8 @@ pub mod progress;
 pub mod reconciler;
 pub mod records;
 pub mod secret_finalizer;
+mod violations;
+mod wake_ups;
 
 pub use conditions::Conditions;
 pub use context::{Context, Scope};

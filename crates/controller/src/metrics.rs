@@ -2,14 +2,20 @@
 
 use std::collections::BTreeSet;
 
-use capve_api::{ProxmoxMachine, conditions::Reason, keys, machine::InstanceStatus, vm::SyncState};
+use capve_api::{
+    ProxmoxMachine,
+    conditions::{ConditionType, Reason},
+    keys,
+    machine::InstanceStatus,
+    vm::SyncState,
+};
 use capve_diagnosis::ConditionDetail;
 use capve_metrics::ObjectGauges;
 use capve_runtime::Object;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::ResourceExt;
 
-use crate::Context;
+use crate::{Conditions, Context};
 
 const POWER_STATES: [(InstanceStatus, &str); 3] = [
     (InstanceStatus::Running, "running"),
@@ -50,11 +56,17 @@ fn object_gauges(context: &Context) -> ObjectGauges {
         );
         let cluster = machine.labels().get(keys::capi::CLUSTER_NAME).map_or("", String::as_str);
         gauges.machines.with([machine.namespace_name(), cluster, state(&machine)]).inc();
+        let is_misplaced = machine.status.as_ref().is_some_and(|it| is_misplaced(&it.conditions));
+        gauges.misplaced.with([machine.namespace_name(), cluster]).inc_by(is_misplaced.into());
     }
     for vm in context.vms.store.state() {
         let status = vm.status.clone().unwrap_or_default();
         let name = vm.name_any();
         count_faults(&gauges, &*vm, status.conditions.as_deref());
+        gauges
+            .misplaced
+            .with([vm.namespace_name(), ""])
+            .inc_by(is_misplaced(&status.conditions).into());
         for (state, label) in POWER_STATES {
             gauges
                 .vm_power
@@ -69,6 +81,10 @@ fn object_gauges(context: &Context) -> ObjectGauges {
         }
     }
     gauges
+}
+
+fn is_misplaced(conditions: &Option<Vec<Condition>>) -> bool {
+    Conditions::find(conditions, ConditionType::WellPlaced).is_some_and(|it| it.status == "False")
 }
 
 fn state(machine: &ProxmoxMachine) -> &'static str {

@@ -3,8 +3,8 @@
 use capve_api::{conditions::Reason, machine::InstanceStatus};
 use capve_diagnosis::ConditionDetail;
 use capve_driver::{Progress, Report};
-use capve_proxmox::Power;
-use capve_site::Operation;
+use capve_proxmox::{NodeName, Power};
+use capve_site::{FAILING_TTL, Operation};
 
 fn place(report: &Report) -> (u32, &str) {
     report.claim.as_ref().map(|claim| (claim.vmid.get(), claim.node.as_str())).unwrap_or_default()
@@ -47,6 +47,18 @@ pub fn updating(what: &str, report: &Report) -> ConditionDetail {
         Reason::Updating,
         format_args!("updating {what} of VM {}", place(report).0),
     )
+}
+
+pub fn migrating(report: &Report) -> ConditionDetail {
+    ConditionDetail::new(Reason::Migrating, format_args!("migrating VM {}", place(report).0))
+}
+
+pub fn failing_node(node: &NodeName, cause: &str) -> ConditionDetail {
+    let minutes = FAILING_TTL.as_secs() / 60;
+    let message = format!(
+        "{node} is passed over for {minutes} minutes, as {cause}; mend the node, or cordon it"
+    );
+    ConditionDetail::new(Reason::NodeFailing, message)
 }
 
 pub fn deleting(report: &Report) -> ConditionDetail {

@@ -147,6 +147,7 @@ pub async fn run<R: KindReconciler>(
     Controller::for_stream(changed, cache.store.clone())
         .reconcile_on(woken)
         .reconcile_on(triggers)
+        .reconcile_on(context.wake_ups.of_kind())
         .graceful_shutdown_on(shutdown)
         .run(
             reconcile,
@@ -203,6 +204,7 @@ impl<R: KindReconciler> Reconciler<R> {
             return Ok(None);
         };
         if let Some(report) = outcome.report() {
+            context.migrations.note(&claim::owner(&object), report);
             events::announce(context, &object, report).await;
             if report.progress == Progress::Released {
                 R::release(context, &object, report).await?;

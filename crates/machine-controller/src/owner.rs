@@ -13,7 +13,7 @@ use capve_diagnosis::ConditionDetail;
 use capve_driver::{OwnerError, VmOwner};
 use capve_proxmox::Mac;
 use capve_runtime::Object;
-use capve_spec::{SeedInputs, meta_data};
+use capve_spec::{CommonSpec, SeedInputs, meta_data};
 use capve_vm::{Claim, Stage};
 use serde_json::json;
 
@@ -28,6 +28,8 @@ pub struct MachineOwner<'a> {
     /// The object, which each write replaces so that the next is guarded by the right version.
     pub object: &'a mut ProxmoxMachine,
     pub related: &'a RelatedObjects,
+    /// The object's spec, as it is in its failure domain.
+    pub common: &'a CommonSpec,
     /// The inputs of the seed. A machine that has run needs them only for a seed disk, or to put snippets back.
     pub seed_inputs: Option<SeedInputs>,
 }
@@ -36,7 +38,7 @@ impl MachineOwner<'_> {
     async fn gather(&self) -> Result<SeedInputs, ConditionDetail> {
         let bootstrap =
             BootstrapCache::default().get(self.context, self.object, self.related).await?;
-        seed::gather(self.context, self.object, bootstrap, true).await
+        seed::gather(self.context, self.object, self.common, bootstrap, true).await
     }
 
     /// Stores a first claim. Its copy goes with the status that the reconcile would write anyway.

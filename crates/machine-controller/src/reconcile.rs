@@ -148,17 +148,21 @@ async fn drive(
     state: &mut ObjectState,
 ) -> Result<Outcome<Seen>, ConditionDetail> {
     let binding = claim::of_machine(object)?;
-    let common = CommonSpec::of_machine(&object.spec);
-    let mut seed_inputs = None;
+    let mut bootstrap = None;
     if object.is_deleting() || binding.has_run() {
         state.bootstrap = BootstrapCache::default();
     } else {
-        let is_born = binding.claim().is_some_and(|claim| claim.stage > Stage::Claimed);
-        let bootstrap = state.bootstrap.get(context, object, related).await?;
-        seed_inputs = Some(seed::gather(context, object, bootstrap, is_born).await?);
+        bootstrap = Some(state.bootstrap.get(context, object, related).await?);
     }
     let cluster = related.proxmox_cluster()?;
     let domain = topology::domain_of(object, related, &binding)?;
+    let common =
+        CommonSpec::of_machine(&object.spec).in_domain(&domain.network.for_claim(binding.claim()));
+    let mut seed_inputs = None;
+    if let Some(bootstrap) = bootstrap {
+        let is_born = binding.claim().is_some_and(|claim| claim.stage > Stage::Claimed);
+        seed_inputs = Some(seed::gather(context, object, &common, bootstrap, is_born).await?);
+    }
     let goal = match &seed_inputs {
         Some(seed_inputs) => {
             Goal::Provision(context.new_vm(object, cluster, &domain, seed_inputs.digest())?.into())
@@ -169,7 +173,8 @@ async fn drive(
         )),
         None => Goal::Maintain {
             joined: related.has_joined(),
-            ha: common.ha_spec(&domain).map(Box::new),
+            ha: capve_spec::machine::ha_spec(object, &domain, context.installation(cluster))
+                .map(Box::new),
             spec: None,
         },
     };
@@ -186,7 +191,8 @@ async fn drive(
         None if binding.claim().is_some_and(|claim| claim.first_boot.is_some()) => None,
         None => ipam::network(context, object, &common, true).await.ok(),
     };
-    let first_boot = first_boot.map(|network| capve_spec::machine::first_boot(object, &network));
+    let first_boot =
+        first_boot.map(|network| capve_spec::machine::first_boot(object, &common, &network));
 
     let site = connection::connect(context, object.namespace_name(), &domain.site).await?;
     if was_begun_by_cappx(object) {
@@ -203,7 +209,7 @@ async fn drive(
         concurrency: capve_spec::site::concurrency(&domain.site),
         ..claim::desired(context, object, binding, goal)?
     };
-    let mut vm_owner = MachineOwner { context, object, related, seed_inputs };
+    let mut vm_owner = MachineOwner { context, object, related, common: &common, seed_inputs };
     let mut report = Box::new(state.driver.advance(&site, want, &mut vm_owner).await);
     state.driven_version = object.resource_version();
     let guest = match (report.started_claim(), &report.vm) {
@@ -215,8 +221,10 @@ async fn drive(
     };
     let guest_retry = guest.as_ref().and_then(|guest| guest.retry_after);
     report.retry_after = report.retry_after.into_iter().chain(guest_retry).min();
+    let is_watched = context.footprint(object).affinity.is_watched();
+    let placement = context.violations.of(&claim::owner(object));
     let topology = report.vm.as_ref().map(|vm| Topology::of(vm, &domain, &site, cluster, related));
-    Ok(Outcome::Driven(report, Seen { guest, topology }.into()))
+    Ok(Outcome::Driven(report, Seen { guest, topology, is_watched, placement }.into()))
 }
 
 /// CAPPX writes its finalizer first, and the provider ID once the VM runs. We write both together.

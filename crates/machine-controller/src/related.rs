@@ -7,18 +7,16 @@ use capve_api::{
     capi::{ApiEndpoint, Cluster, Machine},
     cluster::ZoneSource,
     conditions::{ConditionType, Reason},
-    keys,
 };
 use capve_controller::{Conditions, Context};
 use capve_diagnosis::ConditionDetail;
 use capve_runtime::Object;
-use kube::{Resource, ResourceExt};
 
 /// The objects that a machine depends on, as far as they exist.
 pub struct RelatedObjects {
     pub machine: Option<Arc<Machine>>,
     pub cluster: Option<Arc<Cluster>>,
-    /// The one that the machine is to be in.
+    /// The failure domain that the machine is to be in.
     pub failure_domain: Option<String>,
     proxmox_cluster: Option<Arc<ProxmoxCluster>>,
     is_done_without_node: bool,
@@ -26,13 +24,7 @@ pub struct RelatedObjects {
 
 impl RelatedObjects {
     pub fn of(context: &Context, object: &ProxmoxMachine) -> Self {
-        let namespace = object.namespace_name();
-        let cluster = object
-            .labels()
-            .get(keys::capi::CLUSTER_NAME)
-            .and_then(|name| context.clusters.get(namespace, name));
-        let infrastructure =
-            cluster.as_ref().and_then(|cluster| cluster.spec.infrastructure_ref.as_ref());
+        let cluster = context.cluster_of(object);
         let bootstrapped = (object.status.as_ref())
             .and_then(|status| Conditions::find(&status.conditions, ConditionType::Bootstrapped));
         Self {
@@ -40,9 +32,9 @@ impl RelatedObjects {
                 && bootstrapped.is_some_and(|condition| condition.status == "True"),
             machine: context.owner(object),
             failure_domain: context.failure_domain(object),
-            proxmox_cluster: infrastructure
-                .filter(|reference| reference.kind == ProxmoxCluster::kind(&()))
-                .and_then(|reference| context.proxmox_clusters.get(namespace, &reference.name)),
+            proxmox_cluster: cluster
+                .as_ref()
+                .and_then(|cluster| context.infrastructure_of(cluster)),
             cluster,
         }
     }

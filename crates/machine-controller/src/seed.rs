@@ -41,11 +41,11 @@ impl BootstrapCache {
 pub async fn gather(
     context: &Context,
     object: &ProxmoxMachine,
+    common: &CommonSpec,
     bootstrap: Bootstrap,
     is_born: bool,
 ) -> Result<SeedInputs, ConditionDetail> {
-    let common = CommonSpec::of_machine(&object.spec);
-    let mut seed_inputs = SeedInputs::new(&common, bootstrap)?;
-    seed_inputs.network = ipam::network(context, object, &common, is_born).await?;
+    let mut seed_inputs = SeedInputs::new(common, bootstrap)?;
+    seed_inputs.network = ipam::network(context, object, common, is_born).await?;
     Ok(seed_inputs)
 }

@@ -11,6 +11,7 @@ use capve_diagnosis::ConditionDetail;
 use capve_driver::{Progress, Report};
 use capve_proxmox::Power;
 use capve_runtime::Object;
+use capve_scheduler::Violation;
 use capve_site::Operation;
 use capve_vm::Binding;
 use kube::ResourceExt;
@@ -25,6 +26,9 @@ pub struct Seen {
     /// The guest's state, if a VM that has run was in sight.
     pub guest: Option<GuestReport>,
     pub topology: Option<Topology>,
+    /// Whether a wrong place of the VM is to be reported, and what was last found of that.
+    pub is_watched: bool,
+    pub placement: Option<Result<(), Violation>>,
 }
 
 /// The new status, and the details that it is the first to show. What the reconcile did not see stays as it was.
@@ -99,6 +103,11 @@ pub fn derive(
             None => conditions.remove(ConditionType::InFailureDomain),
         }
     }
+    if let Some(seen) = outcome.seen()
+        && has_run
+    {
+        changed.extend(conditions.set_well_placed(seen.is_watched, seen.placement.as_ref()));
+    }
     let wants_ha = object.spec.high_availability.as_ref().is_some_and(|ha| ha.enabled);
     let wants_ha = wants_ha && !object.is_deleting();
     changed.extend(conditions.set_highly_available(wants_ha, report, detail.as_ref()));
@@ -145,6 +154,7 @@ fn work_left(object: &ProxmoxMachine, report: &Report, has_run: bool) -> Option<
         Progress::Blocked(block_reason) => block_reason.into(),
         Progress::Failed(error) => error.into(),
         _ if object.is_deleting() => progress::deleting(report),
+        Progress::Working(Some(Operation::Migrate)) => progress::migrating(report),
         Progress::Working(Some(Operation::ChangeHa)) => {
             progress::updating("the HA entries", report)
         }

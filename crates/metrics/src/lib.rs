@@ -155,6 +155,7 @@ pub struct ObjectGauges {
     pub vm_power: Labelled<Gauge, 3>,
     pub vm_sync: Labelled<Gauge, 3>,
     pub orphans: Labelled<Gauge, 1>,
+    pub misplaced: Labelled<Gauge, 2>,
     registry: Registry,
 }
 
@@ -163,10 +164,19 @@ impl Default for ObjectGauges {
         let mut registry = Registry::with_prefix("capve");
         let help = "VMs, seeds and disks of this installation that no object names";
         let orphans = Labelled::register(&mut registry, "orphans", ["kind"], help, Gauge::default);
+        let help = "VMs that share a node with their control plane, or break a required rule";
+        let misplaced = Labelled::register(
+            &mut registry,
+            "misplaced_vms",
+            ["namespace", "cluster"],
+            help,
+            Gauge::default,
+        );
         let mut gauge =
             |name, keys, help| Labelled::register(&mut registry, name, keys, help, Gauge::default);
         Self {
             orphans,
+            misplaced,
             machines: gauge("machines", ["namespace", "cluster", "state"], "ProxmoxMachines"),
             faults: gauge(
                 "faulty_objects",

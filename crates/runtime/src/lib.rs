@@ -14,5 +14,5 @@ mod retry;
 pub use cache::{Cache, Change, Fill};
 pub use low_priority::LowPriorityLimiter;
 pub use object_states::ObjectStates;
-pub use objects::{Object, is_outdated, is_paused};
+pub use objects::{KindScope, Object, is_outdated, is_paused};
 pub use retry::Retries;

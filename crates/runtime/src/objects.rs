@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fmt::Debug};
 
 use capve_api::{capi::Cluster, keys};
-use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope};
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::{Patch, PatchParams},
@@ -15,9 +15,27 @@ fn patch_params() -> PatchParams {
     PatchParams { field_manager: Some("capve".to_owned()), ..PatchParams::default() }
 }
 
-/// A namespaced Kubernetes object.
+/// The scope of a kind: namespaced, or cluster-wide.
+pub trait KindScope: Sized {
+    /// The API for objects in `namespace`, which a cluster-scoped kind ignores.
+    fn api<K: Resource<DynamicType = (), Scope = Self>>(client: Client, namespace: &str) -> Api<K>;
+}
+
+impl KindScope for NamespaceResourceScope {
+    fn api<K: Resource<DynamicType = (), Scope = Self>>(client: Client, namespace: &str) -> Api<K> {
+        Api::namespaced(client, namespace)
+    }
+}
+
+impl KindScope for ClusterResourceScope {
+    fn api<K: Resource<DynamicType = (), Scope = Self>>(client: Client, _: &str) -> Api<K> {
+        Api::all(client)
+    }
+}
+
+/// A Kubernetes object.
 pub trait Object:
-    Resource<DynamicType = (), Scope = NamespaceResourceScope>
+    Resource<DynamicType = (), Scope: KindScope>
     + Clone
     + Debug
     + DeserializeOwned
@@ -49,7 +67,7 @@ pub trait Object:
     }
 
     fn api(&self, client: &Client) -> Api<Self> {
-        Api::namespaced(client.clone(), self.namespace_name())
+        Self::Scope::api(client.clone(), self.namespace_name())
     }
 
     /// The object as the API server has it now. A cache may be older than our own last write.
@@ -137,7 +155,7 @@ pub trait Object:
 }
 
 impl<K> Object for K where
-    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
+    K: Resource<DynamicType = (), Scope: KindScope>
         + Clone
         + Debug
         + DeserializeOwned

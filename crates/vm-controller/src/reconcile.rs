@@ -245,6 +245,12 @@ async fn drive(
         });
         report.retry_after = report.retry_after.into_iter().chain(recheck).min();
     }
-    let seen = Seen { site: selected.entry.name.clone(), comparison, address_detail };
+    let seen = Seen {
+        site: selected.entry.name.clone(),
+        comparison,
+        address_detail,
+        is_watched: capve_spec::vm::footprint(object).affinity.is_watched(),
+        placement: context.violations.of(&claim::owner(object)),
+    };
     Ok(Outcome::Driven(report.into(), seen.into()))
 }

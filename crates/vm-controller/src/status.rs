@@ -13,6 +13,7 @@ use capve_diagnosis::ConditionDetail;
 use capve_driver::{Progress, Report};
 use capve_proxmox::Power;
 use capve_runtime::Object;
+use capve_scheduler::Violation;
 use capve_site::Operation;
 use capve_spec::CommonSpec;
 use capve_vm::{BlockReason, Difference, Vm};
@@ -28,6 +29,9 @@ pub struct Seen {
     pub comparison: Option<Comparison>,
     /// What is wrong with the claims of its addresses from pools.
     pub address_detail: Option<ConditionDetail>,
+    /// Whether a wrong place of the VM is to be reported, and what was last found of that.
+    pub is_watched: bool,
+    pub placement: Option<Result<(), Violation>>,
 }
 
 pub struct Comparison {
@@ -63,7 +67,7 @@ pub fn derive(
         Outcome::Driven(report, _) if report.progress == Progress::Conflict => {}
         Outcome::Held(detail) => details.push((ConditionType::Reconciled, Some(detail.clone()))),
         Outcome::Driven(report, seen) => {
-            let Seen { site, comparison, address_detail } = &**seen;
+            let Seen { site, comparison, address_detail, .. } = &**seen;
             details.push((ConditionType::Reconciled, work_left(object, report)));
             set_placement(&mut status, site, report);
             if let (Some(comparison), Some(vm)) = (comparison, &report.vm) {
@@ -87,6 +91,10 @@ pub fn derive(
     let ha_limitation =
         conditions.set_highly_available(wants_ha && !object.is_deleting(), report, work_left);
 
+    let violation = outcome
+        .seen()
+        .and_then(|seen| conditions.set_well_placed(seen.is_watched, seen.placement.as_ref()));
+
     // Not seeing a VM says nothing about it.
     let is_gone = report.is_some_and(Report::is_gone);
     if let Some((_, Some(detail))) = details.first()
@@ -104,7 +112,15 @@ pub fn derive(
     let is_working = report.is_some_and(|report| matches!(report.progress, Progress::Working(_)));
     details.retain(|(kind, detail)| conditions.set_unless(*kind, detail.as_ref()) && !is_working);
     status.conditions = conditions.into_list();
-    (status, details.into_iter().filter_map(|(_, detail)| detail).chain(ha_limitation).collect())
+    (
+        status,
+        details
+            .into_iter()
+            .filter_map(|(_, detail)| detail)
+            .chain(ha_limitation)
+            .chain(violation)
+            .collect(),
+    )
 }
 
 fn work_left(object: &ProxmoxVM, report: &Report) -> Option<ConditionDetail> {
@@ -121,6 +137,7 @@ fn work_left(object: &ProxmoxVM, report: &Report) -> Option<ConditionDetail> {
         Progress::Blocked(block_reason) => block_reason.into(),
         Progress::Failed(error) => error.into(),
         _ if object.is_deleting() => progress::deleting(report),
+        Progress::Working(Some(Operation::Migrate)) => progress::migrating(report),
         Progress::Working(Some(Operation::ChangeHa)) => {
             progress::updating("the HA entries", report)
         }

@@ -95,6 +95,7 @@ async fn manage(context: Arc<Context>) {
     context.synced().await;
     context.sites.metrics().leader.set(1);
     tokio::join!(
+        capve_maintenance_controller::start(context.clone(), pending()),
         capve_cluster_controller::run(context.clone(), pending()),
         capve_vm_controller::run(context.clone(), pending()),
         capve_controller::secret_finalizer::release_unused(&context),
