@@ -3,6 +3,7 @@
 //! This crate offers no interface other than its command line.
 
 mod commands;
+mod duration;
 mod files;
 mod installation;
 mod leader;
@@ -16,7 +17,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{Exit, check, output, plan, role, vms};
+use crate::commands::{Exit, check, drain, output, plan, rebalance, role, vms};
 
 const ABOUT_THE_ENVIRONMENT: &str = "\
 check, plan and vms change nothing. They reach Proxmox with these variables:
@@ -29,6 +30,15 @@ Exit codes:
   1  A check failed, a machine does not fit, or there are orphans
   2  An argument, variable or file cannot be used
   3  Proxmox or Kubernetes did not answer, or refused";
+
+const ABOUT_MOVES: &str = "\
+The manager does the work. This command asks for it in the management cluster of KUBECONFIG.
+
+Exit codes:
+  0  It is done; after a drain, the node is safe to reboot
+  1  Some VM stays, or the time is up
+  2  An argument cannot be used, or there is no such node
+  3  Kubernetes, the manager or Proxmox did not answer, or refused";
 
 /// Cluster API provider for Proxmox VE.
 #[derive(Parser)]
@@ -51,6 +61,18 @@ enum Command {
     /// List what CAPVE has made in Proxmox, and whose it is
     #[command(after_help = ABOUT_THE_ENVIRONMENT)]
     Vms(vms::Options),
+    /// Close a Proxmox node to new VMs
+    #[command(after_help = ABOUT_MOVES)]
+    Cordon(drain::NodeOptions),
+    /// Close a Proxmox node, and migrate CAPVE's VMs off it
+    #[command(after_help = ABOUT_MOVES)]
+    Drain(drain::Options),
+    /// Open a Proxmox node again, and end its drain
+    #[command(after_help = ABOUT_MOVES)]
+    Uncordon(drain::NodeOptions),
+    /// Restore the spread of VMs and their required rules, with the fewest migrations
+    #[command(after_help = ABOUT_MOVES)]
+    Rebalance(rebalance::Options),
     /// Run the controllers, with the credentials of the Pod or of KUBECONFIG
     Manager(manager::Options),
     /// Print a completion script, as in `source <(capve completion bash)`
@@ -67,6 +89,10 @@ async fn main() -> anyhow::Result<ExitCode> {
         Command::Check(options) => check::run(options).await,
         Command::Plan(options) => plan::run(options).await,
         Command::Vms(options) => vms::run(options).await,
+        Command::Cordon(options) => drain::cordon(options).await,
+        Command::Drain(options) => drain::drain(options).await,
+        Command::Uncordon(options) => drain::uncordon(options).await,
+        Command::Rebalance(options) => rebalance::run(options).await,
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "capve", &mut script);

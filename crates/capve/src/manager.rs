@@ -15,7 +15,6 @@ use crate::{
 
 /// How long reconciles under way get to end. Cutting one short is safe, and costs the next manager time.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(8);
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
 
 #[derive(Args)]
 pub struct Options {
@@ -34,7 +33,7 @@ pub struct Options {
     #[command(flatten)]
     scheduler: scheduler_config::Options,
     /// How long a guest may take to become a Node before its Bootstrapped condition says overdue
-    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = crate::duration::parse)]
     bootstrap_timeout: Duration,
     #[command(flatten)]
     logging: logging::Options,
@@ -43,14 +42,6 @@ pub struct Options {
 fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
     let host = if text.starts_with(':') { "0.0.0.0" } else { "" };
     format!("{host}{text}").parse().map_err(|_| "expected IP:PORT or :PORT")
-}
-
-fn parse_duration(text: &str) -> Result<Duration, &'static str> {
-    let duration =
-        text.parse::<jiff::SignedDuration>().ok().and_then(|duration| duration.try_into().ok());
-    duration
-        .filter(|duration| *duration <= LONGEST_TIMEOUT)
-        .ok_or("expected a duration such as 90s or 15m, of at most 168h")
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -106,7 +97,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             ),
         );
     };
-    let controllers = futures::future::join(
+    let controllers = futures::future::join3(
+        capve_maintenance_controller::start(context.clone(), shutdown.clone()),
         of_cluster_api,
         capve_vm_controller::run(context.clone(), shutdown.clone()),
     );

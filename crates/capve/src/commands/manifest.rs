@@ -225,8 +225,10 @@ fn add_machines(objects: &[Value], cluster: &ProxmoxCluster, parts: &mut [Part])
         };
         let named = |error: SpecError| anyhow!("{name}: {error}");
         for (domain, replicas) in shares(cluster, owner, replicas).map_err(named)? {
-            let set = capve_spec::machine::new_vm(machine, &domain, spec_context)
-                .and_then(|new_vm| MachineSet::new(name.to_owned(), replicas, machine, new_vm));
+            let set =
+                capve_spec::machine::new_vm(machine, &domain, spec_context).and_then(|new_vm| {
+                    MachineSet::new(name.to_owned(), replicas, machine, &domain, new_vm)
+                });
             let part = parts.iter().position(|part| part.domain.name == domain.name).unwrap_or(0);
             parts[part].needs.sets.push(set.map_err(named)?);
         }

@@ -1,12 +1,15 @@
-//! The operator's commands. None of them changes anything.
+//! The operator's commands.
 
 pub mod check;
 mod connect;
+pub mod drain;
 mod examination;
 mod manifest;
+mod moves;
 pub mod output;
 mod owners;
 pub mod plan;
+pub mod rebalance;
 pub mod role;
 mod target;
 pub mod vms;
