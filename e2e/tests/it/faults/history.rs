@@ -1,5 +1,5 @@
 //! Random histories: the real controllers of one or two installations make and delete machines and
-//! ProxmoxVMs, under faults, beside an administrator and a careless user.
+//! ProxmoxVMs, under faults, beside an administrator, an operator who drains nodes and a careless user.
 //!
 //! Proxmox has no conditional start or destroy, so nothing can protect a VM from a request that was
 //! right when it was sent. The actors keep clear of that race, and of no other: see `IN_FLIGHT`.
@@ -10,6 +10,7 @@ mod data;
 mod ending;
 mod faults;
 mod installation;
+mod maintenance;
 mod objects;
 mod ownership;
 mod sequencer;
@@ -101,10 +102,11 @@ impl History {
     }
 
     async fn next_event(&mut self) {
-        match self.random.u32(..20) {
+        match self.random.u32(..22) {
             _ if self.objects.present().next().is_none() => self.create_object(),
             0..8 => self.user_acts().await,
             8..14 => self.administrator_acts().await,
+            14..16 => self.operator_acts(),
             _ => self.something_fails(),
         }
         self.observe();
@@ -143,6 +145,7 @@ async fn live(seed: u64) -> Proxmox {
 
     history.random = script.fork();
     history.come_to_rest().await;
+    history.audit_drains();
     history.delete_everything().await;
     history.audit_writes();
     history.audit_freed_disks();
