@@ -230,10 +230,25 @@ impl MachineHarness {
     pub async fn until(&self, what: &str, holds: impl Fn() -> bool) {
         let start = Instant::now();
         while !holds() {
-            let objects = || [CLUSTER, MACHINE].map(|name| self.server.get(name)["status"].take());
-            assert!(start.elapsed() < WAIT_TIMEOUT, "waited in vain for {what}: {:?}", objects());
+            assert!(start.elapsed() < WAIT_TIMEOUT, "waited in vain for {what}:{}", self.faults());
             sleep(start.elapsed() / 20 + Duration::from_millis(20)).await;
         }
+    }
+
+    /// A line for each condition of any object that is not as it should be.
+    fn faults(&self) -> String {
+        let kinds = ["clusters", "machines", "vms", "nodemaintenances", "rebalances"];
+        let mut lines = String::new();
+        for object in kinds.iter().flat_map(|kind| self.server.list(&format!("proxmox{kind}"))) {
+            for found in object["status"]["conditions"].as_array().into_iter().flatten() {
+                if (found["status"] == "True") == (found["type"] == "Paused") {
+                    let [kind, reason, message] =
+                        ["type", "reason", "message"].map(|key| &found[key]);
+                    lines += &format!("\n{} {kind} {reason} {message}", object["metadata"]["name"]);
+                }
+            }
+        }
+        lines
     }
 
     pub async fn until_true(&self, name: &str, kind: &str) {

@@ -1,7 +1,7 @@
 //! Machines on a paused clock, through the real planner, site and client.
 
 mod addresses;
-mod affinity;
+pub mod affinity;
 mod bases;
 mod creation;
 mod deletion;
