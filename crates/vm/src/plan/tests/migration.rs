@@ -74,14 +74,14 @@ fn only_a_whole_list_of_harmless_tasks_proves_that_a_vm_has_never_run() {
 #[test]
 fn a_vm_that_keeps_failing_is_destroyed_only_if_it_has_never_run() {
     let steps = |stage, power, kinds: &str| {
-        let storages = upgraded(FORMAT_2).storages;
-        let claim = Claim { storages, ..claim(stage) };
-        let want = Desired { binding: Binding::Claim(claim.into()), ..want(stage, provision()) };
         let seen = Observed { relocation: Some(tasks(kinds)), ..vm(power, &[]) };
-        first_action(&want, &seen)
+        first_action(&want(stage, provision()), &seen)
     };
     let destroys = |step: Step| matches!(step, Step::Write(Write::Destroy));
-    assert!(destroys(steps(Stage::Born, Power::Stopped, "qmstart! qmcreate")));
+    assert_eq!(
+        steps(Stage::Born, Power::Stopped, "qmstart! qmcreate"),
+        Step::Write(Write::Destroy)
+    );
     assert!(!destroys(steps(Stage::Born, Power::Stopped, "qmstart! qmstart qmcreate")));
     assert!(!destroys(steps(Stage::Born, Power::Running, "qmstart! qmcreate")));
     assert!(!destroys(steps(Stage::Started, Power::Stopped, "qmstart! qmcreate")));
