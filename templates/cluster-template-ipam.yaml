@@ -253,14 +253,16 @@ spec:
     spec:
       image:
         url: "${IMAGE_URL}"
-        checksum: "${IMAGE_CHECKSUM}"
+        # The default is refused. An empty checksum would leave the image unverified.
+        checksum: "${IMAGE_CHECKSUM:=IMAGE_CHECKSUM is not set}"
       cloudInit:
         user:
           ssh_authorized_keys: [${SSH_AUTHORIZED_KEY:= }]
       networkDevices:
         - name: eth0
           bridge: ${PROXMOX_BRIDGE:=vmbr0}
-          tag: ${PROXMOX_VLAN:=0}
+          # The decimal point keeps YAML from reading 010 as octal.
+          tag: ${PROXMOX_VLAN:=0}.0
           ipv4:
             fromPool:
               apiGroup: ${IP_POOL_GROUP:=ipam.cluster.x-k8s.io}
@@ -268,7 +270,7 @@ spec:
               name: "${IP_POOL_NAME}"
           nameServers: [${NAME_SERVERS}]
       hardware:
-        cpu: ${CONTROL_PLANE_CPU:=2}
+        cpu: ${CONTROL_PLANE_CPU:=2}.0
         memory: ${CONTROL_PLANE_MEMORY:=4096}
         disk: "${CONTROL_PLANE_DISK:=50G}"
 ---
@@ -415,14 +417,16 @@ spec:
     spec:
       image:
         url: "${IMAGE_URL}"
-        checksum: "${IMAGE_CHECKSUM}"
+        # The default is refused. An empty checksum would leave the image unverified.
+        checksum: "${IMAGE_CHECKSUM:=IMAGE_CHECKSUM is not set}"
       cloudInit:
         user:
           ssh_authorized_keys: [${SSH_AUTHORIZED_KEY:= }]
       networkDevices:
         - name: eth0
           bridge: ${PROXMOX_BRIDGE:=vmbr0}
-          tag: ${PROXMOX_VLAN:=0}
+          # The decimal point keeps YAML from reading 010 as octal.
+          tag: ${PROXMOX_VLAN:=0}.0
           ipv4:
             fromPool:
               apiGroup: ${IP_POOL_GROUP:=ipam.cluster.x-k8s.io}
@@ -430,6 +434,6 @@ spec:
               name: "${IP_POOL_NAME}"
           nameServers: [${NAME_SERVERS}]
       hardware:
-        cpu: ${WORKER_CPU:=2}
+        cpu: ${WORKER_CPU:=2}.0
         memory: ${WORKER_MEMORY:=4096}
         disk: "${WORKER_DISK:=50G}"

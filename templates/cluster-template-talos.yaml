@@ -100,16 +100,18 @@ spec:
     spec:
       image:
         url: "${IMAGE_URL}"
-        checksum: "${IMAGE_CHECKSUM}"
+        # The default is refused. An empty checksum would leave the image unverified.
+        checksum: "${IMAGE_CHECKSUM:=IMAGE_CHECKSUM is not set}"
       # Talos has no SSH.
       networkDevices:
         - name: eth0
           bridge: ${PROXMOX_BRIDGE:=vmbr0}
-          tag: ${PROXMOX_VLAN:=0}
+          # The decimal point keeps YAML from reading 010 as octal.
+          tag: ${PROXMOX_VLAN:=0}.0
           ipv4:
             address: dhcp
       hardware:
-        cpu: ${CONTROL_PLANE_CPU:=2}
+        cpu: ${CONTROL_PLANE_CPU:=2}.0
         memory: ${CONTROL_PLANE_MEMORY:=4096}
         disk: "${CONTROL_PLANE_DISK:=50G}"
 ---
@@ -163,15 +165,17 @@ spec:
     spec:
       image:
         url: "${IMAGE_URL}"
-        checksum: "${IMAGE_CHECKSUM}"
+        # The default is refused. An empty checksum would leave the image unverified.
+        checksum: "${IMAGE_CHECKSUM:=IMAGE_CHECKSUM is not set}"
       # Talos has no SSH.
       networkDevices:
         - name: eth0
           bridge: ${PROXMOX_BRIDGE:=vmbr0}
-          tag: ${PROXMOX_VLAN:=0}
+          # The decimal point keeps YAML from reading 010 as octal.
+          tag: ${PROXMOX_VLAN:=0}.0
           ipv4:
             address: dhcp
       hardware:
-        cpu: ${WORKER_CPU:=2}
+        cpu: ${WORKER_CPU:=2}.0
         memory: ${WORKER_MEMORY:=4096}
         disk: "${WORKER_DISK:=50G}"

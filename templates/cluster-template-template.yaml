@@ -258,11 +258,12 @@ spec:
       networkDevices:
         - name: eth0
           bridge: ${PROXMOX_BRIDGE:=vmbr0}
-          tag: ${PROXMOX_VLAN:=0}
+          # The decimal point keeps YAML from reading 010 as octal.
+          tag: ${PROXMOX_VLAN:=0}.0
           ipv4:
             address: dhcp
       hardware:
-        cpu: ${CONTROL_PLANE_CPU:=2}
+        cpu: ${CONTROL_PLANE_CPU:=2}.0
         memory: ${CONTROL_PLANE_MEMORY:=4096}
         disk: "${CONTROL_PLANE_DISK:=50G}"
 ---
@@ -417,10 +418,11 @@ spec:
       networkDevices:
         - name: eth0
           bridge: ${PROXMOX_BRIDGE:=vmbr0}
-          tag: ${PROXMOX_VLAN:=0}
+          # The decimal point keeps YAML from reading 010 as octal.
+          tag: ${PROXMOX_VLAN:=0}.0
           ipv4:
             address: dhcp
       hardware:
-        cpu: ${WORKER_CPU:=2}
+        cpu: ${WORKER_CPU:=2}.0
         memory: ${WORKER_MEMORY:=4096}
         disk: "${WORKER_DISK:=50G}"

@@ -28,19 +28,21 @@ spec:
       - name: image
         value:
           url: "${IMAGE_URL}"
-          checksum: "${IMAGE_CHECKSUM}"
+          # The default is refused. An empty checksum would leave the image unverified.
+          checksum: "${IMAGE_CHECKSUM:=IMAGE_CHECKSUM is not set}"
       - name: networkDevices
         value:
           - name: eth0
             bridge: ${PROXMOX_BRIDGE:=vmbr0}
-            tag: ${PROXMOX_VLAN:=0}
+            # The decimal point keeps YAML from reading 010 as octal.
+            tag: ${PROXMOX_VLAN:=0}.0
             ipv4:
               address: dhcp
       - name: sshAuthorizedKeys
         value: [${SSH_AUTHORIZED_KEY:= }]
       - name: hardware
         value:
-          cpu: ${WORKER_CPU:=2}
+          cpu: ${WORKER_CPU:=2}.0
           memory: ${WORKER_MEMORY:=4096}
           disk: "${WORKER_DISK:=50G}"
     controlPlane:
@@ -49,7 +51,7 @@ spec:
         overrides:
           - name: hardware
             value:
-              cpu: ${CONTROL_PLANE_CPU:=2}
+              cpu: ${CONTROL_PLANE_CPU:=2}.0
               memory: ${CONTROL_PLANE_MEMORY:=4096}
               disk: "${CONTROL_PLANE_DISK:=50G}"
     workers:

@@ -79,6 +79,13 @@ spec:
                             description: A host name or IP address.
                             maxLength: 512
                             type: string
+                            x-kubernetes-validations:
+                            - message: >-
+                                must be only an IP address or a host name, with no https://, port or prefix
+                                length
+                              rule: >-
+                                self == '' || isIP(self) || (self.matches('^[a-zA-Z0-9_.-]+$') &&
+                                !self.matches('^[0-9.]+$'))
                           port:
                             default: 0
                             description: The TCP port.
@@ -259,10 +266,12 @@ spec:
                                   minimum: 0.1
                                   type: number
                                 reservedMemory:
-                                  description: "The memory, in MiB, that each node keeps for itself. Default: 0."
-                                  format: int32
+                                  description: "The memory, in MiB or with a unit, that each node keeps for itself. Default: 0."
+                                  maxLength: 24
+                                  maximum: 1073741824.0
                                   minimum: 0.0
-                                  type: integer
+                                  pattern: ^([0-9]{1,7}|[0-9]{1,12}([.][0-9]{1,6})? ?[KMGTkmgt][iI]?[bB]?)$
+                                  x-kubernetes-int-or-string: true
                                 storageOvercommit:
                                   description: "The total size of new disks on a thin storage, as a multiple of its free space. Default: 4."
                                   format: double
@@ -484,10 +493,12 @@ spec:
                             minimum: 0.1
                             type: number
                           reservedMemory:
-                            description: "The memory, in MiB, that each node keeps for itself. Default: 0."
-                            format: int32
+                            description: "The memory, in MiB or with a unit, that each node keeps for itself. Default: 0."
+                            maxLength: 24
+                            maximum: 1073741824.0
                             minimum: 0.0
-                            type: integer
+                            pattern: ^([0-9]{1,7}|[0-9]{1,12}([.][0-9]{1,6})? ?[KMGTkmgt][iI]?[bB]?)$
+                            x-kubernetes-int-or-string: true
                           storageOvercommit:
                             description: "The total size of new disks on a thin storage, as a multiple of its free space. Default: 4."
                             format: double

@@ -24,7 +24,7 @@ spec:
       type: integer
     - jsonPath: .spec.memory
       name: Memory
-      type: integer
+      type: string
     - jsonPath: .spec.disks[?(@.name=='root')].size
       name: Disk
       type: string
@@ -100,8 +100,10 @@ spec:
                       maxLength: 24
                       type: string
                       x-kubernetes-validations:
-                      - message: must be a size such as 100G
-                        rule: self.matches('^[+]?[0-9]+([.][0-9]+)?([KMGT]i?B?)?$')
+                      - message: must be a size with a unit, such as 100G
+                        rule: >-
+                          self.matches('^[+]?([0-9]+([.][0-9]+)?
+                          ?[KMGTkmgt][iI]?[bB]?|[0-9]{7,}([.][0-9]+)?)$') || self == '+0'
                     ssd:
                       description: "Whether the guest sees the disk as an SSD. Default: true."
                       type: boolean
@@ -129,11 +131,12 @@ spec:
                 - name
                 x-kubernetes-list-type: map
               memory:
-                description: Memory in MiB.
-                format: int32
+                description: Memory, as a number of MiB or with a unit, such as `8Gi`.
+                maxLength: 24
                 maximum: 1073741824.0
                 minimum: 16.0
-                type: integer
+                pattern: ^([0-9]{1,7}|[0-9]{1,12}([.][0-9]{1,6})? ?[KMGTkmgt][iI]?[bB]?)$
+                x-kubernetes-int-or-string: true
               sockets:
                 description: CPU sockets.
                 format: int32

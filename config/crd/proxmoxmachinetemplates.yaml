@@ -337,8 +337,10 @@ spec:
                               maxLength: 24
                               type: string
                               x-kubernetes-validations:
-                              - message: must be a size such as 100G
-                                rule: self.matches('^[+]?[0-9]+([.][0-9]+)?([KMGT]i?B?)?$')
+                              - message: must be a size with a unit, such as 100G
+                                rule: >-
+                                  self.matches('^[+]?([0-9]+([.][0-9]+)?
+                                  ?[KMGTkmgt][iI]?[bB]?|[0-9]{7,}([.][0-9]+)?)$') || self == '+0'
                             ssd:
                               description: "Whether the guest sees the disk as an SSD. Default: true."
                               type: boolean
@@ -407,23 +409,28 @@ spec:
                           disk:
                             description: |-
                               The root disk's size in binary units, such as `50G` or `50Gi`; `+10G` adds to the image's
-                              size. An image that is larger keeps its size. Default: `50G`.
+                              size. An image that is larger keeps its size, and an event says so. Default: `50G`.
                             maxLength: 24
                             type: string
                             x-kubernetes-validations:
-                            - message: must be a size such as 50G or +10G
-                              rule: self.matches('^[+]?[0-9]+([.][0-9]+)?([KMGT]i?B?)?$')
+                            - message: must be a size with a unit, such as 50G or +10G
+                              rule: >-
+                                self.matches('^[+]?([0-9]+([.][0-9]+)?
+                                ?[KMGTkmgt][iI]?[bB]?|[0-9]{7,}([.][0-9]+)?)$') || self == '+0'
                           machine:
                             description: "The machine type, such as `q35` or `pc-q35-9.0`. Default: the template's, or Proxmox's."
                             maxLength: 40
                             pattern: ^(pc|q35|virt|(pc|pc-i440fx|pc-q35|virt)-[0-9]+(\.[0-9]+)+(\+pve[0-9]+)?)$
                             type: string
                           memory:
-                            description: "Memory in MiB. Default: 4096."
-                            format: int32
+                            description: |-
+                              Memory, as a number of MiB or with a unit, such as `8Gi`. Every unit is binary, so `8G` is
+                              the same. A machine that is to be a Node needs 512 MiB or more. Default: 4096.
+                            maxLength: 24
                             maximum: 1073741824.0
                             minimum: 16.0
-                            type: integer
+                            pattern: ^([0-9]{1,7}|[0-9]{1,12}([.][0-9]{1,6})? ?[KMGTkmgt][iI]?[bB]?)$
+                            x-kubernetes-int-or-string: true
                           networkDevice:
                             description: The NIC.
                             properties:
@@ -444,7 +451,7 @@ spec:
                                 type: string
                                 x-kubernetes-validations:
                                 - message: must be a unicast MAC address such as 02:00:00:12:34:56
-                                  rule: self.matches('^([0-9a-fA-F][02468aceACE](:[0-9a-fA-F]{2}){5})?$')
+                                  rule: self.matches('^([0-9a-fA-F][02468aceACE]([:-][0-9a-fA-F]{2}){5})?$')
                               model:
                                 description: "The device that the guest sees. Default: `virtio`."
                                 enum:
@@ -579,13 +586,15 @@ spec:
                               properties:
                                 checksum:
                                   description: |-
-                                    The file's MD5, SHA-256 or SHA-512 digest in hex. Without one the download is not verified,
-                                    and is repeated on each day (UTC) on which a machine is made.
-                                  maxLength: 128
+                                    The file's MD5, SHA-256 or SHA-512 digest in hex, with or without a prefix such as `sha256:`.
+                                    Without one the download is not verified, and is repeated on each day (UTC) on which a
+                                    machine is made.
+                                  maxLength: 135
                                   type: string
                                   x-kubernetes-validations:
                                   - message: "must be an MD5, SHA-256 or SHA-512 digest: 32, 64 or 128 hex digits"
-                                    rule: size(self) in [0, 32, 64, 128] && self.matches('^[0-9a-fA-F]*$')
+                                    rule: >-
+                                      self.matches('^(?i)(|(md5:)?[0-9a-f]{32}|(sha256:)?[0-9a-f]{64}|(sha512:)?[0-9a-f]{128})$')
                                 checksumType:
                                   description: "The algorithm that the checksum must be of. Default: the one that its length tells."
                                   enum:
@@ -662,20 +671,22 @@ spec:
                                   has(self.format))
                               - fieldPath: .checksum
                                 message: does not have the length of its checksumType
-                                rule: "!has(self.checksumType) || !has(self.checksum) || size(self.checksum) in [0, self.checksumType.startsWith('md5') ? 32 : self.checksumType.startsWith('sha256') ? 64 : 128]"
+                                rule: "!has(self.checksumType) || !has(self.checksum) || size(self.checksum) in (self.checksumType.startsWith('md5') ? [0, 32, 36] : self.checksumType.startsWith('sha256') ? [0, 64, 71] : [0, 128, 135])"
                             maxItems: 64
                             minItems: 1
                             type: array
                             x-kubernetes-list-type: atomic
                           checksum:
                             description: |-
-                              The file's MD5, SHA-256 or SHA-512 digest in hex. Without one the download is not verified,
-                              and is repeated on each day (UTC) on which a machine is made.
-                            maxLength: 128
+                              The file's MD5, SHA-256 or SHA-512 digest in hex, with or without a prefix such as `sha256:`.
+                              Without one the download is not verified, and is repeated on each day (UTC) on which a
+                              machine is made.
+                            maxLength: 135
                             type: string
                             x-kubernetes-validations:
                             - message: "must be an MD5, SHA-256 or SHA-512 digest: 32, 64 or 128 hex digits"
-                              rule: size(self) in [0, 32, 64, 128] && self.matches('^[0-9a-fA-F]*$')
+                              rule: >-
+                                self.matches('^(?i)(|(md5:)?[0-9a-f]{32}|(sha256:)?[0-9a-f]{64}|(sha512:)?[0-9a-f]{128})$')
                           checksumType:
                             description: "The algorithm that the checksum must be of. Default: the one that its length tells."
                             enum:
@@ -756,7 +767,7 @@ spec:
                             has(self.format))
                         - fieldPath: .checksum
                           message: does not have the length of its checksumType
-                          rule: "!has(self.checksumType) || !has(self.checksum) || size(self.checksum) in [0, self.checksumType.startsWith('md5') ? 32 : self.checksumType.startsWith('sha256') ? 64 : 128]"
+                          rule: "!has(self.checksumType) || !has(self.checksum) || size(self.checksum) in (self.checksumType.startsWith('md5') ? [0, 32, 36] : self.checksumType.startsWith('sha256') ? [0, 64, 71] : [0, 128, 135])"
                       instanceType:
                         description: >-
                           The ProxmoxInstanceType, in this namespace, that gives what `hardware` and
@@ -976,7 +987,7 @@ spec:
                               type: string
                               x-kubernetes-validations:
                               - message: must be a unicast MAC address such as 02:00:00:12:34:56
-                                rule: self.matches('^([0-9a-fA-F][02468aceACE](:[0-9a-fA-F]{2}){5})?$')
+                                rule: self.matches('^([0-9a-fA-F][02468aceACE]([:-][0-9a-fA-F]{2}){5})?$')
                             metric:
                               description: |-
                                 The metric of the NIC's default routes; the lowest wins. Default: the guest's own for the
@@ -1120,13 +1131,14 @@ spec:
                             - aarch64
                             type: string
                           balloon:
-                            description: >-
-                              The VM's guaranteed memory in MiB, which ballooning leaves it; 0 turns
+                            description: |-
+                              The VM's guaranteed memory, in MiB or with a unit, which ballooning leaves it; 0 turns
                               ballooning off.
-                            format: int32
+                            maxLength: 24
                             maximum: 1073741824.0
                             minimum: 0.0
-                            type: integer
+                            pattern: ^([0-9]{1,7}|[0-9]{1,12}([.][0-9]{1,6})? ?[KMGTkmgt][iI]?[bB]?)$
+                            x-kubernetes-int-or-string: true
                           clusterTags:
                             description: "Whether the VM gets the tags `cluster-<name>`, and `control-plane` or `worker`. Default: true."
                             type: boolean
@@ -1265,11 +1277,11 @@ spec:
                                 preferred.
                               properties:
                                 group:
-                                  description: >-
-                                    The group's name, a Proxmox tag. The VM gets the tag, and every guest with it
+                                  description: |-
+                                    The group's name, a Proxmox tag in either case. The VM gets the tag, and every guest with it
                                     is a member.
                                   maxLength: 48
-                                  pattern: ^[a-z0-9_][a-z0-9_-]*$
+                                  pattern: ^[a-zA-Z0-9_][a-zA-Z0-9_-]*$
                                   type: string
                                 required:
                                   description: "Whether the VM waits for a node that meets the rule. Default: false, which only prefers one."
@@ -1292,11 +1304,11 @@ spec:
                                 preferred.
                               properties:
                                 group:
-                                  description: >-
-                                    The group's name, a Proxmox tag. The VM gets the tag, and every guest with it
+                                  description: |-
+                                    The group's name, a Proxmox tag in either case. The VM gets the tag, and every guest with it
                                     is a member.
                                   maxLength: 48
-                                  pattern: ^[a-z0-9_][a-z0-9_-]*$
+                                  pattern: ^[a-zA-Z0-9_][a-zA-Z0-9_-]*$
                                   type: string
                                 required:
                                   description: "Whether the VM waits for a node that meets the rule. Default: false, which only prefers one."
@@ -1323,7 +1335,7 @@ spec:
                         x-kubernetes-validations:
                         - fieldPath: .antiAffinity
                           message: names a group that affinity names too
-                          rule: "!has(self.affinity) || !has(self.antiAffinity) || self.affinity.all(a, self.antiAffinity.all(b, a.group != b.group))"
+                          rule: "!has(self.affinity) || !has(self.antiAffinity) || self.affinity.all(a, self.antiAffinity.all(b, a.group.lowerAscii() != b.group.lowerAscii()))"
                       pool:
                         description: |-
                           The resource pool to create the VM in; it must exist. Default: the `pool` of the
@@ -1370,9 +1382,12 @@ spec:
                     - image
                     type: object
                     x-kubernetes-validations:
+                    - fieldPath: .hardware.memory
+                      message: is in MiB, and too little for a Node; for GiB, add the unit, as in 16Gi
+                      rule: "!has(self.hardware) || !has(self.hardware.memory) || (has(self.expectNode) && !self.expectNode) || self.hardware.memory == string(self.hardware.memory) || self.hardware.memory >= 512"
                     - fieldPath: .options.balloon
                       message: must not exceed hardware.memory
-                      rule: "!has(self.options) || !has(self.options.balloon) || has(self.instanceType) || self.options.balloon <= (has(self.hardware) && has(self.hardware.memory) ? self.hardware.memory : 4096)"
+                      rule: "!has(self.options) || !has(self.options.balloon) || has(self.instanceType) || self.options.balloon == string(self.options.balloon) || (has(self.hardware) && has(self.hardware.memory) && self.hardware.memory == string(self.hardware.memory)) || self.options.balloon <= (has(self.hardware) && has(self.hardware.memory) ? self.hardware.memory : 4096)"
                     - fieldPath: .options.vcpus
                       message: must not exceed hardware.cpu times hardware.sockets
                       rule: "!has(self.options) || !has(self.options.vcpus) || has(self.instanceType) || self.options.vcpus <= (has(self.hardware) && has(self.hardware.cpu) ? self.hardware.cpu : 2) * (has(self.hardware) && has(self.hardware.sockets) ? self.hardware.sockets : 1)"

@@ -1,2 +1,3 @@
 url: "${IMAGE_URL}"
-checksum: "${IMAGE_CHECKSUM}"
+# The default is refused. An empty checksum would leave the image unverified.
+checksum: "${IMAGE_CHECKSUM:=IMAGE_CHECKSUM is not set}"

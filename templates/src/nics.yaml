@@ -1,4 +1,5 @@
 - name: eth0
   bridge: ${PROXMOX_BRIDGE:=vmbr0}
-  tag: ${PROXMOX_VLAN:=0}
+  # The decimal point keeps YAML from reading 010 as octal.
+  tag: ${PROXMOX_VLAN:=0}.0
   #include addressing.yaml

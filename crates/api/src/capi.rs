@@ -14,6 +14,7 @@ use serde_with::skip_serializing_none;
 pub struct ApiEndpoint {
     /// A host name or IP address.
     #[schemars(length(max = 512))]
+    #[x_kube(validation = Rule::new("self == '' || isIP(self) || (self.matches('^[a-zA-Z0-9_.-]+$') && !self.matches('^[0-9.]+$'))").message("must be only an IP address or a host name, with no https://, port or prefix length"))]
     #[serde(default)]
     pub host: String,
     /// The TCP port.

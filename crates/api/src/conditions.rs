@@ -217,6 +217,8 @@ pub enum Reason {
     AdoptionRefused,
     /// The VM is to be destroyed once someone else has shut it down.
     WaitingForShutdown,
+    /// The image is larger than the root disk that was asked for.
+    RootDiskLarger,
     /// VMs are being moved to other nodes.
     Migrating,
     /// A migration has failed.

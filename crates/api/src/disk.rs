@@ -23,7 +23,7 @@ pub struct Disk {
     /// The disk's size in binary units, such as `100G`. Required, except for the root disk: see
     /// `hardware.disk`.
     #[schemars(length(max = 24))]
-    #[x_kube(validation = Rule::new("self.matches('^[+]?[0-9]+([.][0-9]+)?([KMGT]i?B?)?$')").message("must be a size such as 100G"))]
+    #[x_kube(validation = Rule::new("self.matches('^[+]?([0-9]+([.][0-9]+)? ?[KMGTkmgt][iI]?[bB]?|[0-9]{7,}([.][0-9]+)?)$') || self == '+0'").message("must be a size with a unit, such as 100G"))]
     pub size: Option<String>,
     /// The disk's storage. Default: the root disk's, which defaults to the machine's `storage`.
     #[schemars(length(max = 128), regex(pattern = r"^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$"))]

@@ -23,13 +23,15 @@ pub struct Hardware {
     /// How many CPUs' worth of time the VM may use. Default, and for 0: no limit.
     #[schemars(range(max = 128))]
     pub cpu_limit: Option<u32>,
-    /// Memory in MiB. Default: 4096.
-    #[schemars(range(min = 16, max = 1073741824))]
+    /// Memory, as a number of MiB or with a unit, such as `8Gi`. Every unit is binary, so `8G` is
+    /// the same. A machine that is to be a Node needs 512 MiB or more. Default: 4096.
+    #[serde(default, deserialize_with = "crate::memory::deserialize")]
+    #[schemars(schema_with = "crate::memory::schema::<16>")]
     pub memory: Option<u32>,
     /// The root disk's size in binary units, such as `50G` or `50Gi`; `+10G` adds to the image's
-    /// size. An image that is larger keeps its size. Default: `50G`.
+    /// size. An image that is larger keeps its size, and an event says so. Default: `50G`.
     #[schemars(length(max = 24))]
-    #[x_kube(validation = Rule::new("self.matches('^[+]?[0-9]+([.][0-9]+)?([KMGT]i?B?)?$')").message("must be a size such as 50G or +10G"))]
+    #[x_kube(validation = Rule::new("self.matches('^[+]?([0-9]+([.][0-9]+)? ?[KMGTkmgt][iI]?[bB]?|[0-9]{7,}([.][0-9]+)?)$') || self == '+0'").message("must be a size with a unit, such as 50G or +10G"))]
     pub disk: Option<String>,
     /// The firmware; `ovmf` is UEFI, and comes with an EFI disk. Default: the template's, or `seabios`;
     /// for ARM, `ovmf`.
@@ -108,7 +110,7 @@ pub struct NetworkDevice {
     pub link_down: Option<bool>,
     /// A unicast MAC address. Default: a local one that follows from the provider ID.
     #[schemars(length(max = 17))]
-    #[x_kube(validation = Rule::new("self.matches('^([0-9a-fA-F][02468aceACE](:[0-9a-fA-F]{2}){5})?$')").message("must be a unicast MAC address such as 02:00:00:12:34:56"))]
+    #[x_kube(validation = Rule::new("self.matches('^([0-9a-fA-F][02468aceACE]([:-][0-9a-fA-F]{2}){5})?$')").message("must be a unicast MAC address such as 02:00:00:12:34:56"))]
     pub mac_addr: Option<String>,
     /// The MTU of the NIC and in the guest; 1 takes the bridge's. Default, and for 0: Proxmox's choice.
     #[x_kube(validation = Rule::new("self in [0, 1] || (self >= 576 && self <= 65520)").message("must be from 576 to 65520, or 1 for the bridge's MTU"))]

@@ -10,7 +10,7 @@ macro_rules! with_source_fields {
     ($(#[$($attribute:tt)*])* pub struct $name:ident { $($own:tt)* }) => {
         $(#[$($attribute)*])*
         #[x_kube(validation = Rule::new("has(self.url) || !(has(self.checksum) || has(self.checksumType) || has(self.format))").message("checksum, checksumType and format go with url"))]
-        #[x_kube(validation = Rule::new("!has(self.checksumType) || !has(self.checksum) || size(self.checksum) in [0, self.checksumType.startsWith('md5') ? 32 : self.checksumType.startsWith('sha256') ? 64 : 128]").message("does not have the length of its checksumType").field_path(".checksum"))]
+        #[x_kube(validation = Rule::new("!has(self.checksumType) || !has(self.checksum) || size(self.checksum) in (self.checksumType.startsWith('md5') ? [0, 32, 36] : self.checksumType.startsWith('sha256') ? [0, 64, 71] : [0, 128, 135])").message("does not have the length of its checksumType").field_path(".checksum"))]
         pub struct $name {
             $($own)*
             /// The HTTP or HTTPS URL of an uncompressed qcow2, raw or vmdk image, which Proxmox downloads.
@@ -19,10 +19,11 @@ macro_rules! with_source_fields {
             #[x_kube(validation = Rule::new("!self.matches('^[^?]*[.](gz|xz|zst|bz2|lzo|zip)([?].*)?$')").message("Proxmox cannot import a compressed image; unpack it and serve that"))]
             #[serde(default, skip_serializing_if = "String::is_empty")]
             pub url: String,
-            /// The file's MD5, SHA-256 or SHA-512 digest in hex. Without one the download is not verified,
-            /// and is repeated on each day (UTC) on which a machine is made.
-            #[schemars(length(max = 128))]
-            #[x_kube(validation = Rule::new("size(self) in [0, 32, 64, 128] && self.matches('^[0-9a-fA-F]*$')").message("must be an MD5, SHA-256 or SHA-512 digest: 32, 64 or 128 hex digits"))]
+            /// The file's MD5, SHA-256 or SHA-512 digest in hex, with or without a prefix such as `sha256:`.
+            /// Without one the download is not verified, and is repeated on each day (UTC) on which a
+            /// machine is made.
+            #[schemars(length(max = 135))]
+            #[x_kube(validation = Rule::new("self.matches('^(?i)(|(md5:)?[0-9a-f]{32}|(sha256:)?[0-9a-f]{64}|(sha512:)?[0-9a-f]{128})$')").message("must be an MD5, SHA-256 or SHA-512 digest: 32, 64 or 128 hex digits"))]
             pub checksum: Option<String>,
             /// The algorithm that the checksum must be of. Default: the one that its length tells.
             pub checksum_type: Option<ChecksumType>,

@@ -23,7 +23,7 @@ use crate::disk::Disk;
 #[kube(validation = Rule::new("self.spec == oldSelf.spec").message("cannot change; create a new instance type and refer to that").field_path(".spec"))]
 #[kube(
     printcolumn(name = "CPU", type_ = "integer", json_path = ".spec.cpu"),
-    printcolumn(name = "Memory", type_ = "integer", json_path = ".spec.memory"),
+    printcolumn(name = "Memory", type_ = "string", json_path = ".spec.memory"),
     printcolumn(
         name = "Disk",
         type_ = "string",
@@ -41,8 +41,9 @@ pub struct ProxmoxInstanceTypeSpec {
     /// The CPU model, such as `host`.
     #[schemars(length(max = 128), regex(pattern = r"^[a-zA-Z0-9_.+-]*$"))]
     pub cpu_type: Option<String>,
-    /// Memory in MiB.
-    #[schemars(range(min = 16, max = 1073741824))]
+    /// Memory, as a number of MiB or with a unit, such as `8Gi`.
+    #[serde(default, deserialize_with = "crate::memory::deserialize")]
+    #[schemars(schema_with = "crate::memory::schema::<16>")]
     pub memory: Option<u32>,
     /// Disks. A machine's disk of the same name overrides them field by field.
     #[schemars(length(max = 25))]

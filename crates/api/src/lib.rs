@@ -26,6 +26,7 @@ pub mod ipam;
 pub mod keys;
 pub mod machine;
 pub mod maintenance;
+mod memory;
 pub mod network;
 pub mod options;
 pub mod placement;

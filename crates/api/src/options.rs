@@ -49,8 +49,10 @@ pub struct Options {
     pub acpi: Option<bool>,
     /// The CPU architecture. Needs the `root@pam` password.
     pub arch: Option<Arch>,
-    /// The VM's guaranteed memory in MiB, which ballooning leaves it; 0 turns ballooning off.
-    #[schemars(range(max = 1073741824))]
+    /// The VM's guaranteed memory, in MiB or with a unit, which ballooning leaves it; 0 turns
+    /// ballooning off.
+    #[serde(default, deserialize_with = "crate::memory::deserialize")]
+    #[schemars(schema_with = "crate::memory::schema::<0>")]
     pub balloon: Option<u32>,
     /// Whether the VM gets the tags `cluster-<name>`, and `control-plane` or `worker`. Default: true.
     pub cluster_tags: Option<bool>,

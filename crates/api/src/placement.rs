@@ -13,7 +13,7 @@ const HA_NAME: &str = r"^[a-zA-Z][a-zA-Z0-9_-]+$";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
-#[x_kube(validation = Rule::new("!has(self.affinity) || !has(self.antiAffinity) || self.affinity.all(a, self.antiAffinity.all(b, a.group != b.group))").message("names a group that affinity names too").field_path(".antiAffinity"))]
+#[x_kube(validation = Rule::new("!has(self.affinity) || !has(self.antiAffinity) || self.affinity.all(a, self.antiAffinity.all(b, a.group.lowerAscii() != b.group.lowerAscii()))").message("names a group that affinity names too").field_path(".antiAffinity"))]
 pub struct Placement {
     /// The only Proxmox nodes to use. Default: all.
     #[schemars(length(min = 1, max = 256), inner(length(max = 63), regex(pattern = NODE_NAME)))]
@@ -34,8 +34,9 @@ pub struct Placement {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct GroupRule {
-    /// The group's name, a Proxmox tag. The VM gets the tag, and every guest with it is a member.
-    #[schemars(length(max = 48), regex(pattern = r"^[a-z0-9_][a-z0-9_-]*$"))]
+    /// The group's name, a Proxmox tag in either case. The VM gets the tag, and every guest with it
+    /// is a member.
+    #[schemars(length(max = 48), regex(pattern = r"^[a-zA-Z0-9_][a-zA-Z0-9_-]*$"))]
     pub group: String,
     /// Whether the VM waits for a node that meets the rule. Default: false, which only prefers one.
     pub required: Option<bool>,

@@ -67,8 +67,9 @@ pub struct Scheduling {
     /// The memory that a node may commit, as a multiple of its own less the reserve. Default: 1.
     #[schemars(range(min = 0.1, max = 10))]
     pub memory_overcommit: Option<f64>,
-    /// The memory, in MiB, that each node keeps for itself. Default: 0.
-    #[schemars(range(min = 0))]
+    /// The memory, in MiB or with a unit, that each node keeps for itself. Default: 0.
+    #[serde(default, deserialize_with = "crate::memory::deserialize")]
+    #[schemars(schema_with = "crate::memory::schema::<0>")]
     pub reserved_memory: Option<u32>,
     /// The total size of new disks on a thin storage, as a multiple of its free space. Default: 4.
     #[schemars(range(min = 1, max = 1000))]

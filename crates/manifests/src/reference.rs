@@ -79,7 +79,10 @@ impl<'a> Page<'a> {
     }
 
     fn kind(&mut self, field: &'a Schema, title: String) -> String {
-        let name = field.type_.as_deref().unwrap_or("any");
+        let name = match field.x_kubernetes_int_or_string {
+            Some(true) => return "integer or string".to_owned(),
+            _ => field.type_.as_deref().unwrap_or("any"),
+        };
         match (&field.items, &field.enum_, (field.minimum, field.maximum)) {
             (Some(JSONSchemaPropsOrArray::Schema(item)), ..) => {
                 format!("list of {}", self.kind(item, title))

@@ -171,9 +171,9 @@ impl fmt::Display for Mac {
     }
 }
 
-/// Reads hex digits in either case, with or without colons.
+/// Reads hex digits in either case, with or without colons or dashes.
 pub(crate) fn parse_octets<const N: usize>(text: &str) -> Option<[u8; N]> {
-    hex::decode(text.trim().replace(':', "")).ok()?.try_into().ok()
+    hex::decode(text.trim().replace([':', '-'], "")).ok()?.try_into().ok()
 }
 
 pub(crate) fn format_octets(octets: &[u8]) -> String {

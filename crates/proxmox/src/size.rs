@@ -38,10 +38,12 @@ impl FromStr for ByteSize {
         let invalid = || InvalidValue::new(text, "a size such as 50G");
         let (number, unit) = text
             .split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+        let unit =
+            unit.strip_prefix(' ').filter(|it| !it.is_empty()).unwrap_or(unit).to_ascii_uppercase();
         let mut unit = unit.chars();
         let factor = match (unit.next(), unit.as_str()) {
             (None, _) => 1,
-            (Some(letter), "" | "i" | "B" | "iB") => {
+            (Some(letter), "" | "I" | "B" | "IB") => {
                 UNITS.iter().find(|(name, _)| *name == letter).ok_or_else(invalid)?.1
             }
             _ => return Err(invalid()),
@@ -69,7 +71,7 @@ mod tests {
 
     #[test]
     fn units_are_binary() {
-        for text in ["50G", "50Gi", "50GiB", "51200M", "53687091200"] {
+        for text in ["50G", "50g", "50 GB", "50Gi", "50GiB", "51200M", "53687091200"] {
             assert_eq!(text.parse(), Ok(ByteSize::gib(50)), "{text}");
         }
         assert_eq!("2.5G".parse(), Ok(ByteSize::mib(2560)));

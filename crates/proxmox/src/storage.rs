@@ -49,13 +49,15 @@ impl std::str::FromStr for Checksum {
     type Err = InvalidValue;
 
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
-        let algorithm = match hex::decode(text).map(|digest| digest.len()) {
-            Ok(16) => ChecksumAlgorithm::Md5,
-            Ok(32) => ChecksumAlgorithm::Sha256,
-            Ok(64) => ChecksumAlgorithm::Sha512,
+        let lower_case = text.to_ascii_lowercase();
+        let (name, digits) = lower_case.split_once(':').unwrap_or(("", &lower_case));
+        let algorithm = match (name, hex::decode(digits).map(|digest| digest.len())) {
+            ("" | "md5", Ok(16)) => ChecksumAlgorithm::Md5,
+            ("" | "sha256", Ok(32)) => ChecksumAlgorithm::Sha256,
+            ("" | "sha512", Ok(64)) => ChecksumAlgorithm::Sha512,
             _ => return Err(InvalidValue::new(text, "an MD5, SHA-256 or SHA-512 digest in hex")),
         };
-        Ok(Self { algorithm, hex: text.to_ascii_lowercase() })
+        Ok(Self { algorithm, hex: digits.to_owned() })
     }
 }
 

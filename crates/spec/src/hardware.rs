@@ -102,10 +102,13 @@ pub fn stated_settings(hardware: &Hardware, options: &Options) -> Result<Params,
     Ok(settings)
 }
 
-/// What the CRD's rules cannot check of a machine that has an instance type.
+/// What the CRD's rules cannot check of an amount with a unit, or of a machine that has an instance type.
 fn check_bounds(hardware: &Hardware, options: &Options) -> Result<(), SpecError> {
     let cpus = size(hardware).cpus;
     let memory = hardware.memory.unwrap_or(MEMORY_MIB).into();
+    if !(16..=1 << 30).contains(&memory) {
+        return Err(SpecError::invalid("hardware.memory", "must be from 16Mi to 1024Ti"));
+    }
     for (field, value, limit) in
         [("options.balloon", options.balloon, memory), ("options.vcpus", options.vcpus, cpus)]
     {

@@ -23,6 +23,7 @@ mod placement;
 mod seed;
 pub mod site;
 mod source;
+mod ssh_keys;
 mod user_config;
 pub mod vm;
 

@@ -16,6 +16,8 @@ use crate::{
 
 /// Proxmox's own default. Cluster API has drained the Node by then.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(60);
+/// The least that any distribution's Node runs in. Less was meant as GiB.
+const NODE_MEMORY_MIB: u32 = 512;
 
 /// The VM to make for `machine` in `domain`.
 pub fn new_vm(
@@ -27,6 +29,13 @@ pub fn new_vm(
     let source = source(image, context.kubernetes_version, context.now)?;
     let common = CommonSpec::of_sized_machine(&machine.spec, context.instance_type)?
         .in_domain(&domain.network);
+    if let Some(memory) = common.hardware.memory.filter(|memory| *memory < NODE_MEMORY_MIB)
+        && machine.spec.expect_node != Some(false)
+    {
+        let problem = format!("{memory} MiB is too little for a Node; for GiB, write {memory}Gi");
+        return Err(SpecError::invalid("hardware.memory", problem));
+    }
+    common.with_separate_ssh_keys()?;
     let settings = hardware::settings(&common.hardware, &common.options)?;
     let spec = common.vm_spec(settings, matches!(source, Source::Template(_)))?;
     let mut new_vm =

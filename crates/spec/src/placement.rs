@@ -66,7 +66,7 @@ impl CommonSpec {
         {
             for rule in list.iter().flatten() {
                 let required = rule.required.unwrap_or(false);
-                rules.push(GroupRule { group: rule.group.clone(), together, required });
+                rules.push(GroupRule { group: rule.group.to_lowercase(), together, required });
             }
         }
         rules

@@ -19,6 +19,7 @@ pub struct SeedInputs {
 impl SeedInputs {
     /// The inputs that `spec` gives with `bootstrap`. Their network is yet to be set.
     pub fn new(spec: &CommonSpec, bootstrap: Bootstrap) -> Result<Self, SpecError> {
+        let spec = &spec.with_separate_ssh_keys()?;
         let user_config = user_config(spec);
         let is_only_keys = !spec.ssh_keys.is_empty() && spec.user_data.is_none();
         let can_merge = bootstrap.is_cloud_config() || (is_only_keys && bootstrap.is_ignition());

@@ -157,7 +157,7 @@ impl Claim {
     }
 
     /// The key that the root disk has now.
-    pub(crate) fn root_disk_in(&self, config: &VmConfig) -> Option<String> {
+    pub fn root_disk_in(&self, config: &VmConfig) -> Option<String> {
         let root = self.own_disks(config).into_iter().find(|disk| disk.name == ROOT_NAME)?;
         config.drive(&root.key).filter(|drive| root.is_in(drive)).map(|drive| drive.key)
     }
