@@ -26,6 +26,13 @@ pub async fn announce(context: &Context, object: &impl Object, report: &Report) 
                 context.warn(object, &ConditionDetail::new(Reason::StorageUnavailable, text)).await;
                 continue;
             }
+            DriverEvent::RootDiskLarger { stated, size } => {
+                let text = format!(
+                    "the root disk of {vm} has its image's size, {size}, and not {stated}; ask for that much or more"
+                );
+                context.warn(object, &ConditionDetail::new(Reason::RootDiskLarger, text)).await;
+                continue;
+            }
             DriverEvent::LeftNode { node, cause } => {
                 ("LeftNode", format!("trying another node than {node}, where {cause}"))
             }

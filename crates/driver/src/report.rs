@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use capve_proxmox::{NodeName, Upid, VmId, VolumeId};
+use capve_proxmox::{ByteSize, NodeName, Upid, VmId, VolumeId};
 use capve_site::{Error, Operation};
 use capve_vm::{BlockReason, Claim, DeletionState, HaLimitation, Stage, Vm};
 
@@ -97,6 +97,11 @@ pub enum DriverEvent {
         to: VmId,
     },
     Done(Operation),
+    /// A new VM's root disk is larger than its spec states, because its source is.
+    RootDiskLarger {
+        stated: ByteSize,
+        size: ByteSize,
+    },
     /// A new VM kept failing on this node, and is placed again.
     LeftNode {
         node: NodeName,

@@ -5,8 +5,8 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use capve_scheduler::{NoFit, Rejection};
 use capve_site::{Error, Operation, Readiness, Site, intervals::OVERDUE};
 use capve_vm::{
-    Binding, BlockReason, Claim, Desired, Goal, NewVm, Observed, OwnerLine, Stage, Step, Vm, Write,
-    first_claim,
+    Binding, BlockReason, Claim, Desired, DiskSize, Goal, NewVm, Observed, OwnerLine, Stage, Step,
+    Vm, Write, first_claim,
 };
 use tokio::time::Instant;
 
@@ -46,6 +46,17 @@ pub fn operation(write: &Write) -> Operation {
         Write::ShutDown(_) => Operation::ShutDown,
         Write::Destroy => Operation::Destroy,
     }
+}
+
+/// The event for a root disk that is larger than its spec states. No disk is ever shrunk.
+fn larger_root_disk(new_vm: &NewVm, claim: &Claim, vm: &Vm) -> Option<DriverEvent> {
+    let DiskSize::Absolute(stated) = new_vm.spec.disks().find(|disk| disk.is_root())?.size else {
+        return None;
+    };
+    let key = claim.root_disk_in(&vm.config)?;
+    let size = vm.config.drives().find(|drive| drive.key == key)?.size?;
+    (size > stated && !size.is_about(stated))
+        .then_some(DriverEvent::RootDiskLarger { stated, size })
 }
 
 fn stop_for(error: OwnerError) -> Result<Option<Stop>, Error> {
@@ -124,6 +135,11 @@ impl Driver {
             return stop_for(error);
         }
         self.recorded = Some((claim.uuid, claim.revision));
+        if claim.stage == Stage::Started
+            && let (Some(new_vm), Some(vm)) = (want.goal.new_vm(), &seen.vm)
+        {
+            self.events.extend(larger_root_disk(new_vm, &claim, vm));
+        }
         let has_moved = want.binding.claim().and_then(Claim::placement) != claim.placement();
         if has_moved && claim.stage == Stage::Claimed {
             self.report_left_alone(want, seen);
