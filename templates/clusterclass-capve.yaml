@@ -38,9 +38,102 @@ spec:
       required: true
       schema:
         openAPIV3Schema:
-          description: The Proxmox API, and the Secret for it.
+          description: The Proxmox API and the credentials for it.
+          properties:
+            endpoint:
+              description: |-
+                The URL of any node, such as `https://pve1.example:8006`, with or without `/api2/json`.
+                A bare host name or address means port 8006.
+              maxLength: 512
+              type: string
+              x-kubernetes-validations:
+              - message: must be an HTTPS URL without credentials, such as https://pve1.example:8006
+                rule: self.matches('^ *(https://[^/@ ]+(/.*)?|[^/@ ]+(/([^/].*)?)?) *$')
+            fallbackEndpoints:
+              description: >-
+                Other nodes of the same Proxmox cluster, used in turn when one fails or has no
+                quorum.
+              items:
+                maxLength: 512
+                pattern: ^(https://[^/@ ]+(/.*)?|[^/@ ]+(/([^/].*)?)?)$
+                type: string
+              maxItems: 16
+              type: array
+            secretRef:
+              description: |-
+                A Secret with `PROXMOX_TOKENID` and `PROXMOX_SECRET`, or with `PROXMOX_USER` and
+                `PROXMOX_PASSWORD`. Its `ca.crt`, if any, is the CA that the API's certificate is checked against.
+              properties:
+                name:
+                  description: The Secret's name.
+                  maxLength: 253
+                  minLength: 1
+                  pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                  type: string
+                namespace:
+                  description: |-
+                    The Secret's namespace. Default: this object's. A Secret in another namespace must list this
+                    one in its annotation `infrastructure.cluster.x-k8s.io/allowed-namespaces`.
+                  maxLength: 63
+                  pattern: ^[a-z0-9-]*$
+                  type: string
+              required:
+              - name
+              type: object
+            ssh:
+              description: |-
+                How to reach the nodes over SFTP, for snippets. The Secret has the login: `PROXMOX_SSH_USER`,
+                and `PROXMOX_SSH_PRIVATE_KEY` or `PROXMOX_SSH_PASSWORD`.
+              properties:
+                fingerprints:
+                  description: |-
+                    The host keys to trust, as `ssh-keygen -lf /etc/ssh/ssh_host_ed25519_key.pub` prints them
+                    on each node: `SHA256:` and 43 characters.
+                  items:
+                    pattern: ^SHA256:[a-zA-Z0-9+/]{43}$
+                    type: string
+                  maxItems: 256
+                  type: array
+                hosts:
+                  additionalProperties:
+                    type: string
+                  description: >-
+                    A host name or IP address for each node, by name, to use in place of the one
+                    Proxmox lists.
+                  maxProperties: 256
+                  type: object
+                port:
+                  description: "The TCP port. Default: 22."
+                  format: int32
+                  maximum: 65535.0
+                  minimum: 1.0
+                  type: integer
+              type: object
+            tls:
+              description: >-
+                Other ways to trust the API's certificate. With none, and no `ca.crt`, public
+                CAs decide.
+              properties:
+                fingerprints:
+                  description: SHA-256 fingerprints of certificates to trust, whatever their signer and names.
+                  items:
+                    pattern: ^([0-9a-fA-F]{2}:?){31}[0-9a-fA-F]{2}$
+                    type: string
+                  maxItems: 64
+                  type: array
+                insecureSkipVerify:
+                  description: |-
+                    Whether any certificate is trusted, which lets anyone on the network read the credentials.
+                    Default: false.
+                  type: boolean
+              type: object
+              x-kubernetes-validations:
+              - message: insecureSkipVerify would make the fingerprints pointless; set one of the two
+                rule: "!(has(self.insecureSkipVerify) && self.insecureSkipVerify && has(self.fingerprints) && size(self.fingerprints) > 0)"
+          required:
+          - endpoint
+          - secretRef
           type: object
-          x-kubernetes-preserve-unknown-fields: true
     - name: controlPlaneEndpoint
       required: true
       schema:
@@ -49,62 +142,1062 @@ spec:
           type: object
           required: [host]
           properties:
-            host: {type: string, minLength: 1}
+            host:
+              minLength: 1
+              default: ""
+              description: A host name or IP address.
+              maxLength: 512
+              type: string
+              x-kubernetes-validations:
+              - message: >-
+                  must be only an IP address or a host name, with no https://, port or prefix
+                  length
+                rule: >-
+                  self == '' || isIP(self) || (self.matches('^[a-zA-Z0-9_.-]+$') &&
+                  !self.matches('^[0-9.]+$'))
             port: {type: integer, minimum: 1, maximum: 65535, default: 6443}
     - name: failureDomains
       required: false
       schema:
         openAPIV3Schema:
-          description: Groups of Proxmox nodes.
+          description: |-
+            The failure domains to publish. Each inherits the site fields that it omits from the
+            cluster. A machine that is in no domain goes to any node of `serverRef`.
+          items:
+            description: A failure domain. The site fields that it leaves out are the ProxmoxCluster's.
+            properties:
+              bootstrapDelivery:
+                description: |-
+                  How bootstrap data reaches new VMs: on an ISO that is uploaded, or in snippets that are
+                  written over SFTP. Default: `ISO`.
+                enum:
+                - ISO
+                - Snippets
+                type: string
+              bridge:
+                description: The bridge that replaces that of each machine's first NIC.
+                maxLength: 15
+                pattern: ^[a-zA-Z0-9_.-]+$
+                type: string
+              controlPlane:
+                description: "Whether control plane machines may go there. Default: true."
+                type: boolean
+              diskStorage:
+                description: |-
+                  The storage for the disks of machines that name none; it must allow `images`.
+                  Default: the usable storage with the most free space on the chosen node.
+                maxLength: 128
+                pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
+                type: string
+              imageStorage:
+                description: |-
+                  The storage that cloud images are downloaded to; it must allow `import`.
+                  Default: a usable shared storage, or else the usable one with the most free space.
+                maxLength: 128
+                pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
+                type: string
+              ipv4Pool:
+                description: |-
+                  The pool that the IPv4 address of each machine's first NIC comes from, unless the machine
+                  states a static one.
+                properties:
+                  apiGroup:
+                    description: The pool's API group, such as `ipam.cluster.x-k8s.io`.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                    type: string
+                  kind:
+                    description: The pool's kind, such as `GlobalInClusterIPPool`.
+                    maxLength: 63
+                    pattern: ^[a-zA-Z]([a-zA-Z0-9-]*[a-zA-Z0-9])?$
+                    type: string
+                  name:
+                    description: The pool's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                    type: string
+                required:
+                - apiGroup
+                - kind
+                - name
+                type: object
+              ipv6Pool:
+                description: The pool for the IPv6 address, in the same way.
+                properties:
+                  apiGroup:
+                    description: The pool's API group, such as `ipam.cluster.x-k8s.io`.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                    type: string
+                  kind:
+                    description: The pool's kind, such as `GlobalInClusterIPPool`.
+                    maxLength: 63
+                    pattern: ^[a-zA-Z]([a-zA-Z0-9-]*[a-zA-Z0-9])?$
+                    type: string
+                  name:
+                    description: The pool's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                    type: string
+                required:
+                - apiGroup
+                - kind
+                - name
+                type: object
+              name:
+                description: The domain's name, as a Machine's `spec.failureDomain` gives it.
+                maxLength: 63
+                pattern: ^[a-zA-Z0-9]([a-zA-Z0-9._-]*[a-zA-Z0-9])?$
+                type: string
+              nameServers:
+                description: The addresses of the DNS servers that replace those of each machine's first NIC.
+                items:
+                  maxLength: 45
+                  type: string
+                maxItems: 16
+                type: array
+                x-kubernetes-validations:
+                - message: must be IP addresses
+                  rule: self.all(server, isIP(server))
+              nodes:
+                description: "The domain's Proxmox nodes. Default: all of its Proxmox cluster."
+                items:
+                  maxLength: 63
+                  pattern: ^[a-zA-Z0-9][a-zA-Z0-9-]*$
+                  type: string
+                maxItems: 256
+                minItems: 1
+                type: array
+              pool:
+                description: "The resource pool that new VMs join; it must exist. Default: none."
+                maxLength: 128
+                pattern: ^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$
+                type: string
+              region:
+                description: "The value of the Nodes' region label. Default: the name of the Proxmox cluster."
+                maxLength: 63
+                pattern: ^[a-zA-Z0-9]([a-zA-Z0-9._-]*[a-zA-Z0-9])?$
+                type: string
+              scheduling:
+                description: How full nodes and storages may get, and which VMIDs to use.
+                properties:
+                  cpuOvercommit:
+                    description: "How many vCPUs a node may have for each of its CPUs. Default: 4."
+                    format: double
+                    maximum: 100.0
+                    minimum: 0.1
+                    type: number
+                  memoryOvercommit:
+                    description: "The memory that a node may commit, as a multiple of its own less the reserve. Default: 1."
+                    format: double
+                    maximum: 10.0
+                    minimum: 0.1
+                    type: number
+                  reservedMemory:
+                    description: "The memory, in MiB or with a unit, that each node keeps for itself. Default: 0."
+                    maxLength: 24
+                    maximum: 1073741824.0
+                    minimum: 0.0
+                    pattern: ^([0-9]{1,7}|[0-9]{1,12}([.][0-9]{1,6})? ?[KMGTkmgt][iI]?[bB]?)$
+                    x-kubernetes-int-or-string: true
+                  storageOvercommit:
+                    description: "The total size of new disks on a thin storage, as a multiple of its free space. Default: 4."
+                    format: double
+                    maximum: 1000.0
+                    minimum: 1.0
+                    type: number
+                  vmIDRange:
+                    description: The VMIDs of machines that have no range of their own, such as `2000-2999`.
+                    pattern: ^[1-9][0-9]{2,8}-[1-9][0-9]{2,8}$
+                    type: string
+                type: object
+              seedStorage:
+                description: |-
+                  The storage for ISO seeds, which hold the cluster's keys; it must allow `iso`.
+                  Default: a usable shared storage, or else the usable one with the most free space.
+                maxLength: 128
+                pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
+                type: string
+              serverRef:
+                description: The Proxmox API and the credentials for it.
+                properties:
+                  endpoint:
+                    description: |-
+                      The URL of any node, such as `https://pve1.example:8006`, with or without `/api2/json`.
+                      A bare host name or address means port 8006.
+                    maxLength: 512
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an HTTPS URL without credentials, such as https://pve1.example:8006
+                      rule: self.matches('^ *(https://[^/@ ]+(/.*)?|[^/@ ]+(/([^/].*)?)?) *$')
+                  fallbackEndpoints:
+                    description: >-
+                      Other nodes of the same Proxmox cluster, used in turn when one fails or has no
+                      quorum.
+                    items:
+                      maxLength: 512
+                      pattern: ^(https://[^/@ ]+(/.*)?|[^/@ ]+(/([^/].*)?)?)$
+                      type: string
+                    maxItems: 16
+                    type: array
+                  secretRef:
+                    description: |-
+                      A Secret with `PROXMOX_TOKENID` and `PROXMOX_SECRET`, or with `PROXMOX_USER` and
+                      `PROXMOX_PASSWORD`. Its `ca.crt`, if any, is the CA that the API's certificate is checked against.
+                    properties:
+                      name:
+                        description: The Secret's name.
+                        maxLength: 253
+                        minLength: 1
+                        pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                        type: string
+                      namespace:
+                        description: |-
+                          The Secret's namespace. Default: this object's. A Secret in another namespace must list this
+                          one in its annotation `infrastructure.cluster.x-k8s.io/allowed-namespaces`.
+                        maxLength: 63
+                        pattern: ^[a-z0-9-]*$
+                        type: string
+                    required:
+                    - name
+                    type: object
+                  ssh:
+                    description: |-
+                      How to reach the nodes over SFTP, for snippets. The Secret has the login: `PROXMOX_SSH_USER`,
+                      and `PROXMOX_SSH_PRIVATE_KEY` or `PROXMOX_SSH_PASSWORD`.
+                    properties:
+                      fingerprints:
+                        description: |-
+                          The host keys to trust, as `ssh-keygen -lf /etc/ssh/ssh_host_ed25519_key.pub` prints them
+                          on each node: `SHA256:` and 43 characters.
+                        items:
+                          pattern: ^SHA256:[a-zA-Z0-9+/]{43}$
+                          type: string
+                        maxItems: 256
+                        type: array
+                      hosts:
+                        additionalProperties:
+                          type: string
+                        description: >-
+                          A host name or IP address for each node, by name, to use in place of the one
+                          Proxmox lists.
+                        maxProperties: 256
+                        type: object
+                      port:
+                        description: "The TCP port. Default: 22."
+                        format: int32
+                        maximum: 65535.0
+                        minimum: 1.0
+                        type: integer
+                    type: object
+                  tls:
+                    description: >-
+                      Other ways to trust the API's certificate. With none, and no `ca.crt`, public
+                      CAs decide.
+                    properties:
+                      fingerprints:
+                        description: SHA-256 fingerprints of certificates to trust, whatever their signer and names.
+                        items:
+                          pattern: ^([0-9a-fA-F]{2}:?){31}[0-9a-fA-F]{2}$
+                          type: string
+                        maxItems: 64
+                        type: array
+                      insecureSkipVerify:
+                        description: |-
+                          Whether any certificate is trusted, which lets anyone on the network read the credentials.
+                          Default: false.
+                        type: boolean
+                    type: object
+                    x-kubernetes-validations:
+                    - message: insecureSkipVerify would make the fingerprints pointless; set one of the two
+                      rule: "!(has(self.insecureSkipVerify) && self.insecureSkipVerify && has(self.fingerprints) && size(self.fingerprints) > 0)"
+                required:
+                - endpoint
+                - secretRef
+                type: object
+              storage:
+                description: "The storage for snippets. It counts only with `bootstrapDelivery: Snippets`."
+                properties:
+                  name:
+                    description: "The storage's name. Default: `local-dir-<cluster>`."
+                    maxLength: 128
+                    pattern: ^([a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9])?$
+                    type: string
+                  path:
+                    description: "The directory of a storage that has to be made. Default: `/var/lib/vz/<name>`."
+                    maxLength: 1024
+                    pattern: ^(/[a-zA-Z0-9_./@-]+)?$
+                    type: string
+                type: object
+              storageConcurrency:
+                description: >-
+                  The limits on how many disks are created at once on one storage, and how many
+                  are deleted.
+                properties:
+                  max:
+                    description: "The highest that the limit on concurrent tasks may rise. Default: 8."
+                    format: int32
+                    maximum: 64.0
+                    minimum: 1.0
+                    type: integer
+                  min:
+                    description: "The lowest that the limit on concurrent tasks may fall. Default: 1."
+                    format: int32
+                    maximum: 64.0
+                    minimum: 1.0
+                    type: integer
+                type: object
+                x-kubernetes-validations:
+                - message: min is more than max, whose default is 8; raise max
+                  rule: "!has(self.min) || self.min <= (has(self.max) ? self.max : 8)"
+              vlan:
+                description: The VLAN that replaces that of each machine's first NIC, or 0 for none.
+                format: int32
+                maximum: 4094.0
+                minimum: 0.0
+                type: integer
+            required:
+            - name
+            type: object
+          maxItems: 100
           type: array
-          items: {type: object, x-kubernetes-preserve-unknown-fields: true}
     - name: diskStorage
       required: false
       schema:
         openAPIV3Schema:
-          description: The storage for the machines' disks.
+          description: |-
+            The storage for the disks of machines that name none; it must allow `images`.
+            Default: the usable storage with the most free space on the chosen node.
+          maxLength: 128
+          pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
           type: string
     - name: image
       required: true
       schema:
         openAPIV3Schema:
           description: What the root disk is made from.
+          properties:
+            byVersion:
+              description: >-
+                A source for each Kubernetes version. The first that matches the Machine's is
+                taken.
+              items:
+                description: |-
+                  The source for some Kubernetes versions. In its `url`, `volume`, and `template`'s name and tags,
+                  `{version}` stands for the Machine's version, such as `v1.36.3`.
+                properties:
+                  checksum:
+                    description: |-
+                      The file's MD5, SHA-256 or SHA-512 digest in hex, with or without a prefix such as `sha256:`.
+                      Without one the download is not verified, and is repeated on each day (UTC) on which a
+                      machine is made.
+                    maxLength: 135
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be an MD5, SHA-256 or SHA-512 digest: 32, 64 or 128 hex digits"
+                      rule: >-
+                        self.matches('^(?i)(|(md5:)?[0-9a-f]{32}|(sha256:)?[0-9a-f]{64}|(sha512:)?[0-9a-f]{128})$')
+                  checksumType:
+                    description: "The algorithm that the checksum must be of. Default: the one that its length tells."
+                    enum:
+                    - sha256
+                    - sha256sum
+                    - sha512
+                    - sha512sum
+                    - md5
+                    - md5sum
+                    type: string
+                  format:
+                    description: "The file's format. Default: the one that the URL's extension tells, with `.img` taken for qcow2."
+                    enum:
+                    - qcow2
+                    - raw
+                    - vmdk
+                    type: string
+                  template:
+                    description: A VM template of your own. The machine gets its boot disk.
+                    properties:
+                      name:
+                        description: The template's name.
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                      tags:
+                        description: Tags that the template has, among any others.
+                        items:
+                          maxLength: 256
+                          minLength: 1
+                          type: string
+                        maxItems: 16
+                        minItems: 1
+                        type: array
+                      vmID:
+                        description: The template's VMID.
+                        format: int32
+                        maximum: 999999999.0
+                        minimum: 100.0
+                        type: integer
+                    type: object
+                    x-kubernetes-validations:
+                    - message: needs a name, a vmID or tags
+                      rule: has(self.name) || has(self.vmID) || has(self.tags)
+                  url:
+                    description: >-
+                      The HTTP or HTTPS URL of an uncompressed qcow2, raw or vmdk image, which
+                      Proxmox downloads.
+                    maxLength: 4096
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an HTTP or HTTPS URL
+                      rule: self.matches('^https?://[^ ]+$')
+                    - message: Proxmox cannot import a compressed image; unpack it and serve that
+                      rule: "!self.matches('^[^?]*[.](gz|xz|zst|bz2|lzo|zip)([?].*)?$')"
+                  version:
+                    description: "A version such as `v1.36.3`, or `v1.36` for all its patch releases. Default: any."
+                    maxLength: 64
+                    pattern: ^v[0-9]+\.[0-9]+(\.[0-9]+([+-][a-zA-Z0-9.+-]+)?)?$
+                    type: string
+                  volume:
+                    description: A disk image that Proxmox has already, such as `local:import/noble.qcow2`.
+                    maxLength: 512
+                    pattern: ^[a-zA-Z][a-zA-Z0-9._-]*:import/[a-zA-Z0-9_.+{}-]+$
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: needs exactly one of url, volume and template
+                  rule: "[has(self.url), has(self.volume), has(self.template)].exists_one(given, given)"
+                - message: checksum, checksumType and format go with url
+                  rule: >-
+                    has(self.url) || !(has(self.checksum) || has(self.checksumType) ||
+                    has(self.format))
+                - fieldPath: .checksum
+                  message: does not have the length of its checksumType
+                  rule: "!has(self.checksumType) || !has(self.checksum) || size(self.checksum) in (self.checksumType.startsWith('md5') ? [0, 32, 36] : self.checksumType.startsWith('sha256') ? [0, 64, 71] : [0, 128, 135])"
+              maxItems: 64
+              minItems: 1
+              type: array
+            checksum:
+              description: |-
+                The file's MD5, SHA-256 or SHA-512 digest in hex, with or without a prefix such as `sha256:`.
+                Without one the download is not verified, and is repeated on each day (UTC) on which a
+                machine is made.
+              maxLength: 135
+              type: string
+              x-kubernetes-validations:
+              - message: "must be an MD5, SHA-256 or SHA-512 digest: 32, 64 or 128 hex digits"
+                rule: >-
+                  self.matches('^(?i)(|(md5:)?[0-9a-f]{32}|(sha256:)?[0-9a-f]{64}|(sha512:)?[0-9a-f]{128})$')
+            checksumType:
+              description: "The algorithm that the checksum must be of. Default: the one that its length tells."
+              enum:
+              - sha256
+              - sha256sum
+              - sha512
+              - sha512sum
+              - md5
+              - md5sum
+              type: string
+            cloneMode:
+              description: |-
+                Whether the disk shares its data with a template. Default: `Auto`, which links where that
+                leaves the VM free to migrate.
+              enum:
+              - Auto
+              - Linked
+              - Full
+              type: string
+            format:
+              description: "The file's format. Default: the one that the URL's extension tells, with `.img` taken for qcow2."
+              enum:
+              - qcow2
+              - raw
+              - vmdk
+              type: string
+            template:
+              description: A VM template of your own. The machine gets its boot disk.
+              properties:
+                name:
+                  description: The template's name.
+                  maxLength: 256
+                  minLength: 1
+                  type: string
+                tags:
+                  description: Tags that the template has, among any others.
+                  items:
+                    maxLength: 256
+                    minLength: 1
+                    type: string
+                  maxItems: 16
+                  minItems: 1
+                  type: array
+                vmID:
+                  description: The template's VMID.
+                  format: int32
+                  maximum: 999999999.0
+                  minimum: 100.0
+                  type: integer
+              type: object
+              x-kubernetes-validations:
+              - message: needs a name, a vmID or tags
+                rule: has(self.name) || has(self.vmID) || has(self.tags)
+            url:
+              description: >-
+                The HTTP or HTTPS URL of an uncompressed qcow2, raw or vmdk image, which
+                Proxmox downloads.
+              maxLength: 4096
+              type: string
+              x-kubernetes-validations:
+              - message: must be an HTTP or HTTPS URL
+                rule: self.matches('^https?://[^ ]+$')
+              - message: Proxmox cannot import a compressed image; unpack it and serve that
+                rule: "!self.matches('^[^?]*[.](gz|xz|zst|bz2|lzo|zip)([?].*)?$')"
+            volume:
+              description: A disk image that Proxmox has already, such as `local:import/noble.qcow2`.
+              maxLength: 512
+              pattern: ^[a-zA-Z][a-zA-Z0-9._-]*:import/[a-zA-Z0-9_.+{}-]+$
+              type: string
           type: object
-          x-kubernetes-preserve-unknown-fields: true
+          x-kubernetes-validations:
+          - message: needs exactly one of url, volume, template and byVersion
+            rule: "[has(self.url), has(self.volume), has(self.template), has(self.byVersion)].exists_one(given, given)"
+          - message: checksum, checksumType and format go with url
+            rule: >-
+              has(self.url) || !(has(self.checksum) || has(self.checksumType) ||
+              has(self.format))
+          - fieldPath: .checksum
+            message: does not have the length of its checksumType
+            rule: "!has(self.checksumType) || !has(self.checksum) || size(self.checksum) in (self.checksumType.startsWith('md5') ? [0, 32, 36] : self.checksumType.startsWith('sha256') ? [0, 64, 71] : [0, 128, 135])"
     - name: instanceType
       required: false
       schema:
         openAPIV3Schema:
-          description: The name of a ProxmoxInstanceType.
+          description: >-
+            The ProxmoxInstanceType, in this namespace, that gives what `hardware` and
+            `disks` leave out.
+          maxLength: 253
+          minLength: 1
           type: string
     - name: hardware
       required: false
       schema:
         openAPIV3Schema:
-          description: CPU, memory and disk.
+          description: CPU, memory, disk and NIC.
+          properties:
+            bios:
+              description: |-
+                The firmware; `ovmf` is UEFI, and comes with an EFI disk. Default: the template's, or `seabios`;
+                for ARM, `ovmf`.
+              enum:
+              - seabios
+              - ovmf
+              type: string
+            cpu:
+              description: "Cores per socket. Default: 2."
+              format: int32
+              maximum: 4096.0
+              minimum: 1.0
+              type: integer
+            cpuLimit:
+              description: "How many CPUs' worth of time the VM may use. Default, and for 0: no limit."
+              format: int32
+              maximum: 128.0
+              minimum: 0.0
+              type: integer
+            cpuType:
+              description: "The CPU model, such as `host`. Default: the template's, or `x86-64-v2-AES`."
+              maxLength: 128
+              pattern: ^[a-zA-Z0-9_.+-]*$
+              type: string
+            disk:
+              description: |-
+                The root disk's size in binary units, such as `50G` or `50Gi`; `+10G` adds to the image's
+                size. An image that is larger keeps its size, and an event says so. Default: `50G`.
+              maxLength: 24
+              type: string
+              x-kubernetes-validations:
+              - message: must be a size with a unit, such as 50G or +10G
+                rule: >-
+                  self.matches('^[+]?([0-9]+([.][0-9]+)?
+                  ?[KMGTkmgt][iI]?[bB]?|[0-9]{7,}([.][0-9]+)?)$') || self == '+0'
+            machine:
+              description: "The machine type, such as `q35` or `pc-q35-9.0`. Default: the template's, or Proxmox's."
+              maxLength: 40
+              pattern: ^(pc|q35|virt|(pc|pc-i440fx|pc-q35|virt)-[0-9]+(\.[0-9]+)+(\+pve[0-9]+)?)$
+              type: string
+            memory:
+              description: |-
+                Memory, as a number of MiB or with a unit, such as `8Gi`. Every unit is binary, so `8G` is
+                the same. A machine that is to be a Node needs 512 MiB or more. Default: 4096.
+              maxLength: 24
+              maximum: 1073741824.0
+              minimum: 16.0
+              pattern: ^([0-9]{1,7}|[0-9]{1,12}([.][0-9]{1,6})? ?[KMGTkmgt][iI]?[bB]?)$
+              x-kubernetes-int-or-string: true
+            networkDevice:
+              description: The NIC.
+              properties:
+                bridge:
+                  description: "A bridge or SDN vnet. Default: `vmbr0`."
+                  maxLength: 64
+                  pattern: ^[a-zA-Z0-9_.-]+$
+                  type: string
+                firewall:
+                  description: "Whether Proxmox's firewall may filter this NIC. Default: true."
+                  type: boolean
+                linkDown:
+                  description: "Whether the cable is unplugged. Default: false."
+                  type: boolean
+                macAddr:
+                  description: "A unicast MAC address. Default: a local one that follows from the provider ID."
+                  maxLength: 17
+                  type: string
+                  x-kubernetes-validations:
+                  - message: must be a unicast MAC address such as 02:00:00:12:34:56
+                    rule: self.matches('^([0-9a-fA-F][02468aceACE]([:-][0-9a-fA-F]{2}){5})?$')
+                model:
+                  description: "The device that the guest sees. Default: `virtio`."
+                  enum:
+                  - e1000
+                  - virtio
+                  - rtl8139
+                  - vmxnet3
+                  type: string
+                mtu:
+                  description: "The MTU of the NIC and in the guest; 1 takes the bridge's. Default, and for 0: Proxmox's choice."
+                  format: int32
+                  minimum: 0.0
+                  type: integer
+                  x-kubernetes-validations:
+                  - message: must be from 576 to 65520, or 1 for the bridge's MTU
+                    rule: self in [0, 1] || (self >= 576 && self <= 65520)
+                queues:
+                  description: "The number of packet queues. Default: one."
+                  format: int32
+                  maximum: 64.0
+                  minimum: 0.0
+                  type: integer
+                rate:
+                  description: "A rate limit in megabytes per second, such as `12.5`. Default: none."
+                  maxLength: 24
+                  pattern: ^[0-9]+(\.[0-9]*)?$
+                  type: string
+                tag:
+                  description: "The VLAN. Default, and for 0: untagged."
+                  format: int32
+                  maximum: 4094.0
+                  minimum: 0.0
+                  type: integer
+                trunks:
+                  description: The VLANs that pass through to the guest.
+                  items:
+                    format: int32
+                    maximum: 4094.0
+                    minimum: 1.0
+                    type: integer
+                  maxItems: 4094
+                  type: array
+              type: object
+            pciDevices:
+              description: >-
+                Devices of the host, such as GPUs. The machine goes to a node where they are
+                free.
+              items:
+                description: A PCI device of the host that is passed through to the VM.
+                properties:
+                  mapping:
+                    description: The name of a PCI resource mapping in Proxmox.
+                    maxLength: 128
+                    pattern: ^[a-zA-Z][a-zA-Z0-9_-]+$
+                    type: string
+                  mdev:
+                    description: "A type of mediated device, such as `nvidia-63`, for a share of the device. Default: all of it."
+                    maxLength: 128
+                    pattern: ^[a-zA-Z0-9_-]+$
+                    type: string
+                  pcie:
+                    description: "Whether the guest sees a PCI Express device, which needs machine type `q35`. Default: false."
+                    type: boolean
+                  resourceName:
+                    description: |-
+                      The device's resource name on a Node, such as `nvidia.com/gpu`. A machine template counts it
+                      in its capacity, for the autoscaler. Default: none.
+                    maxLength: 253
+                    pattern: ^[a-z0-9][a-z0-9.-]*/[a-zA-Z0-9][a-zA-Z0-9._-]*$
+                    type: string
+                  romBar:
+                    description: "Whether the guest sees the device's ROM. Default: true."
+                    type: boolean
+                required:
+                - mapping
+                type: object
+              maxItems: 16
+              type: array
+            secureBoot:
+              description: |-
+                Whether the firmware starts only signed systems. It needs UEFI, and makes that the default.
+                Default: the template's, or false.
+              type: boolean
+            sockets:
+              description: "CPU sockets. Default: 1."
+              format: int32
+              maximum: 64.0
+              minimum: 1.0
+              type: integer
+            tpm:
+              description: "Whether the VM has a TPM 2.0. Default: the template's, or false."
+              type: boolean
           type: object
-          x-kubernetes-preserve-unknown-fields: true
     - name: networkDevices
       required: false
       schema:
         openAPIV3Schema:
-          description: The NICs and their addresses.
+          description: |-
+            The NICs, from `net0` on. Each is known by its name, and keeps its slot and MAC address.
+            `hardware.networkDevice` and `network.ipConfig` are shorthand for one that is named `eth0`.
+          items:
+            description: |-
+              A NIC, its link and its addresses. With neither `ipv4` nor `ipv6`, the first NIC uses DHCP for
+              IPv4, and any other has no address.
+            properties:
+              bridge:
+                description: "A bridge or SDN vnet. Default: `vmbr0`."
+                maxLength: 64
+                pattern: ^[a-zA-Z0-9_.-]+$
+                type: string
+              excludedAddresses:
+                description: |-
+                  Addresses or networks that the guest may report and that are not the machine's own, such
+                  as those of load balancer Services. They are left out of `status.addresses`.
+                items:
+                  maxLength: 49
+                  type: string
+                maxItems: 64
+                type: array
+                x-kubernetes-validations:
+                - message: must be IP addresses, or networks such as 192.0.2.128/25
+                  rule: self.all(entry, isIP(entry) || isCIDR(entry))
+              firewall:
+                description: "Whether Proxmox's firewall may filter this NIC. Default: true."
+                type: boolean
+              ipv4:
+                description: The NIC's IPv4 address.
+                properties:
+                  address:
+                    description: |-
+                      An address with its prefix length, such as `192.0.2.10/24`; `dhcp`; or for IPv6, `auto` for
+                      router advertisements.
+                    maxLength: 49
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be dhcp, auto, or an address with a prefix length such as 192.0.2.10/24
+                      rule: self in ['dhcp', 'auto'] || isCIDR(self)
+                  fromPool:
+                    description: >-
+                      The IP pool to claim an address from. The address is released once the VM is
+                      gone.
+                    properties:
+                      apiGroup:
+                        description: The pool's API group, such as `ipam.cluster.x-k8s.io`.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                        type: string
+                      kind:
+                        description: The pool's kind, such as `GlobalInClusterIPPool`.
+                        maxLength: 63
+                        pattern: ^[a-zA-Z]([a-zA-Z0-9-]*[a-zA-Z0-9])?$
+                        type: string
+                      name:
+                        description: The pool's name.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                        type: string
+                    required:
+                    - apiGroup
+                    - kind
+                    - name
+                    type: object
+                  gateway:
+                    description: "The default gateway. Default: the pool's, or none."
+                    maxLength: 45
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an IP address
+                      rule: isIP(self)
+                type: object
+                x-kubernetes-validations:
+                - message: takes an address or fromPool, not both
+                  rule: "!(has(self.address) && has(self.fromPool))"
+                - fieldPath: .gateway
+                  message: needs a static address or fromPool
+                  rule: "!has(self.gateway) || has(self.fromPool) || (has(self.address) && self.address.contains('/'))"
+                - fieldPath: .address
+                  message: must be dhcp, or an IPv4 address with a prefix length
+                  rule: "!has(self.address) || !(self.address == 'auto' || self.address.contains(':'))"
+                - fieldPath: .gateway
+                  message: must be an IPv4 address
+                  rule: "!has(self.gateway) || !self.gateway.contains(':')"
+              ipv6:
+                description: The NIC's IPv6 address.
+                properties:
+                  address:
+                    description: |-
+                      An address with its prefix length, such as `192.0.2.10/24`; `dhcp`; or for IPv6, `auto` for
+                      router advertisements.
+                    maxLength: 49
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be dhcp, auto, or an address with a prefix length such as 192.0.2.10/24
+                      rule: self in ['dhcp', 'auto'] || isCIDR(self)
+                  fromPool:
+                    description: >-
+                      The IP pool to claim an address from. The address is released once the VM is
+                      gone.
+                    properties:
+                      apiGroup:
+                        description: The pool's API group, such as `ipam.cluster.x-k8s.io`.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                        type: string
+                      kind:
+                        description: The pool's kind, such as `GlobalInClusterIPPool`.
+                        maxLength: 63
+                        pattern: ^[a-zA-Z]([a-zA-Z0-9-]*[a-zA-Z0-9])?$
+                        type: string
+                      name:
+                        description: The pool's name.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                        type: string
+                    required:
+                    - apiGroup
+                    - kind
+                    - name
+                    type: object
+                  gateway:
+                    description: "The default gateway. Default: the pool's, or none."
+                    maxLength: 45
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an IP address
+                      rule: isIP(self)
+                type: object
+                x-kubernetes-validations:
+                - message: takes an address or fromPool, not both
+                  rule: "!(has(self.address) && has(self.fromPool))"
+                - fieldPath: .gateway
+                  message: needs a static address or fromPool
+                  rule: "!has(self.gateway) || has(self.fromPool) || (has(self.address) && self.address.contains('/'))"
+                - fieldPath: .address
+                  message: must be dhcp, auto, or an IPv6 address with a prefix length
+                  rule: "!has(self.address) || self.address in ['dhcp', 'auto'] || self.address.contains(':')"
+                - fieldPath: .gateway
+                  message: must be an IPv6 address
+                  rule: "!has(self.gateway) || self.gateway.contains(':')"
+              linkDown:
+                description: "Whether the cable is unplugged. Default: false."
+                type: boolean
+              macAddr:
+                description: "A unicast MAC address. Default: a local one that follows from the provider ID."
+                maxLength: 17
+                type: string
+                x-kubernetes-validations:
+                - message: must be a unicast MAC address such as 02:00:00:12:34:56
+                  rule: self.matches('^([0-9a-fA-F][02468aceACE]([:-][0-9a-fA-F]{2}){5})?$')
+              metric:
+                description: |-
+                  The metric of the NIC's default routes; the lowest wins. Default: the guest's own for the
+                  first NIC, and 2100, 2200 and so on for the others.
+                format: int32
+                maximum: 2147483647.0
+                minimum: 1.0
+                type: integer
+              model:
+                description: "The device that the guest sees. Default: `virtio`."
+                enum:
+                - e1000
+                - virtio
+                - rtl8139
+                - vmxnet3
+                type: string
+              mtu:
+                description: "The MTU of the NIC and in the guest; 1 takes the bridge's. Default, and for 0: Proxmox's choice."
+                format: int32
+                minimum: 0.0
+                type: integer
+                x-kubernetes-validations:
+                - message: must be from 576 to 65520, or 1 for the bridge's MTU
+                  rule: self in [0, 1] || (self >= 576 && self <= 65520)
+              name:
+                description: >-
+                  The NIC's name, such as `eth1`. The guest finds it by MAC address, unless
+                  `rename` is set.
+                maxLength: 15
+                pattern: ^[a-z][a-z0-9]*$
+                type: string
+              nameServers:
+                description: "The addresses of DNS servers. Default for the first NIC: `network.nameServer`."
+                items:
+                  maxLength: 45
+                  type: string
+                maxItems: 16
+                type: array
+                x-kubernetes-validations:
+                - message: must be IP addresses
+                  rule: self.all(server, isIP(server))
+              queues:
+                description: "The number of packet queues. Default: one."
+                format: int32
+                maximum: 64.0
+                minimum: 0.0
+                type: integer
+              rate:
+                description: "A rate limit in megabytes per second, such as `12.5`. Default: none."
+                maxLength: 24
+                pattern: ^[0-9]+(\.[0-9]*)?$
+                type: string
+              rename:
+                description: |-
+                  Whether cloud-init renames the NIC to `name` in the guest. That fails if the initramfs
+                  brings the NIC up, as in Ubuntu 26.04. Talos always uses the name. Default: false.
+                type: boolean
+              routes:
+                description: Additional routes through the NIC.
+                items:
+                  description: A route in the guest.
+                  properties:
+                    metric:
+                      description: "The metric; the lowest wins. Default: the guest's own."
+                      format: int32
+                      maximum: 2147483647.0
+                      minimum: 1.0
+                      type: integer
+                    to:
+                      description: The destination network, such as `198.51.100.0/24`.
+                      maxLength: 49
+                      type: string
+                    via:
+                      description: The gateway.
+                      maxLength: 45
+                      type: string
+                  required:
+                  - to
+                  - via
+                  type: object
+                  x-kubernetes-validations:
+                  - message: needs a network in `to`, and a gateway of the same family in `via`
+                    rule: >-
+                      isCIDR(self.to) && isIP(self.via) && self.to.contains(':') ==
+                      self.via.contains(':')
+                maxItems: 64
+                type: array
+              searchDomains:
+                description: "DNS search domains. Default for the first NIC: `network.searchDomain`."
+                items:
+                  maxLength: 253
+                  pattern: ^[a-zA-Z0-9_.-]+$
+                  type: string
+                maxItems: 16
+                type: array
+              tag:
+                description: "The VLAN. Default, and for 0: untagged."
+                format: int32
+                maximum: 4094.0
+                minimum: 0.0
+                type: integer
+              trunks:
+                description: The VLANs that pass through to the guest.
+                items:
+                  format: int32
+                  maximum: 4094.0
+                  minimum: 1.0
+                  type: integer
+                maxItems: 4094
+                type: array
+            required:
+            - name
+            type: object
+          maxItems: 16
+          minItems: 1
           type: array
-          items: {type: object, x-kubernetes-preserve-unknown-fields: true}
     - name: placement
       required: false
       schema:
         openAPIV3Schema:
-          description: The nodes to use, and affinities.
+          description: The nodes that the VM may go to, and the VMs that it is to be with or away from.
+          properties:
+            affinity:
+              description: The affinity groups that the VM joins. A group's members are to share a node.
+              items:
+                description: >-
+                  An affinity or anti-affinity group, and whether its rule is required or only
+                  preferred.
+                properties:
+                  group:
+                    description: |-
+                      The group's name, a Proxmox tag in either case. The VM gets the tag, and every guest with it
+                      is a member.
+                    maxLength: 48
+                    pattern: ^[a-zA-Z0-9_][a-zA-Z0-9_-]*$
+                    type: string
+                  required:
+                    description: "Whether the VM waits for a node that meets the rule. Default: false, which only prefers one."
+                    type: boolean
+                required:
+                - group
+                type: object
+              maxItems: 8
+              type: array
+            antiAffinity:
+              description: >-
+                The anti-affinity groups that the VM joins. A group's members are to be on
+                different nodes.
+              items:
+                description: >-
+                  An affinity or anti-affinity group, and whether its rule is required or only
+                  preferred.
+                properties:
+                  group:
+                    description: |-
+                      The group's name, a Proxmox tag in either case. The VM gets the tag, and every guest with it
+                      is a member.
+                    maxLength: 48
+                    pattern: ^[a-zA-Z0-9_][a-zA-Z0-9_-]*$
+                    type: string
+                  required:
+                    description: "Whether the VM waits for a node that meets the rule. Default: false, which only prefers one."
+                    type: boolean
+                required:
+                - group
+                type: object
+              maxItems: 8
+              type: array
+            nodes:
+              description: "The only Proxmox nodes to use. Default: all."
+              items:
+                maxLength: 63
+                pattern: ^[a-zA-Z0-9][a-zA-Z0-9-]*$
+                type: string
+              maxItems: 256
+              minItems: 1
+              type: array
           type: object
-          x-kubernetes-preserve-unknown-fields: true
+          x-kubernetes-validations:
+          - fieldPath: .antiAffinity
+            message: names a group that affinity names too
+            rule: "!has(self.affinity) || !has(self.antiAffinity) || self.affinity.all(a, self.antiAffinity.all(b, a.group.lowerAscii() != b.group.lowerAscii()))"
     - name: sshAuthorizedKeys
       required: false
       schema:
         openAPIV3Schema:
-          description: Public keys for the image's default user.
+          description: >-
+            Public keys for the image's default user, at the first boot; with Ignition, for
+            `core`.
+          items:
+            maxLength: 16384
+            minLength: 1
+            type: string
+          maxItems: 64
           type: array
-          items: {type: string}
   patches:
     - name: serverRef
       definitions:

@@ -8,6 +8,7 @@ mod image;
 mod reference;
 pub mod release;
 mod templates;
+mod variable_schema;
 
 use std::{
     fs,
@@ -30,6 +31,8 @@ pub enum Error {
     ImageName,
     #[error("{} is not a Linux program for x86-64 or ARM64", .0.display())]
     Program(PathBuf),
+    #[error("a template asks for the schema of {0}, and no CRD has that field")]
+    NoSuchField(String),
     #[error("cannot write a CRD as YAML")]
     Yaml(#[from] serde_saphyr::ser::Error),
 }

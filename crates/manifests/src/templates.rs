@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{Error, PROVIDER, read};
+use crate::{Error, PROVIDER, read, variable_schema};
 
 const WHOLE: &str = "cluster-template";
 
@@ -37,6 +37,7 @@ fn with_defaults(text: &str) -> String {
 }
 
 /// The part `name`, with each `#include <part>` line replaced by that part, indented as the line was.
+/// A `#schema <kind> <field>` line is replaced by the schema of that field.
 fn expand(name: &str, flavour: &Path, common: &Path) -> Result<String, Error> {
     let path = Some(flavour.join(name)).filter(|own| own.exists()).unwrap_or(common.join(name));
     let text = read(&path)?;
@@ -46,13 +47,17 @@ fn expand(name: &str, flavour: &Path, common: &Path) -> Result<String, Error> {
     }
     let mut expanded = String::new();
     for line in text.split_inclusive('\n') {
-        let Some((indent, name)) =
-            line.split_once("#include ").filter(|(indent, _)| indent.trim().is_empty())
-        else {
-            expanded += line;
-            continue;
+        let text = line.trim_start();
+        let indent = &line[..line.len() - text.len()];
+        let part = match text.trim_end().split_once(' ') {
+            Some(("#include", name)) => expand(name, flavour, common)?,
+            Some(("#schema", field)) => variable_schema::render(field)?,
+            _ => {
+                expanded += line;
+                continue;
+            }
         };
-        for included in expand(name.trim(), flavour, common)?.split_inclusive('\n') {
+        for included in part.split_inclusive('\n') {
             expanded += if included == "\n" { "" } else { indent };
             expanded += included;
         }

@@ -37,9 +37,7 @@ spec:
       required: true
       schema:
         openAPIV3Schema:
-          description: The Proxmox API, and the Secret for it.
-          type: object
-          x-kubernetes-preserve-unknown-fields: true
+          #schema ProxmoxCluster serverRef
     - name: controlPlaneEndpoint
       required: true
       schema:
@@ -48,62 +46,50 @@ spec:
           type: object
           required: [host]
           properties:
-            host: {type: string, minLength: 1}
+            host:
+              minLength: 1
+              #schema ProxmoxCluster controlPlaneEndpoint.host
             port: {type: integer, minimum: 1, maximum: 65535, default: 6443}
     - name: failureDomains
       required: false
       schema:
         openAPIV3Schema:
-          description: Groups of Proxmox nodes.
-          type: array
-          items: {type: object, x-kubernetes-preserve-unknown-fields: true}
+          #schema ProxmoxCluster failureDomains
     - name: diskStorage
       required: false
       schema:
         openAPIV3Schema:
-          description: The storage for the machines' disks.
-          type: string
+          #schema ProxmoxCluster diskStorage
     - name: image
       required: true
       schema:
         openAPIV3Schema:
-          description: What the root disk is made from.
-          type: object
-          x-kubernetes-preserve-unknown-fields: true
+          #schema ProxmoxMachine image
     - name: instanceType
       required: false
       schema:
         openAPIV3Schema:
-          description: The name of a ProxmoxInstanceType.
-          type: string
+          #schema ProxmoxMachine instanceType
     - name: hardware
       required: false
       schema:
         openAPIV3Schema:
-          description: CPU, memory and disk.
-          type: object
-          x-kubernetes-preserve-unknown-fields: true
+          #schema ProxmoxMachine hardware
     - name: networkDevices
       required: false
       schema:
         openAPIV3Schema:
-          description: The NICs and their addresses.
-          type: array
-          items: {type: object, x-kubernetes-preserve-unknown-fields: true}
+          #schema ProxmoxMachine networkDevices
     - name: placement
       required: false
       schema:
         openAPIV3Schema:
-          description: The nodes to use, and affinities.
-          type: object
-          x-kubernetes-preserve-unknown-fields: true
+          #schema ProxmoxMachine placement
     - name: sshAuthorizedKeys
       required: false
       schema:
         openAPIV3Schema:
-          description: Public keys for the image's default user.
-          type: array
-          items: {type: string}
+          #schema ProxmoxMachine sshAuthorizedKeys
   patches:
     - name: serverRef
       definitions:
