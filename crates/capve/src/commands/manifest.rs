@@ -1,4 +1,4 @@
-//! Reads a cluster and ProxmoxVMs from the YAML that would be applied.
+//! Reads clusters and ProxmoxVMs from the YAML that would be applied.
 
 use std::{path::Path, time::UNIX_EPOCH};
 
@@ -16,6 +16,7 @@ use kube::{Resource, ResourceExt};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
+use super::schema;
 use crate::files;
 
 /// Where Cluster API's kinds and the control plane providers name a machine template.
@@ -76,15 +77,28 @@ impl Manifest {
             })
             .collect();
         let mut manifest = Self { parts: Vec::new(), vms: Vec::new() };
-        match &of_kind::<ProxmoxCluster>(&objects)?[..] {
-            [] => {}
-            [cluster] => {
-                for domain in ResolvedFailureDomain::all(cluster) {
-                    manifest.parts.push(Part::new(&objects, domain)?);
-                }
-                add_machines(&objects, cluster, &mut manifest.parts)?;
+        let clusters = of_kind::<ProxmoxCluster>(&objects)?;
+        for cluster in &clusters {
+            let name = cluster.name_any();
+            let is_it = |other: &&ProxmoxCluster| {
+                other.name_any() == name && other.namespace() == cluster.namespace()
+            };
+            ensure!(
+                clusters.iter().filter(is_it).count() == 1,
+                "it has ProxmoxCluster {name} twice"
+            );
+            if clusters.len() == 1 {
+                manifest.parts = parts_of(&objects, cluster)?;
+                continue;
             }
-            several => bail!("it has {} ProxmoxClusters; give one at a time", several.len()),
+            for mut part in parts_of(&objects_of(&objects, cluster)?, cluster)? {
+                // The output names a part by its domain.
+                part.domain.name = match part.domain.name {
+                    Some(domain) => Some(format!("{name}/{domain}")),
+                    None => Some(name.clone()),
+                };
+                manifest.parts.push(part);
+            }
         }
         for vm in of_kind::<ProxmoxVM>(&objects)? {
             manifest
@@ -146,11 +160,44 @@ impl Part {
     }
 }
 
+fn parts_of(objects: &[Value], cluster: &ProxmoxCluster) -> Result<Vec<Part>> {
+    let mut parts = Vec::new();
+    for domain in ResolvedFailureDomain::all(cluster) {
+        parts.push(Part::new(objects, domain)?);
+    }
+    add_machines(objects, cluster, &mut parts)?;
+    Ok(parts)
+}
+
+/// The objects that belong to `cluster` or to no cluster, in a file that has several.
+fn objects_of(objects: &[Value], cluster: &ProxmoxCluster) -> Result<Vec<Value>> {
+    let (near, far): (Vec<_>, Vec<_>) = objects.iter().partition(|object| {
+        object["metadata"]["namespace"].as_str() == cluster.metadata.namespace.as_deref()
+    });
+    let refers_to =
+        |object: &Value, wanted: &str| object["spec"]["infrastructureRef"]["name"] == wanted;
+    let owner =
+        near.iter().find(|it| it["kind"] == "Cluster" && refers_to(it, &cluster.name_any()));
+    let owner = owner.with_context(|| {
+        format!("it has several ProxmoxClusters, and lacks the Cluster of {}", cluster.name_any())
+    })?;
+    let is_member = |object: &Value| object["spec"]["clusterName"] == name(owner);
+    let belongs = |object: &&Value| match object["kind"].as_str().unwrap_or_default() {
+        "ProxmoxMachine" => near.iter().any(|it| is_member(it) && refers_to(it, name(object))),
+        kind if kind.ends_with("ControlPlane") => {
+            owner["spec"]["controlPlaneRef"]["name"] == name(object)
+        }
+        _ => object["spec"]["clusterName"].is_null() || is_member(object),
+    };
+    let shared_secrets = far.into_iter().filter(|object| object["kind"] == "Secret");
+    Ok(near.iter().copied().filter(belongs).chain(shared_secrets).cloned().collect())
+}
+
 fn name(object: &Value) -> &str {
     object["metadata"]["name"].as_str().unwrap_or_default()
 }
 
-/// Refuses a field that the kind does not have, as `kubectl apply` would.
+/// The objects of one kind. One that `kubectl apply` would refuse is refused.
 fn of_kind<K>(objects: &[Value]) -> Result<Vec<K>>
 where
     K: Resource<DynamicType = ()> + DeserializeOwned + Serialize,
@@ -161,11 +208,12 @@ where
             "its apiVersion is not {}; is it another provider's?",
             K::api_version(&())
         );
+        schema::validate(object)?;
         let typed: K = serde_path_to_error::deserialize(object)?;
-        match unknown_field(&object["spec"], &json!(typed)["spec"]) {
-            Some(path) => bail!("there is no field spec{path}; `kubectl explain` lists them"),
-            None => Ok(typed),
+        if let Some(path) = unknown_field(&object["spec"], &json!(typed)["spec"]) {
+            bail!("there is no field spec{path}; `kubectl explain` lists them");
         }
+        Ok(typed)
     };
     (objects.iter().filter(|object| object["kind"] == *K::kind(&())))
         .map(|object| read(object).with_context(|| format!("{} {}", K::kind(&()), name(object))))

@@ -11,6 +11,7 @@ mod owners;
 pub mod plan;
 pub mod rebalance;
 pub mod role;
+mod schema;
 mod target;
 pub mod vms;
 

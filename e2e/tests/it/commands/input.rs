@@ -104,7 +104,7 @@ async fn a_bad_file_is_refused_with_the_cause_and_without_its_secret() {
     let (manifest, secret) = (operator.generate(2).await, &operator.proxmox.token_secret);
     for (text, cause) in [
         (String::new(), "it has no ProxmoxCluster"),
-        (format!("{manifest}\n---\n{manifest}"), "2 ProxmoxClusters"),
+        (format!("{manifest}\n---\n{manifest}"), "ProxmoxCluster a twice"),
         (
             include_str!("../../../../templates/cluster-template.yaml").to_owned(),
             "clusterctl generate cluster",
@@ -115,7 +115,7 @@ async fn a_bad_file_is_refused_with_the_cause_and_without_its_secret() {
             manifest.replace("memory:", "memroy:"),
             "there is no field spec.template.spec.hardware.memroy",
         ),
-        (manifest.replace("memory: 4096", "memory: 4Gi"), "spec.template.spec.hardware.memory"),
+        (manifest.replace("memory: 4096", "memory: lots"), "spec.template.spec.hardware.memory"),
         (manifest.replace("kind: ", "kind:\u{a0}"), "line 2 has a no-break space"),
         (manifest.replace("50G", "fifty"), "hardware.disk"),
         (manifest.replace("replicas: 2", "replicas: -2"), "a-md-0: replicas"),
@@ -137,4 +137,22 @@ async fn the_environments_token_goes_only_to_the_environments_proxmox() {
     operator.capve("check -f -", &own).await.expect(0, &[]);
     let foreign = without_secret(other.generate(1).await);
     operator.capve("check -f -", &foreign).await.expect(2, &["PROXMOX_URL, which is another"]);
+}
+
+#[tokio::test]
+async fn the_clusters_of_one_file_are_planned_together() {
+    let mut operator = Operator::stock().await;
+    operator.variables.insert("WORKER_MEMORY", "200Gi".into());
+    let first = operator.generate(2).await;
+    let second = first.replace(": a\n", ": b\n").replace(": a-", ": b-");
+    operator.capve("check -f -", &second).await.expect(0, &[]);
+
+    // Three nodes have room for three of the four workers.
+    let both = format!("{first}\n---\n{second}");
+    let plan = operator.capve("plan -f - -o json", &both).await.expect(1, &[]).json();
+    let machines = plan["machines"].as_array().unwrap();
+    let unplaced = Vec::from_iter(machines.iter().filter(|it| it["node"].is_null()));
+    assert_eq!((machines.len(), unplaced.len()), (10, 1), "{plan}");
+    assert_eq!(unplaced[0]["set"], "b-md-0");
+    operator.capve("check -f -", &both).await.expect(1, &["b-md-0"]);
 }

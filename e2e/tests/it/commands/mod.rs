@@ -4,6 +4,7 @@ mod check;
 mod input;
 mod plan;
 mod role;
+mod values;
 mod vms;
 
 use std::{collections::BTreeMap, process::Stdio, sync::Arc};
