@@ -16,6 +16,7 @@ pub const ROOT: &str = "root";
 #[x_kube(validation = Rule::new("self.name != 'root' || !has(self.keep) || !self.keep").message("the root disk cannot be kept").field_path(".keep"))]
 #[x_kube(validation = Rule::new("self.name == 'root' || !has(self.size) || !self.size.startsWith('+')").message("only the root disk has a size to add to").field_path(".size"))]
 #[x_kube(validation = Rule::new("!has(self.keep) || !self.keep || !has(self.format) || self.format == 'raw'").message("a kept disk is always raw").field_path(".format"))]
+#[x_kube(validation = Rule::new("self.name != 'root' || !(has(self.mountPoint) || has(self.filesystem))").message("the root disk has its image's file system, and is mounted at /").field_path(".mountPoint"))]
 pub struct Disk {
     /// The disk's name. The guest sees the serial number `capve-<name>` on all but the root disk.
     #[schemars(length(max = 14), regex(pattern = r"^[a-z][a-z0-9-]*$"))]
@@ -44,6 +45,25 @@ pub struct Disk {
     pub cache: Option<Cache>,
     /// Whether Proxmox's backups include the disk. Default: true.
     pub backup: Option<bool>,
+    /// Where the guest mounts the disk, such as `/var/lib/etcd`. At the first boot a blank disk gets
+    /// a file system, and a copy of what the image has there. It needs cloud-init. Default: the disk
+    /// stays blank.
+    #[schemars(length(max = 255), regex(pattern = r"^(/[.]?[a-zA-Z0-9_-][a-zA-Z0-9_.-]*)+/?$"))]
+    pub mount_point: Option<String>,
+    /// The file system for `mountPoint`. The image must have its `mkfs`. Default: `ext4`.
+    pub filesystem: Option<Filesystem>,
+}
+
+/// The file system of a data disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+#[derive(strum::IntoStaticStr)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum Filesystem {
+    Ext4,
+    Xfs,
 }
 
 /// How a disk is stored.

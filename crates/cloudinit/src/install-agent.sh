@@ -2,6 +2,10 @@
 # Installs and starts the QEMU guest agent, which tells CAPVE the machine's addresses.
 # The machine works without it, so this gives up after a while and never fails the boot.
 
+# The cluster templates set up their HTTP proxy there.
+# shellcheck source=/dev/null
+[ ! -f /etc/capve/settings.sh ] || . /etc/capve/settings.sh
+
 install_agent() {
   if command -v apt-get >/dev/null; then
     export DEBIAN_FRONTEND=noninteractive

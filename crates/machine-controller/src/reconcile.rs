@@ -156,8 +156,9 @@ async fn drive(
     }
     let cluster = related.proxmox_cluster()?;
     let domain = topology::domain_of(object, related, &binding)?;
-    let common =
-        CommonSpec::of_machine(&object.spec).in_domain(&domain.network.for_claim(binding.claim()));
+    let instance_type = context.instance_type(object);
+    let common = capve_spec::machine::sized_if_possible(object, instance_type.as_deref())
+        .in_domain(&domain.network.for_claim(binding.claim()));
     let mut seed_inputs = None;
     if let Some(bootstrap) = bootstrap {
         let is_born = binding.claim().is_some_and(|claim| claim.stage > Stage::Claimed);
@@ -167,10 +168,9 @@ async fn drive(
         Some(seed_inputs) => {
             Goal::Provision(context.new_vm(object, cluster, &domain, seed_inputs.digest())?.into())
         }
-        None if object.is_deleting() => Goal::Delete(capve_spec::machine::teardown(
-            object,
-            context.instance_type(object).as_deref(),
-        )),
+        None if object.is_deleting() => {
+            Goal::Delete(capve_spec::machine::teardown(object, instance_type.as_deref()))
+        }
         None => Goal::Maintain {
             joined: related.has_joined(),
             ha: capve_spec::machine::ha_spec(object, &domain, context.installation(cluster))

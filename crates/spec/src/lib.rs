@@ -16,6 +16,7 @@ mod first_boot;
 mod hardware;
 mod instance_type;
 pub mod machine;
+mod mounts;
 mod network;
 mod new_vm;
 mod nics;

@@ -111,7 +111,8 @@ pub fn is_control_plane(machine: &ProxmoxMachine) -> bool {
     machine.labels().contains_key(keys::capi::CONTROL_PLANE)
 }
 
-fn sized_if_possible(
+/// The machine's spec, with its instance type's values if that exists.
+pub fn sized_if_possible(
     machine: &ProxmoxMachine,
     instance_type: Option<&ProxmoxInstanceType>,
 ) -> CommonSpec {

@@ -28,6 +28,7 @@ impl CommonSpec {
         settings: Params,
         is_from_template: bool,
     ) -> Result<VmSpec, SpecError> {
+        self.mounts()?;
         let mut spec = VmSpec {
             settings,
             data_disks: self.data_disks()?,

@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use capve_cloudinit::{Bootstrap, CloudConfig, Documents, MetaData, Network, Seed};
+use capve_cloudinit::{Bootstrap, CloudConfig, Documents, MetaData, Network, Seed, add_mounts};
 use capve_proxmox::Mac;
 use capve_vm::{Claim, provider_id};
 
@@ -20,13 +20,18 @@ impl SeedInputs {
     /// The inputs that `spec` gives with `bootstrap`. Their network is yet to be set.
     pub fn new(spec: &CommonSpec, bootstrap: Bootstrap) -> Result<Self, SpecError> {
         let spec = &spec.with_separate_ssh_keys()?;
-        let user_config = user_config(spec);
+        let mut user_config = user_config(spec);
         let is_only_keys = !spec.ssh_keys.is_empty() && spec.user_data.is_none();
         let can_merge = bootstrap.is_cloud_config() || (is_only_keys && bootstrap.is_ignition());
         if !user_config.is_empty() && !can_merge {
             let field = if is_only_keys { "sshAuthorizedKeys" } else { "cloudInit.user" };
             return Err(SpecError::NeedsCloudConfig(field));
         }
+        let mounts = spec.mounts()?;
+        if !mounts.is_empty() && !bootstrap.is_cloud_config() {
+            return Err(SpecError::NeedsCloudConfig("a disk's mountPoint"));
+        }
+        add_mounts(&mut user_config, &mounts);
         let ssh_keys = spec.ssh_keys.clone();
         Ok(Self { network: Network::default(), user_config, ssh_keys, bootstrap })
     }

@@ -66,6 +66,11 @@ pub fn vm_spec(object: &ProxmoxVM) -> Result<VmSpec, SpecError> {
         }
     }
     check_slots(&spec)?;
+    if !common.mounts()?.is_empty() && (spec.is_adopted || !has_seed(own)) {
+        let problem =
+            "only a VM that is made with an image or with cloudInit can be told that; remove it";
+        return Err(SpecError::invalid("a disk's mountPoint", problem));
+    }
 
     spec.iso = parse("iso", given(&own.iso))?;
     spec.boot_order = boot_order(own, &common, &spec)?;
@@ -268,7 +273,12 @@ pub fn first_boot(
             nic.is_stated |= device.ipv4.is_some();
         }
         let keys = Vec::from_iter(common.ssh_keys.iter().map(|key| key.trim()));
+        let mut mounts = Vec::new();
+        for mount in common.mounts()? {
+            mounts.push(format!("{} at {} as {}", mount.serial, mount.path, mount.filesystem));
+        }
         fields.extend([
+            (Field::Mounts, Some(mounts.join("; "))),
             (Field::SshKeys, Some(digest(keys.join("\n").as_bytes()))),
             (Field::User, Some(digest(json!(common.user_data).to_string().as_bytes()))),
             (Field::UserData, user_data.map(|data| digest(data.bytes()))),

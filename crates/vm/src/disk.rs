@@ -132,7 +132,12 @@ impl Disk {
     }
 
     pub(crate) fn serial(&self) -> String {
-        format!("{SERIAL}{}", self.name)
+        Self::serial_for(&self.name)
+    }
+
+    /// The serial number of the data disk `name`.
+    pub fn serial_for(name: &str) -> String {
+        format!("{SERIAL}{name}")
     }
 
     /// The options that tell it from any other disk.

@@ -54,6 +54,8 @@ pub enum FirstBootField {
     User,
     #[strum(serialize = "cloudInit.userData")]
     UserData,
+    #[strum(serialize = "disks[].mountPoint")]
+    Mounts,
 }
 
 /// What the seed tells a guest about one NIC.
@@ -122,6 +124,9 @@ impl FirstBootField {
                 "it counts only for a new VM; change the pool in Proxmox, and remove the field"
             }
             Self::ExtraRootSize => "it is added only once; give the whole size",
+            Self::Mounts => {
+                "disks are mounted only when a VM is made; put that back, and mount the disk in the guest"
+            }
             Self::SshKeys | Self::User | Self::UserData => NEW_VM,
         }
     }
