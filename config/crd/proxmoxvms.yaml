@@ -398,6 +398,12 @@ spec:
                     discard:
                       description: "Whether space that the guest frees goes back to the storage. Default: true."
                       type: boolean
+                    filesystem:
+                      description: "The file system for `mountPoint`. The image must have its `mkfs`. Default: `ext4`."
+                      enum:
+                      - ext4
+                      - xfs
+                      type: string
                     format:
                       description: |-
                         The disk's format. `qcow2`, which allows snapshots, needs a file-based storage, such as a
@@ -414,6 +420,14 @@ spec:
                         Whether the disk outlives the machine. On local storage, such a disk keeps the VM from
                         migrating. Default: false.
                       type: boolean
+                    mountPoint:
+                      description: |-
+                        Where the guest mounts the disk, such as `/var/lib/etcd`. At the first boot a blank disk gets
+                        a file system, and a copy of what the image has there. It needs cloud-init. Default: the disk
+                        stays blank.
+                      maxLength: 255
+                      pattern: ^(/[.]?[a-zA-Z0-9_-][a-zA-Z0-9_.-]*)+/?$
+                      type: string
                     name:
                       description: >-
                         The disk's name. The guest sees the serial number `capve-<name>` on all but the
@@ -459,6 +473,9 @@ spec:
                   - fieldPath: .format
                     message: a kept disk is always raw
                     rule: "!has(self.keep) || !self.keep || !has(self.format) || self.format == 'raw'"
+                  - fieldPath: .mountPoint
+                    message: the root disk has its image's file system, and is mounted at /
+                    rule: self.name != 'root' || !(has(self.mountPoint) || has(self.filesystem))
                   - fieldPath: .slot
                     message: is needed, so that the disk stays the same one when the list changes
                     rule: self.name == 'root' || has(self.slot)

@@ -156,6 +156,8 @@ pub enum Reason {
     OrphansFound,
     /// An abandoned VM has the machine's static address.
     AddressHeld,
+    /// The guest has another address than the one that it began with.
+    AddressChanged,
     /// Destroying the VM would lose something that someone meant to keep.
     DeletionBlocked,
 

@@ -133,6 +133,9 @@ pub struct ProxmoxMachineStatus {
     /// The guest's host name and IP addresses.
     #[schemars(length(max = 256))]
     pub addresses: Option<Vec<MachineAddress>>,
+    /// The IP address that the guest is expected to keep. For a control plane machine it is the
+    /// first that it had, which etcd and its certificates name.
+    pub expected_address: Option<String>,
     /// A copy of the claim annotation, which puts that back after a `kubectl replace`.
     pub claim: Option<String>,
 }

@@ -68,3 +68,37 @@ pub async fn look(
         retry_after,
     }
 }
+
+/// How the addresses that a guest has now differ from the one that it is expected to keep.
+pub struct Comparison {
+    /// The address to expect from now on.
+    pub expected: Option<IpAddr>,
+    pub change: Option<ConditionDetail>,
+}
+
+/// Compares `found`, which has an address for every NIC, with the machine's status.
+pub fn compare(object: &ProxmoxMachine, found: &[IpAddr]) -> Comparison {
+    let recorded = object.status.as_ref().and_then(|status| status.expected_address.as_ref());
+    let expected: Option<IpAddr> = recorded.and_then(|address| address.parse().ok());
+    let Some(expected) = expected else {
+        return Comparison { expected: found.first().copied(), change: None };
+    };
+    // A guest with none of that family may still be waiting for its lease.
+    let successor = found.iter().find(|address| address.is_ipv4() == expected.is_ipv4());
+    let Some(&successor) = successor.filter(|_| !found.contains(&expected)) else {
+        return Comparison { expected: Some(expected), change: None };
+    };
+    let (next, advice) = match capve_spec::machine::is_control_plane(object) {
+        true => (
+            expected,
+            "etcd and the certificates name the old one, so give it back through DHCP, or delete the Machine",
+        ),
+        false => (successor, "for addresses that last, take them from a pool"),
+    };
+    let message =
+        format!("the guest's address has changed from {expected} to {successor}; {advice}");
+    Comparison {
+        expected: Some(next),
+        change: Some(ConditionDetail::new(Reason::AddressChanged, message)),
+    }
+}

@@ -16,7 +16,7 @@ use capve_site::Operation;
 use capve_vm::Binding;
 use kube::ResourceExt;
 
-use crate::{guest::GuestReport, topology::Topology};
+use crate::{addresses, guest::GuestReport, topology::Topology};
 
 /// A guest chooses how many addresses it reports; Cluster API takes no more than this.
 const ADDRESS_LIMIT: usize = 256;
@@ -122,7 +122,17 @@ pub fn derive(
                 .collect(),
         );
         changed.extend(guest.late_failure.clone());
-        others.push((ConditionType::AddressesKnown, guest.address_detail.clone()));
+        let mut address_detail = guest.address_detail.clone();
+        if address_detail.is_none() {
+            let comparison = addresses::compare(object, &guest.addresses);
+            status.expected_address = comparison.expected.map(|address| address.to_string());
+            // A worker goes on with its new address, so an event is enough.
+            match capve_spec::machine::is_control_plane(object) {
+                true => address_detail = comparison.change,
+                false => changed.extend(comparison.change),
+            }
+        }
+        others.push((ConditionType::AddressesKnown, address_detail));
         others.push((ConditionType::Bootstrapped, guest.bootstrap_detail.clone()));
     }
     others.retain(|(kind, detail)| conditions.set_unless(*kind, detail.as_ref()));

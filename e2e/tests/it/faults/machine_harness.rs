@@ -65,7 +65,11 @@ impl MachineHarness {
 
     /// Where the manager can reach another Proxmox too.
     pub fn beside(profile: Profile, other: Option<&Proxmox>) -> Self {
-        let (proxmox, server) = (proxmox(profile), ApiServer::default());
+        Self::around(proxmox(profile), other)
+    }
+
+    pub fn around(proxmox: Proxmox, other: Option<&Proxmox>) -> Self {
+        let server = ApiServer::default();
         let deployment =
             Deployment::start(&server, &Vec::from_iter([&proxmox].into_iter().chain(other)));
         let api = json!({"endpoint": endpoint("pve1"), "secretRef": {"name": "credentials"}});

@@ -6,6 +6,7 @@ mod addresses;
 mod disks;
 mod edits;
 mod first_boot;
+mod leases;
 mod orphans;
 mod ownership;
 mod replace;
