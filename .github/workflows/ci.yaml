@@ -37,7 +37,7 @@ jobs:
           path: |
             ~/.cargo/registry
             ~/.cache/capve
-          key: ${{ matrix.part }}-${{ hashFiles('Cargo.lock', 'e2e/tools/go.sum', 'e2e/scripts/**') }}
+          key: ${{ matrix.part }}-${{ hashFiles('Cargo.lock', 'e2e/tools/**/go.sum', 'e2e/scripts/**') }}
           restore-keys: ${{ matrix.part }}-
       # Real guests need root, for their image and their network namespace.
       - run: sudo --preserve-env env "PATH=$PATH" "HOME=$HOME" .ci/run ${{ matrix.part }}

@@ -1,6 +1,7 @@
-//! An IPAM provider for one namespace, written from Cluster API's contract. It shares no code with CAPVE.
+//! An IPAM provider for the tests on a paused clock, where the in-cluster provider cannot run. It is
+//! written from Cluster API's contract, and shares no code with CAPVE.
 
-use std::{collections::HashMap, pin::pin, time::Duration};
+use std::{pin::pin, time::Duration};
 
 use anyhow::Result;
 use futures::StreamExt;
@@ -10,24 +11,14 @@ use kube::{
     runtime::{WatchStreamExt, watcher},
 };
 use serde_json::{Value, from_value, json};
-use tokio::{
-    task::JoinSet,
-    time::{Instant, sleep},
-};
+use tokio::{task::JoinSet, time::sleep};
 
-pub const GROUP: &str = "ipam.lab.example";
-pub const KIND: &str = "LabPool";
+const GROUP: &str = "ipam.lab.example";
+const KIND: &str = "LabPool";
 const CONTRACT: &str = "ipam.cluster.x-k8s.io";
 const FINALIZER: &str = "ipam.lab.example/release";
 
-/// The CRD of its pools, which move with their addresses as the in-cluster provider's do.
-pub fn definition() -> Value {
-    let mut definition = crate::providers::stub_definition(GROUP, KIND);
-    definition["metadata"]["labels"] = json!({"clusterctl.cluster.x-k8s.io": "", "clusterctl.cluster.x-k8s.io/move-hierarchy": ""});
-    definition
-}
-
-/// A pool. Its `spec` has `addresses`, `prefix`, and perhaps `gateway` and `delaySeconds`.
+/// A pool. Its `spec` has `addresses`, `prefix`, and perhaps `gateway`.
 pub fn pool(name: &str, spec: Value) -> Value {
     json!({"apiVersion": format!("{GROUP}/v1"), "kind": KIND, "metadata": {"name": name}, "spec": spec})
 }
@@ -47,7 +38,6 @@ pub fn start(client: Client, namespace: &str) -> JoinSet<()> {
         addresses: api(CONTRACT, "v1beta2", "IPAddress"),
         clusters: api("cluster.x-k8s.io", "v1beta2", "Cluster"),
         pools: api(GROUP, "v1", KIND),
-        first_seen: HashMap::new(),
     };
     JoinSet::from_iter([provider.run()])
 }
@@ -57,11 +47,10 @@ struct Provider {
     addresses: Api<DynamicObject>,
     clusters: Api<DynamicObject>,
     pools: Api<DynamicObject>,
-    first_seen: HashMap<Option<String>, Instant>,
 }
 
 impl Provider {
-    async fn run(mut self) {
+    async fn run(self) {
         let mut changes = pin!(watcher(self.claims.clone(), Default::default()).default_backoff());
         loop {
             let claims = self.claims.list(&Default::default()).await;
@@ -77,7 +66,7 @@ impl Provider {
     }
 
     /// Returns whether nothing is left to do for `claim`.
-    async fn serve(&mut self, claim: &DynamicObject) -> Result<bool> {
+    async fn serve(&self, claim: &DynamicObject) -> Result<bool> {
         let (name, spec) = (claim.name_any(), &claim.data["spec"]);
         let is_deleting = claim.metadata.deletion_timestamp.is_some();
         if let Some(cluster) = spec["clusterName"].as_str() {
@@ -102,8 +91,7 @@ impl Provider {
             return Ok(true);
         }
 
-        let outcome = if address.is_some() { Some(Ok(())) } else { self.allocate(claim).await? };
-        let Some(outcome) = outcome else { return Ok(false) };
+        let outcome = if address.is_some() { Ok(()) } else { self.allocate(claim).await? };
         let ready = json!({
             "type": "Ready", "status": if outcome.is_ok() { "True" } else { "False" },
             "reason": outcome.err().unwrap_or("Ready"), "message": "from the lab's provider",
@@ -116,24 +104,17 @@ impl Provider {
         Ok(outcome.is_ok())
     }
 
-    /// `None` while the pool takes its time. The inner error is the contract's reason.
-    async fn allocate(
-        &mut self,
-        claim: &DynamicObject,
-    ) -> Result<Option<Result<(), &'static str>>> {
+    /// Gives `claim` an address. The inner error is the contract's reason.
+    async fn allocate(&self, claim: &DynamicObject) -> Result<Result<(), &'static str>> {
         let reference = &claim.data["spec"]["poolRef"];
         let pool = self.pools.get_opt(reference["name"].as_str().unwrap_or_default()).await?;
-        let Some(pool) = pool else { return Ok(Some(Err("PoolNotReady"))) };
-        let (spec, seen) =
-            (&pool.data["spec"], self.first_seen.entry(claim.uid()).or_insert_with(Instant::now));
-        if seen.elapsed().as_secs() < spec["delaySeconds"].as_u64().unwrap_or(0) {
-            return Ok(None);
-        }
+        let Some(pool) = pool else { return Ok(Err("PoolNotReady")) };
+        let spec = &pool.data["spec"];
         let taken = self.addresses.list(&Default::default()).await?;
         let is_free =
             |ip: &&Value| taken.iter().all(|address| address.data["spec"]["address"] != **ip);
         let Some(ip) = spec["addresses"].as_array().into_iter().flatten().find(is_free) else {
-            return Ok(Some(Err("PoolExhausted")));
+            return Ok(Err("PoolExhausted"));
         };
 
         let owner = |api_version: String, kind: &str, object: &DynamicObject| {
@@ -156,6 +137,6 @@ impl Provider {
             },
         });
         self.addresses.create(&Default::default(), &from_value(address)?).await?;
-        Ok(Some(Ok(())))
+        Ok(Ok(()))
     }
 }

@@ -27,5 +27,5 @@ mod wait;
 pub use lab::{Guests, Lab};
 pub use management::{Installed, Management, Settings};
 pub use processes::Process;
-pub use shell::{Shell, condition};
+pub use shell::{Shell, condition, documents};
 pub use wait::eventually;

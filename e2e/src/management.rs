@@ -10,10 +10,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use capve_manifests::{PLACEHOLDER_IMAGE, write_repository};
-use tokio::task::JoinSet;
 
 use crate::{
-    Guests, Process, Shell, ipam,
+    Guests, Process, Shell,
     kubernetes::{ApiServer, Host},
     persistent_state::PersistentState,
     pki::Pair,
@@ -129,14 +128,6 @@ impl Management {
         Installer { host: &self.host, shell: &self.shell, name: MANAGEMENT }
             .add_cluster_api_kinds()
             .await
-    }
-
-    /// Installs the pools of the lab's IPAM provider, and runs it for `namespace` until the result is dropped.
-    pub async fn start_ipam(&self, namespace: &str) -> Result<JoinSet<()>> {
-        let definition = ipam::definition().to_string();
-        self.shell.pipe("kubectl apply --server-side -f -", &definition).await?;
-        self.shell.pipe("kubectl wait --for=condition=Established -f -", &definition).await?;
-        Ok(ipam::start(self.server.client.clone(), namespace))
     }
 
     /// Kills the API server, and starts it again.

@@ -12,12 +12,16 @@ use capve_manifests::{PROVIDER, VERSION, write};
 use serde_json::{Value, json};
 
 use crate::{
-    Process, Shell, kubernetes::Host, pki::Pair, shell::documents, tools::cluster_api_version,
+    Process, Shell,
+    kubernetes::Host,
+    pki::Pair,
+    shell::documents,
+    tools::{IPAM, provider_version},
 };
 
-/// Each of Cluster API's providers: its label, which names its program too; its name and type in
+/// Each provider besides CAPVE: its label, which names its program too; its name and type in
 /// clusterctl; and its namespace.
-const CLUSTER_API: [(&str, &str, &str, &str); 3] = [
+const PROVIDERS: [(&str, &str, &str, &str); 4] = [
     ("cluster-api", "cluster-api", "CoreProvider", "capi-system"),
     ("bootstrap-kubeadm", "kubeadm", "BootstrapProvider", "capi-kubeadm-bootstrap-system"),
     (
@@ -26,7 +30,9 @@ const CLUSTER_API: [(&str, &str, &str, &str); 3] = [
         "ControlPlaneProvider",
         "capi-kubeadm-control-plane-system",
     ),
+    (IPAM, "in-cluster", "IPAMProvider", IPAM_NAMESPACE),
 ];
+const IPAM_NAMESPACE: &str = "capi-ipam-in-cluster-system";
 pub const MANAGEMENT: &str = "management";
 /// Flags that name ports, or that make sense only in a Pod.
 const POD_FLAGS: [&str; 3] = ["--health-addr", "--diagnostics-address", "--insecure-diagnostics"];
@@ -47,19 +53,24 @@ impl Installer<'_> {
         let ca =
             host.persistent.keep(&format!("{name}-webhooks"), || Pair::authority("webhooks"))?;
         ca.server("127.0.0.1")?.write(&self.folder().join("webhooks"), "tls")?;
-        let ports = CLUSTER_API
+        let ports = PROVIDERS
             .iter()
             .map(|(label, ..)| host.persistent.port(&format!("{name}-{label}"), &host.processes));
         let ports = ports.collect::<Result<Vec<_>>>()?;
         if !host.persistent.is_complete() {
             self.write_config(components, &ca, &ports)?;
             self.run_clusterctl_init().await?;
+        } else if self.shell.list(&format!("deployments -n {IPAM_NAMESPACE}")).await?.is_empty() {
+            // The first release made this management cluster.
+            self.write_config(components, &ca, &ports)?;
+            let shell = self.shell.clone().with([("GOPROXY", "off")]);
+            shell.run("clusterctl init --ipam in-cluster").await?;
         }
 
         // Started now, its garbage collector knows every kind at once, and not only after 30 s.
         let controller_manager = self.start_controller_manager()?;
         let managers =
-            CLUSTER_API.into_iter().zip(ports).map(async |((label, .., namespace), port)| {
+            PROVIDERS.into_iter().zip(ports).map(async |((label, .., namespace), port)| {
                 let flags = [
                     format!("--webhook-port={port}"),
                     "--webhook-cert-dir=webhooks".to_owned(),
@@ -107,16 +118,17 @@ impl Installer<'_> {
     fn write_config(&self, capve: &Path, ca: &Pair, webhook_ports: &[u16]) -> Result<()> {
         let mut providers =
             vec![json!({"name": PROVIDER, "type": "InfrastructureProvider", "url": capve})];
-        for ((label, name, kind, _), port) in CLUSTER_API.into_iter().zip(webhook_ports) {
+        for ((label, name, kind, _), port) in PROVIDERS.into_iter().zip(webhook_ports) {
+            let program = self.host.tools.path(label);
             let mut objects: Vec<Value> =
-                serde_json::from_slice(&fs::read(self.host.tools.path(&format!("{label}.json")))?)?;
+                serde_json::from_slice(&fs::read(program.with_extension("json"))?)?;
             objects.iter_mut().for_each(|object| point_webhooks_at(object, *port, ca));
             let components = self
                 .folder()
-                .join(format!("repository/{label}/{}/components.yaml", cluster_api_version()));
+                .join(format!("repository/{label}/{}/components.yaml", provider_version(label)));
             write(&components, &documents(&objects))?;
             fs::copy(
-                self.host.tools.path("metadata.yaml"),
+                program.with_file_name("metadata.yaml"),
                 components.with_file_name("metadata.yaml"),
             )?;
             providers.push(json!({"name": name, "type": kind, "url": components}));
@@ -140,7 +152,12 @@ impl Installer<'_> {
             ("GOPROXY", "off"),
         ];
         let shell = self.shell.clone().with(gates);
-        shell.run(&format!("clusterctl init --infrastructure {PROVIDER}:{VERSION}")).await.map(drop)
+        shell
+            .run(&format!(
+                "clusterctl init --ipam in-cluster --infrastructure {PROVIDER}:{VERSION}"
+            ))
+            .await
+            .map(drop)
     }
 
     /// Starts kube-controller-manager, with only the controllers that a management cluster needs.
@@ -188,7 +205,9 @@ impl Installer<'_> {
         let health_port = self.host.processes.free_port()?;
         let mut command = Command::new(program);
         command.env_clear().env("KUBECONFIG", kubeconfig);
-        command.args(arguments).args(flags).arg(format!("--health-addr=127.0.0.1:{health_port}"));
+        let health_flag =
+            if namespace == IPAM_NAMESPACE { "health-probe-bind-address" } else { "health-addr" };
+        command.args(arguments).args(flags).arg(format!("--{health_flag}=127.0.0.1:{health_port}"));
         let process = self.spawn(log, &mut command)?;
         process.ready_on(health_port).await?;
         Ok(process)
@@ -212,7 +231,7 @@ fn point_webhooks_at(value: &mut Value, port: u16, ca: &Pair) {
 }
 
 /// A CRD that takes any fields.
-pub(crate) fn stub_definition(group: &str, kind: &str) -> Value {
+fn stub_definition(group: &str, kind: &str) -> Value {
     let plural = format!("{}s", kind.to_lowercase());
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
     json!({

@@ -1,4 +1,4 @@
-//! Builds the programs that `e2e/tools/go.mod` pins, once, into a cache outside the checkout.
+//! Builds the programs that the `go.mod` files in `e2e/tools` pin, once, into a cache outside the checkout.
 
 use std::{
     fs,
@@ -13,6 +13,11 @@ use crate::cache;
 
 const GO_MOD: &str = include_str!("../tools/go.mod");
 const GO_SUM: &str = include_str!("../tools/go.sum");
+const IPAM_GO_MOD: &str = include_str!("../tools/ipam/go.mod");
+const IPAM_GO_SUM: &str = include_str!("../tools/ipam/go.sum");
+const IPAM_MODULE: &str = "sigs.k8s.io/cluster-api-ipam-provider-in-cluster";
+/// clusterctl's label of the in-cluster IPAM provider.
+pub const IPAM: &str = "ipam-in-cluster";
 const CLUSTER_API: &str = "sigs.k8s.io/cluster-api";
 
 /// Each program's name and Go package.
@@ -27,13 +32,18 @@ const PROGRAMS: [(&str, &str); 8] = [
     ("kube-controller-manager", "k8s.io/kubernetes/cmd/kube-controller-manager"),
 ];
 
-/// A folder with every program, and with Cluster API's components as `<provider>.json`.
+/// The folders with the programs. Beside a provider's program are its components, as
+/// `<provider>.json`, and its `metadata.yaml`.
 #[derive(Clone)]
-pub struct Tools(PathBuf);
+pub struct Tools {
+    main: PathBuf,
+    ipam: PathBuf,
+}
 
 /// The pinned version of a Go module, such as `v1.36.3`.
 fn version_of(module: &str) -> &'static str {
-    let mut words = GO_MOD.split_whitespace().skip_while(|word| *word != "require");
+    let go_mod = if module == IPAM_MODULE { IPAM_GO_MOD } else { GO_MOD };
+    let mut words = go_mod.split_whitespace().skip_while(|word| *word != "require");
     words.by_ref().find(|word| *word == module).and(words.next()).unwrap_or_default()
 }
 
@@ -41,26 +51,32 @@ pub fn kubernetes_version() -> &'static str {
     version_of("k8s.io/kubernetes")
 }
 
-pub fn cluster_api_version() -> &'static str {
-    version_of(CLUSTER_API)
+/// The version of the provider that has this label in clusterctl.
+pub fn provider_version(label: &str) -> &'static str {
+    version_of(if label == IPAM { IPAM_MODULE } else { CLUSTER_API })
 }
 
 impl Tools {
     /// Builds the programs of a management cluster, unless they are in the cache.
     pub fn ensure() -> Result<Self> {
-        let folder = cache::folder("tools", &[GO_MOD, GO_SUM], |folder| {
+        let main = cache::folder("tools", &[GO_MOD, GO_SUM], |folder| {
             eprintln!(
                 "Building the lab's programs into {}. This happens once, and takes about 7 minutes on two cores.",
                 folder.display()
             );
-            build(folder, &PROGRAMS)?;
-            render_components(folder)
-        });
-        folder.map(Self)
+            build(folder, [GO_MOD, GO_SUM], &PROGRAMS)?;
+            render_components(folder, &folder.join("kubectl"), CLUSTER_API, &PROGRAMS[..3])
+        })?;
+        let ipam = cache::folder(IPAM, &[IPAM_GO_MOD, IPAM_GO_SUM], |folder| {
+            let programs = [(IPAM, IPAM_MODULE)];
+            build(folder, [IPAM_GO_MOD, IPAM_GO_SUM], &programs)?;
+            render_components(folder, &main.join("kubectl"), IPAM_MODULE, &programs)
+        })?;
+        Ok(Self { main, ipam })
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.join(name)
+        if name == IPAM { self.ipam.join(name) } else { self.main.join(name) }
     }
 }
 
@@ -75,14 +91,15 @@ pub fn ignition_2_validator() -> Result<PathBuf> {
 }
 
 fn program(name: &str, package: &str) -> Result<PathBuf> {
-    let folder =
-        cache::folder(name, &[GO_MOD, GO_SUM], |folder| build(folder, &[(name, package)]))?;
+    let folder = cache::folder(name, &[GO_MOD, GO_SUM], |folder| {
+        build(folder, [GO_MOD, GO_SUM], &[(name, package)])
+    })?;
     Ok(folder.join(name))
 }
 
-fn build(folder: &Path, programs: &[(&str, &str)]) -> Result<()> {
-    fs::write(folder.join("go.mod"), GO_MOD)?;
-    fs::write(folder.join("go.sum"), GO_SUM)?;
+fn build(folder: &Path, [go_mod, go_sum]: [&str; 2], programs: &[(&str, &str)]) -> Result<()> {
+    fs::write(folder.join("go.mod"), go_mod)?;
+    fs::write(folder.join("go.sum"), go_sum)?;
     for (index, (name, package)) in programs.iter().enumerate() {
         eprintln!("[{}/{}] building {name}", index + 1, programs.len());
         let linker = format!("-ldflags={}", linker_flags(package));
@@ -93,13 +110,19 @@ fn build(folder: &Path, programs: &[(&str, &str)]) -> Result<()> {
     Ok(())
 }
 
-fn render_components(folder: &Path) -> Result<()> {
-    let source = go(folder, &["list", "-m", "-f", "{{.Dir}}", CLUSTER_API])?;
+fn render_components(
+    folder: &Path,
+    kubectl: &Path,
+    module: &str,
+    providers: &[(&str, &str)],
+) -> Result<()> {
+    let source = go(folder, &["list", "-m", "-f", "{{.Dir}}", module])?;
     let source = Path::new(source.trim());
     fs::write(folder.join("metadata.yaml"), fs::read(source.join("metadata.yaml"))?)?;
-    for (name, package) in &PROGRAMS[..3] {
-        let config = source.join(&package[CLUSTER_API.len() + 1..]).join("config/default");
-        let yaml = cache::run(Command::new(folder.join("kubectl")).arg("kustomize").arg(config))?;
+    for (name, package) in providers {
+        let config =
+            source.join(package[module.len()..].trim_start_matches('/')).join("config/default");
+        let yaml = cache::run(Command::new(kubectl).arg("kustomize").arg(config))?;
         let objects =
             yaml.split("\n---\n").map(serde_saphyr::from_str).collect::<Result<Vec<Value>, _>>()?;
         fs::write(folder.join(format!("{name}.json")), serde_json::to_vec(&objects)?)?;
@@ -121,7 +144,7 @@ fn go(folder: &Path, arguments: &[&str]) -> Result<String> {
 /// The linker flags that set a program's version. Without it, the others' version checks fail.
 fn linker_flags(package: &str) -> String {
     let (variables, version) = match package.starts_with(CLUSTER_API) {
-        true => ("sigs.k8s.io/cluster-api/version", cluster_api_version()),
+        true => ("sigs.k8s.io/cluster-api/version", version_of(CLUSTER_API)),
         false => ("k8s.io/component-base/version", kubernetes_version()),
     };
     let minor = version.split('.').nth(1).unwrap_or_default();

@@ -1,13 +1,13 @@
-//! Several NICs, and addresses from pools through Cluster API's real IPAM CRDs and webhooks.
+//! Several NICs, and addresses from pools of the in-cluster IPAM provider.
 
 use anyhow::ensure;
-use capve_e2e::{eventually, ipam, modelled::Seed, proxmox::Proxmox};
+use capve_e2e::{eventually, modelled::Seed, proxmox::Proxmox};
 use serde_json::{Value, json};
 
 use crate::support::{
     assert_contains, assert_nothing_left,
     fixture::{Fixture, WAIT_TIMEOUT},
-    labs, three_nodes, writes,
+    labs, pools, three_nodes, writes,
 };
 
 fn addresses(machine: &Value) -> Vec<&str> {
@@ -26,7 +26,7 @@ async fn fixture(namespace: &'static str) -> Fixture {
 
 impl Fixture {
     async fn set_pool(&self, spec: Value) {
-        let mut pool = ipam::pool("pool", spec);
+        let mut pool = pools::pool("pool", spec);
         pool["metadata"]["namespace"] = json!(self.namespace);
         self.shell.apply(&[pool]).await.unwrap();
     }
@@ -81,23 +81,22 @@ async fn each_nic_gets_its_link_and_the_first_ones_address_leads_the_status() {
 }
 
 #[tokio::test]
-async fn machines_wait_for_a_slow_or_exhausted_pool_and_give_their_addresses_back() {
+async fn machines_wait_for_a_missing_or_exhausted_pool_and_give_their_addresses_back() {
     let fixture = fixture("pools").await;
-    let _provider = labs::shared().await.0.start_ipam(fixture.namespace).await.unwrap();
-    let pool = |delay| json!({"addresses": ["192.0.2.20"], "prefix": 24, "gateway": "192.0.2.1", "delaySeconds": delay});
-    fixture.set_pool(pool(100_000)).await;
     fixture.create_cluster().await;
     let device =
-        json!({"name": "eth0", "bridge": "pods", "ipv4": {"fromPool": ipam::reference("pool")}});
+        json!({"name": "eth0", "bridge": "pods", "ipv4": {"fromPool": pools::reference("pool")}});
     let spec = json!({"networkDevices": [device]});
     fixture.create_machine("a", spec.clone()).await;
     assert_contains(
         fixture.until_reason("pxm/a", "Ready", "WaitingForAddress").await,
-        "LabPool pool",
+        "InClusterIPPool pool",
     );
     assert_eq!(writes(&fixture.proxmox), [""; 0]);
 
-    fixture.set_pool(pool(0)).await;
+    fixture
+        .set_pool(json!({"addresses": ["192.0.2.20"], "prefix": 24, "gateway": "192.0.2.1"}))
+        .await;
     let machine = fixture.until_running("a").await;
     assert_eq!(addresses(&machine), ["192.0.2.20"]);
     let nic = Seed::read(&fixture.seed_of("a")).unwrap().network_config["ethernets"]["eth0"].take();
@@ -118,9 +117,7 @@ async fn machines_wait_for_a_slow_or_exhausted_pool_and_give_their_addresses_bac
     // The second of these goes before it ever has a finalizer.
     for name in ["b", "never"] {
         fixture.create_machine(name, spec.clone()).await;
-        let message =
-            fixture.until_reason(&format!("pxm/{name}"), "Ready", "AddressUnavailable").await;
-        assert_contains(message, "PoolExhausted");
+        fixture.until_reason(&format!("pxm/{name}"), "Ready", "WaitingForAddress").await;
     }
     fixture.delete("machine/never").await;
     fixture.until_gone("ipaddressclaim/never-eth0-ipv4").await;
@@ -144,10 +141,9 @@ async fn machines_wait_for_a_slow_or_exhausted_pool_and_give_their_addresses_bac
 #[tokio::test]
 async fn two_clusters_with_only_a_pool_get_different_endpoints_which_are_freed_with_them() {
     let fixture = fixture("endpoints").await;
-    let _provider = labs::shared().await.0.start_ipam(fixture.namespace).await.unwrap();
-    let from_pool = json!({"controlPlaneEndpointFromPool": ipam::reference("pool")});
+    let from_pool = json!({"controlPlaneEndpointFromPool": pools::reference("pool")});
     fixture.create_cluster_with(from_pool, json!({})).await;
-    fixture.until_reason("pxc/c", "Ready", "AddressUnavailable").await;
+    fixture.until_reason("pxc/c", "Ready", "WaitingForAddress").await;
     assert!(fixture.get("pxc/c").await["status"]["initialization"].is_null());
 
     let mut twins = [fixture.get("pxc/c").await, fixture.get("cluster/c").await].map(|object| {

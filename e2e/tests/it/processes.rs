@@ -3,14 +3,14 @@
 use std::{collections::BTreeSet, time::Instant};
 
 use anyhow::{Context, Result, ensure};
-use capve_e2e::{Guests, Lab, Process, eventually, ipam};
+use capve_e2e::{Guests, Lab, Process, eventually};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::{
     assert_contains, assert_nothing_left, count_writes, disks_and_seeds,
     fixture::{Fixture, GROUP, WAIT_TIMEOUT, condition},
-    inject, labs, proxmox, three_nodes, writes,
+    inject, labs, pools, proxmox, three_nodes, writes,
 };
 
 const MACHINES: usize = 20;
@@ -195,8 +195,6 @@ async fn at_home(lab: &Lab) -> Result<Vec<Value>> {
 /// The `ipam` flavour with its pools and an instance type, and a second NIC on DHCP for each machine.
 async fn cluster_on_pools(lab: &Lab) -> Result<Vec<Value>> {
     let shell = lab.shell.clone().with([
-        ("IP_POOL_GROUP", ipam::GROUP),
-        ("IP_POOL_KIND", ipam::KIND),
         ("IP_POOL_NAME", "machines"),
         ("CONTROLPLANE_POOL_NAME", "endpoints"),
         ("NAME_SERVERS", "192.0.2.53"),
@@ -217,8 +215,8 @@ async fn cluster_on_pools(lab: &Lab) -> Result<Vec<Value>> {
         "metadata": {"name": "small"}, "spec": {"sockets": 2},
     }));
     let addresses = ["192.0.2.20", "192.0.2.21", "192.0.2.22"];
-    objects.push(ipam::pool("machines", json!({"addresses": addresses, "prefix": 24})));
-    objects.push(ipam::pool("endpoints", json!({"addresses": ["127.0.0.1"], "prefix": 8})));
+    objects.push(pools::pool("machines", json!({"addresses": addresses, "prefix": 24})));
+    objects.push(pools::pool("endpoints", json!({"addresses": ["127.0.0.1"], "prefix": 8})));
     Ok(objects)
 }
 
@@ -231,7 +229,6 @@ async fn clusterctl_moves_a_cluster_away_and_back_with_its_addresses_and_no_writ
     );
     let _managers =
         [home.start_manager("capve", &[]).await?, away.start_manager("capve", &[]).await?];
-    let _providers = [home.start_ipam("default").await?, away.start_ipam("default").await?];
     home.shell.apply(&cluster_on_pools(&home).await?).await?;
     let vm = "kubectl wait pxvm/v --for condition=Reconciled --timeout 10m";
     let cluster = home.shell.get("proxmoxcluster moved").await?;

@@ -140,3 +140,14 @@ async fn a_claim_that_has_the_name_but_no_owner_and_another_pool_is_left_alone()
     );
     assert_eq!(harness.server.get(CLAIM)["spec"], spec);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_provider_that_tells_of_an_exhausted_pool_is_quoted() {
+    let mut harness = MachineHarness::new();
+    harness.use_pools();
+    harness.server.patch("labpools/six", json!({"spec": {"addresses": []}}));
+    harness.add_cluster().await;
+    harness.add_machine();
+    let message = harness.until_reason(MACHINE, "Ready", "AddressUnavailable").await;
+    assert_contains(message, "PoolExhausted");
+}
