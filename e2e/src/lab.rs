@@ -70,6 +70,10 @@ impl Lab {
             .with([
                 ("PROXMOX_CA_FILE", ca_file.display().to_string()),
                 ("PROXMOX_ROOT_PASSWORD", proxmox.simulator.root_password()),
+                // The endpoint comes from this range, and Cluster API dials it.
+                ("IP_RANGE", "127.1.0.20-127.1.0.99".to_owned()),
+                ("IP_GATEWAY", "127.1.0.1".to_owned()),
+                ("NAME_SERVERS", "127.1.0.1".to_owned()),
                 ("CONTROLPLANE_HOST", "127.0.0.1".to_owned()),
                 ("CONTROLPLANE_PORT", host.processes.free_port()?.to_string()),
             ])

@@ -7,11 +7,7 @@ use base64::prelude::*;
 use serde_json::{Value, json};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::{
-    Management, Settings, Shell, condition, eventually,
-    real::offline::{pod_network, push},
-    shell::documents,
-};
+use crate::{Management, Settings, Shell, condition, eventually, shell::documents};
 
 const PREFIX: &str = "CAPVE_E2E_";
 /// The required `CAPVE_E2E_*` variables, each with the cluster template's variable that it sets.
@@ -25,7 +21,8 @@ const REQUIRED: [(&str, &str); 8] = [
     ("IMAGE_CHECKSUM", "IMAGE_CHECKSUM"),
     ("CONTROLPLANE_HOST", "CONTROLPLANE_HOST"),
 ];
-const OPTIONAL: [(&str, &str); 5] = [
+const OPTIONAL: [(&str, &str); 6] = [
+    ("CNI_URL", "CNI_URL"),
     ("FINGERPRINT", "PROXMOX_FINGERPRINT"),
     ("BRIDGE", "PROXMOX_BRIDGE"),
     ("CONTROLPLANE_PORT", "CONTROLPLANE_PORT"),
@@ -45,7 +42,7 @@ fn variables() -> Result<BTreeMap<&'static str, String>> {
     };
     let missing: Vec<_> = REQUIRED.iter().filter(|(name, _)| get(*name).is_none()).collect();
     let missing: Vec<_> = missing.iter().map(|(name, _)| format!("{PREFIX}{name}")).collect();
-    ensure!(missing.is_empty(), "set {}; see docs/install.md", missing.join(", "));
+    ensure!(missing.is_empty(), "set {}; see docs/contributing.md", missing.join(", "));
 
     let given = REQUIRED
         .into_iter()
@@ -149,10 +146,12 @@ impl SmokeTest {
         println!("{:>5} s  {news}", self.started.elapsed().as_secs());
     }
 
-    /// The stock template, kept to the pool and the range. Its Nodes become Ready with no add-on.
+    /// The flavour `dhcp`, kept to the pool and the range.
     async fn manifest(&self) -> Result<String> {
-        let generate =
-            format!("clusterctl generate cluster {} --worker-machine-count 1", self.name);
+        let generate = format!(
+            "clusterctl generate cluster {} --flavor dhcp --worker-machine-count 1",
+            self.name
+        );
         let mut objects: Vec<Value> =
             serde_saphyr::from_multiple(&self.shell.run(&generate).await?)?;
         for object in &mut objects {
@@ -165,12 +164,6 @@ impl SmokeTest {
                         json!(self.shell.variables["VMID_RANGE"]);
                     // A base template would be outside the range, and outlive the cluster.
                     spec["template"]["spec"]["image"]["cloneMode"] = json!("Full");
-                }
-                "KubeadmControlPlane" => {
-                    push(&mut spec["kubeadmConfigSpec"]["files"], pod_network(0))
-                }
-                "KubeadmConfigTemplate" => {
-                    push(&mut spec["template"]["spec"]["files"], pod_network(1))
                 }
                 _ => {}
             }

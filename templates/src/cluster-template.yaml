@@ -1,3 +1,4 @@
+#include pool.yaml
 apiVersion: cluster.x-k8s.io/v1beta2
 kind: Cluster
 metadata:
@@ -21,6 +22,8 @@ metadata:
   name: "${CLUSTER_NAME}"
 spec:
   #include endpoint.yaml
+  # The deletion of a machine waits this long for a dead host. The health check has waited as long before.
+  abandonAfter: 5m
   serverRef:
     #include server.yaml
 ---
@@ -72,3 +75,16 @@ spec:
       #include machine.yaml
       hardware:
         #include worker-hardware.yaml
+---
+apiVersion: cluster.x-k8s.io/v1beta2
+kind: MachineHealthCheck
+metadata:
+  name: "${CLUSTER_NAME}"
+spec:
+  clusterName: "${CLUSTER_NAME}"
+  # One check counts the control plane and every pool together. It can then tell the loss of a
+  # cluster's only worker from an outage of the site.
+  selector:
+    matchLabels:
+      cluster.x-k8s.io/cluster-name: "${CLUSTER_NAME}"
+  #include health-check.yaml

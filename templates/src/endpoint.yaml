@@ -1,3 +1,3 @@
 controlPlaneEndpoint:
   host: "${CONTROLPLANE_HOST}"
-  port: ${CONTROLPLANE_PORT:=6443}
+  port: ${CONTROLPLANE_PORT:=6443}.0

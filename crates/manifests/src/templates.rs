@@ -1,5 +1,5 @@
-//! Builds the cluster templates and the ClusterClass from `templates/src`. Each folder there is a flavour, whose parts
-//! replace those of the same name.
+//! Builds the cluster templates and the ClusterClass from `templates/src`. The parts there make the
+//! flavour `dhcp`. Each folder is another flavour, whose parts replace those of the same name.
 
 use std::{
     fs,
@@ -13,10 +13,14 @@ const WHOLE: &str = "cluster-template";
 pub fn render(templates: &Path) -> Result<Vec<(PathBuf, String)>, Error> {
     let common = templates.join("src");
     let whole = format!("{WHOLE}.yaml");
-    let mut rendered = vec![(templates.join(&whole), expand(&whole, &common, &common)?)];
+    let dhcp = templates.join(format!("{WHOLE}-dhcp.yaml"));
+    let mut rendered = vec![(dhcp, expand(&whole, &common, &common)?)];
     let entries = fs::read_dir(&common).map_err(|error| Error::Io(common.clone(), error))?;
     for flavour in entries.flatten().filter(|entry| entry.path().is_dir()) {
-        let path = templates.join(format!("{WHOLE}-{}.yaml", flavour.file_name().display()));
+        let path = match flavour.file_name() {
+            name if name == "default" => templates.join(&whole),
+            name => templates.join(format!("{WHOLE}-{}.yaml", name.display())),
+        };
         rendered.push((path, expand(&whole, &flavour.path(), &common)?));
     }
     let class = expand("clusterclass.yaml", &common.join("topology"), &common)?;
@@ -36,11 +40,16 @@ fn with_defaults(text: &str) -> String {
     filled.replace("$$", "$")
 }
 
-/// The part `name`, with each `#include <part>` line replaced by that part, indented as the line was.
+/// The part that `call` names, with each `#include <part>` line replaced by that part, indented as
+/// the line was. Words after a part's name replace `@1`, `@2` and so on in it.
 /// A `#schema <kind> <field>` line is replaced by the schema of that field.
-fn expand(name: &str, flavour: &Path, common: &Path) -> Result<String, Error> {
+fn expand(call: &str, flavour: &Path, common: &Path) -> Result<String, Error> {
+    let (name, arguments) = call.split_once(' ').unwrap_or((call, ""));
     let path = Some(flavour.join(name)).filter(|own| own.exists()).unwrap_or(common.join(name));
-    let text = read(&path)?;
+    let mut text = read(&path)?;
+    for (argument, number) in arguments.split_whitespace().zip(1..) {
+        text = text.replace(&format!("@{number}"), argument);
+    }
     if path.extension().is_some_and(|extension| extension == "sh") {
         // A script's variables are the shell's, not clusterctl's.
         return Ok(text.replace('$', "$$"));
@@ -50,7 +59,7 @@ fn expand(name: &str, flavour: &Path, common: &Path) -> Result<String, Error> {
         let text = line.trim_start();
         let indent = &line[..line.len() - text.len()];
         let part = match text.trim_end().split_once(' ') {
-            Some(("#include", name)) => expand(name, flavour, common)?,
+            Some(("#include", call)) => expand(call, flavour, common)?,
             Some(("#schema", field)) => variable_schema::render(field)?,
             _ => {
                 expanded += line;

@@ -22,7 +22,13 @@ const CONTROL_PLANE_ROLE: &str = "node-role.kubernetes.io/control-plane";
 
 /// One API server for each control plane endpoint. It outlives the guest that started it.
 #[derive(Default)]
-pub struct Workloads(Mutex<HashMap<String, ApiServer>>);
+pub struct Workloads(Mutex<HashMap<String, Workload>>);
+
+struct Workload {
+    server: ApiServer,
+    /// Whether its first machine has installed a network add-on, without which no Node is Ready.
+    has_cni: bool,
+}
 
 impl Workloads {
     pub async fn bootstrap(
@@ -31,7 +37,7 @@ impl Workloads {
         seed: &Seed,
         system_uuid: Option<&str>,
     ) -> Result<()> {
-        let (client, config, is_control_plane) = if seed.runs("kubeadm init") {
+        let ((client, has_cni), config, is_control_plane) = if seed.runs("kubeadm init") {
             let file = "/run/kubeadm/kubeadm.yaml";
             let cluster = document(seed, file, "ClusterConfiguration")?;
             (
@@ -48,7 +54,7 @@ impl Workloads {
             return Ok(());
         };
 
-        let node = node(seed, &config["nodeRegistration"], is_control_plane, system_uuid)?;
+        let node = node(seed, &config["nodeRegistration"], is_control_plane, has_cni, system_uuid)?;
         let name = Api::all(client.clone())
             .create(&PostParams::default(), &node)
             .await?
@@ -63,7 +69,7 @@ impl Workloads {
         Ok(())
     }
 
-    async fn init(&self, host: &Host, seed: &Seed, cluster: &Value) -> Result<Client> {
+    async fn init(&self, host: &Host, seed: &Seed, cluster: &Value) -> Result<(Client, bool)> {
         let endpoint = cluster["controlPlaneEndpoint"].as_str().unwrap_or_default();
         let address = endpoint.parse().context("a modelled control plane needs an IPv4 address")?;
         let pki = |file| {
@@ -78,25 +84,22 @@ impl Workloads {
             format!("workload-{}", seed.meta_data["local-hostname"].as_str().unwrap_or_default());
         let server = host.api_server(&name, address, &ca, pki("sa.key")?).await?;
         let client = server.client.clone();
-        self.0.lock().insert(endpoint.to_owned(), server);
+        let settings = seed.file("/etc/capve/settings").unwrap_or_default();
+        let has_cni = seed.runs("/etc/capve/install-cni.sh") && settings.contains("cni_url=http");
+        self.0.lock().insert(endpoint.to_owned(), Workload { server, has_cni });
 
         let config = json!({"metadata": {"name": "kubeadm-config"}, "data": {"ClusterConfiguration": cluster.to_string()}});
         Api::<ConfigMap>::namespaced(client.clone(), SYSTEM)
             .create(&PostParams::default(), &from_value(config)?)
             .await?;
-        Ok(client)
+        Ok((client, has_cni))
     }
 
     /// The cluster that a join names, if its token is good there.
-    async fn discover(&self, discovery: &Value) -> Result<Client> {
+    async fn discover(&self, discovery: &Value) -> Result<(Client, bool)> {
         let endpoint = discovery["apiServerEndpoint"].as_str().unwrap_or_default();
-        let client = self
-            .0
-            .lock()
-            .get(endpoint)
-            .with_context(|| format!("nothing answers at {endpoint}"))?
-            .client
-            .clone();
+        let found = self.0.lock().get(endpoint).map(|it| (it.server.client.clone(), it.has_cni));
+        let (client, has_cni) = found.with_context(|| format!("nothing answers at {endpoint}"))?;
         let (id, secret) = discovery["token"]
             .as_str()
             .and_then(|token| token.split_once('.'))
@@ -112,7 +115,7 @@ impl Workloads {
                 .is_some_and(|known| known.0 == secret.as_bytes()),
             "the token is wrong"
         );
-        Ok(client)
+        Ok((client, has_cni))
     }
 }
 
@@ -131,6 +134,7 @@ fn node(
     seed: &Seed,
     registration: &Value,
     is_control_plane: bool,
+    is_ready: bool,
     system_uuid: Option<&str>,
 ) -> Result<Node> {
     let mut arguments = registration["kubeletExtraArgs"].as_array().into_iter().flatten();
@@ -145,7 +149,7 @@ fn node(
         }
     }
     let conditions = [
-        ("Ready", "True"),
+        ("Ready", if is_ready { "True" } else { "False" }),
         ("MemoryPressure", "False"),
         ("DiskPressure", "False"),
         ("PIDPressure", "False"),

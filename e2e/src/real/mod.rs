@@ -33,7 +33,9 @@ pub(crate) use network::isolate;
 impl GuestEnvironment {
     pub async fn start(host: &Host) -> Result<Self> {
         let images = tokio::task::spawn_blocking(images::ensure).await??;
-        let files = axum::Router::new().fallback_service(ServeDir::new(&images));
+        let files = axum::Router::new()
+            .route(offline::CNI_PATH, axum::routing::get(async || offline::cni_manifest()))
+            .fallback_service(ServeDir::new(&images));
         let for_proxmox = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let url = format!("http://{}", for_proxmox.local_addr()?);
         let mut servers = JoinSet::new();
@@ -51,6 +53,10 @@ impl GuestEnvironment {
             (offline::IMAGE_URL, format!("{url}/kubernetes.img")),
             (offline::IMAGE_CHECKSUM, checksum("kubernetes.img")?),
             ("KUBERNETES_BINARIES_URL", format!("http://{GATEWAY}/release")),
+            ("CNI_URL", format!("http://{GATEWAY}{}", offline::CNI_PATH)),
+            ("IP_RANGE", "198.18.0.20-198.18.0.49".to_owned()),
+            ("IP_GATEWAY", GATEWAY.to_string()),
+            ("NAME_SERVERS", GATEWAY.to_string()),
             ("CONTROLPLANE_HOST", CONTROL_PLANE.to_string()),
             ("CONTROLPLANE_PORT", "6443".to_owned()),
             // Emulation on two cores has no more to give.

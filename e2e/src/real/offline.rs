@@ -13,6 +13,8 @@ pub const IMAGE_URL: &str = "KUBERNETES_IMAGE_URL";
 pub const IMAGE_CHECKSUM: &str = "KUBERNETES_IMAGE_CHECKSUM";
 /// The one container image that every guest has.
 pub const BUSYBOX: &str = "localhost/busybox:lab";
+/// Where the mirror serves `cni_manifest`.
+pub const CNI_PATH: &str = "/cni.yaml";
 
 pub fn patch(manifest: &str, variables: &BTreeMap<String, String>) -> Result<String> {
     let variable = |name: &str| {
@@ -50,7 +52,6 @@ pub fn patch(manifest: &str, variables: &BTreeMap<String, String>) -> Result<Str
                     &mut config["preKubeadmCommands"],
                     json!("mv /etc/kubernetes/manifests/kube-vip.yaml /root/"),
                 );
-                push(&mut config["files"], pod_network(0));
             }
             Some("KubeadmConfigTemplate") => {
                 let config = &mut object["spec"]["template"]["spec"];
@@ -59,7 +60,6 @@ pub fn patch(manifest: &str, variables: &BTreeMap<String, String>) -> Result<Str
                     "curl -fsS http://{GATEWAY}/busybox.tar | ctr --connect-timeout 60s -n k8s.io images import -"
                 );
                 push(&mut config["preKubeadmCommands"], json!(import));
-                push(&mut config["files"], pod_network(1));
             }
             _ => {}
         }
@@ -79,15 +79,30 @@ fn patient_timeouts() -> Value {
     steps.into_iter().map(|step| (format!("{step}Seconds"), 600)).collect()
 }
 
-pub(crate) fn push(list: &mut Value, item: Value) {
+fn push(list: &mut Value, item: Value) {
     if let Some(list) = list.as_array_mut() {
         list.push(item);
     }
 }
 
-/// A CNI config file in place of a network add-on: pods get addresses, and reach only their node.
-pub(crate) fn pod_network(subnet: u8) -> Value {
-    let ipam = json!({"type": "host-local", "subnet": format!("10.244.{subnet}.0/24")});
+/// A network add-on in place of flannel. Pods get addresses, and reach only their own Node. Like
+/// flannel's, the manifest names the default Pod network.
+pub fn cni_manifest() -> String {
+    let ipam = json!({"type": "host-local", "subnet": "10.244.0.0/16"});
     let network = json!({"cniVersion": "1.0.0", "name": "lab", "plugins": [{"type": "bridge", "isGateway": true, "ipam": ipam}]});
-    json!({"path": "/etc/cni/net.d/10-lab.conflist", "content": format!("{network:#}")})
+    let script = format!("echo '{network}' >/cni/10-lab.conflist; exec busybox sleep inf");
+    let pod = json!({
+        "hostNetwork": true, "tolerations": [{"operator": "Exists"}],
+        "containers": [{
+            "name": "cni", "image": BUSYBOX, "command": ["busybox", "sh", "-c", script],
+            "volumeMounts": [{"name": "cni", "mountPath": "/cni"}],
+        }],
+        "volumes": [{"name": "cni", "hostPath": {"path": "/etc/cni/net.d", "type": "DirectoryOrCreate"}}],
+    });
+    let labels = json!({"app": "cni"});
+    let daemon_set = json!({
+        "apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "cni", "namespace": "kube-system"},
+        "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}},
+    });
+    daemon_set.to_string()
 }

@@ -34,8 +34,8 @@ async fn settled(lab: &Lab, count: usize) -> Result<Vec<Value>> {
     let ours = lab.shell.list("proxmoxmachines").await?;
     let addresses = texts(&ours, "/status/addresses/1/address");
     ensure!(
-        addresses.len() == count && addresses.iter().all(|address| address.starts_with("198.18.")),
-        "leases: {addresses:?}"
+        addresses.len() == count && addresses.iter().all(|address| address.starts_with("127.1.0.")),
+        "the pool gave {addresses:?}"
     );
     ensure!(ours.iter().all(|machine| {
         machine["status"]["addresses"][2].is_null()

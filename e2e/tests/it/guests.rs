@@ -158,7 +158,7 @@ async fn one_boot_applies_the_whole_seed_in_order_and_the_next_needs_none() {
     ]);
     let fields = json!({
         "networkDevices": devices, "cloudInit": {"user": user}, "image": {"cloneMode": "Linked"},
-        "hardware": {"machine": "q35"}, "disks": [{"name": "data", "size": "3G"}],
+        "hardware": {"machine": "q35"}, "disks": [{"name": "data", "size": "3G", "mountPoint": "/var/cache"}],
     });
     fixture
         .boot("first", spec(fields), &format!("## template: jinja\n#cloud-config\n{bootstrap:#}"))
@@ -185,6 +185,9 @@ async fn one_boot_applies_the_whole_seed_in_order_and_the_next_needs_none() {
     assert_eq!(count_writes(&fixture.proxmox, "/clone"), clones + 1);
     assert_contains(console.run("cat /sys/class/dmi/id/product_name").await, "Q35");
     assert_eq!(console.run("lsblk -dnro SERIAL,SIZE | grep capve-").await, "capve-data 3G");
+    // The disk has what the image had there.
+    let mounted = "lsblk -dnro SERIAL,FSTYPE $(findmnt -no SOURCE /var/cache); ls -d /var/cache/debconf; test ! -e /var/cache/lost+found";
+    assert_eq!(console.run(mounted).await, "capve-data ext4\n/var/cache/debconf");
     // The image has brought this NIC up, with another address, before cloud-init ran.
     let addresses = "ip -brief -4 address show $(cat /run/early-nic) | awk '{$1=\"\"; print}'";
     assert_eq!(console.run(addresses).await, "UP 198.18.0.50/24");
@@ -201,6 +204,7 @@ async fn one_boot_applies_the_whole_seed_in_order_and_the_next_needs_none() {
     fixture.pretend_joined("first").await;
     console.assert_survives_a_boot_without_the_seed().await;
     assert_eq!(console.run("grep -c run /order").await, "1");
+    assert_eq!(console.run(mounted).await, "capve-data ext4\n/var/cache/debconf");
     clean_up(&fixture).await;
 }
 
@@ -313,7 +317,13 @@ async fn a_hidden_failure_is_reported_and_a_guest_with_no_agent_boots_and_is_ove
 #[ignore = "boots real guests"]
 async fn kubeadm_forms_a_cluster_from_the_stock_template() -> Result<()> {
     let lab = labs::real().await;
-    let shell = &lab.shell;
+    // The mirror's web server takes a proxy's requests too.
+    let shell = &lab.shell.clone().with([
+        ("NODE_HTTP_PROXY", &*GATEWAY.to_string()),
+        ("KUBERNETES_BINARIES_URL", "http://only-through-the-proxy.invalid/release"),
+        ("REGISTRY_MIRROR", "http://mirror.invalid"),
+        ("POD_CIDR", "10.7.0.0/16"),
+    ]);
     let generated = shell.run("clusterctl generate cluster real --worker-machine-count 1").await?;
     shell.pipe("kubectl apply -f -", &shell.adapt(&generated)?).await?;
     let ours = eventually("two Ready Machines", WAIT_TIMEOUT, || async {
@@ -370,6 +380,15 @@ async fn kubeadm_forms_a_cluster_from_the_stock_template() -> Result<()> {
         ("no", "yes")
     );
 
+    let own_address = ours[0]["status"]["addresses"][1]["address"].as_str().unwrap();
+    assert!(own_address.starts_with("198.18.0.2"), "{own_address} is not from the pool");
+    assert_contains(
+        control_plane.run("pgrep -a kubelet").await,
+        &format!("--node-ip {own_address} "),
+    );
+    assert_eq!(control_plane.run("! grep -ri _proxy /etc/kubernetes/manifests").await, "");
+    assert_contains(worker.run("cat /etc/cni/net.d/*").await, "10.7.0.0/16");
+
     let worker_name = ours[1]["metadata"]["name"].as_str().unwrap();
     let run_pod = async |name: &str| {
         let container =
@@ -384,6 +403,9 @@ async fn kubeadm_forms_a_cluster_from_the_stock_template() -> Result<()> {
         .await
     };
     run_pod("before").await?;
+    workload.run("kubectl run pulled --image registry.invalid/app:1").await?;
+    let pulls = "journalctl -u containerd | grep 'host=mirror.invalid'";
+    assert_contains(worker.run(pulls).await, "http.StatusNotFound");
     worker.assert_survives_a_boot_without_the_seed().await;
     run_pod("after").await?;
     assert_eq!(worker.run(INSTALL_FOR_1_38).await, "containerd v2.2.1\nstarted");

@@ -1,10 +1,15 @@
-//! A cluster in three failure domains loses a host, under the real Cluster API controllers.
+//! A cluster of the stock template loses a VM, a host and its whole site, under the real Cluster API
+//! controllers and the template's own health check.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use capve_api::keys;
 use capve_e2e::{Guests, Lab, Shell, eventually};
+use k8s_openapi::{
+    apimachinery::pkg::apis::meta::v1::Time,
+    jiff::{SignedDuration, Timestamp},
+};
 use serde_json::{Value, json};
 
 use crate::support::{bases_and_vms, disks_and_seeds, fixture::condition, labs};
@@ -18,6 +23,8 @@ fn adapt(object: &mut Value) {
         "ProxmoxCluster" => {
             let domain = |n| json!({"name": format!("rack{n}"), "nodes": [format!("pve{n}")]});
             object["spec"]["failureDomains"] = json!([1, 2, 3].map(domain));
+            // The manager's clock cannot be set forward.
+            assert_eq!(object["spec"]["abandonAfter"], "5m");
             object["spec"]["abandonAfter"] = json!("3s");
         }
         "KubeadmConfigTemplate" => {
@@ -28,14 +35,16 @@ fn adapt(object: &mut Value) {
     }
 }
 
-fn health_check() -> Value {
-    json!({
-        "apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "MachineHealthCheck", "metadata": {"name": "workers"},
-        "spec": {
-            "clusterName": "racks", "selector": {"matchLabels": {keys::capi::DEPLOYMENT_NAME: "racks-md-0"}},
-            "checks": {"unhealthyNodeConditions": [{"type": "Ready", "status": "Unknown", "timeoutSeconds": 1}]},
-        },
-    })
+/// Does what a workload cluster's node controller would, which the lab's lack. The change of the
+/// Node's `Ready` condition is dated `minutes` back.
+async fn set_ready(workload: &Shell, node: &str, status: &str, minutes: i64) -> Result<()> {
+    let since = Time(Timestamp::now() - SignedDuration::from_mins(minutes));
+    let ready = json!({"type": "Ready", "status": status, "lastTransitionTime": since});
+    let patch = json!({"status": {"conditions": [ready]}});
+    workload
+        .run(&format!("kubectl patch node {node} --subresource status -p {patch}"))
+        .await
+        .map(drop)
 }
 
 /// Checks that six Machines run, and that their Nodes know where. Returns each Node's host.
@@ -75,14 +84,13 @@ fn sorted<'a>(hosts: &'a BTreeMap<String, String>, set: &str) -> Vec<&'a str> {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn workers_come_back_on_the_other_hosts_and_the_old_vms_go_when_theirs_returns() -> Result<()>
+async fn a_stopped_vm_and_a_dead_host_heal_and_an_outage_of_the_site_replaces_nothing() -> Result<()>
 {
     let lab = labs::start("lost-host", Guests::Modelled).await;
     let (_manager, shell) = (lab.start_manager("capve", &[]).await?, &lab.shell);
     let generated = shell.run("clusterctl generate cluster racks --control-plane-machine-count 3 --worker-machine-count 3").await?;
     let mut objects: Vec<Value> = serde_saphyr::from_multiple(&shell.adapt(&generated)?)?;
     objects.iter_mut().for_each(adapt);
-    objects.push(health_check());
     shell.apply(&objects).await?;
     let workload = eventually("a kubeconfig", WAIT_TIMEOUT, || shell.workload("racks")).await?;
     let before = eventually("six machines", WAIT_TIMEOUT, || async {
@@ -109,22 +117,30 @@ async fn workers_come_back_on_the_other_hosts_and_the_old_vms_go_when_theirs_ret
     .await?;
     workload.run(&format!("kubectl taint node {node} {taint}-")).await?;
 
-    // A workload cluster of the lab has no controller that would notice the kubelet's silence.
     let worker_on =
         |host| before.iter().find(|(name, on)| name.contains("md-0") && *on == host).unwrap().0;
-    let (lost, silent) = (
-        worker_on("pve3"),
-        json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}),
-    );
+    let replaced = async |lost: &[&String]| {
+        for node in lost {
+            set_ready(&workload, node, "Unknown", 6).await?;
+        }
+        eventually("new machines", WAIT_TIMEOUT, || async {
+            let now = hosts(&lab, &workload).await?;
+            ensure!(lost.iter().all(|node| !now.contains_key(*node)), "{now:?}");
+            Ok(now)
+        })
+        .await
+    };
+    let stopped = worker_on("pve2");
+    let vmid = &shell.get(&format!("proxmoxmachine {stopped}")).await?["status"]["vmID"];
+    lab.proxmox.admin(&format!("POST /nodes/pve2/qemu/{vmid}/status/stop"), json!({})).await?;
+    let now = replaced(&[stopped]).await?;
+    assert_eq!(bases_and_vms(&lab.proxmox).1.len(), 6);
+
     lab.proxmox.simulator.cut_power("pve3").await;
-    workload.run(&format!("kubectl patch node {lost} --subresource status -p {silent}")).await?;
-    eventually("a new worker", WAIT_TIMEOUT, || async {
-        let now = hosts(&lab, &workload).await?;
-        ensure!(!sorted(&now, "md-0").contains(&"pve3"), "{now:?}");
-        Ok(())
-    })
-    .await?;
-    assert_eq!(bases_and_vms(&lab.proxmox).1.len(), 7);
+    let lost = Vec::from_iter(now.keys().filter(|node| now[*node] == "pve3"));
+    let now = replaced(&lost).await?;
+    assert!(lost.len() == 2 && now.values().all(|host| host != "pve3"), "{lost:?} {now:?}");
+    assert_eq!(bases_and_vms(&lab.proxmox).1.len(), 8);
 
     lab.proxmox.simulator.boot("pve3");
     eventually("the old VM to go", WAIT_TIMEOUT, || async {
@@ -139,11 +155,57 @@ async fn workers_come_back_on_the_other_hosts_and_the_old_vms_go_when_theirs_ret
     })
     .await?;
     let (_, vms) = bases_and_vms(&lab.proxmox);
-    assert!(vms.iter().all(|vm| vm.running && vm.config["name"] != *lost));
+    assert!(vms.iter().all(|vm| vm.running && !lost.contains(&&vm.config["name"])));
 
     let moved = vms.iter().find(|vm| vm.config["name"] == *worker_on("pve1")).unwrap();
     let live = json!({"target": "pve3", "online": 1, "with-local-disks": 1});
     lab.proxmox.admin(&format!("POST /nodes/pve1/qemu/{}/migrate", moved.vmid), live).await?;
-    eventually("the labels to follow", WAIT_TIMEOUT, || hosts(&lab, &workload)).await?;
+    let before =
+        eventually("the labels to follow", WAIT_TIMEOUT, || hosts(&lab, &workload)).await?;
+    site_outage_replaces_nothing(&lab, &workload, before).await
+}
+
+/// This is the worst case: the workload cluster's API goes on answering, so the check sees every Node fail.
+async fn site_outage_replaces_nothing(
+    lab: &Lab,
+    workload: &Shell,
+    before: BTreeMap<String, String>,
+) -> Result<()> {
+    let until_healthy = async |count: &str| {
+        let wait = format!(
+            "kubectl wait mhc/racks --for jsonpath={{.status.currentHealthy}}={count} --timeout 10m"
+        );
+        lab.shell.run(&wait).await
+    };
+    for host in ["pve1", "pve2", "pve3"] {
+        lab.proxmox.simulator.cut_power(host).await;
+    }
+    for minutes in [0, 60] {
+        for node in before.keys() {
+            set_ready(workload, node, "Unknown", minutes).await?;
+        }
+        until_healthy("0").await?;
+    }
+    lab.shell
+        .run("kubectl wait machines --all --for condition=HealthCheckSucceeded=false --timeout 10m")
+        .await?;
+    assert_eq!(
+        condition(&lab.shell.get("mhc racks").await?, "RemediationAllowed")["status"],
+        "False"
+    );
+
+    for host in ["pve1", "pve2", "pve3"] {
+        lab.proxmox.simulator.boot(host);
+    }
+    // After a power cut the node controller starts anew too, and the guests come back one by one.
+    for node in before.keys() {
+        set_ready(workload, node, "Unknown", 0).await?;
+    }
+    for node in before.keys() {
+        set_ready(workload, node, "True", 0).await?;
+        tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+    }
+    until_healthy("6").await?;
+    assert_eq!(eventually("six machines", WAIT_TIMEOUT, || hosts(lab, workload)).await?, before);
     Ok(())
 }

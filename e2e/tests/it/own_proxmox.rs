@@ -120,7 +120,9 @@ async fn the_lab_makes_a_cluster_survives_a_restart_and_moves_the_cluster_into_i
         (labs::start("own-proxmox", Guests::Modelled).await, Checkout::new("bootstrap"));
     let mut variables = other.shell.variables.clone();
     variables.retain(|name, _| {
-        ["PROXMOX_", "IMAGE_", "CONTROLPLANE_"].iter().any(|start| name.starts_with(start))
+        ["PROXMOX_", "IMAGE_", "CONTROLPLANE_", "IP_", "NAME_"]
+            .iter()
+            .any(|start| name.starts_with(start))
     });
     let up = checkout.command("up --proxmox real").envs(&variables).output().await?;
     assert_contains(printed(up)?, "Proxmox is ready");

@@ -216,7 +216,7 @@ async fn the_template_takes_an_ssh_key_and_a_fingerprint_in_place_of_a_ca() {
     let script =
         std::fs::read_to_string(labs::checkout().join("templates/src/install-kubernetes.sh"))
             .unwrap();
-    assert_eq!(of_kind("KubeadmConfigTemplate")["template"]["spec"]["files"][0]["content"], script);
+    assert_eq!(of_kind("KubeadmConfigTemplate")["template"]["spec"]["files"][3]["content"], script);
 }
 
 #[test]

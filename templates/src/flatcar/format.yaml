@@ -3,10 +3,6 @@ ignition:
   containerLinuxConfig:
     strict: true
     additionalConfig: |
-      passwd:
-        users:
-          - name: core
-            ssh_authorized_keys: [${SSH_AUTHORIZED_KEY:= }]
       systemd:
         units:
           # It would reboot the machine for an update, with no drain.

@@ -1,3 +1,4 @@
 - . /etc/capve/meta-data.env
-- /etc/capve/install-kubernetes.sh "$$kubernetes_version" '${KUBERNETES_SYSEXT_URL:=https://extensions.flatcar.org/extensions/kubernetes}'
-- /etc/capve/fill-in.sh /etc/capve/meta-data.env /etc/kubeadm.yml /etc/kubernetes/manifests/kube-vip.yaml
+- /etc/capve/configure-containerd.sh
+- (. /etc/capve/settings.sh && /etc/capve/install-kubernetes.sh "$$kubernetes_version" "$$(setting binaries_url)")
+- /etc/capve/fill-in.sh /etc/capve/meta-data.env /etc/kubeadm.yml /etc/kubernetes/manifests/kube-vip.yaml /etc/systemd/system/kubelet.service.d/20-node-ip.conf

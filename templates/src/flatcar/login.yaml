@@ -1,1 +1,1 @@
-# The SSH keys are in the Ignition config.
+sshAuthorizedKeys: [${SSH_AUTHORIZED_KEY:= }]

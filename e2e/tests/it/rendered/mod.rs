@@ -2,6 +2,7 @@
 
 mod cloud_init;
 mod other_systems;
+mod scripts;
 mod templates;
 
 use std::{

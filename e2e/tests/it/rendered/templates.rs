@@ -50,7 +50,8 @@ async fn what_every_template_generates_is_accepted() -> Result<()> {
         json!({"apiGroup": "ipam.cluster.x-k8s.io", "kind": "InClusterIPPool", "name": "pool"})
     );
 
-    stock_forms_a_cluster(&lab, &shell.clone().with([("PROXMOX_VLAN", "20")])).await?;
+    let variables = [("PROXMOX_VLAN", "20"), ("CNI_URL", "none")];
+    dhcp_forms_a_cluster_that_awaits_its_cni(&lab, &shell.clone().with(variables)).await?;
     // No modelled guest reads Ignition, so nothing answers on this port.
     flatcar_gets_a_sound_kubeadm_config(&lab, &shell.with([("CONTROLPLANE_PORT", "1")])).await
 }
@@ -70,8 +71,8 @@ async fn assert_accepted(shell: &Shell, mut objects: Vec<Value>) -> Result<()> {
     shell.pipe("kubectl apply --dry-run=server -f -", &list).await.map(drop)
 }
 
-async fn stock_forms_a_cluster(lab: &Lab, shell: &Shell) -> Result<()> {
-    shell.apply(&generate(shell, "stock", "").await?).await?;
+async fn dhcp_forms_a_cluster_that_awaits_its_cni(lab: &Lab, shell: &Shell) -> Result<()> {
+    shell.apply(&generate(shell, "leased", "dhcp").await?).await?;
     eventually("two Nodes", 600, || async {
         let machines = shell.list("machines").await?;
         ensure!(
@@ -84,6 +85,9 @@ async fn stock_forms_a_cluster(lab: &Lab, shell: &Shell) -> Result<()> {
         .1
         .iter()
         .for_each(|vm| assert_contains(&vm.config["net0"], "tag=20"));
+
+    let nodes = shell.workload("leased").await?.run("kubectl get nodes").await?;
+    assert_eq!(nodes.matches("NotReady").count(), 2);
 
     let seeds = delivered_seeds(lab);
     assert_kubeadm_accepts(&seeds, 2);
@@ -116,7 +120,7 @@ async fn flatcar_gets_a_sound_kubeadm_config(lab: &Lab, shell: &Shell) -> Result
         // Cluster API has checked the one inside, in its strict mode.
         check_ignition(&validators, &ours).unwrap();
     }
-    assert_eq!(theirs["passwd"]["users"][0]["sshAuthorizedKeys"], json!([SSH_KEY]));
+    assert_eq!(ours["passwd"]["users"][0]["sshAuthorizedKeys"], json!([SSH_KEY]));
 
     let (root, files) = (labs::folder("flatcar"), [files(&ours), files(&theirs)]);
     for (path, text) in files.iter().flatten() {
@@ -133,6 +137,8 @@ async fn flatcar_gets_a_sound_kubeadm_config(lab: &Lab, shell: &Shell) -> Result
     check_kubeadm(&kubeadm).unwrap();
     assert_contains(&kubeadm, &vm.config["smbios1"].replace("uuid=", "proxmox://"));
     assert_contains(&kube_vip, r#"value: "127.0.0.1""#);
+    let kubelet = root.join("etc/systemd/system/kubelet.service.d/20-node-ip.conf");
+    assert_contains(fs::read_to_string(kubelet)?, "set-node-ip.sh 127.0.0.1 ");
     assert!(!(kubeadm + &kube_vip).contains("{{"));
     Ok(())
 }

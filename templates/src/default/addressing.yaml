@@ -1,0 +1,4 @@
+ipv4:
+  fromPool:
+    #include pool-reference.yaml
+nameServers: [${NAME_SERVERS}]

@@ -1,0 +1,1 @@
+binaries_url=${KUBERNETES_SYSEXT_URL:=https://extensions.flatcar.org/extensions/kubernetes}

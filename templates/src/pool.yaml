@@ -1,0 +1,1 @@
+# The addresses need no pool in this manifest.

@@ -1,0 +1,15 @@
+# shellcheck shell=sh
+# The other scripts source this. It reads /etc/capve/settings as text, and sets up the proxy.
+setting() {
+  sed -n "s/^$1=//p" /etc/capve/settings | tr -d ' \r'
+}
+
+proxy=$(setting http_proxy)
+if [ -n "$proxy" ]; then
+  case $proxy in
+    *://*) ;;
+    *) proxy=http://$proxy ;;
+  esac
+  no_proxy=localhost,127.0.0.1,10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,.svc,.cluster.local,$(setting no_proxy)
+  export http_proxy="$proxy" https_proxy="$proxy" no_proxy
+fi
