@@ -24,7 +24,7 @@ spec:
       - name: controlPlaneEndpoint
         value:
           host: "${CONTROLPLANE_HOST}"
-          port: ${CONTROLPLANE_PORT:=6443}
+          port: ${CONTROLPLANE_PORT:=6443}.0
       - name: image
         value:
           url: "${IMAGE_URL}"
@@ -45,6 +45,13 @@ spec:
           cpu: ${WORKER_CPU:=2}.0
           memory: ${WORKER_MEMORY:=4096}
           disk: "${WORKER_DISK:=50G}"
+      - {name: httpProxy, value: "${NODE_HTTP_PROXY:= }"}
+      - {name: noProxy, value: "${NODE_NO_PROXY:= }"}
+      - {name: registryMirror, value: "${REGISTRY_MIRROR:= }"}
+      - {name: kubernetesBinariesURL, value: "${KUBERNETES_BINARIES_URL:=https://dl.k8s.io/release}"}
+      - {name: kubeVipImage, value: "${KUBE_VIP_IMAGE:=ghcr.io/kube-vip/kube-vip:v1.2.3}"}
+      - name: cniURL
+        value: "${CNI_URL:=https://raw.githubusercontent.com/flannel-io/flannel/v0.28.11/Documentation/kube-flannel.yml}"
     controlPlane:
       replicas: ${CONTROL_PLANE_MACHINE_COUNT}
       variables:

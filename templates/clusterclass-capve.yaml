@@ -13,7 +13,16 @@ spec:
     templateRef:
       apiVersion: controlplane.cluster.x-k8s.io/v1beta2
       kind: KubeadmControlPlaneTemplate
-      name: capve
+      name: capve-2
+    healthCheck:
+      checks:
+        nodeStartupTimeoutSeconds: 1800
+        unhealthyNodeConditions:
+          - {type: Ready, status: Unknown, timeoutSeconds: 300}
+          - {type: Ready, status: "False", timeoutSeconds: 600}
+      remediation:
+        triggerIf:
+          unhealthyLessThanOrEqualTo: 50%
     machineInfrastructure:
       templateRef:
         apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
@@ -26,14 +35,23 @@ spec:
           templateRef:
             apiVersion: bootstrap.cluster.x-k8s.io/v1beta2
             kind: KubeadmConfigTemplate
-            name: capve
+            name: capve-2
+        healthCheck:
+          checks:
+            nodeStartupTimeoutSeconds: 1800
+            unhealthyNodeConditions:
+              - {type: Ready, status: Unknown, timeoutSeconds: 300}
+              - {type: Ready, status: "False", timeoutSeconds: 600}
+          remediation:
+            triggerIf:
+              unhealthyLessThanOrEqualTo: 50%
         infrastructure:
           templateRef:
             apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
             kind: ProxmoxMachineTemplate
             name: capve
-  # Each sets the field of its name, in the ProxmoxCluster or in each ProxmoxMachine.
   variables:
+    # Each of these sets the field of its name in the ProxmoxCluster.
     - name: serverRef
       required: true
       schema:
@@ -134,28 +152,6 @@ spec:
           - endpoint
           - secretRef
           type: object
-    - name: controlPlaneEndpoint
-      required: true
-      schema:
-        openAPIV3Schema:
-          description: A spare address on the VMs' network.
-          type: object
-          required: [host]
-          properties:
-            host:
-              minLength: 1
-              default: ""
-              description: A host name or IP address.
-              maxLength: 512
-              type: string
-              x-kubernetes-validations:
-              - message: >-
-                  must be only an IP address or a host name, with no https://, port or prefix
-                  length
-                rule: >-
-                  self == '' || isIP(self) || (self.matches('^[a-zA-Z0-9_.-]+$') &&
-                  !self.matches('^[0-9.]+$'))
-            port: {type: integer, minimum: 1, maximum: 65535, default: 6443}
     - name: failureDomains
       required: false
       schema:
@@ -285,14 +281,18 @@ spec:
                     description: "How many vCPUs a node may have for each of its CPUs. Default: 4."
                     format: double
                     maximum: 100.0
-                    minimum: 0.1
                     type: number
+                    x-kubernetes-validations:
+                    - message: must be at least 0.1
+                      rule: self >= 0.1
                   memoryOvercommit:
                     description: "The memory that a node may commit, as a multiple of its own less the reserve. Default: 1."
                     format: double
                     maximum: 10.0
-                    minimum: 0.1
                     type: number
+                    x-kubernetes-validations:
+                    - message: must be at least 0.1
+                      rule: self >= 0.1
                   reservedMemory:
                     description: "The memory, in MiB or with a unit, that each node keeps for itself. Default: 0."
                     maxLength: 24
@@ -461,6 +461,84 @@ spec:
             type: object
           maxItems: 100
           type: array
+    - name: failureDomainPerNode
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: "Whether each Proxmox node is published as a failure domain of the same name. Default: false."
+          type: boolean
+    - name: region
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: "The value of the Nodes' region label. Default: the name of the Proxmox cluster."
+          maxLength: 63
+          pattern: ^[a-zA-Z0-9]([a-zA-Z0-9._-]*[a-zA-Z0-9])?$
+          type: string
+    - name: nodeMetadata
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: The labels and provider ID that are written to the workload cluster's Nodes.
+          properties:
+            enabled:
+              description: "Whether Nodes are updated. If false, the workload cluster is never contacted. Default: true."
+              type: boolean
+            zone:
+              description: "What the zone label names; proxmox-csi-plugin needs `Host`. Default: `FailureDomain`."
+              enum:
+              - FailureDomain
+              - Host
+              type: string
+          type: object
+    - name: pool
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: "The resource pool that new VMs join; it must exist. Default: none."
+          maxLength: 128
+          pattern: ^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$
+          type: string
+    - name: scheduling
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: How full nodes and storages may get, and which VMIDs to use.
+          properties:
+            cpuOvercommit:
+              description: "How many vCPUs a node may have for each of its CPUs. Default: 4."
+              format: double
+              maximum: 100.0
+              type: number
+              x-kubernetes-validations:
+              - message: must be at least 0.1
+                rule: self >= 0.1
+            memoryOvercommit:
+              description: "The memory that a node may commit, as a multiple of its own less the reserve. Default: 1."
+              format: double
+              maximum: 10.0
+              type: number
+              x-kubernetes-validations:
+              - message: must be at least 0.1
+                rule: self >= 0.1
+            reservedMemory:
+              description: "The memory, in MiB or with a unit, that each node keeps for itself. Default: 0."
+              maxLength: 24
+              maximum: 1073741824.0
+              minimum: 0.0
+              pattern: ^([0-9]{1,7}|[0-9]{1,12}([.][0-9]{1,6})? ?[KMGTkmgt][iI]?[bB]?)$
+              x-kubernetes-int-or-string: true
+            storageOvercommit:
+              description: "The total size of new disks on a thin storage, as a multiple of its free space. Default: 4."
+              format: double
+              maximum: 1000.0
+              minimum: 1.0
+              type: number
+            vmIDRange:
+              description: The VMIDs of machines that have no range of their own, such as `2000-2999`.
+              pattern: ^[1-9][0-9]{2,8}-[1-9][0-9]{2,8}$
+              type: string
+          type: object
     - name: diskStorage
       required: false
       schema:
@@ -471,6 +549,87 @@ spec:
           maxLength: 128
           pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
           type: string
+    - name: imageStorage
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: |-
+            The storage that cloud images are downloaded to; it must allow `import`.
+            Default: a usable shared storage, or else the usable one with the most free space.
+          maxLength: 128
+          pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
+          type: string
+    - name: seedStorage
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: |-
+            The storage for ISO seeds, which hold the cluster's keys; it must allow `iso`.
+            Default: a usable shared storage, or else the usable one with the most free space.
+          maxLength: 128
+          pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
+          type: string
+    - name: abandonAfter
+      required: false
+      schema:
+        openAPIV3Schema:
+          default: 5m
+          description: |-
+            How long the deletion of a machine waits for its Proxmox node, such as `10m`. After that the
+            machine is released, and this object destroys its VM when the node returns. Default: the
+            deletion waits for ever.
+          maxLength: 18
+          minLength: 2
+          pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+          type: string
+    - name: controlPlaneEndpoint
+      required: true
+      schema:
+        openAPIV3Schema:
+          description: A spare address on the VMs' network, or the pool to take one from.
+          type: object
+          x-kubernetes-validations:
+            - {rule: has(self.host) != has(self.fromPool), message: needs either host or fromPool}
+          properties:
+            host:
+              minLength: 1
+              description: A host name or IP address.
+              maxLength: 512
+              type: string
+              x-kubernetes-validations:
+              - message: >-
+                  must be only an IP address or a host name, with no https://, port or prefix
+                  length
+                rule: >-
+                  self == '' || isIP(self) || (self.matches('^[a-zA-Z0-9_.-]+$') &&
+                  !self.matches('^[0-9.]+$'))
+            fromPool:
+              description: |-
+                The IP pool to claim the endpoint's host from, unless a host is set. The controller then
+                writes the host, and port 6443 if none is set. The address is released with the cluster.
+              properties:
+                apiGroup:
+                  description: The pool's API group, such as `ipam.cluster.x-k8s.io`.
+                  maxLength: 253
+                  pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                  type: string
+                kind:
+                  description: The pool's kind, such as `GlobalInClusterIPPool`.
+                  maxLength: 63
+                  pattern: ^[a-zA-Z]([a-zA-Z0-9-]*[a-zA-Z0-9])?$
+                  type: string
+                name:
+                  description: The pool's name.
+                  maxLength: 253
+                  pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                  type: string
+              required:
+              - apiGroup
+              - kind
+              - name
+              type: object
+            port: {type: integer, minimum: 1, maximum: 65535, default: 6443}
+    # Each of these sets the field of its name in the ProxmoxMachines.
     - name: image
       required: true
       schema:
@@ -730,7 +889,7 @@ spec:
                 the same. A machine that is to be a Node needs 512 MiB or more. Default: 4096.
               maxLength: 24
               maximum: 1073741824.0
-              minimum: 16.0
+              minimum: 512
               pattern: ^([0-9]{1,7}|[0-9]{1,12}([.][0-9]{1,6})? ?[KMGTkmgt][iI]?[bB]?)$
               x-kubernetes-int-or-string: true
             networkDevice:
@@ -847,6 +1006,103 @@ spec:
               description: "Whether the VM has a TPM 2.0. Default: the template's, or false."
               type: boolean
           type: object
+    - name: disks
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: The root disk's settings, and further disks from `scsi1` on.
+          items:
+            description: A disk. The one named `root` is made from the image; any other starts blank.
+            properties:
+              backup:
+                description: "Whether Proxmox's backups include the disk. Default: true."
+                type: boolean
+              cache:
+                description: "The disk's cache mode on the host. Default: `none`, which is safe for etcd."
+                enum:
+                - none
+                - directsync
+                - writethrough
+                - writeback
+                - unsafe
+                type: string
+              discard:
+                description: "Whether space that the guest frees goes back to the storage. Default: true."
+                type: boolean
+              filesystem:
+                description: "The file system for `mountPoint`. The image must have its `mkfs`. Default: `ext4`."
+                enum:
+                - ext4
+                - xfs
+                type: string
+              format:
+                description: |-
+                  The disk's format. `qcow2`, which allows snapshots, needs a file-based storage, such as a
+                  directory or NFS. Default: the format of its image or template, or else `raw`.
+                enum:
+                - raw
+                - qcow2
+                type: string
+              iothread:
+                description: "Whether the disk has an I/O thread of its own. Default: true."
+                type: boolean
+              keep:
+                description: |-
+                  Whether the disk outlives the machine. On local storage, such a disk keeps the VM from
+                  migrating. Default: false.
+                type: boolean
+              mountPoint:
+                description: |-
+                  Where the guest mounts the disk, such as `/var/lib/etcd`. At the first boot a blank disk gets
+                  a file system, and a copy of what the image has there. It needs cloud-init. Default: the disk
+                  stays blank.
+                maxLength: 255
+                pattern: ^(/[.]?[a-zA-Z0-9_-][a-zA-Z0-9_.-]*)+/?$
+                type: string
+              name:
+                description: >-
+                  The disk's name. The guest sees the serial number `capve-<name>` on all but the
+                  root disk.
+                maxLength: 14
+                pattern: ^[a-z][a-z0-9-]*$
+                type: string
+              size:
+                description: |-
+                  The disk's size in binary units, such as `100G`. Required, except for the root disk: see
+                  `hardware.disk`.
+                maxLength: 24
+                type: string
+                x-kubernetes-validations:
+                - message: must be a size with a unit, such as 100G
+                  rule: >-
+                    self.matches('^[+]?([0-9]+([.][0-9]+)?
+                    ?[KMGTkmgt][iI]?[bB]?|[0-9]{7,}([.][0-9]+)?)$') || self == '+0'
+              ssd:
+                description: "Whether the guest sees the disk as an SSD. Default: true."
+                type: boolean
+              storage:
+                description: "The disk's storage. Default: the root disk's, which defaults to the machine's `storage`."
+                maxLength: 128
+                pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
+                type: string
+            required:
+            - name
+            type: object
+            x-kubernetes-validations:
+            - fieldPath: .keep
+              message: the root disk cannot be kept
+              rule: self.name != 'root' || !has(self.keep) || !self.keep
+            - fieldPath: .size
+              message: only the root disk has a size to add to
+              rule: self.name == 'root' || !has(self.size) || !self.size.startsWith('+')
+            - fieldPath: .format
+              message: a kept disk is always raw
+              rule: "!has(self.keep) || !self.keep || !has(self.format) || self.format == 'raw'"
+            - fieldPath: .mountPoint
+              message: the root disk has its image's file system, and is mounted at /
+              rule: self.name != 'root' || !(has(self.mountPoint) || has(self.filesystem))
+          maxItems: 25
+          type: array
     - name: networkDevices
       required: false
       schema:
@@ -1185,6 +1441,404 @@ spec:
           - fieldPath: .antiAffinity
             message: names a group that affinity names too
             rule: "!has(self.affinity) || !has(self.antiAffinity) || self.affinity.all(a, self.antiAffinity.all(b, a.group.lowerAscii() != b.group.lowerAscii()))"
+    - name: highAvailability
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: "Enrolment in Proxmox's HA manager. Default: none."
+          properties:
+            enabled:
+              description: Whether Proxmox starts the VM on another node when its own fails.
+              type: boolean
+            group:
+              description: |-
+                The administrator's HA group (8.4) or node affinity rule (9) to join. It then decides where
+                a failover goes. Default: the VM is kept to its failure domain and `placement.nodes`.
+              maxLength: 128
+              pattern: ^[a-zA-Z][a-zA-Z0-9_-]+$
+              type: string
+            rules:
+              description: The administrator's resource affinity rules to join. Proxmox VE 8.4 has none.
+              items:
+                maxLength: 128
+                pattern: ^[a-zA-Z][a-zA-Z0-9_-]+$
+                type: string
+              maxItems: 8
+              type: array
+          required:
+          - enabled
+          type: object
+    - name: options
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: Further Proxmox settings.
+          properties:
+            acpi:
+              description: Whether the VM has ACPI.
+              type: boolean
+            arch:
+              description: The CPU architecture. Needs the `root@pam` password.
+              enum:
+              - x86_64
+              - aarch64
+              type: string
+            balloon:
+              description: |-
+                The VM's guaranteed memory, in MiB or with a unit, which ballooning leaves it; 0 turns
+                ballooning off.
+              maxLength: 24
+              maximum: 1073741824.0
+              minimum: 0.0
+              pattern: ^([0-9]{1,7}|[0-9]{1,12}([.][0-9]{1,6})? ?[KMGTkmgt][iI]?[bB]?)$
+              x-kubernetes-int-or-string: true
+            clusterTags:
+              description: "Whether the VM gets the tags `cluster-<name>`, and `control-plane` or `worker`. Default: true."
+              type: boolean
+            cpuAffinity:
+              description: >-
+                The host's CPUs that the VM is pinned to, such as `0-3,8`. Needs the `root@pam`
+                password.
+              maxLength: 1024
+              pattern: ^[0-9]+(-[0-9]+)?(,[0-9]+(-[0-9]+)?)*$
+              type: string
+            description:
+              description: The VM's notes. A line that names this object is added.
+              maxLength: 7680
+              type: string
+            extraConfig:
+              additionalProperties:
+                type: string
+              description: |-
+                Keys of Proxmox's VM config with their raw values, such as `watchdog: model=i6300esb`. They
+                win over other fields. Keys for identity, drives, NICs and access to the host are refused.
+              maxProperties: 32
+              type: object
+              x-kubernetes-validations:
+              - message: >-
+                  takes only the keys agent, allow-ksm, amd-sev, audio0, cpu, cpuunits, hotplug,
+                  intel-tdx, keyboard, machine, migrate_downtime, migrate_speed, numa0, numa1,
+                  numa2, numa3, numa4, numa5, numa6, numa7, rng0, scsihw, spice_enhancements,
+                  startdate, startup, vga, watchdog
+                rule: >-
+                  self.all(key, key in ["agent", "allow-ksm", "amd-sev", "audio0", "cpu",
+                  "cpuunits", "hotplug", "intel-tdx", "keyboard", "machine", "migrate_downtime",
+                  "migrate_speed", "numa0", "numa1", "numa2", "numa3", "numa4", "numa5", "numa6", "numa7",
+                  "rng0", "scsihw", "spice_enhancements", "startdate", "startup", "vga", "watchdog"])
+            hugePages:
+              description: "The size of huge pages in MiB: 2, 1024, or 0 for any. Needs the `root@pam` password."
+              format: int32
+              minimum: 0.0
+              type: integer
+              x-kubernetes-validations:
+              - message: must be 2, 1024, or 0 for any size
+                rule: self in [0, 2, 1024]
+            keepHugePages:
+              description: >-
+                Whether huge pages stay allocated after a shutdown. Needs the `root@pam`
+                password.
+              type: boolean
+            kvm:
+              description: Whether the VM uses hardware virtualization.
+              type: boolean
+            localTime:
+              description: Whether the VM's clock shows local time instead of UTC.
+              type: boolean
+            lock:
+              description: "The VM's lock. This field is refused: a locked VM can be neither started nor destroyed."
+              type: string
+              x-kubernetes-validations:
+              - message: a locked VM can be neither started nor destroyed; remove this field
+                rule: "false"
+            numa:
+              description: "Whether the VM has a NUMA topology. Default: only with huge pages, which need one."
+              type: boolean
+            onBoot:
+              description: "Whether the VM starts with its Proxmox node. Default: true."
+              type: boolean
+            osType:
+              description: "The guest's operating system. Default: `l26`."
+              enum:
+              - other
+              - wxp
+              - w2k
+              - w2k3
+              - w2k8
+              - wvista
+              - win7
+              - win8
+              - win10
+              - win11
+              - l24
+              - l26
+              - solaris
+              type: string
+            protection:
+              description: |-
+                Whether Proxmox refuses to destroy the VM. Deleting a Machine lifts this, and
+                deleting a ProxmoxVM does not.
+              type: boolean
+            reboot:
+              description: Whether the guest may reboot; if not, a reboot turns the VM off.
+              type: boolean
+            shares:
+              description: The VM's weight in automatic ballooning; 0 leaves it out.
+              format: int32
+              maximum: 50000.0
+              minimum: 0.0
+              type: integer
+            tablet:
+              description: Whether the VM has a USB tablet.
+              type: boolean
+            tags:
+              description: The VM's tags.
+              items:
+                maxLength: 256
+                pattern: ^([a-zA-Z0-9_][a-zA-Z0-9_+.-]*;?)+$
+                type: string
+              maxItems: 64
+              type: array
+            template:
+              description: "Whether the VM is a template. True is refused: a template cannot run."
+              type: boolean
+              x-kubernetes-validations:
+              - message: a template cannot run; remove this field
+                rule: "!self"
+            timeDriftFix:
+              description: Whether Proxmox's time drift fix is on.
+              type: boolean
+            vcpus:
+              description: "How many of the VM's CPUs are plugged in. Default, and for 0: all."
+              format: int32
+              maximum: 4096.0
+              minimum: 0.0
+              type: integer
+            vmGenerationID:
+              description: "The VM generation ID: a UUID, `1` for a random one, or `0` for none. Needs the `root@pam` password."
+              pattern: ^([a-fA-F0-9]{8}(-[a-fA-F0-9]{4}){3}-[a-fA-F0-9]{12}|[01])$
+              type: string
+          type: object
+    - name: cloudInit
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: Cloud-config of your own.
+          properties:
+            user:
+              description: |-
+                Cloud-config that is merged in before the bootstrap data: its list entries come first, and
+                its single values win. It is not a template, and it needs cloud-config bootstrap data.
+              properties:
+                bootcmd:
+                  description: Commands to run early in every boot.
+                  items:
+                    type: string
+                  maxItems: 1024
+                  type: array
+                ca_certs:
+                  description: The CAs that the guest trusts.
+                  properties:
+                    remove_defaults:
+                      description: Whether the image's own CAs are distrusted.
+                      type: boolean
+                    trusted:
+                      description: Certificates to trust, in PEM form.
+                      items:
+                        type: string
+                      maxItems: 1024
+                      type: array
+                  type: object
+                chpasswd:
+                  description: How passwords are set.
+                  properties:
+                    expire:
+                      description: "Whether passwords must be changed at the first login: the string `true` or `false`."
+                      pattern: ^(?i)(true|false|yes|no)$
+                      type: string
+                  type: object
+                manage_etc_hosts:
+                  description: "Whether cloud-init rewrites `/etc/hosts`. Default: it only adds the host name."
+                  type: boolean
+                no_ssh_fingerprints:
+                  description: Whether the fingerprints of authorized keys are kept off the console.
+                  type: boolean
+                package_update:
+                  description: Whether the package lists are updated.
+                  type: boolean
+                package_upgrade:
+                  description: Whether installed packages are upgraded.
+                  type: boolean
+                packages:
+                  description: Packages to install before any command runs.
+                  items:
+                    type: string
+                  maxItems: 1024
+                  type: array
+                password:
+                  description: The default user's password.
+                  type: string
+                runCmd:
+                  description: Commands to run once, before those of the bootstrap data.
+                  items:
+                    type: string
+                  maxItems: 1024
+                  type: array
+                ssh:
+                  description: What SSH prints.
+                  properties:
+                    emit_keys_to_console:
+                      description: Whether the public host keys are printed on the console.
+                      type: boolean
+                  type: object
+                ssh_authorized_keys:
+                  description: Public keys that may log in as the default user.
+                  items:
+                    type: string
+                  maxItems: 1024
+                  type: array
+                ssh_keys:
+                  description: "The SSH host keys. Default: new ones."
+                  properties:
+                    dsa_private:
+                      description: The private DSA key.
+                      type: string
+                    dsa_public:
+                      description: The public DSA key.
+                      type: string
+                    ecdsa_private:
+                      description: The private ECDSA key.
+                      type: string
+                    ecdsa_public:
+                      description: The public ECDSA key.
+                      type: string
+                    rsa_private:
+                      description: The private RSA key.
+                      type: string
+                    rsa_public:
+                      description: The public RSA key.
+                      type: string
+                  type: object
+                ssh_pwauth:
+                  description: Whether SSH accepts passwords.
+                  type: boolean
+                user:
+                  description: The default user's name.
+                  type: string
+                users:
+                  description: Users to create in place of the image's default user.
+                  items:
+                    description: A user account.
+                    properties:
+                      expiredate:
+                        description: The day on which the account is disabled, as `2030-12-31`.
+                        pattern: ^[0-9]{4}-[0-9]{2}-[0-9]{2}$
+                        type: string
+                      gecos:
+                        description: The real name.
+                        type: string
+                      groups:
+                        description: The user's supplementary groups.
+                        items:
+                          type: string
+                        maxItems: 1024
+                        type: array
+                      homedir:
+                        description: The home directory.
+                        pattern: ^/.+
+                        type: string
+                      inactive:
+                        description: Days from the password's expiry until the account is disabled.
+                        format: int32
+                        maximum: 99999.0
+                        minimum: 0.0
+                        type: integer
+                      lock_passwd:
+                        description: "Whether logging in by password is off. Default: true."
+                        type: boolean
+                      name:
+                        description: The login name.
+                        type: string
+                      no_create_home:
+                        description: Whether the home directory is left uncreated.
+                        type: boolean
+                      no_log_init:
+                        description: Whether the user is left out of `lastlog` and `faillog`.
+                        type: boolean
+                      no_user_group:
+                        description: Whether no group of the user's name is created.
+                        type: boolean
+                      passwd:
+                        description: The password's hash.
+                        type: string
+                      primary_group:
+                        description: The main group.
+                        type: string
+                      selinux_user:
+                        description: The SELinux user.
+                        type: string
+                      shell:
+                        description: The login shell.
+                        type: string
+                      snapuser:
+                        description: The email address of an Ubuntu One account to create the user from.
+                        type: string
+                      ssh_authorized_keys:
+                        description: Public keys that may log in.
+                        items:
+                          type: string
+                        maxItems: 1024
+                        type: array
+                      ssh_import_id:
+                        description: Accounts to import public keys from.
+                        items:
+                          type: string
+                        maxItems: 1024
+                        type: array
+                      ssh_redirect_user:
+                        description: Whether SSH logins are told to use the default user.
+                        type: boolean
+                      sudo:
+                        description: Rules for sudo.
+                        items:
+                          type: string
+                        maxItems: 1024
+                        type: array
+                      system:
+                        description: Whether this is a system account.
+                        type: boolean
+                    required:
+                    - name
+                    type: object
+                  maxItems: 1024
+                  type: array
+                writeFiles:
+                  description: Files to write.
+                  items:
+                    description: A file to write.
+                    properties:
+                      content:
+                        description: The file's content.
+                        type: string
+                      defer:
+                        description: Whether the file is written only after users are created and packages installed.
+                        type: boolean
+                      encoding:
+                        description: "How the content is encoded, such as `b64` or `gz+b64`. Default: plain text."
+                        type: string
+                      owner:
+                        description: "The file's owner, as `user:group`. Default: `root:root`."
+                        type: string
+                      path:
+                        description: The file's path in the guest.
+                        type: string
+                      permissions:
+                        description: "The file's mode, in octal. Default: `0644`."
+                        type: string
+                    type: object
+                  maxItems: 1024
+                  type: array
+              type: object
+          type: object
     - name: sshAuthorizedKeys
       required: false
       schema:
@@ -1198,8 +1852,64 @@ spec:
             type: string
           maxItems: 64
           type: array
+    # These are for the guests.
+    - name: httpProxy
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: The URL of the HTTP proxy for packages, programs and container images.
+          type: string
+          default: ""
+          maxLength: 2048
+          pattern: '^ *((https?://)?([^\s/]+@)?[\[\]a-zA-Z0-9._:-]+/?)? *$'
+    - name: noProxy
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: Further hosts and networks to reach without the proxy, separated by commas.
+          type: string
+          default: ""
+          maxLength: 2048
+          pattern: '^[\[\]a-zA-Z0-9.*_:/, -]*$'
+    - name: registryMirror
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: The URL of the mirror that containerd tries first for every registry.
+          type: string
+          default: ""
+          maxLength: 2048
+          pattern: '^ *((https?://)?[\[\]a-zA-Z0-9._:-]+(/[a-zA-Z0-9._/-]*)?)? *$'
+    - name: kubernetesBinariesURL
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: The URL beneath which <version>/bin/linux/<arch>/kubeadm and its .sha256 are.
+          type: string
+          default: "https://dl.k8s.io/release"
+          maxLength: 2048
+          pattern: '^ *(https?|file)://\S+ *$'
+    - name: cniURL
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: The URL of the manifest of a new cluster's network add-on, or the word none.
+          type: string
+          default: "https://raw.githubusercontent.com/flannel-io/flannel/v0.28.11/Documentation/kube-flannel.yml"
+          maxLength: 2048
+          pattern: '^ *((https?|file)://\S+|[Nn][Oo][Nn][Ee]) *$'
+    - name: kubeVipImage
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: kube-vip's container image.
+          type: string
+          default: "ghcr.io/kube-vip/kube-vip:v1.2.3"
+          maxLength: 2048
+          pattern: '^[a-zA-Z0-9][a-zA-Z0-9._:/@-]*$'
   patches:
     - name: serverRef
+      enabledIf: "{{ if .serverRef }}true{{ end }}"
       definitions:
         - selector:
             apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
@@ -1207,14 +1917,6 @@ spec:
             matchResources: {infrastructureCluster: true}
           jsonPatches:
             - {op: add, path: /spec/template/spec/serverRef, valueFrom: {variable: serverRef}}
-    - name: controlPlaneEndpoint
-      definitions:
-        - selector:
-            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
-            kind: ProxmoxClusterTemplate
-            matchResources: {infrastructureCluster: true}
-          jsonPatches:
-            - {op: add, path: /spec/template/spec/controlPlaneEndpoint, valueFrom: {variable: controlPlaneEndpoint}}
     - name: failureDomains
       enabledIf: "{{ if .failureDomains }}true{{ end }}"
       definitions:
@@ -1224,6 +1926,51 @@ spec:
             matchResources: {infrastructureCluster: true}
           jsonPatches:
             - {op: add, path: /spec/template/spec/failureDomains, valueFrom: {variable: failureDomains}}
+    - name: failureDomainPerNode
+      enabledIf: "{{ if .failureDomainPerNode }}true{{ end }}"
+      definitions:
+        - selector:
+            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+            kind: ProxmoxClusterTemplate
+            matchResources: {infrastructureCluster: true}
+          jsonPatches:
+            - {op: add, path: /spec/template/spec/failureDomainPerNode, valueFrom: {variable: failureDomainPerNode}}
+    - name: region
+      enabledIf: "{{ if .region }}true{{ end }}"
+      definitions:
+        - selector:
+            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+            kind: ProxmoxClusterTemplate
+            matchResources: {infrastructureCluster: true}
+          jsonPatches:
+            - {op: add, path: /spec/template/spec/region, valueFrom: {variable: region}}
+    - name: nodeMetadata
+      enabledIf: "{{ if .nodeMetadata }}true{{ end }}"
+      definitions:
+        - selector:
+            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+            kind: ProxmoxClusterTemplate
+            matchResources: {infrastructureCluster: true}
+          jsonPatches:
+            - {op: add, path: /spec/template/spec/nodeMetadata, valueFrom: {variable: nodeMetadata}}
+    - name: pool
+      enabledIf: "{{ if .pool }}true{{ end }}"
+      definitions:
+        - selector:
+            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+            kind: ProxmoxClusterTemplate
+            matchResources: {infrastructureCluster: true}
+          jsonPatches:
+            - {op: add, path: /spec/template/spec/pool, valueFrom: {variable: pool}}
+    - name: scheduling
+      enabledIf: "{{ if .scheduling }}true{{ end }}"
+      definitions:
+        - selector:
+            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+            kind: ProxmoxClusterTemplate
+            matchResources: {infrastructureCluster: true}
+          jsonPatches:
+            - {op: add, path: /spec/template/spec/scheduling, valueFrom: {variable: scheduling}}
     - name: diskStorage
       enabledIf: "{{ if .diskStorage }}true{{ end }}"
       definitions:
@@ -1233,7 +1980,35 @@ spec:
             matchResources: {infrastructureCluster: true}
           jsonPatches:
             - {op: add, path: /spec/template/spec/diskStorage, valueFrom: {variable: diskStorage}}
+    - name: imageStorage
+      enabledIf: "{{ if .imageStorage }}true{{ end }}"
+      definitions:
+        - selector:
+            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+            kind: ProxmoxClusterTemplate
+            matchResources: {infrastructureCluster: true}
+          jsonPatches:
+            - {op: add, path: /spec/template/spec/imageStorage, valueFrom: {variable: imageStorage}}
+    - name: seedStorage
+      enabledIf: "{{ if .seedStorage }}true{{ end }}"
+      definitions:
+        - selector:
+            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+            kind: ProxmoxClusterTemplate
+            matchResources: {infrastructureCluster: true}
+          jsonPatches:
+            - {op: add, path: /spec/template/spec/seedStorage, valueFrom: {variable: seedStorage}}
+    - name: abandonAfter
+      enabledIf: "{{ if .abandonAfter }}true{{ end }}"
+      definitions:
+        - selector:
+            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+            kind: ProxmoxClusterTemplate
+            matchResources: {infrastructureCluster: true}
+          jsonPatches:
+            - {op: add, path: /spec/template/spec/abandonAfter, valueFrom: {variable: abandonAfter}}
     - name: image
+      enabledIf: "{{ if .image }}true{{ end }}"
       definitions:
         - selector:
             apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
@@ -1265,6 +2040,17 @@ spec:
               machineDeploymentClass: {names: [worker]}
           jsonPatches:
             - {op: add, path: /spec/template/spec/hardware, valueFrom: {variable: hardware}}
+    - name: disks
+      enabledIf: "{{ if .disks }}true{{ end }}"
+      definitions:
+        - selector:
+            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+            kind: ProxmoxMachineTemplate
+            matchResources:
+              controlPlane: true
+              machineDeploymentClass: {names: [worker]}
+          jsonPatches:
+            - {op: add, path: /spec/template/spec/disks, valueFrom: {variable: disks}}
     - name: networkDevices
       enabledIf: "{{ if .networkDevices }}true{{ end }}"
       definitions:
@@ -1287,6 +2073,39 @@ spec:
               machineDeploymentClass: {names: [worker]}
           jsonPatches:
             - {op: add, path: /spec/template/spec/placement, valueFrom: {variable: placement}}
+    - name: highAvailability
+      enabledIf: "{{ if .highAvailability }}true{{ end }}"
+      definitions:
+        - selector:
+            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+            kind: ProxmoxMachineTemplate
+            matchResources:
+              controlPlane: true
+              machineDeploymentClass: {names: [worker]}
+          jsonPatches:
+            - {op: add, path: /spec/template/spec/highAvailability, valueFrom: {variable: highAvailability}}
+    - name: options
+      enabledIf: "{{ if .options }}true{{ end }}"
+      definitions:
+        - selector:
+            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+            kind: ProxmoxMachineTemplate
+            matchResources:
+              controlPlane: true
+              machineDeploymentClass: {names: [worker]}
+          jsonPatches:
+            - {op: add, path: /spec/template/spec/options, valueFrom: {variable: options}}
+    - name: cloudInit
+      enabledIf: "{{ if .cloudInit }}true{{ end }}"
+      definitions:
+        - selector:
+            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+            kind: ProxmoxMachineTemplate
+            matchResources:
+              controlPlane: true
+              machineDeploymentClass: {names: [worker]}
+          jsonPatches:
+            - {op: add, path: /spec/template/spec/cloudInit, valueFrom: {variable: cloudInit}}
     - name: sshAuthorizedKeys
       enabledIf: "{{ if .sshAuthorizedKeys }}true{{ end }}"
       definitions:
@@ -1298,8 +2117,15 @@ spec:
               machineDeploymentClass: {names: [worker]}
           jsonPatches:
             - {op: add, path: /spec/template/spec/sshAuthorizedKeys, valueFrom: {variable: sshAuthorizedKeys}}
-    - name: apiServerPort
+    - name: controlPlanePort
       definitions:
+        - selector:
+            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+            kind: ProxmoxClusterTemplate
+            matchResources: {infrastructureCluster: true}
+          jsonPatches:
+            - {op: add, path: /spec/template/spec/controlPlaneEndpoint, value: {port: 6443}}
+            - {op: add, path: /spec/template/spec/controlPlaneEndpoint/port, valueFrom: {variable: controlPlaneEndpoint.port}}
         - selector:
             apiVersion: controlplane.cluster.x-k8s.io/v1beta2
             kind: KubeadmControlPlaneTemplate
@@ -1311,6 +2137,66 @@ spec:
             - op: replace
               path: /spec/template/spec/kubeadmConfigSpec/joinConfiguration/controlPlane/localAPIEndpoint/bindPort
               valueFrom: {variable: controlPlaneEndpoint.port}
+    - name: controlPlaneHost
+      enabledIf: "{{ if .controlPlaneEndpoint.host }}true{{ end }}"
+      definitions:
+        - selector:
+            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+            kind: ProxmoxClusterTemplate
+            matchResources: {infrastructureCluster: true}
+          jsonPatches:
+            - {op: add, path: /spec/template/spec/controlPlaneEndpoint/host, valueFrom: {variable: controlPlaneEndpoint.host}}
+    - name: controlPlaneFromPool
+      enabledIf: "{{ if .controlPlaneEndpoint.fromPool }}true{{ end }}"
+      definitions:
+        - selector:
+            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+            kind: ProxmoxClusterTemplate
+            matchResources: {infrastructureCluster: true}
+          jsonPatches:
+            - {op: add, path: /spec/template/spec/controlPlaneEndpointFromPool, valueFrom: {variable: controlPlaneEndpoint.fromPool}}
+    - name: guestSettings
+      definitions:
+        - selector:
+            apiVersion: controlplane.cluster.x-k8s.io/v1beta2
+            kind: KubeadmControlPlaneTemplate
+            matchResources: {controlPlane: true}
+          jsonPatches:
+            - op: add
+              path: /spec/template/spec/kubeadmConfigSpec/files/-
+              valueFrom:
+                template: |
+                  path: /etc/capve/settings
+                  permissions: "0600"
+                  content: |
+                    http_proxy={{ .httpProxy }}
+                    no_proxy={{ .noProxy }}
+                    registry_mirror={{ .registryMirror }}
+                    binaries_url={{ .kubernetesBinariesURL }}
+                    cni_url={{ .cniURL }}
+            - op: add
+              path: /spec/template/spec/kubeadmConfigSpec/preKubeadmCommands/-
+              valueFrom:
+                template: >-
+                  "sed -i 's|image: .*|image: {{ .kubeVipImage }}|' /etc/kubernetes/manifests/kube-vip.yaml"
+        - selector:
+            apiVersion: bootstrap.cluster.x-k8s.io/v1beta2
+            kind: KubeadmConfigTemplate
+            matchResources:
+              machineDeploymentClass: {names: [worker]}
+          jsonPatches:
+            - op: add
+              path: /spec/template/spec/files/-
+              valueFrom:
+                template: |
+                  path: /etc/capve/settings
+                  permissions: "0600"
+                  content: |
+                    http_proxy={{ .httpProxy }}
+                    no_proxy={{ .noProxy }}
+                    registry_mirror={{ .registryMirror }}
+                    binaries_url={{ .kubernetesBinariesURL }}
+                    cni_url={{ .cniURL }}
 ---
 apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
 kind: ProxmoxClusterTemplate
@@ -1336,7 +2222,8 @@ spec:
 apiVersion: controlplane.cluster.x-k8s.io/v1beta2
 kind: KubeadmControlPlaneTemplate
 metadata:
-  name: capve
+  # These two templates cannot be edited, so each change to them needs a new name.
+  name: capve-2
 spec:
   template:
     spec:
@@ -1344,7 +2231,7 @@ spec:
         format: cloud-config
         initConfiguration:
           localAPIEndpoint:
-            bindPort: 6443
+            bindPort: 6443.0
           nodeRegistration:
             name: "{{ ds.meta_data.local_hostname }}"
             kubeletExtraArgs:
@@ -1353,13 +2240,57 @@ spec:
         joinConfiguration:
           controlPlane:
             localAPIEndpoint:
-              bindPort: 6443
+              bindPort: 6443.0
           nodeRegistration:
             name: "{{ ds.meta_data.local_hostname }}"
             kubeletExtraArgs:
               - name: provider-id
                 value: "{{ ds.meta_data.provider_id }}"
         files:
+          # A patch adds /etc/capve/settings.
+          - path: /etc/capve/settings.sh
+            permissions: "0644"
+            content: |
+              # shellcheck shell=sh
+              # The other scripts source this. It reads /etc/capve/settings as text, and sets up the proxy.
+              setting() {
+                sed -n "s/^$1=//p" /etc/capve/settings | tr -d ' \r'
+              }
+
+              proxy=$(setting http_proxy)
+              if [ -n "$proxy" ]; then
+                case $proxy in
+                  *://*) ;;
+                  *) proxy=http://$proxy ;;
+                esac
+                no_proxy=localhost,127.0.0.1,10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,.svc,.cluster.local,$(setting no_proxy)
+                export http_proxy="$proxy" https_proxy="$proxy" no_proxy
+              fi
+          - path: /etc/capve/configure-containerd.sh
+            permissions: "0755"
+            content: |
+              #!/bin/sh
+              # Gives containerd the proxy and the registry mirror of /etc/capve/settings, if there are any.
+              set -eu
+              # shellcheck source=templates/src/settings.sh
+              . /etc/capve/settings.sh
+              mirror=$(setting registry_mirror)
+              [ -n "$proxy$mirror" ] || exit 0
+
+              if [ -n "$proxy" ]; then
+                mkdir -p /etc/systemd/system/containerd.service.d
+                printf '[Service]\nEnvironmentFile=/etc/capve/proxy.env\n' >/etc/systemd/system/containerd.service.d/20-proxy.conf
+                # The proxy's URL may hold a password.
+                (umask 077 && env | grep -E '^(http|https|no)_proxy=' >/etc/capve/proxy.env)
+              fi
+              if [ -n "$mirror" ]; then
+                mkdir -p /etc/containerd/certs.d/_default
+                printf '[host."%s"]\ncapabilities = ["pull", "resolve"]\n' "$mirror" >/etc/containerd/certs.d/_default/hosts.toml
+              fi
+              systemctl daemon-reload
+              if systemctl --quiet is-active containerd; then
+                systemctl restart containerd
+              fi
           - path: /var/lib/capve/install-kubernetes.sh
             permissions: "0755"
             content: |
@@ -1390,6 +2321,8 @@ spec:
               version = 2
               [plugins."io.containerd.grpc.v1.cri".cni]
               bin_dir = "/opt/cni/bin"
+              [plugins."io.containerd.grpc.v1.cri".registry]
+              config_path = "/etc/containerd/certs.d"
               [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
               runtime_type = "io.containerd.runc.v2"
               [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc.options]
@@ -1513,19 +2446,89 @@ spec:
             permissions: "0644"
             content: |
               127.0.0.1 localhost kubernetes
+          - path: /etc/capve/install-cni.sh
+            permissions: "0755"
+            content: |
+              #!/bin/sh
+              # Applies the manifest at cni_url, unless the cluster has a network add-on. Every control plane machine
+              # runs this, so the second makes up for a download that the first could not finish.
+              set -eu
+              # shellcheck source=templates/src/settings.sh
+              . /etc/capve/settings.sh
+              url=$(setting cni_url)
+              [ "$(echo "$url" | tr '[:upper:]' '[:lower:]')" != none ] || exit 0
+
+              admin() {
+                http_proxy='' https_proxy='' kubectl --kubeconfig /etc/kubernetes/admin.conf "$@"
+              }
+
+              install_unless_present() {
+                # A Node is Ready only once it has a network add-on.
+                ready=$(admin get nodes -o 'jsonpath={..conditions[?(@.type=="Ready")].status}') || return
+                case $ready in *True*) return 0 ;; esac
+
+                config=$(admin get configmap kubeadm-config -n kube-system -o 'jsonpath={.data.ClusterConfiguration}') || return
+                pods=$(echo "$config" | grep podSubnet: | grep -Eo '[0-9]+(\.[0-9]+){3}/[0-9]+') || pods=10.244.0.0/16
+                curl -fsSL --max-time 120 -o /run/cni.yaml "$url" || return
+                # flannel's manifest names its default Pod network.
+                sed "s|10\.244\.0\.0/16|$pods|" /run/cni.yaml | admin apply --server-side -f -
+              }
+
+              for _ in $(seq 20); do
+                if install_unless_present; then
+                  exit 0
+                fi
+                sleep 15
+              done
+              echo "capve: cannot install the network add-on; apply $url yourself" >&2
+              exit 1
+          - path: /etc/capve/set-node-ip.sh
+            permissions: "0755"
+            content: |
+              #!/bin/sh
+              # Usage: set-node-ip.sh ENDPOINT FLAGS_FILE
+              # Gives the kubelet the machine's own address before each start. Left to itself it takes the first on
+              # the default route's NIC, which may be the endpoint's while kube-vip has that here.
+              set -eu
+              endpoint=$1
+              flags=$2
+              # A node-ip that kubeadm has written is the user's, and stays.
+              if [ ! -f "$flags" ] || grep -q -e --node-ip= "$flags"; then
+                exit 0
+              fi
+
+              for family in -4 -6; do
+                nic=$(ip -o "$family" route show default | sed -n 's/.* dev \([^ ]*\).*/\1/p' | head -n 1)
+                [ -n "$nic" ] || continue
+                # The endpoint may be a name. kube-vip's address has the longest prefix, so that comes last.
+                address=$(ip -o "$family" address show dev "$nic" scope global | awk '{ print $4 }' |
+                  sort -s -t / -k 2,2n | cut -d / -f 1 | grep -Fxv "$endpoint" | head -n 1)
+                if [ -n "$address" ]; then
+                  exec sed -Ei "s/^(KUBELET_KUBEADM_ARGS=\")(--node-ip [^ ]+ )?/\1--node-ip $address /" "$flags"
+                fi
+              done
+          - path: /etc/systemd/system/kubelet.service.d/20-node-ip.conf
+            permissions: "0644"
+            content: |
+              [Service]
+              ExecStartPre=/etc/capve/set-node-ip.sh {{ ds.meta_data.control_plane_host }} /var/lib/kubelet/kubeadm-flags.env
         preKubeadmCommands:
-          - /var/lib/capve/install-kubernetes.sh '{{ ds.meta_data.kubernetes_version }}' 'https://dl.k8s.io/release' || exit 1
+          - /etc/capve/configure-containerd.sh || exit 1
+          # In a subshell, as kubeadm would pass the proxy on to the control plane's Pods.
+          - (. /etc/capve/settings.sh && /var/lib/capve/install-kubernetes.sh '{{ ds.meta_data.kubernetes_version }}' "$(setting binaries_url)") || exit 1
           # `kubeadm init` gives admin.conf its rights through the address that kube-vip is yet to
           # bring up. Only the first machine has super-admin.conf, which needs no such step.
           - >-
             if [ -f /run/kubeadm/kubeadm.yaml ]; then
             sed -i 's|path: /etc/kubernetes/admin.conf|path: /etc/kubernetes/super-admin.conf|'
             /etc/kubernetes/manifests/kube-vip.yaml; fi
+        postKubeadmCommands:
+          - test -f /run/cluster-api/bootstrap-success.complete && /etc/capve/install-cni.sh
 ---
 apiVersion: bootstrap.cluster.x-k8s.io/v1beta2
 kind: KubeadmConfigTemplate
 metadata:
-  name: capve
+  name: capve-2
 spec:
   template:
     spec:
@@ -1537,6 +2540,50 @@ spec:
             - name: provider-id
               value: "{{ ds.meta_data.provider_id }}"
       files:
+        # A patch adds /etc/capve/settings.
+        - path: /etc/capve/settings.sh
+          permissions: "0644"
+          content: |
+            # shellcheck shell=sh
+            # The other scripts source this. It reads /etc/capve/settings as text, and sets up the proxy.
+            setting() {
+              sed -n "s/^$1=//p" /etc/capve/settings | tr -d ' \r'
+            }
+
+            proxy=$(setting http_proxy)
+            if [ -n "$proxy" ]; then
+              case $proxy in
+                *://*) ;;
+                *) proxy=http://$proxy ;;
+              esac
+              no_proxy=localhost,127.0.0.1,10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,.svc,.cluster.local,$(setting no_proxy)
+              export http_proxy="$proxy" https_proxy="$proxy" no_proxy
+            fi
+        - path: /etc/capve/configure-containerd.sh
+          permissions: "0755"
+          content: |
+            #!/bin/sh
+            # Gives containerd the proxy and the registry mirror of /etc/capve/settings, if there are any.
+            set -eu
+            # shellcheck source=templates/src/settings.sh
+            . /etc/capve/settings.sh
+            mirror=$(setting registry_mirror)
+            [ -n "$proxy$mirror" ] || exit 0
+
+            if [ -n "$proxy" ]; then
+              mkdir -p /etc/systemd/system/containerd.service.d
+              printf '[Service]\nEnvironmentFile=/etc/capve/proxy.env\n' >/etc/systemd/system/containerd.service.d/20-proxy.conf
+              # The proxy's URL may hold a password.
+              (umask 077 && env | grep -E '^(http|https|no)_proxy=' >/etc/capve/proxy.env)
+            fi
+            if [ -n "$mirror" ]; then
+              mkdir -p /etc/containerd/certs.d/_default
+              printf '[host."%s"]\ncapabilities = ["pull", "resolve"]\n' "$mirror" >/etc/containerd/certs.d/_default/hosts.toml
+            fi
+            systemctl daemon-reload
+            if systemctl --quiet is-active containerd; then
+              systemctl restart containerd
+            fi
         - path: /var/lib/capve/install-kubernetes.sh
           permissions: "0755"
           content: |
@@ -1567,6 +2614,8 @@ spec:
             version = 2
             [plugins."io.containerd.grpc.v1.cri".cni]
             bin_dir = "/opt/cni/bin"
+            [plugins."io.containerd.grpc.v1.cri".registry]
+            config_path = "/etc/containerd/certs.d"
             [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
             runtime_type = "io.containerd.runc.v2"
             [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc.options]
@@ -1631,4 +2680,6 @@ spec:
             systemctl daemon-reload
             systemctl enable kubelet
       preKubeadmCommands:
-        - /var/lib/capve/install-kubernetes.sh '{{ ds.meta_data.kubernetes_version }}' 'https://dl.k8s.io/release' || exit 1
+        - /etc/capve/configure-containerd.sh || exit 1
+        # In a subshell, as kubeadm would pass the proxy on to the control plane's Pods.
+        - (. /etc/capve/settings.sh && /var/lib/capve/install-kubernetes.sh '{{ ds.meta_data.kubernetes_version }}' "$(setting binaries_url)") || exit 1

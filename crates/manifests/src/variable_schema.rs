@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 
 use crate::Error;
 
-/// The keywords of a CRD's schema that a ClusterClass lacks.
-const UNSUPPORTED: [&str; 3] =
-    ["x-kubernetes-list-type", "x-kubernetes-list-map-keys", "x-kubernetes-map-type"];
+/// The keywords that a ClusterClass lacks, and `default`, which is left to the CRD.
+const LEFT_OUT: [&str; 4] =
+    ["default", "x-kubernetes-list-type", "x-kubernetes-list-map-keys", "x-kubernetes-map-type"];
 
 /// The schema, as YAML, of `field`: a kind and a path in its spec, such as `ProxmoxMachine hardware`.
 pub fn render(field: &str) -> Result<String, Error> {
@@ -29,7 +29,7 @@ fn find(field: &str) -> Option<Value> {
 
 fn adapt(schema: &mut Value) {
     let Some(keywords) = schema.as_object_mut() else { return };
-    keywords.retain(|keyword, _| !UNSUPPORTED.contains(&keyword.as_str()));
+    keywords.retain(|keyword, _| !LEFT_OUT.contains(&keyword.as_str()));
     // A ClusterClass takes only whole numbers as bounds.
     if let Some(least) = keywords.get("minimum").and_then(Value::as_f64)
         && least.fract() != 0.0

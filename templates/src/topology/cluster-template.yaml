@@ -15,7 +15,7 @@ spec:
       - name: controlPlaneEndpoint
         value:
           host: "${CONTROLPLANE_HOST}"
-          port: ${CONTROLPLANE_PORT:=6443}
+          port: ${CONTROLPLANE_PORT:=6443}.0
       - name: image
         value:
           #include image.yaml
@@ -27,6 +27,13 @@ spec:
       - name: hardware
         value:
           #include worker-hardware.yaml
+      - {name: httpProxy, value: "${NODE_HTTP_PROXY:= }"}
+      - {name: noProxy, value: "${NODE_NO_PROXY:= }"}
+      - {name: registryMirror, value: "${REGISTRY_MIRROR:= }"}
+      - {name: kubernetesBinariesURL, value: "${KUBERNETES_BINARIES_URL:=https://dl.k8s.io/release}"}
+      - {name: kubeVipImage, value: "${KUBE_VIP_IMAGE:=ghcr.io/kube-vip/kube-vip:v1.2.3}"}
+      - name: cniURL
+        value: "${CNI_URL:=https://raw.githubusercontent.com/flannel-io/flannel/v0.28.11/Documentation/kube-flannel.yml}"
     controlPlane:
       replicas: ${CONTROL_PLANE_MACHINE_COUNT}
       variables:

@@ -1,0 +1,1 @@
+# A patch adds /etc/capve/settings.
