@@ -11,7 +11,6 @@ mod owners;
 pub mod plan;
 pub mod rebalance;
 pub mod role;
-mod schema;
 mod target;
 pub mod vms;
 

@@ -4,7 +4,9 @@ mod check;
 mod input;
 mod plan;
 mod role;
+mod topology;
 mod values;
+mod variables;
 mod vms;
 
 use std::{collections::BTreeMap, process::Stdio, sync::Arc};
@@ -83,7 +85,15 @@ impl Operator {
         let proxmox = Proxmox::set_up(profile, Arc::new(SilentGuests), script).unwrap();
         let server = Server::start(proxmox.simulator.clone(), 0).await.unwrap();
         let mut variables = proxmox.variables(&server.url());
-        variables.insert("CONTROLPLANE_HOST", "192.0.2.10".into());
+        variables.extend(
+            [
+                ("CONTROLPLANE_HOST", "192.0.2.10"),
+                ("IP_RANGE", "192.0.2.20-192.0.2.250"),
+                ("IP_GATEWAY", "192.0.2.1"),
+                ("NAME_SERVERS", "192.0.2.53"),
+            ]
+            .map(|(name, value)| (name, value.to_owned())),
+        );
         Self { proxmox, variables, server }
     }
 
@@ -105,13 +115,18 @@ impl Operator {
 
     /// Cluster `a` with three control plane machines, of the flavour that the variables call for.
     async fn generate(&self, workers: u32) -> String {
+        let file = if self.variables.contains_key("TEMPLATE_NAME") { "-template" } else { "" };
+        self.generate_from(file, workers).await.expect(0, &[]).out
+    }
+
+    /// Generates cluster `a` from the template whose file name ends with `file`.
+    async fn generate_from(&self, file: &str, workers: u32) -> Ran {
         let line = format!(
             "clusterctl generate cluster a --from - --target-namespace ns --kubernetes-version v1.36.3 --control-plane-machine-count 3 --worker-machine-count {workers}"
         );
-        let file = if self.variables.contains_key("TEMPLATE_NAME") { "-template" } else { "" };
         let template =
             std::fs::read(labs::checkout().join(format!("templates/cluster-template{file}.yaml")));
-        run(&line, &self.variables, &template.unwrap()).await.expect(0, &[]).out
+        run(&line, &self.variables, &template.unwrap()).await
     }
 
     fn assert_only_read(&self) {

@@ -169,7 +169,9 @@ async fn each_privilege_that_snippets_add_is_needed_and_checked_and_so_is_the_lo
     };
     let known = &*host.sshd.fingerprint;
     check(&whole, known).await.expect(0, &["snippets go to snips", "the SSH login works on pve3"]);
-    check(&whole, "SHA256:0123456789abcdefghijklmnopqrstuvwxyzABCDEFG").await.expect(1, &[known, "serverRef.ssh.fingerprints"]);
+    check(&whole, "SHA256:0123456789abcdefghijklmnopqrstuvwxyzABCDEFG")
+        .await
+        .expect(1, &[known, "serverRef.ssh.fingerprints"]);
     check(&script("--any-snippet-storage").await, known).await.expect(0, &["snips will be made"]);
     for (role, privilege) in [
         ("vms", "VM.Config.Cloudinit"),

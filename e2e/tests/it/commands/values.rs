@@ -1,6 +1,7 @@
 //! The template's variables as people type them. Each gives what was meant, or is refused both by
 //! `capve check` and by the API server.
 
+use capve_e2e::modelled::Seed;
 use serde_json::{Value, json};
 
 use super::Operator;
@@ -12,7 +13,8 @@ use crate::{
 async fn generate_with(operator: &mut Operator, name: &'static str, value: &str) -> String {
     let before = operator.variables.clone();
     operator.variables.insert(name, value.to_owned());
-    let manifest = operator.generate(1).await;
+    let flavour = if name == "CONTROLPLANE_HOST" { "-dhcp" } else { "" };
+    let manifest = operator.generate_from(flavour, 1).await.expect(0, &[]).out;
     operator.variables = before;
     manifest
 }
@@ -62,8 +64,30 @@ async fn a_value_that_would_mean_something_else_is_refused_by_the_check_and_the_
     }
 }
 
+#[tokio::test]
+async fn the_check_refuses_what_would_fail_only_in_the_guests() {
+    let mut operator = Operator::stock().await;
+    for (name, value, cause) in [
+        ("IP_RANGE", "192.0.2.20-192.0.2.24", "needs 5 and a rollout one more"),
+        ("IP_RANGE", "192.0.2.20-59", "the first and the last address"),
+        ("IP_RANGE", "192.0.2.0/24", "the first and the last address"),
+        ("IP_RANGE", "192.0.2.200-192.0.3.20", "not all in 192.0.2.0/24"),
+        ("IP_GATEWAY", "198.51.100.1", "is not in 192.0.2.0/24"),
+        ("IP_GATEWAY", "192.0.2.1/24", "no prefix length"),
+        ("IP_PREFIX", "255.255.255.0", "such as 24"),
+        ("POD_CIDR", "192.0.0.0/16", "overlaps"),
+        ("SERVICE_CIDR", "10.0.0.0/8", "overlaps"),
+        ("CNI_URL", "cilium", "CNI_URL is malformed"),
+        ("NODE_HTTP_PROXY", "socks5://me:hunter2@proxy.example", "NODE_HTTP_PROXY is malformed"),
+    ] {
+        let manifest = generate_with(&mut operator, name, value).await;
+        let ran = operator.capve("check -f -", &manifest).await.expect(2, &[cause]);
+        assert!(!ran.errors.contains("hunter2"));
+    }
+}
+
 /// The config of the VM that is made for `spec`, and its seed.
-fn make(spec: Value) -> (capve_simulator::VmSummary, String) {
+fn make(spec: Value) -> (capve_simulator::VmSummary, Seed) {
     on_paused_clock(async {
         let mut harness = MachineHarness::new();
         harness.machine_spec = spec;
@@ -75,7 +99,7 @@ fn make(spec: Value) -> (capve_simulator::VmSummary, String) {
             .proxmox
             .simulator
             .file(&vm.node, vm.config["scsi30"].split(',').next().unwrap());
-        (vm, String::from_utf8_lossy(&seed.unwrap()).into_owned())
+        (vm, Seed::read(&seed.unwrap()).unwrap())
     })
 }
 
@@ -91,7 +115,6 @@ async fn each_usual_spelling_makes_the_vm_that_was_meant() {
             ("WORKER_CPU", "010"),
             ("PROXMOX_VLAN", "010"),
             ("IMAGE_CHECKSUM", &checksum),
-            ("CONTROLPLANE_HOST", "2001:db8::10"),
             ("SSH_AUTHORIZED_KEY", "ssh-ed25519 AAAAC3 me@home\nssh-rsa AAAAB3 me@work"),
         ]
         .map(|(name, value)| (name, value.to_owned())),
@@ -101,13 +124,14 @@ async fn each_usual_spelling_makes_the_vm_that_was_meant() {
         it["kind"] == "ProxmoxMachineTemplate" && it["metadata"]["name"] == "a-md-0"
     };
     let spec = &mut objects.iter_mut().find(is_workers).unwrap()["spec"]["template"]["spec"];
+    spec["networkDevices"][0]["ipv4"] = json!({"address": "dhcp"});
     spec["networkDevices"][0]["macAddr"] = json!("02-00-00-AB-CD-EF");
     merge(
         spec,
         json!({"placement": {"antiAffinity": [{"group": "LB"}]}, "options": {"balloon": "2G"}}),
     );
     let spec = spec.clone();
-    let manifest = capve_e2e::shell::documents(&objects);
+    let manifest = capve_e2e::documents(&objects);
     operator.capve("check -f -", &manifest).await.expect(0, &[]);
     dry_run(&manifest).await.unwrap();
 
@@ -116,7 +140,8 @@ async fn each_usual_spelling_makes_the_vm_that_was_meant() {
     assert_contains(&vm.config["scsi0"], "size=100G");
     assert_contains(vm.config["net0"].to_lowercase(), "02:00:00:ab:cd:ef");
     assert!(vm.config["net0"].split(',').any(|property| property == "tag=10"), "{vm:?}");
-    assert!(seed.contains("ssh-rsa AAAAB3 me@work") && !seed.contains("me@home ssh-rsa"), "{seed}");
+    let keys = json!(["ssh-ed25519 AAAAC3 me@home", "ssh-rsa AAAAB3 me@work"]);
+    assert_eq!(seed.cloud_config["ssh_authorized_keys"], keys);
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,8 +1,14 @@
 //! Reads clusters and ProxmoxVMs from the YAML that would be applied.
 
+mod addresses;
+mod guest_settings;
+mod objects;
+mod schema;
+mod topology;
+
 use std::{path::Path, time::UNIX_EPOCH};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use capve_api::{
     ProxmoxCluster, ProxmoxInstanceType, ProxmoxMachine, ProxmoxMachineTemplate, ProxmoxVM, keys,
     vm::NamedSite,
@@ -12,11 +18,13 @@ use capve_preflight::{MachineSet, Needs};
 use capve_spec::{CommonSpec, ResolvedFailureDomain, SpecContext, SpecError};
 use capve_vm::Owner;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
-use kube::{Resource, ResourceExt};
-use serde::{Serialize, de::DeserializeOwned};
-use serde_json::{Value, json};
+use kube::ResourceExt;
+use serde_json::Value;
 
-use super::schema;
+use self::{
+    addresses::Pools,
+    objects::{name, objects_of, of_kind},
+};
 use crate::files;
 
 /// Where Cluster API's kinds and the control plane providers name a machine template.
@@ -62,20 +70,9 @@ impl Manifest {
             !yaml.contains("${CLUSTER_NAME}"),
             "it is a template; fill it in with `clusterctl generate cluster --from`"
         );
-        // The parser would quote the lines around a mistake, and one of them may hold the token.
-        let documents: Vec<Value> = serde_saphyr::from_multiple(yaml).map_err(|error| {
-            anyhow!(
-                "it is not YAML: {}{}",
-                error.without_snippet(),
-                files::no_break_space_hint(yaml)
-            )
-        })?;
-        let objects: Vec<_> = (documents.into_iter())
-            .flat_map(|mut document| match document.get_mut("items").map(Value::take) {
-                Some(Value::Array(items)) => items,
-                _ => vec![document],
-            })
-            .collect();
+        let mut objects = objects::parse(yaml)?;
+        topology::expand(&mut objects)?;
+        let mut pools = Pools::read(&objects)?;
         let mut manifest = Self { parts: Vec::new(), vms: Vec::new() };
         let clusters = of_kind::<ProxmoxCluster>(&objects)?;
         for cluster in &clusters {
@@ -88,10 +85,10 @@ impl Manifest {
                 "it has ProxmoxCluster {name} twice"
             );
             if clusters.len() == 1 {
-                manifest.parts = parts_of(&objects, cluster)?;
+                manifest.parts = parts_of(&objects, cluster, &mut pools)?;
                 continue;
             }
-            for mut part in parts_of(&objects_of(&objects, cluster)?, cluster)? {
+            for mut part in parts_of(&objects_of(&objects, cluster)?, cluster, &mut pools)? {
                 // The output names a part by its domain.
                 part.domain.name = match part.domain.name {
                     Some(domain) => Some(format!("{name}/{domain}")),
@@ -101,15 +98,17 @@ impl Manifest {
             }
         }
         for vm in of_kind::<ProxmoxVM>(&objects)? {
+            pools.take_for(&CommonSpec::of_vm(&vm.spec), 1);
             manifest
                 .add_vm(&objects, &vm)
                 .with_context(|| format!("ProxmoxVM {}", vm.name_any()))?;
         }
         ensure!(
             !manifest.parts.is_empty(),
-            "it has no ProxmoxCluster and no ProxmoxVM; give what `clusterctl generate cluster` \
-             prints for a flavor other than topology"
+            "it has no ProxmoxCluster and no ProxmoxVM; give what `clusterctl generate cluster` prints"
         );
+        pools.check_room()?;
+        guest_settings::check(&objects)?;
         Ok(manifest)
     }
 
@@ -160,78 +159,16 @@ impl Part {
     }
 }
 
-fn parts_of(objects: &[Value], cluster: &ProxmoxCluster) -> Result<Vec<Part>> {
+fn parts_of(objects: &[Value], cluster: &ProxmoxCluster, pools: &mut Pools) -> Result<Vec<Part>> {
+    if let Some(pool) = &cluster.spec.control_plane_endpoint_from_pool {
+        pools.take(pool, 1);
+    }
     let mut parts = Vec::new();
     for domain in ResolvedFailureDomain::all(cluster) {
         parts.push(Part::new(objects, domain)?);
     }
-    add_machines(objects, cluster, &mut parts)?;
+    add_machines(objects, cluster, &mut parts, pools)?;
     Ok(parts)
-}
-
-/// The objects that belong to `cluster` or to no cluster, in a file that has several.
-fn objects_of(objects: &[Value], cluster: &ProxmoxCluster) -> Result<Vec<Value>> {
-    let (near, far): (Vec<_>, Vec<_>) = objects.iter().partition(|object| {
-        object["metadata"]["namespace"].as_str() == cluster.metadata.namespace.as_deref()
-    });
-    let refers_to =
-        |object: &Value, wanted: &str| object["spec"]["infrastructureRef"]["name"] == wanted;
-    let owner =
-        near.iter().find(|it| it["kind"] == "Cluster" && refers_to(it, &cluster.name_any()));
-    let owner = owner.with_context(|| {
-        format!("it has several ProxmoxClusters, and lacks the Cluster of {}", cluster.name_any())
-    })?;
-    let is_member = |object: &Value| object["spec"]["clusterName"] == name(owner);
-    let belongs = |object: &&Value| match object["kind"].as_str().unwrap_or_default() {
-        "ProxmoxMachine" => near.iter().any(|it| is_member(it) && refers_to(it, name(object))),
-        kind if kind.ends_with("ControlPlane") => {
-            owner["spec"]["controlPlaneRef"]["name"] == name(object)
-        }
-        _ => object["spec"]["clusterName"].is_null() || is_member(object),
-    };
-    let shared_secrets = far.into_iter().filter(|object| object["kind"] == "Secret");
-    Ok(near.iter().copied().filter(belongs).chain(shared_secrets).cloned().collect())
-}
-
-fn name(object: &Value) -> &str {
-    object["metadata"]["name"].as_str().unwrap_or_default()
-}
-
-/// The objects of one kind. One that `kubectl apply` would refuse is refused.
-fn of_kind<K>(objects: &[Value]) -> Result<Vec<K>>
-where
-    K: Resource<DynamicType = ()> + DeserializeOwned + Serialize,
-{
-    let read = |object: &Value| {
-        ensure!(
-            object["apiVersion"] == *K::api_version(&()),
-            "its apiVersion is not {}; is it another provider's?",
-            K::api_version(&())
-        );
-        schema::validate(object)?;
-        let typed: K = serde_path_to_error::deserialize(object)?;
-        if let Some(path) = unknown_field(&object["spec"], &json!(typed)["spec"]) {
-            bail!("there is no field spec{path}; `kubectl explain` lists them");
-        }
-        Ok(typed)
-    };
-    (objects.iter().filter(|object| object["kind"] == *K::kind(&())))
-        .map(|object| read(object).with_context(|| format!("{} {}", K::kind(&()), name(object))))
-        .collect()
-}
-
-/// The path of a field that was `given`, and did not survive being read.
-fn unknown_field(given: &Value, kept: &Value) -> Option<String> {
-    match given {
-        Value::Object(fields) => fields.iter().find_map(|(key, value)| match kept.get(key) {
-            None => (!value.is_null()).then(|| format!(".{key}")),
-            Some(kept) => unknown_field(value, kept).map(|path| format!(".{key}{path}")),
-        }),
-        Value::Array(items) => items.iter().enumerate().find_map(|(index, item)| {
-            unknown_field(item, &kept[index]).map(|path| format!("[{index}]{path}"))
-        }),
-        _ => None,
-    }
 }
 
 /// As the API server would store it. No error quotes it.
@@ -255,7 +192,12 @@ fn secret(objects: &[Value], domain: &ResolvedFailureDomain) -> Result<Option<Se
     Ok(Some(secret))
 }
 
-fn add_machines(objects: &[Value], cluster: &ProxmoxCluster, parts: &mut [Part]) -> Result<()> {
+fn add_machines(
+    objects: &[Value],
+    cluster: &ProxmoxCluster,
+    parts: &mut [Part],
+    pools: &mut Pools,
+) -> Result<()> {
     let templates = of_kind::<ProxmoxMachineTemplate>(objects)?;
     let instance_types = of_kind::<ProxmoxInstanceType>(objects)?;
     let now = UNIX_EPOCH.elapsed()?.as_secs();
@@ -273,6 +215,8 @@ fn add_machines(objects: &[Value], cluster: &ProxmoxCluster, parts: &mut [Part])
         };
         let named = |error: SpecError| anyhow!("{name}: {error}");
         for (domain, replicas) in shares(cluster, owner, replicas).map_err(named)? {
+            let common = CommonSpec::of_machine(&machine.spec).in_domain(&domain.network);
+            pools.take_for(&common, replicas);
             let set =
                 capve_spec::machine::new_vm(machine, &domain, spec_context).and_then(|new_vm| {
                     MachineSet::new(name.to_owned(), replicas, machine, &domain, new_vm)

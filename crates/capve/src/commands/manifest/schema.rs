@@ -9,24 +9,28 @@ pub fn validate(object: &Value) -> Result<()> {
     let crd = capve_api::crds().into_iter().find(|crd| object["kind"] == crd.spec.names.kind);
     let version = crd.and_then(|crd| crd.spec.versions.into_iter().next());
     let schema = version.and_then(|it| it.schema?.open_api_v3_schema).context("it has no CRD")?;
-    let schema = serde_json::to_value(schema)?;
     let mut object = object.clone();
-    drop_nulls(&mut object);
     if let Some(fields) = object.as_object_mut() {
         fields.remove("status");
     }
-    let object = kube_cel::apply_defaults(&schema, &object);
+    default_and_validate(&serde_json::to_value(schema)?, object).map(drop)
+}
 
-    let mut problems = check_keywords(&schema, &object)?;
+/// `object` with the defaults of `schema`, unless it breaks one of its rules.
+pub fn default_and_validate(schema: &Value, mut object: Value) -> Result<Value> {
+    drop_nulls(&mut object);
+    let object = kube_cel::apply_defaults(schema, &object);
+
+    let mut problems = check_keywords(schema, &object)?;
     if problems.is_empty()
-        && let Err(broken) = kube_cel::validate(&schema, &object, None)
+        && let Err(broken) = kube_cel::validate(schema, &object, None)
     {
         problems.extend(broken.into_iter().map(|it| format!("{}: {}", it.field_path, it.message)));
     }
     if !problems.is_empty() {
         bail!("{}", problems.join("; "));
     }
-    Ok(())
+    Ok(object)
 }
 
 /// The API server takes a field that is null to be absent.
@@ -50,7 +54,7 @@ fn check_keywords(schema: &Value, object: &Value) -> Result<Vec<String>> {
     let index = compiler
         .add_resource(LOCATION, schema.clone())
         .and_then(|()| compiler.compile(LOCATION, &mut schemas))
-        .map_err(|error| anyhow!("cannot read its CRD: {error:#}"))?;
+        .map_err(|error| anyhow!("cannot read its schema: {error:#}"))?;
     Ok(schemas.validate(object, index).err().iter().flat_map(root_causes).collect())
 }
 
