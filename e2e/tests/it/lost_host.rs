@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use capve_api::keys;
 use capve_e2e::{Guests, Lab, Shell, eventually};
 use k8s_openapi::{
@@ -60,7 +60,12 @@ async fn hosts(lab: &Lab, workload: &Shell) -> Result<BTreeMap<String, String>> 
     for node in nodes {
         let (name, labels) =
             (node["metadata"]["name"].as_str().unwrap(), &node["metadata"]["labels"]);
-        let host = vms.iter().find(|vm| vm.config["name"] == name).unwrap().node.clone();
+        let host = vms
+            .iter()
+            .find(|vm| vm.config.get("name").is_some_and(|it| it == name))
+            .context("a Node has no VM")?
+            .node
+            .clone();
         let machine =
             machines.iter().find(|it| it["spec"]["providerID"] == node["spec"]["providerID"]);
         ensure!(
@@ -122,6 +127,15 @@ async fn a_stopped_vm_and_a_dead_host_heal_and_an_outage_of_the_site_replaces_no
     let replaced = async |lost: &[&String]| {
         for node in lost {
             set_ready(&workload, node, "Unknown", 6).await?;
+        }
+        // Cluster API 1.14 remediates no control plane with external etcd, as the lab's have. So the
+        // test takes that one step for it, once the health check has asked for it.
+        for node in lost.iter().filter(|node| node.contains("control-plane")) {
+            let wait = format!(
+                "kubectl wait machine/{node} --for condition=OwnerRemediated=false --timeout 10m"
+            );
+            shell.run(&wait).await?;
+            shell.run(&format!("kubectl delete machine {node} --wait=false")).await?;
         }
         eventually("new machines", WAIT_TIMEOUT, || async {
             let now = hosts(&lab, &workload).await?;
