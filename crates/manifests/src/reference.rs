@@ -11,6 +11,9 @@ const INTRODUCTION: &str = "# API reference
 Every kind is in `infrastructure.cluster.x-k8s.io/v1beta1`. All but ProxmoxNodeMaintenance and ProxmoxRebalance are namespaced. `kubectl explain` has the same text.
 ";
 
+/// From this many on, the fields that a section shares with another are named and not repeated.
+const MANY_FIELDS: usize = 6;
+
 type Fields = BTreeMap<String, Schema>;
 
 #[derive(Default)]
@@ -59,11 +62,13 @@ impl<'a> Page<'a> {
             self.due.push_back((object, title.clone()));
             title
         });
-        format!("#{}", title.to_lowercase().replace('.', ""))
+        anchor(&title)
     }
 
     fn section(&mut self, object: &'a Schema, title: &str) -> String {
-        let rows = object.properties.iter().flatten().map(|(name, field)| {
+        let (shared, note) = self.shared_fields(object, title);
+        let own = object.properties.iter().flatten().filter(|(name, _)| !shared.contains(name));
+        let rows = own.map(|(name, field)| {
             let kind = match name.as_str() {
                 "conditions" => "[conditions](conditions.md)".to_owned(),
                 _ => self.kind(field, format!("{title}.{name}")),
@@ -73,9 +78,28 @@ impl<'a> Page<'a> {
             format!("| `{name}` | {kind}{mark} | {} |\n", description(field))
         });
         format!(
-            "\n## {title}\n\n| Field | Type | Meaning |\n|---|---|---|\n{}",
+            "\n## {title}\n\n| Field | Type | Meaning |\n|---|---|---|\n{}{note}",
             String::from_iter(rows)
         )
+    }
+
+    /// The fields that `object` has in common with one earlier section, if they are many, and a
+    /// sentence that names them.
+    fn shared_fields(&self, object: &'a Schema, title: &str) -> (Vec<&'a String>, String) {
+        for (earlier, other) in self.titles.iter().take_while(|(_, other)| other != title) {
+            let fields = object.properties.iter().flatten();
+            let same = fields.filter(|(name, field)| earlier.get(*name) == Some(*field));
+            let names = Vec::from_iter(same.map(|(name, _)| name));
+            if names.len() >= MANY_FIELDS {
+                let list = Vec::from_iter(names.iter().map(|name| format!("`{name}`"))).join(", ");
+                let note = format!(
+                    "\nIt also has these fields of [{other}]({}): {list}.\n",
+                    anchor(other)
+                );
+                return (names, note);
+            }
+        }
+        (Vec::new(), String::new())
     }
 
     fn kind(&mut self, field: &'a Schema, title: String) -> String {
@@ -98,6 +122,10 @@ impl<'a> Page<'a> {
             _ => name.to_owned(),
         }
     }
+}
+
+fn anchor(title: &str) -> String {
+    format!("#{}", title.to_lowercase().replace('.', ""))
 }
 
 fn description(schema: &Schema) -> String {
