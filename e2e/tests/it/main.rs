@@ -13,6 +13,7 @@ mod contract;
 mod controllers;
 mod faults;
 mod guests;
+mod guides;
 mod habits;
 mod hardware;
 mod lab;

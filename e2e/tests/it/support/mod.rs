@@ -8,6 +8,8 @@ pub mod fault_injector;
 pub mod fixture;
 pub mod labs;
 pub mod manual;
+pub mod pools;
+pub mod reader;
 mod sftp;
 pub mod snippets;
 pub mod templates;
