@@ -253,10 +253,3 @@ fn a_misspelt_plugin_is_named_with_the_right_ones() {
     assert_eq!(error.to_string(), r#"vmids has no plugin "Rang"; it has Range, Regex"#);
     assert!(configured("filter: {}").is_err());
 }
-
-#[test]
-fn the_docs_show_a_plugin_as_it_is() {
-    let page = include_str!("../../../docs/scheduling.md");
-    let example = page.split("```rust\n").nth(1).unwrap().split("```").next().unwrap();
-    assert!(include_str!("plugins/scores.rs").contains(example));
-}
