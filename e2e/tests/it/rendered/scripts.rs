@@ -89,6 +89,10 @@ fn containerd_gets_the_proxy_and_the_mirror_as_text() {
     let hosts = guest.read("etc/containerd/certs.d/_default/hosts.toml");
     assert_contains(hosts, r#"[host."https://mirror.example"]"#);
 
+    let portless = Guest::new("http_proxy=http://proxy.example/\n");
+    assert!(portless.run("configure-containerd.sh", ""));
+    assert_contains(portless.read("etc/capve/proxy.env"), "=http://proxy.example:80\n");
+
     let plain = Guest::new("http_proxy= \nno_proxy= \nregistry_mirror= \n");
     assert!(plain.run("configure-containerd.sh", ""));
     assert_eq!(fs::read_dir(plain.0.join("etc")).unwrap().count(), 1);
