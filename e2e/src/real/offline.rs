@@ -61,6 +61,11 @@ pub fn patch(manifest: &str, variables: &BTreeMap<String, String>) -> Result<Str
                 );
                 push(&mut config["preKubeadmCommands"], json!(import));
             }
+            // An emulated guest can take longer to reboot than the stock check allows.
+            Some("MachineHealthCheck") => {
+                let silent = json!({"type": "Ready", "status": "Unknown", "timeoutSeconds": 1800});
+                object["spec"]["checks"]["unhealthyNodeConditions"] = json!([silent]);
+            }
             _ => {}
         }
     }

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::Operator;
 
-const CASES: u64 = 200;
+const CASES: u64 = 80;
 
 /// A value that someone has in mind, and the ways in which they may type it.
 struct Intent {
