@@ -117,6 +117,14 @@ async fn a_bad_file_is_refused_with_the_cause_and_without_its_secret() {
         ),
         (manifest.replace("memory: 4096", "memory: lots"), "spec.template.spec.hardware.memory"),
         (manifest.replace("kind: ", "kind:\u{a0}"), "line 2 has a no-break space"),
+        (manifest.replace("a-md-0", "A_md"), "metadata.name"),
+        (
+            manifest.replace(
+                "      hardware:\n",
+                "      disks: [{name: d, size: 1G}, {name: d, size: 2G}]\n      hardware:\n",
+            ),
+            "listed twice",
+        ),
         (manifest.replace("50G", "fifty"), "hardware.disk"),
         (manifest.replace("replicas: 2", "replicas: -2"), "a-md-0: replicas"),
         (manifest.replace("v1beta1", "v1alpha1"), "another provider's"),

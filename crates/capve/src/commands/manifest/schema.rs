@@ -2,7 +2,9 @@
 
 use anyhow::{Context, Result, anyhow, bail};
 use boon::{Compiler, Draft, Schemas, ValidationError};
-use serde_json::Value;
+use serde_json::{Value, json};
+
+const OBJECT_NAME: &str = r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$";
 
 /// Fails with every rule that `object` breaks. Its kind must be one of CAPVE's.
 pub fn validate(object: &Value) -> Result<()> {
@@ -13,7 +15,10 @@ pub fn validate(object: &Value) -> Result<()> {
     if let Some(fields) = object.as_object_mut() {
         fields.remove("status");
     }
-    default_and_validate(&serde_json::to_value(schema)?, object).map(drop)
+    let mut schema = serde_json::to_value(schema)?;
+    let name = json!({"type": "string", "maxLength": 253, "pattern": OBJECT_NAME});
+    schema["properties"]["metadata"] = json!({"type": "object", "properties": {"name": name}});
+    default_and_validate(&schema, object).map(drop)
 }
 
 /// `object` with the defaults of `schema`, unless it breaks one of its rules.
@@ -22,6 +27,7 @@ pub fn default_and_validate(schema: &Value, mut object: Value) -> Result<Value> 
     let object = kube_cel::apply_defaults(schema, &object);
 
     let mut problems = check_keywords(schema, &object)?;
+    problems.extend(repeated_entries(schema, &object, ""));
     if problems.is_empty()
         && let Err(broken) = kube_cel::validate(schema, &object, None)
     {
@@ -51,10 +57,9 @@ fn check_keywords(schema: &Value, object: &Value) -> Result<Vec<String>> {
     let mut schemas = Schemas::new();
     let mut compiler = Compiler::new();
     compiler.set_default_draft(Draft::V7);
-    let index = compiler
-        .add_resource(LOCATION, schema.clone())
-        .and_then(|()| compiler.compile(LOCATION, &mut schemas))
-        .map_err(|error| anyhow!("cannot read its schema: {error:#}"))?;
+    let unreadable = |error| anyhow!("cannot read its schema: {error:#}");
+    compiler.add_resource(LOCATION, schema.clone()).map_err(unreadable)?;
+    let index = compiler.compile(LOCATION, &mut schemas).map_err(unreadable)?;
     Ok(schemas.validate(object, index).err().iter().flat_map(root_causes).collect())
 }
 
@@ -64,4 +69,28 @@ fn root_causes(error: &ValidationError) -> Vec<String> {
     }
     let path = error.instance_location.to_string().replace('/', ".");
     vec![format!("{}: {}", path.trim_start_matches('.'), error.kind)]
+}
+
+/// The entries that a list of the type `map` or `set` has twice.
+fn repeated_entries(schema: &Value, value: &Value, path: &str) -> Vec<String> {
+    let mut problems = Vec::new();
+    for (name, field) in value.as_object().into_iter().flatten() {
+        let inner = format!("{path}.{name}");
+        problems.extend(repeated_entries(&schema["properties"][name], field, &inner));
+    }
+    let mut seen = Vec::new();
+    for entry in value.as_array().into_iter().flatten() {
+        problems.extend(repeated_entries(&schema["items"], entry, path));
+        let keys = schema["x-kubernetes-list-map-keys"].as_array().into_iter().flatten();
+        let identity = match schema["x-kubernetes-list-type"].as_str() {
+            Some("map") => keys.filter_map(|key| entry.get(key.as_str()?).cloned()).collect(),
+            Some("set") => json!([entry]),
+            _ => continue,
+        };
+        if seen.contains(&identity) {
+            problems.push(format!("{}: {identity} is listed twice", path.trim_start_matches('.')));
+        }
+        seen.push(identity);
+    }
+    problems
 }
