@@ -81,7 +81,9 @@ async fn the_role_is_enough_on_both_releases_and_each_of_its_privileges_is_neede
                 };
 
                 let operator = Operator::new(profile.clone(), &less).await;
-                let checked = operator.capve("check -f -", &operator.generate(1).await).await;
+                // Only machines on DHCP need the guest agent's privilege.
+                let manifest = operator.generate_from("-dhcp", 1).await.expect(0, &[]).out;
+                let checked = operator.capve("check -f -", &manifest).await;
                 checked.expect(exit_code, &[privilege, "capve role"]);
                 tried += 1;
             }
