@@ -21,7 +21,11 @@ fn cappxs_fields_keep_their_names_types_and_values() {
             ))
         };
         let field = at(path).unwrap_or_else(|| panic!("{path} is not served"));
-        assert_eq!(field["type"], field_type, "{path}");
+        if field["x-kubernetes-int-or-string"] == true {
+            assert!(["integer", "string"].contains(&field_type), "{path}");
+        } else {
+            assert_eq!(field["type"], field_type, "{path}");
+        }
         if let Some((parent, name)) = path.rsplit_once('.') {
             let is_required = at(parent).unwrap()["required"]
                 .as_array()
