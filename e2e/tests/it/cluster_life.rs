@@ -128,11 +128,14 @@ async fn a_cluster_is_created_scaled_rolled_and_deleted_without_a_trace() -> Res
     })
     .await?;
 
+    let range = &shell.variables["IP_RANGE"];
+    let pool = format!("globalinclusterippool.ipam.cluster.x-k8s.io/capve-{range}");
     shell.run("kubectl delete cluster life --wait=false").await?;
     eventually("every object to go", WAIT_TIMEOUT, || async {
-        // What stays are the two Secrets that the lab itself added, for external etcd.
+        // What stays is the pool, which clusters share, and the lab's own Secrets for external etcd.
         let left = shell.run("kubectl get cluster-api,secrets -o name").await?;
-        ensure!(left == "secret/life-apiserver-etcd-client\nsecret/life-etcd\n", "{left}");
+        let expected = [&*pool, "secret/life-apiserver-etcd-client", "secret/life-etcd"];
+        ensure!(left.lines().eq(expected), "{left}");
         Ok(())
     })
     .await?;

@@ -143,10 +143,19 @@ async fn the_lab_makes_a_cluster_survives_a_restart_and_moves_the_cluster_into_i
 
     let kubeconfig = shell.workload("own").await?.variables["KUBECONFIG"].clone();
     let (itself, _managers) = other.equip("itself", &kubeconfig).await?;
+    let list_addresses = "kubectl get ipaddresses.ipam.cluster.x-k8s.io \
+        -o custom-columns=NAME:.metadata.name,ADDRESS:.spec.address --no-headers";
+    let addresses = shell.run(list_addresses).await?;
+    assert_eq!(addresses.lines().count(), 3, "the endpoint's and each machine's");
+    // clusterctl copies a global object and what it owns, and deletes only the rest.
+    let copied = shell
+        .run("kubectl get ipaddresses.ipam.cluster.x-k8s.io,globalinclusterippools -o name")
+        .await?;
     shell.run(&format!("clusterctl move --to-kubeconfig {kubeconfig}")).await?;
-    assert_eq!(shell.run("kubectl get cluster-api,secrets -o name").await?, "");
+    assert_eq!(shell.run("kubectl get cluster-api,secrets -o name").await?, copied);
     checkout.lab("down").await?;
     assert_eq!((settled(&itself).await?, writes(&other.proxmox)), (provider_ids, written));
+    assert_eq!(itself.run(list_addresses).await?, addresses);
 
     itself.run("kubectl scale machinedeployment own-md-0 --replicas 0").await?;
     let one_left = || async {
