@@ -136,6 +136,8 @@ fn go(folder: &Path, arguments: &[&str]) -> Result<String> {
             .args(arguments)
             .current_dir(folder)
             .env("CGO_ENABLED", "0")
+            // The compiler otherwise spends much of its time collecting garbage.
+            .env("GOGC", "400")
             .env("GOWORK", "off"),
     )
     .context("the lab needs Go 1.26 or later: https://go.dev/dl")
