@@ -33,7 +33,7 @@ pub async fn plan(
     drains: bool,
     limit: usize,
 ) -> Result<DrainPlan, Error> {
-    let plan = look(context, run, found, node, drains).await?;
+    let mut plan = look(context, run, found, node, drains).await?;
     let free = limit.saturating_sub(orders::count(context, found.identity));
     let next = BTreeSet::from_iter(plan.queued.iter().take(free).map(|(vmid, _)| *vmid));
     let mut due = Vec::new();
@@ -45,11 +45,12 @@ pub async fn plan(
             due.push((listed.clone(), owned.clone()));
         }
     }
-    if due.is_empty() {
-        return Ok(plan);
+    if !due.is_empty() {
+        run.inspect(context, due).await;
+        plan = look(context, run, found, node, drains).await?;
     }
-    run.inspect(context, due).await;
-    look(context, run, found, node, drains).await
+    plan.read_power(found, node).await;
+    Ok(plan)
 }
 
 async fn look(
@@ -158,6 +159,25 @@ impl DrainPlan {
                     .show_in(&mut guest);
                 guest
             });
+        }
+    }
+
+    /// Asks the node which of its guests run, as the cluster's list has only samples of that.
+    /// If the node does not answer, any of them may.
+    async fn read_power(&mut self, found: &FoundSite, node: &NodeName) {
+        let inventory = &self.survey.inventory;
+        if self.guests.is_empty() || !inventory.is_online(node) {
+            return;
+        }
+        let read = found.site.client.running_guests(node);
+        let running = found.site.reader.unresponsive_nodes.ask(node, read).await;
+        for listed in inventory.guests() {
+            if let Some(guest) = self.guests.get_mut(&listed.vmid) {
+                guest.running = match &running {
+                    Ok(running) => running.contains(&listed.vmid),
+                    Err(_) => !listed.template,
+                };
+            }
         }
     }
 

@@ -242,6 +242,18 @@ impl Client {
         self.send::<serde::de::IgnoredAny>(call).await.is_ok()
     }
 
+    /// The VMs and containers that run on `node` now, as the node itself tells.
+    pub async fn running_guests(&self, node: &NodeName) -> Result<BTreeSet<VmId>, Error> {
+        #[derive(Deserialize)]
+        struct Guest {
+            vmid: VmId,
+            status: String,
+        }
+        let mut guests: Vec<Guest> = self.send(Call::on(Route::Vms, node)).await?;
+        guests.extend(self.send::<Vec<Guest>>(Call::on(Route::Containers, node)).await?);
+        Ok(guests.iter().filter(|guest| guest.status != "stopped").map(|it| it.vmid).collect())
+    }
+
     pub async fn permissions(&self) -> Result<Permissions, Error> {
         self.send(Call::new(Route::Permissions)).await
     }

@@ -109,7 +109,6 @@ async fn look_before_patching(lab: &Lab) -> Result<()> {
     let columns = Vec::from_iter(table.split_whitespace());
     assert_eq!(columns[..4], ["pve2", "pve2", "simulated", "True"]);
     assert_eq!(columns[5..7], ["False", "GuestsRunning"]);
-    // A guest whose state has not been sampled yet counts as running.
     lab.proxmox.admin("POST /nodes/pve2/qemu/100/status/start", Value::Null).await?;
     assert_contains(capve(lab, "drain pve2 --dry-run", 1).await?, "not this installation's");
     capve(lab, "drain pve2 --dry-run --ignore-other-guests", 0).await?;

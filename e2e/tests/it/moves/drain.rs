@@ -1,7 +1,7 @@
 //! Drains in which every VM of ours can migrate.
 
 use capve_api::keys;
-use capve_simulator::{Container, Profile, Release};
+use capve_simulator::{Container, Effect, Profile, Release};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
@@ -11,7 +11,7 @@ use super::harness::{
 use crate::{
     faults::matrix::Harness,
     site::affinity::rule,
-    support::{assert_contains, count_writes, linked, three_nodes},
+    support::{assert_contains, count_writes, inject, linked, three_nodes},
 };
 
 #[tokio::test(start_paused = true)]
@@ -117,6 +117,30 @@ async fn other_peoples_guests_are_listed_and_left_alone() {
     harness.proxmox.simulator.add_container(103, container);
     let message = harness.until_reason(&maintenance("pve2"), "SafeToReboot", "GuestsRunning").await;
     assert_contains(message, "103");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_guest_counts_as_running_unless_its_node_says_now_that_it_does_not() {
+    let harness = MoveHarness::start().await;
+    harness.add("a", Role::Worker, on("pve1")).await;
+    harness.admin("POST /nodes/pve2/qemu", json!({"vmid": 100, "name": "nas"})).await;
+    let verdict_now = async || {
+        harness.begin_drain("pve2", json!({"dryRun": true}));
+        let object = harness.until_ended(&maintenance("pve2"), "Drained").await;
+        harness.server.delete(&maintenance("pve2"));
+        // The cluster's sample catches up.
+        sleep(MINUTE).await;
+        verdict(&object, "SafeToReboot")
+    };
+    sleep(MINUTE).await;
+    for _ in 0..3 {
+        harness.by_hand("nas", "POST status/start", Value::Null).await;
+        assert_eq!(verdict_now().await, "False GuestsRunning");
+        harness.by_hand("nas", "POST status/stop", Value::Null).await;
+        assert_eq!(verdict_now().await, "True AsExpected");
+    }
+    inject(&harness.proxmox, "GET /nodes/pve2/qemu$", 100, Effect::NotForwarded);
+    assert_eq!(verdict_now().await, "False GuestsRunning");
 }
 
 #[tokio::test(start_paused = true)]

@@ -76,6 +76,7 @@ async fn exercise_migration(harness: &DriverHarness, vm: &VmSummary) {
     let client = &harness.site().client;
     let (node, vmid) = (vm.node.parse().unwrap(), vm.vmid.try_into().unwrap());
     client.host_cpu(&node).await.unwrap();
+    assert!(client.running_guests(&node).await.unwrap().contains(&vmid));
     client.migration_check(&node, vmid).await.unwrap();
     client.migrate_vm(&node, vmid, &node, true).await.unwrap_err();
     client.tasks(&node, TaskFilter::On(vmid)).await.unwrap();
