@@ -50,11 +50,12 @@ test-guests: needs-go build ## Run the tests that boot real guests, as root; TES
 	@"$(BIN)/capve-lab" tools --guests real
 	unshare --net cargo test --frozen --workspace --test it -- --ignored --test-threads 1 guests::$(TESTS)
 
+# The release is built apart, or Cargo would take its crates and the checkout's for the same.
 test-upgrade: needs-go needs-rust ## Run the last release's manager and then this one on the same objects
 	mkdir -p "$(CARGO_TARGET_DIR)/tmp/released"
 	git archive $(LAST_RELEASE) | tar -x -C "$(CARGO_TARGET_DIR)/tmp/released"
 	cargo install --locked --debug --force --path "$(CARGO_TARGET_DIR)/tmp/released/crates/capve" \
-		--root "$(CARGO_TARGET_DIR)/tmp/released"
+		--root "$(CARGO_TARGET_DIR)/tmp/released" --target-dir "$(CARGO_TARGET_DIR)/$(LAST_RELEASE)"
 	$(MAKE) build
 	@"$(BIN)/capve-lab" tools
 	cargo test --locked --workspace --test it -- --ignored upgrade::
