@@ -50,7 +50,7 @@ test-guests: needs-go build ## Run the tests that boot real guests, as root; TES
 	@"$(BIN)/capve-lab" tools --guests real
 	unshare --net cargo test --frozen --workspace --test it -- --ignored --test-threads 1 guests::$(TESTS)
 
-# The release is built apart, or Cargo would take its crates and the checkout's for the same.
+# The release has its own target directory, as its crates have the same names and versions as the checkout's.
 test-upgrade: needs-go needs-rust ## Run the last release's manager and then this one on the same objects
 	mkdir -p "$(CARGO_TARGET_DIR)/tmp/released"
 	git archive $(LAST_RELEASE) | tar -x -C "$(CARGO_TARGET_DIR)/tmp/released"

@@ -52,7 +52,7 @@ impl Session {
             for changed in batch {
                 match changed {
                     Either::Left(Ok(event)) => session.take_node(event),
-                    // Watches break now and then. If the cause lasts, the next session reports it.
+                    // Watches break now and then. If the cause lasts, the next watch reports it.
                     Either::Left(Err(_)) if session.is_listed => return,
                     Either::Left(Err(watcher::Error::InitialListFailed(error))) => {
                         return board.post(Err(judge(error)));
