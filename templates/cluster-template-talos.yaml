@@ -88,7 +88,7 @@ spec:
                 allowedKubernetesNamespaces: [kube-system]
           cluster:
             controlPlane:
-              localAPIServerPort: ${CONTROLPLANE_PORT:=6443}
+              localAPIServerPort: ${CONTROLPLANE_PORT:=6443}.0
             externalCloudProvider:
               enabled: true
               manifests:
@@ -115,7 +115,16 @@ spec:
             address: dhcp
       hardware:
         cpu: ${CONTROL_PLANE_CPU:=2}.0
-        memory: ${CONTROL_PLANE_MEMORY:=4096}
+        # clusterctl would read 01024 as octal. The lines between the default and the value
+        # come out as comments, unless the number has a leading zero: then they tag it as text.
+        memory: # ${CONTROL_PLANE_MEMORY:=4096}
+          # ${CONTROL_PLANE_MEMORY/#0/
+          !!str #}
+          # ${CONTROL_PLANE_MEMORY/+0/
+          !!str #}
+          # ${CONTROL_PLANE_MEMORY/ 0/
+          !!str #}
+          ${CONTROL_PLANE_MEMORY:=4096}
         disk: "${CONTROL_PLANE_DISK:=50G}"
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
@@ -180,7 +189,16 @@ spec:
             address: dhcp
       hardware:
         cpu: ${WORKER_CPU:=2}.0
-        memory: ${WORKER_MEMORY:=4096}
+        # clusterctl would read 01024 as octal. The lines between the default and the value
+        # come out as comments, unless the number has a leading zero: then they tag it as text.
+        memory: # ${WORKER_MEMORY:=4096}
+          # ${WORKER_MEMORY/#0/
+          !!str #}
+          # ${WORKER_MEMORY/+0/
+          !!str #}
+          # ${WORKER_MEMORY/ 0/
+          !!str #}
+          ${WORKER_MEMORY:=4096}
         disk: "${WORKER_DISK:=50G}"
 ---
 apiVersion: cluster.x-k8s.io/v1beta2

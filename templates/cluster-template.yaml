@@ -414,7 +414,16 @@ spec:
           nameServers: [${NAME_SERVERS}]
       hardware:
         cpu: ${CONTROL_PLANE_CPU:=2}.0
-        memory: ${CONTROL_PLANE_MEMORY:=4096}
+        # clusterctl would read 01024 as octal. The lines between the default and the value
+        # come out as comments, unless the number has a leading zero: then they tag it as text.
+        memory: # ${CONTROL_PLANE_MEMORY:=4096}
+          # ${CONTROL_PLANE_MEMORY/#0/
+          !!str #}
+          # ${CONTROL_PLANE_MEMORY/+0/
+          !!str #}
+          # ${CONTROL_PLANE_MEMORY/ 0/
+          !!str #}
+          ${CONTROL_PLANE_MEMORY:=4096}
         disk: "${CONTROL_PLANE_DISK:=50G}"
 ---
 apiVersion: cluster.x-k8s.io/v1beta2
@@ -640,7 +649,16 @@ spec:
           nameServers: [${NAME_SERVERS}]
       hardware:
         cpu: ${WORKER_CPU:=2}.0
-        memory: ${WORKER_MEMORY:=4096}
+        # clusterctl would read 01024 as octal. The lines between the default and the value
+        # come out as comments, unless the number has a leading zero: then they tag it as text.
+        memory: # ${WORKER_MEMORY:=4096}
+          # ${WORKER_MEMORY/#0/
+          !!str #}
+          # ${WORKER_MEMORY/+0/
+          !!str #}
+          # ${WORKER_MEMORY/ 0/
+          !!str #}
+          ${WORKER_MEMORY:=4096}
         disk: "${WORKER_DISK:=50G}"
 ---
 apiVersion: cluster.x-k8s.io/v1beta2

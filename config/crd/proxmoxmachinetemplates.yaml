@@ -1401,7 +1401,7 @@ spec:
                     x-kubernetes-validations:
                     - fieldPath: .hardware.memory
                       message: is in MiB, and too little for a Node; for GiB, add the unit, as in 16Gi
-                      rule: "!has(self.hardware) || !has(self.hardware.memory) || (has(self.expectNode) && !self.expectNode) || self.hardware.memory == string(self.hardware.memory) || self.hardware.memory >= 512"
+                      rule: "!has(self.hardware) || !has(self.hardware.memory) || (has(self.expectNode) && !self.expectNode) || (self.hardware.memory == string(self.hardware.memory) && self.hardware.memory.matches('[A-Za-z]')) || int(self.hardware.memory) >= 512"
                     - fieldPath: .options.balloon
                       message: must not exceed hardware.memory
                       rule: "!has(self.options) || !has(self.options.balloon) || has(self.instanceType) || self.options.balloon == string(self.options.balloon) || (has(self.hardware) && has(self.hardware.memory) && self.hardware.memory == string(self.hardware.memory)) || self.options.balloon <= (has(self.hardware) && has(self.hardware.memory) ? self.hardware.memory : 4096)"

@@ -1,3 +1,3 @@
 cpu: ${CONTROL_PLANE_CPU:=2}.0
-memory: ${CONTROL_PLANE_MEMORY:=4096}
+#include memory.yaml CONTROL_PLANE_MEMORY
 disk: "${CONTROL_PLANE_DISK:=50G}"

@@ -1,3 +1,3 @@
 cpu: ${WORKER_CPU:=2}.0
-memory: ${WORKER_MEMORY:=4096}
+#include memory.yaml WORKER_MEMORY
 disk: "${WORKER_DISK:=50G}"

@@ -72,8 +72,8 @@ with_vm_fields! {
         ),
         printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
     )]
-    // `x == string(x)` tells an amount with a unit, which the controller checks, from a number.
-    #[x_kube(validation = Rule::new("!has(self.hardware) || !has(self.hardware.memory) || (has(self.expectNode) && !self.expectNode) || self.hardware.memory == string(self.hardware.memory) || self.hardware.memory >= 512").message("is in MiB, and too little for a Node; for GiB, add the unit, as in 16Gi").field_path(".hardware.memory"))]
+    // `x == string(x)` tells a text from a number. The controller checks an amount with a unit.
+    #[x_kube(validation = Rule::new("!has(self.hardware) || !has(self.hardware.memory) || (has(self.expectNode) && !self.expectNode) || (self.hardware.memory == string(self.hardware.memory) && self.hardware.memory.matches('[A-Za-z]')) || int(self.hardware.memory) >= 512").message("is in MiB, and too little for a Node; for GiB, add the unit, as in 16Gi").field_path(".hardware.memory"))]
     #[x_kube(validation = Rule::new("!has(self.options) || !has(self.options.balloon) || has(self.instanceType) || self.options.balloon == string(self.options.balloon) || (has(self.hardware) && has(self.hardware.memory) && self.hardware.memory == string(self.hardware.memory)) || self.options.balloon <= (has(self.hardware) && has(self.hardware.memory) ? self.hardware.memory : 4096)").message("must not exceed hardware.memory").field_path(".options.balloon"))]
     #[x_kube(validation = Rule::new("!has(self.options) || !has(self.options.vcpus) || has(self.instanceType) || self.options.vcpus <= (has(self.hardware) && has(self.hardware.cpu) ? self.hardware.cpu : 2) * (has(self.hardware) && has(self.hardware.sockets) ? self.hardware.sockets : 1)").message("must not exceed hardware.cpu times hardware.sockets").field_path(".options.vcpus"))]
     pub struct ProxmoxMachineSpec {

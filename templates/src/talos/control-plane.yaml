@@ -29,7 +29,7 @@ spec:
                 allowedKubernetesNamespaces: [kube-system]
           cluster:
             controlPlane:
-              localAPIServerPort: ${CONTROLPLANE_PORT:=6443}
+              localAPIServerPort: ${CONTROLPLANE_PORT:=6443}.0
             externalCloudProvider:
               enabled: true
               manifests:

@@ -46,6 +46,8 @@ async fn a_value_that_would_mean_something_else_is_refused_by_the_check_and_the_
         ("WORKER_DISK", "100", "with a unit"),
         ("CONTROL_PLANE_DISK", "+20", "with a unit"),
         ("WORKER_MEMORY", "16", "too little for a Node"),
+        ("WORKER_MEMORY", "016", "too little for a Node"),
+        ("CONTROL_PLANE_MEMORY", "+03072", "hardware.memory"),
         ("WORKER_CPU", "0", "hardware.cpu"),
         ("IMAGE_CHECKSUM", "", "checksum"),
         ("IMAGE_CHECKSUM", "sha512:d41d8cd98f00b204e9800998ecf8427e", "checksum"),
@@ -83,6 +85,22 @@ async fn the_check_refuses_what_would_fail_only_in_the_guests() {
         let manifest = generate_with(&mut operator, name, value).await;
         let ran = operator.capve("check -f -", &manifest).await.expect(2, &[cause]);
         assert!(!ran.errors.contains("hunter2"));
+    }
+}
+
+#[tokio::test]
+async fn memory_in_mib_is_decimal_and_stays_a_number_where_it_can() {
+    let mut operator = Operator::stock().await;
+    for (typed, written) in [
+        ("3072", json!(3072)),
+        (" 3072\r", json!(3072)),
+        ("03072", json!("03072")),
+        (" 003072\n", json!("003072")),
+    ] {
+        let manifest = generate_with(&mut operator, "WORKER_MEMORY", typed).await;
+        let template = ours(&manifest).into_iter().find(|it| it["metadata"]["name"] == "a-md-0");
+        assert_eq!(template.unwrap()["spec"]["template"]["spec"]["hardware"]["memory"], written);
+        operator.capve("plan -f -", &manifest).await.expect(0, &["3072 MiB"]);
     }
 }
 

@@ -30,14 +30,13 @@ fn intent(rng: &mut Rng) -> Intent {
         clean,
     };
     let (gib, host) = (rng.u32(2..64), rng.u8(2..20));
-    // MiB with a leading zero is left out: clusterctl reads `01024` as octal and hands on only 532.
     let amounts = ["{}", "{}G", "{}g", "{} GB", "{}GiB", "0{}Gi", "{}.0G", "{}gigs", "{},0G"];
     let amount = |variable| Intent {
         variable,
         clean: format!("{gib}Gi"),
         others: [
             fill(&amounts, &gib.to_string()),
-            fill(&["{}M", "{}Mi"], &(gib * 1024).to_string()),
+            fill(&["{}M", "{}Mi", "0{}", "+0{}", " 00{}"], &(gib * 1024).to_string()),
         ]
         .concat(),
     };
