@@ -10,23 +10,33 @@ use crate::{
     ProxmoxMachineTemplate, ProxmoxNodeMaintenance, ProxmoxRebalance, ProxmoxVM,
 };
 
+/// A kind's name, and the function that derives its definition, which is slow.
+type Kind = (&'static str, fn() -> CustomResourceDefinition);
+
+const KINDS: [Kind; 8] = [
+    ("ProxmoxCluster", ProxmoxCluster::crd),
+    ("ProxmoxClusterTemplate", ProxmoxClusterTemplate::crd),
+    ("ProxmoxMachine", ProxmoxMachine::crd),
+    ("ProxmoxMachineTemplate", ProxmoxMachineTemplate::crd),
+    ("ProxmoxInstanceType", ProxmoxInstanceType::crd),
+    ("ProxmoxVM", ProxmoxVM::crd),
+    ("ProxmoxNodeMaintenance", ProxmoxNodeMaintenance::crd),
+    ("ProxmoxRebalance", ProxmoxRebalance::crd),
+];
+
 /// The definition of every kind.
 pub fn crds() -> Vec<CustomResourceDefinition> {
-    let mut crds = vec![
-        ProxmoxCluster::crd(),
-        ProxmoxClusterTemplate::crd(),
-        ProxmoxMachine::crd(),
-        ProxmoxMachineTemplate::crd(),
-        ProxmoxInstanceType::crd(),
-        ProxmoxVM::crd(),
-        ProxmoxNodeMaintenance::crd(),
-        ProxmoxRebalance::crd(),
-    ];
-    let versions = crds.iter_mut().flat_map(|crd| &mut crd.spec.versions);
-    versions
+    KINDS.iter().filter_map(|(kind, _)| crd(kind)).collect()
+}
+
+/// The definition of one kind, such as `ProxmoxMachine`.
+pub fn crd(kind: &str) -> Option<CustomResourceDefinition> {
+    let (_, derive) = KINDS.iter().find(|(name, _)| *name == kind)?;
+    let mut crd = derive();
+    (crd.spec.versions.iter_mut())
         .filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut())
         .for_each(follow_conventions);
-    crds
+    Some(crd)
 }
 
 /// Brings a derived schema into line with Kubernetes, where a null is dropped rather than stored
@@ -66,6 +76,7 @@ mod tests {
     #[test]
     fn every_field_is_described_and_every_choice_tells_its_default() {
         for crd in crds() {
+            assert_eq!(super::crd(&crd.spec.names.kind).as_ref(), Some(&crd));
             let schema = crd.spec.versions[0].schema.as_ref().unwrap();
             check(&crd.spec.names.kind, schema.open_api_v3_schema.as_ref().unwrap());
         }

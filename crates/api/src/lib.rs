@@ -38,7 +38,7 @@ pub mod vm_parts;
 
 pub use crate::{
     cluster::ProxmoxCluster,
-    definitions::crds,
+    definitions::{crd, crds},
     instance_type::ProxmoxInstanceType,
     machine::ProxmoxMachine,
     maintenance::{ProxmoxNodeMaintenance, ProxmoxRebalance},

@@ -21,7 +21,7 @@ pub fn render(field: &str) -> Result<String, Error> {
 
 fn find(field: &str) -> Option<Value> {
     let (kind, path) = field.split_once(' ')?;
-    let crd = capve_api::crds().into_iter().find(|crd| crd.spec.names.kind == kind)?;
+    let crd = capve_api::crd(kind)?;
     let root = serde_json::to_value(&crd.spec.versions.first()?.schema).ok()?;
     let pointer = format!("/spec/{}", path.replace('.', "/")).replace('/', "/properties/");
     root["openAPIV3Schema"].pointer(&pointer).cloned()

@@ -8,7 +8,7 @@ const OBJECT_NAME: &str = r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$";
 
 /// Fails with every rule that `object` breaks. Its kind must be one of CAPVE's.
 pub fn validate(object: &Value) -> Result<()> {
-    let crd = capve_api::crds().into_iter().find(|crd| object["kind"] == crd.spec.names.kind);
+    let crd = object["kind"].as_str().and_then(capve_api::crd);
     let version = crd.and_then(|crd| crd.spec.versions.into_iter().next());
     let schema = version.and_then(|it| it.schema?.open_api_v3_schema).context("it has no CRD")?;
     let mut object = object.clone();
