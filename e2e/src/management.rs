@@ -15,7 +15,7 @@ use crate::{
     Guests, Process, Shell,
     kubernetes::{ApiServer, Host},
     persistent_state::PersistentState,
-    pki::Pair,
+    pki::{self, Pair},
     providers::{Installer, MANAGEMENT},
     real,
     tools::{self, Tools},
@@ -80,9 +80,9 @@ impl Management {
         let persistent =
             settings.guests.map_or(PersistentState::of(&folder), |_| PersistentState::default());
         let host = Arc::new(Host::start(tools, &folder, persistent).await?);
-        let (ca, account_key) = host.persistent.keep("keys", || {
-            Ok((Pair::authority(MANAGEMENT)?, rcgen::KeyPair::generate()?.serialize_pem()))
-        })?;
+        let (ca, account_key) = host
+            .persistent
+            .keep("keys", || Ok((Pair::authority(MANAGEMENT)?, pki::new_key()?.serialize_pem())))?;
         let port = host.persistent.port("api-server", &host.processes)?;
         let server = host
             .api_server(MANAGEMENT, SocketAddrV4::new(Ipv4Addr::LOCALHOST, port), &ca, &account_key)

@@ -3,7 +3,9 @@
 use std::{fs, path::Path};
 
 use anyhow::Result;
-use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
+use rcgen::{
+    BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, PKCS_ECDSA_P256_SHA256,
+};
 
 /// A certificate and its key, in PEM form.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
@@ -12,12 +14,18 @@ pub struct Pair {
     pub key: String,
 }
 
+/// A key on P-256. An API server verifies the client's certificate at every request, and is many
+/// times slower with rcgen's default, P-384.
+pub fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?)
+}
+
 impl Pair {
     pub fn authority(name: &str) -> Result<Self> {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(DnType::CommonName, name);
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok(Self { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
     }
 
@@ -43,7 +51,7 @@ impl Pair {
 
     fn issue(&self, params: CertificateParams) -> Result<Self> {
         let issuer = Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(&self.key)?)?;
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok(Self { certificate: params.signed_by(&key, &issuer)?.pem(), key: key.serialize_pem() })
     }
 }

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, net::Ipv4Addr, sync::Arc};
 
-use rcgen::{BasicConstraints, Certificate, CertificateParams, DnType, IsCa, Issuer, KeyPair};
+use rcgen::{
+    BasicConstraints, Certificate, CertificateParams, DnType, IsCa, Issuer, KeyPair,
+    PKCS_ECDSA_P256_SHA256,
+};
 use rustls::{
     crypto::aws_lc_rs::sign::any_supported_type, pki_types::PrivateKeyDer, sign::CertifiedKey,
 };
@@ -45,7 +48,7 @@ impl Authority {
         ca.distinguished_name.push(DnType::CommonName, name);
         ca.distinguished_name
             .push(DnType::OrganizationalUnitName, uuid::Uuid::new_v4().to_string());
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
         Ok(Self { certificate: ca.self_signed(&key)?, issuer: Issuer::new(ca, key) })
     }
 
@@ -53,7 +56,7 @@ impl Authority {
         let names = ["127.0.0.1", "::1", "localhost", node, &address.to_string()].map(String::from);
         let mut leaf = CertificateParams::new(names)?;
         leaf.distinguished_name.push(DnType::CommonName, node);
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
         let certificate = leaf.signed_by(&key, &self.issuer)?;
         let signer = any_supported_type(&PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;
         let key = CertifiedKey::new(vec![certificate.der().clone()], signer).into();
