@@ -14,7 +14,11 @@ use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
 use crate::{
-    Process, persistent_state::PersistentState, pki::Pair, processes::Processes, tools::Tools,
+    Process,
+    persistent_state::PersistentState,
+    pki::Pair,
+    processes::Processes,
+    tools::{GO_RUNTIME, Tools},
 };
 
 /// The etcd, programs and folder that the lab's API servers share.
@@ -46,7 +50,7 @@ impl Host {
         ca.server("127.0.0.1")?.write(&folder.join("etcd-tls"), "tls")?;
         fs::write(folder.join("etcd-tls/ca.crt"), ca.certificate)?;
         let mut etcd = Command::new(tools.path("etcd"));
-        etcd.env_clear().current_dir(folder).args([
+        etcd.env_clear().envs(GO_RUNTIME).current_dir(folder).args([
             "--data-dir=etcd",
             &format!("--unsafe-no-fsync={}", !persistent.last()),
             "--log-level=warn",
@@ -95,7 +99,7 @@ impl Host {
             fs::write(folder.join(file), pem)?;
         }
         let mut command = Command::new(self.tools.path("kube-apiserver"));
-        command.env_clear().current_dir(&folder).args([
+        command.env_clear().envs(GO_RUNTIME).current_dir(&folder).args([
             &format!("--etcd-servers={}", self.etcd_url),
             "--etcd-cafile=../etcd-tls/ca.crt",
             "--etcd-certfile=../etcd-tls/tls.crt",

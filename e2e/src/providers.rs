@@ -16,7 +16,7 @@ use crate::{
     kubernetes::Host,
     pki::Pair,
     shell::documents,
-    tools::{IPAM, provider_version},
+    tools::{GO_RUNTIME, IPAM, provider_version},
 };
 
 /// Each provider besides CAPVE: its label, which names its program too; its name and type in
@@ -163,7 +163,7 @@ impl Installer<'_> {
     /// Starts kube-controller-manager, with only the controllers that a management cluster needs.
     fn start_controller_manager(&self) -> Result<Process> {
         let mut command = Command::new(self.host.tools.path("kube-controller-manager"));
-        command.env_clear().arg("--kubeconfig").arg(&self.shell.variables["KUBECONFIG"]).args([
+        command.env_clear().envs(GO_RUNTIME).arg("--kubeconfig").arg(&self.shell.variables["KUBECONFIG"]).args([
             "--controllers=garbage-collector-controller,namespace-controller,clusterrole-aggregation-controller,serviceaccount-controller",
             "--secure-port=0",
             "--leader-elect=false",
@@ -204,7 +204,7 @@ impl Installer<'_> {
 
         let health_port = self.host.processes.free_port()?;
         let mut command = Command::new(program);
-        command.env_clear().env("KUBECONFIG", kubeconfig);
+        command.env_clear().envs(GO_RUNTIME).env("KUBECONFIG", kubeconfig);
         let health_flag =
             if namespace == IPAM_NAMESPACE { "health-probe-bind-address" } else { "health-addr" };
         command.args(arguments).args(flags).arg(format!("--{health_flag}=127.0.0.1:{health_port}"));

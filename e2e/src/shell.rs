@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::{io::AsyncWriteExt, process::Command};
 
-use crate::{Guests, modelled, real};
+use crate::{Guests, modelled, real, tools::GO_RUNTIME};
 
 /// The whole environment of the lab's commands, so the user's own `PROXMOX_*` cannot leak in.
 #[derive(Clone, Serialize, Deserialize)]
@@ -60,6 +60,7 @@ impl Shell {
         command
             .args(words)
             .env_clear()
+            .envs(GO_RUNTIME)
             .envs(&self.variables)
             .env("HOME", &self.home)
             .kill_on_drop(true);

@@ -20,6 +20,10 @@ const IPAM_MODULE: &str = "sigs.k8s.io/cluster-api-ipam-provider-in-cluster";
 pub const IPAM: &str = "ipam-in-cluster";
 const CLUSTER_API: &str = "sigs.k8s.io/cluster-api";
 
+/// The environment that the programs run in. By default they spend a fifth of their time on
+/// collecting garbage, so this trades memory for it.
+pub const GO_RUNTIME: [(&str, &str); 2] = [("GOGC", "400"), ("GOMEMLIMIT", "1200MiB")];
+
 /// Each program's name and Go package.
 const PROGRAMS: [(&str, &str); 8] = [
     ("cluster-api", "sigs.k8s.io/cluster-api/core"),
@@ -30,6 +34,15 @@ const PROGRAMS: [(&str, &str); 8] = [
     ("kubectl", "k8s.io/kubernetes/cmd/kubectl"),
     ("kube-apiserver", "k8s.io/kubernetes/cmd/kube-apiserver"),
     ("kube-controller-manager", "k8s.io/kubernetes/cmd/kube-controller-manager"),
+];
+
+/// The Go packages that the programs spend most of their time in.
+const BUSY_PACKAGES: [&str; 5] = [
+    "std",
+    "golang.org/x/...",
+    "k8s.io/apimachinery/...",
+    "sigs.k8s.io/json/...",
+    "sigs.k8s.io/structured-merge-diff/...",
 ];
 
 /// The folders with the programs. Beside a provider's program are its components, as
@@ -100,14 +113,24 @@ fn program(name: &str, package: &str) -> Result<PathBuf> {
 fn build(folder: &Path, [go_mod, go_sum]: [&str; 2], programs: &[(&str, &str)]) -> Result<()> {
     fs::write(folder.join("go.mod"), go_mod)?;
     fs::write(folder.join("go.sum"), go_sum)?;
+    let compiler = compiler_flags();
     for (index, (name, package)) in programs.iter().enumerate() {
         eprintln!("[{}/{}] building {name}", index + 1, programs.len());
         let linker = format!("-ldflags={}", linker_flags(package));
-        // The linker would drop the debug information, so compiling it is lost time.
-        let compiler = "-gcflags=all=-dwarf=false";
-        go(folder, &["build", "-trimpath", compiler, &linker, "-o", name, package])?;
+        let mut arguments = vec!["build", "-trimpath", &linker, "-o", name];
+        arguments.extend(compiler.iter().map(String::as_str));
+        arguments.push(package);
+        go(folder, &arguments)?;
     }
     Ok(())
+}
+
+/// The flags that keep compiling short. The linker would drop the debug information anyway.
+/// Inlining takes a quarter of the time, so only the busy packages get it.
+fn compiler_flags() -> Vec<String> {
+    let mut flags = vec!["-gcflags=all=-dwarf=false -l".to_owned()];
+    flags.extend(BUSY_PACKAGES.map(|packages| format!("-gcflags={packages}=-dwarf=false")));
+    flags
 }
 
 fn render_components(

@@ -22,7 +22,7 @@ pub async fn eventually<T, F: Future<Output = Result<T>>>(
                 return Err(error).with_context(|| format!("waited {seconds} s for {what}"));
             }
             // A long wait must not take the CPU from what it waits for.
-            Err(_) => sleep((started.elapsed() / 30).clamp(FASTEST_POLL, SLOWEST_POLL)).await,
+            Err(_) => sleep((started.elapsed() / 10).clamp(FASTEST_POLL, SLOWEST_POLL)).await,
         }
     }
 }
