@@ -67,7 +67,7 @@ pub fn break_every_write_in<S: Harness>(prepare: impl AsyncFn(&mut S), path: imp
     let writes = on_paused_clock(run(None));
     assert!(writes.len() >= 2, "there is nothing to break");
     for (index, write) in writes.iter().enumerate() {
-        for how in WriteFault::ALL {
+        for how in WriteFault::ALL.into_iter().filter(|how| !how.is_repeat_for(write)) {
             println!("{how:?} at write {index}, {write}");
             on_paused_clock(run(Some((index, how))));
         }

@@ -131,6 +131,10 @@ async fn exercise_ha(harness: &DriverHarness) {
 
 /// The parameters in `path`, if it is of `template`. A volume's name may hold slashes.
 fn match_path(template: &str, path: &str) -> Option<Fields> {
+    // Compiling a pattern is slow, and this rules out nearly all.
+    if template.split('/').any(|part| !part.starts_with('{') && !path.contains(part)) {
+        return None;
+    }
     let pattern =
         template.replace("{volume}", "(?<volume>.+)").replace('{', "(?<").replace('}', ">[^/]+)");
     let regex = Regex::new(&format!("^{pattern}$")).unwrap();

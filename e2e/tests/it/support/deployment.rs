@@ -9,6 +9,7 @@ use std::{
 use capve_controller::{Context, Scope};
 use capve_e2e::proxmox::Proxmox;
 use capve_site::Sites;
+use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use kube::Client;
 use parking_lot::Mutex;
 use tokio::time::sleep;
@@ -94,12 +95,14 @@ impl Deployment {
 async fn manage(context: Arc<Context>) {
     context.synced().await;
     context.sites.metrics().leader.set(1);
-    tokio::join!(
-        capve_maintenance_controller::start(context.clone(), pending()),
-        capve_cluster_controller::run(context.clone(), pending()),
-        capve_vm_controller::run(context.clone(), pending()),
-        capve_controller::secret_finalizer::release_unused(&context),
-        capve_controller::orphans::watch(&context),
-        capve_machine_controller::run(context.clone(), BOOTSTRAP_TIMEOUT, pending()),
-    );
+    // Unlike `join!`, this polls only what was woken, which makes an idle hour much cheaper.
+    let parts = FuturesUnordered::from_iter([
+        capve_maintenance_controller::start(context.clone(), pending()).boxed(),
+        capve_cluster_controller::run(context.clone(), pending()).boxed(),
+        capve_vm_controller::run(context.clone(), pending()).boxed(),
+        capve_controller::secret_finalizer::release_unused(&context).boxed(),
+        capve_controller::orphans::watch(&context).boxed(),
+        capve_machine_controller::run(context.clone(), BOOTSTRAP_TIMEOUT, pending()).boxed(),
+    ]);
+    parts.collect().await
 }

@@ -44,6 +44,13 @@ impl WriteFault {
         Self::CrashAndLandLate,
         Self::StaleRead,
     ];
+
+    /// Whether this only repeats another fault for `write`, one of [`FaultInjector::writes`].
+    /// A write to Kubernetes cannot land late, so that is the same as a crash after it.
+    pub fn is_repeat_for(self, write: &str) -> bool {
+        let has_verb = write.contains(' ');
+        self == Self::CrashAndLandLate && !has_verb
+    }
 }
 
 type Answer = (u16, String, Bytes);
@@ -56,7 +63,7 @@ pub struct FaultInjector {
     pub replacement: Mutex<Option<(&'static str, &'static str)>>,
     /// How many writes pass before the break.
     plan: Mutex<Option<(usize, WriteFault)>>,
-    /// What each write was, to Proxmox or to Kubernetes.
+    /// What each write was: a verb and a target for Proxmox and SFTP, and only a path for Kubernetes.
     pub writes: Mutex<Vec<String>>,
     /// Each single object that was read from Kubernetes.
     pub object_reads: Mutex<Vec<String>>,
