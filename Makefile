@@ -64,9 +64,8 @@ bench: needs-rust needs-go ## Measure a release build against the simulator; CAS
 	$(STATIC) cargo build --locked --release --package capve --package capve-e2e
 	@"$(RELEASED)/capve-lab" bench $(CASES)
 
-soak: needs-rust ## Play random histories of faults; SEEDS=0..10000 picks them
-	CAPVE_SEEDS=$(or $(SEEDS),0..10000) cargo test --locked --profile soak --workspace --test it -- \
-		--ignored --nocapture soak::
+soak: build ## Play random histories of faults; SEEDS=0..10000 picks them
+	CAPVE_SEEDS=$(or $(SEEDS),0..10000) cargo test --locked --workspace --test it -- --ignored --nocapture soak::
 
 # The install shares the release's dependencies. Without a wrapper, Cargo would take the checkout's crates for its own too.
 # It would also reuse those of an earlier commit, unless they are cleaned away.

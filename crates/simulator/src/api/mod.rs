@@ -209,7 +209,7 @@ pub fn find(
         let mut router = matchit::Router::new();
         for (path, routes) in by_path {
             let inserted = router.insert(path, routes);
-            debug_assert!(inserted.is_ok(), "{path}: {inserted:?}");
+            assert!(inserted.is_ok(), "{path}: {inserted:?}");
         }
         router
     });
