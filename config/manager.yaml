@@ -26,9 +26,6 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: capve
-      annotations:
-        prometheus.io/scrape: "true"
-        prometheus.io/port: "9440"
     spec:
       serviceAccountName: capve-manager
       terminationGracePeriodSeconds: 10
@@ -47,11 +44,15 @@ spec:
             - manager
             - --leader-elect
             - --health-addr=:9440
+            - --diagnostics-address=:8443
+            - --insecure-diagnostics=${CAPVE_INSECURE_DIAGNOSTICS:=false}
             - --log-level=${CAPVE_LOG_LEVEL:=info}
             - --log-format=${CAPVE_LOG_FORMAT:=text}
           ports:
             - name: health
               containerPort: 9440
+            - name: metrics
+              containerPort: 8443
           livenessProbe:
             httpGet:
               path: /healthz

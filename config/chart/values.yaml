@@ -4,6 +4,8 @@ imagePullSecrets: []
 replicas: 1
 logLevel: info
 logFormat: text
+# Serve the metrics over plain HTTP, to anyone.
+insecureDiagnostics: false
 # Further flags of `capve manager`.
 extraArgs: []
 # Each of these three replaces the components' own, unless it is empty.

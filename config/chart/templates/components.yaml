@@ -3,6 +3,7 @@
 {{- $text := $.Files.Get $path | replace "capve-system" (quote $.Release.Namespace) }}
 {{- $text = $text | replace "${CAPVE_LOG_LEVEL:=info}" $.Values.logLevel }}
 {{- $text = $text | replace "${CAPVE_LOG_FORMAT:=text}" $.Values.logFormat }}
+{{- $text = $text | replace "${CAPVE_INSECURE_DIAGNOSTICS:=false}" (toString ($.Values.insecureDiagnostics | default false)) }}
 {{- range splitList "\n---\n" $text }}
 {{- $object := fromYaml . }}
 

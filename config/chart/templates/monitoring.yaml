@@ -11,7 +11,40 @@ spec:
       app.kubernetes.io/name: capve
   podMetricsEndpoints:
     # A series' `namespace` is that of its object, and not the manager's.
-    - {port: health, honorLabels: true}
+    - port: metrics
+      honorLabels: true
+      {{- if ne (toString $.Values.insecureDiagnostics) "true" }}
+      scheme: https
+      # The manager signs its own certificate, so the token is one that can only read metrics.
+      tlsConfig: {insecureSkipVerify: true}
+      authorization:
+        credentials: {name: capve-metrics-reader, key: token}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: capve-metrics-reader, namespace: {{ quote $.Release.Namespace }} }
+---
+apiVersion: v1
+kind: Secret
+type: kubernetes.io/service-account-token
+metadata:
+  name: capve-metrics-reader
+  namespace: {{ quote $.Release.Namespace }}
+  annotations: {kubernetes.io/service-account.name: capve-metrics-reader}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: capve-metrics-reader}
+rules:
+  - {nonResourceURLs: [/metrics], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: capve-metrics-reader}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: capve-metrics-reader}
+subjects:
+  - {kind: ServiceAccount, name: capve-metrics-reader, namespace: {{ quote $.Release.Namespace }} }
+      {{- end }}
 {{- end }}
 {{- if .alerts }}
 ---

@@ -3,15 +3,18 @@
 //! This crate offers no interface other than its command line.
 
 mod commands;
+mod diagnostics;
 mod duration;
 mod files;
 mod installation;
 mod leader;
+mod listen_address;
 mod logging;
 mod manager;
 mod probes;
 mod provider_conflict;
 mod scheduler_config;
+mod tls;
 
 use std::process::ExitCode;
 

@@ -10,7 +10,8 @@ use futures::{FutureExt, future::OptionFuture};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
-    installation, leader::Election, logging, probes::Probes, provider_conflict, scheduler_config,
+    diagnostics, installation, leader::Election, listen_address, logging, probes::Probes,
+    provider_conflict, scheduler_config,
 };
 
 /// How long reconciles under way get to end. Cutting one short is safe, and costs the next manager time.
@@ -27,9 +28,11 @@ pub struct Options {
     /// Act only while holding a Lease, so that several managers can stand by
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", action = clap::ArgAction::Set)]
     leader_elect: bool,
-    /// Where to serve /healthz, /readyz and /metrics; ":PORT" is every interface
-    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9440", value_parser = parse_address)]
+    /// Where to serve /healthz and /readyz; ":PORT" is every interface
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9440", value_parser = listen_address::parse)]
     health_addr: SocketAddr,
+    #[command(flatten)]
+    diagnostics: diagnostics::Options,
     #[command(flatten)]
     scheduler: scheduler_config::Options,
     /// How long a guest may take to become a Node before its Bootstrapped condition says overdue
@@ -37,11 +40,6 @@ pub struct Options {
     bootstrap_timeout: Duration,
     #[command(flatten)]
     logging: logging::Options,
-}
-
-fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
-    let host = if text.starts_with(':') { "0.0.0.0" } else { "" };
-    format!("{host}{text}").parse().map_err(|_| "expected IP:PORT or :PORT")
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -65,7 +63,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         "starting"
     );
     let context = Arc::new(Context::start(client.clone(), &scope, Sites::new(scheduler)));
-    let probes = Probes::serve(options.health_addr, context.clone()).await?;
+    let probes = Probes::serve(options.health_addr).await?;
+    diagnostics::serve(&options.diagnostics, context.clone()).await?;
     let prepare = async {
         // First, because with a rival's CRDs the caches may never fill.
         provider_conflict::check(&client).await?;

@@ -1,4 +1,4 @@
-//! The health probes, and the metrics.
+//! The health probes.
 
 use std::{
     net::SocketAddr,
@@ -9,19 +9,14 @@ use std::{
 };
 
 use anyhow::Context as _;
-use axum::{
-    Router,
-    http::{StatusCode, header::CONTENT_TYPE},
-    routing::get,
-};
-use capve_controller::{Context, metrics::scrape};
+use axum::{Router, http::StatusCode, routing::get};
 use tokio::net::TcpListener;
 
-/// Serves `/metrics`; `/healthz`, which passes while the process runs; and `/readyz`, which waits for `set_ready`.
+/// Serves `/healthz`, which passes while the process runs, and `/readyz`, which waits for `set_ready`.
 pub struct Probes(Arc<AtomicBool>);
 
 impl Probes {
-    pub async fn serve(address: SocketAddr, context: Arc<Context>) -> anyhow::Result<Self> {
+    pub async fn serve(address: SocketAddr) -> anyhow::Result<Self> {
         let listener = (TcpListener::bind(address).await).with_context(|| {
             format!("cannot serve health probes on {address}; choose another --health-addr")
         })?;
@@ -31,13 +26,7 @@ impl Probes {
             true => (StatusCode::OK, "ok"),
             false => (StatusCode::SERVICE_UNAVAILABLE, "the caches are not filled yet"),
         };
-        tracing::info!("serving http://{}/metrics", listener.local_addr()?);
-        let metrics =
-            async move || ([(CONTENT_TYPE, capve_metrics::CONTENT_TYPE)], scrape(&context));
-        let routes = Router::new()
-            .route("/metrics", get(metrics))
-            .route("/healthz", get("ok"))
-            .route("/readyz", get(readiness));
+        let routes = Router::new().route("/healthz", get("ok")).route("/readyz", get(readiness));
         tokio::spawn(axum::serve(listener, routes).into_future());
         Ok(probes)
     }

@@ -186,6 +186,19 @@ async fn the_chart_installs_a_manager_that_works_and_leaves_its_kinds_behind() -
     assert_eq!(of_kind("ClusterRoleBinding")["subjects"][0]["namespace"], "123");
     assert_eq!(of_kind("PrometheusRule")["spec"]["groups"][0]["name"], "capve");
     assert_eq!(of_kind("PodMonitor")["metadata"]["labels"], json!({"release": "a"}));
+    let scrape = &of_kind("PodMonitor")["spec"]["podMetricsEndpoints"][0];
+    let container = &of_kind("Deployment")["spec"]["template"]["spec"]["containers"][0];
+    assert_eq!(container["ports"][1], json!({"name": scrape["port"], "containerPort": 8443}));
+    assert_contains(&container["args"], r#"address=:8443","--insecure-diagnostics=false""#);
+    assert_eq!(scrape["scheme"], "https");
+    assert_eq!(
+        scrape["authorization"]["credentials"]["name"],
+        of_kind("Secret")["metadata"]["name"]
+    );
+    let insecure = format!("{monitoring},insecureDiagnostics=true");
+    let insecure = helm(&format!("template capve CHART --kube-version 1.33.0 {insecure}")).await?;
+    assert_contains(&insecure, "--insecure-diagnostics=true");
+    assert!(!insecure.contains("scheme: https") && !insecure.contains("capve-metrics-reader"));
     assert_contains(&of_kind("ConfigMap")["data"]["capve.json"], "capve_machines");
     for crd in capve_api::crds() {
         let rendered = objects.iter().find(|it| it["metadata"]["name"] == json!(crd.metadata.name));
@@ -200,6 +213,14 @@ async fn the_chart_installs_a_manager_that_works_and_leaves_its_kinds_behind() -
     assert_eq!(deployment["spec"]["template"]["spec"]["containers"][0]["image"], IMAGE);
     let manager = management.start_manager("capve", &[]).await?;
     assert_contains(fs::read_to_string(&manager.log)?, r#""scope.watch_filter":"shared""#);
+
+    // With no Prometheus Operator here, only the PodMonitor's account can be tried.
+    let line = "template capve CHART -n capve-system --kube-version 1.33.0 --set monitoring.podMonitor=true";
+    let mut reader: Vec<Value> = serde_saphyr::from_multiple(&helm(line).await?)?;
+    reader.retain(|object| object["metadata"]["name"] == "capve-metrics-reader");
+    shell.apply(&reader).await?;
+    let account = "system:serviceaccount:capve-system:capve-metrics-reader";
+    shell.run(&format!("kubectl auth can-i get /metrics --as {account}")).await?;
 
     let fixture = Fixture::on(shell, "charted", proxmox(three_nodes())).await;
     let server = json!({"endpoint": fixture.server.url(), "secretRef": {"name": "a"}});
