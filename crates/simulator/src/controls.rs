@@ -265,7 +265,7 @@ impl Simulator {
 
     /// Adds a resource pool, as `pveum pool add` does.
     pub fn add_pool(&self, name: &str) {
-        self.state.lock().pools.entry(name.to_owned()).or_default();
+        self.state.lock().access.pools.entry(name.to_owned()).or_default();
     }
 
     pub fn set_bridges(&self, node: &str, bridges: &[&str]) {

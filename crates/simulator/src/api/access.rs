@@ -44,14 +44,14 @@ async fn log_in(call: Call) -> Result {
 async fn permissions(call: Call) -> Result {
     let access = &call.state().access;
     let paths: Vec<_> = match call.get("path") {
-        Some(path) => vec![path],
-        None => ALWAYS_LISTED.into_iter().chain(access.paths()).collect(),
+        Some(path) => vec![path.to_owned()],
+        None => ALWAYS_LISTED.map(String::from).into_iter().chain(access.paths()).collect(),
     };
     let listed = paths.into_iter().filter_map(|path| {
-        let held = access.privileges(&call.caller, path).into_iter();
+        let held = access.privileges(&call.caller, &path).into_iter();
         let held: Map<_, _> =
             held.map(|(name, propagates)| (name.into(), u8::from(propagates).into())).collect();
-        (!held.is_empty()).then(|| (path.to_owned(), Value::Object(held)))
+        (!held.is_empty()).then_some((path, Value::Object(held)))
     });
     Ok(Value::Object(listed.collect()))
 }

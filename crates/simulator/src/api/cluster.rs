@@ -41,7 +41,7 @@ async fn resources(call: Call) -> Result {
         |path: String, privilege| state.access.check(&call.caller, &path, &[privilege]).is_ok();
     if wanted("pool") {
         let pools =
-            state.pools.keys().filter(|name| may_see(format!("/pool/{name}"), "Pool.Audit"));
+            state.access.pools.keys().filter(|name| may_see(format!("/pool/{name}"), "Pool.Audit"));
         entries.extend(
             pools.map(|name| json!({"id": format!("/pool/{name}"), "type": "pool", "pool": name})),
         );
@@ -93,6 +93,7 @@ fn vm_entries(state: &State, caller: &str) -> impl Iterator<Item = Value> {
             entry["template"] = json!(u8::from(sample.template));
             entry["maxcpu"] = json!(sample.cpus);
             entry["maxmem"] = json!(sample.memory_bytes);
+            entry["mem"] = json!(sample.used_bytes);
         }
         entry
     })
@@ -104,7 +105,7 @@ fn container_entries(state: &State, caller: &str) -> impl Iterator<Item = Value>
         Some(json!({
             "id": format!("lxc/{vmid}"), "type": "lxc", "vmid": vmid, "node": container.node,
             "status": "running", "tags": container.tags, "maxcpu": container.cores,
-            "maxmem": container.memory_gib << 30,
+            "maxmem": container.memory_gib << 30, "mem": container.memory_gib << 30,
         }))
     })
 }
@@ -129,6 +130,7 @@ fn node_entry(state: &State, caller: &str, node: &Node) -> Value {
     {
         entry["maxcpu"] = json!(node.profile.cores);
         entry["maxmem"] = json!(node.profile.memory_gib << 30);
+        entry["mem"] = json!(state.used_memory(name));
     }
     entry
 }

@@ -45,6 +45,8 @@ pub struct Access {
     pub tokens: BTreeMap<String, String>,
     grants: BTreeMap<String, Vec<Grant>>,
     pub tickets: BTreeMap<String, Ticket>,
+    /// The members of each resource pool.
+    pub pools: BTreeMap<String, BTreeSet<u32>>,
 }
 
 /// The user behind a token, or the user itself.
@@ -65,6 +67,7 @@ impl Access {
             tokens: BTreeMap::new(),
             grants: BTreeMap::new(),
             tickets: BTreeMap::new(),
+            pools: BTreeMap::new(),
         }
     }
 
@@ -87,6 +90,14 @@ impl Access {
         self.grants.values_mut().for_each(|grants| grants.retain(|grant| grant.path != path));
     }
 
+    /// Takes a VM that is being destroyed out of its pool, with every grant on it (`remove_vm_access`).
+    pub fn forget_vm(&mut self, vmid: u32) {
+        self.clear_path(&format!("/vms/{vmid}"));
+        for members in self.pools.values_mut() {
+            members.remove(&vmid);
+        }
+    }
+
     /// Returns the ticket and its CSRF token.
     pub fn issue_ticket(&mut self, user: &str) -> (String, String) {
         let ticket = format!("PVE:{user}:{}::{}==", self.tickets.len(), Uuid::new_v4().simple());
@@ -102,12 +113,13 @@ impl Access {
             .filter(|ticket| ticket.issued.elapsed().as_secs() < TICKET_TTL_SECONDS)
     }
 
-    /// The paths that any access control list names, and those above them.
-    pub fn paths(&self) -> BTreeSet<&str> {
-        let mut paths = BTreeSet::new();
+    /// The paths that any access control list names, those above them, and those of the pools' members.
+    pub fn paths(&self) -> BTreeSet<String> {
+        let members = self.pools.values().flatten();
+        let mut paths = BTreeSet::from_iter(members.map(|vmid| format!("/vms/{vmid}")));
         for Grant { path, .. } in self.grants.values().flatten() {
-            paths.extend(path.match_indices('/').skip(1).map(|(end, _)| &path[..end]));
-            paths.insert(path);
+            paths.extend(path.match_indices('/').skip(1).map(|(end, _)| path[..end].to_owned()));
+            paths.insert(path.clone());
         }
         paths
     }
@@ -118,13 +130,34 @@ impl Access {
         if user == ROOT {
             return self.known_privileges.iter().map(|name| (name.as_str(), true)).collect();
         }
-        self.deepest_grants(user, path)
-            .flat_map(|grant| grant.privileges.iter().map(|name| (name.as_str(), grant.propagate)))
-            .collect()
+        let of_pool = self.pool_grants(user, path).into_iter().map(|grant| (grant, false));
+        let of_path = self.deepest_grants(user, path).map(|grant| (grant, grant.propagate));
+        let mut held = BTreeMap::new();
+        for (grant, propagates) in of_pool.chain(of_path) {
+            held.extend(grant.privileges.iter().map(|name| (name.as_str(), propagates)));
+        }
+        held
+    }
+
+    pub fn pool_of(&self, vmid: u32) -> Option<&str> {
+        self.pools.iter().find(|(_, members)| members.contains(&vmid)).map(|(name, _)| &**name)
+    }
+
+    /// The user's grants on the pool of the VM at `path`, which add to those on the VM (`compile_acl_path`).
+    fn pool_grants(&self, user: &str, path: &str) -> Vec<&Grant> {
+        let vmid = path.strip_prefix("/vms/").and_then(|number| number.parse().ok());
+        match vmid.and_then(|vmid| self.pool_of(vmid)) {
+            Some(pool) => self.deepest_grants(user, &format!("/pool/{pool}")).collect(),
+            None => Vec::new(),
+        }
     }
 
     /// The user's grants that decide on `path`.
-    fn deepest_grants(&self, user: &str, path: &str) -> impl Iterator<Item = &Grant> {
+    fn deepest_grants<'a, 'p>(
+        &'a self,
+        user: &str,
+        path: &'p str,
+    ) -> impl Iterator<Item = &'a Grant> + use<'a, 'p> {
         let reaches = move |grant: &&Grant| {
             let below = path.strip_prefix(grant.path.trim_end_matches('/'));
             grant.path == path || (grant.propagate && below.is_some_and(|it| it.starts_with('/')))
@@ -139,7 +172,10 @@ impl Access {
         let has_one = |held: &BTreeSet<String>| privileges.iter().any(|name| held.contains(*name));
         let is_allowed = match user_of(caller) {
             ROOT => has_one(&self.known_privileges),
-            user => self.deepest_grants(user, path).any(|grant| has_one(&grant.privileges)),
+            user => {
+                self.deepest_grants(user, path).any(|grant| has_one(&grant.privileges))
+                    || self.pool_grants(user, path).iter().any(|grant| has_one(&grant.privileges))
+            }
         };
         if is_allowed {
             return Ok(());

@@ -69,6 +69,8 @@ pub struct Sample {
     pub template: bool,
     pub cpus: u64,
     pub memory_bytes: u64,
+    /// The memory that it uses. A guest that is on uses all of its own.
+    pub used_bytes: u64,
     taken: Instant,
 }
 
@@ -82,8 +84,6 @@ pub struct State {
     pub tasks: Vec<Task>,
     pub containers: BTreeMap<u32, Container>,
     pub ha: Ha,
-    /// The members of each resource pool.
-    pub pools: BTreeMap<String, BTreeSet<u32>>,
     /// The zone of each SDN vnet. Every node has them all.
     pub vnets: BTreeMap<String, String>,
     /// The devices of each PCI mapping, as property strings.
@@ -125,7 +125,6 @@ impl State {
             tasks: Vec::new(),
             containers: BTreeMap::new(),
             ha: Ha::default(),
-            pools: BTreeMap::new(),
             vnets: BTreeMap::new(),
             pci_mappings: BTreeMap::new(),
             registered_tags: BTreeSet::new(),
@@ -195,6 +194,14 @@ impl State {
         Ok(())
     }
 
+    /// The memory that the guests of `node` used when they were last sampled.
+    pub fn used_memory(&self, node: &str) -> u64 {
+        let vms = self.vms.iter().filter(|(_, vm)| vm.node == node);
+        let of_vms = vms.filter_map(|(vmid, _)| self.samples.get(vmid)).map(|it| it.used_bytes);
+        let containers = self.containers.values().filter(|it| it.node == node);
+        of_vms.chain(containers.map(|it| it.memory_gib << 30)).sum()
+    }
+
     /// Runs one round of pvestatd on every node that is up.
     pub fn take_samples(&mut self) {
         self.samples.retain(|_, sample| sample.taken.elapsed().as_secs() < SAMPLE_TTL_SECONDS);
@@ -211,6 +218,7 @@ impl State {
                     template: vm.is_set("template"),
                     cpus: vm.cpus(),
                     memory_bytes: vm.memory_bytes(),
+                    used_bytes: if vm.is_running() { vm.memory_bytes() } else { 0 },
                     taken: Instant::now(),
                 };
                 self.samples.insert(*vmid, sample);

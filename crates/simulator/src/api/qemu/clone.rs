@@ -30,7 +30,9 @@ pub fn routes() -> Vec<Route> {
         Route::new(Method::POST, "/nodes/{node}/qemu/{vmid}/clone", clone)
             .needs(|call| {
                 call.require_on_vm("VM.Clone")?;
-                call.require(&format!("/vms/{}", call.text("newid")), &["VM.Allocate"])
+                let new_id = call.number("newid").unwrap_or_default();
+                pools::require_for_new_vm(call, new_id, &["VM.Allocate"])
+                    .map_err(|_| pools::denial())
             })
             .takes(&[
                 ("newid", Required(&VMID)),
@@ -100,9 +102,7 @@ async fn clone(call: Call) -> Result {
             Ok(config) => {
                 let node = call.get("target").unwrap_or(call.node());
                 call.state().vms.insert(new_id, Vm { config, ..Vm::locked(node, "clone") });
-                if let Some(members) = call.state().pools.get_mut(call.text("pool")) {
-                    members.insert(new_id);
-                }
+                pools::join(&call, new_id);
                 Ok(0)
             }
             Err(error) => {

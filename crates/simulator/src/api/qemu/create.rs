@@ -33,7 +33,10 @@ async fn create(call: Call) -> Result {
     let vmid = call.vmid();
     call.state().check_quorum()?;
     pools::check_exists(&call)?;
-    call.require_on_vm("VM.Allocate")?;
+    pools::require_for_new_vm(&call, vmid, &["VM.Allocate"]).map_err(|_| pools::denial())?;
+    if call.flag("start") {
+        pools::require_for_new_vm(&call, vmid, &["VM.PowerMgmt"])?;
+    }
     let is_restore = call.get("archive").is_some();
     if let Some(name) =
         ["force", "unique"].iter().find(|name| !is_restore && call.get(name).is_some())
@@ -65,9 +68,7 @@ async fn create(call: Call) -> Result {
             call.state().vms.remove(&vmid);
             return Err(error.prefixed(&refusal));
         }
-        if let Some(members) = call.state().pools.get_mut(call.text("pool")) {
-            members.insert(vmid);
-        }
+        pools::join(&call, vmid);
         if call.flag("start") {
             // A task of its own, whose failure is not this one's.
             let _ = power::start(call).await;
@@ -112,6 +113,8 @@ async fn build(call: &Call, requested: Config, made: &mut Vec<String>) -> Result
     }
     // By a slip, 9 passes a reference as the old tags. Where only some are allowed, that is not.
     if let Some(tags) = call.get("tags").filter(|_| !call.is_v8()) {
+        // The VM is not in its pool yet.
+        call.require_on_vm("VM.Config.Options")?;
         settings::check_tags(call, "HASH(0x55d0c0ffee00)", tags)?;
     }
     if !config.contains_key("boot") {

@@ -44,10 +44,7 @@ async fn destroy(call: Call) -> Result {
         let failures = disks::free_all(&call, &doomed).await;
         call.state().vms.insert(vmid, Vm::locked(call.node(), "destroyed"));
         tokio::time::sleep(call.timing().destroy).await;
-        call.state()
-            .pools
-            .values_mut()
-            .for_each(|members| members.retain(|member| *member != vmid));
+        call.state().access.forget_vm(vmid);
         call.state().ha.remove(&sid(vmid));
         call.state().vms.remove(&vmid);
         Ok(if call.is_v8() { 0 } else { failures })

@@ -29,9 +29,7 @@ pub async fn restore(call: Call, overrides: Config) -> Result {
             call.with_vm(|vm| Ok(vm.config.remove("lock")))?;
             return Err(error);
         }
-        if let Some(members) = call.state().pools.get_mut(call.text("pool")) {
-            members.insert(vmid);
-        }
+        crate::api::pools::join(&call, vmid);
         if call.flag("start") {
             let _ = power::start(call).await;
         }

@@ -6,7 +6,7 @@ use uuid::Uuid;
 
 use super::{Call, hardware, keys};
 use crate::{
-    api::mappings,
+    api::{mappings, pools},
     error::{ApiError, Result, die},
     model::{
         property,
@@ -23,16 +23,16 @@ pub fn requested(call: &Call) -> Result<Config> {
 
 /// Whether the caller may set `key` to `value`, or remove it while it has that value.
 pub fn check_permission(call: &Call, key: &str, value: &str) -> Result<()> {
+    let require = |any: &[&str]| pools::require_for_new_vm(call, call.vmid(), any);
     match keys::find(key).and_then(|key| key.privilege) {
         _ if is_drive(key) && Drive::read(value).is_cdrom() => {
             if Drive::read(value).is_cloud_init() {
-                call.require_on_vm(keys::CLOUD_INIT)?;
+                require(&[keys::CLOUD_INIT])?;
             }
-            call.require_on_vm("VM.Config.CDROM")?
+            require(&["VM.Config.CDROM"])?
         }
-        Some(keys::CLOUD_INIT) => call
-            .require(&format!("/vms/{}", call.vmid()), &[keys::CLOUD_INIT, "VM.Config.Network"])?,
-        Some(privilege) => call.require_on_vm(privilege)?,
+        Some(keys::CLOUD_INIT) => require(&[keys::CLOUD_INIT, "VM.Config.Network"])?,
+        Some(privilege) => require(&[privilege])?,
         None if call.is_root() => {}
         None => die!("only root can set '{key}' config"),
     }

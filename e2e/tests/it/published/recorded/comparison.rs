@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 /// Fields that differ from one host or moment to the next. Only their JSON types must agree.
 const VARYING: &str = "digest ticket CSRFPreventionToken repoid fingerprint ip upid pid pstart \
-    starttime endtime maxdisk disk total used avail";
+    starttime endtime mem maxdisk disk total used avail";
 
 /// Fields that CAPVE does not read, and that the simulator may leave out.
 const UNREAD: [&str; 4] = [
