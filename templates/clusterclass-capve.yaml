@@ -265,7 +265,7 @@ spec:
                 minItems: 1
                 type: array
               pool:
-                description: "The resource pool that new VMs join; it must exist. Default: none."
+                description: "The resource pool that new VMs join; it must exist. Default: none, or the token's pool if it is for one."
                 maxLength: 128
                 pattern: ^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$
                 type: string
@@ -495,7 +495,7 @@ spec:
       required: false
       schema:
         openAPIV3Schema:
-          description: "The resource pool that new VMs join; it must exist. Default: none."
+          description: "The resource pool that new VMs join; it must exist. Default: none, or the token's pool if it is for one."
           maxLength: 128
           pattern: ^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$
           type: string

@@ -237,7 +237,7 @@ spec:
                       type: array
                       x-kubernetes-list-type: atomic
                     pool:
-                      description: "The resource pool that new VMs join; it must exist. Default: none."
+                      description: "The resource pool that new VMs join; it must exist. Default: none, or the token's pool if it is for one."
                       maxLength: 128
                       pattern: ^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$
                       type: string
@@ -464,7 +464,7 @@ spec:
                     type: string
                 type: object
               pool:
-                description: "The resource pool that new VMs join; it must exist. Default: none."
+                description: "The resource pool that new VMs join; it must exist. Default: none, or the token's pool if it is for one."
                 maxLength: 128
                 pattern: ^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$
                 type: string

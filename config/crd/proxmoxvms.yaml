@@ -1522,7 +1522,7 @@ spec:
                       pattern: ^[a-zA-Z0-9]([a-zA-Z0-9._-]*[a-zA-Z0-9])?$
                       type: string
                     pool:
-                      description: "The resource pool that new VMs join; it must exist. Default: none."
+                      description: "The resource pool that new VMs join; it must exist. Default: none, or the token's pool if it is for one."
                       maxLength: 128
                       pattern: ^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$
                       type: string

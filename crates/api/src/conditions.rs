@@ -146,6 +146,8 @@ pub enum Reason {
     VMLocked,
     /// The VM was started once, and no longer exists.
     VMMissing,
+    /// A VM that is or may be the object's own exists, and the credentials may not see it.
+    VMHidden,
     /// A VM that looks like the object's own is another's, or nothing proves whose it is.
     VMOwnedByAnother,
     /// Several VMs look like the object's own.

@@ -43,7 +43,7 @@ pub struct SiteFields<Server> {
     pub bootstrap_delivery: Option<BootstrapDelivery>,
     /// The storage for snippets. It counts only with `bootstrapDelivery: Snippets`.
     pub storage: Option<SnippetStorage>,
-    /// The resource pool that new VMs join; it must exist. Default: none.
+    /// The resource pool that new VMs join; it must exist. Default: none, or the token's pool if it is for one.
     #[schemars(length(max = 128), regex(pattern = r"^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$"))]
     pub pool: Option<String>,
     /// How full nodes and storages may get, and which VMIDs to use.

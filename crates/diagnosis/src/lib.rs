@@ -214,6 +214,19 @@ impl From<&SiteError> for ConditionDetail {
                 error,
                 (Reason::PermissionDenied, "grant Sys.AccessNetwork on /nodes"),
             ),
+            // Nor does it for a create, where a right on the VMID or on the pool would do.
+            SiteError::Request {
+                operation: Operation::Create | Operation::BuildBase,
+                cause: ProxmoxError::Forbidden(denial),
+            } if denial.privilege().is_none() && !denial.is_for_missing_pool() => {
+                Self::with_remedy(
+                    error,
+                    (
+                        Reason::PermissionDenied,
+                        "grant VM.Allocate and VM.Clone as `capve role` does, or if the token is for a pool, name that in the field pool",
+                    ),
+                )
+            }
             SiteError::Request { operation: Operation::ChangeHa, cause } => {
                 Self::with_remedy(error, ha_reason_and_remedy(cause))
             }
@@ -240,7 +253,9 @@ impl From<&SiteError> for ConditionDetail {
             }
             SiteError::Source(_) => Self::new(Reason::ImageUnavailable, error),
             SiteError::NoQuorum => Self::new(Reason::NoQuorum, error),
-            SiteError::VolumeInUse { .. } => Self::new(Reason::OutOfSync, error),
+            SiteError::VolumeInUse { .. } | SiteError::VolumeUnproven { .. } => {
+                Self::new(Reason::OutOfSync, error)
+            }
             SiteError::Invalid(_) => Self::new(Reason::InvalidSpec, error),
             SiteError::Owner(_) => Self::new(Reason::KubernetesError, error),
         }
@@ -279,6 +294,7 @@ impl From<&BlockReason> for ConditionDetail {
             | BlockReason::Namesake { .. }
             | BlockReason::Disowned { .. } => Reason::VMOwnedByAnother,
             BlockReason::MayExist { .. } => Reason::ProxmoxUnreachable,
+            BlockReason::Hidden(_) | BlockReason::MayBeHidden(_) => Reason::VMHidden,
             BlockReason::WrongSite(_) => Reason::WrongSite,
             BlockReason::NoQuorum => Reason::NoQuorum,
             BlockReason::NeedsRoot(_) => Reason::RootRequired,

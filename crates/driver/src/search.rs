@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use capve_proxmox::{Error, Fingerprint, GuestEntry, NodeName, VmConfig, VmId};
+use capve_proxmox::{Error, Fingerprint, GuestEntry, NodeName, TaskFilter, VmConfig, VmId};
 use capve_scheduler::default_vmids;
 use capve_site::{
     Site,
@@ -35,8 +35,9 @@ pub async fn may_have_vm_of(site: &Site, want: &Desired) -> Result<bool, capve_s
         if found.vm.is_none() && !site_status.quorate {
             return Err(capve_site::Error::NoQuorum);
         }
-        let is_unknown = found.unread.is_some() && want.existing_vm != ExistingVm::Ignore;
-        Ok(found.vm.is_some() || is_unknown)
+        let is_unknown = found.unread.is_some()
+            || hidden_candidate(site, want, site_status.site).await?.is_some();
+        Ok(found.vm.is_some() || (is_unknown && want.existing_vm != ExistingVm::Ignore))
     })
     .await
 }
@@ -57,6 +58,43 @@ pub async fn search(
         Binding::Uuid(_) => search_by_uuid(site, want, identity, since).await,
         _ => search_likely(site, want, identity, POLL_INTERVAL).await,
     }
+}
+
+/// The VMID that the VM of an owner with no claim would have got, if something has it that the
+/// credentials may not see, and that could be that VM.
+pub async fn hidden_candidate(
+    site: &Site,
+    want: &Desired,
+    identity: Fingerprint,
+) -> Result<Option<VmId>, Error> {
+    if want.binding != Binding::Nothing || site.reader.recent_permissions().await?.sees_all_vms() {
+        return Ok(None);
+    }
+    let pinned = want.goal.new_vm().and_then(|new_vm| new_vm.request.constraints.vmid);
+    let Some(vmid) = pinned.or_else(|| default_vmids(want.owner.seed()).next()) else {
+        return Ok(None);
+    };
+    let reservations = &site.shared.reservations;
+    let searched = site.reader.known_inventory();
+    if searched.is_some_and(|inventory| inventory.guests().any(|guest| guest.vmid == vmid))
+        || reservations.other_holder(identity, vmid, &want.owner).is_some()
+        || reservations.abandoned_vmids(identity).contains(&vmid)
+        || site.client.is_vmid_free(vmid).await?
+    {
+        return Ok(None);
+    }
+    // A ProxmoxVM's name comes again when it is applied anew, and so its VM may be anywhere.
+    if want.is_kept_in_sync() {
+        return Ok(Some(vmid));
+    }
+    // A machine's VM is in the pool, unless it is still being made. Tasks first: it is listed once they end.
+    for kind in ["qmcreate", "qmclone"] {
+        let (tasks, _) = site.reader.tasks_of_all_nodes(TaskFilter::RunningOfKind(kind)).await?;
+        if tasks.iter().any(|it| it.outcome().is_none() && it.upid.is_by(site.reader.caller())) {
+            return Ok(Some(vmid));
+        }
+    }
+    Ok(site.reader.inventory(Duration::ZERO).await?.vms.contains_key(&vmid).then_some(vmid))
 }
 
 /// The VMs on other VMIDs that are proven to be `claim`'s.
@@ -107,9 +145,9 @@ async fn search_by_uuid(
         }
         unread = unread.or(scan.unread);
     }
-    if !site.reader.permissions().await?.allows("/vms/any", "VM.Audit") {
+    if !site.reader.permissions().await?.sees_all_vms() {
         return Err(Error::Forbidden(
-            "searching for the VM needs VM.Audit on /vms".to_owned().into(),
+            "the VM is not among those that the credentials see, and searching all needs VM.Audit on /vms".to_owned().into(),
         ));
     }
     unread.map_or(Ok(Found::default()), Err)

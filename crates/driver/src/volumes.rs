@@ -5,8 +5,8 @@ use capve_site::{Site, intervals::POLL_INTERVAL};
 use capve_vm::{Claim, Vm};
 use tokio::time::Instant;
 
-/// A VM besides `vm` whose config named `volume` at some time from `since` on. `None` is proof:
-/// it fails unless every VM that can reach the volume was read.
+/// A VM besides `vm` whose config named `volume` at some time from `since` on. It fails unless
+/// every VM that can reach the volume, and that the credentials see, was read.
 pub async fn other_user_of(
     site: &Site,
     volume: &VolumeId,
@@ -25,7 +25,8 @@ pub async fn other_user_of(
     scan.unread.map_or(Ok(None), Err)
 }
 
-/// The volumes that moves of `vm`'s disks have left behind and that no other VM has, with their sizes.
+/// The volumes that moves of `vm`'s disks have left behind and that provably no other VM has,
+/// with their sizes.
 pub async fn spare_volumes(
     site: &Site,
     claim: &Claim,
@@ -34,7 +35,9 @@ pub async fn spare_volumes(
 ) -> Result<Vec<(VolumeId, ByteSize)>, Error> {
     let mut spare = Vec::new();
     for (source, _) in claim.own_disks(&vm.config).into_iter().flat_map(|disk| disk.sources) {
-        if other_user_of(site, &source, vm, since).await?.is_none() {
+        if site.reader.permissions().await?.sees_all_vms()
+            && other_user_of(site, &source, vm, since).await?.is_none()
+        {
             let listed =
                 site.client.disks_of(&vm.node, &source.storage, source.owner().unwrap_or(vm.vmid));
             spare.extend(listed.await?.into_iter().find(|(volume, _)| *volume == source));

@@ -183,8 +183,7 @@ fn reboot_risk(found: &FoundSite, plan: &DrainPlan, node: &NodeName) -> Option<C
         return Some(ConditionDetail::new(Reason::NodeOffline, format_args!("{node} is offline")));
     }
     if !found.sees_all_guests {
-        let message =
-            "guests that the credentials may not see could run there; grant VM.Audit on /vms";
+        let message = "guests that the credentials may not see could run there; grant VM.Audit on /vms, as `capve role --see-all-vms` does";
         return Some(ConditionDetail::new(Reason::PermissionDenied, message));
     }
     quorum_risk(inventory, node)

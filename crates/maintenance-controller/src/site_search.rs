@@ -121,7 +121,7 @@ async fn look_at(site: Arc<Site>) -> Result<FoundSite, capve_site::Error> {
     Ok(FoundSite {
         identity: site.reader.status(RESYNC).await?.site,
         name: site.reader.name().unwrap_or_default(),
-        sees_all_guests: site.reader.permissions().await?.allows("/vms/any", "VM.Audit"),
+        sees_all_guests: site.reader.permissions().await?.sees_all_vms(),
         nodes: inventory.nodes.iter().map(|entry| entry.node.clone()).collect(),
         others: Vec::new(),
         site,

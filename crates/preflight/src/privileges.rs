@@ -23,7 +23,8 @@ pub fn check(
     let needs_agent = needs.sets.is_empty() || needs.sets.iter().any(|set| set.needs_agent);
     let has_agent = [release.agent_audit(), "VM.GuestAgent.Unrestricted"]
         .iter()
-        .any(|privilege| held.allows("/vms/any", privilege));
+        .any(|privilege| held.allows_on_own_vms(privilege));
+    let vms = held.own_vms_path();
     let mut checks = Vec::new();
     let mut flags = format!("--pve {release}");
     if let Some(id) = needs.storages.seed.as_ref().filter(|_| needs.storages.snippets) {
@@ -34,30 +35,25 @@ pub fn check(
     match (needs_agent && !has_agent, needs.sets.is_empty()) {
         (true, true) => checks.push(Check::warning(
             Topic::Privileges,
-            format!("without {} on /vms, only static addresses are known", release.agent_audit()),
+            format!("without {} on {vms}, only static addresses are known", release.agent_audit()),
             &fix,
         )),
         (true, false) => vm.push(release.agent_audit()),
         (false, _) => {}
     }
 
-    if !held.allows("/vms/any", role::MIGRATE) {
-        let detail = format!("without {} on /vms, no node can be drained", role::MIGRATE);
+    if !held.allows_on_own_vms(role::MIGRATE) {
+        let detail = format!("without {} on {vms}, no node can be drained", role::MIGRATE);
         checks.push(Check::warning(Topic::Privileges, detail, &fix));
     }
 
     // A grant counts only if it reaches what is below its path.
-    let wanted = [
-        ("/vms", "/vms/any", &vm[..]),
-        ("/nodes", "/nodes/any", &role::NODE),
-        ("/", "/", &role::QUORUM),
-    ];
-    for (path, target, privileges) in wanted {
-        let missing: Vec<_> = privileges
-            .iter()
-            .copied()
-            .filter(|privilege| !held.allows(target, privilege))
-            .collect();
+    vm.retain(|privilege| !held.allows_on_own_vms(privilege));
+    let mut node = role::NODE.to_vec();
+    node.retain(|privilege| !held.allows("/nodes/any", privilege));
+    let mut quorum = role::QUORUM.to_vec();
+    quorum.retain(|privilege| !held.allows("/", privilege));
+    for (path, missing) in [(&*vms, vm), ("/nodes", node), ("/", quorum)] {
         checks.push(match missing.is_empty() {
             true => Check::ok(Topic::Privileges, format!("all that is needed on {path}")),
             false => Check::failed(
@@ -74,6 +70,8 @@ pub fn check(
             ),
         });
     }
+
+    checks.extend(check_pools(held, needs));
 
     for set in needs.sets.iter().filter(|_| !is_root) {
         for (key, lacked) in lacked_for_settings(&set.new_vm, held, version) {
@@ -97,6 +95,30 @@ pub fn check(
                 "remove those options, or log in with the password of root@pam",
             ));
         }
+    }
+    checks
+}
+
+/// A failure for each pool that VMs are to join and that credentials for other pools cannot use.
+fn check_pools(held: &Permissions, needs: &Needs) -> Vec<Check> {
+    let own = held.own_pools();
+    let named = needs.sets.iter().map(|set| set.new_vm.pool.as_deref());
+    let mut checks = Vec::new();
+    for pool in BTreeSet::from_iter(named.chain(needs.pool.as_deref().map(Some))) {
+        let problem = match pool {
+            Some(pool) if !own.is_empty() && !own.contains(&pool) => format!("and not in {pool}"),
+            None if own.len() > 1 => "and the spec names none".to_owned(),
+            _ => continue,
+        };
+        checks.push(Check::failed(
+            Topic::Privileges,
+            Reason::PermissionDenied,
+            format!(
+                "the credentials may make VMs only in the pool {}, {problem}",
+                own.join(" or ")
+            ),
+            "name one that they may use in the field pool",
+        ));
     }
     checks
 }

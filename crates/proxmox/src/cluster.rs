@@ -1,16 +1,13 @@
 //! Calls about the cluster and its nodes.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fmt,
-};
+use std::{collections::BTreeSet, fmt};
 
 use serde::Deserialize;
 use serde_with::DeserializeFromStr;
 
 use crate::{
-    Client, Content, Error, Fingerprint, InvalidValue, NodeName, Params, Route, StorageId, VmId,
-    client::Call, lenient,
+    Client, Content, Error, Fingerprint, InvalidValue, NodeName, Params, Permissions, Route,
+    StorageId, VmId, client::Call, lenient,
 };
 
 /// The release of pve-manager on the node that answered.
@@ -63,6 +60,9 @@ pub struct NodeEntry {
     pub cpus: u64,
     #[serde(rename = "maxmem", default, deserialize_with = "lenient::number")]
     pub memory_bytes: u64,
+    /// The memory that the host and all its guests use.
+    #[serde(rename = "mem", default, deserialize_with = "lenient::number")]
+    pub used_bytes: u64,
     hastate: Option<String>,
     /// Proxmox lists it only where it is not the usual one.
     #[serde(rename = "host-arch", default)]
@@ -170,6 +170,19 @@ pub struct GuestEntry {
     pub cpus: u64,
     #[serde(rename = "maxmem", default, deserialize_with = "lenient::number")]
     pub memory_bytes: u64,
+    /// The memory in use, as the guest tells it if it can.
+    #[serde(default, deserialize_with = "lenient::number")]
+    mem: u64,
+    /// The memory in use, as the host sees it. Proxmox VE 8 does not tell.
+    #[serde(default, deserialize_with = "lenient::number")]
+    memhost: u64,
+}
+
+impl GuestEntry {
+    /// The guest's part of its node's `used_bytes`.
+    pub fn used_bytes(&self) -> u64 {
+        self.mem.max(self.memhost)
+    }
 }
 
 /// The node that answers our calls.
@@ -193,38 +206,6 @@ struct Member {
     quorate: bool,
     #[serde(default, deserialize_with = "lenient::flag")]
     local: bool,
-}
-
-/// The caller's privileges: for each path, whether each privilege propagates.
-#[derive(Clone, Debug, Default, Deserialize)]
-pub struct Permissions(BTreeMap<String, BTreeMap<String, serde_json::Value>>);
-
-impl Permissions {
-    pub fn is_empty(&self) -> bool {
-        self.0.values().all(BTreeMap::is_empty)
-    }
-
-    /// Whether `SDN.Use` may reach a bridge or vnet, or one of its VLANs. A vnet's zone is not known.
-    pub fn allows_bridge(&self, name: &str) -> bool {
-        let reaches = |path: &str| match path.split('/').collect::<Vec<_>>()[..] {
-            ["", "sdn", "zones", zone] => zone != "localnetwork",
-            ["", "sdn", "zones", _, bridge, ..] => bridge == name,
-            _ => false,
-        };
-        self.allows(&format!("/sdn/zones/localnetwork/{name}"), "SDN.Use")
-            || self.0.iter().any(|(path, granted)| granted.contains_key("SDN.Use") && reaches(path))
-    }
-
-    /// Whether the nearest listed path at or above `path` grants `privilege` there.
-    pub fn allows(&self, path: &str, privilege: &str) -> bool {
-        let ancestors = std::path::Path::new(path).ancestors().filter_map(|path| path.to_str());
-        let mut listed = ancestors.filter_map(|ancestor| Some((ancestor, self.0.get(ancestor)?)));
-        listed.next().is_some_and(|(nearest, granted)| {
-            granted.get(privilege).is_some_and(|propagates| {
-                nearest == path || lenient::flag(propagates).unwrap_or(false)
-            })
-        })
-    }
 }
 
 impl Client {

@@ -18,6 +18,7 @@ mod lenient;
 mod mapping;
 mod migration;
 mod params;
+mod permissions;
 mod privilege;
 mod qemu;
 mod route;
@@ -32,8 +33,7 @@ mod transport;
 pub use auth::Credentials;
 pub use client::Client;
 pub use cluster::{
-    Arch, EndpointNode, GuestEntry, NodeEntry, Permissions, Resource, StorageEntry, StorageKind,
-    Version,
+    Arch, EndpointNode, GuestEntry, NodeEntry, Resource, StorageEntry, StorageKind, Version,
 };
 pub use config::{Drive, VmConfig};
 pub use endpoint::Endpoint;
@@ -44,7 +44,8 @@ pub use ids::{Mac, NodeName, StorageId, VmId, VolumeId};
 pub use mapping::PciMapping;
 pub use migration::{HostCpu, LocalDisk, MigrationCheck};
 pub use params::{Params, PropertyString, Value, is_drive, is_root_only, split_tags};
-pub use privilege::{Denial, Privilege, TOKEN_NAME};
+pub use permissions::Permissions;
+pub use privilege::{Denial, Privilege, TOKEN_NAME, role_name};
 pub use qemu::{GuestInterface, Power};
 pub use route::Route;
 pub use size::ByteSize;

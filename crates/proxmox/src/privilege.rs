@@ -7,6 +7,16 @@ use crate::{PropertyString, Version};
 /// The name of the token that `capve role` makes.
 pub const TOKEN_NAME: &str = "manager";
 
+/// The name of the role for `purpose` that `capve role` gives `user`. Each user has roles of its
+/// own, so that a second set-up leaves the first as it is.
+pub fn role_name(user: &str, purpose: &str) -> String {
+    // Proxmox keeps the names that start with "PVE" to itself.
+    match user {
+        "capve@pve" => format!("capve-{purpose}"),
+        user => format!("capve-{}-{purpose}", user.replace('@', "-")),
+    }
+}
+
 /// A privilege on a path of Proxmox's access control lists.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Privilege {
@@ -59,11 +69,16 @@ impl Privilege {
                 self.name, self.path
             );
         };
-        // A grant on one VM or node would replace all that the user has there from above.
-        let parent =
-            ["/vms", "/nodes"].into_iter().find(|it| self.path.starts_with(&format!("{it}/")));
-        let path = parent.unwrap_or(&self.path);
         let name = &self.name;
+        // A grant on /vms would let a token that is kept to a pool out of it.
+        if let Some(vmid) = self.path.strip_prefix("/vms/") {
+            return format!(
+                "run `pveum role modify {} --append 1 --privs {name}` on a node, or if the token is for a pool, see that VM {vmid} is in it",
+                role_name(user, "vms")
+            );
+        }
+        // A grant on one node would replace all that the user has there from above.
+        let path = if self.path.starts_with("/nodes/") { "/nodes" } else { &self.path };
         let alone = if path == "/" { " --propagate 0" } else { "" };
         format!(
             "run `pveum role add capve-{name} --privs {name}; pveum acl modify {path} --users {user} --roles capve-{name}{alone}` on a node"
@@ -122,7 +137,7 @@ mod tests {
     #[test]
     fn a_grant_takes_no_inherited_right_away_and_reaches_no_further_than_it_must() {
         for (detail, path, rest) in [
-            ("/vms/120, VM.Clone|VM.Allocate", "/vms", "VM.Clone"),
+            ("/nodes/pve1, Sys.Audit|Sys.Modify", "/nodes", "Sys.Audit"),
             ("/, Sys.Modify for modifying tag 'a'", "/", "Sys.Modify --propagate 0"),
             ("/mapping/hwrng, Mapping.Use", "/mapping/hwrng", "Mapping.Use"),
         ] {
@@ -130,6 +145,16 @@ mod tests {
                 format!("pveum acl modify {path} --users capve@pve --roles capve-{rest}");
             assert_eq!(command(detail), Some(expected));
         }
+    }
+
+    #[test]
+    fn a_right_on_a_vm_goes_into_the_role_and_so_stays_within_a_pool() {
+        let advice = Privilege::new("VM.Clone", "/vms/120").how_to_grant("red@pve!manager");
+        assert!(
+            advice.contains("modify capve-red-pve-vms --append 1 --privs VM.Clone"),
+            "{advice}"
+        );
+        assert!(!advice.contains("acl modify"), "{advice}");
     }
 
     #[test]

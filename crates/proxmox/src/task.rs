@@ -25,6 +25,13 @@ pub struct Upid {
     pub user: String,
 }
 
+impl Upid {
+    /// Whether the task is of the user of `caller`, with any of that user's tokens or none.
+    pub fn is_by(&self, caller: &str) -> bool {
+        self.user.split('!').next() == caller.split('!').next()
+    }
+}
+
 impl FromStr for Upid {
     type Err = InvalidValue;
 

@@ -77,6 +77,10 @@ pub enum Error {
         "the disk {volume} is attached to VM {vmid} too, so it is left as it is; detach it from one of the two, or give the entry another name for a new disk"
     )]
     VolumeInUse { volume: VolumeId, vmid: VmId },
+    #[error(
+        "the disk {volume} has been used before, and a VM that the credentials may not see could have it; if none has, run `qm set {vmid} --{key} {volume}`, or give the entry another name for a new disk"
+    )]
+    VolumeUnproven { volume: VolumeId, vmid: VmId, key: String },
     /// The spec or its bootstrap data asks for something that cannot be made.
     #[error("{0}")]
     Invalid(String),
@@ -92,7 +96,7 @@ impl Error {
             Self::Request { operation, .. }
             | Self::Task { operation, .. }
             | Self::NoEffect(operation) => Some(*operation),
-            Self::VolumeInUse { .. } => Some(Operation::AttachKept),
+            Self::VolumeInUse { .. } | Self::VolumeUnproven { .. } => Some(Operation::AttachKept),
             Self::Snippets { .. } => Some(Operation::UploadSeed),
             Self::Read(_)
             | Self::Overdue(_)
@@ -142,9 +146,11 @@ pub enum SourceError {
     NotLinkable(VmId),
     #[error("no node that answers lists {0}; upload it, or correct the field that names it")]
     NoVolume(VolumeId),
-    #[error("the credentials lack VM.Clone on /vms; paste what `capve role` prints")]
+    #[error(
+        "the credentials lack VM.Clone; paste what `capve role` prints, with --template-pool for a template in another pool"
+    )]
     MayNotClone,
-    #[error("the VMIDs for a base template are all taken ({}); free one, or set cloneMode to Full", .0.iter().map(VmId::to_string).collect::<Vec<_>>().join(", "))]
+    #[error("the VMIDs for a base template are all taken ({} and on); free one, or set cloneMode to Full", .0.iter().map(VmId::to_string).collect::<Vec<_>>().join(", "))]
     NoRoomForBase(Vec<VmId>),
 }
 

@@ -18,6 +18,9 @@ pub struct OwnedResources {
     pub items: Vec<OwnedResource>,
     /// Where there may be more, and why that is not known.
     pub unread: BTreeSet<String>,
+    /// Whether VMs outside the pools of the credentials were looked at.
+    #[serde(rename = "seesAllVMs")]
+    pub sees_all_vms: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -33,6 +36,9 @@ pub struct OwnedResource {
     pub uuid: Option<Uuid>,
     /// The owner that the VM's owner line names.
     pub owner: Option<String>,
+    /// The kept disks that a VM has.
+    #[serde(skip)]
+    kept_disks: Vec<VolumeId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
@@ -53,7 +59,9 @@ pub enum ResourceKind {
 pub async fn owned_resources(reader: &Reader) -> Result<OwnedResources, Error> {
     let inventory = reader.inventory(Duration::ZERO).await?;
     let mut resources = OwnedResources::default();
-    if !reader.permissions().await?.allows("/vms/any", "VM.Audit") {
+    let held = reader.permissions().await?;
+    resources.sees_all_vms = held.sees_all_vms();
+    if !resources.sees_all_vms && !held.allows_on_own_vms("VM.Audit") {
         resources.unread.insert("the credentials lack VM.Audit on /vms".to_owned());
     }
     let offline = inventory.nodes.iter().filter(|node| !node.is_online());
@@ -91,6 +99,7 @@ async fn stamped_vm(reader: &Reader, vm: &GuestEntry) -> Result<Vec<OwnedResourc
         }),
         uuid: Identity::uuid_of(&config),
         owner: Some(owner.to_owned()),
+        kept_disks: config.volumes().filter(Disk::is_kept).collect(),
     });
     Ok(item.into_iter().collect())
 }
@@ -125,6 +134,7 @@ async fn files(
             state: None,
             uuid,
             owner: vm.and_then(|vm| vm.owner.clone()),
+            kept_disks: Vec::new(),
         })
     };
     Ok(reader.all_volumes(storage, content).await?.into_iter().filter_map(item).collect())
@@ -141,11 +151,14 @@ impl OwnedResources {
     }
 }
 
-/// The UUID of the VM that a kept disk was made for. A plain name shows it only by its VMID.
+/// The UUID of the VM that a kept disk was made for. A plain name shows it only by its VMID,
+/// and in a pool not even by that.
 fn uuid_of_kept(volume: &VolumeId, vms: &[OwnedResource]) -> Option<Uuid> {
     /// How many VMIDs in a row may have been taken when the disk was named.
     const TRIED: usize = 16;
     let is_its_vm =
         |uuid: &Uuid| Disk::kept_owners(*uuid).take(TRIED).any(|id| Some(id) == volume.owner());
-    Disk::uuid_of_kept(volume).or_else(|| vms.iter().filter_map(|vm| vm.uuid).find(is_its_vm))
+    Disk::uuid_of_kept(volume)
+        .or_else(|| vms.iter().filter_map(|vm| vm.uuid).find(is_its_vm))
+        .or_else(|| vms.iter().find(|vm| vm.kept_disks.contains(volume))?.uuid)
 }

@@ -112,6 +112,16 @@ impl Site {
         Ok(())
     }
 
+    /// Puts a new VM that names no pool into the one that the credentials are for, if there is just one.
+    pub async fn fit_pool(&self, new_vm: &mut NewVm) -> Result<(), capve_proxmox::Error> {
+        if new_vm.pool.is_none()
+            && let [pool] = self.reader.recent_permissions().await?.own_pools()[..]
+        {
+            new_vm.pool = Some(pool.to_owned());
+        }
+        Ok(())
+    }
+
     /// The new VM's request, with the places of its source and of its HA group filled in.
     pub async fn request_for(&self, new_vm: &NewVm) -> Result<Request, Error> {
         let mut fitted = new_vm.clone();

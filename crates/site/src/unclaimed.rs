@@ -68,7 +68,9 @@ pub async fn unclaimed(
         let line = line.filter(|line| line.uuid.is_some_and(|uuid| !known.contains(&uuid)));
         found.extend(line.map(|line| Unclaimed::Vm { vmid: vm.vmid, line }));
     }
-    // A VM that was not read may have any of the files.
-    found.extend(files.into_iter().filter(|_| scan.unread.is_none()));
+    // A VM that was not read, or cannot be seen, may have any of the files.
+    if !files.is_empty() && scan.unread.is_none() && reader.permissions().await?.sees_all_vms() {
+        found.extend(files);
+    }
     Ok(found)
 }

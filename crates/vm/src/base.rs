@@ -9,8 +9,8 @@ use sha2::{Digest, Sha256};
 use crate::{ImageId, ROOT_DISK, Vm};
 
 const STAMP: &str = "capve-base:";
-/// How many VMIDs a base may have. Strangers, and bases on dead nodes, take some.
-const SLOTS: u32 = 16;
+/// How many VMIDs a base may have. Strangers, bases on dead nodes, and those of other pools take some.
+const SLOTS: u32 = 256;
 
 /// The base of one image on one storage.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

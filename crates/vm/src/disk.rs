@@ -20,6 +20,8 @@ const SERIAL: &str = "capve-";
 /// What a spec calls the root disk.
 pub(crate) const ROOT_NAME: &str = "root";
 const KEPT_VMIDS: Range<u32> = 900_000_000..999_000_000;
+/// The VMIDs that all kept disks of one resource pool are named for.
+const POOL_VMIDS: Range<u32> = KEPT_VMIDS.end..1_000_000_000;
 
 /// The size of a disk. A disk that is larger already stays as it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -164,7 +166,15 @@ impl Disk {
         (KEPT_VMIDS.start + offset..KEPT_VMIDS.end).filter_map(|number| number.try_into().ok())
     }
 
-    /// A kept disk's name on a storage of `kind`, for one of `kept_owners`.
+    /// The VMID that a token for `pool` names all its kept disks for. Proxmox lets it list and attach
+    /// only the disks of a VMID that it has a right on, which `capve role` grants beforehand.
+    pub fn kept_owner_in(pool: &str) -> Option<VmId> {
+        let [a, b, c, ..] = <[u8; 32]>::from(Sha256::digest(pool));
+        let offset = u32::from_be_bytes([0, a, b, c]) % POOL_VMIDS.len() as u32;
+        (POOL_VMIDS.start + offset).try_into().ok()
+    }
+
+    /// A kept disk's name on a storage of `kind`, for one of `kept_owners` or for `kept_owner_in`.
     pub fn kept_name(&self, owner: VmId, uuid: Uuid, kind: StorageKind) -> String {
         let name = format!("vm-{owner}-{SERIAL}{uuid}-{}", self.name);
         match kind {
@@ -172,8 +182,12 @@ impl Disk {
             StorageKind::LvmThin | StorageKind::Snapshots => name,
             // Some plugins, such as LINSTOR's, take no name with free text in it.
             StorageKind::Plain => {
-                let [a, b, c, ..] = <[u8; 32]>::from(Sha256::digest(name));
-                format!("vm-{owner}-disk-{}", u32::from_be_bytes([0, a, b, c]))
+                // Where many VMs share the VMID, the number alone must tell their disks apart.
+                let length = if POOL_VMIDS.contains(&owner.get()) { 7 } else { 3 };
+                let digest = Sha256::digest(name);
+                let number =
+                    digest[..length].iter().fold(0, |sum, byte| sum << 8 | u64::from(*byte));
+                format!("vm-{owner}-disk-{number}")
             }
         }
     }
@@ -188,7 +202,7 @@ impl Disk {
     /// Whether `volume` was made to outlive its VM.
     pub fn is_kept(volume: &VolumeId) -> bool {
         Self::uuid_of_kept(volume).is_some()
-            || volume.owner().is_some_and(|owner| KEPT_VMIDS.contains(&owner.get()))
+            || volume.owner().is_some_and(|owner| owner.get() >= KEPT_VMIDS.start)
     }
 
     /// The UUID of the VM that `volume` was made for, if it is a kept disk whose name tells.

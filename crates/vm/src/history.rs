@@ -6,6 +6,8 @@ use crate::{Origin, SeedFile};
 pub struct History {
     /// Whether the claim was made by this process, and so is not from a backup.
     pub is_own_claim: bool,
+    /// Whether this process knows that the claim has no VM: it never got one made, or saw it destroyed.
+    pub has_no_vm: bool,
     pub seed: SeedState,
     /// The files of the seed that were seen to be deleted, or whose node or storage has been removed.
     pub seed_files_gone: Vec<SeedFile>,

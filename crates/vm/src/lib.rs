@@ -51,7 +51,9 @@ pub use managed::Managed;
 pub use mobility::{Hindrance, Mobility, Target};
 pub use new_vm::NewVm;
 pub use nic::{Nic, NicRecord};
-pub use observed::{AbsenceCheck, Assumption, Evidence, Observed, PastTask, SiteStatus, Vm};
+pub use observed::{
+    AbsenceCheck, Assumption, Evidence, HiddenGuest, Observed, PastTask, SiteStatus, Vm,
+};
 pub use own_disks::OwnDisk;
 pub use owner_line::OwnerLine;
 pub use plan::{

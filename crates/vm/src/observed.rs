@@ -58,6 +58,9 @@ pub struct Observed {
     /// The VM on the claimed VMID; with no claim, the one that a search found. `None` is a positive
     /// answer that there is none, never a failed read.
     pub vm: Option<Vm>,
+    /// A guest that the credentials may not see, on the claimed VMID or on the one that the owner's
+    /// VM would have. With a claim, `vm` then stands for it, and has an empty config.
+    pub hidden: Option<HiddenGuest>,
     /// Further VMs that the search could not tell from that one.
     pub lookalikes: Vec<VmId>,
     /// A VM that the search could not read, and that may be the owner's.
@@ -91,6 +94,7 @@ impl Observed {
     pub fn of_site(site_status: SiteStatus, root: bool) -> Self {
         Self {
             vm: None,
+            hidden: None,
             lookalikes: Vec::new(),
             unread: None,
             absence: None,
@@ -129,6 +133,22 @@ pub struct Vm {
     pub pending: Vec<String>,
 }
 
+impl Vm {
+    /// A guest whose config cannot be read as a VM's: a container, or one that is hidden.
+    pub fn unreadable(vmid: VmId, node: NodeName) -> Self {
+        Self { vmid, node, config: VmConfig::default(), power: Power::Stopped, pending: Vec::new() }
+    }
+}
+
+/// A guest of which only the VMID is known. To a token for a pool, that is any guest outside the
+/// pool, and a VM that is still being made.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HiddenGuest {
+    pub vmid: VmId,
+    /// The tasks that all nodes have run on the VMID, newest first. It is empty if they were not read.
+    pub tasks: Vec<PastTask>,
+}
+
 /// The Proxmox cluster that answered, and whether it has quorum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SiteStatus {
@@ -141,4 +161,6 @@ pub struct PastTask {
     /// The task's kind, such as `qmstart`.
     pub kind: String,
     pub has_failed: bool,
+    /// Whether the user of our credentials started it.
+    pub is_ours: bool,
 }

@@ -156,6 +156,14 @@ pub enum BlockReason {
     )]
     MayExist { vmid: VmId, node: NodeName },
     #[error(
+        "VM {0} may be this object's, and the credentials may not see it; add it to their pool, or if it is another's, annotate the object with {EXISTING_VM}=ignore to make a new VM"
+    )]
+    MayBeHidden(VmId),
+    #[error(
+        "VM {0} exists, and the credentials may not see it; unless it is still being made, add it to their pool. If it is no longer this object's, annotate the object with infrastructure.cluster.x-k8s.io/abandon=true and delete it"
+    )]
+    Hidden(VmId),
+    #[error(
         "the endpoint leads to another Proxmox cluster than the one that has VM {0}; point it back, or restore the failure domain that the VM was made in. If its CA was made anew after the VM had gone, annotate the object with infrastructure.cluster.x-k8s.io/abandon=true and delete it"
     )]
     WrongSite(VmId),

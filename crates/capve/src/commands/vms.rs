@@ -63,7 +63,7 @@ fn is_orphan(item: &OwnedResource, owners: &Owners) -> bool {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let OwnedResources { items, unread } = &self.resources;
+        let OwnedResources { items, unread, sees_all_vms } = &self.resources;
         let rows = items.iter().map(|item| {
             let or_dash = |text: Option<String>| text.unwrap_or("-".to_owned());
             [
@@ -88,6 +88,9 @@ impl fmt::Display for Report {
                 f,
                 "\nAnother management cluster may own these. Check that before you destroy any."
             )?;
+        }
+        if !sees_all_vms {
+            writeln!(f, "\nVMs that the credentials may not see were not looked at.")?;
         }
         unread.iter().try_for_each(|problem| writeln!(f, "\nThe list is incomplete: {problem}."))
     }

@@ -67,7 +67,7 @@ impl<T> FileLookup<T> {
         let path = format!("/vms/{}", vm.vmid);
         if !["VM.GuestAgent.FileRead", "VM.GuestAgent.Unrestricted", "VM.Monitor"]
             .iter()
-            .any(|name| permissions.allows(&path, name))
+            .any(|name| permissions.allows(&path, name) || permissions.allows_on_own_vms(name))
         {
             return Err(Error::Forbidden(path.into()));
         }

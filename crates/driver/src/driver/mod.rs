@@ -133,6 +133,7 @@ impl Driver {
             new_vm.own_tags.retain(|tag| !site.refused_tags.contains(tag));
             // If the site does not answer, the reconcile is about to say so.
             let _ = site.fit_architecture(new_vm).await;
+            let _ = site.fit_pool(new_vm).await;
         }
         if self.inputs.as_ref().is_some_and(|(last, _)| !is_same_vm(last, &want)) {
             self.node_failures = NodeFailures::default();
@@ -462,6 +463,8 @@ fn blocked(block_reason: BlockReason) -> Stop {
         | BlockReason::OwnedByAnother { .. }
         | BlockReason::Ambiguous(_) => 12 * RECHECK,
         BlockReason::AddressHeld(_)
+        | BlockReason::Hidden(_)
+        | BlockReason::MayBeHidden(_)
         | BlockReason::HaRuleMissing { .. }
         | BlockReason::NotAdoptable(_)
         | BlockReason::StillOn(_) => SLOWEST_RETRY,

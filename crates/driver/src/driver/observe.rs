@@ -2,17 +2,23 @@
 
 use std::{cmp::Reverse, time::Duration};
 
-use capve_proxmox::{Error, NodeName, StorageConfig, StorageId, TaskFilter, TaskOutcome, VmId};
+use capve_proxmox::{
+    Error, NodeName, StorageConfig, StorageId, TaskEntry, TaskFilter, TaskOutcome, VmId,
+};
 use capve_site::{Site, intervals::POLL_INTERVAL, reader::Reading};
 use capve_vm::{
-    AbsenceCheck, Assumption, Binding, Claim, Desired, Evidence, History, Identity, NewVm,
-    Observed, PastTask, SeedFile, SeedForm, SeedState, Stage, Vm,
+    AbsenceCheck, Assumption, Binding, Claim, Desired, Evidence, HiddenGuest, History, Identity,
+    NewVm, Observed, PastTask, SeedFile, SeedForm, SeedState, Stage, Vm,
 };
 
-use super::{find::locate, node_failures::NodeFailures, requests::Requests};
+use super::{
+    find::{Located, locate},
+    node_failures::NodeFailures,
+    requests::Requests,
+};
 use crate::{
     address_search::unclaimed_address_conflict,
-    search::{Found, search, search_likely, search_restored},
+    search::{Found, hidden_candidate, search, search_likely, search_restored},
     volumes::spare_volumes,
 };
 
@@ -83,13 +89,21 @@ pub async fn observe(
     match claim {
         Some(_) if assumption == Some(Assumption::VmidIsFree) => {}
         Some(claim) if requests.is_destroyed && site.client.is_vmid_free(claim.vmid).await? => {}
-        Some(claim) => seen.vm = locate(site, claim, requests.node.take(), reading).await?,
+        Some(claim) => {
+            let located = locate(site, claim, requests.node.take(), reading).await?;
+            (seen.vm, seen.hidden) = describe(site, want, claim, located).await?;
+        }
         None => {
             let found = search(site, want, site_status.site, requests.search_start(want)).await?;
             Found { vm: seen.vm, lookalikes: seen.lookalikes, unread: seen.unread } = found;
+            if seen.vm.is_none() {
+                let vmid = hidden_candidate(site, want, site_status.site).await?;
+                seen.hidden = vmid.map(|vmid| HiddenGuest { vmid, tasks: Vec::new() });
+            }
         }
     }
     requests.note_read(seen.vm.as_ref(), assumption);
+    requests.node.take_if(|_| seen.hidden.is_some());
 
     let mut history = requests.history(want);
     if claim.is_some_and(|claim| claim.seed.is_some() && claim.seed_files() == lost_files) {
@@ -97,6 +111,7 @@ pub async fn observe(
     }
     history.seed_files_gone.extend(lost_files);
     if let Some(claim) = claim
+        && seen.hidden.is_none()
         && let Some(vm) = seen.vm.take()
     {
         let mut has_made_calls =
@@ -106,11 +121,11 @@ pub async fn observe(
                 spare_volumes(site, claim, &vm, requests.search_start(want)).await?;
             has_made_calls |= !seen.spare_volumes.is_empty();
         }
-        seen.vm = if has_made_calls {
-            locate(site, claim, Some(vm.node), reading).await?
-        } else {
-            Some(vm)
+        let located = match has_made_calls {
+            true => locate(site, claim, Some(vm.node), reading).await?,
+            false => Located::Seen(vm),
         };
+        (seen.vm, seen.hidden) = describe(site, want, claim, located).await?;
     }
     if seen.vm.is_none() && assumption != Some(Assumption::VmidIsFree) {
         seen.placement_holds = placement_holds(site, want).await?;
@@ -120,6 +135,30 @@ pub async fn observe(
         None => Evidence::Read(seen),
     };
     Ok((evidence, history))
+}
+
+/// What the planner is told of the guest on the claimed VMID.
+async fn describe(
+    site: &Site,
+    want: &Desired,
+    claim: &Claim,
+    located: Located,
+) -> Result<(Option<Vm>, Option<HiddenGuest>), Error> {
+    match located {
+        Located::Nothing => Ok((None, None)),
+        Located::Seen(vm) => Ok((Some(vm), None)),
+        Located::Hidden => {
+            let mut guest = HiddenGuest { vmid: claim.vmid, tasks: Vec::new() };
+            // Only a claim that could move or go is worth a call to every node.
+            if (claim.stage == Stage::Claimed || want.is_deleting())
+                && let (tasks, true) =
+                    site.reader.tasks_of_all_nodes(TaskFilter::On(claim.vmid)).await?
+            {
+                guest.tasks = newest_first(site, tasks);
+            }
+            Ok((Some(Vm::unreadable(claim.vmid, claim.node.clone())), Some(guest)))
+        }
+    }
 }
 
 /// Adds to `seen` what the planner needs before it takes the VM to be gone.
@@ -148,13 +187,17 @@ pub async fn check_absence(
 
 /// The tasks that `node` has run on `vmid`, newest first.
 pub async fn past_tasks(site: &Site, node: &NodeName, vmid: VmId) -> Result<Vec<PastTask>, Error> {
-    let mut tasks = site.client.tasks(node, TaskFilter::On(vmid)).await?;
+    Ok(newest_first(site, site.client.tasks(node, TaskFilter::On(vmid)).await?))
+}
+
+fn newest_first(site: &Site, mut tasks: Vec<TaskEntry>) -> Vec<PastTask> {
     tasks.sort_by_key(|task| Reverse(task.upid.started));
     let past = tasks.into_iter().map(|task| PastTask {
         has_failed: matches!(task.outcome(), Some(TaskOutcome::Failed(_))),
+        is_ours: task.upid.is_by(site.reader.caller()),
         kind: task.upid.kind,
     });
-    Ok(past.collect())
+    past.collect()
 }
 
 /// The VM to make, if it may still be made.

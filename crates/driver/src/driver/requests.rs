@@ -70,6 +70,10 @@ pub struct Requests {
     pub migration_sent: Option<u64>,
     /// Whether this driver made the claim, so that it is not from a backup.
     pub is_own_claim: bool,
+    /// Whether the claim is known to have no VM, but for what a create that is under way may make.
+    has_no_vm: bool,
+    /// Whether a create has been sent, and has neither been refused nor been seen to end.
+    pub is_creating: bool,
     pub unconfirmed: UnconfirmedWrites,
 }
 
@@ -83,6 +87,7 @@ impl Requests {
         *self = Self {
             claim: Some(key(claim)),
             is_own_claim: true,
+            has_no_vm: true,
             placed: Some(Instant::now()),
             seed: Some(SeedState::Absent),
             untouched: Some(Instant::now()),
@@ -144,6 +149,7 @@ impl Requests {
         let is_outdated = new_vm.is_some() && self.seed_of.as_deref() != new_vm;
         History {
             is_own_claim: self.is_own_claim,
+            has_no_vm: self.has_no_vm && !self.is_creating,
             has_asked_to_migrate: want
                 .migration
                 .as_ref()
@@ -189,6 +195,15 @@ impl Requests {
         (**of == *new_vm && since.elapsed() < ORIGIN_TTL).then(|| origin.clone())
     }
 
+    /// Called before a VM is asked for on `node`.
+    pub fn begin_creating(&mut self, node: &NodeName) {
+        self.node = Some(node.clone());
+        self.untouched = None;
+        // What came of an earlier create is not known.
+        self.has_no_vm &= !self.is_creating;
+        self.is_creating = true;
+    }
+
     pub fn succeeded(&mut self, operation: Operation) {
         match operation {
             Operation::UploadSeed => self.seed = Some(SeedState::Stored),
@@ -200,6 +215,8 @@ impl Requests {
                 self.origin = None;
                 self.is_clone_configured = false;
                 self.is_destroyed = operation == Operation::Destroy;
+                self.has_no_vm = self.is_destroyed;
+                self.is_creating = false;
             }
             Operation::DeleteSeed => {
                 let Some((file, is_last)) = self.file_being_deleted.take() else { return };
@@ -213,6 +230,7 @@ impl Requests {
     /// The cause may be that someone deleted a file that the operation needs.
     pub fn failed(&mut self, operation: Operation) {
         self.last_write = None;
+        self.is_creating &= operation != Operation::Create;
         if matches!(
             operation,
             Operation::Create

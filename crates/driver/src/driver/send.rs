@@ -22,13 +22,11 @@ impl Driver {
         }
         let sent = match (write, vm) {
             (Write::Create(config), _) => {
-                self.requests.node = Some(claim.node.clone());
-                self.requests.untouched = None;
+                self.requests.begin_creating(&claim.node);
                 client.create_vm(&claim.node, claim.vmid, config.clone()).await.map(Some)
             }
             (Write::Clone { node, source, params }, _) => {
-                self.requests.node = Some(claim.node.clone());
-                self.requests.untouched = None;
+                self.requests.begin_creating(&claim.node);
                 client.clone_vm(node, *source, claim.vmid, params.clone()).await.map(Some)
             }
             (
@@ -70,6 +68,9 @@ impl Driver {
         };
         if sent.is_err() && matches!(operation, Operation::ConfigureClone | Operation::ImportSeed) {
             self.requests.failed(operation);
+        }
+        if operation == Operation::Create && sent.as_ref().is_err_and(|it| !it.may_have_landed()) {
+            self.requests.is_creating = false;
         }
         self.answered(operation, sent)
     }

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use backon::ExponentialBackoff;
-use capve_proxmox::{NodeName, TaskFilter, TaskOutcome, VmId, VolumeId};
+use capve_proxmox::{NodeName, TaskFilter, TaskOutcome, Upid, VmId, VolumeId};
 use capve_vm::{Base, BaseState, BaseStep, BlockReason, NewVm, Origin, Vm, plan_base};
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -63,6 +63,8 @@ pub struct ImageFile<'a> {
 /// What there is on a base's VMIDs.
 enum BaseLookup {
     Found(Box<Vm>, BaseStep),
+    /// A base that is not in its pool yet, and so cannot be seen.
+    BeingMade(Upid),
     Free(VmId),
 }
 
@@ -129,7 +131,7 @@ impl Images {
             BaseLookup::Found(vm, BaseStep::Destroy) => {
                 self.reader.client.destroy_vm(&vm.node, vm.vmid).await
             }
-            BaseLookup::Found(_, BaseStep::Wait(upid)) => Ok(upid),
+            BaseLookup::Found(_, BaseStep::Wait(upid)) | BaseLookup::BeingMade(upid) => Ok(upid),
             BaseLookup::Free(vmid) => {
                 if let Fetch::UnderWay(percent) = self.fetch(image_file, wake).await? {
                     build.entry = Some(Entry::Downloading(node.clone(), file.clone(), percent));
@@ -154,6 +156,8 @@ impl Images {
 
     /// A base on another node that does not answer is passed over, so that `builder` makes one.
     async fn find_base(&self, base: &Base, builder: &NodeName) -> Result<BaseLookup, Error> {
+        // Tasks first: a base whose task ends between the calls is then listed.
+        let creation = self.hidden_creation(base).await?;
         let inventory = self.reader.inventory(Duration::ZERO).await?;
         let listed = base.vmids().filter_map(|vmid| inventory.vms.get(&vmid));
         for entry in listed.filter(|entry| inventory.is_online(&entry.node)) {
@@ -183,6 +187,9 @@ impl Images {
                 tracing::warn!("a base template's VMID is passed over: {remains}");
             }
         }
+        if let Some(upid) = creation {
+            return Ok(BaseLookup::BeingMade(upid));
+        }
         let site = self.reader.identity().await?;
         for vmid in base.vmids().filter(|vmid| !inventory.vms.contains_key(vmid)) {
             if !self.shared.reservations.with(site, |reserved| reserved.ledger().holds(vmid))
@@ -191,6 +198,23 @@ impl Images {
                 return Ok(BaseLookup::Free(vmid));
             }
         }
-        Err(SourceError::NoRoomForBase(Vec::from_iter(base.vmids())).into())
+        Err(SourceError::NoRoomForBase(base.vmids().take(3).collect()).into())
+    }
+
+    /// Our task that is making a VM on one of the base's VMIDs, if the credentials would not see that VM.
+    async fn hidden_creation(&self, base: &Base) -> Result<Option<Upid>, Error> {
+        if self.reader.permissions().await?.sees_all_vms() {
+            return Ok(None);
+        }
+        let (tasks, _) =
+            self.reader.tasks_of_all_nodes(TaskFilter::RunningOfKind("qmcreate")).await?;
+        let running = tasks.into_iter().filter(|task| task.outcome().is_none());
+        Ok(running.map(|task| task.upid).find(|upid| {
+            upid.is_by(self.reader.caller())
+                && upid
+                    .subject
+                    .parse()
+                    .is_ok_and(|made: VmId| base.vmids().any(|vmid| vmid == made))
+        }))
     }
 }

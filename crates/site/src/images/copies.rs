@@ -200,8 +200,8 @@ fn clone_blocker(config: &VmConfig, held: &Permissions, version: &Version) -> Op
     if let Some(bridge) = config.bridges().find(|bridge| !held.allows_bridge(bridge)) {
         return Some(format!("its NIC takes SDN.Use on {bridge}; remove the NIC, or grant that"));
     }
-    if has_cloud_init && !held.allows("/vms/any", "VM.Config.Cloudinit") {
-        let needed = "VM.Config.Cloudinit on /vms";
+    if has_cloud_init && !held.allows_on_own_vms("VM.Config.Cloudinit") {
+        let needed = format!("VM.Config.Cloudinit on {}", held.own_vms_path());
         return Some(format!(
             "its cloud-init drive takes {needed}; paste what `capve role` prints"
         ));

@@ -89,7 +89,7 @@ impl Placer {
             let nodes = with_devices
                 .clone()
                 .unwrap_or_else(|| snapshot::nodes(&inventory, &held, &self.node_states()));
-            snapshot::snapshot(nodes, &inventory, reserved, &abandoned)
+            snapshot::snapshot(nodes, &inventory, &held, reserved, &abandoned)
         };
 
         let (mut asked, mut hidden) = (HashMap::<NodeName, Node>::new(), 0);

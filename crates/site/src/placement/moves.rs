@@ -15,8 +15,8 @@ impl Placer {
         site: Fingerprint,
         inventory: &Inventory,
     ) -> Result<(Snapshot, HashMap<VmId, Footprint>), Error> {
-        let nodes =
-            snapshot::nodes(inventory, &*self.reader.permissions().await?, &self.node_states());
+        let held = self.reader.permissions().await?;
+        let nodes = snapshot::nodes(inventory, &held, &self.node_states());
         let abandoned = self.shared.reservations.abandoned_vmids(site);
         Ok(self.shared.reservations.with(site, |reserved| {
             let mut footprints = HashMap::new();
@@ -25,7 +25,7 @@ impl Placer {
                     footprints.insert(vm.vmid, snapshot::footprint(reservation, vm));
                 }
             }
-            (snapshot::snapshot(nodes, inventory, reserved, &abandoned), footprints)
+            (snapshot::snapshot(nodes, inventory, &held, reserved, &abandoned), footprints)
         }))
     }
 

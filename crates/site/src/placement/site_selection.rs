@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, sync::Arc};
 
-use capve_proxmox::{Fingerprint, NodeName};
+use capve_proxmox::{Fingerprint, NodeName, Permissions};
 use capve_scheduler::{
     Constraints, NoFit, Node, Placement, Rejection, Request, Reservation, Resources, Snapshot,
 };
@@ -22,6 +22,7 @@ use crate::{
 pub struct SiteCandidate {
     site: Fingerprint,
     inventory: Arc<Inventory>,
+    held: Arc<Permissions>,
     nodes: Vec<Node>,
     request: Request,
 }
@@ -33,8 +34,8 @@ impl Placer {
     pub(crate) async fn candidate(&self, request: Request) -> Result<SiteCandidate, Error> {
         let site_status = self.reader.status(SETTINGS_TTL).await?;
         let inventory = self.reader.inventory(POLL_INTERVAL).await?;
-        let mut nodes =
-            snapshot::nodes(&inventory, &*self.reader.permissions().await?, &self.node_states());
+        let held = self.reader.permissions().await?;
+        let mut nodes = snapshot::nodes(&inventory, &held, &self.node_states());
         if !request.devices.is_empty() {
             self.count_devices(&mut nodes).await?;
         }
@@ -43,7 +44,7 @@ impl Placer {
         for node in nodes.iter_mut().filter(|_| !site_status.quorate) {
             node.unavailable = Some(Rejection::Silent("there is no quorum".to_owned()));
         }
-        Ok(SiteCandidate { site: site_status.site, inventory, nodes, request })
+        Ok(SiteCandidate { site: site_status.site, inventory, held, nodes, request })
     }
 }
 
@@ -55,14 +56,16 @@ impl Placer {
         let rules = request.constraints;
         request.constraints =
             Constraints { vmid: None, vmid_range: None, vmid_regex: None, ..rules };
-        let SiteCandidate { site, inventory, mut nodes, request } = self.candidate(request).await?;
+        let SiteCandidate { site, inventory, held, mut nodes, request } =
+            self.candidate(request).await?;
         for node in &mut nodes {
             if request.avoids(node) {
                 node.unavailable.get_or_insert(Rejection::Failing);
             }
         }
-        let take =
-            |reserved: &mut SiteReservations| snapshot::snapshot(nodes, &inventory, reserved, &[]);
+        let take = |reserved: &mut SiteReservations| {
+            snapshot::snapshot(nodes, &inventory, &held, reserved, &[])
+        };
         let snapshot = self.shared.reservations.with(site, take);
         Ok(self.shared.scheduler.place(&request, &snapshot, 0)?.node)
     }
@@ -79,7 +82,13 @@ pub fn choose_site(
         by_site.values_mut().for_each(|reserved| drop(reserved.release(&owner)));
         let snapshots = Vec::from_iter(candidates.iter().map(|candidate| {
             let reserved = by_site.entry(candidate.site).or_default();
-            snapshot::snapshot(candidate.nodes.clone(), &candidate.inventory, reserved, &[])
+            snapshot::snapshot(
+                candidate.nodes.clone(),
+                &candidate.inventory,
+                &candidate.held,
+                reserved,
+                &[],
+            )
         }));
         let places = candidates.iter().zip(&snapshots).map(|(candidate, snapshot)| {
             check_affinity(&candidate.request, snapshot, &snapshots)?;

@@ -3,8 +3,8 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use capve_proxmox::{
-    ByteSize, GuestEntry, NodeEntry, Permissions, Power, StorageConfig, StorageEntry, StorageKind,
-    VmId, split_tags,
+    ByteSize, GuestEntry, NodeEntry, NodeName, Permissions, Power, StorageConfig, StorageEntry,
+    StorageKind, VmId, split_tags,
 };
 use capve_scheduler::{
     Devices, Footprint, Load, Node, Purpose, Rejection, Reservation, Resources, Snapshot, Storage,
@@ -81,14 +81,26 @@ pub fn tags(guest: &GuestEntry) -> impl Iterator<Item = String> {
 pub fn snapshot(
     nodes: Vec<Node>,
     inventory: &Inventory,
+    held: &Permissions,
     reserved: &SiteReservations,
     abandoned: &[VmId],
 ) -> Snapshot {
     let places: HashMap<_, _> = nodes.iter().map(|node| node.name.clone()).zip(0..).collect();
     let mut snapshot = Snapshot { nodes, taken: HashSet::new() };
-    for reservation in reserved.ledger().reservations() {
+    let mut hidden_memory =
+        if held.sees_all_vms() { HashMap::new() } else { hidden_memory(inventory) };
+    for (owner, reservation) in reserved.ledger().by_owner() {
         let Some(vm) = inventory.vms.get(&reservation.vmid) else {
-            snapshot.admit(reservation);
+            match hidden_memory.get_mut(&reservation.node).filter(|_| reserved.is_set_up(owner)) {
+                // It is in another pool. The figures of its node and its storages count it already.
+                Some(hidden) => {
+                    *hidden = hidden.saturating_sub(reservation.footprint.size.memory.0);
+                    snapshot.taken.insert(reservation.vmid);
+                    let host = places.get(&reservation.node);
+                    host.inspect(|at| snapshot.nodes[**at].load.add(&reservation.footprint));
+                }
+                None => snapshot.admit(reservation),
+            }
             continue;
         };
         snapshot.taken.insert(vm.vmid);
@@ -114,6 +126,22 @@ pub fn snapshot(
             BTreeSet::from_iter(tags(guest)).iter().for_each(|tag| load.add_member(tag));
         }
     }
+    for node in &mut snapshot.nodes {
+        let memory = ByteSize(hidden_memory.get(&node.name).copied().unwrap_or_default());
+        node.load.committed = node.load.committed + Resources { cpus: 0, memory };
+    }
     snapshot.taken.extend(reserved.lately_freed_vmids().chain(abandoned.iter().copied()));
     snapshot
+}
+
+/// The memory in use on each node that no listed guest accounts for: that of the guests which the
+/// credentials may not see, and the host's own.
+fn hidden_memory(inventory: &Inventory) -> HashMap<&NodeName, u64> {
+    let mut hidden = HashMap::from_iter(inventory.nodes.iter().map(|it| (&it.node, it.used_bytes)));
+    for guest in inventory.guests() {
+        if let Some(bytes) = hidden.get_mut(&guest.node) {
+            *bytes = u64::saturating_sub(*bytes, guest.used_bytes());
+        }
+    }
+    hidden
 }

@@ -36,6 +36,7 @@ impl Placer {
             snapshot::snapshot(
                 snapshot::nodes(&inventory, &permissions, &self.node_states()),
                 &inventory,
+                &permissions,
                 reserved,
                 &[],
             )

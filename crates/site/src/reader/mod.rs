@@ -12,9 +12,9 @@ use std::{
 };
 
 use capve_proxmox::{
-    Client, Content, EndpointNode, Error, Fingerprint, GuestEntry, HaConfig, HostCpu, NodeName,
-    PciMapping, Permissions, Power, StorageConfig, StorageEntry, StorageKind, Version, VmConfig,
-    VmId, VolumeId,
+    Client, Content, EndpointNode, Error, Fingerprint, GuestEntry, HaConfig, HostCpu, NodeEntry,
+    NodeName, PciMapping, Permissions, Power, StorageConfig, StorageEntry, StorageKind, TaskEntry,
+    TaskFilter, Version, VmConfig, VmId, VolumeId,
 };
 use capve_vm::{SiteStatus, Vm};
 use parking_lot::Mutex;
@@ -32,6 +32,9 @@ pub use self::{inventory::Inventory, scan::TTL as SCAN_TTL};
 /// How long storage configs are kept. They change seldom, and only sharpen a placement or its
 /// message.
 const STORAGE_CONFIG_TTL: Duration = Duration::from_secs(300);
+
+/// How long permissions are kept for those who ask at every reconcile.
+const RECENT_PERMISSIONS_TTL: Duration = Duration::from_secs(300);
 
 /// How much of a VM is read.
 #[derive(Clone, Copy, PartialEq)]
@@ -150,9 +153,7 @@ impl Reader {
     }
 
     pub async fn permissions(&self) -> Result<Arc<Permissions>, Error> {
-        self.permissions
-            .get(SETTINGS_TTL, async { self.client.permissions().await.map(Arc::new) })
-            .await
+        self.permissions.get(SETTINGS_TTL, self.read_permissions()).await
     }
 
     pub async fn mappings(&self) -> Result<Vec<PciMapping>, Error> {
@@ -183,7 +184,11 @@ impl Reader {
     /// The VM's config, or `None` if the VM has been destroyed since it was listed.
     pub async fn config_unless_gone(&self, vm: &GuestEntry) -> Result<Option<VmConfig>, Error> {
         match self.client.vm_config(&vm.node, vm.vmid).await {
-            Err(Error::Failed { .. }) if self.client.is_vmid_free(vm.vmid).await? => Ok(None),
+            Err(Error::Failed { .. } | Error::Forbidden(_))
+                if self.client.is_vmid_free(vm.vmid).await? =>
+            {
+                Ok(None)
+            }
             config => config.map(Some),
         }
     }
@@ -221,7 +226,33 @@ impl Reader {
 
     /// Whether the credentials may clone. Those that may not get copies instead.
     pub async fn may_clone(&self) -> Result<bool, Error> {
-        Ok(self.permissions().await?.allows("/vms/any", "VM.Clone"))
+        Ok(self.permissions().await?.allows_on_own_vms("VM.Clone"))
+    }
+
+    /// The permissions, which may be minutes old. They show the pools that the credentials are for.
+    pub async fn recent_permissions(&self) -> Result<Arc<Permissions>, Error> {
+        self.permissions.get(RECENT_PERMISSIONS_TTL, self.read_permissions()).await
+    }
+
+    async fn read_permissions(&self) -> Result<Arc<Permissions>, Error> {
+        self.client.permissions().await.map(Arc::new)
+    }
+
+    /// The matching tasks of every node, and whether all nodes answered.
+    pub async fn tasks_of_all_nodes(
+        &self,
+        filter: TaskFilter,
+    ) -> Result<(Vec<TaskEntry>, bool), Error> {
+        let inventory = self.inventory(POLL_INTERVAL).await?;
+        let mut is_complete = inventory.nodes.iter().all(NodeEntry::is_online);
+        let mut tasks = Vec::new();
+        for node in inventory.online_nodes() {
+            match self.unresponsive_nodes.ask(node, self.client.tasks(node, filter)).await {
+                Ok(more) => tasks.extend(more),
+                Err(_) => is_complete = false,
+            }
+        }
+        Ok((tasks, is_complete))
     }
 
     /// A VM that is listed with this name, whoever made it.

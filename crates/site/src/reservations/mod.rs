@@ -3,14 +3,14 @@
 mod addresses;
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, HashSet},
     sync::{Arc, Weak},
     time::Duration,
 };
 
 use capve_proxmox::{ByteSize, Fingerprint, NodeName, Permissions, StorageId, VmId};
 use capve_scheduler::{Footprint, Ledger, NoFit, Placement, Request, Reservation, Snapshot};
-use capve_vm::{Claim, Owner};
+use capve_vm::{Claim, Owner, Stage};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -36,6 +36,8 @@ pub struct ReservationCache {
 #[derive(Default)]
 pub(crate) struct SiteReservations {
     ledger: Ledger,
+    /// The owners whose VMs are set up, so that Proxmox's own figures count them.
+    set_up: HashSet<String>,
     freed: HashMap<VmId, Instant>,
     /// The room that each migrating VM takes on its target. Proxmox lists it on its source.
     moves: HashMap<VmId, MoveReservation>,
@@ -79,6 +81,7 @@ impl SiteReservations {
     }
 
     pub fn release(&mut self, owner: &str) -> Option<Reservation> {
+        self.set_up.remove(owner);
         self.ledger.release(owner).inspect(|_| self.snapshot = None)
     }
 
@@ -108,6 +111,10 @@ impl SiteReservations {
         placement
     }
 
+    pub fn is_set_up(&self, owner: &str) -> bool {
+        self.set_up.contains(owner)
+    }
+
     pub fn move_of(&self, vmid: VmId) -> Option<&MoveReservation> {
         self.moves.get(&vmid)
     }
@@ -130,14 +137,16 @@ impl ReservationCache {
         let reservation =
             Reservation { vmid: claim.vmid, node: claim.node.clone(), storage, footprint };
         if by_site.get(&claim.site).and_then(|reserved| reserved.ledger.of(&owner))
-            == Some(&reservation)
+            != Some(&reservation)
         {
-            return;
+            for reserved in by_site.values_mut() {
+                reserved.release(&owner);
+            }
+            by_site.entry(claim.site).or_default().reserve(&owner, reservation);
         }
-        for reserved in by_site.values_mut() {
-            reserved.release(&owner);
+        if claim.stage == Stage::Started {
+            by_site.entry(claim.site).or_default().set_up.insert(owner);
         }
-        by_site.entry(claim.site).or_default().reserve(&owner, reservation);
     }
 
     /// Frees the room of an owner that is gone, and keeps its VMID from being reused for a while.

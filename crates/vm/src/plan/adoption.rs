@@ -74,10 +74,16 @@ fn without_vm(want: &Desired, seen: &Observed) -> Step {
     {
         return Step::Blocked(BlockReason::MayExist { vmid, node });
     }
+    if let Some(guest) = seen.hidden.as_ref().filter(|_| want.existing_vm != ExistingVm::Ignore) {
+        return match want.is_deleting() {
+            true => Step::Leave(guest.vmid),
+            false => Step::Blocked(BlockReason::MayBeHidden(guest.vmid)),
+        };
+    }
     match (&want.goal, &want.binding) {
         (Goal::Delete(_), _) => Step::Release,
         (_, Binding::Adoptee { .. }) => Step::Blocked(BlockReason::NotAdoptable(
-            "the credentials see no VM with that VMID; correct adopt.vmID".into(),
+            "the credentials see no VM with that VMID; correct adopt.vmID, or add the VM to their pool".into(),
         )),
         (Goal::Provision(new_vm), Binding::Nothing) => {
             needs_root(new_vm, seen).unwrap_or(Step::Place)

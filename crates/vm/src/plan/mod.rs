@@ -5,6 +5,7 @@ mod adoption;
 mod assumptions;
 mod create;
 mod ha;
+mod hidden;
 mod images;
 mod migration;
 mod network;
@@ -24,6 +25,7 @@ use self::{
     assumptions::unless_assumed,
     create::{create_vm, discard, finish_clone},
     ha::{maintain_ha, under_ha, withdraw},
+    hidden::check_stranger,
     migration::{migrate, relocate},
     network::{record_network, unless_address_held},
     ownership::{disowned, follow_restore, maintain_owner_line, write_owner_line},
@@ -65,7 +67,9 @@ fn with_claim(want: &Desired, claim: &Claim, seen: &Observed, history: &History)
     {
         return step;
     }
-    let Some(vm) = &seen.vm else { return without_vm(want, claim, seen, history) };
+    let (Some(vm), None) = (&seen.vm, &seen.hidden) else {
+        return without_vm(want, claim, seen, history);
+    };
     let step = match want.identify(claim, &vm.config) {
         Identity::Ours => with_vm(want, claim, seen, history, vm),
         Identity::Disowned(line) => disowned(want, claim, vm, Some(line)),
@@ -91,13 +95,18 @@ fn with_claim(want: &Desired, claim: &Claim, seen: &Observed, history: &History)
     }
 }
 
-/// The claimed VMID is free, or a stranger's.
+/// The claimed VMID is free, a stranger's, or that of a guest that cannot be seen.
 fn without_vm(want: &Desired, claim: &Claim, seen: &Observed, history: &History) -> Step {
     if seen.site_status.site != claim.site {
         return Step::Blocked(BlockReason::WrongSite(claim.vmid));
     }
     if !seen.site_status.quorate {
         return Step::Blocked(BlockReason::NoQuorum);
+    }
+    if let Some(guest) = &seen.hidden
+        && let Err(block_reason) = check_stranger(claim, guest, history)
+    {
+        return Step::Blocked(block_reason);
     }
     let new_vm = match &want.goal {
         Goal::Provision(new_vm) if claim.stage == Stage::Claimed => Some(new_vm),

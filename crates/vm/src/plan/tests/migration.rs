@@ -1,7 +1,7 @@
 //! The steps that take a VM to another node.
 
 use super::*;
-use crate::{Migration, PastTask};
+use crate::Migration;
 
 fn ordered(from: &str, is_live: bool) -> Desired {
     let migration =
@@ -45,15 +45,6 @@ fn an_order_is_sent_once_for_our_own_vm_as_it_was_checked() {
 fn a_migration_needs_a_fresh_read() {
     let seen = Evidence::Assumed(seedless_vm(Power::Running, &[]), vec![Assumption::VmIsUnchanged]);
     assert!(!is_migration(&super::super::plan(&ordered("pve1", true), &seen, &history())));
-}
-
-/// Tasks by their kinds, newest first. One that has failed ends in `!`.
-fn tasks(kinds: &str) -> Vec<PastTask> {
-    let task = |kind: &str| PastTask {
-        kind: kind.trim_end_matches('!').to_owned(),
-        has_failed: kind.ends_with('!'),
-    };
-    kinds.split_whitespace().map(task).collect()
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod clones;
 mod creation;
 mod drift;
 mod ha;
+mod hidden;
 mod migration;
 mod ownership;
 mod seed;
@@ -18,7 +19,8 @@ use capve_proxmox::{ByteSize, Fingerprint, HaChange, HaConfig, HaResource, HaTab
 use super::*;
 use crate::{
     AbsenceCheck, Assumption, Binding, Disk, DiskEntry, Disposal, DriftPolicy, ExistingVm, HaSpec,
-    HaView, Origin, ROOT_DISK, SEED_DRIVE, SeedFile, SeedState, SiteStatus, Source, Teardown,
+    HaView, Origin, PastTask, ROOT_DISK, SEED_DRIVE, SeedFile, SeedState, SiteStatus, Source,
+    Teardown,
     claim::tests::{FORMAT_1, FORMAT_2},
 };
 
@@ -100,6 +102,7 @@ fn nothing() -> Observed {
 fn history() -> History {
     History {
         is_own_claim: true,
+        has_no_vm: false,
         seed: SeedState::Stored,
         seed_files_gone: Vec::new(),
         origin: Some(Origin::Import {
@@ -115,6 +118,16 @@ fn history() -> History {
         has_write_in_flight: false,
         has_asked_to_migrate: false,
     }
+}
+
+/// Tasks by their kinds, newest first. One that has failed ends in `!`, and another user's starts with `~`.
+fn tasks(kinds: &str) -> Vec<PastTask> {
+    let task = |kind: &str| PastTask {
+        kind: kind.trim_matches(['!', '~']).to_owned(),
+        has_failed: kind.ends_with('!'),
+        is_ours: !kind.starts_with('~'),
+    };
+    kinds.split_whitespace().map(task).collect()
 }
 
 fn plan(want: &Desired, seen: &Observed) -> Step {
