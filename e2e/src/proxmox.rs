@@ -15,6 +15,8 @@ use crate::pveum::paste;
 
 pub const USER: &str = "capve@pve";
 pub const TOKEN_ID: &str = "capve@pve!manager";
+/// The pool whose templates a token that is kept to another may clone.
+pub const TEMPLATE_POOL: &str = "templates";
 /// The URL of the lab's image. It is never dialled: the simulator is told what is there.
 pub const IMAGE_URL: &str = "https://images.example/cloud-amd64.img";
 
@@ -24,6 +26,8 @@ pub struct Proxmox {
     pub token_secret: String,
     /// The image at `IMAGE_URL`.
     pub image: Bytes,
+    /// The pool that `keep_to_pool` has kept the token to.
+    pub pool: Option<&'static str>,
 }
 
 impl Proxmox {
@@ -39,7 +43,14 @@ impl Proxmox {
         paste(&simulator, script)?;
         let image = blank_qcow2(3584 << 20);
         simulator.publish(IMAGE_URL, image.clone());
-        Ok(Self { token_secret: simulator.add_token(TOKEN_ID), simulator, image })
+        Ok(Self { token_secret: simulator.add_token(TOKEN_ID), simulator, image, pool: None })
+    }
+
+    /// Lets the token see and change only the VMs in `pool`.
+    pub fn keep_to_pool(&mut self, pool: &'static str) -> Result<()> {
+        self.pool = Some(pool);
+        self.simulator.add_pool(TEMPLATE_POOL);
+        self.change_role(|_| {})
     }
 
     /// Gives the token the optional privilege to read guests' files.
@@ -54,6 +65,10 @@ impl Proxmox {
     /// Replaces the rights of the token with those of `lab_setup`, changed.
     pub fn change_role(&self, change: impl FnOnce(&mut Setup)) -> Result<()> {
         let mut setup = lab_setup(self.simulator.profile())?;
+        if let Some(pool) = self.pool {
+            setup.pool = Some(pool.parse()?);
+            setup.template_pools = vec![TEMPLATE_POOL.parse()?];
+        }
         change(&mut setup);
         paste(&self.simulator, &setup.to_string())
     }
@@ -141,6 +156,8 @@ pub fn lab_setup(profile: &Profile) -> Result<Setup> {
         pci_mappings: Vec::new(),
         cpu_models: Vec::new(),
         pool: None,
+        template_pools: Vec::new(),
+        sees_all_vms: false,
         guest_addresses: true,
         bootstrap_results: false,
         high_availability: false,

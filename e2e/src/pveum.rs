@@ -29,6 +29,8 @@ pub fn paste(simulator: &Simulator, script: &str) -> Result<()> {
                 });
             }
             [] | ["test", "-e", _, "||", "echo", ..] | ["pveum", "role", "add", ..] => {}
+            // The grants below replace all that the user had.
+            ["pveum", "acl", "delete", ..] => {}
             ["pveum", "user", "token", "add", _, _, "--privsep", "0"] => {}
             _ => bail!("the lab does not know the command `{line}`"),
         }

@@ -2,7 +2,8 @@
 
 use std::fmt::{self, Display};
 
-use capve_proxmox::{InvalidValue, StorageId};
+use capve_proxmox::{InvalidValue, StorageId, role_name};
+use capve_vm::Disk;
 use serde::Serialize;
 
 /// Privileges were renamed between these.
@@ -100,8 +101,12 @@ pub struct Setup {
     pub pci_mappings: Vec<Word>,
     /// Custom CPU models that VMs may use.
     pub cpu_models: Vec<Word>,
-    /// A resource pool to make.
+    /// A resource pool to make. The token can then change only the VMs in it.
     pub pool: Option<Word>,
+    /// Further pools, whose templates a token for `pool` may clone.
+    pub template_pools: Vec<Word>,
+    /// Whether a token for `pool` may read every VM.
+    pub sees_all_vms: bool,
     /// Whether guests are asked for the addresses that they got by DHCP.
     pub guest_addresses: bool,
     /// Whether cloud-init's result is read from guests.
@@ -143,7 +148,6 @@ impl Setup {
         format!("{}!{}", &*self.user, capve_proxmox::TOKEN_NAME)
     }
 
-    /// Each user has roles of its own, so that a second set-up leaves the first as it is.
     pub fn roles(&self) -> Vec<Role> {
         let mut vm = VM.to_vec();
         if self.guest_addresses {
@@ -163,21 +167,18 @@ impl Setup {
             true => format!("/sdn/zones/{}", &**name),
             false => format!("/sdn/zones/{LOCAL_ZONE}/{}", &**name),
         };
-        // Proxmox keeps the names that start with "PVE" to itself.
-        let prefix = match &*self.user {
-            "capve@pve" => "capve".to_owned(),
-            user => format!("capve-{}", user.replace('@', "-")),
-        };
         let role = |name, purpose, privileges: &[_], paths| Role {
-            name: format!("{prefix}-{name}"),
+            name: role_name(&self.user, name),
             purpose,
             privileges: privileges.to_vec(),
             paths,
             propagate: !["quorum", "ha"].contains(&name),
         };
         let disks = self.disk_storages.iter().map(storage).collect();
+        let pool_path = |pool: &Word| format!("/pool/{}", &**pool);
+        let own_vms = self.pool.as_ref().map_or("/vms".to_owned(), pool_path);
         let mut roles = vec![
-            role("vms", "Create, start, migrate and destroy VMs", &vm, vec!["/vms".into()]),
+            role("vms", "Create, start, migrate and destroy VMs", &vm, vec![own_vms]),
             role("nodes", "See capacity, and download images", &NODE, vec!["/nodes".into()]),
             role("quorum", "See whether the cluster has quorum", &QUORUM, vec!["/".into()]),
             role("disks", "Make VM disks", &DISKS, disks),
@@ -189,6 +190,17 @@ impl Setup {
             ),
             role("network", "Attach NICs", &["SDN.Use"], self.bridges.iter().map(bridge).collect()),
         ];
+        if let Some(owner) = self.pool.as_ref().and_then(|pool| Disk::kept_owner_in(pool)) {
+            let purpose = "Attach kept disks, which are named for this VMID. Give it to no VM";
+            roles.push(role("kept", purpose, &["VM.Config.Disk"], vec![format!("/vms/{owner}")]));
+        }
+        if !self.template_pools.is_empty() {
+            let paths = self.template_pools.iter().map(pool_path).collect();
+            roles.push(role("templates", "Clone shared templates", &["VM.Audit", CLONE], paths));
+        }
+        if self.sees_all_vms {
+            roles.push(role("audit", "See every VM", &["VM.Audit"], vec!["/vms".into()]));
+        }
         if !snippet_paths.is_empty() {
             roles.push(role("snippets", "Find and delete snippets", &SNIPPETS, snippet_paths));
         }
@@ -238,6 +250,9 @@ impl Display for Setup {
         writeln!(f, "\npveum user add {user}")?;
         if let Some(pool) = &self.pool {
             writeln!(f, "pveum pool add {}", &**pool)?;
+            writeln!(f, "\n# An earlier set-up may have given the user every VM.")?;
+            let role = role_name(user, "vms");
+            writeln!(f, "pveum acl delete /vms --users {user} --roles {role} 2>/dev/null")?;
         }
         for Role { name, purpose, privileges, paths, propagate } in self.roles() {
             writeln!(f, "\n# {purpose}.")?;

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use capve_e2e::{Guests, Shell, eventually};
+use capve_e2e::{Guests, Shell, eventually, pveum::paste};
 use serde_json::{Value, json};
 
 use crate::support::{
@@ -39,7 +39,11 @@ async fn a_reader_gets_ready_nodes_and_follows_each_guide_until_nothing_is_left(
     let lab = labs::start("guides", Guests::Modelled).await;
     let (manager, simulator) = (lab.start_manager("capve", &[]).await?, &lab.proxmox.simulator);
     let reader = Reader::new("reader", &lab.shell)?;
-    assert_contains(reader.follow("getting-started", "2.").await?, "Proxmox is ready");
+    let printed = reader.follow("getting-started", "2.").await?;
+    assert_contains(&printed, "Proxmox is ready");
+    // The rest runs with the token that those commands make.
+    paste(simulator, printed.split("\nCHECK").next().unwrap_or_default())?;
+    assert_contains(lab.shell.run("capve check").await?, "all that is needed on /pool/k8s");
     assert_contains(reader.follow("getting-started", "3.").await?, " Ready ");
     let machines = until_ready(&lab.shell, 5, "v1.36.3").await?;
     let endpoint = &lab.shell.get("cluster first").await?["spec"]["controlPlaneEndpoint"]["host"];

@@ -24,9 +24,9 @@ pub struct Options {
     /// A bridge, or an SDN vnet as ZONE/VNET; give it again for more
     #[arg(long, value_name = "NAME", value_delimiter = ',', default_value = "vmbr0")]
     bridge: Vec<Word>,
-    /// Where to make the storage for images and seeds
-    #[arg(long, value_name = "PATH", default_value = "/var/lib/capve")]
-    directory: Word,
+    /// Where to make the storage for images and seeds [default: /var/lib/capve, or /var/lib/capve-POOL]
+    #[arg(long, value_name = "PATH")]
+    directory: Option<Word>,
     /// --directory is where every node mounts the same file system
     #[arg(long, requires = "directory")]
     shared: bool,
@@ -45,9 +45,15 @@ pub struct Options {
     /// A custom CPU model that VMs may use; give it again for more
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     cpu_model: Vec<Word>,
-    /// Make this resource pool, for the ProxmoxCluster's spec.pool
+    /// Make this resource pool, and let the token change only the VMs in it
     #[arg(long, value_name = "NAME")]
     pool: Option<Word>,
+    /// Another pool, whose templates and VMs the token may copy; give it again for more
+    #[arg(long, value_name = "NAME", value_delimiter = ',', requires = "pool")]
+    template_pool: Vec<Word>,
+    /// Let the token read VMs outside its pool, which a drain needs to call a node safe to reboot
+    #[arg(long, requires = "pool")]
+    see_all_vms: bool,
     /// Do without asking guests for their addresses; every machine then needs a static one
     #[arg(long)]
     static_addresses: bool,
@@ -93,14 +99,21 @@ pub fn run(options: Options) -> Result<Exit> {
         &*options.user != "root@pam",
         "a token of root@pam would have every privilege; name another --user"
     );
-    ensure!(options.directory.starts_with('/'), "--directory must be an absolute path");
-    let directory = Directory { path: options.directory, shared: options.shared };
+    // Seeds hold the keys of clusters, so each pool's are on a storage of its own.
+    let storage = match &options.pool {
+        Some(pool) => format!("capve-{}", pool.replace('/', "-")),
+        None => "capve".to_owned(),
+    };
+    ensure!(!storage.contains('@'), "--pool must be made of letters, digits and -_.");
+    let path = options.directory.map_or_else(|| format!("/var/lib/{storage}").parse(), Ok)?;
+    ensure!(path.starts_with('/'), "--directory must be an absolute path");
+    let directory = Directory { path, shared: options.shared };
     let setup = Setup {
         release: options.pve,
         user: options.user,
         disk_storages: options.disk_storage,
         directory: options.file_storage.is_none().then_some(directory),
-        file_storage: options.file_storage.map_or("capve".parse(), Ok)?,
+        file_storage: options.file_storage.map_or_else(|| storage.parse(), Ok)?,
         snippet_storages: match options.any_snippet_storage {
             true => SnippetStorages::Any,
             false => SnippetStorages::Named(options.snippet_storage),
@@ -109,6 +122,8 @@ pub fn run(options: Options) -> Result<Exit> {
         pci_mappings: options.pci_mapping,
         cpu_models: options.cpu_model,
         pool: options.pool,
+        template_pools: options.template_pool,
+        sees_all_vms: options.see_all_vms,
         guest_addresses: !options.static_addresses,
         bootstrap_results: options.bootstrap_results,
         high_availability: options.ha,

@@ -89,10 +89,11 @@ async fn what_a_manifest_names_is_checked() {
     for (edited, code, expected) in [
         (in_cluster("pool: k8s"), 0, "k8s"),
         (in_cluster("pool: other"), 1, "there is no pool other"),
+        (in_cluster("pool: other"), 1, "only in the pool k8s, and not in other"),
         (
-            in_cluster("diskStorage: capve"),
+            in_cluster("diskStorage: capve-k8s"),
             1,
-            "storage capve does not allow the content type images",
+            "storage capve-k8s does not allow the content type images",
         ),
         (in_cluster("seedStorage: typo"), 1, "has no storage typo"),
         (
@@ -135,7 +136,7 @@ async fn the_cluster_controller_reports_the_checks_as_conditions() {
     fixture.create_cluster_with(json!({"pool": "k8s"}), json!({})).await;
     assert_contains(
         fixture.until_reason("pxc/c", "Authorized", "PermissionDenied").await,
-        "lack VM.PowerMgmt on /vms; add `--pve 9` to your `capve role` command",
+        "lack VM.PowerMgmt on /pool/k8s; add `--pve 9` to your `capve role` command",
     );
     fixture.until_reason("pxc/c", "Schedulable", "PoolUnavailable").await;
     let mut objects = fixture.machine("a", json!({"hardware": {"memory": 20_000}}));

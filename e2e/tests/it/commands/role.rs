@@ -116,12 +116,17 @@ async fn each_likely_set_up_passes_the_check_and_runs_a_machine_after_one_paste(
 #[tokio::test]
 async fn the_features_change_the_privileges_and_the_script_is_sound_shell() {
     let all = script(
-        "--pool k8s --bootstrap-results --bridge vmbr1,zone/net --pci-mapping gpu --user ci@pve",
+        "--pool k8s --template-pool golden --see-all-vms --bootstrap-results --bridge vmbr1,zone/net --pci-mapping gpu --user ci@pve",
     )
     .await;
     for part in [
         "VM.GuestAgent.FileRead",
         "pveum pool add k8s",
+        "pvesm add dir capve-k8s --path /var/lib/capve-k8s",
+        "modify /pool/k8s --users ci@pve --roles capve-ci-pve-vms",
+        "delete /vms --users ci@pve --roles capve-ci-pve-vms",
+        "modify /pool/golden --users ci@pve --roles capve-ci-pve-templates",
+        "modify /vms --users ci@pve --roles capve-ci-pve-audit",
         "/mapping/pci/gpu",
         "/localnetwork/vmbr1",
         "/sdn/zones/zone/net",
