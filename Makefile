@@ -39,7 +39,7 @@ test: needs-go build ## Run the tests; TESTS=name picks some
 		--skip upgrade:: $(TESTS)
 
 # The tests in e2e that run in one process. The fault matrices and the random histories take minutes more.
-FAST_TESTS := client:: faults:: habits:: moves:: parsers:: simulator:: site:: snapshots:: vms::
+FAST_TESTS := client:: faults:: habits:: moves:: parsers:: pool_tokens:: simulator:: site:: snapshots:: vms::
 
 test-fast: build ## Run the tests that need no lab and no Go; TESTS=name picks some
 	cargo test --locked --workspace --lib --bins -- $(TESTS)

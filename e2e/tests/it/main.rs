@@ -26,6 +26,7 @@ mod networks;
 mod own_proxmox;
 mod parsers;
 mod patch_day;
+mod pool_tokens;
 mod processes;
 mod published;
 mod recovery;

@@ -16,7 +16,7 @@ use crate::support::{
     IGNITION, assert_config, bases_and_vms, cappx, count_writes, disks_and_seeds,
     fault_injector::{FaultInjector, WriteFault},
     fixture::GROUP,
-    linked, merge, on_paused_clock,
+    in_pool, linked, merge, on_paused_clock,
 };
 
 /// Real controllers, and what they work on.
@@ -49,6 +49,8 @@ fn break_every_write(
 }
 
 /// Plays `prepare` and then `path`: once unbroken, and once for each break of each write on `path`.
+/// Then it does the same with a token for one pool. Unless `CAPVE_FULL_MATRIX` is set, each write
+/// is there broken in only one of the ways, in turn.
 pub fn break_every_write_in<S: Harness>(prepare: impl AsyncFn(&mut S), path: impl AsyncFn(&mut S)) {
     let run = async |broken: Option<(usize, WriteFault)>| {
         let mut harness = S::new();
@@ -64,12 +66,25 @@ pub fn break_every_write_in<S: Harness>(prepare: impl AsyncFn(&mut S), path: imp
         harness.audit().await;
         writes
     };
-    let writes = on_paused_clock(run(None));
-    assert!(writes.len() >= 2, "there is nothing to break");
-    for (index, write) in writes.iter().enumerate() {
-        for how in WriteFault::ALL.into_iter().filter(|how| !how.is_repeat_for(write)) {
-            println!("{how:?} at write {index}, {write}");
-            on_paused_clock(run(Some((index, how))));
+    let is_full = std::env::var_os("CAPVE_FULL_MATRIX").is_some();
+    for is_in_pool in [false, true] {
+        let play = |broken| match is_in_pool {
+            true => in_pool(run(broken)),
+            false => on_paused_clock(run(broken)),
+        };
+        println!("unbroken, in a pool: {is_in_pool}");
+        let writes = play(None);
+        assert!(writes.len() >= 2, "there is nothing to break");
+        for (index, write) in writes.iter().enumerate() {
+            let mut faults = WriteFault::ALL.to_vec();
+            faults.retain(|how| !how.is_repeat_for(write));
+            if is_in_pool && !is_full {
+                faults = vec![faults[index % faults.len()]];
+            }
+            for how in faults {
+                println!("{how:?} at write {index}, {write}");
+                play(Some((index, how)));
+            }
         }
     }
 }

@@ -18,7 +18,13 @@ async fn restart(harness: &MoveHarness) {
 
 async fn drain_once(harness: &mut MoveHarness) {
     harness.begin_drain("pve2", json!({}));
-    harness.until_true(&maintenance("pve2"), "SafeToReboot").await;
+    // A token for one pool cannot know what else runs there.
+    match harness.proxmox.pool {
+        Some(_) => drop(
+            harness.until_reason(&maintenance("pve2"), "SafeToReboot", "PermissionDenied").await,
+        ),
+        None => harness.until_true(&maintenance("pve2"), "SafeToReboot").await,
+    }
     assert_ne!(harness.nodes("a"), "pve2");
     assert_eq!(harness.migrations().len(), 1);
 }

@@ -13,12 +13,15 @@ pub async fn make_vm(proxmox: &Proxmox, name: &str, vmid: u32) -> Value {
     proxmox.change_role(|setup| setup.snippet_storages = storages).unwrap();
     let snippet = format!("{STORAGE}:snippets/{name}-user.yml");
     proxmox.simulator.set_file("pve2", &snippet, Some("#cloud-config\n".into()));
-    let config = json!({
+    let mut config = json!({
         "vmid": vmid, "name": name, "agent": "enabled=1", "boot": "order=scsi0", "protection": 1,
         "cicustom": format!("user={snippet}"), "ide2": "file=local-lvm:cloudinit,media=cdrom",
         "ipconfig0": "ip=dhcp", "net0": "model=virtio,bridge=vmbr0,firewall=1", "scsi0": "local-lvm:50",
         "scsihw": "virtio-scsi-pci", "serial0": "socket", "vga": "serial0",
     });
+    if let Some(pool) = proxmox.pool {
+        config["pool"] = json!(pool);
+    }
     let path = format!("/nodes/pve2/qemu/{vmid}");
     proxmox.admin("POST /nodes/pve2/qemu", config).await.unwrap();
     proxmox.admin(&format!("POST {path}/status/start"), Value::Null).await.unwrap();

@@ -14,13 +14,13 @@ mod sftp;
 pub mod snippets;
 pub mod templates;
 
-use std::{io::Read, sync::Arc};
+use std::{cell::Cell, io::Read, sync::Arc};
 
 use capve_e2e::{
     proxmox::{IMAGE_URL, Proxmox, TOKEN_ID, lab_setup},
     pveum::paste,
 };
-use capve_simulator::{Effect, Fault, Profile, Release, SilentGuests, VmSummary};
+use capve_simulator::{Backend, Effect, Fault, Profile, Release, SilentGuests, VmSummary};
 use flate2::{Compression, read::GzEncoder};
 use serde_json::{Value, json};
 use tokio::runtime::Builder;
@@ -29,13 +29,35 @@ pub const INSTALLATION: &str = "tests";
 pub const CLOUD_CONFIG: &str = "#cloud-config\nruncmd: [echo bootstrap-secret]\n";
 pub const IGNITION: &str = r#"{"ignition": {"version": "3.2.0"}}"#;
 
+pub const POOL: &str = "k8s";
+
+thread_local! {
+    static IS_IN_POOL: Cell<bool> = const { Cell::new(false) };
+}
+
 /// Runs `work` on a clock of its own, and ends whatever it has started.
 pub fn on_paused_clock<T>(work: impl Future<Output = T>) -> T {
     Builder::new_current_thread().enable_time().start_paused(true).build().unwrap().block_on(work)
 }
 
 pub fn proxmox(profile: Profile) -> Proxmox {
-    Proxmox::new(profile, Arc::new(SilentGuests)).unwrap()
+    proxmox_with(profile, Arc::new(SilentGuests))
+}
+
+pub fn proxmox_with(profile: Profile, guests: Arc<dyn Backend>) -> Proxmox {
+    let mut proxmox = Proxmox::new(profile, guests).unwrap();
+    if IS_IN_POOL.get() {
+        proxmox.keep_to_pool(POOL).unwrap();
+    }
+    proxmox
+}
+
+/// Like `on_paused_clock`, and each Proxmox that `work` makes has a token for `POOL` alone.
+pub fn in_pool<T>(work: impl Future<Output = T>) -> T {
+    IS_IN_POOL.set(true);
+    let result = on_paused_clock(work);
+    IS_IN_POOL.set(false);
+    result
 }
 
 /// Leaves the token of a Proxmox VE 9 with the documented rights, less one.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use capve_e2e::proxmox::Proxmox;
+use capve_e2e::proxmox::{Proxmox, TEMPLATE_POOL};
 use serde_json::{Value, json};
 
 use super::merge;
@@ -19,6 +19,9 @@ pub async fn build(proxmox: &Proxmox, node: &str, vmid: u32, storage: &str, chan
         "ciuser": "builder", "cipassword": "secret", "protection": 1, "onboot": 1, "cores": 16, "balloon": 512,
         "memory": 65536, "cpu": "host", "scsihw": "lsi", "smbios1": "serial=shared", "machine": "q35",
     });
+    if proxmox.pool.is_some() {
+        config["pool"] = json!(TEMPLATE_POOL);
+    }
     merge(&mut config, changes);
     proxmox.admin(&format!("POST /nodes/{node}/qemu"), config).await.unwrap();
     proxmox.admin(&format!("POST /nodes/{node}/qemu/{vmid}/template"), json!({})).await.unwrap();

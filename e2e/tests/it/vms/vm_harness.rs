@@ -21,7 +21,7 @@ use crate::{
         disks_and_seeds,
         fault_injector::FaultInjector,
         fixture::{GROUP, condition},
-        machine_spec, merge,
+        machine_spec, merge, proxmox_with,
         templates::until_sampled,
     },
 };
@@ -105,7 +105,7 @@ impl VmHarness {
     pub fn of_profiles(profile: impl Fn(Release) -> Profile) -> Self {
         let [west, east] = [("west", Release::V9), ("east", Release::V8)].map(|(name, release)| {
             let profile = Profile { name: name.into(), ..profile(release) };
-            Proxmox::new(profile, Arc::new(IdleGuests(Duration::ZERO))).unwrap()
+            proxmox_with(profile, Arc::new(IdleGuests(Duration::ZERO)))
         });
         Self::installed_as(INSTALLATION, west, east)
     }
@@ -213,11 +213,14 @@ impl VmHarness {
 
     /// Makes the running VM 100 on pve2 of `west`, as an administrator would.
     pub async fn add_legacy(&mut self) {
-        let config = json!({
+        let mut config = json!({
             "vmid": 100, "name": "legacy", "cores": 6, "memory": 3000, "tags": "old", "description": "Mine.",
             "virtio0": "local-lvm:8", "scsi3": "local-lvm:2", "net0": "e1000=BC:24:11:00:00:64,bridge=vmbr0", "start": 1,
             "smbios1": "uuid=99999999-1111-4222-8333-444455556666", "boot": "order=virtio0",
         });
+        if let Some(pool) = self.west.pool {
+            config["pool"] = json!(pool);
+        }
         self.west.admin("POST /nodes/pve2/qemu", config).await.unwrap();
         until_sampled().await;
         self.strangers = self.west.simulator.vms();
