@@ -19,7 +19,7 @@ RELEASED = $(CARGO_TARGET_DIR)/$(HOST)/release
 need = @command -v $(1) >/dev/null || { echo "$(1) is missing: $(2)" >&2; exit 1; }
 
 .PHONY: help demo lab lab-down test test-fast test-guests test-upgrade test-release e2e-proxmox bench soak lint generate \
-	repository release build needs-rust needs-go needs-image
+	repository release release-under-test build needs-rust needs-go needs-image
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /make \1\t/p' Makefile | expand -t 20
@@ -35,8 +35,7 @@ lab-down: ## Stop the lab
 
 test: needs-go build ## Run the tests; TESTS=name picks some
 	@"$(BIN)/capve-lab" tools
-	cargo test --locked --workspace --lib --bins --test it -- --skip guests:: --skip release:: --skip soak:: \
-		--skip upgrade:: $(TESTS)
+	cargo test --locked --workspace --tests -- --skip guests:: --skip release:: --skip soak:: --skip upgrade:: $(TESTS)
 
 # The tests in e2e that run in one process. The fault matrices and the random histories take minutes more.
 FAST_TESTS := client:: faults:: habits:: moves:: parsers:: pool_tokens:: simulator:: site:: snapshots:: vms::
@@ -67,15 +66,17 @@ bench: needs-rust needs-go ## Measure a release build against the simulator; CAS
 soak: build ## Play random histories of faults; SEEDS=0..10000 picks them
 	CAPVE_SEEDS=$(or $(SEEDS),0..10000) cargo test --locked --workspace --test it -- --ignored --nocapture soak::
 
+test-release: needs-go build release-under-test ## Build a release and `cargo install` the last commit, and test both
+	$(call need,helm,install it from https://helm.sh)
+	cargo test --locked --workspace --test it -- --ignored release::
+
 # The install shares the release's dependencies. Without a wrapper, Cargo would take the checkout's crates for its own too.
 # It would also reuse those of an earlier commit, unless they are cleaned away.
-test-release: needs-go build ## Build a release and `cargo install` the last commit, and test both
-	$(call need,helm,install it from https://helm.sh)
+release-under-test: needs-rust
 	$(MAKE) release IMAGE=registry.example/capve:test DIST="$(CARGO_TARGET_DIR)/tmp/dist"
 	cargo clean --release --target $(HOST) --workspace
 	$(STATIC) RUSTC_WORKSPACE_WRAPPER=env cargo install --locked --force --git "file://$(CURDIR)" \
 		--root "$(CARGO_TARGET_DIR)/tmp/installed" capve
-	cargo test --locked --workspace --test it -- --ignored release::
 
 e2e-proxmox: needs-go build ## Create, scale, roll and delete a cluster on your own Proxmox
 	@"$(BIN)/capve-lab" e2e-proxmox
