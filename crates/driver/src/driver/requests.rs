@@ -174,6 +174,9 @@ impl Requests {
         let now = Instant::now();
         let power = vm.map(|vm| vm.power);
         self.node = vm.map(|vm| vm.node.clone());
+        // A VM with the claim's UUID can also come from an earlier manager, or from a restore.
+        let own_uuid = self.claim.as_ref().map(|(uuid, ..)| *uuid);
+        self.has_no_vm &= vm.is_none_or(|vm| vm.config.uuid() != own_uuid);
         if assumption != Some(Assumption::VmidIsFree) && self.untouched.is_some() {
             self.untouched = vm.is_none().then_some(now);
         }
