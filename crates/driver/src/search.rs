@@ -89,8 +89,11 @@ pub async fn hidden_candidate(
     }
     // A machine's VM is in the pool, unless it is still being made. Tasks first: it is listed once they end.
     for kind in ["qmcreate", "qmclone"] {
-        let (tasks, _) = site.reader.tasks_of_all_nodes(TaskFilter::RunningOfKind(kind)).await?;
-        if tasks.iter().any(|it| it.outcome().is_none() && it.upid.is_by(site.reader.caller())) {
+        let (tasks, is_complete) =
+            site.reader.tasks_of_all_nodes(TaskFilter::RunningOfKind(kind)).await?;
+        if !is_complete
+            || tasks.iter().any(|it| it.outcome().is_none() && it.upid.is_by(site.reader.caller()))
+        {
             return Ok(Some(vmid));
         }
     }
