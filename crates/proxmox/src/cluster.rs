@@ -63,6 +63,9 @@ pub struct NodeEntry {
     /// The memory that the host and all its guests use.
     #[serde(rename = "mem", default, deserialize_with = "lenient::number")]
     pub used_bytes: u64,
+    /// The share of its CPUs that is busy, from 0 to 1.
+    #[serde(rename = "cpu", default, deserialize_with = "lenient::fraction")]
+    pub cpu_load: f64,
     hastate: Option<String>,
     /// Proxmox lists it only where it is not the usual one.
     #[serde(rename = "host-arch", default)]
@@ -170,6 +173,9 @@ pub struct GuestEntry {
     pub cpus: u64,
     #[serde(rename = "maxmem", default, deserialize_with = "lenient::number")]
     pub memory_bytes: u64,
+    /// The share of its vCPUs that is busy, from 0 to 1.
+    #[serde(rename = "cpu", default, deserialize_with = "lenient::fraction")]
+    pub cpu_load: f64,
     /// The memory in use, as the guest tells it if it can.
     #[serde(default, deserialize_with = "lenient::number")]
     mem: u64,

@@ -28,6 +28,14 @@ pub(crate) fn number<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Erro
         .map_err(|_| D::Error::custom("expected a number"))
 }
 
+/// A fraction; nothing is zero.
+pub(crate) fn fraction<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
+    match Text::deserialize(input)? {
+        Text(text) if text.is_empty() => Ok(0.0),
+        Text(text) => text.parse().map_err(|_| D::Error::custom("expected a number")),
+    }
+}
+
 pub(crate) fn flag<'de, D: Deserializer<'de>>(input: D) -> Result<bool, D::Error> {
     number(input).map(|number| number != 0)
 }

@@ -42,6 +42,15 @@ pub struct Resources {
     pub memory: ByteSize,
 }
 
+impl Resources {
+    pub fn saturating_sub(self, other: Self) -> Self {
+        Self {
+            cpus: self.cpus.saturating_sub(other.cpus),
+            memory: ByteSize(self.memory.0.saturating_sub(other.memory.0)),
+        }
+    }
+}
+
 impl std::ops::Add for Resources {
     type Output = Self;
 

@@ -87,14 +87,13 @@ pub fn snapshot(
 ) -> Snapshot {
     let places: HashMap<_, _> = nodes.iter().map(|node| node.name.clone()).zip(0..).collect();
     let mut snapshot = Snapshot { nodes, taken: HashSet::new() };
-    let mut hidden_memory =
-        if held.sees_all_vms() { HashMap::new() } else { hidden_memory(inventory) };
+    let mut hidden_load = if held.sees_all_vms() { HashMap::new() } else { hidden_load(inventory) };
     for (owner, reservation) in reserved.ledger().by_owner() {
         let Some(vm) = inventory.vms.get(&reservation.vmid) else {
-            match hidden_memory.get_mut(&reservation.node).filter(|_| reserved.is_set_up(owner)) {
+            match hidden_load.get_mut(&reservation.node).filter(|_| reserved.is_set_up(owner)) {
                 // It is in another pool. The figures of its node and its storages count it already.
                 Some(hidden) => {
-                    *hidden = hidden.saturating_sub(reservation.footprint.size.memory.0);
+                    *hidden = hidden.saturating_sub(reservation.footprint.size);
                     snapshot.taken.insert(reservation.vmid);
                     let host = places.get(&reservation.node);
                     host.inspect(|at| snapshot.nodes[**at].load.add(&reservation.footprint));
@@ -127,21 +126,49 @@ pub fn snapshot(
         }
     }
     for node in &mut snapshot.nodes {
-        let memory = ByteSize(hidden_memory.get(&node.name).copied().unwrap_or_default());
-        node.load.committed = node.load.committed + Resources { cpus: 0, memory };
+        let hidden = hidden_load.get(&node.name).copied().unwrap_or_default();
+        node.load.committed = node.load.committed + hidden;
     }
     snapshot.taken.extend(reserved.lately_freed_vmids().chain(abandoned.iter().copied()));
     snapshot
 }
 
-/// The memory in use on each node that no listed guest accounts for: that of the guests which the
-/// credentials may not see, and the host's own.
-fn hidden_memory(inventory: &Inventory) -> HashMap<&NodeName, u64> {
-    let mut hidden = HashMap::from_iter(inventory.nodes.iter().map(|it| (&it.node, it.used_bytes)));
+/// The memory and the whole CPUs in use on each node that no listed guest accounts for: those of the
+/// guests which the credentials may not see, and the host's own.
+fn hidden_load(inventory: &Inventory) -> HashMap<&NodeName, Resources> {
+    let mut in_use = HashMap::new();
+    for node in &inventory.nodes {
+        in_use.insert(&node.node, (node.cpu_load * node.cpus as f64, node.used_bytes));
+    }
     for guest in inventory.guests() {
-        if let Some(bytes) = hidden.get_mut(&guest.node) {
+        if let Some((cpus, bytes)) = in_use.get_mut(&guest.node) {
+            *cpus -= guest.cpu_load * guest.cpus as f64;
             *bytes = u64::saturating_sub(*bytes, guest.used_bytes());
         }
     }
-    hidden
+    let whole =
+        |(cpus, bytes): (f64, u64)| Resources { cpus: cpus as u64, memory: ByteSize(bytes) };
+    in_use.into_iter().map(|(node, load)| (node, whole(load))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_load_that_no_listed_guest_explains_is_hidden_guests() {
+        let resources = json!([
+            {"type": "node", "node": "busy", "maxcpu": 64, "cpu": 0.5, "mem": 10},
+            {"type": "qemu", "vmid": 100, "node": "busy", "maxcpu": 8, "cpu": "0.25", "mem": 4},
+            {"type": "node", "node": "idle", "maxcpu": 64, "cpu": 0.01},
+            {"type": "lxc", "vmid": 101, "node": "idle", "maxcpu": 8, "cpu": 1, "mem": 4},
+        ]);
+        let resources = serde_json::from_value(resources).unwrap();
+        let inventory = Inventory::new(tokio::time::Instant::now(), resources, Default::default());
+        let of = |node: &str| hidden_load(&inventory)[&node.parse::<NodeName>().unwrap()];
+        assert_eq!(of("busy"), Resources { cpus: 30, memory: ByteSize(6) });
+        assert_eq!(of("idle"), Resources::default());
+    }
 }
