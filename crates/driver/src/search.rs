@@ -70,24 +70,37 @@ pub async fn hidden_candidate(
     if want.binding != Binding::Nothing || site.reader.recent_permissions().await?.sees_all_vms() {
         return Ok(None);
     }
-    let pinned = want.goal.new_vm().and_then(|new_vm| new_vm.request.constraints.vmid);
-    let Some(vmid) = pinned.or_else(|| default_vmids(want.owner.seed()).next()) else {
-        return Ok(None);
-    };
     let reservations = &site.shared.reservations;
     let searched = site.reader.known_inventory();
-    if searched.is_some_and(|inventory| inventory.guests().any(|guest| guest.vmid == vmid))
-        || reservations.other_holder(identity, vmid, &want.owner).is_some()
-        || reservations.abandoned_vmids(identity).contains(&vmid)
-        || site.client.is_vmid_free(vmid).await?
+    let is_unknown = |vmid: &VmId| {
+        searched.as_ref().is_none_or(|inventory| inventory.guests().all(|it| it.vmid != *vmid))
+            && reservations.other_holder(identity, *vmid, &want.owner).is_none()
+            && !reservations.abandoned_vmids(identity).contains(vmid)
+    };
+    let request = want.goal.new_vm().map(|new_vm| &new_vm.request);
+    let pinned = request.and_then(|request| request.constraints.vmid);
+    // A ProxmoxVM's name comes again when it is applied anew, and a range does not say which VMID it got.
+    if let Some(request) = request.filter(|it| pinned.is_none() && it.constraints.restrict_vmid())
+        && want.is_kept_in_sync()
     {
+        for vmid in site.reader.hidden_vms_of_ours().await?.iter().copied().filter(is_unknown) {
+            if site.shared.scheduler.allows_vmid(request, vmid)
+                && !site.client.is_vmid_free(vmid).await?
+            {
+                return Ok(Some(vmid));
+            }
+        }
+    }
+    let likely = pinned.or_else(|| default_vmids(want.owner.seed()).next());
+    let Some(vmid) = likely.filter(is_unknown) else { return Ok(None) };
+    if site.client.is_vmid_free(vmid).await? {
         return Ok(None);
     }
-    // A ProxmoxVM's name comes again when it is applied anew, and so its VM may be anywhere.
-    if want.is_kept_in_sync() {
+    // No one is there to help a new machine past a stranger, so it waits only for a VM of our user's.
+    if want.is_kept_in_sync() || site.reader.hidden_vms_of_ours().await?.contains(&vmid) {
         return Ok(Some(vmid));
     }
-    // A machine's VM is in the pool, unless it is still being made. Tasks first: it is listed once they end.
+    // Its VM may still be being made. Tasks first: it is listed once they end.
     for kind in ["qmcreate", "qmclone"] {
         let (tasks, is_complete) =
             site.reader.tasks_of_all_nodes(TaskFilter::RunningOfKind(kind)).await?;

@@ -102,6 +102,8 @@ pub enum TaskFilter {
     Since(u64),
     /// Running or finished, about this VMID.
     On(VmId),
+    /// Running or finished, of this kind.
+    OfKind(&'static str),
     RunningOn(VmId),
     RunningOfKind(&'static str),
 }
@@ -117,6 +119,7 @@ impl Client {
         let params = match filter {
             TaskFilter::Since(time) => params.with("source", "all").with("since", time),
             TaskFilter::On(vmid) => params.with("source", "all").with("vmid", vmid),
+            TaskFilter::OfKind(kind) => params.with("source", "all").with("typefilter", kind),
             TaskFilter::RunningOn(vmid) => params.with("vmid", vmid),
             TaskFilter::RunningOfKind(kind) => params.with("typefilter", kind),
         };

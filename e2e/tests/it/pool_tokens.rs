@@ -17,12 +17,12 @@ use crate::{
     support::{
         POOL, assert_contains, assert_nothing_left, count_writes,
         driver_harness::{DriverHarness, client, token},
-        fixture::condition,
+        fixture::{GROUP, condition},
         in_pool, linked, proxmox,
         templates::until_sampled,
         three_nodes, writes,
     },
-    vms::vm_harness::VmHarness,
+    vms::vm_harness::{VmHarness, site},
 };
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -201,5 +201,83 @@ fn a_kept_disk_that_a_hidden_vm_may_have_is_not_attached_again() {
         assert!(!harness.vm("a").config.contains_key("scsi1"));
         harness.edit("a", json!({"disks": null})).await;
         harness.audit().await;
+    });
+}
+
+#[test]
+fn a_vm_that_is_applied_anew_waits_for_its_hidden_namesake_anywhere_in_its_range() {
+    in_pool(async {
+        let harness = VmHarness::new();
+        let mut in_range = json!({"sites": [site("west")]});
+        in_range["sites"][0]["scheduling"] = json!({"vmIDRange": "2000-2010"});
+        harness.make("first", in_range.clone()).await;
+        in_range["deletion"] = json!({"policy": "Retain"});
+        assert_eq!(harness.make("a", in_range.clone()).await["vmID"], 2001);
+        harness.delete("a").await;
+        harness.delete("first").await;
+        set_member(&harness.west, 2001, false).await;
+        sleep(HOUR).await;
+
+        harness.add("a", in_range);
+        assert_contains(harness.until_reason("a", "Reconciled", "VMHidden").await, "VM 2001");
+        harness.patch("a", json!({"metadata": {"annotations": {keys::EXISTING_VM: "ignore"}}}));
+        assert_eq!(harness.settled("a").await["vmID"], 2000);
+    });
+}
+
+#[test]
+fn a_machine_with_no_claim_waits_for_a_hidden_vm_of_ours_and_not_for_a_strangers() {
+    for is_ours in [true, false] {
+        in_pool(async {
+            let mut harness = MachineHarness::new();
+            harness.machine_spec["network"] = json!({});
+            harness.add_cluster().await;
+            harness.add_machine();
+            harness.bring_up().await;
+            let vmid = harness.claim().unwrap().vmid.get();
+            if is_ours {
+                set_member(&harness.proxmox, vmid, false).await;
+                harness.server.patch(MACHINE, json!({"metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z", "finalizers": null}}));
+            } else {
+                harness.server.delete(MACHINE);
+                harness.until_gone(MACHINE).await;
+                harness.admin("POST /nodes/pve1/qemu", json!({"vmid": vmid})).await;
+            }
+            harness.server.delete("machines/a");
+            sleep(HOUR).await;
+
+            harness.add_machine();
+            if is_ours {
+                harness.until_reason(MACHINE, "Reconciled", "VMHidden").await;
+            } else {
+                harness.until_true(MACHINE, "Ready").await;
+            }
+        });
+    }
+}
+
+#[test]
+fn a_drain_is_sure_of_a_node_only_if_the_token_sees_every_vm_which_it_still_cannot_change() {
+    in_pool(async {
+        let harness = MachineHarness::new();
+        harness.add_cluster().await;
+        let name = "proxmoxnodemaintenances/pve3";
+        let object = json!({"apiVersion": format!("{GROUP}/v1beta1"), "kind": "ProxmoxNodeMaintenance", "spec": {"node": "pve3", "drain": true}});
+        harness.server.create(name, object);
+        let safe = || condition(&harness.server.get(name), "SafeToReboot").to_string();
+        harness.until("the advice", || safe().contains("--see-all-vms")).await;
+
+        harness.admin("POST /nodes/pve1/qemu", json!({"vmid": 100})).await;
+        harness.proxmox.change_role(|setup| setup.sees_all_vms = true).unwrap();
+        harness.until_true(name, "SafeToReboot").await;
+        harness.add_machine();
+        harness.bring_up().await;
+        let client = client(&harness.proxmox, token(&harness.proxmox));
+        let (node, vmid) = ("pve1".parse().unwrap(), "100".parse().unwrap());
+        assert!(client.vm_config(&node, vmid).await.is_ok());
+        assert!(matches!(
+            client.start_vm(&node, vmid).await,
+            Err(capve_proxmox::Error::Forbidden(_))
+        ));
     });
 }

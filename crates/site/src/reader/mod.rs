@@ -1,6 +1,7 @@
 //! The reads of a Proxmox cluster that its users share.
 
 mod ha;
+mod hidden;
 mod inventory;
 mod scan;
 mod unresponsive;
@@ -63,6 +64,7 @@ pub struct Reader {
     mappings: Cached<Vec<PciMapping>>,
     bridges: Mutex<HashMap<NodeName, Arc<Cached<BTreeSet<String>>>>>,
     ha: Cached<Arc<HaConfig>>,
+    hidden_vms: Cached<Arc<BTreeSet<VmId>>>,
     scan_cache: ScanCache,
 }
 
@@ -83,6 +85,7 @@ impl Reader {
             mappings: Cached::default(),
             bridges: Mutex::default(),
             ha: Cached::default(),
+            hidden_vms: Cached::default(),
             scan_cache: ScanCache::default(),
         }
     }
