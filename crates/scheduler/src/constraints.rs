@@ -20,6 +20,8 @@ pub struct Constraints {
     pub vmid: Option<VmId>,
     pub vmid_range: Option<VmIdRange>,
     pub vmid_regex: Option<VmIdPattern>,
+    /// The VMIDs that an administrator allows. They count whichever plugins are enabled.
+    pub allowed_vmids: Option<VmIdRange>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,9 +44,12 @@ impl Constraints {
         lacking.map_or(Ok(()), |list| Err(Rejection::NotListed(list.title.clone())))
     }
 
-    /// Whether the user restricts the VMID, by a number, a range or a regex.
+    /// Whether the VMID is restricted, by a number, a range or a regex.
     pub fn restrict_vmid(&self) -> bool {
-        self.vmid.is_some() || self.vmid_range.is_some() || self.vmid_regex.is_some()
+        self.vmid.is_some()
+            || self.vmid_range.is_some()
+            || self.vmid_regex.is_some()
+            || self.allowed_vmids.is_some()
     }
 }
 
@@ -93,6 +98,17 @@ impl fmt::Display for Pattern {
 pub struct VmIdRange {
     pub first: VmId,
     pub last: VmId,
+}
+
+impl VmIdRange {
+    pub fn contains(self, vmid: VmId) -> bool {
+        (self.first..=self.last).contains(&vmid)
+    }
+
+    /// The lowest VMID of the range from `number` on.
+    pub(crate) fn next_from(self, number: u32) -> Option<u32> {
+        (number <= self.last.get()).then_some(number.max(self.first.get()))
+    }
 }
 
 impl FromStr for VmIdRange {

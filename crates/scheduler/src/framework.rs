@@ -192,6 +192,9 @@ impl Scheduler {
         let mut number = first;
         loop {
             let mut next = if number == VOLUME_OWNER { number + 1 } else { number };
+            if let Some(allowed) = constraints.allowed_vmids {
+                next = allowed.next_from(next)?;
+            }
             for rule in &self.vmid_rules {
                 next = rule.next_allowed(constraints, next)?;
             }
@@ -211,8 +214,9 @@ impl Scheduler {
         seed: u64,
     ) -> Result<VmId, NoFit> {
         let constraints = &request.constraints;
-        let rules: Vec<_> =
+        let mut rules: Vec<_> =
             self.vmid_rules.iter().filter_map(|rule| rule.describe(constraints)).collect();
+        rules.extend(constraints.allowed_vmids.map(|range| format!("in the identity's {range}")));
         let is_free = |vmid: &VmId| !snapshot.taken.contains(vmid);
         let wanted = match constraints.vmid {
             Some(pinned) => pinned.to_string(),

@@ -54,6 +54,8 @@ pub enum Rejection {
     StorageDisabled(StorageId),
     #[error("storage {0} holds only raw disks; name a storage of files, or remove `format`")]
     OnlyRawDisks(StorageId),
+    #[error("storage {0} is not among those that the identity allows")]
+    StorageNotAllowed(StorageId),
     #[error("storage {0} is not active")]
     StorageInactive(StorageId),
     #[error("storage {0} does not allow the content type {1}; enable it or name another storage")]
@@ -108,6 +110,7 @@ impl Rejection {
             Self::NoSuchStorage(_)
                 | Self::StorageDisabled(_)
                 | Self::OnlyRawDisks(_)
+                | Self::StorageNotAllowed(_)
                 | Self::StorageInactive(_)
                 | Self::StorageContent(..)
                 | Self::StoragePrivilege(..)

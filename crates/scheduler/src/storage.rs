@@ -1,6 +1,6 @@
 //! Chooses the storages for a VM's disk, image and seed.
 
-use std::{cmp::Reverse, fmt};
+use std::{cmp::Reverse, collections::BTreeSet, fmt};
 
 use capve_proxmox::{ByteSize, Content, StorageId, StorageKind};
 use serde::{Deserialize, Serialize};
@@ -85,7 +85,9 @@ impl Purpose {
             None => (node.storages.iter())
                 .filter(|storage| storage.content.contains(&self.content()))
                 .max_by_key(|storage| {
-                    let usable = (check(storage).is_ok(), self.check(storage).is_ok());
+                    let is_allowed =
+                        !matches!(suits(storage), Err(Rejection::StorageNotAllowed(_)));
+                    let usable = (is_allowed, check(storage).is_ok(), self.check(storage).is_ok());
                     let preferred = storage.shared && prefers_shared;
                     (usable, preferred, storage.free_bytes, Reverse(&storage.id))
                 })
@@ -161,6 +163,8 @@ pub struct StorageRequest {
     pub is_seedless: bool,
     pub is_blank: bool,
     pub disks: Vec<DiskRequest>,
+    /// The only storages that an administrator allows disks on.
+    pub allowed_for_disks: Option<BTreeSet<StorageId>>,
     /// Whether the VM is to be able to start on another node.
     pub fails_over: bool,
     pub clone_mode: CloneMode,
@@ -231,6 +235,9 @@ impl StorageRequest {
         let inherited = template.map(|copy| copy.other_disks).unwrap_or_default();
         let choose = |named: &Option<StorageId>| {
             Purpose::Disk.choose_among(named, node, self.fails_over, |storage| {
+                if self.allowed_for_disks.as_ref().is_some_and(|all| !all.contains(&storage.id)) {
+                    return Err(Rejection::StorageNotAllowed(storage.id.clone()));
+                }
                 if self.clone_mode == CloneMode::Linked && !self.clone_mode.links_on(storage) {
                     return Err(Rejection::CannotLink(storage.id.clone()));
                 }

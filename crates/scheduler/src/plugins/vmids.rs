@@ -14,11 +14,7 @@ impl VmIdRule for Range {
     }
 
     fn next_allowed(&self, constraints: &Constraints, first: u32) -> Option<u32> {
-        match constraints.vmid_range {
-            Some(range) if first > range.last.get() => None,
-            Some(range) => Some(first.max(range.first.get())),
-            None => Some(first),
-        }
+        constraints.vmid_range.map_or(Some(first), |range| range.next_from(first))
     }
 }
 
