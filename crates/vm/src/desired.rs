@@ -8,7 +8,8 @@ use uuid::Uuid;
 
 use crate::{
     Claim, CloneMark, DriftPolicy, FirstBoot, HaSpec, Identity, NewVm, Nic, NicRecord, Owner,
-    OwnerLine, SeedForm, Stage, Vm, VmSpec, disk::marked_name, seed::has_seed_disk, uuid_for,
+    OwnerLine, Restrictions, SeedForm, Stage, Usage, Vm, VmSpec, disk::marked_name,
+    seed::has_seed_disk, uuid_for,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -31,6 +32,8 @@ pub struct Desired {
     /// What the spec would give a new VM. It is needed until the claim has it.
     pub first_boot: Option<FirstBoot>,
     pub migration: Option<Migration>,
+    /// What the owner's identity allows, or `None` if the owner has credentials of its own.
+    pub restrictions: Option<Restrictions>,
 }
 
 /// An order to move a VM to another node, which has been checked and has room reserved for it.
@@ -76,6 +79,7 @@ impl Desired {
             concurrency: Concurrency::default(),
             first_boot: None,
             migration: None,
+            restrictions: None,
         }
     }
 
@@ -90,7 +94,33 @@ impl Desired {
 
     /// How a VM with `config` relates to `claim`, in this owner's hands.
     pub fn identify(&self, claim: &Claim, config: &VmConfig) -> Identity {
-        Identity::of(config, claim, &self.installation, &self.uid)
+        match Identity::of(config, claim, &self.installation, &self.uid) {
+            Identity::Ours if !self.may_adopt() && !self.is_made_for_it(config) => {
+                Identity::Unmarked
+            }
+            identity => identity,
+        }
+    }
+
+    /// Whether the owner may take a VM that was not made for it.
+    pub(crate) fn may_adopt(&self) -> bool {
+        self.restrictions.as_ref().is_none_or(|restrictions| restrictions.may_adopt)
+    }
+
+    /// Whether a VM with `config` is the owner's by a sign that no user can forge.
+    pub(crate) fn is_made_for_it(&self, config: &VmConfig) -> bool {
+        match OwnerLine::of(config) {
+            Some(line) => !line.is_released && line.owner == self.owner.to_string(),
+            None => {
+                let own_uuid = self.restrictions.as_ref().and_then(|it| it.own_uuid);
+                own_uuid.is_some() && Identity::uuid_of(config) == own_uuid
+            }
+        }
+    }
+
+    /// The limit on all VMs of the owner's namespace.
+    pub fn quota(&self) -> Option<Usage> {
+        self.restrictions.as_ref()?.quota
     }
 
     /// Whether a VM with `config` is a namesake: one that an object of the owner's name had, in any

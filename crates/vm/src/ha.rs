@@ -22,7 +22,9 @@ const APART: &str = "apart=";
 pub struct HaSpec {
     /// Where a failover may go; `None` is anywhere.
     pub nodes: Option<BTreeSet<NodeName>>,
-    /// The administrator's group or node rule, which takes the place of `nodes`.
+    /// The nodes that the owner's identity allows. A VM that is on another may stay there.
+    pub allowed_nodes: Option<BTreeSet<NodeName>>,
+    /// The administrator's group or node rule, which takes the place of both.
     pub group: Option<String>,
     /// The administrator's further rules.
     pub rules: Vec<String>,
@@ -156,7 +158,11 @@ impl HaSpec {
         let here =
             || HaNodeRestriction::Own(self.moving_to.iter().chain([&vm.node]).cloned().collect());
         let reaches = vm.config.volumes().filter_map(|it| view.shared_storages.get(&it.storage));
-        let nodes = reaches.chain(&self.nodes).fold(view.nodes.clone(), |all, some| &all & some);
+        let mut nodes =
+            reaches.chain(&self.nodes).fold(view.nodes.clone(), |all, some| &all & some);
+        if let Some(allowed) = &self.allowed_nodes {
+            nodes.retain(|node| allowed.contains(node) || *node == vm.node);
+        }
         match &self.group {
             _ if self.local_dependency(claim, vm, view).is_some() => here(),
             Some(group) => HaNodeRestriction::Administrators(group),

@@ -1,6 +1,6 @@
 //! What is known of a VM from our own earlier requests, which no read of Proxmox can tell.
 
-use crate::{Origin, SeedFile};
+use crate::{Origin, QuotaExcess, SeedFile, Usage};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct History {
@@ -27,6 +27,10 @@ pub struct History {
     pub has_write_in_flight: bool,
     /// Whether the migration that is ordered has been asked for, whatever came of that.
     pub has_asked_to_migrate: bool,
+    /// The size that the VM may have without another look at its quota.
+    pub granted_quota: Usage,
+    /// Why more has just been refused.
+    pub quota_excess: Option<QuotaExcess>,
 }
 
 /// What is known of the seed. For an ISO a listing would not do: it shows files that are half written.

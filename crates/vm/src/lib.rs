@@ -26,10 +26,12 @@ mod observed;
 mod own_disks;
 mod owner_line;
 mod plan;
+mod restrictions;
 mod seed;
 mod source;
 mod spec;
 mod step;
+mod usage;
 
 pub use address::{Address, AddressConflict, AddressUse};
 pub use base::{Base, BaseState};
@@ -61,7 +63,9 @@ pub use plan::{
     ReplacementRefusal, can_still_land, first_claim, has_never_run, may_collect_base, plan,
     plan_base,
 };
+pub use restrictions::{Refusal, Restrictions};
 pub use seed::{SEED_DRIVE, SeedFile, SeedForm, SeedRecord};
 pub use source::{Origin, Source, TemplateSelector};
 pub use spec::{DriftPolicy, ISO_DRIVE, VmSpec};
 pub use step::{BlockReason, Read, Step, Write};
+pub use usage::{QuotaExcess, QuotaRequest, Usage};

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use capve_proxmox::{ByteSize, HaChange, NodeName, Params, StorageId, VmConfig, VmId};
 
-use crate::{AddressConflict, Claim, Disk, SeedFile, drift::contrast};
+use crate::{
+    AddressConflict, Claim, Disk, QuotaExcess, QuotaRequest, Refusal, SeedFile, drift::contrast,
+};
 
 /// The annotation that the messages name.
 const EXISTING_VM: &str = "infrastructure.cluster.x-k8s.io/existing-vm";
@@ -14,6 +16,8 @@ const EXISTING_VM: &str = "infrastructure.cluster.x-k8s.io/existing-vm";
 pub enum Step {
     /// Read this, and plan again.
     Read(Read),
+    /// Ask for a share of the namespace's quota, and plan again with the answer.
+    RequestQuota(QuotaRequest),
     /// Have the scheduler choose, and record that as the claim.
     Place,
     /// Write this claim to the owner.
@@ -195,6 +199,18 @@ pub enum BlockReason {
     AddressHeld(AddressConflict),
     #[error("the VM cannot be set up: {0}")]
     Malformed(String),
+    #[error(transparent)]
+    Refused(Refusal),
+    #[error("{0}; delete or shrink a VM, or ask an administrator to raise the quota")]
+    OverQuota(QuotaExcess),
+    #[error(
+        "the identity does not allow taking over VM {0}; ask an administrator to set bounds.allowAdoption, or delete this object, which leaves the VM"
+    )]
+    AdoptionNotAllowed(VmId),
+    #[error(
+        "the claim is from another object, as after a move or a restore, and no VM proves it; delete the Machine, or delete this object and apply it anew without the claim annotation"
+    )]
+    ClaimUnproven,
 }
 
 fn describe_disks(kept: &[String], unproven: &[String]) -> String {

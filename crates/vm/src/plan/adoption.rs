@@ -19,10 +19,14 @@ pub fn without_claim(want: &Desired, seen: &Observed) -> Step {
     }
     let line = OwnerLine::of(&vm.config);
     let has_own_uuid = Identity::uuid_of(&vm.config) == Some(want.uuid());
+    let may_take = match want.may_adopt() || (has_own_uuid && want.is_made_for_it(&vm.config)) {
+        true => Ok(()),
+        false => Err(BlockReason::AdoptionNotAllowed(vm.vmid)),
+    };
     let refusal = match &want.binding {
-        Binding::Adoptee { name, .. } => check_adoptee(want, seen, vm, name),
-        _ if has_own_uuid => check_own(want, vm),
-        _ => check_namesake(want, vm),
+        Binding::Adoptee { name, .. } => may_take.and(check_adoptee(want, seen, vm, name)),
+        _ if has_own_uuid => check_own(want, vm).and(may_take),
+        _ => check_namesake(want, vm).and(may_take),
     };
     if let Err(block_reason) = refusal {
         return leave_alone(want, vm, block_reason);

@@ -19,6 +19,7 @@ fn is_harmless(step: &Step, assumption: Assumption) -> bool {
         Assumption::VmidIsFree => matches!(
             step,
             Step::PrepareSource
+                | Step::RequestQuota(_)
                 | Step::Record(_)
                 | Step::Blocked(_)
                 | Step::Both(_)

@@ -11,6 +11,7 @@ mod migration;
 mod network;
 mod ownership;
 mod replacement;
+mod restrictions;
 mod seed;
 mod sync;
 mod teardown;
@@ -29,6 +30,7 @@ use self::{
     migration::{migrate, relocate},
     network::{record_network, unless_address_held},
     ownership::{disowned, follow_restore, maintain_owner_line, write_owner_line},
+    restrictions::within_restrictions,
     seed::{maintain_seed, remove_seed, retire_seed, store_seed, with_seed},
     sync::{correct, keep_in_sync, record_managed},
     teardown::tear_down,
@@ -53,11 +55,14 @@ pub use self::{
 /// quorate node of the claimed site.
 pub fn plan(want: &Desired, evidence: &Evidence, history: &History) -> Step {
     let seen = evidence.observed();
-    let step = match want.binding.claim() {
-        Some(claim) => with_claim(want, claim, seen, history),
-        None => without_claim(want, seen),
+    let next = |want: &Desired| {
+        let step = match want.binding.claim() {
+            Some(claim) => with_claim(want, claim, seen, history),
+            None => without_claim(want, seen),
+        };
+        unless_address_held(step, want, seen)
     };
-    unless_assumed(unless_address_held(step, want, seen), evidence)
+    unless_assumed(within_restrictions(want, seen, history, next), evidence)
 }
 
 fn with_claim(want: &Desired, claim: &Claim, seen: &Observed, history: &History) -> Step {

@@ -39,7 +39,10 @@ pub fn disowned(want: &Desired, claim: &Claim, vm: &Vm, line: Option<OwnerLine>)
         None => "has no owner line, and may have been released since this object was saved".into(),
     };
     if (is_being_adopted || want.existing_vm == ExistingVm::TakeOver) && !want.is_deleting() {
-        return write_owner_line(want, claim, vm);
+        return match want.may_adopt() {
+            true => write_owner_line(want, claim, vm),
+            false => Step::Blocked(BlockReason::AdoptionNotAllowed(vm.vmid)),
+        };
     }
     leave_alone(want, vm, BlockReason::Disowned { vmid: vm.vmid, why })
 }

@@ -9,6 +9,7 @@ mod ha;
 mod hidden;
 mod migration;
 mod ownership;
+mod restrictions;
 mod seed;
 mod teardown;
 
@@ -90,6 +91,7 @@ fn want(stage: Stage, goal: Goal) -> Desired {
         concurrency: Default::default(),
         first_boot: None,
         migration: None,
+        restrictions: None,
     }
 }
 
@@ -117,6 +119,8 @@ fn history() -> History {
         has_unconfirmed_write: false,
         has_write_in_flight: false,
         has_asked_to_migrate: false,
+        granted_quota: Default::default(),
+        quota_excess: None,
     }
 }
 
