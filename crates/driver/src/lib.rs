@@ -8,11 +8,13 @@
 mod address_search;
 mod agent;
 mod driver;
+mod quota;
 mod report;
 mod search;
 mod volumes;
 
 pub use agent::{AddressLookup, AddressQuery, AddressWatch, Addresses, FileLookup, FileState};
 pub use driver::{Driver, OwnerError, VmOwner};
+pub use quota::{check_allowed, namespace_usage};
 pub use report::{DriverEvent, Progress, Report};
 pub use search::may_have_vm_of;

@@ -39,7 +39,9 @@ pub use images::Readiness;
 pub use node_states::{Cordon, FAILING_TTL, NodeStates, SiteNodeStates};
 pub use owned_resources::{OwnedResource, OwnedResources, ResourceKind, owned_resources};
 pub use placement::{SiteCandidate, SiteSummary};
-pub use reservations::{AddressHolder, AddressReservation, MoveReservation, ReservationCache};
+pub use reservations::{
+    AddressHolder, AddressReservation, MoveReservation, ReservationCache, VmSize,
+};
 pub use site::{Connection, Site, with_site_timeout};
 pub use sites::Sites;
 pub use snippets::Ssh;

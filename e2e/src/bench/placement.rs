@@ -85,6 +85,7 @@ pub async fn run(table: &Table) -> Result<()> {
             may_be_enrolled: false,
             first_boot: None,
             migration: None,
+            restrictions: None,
             concurrency: capve_spec::site::concurrency(&domain.site),
         };
         let (mut driver, mut vm_owner) = (Driver::new(Arc::new(|| {})), Claimed(None));

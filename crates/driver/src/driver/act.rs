@@ -16,7 +16,10 @@ use super::{
     queued,
     seed::{self, with_seed_files},
 };
-use crate::report::{DriverEvent, Progress};
+use crate::{
+    quota::request_quota,
+    report::{DriverEvent, Progress},
+};
 
 /// A step for the log, without the config that it may hold.
 pub fn describe(step: &Step) -> String {
@@ -95,6 +98,13 @@ impl Driver {
                 self.report_left_alone(want, seen);
                 self.events.extend(self.requests.kept_disks.drain(..).map(DriverEvent::KeptDisk));
                 return Ok(Some((Progress::Released, None)));
+            }
+            (Step::RequestQuota(request), ..) => {
+                match request_quota(site, want, seen.site_status.site, request).await? {
+                    Ok(granted) => self.size = Some(granted),
+                    Err(excess) => self.requests.quota_excess = Some(excess),
+                }
+                return Ok(None);
             }
             (Step::Leave(vmid), ..) => {
                 self.events.push(DriverEvent::LeftAlone(vmid));

@@ -20,13 +20,13 @@ use capve_cloudinit::Documents;
 use capve_proxmox::{Fingerprint, Mac, NodeName, TaskOutcome};
 use capve_scheduler::NoFit;
 use capve_site::{
-    AddressReservation, Error, Operation, Site, Wake,
+    AddressReservation, Error, Operation, Site, VmSize, Wake,
     backoff::doubling,
     tasks::{Task, TaskEnd},
 };
 use capve_vm::{
     Assumption, BlockReason, Claim, Desired, Evidence, Goal, History, Identity, Observed, Read,
-    SeedState, Step, Vm, has_never_run, plan,
+    SeedState, Step, Usage, Vm, has_never_run, plan,
 };
 use tokio::time::Instant;
 use uuid::Uuid;
@@ -80,6 +80,8 @@ pub struct Driver {
     recorded: Option<(Uuid, u64)>,
     settled: SettledCache,
     addresses: Option<AddressReservation>,
+    /// What the VM counts for against a quota.
+    size: Option<Arc<VmSize>>,
     /// Since when a deletion has been waiting for the VM's node.
     node_down_since: Option<Instant>,
     /// The events and the percentage, for the report of the reconcile under way.
@@ -110,6 +112,7 @@ impl Driver {
             recorded: None,
             settled: SettledCache::default(),
             addresses: None,
+            size: None,
             node_down_since: None,
             events: Vec::new(),
             percent: None,
@@ -129,6 +132,7 @@ impl Driver {
         vm_owner: &mut dyn VmOwner,
     ) -> Report {
         self.requests.follow(want.binding.claim());
+        self.requests.quota_excess = None;
         if let Goal::Provision(new_vm) = &mut want.goal {
             new_vm.own_tags.retain(|tag| !site.refused_tags.contains(tag));
             // If the site does not answer, the reconcile is about to say so.
@@ -181,6 +185,7 @@ impl Driver {
         let claim = want.binding.claim();
         // An owner that waits with no claim keeps no one else waiting.
         self.addresses.take_if(|_| claim.is_none());
+        self.size.take_if(|_| claim.is_none());
         let is_vm_present = seen.as_ref().is_some_and(|vm| vm.config.uuid() == Some(want.uuid()));
         let vm = seen.filter(|vm| {
             claim.is_some_and(|claim| want.identify(claim, &vm.config) == Identity::Ours)
@@ -431,6 +436,15 @@ impl Driver {
     fn settle(&mut self, site: &Arc<Site>, want: &Desired, seen: &Observed) -> Stop {
         self.requests.last_write = None;
         self.requests.has_failed_to_correct = false;
+        if let Some(vm) = &seen.vm {
+            let size = VmSize {
+                site: seen.site_status.site,
+                uuid: want.uuid(),
+                settled_at: Some(vm.vmid),
+                usage: Usage::of_config(&vm.config),
+            };
+            site.shared.reservations.sizes.set(&want.owner, self.size.insert(size.into()));
+        }
         let has_booted = self.requests.has_booted();
         let claim = want.binding.claim().filter(|claim| claim.seed.is_some());
         if let Some((claim, vm)) = claim.zip(seen.vm.as_ref())
@@ -461,12 +475,16 @@ fn blocked(block_reason: BlockReason) -> Stop {
         | BlockReason::Namesake { .. }
         | BlockReason::Disowned { .. }
         | BlockReason::OwnedByAnother { .. }
+        | BlockReason::AdoptionNotAllowed(_)
+        | BlockReason::ClaimUnproven
         | BlockReason::Ambiguous(_) => 12 * RECHECK,
         BlockReason::AddressHeld(_)
         | BlockReason::Hidden(_)
         | BlockReason::MayBeHidden(_)
         | BlockReason::HaRuleMissing { .. }
         | BlockReason::NotAdoptable(_)
+        | BlockReason::Refused(_)
+        | BlockReason::OverQuota(_)
         | BlockReason::StillOn(_) => SLOWEST_RETRY,
         _ => RECHECK,
     };

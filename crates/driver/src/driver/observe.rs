@@ -105,7 +105,8 @@ pub async fn observe(
     requests.note_read(seen.vm.as_ref(), assumption);
     requests.node.take_if(|_| seen.hidden.is_some());
 
-    let mut history = requests.history(want);
+    let granted_quota = site.shared.reservations.sizes.granted(&want.owner, site_status.site);
+    let mut history = requests.history(want, granted_quota);
     if claim.is_some_and(|claim| claim.seed.is_some() && claim.seed_files() == lost_files) {
         history.seed = SeedState::Absent;
     }

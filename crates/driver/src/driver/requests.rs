@@ -5,7 +5,8 @@ use std::time::Duration;
 use capve_proxmox::{NodeName, Power, VmId, VolumeId};
 use capve_site::Operation;
 use capve_vm::{
-    Assumption, Claim, Desired, History, NewVm, Origin, SeedFile, SeedState, Vm, Write,
+    Assumption, Claim, Desired, History, NewVm, Origin, QuotaExcess, SeedFile, SeedState, Usage,
+    Vm, Write,
 };
 use tokio::time::Instant;
 use uuid::Uuid;
@@ -74,6 +75,8 @@ pub struct Requests {
     has_no_vm: bool,
     /// Whether a create has been sent, and has neither been refused nor been seen to end.
     pub is_creating: bool,
+    /// Why a share of the quota was refused in the reconcile under way.
+    pub quota_excess: Option<QuotaExcess>,
     pub unconfirmed: UnconfirmedWrites,
 }
 
@@ -144,7 +147,7 @@ impl Requests {
     }
 
     /// What the planner is told of these requests.
-    pub fn history(&self, want: &Desired) -> History {
+    pub fn history(&self, want: &Desired, granted_quota: Usage) -> History {
         let new_vm = want.goal.new_vm();
         let is_outdated = new_vm.is_some() && self.seed_of.as_deref() != new_vm;
         History {
@@ -166,6 +169,8 @@ impl Requests {
             has_failed_to_correct: self.has_failed_to_correct,
             has_unconfirmed_write: self.unconfirmed.holds_claim(),
             has_write_in_flight: self.unconfirmed.is_in_flight(),
+            granted_quota,
+            quota_excess: self.quota_excess.clone(),
         }
     }
 

@@ -27,8 +27,8 @@ struct Entry {
 /// The result of a search through all VMs.
 #[derive(Default)]
 pub struct Scan {
-    /// The VMs, each with only the keys that say whose it is, and which volumes and addresses it
-    /// has.
+    /// The VMs, each with only the keys that say whose it is, how large it is, and which volumes
+    /// and addresses it has.
     pub vms: Vec<(GuestEntry, Arc<VmConfig>)>,
     /// Why some VM could not be read, if so.
     pub unread: Option<Error>,
@@ -45,7 +45,7 @@ impl Entry {
 
 fn essentials(config: &VmConfig) -> VmConfig {
     let is_essential = |key: &str| {
-        ["description", "lock", "smbios1"].contains(&key)
+        ["cores", "description", "lock", "memory", "smbios1", "sockets"].contains(&key)
             || ["ipconfig", "net", "unused"].iter().any(|prefix| key.starts_with(prefix))
             || is_drive(key)
     };

@@ -1,6 +1,7 @@
 //! What has been promised on each Proxmox cluster, across all credentials.
 
 mod addresses;
+mod sizes;
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -17,7 +18,10 @@ use tokio::time::Instant;
 use self::addresses::AddressLedger;
 use crate::{intervals::POLL_INTERVAL, node_states::SiteNodeStates, reader::Inventory};
 
-pub use self::addresses::{AddressHolder, AddressReservation};
+pub use self::{
+    addresses::{AddressHolder, AddressReservation},
+    sizes::{VmSize, VmSizes},
+};
 
 /// Long enough for every request and sample about a VMID's last owner to have passed.
 pub(crate) const VMID_REUSE_DELAY: Duration = Duration::from_secs(600);
@@ -27,6 +31,7 @@ pub(crate) const VMID_REUSE_DELAY: Duration = Duration::from_secs(600);
 #[derive(Default)]
 pub struct ReservationCache {
     pub addresses: AddressLedger,
+    pub sizes: VmSizes,
     by_site: Mutex<HashMap<Fingerprint, SiteReservations>>,
     removed: Mutex<HashMap<Owner, Instant>>,
     /// VMs whose owners have gone, by the object that keeps their records.
@@ -152,6 +157,7 @@ impl ReservationCache {
     /// Frees the room of an owner that is gone, and keeps its VMID from being reused for a while.
     pub fn remove(&self, owner: &Owner) {
         self.addresses.remove(owner);
+        self.sizes.remove(owner);
         let mut removed = self.removed.lock();
         removed.retain(|_, since| since.elapsed() < POLL_INTERVAL);
         removed.insert(owner.clone(), Instant::now());
@@ -202,6 +208,19 @@ impl ReservationCache {
         let own = owner.to_string();
         self.with(site, |reserved| {
             reserved.ledger.holders(vmid).find(|it| *it != own).map(String::from)
+        })
+    }
+
+    /// The reservations of the owners in `namespace`, each with its owner and whether its VM is set up.
+    pub fn of_namespace(
+        &self,
+        site: Fingerprint,
+        namespace: &str,
+    ) -> Vec<(String, Reservation, bool)> {
+        let is_in_it = |owner: &str| owner.parse().is_ok_and(|it: Owner| it.namespace == namespace);
+        self.with(site, |reserved| {
+            let own = reserved.ledger.by_owner().iter().filter(|(owner, _)| is_in_it(owner));
+            own.map(|(owner, it)| (owner.clone(), it.clone(), reserved.is_set_up(owner))).collect()
         })
     }
 

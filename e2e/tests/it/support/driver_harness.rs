@@ -297,6 +297,7 @@ impl Machine {
                 may_be_enrolled: false,
                 first_boot: None,
                 migration: None,
+                restrictions: None,
                 concurrency: capve_spec::site::concurrency(&self.domain.site),
             };
             let mut vm_owner = StoredOwner { stored: &mut self.stored, injector };
