@@ -30,6 +30,9 @@ spec:
     - jsonPath: .spec.serverRef.endpoint
       name: Proxmox
       type: string
+    - jsonPath: .spec.identityRef.name
+      name: Identity
+      type: string
     - jsonPath: .status.proxmoxVersion
       name: Version
       type: string
@@ -128,7 +131,7 @@ spec:
               failureDomains:
                 description: |-
                   The failure domains to publish. Each inherits the site fields that it omits from the
-                  cluster. A machine that is in no domain goes to any node of `serverRef`.
+                  cluster. A machine that is in no domain goes to any node of the cluster's own site.
                 items:
                   description: A failure domain. The site fields that it leaves out are the ProxmoxCluster's.
                   properties:
@@ -155,6 +158,20 @@ spec:
                       maxLength: 128
                       pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                       type: string
+                    identityRef:
+                      description: >-
+                        The ProxmoxClusterIdentity that has the Proxmox API and the credentials, in
+                        place of `serverRef`.
+                      properties:
+                        name:
+                          description: The identity's name.
+                          maxLength: 253
+                          minLength: 1
+                          pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          type: string
+                      required:
+                      - name
+                      type: object
                     imageStorage:
                       description: |-
                         The storage that cloud images are downloaded to; it must allow `import`.
@@ -287,7 +304,9 @@ spec:
                       pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                       type: string
                     serverRef:
-                      description: The Proxmox API and the credentials for it.
+                      description: >-
+                        The Proxmox API and the credentials for it. It is left out if `identityRef` is
+                        set.
                       properties:
                         endpoint:
                           description: |-
@@ -430,11 +449,28 @@ spec:
                   required:
                   - name
                   type: object
+                  x-kubernetes-validations:
+                  - message: takes serverRef or identityRef, not both
+                    rule: "!(has(self.serverRef) && has(self.identityRef))"
                 maxItems: 100
                 type: array
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              identityRef:
+                description: >-
+                  The ProxmoxClusterIdentity that has the Proxmox API and the credentials, in
+                  place of `serverRef`.
+                properties:
+                  name:
+                    description: The identity's name.
+                    maxLength: 253
+                    minLength: 1
+                    pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                    type: string
+                required:
+                - name
+                type: object
               imageRetention:
                 description: |-
                   How long a downloaded image and its base templates stay once no machine names the image,
@@ -514,7 +550,9 @@ spec:
                 pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                 type: string
               serverRef:
-                description: The Proxmox API and the credentials for it.
+                description: >-
+                  The Proxmox API and the credentials for it. It is left out if `identityRef` is
+                  set.
                 properties:
                   endpoint:
                     description: |-
@@ -648,8 +686,6 @@ spec:
                 x-kubernetes-validations:
                 - message: min is more than max, whose default is 8; raise max
                   rule: "!has(self.min) || self.min <= (has(self.max) ? self.max : 8)"
-            required:
-            - serverRef
             type: object
             x-kubernetes-validations:
             - fieldPath: .controlPlaneEndpoint
@@ -658,6 +694,8 @@ spec:
             - fieldPath: .failureDomainPerNode
               message: cannot be combined with failureDomains; remove one of the two
               rule: "!has(self.failureDomains) || !has(self.failureDomainPerNode) || !self.failureDomainPerNode"
+            - message: needs either serverRef or identityRef
+              rule: has(self.serverRef) != has(self.identityRef)
           status:
             description: The last observed state of the Proxmox cluster.
             properties:

@@ -132,7 +132,7 @@ spec:
                       failureDomains:
                         description: |-
                           The failure domains to publish. Each inherits the site fields that it omits from the
-                          cluster. A machine that is in no domain goes to any node of `serverRef`.
+                          cluster. A machine that is in no domain goes to any node of the cluster's own site.
                         items:
                           description: A failure domain. The site fields that it leaves out are the ProxmoxCluster's.
                           properties:
@@ -159,6 +159,20 @@ spec:
                               maxLength: 128
                               pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                               type: string
+                            identityRef:
+                              description: >-
+                                The ProxmoxClusterIdentity that has the Proxmox API and the credentials, in
+                                place of `serverRef`.
+                              properties:
+                                name:
+                                  description: The identity's name.
+                                  maxLength: 253
+                                  minLength: 1
+                                  pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                                  type: string
+                              required:
+                              - name
+                              type: object
                             imageStorage:
                               description: |-
                                 The storage that cloud images are downloaded to; it must allow `import`.
@@ -291,7 +305,9 @@ spec:
                               pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                               type: string
                             serverRef:
-                              description: The Proxmox API and the credentials for it.
+                              description: >-
+                                The Proxmox API and the credentials for it. It is left out if `identityRef` is
+                                set.
                               properties:
                                 endpoint:
                                   description: |-
@@ -434,11 +450,28 @@ spec:
                           required:
                           - name
                           type: object
+                          x-kubernetes-validations:
+                          - message: takes serverRef or identityRef, not both
+                            rule: "!(has(self.serverRef) && has(self.identityRef))"
                         maxItems: 100
                         type: array
                         x-kubernetes-list-map-keys:
                         - name
                         x-kubernetes-list-type: map
+                      identityRef:
+                        description: >-
+                          The ProxmoxClusterIdentity that has the Proxmox API and the credentials, in
+                          place of `serverRef`.
+                        properties:
+                          name:
+                            description: The identity's name.
+                            maxLength: 253
+                            minLength: 1
+                            pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                            type: string
+                        required:
+                        - name
+                        type: object
                       imageRetention:
                         description: |-
                           How long a downloaded image and its base templates stay once no machine names the image,
@@ -518,7 +551,9 @@ spec:
                         pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                         type: string
                       serverRef:
-                        description: The Proxmox API and the credentials for it.
+                        description: >-
+                          The Proxmox API and the credentials for it. It is left out if `identityRef` is
+                          set.
                         properties:
                           endpoint:
                             description: |-
@@ -652,8 +687,6 @@ spec:
                         x-kubernetes-validations:
                         - message: min is more than max, whose default is 8; raise max
                           rule: "!has(self.min) || self.min <= (has(self.max) ? self.max : 8)"
-                    required:
-                    - serverRef
                     type: object
                     x-kubernetes-validations:
                     - fieldPath: .controlPlaneEndpoint
@@ -662,6 +695,8 @@ spec:
                     - fieldPath: .failureDomainPerNode
                       message: cannot be combined with failureDomains; remove one of the two
                       rule: "!has(self.failureDomains) || !has(self.failureDomainPerNode) || !self.failureDomainPerNode"
+                    - message: needs either serverRef or identityRef
+                      rule: has(self.serverRef) != has(self.identityRef)
                 required:
                 - spec
                 type: object

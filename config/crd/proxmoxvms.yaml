@@ -1509,6 +1509,20 @@ spec:
                       maxLength: 128
                       pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                       type: string
+                    identityRef:
+                      description: >-
+                        The ProxmoxClusterIdentity that has the Proxmox API and the credentials, in
+                        place of `serverRef`.
+                      properties:
+                        name:
+                          description: The identity's name.
+                          maxLength: 253
+                          minLength: 1
+                          pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          type: string
+                      required:
+                      - name
+                      type: object
                     imageStorage:
                       description: |-
                         The storage that cloud images are downloaded to; it must allow `import`.
@@ -1572,7 +1586,9 @@ spec:
                       pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                       type: string
                     serverRef:
-                      description: The Proxmox API and the credentials for it.
+                      description: >-
+                        The Proxmox API and the credentials for it. It is left out if `identityRef` is
+                        set.
                       properties:
                         endpoint:
                           description: |-
@@ -1708,7 +1724,6 @@ spec:
                         rule: "!has(self.min) || self.min <= (has(self.max) ? self.max : 8)"
                   required:
                   - name
-                  - serverRef
                   type: object
                   x-kubernetes-validations:
                   - fieldPath: .region
@@ -1717,6 +1732,8 @@ spec:
                   - fieldPath: .storage
                     message: needs the name of a storage that exists, and no path
                     rule: "!has(self.bootstrapDelivery) || self.bootstrapDelivery != 'Snippets' || (has(self.storage) && has(self.storage.name) && !has(self.storage.path))"
+                  - message: needs either serverRef or identityRef
+                    rule: has(self.serverRef) != has(self.identityRef)
                 maxItems: 16
                 minItems: 1
                 type: array

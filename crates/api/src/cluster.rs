@@ -12,7 +12,7 @@ use crate::{
     capi::{ApiEndpoint, Initialization},
     failure_domain::{FailureDomain, PublishedDomain},
     ipam::PoolRef,
-    site::SiteSpec,
+    site::{SiteSpec, one_server},
 };
 
 /// Where a Cluster's machines run.
@@ -45,6 +45,7 @@ use crate::{
         json_path = ".status.conditions[?(@.type=='Ready')].reason"
     ),
     printcolumn(name = "Proxmox", type_ = "string", json_path = ".spec.serverRef.endpoint"),
+    printcolumn(name = "Identity", type_ = "string", json_path = ".spec.identityRef.name"),
     printcolumn(name = "Version", type_ = "string", json_path = ".status.proxmoxVersion"),
     printcolumn(
         name = "Endpoint",
@@ -56,6 +57,7 @@ use crate::{
 )]
 #[x_kube(validation = Rule::new("!has(self.controlPlaneEndpoint) || (self.controlPlaneEndpoint.host == '' ? self.controlPlaneEndpoint.port == 0 || has(self.controlPlaneEndpointFromPool) : self.controlPlaneEndpoint.port != 0)").message("needs both a host and a port").field_path(".controlPlaneEndpoint"))]
 #[x_kube(validation = Rule::new("!has(self.failureDomains) || !has(self.failureDomainPerNode) || !self.failureDomainPerNode").message("cannot be combined with failureDomains; remove one of the two").field_path(".failureDomainPerNode"))]
+#[x_kube(validation = one_server())]
 pub struct ProxmoxClusterSpec {
     /// The address of the workload cluster's API. Cluster API copies it once, to a Cluster that has none.
     pub control_plane_endpoint: Option<ApiEndpoint>,
@@ -78,7 +80,7 @@ pub struct ProxmoxClusterSpec {
     )]
     pub image_retention: Option<String>,
     /// The failure domains to publish. Each inherits the site fields that it omits from the
-    /// cluster. A machine that is in no domain goes to any node of `serverRef`.
+    /// cluster. A machine that is in no domain goes to any node of the cluster's own site.
     #[schemars(length(max = 100))]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["name".into()]))]
     pub failure_domains: Option<Vec<FailureDomain>>,

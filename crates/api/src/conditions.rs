@@ -4,7 +4,7 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
 #[non_exhaustive]
 pub enum ConditionType {
-    /// On a machine: its VM runs. On a cluster: Proxmox answers. Cluster API mirrors it.
+    /// On a machine: its VM runs. On a cluster or an identity: Proxmox answers. Cluster API mirrors it.
     /// On a ProxmoxVM: its VM exists, in the power state that is asked for.
     Ready,
     /// Controllers leave the object alone.
@@ -15,9 +15,9 @@ pub enum ConditionType {
     AddressesKnown,
     /// On a machine: its guest has become a Node.
     Bootstrapped,
-    /// On a cluster: Proxmox has quorum, and some node has the storages that a machine needs.
+    /// On a cluster or an identity: Proxmox has quorum, and some node has the storages that a machine needs.
     Schedulable,
-    /// On a cluster: the credentials have the privileges that every machine needs.
+    /// On a cluster or an identity: the credentials have the privileges that every machine needs.
     Authorized,
     /// On a cluster: some node has each bridge that its machines name.
     BridgesAvailable,
@@ -95,7 +95,7 @@ pub enum Reason {
 
     /// A field or annotation has a value that cannot be used.
     InvalidSpec,
-    /// The credentials Secret is missing, incomplete, or not open to this namespace.
+    /// The credentials Secret is missing, incomplete, or not open to this namespace; or the identity is missing.
     InvalidCredentials,
     /// A call to the Kubernetes API failed.
     KubernetesError,
@@ -249,4 +249,11 @@ pub enum Reason {
     NotKeptApart,
     /// Work keeps failing on a Proxmox node.
     NodeFailing,
+
+    /// The identity's `allowedNamespaces` does not have the object's namespace.
+    NamespaceNotAllowed,
+    /// The spec names something, or takes a VM, that its identity does not allow.
+    OutOfBounds,
+    /// The VM, or its growth, does not fit in the quota of its namespace.
+    QuotaExceeded,
 }

@@ -6,20 +6,21 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 use kube::CustomResourceExt;
 
 use crate::{
-    ProxmoxCluster, ProxmoxClusterTemplate, ProxmoxInstanceType, ProxmoxMachine,
-    ProxmoxMachineTemplate, ProxmoxNodeMaintenance, ProxmoxRebalance, ProxmoxVM,
+    ProxmoxCluster, ProxmoxClusterIdentity, ProxmoxClusterTemplate, ProxmoxInstanceType,
+    ProxmoxMachine, ProxmoxMachineTemplate, ProxmoxNodeMaintenance, ProxmoxRebalance, ProxmoxVM,
 };
 
 /// A kind's name, and the function that derives its definition, which is slow.
 type Kind = (&'static str, fn() -> CustomResourceDefinition);
 
-const KINDS: [Kind; 8] = [
+const KINDS: [Kind; 9] = [
     ("ProxmoxCluster", ProxmoxCluster::crd),
     ("ProxmoxClusterTemplate", ProxmoxClusterTemplate::crd),
     ("ProxmoxMachine", ProxmoxMachine::crd),
     ("ProxmoxMachineTemplate", ProxmoxMachineTemplate::crd),
     ("ProxmoxInstanceType", ProxmoxInstanceType::crd),
     ("ProxmoxVM", ProxmoxVM::crd),
+    ("ProxmoxClusterIdentity", ProxmoxClusterIdentity::crd),
     ("ProxmoxNodeMaintenance", ProxmoxNodeMaintenance::crd),
     ("ProxmoxRebalance", ProxmoxRebalance::crd),
 ];

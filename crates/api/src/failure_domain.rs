@@ -14,6 +14,7 @@ use crate::{
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
+#[x_kube(validation = Rule::new("!(has(self.serverRef) && has(self.identityRef))").message("takes serverRef or identityRef, not both"))]
 pub struct FailureDomain {
     /// The domain's name, as a Machine's `spec.failureDomain` gives it.
     #[schemars(length(max = 63), regex(pattern = LABEL_VALUE))]

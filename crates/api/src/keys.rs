@@ -6,6 +6,8 @@ pub const CLUSTER_FINALIZER: &str = "proxmoxcluster.infrastructure.cluster.x-k8s
 pub const MACHINE_FINALIZER: &str = "proxmoxmachine.infrastructure.cluster.x-k8s.io";
 /// Keeps a ProxmoxVM until its VM is gone, or no longer marked as its own.
 pub const VM_FINALIZER: &str = "proxmoxvm.infrastructure.cluster.x-k8s.io";
+/// Keeps a ProxmoxClusterIdentity while an object names it. A manager of only some objects adds a suffix.
+pub const IDENTITY_FINALIZER: &str = "proxmoxclusteridentity.infrastructure.cluster.x-k8s.io";
 /// Starts the finalizer on a credentials Secret, which all objects of one manager share.
 pub const CREDENTIALS_FINALIZER_PREFIX: &str = "infrastructure.cluster.x-k8s.io/capve-";
 

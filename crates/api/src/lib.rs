@@ -19,6 +19,7 @@ mod definitions;
 pub mod disk;
 pub mod failure_domain;
 pub mod hardware;
+pub mod identity;
 pub mod image;
 pub mod instance_type;
 pub mod interface;
@@ -39,6 +40,7 @@ pub mod vm_parts;
 pub use crate::{
     cluster::ProxmoxCluster,
     definitions::{crd, crds},
+    identity::ProxmoxClusterIdentity,
     instance_type::ProxmoxInstanceType,
     machine::ProxmoxMachine,
     maintenance::{ProxmoxNodeMaintenance, ProxmoxRebalance},

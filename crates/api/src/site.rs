@@ -10,6 +10,8 @@ use serde_with::skip_serializing_none;
 pub(crate) const STORAGE_ID: &str = r"^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$";
 
 pub(crate) const NODE_NAME: &str = r"^[a-zA-Z0-9][a-zA-Z0-9-]*$";
+pub(crate) const POOL_NAME: &str = r"^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$";
+pub(crate) const VMID_RANGE: &str = r"^[1-9][0-9]{2,8}-[1-9][0-9]{2,8}$";
 pub(crate) const LABEL_VALUE: &str = r"^[a-zA-Z0-9]([a-zA-Z0-9._-]*[a-zA-Z0-9])?$";
 
 /// A Proxmox cluster and the storages to use on it.
@@ -23,9 +25,12 @@ pub type SiteOverrides = SiteFields<Option<ServerRef>>;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
-pub struct SiteFields<Server> {
-    /// The Proxmox API and the credentials for it.
+pub struct SiteFields<Server: Default + PartialEq> {
+    /// The Proxmox API and the credentials for it. It is left out if `identityRef` is set.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub server_ref: Server,
+    /// The ProxmoxClusterIdentity that has the Proxmox API and the credentials, in place of `serverRef`.
+    pub identity_ref: Option<IdentityRef>,
     /// The storage for the disks of machines that name none; it must allow `images`.
     /// Default: the usable storage with the most free space on the chosen node.
     #[schemars(length(max = 128), regex(pattern = STORAGE_ID))]
@@ -44,7 +49,7 @@ pub struct SiteFields<Server> {
     /// The storage for snippets. It counts only with `bootstrapDelivery: Snippets`.
     pub storage: Option<SnippetStorage>,
     /// The resource pool that new VMs join; it must exist. Default: none, or the token's pool if it is for one.
-    #[schemars(length(max = 128), regex(pattern = r"^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$"))]
+    #[schemars(length(max = 128), regex(pattern = POOL_NAME))]
     pub pool: Option<String>,
     /// How full nodes and storages may get, and which VMIDs to use.
     pub scheduling: Option<Scheduling>,
@@ -53,6 +58,25 @@ pub struct SiteFields<Server> {
     /// The value of the Nodes' region label. Default: the name of the Proxmox cluster.
     #[schemars(length(max = 63), regex(pattern = LABEL_VALUE))]
     pub region: Option<String>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// The rule that a whole site has one way to its Proxmox.
+pub(crate) fn one_server() -> kube::core::Rule {
+    kube::core::Rule::new("has(self.serverRef) != has(self.identityRef)")
+        .message("needs either serverRef or identityRef")
+}
+
+/// The name of a ProxmoxClusterIdentity.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[non_exhaustive]
+pub struct IdentityRef {
+    /// The identity's name.
+    #[schemars(length(min = 1, max = 253), regex(pattern = r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$"))]
+    pub name: String,
 }
 
 /// The limits that new VMs are placed within.
@@ -76,7 +100,7 @@ pub struct Scheduling {
     pub storage_overcommit: Option<f64>,
     /// The VMIDs of machines that have no range of their own, such as `2000-2999`.
     #[serde(rename = "vmIDRange")]
-    #[schemars(regex(pattern = r"^[1-9][0-9]{2,8}-[1-9][0-9]{2,8}$"))]
+    #[schemars(regex(pattern = VMID_RANGE))]
     pub vm_id_range: Option<String>,
 }
 

@@ -11,7 +11,7 @@ use serde_with::skip_serializing_none;
 use crate::{
     image::Image,
     machine::InstanceStatus,
-    site::{LABEL_VALUE, SiteSpec},
+    site::{LABEL_VALUE, SiteSpec, one_server},
     vm_fields::with_vm_fields,
     vm_parts::{Adoption, CopySource, Deletion, Drift, PowerState, Smbios, VmCloudInit, VmDisk},
 };
@@ -110,6 +110,7 @@ fn fixed_with(field: &str, sign: &str) -> kube::core::Rule {
 #[non_exhaustive]
 #[x_kube(validation = Rule::new("!has(self.region)").message("is for the Nodes of a cluster; remove it").field_path(".region"))]
 #[x_kube(validation = Rule::new("!has(self.bootstrapDelivery) || self.bootstrapDelivery != 'Snippets' || (has(self.storage) && has(self.storage.name) && !has(self.storage.path))").message("needs the name of a storage that exists, and no path").field_path(".storage"))]
+#[x_kube(validation = one_server())]
 pub struct NamedSite {
     /// The site's name, which the status shows.
     #[schemars(length(max = 63), regex(pattern = LABEL_VALUE))]

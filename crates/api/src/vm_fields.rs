@@ -25,7 +25,7 @@ macro_rules! with_vm_fields {
             pub storage: Option<String>,
             /// The resource pool to create the VM in; it must exist. Default: the `pool` of the
             /// ProxmoxCluster or the site.
-            #[schemars(length(max = 128), regex(pattern = r"^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$"))]
+            #[schemars(length(max = 128), regex(pattern = crate::site::POOL_NAME))]
             pub pool: Option<String>,
             /// The nodes that the VM may go to, and the VMs that it is to be with or away from.
             pub placement: Option<crate::placement::Placement>,

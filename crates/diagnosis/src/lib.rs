@@ -10,7 +10,7 @@ use capve_scheduler::{NoFit, Rejection, Violation};
 use capve_sftp::Error as SftpError;
 use capve_site::{Error as SiteError, Operation, SnippetError, SourceError};
 use capve_spec::SpecError;
-use capve_vm::{BlockReason, HaLimitation};
+use capve_vm::{BlockReason, HaLimitation, Refusal};
 
 /// Keeps a reason for each of a hundred nodes from making a condition unreadable.
 const MESSAGE_LIMIT: usize = 4096;
@@ -289,7 +289,7 @@ impl From<&BlockReason> for ConditionDetail {
             BlockReason::Ambiguous(_) => Reason::VMAmbiguous,
             BlockReason::AddressHeld(_) => Reason::AddressHeld,
             BlockReason::UnconfirmedWrite | BlockReason::HaStarting(_) => Reason::WaitingForProxmox,
-            BlockReason::Missing => Reason::VMMissing,
+            BlockReason::Missing | BlockReason::ClaimUnproven => Reason::VMMissing,
             BlockReason::OwnedByAnother { .. }
             | BlockReason::Namesake { .. }
             | BlockReason::Disowned { .. } => Reason::VMOwnedByAnother,
@@ -308,6 +308,11 @@ impl From<&BlockReason> for ConditionDetail {
             BlockReason::NotAdoptable(_) => Reason::AdoptionRefused,
             BlockReason::StillOn(_) => Reason::WaitingForShutdown,
             BlockReason::Malformed(_) => Reason::InvalidSpec,
+            BlockReason::Refused(Refusal::NamespaceNotAllowed(_)) => Reason::NamespaceNotAllowed,
+            BlockReason::Refused(Refusal::OutOfBounds(_)) | BlockReason::AdoptionNotAllowed(_) => {
+                Reason::OutOfBounds
+            }
+            BlockReason::OverQuota(_) => Reason::QuotaExceeded,
         };
         Self::new(reason, block_reason)
     }
@@ -340,6 +345,7 @@ impl From<SpecError> for ConditionDetail {
             SpecError::Invalid { .. } | SpecError::NeedsCloudConfig(_) => Reason::InvalidSpec,
             SpecError::InstanceTypeMissing(_) => Reason::InstanceTypeMissing,
             SpecError::FailureDomainUnknown(_) => Reason::FailureDomainUnknown,
+            SpecError::OutOfBounds(_) => Reason::OutOfBounds,
         };
         Self::new(reason, error)
     }

@@ -8,7 +8,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 
 const INTRODUCTION: &str = "# API reference
 
-Every kind is in `infrastructure.cluster.x-k8s.io/v1beta1`. All but ProxmoxNodeMaintenance and ProxmoxRebalance are namespaced. `kubectl explain` has the same text.
+Every kind is in `infrastructure.cluster.x-k8s.io/v1beta1`. All but ProxmoxClusterIdentity, ProxmoxNodeMaintenance and ProxmoxRebalance are namespaced. `kubectl explain` has the same text.
 ";
 
 /// From this many on, the fields that a section shares with another are named and not repeated.

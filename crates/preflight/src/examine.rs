@@ -201,7 +201,7 @@ fn narrow(nodes: &mut Vec<Node>, list: &NodeList) -> Option<Check> {
     let unknown = Vec::from_iter(unknown.map(|name| name.as_str())).join(", ");
     let reason = Reason::FailureDomainUnavailable;
     let detail = format!("there is no node {unknown}");
-    let check = Check::failed(Topic::Nodes, reason, detail, "correct the failure domain's nodes");
+    let check = Check::failed(Topic::Nodes, reason, detail, format!("correct {}", list.title));
     (!unknown.is_empty()).then(|| if nodes.is_empty() { check } else { check.softened() })
 }
 

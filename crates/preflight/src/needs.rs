@@ -2,7 +2,7 @@
 
 use capve_api::ProxmoxMachine;
 use capve_scheduler::{NodeList, Reservation, StorageRequest};
-use capve_spec::{CommonSpec, ResolvedFailureDomain, SpecError};
+use capve_spec::{Bounds, CommonSpec, ResolvedFailureDomain, SpecError};
 use capve_vm::NewVm;
 
 /// What one failure domain needs, or the machines that are in none, or one site of ProxmoxVMs.
@@ -43,6 +43,12 @@ impl Needs {
             bridge: domain.network.bridge.clone(),
             ..Self::default()
         })
+    }
+
+    /// These needs, with the pool and the nodes of `bounds` where they name none.
+    pub fn within(self, bounds: &Bounds) -> Self {
+        let pool = self.pool.or(bounds.pool().cloned());
+        Self { pool, nodes: self.nodes.or(bounds.nodes()), ..self }
     }
 }
 

@@ -13,6 +13,8 @@ pub enum SpecError {
     InstanceTypeMissing(String),
     #[error("the ProxmoxCluster has no failure domain {0}; add it, or name another in the Machine")]
     FailureDomainUnknown(String),
+    #[error("{0}")]
+    OutOfBounds(String),
 }
 
 impl SpecError {

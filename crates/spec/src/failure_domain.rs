@@ -58,7 +58,7 @@ impl ResolvedFailureDomain {
 
     /// Whether the cluster's machines may be on more than one Proxmox cluster.
     pub fn span_sites(cluster: &ProxmoxCluster) -> bool {
-        listed(cluster).any(|spec| spec.site.server_ref.is_some())
+        listed(cluster).any(has_own_server)
     }
 
     /// The failure domain that has `node` of this one's site: this one itself, if it does.
@@ -69,6 +69,7 @@ impl ResolvedFailureDomain {
         let has_it = |other: &Self| {
             other.name.is_some()
                 && other.site.server_ref.endpoint == self.site.server_ref.endpoint
+                && other.site.identity_ref == self.site.identity_ref
                 && other.nodes.as_ref().is_none_or(|list| list.nodes.contains(node))
         };
         if has_it(self) {
@@ -87,7 +88,9 @@ impl ResolvedFailureDomain {
     fn new(cluster: &ProxmoxCluster, spec: &FailureDomain) -> Self {
         let general = &cluster.spec.site;
         let mut site = overlay(general.clone(), &spec.site);
-        if spec.site.server_ref.is_some() {
+        if has_own_server(spec) {
+            site.server_ref = spec.site.server_ref.clone().unwrap_or_default();
+            site.identity_ref = spec.site.identity_ref.clone();
             // The cluster's region names another Proxmox.
             site.region = spec.site.region.clone();
         }
@@ -113,6 +116,10 @@ impl ResolvedFailureDomain {
 
 fn listed(cluster: &ProxmoxCluster) -> impl Iterator<Item = &FailureDomain> {
     cluster.spec.failure_domains.iter().flatten()
+}
+
+fn has_own_server(domain: &FailureDomain) -> bool {
+    domain.site.server_ref.is_some() || domain.site.identity_ref.is_some()
 }
 
 /// The snippet storage's default depends on the cluster's name.
@@ -147,7 +154,10 @@ mod tests {
         let parse = |fields: &Value| serde_json::from_value::<SiteSpec>(fields.clone()).unwrap();
         let schema = schemars::schema_for!(SiteSpec);
         for field in schema.get("properties").unwrap().as_object().unwrap().keys() {
-            assert!(!own[field].is_null(), "this test does not know {field}");
+            assert!(
+                !own[field].is_null() || field == "identityRef",
+                "this test does not know {field}"
+            );
         }
         let expected = [parse(&spec), parse(&own), parse(&spec)];
         own["name"] = json!("own");
@@ -157,5 +167,22 @@ mod tests {
             Vec::from_iter(ResolvedFailureDomain::all(&cluster).into_iter().map(|it| it.site)),
             expected
         );
+    }
+
+    #[test]
+    fn a_domains_own_way_to_proxmox_replaces_either_kind_of_the_clusters() {
+        let ways = [
+            json!({"serverRef": {"endpoint": "a", "secretRef": {"name": "a"}}}),
+            json!({"identityRef": {"name": "b"}}),
+        ];
+        for (general, own) in [(&ways[0], &ways[1]), (&ways[1], &ways[0])] {
+            let mut spec = general.clone();
+            spec["failureDomains"] = json!([own]);
+            spec["failureDomains"][0]["name"] = json!("own");
+            let cluster = ProxmoxCluster::new("c", serde_json::from_value(spec).unwrap());
+            let mut site = ResolvedFailureDomain::named(&cluster, "own").unwrap().site;
+            site.storage = None;
+            assert_eq!(json!(site), *own);
+        }
     }
 }

@@ -5,6 +5,7 @@
 //!
 //! This crate is internal to CAPVE and offers no stable interface.
 
+mod bounds;
 mod capacity;
 mod common;
 mod disks;
@@ -28,6 +29,7 @@ mod ssh_keys;
 mod user_config;
 pub mod vm;
 
+pub use bounds::Bounds;
 pub use capacity::template_status;
 pub use common::CommonSpec;
 pub use domain_network::DomainNetwork;

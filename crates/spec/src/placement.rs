@@ -50,6 +50,7 @@ impl CommonSpec {
             vmid: self.vmid.map(|number| vmid("vmID", number)).transpose()?,
             vmid_range: own_range.or(site::vmid_range(&domain.site)?),
             vmid_regex: parse(keys::VMID_REGEX, annotation(keys::VMID_REGEX))?,
+            allowed_vmids: None,
         })
     }
 
@@ -96,6 +97,7 @@ impl CommonSpec {
         let lists = self.node_lists(domain).into_iter().map(|list| list.nodes);
         Some(HaSpec {
             nodes: lists.reduce(|one, other| &one & &other),
+            allowed_nodes: None,
             group: ha.group.clone(),
             rules: ha.rules.clone().unwrap_or_default(),
             spread: None,
