@@ -4,14 +4,19 @@ metadata:
   name: capve-manager
 rules:
   - apiGroups: [infrastructure.cluster.x-k8s.io]
-    resources: [proxmoxclusters, proxmoxmachines, proxmoxvms]
+    resources: [proxmoxclusters, proxmoxclusteridentities, proxmoxmachines, proxmoxvms]
     verbs: [get, list, watch, patch]
   # For the object that keeps the record of an abandoned VM.
   - apiGroups: [infrastructure.cluster.x-k8s.io]
     resources: [proxmoxvms]
     verbs: [create, delete]
   - apiGroups: [infrastructure.cluster.x-k8s.io]
-    resources: [proxmoxclusters/status, proxmoxmachines/status, proxmoxmachinetemplates/status, proxmoxvms/status]
+    resources:
+      - proxmoxclusters/status
+      - proxmoxclusteridentities/status
+      - proxmoxmachines/status
+      - proxmoxmachinetemplates/status
+      - proxmoxvms/status
     verbs: [patch]
   - apiGroups: [infrastructure.cluster.x-k8s.io]
     resources: [proxmoxinstancetypes, proxmoxmachinetemplates]
@@ -48,6 +53,10 @@ rules:
     resources: [namespaces]
     resourceNames: [kube-system]
     verbs: [get]
+  # An identity selects namespaces by their labels.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch]
   # Bootstrap data and credentials. The manager deletes no Secret, but an API server with
   # OwnerReferencesPermissionEnforcement asks for that verb before it lets one be given an owner.
   - apiGroups: [""]

@@ -96,7 +96,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             ),
         );
     };
-    let controllers = futures::future::join3(
+    let controllers = futures::future::join4(
+        capve_cluster_controller::run_identities(context.clone(), shutdown.clone()),
         capve_maintenance_controller::start(context.clone(), shutdown.clone()),
         of_cluster_api,
         capve_vm_controller::run(context.clone(), shutdown.clone()),

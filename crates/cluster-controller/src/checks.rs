@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use capve_api::{ProxmoxCluster, ProxmoxMachine, conditions::ConditionType};
-use capve_controller::Context;
+use capve_controller::{Context, identity};
 use capve_diagnosis::ConditionDetail;
 use capve_preflight::{Check, Depth, Examination, MachineSet, Needs, Status, Topic, examine};
 use capve_runtime::Object;
@@ -51,12 +51,20 @@ pub async fn run<'a>(
         ((&connections.of(&asked).domain.name, set), machine)
     }));
 
-    let check = async |DomainConnection { domain, answer }: &DomainConnection| {
+    let check = async |DomainConnection { domain, answer, .. }: &DomainConnection| {
         let ((site, version), mut needs) = (answer.clone()?, Needs::new(domain)?);
+        let bounds = identity::bounds(context, &domain.site)?;
+        if let Some(bounds) = &bounds {
+            bounds.check_domain(domain)?;
+            needs = needs.within(bounds);
+        }
         let own = newest.iter().filter(|((name, _), _)| **name == domain.name);
         // A machine whose spec cannot be read says so itself.
         needs.sets.extend(own.flat_map(|(_, machine)| {
-            let new_vm = context.new_vm(machine, object, domain, 0)?;
+            let mut new_vm = context.new_vm(machine, object, domain, 0)?;
+            if let Some(bounds) = &bounds {
+                bounds.confine_new_vm(&mut new_vm)?;
+            }
             Ok::<_, ConditionDetail>(MachineSet::new(
                 machine.name_any(),
                 0,

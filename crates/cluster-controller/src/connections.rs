@@ -2,8 +2,12 @@
 
 use std::{iter::once, sync::Arc};
 
-use capve_api::{ProxmoxCluster, keys, site::SiteSpec};
-use capve_controller::{Context, connection, credentials, secret_finalizer};
+use capve_api::{ProxmoxCluster, keys};
+use capve_controller::{
+    Context, connection,
+    credentials::{self, Login},
+    identity, secret_finalizer,
+};
 use capve_diagnosis::ConditionDetail;
 use capve_preflight::{Check, Status, check_version};
 use capve_proxmox::Version;
@@ -11,7 +15,6 @@ use capve_runtime::Object;
 use capve_site::Site;
 use capve_spec::ResolvedFailureDomain;
 use futures::future::join_all;
-use k8s_openapi::api::core::v1::Secret;
 use kube::{Resource, ResourceExt};
 
 type Answer = Result<(Arc<Site>, Version), ConditionDetail>;
@@ -20,6 +23,8 @@ type Answer = Result<(Arc<Site>, Version), ConditionDetail>;
 pub struct DomainConnection {
     pub domain: ResolvedFailureDomain,
     pub answer: Answer,
+    /// The site of an identity that the namespace may no longer use. Its abandoned VMs still go.
+    denied_site: Option<Arc<Site>>,
 }
 
 /// The first is for the machines that are in no failure domain.
@@ -31,6 +36,7 @@ impl DomainConnections {
         Self(vec![DomainConnection {
             domain: ResolvedFailureDomain::outside(cluster),
             answer: Err(why),
+            denied_site: None,
         }])
     }
 
@@ -41,18 +47,25 @@ impl DomainConnections {
         cluster_name: &str,
     ) -> kube::Result<Self> {
         let domains = ResolvedFailureDomain::all(object);
-        let mut secrets = Vec::new();
+        let namespace = &object.namespace_name().to_owned();
+        let mut logins = Vec::new();
+        let mut own_secrets = Vec::new();
+        let mut is_usable = false;
         for domain in &domains {
-            let reference = &domain.site.server_ref.secret_ref;
-            secrets.push(credentials::find(context, object.namespace_name(), reference).await);
+            let access = identity::check_access(context, namespace, &domain.site);
+            let login = credentials::login_for(context, namespace, &domain.site).await;
+            is_usable |= access.is_ok() && login.is_ok();
+            if let (Ok(login), None) = (&login, &domain.site.identity_ref) {
+                own_secrets.push(login.secret.clone());
+            }
+            logins.push((access, login));
         }
-        let mut found = Vec::from_iter(secrets.iter().flatten());
-        found.sort_by_key(|secret| &secret.metadata.uid);
-        found.dedup_by_key(|secret| &secret.metadata.uid);
-        if !found.is_empty() && !object.is_deleting() {
+        own_secrets.sort_by_cached_key(|secret| secret.uid());
+        own_secrets.dedup_by_key(|secret| secret.uid());
+        if is_usable && !object.is_deleting() {
             *object = object.set_finalizer(&context.client, keys::CLUSTER_FINALIZER, true).await?;
         }
-        for secret in found {
+        for secret in &own_secrets {
             // A Secret that is labelled as part of the cluster is deleted with it.
             let label = secret.labels().get(keys::capi::CLUSTER_NAME);
             let belongs = secret.namespace() == object.namespace()
@@ -60,9 +73,17 @@ impl DomainConnections {
             secret_finalizer::hold(context, secret, object.owner_ref(&()).filter(|_| belongs))
                 .await?;
         }
-        let connections = domains.into_iter().zip(secrets).map(async |(domain, secret)| {
-            let answer = async { connect(context, &domain.site, &*secret?).await };
-            DomainConnection { answer: answer.await, domain }
+        let connections = domains.into_iter().zip(logins).map(async |(domain, (access, login))| {
+            let mut denied_site = None;
+            let answer = match (access, login) {
+                (Ok(()), Ok(login)) => connect(context, &login).await,
+                (Err(denial), Ok(login)) => {
+                    denied_site = connection::connect_best(context, &login).ok();
+                    Err(denial)
+                }
+                (Err(detail), Err(_)) | (Ok(()), Err(detail)) => Err(detail),
+            };
+            DomainConnection { domain, answer, denied_site }
         });
         Ok(Self(join_all(connections).await))
     }
@@ -99,12 +120,17 @@ impl DomainConnection {
     pub fn site(&self) -> Option<&Arc<Site>> {
         self.answer.as_ref().ok().map(|(site, _)| site)
     }
+
+    /// The site on which the cluster's abandoned VMs are destroyed.
+    pub fn site_for_cleanup(&self) -> Option<&Arc<Site>> {
+        self.site().or(self.denied_site.as_ref())
+    }
 }
 
 /// Tries the endpoint that is the best bet, and then each in turn. If none answers, the error is
 /// always the first one's, so that it does not change from one reconcile to the next.
-async fn connect(context: &Context, spec: &SiteSpec, secret: &Secret) -> Answer {
-    let (first, fallbacks) = connection::connect_each(context, spec, secret)?;
+pub async fn connect(context: &Context, login: &Login) -> Answer {
+    let (first, fallbacks) = connection::connect_each(context, login)?;
     let best = first.clone().or_fallback(fallbacks.clone());
     let mut result = ask_version(best.clone()).await;
     let others = once(first.clone()).chain(fallbacks);

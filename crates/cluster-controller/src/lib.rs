@@ -1,6 +1,7 @@
 //! Reconciles ProxmoxClusters: holds their credentials, checks their Proxmox, provides their
 //! endpoint, failure domains and snippet storage, labels their Nodes, removes their unused images,
 //! outlives their machines, and destroys the VMs that those had to abandon.
+//! It also reconciles ProxmoxClusterIdentities, which share the checks.
 //!
 //! This crate is internal to CAPVE and offers no stable interface.
 
@@ -8,6 +9,7 @@ mod checks;
 mod connections;
 mod domains;
 mod endpoint;
+mod identities;
 mod nodes;
 mod reconcile;
 mod status;
@@ -17,7 +19,7 @@ use std::sync::Arc;
 
 use capve_api::ProxmoxCluster;
 use capve_controller::{
-    Context, abandoned, cleanup::Cleanup, credentials, images::ImageCollector, ipam,
+    Context, abandoned, cleanup::Cleanup, credentials, identity, images::ImageCollector, ipam,
 };
 use capve_runtime::{Object, ObjectStates};
 use capve_site::Wake;
@@ -26,6 +28,8 @@ use kube::runtime::{Controller, reflector::ObjectRef};
 use tokio::time::Instant;
 
 use crate::{nodes::Labeller, storage::StorageCreator};
+
+pub use crate::identities::run_identities;
 
 struct Clusters {
     context: Arc<Context>,
@@ -87,6 +91,8 @@ pub async fn run(
     let by_secret = context.proxmox_clusters.concerned_by(&context.secrets, |change, user| {
         credentials::targets(user).contains(&ObjectRef::from_obj(&*change.object))
     });
+    let by_identity = identity::concerned_users(&context, &context.proxmox_clusters)
+        .map(|cluster| ObjectRef::from_obj(&*cluster));
     let by_machine =
         context.proxmox_clusters.concerned_by(&context.proxmox_machines, |change, cluster| {
             change.removed
@@ -98,6 +104,7 @@ pub async fn run(
         .reconcile_on(woken)
         .reconcile_on(by_cluster)
         .reconcile_on(by_secret)
+        .reconcile_on(by_identity)
         .reconcile_on(by_machine)
         .reconcile_on(ipam::triggers(&context))
         .graceful_shutdown_on(shutdown)

@@ -89,7 +89,7 @@ async fn reconcile_object(cached: &ProxmoxCluster, clusters: &Clusters) -> kube:
 
     let site_of = |claim: &Claim| {
         let connected = connections.of(&claim.domain);
-        Some((connected.site()?.clone(), capve_spec::site::concurrency(&connected.domain.site)))
+        Some((connected.site_for_cleanup()?.clone(), connected.domain.site.clone()))
     };
     let (abandoned, retry_after) = state.cleanup.advance(context, &mut object, site_of).await?;
     ipam::release_unheld(context, &object).await?;

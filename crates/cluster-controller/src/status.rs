@@ -90,7 +90,7 @@ pub async fn report(
                 status.ready = Some(true);
                 status.proxmox_version = Some(version.to_string());
                 conditions.set_true(ConditionType::Ready, Reason::Connected);
-                others.extend(judge(&mut conditions, checks));
+                others.extend(judge(&mut conditions, checks, &CONDITIONS.map(|(kind, ..)| kind)));
             }
             Err(detail) => others.push((ConditionType::Ready, Some(detail))),
         }
@@ -107,13 +107,14 @@ pub async fn report(
     Ok(healthy)
 }
 
-/// The detail for each condition that was checked. The others become unknown.
-fn judge(
+/// The detail for each condition of `kinds` that was checked. The others become unknown.
+pub fn judge(
     conditions: &mut Conditions,
     checks: Result<Vec<Check>, ConditionDetail>,
+    kinds: &[ConditionType],
 ) -> Vec<(ConditionType, Option<ConditionDetail>)> {
     let mut details = Vec::new();
-    for (kind, topics, status) in CONDITIONS {
+    for (kind, topics, status) in CONDITIONS.into_iter().filter(|(kind, ..)| kinds.contains(kind)) {
         let own: Vec<_> =
             checks.iter().flatten().filter(|check| topics.contains(&check.topic)).collect();
         match (&checks, own.is_empty()) {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use capve_api::{ProxmoxCluster, conditions::Reason, keys};
-use capve_controller::{Context, connection};
+use capve_controller::{Context, connection, identity};
 use capve_diagnosis::ConditionDetail;
 use capve_preflight::{Check, Topic};
 use capve_proxmox::{Error, Fingerprint, StorageId};
@@ -101,6 +101,9 @@ async fn missing(
     site: &Site,
 ) -> Option<CreatedStorage> {
     let (name, path) = capve_spec::site::snippet_storage(&domain.site).ok()??;
+    if let Some(bounds) = identity::bounds(context, &domain.site).ok()? {
+        bounds.check_domain(domain).ok()?;
+    }
     let is_due = site.reader.may_make_storages().await.ok()?
         && site.client.storage_config(&name).await.ok()?.is_none();
     let identity = if is_due { site.reader.identity().await.ok()? } else { return None };

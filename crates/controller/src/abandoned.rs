@@ -3,7 +3,7 @@
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use capve_api::keys;
+use capve_api::{keys, site::SiteSpec};
 use capve_diagnosis::ConditionDetail;
 use capve_runtime::Object;
 use capve_site::AddressHolder;
@@ -17,7 +17,7 @@ use serde_json::json;
 use serde_with::{DisplayFromStr, serde_as};
 
 use crate::{
-    Context, claim,
+    Context, claim, identity,
     records::{self, RecordOwner},
 };
 
@@ -100,11 +100,20 @@ impl Abandoned {
     }
 
     /// What the driver is asked to do, in the name of the object that has gone.
-    pub fn desired(&self, context: &Context, goal: Goal) -> Desired {
+    pub fn desired(
+        &self,
+        context: &Context,
+        site: &SiteSpec,
+        goal: Goal,
+    ) -> Result<Desired, ConditionDetail> {
         let owner = self.claim.owner.clone();
         let uid = self.claim.holder.clone().unwrap_or_default();
         let binding = Binding::Claim(self.claim.clone().into());
-        Desired::new(owner, uid, &context.scope.installation, binding, goal)
+        let want = Desired {
+            concurrency: capve_spec::site::concurrency(site),
+            ..Desired::new(owner, uid, &context.scope.installation, binding, goal)
+        };
+        identity::restrict(context, site, None, want)
     }
 
     /// Adds or replaces this record, or with `keep` false removes it, if its owner is still as it was read.
@@ -124,7 +133,12 @@ pub fn read(record_owner: &impl RecordOwner) -> Vec<Result<Abandoned, ConditionD
     let records = all.iter().filter(|(key, _)| key.starts_with(keys::ABANDONED_PREFIX));
     let parsed = records.map(|(key, json)| {
         let record = serde_json::from_str::<Abandoned>(json).ok().filter(|record| record.key() == *key);
-        record.ok_or_else(|| ConditionDetail::invalid(&format!("annotation {key}"), "it is damaged or from a newer CAPVE; restore it, or destroy the VM by hand and remove it"))
+        let problem = match record {
+            Some(record) if record.claim.owner.namespace == record_owner.namespace_name() => return Ok(record),
+            Some(_) => "it is for a VM of another namespace; remove it",
+            None => "it is damaged or from a newer CAPVE; restore it, or destroy the VM by hand and remove it",
+        };
+        Err(ConditionDetail::invalid(&format!("annotation {key}"), problem))
     });
     parsed.collect()
 }

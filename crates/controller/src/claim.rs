@@ -1,19 +1,19 @@
 //! Keeps the claim on its owner in two places, which are not lost together. A move or a restore
 //! drops the status, and `kubectl replace` drops the annotation.
 
-use capve_api::{ProxmoxMachine, ProxmoxVM, keys};
+use capve_api::{ProxmoxMachine, ProxmoxVM, keys, site::SiteSpec};
 use capve_diagnosis::ConditionDetail;
 use capve_driver::{OwnerError, Report};
 use capve_runtime::{Object, is_outdated};
 use capve_vm::{
-    Binding, Claim, ClaimError, Desired, ExistingVm, Goal, Owner, Stage, provider_id,
+    Binding, Claim, ClaimError, Desired, ExistingVm, Goal, Owner, Stage, provider_id, uuid_for,
     uuid_of_provider_id,
 };
 use kube::ResourceExt;
 use serde_json::json;
 use uuid::Uuid;
 
-use crate::Context;
+use crate::{Context, identity};
 
 /// A kind of object that owns a VM.
 pub trait OwnerKind: Object {
@@ -148,10 +148,11 @@ pub fn existing_vm(object: &impl Object) -> Result<ExistingVm, ConditionDetail> 
     }
 }
 
-/// What `object` asks of the driver, as far as that is the same for every kind.
+/// What `object` asks of the driver on `site`, as far as that is the same for every kind.
 pub fn desired(
     context: &Context,
     object: &impl Object,
+    site: &SiteSpec,
     binding: Binding,
     mut goal: Goal,
 ) -> Result<Desired, ConditionDetail> {
@@ -161,8 +162,15 @@ pub fn desired(
         ha.moving_to = Some(order.migration.to.clone());
     }
     let migration = order.filter(|order| order.may_send).map(|order| order.migration);
-    let want = Desired::new(owner(object), uid, &context.scope.installation, binding, goal);
-    Ok(Desired { existing_vm: existing_vm(object)?, migration, ..want })
+    let installation = &context.scope.installation;
+    let own_uuid = uuid_for(installation, &uid);
+    let want = Desired {
+        existing_vm: existing_vm(object)?,
+        migration,
+        concurrency: capve_spec::site::concurrency(site),
+        ..Desired::new(owner(object), uid, installation, binding, goal)
+    };
+    identity::restrict(context, site, Some(own_uuid), want)
 }
 
 /// Removes a request to take a VM over, once the object has its VM. Left in place, it would take

@@ -3,14 +3,14 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use capve_api::{ProxmoxMachine, ProxmoxVM, conditions::Reason};
+use capve_api::{ProxmoxMachine, ProxmoxVM, conditions::Reason, site::SiteSpec};
 use capve_cloudinit::Documents;
 use capve_diagnosis::ConditionDetail;
 use capve_driver::{Driver, OwnerError, Progress, VmOwner};
 use capve_proxmox::Mac;
 use capve_runtime::KindScope;
 use capve_site::{Site, Wake};
-use capve_vm::{Claim, Concurrency, Desired, Goal};
+use capve_vm::{Claim, Goal};
 use futures::future::join_all;
 use kube::{Client, Resource};
 use tokio::sync::Mutex;
@@ -65,7 +65,7 @@ impl Cleanup {
         &mut self,
         context: &Context,
         object: &mut impl RecordOwner,
-        site_of: impl Fn(&Claim) -> Option<(Arc<Site>, Concurrency)>,
+        site_of: impl Fn(&Claim) -> Option<(Arc<Site>, SiteSpec)>,
     ) -> kube::Result<(Option<ConditionDetail>, Option<Duration>)> {
         let mut records = Vec::new();
         let mut left = Vec::new();
@@ -105,8 +105,9 @@ impl Cleanup {
             let site = site_of(&vm_owner.record.claim);
             async move {
                 let mut report = None;
-                if let Some((site, concurrency)) = site {
-                    let want = Desired { concurrency, ..vm_owner.record.desired(context, goal) };
+                if let Some((site, spec)) = site
+                    && let Ok(want) = vm_owner.record.desired(context, &spec, goal)
+                {
                     report = Some(driver.advance(&site, want, &mut vm_owner).await);
                 }
                 (vm_owner, driver, report)

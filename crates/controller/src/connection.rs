@@ -13,29 +13,36 @@ use capve_sftp::{Access, Proof};
 use capve_site::{Connection, Site, Ssh};
 use k8s_openapi::api::core::v1::Secret;
 
-use crate::{Context, credentials};
+use crate::{
+    Context,
+    credentials::{self, Login},
+};
 
 const SSH_PORT: u16 = 22;
 
-/// The site that `spec` names for an object in `namespace`, through the endpoint that is the best bet.
+/// The site that `spec` names for an object in `namespace`. What an identity lets the object do
+/// there is the concern of `identity::restrict`.
 pub async fn connect(
     context: &Context,
     namespace: &str,
     spec: &SiteSpec,
 ) -> Result<Arc<Site>, ConditionDetail> {
-    let secret = credentials::find(context, namespace, &spec.server_ref.secret_ref).await?;
-    let (first, fallbacks) = connect_each(context, spec, &secret)?;
+    connect_best(context, &credentials::login_for(context, namespace, spec).await?)
+}
+
+/// The site through the endpoint that is the best bet.
+pub fn connect_best(context: &Context, login: &Login) -> Result<Arc<Site>, ConditionDetail> {
+    let (first, fallbacks) = connect_each(context, login)?;
     Ok(first.or_fallback(fallbacks))
 }
 
 /// The site through `serverRef.endpoint`, and through each of its fallbacks.
 pub fn connect_each(
     context: &Context,
-    spec: &SiteSpec,
-    secret: &Secret,
+    Login { server, secret }: &Login,
 ) -> Result<(Arc<Site>, Vec<Arc<Site>>), ConditionDetail> {
-    let source = format!("Secret {}", spec.server_ref.secret_ref.name);
-    let (first, fallbacks) = connections(&spec.server_ref, secret, &source)?;
+    let source = format!("Secret {}", server.secret_ref.name);
+    let (first, fallbacks) = connections(server, secret, &source)?;
     let open = |connection| {
         context.sites.connect(connection).map_err(|problem| {
             ConditionDetail::new(

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use capve_api::{
-    ProxmoxCluster, ProxmoxInstanceType, ProxmoxMachine, ProxmoxMachineTemplate,
-    ProxmoxNodeMaintenance, ProxmoxRebalance, ProxmoxVM,
+    ProxmoxCluster, ProxmoxClusterIdentity, ProxmoxInstanceType, ProxmoxMachine,
+    ProxmoxMachineTemplate, ProxmoxNodeMaintenance, ProxmoxRebalance, ProxmoxVM,
     capi::{Cluster, Machine},
     ipam::{IPAddress, IPAddressClaim},
     keys,
@@ -18,7 +18,7 @@ use capve_spec::{
     fields::{given, owner_name},
 };
 use capve_vm::NewVm;
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::core::v1::{Namespace, Secret};
 use kube::{
     Api, Client, Resource, ResourceExt,
     runtime::{
@@ -58,6 +58,9 @@ pub struct Context {
     pub machine_templates: Cache<ProxmoxMachineTemplate>,
     pub vms: Cache<ProxmoxVM>,
     pub instance_types: Cache<ProxmoxInstanceType>,
+    pub identities: Cache<ProxmoxClusterIdentity>,
+    /// The namespaces, whose labels an identity may select.
+    pub namespaces: Cache<Namespace>,
     pub node_maintenances: Cache<ProxmoxNodeMaintenance>,
     pub rebalances: Cache<ProxmoxRebalance>,
     pub address_claims: Cache<IPAddressClaim>,
@@ -87,6 +90,8 @@ impl Context {
             instance_types: scope.watch(&client, None),
             machine_templates: scope.watch(&client, filter.as_deref()),
             vms: scope.watch(&client, filter.as_deref()),
+            identities: scope.watch(&client, filter.as_deref()),
+            namespaces: scope.watch(&client, None),
             node_maintenances: scope.watch(&client, filter.as_deref()),
             rebalances: scope.watch(&client, filter.as_deref()),
             migrations: Migrations::default(),
@@ -114,6 +119,8 @@ impl Context {
             self.vms.until(Fill::Whole),
             self.instance_types.until(Fill::Whole),
             self.secrets.until(Fill::Whole),
+            self.identities.until(Fill::Whole),
+            self.namespaces.until(Fill::Whole),
             self.node_maintenances.until(Fill::Whole),
             self.rebalances.until(Fill::Whole),
             self.cluster_api_at(Fill::NotInstalled),
@@ -132,6 +139,11 @@ impl Context {
             self.address_claims.until(least),
             self.addresses.until(least),
         );
+    }
+
+    /// The namespace that the manager runs in, which has the Secrets of identities.
+    pub fn own_namespace(&self) -> &str {
+        self.client.default_namespace()
     }
 
     /// The installation that `cluster` was first seen by, so that it keeps its base templates through a move.

@@ -2,37 +2,87 @@
 
 use std::sync::Arc;
 
-use capve_api::{ProxmoxCluster, ProxmoxVM, conditions::Reason, keys, site::SecretRef};
+use capve_api::{
+    ProxmoxClusterIdentity,
+    conditions::Reason,
+    keys,
+    site::{SecretRef, ServerRef, SiteSpec},
+};
 use capve_diagnosis::ConditionDetail;
 use capve_runtime::Object;
 use capve_spec::fields::given;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, ResourceExt, runtime::reflector::ObjectRef};
 
-use crate::Context;
+use crate::{
+    Context,
+    identity::{self, SiteUser},
+};
+
+/// A Proxmox API, and the namespace in whose name its Secret is read.
+#[derive(Clone, PartialEq)]
+pub struct Server {
+    pub reference: ServerRef,
+    pub namespace: String,
+}
+
+/// A Proxmox API, and the Secret for it.
+pub struct Login {
+    pub server: ServerRef,
+    pub secret: Arc<Secret>,
+}
+
+impl Server {
+    /// The server of `site`, for an object in `namespace`. With an identity, nothing of it is the
+    /// object's to choose.
+    pub fn of_site(
+        context: &Context,
+        namespace: &str,
+        site: &SiteSpec,
+    ) -> Result<Self, ConditionDetail> {
+        Ok(match identity::find(context, site)? {
+            Some(identity) => Self::of_identity(context, &identity),
+            None => Self { reference: site.server_ref.clone(), namespace: namespace.to_owned() },
+        })
+    }
+
+    pub fn of_identity(context: &Context, identity: &ProxmoxClusterIdentity) -> Self {
+        let namespace = context.own_namespace().to_owned();
+        Self { reference: identity.spec.server_ref.clone(), namespace }
+    }
+
+    pub fn secret_name(&self) -> ObjectRef<Secret> {
+        target(&self.namespace, &self.reference.secret_ref)
+    }
+}
 
 /// The Secret that an object in `namespace` means by `reference`.
 pub fn target(namespace: &str, reference: &SecretRef) -> ObjectRef<Secret> {
     ObjectRef::new(&reference.name).within(given(&reference.namespace).unwrap_or(namespace))
 }
 
-/// Every Secret that `cluster` names.
-pub fn targets(cluster: &ProxmoxCluster) -> Vec<ObjectRef<Secret>> {
-    let domains = cluster.spec.failure_domains.iter().flatten();
-    let servers = domains.flat_map(|domain| &domain.site.server_ref);
-    (servers.chain([&cluster.spec.site.server_ref]))
-        .map(|server| target(cluster.namespace_name(), &server.secret_ref))
-        .collect()
+/// Every Secret that `user` names itself, and not through an identity.
+pub fn targets(user: &impl SiteUser) -> Vec<ObjectRef<Secret>> {
+    let own = user.sites().into_iter().filter(|site| site.identity_ref.is_none());
+    own.map(|site| target(user.namespace_name(), &site.server_ref.secret_ref)).collect()
 }
 
-/// Every Secret that `vm` names.
-pub fn targets_of_vm(vm: &ProxmoxVM) -> Vec<ObjectRef<Secret>> {
-    let references = vm.spec.sites.iter().map(|entry| &entry.site.server_ref.secret_ref);
-    references.map(|reference| target(vm.namespace_name(), reference)).collect()
+/// The login of `site`, for an object in `namespace`.
+pub async fn login_for(
+    context: &Context,
+    namespace: &str,
+    site: &SiteSpec,
+) -> Result<Login, ConditionDetail> {
+    login(context, Server::of_site(context, namespace, site)?).await
+}
+
+pub async fn login(context: &Context, server: Server) -> Result<Login, ConditionDetail> {
+    let secret = find(context, &server.namespace, &server.reference.secret_ref).await?;
+    Ok(Login { server: server.reference, secret })
 }
 
 /// The Secret, if an object in `namespace` may use it.
-pub async fn find(
+async fn find(
     context: &Context,
     namespace: &str,
     reference: &SecretRef,

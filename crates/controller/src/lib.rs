@@ -12,6 +12,7 @@ pub mod connection;
 mod context;
 pub mod credentials;
 pub mod events;
+pub mod identity;
 pub mod images;
 pub mod ipam;
 pub mod metrics;

@@ -1,10 +1,10 @@
-//! Keeps each credentials Secret for as long as a ProxmoxCluster or a ProxmoxVM needs it.
+//! Keeps each credentials Secret for as long as a ProxmoxCluster, a ProxmoxVM or an identity needs it.
 //!
 //! All objects of one manager share one finalizer, as a thousand of them may name one Secret.
 
 use std::{collections::HashSet, time::Duration};
 
-use capve_api::{ProxmoxCluster, ProxmoxVM, keys};
+use capve_api::{ProxmoxCluster, ProxmoxClusterIdentity, ProxmoxVM, keys};
 use capve_runtime::Object;
 use futures::{StreamExt, future::ready, stream};
 use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::OwnerReference};
@@ -12,7 +12,10 @@ use kube::{ResourceExt, runtime::reflector::ObjectRef};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::{Context, claim, credentials};
+use crate::{
+    Context, claim,
+    credentials::{self, Server},
+};
 
 const RETRY: Duration = Duration::from_secs(2);
 
@@ -74,7 +77,7 @@ struct User {
     /// Those of them that lead to something that it has made.
     needed: Vec<ObjectRef<Secret>>,
     /// The finalizer that the first release gave its Secrets.
-    first_finalizer: String,
+    first_finalizer: Option<String>,
 }
 
 impl User {
@@ -89,22 +92,32 @@ impl User {
                 Vec::new()
             },
             named,
-            first_finalizer: finalizer(&hex::encode(&hash[..8])),
+            first_finalizer: Some(finalizer(&hex::encode(&hash[..8]))),
         }
     }
 
     fn of_vm(context: &Context, vm: &ProxmoxVM) -> Self {
         let site = vm.status.as_ref().and_then(|status| status.site.as_ref());
-        let entries = vm.spec.sites.iter().filter(|entry| Some(&entry.name) == site);
+        let entries = vm
+            .spec
+            .sites
+            .iter()
+            .filter(|entry| Some(&entry.name) == site && entry.site.identity_ref.is_none());
         let namespace = vm.namespace_name();
         Self {
             namespace: namespace.to_owned(),
-            named: credentials::targets_of_vm(vm),
+            named: credentials::targets(vm),
             needed: entries
                 .map(|it| credentials::target(namespace, &it.site.server_ref.secret_ref))
                 .collect(),
-            first_finalizer: finalizer(&format!("vms{}", context.scope.suffix())),
+            first_finalizer: Some(finalizer(&format!("vms{}", context.scope.suffix()))),
         }
+    }
+
+    fn of_identity(context: &Context, identity: &ProxmoxClusterIdentity) -> Self {
+        let server = Server::of_identity(context, identity);
+        let named = vec![server.secret_name()];
+        Self { namespace: server.namespace, needed: Vec::new(), named, first_finalizer: None }
     }
 }
 
@@ -122,14 +135,18 @@ pub async fn release_unused(context: &Context) {
         .filter(|change| ready(change.touches(credentials::targets)))
         .map(|change| Some(User::of_cluster(&change.object)));
     let vms = (context.vms.changes())
-        .filter(|change| ready(change.touches(credentials::targets_of_vm)))
+        .filter(|change| ready(change.touches(credentials::targets)))
         .map(|change| Some(User::of_vm(context, &change.object)));
     let secrets = context.secrets.changes().map(|_| None);
-    let mut batches = stream::select(stream::select(clusters, vms), secrets).ready_chunks(1 << 16);
+    let identities = (context.identities.changes())
+        .filter(|change| ready(change.touches(|identity| &identity.spec.server_ref)))
+        .map(|change| Some(User::of_identity(context, &change.object)));
+    let users = stream::select(stream::select(clusters, vms), identities);
+    let mut batches = stream::select(users, secrets).ready_chunks(1 << 16);
     let mut seen = Seen::default();
     while let Some(batch) = batches.next().await {
         for user in batch.into_iter().flatten() {
-            seen.first_finalizers.insert(user.first_finalizer);
+            seen.first_finalizers.extend(user.first_finalizer);
             if let Some(watched) = &context.scope.namespace {
                 let others =
                     user.named.into_iter().filter(|it| it.namespace.as_ref() != Some(watched));
@@ -156,6 +173,7 @@ async fn sweep(context: &Context, seen: &Seen) -> kube::Result<()> {
         context.proxmox_clusters.store.state().iter().map(|it| User::of_cluster(it)),
     );
     users.extend(context.vms.store.state().iter().map(|vm| User::of_vm(context, vm)));
+    users.extend(context.identities.store.state().iter().map(|it| User::of_identity(context, it)));
 
     let own = own_finalizer(context);
     // A manager of everything also removes what another has left, as before a move.

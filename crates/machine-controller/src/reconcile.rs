@@ -194,21 +194,20 @@ async fn drive(
     let first_boot =
         first_boot.map(|network| capve_spec::machine::first_boot(object, &common, &network));
 
+    let want = Desired {
+        seed_removable,
+        first_boot,
+        domain: domain.name.clone(),
+        may_be_enrolled: object.spec.high_availability.is_some(),
+        ..claim::desired(context, object, &domain.site, binding, goal)?
+    };
+
     let site = connection::connect(context, object.namespace_name(), &domain.site).await?;
     if was_begun_by_cappx(object) {
         // CAPPX writes the VMID only after its create has returned.
         let namesake = site.reader.vmid_named(&object.name_any()).await?;
         half_made(object, namesake.map(|vmid| vmid.get())).map_or(Ok(()), Err)?;
     }
-
-    let want = Desired {
-        seed_removable,
-        first_boot,
-        domain: domain.name.clone(),
-        may_be_enrolled: object.spec.high_availability.is_some(),
-        concurrency: capve_spec::site::concurrency(&domain.site),
-        ..claim::desired(context, object, binding, goal)?
-    };
     let mut vm_owner = MachineOwner { context, object, related, common: &common, seed_inputs };
     let mut report = Box::new(state.driver.advance(&site, want, &mut vm_owner).await);
     state.driven_version = object.resource_version();

@@ -6,7 +6,7 @@ use capve_api::{
     ProxmoxCluster, ProxmoxMachine,
     capi::{Cluster, Machine},
 };
-use capve_controller::{Context, credentials};
+use capve_controller::{Context, credentials, identity};
 use capve_runtime::{Change, Object};
 use capve_spec::fields::owner_name;
 use futures::{Stream, StreamExt, stream};
@@ -51,7 +51,18 @@ pub fn from_related_objects(
                 && machine.spec.instance_type == change.object.metadata.name
         })
         .boxed();
-    stream::select_all([by_instance_type, by_machine, by_cluster, by_proxmox_cluster, by_secret])
+    let by_identity = identity::concerned_users(context, &context.proxmox_clusters).flat_map({
+        let context = context.clone();
+        move |cluster| stream::iter(of_proxmox_cluster(&context, &cluster))
+    });
+    stream::select_all([
+        by_instance_type,
+        by_machine,
+        by_cluster,
+        by_proxmox_cluster,
+        by_secret,
+        by_identity.boxed(),
+    ])
 }
 
 /// The machines whose Machine has become outdated, or is no longer.

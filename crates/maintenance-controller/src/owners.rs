@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use capve_api::{ProxmoxMachine, ProxmoxVM, conditions::Reason};
-use capve_controller::{Context, claim};
+use capve_controller::{Context, claim, identity};
 use capve_diagnosis::ConditionDetail;
 use capve_proxmox::{Fingerprint, VmId};
 use capve_runtime::{Object, is_paused};
@@ -129,7 +129,9 @@ impl Owned {
                 )
             }
         };
-        let rules = common.move_rules(annotations, &domain)?;
+        let mut rules = common.move_rules(annotations, &domain)?;
+        let bounds = identity::bounds(context, &domain.site)?;
+        rules.constraints.node_lists.extend(bounds.and_then(|bounds| bounds.nodes()));
         Ok((domain, rules))
     }
 

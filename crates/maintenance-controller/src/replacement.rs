@@ -9,12 +9,13 @@ use capve_api::{
     machine::InstanceStatus,
     maintenance::{GuestState, MachineReplacement},
 };
-use capve_controller::{Context, connection};
+use capve_controller::{Context, claim, connection};
 use capve_diagnosis::ConditionDetail;
+use capve_driver::check_allowed;
 use capve_proxmox::{NodeName, VmId};
 use capve_runtime::Object;
 use capve_spec::ResolvedFailureDomain;
-use capve_vm::{Replacement, ReplacementRefusal};
+use capve_vm::{Goal, Replacement, ReplacementRefusal};
 use kube::{
     Api, ResourceExt,
     api::{ApiResource, DeleteParams, DynamicObject, ListParams, Preconditions},
@@ -214,7 +215,7 @@ async fn examine(
     Ok(Some((machine, facts, record)))
 }
 
-/// Checks that a machine like `object` could be placed on another node than `drained`. A control
+/// Checks that a machine like `object` would be allowed, and could be placed on another node than `drained`. A control
 /// plane may choose any of its failure domains.
 async fn place_successor(
     context: &Context,
@@ -235,14 +236,19 @@ async fn place_successor(
     let mut outcome = Ok(());
     for domain in domains {
         let place = async {
+            let goal = Goal::Provision(context.new_vm(object, &cluster, &domain, 0)?.into());
+            let want =
+                claim::desired(context, object, &domain.site, claim::of_machine(object)?, goal)?;
             let site = connection::connect(context, object.namespace_name(), &domain.site).await?;
-            let mut request =
-                site.request_for(&context.new_vm(object, &cluster, &domain, 0)?).await?;
+            check_allowed(&site, &want).await?.map_err(|it| ConditionDetail::from(&it))?;
+            let Some(new_vm) = want.goal.new_vm() else { return Ok(()) };
+            let mut request = site.request_for(new_vm).await?;
             request.avoided_nodes.insert(drained.clone());
-            Ok::<_, ConditionDetail>(site.placer.sound_node_for(request).await?)
+            site.placer.sound_node_for(request).await?;
+            Ok::<_, ConditionDetail>(())
         };
         match place.await {
-            Ok(_) => return Ok(()),
+            Ok(()) => return Ok(()),
             Err(detail) => outcome = outcome.and(Err(detail)),
         }
     }

@@ -128,11 +128,14 @@ async fn look_at(site: Arc<Site>) -> Result<FoundSite, capve_site::Error> {
     })
 }
 
-/// Each `serverRef` of an object that is not paused, once for each namespace.
+/// Each `serverRef` or `identityRef` of an object that is not paused, once for each namespace.
 fn named_sites(context: &Context) -> Vec<(String, SiteSpec)> {
     let mut sites = Vec::<(String, SiteSpec)>::new();
     let mut add = |namespace: &str, spec: &SiteSpec| {
-        if !sites.iter().any(|(known, it)| known == namespace && it.server_ref == spec.server_ref) {
+        let is_same = |it: &SiteSpec| {
+            it.server_ref == spec.server_ref && it.identity_ref == spec.identity_ref
+        };
+        if !sites.iter().any(|(known, it)| known == namespace && is_same(it)) {
             sites.push((namespace.to_owned(), spec.clone()));
         }
     };

@@ -89,9 +89,7 @@ pub async fn advance(
                 record_owner.set_finalizer(&context.client, keys::VM_FINALIZER, true).await?;
         }
         match site_selection::of_claim(context, record_owner, &record.claim).await {
-            Ok(selected) => {
-                site = Some((selected.site, capve_spec::site::concurrency(&selected.entry.site)))
-            }
+            Ok(selected) => site = Some((selected.site, selected.entry.site.clone())),
             Err(detail) => return Ok(Some(detail)),
         }
     }

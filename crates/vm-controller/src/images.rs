@@ -3,9 +3,11 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use capve_api::{ProxmoxVM, keys, site::SiteSpec};
+use capve_api::{ProxmoxVM, keys, site::ServerRef};
 use capve_controller::{
-    Context, connection, credentials,
+    Context, connection,
+    credentials::{self, Login, Server},
+    identity,
     images::{self, ImageCollector},
 };
 use capve_diagnosis::ConditionDetail;
@@ -16,12 +18,11 @@ use serde_json::json;
 
 const INTERVAL: Duration = Duration::from_secs(60);
 
-/// A credentials Secret, the ProxmoxVMs that may and do use it, and the sites that they use it for.
+/// A credentials Secret, the ProxmoxVMs that may and do use it, and the servers that they use it for.
 struct SecretUse {
     secret: Arc<Secret>,
     vms: Vec<Arc<ProxmoxVM>>,
-    /// One for each `serverRef`.
-    sites: Vec<SiteSpec>,
+    servers: Vec<ServerRef>,
 }
 
 /// Looks after the ledger of each Secret that is in use. It never ends.
@@ -50,21 +51,26 @@ fn secret_uses(context: &Context) -> HashMap<ObjectRef<Secret>, SecretUse> {
             continue;
         }
         for entry in &vm.spec.sites {
-            let server = &entry.site.server_ref;
-            let name = credentials::target(vm.namespace_name(), &server.secret_ref);
+            let allowed = identity::check_access(context, vm.namespace_name(), &entry.site);
+            let Ok(server) =
+                allowed.and(Server::of_site(context, vm.namespace_name(), &entry.site))
+            else {
+                continue;
+            };
+            let name = server.secret_name();
             let secret = context.secrets.store.get(&name);
-            let Some(secret) = secret.filter(|it| credentials::is_open_to(it, vm.namespace_name()))
+            let Some(secret) = secret.filter(|it| credentials::is_open_to(it, &server.namespace))
             else {
                 continue;
             };
             let secret_use = uses.entry(name).or_insert(SecretUse {
                 secret,
                 vms: Vec::new(),
-                sites: Vec::new(),
+                servers: Vec::new(),
             });
             secret_use.vms.push(vm.clone());
-            if secret_use.sites.iter().all(|known| known.server_ref != *server) {
-                secret_use.sites.push(entry.site.clone());
+            if !secret_use.servers.contains(&server.reference) {
+                secret_use.servers.push(server.reference);
             }
         }
     }
@@ -74,12 +80,12 @@ fn secret_uses(context: &Context) -> HashMap<ObjectRef<Secret>, SecretUse> {
 async fn advance(
     context: &Context,
     collector: &mut ImageCollector,
-    SecretUse { secret, vms, sites }: &SecretUse,
+    SecretUse { secret, vms, servers }: &SecretUse,
 ) -> Result<(), ConditionDetail> {
     let mut connected = Vec::new();
-    for spec in sites {
-        let (first, fallbacks) = connection::connect_each(context, spec, secret)?;
-        connected.push(first.or_fallback(fallbacks));
+    for server in servers {
+        let login = Login { server: server.clone(), secret: secret.clone() };
+        connected.push(connection::connect_best(context, &login)?);
     }
     let key = format!("{}{}", keys::IMAGES, context.scope.suffix());
     let sources = images::sources_of_vms(context, vms);

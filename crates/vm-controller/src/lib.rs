@@ -12,8 +12,8 @@ mod status;
 
 use std::sync::Arc;
 
-use capve_controller::{Context, credentials, ipam, reconciler};
-use futures::stream;
+use capve_controller::{Context, credentials, identity, ipam, reconciler};
+use futures::{StreamExt, stream};
 use kube::runtime::reflector::ObjectRef;
 
 use crate::reconcile::VmReconciler;
@@ -24,9 +24,11 @@ pub async fn run(
     shutdown: impl Future<Output = ()> + Send + Sync + 'static,
 ) {
     let by_secret = context.vms.concerned_by(&context.secrets, |change, vm| {
-        credentials::targets_of_vm(vm).contains(&ObjectRef::from_obj(&*change.object))
+        credentials::targets(vm).contains(&ObjectRef::from_obj(&*change.object))
     });
-    let triggers = stream::select(by_secret, ipam::triggers(&context));
+    let by_identity =
+        identity::concerned_users(&context, &context.vms).map(|vm| ObjectRef::from_obj(&*vm));
+    let triggers = stream::select(stream::select(by_secret, by_identity), ipam::triggers(&context));
     tokio::select! {
         () = reconciler::run(context.clone(), VmReconciler, triggers, shutdown) => {}
         () = images::collect_unused(&context) => {}

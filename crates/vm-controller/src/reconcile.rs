@@ -218,8 +218,7 @@ async fn drive(
             first_boot: first_boot.clone(),
             domain: Some(entry.name.clone()),
             may_be_enrolled: read.spec.high_availability.is_some(),
-            concurrency: capve_spec::site::concurrency(&entry.site),
-            ..claim::desired(context, &read, binding.clone(), goal)?
+            ..claim::desired(context, &read, &entry.site, binding.clone(), goal)?
         })
     };
     let selected = match binding.claim() {

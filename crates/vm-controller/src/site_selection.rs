@@ -5,10 +5,10 @@ use std::sync::Arc;
 use capve_api::{ProxmoxVM, conditions::Reason, keys, vm::NamedSite};
 use capve_controller::{Context, claim, connection, credentials, secret_finalizer};
 use capve_diagnosis::ConditionDetail;
-use capve_driver::may_have_vm_of;
+use capve_driver::{check_allowed, may_have_vm_of};
 use capve_runtime::Object;
 use capve_site::Site;
-use capve_vm::{Claim, Desired, ExistingVm, Goal};
+use capve_vm::{Claim, Desired, ExistingVm};
 use futures::future::join_all;
 
 pub struct SelectedSite<'a> {
@@ -21,11 +21,11 @@ async fn open<'a>(
     vm: &ProxmoxVM,
     entry: &'a NamedSite,
 ) -> Result<SelectedSite<'a>, ConditionDetail> {
-    let reference = &entry.site.server_ref.secret_ref;
-    let secret = credentials::find(context, vm.namespace_name(), reference).await?;
-    secret_finalizer::hold(context, &secret, None).await?;
-    let (first, fallbacks) = connection::connect_each(context, &entry.site, &secret)?;
-    Ok(SelectedSite { entry, site: first.or_fallback(fallbacks) })
+    let login = credentials::login_for(context, vm.namespace_name(), &entry.site).await?;
+    if entry.site.identity_ref.is_none() {
+        secret_finalizer::hold(context, &login.secret, None).await?;
+    }
+    Ok(SelectedSite { entry, site: connection::connect_best(context, &login)? })
 }
 
 /// The site of the entry that the claim names; if that was renamed, of one that leads to the same
@@ -72,17 +72,11 @@ pub async fn find<'a>(
         Ok((selected, want, may_have_it))
     });
     let mut sites = Vec::new();
-    let mut new_vms = Vec::new();
     let mut refusals = Vec::new();
     for (entry, search) in entries.iter().zip(join_all(searches).await) {
         match search {
             Ok((selected, _, true)) => return Ok(selected),
-            Ok((selected, want, false)) => {
-                sites.push(selected);
-                if let Goal::Provision(new_vm) = want.goal {
-                    new_vms.push(new_vm);
-                }
-            }
+            Ok((selected, want, false)) => sites.push((selected, want)),
             Err(detail) => refusals.push((entry, detail)),
         }
     }
@@ -95,16 +89,20 @@ pub async fn find<'a>(
             format_args!("{message}. If this object's VM cannot be there, {remedy}"),
         ));
     }
-    if new_vms.is_empty() {
-        return sites.pop().ok_or_else(|| combine(refusals));
-    }
 
-    let asks = sites.iter().zip(&new_vms).map(async |(selected, new_vm)| {
-        selected.site.candidate(new_vm).await.map_err(ConditionDetail::from)
+    let asks = sites.iter().filter_map(|(selected, want)| {
+        let new_vm = want.goal.new_vm()?;
+        Some(async move {
+            check_allowed(&selected.site, want).await?.map_err(|it| ConditionDetail::from(&it))?;
+            Ok(selected.site.candidate(new_vm).await?)
+        })
     });
-    let answers = join_all(asks).await;
+    let answers: Vec<Result<_, ConditionDetail>> = join_all(asks).await;
+    if answers.is_empty() {
+        return sites.pop().map(|(selected, _)| selected).ok_or_else(|| combine(refusals));
+    }
     let mut candidates = Vec::new();
-    for (selected, answer) in sites.into_iter().zip(answers) {
+    for ((selected, _), answer) in sites.into_iter().zip(answers) {
         match answer {
             Ok(candidate) => candidates.push((selected, candidate)),
             Err(detail) => refusals.push((selected.entry, detail)),

@@ -99,6 +99,7 @@ async fn manage(context: Arc<Context>) {
     let parts = FuturesUnordered::from_iter([
         capve_maintenance_controller::start(context.clone(), pending()).boxed(),
         capve_cluster_controller::run(context.clone(), pending()).boxed(),
+        capve_cluster_controller::run_identities(context.clone(), pending()).boxed(),
         capve_vm_controller::run(context.clone(), pending()).boxed(),
         capve_controller::secret_finalizer::release_unused(&context).boxed(),
         capve_controller::orphans::watch(&context).boxed(),
