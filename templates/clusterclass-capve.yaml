@@ -51,12 +51,14 @@ spec:
             kind: ProxmoxMachineTemplate
             name: capve
   variables:
-    # Each of these sets the field of its name in the ProxmoxCluster.
+    # Each of these sets the field of its name in the ProxmoxCluster, which needs one of the first two.
     - name: serverRef
-      required: true
+      required: false
       schema:
         openAPIV3Schema:
-          description: The Proxmox API and the credentials for it.
+          description: >-
+            The Proxmox API and the credentials for it. It is left out if `identityRef` is
+            set.
           properties:
             endpoint:
               description: |-
@@ -152,13 +154,30 @@ spec:
           - endpoint
           - secretRef
           type: object
+    - name: identityRef
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: >-
+            The ProxmoxClusterIdentity that has the Proxmox API and the credentials, in
+            place of `serverRef`.
+          properties:
+            name:
+              description: The identity's name.
+              maxLength: 253
+              minLength: 1
+              pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+              type: string
+          required:
+          - name
+          type: object
     - name: failureDomains
       required: false
       schema:
         openAPIV3Schema:
           description: |-
             The failure domains to publish. Each inherits the site fields that it omits from the
-            cluster. A machine that is in no domain goes to any node of `serverRef`.
+            cluster. A machine that is in no domain goes to any node of the cluster's own site.
           items:
             description: A failure domain. The site fields that it leaves out are the ProxmoxCluster's.
             properties:
@@ -185,6 +204,20 @@ spec:
                 maxLength: 128
                 pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                 type: string
+              identityRef:
+                description: >-
+                  The ProxmoxClusterIdentity that has the Proxmox API and the credentials, in
+                  place of `serverRef`.
+                properties:
+                  name:
+                    description: The identity's name.
+                    maxLength: 253
+                    minLength: 1
+                    pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                    type: string
+                required:
+                - name
+                type: object
               imageStorage:
                 description: |-
                   The storage that cloud images are downloaded to; it must allow `import`.
@@ -319,7 +352,9 @@ spec:
                 pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$
                 type: string
               serverRef:
-                description: The Proxmox API and the credentials for it.
+                description: >-
+                  The Proxmox API and the credentials for it. It is left out if `identityRef` is
+                  set.
                 properties:
                   endpoint:
                     description: |-
@@ -459,6 +494,9 @@ spec:
             required:
             - name
             type: object
+            x-kubernetes-validations:
+            - message: takes serverRef or identityRef, not both
+              rule: "!(has(self.serverRef) && has(self.identityRef))"
           maxItems: 100
           type: array
     - name: failureDomainPerNode
@@ -1908,6 +1946,14 @@ spec:
           maxLength: 2048
           pattern: '^[a-zA-Z0-9][a-zA-Z0-9._:/@-]*$'
   patches:
+    - name: removePlaceholder
+      definitions:
+        - selector:
+            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+            kind: ProxmoxClusterTemplate
+            matchResources: {infrastructureCluster: true}
+          jsonPatches:
+            - {op: remove, path: /spec/template/spec/serverRef}
     - name: serverRef
       enabledIf: "{{ if .serverRef }}true{{ end }}"
       definitions:
@@ -1917,6 +1963,15 @@ spec:
             matchResources: {infrastructureCluster: true}
           jsonPatches:
             - {op: add, path: /spec/template/spec/serverRef, valueFrom: {variable: serverRef}}
+    - name: identityRef
+      enabledIf: "{{ if .identityRef }}true{{ end }}"
+      definitions:
+        - selector:
+            apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
+            kind: ProxmoxClusterTemplate
+            matchResources: {infrastructureCluster: true}
+          jsonPatches:
+            - {op: add, path: /spec/template/spec/identityRef, valueFrom: {variable: identityRef}}
     - name: failureDomains
       enabledIf: "{{ if .failureDomains }}true{{ end }}"
       definitions:

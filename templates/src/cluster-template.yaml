@@ -13,7 +13,6 @@ spec:
     apiGroup: controlplane.cluster.x-k8s.io
     #include control-plane-kind.yaml
     name: "${CLUSTER_NAME}-control-plane"
----
 #include credentials.yaml
 ---
 apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
@@ -24,8 +23,7 @@ spec:
   #include endpoint.yaml
   # The deletion of a machine waits this long for a dead host. The health check has waited as long before.
   abandonAfter: 5m
-  serverRef:
-    #include server.yaml
+  #include server-field.yaml
 ---
 #include control-plane.yaml
 ---

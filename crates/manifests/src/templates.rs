@@ -1,5 +1,6 @@
 //! Builds the cluster templates and the ClusterClass from `templates/src`. The parts there make the
 //! flavour `dhcp`. Each folder is another flavour, whose parts replace those of the same name.
+//! The folder `identity` gives every flavour a second form, which holds no credentials.
 
 use std::{
     fs,
@@ -9,21 +10,27 @@ use std::{
 use crate::{Error, PROVIDER, read, variable_schema};
 
 const WHOLE: &str = "cluster-template";
+const IDENTITY: &str = "identity";
 
 pub fn render(templates: &Path) -> Result<Vec<(PathBuf, String)>, Error> {
     let common = templates.join("src");
-    let whole = format!("{WHOLE}.yaml");
-    let dhcp = templates.join(format!("{WHOLE}-dhcp.yaml"));
-    let mut rendered = vec![(dhcp, expand(&whole, &common, &common)?)];
+    let mut flavours = vec!["dhcp".to_owned()];
     let entries = fs::read_dir(&common).map_err(|error| Error::Io(common.clone(), error))?;
-    for flavour in entries.flatten().filter(|entry| entry.path().is_dir()) {
-        let path = match flavour.file_name() {
-            name if name == "default" => templates.join(&whole),
-            name => templates.join(format!("{WHOLE}-{}.yaml", name.display())),
-        };
-        rendered.push((path, expand(&whole, &flavour.path(), &common)?));
+    for entry in entries.flatten().filter(|it| it.path().is_dir() && it.file_name() != IDENTITY) {
+        flavours.push(entry.file_name().display().to_string());
     }
-    let class = expand("clusterclass.yaml", &common.join("topology"), &common)?;
+    let mut rendered = Vec::new();
+    for flavour in flavours {
+        let name =
+            if flavour == "default" { WHOLE.to_owned() } else { format!("{WHOLE}-{flavour}") };
+        let folders = [common.join(IDENTITY), common.join(flavour), common.clone()];
+        for (name, folders) in [(format!("{name}-{IDENTITY}"), &folders[..]), (name, &folders[1..])]
+        {
+            let text = expand(&format!("{WHOLE}.yaml"), folders)?;
+            rendered.push((templates.join(format!("{name}.yaml")), text));
+        }
+    }
+    let class = expand("clusterclass.yaml", &[common.join("topology"), common])?;
     rendered.push((templates.join(format!("clusterclass-{PROVIDER}.yaml")), with_defaults(&class)));
     Ok(rendered)
 }
@@ -40,12 +47,13 @@ fn with_defaults(text: &str) -> String {
     filled.replace("$$", "$")
 }
 
-/// The part that `call` names, with each `#include <part>` line replaced by that part, indented as
+/// The part that `call` names, from the first of `folders` that has it, with each `#include <part>` line replaced by that part, indented as
 /// the line was. Words after a part's name replace `@1`, `@2` and so on in it.
 /// A `#schema <kind> <field>` line is replaced by the schema of that field.
-fn expand(call: &str, flavour: &Path, common: &Path) -> Result<String, Error> {
+fn expand(call: &str, folders: &[PathBuf]) -> Result<String, Error> {
     let (name, arguments) = call.split_once(' ').unwrap_or((call, ""));
-    let path = Some(flavour.join(name)).filter(|own| own.exists()).unwrap_or(common.join(name));
+    let path = folders.iter().map(|folder| folder.join(name)).find(|path| path.exists());
+    let path = path.unwrap_or_else(|| name.into());
     let mut text = read(&path)?;
     for (argument, number) in arguments.split_whitespace().zip(1..) {
         text = text.replace(&format!("@{number}"), argument);
@@ -59,7 +67,7 @@ fn expand(call: &str, flavour: &Path, common: &Path) -> Result<String, Error> {
         let text = line.trim_start();
         let indent = &line[..line.len() - text.len()];
         let part = match text.trim_end().split_once(' ') {
-            Some(("#include", call)) => expand(call, flavour, common)?,
+            Some(("#include", call)) => expand(call, folders)?,
             Some(("#schema", field)) => variable_schema::render(field)?,
             _ => {
                 expanded += line;

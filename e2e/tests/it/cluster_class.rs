@@ -1,11 +1,11 @@
-//! The `topology` flavour under the real topology controller.
+//! The `topology-identity` flavour under the real topology controller.
 
 use anyhow::{Result, ensure};
 use capve_api::keys;
 use capve_e2e::{Shell, eventually};
 use serde_json::{Value, json};
 
-use crate::support::{assert_contains, bases_and_vms, fixture::WAIT_TIMEOUT, labs};
+use crate::support::{assert_contains, bases_and_vms, fixture::WAIT_TIMEOUT, identity_for, labs};
 
 const OLD: &str = "v1.36.2";
 const NEW: &str = "v1.36.3";
@@ -36,10 +36,11 @@ async fn until_rolled(shell: &Shell, version: &str, memory: &str) -> Result<()> 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_class_makes_a_cluster_which_a_new_version_and_a_new_size_roll() -> Result<()> {
     let (lab, _) = labs::shared().await;
-    let shell = &lab.shell.clone().with([("CONTROL_PLANE_MEMORY", "3000")]);
+    let shell =
+        &lab.shell.clone().with([("CONTROL_PLANE_MEMORY", "3000"), ("PROXMOX_IDENTITY", "classy")]);
     shell.run("kubectl create namespace classy").await?;
     let generate = format!(
-        "clusterctl generate cluster classy -n classy --flavor topology --kubernetes-version {OLD} --worker-machine-count 1"
+        "clusterctl generate cluster classy -n classy --flavor topology-identity --kubernetes-version {OLD} --worker-machine-count 1"
     );
     let mut objects: Vec<Value> =
         serde_saphyr::from_multiple(&shell.adapt(&shell.run(&generate).await?)?)?;
@@ -47,6 +48,7 @@ async fn a_class_makes_a_cluster_which_a_new_version_and_a_new_size_roll() -> Re
         template["spec"]["template"]["metadata"] =
             json!({"labels": {keys::capi::WATCH_FILTER: labs::SHARED_FILTER}});
     }
+    objects.extend(identity_for(shell, "classy", "classy"));
     shell.apply(&objects).await?;
     until_rolled(shell, OLD, "4096").await?;
 

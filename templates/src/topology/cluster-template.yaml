@@ -9,9 +9,7 @@ spec:
       name: capve
     version: "${KUBERNETES_VERSION}"
     variables:
-      - name: serverRef
-        value:
-          #include server.yaml
+      #include server-variable.yaml
       - name: controlPlaneEndpoint
         value:
           host: "${CONTROLPLANE_HOST}"
@@ -46,5 +44,4 @@ spec:
         - class: worker
           name: md-0
           replicas: ${WORKER_MACHINE_COUNT}
----
 #include credentials.yaml

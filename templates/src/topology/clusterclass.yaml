@@ -36,8 +36,9 @@ spec:
             kind: ProxmoxMachineTemplate
             name: capve
   variables:
-    # Each of these sets the field of its name in the ProxmoxCluster.
-    #include variable.yaml ProxmoxCluster serverRef true
+    # Each of these sets the field of its name in the ProxmoxCluster, which needs one of the first two.
+    #include variable.yaml ProxmoxCluster serverRef false
+    #include variable.yaml ProxmoxCluster identityRef false
     #include variable.yaml ProxmoxCluster failureDomains false
     #include variable.yaml ProxmoxCluster failureDomainPerNode false
     #include variable.yaml ProxmoxCluster region false
@@ -135,7 +136,14 @@ spec:
           maxLength: 2048
           pattern: '^[a-zA-Z0-9][a-zA-Z0-9._:/@-]*$'
   patches:
+    - name: removePlaceholder
+      definitions:
+        - selector:
+            #include select-cluster.yaml
+          jsonPatches:
+            - {op: remove, path: /spec/template/spec/serverRef}
     #include patch.yaml cluster serverRef
+    #include patch.yaml cluster identityRef
     #include patch.yaml cluster failureDomains
     #include patch.yaml cluster failureDomainPerNode
     #include patch.yaml cluster region

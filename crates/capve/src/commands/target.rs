@@ -48,6 +48,12 @@ impl Target {
     /// One for each part. The environment's credentials never go to more than one Proxmox.
     pub fn of_manifest(manifest: &Manifest) -> Result<Vec<Self>> {
         let targets = manifest.parts.iter().map(Self::from_part).collect::<Result<Vec<_>>>()?;
+        let unknown = manifest.parts.iter().filter(|part| part.server.is_none());
+        let mut identities = unknown.map(|part| &part.domain.site.identity_ref);
+        ensure!(
+            identities.next().is_none_or(|one| identities.all(|other| other == one)),
+            "the file names several identities, and the environment has one Proxmox; add them and their Secrets to the file"
+        );
         let mut lacking = targets.iter().filter(|target| !target.is_from_manifest);
         ensure!(
             lacking.next().is_none_or(|one| lacking.all(|other| other.first == one.first)),
@@ -58,7 +64,11 @@ impl Target {
 
     /// A manifest with its Secret is judged as it stands, whatever the environment has.
     fn from_part(part: &Part) -> Result<Self> {
-        let server = &part.domain.site.server_ref;
+        let Some(server) = &part.server else {
+            return Self::from_environment().context(
+                "the file lacks the ProxmoxClusterIdentity that it names, so Proxmox and the credentials must be in the environment",
+            );
+        };
         let name = &server.secret_ref.name;
         if let Some(secret) = &part.secret {
             return Self::new(server, secret, &format!("Secret {name}"), true);

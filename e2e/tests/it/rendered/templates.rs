@@ -31,6 +31,7 @@ async fn what_every_template_generates_is_accepted() -> Result<()> {
     let shell = lab.shell.clone().with([
         ("SSH_AUTHORIZED_KEY", &*format!("'{SSH_KEY}'")),
         ("IP_POOL_NAME", "pool"),
+        ("PROXMOX_IDENTITY", "team"),
         ("NAME_SERVERS", "192.0.2.53,2001:db8::53"),
         ("TALOS_VERSION", "v1.13"),
         ("TEMPLATE_NAME", "ubuntu-2404-kube-{version}"),
@@ -38,10 +39,13 @@ async fn what_every_template_generates_is_accepted() -> Result<()> {
     for file in fs::read_dir(labs::checkout().join("templates"))? {
         let name = file?.file_name().to_string_lossy().replace(".yaml", "");
         let Some(flavour) = name.strip_prefix("cluster-template") else { continue };
-        for shell in [shell.clone(), shell.clone().with([("PROXMOX_VLAN", "20")])] {
-            let objects = generate(&shell, "dry", flavour.trim_start_matches('-')).await?;
-            assert_accepted(&shell, objects).await?;
-        }
+        // The two forms of a flavour share their NICs, so one of them tries a VLAN.
+        let has_identity = flavour.ends_with("-identity");
+        let shell = shell.clone().with(has_identity.then_some(("PROXMOX_VLAN", "20")));
+        let objects = generate(&shell, "dry", flavour.trim_start_matches('-')).await?;
+        let has_token = json!(objects).to_string().contains(&lab.proxmox.token_secret);
+        assert_eq!(has_token, !has_identity, "{name}");
+        assert_accepted(&shell, objects).await?;
     }
     let on_pool = generate(&shell, "dry", "ipam").await?;
     let cluster = on_pool.iter().find(|object| object["kind"] == "ProxmoxCluster").unwrap();

@@ -16,7 +16,9 @@ pub mod templates;
 
 use std::{cell::Cell, io::Read, sync::Arc};
 
+use capve_api::keys;
 use capve_e2e::{
+    Shell,
     proxmox::{IMAGE_URL, Proxmox, TOKEN_ID, lab_setup},
     pveum::paste,
 };
@@ -118,6 +120,25 @@ pub fn machine_spec(proxmox: &Proxmox, fields: Value) -> Value {
     }
     merge(&mut spec, fields);
     spec
+}
+
+/// The identity `name` for `namespace`, with its Secret and the credentials of a lab's `shell`.
+pub fn identity_for(shell: &Shell, name: &str, namespace: &str) -> [Value; 2] {
+    let variable = |name: &str| &shell.variables[name];
+    let secret = json!({
+        "apiVersion": "v1", "kind": "Secret", "metadata": {"name": name, "namespace": "capve-system"},
+        "stringData": {keys::TOKEN_ID: variable(keys::TOKEN_ID), keys::TOKEN_SECRET: variable(keys::TOKEN_SECRET)},
+        "data": {keys::CA: variable("PROXMOX_CA_BASE64")},
+    });
+    let identity = json!({
+        "apiVersion": format!("{}/v1beta1", fixture::GROUP), "kind": "ProxmoxClusterIdentity",
+        "metadata": {"name": name, "labels": {keys::capi::WATCH_FILTER: labs::SHARED_FILTER}},
+        "spec": {
+            "serverRef": {"endpoint": variable("PROXMOX_URL"), "secretRef": {"name": name}},
+            "allowedNamespaces": {"list": [namespace]},
+        },
+    });
+    [secret, identity]
 }
 
 pub fn merge(target: &mut Value, patch: Value) {

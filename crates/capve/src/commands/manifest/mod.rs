@@ -11,12 +11,12 @@ use std::{path::Path, time::UNIX_EPOCH};
 use anyhow::{Context, Result, anyhow, ensure};
 use capve_api::{
     ProxmoxCluster, ProxmoxInstanceType, ProxmoxMachine, ProxmoxMachineTemplate, ProxmoxVM, keys,
-    vm::NamedSite,
+    site::ServerRef, vm::NamedSite,
 };
 use capve_controller::claim;
 use capve_preflight::{MachineSet, Needs};
-use capve_spec::{CommonSpec, ResolvedFailureDomain, SpecContext, SpecError};
-use capve_vm::Owner;
+use capve_spec::{Bounds, CommonSpec, ResolvedFailureDomain, SpecContext, SpecError};
+use capve_vm::{NewVm, Owner};
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::ResourceExt;
 use serde_json::Value;
@@ -54,6 +54,10 @@ pub struct ListedVm {
 /// What goes to one failure domain, or to one site of ProxmoxVMs.
 pub struct Part {
     pub domain: ResolvedFailureDomain,
+    /// Its Proxmox, or `None` if that is in an identity that the file lacks.
+    pub server: Option<ServerRef>,
+    /// The bounds of its identity, if that is in the file.
+    bounds: Option<Bounds>,
     /// Its credentials, if they are in the file.
     pub secret: Option<Secret>,
     pub needs: Needs,
@@ -125,7 +129,8 @@ impl Manifest {
         for entry in &vm.spec.sites {
             let part = self.part_for(objects, entry)?;
             if vm.spec.adopt.is_none() {
-                let new_vm = capve_spec::vm::new_vm(vm, &entry.site, context)?;
+                let new_vm =
+                    self.parts[part].confine(capve_spec::vm::new_vm(vm, &entry.site, context)?)?;
                 let sets_there = &mut self.parts[part].needs.sets;
                 sets.push((part, sets_there.len()));
                 sets_there.push(MachineSet::of_vm(vm.name_any(), new_vm));
@@ -155,7 +160,27 @@ impl Manifest {
 
 impl Part {
     fn new(objects: &[Value], domain: ResolvedFailureDomain) -> Result<Self> {
-        Ok(Self { needs: Needs::new(&domain)?, secret: secret(objects, &domain)?, domain })
+        let mut needs = Needs::new(&domain)?;
+        let identity = objects::identity_of(objects, &domain.site)?;
+        let bounds = identity.as_ref().map(Bounds::of);
+        if let Some(bounds) = &bounds {
+            bounds.check_domain(&domain)?;
+            needs = needs.within(bounds);
+        }
+        let server = match domain.site.identity_ref {
+            Some(_) => identity.map(|identity| identity.spec.server_ref),
+            None => Some(domain.site.server_ref.clone()),
+        };
+        let secret = server.as_ref().map(|server| secret(objects, server)).transpose()?.flatten();
+        Ok(Self { domain, server, bounds, secret, needs })
+    }
+
+    /// `new_vm` as the part's identity would have it.
+    fn confine(&self, mut new_vm: NewVm) -> Result<NewVm, SpecError> {
+        if let Some(bounds) = &self.bounds {
+            bounds.confine_new_vm(&mut new_vm)?;
+        }
+        Ok(new_vm)
     }
 }
 
@@ -172,8 +197,8 @@ fn parts_of(objects: &[Value], cluster: &ProxmoxCluster, pools: &mut Pools) -> R
 }
 
 /// As the API server would store it. No error quotes it.
-fn secret(objects: &[Value], domain: &ResolvedFailureDomain) -> Result<Option<Secret>> {
-    let wanted = &domain.site.server_ref.secret_ref.name;
+fn secret(objects: &[Value], server: &ServerRef) -> Result<Option<Secret>> {
+    let wanted = &server.secret_ref.name;
     let found = objects.iter().find(|object| object["kind"] == "Secret" && name(object) == wanted);
     let Some(mut found) = found.cloned() else { return Ok(None) };
     for part in ["data", "stringData"] {
@@ -217,11 +242,12 @@ fn add_machines(
         for (domain, replicas) in shares(cluster, owner, replicas).map_err(named)? {
             let common = CommonSpec::of_machine(&machine.spec).in_domain(&domain.network);
             pools.take_for(&common, replicas);
-            let set =
-                capve_spec::machine::new_vm(machine, &domain, spec_context).and_then(|new_vm| {
+            let part = parts.iter().position(|part| part.domain.name == domain.name).unwrap_or(0);
+            let set = capve_spec::machine::new_vm(machine, &domain, spec_context)
+                .and_then(|new_vm| parts[part].confine(new_vm))
+                .and_then(|new_vm| {
                     MachineSet::new(name.to_owned(), replicas, machine, &domain, new_vm)
                 });
-            let part = parts.iter().position(|part| part.domain.name == domain.name).unwrap_or(0);
             parts[part].needs.sets.push(set.map_err(named)?);
         }
         anyhow::Ok(())

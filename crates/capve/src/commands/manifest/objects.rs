@@ -1,7 +1,7 @@
 //! Reads a file's objects, and finds some among them.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use capve_api::ProxmoxCluster;
+use capve_api::{ProxmoxCluster, ProxmoxClusterIdentity, site::SiteSpec};
 use kube::{Resource, ResourceExt};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
@@ -49,8 +49,17 @@ pub fn objects_of(objects: &[Value], cluster: &ProxmoxCluster) -> Result<Vec<Val
         }
         _ => object["spec"]["clusterName"].is_null() || is_member(object),
     };
-    let shared_secrets = far.into_iter().filter(|object| object["kind"] == "Secret");
-    Ok(near.iter().copied().filter(belongs).chain(shared_secrets).cloned().collect())
+    let is_shared =
+        |object: &&Value| object["kind"] == "Secret" || object["kind"] == "ProxmoxClusterIdentity";
+    let shared = far.into_iter().filter(is_shared);
+    Ok(near.iter().copied().filter(belongs).chain(shared).cloned().collect())
+}
+
+/// The identity that `site` names, if it is among `objects`.
+pub fn identity_of(objects: &[Value], site: &SiteSpec) -> Result<Option<ProxmoxClusterIdentity>> {
+    let Some(wanted) = &site.identity_ref else { return Ok(None) };
+    let identities = of_kind::<ProxmoxClusterIdentity>(objects)?;
+    Ok(identities.into_iter().find(|identity| identity.name_any() == wanted.name))
 }
 
 pub fn name(object: &Value) -> &str {

@@ -1,0 +1,1 @@
+# There is no Secret: the identity has the credentials.

@@ -1,0 +1,2 @@
+identityRef:
+  name: "${PROXMOX_IDENTITY}"

@@ -1,0 +1,3 @@
+- name: identityRef
+  value:
+    name: "${PROXMOX_IDENTITY}"

@@ -1,0 +1,2 @@
+serverRef:
+  #include server.yaml

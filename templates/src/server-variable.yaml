@@ -1,0 +1,3 @@
+- name: serverRef
+  value:
+    #include server.yaml
