@@ -38,6 +38,7 @@ mod site;
 mod snapshots;
 mod snippets;
 mod support;
+mod teams;
 mod upgrade;
 mod validation;
 mod vms;

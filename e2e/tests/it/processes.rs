@@ -232,7 +232,9 @@ async fn clusterctl_moves_a_cluster_away_and_back_with_its_addresses_and_no_writ
     home.shell.apply(&cluster_on_pools(&home).await?).await?;
     let vm = "kubectl wait pxvm/v --for condition=Reconciled --timeout 10m";
     let cluster = home.shell.get("proxmoxcluster moved").await?;
-    let spec = json!({"sites": [{"name": "a", "serverRef": cluster["spec"]["serverRef"]}], "powerState": "Stopped"});
+    let spec =
+        json!({"sites": [{"name": "a", "identityRef": {"name": "team"}}], "powerState": "Stopped"});
+    home.shell.apply(&crate::support::identity_for(&home.shell, "team", "default")).await?;
     let object = json!({"apiVersion": cluster["apiVersion"], "kind": "ProxmoxVM", "metadata": {"name": "v"}, "spec": spec});
     home.shell.apply(&[object]).await?;
     home.shell.run(vm).await?;
@@ -256,6 +258,12 @@ async fn clusterctl_moves_a_cluster_away_and_back_with_its_addresses_and_no_writ
         assert_eq!(to.shell.get("proxmoxinstancetype small").await?["spec"]["sockets"], 2);
         assert_eq!(to.shell.list("ipaddressclaims").await?.len(), 3);
         assert_eq!(from.shell.run("kubectl get cluster-api,secrets -o name").await?, "");
+        // The identity is copied, and stays for the namespaces that do.
+        for lab in [from, to] {
+            lab.shell.run("kubectl wait pxid/team --for condition=Ready --timeout 10m").await?;
+            let secret = lab.shell.get("secret team -n capve-system").await?;
+            assert!(secret["metadata"]["deletionTimestamp"].is_null());
+        }
     }
     assert_eq!(writes(&home.proxmox), written);
     home.shell.run("kubectl delete cluster/moved pxvm/v --timeout 10m").await?;

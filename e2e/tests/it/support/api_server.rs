@@ -1,5 +1,5 @@
 //! As much of a Kubernetes API server as the controllers use, in memory, so that they can run on a
-//! paused clock: one namespace, versions, watches, patches and finalizers. It collects no garbage.
+//! paused clock: versions, watches, patches and finalizers. It collects no garbage.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -26,7 +26,8 @@ use super::fault_injector::{FaultInjector, WriteFault};
 /// How long watches lag behind a write that is to be followed by stale reads.
 const LAG: Duration = Duration::from_secs(10);
 
-/// Objects are named `resource/name`, as in `secrets/credentials`.
+/// Objects are named `resource/name`, as in `secrets/credentials`. Outside the manager's own
+/// namespace `ns`, that is `resource/namespace:name`.
 #[derive(Clone, Default)]
 pub struct ApiServer {
     store: Arc<Mutex<Store>>,
@@ -101,7 +102,12 @@ impl Store {
             return Err((409, "AlreadyExists"));
         }
         let (own_name, uid) = (name.split_once('/').unwrap().1, self.history.len().to_string());
-        let metadata = json!({"name": own_name, "namespace": "ns", "uid": uid, "generation": 1});
+        let (namespace, own_name) = own_name.split_once(':').unwrap_or(("ns", own_name));
+        let is_global =
+            ["namespaces/", "proxmoxclusteridentities/"].iter().any(|it| name.starts_with(it));
+        let namespace = Some(namespace).filter(|_| !is_global);
+        let metadata =
+            json!({"name": own_name, "namespace": namespace, "uid": uid, "generation": 1});
         json_patch::merge(&mut object["metadata"], &metadata);
         Ok(self.put(name, object))
     }
@@ -218,7 +224,6 @@ impl ApiServer {
         own.map(|(_, reason, note)| (reason.clone(), note.clone())).collect()
     }
 
-    /// Sets the annotation `key` to `true`.
     /// The object as a backup has it, which is all but the status.
     pub fn backup(&self, name: &str) -> Value {
         let mut object = self.get(name);
@@ -226,6 +231,7 @@ impl ApiServer {
         object
     }
 
+    /// Sets the annotation `key` to `true`.
     pub fn annotate(&self, name: &str, key: &str) {
         self.patch(name, json!({"metadata": {"annotations": {key: "true"}}}));
     }
@@ -235,8 +241,10 @@ impl ApiServer {
     }
 
     pub fn list(&self, resource: &str) -> Vec<Value> {
-        let (store, all) =
-            (self.store.lock(), Selection { resource: resource.into(), label: None });
+        let (store, all) = (
+            self.store.lock(),
+            Selection { resource: resource.into(), namespace: None, label: None },
+        );
         store
             .objects
             .iter()
@@ -303,13 +311,22 @@ struct Session {
 #[derive(Clone)]
 struct Selection {
     resource: String,
+    namespace: Option<String>,
     label: Option<String>,
 }
 
 impl Selection {
+    fn key(&self, name: &str) -> String {
+        match self.namespace.as_deref() {
+            None | Some("ns") => format!("{}/{name}", self.resource),
+            Some(namespace) => format!("{}/{namespace}:{name}", self.resource),
+        }
+    }
+
     fn has(&self, name: &str, object: &Value) -> bool {
         let labels = &object["metadata"]["labels"];
         name.split('/').next() == Some(&self.resource)
+            && self.namespace.as_ref().is_none_or(|it| object["metadata"]["namespace"] == *it)
             && self.label.as_ref().is_none_or(|label| match label.split_once('=') {
                 Some((key, value)) => labels[key] == value,
                 None => !labels[label].is_null(),
@@ -331,11 +348,13 @@ impl Session {
         let path = head.uri.path();
         let mut parts: Vec<_> =
             path.split('/').skip(if path.starts_with("/apis/") { 4 } else { 3 }).collect();
-        if let ["namespaces", _, _, ..] = parts[..] {
+        let mut namespace = None;
+        if let ["namespaces", name, _, ..] = parts[..] {
+            namespace = Some(name.to_owned());
             parts.drain(..2);
         }
-        let selection =
-            Selection { resource: parts[0].to_owned(), label: query.get("labelSelector").cloned() };
+        let label = query.get("labelSelector").cloned();
+        let selection = Selection { resource: parts[0].to_owned(), namespace, label };
 
         let result = match (&head.method, &parts[..]) {
             (&Method::GET, [_]) if query.contains_key("watch") => {
@@ -343,10 +362,12 @@ impl Session {
                 return Ok(Response::new(events));
             }
             (&Method::GET, [_]) => Ok(self.list(&selection)),
-            (&Method::GET, [_, _]) => self.read(&parts.join("/")),
+            (&Method::GET, [_, name]) => self.read(&selection.key(name)),
             (&Method::PATCH | &Method::POST | &Method::DELETE, _) => {
                 let body = serde_json::from_slice(&body.collect_bytes().await.unwrap()).unwrap();
-                self.write(&head.method, &parts, body).await.ok_or("connection closed")?
+                self.write(&head.method, &selection, &parts, body)
+                    .await
+                    .ok_or("connection closed")?
             }
             _ => panic!("{} {path} is not modelled", head.method),
         };
@@ -404,14 +425,12 @@ impl Session {
     async fn write(
         &self,
         method: &Method,
+        selection: &Selection,
         path: &[&str],
         body: Value,
     ) -> Option<Result<Value, Refusal>> {
-        let name = format!(
-            "{}/{}",
-            path[0],
-            path.get(1).copied().or(body["metadata"]["name"].as_str()).unwrap()
-        );
+        let name =
+            selection.key(path.get(1).copied().or(body["metadata"]["name"].as_str()).unwrap());
         let (before, mut result) = (self.server.get(&name), Ok(body.clone()));
         let part = if path.get(2) == Some(&"status") { Part::Status } else { Part::AllButStatus };
         let write = || {
