@@ -102,7 +102,7 @@ async fn a_moved_release_installs_and_upgrades_with_no_vm_touched() -> Result<()
     run(Command::new("cp").arg("-r").arg(built("dist")).arg(&dist)).await?;
     let checked =
         run(Command::new("sha256sum").args(["--check", "SHA256SUMS"]).current_dir(&dist)).await?;
-    assert_eq!(checked.lines().count(), 14, "{checked}");
+    assert_eq!(checked.lines().count(), 21, "{checked}");
 
     let (versions, binaries) = (dist.join("infrastructure-capve"), folder.join("binaries"));
     fs::create_dir(&binaries)?;
