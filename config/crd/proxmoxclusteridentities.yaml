@@ -107,7 +107,7 @@ spec:
                   allowAdoption:
                     description: |-
                       Whether a VM that exists may be taken over, by `adopt`, `existing-vm` or a provider ID.
-                      That is then any VM that the token may change, and that no other object has. Default: false.
+                      That is then any VM that the token may change, and that no other namespace has. Default: false.
                     type: boolean
                   allowCopies:
                     description: "Whether `copyOf` may copy any VM that the token may clone. Default: false."
@@ -202,7 +202,9 @@ spec:
                     - bridge
                     x-kubernetes-list-type: map
                   nodes:
-                    description: The only Proxmox nodes that VMs are made on or moved to.
+                    description: >-
+                      The only Proxmox nodes that VMs are made on or moved to. A spec can then name
+                      no HA group.
                     items:
                       maxLength: 63
                       pattern: ^[a-zA-Z0-9][a-zA-Z0-9-]*$
@@ -217,7 +219,9 @@ spec:
                     pattern: ^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$
                     type: string
                   storages:
-                    description: The only storages that get disks, and that a spec may name for any purpose.
+                    description: |-
+                      The only storages that new VMs get their disks on, and that a spec may name for disks,
+                      downloads or seeds.
                     items:
                       maxLength: 128
                       pattern: ^[a-zA-Z][a-zA-Z0-9._-]*[a-zA-Z0-9]$

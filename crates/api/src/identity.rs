@@ -80,10 +80,11 @@ pub struct Bounds {
     /// The resource pool that every new VM joins.
     #[schemars(length(max = 128), regex(pattern = POOL_NAME))]
     pub pool: Option<String>,
-    /// The only Proxmox nodes that VMs are made on or moved to.
+    /// The only Proxmox nodes that VMs are made on or moved to. A spec can then name no HA group.
     #[schemars(length(min = 1, max = 256), inner(length(max = 63), regex(pattern = NODE_NAME)))]
     pub nodes: Option<Vec<String>>,
-    /// The only storages that get disks, and that a spec may name for any purpose.
+    /// The only storages that new VMs get their disks on, and that a spec may name for disks,
+    /// downloads or seeds.
     #[schemars(length(min = 1, max = 64), inner(length(max = 128), regex(pattern = STORAGE_ID)))]
     pub storages: Option<Vec<String>>,
     /// The only bridges and VLANs that NICs may be on.
@@ -98,7 +99,7 @@ pub struct Bounds {
     #[x_kube(validation = Rule::new("int(self.split('-')[0]) <= int(self.split('-')[1])").message("must begin with the lower VMID"))]
     pub vm_id_range: Option<String>,
     /// Whether a VM that exists may be taken over, by `adopt`, `existing-vm` or a provider ID.
-    /// That is then any VM that the token may change, and that no other object has. Default: false.
+    /// That is then any VM that the token may change, and that no other namespace has. Default: false.
     pub allow_adoption: Option<bool>,
     /// Whether `copyOf` may copy any VM that the token may clone. Default: false.
     pub allow_copies: Option<bool>,

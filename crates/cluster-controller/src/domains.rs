@@ -18,7 +18,7 @@ pub struct Published {
 struct Verdict {
     name: String,
     control_plane: bool,
-    /// Whether it is out of action, as opposed to wrongly set up.
+    /// Whether it is out of action or closed by its identity, as opposed to wrongly set up.
     is_down: bool,
     fault: Option<ConditionDetail>,
 }
@@ -74,7 +74,11 @@ fn of_nodes(examination: &Examination) -> Vec<Verdict> {
 
 fn of_listed((domain, result): &Examined) -> Verdict {
     let (is_down, fault) = match result {
-        Err(detail) => (detail.reason == Reason::ProxmoxUnreachable, Some(detail.clone())),
+        Err(detail) => {
+            let closed =
+                [Reason::ProxmoxUnreachable, Reason::OutOfBounds, Reason::NamespaceNotAllowed];
+            (closed.contains(&detail.reason), Some(detail.clone()))
+        }
         Ok(Examination { checks, snapshot, .. }) => {
             let of_nodes =
                 checks.iter().filter(|it| matches!(it.topic, Topic::Quorum | Topic::Nodes));

@@ -7,7 +7,7 @@ use capve_api::{
 };
 use capve_diagnosis::ConditionDetail;
 use capve_runtime::{Cache, Object};
-use capve_spec::{Bounds, ResolvedFailureDomain};
+use capve_spec::{Bounds, ResolvedFailureDomain, SpecError};
 use capve_vm::{Binding, Claim, Desired, Goal, Refusal, Restrictions, SeedForm};
 use futures::{Stream, StreamExt, future::ready, stream};
 use kube::{
@@ -104,10 +104,16 @@ pub fn restrict(
     let quota = bounds.quota();
     let out_of_bounds = bounds.confine(&mut want.goal).err().or(quota.clone().err());
     let has_nothing = matches!(want.binding, Binding::Nothing | Binding::Adoptee { .. });
-    let refusal = match check_access(context, &want.owner.namespace, site) {
+    let denial = match check_access(context, &want.owner.namespace, site) {
         Err(denial) if has_nothing && !want.is_deleting() => return Err(denial),
-        Err(denial) => Some(Refusal::NamespaceNotAllowed(denial.message)),
-        Ok(()) => out_of_bounds.map(|error| Refusal::OutOfBounds(error.to_string())),
+        access => access.err().map(|denial| Refusal::NamespaceNotAllowed(denial.message)),
+    };
+    let refusal = |error: Option<SpecError>| {
+        denial.clone().or(error.map(|error| Refusal::OutOfBounds(error.to_string())))
+    };
+    let ha = match &want.goal {
+        Goal::Maintain { ha, .. } => ha.as_deref(),
+        Goal::Provision(_) | Goal::Delete(_) => None,
     };
     let may_name_anothers_seed = |claim: &&Claim| match claim.seed_form() {
         None => false,
@@ -120,8 +126,9 @@ pub fn restrict(
     let claim =
         want.binding.claim().filter(|claim| !is_maintained && may_name_anothers_seed(claim));
     want.restrictions = Some(Restrictions {
-        may_adopt: bounds.may_adopt() && !matches!(refusal, Some(Refusal::NamespaceNotAllowed(_))),
-        refusal,
+        refusal: refusal(out_of_bounds),
+        ha_refusal: refusal(bounds.check_ha(ha).err()),
+        may_adopt: bounds.may_adopt() && denial.is_none(),
         quota: quota.unwrap_or_default(),
         own_uuid,
         is_seed_anothers: claim.is_some_and(|claim| is_seed_anothers(context, claim)),

@@ -6,7 +6,6 @@ use capve_api::conditions::Reason;
 use capve_diagnosis::ConditionDetail;
 use capve_proxmox::Fingerprint;
 use capve_site::Unclaimed;
-use capve_vm::Owner;
 use parking_lot::Mutex;
 
 /// How many orphans a condition names.
@@ -50,9 +49,7 @@ impl Orphans {
         let mut names = BTreeSet::new();
         for site in sites {
             let may_be_shown = |orphan: &&Unclaimed| match orphan {
-                Unclaimed::Vm { line, .. } => {
-                    line.owner.parse().is_ok_and(|owner: Owner| owner.namespace == namespace)
-                }
+                Unclaimed::Vm { line, .. } => line.is_of_namespace(namespace),
                 _ => true,
             };
             names.extend(all.get(site)?.iter().filter(may_be_shown).map(describe));

@@ -11,7 +11,7 @@ use std::{
 use capve_proxmox::{ByteSize, Error, Fingerprint, Power};
 use capve_site::{Site, VmSize, intervals::POLL_INTERVAL, reader::SCAN_TTL};
 use capve_vm::{
-    BlockReason, Desired, Identity, Owner, OwnerLine, QuotaExcess, QuotaRequest, Usage,
+    BlockReason, Desired, Identity, NewVm, Observed, OwnerLine, QuotaExcess, QuotaRequest, Usage,
 };
 use tokio::time::Instant;
 use uuid::Uuid;
@@ -38,8 +38,7 @@ impl NamespaceVms {
         let mut found = Vec::new();
         found.extend(known.values().filter_map(|it| Some((it.settled_at?, it.uuid, it.usage))));
         for (vm, config) in &scan.vms {
-            let owner = OwnerLine::of(config).and_then(|line| line.owner.parse::<Owner>().ok());
-            if owner.is_some_and(|owner| owner.namespace == namespace)
+            if OwnerLine::of(config).is_some_and(|line| line.is_of_namespace(namespace))
                 && let Some(uuid) = Identity::uuid_of(config)
             {
                 found.push((vm.vmid, uuid, Usage::of_config(config)));
@@ -95,16 +94,20 @@ pub async fn namespace_usage(site: &Site, namespace: &str) -> Result<Usage, Erro
 
 /// Checks that the identity of `want` would let it make its new VM, in place of any that it has.
 /// Nothing is granted.
-pub async fn check_allowed(site: &Site, want: &Desired) -> Result<Result<(), BlockReason>, Error> {
+pub async fn check_allowed(
+    site: &Site,
+    want: &Desired,
+) -> Result<Result<(), BlockReason>, capve_site::Error> {
     if let Some(refusal) = want.restrictions.as_ref().and_then(|it| it.refusal.clone()) {
         return Ok(Err(BlockReason::Refused(refusal)));
     }
     let (Some(limit), Some(new_vm)) = (want.quota(), want.goal.new_vm()) else { return Ok(Ok(())) };
     let identity = site.reader.status(POLL_INTERVAL).await?.site;
     let namespace = &want.owner.namespace;
+    let request =
+        QuotaRequest { wanted: expected_size(site, new_vm).await?, held: Usage::default() };
     let vms = NamespaceVms::read(site, identity, namespace).await?;
     let sizes = site.shared.reservations.sizes.of_namespace(identity, namespace);
-    let request = QuotaRequest { wanted: Usage::of_spec(&new_vm.spec), held: Usage::default() };
     Ok(request.check(vms.total(sizes, Some(want)), limit).map_err(BlockReason::OverQuota))
 }
 
@@ -112,13 +115,40 @@ pub async fn check_allowed(site: &Site, want: &Desired) -> Result<Result<(), Blo
 pub(crate) async fn request_quota(
     site: &Site,
     want: &Desired,
-    identity: Fingerprint,
-    request: QuotaRequest,
-) -> Result<Result<Arc<VmSize>, QuotaExcess>, Error> {
+    seen: &Observed,
+    mut request: QuotaRequest,
+) -> Result<Result<Arc<VmSize>, QuotaExcess>, capve_site::Error> {
+    if let (Some(new_vm), None) = (want.goal.new_vm(), &seen.vm) {
+        request.wanted = request.wanted.max(expected_size(site, new_vm).await?);
+    }
+    let identity = seen.site_status.site;
     let limit = want.quota().unwrap_or(Usage::UNLIMITED);
     let vms = NamespaceVms::read(site, identity, &want.owner.namespace).await?;
     let usage = request.wanted.max(request.held);
     let size = VmSize { site: identity, uuid: want.uuid(), settled_at: None, usage };
     let check = |sizes| request.check(vms.total(sizes, Some(want)), limit);
     Ok(site.shared.reservations.sizes.grant(&want.owner, size, check))
+}
+
+/// Notes the size of a VM that has settled. Only an identity's Proxmox is believed: any other
+/// endpoint is its user's own choice.
+pub(crate) async fn note_size(site: &Site, want: &Desired, seen: &Observed) -> Option<Arc<VmSize>> {
+    let vm = seen.vm.as_ref().filter(|_| want.restrictions.is_some())?;
+    let size = Arc::new(VmSize {
+        site: seen.site_status.site,
+        uuid: want.uuid(),
+        settled_at: Some(vm.vmid),
+        usage: Usage::of_config(&vm.config),
+    });
+    site.shared.reservations.sizes.set(&want.owner, &size);
+    // If the VM outlives its object, it must not count at a size that it had earlier.
+    site.reader.forget_scan_of(vm.vmid).await;
+    Some(size)
+}
+
+/// The size of `new_vm`, with the disks that its template or original would give it.
+async fn expected_size(site: &Site, new_vm: &NewVm) -> Result<Usage, capve_site::Error> {
+    let copies = site.request_for(new_vm).await?.storages.copies;
+    let sizes = copies.iter().flatten().map(|copy| Usage::of_clone(new_vm, copy));
+    Ok(sizes.min_by_key(|usage| usage.disk).unwrap_or(Usage::of_spec(&new_vm.spec)))
 }

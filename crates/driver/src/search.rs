@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use capve_proxmox::{Error, Fingerprint, GuestEntry, NodeName, TaskFilter, VmConfig, VmId};
-use capve_scheduler::default_vmids;
+use capve_scheduler::Constraints;
 use capve_site::{
     Site,
     intervals::{POLL_INTERVAL, SETTINGS_TTL},
@@ -91,13 +91,17 @@ pub async fn hidden_candidate(
             }
         }
     }
-    let likely = pinned.or_else(|| default_vmids(want.owner.seed()).next());
+    let likely = pinned.or_else(|| default_vmids(want).next());
     let Some(vmid) = likely.filter(is_unknown) else { return Ok(None) };
     if site.client.is_vmid_free(vmid).await? {
         return Ok(None);
     }
-    // No one is there to help a new machine past a stranger, so it waits only for a VM of our user's.
-    if want.is_kept_in_sync() || site.reader.hidden_vms_of_ours().await?.contains(&vmid) {
+    // No one is there to help a new machine past a stranger, and an identity's range may have many.
+    // Those wait only for a VM that our user has had.
+    let has_bounds = request.is_some_and(|it| it.constraints.allowed_vmids.is_some());
+    if (want.is_kept_in_sync() && !has_bounds)
+        || site.reader.hidden_vms_of_ours().await?.contains(&vmid)
+    {
         return Ok(Some(vmid));
     }
     // Its VM may still be being made. Tasks first: it is listed once they end.
@@ -233,7 +237,7 @@ fn candidates<'a>(
     identity: Fingerprint,
     inventory: &'a Inventory,
 ) -> Vec<(&'a GuestEntry, bool)> {
-    let mut likely = BTreeSet::from_iter(default_vmids(want.owner.seed()).take(LIKELY_VMIDS));
+    let mut likely = BTreeSet::from_iter(default_vmids(want).take(LIKELY_VMIDS));
     // One that was sampled while it was being made is listed as `VM <vmid>`.
     let nameless = inventory.vms_named(None).chain(inventory.vms_named(Some("VM ")));
     let nameless = BTreeSet::from_iter(nameless.map(|vm| vm.vmid));
@@ -259,6 +263,14 @@ fn candidates<'a>(
     }
     let listed = vmids.iter().filter_map(|vmid| inventory.vms.get(vmid));
     listed.map(|vm| (vm, likely.contains(&vm.vmid))).collect()
+}
+
+/// The VMIDs that follow from the owner's name.
+fn default_vmids(want: &Desired) -> impl Iterator<Item = VmId> + use<> {
+    match want.goal.new_vm() {
+        Some(new_vm) => new_vm.request.constraints.default_vmids(want.owner.seed()),
+        None => Constraints::default().default_vmids(want.owner.seed()),
+    }
 }
 
 async fn read_found(site: &Site, matches: Vec<&GuestEntry>) -> Result<Found, Error> {

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fmt, str::FromStr};
 use capve_proxmox::{InvalidValue, NodeName, VmId};
 use regex::{Regex, RegexBuilder};
 
-use crate::{Rejection, VmIdPattern};
+use crate::{DEFAULT_VMIDS, Rejection, VOLUME_OWNER, VmIdPattern};
 
 /// The size limit of a compiled regex. It bounds the memory and time that one annotation can cost.
 const COMPILED_SIZE_LIMIT: usize = 256 << 10;
@@ -44,12 +44,17 @@ impl Constraints {
         lacking.map_or(Ok(()), |list| Err(Rejection::NotListed(list.title.clone())))
     }
 
-    /// Whether the VMID is restricted, by a number, a range or a regex.
+    /// Whether the user restricts the VMID, by a number, a range or a regex.
     pub fn restrict_vmid(&self) -> bool {
-        self.vmid.is_some()
-            || self.vmid_range.is_some()
-            || self.vmid_regex.is_some()
-            || self.allowed_vmids.is_some()
+        self.vmid.is_some() || self.vmid_range.is_some() || self.vmid_regex.is_some()
+    }
+
+    /// The VMIDs that are tried, in this order, for a VM whose user has no rule for them.
+    pub fn default_vmids(&self, seed: u64) -> impl Iterator<Item = VmId> + use<> {
+        let all = self.allowed_vmids.map_or(DEFAULT_VMIDS, |it| it.first.get()..it.last.get() + 1);
+        let start = all.start + (seed % all.len() as u64) as u32;
+        let numbers = (start..all.end).chain(all.start..start).filter(|it| *it != VOLUME_OWNER);
+        numbers.filter_map(|number| VmId::try_from(number).ok())
     }
 }
 

@@ -16,13 +16,6 @@ pub const VOLUME_OWNER: u32 = 9999;
 /// The default VMIDs: clear of those that people pick, and in Proxmox's default `next-id` range.
 pub const DEFAULT_VMIDS: std::ops::Range<u32> = 100_000..1_000_000;
 
-/// The VMIDs that are tried, in this order, for a VM whose user has no rule for them.
-pub fn default_vmids(seed: u64) -> impl Iterator<Item = VmId> {
-    let start = DEFAULT_VMIDS.start + (seed % DEFAULT_VMIDS.len() as u64) as u32;
-    let numbers = (start..DEFAULT_VMIDS.end).chain(DEFAULT_VMIDS.start..start);
-    numbers.filter_map(|number| VmId::try_from(number).ok())
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Placement {
     pub node: NodeName,
@@ -216,13 +209,17 @@ impl Scheduler {
         let constraints = &request.constraints;
         let mut rules: Vec<_> =
             self.vmid_rules.iter().filter_map(|rule| rule.describe(constraints)).collect();
+        let has_rule = constraints.vmid.is_some() || !rules.is_empty();
         rules.extend(constraints.allowed_vmids.map(|range| format!("in the identity's {range}")));
         let is_free = |vmid: &VmId| !snapshot.taken.contains(vmid);
         let wanted = match constraints.vmid {
             Some(pinned) => pinned.to_string(),
             None if !rules.is_empty() => rules.join(" and "),
-            None => return default_vmids(seed).find(is_free).ok_or(NoFit::VmId("at all".into())),
+            None => "at all".to_owned(),
         };
+        if !has_rule {
+            return constraints.default_vmids(seed).find(is_free).ok_or(NoFit::VmId(wanted));
+        }
         let lowest = self.next_allowed_vmid(request, VmId::MIN);
         successors(lowest, |vmid| self.next_allowed_vmid(request, vmid.get() + 1))
             .find(is_free)

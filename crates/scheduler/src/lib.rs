@@ -25,7 +25,7 @@ mod tests;
 
 pub use config::{Config, ConfigError};
 pub use constraints::{Constraints, NodeList, Pattern, VmIdRange};
-pub use framework::{DEFAULT_VMIDS, Placement, Scheduler, VOLUME_OWNER, default_vmids};
+pub use framework::{DEFAULT_VMIDS, Placement, Scheduler, VOLUME_OWNER};
 pub use ledger::{Footprint, Ledger, Reservation};
 pub use moves::{MovableVm, Rebalance};
 pub use node::{Load, Node, Snapshot, Storage};

@@ -40,6 +40,8 @@ pub struct SourceCopy {
     pub cpu: Option<String>,
     /// The size of a template's other disks, whose copies go where the root disk does.
     pub other_disks: ByteSize,
+    /// The size of all disks of a template or VM, or zero for a volume.
+    pub size: ByteSize,
 }
 
 impl SourceCopy {

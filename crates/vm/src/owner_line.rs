@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, net::IpAddr};
 use capve_proxmox::VmConfig;
 use uuid::Uuid;
 
-use crate::{Claim, Identity, identity::CLONE_MARK, nic::nic_key};
+use crate::{Claim, Identity, Owner, identity::CLONE_MARK, nic::nic_key};
 
 const OWNED: &str = "capve-owner:";
 const RELEASED: &str = "capve-released:";
@@ -75,6 +75,10 @@ impl OwnerLine {
         let lines = config.get("description").unwrap_or_default().lines();
         let is_ours = |line: &&str| Self::parse(line).is_some() || line.starts_with(CLONE_MARK);
         Vec::from_iter(lines.filter(|line| !is_ours(line))).join("\n")
+    }
+
+    pub fn is_of_namespace(&self, namespace: &str) -> bool {
+        self.owner.parse().is_ok_and(|owner: Owner| owner.namespace == namespace)
     }
 
     /// Whose the VM is, for a message.

@@ -11,6 +11,8 @@ use crate::Usage;
 pub struct Restrictions {
     /// Why the spec may not be carried out. A VM that exists can still be deleted.
     pub refusal: Option<Refusal>,
+    /// Why the VM's HA entries must stay as they are.
+    pub ha_refusal: Option<Refusal>,
     /// Whether the owner may take a VM that was not made for it.
     pub may_adopt: bool,
     /// The limit on all VMs of the owner's namespace.

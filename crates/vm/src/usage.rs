@@ -3,9 +3,9 @@
 use std::{collections::BTreeMap, fmt, iter::Sum};
 
 use capve_proxmox::{ByteSize, PropertyString, VmConfig};
-use capve_scheduler::Footprint;
+use capve_scheduler::{Footprint, SourceCopy};
 
-use crate::{Claim, CloneMark, DiskSize, VmSpec, seed::is_seed_disk};
+use crate::{Claim, CloneMark, DiskSize, NewVm, Source, VmSpec, seed::is_seed_disk};
 
 /// What Proxmox gives a VM whose config states no memory.
 const DEFAULT_MEMORY_MIB: u64 = 512;
@@ -63,6 +63,22 @@ impl Usage {
     pub fn of_spec(spec: &VmSpec) -> Self {
         let disks = spec.disks().map(|disk| (disk.key.clone(), disk.size.bytes()));
         Self::of_vm(|key| spec.settings.get(key), &disks.collect())
+    }
+
+    /// The size of `new_vm` if it is made from this `copy` of its source.
+    pub fn of_clone(new_vm: &NewVm, copy: &SourceCopy) -> Self {
+        let stated = Self::of_spec(&new_vm.spec);
+        // The spec of a copy describes the original's disks.
+        if matches!(&new_vm.source, Source::Template(original) if original.is_ordinary) {
+            return Self { disk: stated.disk.max(copy.size), ..stated };
+        }
+        let source_root = copy.size.0.saturating_sub(copy.other_disks.0);
+        let more_for_root = match new_vm.spec.root_disk.size {
+            DiskSize::Extra(_) => source_root,
+            size => source_root.saturating_sub(size.bytes().0),
+        };
+        let disk = stated.disk.saturating_add(ByteSize(more_for_root));
+        Self { disk: disk.saturating_add(copy.other_disks), ..stated }
     }
 
     /// The size that the claim's VM has once `spec` is in force. No disk is shrunk or removed for it.

@@ -17,7 +17,7 @@ use super::{
     seed::{self, with_seed_files},
 };
 use crate::{
-    quota::request_quota,
+    quota::{note_size, request_quota},
     report::{DriverEvent, Progress},
 };
 
@@ -81,7 +81,10 @@ impl Driver {
     ) -> Result<Option<Stop>, Error> {
         let is_placing = matches!(step, Step::Place);
         let mut claim = match (step, &want.goal, want.binding.claim()) {
-            (Step::Settled, ..) => return Ok(Some(self.settle(site, want, seen))),
+            (Step::Settled, ..) => {
+                self.size = note_size(site, want, seen).await;
+                return Ok(Some(self.settle(site, want, seen)));
+            }
             (Step::Blocked(block_reason), ..) => {
                 return match (&block_reason, self.requests.unconfirmed.overdue_task()) {
                     (BlockReason::UnconfirmedWrite, Some(task)) => {
@@ -100,7 +103,7 @@ impl Driver {
                 return Ok(Some((Progress::Released, None)));
             }
             (Step::RequestQuota(request), ..) => {
-                match request_quota(site, want, seen.site_status.site, request).await? {
+                match request_quota(site, want, seen, request).await? {
                     Ok(granted) => self.size = Some(granted),
                     Err(excess) => self.requests.quota_excess = Some(excess),
                 }

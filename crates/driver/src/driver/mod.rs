@@ -26,7 +26,7 @@ use capve_site::{
 };
 use capve_vm::{
     Assumption, BlockReason, Claim, Desired, Evidence, Goal, History, Identity, Observed, Read,
-    SeedState, Step, Usage, Vm, has_never_run, plan,
+    SeedState, Step, Vm, has_never_run, plan,
 };
 use tokio::time::Instant;
 use uuid::Uuid;
@@ -436,15 +436,6 @@ impl Driver {
     fn settle(&mut self, site: &Arc<Site>, want: &Desired, seen: &Observed) -> Stop {
         self.requests.last_write = None;
         self.requests.has_failed_to_correct = false;
-        if let Some(vm) = &seen.vm {
-            let size = VmSize {
-                site: seen.site_status.site,
-                uuid: want.uuid(),
-                settled_at: Some(vm.vmid),
-                usage: Usage::of_config(&vm.config),
-            };
-            site.shared.reservations.sizes.set(&want.owner, self.size.insert(size.into()));
-        }
         let has_booted = self.requests.has_booted();
         let claim = want.binding.claim().filter(|claim| claim.seed.is_some());
         if let Some((claim, vm)) = claim.zip(seen.vm.as_ref())

@@ -67,6 +67,7 @@ impl Images {
                     clone_blocker: None,
                     cpu: None,
                     other_disks: ByteSize(0),
+                    size: ByteSize(0),
                 });
                 if entry.shared {
                     break;
@@ -113,8 +114,10 @@ impl Images {
                 !selector.is_ordinary && drive.is_disk() && drive.volume.as_ref() != Some(&disk)
             });
             let other_disks = ByteSize(others.filter_map(|drive| drive.size).map(|it| it.0).sum());
+            let sizes = config.drives().filter(|drive| drive.is_disk()).filter_map(|it| it.size);
             copies.push(SourceCopy {
                 other_disks,
+                size: sizes.fold(ByteSize(0), ByteSize::saturating_add),
                 node: node.clone(),
                 storage: disk.storage,
                 // Proxmox imports from a VM only on its node.

@@ -177,8 +177,12 @@ impl Placer {
     /// VMIDs that anyone freed a short while ago, which our own reservations may not know. One that follows
     /// from a name is too unlikely to have gone in the last seconds to be worth a call of its own.
     async fn lately_destroyed(&self, request: &Request) -> ReadResult<HashSet<VmId>> {
-        let max_age =
-            if request.constraints.restrict_vmid() { Duration::ZERO } else { POLL_INTERVAL };
+        let constraints = &request.constraints;
+        let max_age = if constraints.restrict_vmid() || constraints.allowed_vmids.is_some() {
+            Duration::ZERO
+        } else {
+            POLL_INTERVAL
+        };
         let horizon = self.shared.environment.now().saturating_sub(VMID_REUSE_DELAY.as_secs());
         let recent = self.tasks.recent(max_age).await?;
         let destroys = recent.outcomes.keys().filter(|task| {

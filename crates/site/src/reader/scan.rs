@@ -53,6 +53,11 @@ fn essentials(config: &VmConfig) -> VmConfig {
 }
 
 impl Reader {
+    /// Has the next scan read this VM again.
+    pub async fn forget_scan_of(&self, vmid: VmId) {
+        self.scan_cache.0.lock().await.remove(&vmid);
+    }
+
     /// The VMs that `is_wanted` picks, each as it was at some time from `since` on.
     pub async fn scan(
         &self,

@@ -81,6 +81,7 @@ impl Bounds {
         self.confine_ha(new_vm.ha.as_mut());
 
         self.check_source(&named.source)?;
+        self.check_ha(named.ha.as_ref())?;
         self.check_pool(named.pool.as_ref())?;
         self.check_constraints(&named.request.constraints)?;
         self.check_storages(&named.request.storages)?;
@@ -99,6 +100,17 @@ impl Bounds {
         match &domain.network.bridge {
             Some(bridge) => self.check_network(bridge, domain.network.vlan),
             None => Ok(()),
+        }
+    }
+
+    /// An administrator's HA group could take a VM to any node.
+    pub fn check_ha(&self, ha: Option<&HaSpec>) -> Result<(), SpecError> {
+        match ha.and_then(|ha| ha.group.as_ref()) {
+            Some(group) if self.allowed.nodes.is_some() => Err(self.refusal(
+                format_args!("the HA group {group}, as it sets the nodes itself"),
+                "remove highAvailability.group",
+            )),
+            _ => Ok(()),
         }
     }
 
@@ -160,6 +172,14 @@ impl Bounds {
             }
         }
         for nic in &spec.nics {
+            // The NIC of an adopted VM would stay on a bridge that is not known here.
+            if spec.is_adopted
+                && self.allowed.networks.is_some()
+                && nic.stated.get("bridge").is_none()
+            {
+                let what = format_args!("the NIC {} of an adopted VM with no bridge", nic.name);
+                return Err(self.refusal(what, "state its bridge and its tag"));
+            }
             let tag = nic.settings.get("tag").unwrap_or("0");
             let trunks = nic.settings.get("trunks").into_iter().flat_map(|list| list.split(';'));
             let vlans = trunks.chain([tag]).map(|vlan| vlan.parse().unwrap_or(u32::MAX));

@@ -91,6 +91,8 @@ fn each_field_that_leaves_the_bounds_is_refused_with_what_is_allowed() {
             json!({"image": {"template": {"vmID": 900}}}),
             "use the tags approved, or the name golden",
         ),
+        (json!({"highAvailability": {"enabled": true, "group": "all"}}), "the HA group all"),
+        (json!({"adopt": {"vmID": 2000, "name": "a"}}), "state its bridge"),
         (json!({"copyOf": {"name": "golden"}}), "bounds.allowCopies"),
     ] {
         let error = confined(&narrow(), fields.clone()).unwrap_err();

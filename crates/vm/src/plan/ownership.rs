@@ -32,6 +32,14 @@ pub fn disowned(want: &Desired, claim: &Claim, vm: &Vm, line: Option<OwnerLine>)
     let is_being_adopted = claim.adopted
         && claim.holder.as_ref() == Some(&want.uid)
         && line.as_ref().is_some_and(|line| line.is_released);
+    // Whatever an identity allows, it is no way to a VM that another namespace has.
+    if let Some(line) = line.as_ref().filter(|line| !line.is_released)
+        && want.restrictions.is_some()
+        && !line.is_of_namespace(&want.owner.namespace)
+    {
+        let owned = BlockReason::OwnedByAnother { vmid: vm.vmid, owner: line.describe_owner() };
+        return leave_alone(want, vm, owned);
+    }
     let why = match line {
         Some(line) if line.is_released && want.is_deleting() => return Step::Release,
         Some(line) if line.is_released => format!("was released by {}", line.describe_owner()),

@@ -1,8 +1,8 @@
 //! Holds back the steps that an owner's identity does not allow.
 
 use crate::{
-    BlockReason, Claim, Desired, DriftPolicy, Goal, History, Identity, NewVm, Observed,
-    QuotaRequest, Refusal, Restrictions, Stage, Step, Usage, Write,
+    BlockReason, Claim, Desired, DriftPolicy, Goal, History, Identity, NewVm, Observed, OwnerLine,
+    QuotaRequest, Refusal, Restrictions, Stage, Step, Usage, Vm, Write,
 };
 
 /// The step that `next` gives for `want`, or what takes its place if the identity does not allow it.
@@ -21,6 +21,9 @@ pub fn within_restrictions(
     {
         return Step::amend(claim, |claim| claim.seed = None);
     }
+    if let (Step::Record(_), None, Some(vm)) = (&step, claim, &seen.vm) {
+        return hold_adoption(want, restrictions, vm, history).unwrap_or(step);
+    }
     if want.is_deleting() || !adds_or_changes(&step) {
         return step;
     }
@@ -29,13 +32,46 @@ pub fn within_restrictions(
     {
         return hold_creation(want, new_vm, restrictions, seen, history).unwrap_or(step);
     }
-    match hold_correction(want, restrictions, seen, history) {
+    let step = match hold_correction(want, restrictions, seen, history) {
         // All that is no correction goes on, such as a start or the removal of the seed.
         Some(Step::Blocked(block_reason)) => match next(&without_corrections(want, restrictions)) {
             Step::Settled => Step::Blocked(block_reason),
             other => other,
         },
         held => held.unwrap_or(step),
+    };
+    match (&step, &restrictions.ha_refusal) {
+        // A drain is an administrator's doing.
+        (Step::Write(Write::ChangeHa(_)), Some(refusal)) if want.migration.is_none() => {
+            Step::Blocked(BlockReason::Refused(refusal.clone()))
+        }
+        _ => step,
+    }
+}
+
+/// What must come before an owner with no claim gets `vm`, if anything.
+fn hold_adoption(
+    want: &Desired,
+    restrictions: &Restrictions,
+    vm: &Vm,
+    history: &History,
+) -> Option<Step> {
+    // The namespace has that one already.
+    let line = OwnerLine::of(&vm.config);
+    if want.is_made_for_it(&vm.config)
+        || line.is_some_and(|it| it.is_of_namespace(&want.owner.namespace))
+    {
+        return None;
+    }
+    match &restrictions.refusal {
+        _ if want.is_deleting() => None,
+        Some(refusal) => Some(Step::Blocked(BlockReason::Refused(refusal.clone()))),
+        None => ask_for_quota(
+            restrictions,
+            history,
+            Usage::of_config(&vm.config),
+            history.granted_quota,
+        ),
     }
 }
 

@@ -28,6 +28,9 @@ async fn a_namespace_that_loses_access_changes_nothing_and_can_still_delete() {
     for name in ["a", "b", "unlisted:a"] {
         teams.waits(name, "NamespaceNotAllowed").await;
     }
+    teams.proxmox.allow_ha().unwrap();
+    teams.server.patch(MACHINE, json!({"spec": {"highAvailability": {"enabled": true}}}));
+    teams.until_reason(MACHINE, "Reconciled", "NamespaceNotAllowed").await;
     assert_eq!(condition(&teams.server.get(MACHINE), "Ready")["status"], "True");
     assert_eq!(writes(&teams.proxmox), written);
 

@@ -30,6 +30,12 @@ async fn what_a_spec_leaves_open_is_chosen_within_the_bounds() {
     teams
         .until("one domain", || domains() == json!([{"name": "pve3", "controlPlane": true}]))
         .await;
+    let listed = json!([{"name": "a", "nodes": ["pve1"]}, {"name": "b", "nodes": ["pve3"]}]);
+    teams
+        .server
+        .patch(CLUSTER, json!({"spec": {"failureDomainPerNode": null, "failureDomains": listed}}));
+    let open = json!([{"name": "a", "controlPlane": false}, {"name": "b", "controlPlane": true}]);
+    teams.until("one open domain", || domains() == open).await;
     teams.server.patch(CLUSTER, json!({"spec": {"diskStorage": "ceph"}}));
     assert_contains(
         teams.until_reason(CLUSTER, "Schedulable", "OutOfBounds").await,
@@ -92,6 +98,14 @@ async fn bounds_that_shrink_leave_all_that_runs_as_it_is() {
     // A failover now goes only to an allowed node.
     assert_eq!(writes(&teams.proxmox).len(), written + 1);
     assert_contains(ha_entries(&teams.proxmox).await.join("\n"), " pve1,pve3 ");
+
+    let in_group = json!({"highAvailability": {"enabled": true, "group": "everywhere"}});
+    let mut harness = teams.0;
+    harness.add_ha_rule("everywhere", "pve1,pve2,pve3").await;
+    let teams = Teams(harness);
+    let before = teams.vms();
+    teams.server.patch(MACHINE, json!({"spec": in_group}));
+    assert_contains(teams.until_reason(MACHINE, "Reconciled", "OutOfBounds").await, "HA group");
 
     teams.edit("red:a", json!({"hardware": {"cpu": 4}}));
     assert_contains(teams.waits("red:a", "OutOfBounds").await, "the bridge vmbr0; use vmbr9");

@@ -139,3 +139,47 @@ async fn a_vm_goes_to_the_one_of_its_sites_that_allows_it() {
     teams.make("red:a", json!({"sites": sites, "node": "pve2"})).await;
     assert_eq!(teams.server.get(&key("red:a"))["status"]["site"], "open");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_that_is_copied_cloned_or_adopted_needs_room_for_its_disks_beforehand() {
+    let bounds = json!({"allowCopies": true, "allowAdoption": true});
+    let teams = Teams::new(json!({"bounds": bounds, "quota": {"disk": "70G"}})).await;
+    for (vmid, name) in [(100, "old"), (101, "golden")] {
+        let config =
+            json!({"vmid": vmid, "name": name, "scsi0": "local-lvm:30", "scsi1": "local-lvm:50"});
+        teams.admin("POST /nodes/pve1/qemu", config).await;
+    }
+    teams.admin("POST /nodes/pve1/qemu/101/template", json!({})).await;
+    until_sampled().await;
+    let before = teams.vms();
+    let named = json!({"vmID": 100, "name": "old"});
+    let from_template =
+        json!({"image": {"template": {"name": "golden"}}, "hardware": {"disk": "+5G"}});
+    for (name, spec, size) in [
+        ("red:copy", json!({"copyOf": named}), "needs 80G"),
+        ("red:clone", from_template, "needs 85G"),
+        ("red:adopted", json!({"adopt": named}), "needs 80G"),
+    ] {
+        teams.add(name, json!({"spec": spec}));
+        assert_contains(teams.waits(name, "QuotaExceeded").await, size);
+    }
+    assert_eq!(teams.vms(), before);
+    teams.edit_identity(json!({"quota": {"disk": "245G"}}));
+    for name in ["red:copy", "red:clone", "red:adopted"] {
+        teams.settled(name).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_vm_that_was_grown_and_then_retained_counts_as_grown() {
+    let teams = Teams::new(json!({"quota": {"disk": "100G"}})).await;
+    teams.make("red:a", json!({"deletion": {"policy": "Retain"}})).await;
+    for size in ["60G", "90G"] {
+        teams.edit("red:a", json!({"hardware": {"disk": size}}));
+        teams.deployment.injector().crash();
+        teams.settled("red:a").await;
+    }
+    teams.delete(&key("red:a")).await;
+    teams.add("red:b", json!({"spec": {"hardware": {"disk": "20G"}}}));
+    assert_contains(teams.waits("red:b", "QuotaExceeded").await, "have 90G");
+}

@@ -131,6 +131,16 @@ async fn adopting_and_copying_begin_once_the_identity_allows_them() {
     }
     assert_eq!(teams.vm("red:adopt").vmid, 100);
 
+    // A manifest that was exported from another namespace has that one's claim.
+    teams.make("blue:db", json!({})).await;
+    let before = teams.vm("blue:db");
+    let claim = teams.claim_of(&key("blue:db")).to_string().replace("/blue/", "/red/");
+    let annotations = json!({keys::CLAIM: claim, keys::EXISTING_VM: "take-over"});
+    teams.add("red:db", json!({"metadata": {"annotations": annotations}}));
+    teams.waits("red:db", "VMOwnedByAnother").await;
+    teams.delete(&key("red:db")).await;
+    assert_eq!(teams.vm("blue:db"), before);
+
     // What has been adopted stays the object's.
     teams.edit_identity(json!({"bounds": null}));
     teams.edit("red:adopt", json!({"hardware": {"cpu": 3}}));
