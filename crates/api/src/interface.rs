@@ -37,6 +37,13 @@ pub struct Interface {
     /// Additional routes through the NIC.
     #[schemars(length(max = 64))]
     pub routes: Option<Vec<Route>>,
+    /// Rules that choose a routing table for some of the guest's traffic. Each needs a `table`.
+    #[schemars(length(max = 32))]
+    pub routing_policy: Option<Vec<RoutingRule>>,
+    /// The MTU in the guest, if it is not to be that of the NIC.
+    #[serde(rename = "guestMTU")]
+    #[schemars(range(min = 576, max = 65520))]
+    pub guest_mtu: Option<u32>,
     /// The addresses of DNS servers. Default for the first NIC: `network.nameServer`.
     #[schemars(length(max = 16), inner(length(max = 45)))]
     #[x_kube(validation = Rule::new("self.all(server, isIP(server))").message("must be IP addresses"))]
@@ -77,15 +84,40 @@ pub struct AddressSource {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
-#[x_kube(validation = Rule::new("isCIDR(self.to) && isIP(self.via) && self.to.contains(':') == self.via.contains(':')").message("needs a network in `to`, and a gateway of the same family in `via`"))]
+#[x_kube(validation = Rule::new("isCIDR(self.to) && (!has(self.via) || (isIP(self.via) && self.to.contains(':') == self.via.contains(':')))").message("needs a network in `to`, and a gateway of the same family in `via`"))]
 pub struct Route {
     /// The destination network, such as `198.51.100.0/24`.
     #[schemars(length(max = 49))]
     pub to: String,
-    /// The gateway.
+    /// The gateway. Default: none, as the network is on the link.
     #[schemars(length(max = 45))]
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub via: String,
     /// The metric; the lowest wins. Default: the guest's own.
     #[schemars(range(min = 1, max = 2147483647))]
     pub metric: Option<u32>,
+    /// The routing table that gets the route. Default: the VRF's, or the main table.
+    #[schemars(range(min = 1, max = 2147483647))]
+    pub table: Option<u32>,
+}
+
+/// A rule of the guest's routing policy, as `ip rule` shows it. It needs `from`, `to` or both.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+#[x_kube(validation = Rule::new("has(self.from) || has(self.to)").message("needs from or to"))]
+pub struct RoutingRule {
+    /// The address or network that packets come from.
+    #[schemars(length(max = 49), regex(pattern = r"^[0-9a-fA-F:.]+(/[0-9]+)?$"))]
+    pub from: Option<String>,
+    /// The address or network that packets go to.
+    #[schemars(length(max = 49), regex(pattern = r"^[0-9a-fA-F:.]+(/[0-9]+)?$"))]
+    pub to: Option<String>,
+    /// The routing table to look those packets up in. In a VRF it is the VRF's.
+    #[schemars(range(min = 1, max = 2147483647))]
+    pub table: Option<u32>,
+    /// The rule's place among all rules; the lowest comes first. Default: the guest's own.
+    #[schemars(range(min = 1, max = 2147483647))]
+    pub priority: Option<u32>,
 }

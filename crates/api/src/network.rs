@@ -4,6 +4,8 @@ use kube::KubeSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
+use crate::interface::{Route, RoutingRule};
+
 /// The guest's addresses and resolver.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -18,6 +20,34 @@ pub struct Network {
     /// DNS search domains, separated by spaces or commas.
     #[schemars(length(max = 2048), regex(pattern = r"^[a-zA-Z0-9_., ;-]*$"))]
     pub search_domain: Option<String>,
+    /// Virtual routing domains, each with a routing table of its own. They need cloud-init with
+    /// netplan, or Ignition.
+    #[schemars(length(max = 16))]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["name".into()]))]
+    pub vrfs: Option<Vec<Vrf>>,
+}
+
+/// A virtual routing domain (VRF) in the guest.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Vrf {
+    /// The name of the VRF's device in the guest, such as `vrf-ext`.
+    #[schemars(length(max = 15), regex(pattern = r"^[a-zA-Z][a-zA-Z0-9_.-]*$"))]
+    pub name: String,
+    /// The VRF's routing table, which gets the routes of its NICs.
+    #[schemars(range(min = 1, max = 2147483647))]
+    pub table: u32,
+    /// The names of the NICs in the VRF.
+    #[schemars(length(max = 16), inner(length(max = 15)))]
+    pub interfaces: Option<Vec<String>>,
+    /// Additional routes in the VRF.
+    #[schemars(length(max = 64))]
+    pub routes: Option<Vec<Route>>,
+    /// Rules that send some of the guest's traffic to the VRF's table.
+    #[schemars(length(max = 32))]
+    pub routing_policy: Option<Vec<RoutingRule>>,
 }
 
 /// Addresses and gateways.

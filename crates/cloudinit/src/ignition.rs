@@ -5,7 +5,7 @@
 use base64::prelude::*;
 use serde_json::{Value, json};
 
-use crate::{MetaData, Nic, document, networkd};
+use crate::{MetaData, Network, Nic, document, networkd};
 
 const META_DATA_FILE: &str = "/etc/capve/meta-data.env";
 
@@ -14,6 +14,7 @@ pub fn wrap(
     config: &[u8],
     version: &str,
     meta_data: &MetaData,
+    network: &Network,
     nics: &[(&Nic, &str)],
     ssh_keys: &[String],
 ) -> Vec<u8> {
@@ -22,9 +23,9 @@ pub fn wrap(
         (META_DATA_FILE.to_owned(), meta_data.render_as_variables()),
     ];
     // After the numbers that people give their own units, and before Afterburn's 20.
-    files.extend(nics.iter().map(|(nic, mac)| {
-        (format!("/etc/systemd/network/15-capve-{}.network", nic.name), networkd::unit(nic, mac))
-    }));
+    for (name, text) in networkd::units(network, nics) {
+        files.push((format!("/etc/systemd/network/15-capve-{name}"), text));
+    }
 
     // Not every system lets a config include one of another major version.
     let (include, (key, value)) = match version.starts_with("2.") {

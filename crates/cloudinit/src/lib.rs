@@ -19,7 +19,7 @@ use bootstrap::Format;
 pub use iso::IsoError;
 pub use meta_data::MetaData;
 pub use mounts::{Mount, add_mounts};
-pub use network::{Addressing, Network, Nic, Route};
+pub use network::{Addressing, Network, Nic, Route, RoutingRule, Vrf};
 pub use result::{RESULT_FILE, failed_modules};
 pub use user_data::CloudConfig;
 
@@ -48,11 +48,11 @@ impl Seed<'_> {
     pub fn render(&self) -> Documents {
         let Self { bootstrap, user_config, meta_data, .. } = self;
         let nics: Vec<_> =
-            self.network.0.iter().zip(self.macs.iter().map(String::as_str)).collect();
+            self.network.nics.iter().zip(self.macs.iter().map(String::as_str)).collect();
         match &bootstrap.format {
             Format::CloudConfig { content_type } => Documents {
                 meta_data: meta_data.render(),
-                network_config: netplan::render(&nics),
+                network_config: netplan::render(&nics, &self.network.vrfs),
                 user_data: user_data::render(bootstrap.bytes(), content_type, user_config),
             },
             Format::Ignition { version } => Documents {
@@ -62,6 +62,7 @@ impl Seed<'_> {
                     bootstrap.bytes(),
                     version,
                     meta_data,
+                    self.network,
                     &nics,
                     self.ssh_keys,
                 ),

@@ -4,19 +4,47 @@ use std::net::IpAddr;
 
 use serde_json::{Value, json};
 
-use crate::{Addressing, Nic, document};
+use crate::{Addressing, Nic, Route, RoutingRule, Vrf, document};
 
 /// The network config for `nics`, each of which is paired with its MAC address.
-pub fn render(nics: &[(&Nic, &str)]) -> String {
+pub fn render(nics: &[(&Nic, &str)], vrfs: &[Vrf]) -> String {
     let ethernets: Value = nics.iter().map(|(nic, mac)| (&*nic.name, ethernet(nic, mac))).collect();
-    document::render(&json!({"version": 2, "ethernets": ethernets}))
+    let mut config = json!({"version": 2, "ethernets": ethernets});
+    for vrf in vrfs {
+        let keys = &mut config["vrfs"][&vrf.name];
+        keys["table"] = json!(vrf.table);
+        set(keys, "interfaces", list(vrf.nics.iter().cloned()));
+        set(keys, "routes", list(vrf.routes.iter().map(route)));
+        set(keys, "routing-policy", list(vrf.rules.iter().map(rule)));
+    }
+    document::render(&config)
 }
 
 /// The network config for Talos, with every NIC renamed.
 pub fn render_for_talos(nics: &[(&Nic, &str)]) -> String {
     let renamed =
         Vec::from_iter(nics.iter().map(|(nic, _)| Nic { is_renamed: true, ..(*nic).clone() }));
-    render(&Vec::from_iter(renamed.iter().zip(nics.iter().map(|(_, mac)| *mac))))
+    render(&Vec::from_iter(renamed.iter().zip(nics.iter().map(|(_, mac)| *mac))), &[])
+}
+
+fn route(route: &Route) -> Value {
+    // Older releases of cloud-init and Talos do not know `to: default`.
+    let mut keys = json!({"to": route.to.to_string()});
+    match route.via {
+        Some(via) => keys["via"] = json!(via),
+        None => keys["scope"] = json!("link"),
+    }
+    set(&mut keys, "metric", route.metric);
+    set(&mut keys, "table", route.table);
+    keys
+}
+
+fn rule(rule: &RoutingRule) -> Value {
+    let mut keys = json!({"table": rule.table});
+    set(&mut keys, "from", rule.from.map(|network| network.to_string()));
+    set(&mut keys, "to", rule.to.map(|network| network.to_string()));
+    set(&mut keys, "priority", rule.priority);
+    keys
 }
 
 fn ethernet(nic: &Nic, mac: &str) -> Value {
@@ -40,14 +68,13 @@ fn ethernet(nic: &Nic, mac: &str) -> Value {
     set(&mut keys, "mtu", nic.mtu);
     set(&mut keys, "addresses", list(nic.addresses().map(|address| address.to_string())));
 
-    // Older releases of cloud-init and Talos do not know `to: default`.
-    let routes = nic.all_routes().map(|route| {
-        let mut keys = json!({"to": route.to.to_string(), "via": route.via});
-        set(&mut keys, "metric", route.metric);
-        set(&mut keys, "on-link", nic.needs_on_link(route.via).then_some(true));
+    let routes = nic.all_routes().map(|own| {
+        let mut keys = route(&own);
+        set(&mut keys, "on-link", own.via.is_some_and(|via| nic.needs_on_link(via)).then_some(true));
         keys
     });
     set(&mut keys, "routes", list(routes));
+    set(&mut keys, "routing-policy", list(nic.rules.iter().map(rule)));
     let mut resolver = Value::Null;
     set(&mut resolver, "addresses", list(nic.name_servers.iter().map(IpAddr::to_string)));
     set(&mut resolver, "search", list(nic.search_domains.iter().cloned()));

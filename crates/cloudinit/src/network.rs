@@ -4,9 +4,12 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-/// The NICs, in the VM's order.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Network(pub Vec<Nic>);
+pub struct Network {
+    /// The NICs, in the VM's order.
+    pub nics: Vec<Nic>,
+    pub vrfs: Vec<Vrf>,
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Nic {
@@ -20,6 +23,7 @@ pub struct Nic {
     pub metric: Option<u32>,
     /// The NIC's routes, other than the default routes.
     pub routes: Vec<Route>,
+    pub rules: Vec<RoutingRule>,
     pub name_servers: Vec<IpAddr>,
     pub search_domains: Vec<String>,
 }
@@ -39,13 +43,39 @@ pub enum Addressing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Route {
     pub to: IpNet,
-    pub via: IpAddr,
+    /// The gateway, or `None` for a network that is on the link.
+    pub via: Option<IpAddr>,
     pub metric: Option<u32>,
+    pub table: Option<u32>,
+}
+
+/// A rule that chooses the routing table for the packets that it matches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RoutingRule {
+    pub from: Option<IpNet>,
+    pub to: Option<IpNet>,
+    pub table: u32,
+    pub priority: Option<u32>,
+}
+
+/// A virtual routing domain.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Vrf {
+    pub name: String,
+    pub table: u32,
+    /// The names of its NICs.
+    pub nics: Vec<String>,
+    pub routes: Vec<Route>,
+    pub rules: Vec<RoutingRule>,
 }
 
 impl Network {
     pub fn static_addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.0.iter().flat_map(Nic::addresses).map(|address| address.addr())
+        self.nics.iter().flat_map(Nic::addresses).map(|address| address.addr())
+    }
+
+    pub fn vrf_of(&self, nic: &Nic) -> Option<&Vrf> {
+        self.vrfs.iter().find(|vrf| vrf.nics.contains(&nic.name))
     }
 }
 
@@ -68,7 +98,7 @@ impl Nic {
     pub(crate) fn all_routes(&self) -> impl Iterator<Item = Route> {
         let defaults = self.statics().filter_map(|(_, gateway)| {
             let to = IpNet::new(gateway?, 0).ok()?.trunc();
-            Some(Route { to, via: gateway?, metric: self.metric })
+            Some(Route { to, via: gateway, metric: self.metric, table: None })
         });
         defaults.chain(self.routes.iter().copied())
     }
@@ -108,7 +138,7 @@ pub(crate) mod tests {
                 gateway: gateway.parse().ok(),
             })
         };
-        let (to, via) = ("198.51.100.0/24".parse().unwrap(), "192.0.2.9".parse().unwrap());
+        let (to, via) = ("198.51.100.0/24".parse().unwrap(), "192.0.2.9".parse().ok());
         Nic {
             name: "eth1".into(),
             is_renamed: true,
@@ -116,7 +146,8 @@ pub(crate) mod tests {
             ipv6: fixed("2001:db8::5/64", "fe80::1"),
             mtu: Some(1400),
             metric: Some(200),
-            routes: vec![Route { to, via, metric: None }],
+            routes: vec![Route { to, via, metric: None, table: None }],
+            rules: vec![],
             name_servers: vec!["192.0.2.53".parse().unwrap()],
             search_domains: vec![],
         }

@@ -72,7 +72,7 @@ impl MachineSet {
             needs_agent: CommonSpec::of_machine(&machine.spec)
                 .in_domain(&domain.network)
                 .network(&Default::default())?
-                .0
+                .nics
                 .iter()
                 .any(|nic| nic.is_dynamic()),
         })

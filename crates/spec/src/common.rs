@@ -6,6 +6,7 @@ use capve_api::{
     hardware::Hardware,
     interface::Interface,
     machine::ProxmoxMachineSpec,
+    network::Vrf,
     options::Options,
     placement::{HighAvailability, Placement},
     vm::ProxmoxVMSpec,
@@ -31,6 +32,7 @@ pub struct CommonSpec {
     pub(crate) nics: Vec<Interface>,
     /// Whether the NICs are from `networkDevices`, and not from its shorthand.
     pub(crate) lists_nics: bool,
+    pub(crate) vrfs: Vec<Vrf>,
     pub(crate) ssh_keys: Vec<String>,
     pub(crate) user_data: Option<UserData>,
 }
@@ -50,6 +52,7 @@ macro_rules! common_spec {
             disks: $disks,
             nics: nics::interfaces(&$spec.network_devices, &$spec.network, &hardware),
             lists_nics: $spec.network_devices.is_some(),
+            vrfs: $spec.network.as_ref().and_then(|it| it.vrfs.clone()).unwrap_or_default(),
             ssh_keys: $spec.ssh_authorized_keys.clone().unwrap_or_default(),
             user_data: $spec.cloud_init.as_ref().and_then(|cloud_init| cloud_init.user.clone()),
             hardware,

@@ -1,7 +1,7 @@
 //! Puts what a seed tells a guest about its NICs into the words that a claim stores.
 
 use capve_api::interface::Interface;
-use capve_cloudinit::{Addressing, Network, Nic};
+use capve_cloudinit::{Addressing, Network, Nic, Route, RoutingRule, Vrf};
 use capve_vm::{GuestNic, StaticAddress};
 
 use crate::CommonSpec;
@@ -9,12 +9,12 @@ use crate::CommonSpec;
 impl CommonSpec {
     /// The NICs of `network`, which is this spec's, for an object in `namespace`.
     pub(crate) fn guest_nics(&self, namespace: &str, network: &Network) -> Vec<GuestNic> {
-        let pairs = self.nics.iter().zip(&network.0);
-        pairs.map(|(device, nic)| guest_nic(namespace, device, nic)).collect()
+        let pairs = self.nics.iter().zip(&network.nics);
+        pairs.map(|(device, nic)| guest_nic(namespace, device, nic, network.vrf_of(nic))).collect()
     }
 }
 
-fn guest_nic(namespace: &str, device: &Interface, nic: &Nic) -> GuestNic {
+fn guest_nic(namespace: &str, device: &Interface, nic: &Nic, vrf: Option<&Vrf>) -> GuestNic {
     let mut addresses = Vec::new();
     let mut words = Vec::new();
     for (addressing, source, dhcp) in
@@ -34,9 +34,11 @@ fn guest_nic(namespace: &str, device: &Interface, nic: &Nic) -> GuestNic {
         }
     }
     words.extend(device.metric.map(|metric| format!("metric {metric}")));
-    for route in &nic.routes {
-        words.push(format!("route {} via {}", route.to, route.via));
-        words.extend(route.metric.map(|metric| format!("metric {metric}")));
+    words.extend(device.guest_mtu.map(|mtu| format!("mtu {mtu}")));
+    words.extend(routing_words(&nic.routes, &nic.rules));
+    if let Some(vrf) = vrf {
+        words.push(format!("vrf {} table {}", vrf.name, vrf.table));
+        words.extend(routing_words(&vrf.routes, &vrf.rules));
     }
     words.extend(nic.name_servers.iter().map(|server| format!("dns {server}")));
     words.extend(nic.search_domains.iter().map(|domain| format!("search {domain}")));
@@ -53,4 +55,22 @@ fn guest_nic(namespace: &str, device: &Interface, nic: &Nic) -> GuestNic {
         settings,
         is_stated,
     }
+}
+
+fn routing_words(routes: &[Route], rules: &[RoutingRule]) -> Vec<String> {
+    let mut words = Vec::new();
+    for route in routes {
+        words.push(format!("route {}", route.to));
+        words.extend(route.via.map(|via| format!("via {via}")));
+        words.extend(route.metric.map(|metric| format!("metric {metric}")));
+        words.extend(route.table.map(|table| format!("table {table}")));
+    }
+    for rule in rules {
+        words.push("rule".to_owned());
+        words.extend(rule.from.map(|from| format!("from {from}")));
+        words.extend(rule.to.map(|to| format!("to {to}")));
+        words.push(format!("table {}", rule.table));
+        words.extend(rule.priority.map(|priority| format!("priority {priority}")));
+    }
+    words
 }

@@ -22,6 +22,7 @@ mod network;
 mod new_vm;
 mod nics;
 mod placement;
+mod routing;
 mod seed;
 pub mod site;
 mod source;

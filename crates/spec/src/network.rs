@@ -9,12 +9,13 @@ use capve_api::{
     interface::{AddressSource, Interface},
     ipam::PoolRef,
 };
-use capve_cloudinit::{Addressing, Network, Nic, Route};
+use capve_cloudinit::{Addressing, Network, Nic};
 use ipnet::IpNet;
 
 use crate::{
     CommonSpec, SpecError,
     fields::{given, parse},
+    routing::{self, ip, network_of},
 };
 
 /// Proxmox's word for "the bridge's MTU", which the guest learns from its NIC.
@@ -88,12 +89,6 @@ impl CommonSpec {
                 let allocated = addresses.get(&family.purpose(device));
                 addressing(&field, family, family.source(device), allocated)
             };
-            let mut routes = Vec::new();
-            for route in device.routes.iter().flatten() {
-                let to = network_of(&field("routes", ""), &route.to)?;
-                let via = ip(&field("routes", ""), &route.via)?;
-                routes.push(Route { to, via, metric: route.metric });
-            }
             let mut name_servers = Vec::new();
             for server in device.name_servers.iter().flatten() {
                 name_servers.push(ip(&field("nameServers", "network.nameServer"), server)?);
@@ -103,14 +98,15 @@ impl CommonSpec {
                 is_renamed: device.rename.unwrap_or(false),
                 ipv4: addressing(Family::V4, "network.ipConfig.ip")?,
                 ipv6: addressing(Family::V6, "network.ipConfig.ip6")?,
-                mtu: device.link.mtu.filter(|mtu| *mtu > INHERITED_MTU),
+                mtu: device.guest_mtu.or(device.link.mtu.filter(|mtu| *mtu > INHERITED_MTU)),
                 metric: device.metric.or((index > 0).then_some(LATER_METRICS + 100 * index)),
-                routes,
+                routes: routing::routes(&field("routes", ""), &device.routes)?,
+                rules: routing::rules(&field("routingPolicy", ""), &device.routing_policy, None)?,
                 name_servers,
                 search_domains: device.search_domains.clone().unwrap_or_default(),
             });
         }
-        Ok(Network(nics))
+        Ok(Network { vrfs: routing::vrfs(&self.vrfs, &nics)?, nics })
     }
 
     /// The networks that are left out of the status, by the name of their NIC.
@@ -144,16 +140,6 @@ fn addressing(
     Ok(address.map(|address| Addressing::Static { address, gateway }))
 }
 
-fn ip(field: &str, text: &str) -> Result<IpAddr, SpecError> {
-    text.parse()
-        .map_err(|_| SpecError::invalid(field, format_args!("{text:?} is not an IP address")))
-}
-
-/// A lone address is a network of its own.
-fn network_of(field: &str, text: &str) -> Result<IpNet, SpecError> {
-    text.parse().map(|network: IpNet| network.trunc()).or_else(|_| ip(field, text).map(IpNet::from))
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, json};
@@ -162,7 +148,7 @@ mod tests {
     use crate::common::tests::common;
 
     fn nics(fields: Value) -> Result<Vec<Nic>, SpecError> {
-        common(fields).network(&AllocatedAddresses::new()).map(|network| network.0)
+        common(fields).network(&AllocatedAddresses::new()).map(|network| network.nics)
     }
 
     #[test]
@@ -199,7 +185,7 @@ mod tests {
             common(json!({"networkDevices": [{"name": "a", family: source}]})).network(&addresses)
         };
         for (own, used) in [(None, "192.0.2.1"), (Some("192.0.2.2"), "192.0.2.2")] {
-            let found = with("ipv4", json!({"fromPool": pool, "gateway": own})).unwrap().0[0].ipv4;
+            let found = with("ipv4", json!({"fromPool": pool, "gateway": own})).unwrap().nics[0].ipv4;
             assert!(
                 matches!(found, Some(Addressing::Static { gateway, .. }) if gateway == used.parse().ok())
             );

@@ -31,6 +31,12 @@ impl SeedInputs {
         if !mounts.is_empty() && !bootstrap.is_cloud_config() {
             return Err(SpecError::NeedsCloudConfig("a disk's mountPoint"));
         }
+        let has_rules = spec.nics.iter().any(|nic| nic.routing_policy.iter().flatten().count() > 0);
+        let reads_policy = bootstrap.is_cloud_config() || bootstrap.is_ignition();
+        if !reads_policy && (has_rules || !spec.vrfs.is_empty()) {
+            let problem = "only cloud-init and Ignition apply these; set them in the bootstrap data";
+            return Err(SpecError::invalid("network.vrfs and routingPolicy", problem));
+        }
         add_mounts(&mut user_config, &mounts);
         let ssh_keys = spec.ssh_keys.clone();
         Ok(Self { network: Network::default(), user_config, ssh_keys, bootstrap })

@@ -30,7 +30,7 @@ fn query(object: &ProxmoxVM, claim: &Claim) -> AddressQuery {
     let common = CommonSpec::of_vm(&object.spec);
     let network = common.network(&Default::default()).unwrap_or_default();
     AddressQuery::of(claim, &common.excluded_addresses(), |nic| {
-        let mut dynamic = network.0.iter().filter(|it| it.is_dynamic());
+        let mut dynamic = network.nics.iter().filter(|it| it.is_dynamic());
         !capve_spec::vm::has_seed(&object.spec) || dynamic.any(|it| nic.is_named(&it.name))
     })
 }

@@ -75,6 +75,15 @@ async fn packed_bootstrap_data_is_merged_and_an_ipv6_only_second_nic_gets_its_ad
         .as_array_mut()
         .unwrap()
         .extend([json!({"name": "slaac", "ipv6": {"address": "auto"}}), json!({"name": "bare"})]);
+    spec["networkDevices"].as_array_mut().unwrap().push(json!({
+        "name": "policy", "ipv4": {"address": "198.51.100.5/24"}, "guestMTU": 1300,
+        "routes": [{"to": "203.0.113.0/24", "table": 7}],
+        "routingPolicy": [{"from": "198.51.100.5", "table": 7, "priority": 90}],
+    }));
+    spec["network"]["vrfs"] = json!([{
+        "name": "vrf-ext", "table": 500, "interfaces": ["eth2"],
+        "routes": [{"to": "0.0.0.0/0", "via": "192.0.2.1"}], "routingPolicy": [{"to": "192.0.2.0/24"}],
+    }]);
     spec["cloudInit"] = json!({"user": {"runCmd": ["mine"]}});
     fixture.boot("a", spec, gzip(CLOUD_CONFIG)).await;
     fixture.until_running("a").await;
@@ -89,6 +98,12 @@ async fn packed_bootstrap_data_is_merged_and_an_ipv6_only_second_nic_gets_its_ad
         "Destination=2001:db8:1::/48 Gateway=2001:db8::2 Metric=7",
         "MTUBytes=1400",
         "RequiredForOnline=no",
+        "MTUBytes=1300",
+        "Destination=203.0.113.0/24 Scope=link Table=7",
+        "[RoutingPolicyRule] From=198.51.100.5/32 Table=7 Priority=90",
+        "VRF=vrf-ext",
+        "Destination=0.0.0.0/0 Gateway=192.0.2.1 Table=500",
+        "[RoutingPolicyRule] To=192.0.2.0/24 Table=500",
     ] {
         assert_contains(&units, part);
     }

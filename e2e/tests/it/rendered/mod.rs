@@ -52,7 +52,8 @@ fn check_network(validators: &Path, config: &Value) -> Result<String, String> {
             folder.join(format!("root/run/systemd/network/10-netplan-{nic}.network")),
         )
     };
-    Ok(config["ethernets"].as_object().unwrap().keys().map(|nic| unit(nic).unwrap()).collect())
+    let devices = ["ethernets", "vrfs"].into_iter().filter_map(|kind| config[kind].as_object());
+    Ok(devices.flatten().map(|(name, _)| unit(name).unwrap()).collect())
 }
 
 fn check_kubeadm(text: &str) -> Result<(), String> {
