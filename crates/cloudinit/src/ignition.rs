@@ -21,6 +21,7 @@ pub fn wrap(
     let mut files = vec![
         ("/etc/hostname".to_owned(), format!("{}\n", meta_data.hostname)),
         (META_DATA_FILE.to_owned(), meta_data.render_as_variables()),
+        ("/etc/proxmox-env".to_owned(), coreos_variables(meta_data, network)),
     ];
     // After the numbers that people give their own units, and before Afterburn's 20.
     for (name, text) in networkd::units(network, nics) {
@@ -43,6 +44,21 @@ pub fn wrap(
         wrapper["passwd"] = json!({"users": [{"name": "core", "sshAuthorizedKeys": ssh_keys}]});
     }
     wrapper.to_string().into()
+}
+
+/// The variables that Flatcar templates for CAPMOX read. There too, an address has its prefix length.
+fn coreos_variables(meta_data: &MetaData, network: &Network) -> String {
+    let mut values = vec![
+        ("HOSTNAME", meta_data.hostname.to_owned()),
+        ("INSTANCE_ID", meta_data.instance_id.clone()),
+        ("PROVIDER_ID", meta_data.provider_id.clone()),
+    ];
+    for (name, is_ipv4) in [("PRIVATE_IPV4", true), ("PRIVATE_IPV6", false)] {
+        let mut addresses = network.nics.iter().flat_map(Nic::addresses);
+        let first = addresses.find(|address| address.addr().is_ipv4() == is_ipv4);
+        values.extend(first.map(|address| (name, address.to_string())));
+    }
+    values.iter().map(|(name, value)| format!("COREOS_CUSTOM_{name}={value}\n")).collect()
 }
 
 /// An empty network-config. Flatcar's Afterburn fails on any version but 1, which has no routes or

@@ -68,7 +68,7 @@ impl Seed<'_> {
                 ),
             },
             Format::Other => Documents {
-                meta_data: meta_data.render_for_talos(),
+                meta_data: meta_data.render(),
                 network_config: netplan::render_for_talos(&nics),
                 user_data: bootstrap.bytes().to_vec(),
             },

@@ -22,14 +22,14 @@ pub struct MetaData<'a> {
 }
 
 impl MetaData<'_> {
+    /// The meta-data. Talos, and bootstrap templates that were written for CAPMOX, read two of its
+    /// keys with hyphens.
     pub(crate) fn render(&self) -> String {
-        document::render(&self.keys())
-    }
-
-    /// The meta-data, with the provider ID again under the name that Talos reads.
-    pub(crate) fn render_for_talos(&self) -> String {
         let mut keys = self.keys();
         keys["provider-id"] = json!(self.provider_id);
+        if let Some(version) = self.kubernetes_version {
+            keys["kubernetes-version"] = json!(version);
+        }
         document::render(&keys)
     }
 

@@ -66,6 +66,13 @@ async fn ignition_gets_its_config_untouched_inside_one_with_the_host_name_networ
             &files["/etc/capve/meta-data.env"],
             &format!("provider_id={provider_id}\n"),
         );
+        assert_eq!(
+            files["/etc/proxmox-env"].replace("COREOS_CUSTOM_", "").replace('\n', " "),
+            format!(
+                "HOSTNAME={name} INSTANCE_ID={} PROVIDER_ID={provider_id} PRIVATE_IPV4=192.0.2.5/24 PRIVATE_IPV6=2001:db8::5/64 ",
+                &provider_id["proxmox://".len()..]
+            )
+        );
         let vms = fixture.proxmox.simulator.vms();
         let nic = &vms.iter().find(|vm| vm.config["name"] == name).unwrap().config["net1"];
         let unit = &files["/etc/systemd/network/15-capve-eth1.network"];
