@@ -90,9 +90,24 @@ pub struct TemplateSelector {
     #[serde(rename = "vmID")]
     #[schemars(range(min = 100, max = 999999999))]
     pub vm_id: Option<u32>,
-    /// Tags that the template has, among any others.
+    /// Tags that the template has.
     #[schemars(length(min = 1, max = 16), inner(length(min = 1, max = 256)))]
     pub tags: Option<Vec<String>>,
+    /// Which tags the template may have besides `tags`. Default: `Any`.
+    pub other_tags: Option<OtherTags>,
+}
+
+/// Which further tags a template may have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+#[schemars(description = "")]
+pub enum OtherTags {
+    /// It may have any.
+    Any,
+    /// Of the templates that match, only those with the fewest tags count.
+    Fewest,
+    /// It has exactly `tags`.
+    None,
 }
 
 /// How a root disk is made.

@@ -3,7 +3,7 @@
 use capve_api::image::{self, Image, VersionedImage};
 use capve_proxmox::VmId;
 use capve_scheduler::CloneMode;
-use capve_vm::{ImageFormat, Source, TemplateSelector};
+use capve_vm::{ImageFormat, OtherTags, Source, TemplateSelector};
 
 use crate::{
     SpecError,
@@ -17,6 +17,14 @@ pub fn clone_mode(image: &Image) -> CloneMode {
         Some(image::CloneMode::Linked) => CloneMode::Linked,
         Some(image::CloneMode::Full) => CloneMode::Full,
         _ => CloneMode::Auto,
+    }
+}
+
+pub fn other_tags(template: &image::TemplateSelector) -> OtherTags {
+    match template.other_tags {
+        Some(image::OtherTags::Fewest) => OtherTags::Fewest,
+        Some(image::OtherTags::None) => OtherTags::None,
+        _ => OtherTags::Any,
     }
 }
 
@@ -64,6 +72,7 @@ fn read(
             name: given(&template.name).map(&fill),
             vmid: vmid.map_err(|problem| SpecError::invalid(&field("template.vmID"), problem))?,
             tags: template.tags.iter().flatten().map(|tag| fill(tag)).collect(),
+            other_tags: other_tags(template),
             is_ordinary: false,
         };
         if selector == TemplateSelector::default() {

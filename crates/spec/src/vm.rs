@@ -184,8 +184,8 @@ fn source(spec: &ProxmoxVMSpec, now: u64) -> Result<Source, SpecError> {
         (None, Some(original)) => Ok(Source::Template(TemplateSelector {
             name: original.name.clone(),
             vmid: original.vm_id.map(|number| vmid("copyOf.vmID", number)).transpose()?,
-            tags: Vec::new(),
             is_ordinary: true,
+            ..TemplateSelector::default()
         })),
         (None, None) => parse("iso", given(&spec.iso)).map(Source::Blank),
     }

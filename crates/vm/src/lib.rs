@@ -65,7 +65,7 @@ pub use plan::{
 };
 pub use restrictions::{Refusal, Restrictions};
 pub use seed::{SEED_DRIVE, SeedFile, SeedForm, SeedRecord};
-pub use source::{Origin, Source, TemplateSelector};
+pub use source::{Origin, OtherTags, Source, TemplateSelector};
 pub use spec::{DriftPolicy, ISO_DRIVE, VmSpec};
 pub use step::{BlockReason, Read, Step, Write};
 pub use usage::{QuotaExcess, QuotaRequest, Usage};

@@ -1,8 +1,8 @@
 //! What a root disk is to be made from, and how it will be.
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
-use capve_proxmox::{NodeName, VmId, VolumeId};
+use capve_proxmox::{GuestEntry, NodeName, VmId, VolumeId, split_tags};
 
 use crate::{Image, ImageId, Inherited};
 
@@ -52,8 +52,18 @@ pub struct TemplateSelector {
     pub name: Option<String>,
     pub vmid: Option<VmId>,
     pub tags: Vec<String>,
+    pub other_tags: OtherTags,
     /// Whether it picks an ordinary VM instead, all of whose disks are copied.
     pub is_ordinary: bool,
+}
+
+/// Which tags a template may have besides those that its selector lists.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OtherTags {
+    #[default]
+    Any,
+    Fewest,
+    None,
 }
 
 impl TemplateSelector {
@@ -66,16 +76,33 @@ impl TemplateSelector {
         if self.is_ordinary { "copyOf" } else { "image.template" }
     }
 
-    /// Proxmox may or may not have turned a VM's `tags` to lower case.
+    /// Whether a VM with this VMID, name and tags can be the one. Only `select` compares VMs.
     pub fn matches(&self, vmid: VmId, name: Option<&str>, tags: Option<&str>) -> bool {
-        let has = |wanted: &String| {
-            capve_proxmox::split_tags(tags.unwrap_or_default())
-                .any(|tag| tag.eq_ignore_ascii_case(wanted))
-        };
+        let (wanted, tags) = (tag_set(Some(&self.tags.join(";"))), tag_set(tags));
         self.vmid.is_none_or(|wanted| wanted == vmid)
             && self.name.as_deref().is_none_or(|wanted| Some(wanted) == name)
-            && self.tags.iter().all(has)
+            && tags.is_superset(&wanted)
+            && (self.other_tags != OtherTags::None || tags == wanted)
     }
+
+    /// The guests among `all` that it selects.
+    pub fn select<'a>(&self, all: impl Iterator<Item = &'a GuestEntry>) -> Vec<&'a GuestEntry> {
+        let mut found = Vec::from_iter(all.filter(|vm| {
+            vm.template != self.is_ordinary
+                && self.matches(vm.vmid, vm.name.as_deref(), vm.tags.as_deref())
+        }));
+        if self.other_tags == OtherTags::Fewest {
+            let count = |vm: &&GuestEntry| tag_set(vm.tags.as_deref()).len();
+            let fewest = found.iter().map(count).min();
+            found.retain(|vm| Some(count(vm)) == fewest);
+        }
+        found
+    }
+}
+
+/// Proxmox may or may not have turned a VM's `tags` to lower case.
+fn tag_set(tags: Option<&str>) -> BTreeSet<String> {
+    split_tags(tags.unwrap_or_default()).map(str::to_lowercase).collect()
 }
 
 impl fmt::Display for TemplateSelector {
@@ -84,6 +111,11 @@ impl fmt::Display for TemplateSelector {
             self.vmid.map(|vmid| format!("the VMID {vmid}")),
             self.name.as_ref().map(|name| format!("the name {name}")),
             (!self.tags.is_empty()).then(|| format!("the tags {}", self.tags.join(", "))),
+            match self.other_tags {
+                OtherTags::Any => None,
+                OtherTags::Fewest => Some("the fewest other tags".to_owned()),
+                OtherTags::None => Some("no other tag".to_owned()),
+            },
         ];
         f.write_str(&Vec::from_iter(parts.into_iter().flatten()).join(" and "))
     }

@@ -141,11 +141,7 @@ fn select<'a>(
     inventory: &'a Inventory,
     wanted: &TemplateSelector,
 ) -> Result<Vec<&'a GuestEntry>, SourceError> {
-    let matches = |vm: &&GuestEntry| {
-        vm.template != wanted.is_ordinary
-            && wanted.matches(vm.vmid, vm.name.as_deref(), vm.tags.as_deref())
-    };
-    let mut found: Vec<_> = inventory.vms.values().filter(matches).collect();
+    let mut found = wanted.select(inventory.vms.values());
     found.sort_by_key(|vm| &vm.node);
     if let Some(pair) =
         found.windows(2).find(|pair| wanted.is_ordinary || pair[0].node == pair[1].node)

@@ -9,7 +9,7 @@ use capve_api::{
 };
 use capve_proxmox::{ByteSize, VolumeId};
 use capve_scheduler::{Constraints, NodeList, StorageRequest, VmIdRange};
-use capve_vm::{Claim, Goal, HaSpec, Image, NewVm, Source, TemplateSelector, Usage, VmSpec};
+use capve_vm::{OtherTags, Claim, Goal, HaSpec, Image, NewVm, Source, TemplateSelector, Usage, VmSpec};
 use kube::ResourceExt;
 use url::Url;
 
@@ -304,6 +304,7 @@ fn selector(template: &image::TemplateSelector) -> TemplateSelector {
         name: template.name.clone(),
         vmid: template.vm_id.and_then(|number| number.try_into().ok()),
         tags: template.tags.clone().unwrap_or_default(),
+        other_tags: crate::source::other_tags(template),
         is_ordinary: false,
     }
 }
@@ -314,6 +315,8 @@ fn states_all_of(wanted: &TemplateSelector, allowed: &TemplateSelector) -> bool 
     (allowed.name.is_none() || allowed.name == wanted.name)
         && (allowed.vmid.is_none() || allowed.vmid == wanted.vmid)
         && allowed.tags.iter().all(has_tag)
+        && (allowed.other_tags == OtherTags::Any
+            || (allowed.other_tags, allowed.tags.len()) == (wanted.other_tags, wanted.tags.len()))
 }
 
 #[cfg(test)]
