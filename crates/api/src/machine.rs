@@ -76,6 +76,7 @@ with_vm_fields! {
     #[x_kube(validation = Rule::new("!has(self.hardware) || !has(self.hardware.memory) || (has(self.expectNode) && !self.expectNode) || (self.hardware.memory == string(self.hardware.memory) && self.hardware.memory.matches('[A-Za-z]')) || int(self.hardware.memory) >= 512").message("is in MiB, and too little for a Node; for GiB, add the unit, as in 16Gi").field_path(".hardware.memory"))]
     #[x_kube(validation = Rule::new("!has(self.options) || !has(self.options.balloon) || has(self.instanceType) || self.options.balloon == string(self.options.balloon) || (has(self.hardware) && has(self.hardware.memory) && self.hardware.memory == string(self.hardware.memory)) || self.options.balloon <= (has(self.hardware) && has(self.hardware.memory) ? self.hardware.memory : 4096)").message("must not exceed hardware.memory").field_path(".options.balloon"))]
     #[x_kube(validation = Rule::new("!has(self.options) || !has(self.options.vcpus) || has(self.instanceType) || self.options.vcpus <= (has(self.hardware) && has(self.hardware.cpu) ? self.hardware.cpu : 2) * (has(self.hardware) && has(self.hardware.sockets) ? self.hardware.sockets : 1)").message("must not exceed hardware.cpu times hardware.sockets").field_path(".options.vcpus"))]
+    #[x_kube(validation = Rule::new("!has(self.sizeFromTemplate) || !self.sizeFromTemplate || (!has(self.instanceType) && (has(self.image.template) || has(self.image.byVersion)))").message("needs a template in image, and no instanceType").field_path(".sizeFromTemplate"))]
     pub struct ProxmoxMachineSpec {
         /// `proxmox://<SMBIOS UUID>`. The controller sets it before it creates the VM; it never changes.
         #[serde(rename = "providerID")]
@@ -92,6 +93,9 @@ with_vm_fields! {
         /// The ProxmoxInstanceType, in this namespace, that gives what `hardware` and `disks` leave out.
         #[schemars(length(min = 1, max = 253))]
         pub instance_type: Option<String>,
+        /// Whether the cores, sockets and memory that `hardware` leaves out are those of the VM template.
+        /// The controller then writes them there before it makes the VM. Default: false.
+        pub size_from_template: Option<bool>,
         /// The root disk's settings, and further disks from `scsi1` on.
         #[schemars(length(max = 25))]
         #[x_kube(merge_strategy = ListMerge::Map(vec!["name".into()]))]

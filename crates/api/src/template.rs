@@ -81,7 +81,7 @@ pub struct ProxmoxMachineTemplateSpec {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct ProxmoxMachineTemplateStatus {
-    /// The resources of each machine. Absent while its instance type is missing.
+    /// The resources of each machine. Absent while its instance type is missing, or if the VM template gives its size.
     pub capacity: Option<BTreeMap<String, Quantity>>,
     /// The platform of each machine.
     pub node_info: Option<NodeInfo>,

@@ -12,9 +12,10 @@ use capve_diagnosis::ConditionDetail;
 use capve_driver::{Driver, Report};
 use capve_runtime::{Cache, Object, is_paused};
 use capve_site::Wake;
-use capve_spec::{CommonSpec, fields};
+use capve_spec::{CommonSpec, OpenSize, fields};
 use capve_vm::{Binding, Desired, Goal, Stage};
 use kube::ResourceExt;
+use serde_json::json;
 use tracing::Span;
 
 use crate::{
@@ -208,6 +209,18 @@ async fn drive(
         let namesake = site.reader.vmid_named(&object.name_any()).await?;
         half_made(object, namesake.map(|vmid| vmid.get())).map_or(Ok(()), Err)?;
     }
+    let is_allowed = want.restrictions.as_ref().is_none_or(|it| it.refusal.is_none());
+    if let (Some(open), Some(new_vm)) = (OpenSize::of(&object.spec), want.goal.new_vm())
+        && want.binding == Binding::Nothing
+        && is_allowed
+    {
+        // With its size in the spec, the machine is placed and counted like any other.
+        let request = site.request_for(new_vm).await.map_err(|it| ConditionDetail::from(&it))?;
+        let patch = json!({"spec": {"hardware": open.hardware(&request)?}});
+        *object = object.patch_unchanged(&context.client, patch).await?;
+        return Box::pin(drive(context, object, related, state)).await;
+    }
+
     let mut vm_owner = MachineOwner { context, object, related, common: &common, seed_inputs };
     let mut report = Box::new(state.driver.advance(&site, want, &mut vm_owner).await);
     state.driven_version = object.resource_version();

@@ -2,7 +2,7 @@
 
 use capve_api::ProxmoxMachine;
 use capve_scheduler::{NodeList, Reservation, StorageRequest};
-use capve_spec::{Bounds, CommonSpec, ResolvedFailureDomain, SpecError};
+use capve_spec::{Bounds, CommonSpec, OpenSize, ResolvedFailureDomain, SpecError};
 use capve_vm::NewVm;
 
 /// What one failure domain needs, or the machines that are in none, or one site of ProxmoxVMs.
@@ -30,6 +30,8 @@ pub struct MachineSet {
     pub new_vm: NewVm,
     /// Whether only the guest agent can tell their addresses.
     pub needs_agent: bool,
+    /// What is stated of a size that their template completes.
+    pub open_size: Option<OpenSize>,
 }
 
 impl Needs {
@@ -55,7 +57,7 @@ impl Needs {
 impl MachineSet {
     /// The set of the one ProxmoxVM `name`, which can do without an agent.
     pub fn of_vm(name: String, new_vm: NewVm) -> Self {
-        Self { name, replicas: 1, new_vm, needs_agent: false }
+        Self { name, replicas: 1, new_vm, needs_agent: false, open_size: None }
     }
 
     pub fn new(
@@ -69,6 +71,7 @@ impl MachineSet {
             name,
             replicas,
             new_vm,
+            open_size: OpenSize::of(&machine.spec),
             needs_agent: CommonSpec::of_machine(&machine.spec)
                 .in_domain(&domain.network)
                 .network(&Default::default())?

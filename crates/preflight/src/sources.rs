@@ -11,7 +11,7 @@ use crate::{Check, MachineSet, Topic};
 /// Fills in where each set's source is. One that is not found is nowhere.
 pub async fn locate(site: &Site, sets: &mut [MachineSet]) -> Result<Vec<Check>, Error> {
     let mut checks = Vec::new();
-    for MachineSet { name, new_vm, .. } in sets {
+    for MachineSet { name, new_vm, open_size, .. } in sets {
         site.fit_architecture(new_vm).await?;
         let must_link = new_vm.request.storages.clone_mode == CloneMode::Linked;
         let request = match must_link && !site.reader.may_clone().await? {
@@ -19,7 +19,16 @@ pub async fn locate(site: &Site, sets: &mut [MachineSet]) -> Result<Vec<Check>, 
             false => site.request_for(new_vm).await,
         };
         match request {
-            Ok(request) => {
+            Ok(mut request) => {
+                match open_size.as_ref().map(|open| open.resources(&request)) {
+                    Some(Ok(size)) => request.size = size,
+                    Some(Err(error)) => {
+                        let detail = format!("{name}: {error}");
+                        let (problem, fix) = detail.rsplit_once("; ").unwrap_or((&detail, ""));
+                        checks.push(Check::failed(Topic::Image, Reason::InvalidSpec, problem, fix));
+                    }
+                    None => {}
+                }
                 let found = request.storages.copies.as_ref().map(|copies| places(copies));
                 checks.extend(found.map(|places| {
                     Check::ok(Topic::Image, format!("{name}: {} is on {places}", new_vm.source))

@@ -31,7 +31,7 @@ pub use moves::{MovableVm, Rebalance};
 pub use node::{Load, Node, Snapshot, Storage};
 pub use rejection::{NoFit, Rejection};
 pub use request::{Affinity, Devices, GroupRule, Limits, Request, Resources, Set};
-pub use source::{CloneMode, SourceCopy};
+pub use source::{CloneMode, SourceCopy, SourceHardware};
 pub use storage::{DiskRequest, Purpose, StorageRequest, Storages};
 pub use violations::{Resident, Violation, violations};
 pub use vmid_pattern::VmIdPattern;

@@ -42,6 +42,16 @@ pub struct SourceCopy {
     pub other_disks: ByteSize,
     /// The size of all disks of a template or VM, or zero for a volume.
     pub size: ByteSize,
+    /// The CPUs and memory of a template or VM.
+    pub hardware: Option<SourceHardware>,
+}
+
+/// The CPUs and memory that a template has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SourceHardware {
+    pub cores: u32,
+    pub sockets: u32,
+    pub memory_mib: u32,
 }
 
 impl SourceCopy {

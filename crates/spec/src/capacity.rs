@@ -9,13 +9,17 @@ use capve_api::{
 use capve_vm::DiskSize;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
-use crate::{CommonSpec, SpecError, hardware};
+use crate::{CommonSpec, OpenSize, SpecError, hardware};
 
 /// The status of a template with `spec`. `instance_type` is the one that `spec` names, if that exists.
 pub fn template_status(
     spec: &ProxmoxMachineSpec,
     instance_type: Option<&ProxmoxInstanceType>,
 ) -> Result<ProxmoxMachineTemplateStatus, SpecError> {
+    // A guess would mislead the autoscaler.
+    if OpenSize::of(spec).is_some() {
+        return Ok(ProxmoxMachineTemplateStatus::default());
+    }
     let spec = CommonSpec::of_sized_machine(spec, instance_type)?;
     let size = hardware::size(&spec.hardware);
     let options = &spec.options;

@@ -27,6 +27,7 @@ mod seed;
 pub mod site;
 mod source;
 mod ssh_keys;
+mod template_size;
 mod user_config;
 pub mod vm;
 
@@ -41,3 +42,4 @@ pub use new_vm::SpecContext;
 pub use placement::MoveRules;
 pub use seed::{SeedInputs, meta_data};
 pub use source::source;
+pub use template_size::OpenSize;

@@ -3,9 +3,9 @@
 use std::{collections::HashMap, sync::Arc};
 
 use capve_proxmox::{
-    ByteSize, GuestEntry, Permissions, Privilege, Version, VmConfig, VolumeId, is_root_only,
+    ByteSize, GuestEntry, Permissions, Privilege, PropertyString, Version, VmConfig, VolumeId, is_root_only,
 };
-use capve_scheduler::SourceCopy;
+use capve_scheduler::{SourceCopy, SourceHardware};
 use capve_vm::{Source, TemplateSelector, copied_keys};
 use parking_lot::Mutex;
 
@@ -68,6 +68,7 @@ impl Images {
                     cpu: None,
                     other_disks: ByteSize(0),
                     size: ByteSize(0),
+                    hardware: None,
                 });
                 if entry.shared {
                     break;
@@ -116,6 +117,7 @@ impl Images {
             let other_disks = ByteSize(others.filter_map(|drive| drive.size).map(|it| it.0).sum());
             let sizes = config.drives().filter(|drive| drive.is_disk()).filter_map(|it| it.size);
             copies.push(SourceCopy {
+                hardware: Some(hardware_of(&config)),
                 other_disks,
                 size: sizes.fold(ByteSize(0), ByteSize::saturating_add),
                 node: node.clone(),
@@ -133,6 +135,17 @@ impl Images {
             Some(problem) => Err(capve_proxmox::Error::NodeUnreachable(problem)),
             None => Ok(Ok(copies)),
         }
+    }
+}
+
+/// The size in `config`, with Proxmox's defaults.
+fn hardware_of(config: &VmConfig) -> SourceHardware {
+    let number = |text: Option<&str>| text?.parse().ok();
+    let memory = PropertyString::parse(config.get("memory").unwrap_or_default(), "current");
+    SourceHardware {
+        cores: number(config.get("cores")).unwrap_or(1),
+        sockets: number(config.get("sockets")).unwrap_or(1),
+        memory_mib: number(memory.get("current")).unwrap_or(512),
     }
 }
 

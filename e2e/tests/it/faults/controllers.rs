@@ -115,3 +115,16 @@ async fn a_machine_that_cappx_left_half_made_is_reported_and_its_vm_never_touche
     harness.until_gone(MACHINE).await;
     assert_eq!((harness.claim(), writes(&harness.proxmox)), (None, before));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_machine_can_take_the_size_that_it_leaves_out_from_its_template() {
+    let mut harness = MachineHarness::on(capve_simulator::Profile::shared_storage());
+    harness.use_template().await;
+    harness.add_cluster().await;
+    harness.add_machine_with(json!({"spec": {"sizeFromTemplate": true, "hardware": {"cpu": 3}}}));
+    harness.bring_up().await;
+    let vms = harness.proxmox.simulator.vms();
+    let vm = vms.iter().find(|vm| vm.config["name"] == "a").unwrap();
+    crate::support::assert_config(vm, "cores=3 sockets=1 memory=65536");
+    assert_eq!(harness.server.get(MACHINE)["spec"]["hardware"]["memory"], 65536);
+}
