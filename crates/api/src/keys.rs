@@ -29,6 +29,8 @@ pub const ABANDONED_PREFIX: &str = "abandoned.infrastructure.cluster.x-k8s.io/";
 pub const RECORDS: &str = "infrastructure.cluster.x-k8s.io/capve-records";
 /// Annotation that the controller writes on an IPAddressClaim: the UUID of the VM that has its address, and has outlived its object.
 pub const HELD_FOR: &str = "infrastructure.cluster.x-k8s.io/capve-held-for";
+/// Annotation on an IPAddressClaim that another provider has named: the name that CAPVE would have given it.
+pub const CLAIM_ALIAS: &str = "infrastructure.cluster.x-k8s.io/capve-alias";
 /// Annotation that the controller writes on a ProxmoxCluster: the storages that it has made, and may remove.
 pub const MADE_STORAGES: &str = "infrastructure.cluster.x-k8s.io/capve-made-storages";
 /// Annotation that the controller writes on a ProxmoxCluster: the mark of the base templates that it may use and remove.

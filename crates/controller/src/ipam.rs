@@ -32,6 +32,16 @@ fn claim_name(request: &AddressRequest, owner: &impl Object) -> String {
     format!("{}-{}", owner.name_any(), request.purpose)
 }
 
+/// The claim that has `name`, or else has it for an alias.
+fn find_claim(context: &Context, namespace: &str, name: &str) -> Option<Arc<IPAddressClaim>> {
+    let has_alias = |claim: &IPAddressClaim| {
+        claim.namespace_name() == namespace
+            && claim.annotations().get(keys::CLAIM_ALIAS).is_some_and(|alias| alias == name)
+    };
+    let claims = &context.address_claims;
+    claims.get(namespace, name).or_else(|| claims.store.state_filter(has_alias).pop())
+}
+
 /// The guest's network, with its addresses from pools. All of those are claimed in one reconcile.
 pub async fn network(
     context: &Context,
@@ -61,7 +71,8 @@ pub async fn allocate(
     in_use: bool,
 ) -> Result<AllocatedAddress, ConditionDetail> {
     let name = claim_name(request, owner);
-    let claim = context.address_claims.get(owner.namespace_name(), &name);
+    let claim = find_claim(context, owner.namespace_name(), &name);
+    let name = claim.as_ref().map_or(name, |claim| claim.name_any());
     let holder = claim.as_deref().and_then(controller_of);
     let has_other_pool = |claim: &IPAddressClaim| !in_use && claim.spec.pool_ref != request.pool;
     let is_foreign = |claim| holder.map_or(has_other_pool(claim), |holder| !is_of(holder, owner));
@@ -271,7 +282,7 @@ pub async fn set_paused(
     paused: bool,
 ) -> kube::Result<()> {
     for request in requests {
-        let claim = context.address_claims.get(owner.namespace_name(), &claim_name(request, owner));
+        let claim = find_claim(context, owner.namespace_name(), &claim_name(request, owner));
         if let Some(claim) = claim
             && is_owned_by(&claim, owner)
             && is_paused(&*claim, None) != paused

@@ -64,7 +64,7 @@ pub use plan::{
     plan_base,
 };
 pub use restrictions::{Refusal, Restrictions};
-pub use seed::{SEED_DRIVE, SeedFile, SeedForm, SeedRecord};
+pub use seed::{SEED_DRIVE, SeedFile, SeedForm, SeedRecord, capmox_seed};
 pub use source::{Origin, OtherTags, Source, TemplateSelector};
 pub use spec::{DriftPolicy, ISO_DRIVE, VmSpec};
 pub use step::{BlockReason, Read, Step, Write};

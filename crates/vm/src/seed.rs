@@ -6,7 +6,7 @@ use capve_proxmox::{
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::Claim;
+use crate::{Claim, Vm};
 
 /// SCSI, because cloud kernels lack the driver for an IDE drive on `q35`. The last slot leaves the
 /// others to data disks.
@@ -218,6 +218,14 @@ impl Claim {
             .with("delete", unnames.then_some("cicustom"));
         (ejects || unnames).then_some(change)
     }
+}
+
+/// The seed that CAPMOX gave `vm`, if that still has it. Its name has only the VMID, so the file is
+/// known to be the VM's only while it is attached.
+pub fn capmox_seed(vm: &Vm) -> Option<SeedFile> {
+    let volume = vm.config.drive("ide0")?.volume?;
+    let is_seed = volume.name == format!("iso/user-data-{}.iso", vm.vmid);
+    is_seed.then(|| SeedFile { node: vm.node.clone(), volume })
 }
 
 fn inserted(config: &VmConfig) -> Option<VolumeId> {

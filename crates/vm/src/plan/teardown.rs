@@ -5,7 +5,7 @@ use capve_proxmox::{ByteSize, Drive, Params, Power, VolumeId};
 use super::{ha::withdraw, seed::remove_seed};
 use crate::{
     BlockReason, Claim, DiskEntry, Disposal, History, Observed, OwnDisk, OwnerLine, SeedForm, Step,
-    Teardown, Vm, Write,
+    Teardown, Vm, Write, capmox_seed,
     disk::{marked_name, serial_name},
 };
 
@@ -110,6 +110,8 @@ pub fn tear_down(
     let kept = check.volumes_with(DiskOutcome::LostThoughKept);
     let unproven = check.volumes_with(DiskOutcome::LostUnproven);
     let protected = vm.config.is_set("protection");
+    // A ProxmoxVM's ISO is the user's, whatever its name.
+    let seed = capmox_seed(vm).filter(|_| claim.managed.is_none());
 
     if teardown.disposal == Disposal::Retain {
         retain(claim, history, vm)
@@ -128,6 +130,9 @@ pub fn tear_down(
         Step::Write(Write::ShutDown(teardown.grace))
     } else if protected {
         Step::configure(Params::new().with("protection", false))
+    } else if let Some(file) = seed.filter(|file| !history.seed_files_gone.contains(file)) {
+        // Once the VM is gone, another may get its VMID, and a seed of that name.
+        Step::Write(Write::DeleteSeed(file))
     } else {
         Step::Write(Write::Destroy)
     }

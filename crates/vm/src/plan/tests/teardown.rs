@@ -123,3 +123,18 @@ fn a_silent_node_holds_a_lost_request_for_a_while_and_a_running_task_for_as_long
     let after = |seconds| tasks.map(|it| can_still_land(Duration::from_secs(seconds), it));
     assert_eq!((after(0), after(3600)), ([false, true, true], [false, false, true]));
 }
+
+#[test]
+fn capmoxs_seed_is_deleted_while_its_vm_still_holds_the_vmid_and_no_other_iso_is() {
+    let want = want(Stage::Started, DELETE);
+    let with_iso = |power, name| vm(power, &[("ide0", &format!("local:iso/{name},media=cdrom"))]);
+    let running = with_iso(Power::Running, "user-data-120.iso");
+    assert_eq!(plan(&want, &running), Step::Write(Write::ShutDown(TEARDOWN.grace)));
+    let stopped = with_iso(Power::Stopped, "user-data-120.iso");
+    let Step::Write(Write::DeleteSeed(file)) = plan(&want, &stopped) else { panic!() };
+    assert_eq!(file.volume.to_string(), "local:iso/user-data-120.iso");
+    let deleted = History { seed_files_gone: vec![file], ..history() };
+    assert_eq!(plan_after(&want, &stopped, &deleted), Step::Write(Write::Destroy));
+    let of_another = with_iso(Power::Stopped, "user-data-121.iso");
+    assert_eq!(plan(&want, &of_another), Step::Write(Write::Destroy));
+}
