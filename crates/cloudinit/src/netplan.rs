@@ -70,7 +70,11 @@ fn ethernet(nic: &Nic, mac: &str) -> Value {
 
     let routes = nic.all_routes().map(|own| {
         let mut keys = route(&own);
-        set(&mut keys, "on-link", own.via.is_some_and(|via| nic.needs_on_link(via)).then_some(true));
+        set(
+            &mut keys,
+            "on-link",
+            own.via.is_some_and(|via| nic.needs_on_link(via)).then_some(true),
+        );
         keys
     });
     set(&mut keys, "routes", list(routes));

@@ -185,7 +185,8 @@ mod tests {
             common(json!({"networkDevices": [{"name": "a", family: source}]})).network(&addresses)
         };
         for (own, used) in [(None, "192.0.2.1"), (Some("192.0.2.2"), "192.0.2.2")] {
-            let found = with("ipv4", json!({"fromPool": pool, "gateway": own})).unwrap().nics[0].ipv4;
+            let found =
+                with("ipv4", json!({"fromPool": pool, "gateway": own})).unwrap().nics[0].ipv4;
             assert!(
                 matches!(found, Some(Addressing::Static { gateway, .. }) if gateway == used.parse().ok())
             );

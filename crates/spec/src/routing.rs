@@ -21,7 +21,10 @@ pub fn network_of(field: &str, text: &str) -> Result<IpNet, SpecError> {
     text.parse().map(|network: IpNet| network.trunc()).or_else(|_| ip(field, text).map(IpNet::from))
 }
 
-pub fn routes(field: &str, listed: &Option<Vec<interface::Route>>) -> Result<Vec<Route>, SpecError> {
+pub fn routes(
+    field: &str,
+    listed: &Option<Vec<interface::Route>>,
+) -> Result<Vec<Route>, SpecError> {
     let mut routes = Vec::new();
     for route in listed.iter().flatten() {
         let via = if route.via.is_empty() { None } else { Some(ip(field, &route.via)?) };
@@ -39,7 +42,8 @@ pub fn rules(
 ) -> Result<Vec<RoutingRule>, SpecError> {
     let mut rules = Vec::new();
     for rule in listed.iter().flatten() {
-        let read = |text: &Option<String>| text.as_ref().map(|it| network_of(field, it)).transpose();
+        let read =
+            |text: &Option<String>| text.as_ref().map(|it| network_of(field, it)).transpose();
         let (from, to) = (read(&rule.from)?, read(&rule.to)?);
         if from.zip(to).is_some_and(|(from, to)| from.addr().is_ipv4() != to.addr().is_ipv4()) {
             return Err(SpecError::invalid(field, "a rule's from and to must be of one family"));

@@ -34,7 +34,8 @@ impl SeedInputs {
         let has_rules = spec.nics.iter().any(|nic| nic.routing_policy.iter().flatten().count() > 0);
         let reads_policy = bootstrap.is_cloud_config() || bootstrap.is_ignition();
         if !reads_policy && (has_rules || !spec.vrfs.is_empty()) {
-            let problem = "only cloud-init and Ignition apply these; set them in the bootstrap data";
+            let problem =
+                "only cloud-init and Ignition apply these; set them in the bootstrap data";
             return Err(SpecError::invalid("network.vrfs and routingPolicy", problem));
         }
         add_mounts(&mut user_config, &mounts);

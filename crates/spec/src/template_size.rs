@@ -31,7 +31,9 @@ impl OpenSize {
         let problem = match &sizes[..] {
             [only] => return Ok(only.clone()),
             [] => "the image is no template; state the size in hardware",
-            _ => "the copies of the template differ in size; make them alike, or state it in hardware",
+            _ => {
+                "the copies of the template differ in size; make them alike, or state it in hardware"
+            }
         };
         Err(SpecError::invalid("sizeFromTemplate", problem))
     }

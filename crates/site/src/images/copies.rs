@@ -3,7 +3,8 @@
 use std::{collections::HashMap, sync::Arc};
 
 use capve_proxmox::{
-    ByteSize, GuestEntry, Permissions, Privilege, PropertyString, Version, VmConfig, VolumeId, is_root_only,
+    ByteSize, GuestEntry, Permissions, Privilege, PropertyString, Version, VmConfig, VolumeId,
+    is_root_only,
 };
 use capve_scheduler::{SourceCopy, SourceHardware};
 use capve_vm::{Source, TemplateSelector, copied_keys};

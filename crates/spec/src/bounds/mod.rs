@@ -9,7 +9,9 @@ use capve_api::{
 };
 use capve_proxmox::{ByteSize, VolumeId};
 use capve_scheduler::{Constraints, NodeList, StorageRequest, VmIdRange};
-use capve_vm::{OtherTags, Claim, Goal, HaSpec, Image, NewVm, Source, TemplateSelector, Usage, VmSpec};
+use capve_vm::{
+    Claim, Goal, HaSpec, Image, NewVm, OtherTags, Source, TemplateSelector, Usage, VmSpec,
+};
 use kube::ResourceExt;
 use url::Url;
 

@@ -234,12 +234,17 @@ async fn a_volume_is_used_on_the_nodes_that_have_it() {
 #[tokio::test(start_paused = true)]
 async fn a_selector_can_ask_for_no_other_tags_or_for_the_fewest() {
     let harness = DriverHarness::new(proxmox(three_nodes()));
-    for (node, vmid, tags) in [("pve1", 900, "k8s;old;beta"), ("pve1", 901, "k8s;old"), ("pve2", 902, "k8s;new;beta")] {
+    for (node, vmid, tags) in
+        [("pve1", 900, "k8s;old;beta"), ("pve1", 901, "k8s;old"), ("pve2", 902, "k8s;new;beta")]
+    {
         templates::build(&harness.proxmox, node, vmid, "local-lvm", json!({"tags": tags})).await;
     }
     until_sampled().await;
-    let spec = |tags: Value, others| json!({"image": {"template": {"tags": tags, "otherTags": others}}});
-    for (name, spec) in [("a", spec(json!(["k8s"]), "Fewest")), ("b", spec(json!(["OLD", "k8s"]), "None"))] {
+    let spec =
+        |tags: Value, others| json!({"image": {"template": {"tags": tags, "otherTags": others}}});
+    for (name, spec) in
+        [("a", spec(json!(["k8s"]), "Fewest")), ("b", spec(json!(["OLD", "k8s"]), "None"))]
+    {
         assert_contains(&harness.running(name, spec).await.vm().config["virtio0"], "local-lvm:vm-");
     }
     assert_eq!(count_writes(&harness.proxmox, "/901/clone"), 2);
