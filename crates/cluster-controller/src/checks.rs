@@ -62,6 +62,8 @@ pub async fn run<'a>(
         // A machine whose spec cannot be read says so itself.
         needs.sets.extend(own.flat_map(|(_, machine)| {
             let mut new_vm = context.new_vm(machine, object, domain, 0)?;
+            // Other providers write a machine's VMID into its spec, and the next gets another.
+            new_vm.request.constraints.vmid = None;
             if let Some(bounds) = &bounds {
                 bounds.confine_new_vm(&mut new_vm)?;
             }
