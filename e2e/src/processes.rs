@@ -108,7 +108,7 @@ impl Process {
     /// Waits for `check` to pass, and gives up at once if the program has ended.
     pub async fn ready<F: Future<Output = Result<()>>>(&self, check: impl Fn() -> F) -> Result<()> {
         let what = format!("a program to start; see {}", self.log.display());
-        crate::eventually(&what, 120, || async {
+        crate::wait::soon(&what, 120, || async {
             if self.exit_status().is_some() { Ok(()) } else { check().await }
         })
         .await?;

@@ -111,7 +111,7 @@ impl Proxmox {
                 .cloned()
                 .context("it runs")
         };
-        let exit = crate::eventually("the administrator's task", 900, ended).await?;
+        let exit = crate::wait::soon("the administrator's task", 900, ended).await?;
         if exit == "OK" { Ok(exit) } else { Err(anyhow!("{call} ended with {exit}")) }
     }
 

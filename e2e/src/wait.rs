@@ -5,14 +5,33 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio::time::{Instant, sleep};
 
-const FASTEST_POLL: Duration = Duration::from_millis(250);
 const SLOWEST_POLL: Duration = Duration::from_secs(5);
 
 /// Calls `check` until it succeeds. After `seconds`, fails with its last error.
+///
+/// Most checks run kubectl, which must not take the CPU from what they wait for.
 pub async fn eventually<T, F: Future<Output = Result<T>>>(
     what: &str,
     seconds: u64,
     check: impl Fn() -> F,
+) -> Result<T> {
+    poll(what, seconds, check, |waited| (waited / 4).max(Duration::from_millis(500))).await
+}
+
+/// Like `eventually`, for a check that costs little and so can be made more often.
+pub(crate) async fn soon<T, F: Future<Output = Result<T>>>(
+    what: &str,
+    seconds: u64,
+    check: impl Fn() -> F,
+) -> Result<T> {
+    poll(what, seconds, check, |waited| (waited / 10).max(Duration::from_millis(250))).await
+}
+
+async fn poll<T, F: Future<Output = Result<T>>>(
+    what: &str,
+    seconds: u64,
+    check: impl Fn() -> F,
+    pause_after: fn(Duration) -> Duration,
 ) -> Result<T> {
     let started = Instant::now();
     loop {
@@ -21,8 +40,7 @@ pub async fn eventually<T, F: Future<Output = Result<T>>>(
             Err(error) if started.elapsed().as_secs() >= seconds => {
                 return Err(error).with_context(|| format!("waited {seconds} s for {what}"));
             }
-            // A long wait must not take the CPU from what it waits for.
-            Err(_) => sleep((started.elapsed() / 10).clamp(FASTEST_POLL, SLOWEST_POLL)).await,
+            Err(_) => sleep(pause_after(started.elapsed()).min(SLOWEST_POLL)).await,
         }
     }
 }

@@ -19,7 +19,7 @@ use super::{
     table::Table,
     usage,
 };
-use crate::{Process, eventually};
+use crate::{Process, wait::soon};
 
 const CLUSTER_SIZE: usize = 100;
 const PROTOTYPE: &str = "prototype";
@@ -110,7 +110,7 @@ impl Cost {
 
 async fn stop(manager: Process) -> Result<()> {
     manager.signal(Signal::TERM)?;
-    eventually("the manager to stop", 30, || async { manager.exit_status().context("it runs") })
+    soon("the manager to stop", 30, || async { manager.exit_status().context("it runs") })
         .await
         .map(drop)
 }
@@ -119,7 +119,7 @@ async fn stop(manager: Process) -> Result<()> {
 async fn restart(stage: &Stage, site: &Site, count: usize) -> Result<Process> {
     let start = site.simulator().second();
     let manager = stage.start_manager().await?;
-    eventually("every VM to be read", 600, || async {
+    soon("every VM to be read", 600, || async {
         let requests = site.simulator().requests();
         let reads = requests.iter().filter(|it| it.second > start && it.path.ends_with("/config"));
         (reads.count() >= count).then_some(()).context("some are not")

@@ -10,8 +10,9 @@ use tokio::time::{sleep, timeout};
 
 use super::kubernetes::{CAPI, Kubernetes, OURS, each, path};
 use crate::{
-    Installed, Management, Process, Settings, condition, eventually,
+    Installed, Management, Process, Settings, condition,
     proxmox::{IMAGE_URL, Proxmox, TOKEN_ID},
+    wait::soon,
 };
 
 const WAIT_TIMEOUT: u64 = 600;
@@ -190,7 +191,7 @@ impl Stage {
 
     /// Waits for a condition of `object` to have `reason`, and returns it as it then is.
     pub async fn until(&self, object: &Value, kind: &str, reason: &str) -> Result<Value> {
-        eventually(reason, WAIT_TIMEOUT, || async {
+        soon(reason, WAIT_TIMEOUT, || async {
             let found = self.kubernetes.get(&path(object)).await?;
             ensure!(condition(&found, kind)["reason"] == reason, "{}", found["status"]);
             Ok(found)
@@ -231,7 +232,7 @@ impl Stage {
 
     pub async fn until_gone(&self, pairs: &[Pair]) -> Result<()> {
         each(pairs.iter().map(|pair| {
-            eventually("a machine to go", WAIT_TIMEOUT, || async {
+            soon("a machine to go", WAIT_TIMEOUT, || async {
                 ensure!(self.kubernetes.get(&path(&pair.machine)).await.is_err(), "it is there");
                 Ok(())
             })
