@@ -127,8 +127,15 @@ spec:
                               maxLength: 256
                               minLength: 1
                               type: string
+                            otherTags:
+                              description: "Which tags the template may have besides `tags`. Default: `Any`."
+                              enum:
+                              - Any
+                              - Fewest
+                              - None
+                              type: string
                             tags:
-                              description: Tags that the template has, among any others.
+                              description: Tags that the template has.
                               items:
                                 maxLength: 256
                                 minLength: 1
