@@ -1,10 +1,11 @@
 //! Reads clusters and ProxmoxVMs from the YAML that would be applied.
 
 mod addresses;
+mod go_template;
 mod guest_settings;
-mod objects;
-mod schema;
-mod topology;
+pub mod objects;
+pub mod schema;
+pub mod topology;
 
 use std::{path::Path, time::UNIX_EPOCH};
 
@@ -28,7 +29,7 @@ use self::{
 use crate::files;
 
 /// Where Cluster API's kinds and the control plane providers name a machine template.
-const TEMPLATE_REFERENCES: [&str; 4] = [
+pub const TEMPLATE_REFERENCES: [&str; 4] = [
     "/spec/template/spec/infrastructureRef",
     "/spec/machineTemplate/spec/infrastructureRef",
     "/spec/machineTemplate/infrastructureRef",
@@ -74,7 +75,10 @@ impl Manifest {
             !yaml.contains("${CLUSTER_NAME}"),
             "it is a template; fill it in with `clusterctl generate cluster --from`"
         );
-        let mut objects = objects::parse(yaml)?;
+        Self::of_objects(objects::parse(yaml)?)
+    }
+
+    pub fn of_objects(mut objects: Vec<Value>) -> Result<Self> {
         topology::expand(&mut objects)?;
         let mut pools = Pools::read(&objects)?;
         let mut manifest = Self { parts: Vec::new(), vms: Vec::new() };

@@ -66,6 +66,15 @@ pub fn name(object: &Value) -> &str {
     object["metadata"]["name"].as_str().unwrap_or_default()
 }
 
+/// An object's namespace, which is empty if it has none.
+pub fn namespace(object: &Value) -> &str {
+    object["metadata"]["namespace"].as_str().unwrap_or_default()
+}
+
+pub fn kind(object: &Value) -> &str {
+    object["kind"].as_str().unwrap_or_default()
+}
+
 /// The objects of one kind. One that `kubectl apply` would refuse is refused.
 pub fn of_kind<K>(objects: &[Value]) -> Result<Vec<K>>
 where

@@ -40,7 +40,7 @@ pub fn default_and_validate(schema: &Value, mut object: Value) -> Result<Value> 
 }
 
 /// The API server takes a field that is null to be absent.
-fn drop_nulls(value: &mut Value) {
+pub fn drop_nulls(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|_, field| !field.is_null());

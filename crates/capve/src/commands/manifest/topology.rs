@@ -4,6 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
 use super::{
+    go_template::{self, NOT_EVALUATED},
     objects::{items, name},
     schema,
 };
@@ -33,7 +34,7 @@ pub fn expand(objects: &mut Vec<Value>) -> Result<()> {
             continue;
         }
         let name = name(cluster).to_owned();
-        let parts = Class::of(cluster, objects).and_then(|class| class.objects_of(cluster));
+        let parts = objects_of(cluster, objects);
         made.extend(parts.with_context(|| format!("Cluster {name}"))?);
         objects[index]["spec"]["infrastructureRef"] = json!({"name": name});
         objects[index]["spec"]["controlPlaneRef"] =
@@ -41,6 +42,28 @@ pub fn expand(objects: &mut Vec<Value>) -> Result<()> {
     }
     objects.extend(made);
     Ok(())
+}
+
+/// The ProxmoxCluster of `cluster`, followed by a machine template and its owner for the control
+/// plane and for each MachineDeployment. Its class is among `objects`.
+pub fn objects_of(cluster: &Value, objects: &[Value]) -> Result<Vec<Value>> {
+    Class::of(cluster, objects)?.objects_of(cluster)
+}
+
+/// The name of the class of `cluster`, in either version of Cluster API's kinds.
+pub fn class_name(cluster: &Value) -> Option<&str> {
+    let topology = &cluster["spec"]["topology"];
+    topology["classRef"]["name"].as_str().or(topology["class"].as_str())
+}
+
+/// The reference to a template in a `part` of a class, in either version.
+pub fn reference_in(part: &Value) -> &Value {
+    part.get("templateRef").unwrap_or(&part["ref"])
+}
+
+/// The reference to the machine template of a worker class, in either version.
+pub fn worker_reference(class: &Value) -> &Value {
+    reference_in(class.get("infrastructure").unwrap_or(&class["template"]["infrastructure"]))
 }
 
 /// The schema of each variable of this release's own class, by name.
@@ -61,8 +84,7 @@ fn variable_schemas(class: &Value) -> Map<String, Value> {
 impl Class {
     /// The class in the file, or else this release's own.
     fn of(cluster: &Value, in_file: &[Value]) -> Result<Self> {
-        let wanted = cluster["spec"]["topology"]["classRef"]["name"].as_str();
-        let wanted = wanted.context("it has no spec.topology.classRef.name")?;
+        let wanted = class_name(cluster).context("it has no spec.topology.classRef.name")?;
         let own: Vec<Value> = serde_saphyr::from_multiple(OWN_CLASS)?;
         for objects in [in_file, &own] {
             let is_it = |it: &&Value| it["kind"] == "ClusterClass" && name(it) == wanted;
@@ -77,34 +99,31 @@ impl Class {
         let topology = &cluster["spec"]["topology"];
         let metadata =
             |name: &str| json!({"name": name, "namespace": cluster["metadata"]["namespace"]});
-        let reference = &self.spec["infrastructure"]["templateRef"];
-        let template =
-            self.patched(reference, Role::Cluster, &self.variables(topology, &Value::Null)?)?;
+        let reference = reference_in(&self.spec["infrastructure"]);
+        let variables = self.variables(cluster, &Value::Null, Role::Cluster)?;
+        let template = self.patched(reference, Role::Cluster, &variables)?;
         let mut objects = vec![json!({
             "apiVersion": template["apiVersion"], "kind": "ProxmoxCluster",
             "metadata": metadata(name(cluster)), "spec": template["spec"]["template"]["spec"],
         })];
 
-        let reference = &self.spec["controlPlane"]["machineInfrastructure"]["templateRef"];
-        let mut sets =
-            vec![("control-plane", &topology["controlPlane"], Role::ControlPlane, reference)];
+        let mut sets = Vec::new();
+        let reference = reference_in(&self.spec["controlPlane"]["machineInfrastructure"]);
+        if !reference.is_null() {
+            sets.push(("control-plane", &topology["controlPlane"], Role::ControlPlane, reference));
+        }
         for pool in items(&topology["workers"]["machineDeployments"]) {
             let mut classes = items(&self.spec["workers"]["machineDeployments"]);
             let class = classes.find(|class| class["class"] == pool["class"]);
             let class = class
                 .with_context(|| format!("its class has no worker class {}", pool["class"]))?;
             let pool_name = pool["name"].as_str().context("a MachineDeployment has no name")?;
-            sets.push((
-                pool_name,
-                pool,
-                Role::Workers(&pool["class"]),
-                &class["infrastructure"]["templateRef"],
-            ));
+            sets.push((pool_name, pool, Role::Workers(&pool["class"]), worker_reference(class)));
         }
         for (suffix, set, role, reference) in sets {
             let set_name = format!("{}-{suffix}", name(cluster));
             let variables =
-                self.variables(topology, set).with_context(|| format!("in {suffix}"))?;
+                self.variables(cluster, set, role).with_context(|| format!("in {suffix}"))?;
             let mut template = self.patched(reference, role, &variables)?;
             template["metadata"] = metadata(&set_name);
             let machine = json!({
@@ -129,8 +148,9 @@ impl Class {
         Ok(objects)
     }
 
-    /// The variables of `topology` by name, with the overrides of `set` and the class's defaults.
-    fn variables(&self, topology: &Value, set: &Value) -> Result<Value> {
+    /// The variables of `cluster` by name, with the overrides of `set` and the class's defaults.
+    fn variables(&self, cluster: &Value, set: &Value, role: Role) -> Result<Value> {
+        let topology = &cluster["spec"]["topology"];
         let (schemas, mut values) = (variable_schemas(&self.spec), Map::new());
         let required = items(&self.spec["variables"]).filter(|it| it["required"] == true);
         let required = Vec::from_iter(required.map(|variable| &variable["name"]));
@@ -144,7 +164,19 @@ impl Class {
             values.insert(name.to_owned(), variable["value"].clone());
         }
         let schema = json!({"type": "object", "properties": schemas, "required": required});
-        schema::default_and_validate(&schema, values.into()).context("its variables")
+        let mut variables =
+            schema::default_and_validate(&schema, values.into()).context("its variables")?;
+        let (builtin, version) = (&mut variables["builtin"], &topology["version"]);
+        builtin["cluster"] = json!({"name": name(cluster), "topology": {"version": version}});
+        match role {
+            Role::Cluster => {}
+            Role::ControlPlane => builtin["controlPlane"] = json!({"version": version}),
+            Role::Workers(class) => {
+                builtin["machineDeployment"] =
+                    json!({"version": version, "class": class, "topologyName": set["name"]});
+            }
+        }
+        Ok(variables)
     }
 
     /// The template that `reference` names, with the patches for its `role` applied.
@@ -161,27 +193,26 @@ impl Class {
     }
 }
 
-const NOT_EVALUATED: &str =
-    "only Cluster API can evaluate it; check the objects that it has made instead";
-
 fn apply(patch: &Value, template: &mut Value, role: Role, variables: &Value) -> Result<()> {
     ensure!(patch["external"].is_null(), NOT_EVALUATED);
     for definition in items(&patch["definitions"]) {
         let selector = &definition["selector"];
-        if selector["kind"] != template["kind"]
-            || !role.is_among(&selector["matchResources"])
-            || !is_enabled(patch, variables)?
+        if selector["kind"] != template["kind"] || !role.is_among(&selector["matchResources"]) {
+            continue;
+        }
+        if let Some(condition) = patch["enabledIf"].as_str()
+            && !go_template::holds(condition, variables)?
         {
             continue;
         }
         for operation in items(&definition["jsonPatches"]) {
-            let value = match (&operation["valueFrom"], operation["valueFrom"]["variable"].as_str())
-            {
-                (Value::Null, _) => &operation["value"],
-                (_, Some(path)) if !path.starts_with("builtin.") => {
-                    lookup(variables, path).with_context(|| format!("{path} is not set"))?
-                }
-                _ => bail!(NOT_EVALUATED),
+            let source = &operation["valueFrom"];
+            let value = match (source["variable"].as_str(), source["template"].as_str()) {
+                (Some(path), _) => go_template::lookup(variables, path)?
+                    .with_context(|| format!("{path} is not set"))?
+                    .clone(),
+                (None, Some(text)) => go_template::render(text, variables)?,
+                (None, None) => operation["value"].clone(),
             };
             let operation =
                 json!({"op": operation["op"], "path": operation["path"], "value": value});
@@ -189,19 +220,6 @@ fn apply(patch: &Value, template: &mut Value, role: Role, variables: &Value) -> 
         }
     }
     Ok(())
-}
-
-/// Evaluates an `enabledIf` that only asks whether a variable is set, as Go's templates would.
-fn is_enabled(patch: &Value, variables: &Value) -> Result<bool> {
-    let Some(condition) = patch["enabledIf"].as_str() else { return Ok(true) };
-    let path = condition.strip_prefix("{{ if .").and_then(|it| it.strip_suffix(" }}true{{ end }}"));
-    let path = path.filter(|path| !path.contains(' ') && !path.starts_with("builtin."));
-    let empty = [json!(false), json!(0), json!(""), json!([]), json!({})];
-    Ok(lookup(variables, path.context(NOT_EVALUATED)?).is_some_and(|value| !empty.contains(value)))
-}
-
-fn lookup<'a>(variables: &'a Value, path: &str) -> Option<&'a Value> {
-    variables.pointer(&format!("/{}", path.replace(['.', '['], "/").replace(']', "")))
 }
 
 impl Role<'_> {
