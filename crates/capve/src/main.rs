@@ -20,7 +20,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{Exit, check, drain, output, plan, rebalance, role, vms};
+use crate::commands::{Exit, check, convert, drain, output, plan, rebalance, role, vms};
 
 const ABOUT_THE_ENVIRONMENT: &str = "\
 check, plan and vms change nothing. They reach Proxmox with these variables:
@@ -42,6 +42,14 @@ Exit codes:
   1  Some VM stays, or the time is up
   2  An argument cannot be used, or there is no such node
   3  Kubernetes, the manager or Proxmox did not answer, or refused";
+
+const ABOUT_CONVERSION: &str = "\
+Each field that is left out, or has no equal, is named on standard error.
+
+Exit codes:
+  0  All is converted
+  1  There is an obstacle, so the result must not be applied
+  2  An argument or file cannot be used";
 
 /// Cluster API provider for Proxmox VE.
 #[derive(Parser)]
@@ -76,6 +84,9 @@ enum Command {
     /// Restore the spread of VMs and their required rules, with the fewest migrations
     #[command(after_help = ABOUT_MOVES)]
     Rebalance(rebalance::Options),
+    /// Turn manifests for CAPMOX into manifests for CAPVE
+    #[command(after_help = ABOUT_CONVERSION)]
+    Convert(convert::Options),
     /// Run the controllers, with the credentials of the Pod or of KUBECONFIG
     Manager(manager::Options),
     /// Print a completion script, as in `source <(capve completion bash)`
@@ -96,6 +107,7 @@ async fn main() -> anyhow::Result<ExitCode> {
         Command::Drain(options) => drain::drain(options).await,
         Command::Uncordon(options) => drain::uncordon(options).await,
         Command::Rebalance(options) => rebalance::run(options).await,
+        Command::Convert(options) => convert::run(options),
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "capve", &mut script);

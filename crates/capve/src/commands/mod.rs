@@ -1,9 +1,12 @@
 //! The operator's commands.
 
+mod capmox;
 pub mod check;
 mod connect;
+pub mod convert;
 pub mod drain;
 mod examination;
+mod findings;
 mod manifest;
 mod moves;
 pub mod output;
@@ -12,6 +15,7 @@ pub mod plan;
 pub mod rebalance;
 pub mod role;
 mod target;
+mod trust;
 pub mod vms;
 
 use std::process::ExitCode;

@@ -1,6 +1,7 @@
 //! The operator's commands, run as a person runs them, against a simulator over real HTTPS.
 
 mod check;
+mod convert;
 mod identity;
 mod input;
 mod plan;

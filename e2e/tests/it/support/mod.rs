@@ -1,6 +1,7 @@
 //! What the tests share.
 
 pub mod api_server;
+pub mod capmox;
 pub mod cappx;
 pub mod deployment;
 pub mod driver_harness;
