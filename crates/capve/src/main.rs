@@ -20,7 +20,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{Exit, check, convert, drain, output, plan, rebalance, role, vms};
+use crate::commands::{Exit, check, convert, drain, migrate, output, plan, rebalance, role, vms};
 
 const ABOUT_THE_ENVIRONMENT: &str = "\
 check, plan and vms change nothing. They reach Proxmox with these variables:
@@ -50,6 +50,15 @@ Exit codes:
   0  All is converted
   1  There is an obstacle, so the result must not be applied
   2  An argument or file cannot be used";
+
+const ABOUT_MIGRATION: &str = "\
+With neither --apply nor --back, it only reports. It needs clusterctl, set up to install CAPVE.
+
+Exit codes:
+  0  Nothing stands in the way, or it is done
+  1  There is an obstacle, or CAPVE's manager has not come up
+  2  An argument or file cannot be used
+  3  Kubernetes did not answer, or refused; run it again to go on";
 
 /// Cluster API provider for Proxmox VE.
 #[derive(Parser)]
@@ -87,6 +96,9 @@ enum Command {
     /// Turn manifests for CAPMOX into manifests for CAPVE
     #[command(after_help = ABOUT_CONVERSION)]
     Convert(convert::Options),
+    /// Move the management cluster of KUBECONFIG from CAPMOX or CAPPX to CAPVE, with no VM restarted
+    #[command(after_help = ABOUT_MIGRATION)]
+    Migrate(migrate::Options),
     /// Run the controllers, with the credentials of the Pod or of KUBECONFIG
     Manager(manager::Options),
     /// Print a completion script, as in `source <(capve completion bash)`
@@ -108,6 +120,7 @@ async fn main() -> anyhow::Result<ExitCode> {
         Command::Uncordon(options) => drain::uncordon(options).await,
         Command::Rebalance(options) => rebalance::run(options).await,
         Command::Convert(options) => convert::run(options),
+        Command::Migrate(options) => migrate::run(options).await,
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "capve", &mut script);

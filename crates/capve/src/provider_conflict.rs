@@ -7,7 +7,7 @@ use kube::{
 };
 
 /// Parts of the names that CAPPX and CAPMOX are installed under.
-const CONFLICTING_NAMES: [&str; 3] = ["proxmox", "cappx", "capmox"];
+pub const CONFLICTING_NAMES: [&str; 3] = ["proxmox", "cappx", "capmox"];
 
 /// Fails while clusterctl's inventory lists one.
 pub async fn check(client: &Client) -> Result<()> {
@@ -27,9 +27,8 @@ pub async fn check(client: &Client) -> Result<()> {
         conflicting_provider(installed.collect(), client.default_namespace())
     {
         bail!(
-            "the provider {name} in namespace {namespace} acts on ProxmoxClusters and ProxmoxMachines too. \
-             If it is CAPPX, run `clusterctl delete --infrastructure {name}`, without --include-crd, which \
-             keeps every object and VM. If it is CAPMOX, CAPVE needs a management cluster of its own"
+            "the provider {name} in namespace {namespace} acts on ProxmoxClusters and ProxmoxMachines too; \
+             `capve migrate` takes over from it, and keeps every object and VM"
         );
     }
     Ok(())

@@ -34,7 +34,8 @@ pub struct OwnDisk {
 }
 
 impl OwnDisk {
-    fn new(name: &str, drive: &Drive) -> Self {
+    /// The record of the disk in `drive`.
+    pub fn new(name: &str, drive: &Drive) -> Self {
         Self {
             name: name.to_owned(),
             key: drive.key.clone(),

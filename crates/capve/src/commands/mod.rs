@@ -8,6 +8,7 @@ pub mod drain;
 mod examination;
 mod findings;
 mod manifest;
+pub mod migrate;
 mod moves;
 pub mod output;
 mod owners;
