@@ -50,7 +50,8 @@ pub struct Management {
     pub shell: Shell,
     pub folder: PathBuf,
     components: PathBuf,
-    _controllers: Vec<Process>,
+    /// The managers of the providers but CAPVE, with that of Cluster API first.
+    controllers: Vec<Process>,
     pub(crate) server: ApiServer,
     pub(crate) host: Arc<Host>,
 }
@@ -121,7 +122,7 @@ impl Management {
             installer.add_cluster_api_kinds().await?;
         }
         host.persistent.set_complete()?;
-        Ok(Self { shell, folder, components, _controllers: controllers, server, host })
+        Ok(Self { shell, folder, components, controllers, server, host })
     }
 
     pub async fn add_cluster_api_kinds(&self) -> Result<()> {
@@ -133,6 +134,12 @@ impl Management {
     /// Kills the API server, and starts it again.
     pub async fn restart_api_server(&self) -> Result<()> {
         self.server.restart(&self.host).await
+    }
+
+    /// Kills Cluster API's own manager, and starts it again.
+    pub fn restart_cluster_api(&self) -> Result<()> {
+        let manager = self.controllers.first().context("Cluster API is not installed")?;
+        self.host.processes.restart("cluster-api", manager)
     }
 
     /// Runs `capve manager` as it was installed, with `flags` added, and with its output in the log `name`.

@@ -28,6 +28,8 @@ pub struct Processes {
 /// A running program. Dropping it kills it.
 pub struct Process {
     child: Mutex<Child>,
+    /// The command again, with only the variables that were set for it.
+    command: Mutex<Command>,
     pub log: PathBuf,
 }
 
@@ -56,7 +58,17 @@ impl Processes {
         let output = File::options().create(true).append(true).open(&log)?;
         command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
         let child = command.process_group(self.group()?).spawn();
-        Ok(Process { child: child.with_context(|| format!("cannot start {name}"))?.into(), log })
+        let child = child.with_context(|| format!("cannot start {name}"))?;
+        Ok(Process { child: child.into(), command: copy_of(command).into(), log })
+    }
+
+    /// Kills `process`, and starts it again with its output added to the log `name`.
+    pub fn restart(&self, name: &str, process: &Process) -> Result<()> {
+        let mut child = process.child.lock();
+        child.kill().and_then(|()| child.wait())?;
+        let mut successor = self.spawn(name, &mut process.command.lock())?;
+        std::mem::swap(&mut *child, successor.child.get_mut());
+        Ok(())
     }
 
     /// A loopback port that no other lab takes while this one lives.
@@ -80,6 +92,16 @@ impl Processes {
         }
         bail!("no port from {} to {} is free", ports.start, ports.end - 1)
     }
+}
+
+fn copy_of(command: &Command) -> Command {
+    let mut copy = Command::new(command.get_program());
+    copy.args(command.get_args()).env_clear();
+    copy.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    if let Some(folder) = command.get_current_dir() {
+        copy.current_dir(folder);
+    }
+    copy
 }
 
 impl Drop for Processes {

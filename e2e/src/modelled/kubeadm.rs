@@ -140,7 +140,8 @@ fn node(
     let mut arguments = registration["kubeletExtraArgs"].as_array().into_iter().flatten();
     let provider_id = arguments
         .find(|argument| argument["name"] == "provider-id")
-        .map(|argument| &argument["value"]);
+        // systemd takes the quotes out of the kubelet's arguments.
+        .and_then(|argument| Some(argument["value"].as_str()?.replace('\'', "")));
     let (mut labels, mut taints) = (json!({}), registration["taints"].clone());
     if is_control_plane {
         labels[CONTROL_PLANE_ROLE] = json!("");

@@ -1,9 +1,9 @@
 //! Checks against definitions that others publish and we may not ship. They need `CAPVE_TEST_DATA`.
 
 mod cappx;
+mod migration;
 mod proxmox;
 mod recorded;
-mod takeover;
 
 fn read(file: &str) -> String {
     let folder =

@@ -1,23 +1,24 @@
-//! A management cluster moves from CAPPX to CAPVE, by the steps in the docs. CAPPX's CRDs are built
-//! from its fields, and the test plays its manager.
+//! A cluster moves from CAPPX, whose CRDs are built from its fields.
 
-use std::{fs, path::Path};
+use std::fs;
 
 use anyhow::{Result, ensure};
 use capve_api::keys;
-use capve_e2e::{Guests, Lab, eventually};
+use capve_e2e::{Guests, Lab, Shell, eventually};
 use serde_json::{Value, json};
 
+use super::{assert_restored, definition, install_old_provider, migrate, stated, template_of};
+use crate::published::read;
 use crate::support::{
     assert_contains, assert_nothing_left, cappx, disks_and_seeds,
-    fixture::{Fixture, GROUP, WAIT_TIMEOUT, condition},
+    fixture::{Fixture, WAIT_TIMEOUT, condition},
     labs, merge, writes,
 };
 
 /// The schema of `kind`'s spec, with its defaults.
 fn spec_schema(kind: &str) -> Value {
     let mut root = json!({});
-    for row in super::read("cappx/spec-fields.tsv").lines().filter(|row| row.starts_with(kind)) {
+    for row in read("cappx/spec-fields.tsv").lines().filter(|row| row.starts_with(kind)) {
         let [_, path, field_type, _, default, _] = row.split('\t').collect::<Vec<_>>()[..] else {
             panic!("{row}")
         };
@@ -32,52 +33,16 @@ fn spec_schema(kind: &str) -> Value {
     root["properties"]["spec"].take()
 }
 
-fn definition(kind: &str, spec: Value) -> Value {
-    let plural = format!("{}s", kind.to_lowercase());
-    let status = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
-    let schema = json!({"openAPIV3Schema": {"type": "object", "properties": {"spec": spec, "status": status}}});
-    let version = json!({"name": "v1beta1", "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
-    json!({
-        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
-        "metadata": {"name": format!("{plural}.{GROUP}"), "labels": {"cluster.x-k8s.io/v1beta1": "v1beta1"}},
-        "spec": {"group": GROUP, "scope": "Namespaced", "names": {"kind": kind, "plural": plural}, "versions": [version]},
-    })
-}
-
-/// Puts CAPPX in CAPVE's place, under its own name in clusterctl.
-async fn install_cappx(lab: &Lab) -> Result<()> {
-    let wrapped = |key: &str, schema: Value| json!({"type": "object", "properties": {key: schema}});
-    let components = [
-        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "cappx-system"}}),
-        definition("ProxmoxCluster", spec_schema("ProxmoxCluster")),
-        definition("ProxmoxMachine", spec_schema("ProxmoxMachine")),
-        definition(
-            "ProxmoxMachineTemplate",
-            wrapped("template", wrapped("spec", spec_schema("ProxmoxMachine"))),
-        ),
+async fn install_cappx(lab: &Lab) -> Result<Shell> {
+    let kinds = [
+        ("ProxmoxCluster", spec_schema("ProxmoxCluster")),
+        ("ProxmoxMachine", spec_schema("ProxmoxMachine")),
+        ("ProxmoxMachineTemplate", template_of(spec_schema("ProxmoxMachine"))),
     ];
-    let series = json!([{"major": 0, "minor": 4, "contract": "v1beta1"}]);
-    let metadata = json!({"apiVersion": "clusterctl.cluster.x-k8s.io/v1alpha3", "kind": "Metadata", "releaseSeries": series});
-    let file = lab.folder.join("infrastructure-proxmox/v0.4.0/infrastructure-components.yaml");
-    capve_manifests::write(&file, &components.map(|object| format!("{object}\n")).join("---\n"))?;
-    fs::write(file.with_file_name("metadata.yaml"), metadata.to_string())?;
-
-    let path =
-        Path::new(&lab.shell.variables["XDG_CONFIG_HOME"]).join("cluster-api/clusterctl.yaml");
-    let mut config: Value = serde_json::from_slice(&fs::read(&path)?)?;
-    let provider = json!({"name": "proxmox", "type": "InfrastructureProvider", "url": file});
-    config["providers"].as_array_mut().unwrap().push(provider);
-    fs::write(path, config.to_string())?;
-    lab.shell.run("clusterctl delete --infrastructure capve --include-crd").await?;
-    init(&lab.shell, "proxmox:v0.4.0").await?;
-    lab.shell.run("kubectl wait --for=condition=Established crd --all").await.map(drop)
-}
-
-/// clusterctl tests for cert-manager in a namespace of its own. While the one from its last run is
-/// still being deleted that fails, and it sets out to download cert-manager.
-async fn init(shell: &capve_e2e::Shell, provider: &str) -> Result<()> {
-    shell.run("kubectl wait --for=delete namespace/cert-manager-test --timeout 10m").await?;
-    shell.run(&format!("clusterctl init --infrastructure {provider}")).await.map(drop)
+    let labels = json!({"cluster.x-k8s.io/v1beta1": "v1beta1"});
+    let definitions =
+        kinds.map(|(kind, spec)| definition(kind, &[("v1beta1", spec)], labels.clone()));
+    install_old_provider(lab, "cappx-system", "v1beta1", definitions.into()).await
 }
 
 /// A provisioned cluster with the running machine `whole`, and `half`, which CAPPX has not finished.
@@ -110,34 +75,39 @@ async fn run_under_cappx(fixture: &Fixture) {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs CAPVE_TEST_DATA"]
-async fn what_cappx_left_is_taken_over_with_no_reboot_and_later_deleted() -> Result<()> {
+async fn what_cappx_left_is_taken_over_with_no_reboot_and_its_manifests_go_on_working() -> Result<()>
+{
     let lab = &labs::start("takeover", Guests::Modelled).await;
-    let (shell, fixture) =
-        (&lab.shell, Fixture::on(&lab.shell, "cappx", lab.proxmox.clone()).await);
-    install_cappx(lab).await?;
+    let shell = &install_cappx(lab).await?;
+    // The lab's own Proxmox is left to the manifests.
+    let fixture =
+        Fixture::on(shell, "cappx", crate::support::proxmox(crate::support::three_nodes())).await;
+    let proxmox = &fixture.proxmox;
     run_under_cappx(&fixture).await;
-    let (vms, sent) = (lab.proxmox.simulator.vms(), writes(&lab.proxmox).len());
+    let (vms, sent) = (proxmox.simulator.vms(), writes(proxmox).len());
     let provider_id = fixture.get("proxmoxmachine/whole").await["spec"]["providerID"].take();
 
-    fixture.patch("cluster/c", json!({"spec": {"paused": true}})).await;
-    fixture.patch("secret/credentials", json!({"stringData": fixture.credentials()})).await;
-    let mut entry = shell.get("provider infrastructure-proxmox -n cappx-system").await?;
-    shell.run("clusterctl delete --infrastructure proxmox").await?;
-    init(shell, &format!("capve:{}", capve_manifests::VERSION)).await?;
+    let ca_file = lab.folder.join("own-ca.pem");
+    fs::write(&ca_file, proxmox.simulator.ca_pem())?;
+    let apply = migrate(shell, &format!("--apply --wait 0s --ca-file {}", ca_file.display()));
+    let before = stated(shell).await?;
+    assert_contains(shell.run(&migrate(shell, "")).await.unwrap_err(), "nothing vouches for");
+    shell.run(&format!("{apply} --stay-paused")).await?;
+    shell.run(&migrate(shell, "--back")).await?;
+    assert_restored(shell, &before).await?;
 
-    // As if the step before the last had been forgotten.
+    let mut entry = shell.get("provider infrastructure-proxmox -n cappx-system").await?;
+    assert_contains(shell.run(&apply).await?, "CAPPX has not finished it");
+
+    // As if someone had installed CAPPX again.
     entry["metadata"]["resourceVersion"] = Value::Null;
     shell.apply(&[entry]).await?;
     ensure!(lab.start_manager("refusing", &[]).await.is_err(), "the manager has started");
     let said = fs::read_to_string(lab.folder.join("logs/refusing.log"))?;
-    assert_contains(
-        said,
-        "run `clusterctl delete --infrastructure proxmox`, without --include-crd",
-    );
+    assert_contains(said, "`capve migrate` takes over from it");
     shell.run("clusterctl delete --infrastructure proxmox").await?;
 
     let _manager = lab.start_manager("capve", &[]).await?;
-    fixture.patch("cluster/c", json!({"spec": {"paused": false}})).await;
     let whole = fixture
         .until("proxmoxmachine/whole", |found| condition(found, "Reconciled")["status"] == "True")
         .await;
@@ -149,35 +119,35 @@ async fn what_cappx_left_is_taken_over_with_no_reboot_and_later_deleted() -> Res
         .until("machine/whole", |found| condition(found, "InfrastructureReady")["status"] == "True")
         .await;
     fixture.until_reason("proxmoxmachine/half", "Ready", "VMHalfMade").await;
-    assert_eq!(writes(&lab.proxmox)[sent..], ["PUT /nodes/pve2/qemu/100/config"]);
-    let mut now = lab.proxmox.simulator.vms();
+    assert_eq!(writes(proxmox)[sent..], ["PUT /nodes/pve2/qemu/100/config"]);
+    let mut now = proxmox.simulator.vms();
     let notes = now[0].config.remove("description").unwrap();
     assert!(notes.starts_with("capve-owner: ProxmoxMachine/cappx/whole installation="), "{notes}");
     assert_eq!(now, vms);
 
     fixture.delete("cluster/c").await;
     fixture.until_gone("cluster/c").await;
-    assert_eq!(lab.proxmox.simulator.vms(), vms[1..]);
+    assert_eq!(proxmox.simulator.vms(), vms[1..]);
     assert!(
-        disks_and_seeds(&lab.proxmox)
-            .iter()
-            .all(|left| left.contains("101") || left.contains("half"))
+        disks_and_seeds(proxmox).iter().all(|left| left.contains("101") || left.contains("half"))
     );
-    assert!(lab.proxmox.simulator.has_storage(cappx::STORAGE));
+    assert!(proxmox.simulator.has_storage(cappx::STORAGE));
+
+    run_cappxs_manifests(lab).await?;
+    // clusterctl takes what the command has installed for its own.
+    shell.run("clusterctl delete --infrastructure capve").await?;
+    assert_eq!(shell.list("deployments -n capve-system").await?, [Value::Null; 0]);
     Ok(())
 }
 
-#[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs CAPVE_TEST_DATA"]
-async fn cappxs_manifests_give_running_vms() -> Result<()> {
-    let lab = labs::start("cappx-manifests", Guests::Modelled).await;
-    let _manager = lab.start_manager("capve", &[]).await?;
+/// CAPPX's own manifests give running VMs.
+async fn run_cappxs_manifests(lab: &Lab) -> Result<()> {
     // Its port is fixed, so the lab's own number goes into the loopback address.
     let [high, low] = lab.shell.variables["CONTROLPLANE_PORT"].parse::<u16>()?.to_be_bytes();
     let shell = lab.shell.clone().with([("CONTROLPLANE_HOST", format!("127.{high}.{low}.1"))]);
     for file in ["cluster-template.yaml", "machine-deployment.yaml"] {
         let line = "clusterctl generate cluster old --from - --control-plane-machine-count 1 --worker-machine-count 1";
-        let generated = shell.pipe(line, &super::read(&format!("cappx/{file}"))).await?;
+        let generated = shell.pipe(line, &read(&format!("cappx/{file}"))).await?;
         for object in serde_saphyr::from_multiple::<Value>(&generated)? {
             let image = &object["spec"]["template"]["spec"]["image"];
             if let Some((url, checksum)) = image["url"].as_str().zip(image["checksum"].as_str()) {
