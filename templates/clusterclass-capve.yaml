@@ -719,8 +719,15 @@ spec:
                         maxLength: 256
                         minLength: 1
                         type: string
+                      otherTags:
+                        description: "Which tags the template may have besides `tags`. Default: `Any`."
+                        enum:
+                        - Any
+                        - Fewest
+                        - None
+                        type: string
                       tags:
-                        description: Tags that the template has, among any others.
+                        description: Tags that the template has.
                         items:
                           maxLength: 256
                           minLength: 1
@@ -818,8 +825,15 @@ spec:
                   maxLength: 256
                   minLength: 1
                   type: string
+                otherTags:
+                  description: "Which tags the template may have besides `tags`. Default: `Any`."
+                  enum:
+                  - Any
+                  - Fewest
+                  - None
+                  type: string
                 tags:
-                  description: Tags that the template has, among any others.
+                  description: Tags that the template has.
                   items:
                     maxLength: 256
                     minLength: 1
@@ -1173,6 +1187,12 @@ spec:
               firewall:
                 description: "Whether Proxmox's firewall may filter this NIC. Default: true."
                 type: boolean
+              guestMTU:
+                description: The MTU in the guest, if it is not to be that of the NIC.
+                format: int32
+                maximum: 65520.0
+                minimum: 576.0
+                type: integer
               ipv4:
                 description: The NIC's IPv4 address.
                 properties:
@@ -1365,24 +1385,66 @@ spec:
                       maximum: 2147483647.0
                       minimum: 1.0
                       type: integer
+                    table:
+                      description: "The routing table that gets the route. Default: the VRF's, or the main table."
+                      format: int32
+                      maximum: 2147483647.0
+                      minimum: 1.0
+                      type: integer
                     to:
                       description: The destination network, such as `198.51.100.0/24`.
                       maxLength: 49
                       type: string
                     via:
-                      description: The gateway.
+                      description: "The gateway. Default: none, as the network is on the link."
                       maxLength: 45
                       type: string
                   required:
                   - to
-                  - via
                   type: object
                   x-kubernetes-validations:
                   - message: needs a network in `to`, and a gateway of the same family in `via`
                     rule: >-
-                      isCIDR(self.to) && isIP(self.via) && self.to.contains(':') ==
-                      self.via.contains(':')
+                      isCIDR(self.to) && (!has(self.via) || (isIP(self.via) && self.to.contains(':')
+                      == self.via.contains(':')))
                 maxItems: 64
+                type: array
+              routingPolicy:
+                description: >-
+                  Rules that choose a routing table for some of the guest's traffic. Each needs a
+                  `table`.
+                items:
+                  description: >-
+                    A rule of the guest's routing policy, as `ip rule` shows it. It needs `from`,
+                    `to` or both.
+                  properties:
+                    from:
+                      description: The address or network that packets come from.
+                      maxLength: 49
+                      pattern: ^[0-9a-fA-F:.]+(/[0-9]+)?$
+                      type: string
+                    priority:
+                      description: "The rule's place among all rules; the lowest comes first. Default: the guest's own."
+                      format: int32
+                      maximum: 2147483647.0
+                      minimum: 1.0
+                      type: integer
+                    table:
+                      description: The routing table to look those packets up in. In a VRF it is the VRF's.
+                      format: int32
+                      maximum: 2147483647.0
+                      minimum: 1.0
+                      type: integer
+                    to:
+                      description: The address or network that packets go to.
+                      maxLength: 49
+                      pattern: ^[0-9a-fA-F:.]+(/[0-9]+)?$
+                      type: string
+                  type: object
+                  x-kubernetes-validations:
+                  - message: needs from or to
+                    rule: has(self.from) || has(self.to)
+                maxItems: 32
                 type: array
               searchDomains:
                 description: "DNS search domains. Default for the first NIC: `network.searchDomain`."
