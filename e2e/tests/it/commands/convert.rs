@@ -112,3 +112,16 @@ keys: [${KEYS}]
         &[r#"build: "${BUILD}""#, "port: ${PORT}\n", "prune: disabled", "keys: [${KEYS}]"],
     );
 }
+
+#[tokio::test]
+async fn a_topology_that_leaves_its_control_plane_out_gets_no_empty_one() {
+    let mut cluster = capmox::cluster_of_class("192.0.2.10", 6443);
+    json_patch::merge(&mut cluster, &json!({"spec": {"topology": {"controlPlane": null}}}));
+    let class = capmox::CLASS.replace("vmIDRange: {start: 500, end: 599}", "");
+    let line = "capve convert -f - --proxmox-cluster classy=a --endpoint https://pve.example:8006";
+    let input = format!("{class}---\n{cluster}\n");
+    let ran = super::run(line, &Default::default(), input.as_bytes()).await.expect(0, &[]);
+    let objects: Vec<Value> = serde_saphyr::from_multiple(&ran.out).unwrap();
+    let converted = objects.iter().find(|object| object["kind"] == "Cluster").unwrap();
+    assert_eq!(converted["spec"]["topology"].get("controlPlane"), None);
+}

@@ -101,6 +101,10 @@ pub fn convert(
         sets.push(Set { name: entry["name"].clone(), present, spec });
     }
     set_list(topology, "variables", variables);
+    // Cluster API refuses one that is empty.
+    if topology["controlPlane"] == json!({}) {
+        json_patch::merge(topology, &json!({"controlPlane": null}));
+    }
     Ok(Topology { cluster: converted, pools: pools::missing(objects, &old), sets, findings })
 }
 
