@@ -2,8 +2,6 @@
 //!
 //! Deleting a CRD would delete its objects, and a version cannot be dropped while it may be stored.
 //! So each of CAPMOX's first becomes a bridge, which serves its versions and ours and has no schema.
-//! Owner references change while both are served: the garbage collector takes an owner whose version
-//! is missing to be gone.
 
 use serde_json::{Value, json};
 

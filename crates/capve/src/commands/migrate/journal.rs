@@ -25,8 +25,8 @@ pub struct Plan {
     /// The name of the old provider, such as `CAPMOX`.
     pub source: String,
     pub entries: Vec<Entry>,
-    /// The index of the entry that unpauses the first Cluster. From there on, there is no way back.
-    pub first_unpause: usize,
+    /// The index of the first entry that hands the Clusters to CAPVE. From there on, there is no way back.
+    pub point_of_no_return: usize,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -40,7 +40,7 @@ pub struct Options {
     /// Migrate, or go on with a migration that was interrupted
     #[arg(long)]
     apply: bool,
-    /// Go back to the old provider, which is possible until a Cluster has been unpaused
+    /// Go back to the old provider, which is possible until the unpausing begins
     #[arg(long, conflicts_with = "apply")]
     back: bool,
     /// The folder for the saved objects and the plan. It holds credentials
@@ -178,7 +178,7 @@ struct Migration<'a> {
 
 impl Migration<'_> {
     fn choices(&self, progress: Progress) -> String {
-        match progress.entry < self.plan.first_unpause {
+        match progress.entry < self.plan.point_of_no_return {
             true => format!("Go on with --apply, or return to {} with --back.", self.plan.source),
             false => "Finish it with --apply.".to_owned(),
         }
@@ -187,7 +187,7 @@ impl Migration<'_> {
     async fn go_on(&self, mut progress: Progress) -> Result<Exit> {
         let count = self.plan.entries.len();
         for (index, entry) in self.plan.entries.iter().enumerate().skip(progress.entry) {
-            if index == self.plan.first_unpause
+            if index == self.plan.point_of_no_return
                 && progress.entry < index
                 && self.options.stay_paused
             {
@@ -232,7 +232,7 @@ impl Migration<'_> {
 
     async fn go_back(&self, mut progress: Progress) -> Result<Exit> {
         ensure!(
-            progress.entry < self.plan.first_unpause,
+            progress.entry < self.plan.point_of_no_return,
             "the Clusters have been handed to CAPVE, which may have changed their machines, so there is no way back; finish with --apply"
         );
         let begun = self.plan.entries.iter().take(progress.entry + 1);

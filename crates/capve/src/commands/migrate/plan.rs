@@ -52,6 +52,9 @@ impl Planner<'_> {
             self.components.iter().cloned().partition(is_replacement);
         match self.source {
             Source::Capmox => {
+                for old in &snapshot.objects {
+                    add_patch(&mut plan, old, &self.detached(old));
+                }
                 definitions::open_bridges(&mut plan, snapshot);
                 self.convert_objects(&mut plan);
                 definitions::close_bridges(&mut plan, snapshot, &replacements);
@@ -63,7 +66,13 @@ impl Planner<'_> {
         }
         self.install(&mut plan, additions).await?;
 
-        plan.first_unpause = plan.entries.len();
+        plan.point_of_no_return = plan.entries.len();
+        for new in self.results.iter().flat_map(|it| [&it.object].into_iter().chain(&it.added)) {
+            let detached = self.detached(new);
+            if detached != *new {
+                plan.add(Step::patch(new, difference(&detached, new)), []);
+            }
+        }
         for cluster in snapshot.clusters() {
             plan.add(unpause(cluster), []);
         }
@@ -89,6 +98,25 @@ impl Planner<'_> {
         pairs.filter(|(old, new)| old != new)
     }
 
+    /// `object` without its owners among CAPMOX's kinds, as it must be while there is a way back.
+    ///
+    /// If the garbage collector looks for an owner in a version that is not served just then, it
+    /// remembers that owner as gone. It would delete an address claim that names it, even much later.
+    fn detached(&self, object: &Value) -> Value {
+        let owners = Vec::from_iter(items(&object["metadata"]["ownerReferences"]));
+        let others =
+            Vec::from_iter(owners.iter().filter(|owner| !kind(owner).starts_with("Proxmox")));
+        let mut detached = object.clone();
+        if self.source == Source::Capmox
+            && others.len() < owners.len()
+            && !kind(object).starts_with("Proxmox")
+        {
+            let others = (!others.is_empty()).then_some(others);
+            json_patch::merge(&mut detached, &json!({"metadata": {"ownerReferences": others}}));
+        }
+        detached
+    }
+
     fn stop_old_provider(&self, plan: &mut Plan) {
         let provider = &self.snapshot.provider;
         for deployment in &provider.deployments {
@@ -110,7 +138,7 @@ impl Planner<'_> {
             if !kind(old).starts_with("Proxmox")
                 && !["ClusterClass", "Cluster"].contains(&kind(old))
             {
-                add_patch(plan, old, new);
+                add_patch(plan, &self.detached(old), &self.detached(new));
             }
         }
     }
@@ -124,6 +152,7 @@ impl Planner<'_> {
             others.retain(|object| kind(object) != "Provider");
         }
         for object in others.iter().chain(self.results.iter().flat_map(|it| &it.added)) {
+            let object = &self.detached(object);
             match api::get(self.client, object).await? {
                 Some(_) if kind(object) == "Namespace" => {}
                 Some(present) => plan.add(Step::Write(object.clone()), [Step::Write(present)]),
@@ -166,7 +195,9 @@ fn unpause(cluster: &Value) -> Step {
 }
 
 fn add_patch(plan: &mut Plan, old: &Value, new: &Value) {
-    plan.add(Step::patch(old, difference(old, new)), [Step::patch(old, difference(new, old))]);
+    if old != new {
+        plan.add(Step::patch(old, difference(old, new)), [Step::patch(old, difference(new, old))]);
+    }
 }
 
 /// The merge patch that makes `to` of `from`. Unlike a JSON patch, it can be applied twice.

@@ -142,6 +142,12 @@ async fn go_and_come_back(shell: &Shell, trust: &str) -> Result<()> {
         .get("proxmoxclusteridentities.v1beta1.infrastructure.cluster.x-k8s.io capmox")
         .await?;
     assert_eq!(identity["spec"]["serverRef"]["tls"]["fingerprints"].as_array().unwrap().len(), 1);
+    // The garbage collector would take these if it looked for an owner in a version that is gone.
+    for object in
+        shell.list(&format!("ipaddressclaims,inclusterippools,secrets -n {NAMESPACE}")).await?
+    {
+        assert!(!object["metadata"]["ownerReferences"].to_string().contains("Proxmox"), "{object}");
+    }
     let elsewhere = shell.run("capve migrate --folder /nonexistent").await.unwrap_err();
     assert_contains(elsewhere, "a migration has been begun");
     let kills =
