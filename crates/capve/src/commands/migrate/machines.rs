@@ -64,7 +64,10 @@ pub async fn claim_vm(
     let image = serde_json::from_value(machine["spec"]["image"].clone())?;
     if let Ok(Source::Template(selector)) = capve_spec::source(&image, None, 0) {
         for entry in selector.select(inventory.vms.values()) {
-            templates.extend(site.client.vm_config(&entry.node, entry.vmid).await.ok());
+            let read = site.client.vm_config(&entry.node, entry.vmid).await;
+            templates.push(read.with_context(|| {
+                format!("cannot read its VM template {}; bring {} back", entry.vmid, entry.node)
+            })?);
         }
     }
     findings.extend(lost_settings(&templates, items(&machine["spec"]["networkDevices"]).count()));
