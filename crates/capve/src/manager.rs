@@ -44,7 +44,7 @@ pub struct Options {
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     logging::start(&options.logging);
-    let shutdown = shutdown_signal()?.shared();
+    let shutdown = shutdown_signal()?.boxed().shared();
     let scheduler = options.scheduler.load()?;
     let client = capve_runtime::kubernetes::default_client()
         .await

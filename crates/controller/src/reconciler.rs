@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use capve_api::keys;
 use capve_diagnosis::ConditionDetail;
 use capve_driver::{Progress, Report};
-use capve_runtime::{Cache, Change, LowPriorityLimiter, Object, ObjectStates};
+use capve_runtime::{Cache, Change, LowPriorityLimiter, Object, ObjectStates, Shutdown};
 use capve_site::Wake;
 use capve_spec::fields::is_annotated_true;
 use capve_vm::{AbandonPolicy, DeletionState};
@@ -124,7 +124,7 @@ pub async fn run<R: KindReconciler>(
     context: Arc<Context>,
     kind: R,
     triggers: impl Stream<Item = ObjectRef<R::Kind>> + Send + 'static,
-    shutdown: impl Future<Output = ()> + Send + Sync + 'static,
+    shutdown: Shutdown,
 ) {
     let (states, woken) = ObjectStates::new();
     let low_priority = LowPriorityLimiter::default();

@@ -21,33 +21,31 @@ use capve_controller::{
     Context, ipam,
     reconciler::{self, KindReconciler},
 };
-use futures::{FutureExt, StreamExt, stream};
+use capve_runtime::{Running, Shutdown};
+use futures::{StreamExt, stream};
 
 use crate::reconcile::MachineReconciler;
 
 /// Runs until `shutdown`, and then until the reconciles under way have ended. The caches must be filled.
-pub async fn run(
-    context: Arc<Context>,
-    bootstrap_timeout: Duration,
-    shutdown: impl Future<Output = ()> + Send + Sync + 'static,
-) {
-    let outdated = triggers::outdated(&context).inspect({
-        let context = context.clone();
-        move |key| {
-            if let Some(machine) = context.proxmox_machines.store.get(key) {
-                MachineReconciler::reserve(&context, &machine);
+pub fn run(context: Arc<Context>, bootstrap_timeout: Duration, shutdown: Shutdown) -> Running {
+    Box::pin(async move {
+        let outdated = triggers::outdated(&context).inspect({
+            let context = context.clone();
+            move |key| {
+                if let Some(machine) = context.proxmox_machines.store.get(key) {
+                    MachineReconciler::reserve(&context, &machine);
+                }
             }
-        }
-    });
-    let triggers = stream::select_all([
-        outdated.boxed(),
-        triggers::from_related_objects(&context).boxed(),
-        ipam::triggers(&context).boxed(),
-    ]);
-    let machines = MachineReconciler { bootstrap_timeout };
-    let shutdown = shutdown.shared();
-    tokio::join!(
-        reconciler::run(context.clone(), machines, triggers, shutdown.clone()),
-        templates::run(context, shutdown),
-    );
+        });
+        let triggers = stream::select_all([
+            outdated.boxed(),
+            triggers::from_related_objects(&context).boxed(),
+            ipam::triggers(&context).boxed(),
+        ]);
+        let machines = MachineReconciler { bootstrap_timeout };
+        tokio::join!(
+            reconciler::run(context.clone(), machines, triggers, shutdown.clone()),
+            templates::run(context, shutdown),
+        );
+    })
 }

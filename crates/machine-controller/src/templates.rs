@@ -4,14 +4,11 @@ use std::sync::Arc;
 
 use capve_api::ProxmoxMachineTemplate;
 use capve_controller::Context;
-use capve_runtime::{Object, is_paused};
+use capve_runtime::{Object, Shutdown, is_paused};
 use futures::StreamExt;
 use kube::runtime::{Controller, controller::Action};
 
-pub async fn run(
-    context: Arc<Context>,
-    shutdown: impl Future<Output = ()> + Send + Sync + 'static,
-) {
+pub async fn run(context: Arc<Context>, shutdown: Shutdown) {
     let own = context.machine_templates.changes().map(|change| Ok((*change.object).clone()));
     let by_instance_type =
         context.machine_templates.concerned_by(&context.instance_types, |change, template| {

@@ -22,8 +22,8 @@ use std::sync::Arc;
 
 use capve_api::{ProxmoxNodeMaintenance, ProxmoxRebalance};
 use capve_controller::Context;
-use capve_runtime::{Cache, Object, ObjectStates};
-use futures::{FutureExt, StreamExt, future::ready};
+use capve_runtime::{Cache, Object, ObjectStates, Running, Shutdown};
+use futures::{StreamExt, future::ready};
 use kube::runtime::{Controller, controller::Action};
 use tokio::sync::OwnedMutexGuard;
 
@@ -31,10 +31,7 @@ use crate::survey::Run;
 
 /// Runs until `shutdown`, and then until the reconciles under way have ended. The caches must be
 /// filled. Cordons and reservations are in force when this returns, before any VM is placed.
-pub fn start(
-    context: Arc<Context>,
-    shutdown: impl Future<Output = ()> + Send + Sync + 'static,
-) -> impl Future<Output = ()> {
+pub fn start(context: Arc<Context>, shutdown: Shutdown) -> Running {
     maintenance::enter_cordons(&context);
     let maintenances = context.node_maintenances.store.state();
     let rebalances = context.rebalances.store.state();
@@ -44,8 +41,7 @@ pub fn start(
         orders::inherit(&context, guest);
     }
 
-    async move {
-        let shutdown = shutdown.shared();
+    Box::pin(async move {
         let controllers = futures::future::join(
             run::<ProxmoxNodeMaintenance, _>(
                 &context,
@@ -67,7 +63,7 @@ pub fn start(
             () = failing::run(&context) => {}
             () = spread::watch(&context) => {}
         }
-    }
+    })
 }
 
 /// Reconciles each object of `cache` when it comes, and when its spec or annotations change.
@@ -75,7 +71,7 @@ async fn run<K: Object, F: Future<Output = kube::Result<Action>> + Send + 'stati
     context: &Arc<Context>,
     cache: &Cache<K>,
     reconcile: fn(Arc<Context>, K, OwnedMutexGuard<Run>) -> F,
-    shutdown: impl Future<Output = ()> + Send + Sync + 'static,
+    shutdown: Shutdown,
 ) {
     let runs = Arc::new(ObjectStates::<K, Run>::new().0);
     let changed = cache.changes().filter_map({

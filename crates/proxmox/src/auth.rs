@@ -131,8 +131,8 @@ impl Session {
         let params = Params::new()
             .with("username", &self.credentials.id)
             .with("password", self.credentials.secret.expose_secret());
-        let login: Login =
-            Call::new(Route::Login).params(&params).send(transport, HeaderMap::new()).await?;
+        let call = Call::new(Route::Login).params(&params);
+        let login: Login = call.read(&call.send(transport, HeaderMap::new()).await?)?;
         if login.needs_second_factor {
             return Err(Error::Unauthorized(
                 "the user needs a second factor; use an API token".into(),

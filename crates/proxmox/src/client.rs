@@ -1,6 +1,6 @@
 //! Builds requests, authenticates them and reads their replies.
 
-use std::{fmt::Display, sync::Arc};
+use std::{fmt::Display, pin::Pin, sync::Arc};
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, header};
@@ -32,19 +32,30 @@ impl Client {
         &self.session.credentials
     }
 
-    /// Sends `call`. Only a read is repeated, once, after a refused ticket has been replaced.
+    /// Sends `call`, and reads its reply.
     pub(crate) async fn send<T: DeserializeOwned>(&self, call: Call) -> Result<T, Error> {
-        let transport = &*self.transport;
-        let mut result = call.send(transport, self.session.headers(transport).await?).await;
-        let stale_ticket =
-            matches!(result, Err(Error::Unauthorized(_))) && self.session.forget_ticket().await;
-        if stale_ticket && call.route.method() == Method::GET {
-            result = call.send(transport, self.session.headers(transport).await?).await;
-        }
-        if let Err(Error::Forbidden(denial)) = &mut result {
-            denial.caller = self.credentials().id().to_owned();
-        }
-        result
+        call.read(&self.authenticated(&call).await?)
+    }
+
+    /// The body of the reply to `call`. Only a read is repeated, once, after a refused ticket has
+    /// been replaced. The future is boxed, so that it is compiled once for all calls.
+    fn authenticated<'a>(
+        &'a self,
+        call: &'a Call,
+    ) -> Pin<Box<dyn Future<Output = Result<Bytes, Error>> + Send + 'a>> {
+        Box::pin(async move {
+            let transport = &*self.transport;
+            let mut result = call.send(transport, self.session.headers(transport).await?).await;
+            let stale_ticket =
+                matches!(result, Err(Error::Unauthorized(_))) && self.session.forget_ticket().await;
+            if stale_ticket && call.route.method() == Method::GET {
+                result = call.send(transport, self.session.headers(transport).await?).await;
+            }
+            if let Err(Error::Forbidden(denial)) = &mut result {
+                denial.caller = self.credentials().id().to_owned();
+            }
+            result
+        })
     }
 }
 
@@ -90,16 +101,12 @@ impl Call {
         Self { body: Some((content_type, bytes)), ..self }
     }
 
-    pub async fn send<T: DeserializeOwned>(
+    /// Returns the body of the reply.
+    pub async fn send(
         &self,
         transport: &dyn Transport,
         mut headers: HeaderMap,
-    ) -> Result<T, Error> {
-        #[derive(Deserialize)]
-        struct Envelope<T> {
-            data: T,
-        }
-
+    ) -> Result<Bytes, Error> {
         let mut body = Bytes::new();
         if let Some((content_type, bytes)) = &self.body {
             headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
@@ -119,14 +126,21 @@ impl Call {
         if reply.status != 200 {
             return Err(Error::from_reply(&reply));
         }
+        Ok(reply.body)
+    }
+
+    /// The data in the body of a reply to this call.
+    pub fn read<T: DeserializeOwned>(&self, body: &[u8]) -> Result<T, Error> {
+        #[derive(Deserialize)]
+        struct Envelope<T> {
+            data: T,
+        }
+
         // serde's own message may quote the reply, which for a login holds the ticket.
-        serde_json::from_slice::<Envelope<T>>(&reply.body).map(|envelope| envelope.data).map_err(
-            |error| {
-                let line = error.line();
-                let column = error.column();
-                Error::BadReply(format!("cannot read {} at {line}:{column}", route.template()))
-            },
-        )
+        serde_json::from_slice::<Envelope<T>>(body).map(|envelope| envelope.data).map_err(|error| {
+            let (line, column) = (error.line(), error.column());
+            Error::BadReply(format!("cannot read {} at {line}:{column}", self.route.template()))
+        })
     }
 }
 

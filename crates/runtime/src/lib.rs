@@ -16,3 +16,10 @@ pub use low_priority::LowPriorityLimiter;
 pub use object_states::ObjectStates;
 pub use objects::{KindScope, Object, is_outdated, is_paused};
 pub use retry::Retries;
+
+/// A future that ends when the controllers are to stop.
+pub type Shutdown = futures::future::Shared<Running>;
+
+/// A controller at work. It is boxed, as an unboxed future is compiled again in each crate that
+/// awaits it.
+pub type Running = futures::future::BoxFuture<'static, ()>;

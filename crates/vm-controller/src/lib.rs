@@ -13,24 +13,25 @@ mod status;
 use std::sync::Arc;
 
 use capve_controller::{Context, credentials, identity, ipam, reconciler};
+use capve_runtime::{Running, Shutdown};
 use futures::{StreamExt, stream};
 use kube::runtime::reflector::ObjectRef;
 
 use crate::reconcile::VmReconciler;
 
 /// Runs until `shutdown`, and then until the reconciles under way have ended. The caches must be filled.
-pub async fn run(
-    context: Arc<Context>,
-    shutdown: impl Future<Output = ()> + Send + Sync + 'static,
-) {
-    let by_secret = context.vms.concerned_by(&context.secrets, |change, vm| {
-        credentials::targets(vm).contains(&ObjectRef::from_obj(&*change.object))
-    });
-    let by_identity =
-        identity::concerned_users(&context, &context.vms).map(|vm| ObjectRef::from_obj(&*vm));
-    let triggers = stream::select(stream::select(by_secret, by_identity), ipam::triggers(&context));
-    tokio::select! {
-        () = reconciler::run(context.clone(), VmReconciler, triggers, shutdown) => {}
-        () = images::collect_unused(&context) => {}
-    }
+pub fn run(context: Arc<Context>, shutdown: Shutdown) -> Running {
+    Box::pin(async move {
+        let by_secret = context.vms.concerned_by(&context.secrets, |change, vm| {
+            credentials::targets(vm).contains(&ObjectRef::from_obj(&*change.object))
+        });
+        let by_identity =
+            identity::concerned_users(&context, &context.vms).map(|vm| ObjectRef::from_obj(&*vm));
+        let triggers =
+            stream::select(stream::select(by_secret, by_identity), ipam::triggers(&context));
+        tokio::select! {
+            () = reconciler::run(context.clone(), VmReconciler, triggers, shutdown) => {}
+            () = images::collect_unused(&context) => {}
+        }
+    })
 }

@@ -13,7 +13,7 @@ use capve_controller::{
     secret_finalizer,
 };
 use capve_diagnosis::ConditionDetail;
-use capve_runtime::{Cache, Object, is_paused};
+use capve_runtime::{Cache, Object, Running, Shutdown, is_paused};
 use capve_vm::Owner;
 use futures::StreamExt;
 use kube::{
@@ -26,25 +26,24 @@ const RECHECK_HEALTHY: Duration = Duration::from_secs(60);
 const RECHECK_FAULTY: Duration = Duration::from_secs(10);
 
 /// Runs until `shutdown`, and then until the reconciles under way have ended. It needs no Cluster API.
-pub async fn run_identities(
-    context: Arc<Context>,
-    shutdown: impl Future<Output = ()> + Send + Sync + 'static,
-) {
-    let own = context.identities.changes().map(|change| Ok((*change.object).clone()));
-    let by_secret = identity::with_changed_secret(&context).map(|it| ObjectRef::from_obj(&*it));
-    let measured = async |cached: Arc<_>, context: Arc<Context>| {
-        context.measure(&*cached, reconcile(&cached, &context)).await
-    };
-    Controller::for_stream(own, context.identities.store.clone())
-        .reconcile_on(by_secret)
-        .graceful_shutdown_on(shutdown)
-        .run(
-            measured,
-            |object, error, context| context.retries.after_failure(&*object, error),
-            context,
-        )
-        .for_each(|_| async {})
-        .await;
+pub fn run_identities(context: Arc<Context>, shutdown: Shutdown) -> Running {
+    Box::pin(async move {
+        let own = context.identities.changes().map(|change| Ok((*change.object).clone()));
+        let by_secret = identity::with_changed_secret(&context).map(|it| ObjectRef::from_obj(&*it));
+        let measured = async |cached: Arc<_>, context: Arc<Context>| {
+            context.measure(&*cached, reconcile(&cached, &context)).await
+        };
+        Controller::for_stream(own, context.identities.store.clone())
+            .reconcile_on(by_secret)
+            .graceful_shutdown_on(shutdown)
+            .run(
+                measured,
+                |object, error, context| context.retries.after_failure(&*object, error),
+                context,
+            )
+            .for_each(|_| async {})
+            .await;
+    })
 }
 
 #[tracing::instrument(name = "ProxmoxClusterIdentity", level = "error", skip_all, fields(object = cached.metadata.name))]

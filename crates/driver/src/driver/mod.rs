@@ -12,7 +12,7 @@ mod send;
 mod settled;
 mod unconfirmed;
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::Pin, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use backon::ExponentialBackoff;
@@ -124,8 +124,18 @@ impl Driver {
         self.tasks.iter().any(|(_, task)| task.is_running())
     }
 
-    /// Does all that can be done for `want` without waiting.
-    pub async fn advance(
+    /// Does all that can be done for `want` without waiting. The future is large, and boxing it
+    /// keeps it out of its callers' own.
+    pub fn advance<'a>(
+        &'a mut self,
+        site: &'a Arc<Site>,
+        want: Desired,
+        vm_owner: &'a mut dyn VmOwner,
+    ) -> Pin<Box<dyn Future<Output = Report> + Send + 'a>> {
+        Box::pin(self.reconcile(site, want, vm_owner))
+    }
+
+    async fn reconcile(
         &mut self,
         site: &Arc<Site>,
         mut want: Desired,

@@ -95,15 +95,16 @@ impl Deployment {
 async fn manage(context: Arc<Context>) {
     context.synced().await;
     context.sites.metrics().leader.set(1);
+    let never = pending().boxed().shared();
     // Unlike `join!`, this polls only what was woken, which makes an idle hour much cheaper.
     let parts = FuturesUnordered::from_iter([
-        capve_maintenance_controller::start(context.clone(), pending()).boxed(),
-        capve_cluster_controller::run(context.clone(), pending()).boxed(),
-        capve_cluster_controller::run_identities(context.clone(), pending()).boxed(),
-        capve_vm_controller::run(context.clone(), pending()).boxed(),
+        capve_maintenance_controller::start(context.clone(), never.clone()),
+        capve_cluster_controller::run(context.clone(), never.clone()),
+        capve_cluster_controller::run_identities(context.clone(), never.clone()),
+        capve_vm_controller::run(context.clone(), never.clone()),
         capve_controller::secret_finalizer::release_unused(&context).boxed(),
         capve_controller::orphans::watch(&context).boxed(),
-        capve_machine_controller::run(context.clone(), BOOTSTRAP_TIMEOUT, pending()).boxed(),
+        capve_machine_controller::run(context.clone(), BOOTSTRAP_TIMEOUT, never.clone()),
     ]);
     parts.collect().await
 }
