@@ -114,10 +114,11 @@ fn build(folder: &Path, [go_mod, go_sum]: [&str; 2], programs: &[(&str, &str)]) 
     fs::write(folder.join("go.mod"), go_mod)?;
     fs::write(folder.join("go.sum"), go_sum)?;
     let compiler = compiler_flags();
+    let cores = std::thread::available_parallelism()?.to_string();
     for (index, (name, package)) in programs.iter().enumerate() {
         eprintln!("[{}/{}] building {name}", index + 1, programs.len());
         let linker = format!("-ldflags={}", linker_flags(package));
-        let mut arguments = vec!["build", "-trimpath", &linker, "-o", name];
+        let mut arguments = vec!["build", "-p", &cores, "-trimpath", &linker, "-o", name];
         arguments.extend(compiler.iter().map(String::as_str));
         arguments.push(package);
         go(folder, &arguments)?;
@@ -146,11 +147,24 @@ fn render_components(
         let config =
             source.join(package[module.len()..].trim_start_matches('/')).join("config/default");
         let yaml = cache::run(Command::new(kubectl).arg("kustomize").arg(config))?;
-        let objects =
+        let mut objects =
             yaml.split("\n---\n").map(serde_saphyr::from_str).collect::<Result<Vec<Value>, _>>()?;
+        objects.iter_mut().for_each(remove_descriptions);
         fs::write(folder.join(format!("{name}.json")), serde_json::to_vec(&objects)?)?;
     }
     Ok(())
+}
+
+/// Descriptions are two thirds of a CRD, which the API server and clusterctl read many times.
+fn remove_descriptions(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(remove_descriptions),
+        Value::Object(fields) => {
+            fields.retain(|name, field| name != "description" || !field.is_string());
+            fields.values_mut().for_each(remove_descriptions);
+        }
+        _ => {}
+    }
 }
 
 fn go(folder: &Path, arguments: &[&str]) -> Result<String> {
@@ -161,6 +175,8 @@ fn go(folder: &Path, arguments: &[&str]) -> Result<String> {
             .env("CGO_ENABLED", "0")
             // The compiler otherwise spends much of its time collecting garbage.
             .env("GOGC", "400")
+            // One compiler for each core does less work than several threads in each.
+            .env("GOMAXPROCS", "1")
             .env("GOWORK", "off"),
     )
     .context("the lab needs Go 1.26 or later: https://go.dev/dl")
