@@ -66,17 +66,14 @@ bench: needs-rust needs-go ## Measure a release build against the simulator; CAS
 soak: build ## Play random histories of faults; SEEDS=0..10000 picks them
 	CAPVE_SEEDS=$(or $(SEEDS),0..10000) cargo test --locked --workspace --test it -- --ignored --nocapture soak::
 
-test-release: needs-go build release-under-test ## Build a release and `cargo install` the last commit, and test both
+test-release: needs-go build release-under-test ## Build a release and `cargo install` the command, and test both
 	$(call need,helm,install it from https://helm.sh)
 	cargo test --locked --workspace --test it -- --ignored release::
 
-# The install shares the release's dependencies. Without a wrapper, Cargo would take the checkout's crates for its own too.
-# It would also reuse those of an earlier commit, unless they are cleaned away.
+# The install shares the release's build.
 release-under-test: needs-rust
 	$(MAKE) release IMAGE=registry.example/capve:test DIST="$(CARGO_TARGET_DIR)/tmp/dist"
-	cargo clean --release --target $(HOST) --workspace
-	$(STATIC) RUSTC_WORKSPACE_WRAPPER=env cargo install --locked --force --git "file://$(CURDIR)" \
-		--root "$(CARGO_TARGET_DIR)/tmp/installed" capve
+	$(STATIC) cargo install --locked --force --path crates/capve --root "$(CARGO_TARGET_DIR)/tmp/installed"
 
 e2e-proxmox: needs-go build ## Create, scale, roll and delete a cluster on your own Proxmox
 	@"$(BIN)/capve-lab" e2e-proxmox

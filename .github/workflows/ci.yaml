@@ -20,8 +20,6 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
-          # `cargo install --git` cannot fetch from a shallow clone.
-          fetch-depth: 0
           persist-credentials: false
       - uses: actions/setup-go@v6
         with:

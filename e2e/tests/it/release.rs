@@ -88,7 +88,7 @@ async fn the_images_entry_point_runs_as_its_user_with_nothing_but_the_image() ->
 
 #[tokio::test]
 #[ignore = "needs `make test-release`"]
-async fn cargo_installs_the_command_from_git() -> Result<()> {
+async fn cargo_installs_the_command() -> Result<()> {
     let role = run(Command::new(built("installed/bin/capve")).arg("role")).await?;
     assert_contains(role, "pveum user add capve@pve");
     Ok(())
