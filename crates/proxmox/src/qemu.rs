@@ -210,6 +210,22 @@ impl Client {
         self.send(call).await.map(|answer: Answer| answer.content)
     }
 
+    /// The guest's host name, through its agent.
+    pub async fn guest_host_name(&self, node: &NodeName, vmid: VmId) -> Result<String, Error> {
+        #[derive(Deserialize)]
+        struct Answer {
+            result: Host,
+        }
+        #[derive(Deserialize)]
+        struct Host {
+            #[serde(rename = "host-name")]
+            name: String,
+        }
+
+        let call = on_vm(Route::AgentHostName, node, vmid);
+        self.send(call).await.map(|answer: Answer| answer.result.name)
+    }
+
     /// Asks the guest agent. A silent agent blocks one of the node's three API workers for 3 s.
     pub async fn guest_interfaces(
         &self,

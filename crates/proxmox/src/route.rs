@@ -59,6 +59,7 @@ pub enum Route {
     Migrate,
     AgentInterfaces,
     AgentFile,
+    AgentHostName,
 }
 
 impl Route {
@@ -128,6 +129,7 @@ impl Route {
             Self::Start => (Method::POST, "/nodes/{node}/qemu/{vmid}/status/start"),
             Self::Shutdown => (Method::POST, "/nodes/{node}/qemu/{vmid}/status/shutdown"),
             Self::AgentFile => (Method::GET, "/nodes/{node}/qemu/{vmid}/agent/file-read"),
+            Self::AgentHostName => (Method::GET, "/nodes/{node}/qemu/{vmid}/agent/get-host-name"),
             Self::AgentInterfaces => {
                 (Method::GET, "/nodes/{node}/qemu/{vmid}/agent/network-get-interfaces")
             }

@@ -44,6 +44,7 @@ async fn exercise(profile: Profile) -> Vec<LoggedRequest> {
     lookup.refresh(&harness.site(), &vm, false, &driver_harness::first_nic()).await;
     let client = driver_harness::client(proxmox, driver_harness::token(proxmox));
     client.guest_file(&vm.node, vm.vmid, "/a b").await.unwrap_err();
+    client.guest_host_name(&vm.node, vm.vmid).await.unwrap_err();
     harness
         .admin(&format!("PUT {}/config", machine.path()), json!({"delete": "description"}))
         .await;

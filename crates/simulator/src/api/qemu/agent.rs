@@ -33,6 +33,10 @@ pub fn routes() -> Vec<Route> {
             plain(call, "guest-network-get-interfaces")
         })
         .needs(may_audit),
+        Route::new(Method::GET, "/nodes/{node}/qemu/{vmid}/agent/get-host-name", |call| {
+            plain(call, "guest-get-host-name")
+        })
+        .needs(may_audit),
         Route::new(Method::GET, "/nodes/{node}/qemu/{vmid}/agent/file-read", read_file)
             .needs(|call| may(call, "VM.GuestAgent.FileRead"))
             .takes(&[("file", Required(&Text))]),
