@@ -7,7 +7,7 @@ use capve_proxmox::{Client, Error, NodeName, TaskEntry, TaskFilter, TaskOutcome,
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep, timeout, timeout_at},
 };
 
 use super::Task;
@@ -16,12 +16,14 @@ use crate::{cached::Cached, limits::Permit};
 const FASTEST_POLL: Duration = Duration::from_millis(100);
 /// The pause between polls in a burst that has lasted a while, where a moment's delay matters less
 /// than the calls.
-const BURST_POLL: Duration = Duration::from_millis(600);
+const BURST_POLL: Duration = Duration::from_secs(1);
 /// The cluster's list has only what nodes have broadcast, so an older task's own node is asked.
 const CLUSTER_LIST_MAX_TASK_AGE: Duration = Duration::from_secs(10);
 /// How long a new task may take to show in that list.
 const BROADCAST: Duration = Duration::from_secs(1);
 const SLOWEST_POLL: Duration = Duration::from_secs(3);
+/// With no more tasks than these, a poll serves one VM, and so must be worth it.
+const FEW_TASKS: usize = 2;
 /// How long a task's node may fail to answer before those who wait are told.
 const NODE_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -91,6 +93,11 @@ impl TaskWatcher {
         loop {
             let pause = self.pause();
             sleep(pause).await;
+            while let Some(rest) = self.rest_until(&node, asked) {
+                if timeout_at(rest, arrival.notified()).await.is_err() {
+                    break;
+                }
+            }
             let (tasks, has_other_busy_nodes) = {
                 let nodes = &self.busy.lock().nodes;
                 (
@@ -128,6 +135,19 @@ impl TaskWatcher {
         (busy_for / 50).clamp(FASTEST_POLL, BURST_POLL)
     }
 
+    /// When a node that was last `asked` then is next worth asking, if the site has few tasks.
+    fn rest_until(&self, node: &NodeName, asked: Instant) -> Option<Instant> {
+        let nodes = &self.busy.lock().nodes;
+        if nodes.values().map(|busy| busy.tasks.len()).sum::<usize>() > FEW_TASKS {
+            return None;
+        }
+        let due = nodes.get(node)?.tasks.iter().map(|task| {
+            let (first, later) = pauses_for(&task.upid.kind);
+            (task.since + first).max(asked + later)
+        });
+        due.min()
+    }
+
     /// Looks for `tasks` in the cluster's list. Returns whether that accounts for them all.
     async fn check_cluster_list(&self, tasks: &[Arc<Task>], max_age: Duration) -> bool {
         let Ok(recent) = self.recent(max_age).await else { return false };
@@ -155,6 +175,19 @@ impl TaskWatcher {
         }
         youngest
     }
+}
+
+/// The pause before the first look at a task of `kind`, and between later ones. Someone waits for a
+/// new VM, and hardly for a removal.
+fn pauses_for(kind: &str) -> (Duration, Duration) {
+    let (first, later) = match kind {
+        "qmshutdown" | "qmdestroy" => (2000, 1000),
+        "imgdel" => (1000, 1000),
+        "qmstart" => (1500, 250),
+        "qmclone" | "imgcopy" | "resize" => (500, 250),
+        _ => (250, 250),
+    };
+    (Duration::from_millis(first), Duration::from_millis(later))
 }
 
 async fn check(client: &Client, node: &NodeName, tasks: &[Arc<Task>]) -> Result<(), Error> {
