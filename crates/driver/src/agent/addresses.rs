@@ -93,7 +93,7 @@ impl AddressLookup {
         let is_inherited = !known.is_empty();
         let addresses = if is_inherited { Addresses::Known(known) } else { Addresses::Pending };
         let next = Instant::now() + FIRST_PAUSE;
-        let pauses = doubling(FIRST_PAUSE, LONGEST_PAUSE);
+        let pauses = doubling(2 * FIRST_PAUSE, LONGEST_PAUSE);
         Self { addresses, is_inherited, next, pauses, joined: None, wake }
     }
 
@@ -118,7 +118,8 @@ impl AddressLookup {
             return None;
         }
         // A guest that joins has its network up, and most likely its agent.
-        if self.joined.replace(joined) == Some(false) && joined {
+        let has_just_joined = self.joined.replace(joined) == Some(false) && joined;
+        if has_just_joined && !matches!(self.addresses, Addresses::Known(_)) {
             self.start_over();
         }
         if Instant::now() >= self.next {

@@ -76,7 +76,7 @@ async fn only_our_nics_own_addresses_count_and_one_answer_is_enough() {
 
 #[tokio::test(start_paused = true)]
 async fn a_silent_agent_is_asked_under_ten_times_in_its_first_hour() {
-    assert_eq!(look_up(proxmox(three_nodes()), 3600).await, (Addresses::Pending, 9));
+    assert_eq!(look_up(proxmox(three_nodes()), 3600).await, (Addresses::Pending, 8));
 }
 
 #[tokio::test(start_paused = true)]
