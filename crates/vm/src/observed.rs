@@ -20,6 +20,8 @@ pub enum Assumption {
     VmidIsFree,
     /// The VM is off. Its config has been read.
     VmIsOff,
+    /// The VM runs. Its config has been read.
+    VmRuns,
     /// The VM is as it was before the claim was last written.
     VmIsUnchanged,
 }

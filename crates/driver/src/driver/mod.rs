@@ -17,7 +17,7 @@ use std::{pin::Pin, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use backon::ExponentialBackoff;
 use capve_cloudinit::Documents;
-use capve_proxmox::{Fingerprint, Mac, NodeName, TaskOutcome};
+use capve_proxmox::{Fingerprint, Mac, NodeName, Power, TaskOutcome};
 use capve_scheduler::NoFit;
 use capve_site::{
     AddressReservation, Error, Operation, Site, VmSize, Wake,
@@ -31,9 +31,10 @@ use capve_vm::{
 use tokio::time::Instant;
 use uuid::Uuid;
 
+pub use self::observe::past_tasks;
 use self::{
     node_failures::NodeFailures,
-    observe::{check_absence, observe, past_tasks},
+    observe::{check_absence, observe},
     queue::{QueueSlot, Waiting},
     requests::Requests,
     settled::SettledCache,
@@ -160,6 +161,9 @@ impl Driver {
         if !(same_site
             && self.inputs.as_ref().is_some_and(|(last, _)| want.asks_no_more_than(last)))
         {
+            if self.settled.holds().is_some_and(|(vm, _)| vm.power == Power::Running) {
+                self.requests.on = Some(Instant::now());
+            }
             self.settled.end();
         }
         // With every endpoint down, each failure leads to another. That must not skip the pause.
@@ -267,10 +271,12 @@ impl Driver {
             let (step, evidence, history) = self.decide(site, want, earlier, last_seen).await?;
             let seen = evidence.observed();
             tracing::debug!(step = act::describe(&step), "planned");
-            let moves_on = matches!(
-                (&step, want.binding.claim()),
-                (Step::Record(next), Some(claim)) if next.stage > claim.stage
-            );
+            let moves_on = match (&step, want.binding.claim()) {
+                (Step::Record(next), Some(claim)) => {
+                    next.stage > claim.stage || (claim.seed.is_some() && next.seed.is_none())
+                }
+                _ => false,
+            };
             if let Some(stop) = self.act(site, want, seen, step, vm_owner).await? {
                 // Whatever the reconcile has stopped for, it is no longer a failure to get this far.
                 let waits = matches!(stop.0, Progress::Working(_));
@@ -422,6 +428,7 @@ impl Driver {
     }
 
     fn back_off(&mut self, error: Error) -> Stop {
+        self.requests.on = None;
         self.requests.has_failed_to_correct = matches!(
             error.operation(),
             Some(Operation::Configure | Operation::Resize | Operation::AttachKept)

@@ -3,12 +3,12 @@
 use std::{cmp::Reverse, time::Duration};
 
 use capve_proxmox::{
-    Error, NodeName, StorageConfig, StorageId, TaskEntry, TaskFilter, TaskOutcome, VmId,
+    Error, NodeName, Power, StorageConfig, StorageId, TaskEntry, TaskFilter, TaskOutcome, VmId,
 };
 use capve_site::{Site, intervals::POLL_INTERVAL, reader::Reading};
 use capve_vm::{
-    AbsenceCheck, Assumption, Binding, Claim, Desired, Evidence, HiddenGuest, History, Identity,
-    NewVm, Observed, PastTask, SeedFile, SeedForm, SeedState, Stage, Vm,
+    AbsenceCheck, Assumption, Binding, Claim, Desired, Evidence, Goal, HiddenGuest, History,
+    Identity, NewVm, Observed, PastTask, SeedFile, SeedForm, SeedState, Stage, Vm,
 };
 
 use super::{
@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// How old the word on the site's identity and quorum may be where nothing is concluded from absence.
-const SITE_STATUS_TTL: Duration = Duration::from_secs(30);
+const SITE_STATUS_TTL: Duration = Duration::from_secs(90);
 
 /// Reads the owner's VM and all that bears on it. With an `assumption`, the read that it stands
 /// for may be left out.
@@ -76,14 +76,14 @@ pub async fn observe(
             assumption
         }
         Some(Assumption::VmIsOff) if want.goal.new_vm().is_some() => assumption,
+        Some(Assumption::VmRuns) if only_removes_seed(want) => assumption,
         _ => None,
     };
-    let reading = if assumption == Some(Assumption::VmIsOff) {
-        Reading::Config
-    } else if want.is_kept_in_sync() {
-        Reading::WithPending
-    } else {
-        Reading::WithPower
+    let reading = match assumption {
+        Some(Assumption::VmIsOff) => Reading::Config(Power::Stopped),
+        Some(Assumption::VmRuns) => Reading::Config(Power::Running),
+        _ if want.is_kept_in_sync() => Reading::WithPending,
+        _ => Reading::WithPower,
     };
     // A VM that is ours is read last, so that no other call comes between that and a write to it.
     match claim {
@@ -136,6 +136,15 @@ pub async fn observe(
         None => Evidence::Read(seen),
     };
     Ok((evidence, history))
+}
+
+/// Whether all that is to be done is to remove the seed of a guest that has joined.
+fn only_removes_seed(want: &Desired) -> bool {
+    let Some(claim) = want.binding.claim() else { return false };
+    matches!(want.goal, Goal::Maintain { ha: None, spec: None, .. })
+        && want.goal.retires_seed(claim, false)
+        && !claim.enrolled
+        && want.migration.is_none()
 }
 
 /// What the planner is told of the guest on the claimed VMID.

@@ -16,8 +16,11 @@ use super::unconfirmed::UnconfirmedWrites;
 /// A template's VMID may become another's, so it is not cloned on the strength of an older read.
 const ORIGIN_TTL: Duration = Duration::from_secs(10);
 
-/// How long a read is taken to hold where being wrong costs only a retry.
-const READ_TRUST_TTL: Duration = Duration::from_secs(3);
+/// How long a VM's power is taken to stay as it was. Proxmox's own samples are as old.
+const POWER_TRUST_TTL: Duration = Duration::from_secs(10);
+
+/// How long a VMID that was free is taken to stay so, while its VM waits its turn at a storage.
+const VMID_TRUST_TTL: Duration = Duration::from_secs(120);
 
 /// Searches that begin this close together share their reads.
 const SHARED_SEARCH: Duration = Duration::from_secs(60);
@@ -38,6 +41,8 @@ pub struct Requests {
     pub untouched: Option<Instant>,
     /// When the VM was last seen to be off.
     pub off: Option<Instant>,
+    /// When it was last known to run, by a read or by the site's poll.
+    pub on: Option<Instant>,
     /// Since when it has been running whenever it was seen.
     pub running: Option<Instant>,
     pub seed: Option<SeedState>,
@@ -130,17 +135,18 @@ impl Requests {
 
     /// What was seen so lately that it need not be read again, unless the planner says so.
     pub fn assumption(&self) -> Option<Assumption> {
-        let is_recent =
-            |seen: Option<Instant>| seen.is_some_and(|at| at.elapsed() < READ_TRUST_TTL);
+        let is_within = |seen: Option<Instant>, ttl| seen.is_some_and(|at| at.elapsed() < ttl);
         let is_being_set_up = match self.last_write {
             Some(Write::ConfigureClone(_) | Write::Configure(_)) => self.is_clone_configured,
             Some(Write::Resize(..)) => true,
             _ => false,
         };
-        if is_recent(self.untouched) {
+        if is_within(self.untouched, VMID_TRUST_TTL) {
             Some(Assumption::VmidIsFree)
-        } else if is_being_set_up && is_recent(self.off) {
+        } else if is_being_set_up && is_within(self.off, POWER_TRUST_TTL) {
             Some(Assumption::VmIsOff)
+        } else if is_within(self.on, POWER_TRUST_TTL) {
+            Some(Assumption::VmRuns)
         } else {
             None
         }
@@ -187,6 +193,9 @@ impl Requests {
         }
         if assumption != Some(Assumption::VmIsOff) {
             self.off = (power == Some(Power::Stopped)).then_some(now);
+        }
+        if assumption != Some(Assumption::VmRuns) || vm.is_none() {
+            self.on = (power == Some(Power::Running)).then_some(now);
         }
         if power != Some(Power::Running) {
             self.running = None;

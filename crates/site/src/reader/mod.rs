@@ -40,8 +40,8 @@ const RECENT_PERMISSIONS_TTL: Duration = Duration::from_secs(300);
 /// How much of a VM is read.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reading {
-    /// Only the config is read, and the VM is taken to be off.
-    Config,
+    /// Only the config is read, and the VM is taken to have this power.
+    Config(Power),
     WithPower,
     WithPending,
 }
@@ -171,7 +171,7 @@ impl Reader {
     /// write.
     pub async fn read(&self, node: &NodeName, vmid: VmId, reading: Reading) -> Result<Vm, Error> {
         let power = match reading {
-            Reading::Config => Power::Stopped,
+            Reading::Config(power) => power,
             _ => self.client.vm_power(node, vmid).await?,
         };
         let pending = match reading {

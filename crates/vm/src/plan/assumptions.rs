@@ -1,11 +1,11 @@
 //! Which steps may rest on an assumption in place of a read.
 
-use crate::{Assumption, Evidence, Read, Step, Write};
+use crate::{Assumption, Evidence, Observed, Read, Step, Write};
 
 /// `step`, or a fresh read if it could do harm were an assumption of `evidence` wrong.
 pub fn unless_assumed(step: Step, evidence: &Evidence) -> Step {
     match evidence {
-        Evidence::Assumed(_, all) if !all.iter().all(|it| is_harmless(&step, *it)) => {
+        Evidence::Assumed(seen, all) if !all.iter().all(|it| is_harmless(&step, *it, seen)) => {
             Step::Read(Read::Vm)
         }
         _ => step,
@@ -13,7 +13,7 @@ pub fn unless_assumed(step: Step, evidence: &Evidence) -> Step {
 }
 
 /// Whether `step` does no harm if `assumption` is wrong. A step that is not listed gets a read.
-fn is_harmless(step: &Step, assumption: Assumption) -> bool {
+fn is_harmless(step: &Step, assumption: Assumption, seen: &Observed) -> bool {
     match assumption {
         // On a VMID that has been taken since, a create or a clone only fails.
         Assumption::VmidIsFree => matches!(
@@ -37,6 +37,14 @@ fn is_harmless(step: &Step, assumption: Assumption) -> bool {
                         | Write::UploadSeed(_)
                         | Write::Start
                 )
+        ),
+        // A seed goes whatever the power is, and the site's poll shows a VM that has stopped.
+        Assumption::VmRuns if seen.vm.is_none() => false,
+        Assumption::VmRuns => matches!(
+            step,
+            Step::Record(_)
+                | Step::Settled
+                | Step::Write(Write::Configure(_) | Write::DeleteSeed(_))
         ),
         // A resize fails unless the VM's config is still as it was read.
         Assumption::VmIsUnchanged => matches!(step, Step::Settled | Step::Write(Write::Resize(..))),

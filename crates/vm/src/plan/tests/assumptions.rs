@@ -9,7 +9,9 @@ fn assuming(assumption: Assumption, want: &Desired, seen: Observed) -> Step {
 #[test]
 fn nothing_is_destroyed_stopped_or_released_on_an_assumption() {
     let deleting = want(Stage::Started, DELETE);
-    for assumption in [Assumption::VmidIsFree, Assumption::VmIsOff, Assumption::VmIsUnchanged] {
+    for assumption in
+        [Assumption::VmidIsFree, Assumption::VmIsOff, Assumption::VmRuns, Assumption::VmIsUnchanged]
+    {
         for seen in [vm(Power::Stopped, &[]), vm(Power::Running, &[]), nothing()] {
             assert!(matches!(plan(&deleting, &seen), Step::Write(_)));
             assert_eq!(assuming(assumption, &deleting, seen), Step::Read(Read::Vm));
