@@ -3,6 +3,7 @@
 //! This crate is internal to CAPVE and offers no stable interface.
 
 mod bootstrap;
+pub mod build;
 mod document;
 mod ignition;
 mod iso;
