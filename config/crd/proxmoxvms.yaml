@@ -855,6 +855,37 @@ spec:
                     - raw
                     - vmdk
                     type: string
+                  preparation:
+                    description: |-
+                      What is done to the image once, in a builder VM, before any VM is made from it. An entry of
+                      `byVersion` that is a template is used as it is.
+                    properties:
+                      cloudConfig:
+                        description: |-
+                          The cloud-config that the builder runs. Its commands have the Machine's version in
+                          `$KUBERNETES_VERSION`, and the first that fails ends the build. Anyone who can read this object can read it.
+                        maxLength: 65536
+                        minLength: 1
+                        type: string
+                      disk:
+                        description: |-
+                          The size of the builder's disk, or with `+` what is added to the image's. No VM's root disk can
+                          be smaller. Default: `+4G`.
+                        maxLength: 24
+                        pattern: ^\+?[0-9]+(\.[0-9]+)? ?[KMGTkmgt][iI]?[bB]?$
+                        type: string
+                      timeout:
+                        description: "How long the builder may take to start, and then to finish, such as `1h`. Default: `30m`."
+                        maxLength: 16
+                        minLength: 2
+                        pattern: ^([0-9]{1,4}h)?([0-9]{1,4}m)?([0-9]{1,5}s)?$
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be at least 1m
+                          rule: duration(self) >= duration('1m')
+                    required:
+                    - cloudConfig
+                    type: object
                   template:
                     description: A VM template of your own. The machine gets its boot disk.
                     properties:
@@ -910,6 +941,9 @@ spec:
                 x-kubernetes-validations:
                 - message: needs exactly one of url, volume, template and byVersion
                   rule: "[has(self.url), has(self.volume), has(self.template), has(self.byVersion)].exists_one(given, given)"
+                - fieldPath: .preparation
+                  message: goes with a url or a volume, as a VM template is used as it is; remove it
+                  rule: "!has(self.preparation) || !has(self.template)"
                 - message: checksum, checksumType and format go with url
                   rule: >-
                     has(self.url) || !(has(self.checksum) || has(self.checksumType) ||

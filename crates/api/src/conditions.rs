@@ -187,6 +187,10 @@ pub enum Reason {
 
     /// The base template that the VM is to be cloned from is being built.
     BuildingTemplate,
+    /// A builder VM is preparing the image.
+    PreparingImage,
+    /// The image's preparation failed, or took too long. It is tried again after a pause.
+    PreparationFailed,
     /// The template or volume is missing, ambiguous, or cannot be used where the machine may go.
     ImageUnavailable,
     /// No node has a free device of a PCI mapping.

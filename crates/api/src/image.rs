@@ -48,6 +48,7 @@ with_source_fields! {
     #[serde(rename_all = "camelCase")]
     #[non_exhaustive]
     #[x_kube(validation = Rule::new("[has(self.url), has(self.volume), has(self.template), has(self.byVersion)].exists_one(given, given)").message("needs exactly one of url, volume, template and byVersion"))]
+    #[x_kube(validation = Rule::new("!has(self.preparation) || !has(self.template)").message("goes with a url or a volume, as a VM template is used as it is; remove it").field_path(".preparation"))]
     pub struct Image {
         /// A source for each Kubernetes version. The first that matches the Machine's is taken.
         #[schemars(length(min = 1, max = 64))]
@@ -55,7 +56,33 @@ with_source_fields! {
         /// Whether the disk shares its data with a template. Default: `Auto`, which links where that
         /// leaves the VM free to migrate.
         pub clone_mode: Option<CloneMode>,
+        /// What is done to the image once, in a builder VM, before any VM is made from it. An entry of
+        /// `byVersion` that is a template is used as it is.
+        pub preparation: Option<Preparation>,
     }
+}
+
+/// What is done to an image once for each Kubernetes version.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Preparation {
+    /// The cloud-config that the builder runs. Its commands have the Machine's version in
+    /// `$KUBERNETES_VERSION`, and the first that fails ends the build. Anyone who can read this object can read it.
+    #[schemars(length(min = 1, max = 65536))]
+    pub cloud_config: String,
+    /// The size of the builder's disk, or with `+` what is added to the image's. No VM's root disk can
+    /// be smaller. Default: `+4G`.
+    #[schemars(length(max = 24), regex(pattern = r"^\+?[0-9]+(\.[0-9]+)? ?[KMGTkmgt][iI]?[bB]?$"))]
+    pub disk: Option<String>,
+    /// How long the builder may take to start, and then to finish, such as `1h`. Default: `30m`.
+    #[schemars(
+        length(min = 2, max = 16),
+        regex(pattern = r"^([0-9]{1,4}h)?([0-9]{1,4}m)?([0-9]{1,5}s)?$")
+    )]
+    #[x_kube(validation = Rule::new("duration(self) >= duration('1m')").message("must be at least 1m"))]
+    pub timeout: Option<String>,
 }
 
 with_source_fields! {

@@ -37,6 +37,11 @@ pub const MADE_STORAGES: &str = "infrastructure.cluster.x-k8s.io/capve-made-stor
 pub const INSTALLATION: &str = "infrastructure.cluster.x-k8s.io/capve-installation";
 /// Annotation that the controller writes on a ProxmoxCluster, and on the Secret of ProxmoxVMs: the images that it looks after, and since when each is unused.
 pub const IMAGES: &str = "infrastructure.cluster.x-k8s.io/capve-images";
+/// The annotation of a ProxmoxVM that is the builder of a prepared image: what it builds, and how far it is.
+pub const BUILD: &str = "infrastructure.cluster.x-k8s.io/capve-build";
+/// The annotation that has a ProxmoxMachineTemplate's image prepared on every node. It lists Kubernetes
+/// versions, among which `true` stands for those of the template's machines.
+pub const PREPARE_AHEAD: &str = "infrastructure.cluster.x-k8s.io/prepare-ahead";
 /// Annotation on a ProxmoxMachine: a regular expression that its node's name must match.
 pub const NODE_REGEX: &str = "node.qemu-scheduler/regex";
 /// Annotation on a ProxmoxMachine: the range of its VMID, such as `100-150`.
@@ -80,6 +85,8 @@ pub mod capi {
     pub const DEPLOYMENT_NAME: &str = "cluster.x-k8s.io/deployment-name";
     /// Label: the machine's MachineSet.
     pub const SET_NAME: &str = "cluster.x-k8s.io/set-name";
+    /// The annotation that names the template which an object was made from.
+    pub const CLONED_FROM_NAME: &str = "cluster.x-k8s.io/cloned-from-name";
     /// Label: which manager handles the object.
     pub const WATCH_FILTER: &str = "cluster.x-k8s.io/watch-filter";
     /// Annotation: controllers must leave the object alone.

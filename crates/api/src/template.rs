@@ -75,7 +75,7 @@ pub struct ProxmoxMachineTemplateSpec {
     pub template: MachineTemplate,
 }
 
-/// What the cluster autoscaler needs to scale a group up from zero.
+/// What the cluster autoscaler needs to scale a group up from zero, and the state of the image.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
@@ -85,6 +85,22 @@ pub struct ProxmoxMachineTemplateStatus {
     pub capacity: Option<BTreeMap<String, Quantity>>,
     /// The platform of each machine.
     pub node_info: Option<NodeInfo>,
+    /// Each version that the annotation `infrastructure.cluster.x-k8s.io/prepare-ahead` asks for.
+    #[schemars(length(max = 16))]
+    pub prepared: Option<Vec<PreparedVersion>>,
+}
+
+/// How far the image for one Kubernetes version has been prepared.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[non_exhaustive]
+pub struct PreparedVersion {
+    /// The Kubernetes version.
+    pub version: String,
+    /// Whether every node that is up, and could take a machine, has the image.
+    pub ready: bool,
+    /// What is under way, or what is wrong.
+    pub message: Option<String>,
 }
 
 /// A machine's CPU architecture and operating system, by Kubernetes' names.
