@@ -1,14 +1,19 @@
-//! The base templates that we build from images, to make linked clones of.
+//! The base templates that we build from images, to make clones of.
 
 use capve_proxmox::{
     InvalidValue, NodeName, Params, Power, PropertyString, StorageId, VmConfig, VmId, VolumeId,
 };
 use capve_scheduler::DEFAULT_VMIDS;
 use sha2::{Digest, Sha256};
+use uuid::Uuid;
 
 use crate::{ImageId, ROOT_DISK, Vm};
 
 const STAMP: &str = "capve-base:";
+/// The lines that a base of a prepared image has besides.
+const KUBERNETES_VERSION: &str = "capve-kubernetes:";
+const BUILT_BY: &str = "capve-built-by:";
+const COPY_FOR: &str = "capve-copy-for:";
 /// How many VMIDs a base may have. Strangers, bases on dead nodes, and those of other pools take some.
 const SLOTS: u32 = 256;
 
@@ -22,13 +27,26 @@ pub struct Base {
     pub node: Option<NodeName>,
 }
 
+/// Where the disk of a base comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Provenance {
+    /// The file of an image.
+    File,
+    /// The builder with this UUID.
+    Builder(Uuid),
+    /// Another base of the same prepared image.
+    Copy,
+}
+
 /// What a VM on one of a base's VMIDs is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BaseState {
     Ready,
     /// The VM has its disk, and is yet to be made a template.
     Imported,
-    /// The VM counts as a template, and its disk cannot be cloned.
+    /// The VM is a copy that is still on its original's node.
+    Away,
+    /// The VM counts as a template, and its disk allows no linked clones.
     Broken,
     /// The VM is being made or destroyed, and may be anyone's.
     Unknown,
@@ -61,32 +79,74 @@ impl Base {
         Sha256::digest(format!("{installation}\n{image}\n{storage}\n{node}")).into()
     }
 
-    /// The config of a new base, which has no NIC and is never started. `origin` says where the
-    /// image is from.
-    pub fn config(&self, file: &VolumeId, origin: &str) -> Result<Params, InvalidValue> {
+    /// The name of every base that `installation` has of `image`.
+    pub fn name_of(installation: &str, image: &ImageId) -> String {
+        format!("{}{installation}-{image}", Self::NAME_PREFIX)
+    }
+
+    /// The config of a new base with a copy of `volume`. It has no NIC, and is never started.
+    /// `origin` says where the image is from.
+    pub fn config(
+        &self,
+        volume: &VolumeId,
+        origin: &str,
+        provenance: Provenance,
+        kubernetes_version: Option<&str>,
+    ) -> Result<Params, InvalidValue> {
         let disk = PropertyString::new().with("file", format!("{}:0", self.storage))?;
-        let note = format!(
-            "CAPVE makes linked clones of this copy of {origin}, and removes it once it is unused."
+        let mut notes = format!(
+            "CAPVE makes clones of this copy of {origin}, and removes it once it is unused.\n\n{STAMP} {}",
+            self.installation
         );
+        match provenance {
+            Provenance::File => {}
+            Provenance::Builder(uuid) => notes += &format!("\n{BUILT_BY} {uuid}"),
+            Provenance::Copy => notes += &format!("\n{COPY_FOR} {}", self.place()),
+        }
+        if let Some(version) = kubernetes_version {
+            notes += &format!("\n{KUBERNETES_VERSION} {version}");
+        }
         Ok(Params::new()
-            .with("name", format!("{}{}-{}", Self::NAME_PREFIX, self.installation, self.image))
-            .with("description", format!("{note}\n\n{STAMP} {}", self.installation))
+            .with("name", Self::name_of(&self.installation, &self.image))
+            .with("description", notes)
             .with("smbios1", PropertyString::new().with("sku", self.key())?)
-            .with(ROOT_DISK, disk.with("import-from", file)?))
+            .with(ROOT_DISK, disk.with("import-from", volume)?))
+    }
+
+    fn place(&self) -> &str {
+        self.node.as_ref().map_or(self.storage.as_str(), NodeName::as_str)
     }
 
     pub fn judge(&self, vm: &Vm) -> BaseState {
+        let is_template = vm.config.is_set("template");
+        let is_in_place = self.node.as_ref().is_none_or(|node| *node == vm.node);
+        let is_on_its_way = !is_template && line(&vm.config, COPY_FOR) == Some(self.place());
         let is_intact = vm.config.smbios("sku") == Some(self.key())
             && Self::stamped_on(&vm.config) == Some(&self.installation)
-            && self.node.as_ref().is_none_or(|node| *node == vm.node);
+            && (is_in_place || is_on_its_way);
         let disk = Self::lone_disk(vm).filter(|disk| is_intact && disk.storage == self.storage);
-        match (disk, vm.config.is_set("template"), vm.config.get("lock")) {
+        match (disk, is_template, vm.config.get("lock")) {
             (None, _, Some("create" | "destroyed")) => BaseState::Unknown,
             (None, ..) => BaseState::Foreign,
             (Some(disk), true, _) if disk.is_base() => BaseState::Ready,
             (Some(_), true, _) => BaseState::Broken,
-            (Some(_), false, _) => BaseState::Imported,
+            (Some(_), false, _) if is_in_place => BaseState::Imported,
+            (Some(_), false, _) => BaseState::Away,
         }
+    }
+
+    /// Where the disk of the base with `config` comes from.
+    pub fn provenance(config: &VmConfig) -> Provenance {
+        match (line(config, BUILT_BY), line(config, COPY_FOR)) {
+            (Some(uuid), _) => Provenance::Builder(uuid.parse().unwrap_or_default()),
+            (None, Some(_)) => Provenance::Copy,
+            (None, None) => Provenance::File,
+        }
+    }
+
+    /// The version that the base with `config` was prepared for.
+    pub fn kubernetes_version(config: &VmConfig) -> Option<&str> {
+        line(config, KUBERNETES_VERSION)
     }
 
     /// The installation and the image that a VM's name gives, if it is named as bases are.
@@ -96,14 +156,24 @@ impl Base {
 
     /// The installation that built it.
     pub fn stamped_on(config: &VmConfig) -> Option<&str> {
-        config.get("description")?.lines().find_map(|line| Some(line.strip_prefix(STAMP)?.trim()))
+        line(config, STAMP)
     }
 
     /// The disk that destroying `vm` would free, if that is `installation`'s base of `image`, as it
     /// was built. A person's clone of a base has another VMID.
     pub fn collectable(vm: &Vm, installation: &str, image: &ImageId) -> Option<VolumeId> {
-        let disk = Self::lone_disk(vm).filter(|_| !vm.config.is_set("protection"))?;
-        let is_base = [None, Some(vm.node.clone())].into_iter().any(|node| {
+        Self::disk_of(vm, installation, image).filter(|_| !vm.config.is_set("protection"))
+    }
+
+    /// The disk of `vm`, if that is a base of `image` which has been made a template.
+    pub fn finished_disk(vm: &Vm, installation: &str, image: &ImageId) -> Option<VolumeId> {
+        Self::disk_of(vm, installation, image).filter(|_| vm.config.is_set("template"))
+    }
+
+    fn disk_of(vm: &Vm, installation: &str, image: &ImageId) -> Option<VolumeId> {
+        let disk = Self::lone_disk(vm)?;
+        let destination = line(&vm.config, COPY_FOR).and_then(|node| node.parse().ok());
+        let is_base = [None, Some(vm.node.clone()), destination].into_iter().any(|node| {
             let installation = installation.to_owned();
             let image = image.clone();
             let base = Self { installation, image, storage: disk.storage.clone(), node };
@@ -116,6 +186,11 @@ impl Base {
         let is_alone = vm.power == Power::Stopped && vm.config.drives().count() == 1;
         vm.config.drive(ROOT_DISK)?.volume.filter(|_| is_alone)
     }
+}
+
+/// The rest of the line of the notes that starts with `mark`.
+fn line<'a>(config: &'a VmConfig, mark: &str) -> Option<&'a str> {
+    config.get("description")?.lines().find_map(|line| Some(line.strip_prefix(mark)?.trim()))
 }
 
 #[cfg(test)]
@@ -133,7 +208,12 @@ pub(crate) mod tests {
     }
 
     pub fn vm(changes: &[(&str, &str)]) -> Vm {
-        let built = base().config(&"s1:import/a.raw".parse().unwrap(), "a").unwrap();
+        vm_from(Provenance::File, changes)
+    }
+
+    pub fn vm_from(provenance: Provenance, changes: &[(&str, &str)]) -> Vm {
+        let volume = "s1:import/a.raw".parse().unwrap();
+        let built = base().config(&volume, "a", provenance, None).unwrap();
         let made = [(ROOT_DISK, "lvm:base-1-disk-0"), ("template", "1")];
         let config = built.iter().chain(made).chain(changes.iter().copied()).collect();
         Vm {

@@ -29,6 +29,13 @@ impl ImageId {
         Self(hex::encode(&Sha256::digest(format!("{place}\n{edition}"))[..Self::BYTES]))
     }
 
+    /// The ID of the prepared image that `recipe` gives in `namespace`. Namespaces share none, as
+    /// whoever controls a builder decides what is in the image.
+    pub fn of_recipe(recipe: &str, namespace: &str) -> Self {
+        let digest = Sha256::digest(format!("prepared\n{namespace}\n{recipe}"));
+        Self(hex::encode(&digest[..Self::BYTES]))
+    }
+
     /// The one that `name` ends in, after a hyphen.
     pub(crate) fn ending(name: &str) -> Option<Self> {
         let (_, id) = name.rsplit_once('-')?;
@@ -106,6 +113,11 @@ impl Image {
     pub fn public_url(&self) -> String {
         let public = |url: Url| format!("{}{}", url.origin().ascii_serialization(), url.path());
         Url::parse(&self.url).map(public).unwrap_or_default()
+    }
+
+    /// The file's format, by Proxmox's name.
+    pub fn extension(&self) -> &str {
+        self.file.rsplit('.').next().unwrap_or_default()
     }
 
     pub fn volume(&self, storage: &StorageId) -> VolumeId {

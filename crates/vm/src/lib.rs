@@ -26,6 +26,7 @@ mod observed;
 mod own_disks;
 mod owner_line;
 mod plan;
+mod prepared;
 mod restrictions;
 mod seed;
 mod source;
@@ -34,7 +35,7 @@ mod step;
 mod usage;
 
 pub use address::{Address, AddressConflict, AddressUse};
-pub use base::{Base, BaseState};
+pub use base::{Base, BaseState, Provenance};
 pub use claim::{Claim, ClaimError, Stage};
 pub use desired::{
     Binding, Concurrency, Desired, DiskEntry, Disposal, ExistingVm, Goal, Migration, Teardown,
@@ -59,10 +60,11 @@ pub use observed::{
 pub use own_disks::OwnDisk;
 pub use owner_line::OwnerLine;
 pub use plan::{
-    AbandonPolicy, BaseStep, DeletionState, FileTasks, IN_FLIGHT, ImageLedger, Replacement,
-    ReplacementRefusal, can_still_land, first_claim, has_never_run, may_collect_base, plan,
-    plan_base,
+    AbandonPolicy, BaseStep, BaseUse, Build, BuildFailure, BuildPhase, BuildStep, DeletionState,
+    FileTasks, IN_FLIGHT, ImageLedger, ObservedBuild, Replacement, ReplacementRefusal, Verdict,
+    can_still_land, first_claim, has_never_run, may_collect_base, plan, plan_base, plan_build,
 };
+pub use prepared::{Preparation, PreparedImage};
 pub use restrictions::{Refusal, Restrictions};
 pub use seed::{SEED_DRIVE, SeedFile, SeedForm, SeedRecord, capmox_seed};
 pub use source::{Origin, OtherTags, Source, TemplateSelector};

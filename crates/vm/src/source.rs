@@ -1,15 +1,16 @@
 //! What a root disk is to be made from, and how it will be.
 
-use std::{collections::BTreeSet, fmt};
+use std::{collections::BTreeSet, fmt, sync::Arc};
 
 use capve_proxmox::{GuestEntry, NodeName, VmId, VolumeId, split_tags};
 
-use crate::{Image, ImageId, Inherited};
+use crate::{Image, ImageId, Inherited, PreparedImage};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
     Download(Image),
     Volume(VolumeId, ImageId),
+    Prepared(Arc<PreparedImage>),
     Template(TemplateSelector),
     /// The VM must be where this ISO is.
     Blank(Option<VolumeId>),
@@ -26,13 +27,32 @@ impl Source {
     pub fn image_id(&self) -> Option<ImageId> {
         match self {
             Self::Download(Image { id, .. }) | Self::Volume(_, id) => Some(id.clone()),
+            Self::Prepared(image) => Some(image.id.clone()),
             Self::Template(_) | Self::Blank(_) => None,
         }
     }
 
+    /// Its own ID, and that of the image that it is prepared from.
+    pub fn image_ids(&self) -> impl Iterator<Item = ImageId> + use<> {
+        let original = self.prepared().and_then(|image| image.original.image_id());
+        self.image_id().into_iter().chain(original)
+    }
+
     /// The image of another source, if this one names its download.
     pub fn borrowed_id(&self) -> Option<ImageId> {
-        if let Self::Volume(volume, _) = self { ImageId::of_download(volume) } else { None }
+        match self.original() {
+            Self::Volume(volume, _) => ImageId::of_download(volume),
+            _ => None,
+        }
+    }
+
+    pub fn prepared(&self) -> Option<&PreparedImage> {
+        if let Self::Prepared(image) = self { Some(image) } else { None }
+    }
+
+    /// This source as it is before any preparation.
+    pub fn original(&self) -> &Self {
+        self.prepared().map_or(self, |image| &image.original)
     }
 }
 
@@ -41,6 +61,7 @@ impl fmt::Display for Source {
         match self {
             Self::Download(image) => f.write_str(&image.public_url()),
             Self::Volume(volume, _) | Self::Blank(Some(volume)) => volume.fmt(f),
+            Self::Prepared(image) => image.fmt(f),
             Self::Blank(None) => f.write_str("a blank disk"),
             Self::Template(selector) => write!(f, "the {} with {selector}", selector.kind()),
         }

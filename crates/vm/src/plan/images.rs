@@ -5,10 +5,10 @@ use std::{
     time::Duration,
 };
 
-use capve_proxmox::{Upid, VolumeId};
+use capve_proxmox::{NodeName, Upid, VolumeId};
 use serde::{Deserialize, Serialize};
 
-use crate::{Base, BaseState, ImageId, Origin, Vm};
+use crate::{Base, BaseState, ImageId, Origin, Provenance, Vm};
 
 /// The one thing to do next with a VM that is a base, or is to become one.
 #[derive(Clone, Debug, PartialEq)]
@@ -16,20 +16,41 @@ pub enum BaseStep {
     /// Wait for this task, which builds or destroys it.
     Wait(Upid),
     MakeTemplate,
+    /// Migrate it to the node that it was copied for.
+    Migrate(NodeName),
+    /// Leave it to its builder, which alone can tell whether its disk is sound.
+    AwaitBuilder,
     /// Destroy it, so that it can be built again.
     Destroy,
     Use(Origin),
 }
 
+/// Who wants a base, and where.
+#[derive(Clone, Copy, Debug)]
+pub struct BaseUse {
+    /// Where the one who asks would get the disk from. A builder asks only while its disk is proven.
+    pub provenance: Provenance,
+    /// Whether the storage has linked clones. If not, no template's disk is a base volume.
+    pub can_link: bool,
+}
+
 /// The next step for `vm`, which has one of `base`'s VMIDs and on which `task` may be running.
 /// `None` means that it is not proven to be that base, and is left alone.
-pub fn plan_base(base: &Base, vm: &Vm, task: Option<Upid>) -> Option<BaseStep> {
+pub fn plan_base(base: &Base, vm: &Vm, task: Option<Upid>, wanted: BaseUse) -> Option<BaseStep> {
     match (base.judge(vm), task) {
         (BaseState::Foreign, _) | (BaseState::Unknown, None) => None,
         (_, Some(task)) => Some(BaseStep::Wait(task)),
-        (BaseState::Imported, None) => Some(BaseStep::MakeTemplate),
-        (BaseState::Broken, None) => Some(BaseStep::Destroy),
-        (BaseState::Ready, None) => Some(BaseStep::Use(Origin::Clone {
+        (BaseState::Away, None) => base.node.clone().map(BaseStep::Migrate),
+        (BaseState::Imported, None) => {
+            Some(match (Base::provenance(&vm.config), wanted.provenance) {
+                (found, own) if found == own => BaseStep::MakeTemplate,
+                (Provenance::Builder(_), Provenance::Builder(_)) => BaseStep::Destroy,
+                (Provenance::Builder(_), _) => BaseStep::AwaitBuilder,
+                _ => BaseStep::MakeTemplate,
+            })
+        }
+        (BaseState::Broken, None) if wanted.can_link => Some(BaseStep::Destroy),
+        (BaseState::Ready | BaseState::Broken, None) => Some(BaseStep::Use(Origin::Clone {
             node: vm.node.clone(),
             vmid: vm.vmid,
             full: false,
@@ -96,14 +117,40 @@ mod tests {
     use super::*;
     use crate::{
         ROOT_DISK,
-        base::tests::{base, vm},
+        base::tests::{base, vm, vm_from},
     };
 
     const UNCONVERTED: (&str, &str) = (ROOT_DISK, "lvm:vm-1-disk-0");
+    const OF_FILE: BaseUse = BaseUse { provenance: Provenance::File, can_link: true };
+
+    #[test]
+    fn only_its_own_builder_finishes_a_prepared_base() {
+        let [own, other] = [1, 2].map(|id| Provenance::Builder(uuid::Uuid::from_u128(id)));
+        let imported = vm_from(own, &[UNCONVERTED, ("template", "0")]);
+        let step =
+            |provenance| plan_base(&base(), &imported, None, BaseUse { provenance, ..OF_FILE });
+        assert_eq!(step(own), Some(BaseStep::MakeTemplate));
+        assert_eq!(step(other), Some(BaseStep::Destroy));
+        assert_eq!(step(Provenance::Copy), Some(BaseStep::AwaitBuilder));
+        assert_eq!(Base::finished_disk(&imported, "ours", &base().image), None);
+    }
+
+    #[test]
+    fn only_an_unfinished_copy_is_migrated_and_it_can_be_collected_on_its_way() {
+        let away = |provenance, template| Vm {
+            node: "pve2".parse().unwrap(),
+            ..vm_from(provenance, &[UNCONVERTED, ("template", template)])
+        };
+        let step = |vm| plan_base(&base(), &vm, None, OF_FILE);
+        assert_eq!(step(away(Provenance::Copy, "0")), base().node.map(BaseStep::Migrate));
+        assert_eq!(step(away(Provenance::Copy, "1")), None);
+        assert_eq!(step(away(Provenance::File, "0")), None);
+        assert!(may_collect_base(&away(Provenance::Copy, "0"), "ours", &base().image, &[]));
+    }
 
     #[test]
     fn only_our_own_broken_base_is_destroyed_and_never_under_a_task() {
-        let step = |changes: &[(&str, &str)]| plan_base(&base(), &vm(changes), None);
+        let step = |changes: &[(&str, &str)]| plan_base(&base(), &vm(changes), None, OF_FILE);
         assert!(matches!(step(&[]), Some(BaseStep::Use(Origin::Clone { full: false, .. }))));
         assert_eq!(step(&[UNCONVERTED, ("template", "0")]), Some(BaseStep::MakeTemplate));
         assert_eq!(step(&[UNCONVERTED]), Some(BaseStep::Destroy));
@@ -112,7 +159,7 @@ mod tests {
 
         let task: Upid =
             "UPID:pve1:00000001:00000002:00000003:qmtemplate:1:a@pve:".parse().unwrap();
-        let busy = plan_base(&base(), &vm(&[UNCONVERTED]), Some(task.clone()));
+        let busy = plan_base(&base(), &vm(&[UNCONVERTED]), Some(task.clone()), OF_FILE);
         assert_eq!(busy, Some(BaseStep::Wait(task)));
     }
 

@@ -3,6 +3,7 @@
 mod abandonment;
 mod adoption;
 mod assumptions;
+mod build;
 mod create;
 mod ha;
 mod hidden;
@@ -42,8 +43,9 @@ use crate::{
 
 pub use self::{
     abandonment::{AbandonPolicy, DeletionState},
+    build::{Build, BuildFailure, BuildPhase, BuildStep, ObservedBuild, Verdict, plan_build},
     create::first_claim,
-    images::{BaseStep, ImageLedger, may_collect_base, plan_base},
+    images::{BaseStep, BaseUse, ImageLedger, may_collect_base, plan_base},
     migration::has_never_run,
     replacement::{Replacement, ReplacementRefusal},
     unconfirmed::{FileTasks, IN_FLIGHT, can_still_land},
