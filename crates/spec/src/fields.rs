@@ -27,6 +27,15 @@ pub fn duration(text: &Option<String>) -> Option<Duration> {
     Duration::try_from(text.as_ref()?.parse::<jiff::SignedDuration>().ok()?).ok()
 }
 
+/// A whole Kubernetes version as Cluster API writes it, such as `v1.36.3`. The `v` may be left out.
+pub fn kubernetes_version(text: &str) -> Option<String> {
+    let text = text.strip_prefix('v').unwrap_or(text);
+    let numbers = Vec::from_iter(text.split(['+', '-']).next()?.split('.'));
+    let is_whole = numbers.len() == 3 && numbers.iter().all(|it| it.parse::<u16>().is_ok());
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || ".+-".contains(c));
+    (is_whole && is_plain).then(|| format!("v{text}"))
+}
+
 /// Parses a VMID, and names its field if that fails.
 pub fn vmid(field: &str, number: u32) -> Result<VmId, SpecError> {
     VmId::try_from(number).map_err(|problem| SpecError::invalid(field, problem))
@@ -46,6 +55,11 @@ pub(crate) fn overlay<T: Serialize + DeserializeOwned>(general: T, specific: &im
 /// Whether `object` has the annotation `key` with the value `true`.
 pub fn is_annotated_true(object: &impl ResourceExt, key: &str) -> bool {
     object.annotations().get(key).is_some_and(|value| value == "true")
+}
+
+/// The object's namespace. One from a file may name none.
+pub(crate) fn namespace(object: &impl Resource) -> &str {
+    object.meta().namespace.as_deref().unwrap_or("default")
 }
 
 /// The name of the object's owner of kind `O`, whatever its API version.

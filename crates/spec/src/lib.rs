@@ -6,6 +6,7 @@
 //! This crate is internal to CAPVE and offers no stable interface.
 
 mod bounds;
+mod builder;
 mod capacity;
 mod common;
 mod disks;
@@ -22,6 +23,7 @@ mod network;
 mod new_vm;
 mod nics;
 mod placement;
+mod preparation;
 mod routing;
 mod seed;
 pub mod site;
@@ -40,6 +42,7 @@ pub use failure_domain::ResolvedFailureDomain;
 pub use network::{AddressRequest, AllocatedAddress, AllocatedAddresses};
 pub use new_vm::SpecContext;
 pub use placement::MoveRules;
+pub use preparation::prepared_source;
 pub use seed::{SeedInputs, meta_data};
 pub use source::source;
 pub use template_size::OpenSize;

@@ -10,8 +10,9 @@ use kube::ResourceExt;
 use sha2::{Digest, Sha256};
 
 use crate::{
-    CommonSpec, ResolvedFailureDomain, SpecContext, SpecError, fields::is_annotated_true, hardware,
-    source,
+    CommonSpec, ResolvedFailureDomain, SpecContext, SpecError,
+    fields::{is_annotated_true, namespace},
+    hardware, prepared_source,
 };
 
 /// Proxmox's own default. Cluster API has drained the Node by then.
@@ -26,7 +27,8 @@ pub fn new_vm(
     context: SpecContext,
 ) -> Result<NewVm, SpecError> {
     let image = &machine.spec.image;
-    let source = source(image, context.kubernetes_version, context.now)?;
+    let source =
+        prepared_source(image, context.kubernetes_version, namespace(machine), context.now)?;
     let common = CommonSpec::of_sized_machine(&machine.spec, context.instance_type)?
         .in_domain(&domain.network);
     if let Some(memory) = common.hardware.memory.filter(|memory| *memory < NODE_MEMORY_MIB)

@@ -54,7 +54,7 @@ impl CommonSpec {
         })
     }
 
-    fn node_lists(&self, domain: &ResolvedFailureDomain) -> Vec<NodeList> {
+    pub(crate) fn node_lists(&self, domain: &ResolvedFailureDomain) -> Vec<NodeList> {
         let own =
             self.placement.nodes.as_ref().map(|names| NodeList::new("placement.nodes", names));
         domain.nodes.iter().cloned().chain(own).collect()

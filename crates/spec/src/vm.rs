@@ -23,7 +23,7 @@ use sha2::{Digest, Sha256};
 
 use crate::{
     CommonSpec, ResolvedFailureDomain, SpecContext, SpecError, disks,
-    fields::{duration, given, is_annotated_true, parse, vmid},
+    fields::{duration, given, is_annotated_true, namespace, parse, vmid},
     hardware,
 };
 
@@ -167,7 +167,7 @@ pub fn new_vm(
     let domain = ResolvedFailureDomain { site: site.clone(), ..ResolvedFailureDomain::default() };
     let mut new_vm = CommonSpec::of_vm(own).new_vm(
         spec,
-        source(own, context.now)?,
+        source(object, context.now)?,
         own.image.as_ref(),
         object.annotations(),
         &domain,
@@ -178,9 +178,10 @@ pub fn new_vm(
     Ok(new_vm)
 }
 
-fn source(spec: &ProxmoxVMSpec, now: u64) -> Result<Source, SpecError> {
+fn source(object: &ProxmoxVM, now: u64) -> Result<Source, SpecError> {
+    let spec = &object.spec;
     match (&spec.image, &spec.copy_of) {
-        (Some(image), _) => crate::source(image, None, now),
+        (Some(image), _) => crate::prepared_source(image, None, namespace(object), now),
         (None, Some(original)) => Ok(Source::Template(TemplateSelector {
             name: original.name.clone(),
             vmid: original.vm_id.map(|number| vmid("copyOf.vmID", number)).transpose()?,

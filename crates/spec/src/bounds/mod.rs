@@ -209,6 +209,7 @@ impl Bounds {
     }
 
     fn check_source(&self, source: &Source) -> Result<(), SpecError> {
+        let source = source.original();
         match (source, &self.allowed.images) {
             (Source::Volume(volume, _), _) => self.check_volume(volume),
             (Source::Template(original), _) if original.is_ordinary => {
