@@ -52,6 +52,7 @@ impl ConditionDetail {
                 | Reason::NotChecked
                 | Reason::DownloadingImage
                 | Reason::BuildingTemplate
+                | Reason::PreparingImage
                 | Reason::Provisioning
                 | Reason::Updating
                 | Reason::Migrating
@@ -248,7 +249,7 @@ impl From<&SiteError> for ConditionDetail {
                 ),
             ),
             SiteError::NoFit(no_fit) => no_fit.into(),
-            SiteError::Source(SourceError::MayNotClone) => {
+            SiteError::Source(SourceError::MayNotClone | SourceError::MayNotMigrate) => {
                 Self::new(Reason::PermissionDenied, error)
             }
             SiteError::Source(_) => Self::new(Reason::ImageUnavailable, error),

@@ -13,8 +13,10 @@ mod report;
 mod search;
 mod volumes;
 
-pub use agent::{AddressLookup, AddressQuery, AddressWatch, Addresses, FileLookup, FileState};
-pub use driver::{Driver, OwnerError, VmOwner};
+pub use agent::{
+    AddressLookup, AddressQuery, AddressWatch, Addresses, BuildWatch, FileLookup, FileState,
+};
+pub use driver::{Driver, OwnerError, VmOwner, past_tasks};
 pub use quota::{check_allowed, namespace_usage};
 pub use report::{DriverEvent, Progress, Report};
 pub use search::may_have_vm_of;

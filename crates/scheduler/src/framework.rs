@@ -140,6 +140,11 @@ impl Scheduler {
             && self.allows_vmid(&request, earlier.vmid)
     }
 
+    /// The storages that `request` would get on `node`, if it could go there with no other guest.
+    pub fn storages_on(&self, request: &Request, node: &Node) -> Result<Storages, Rejection> {
+        self.check(request, &Node { load: Load::default(), ..node.clone() }, &[])
+    }
+
     fn check(&self, request: &Request, node: &Node, all: &[Node]) -> Result<Storages, Rejection> {
         self.check_node(request, node, all)?;
         request.storages.resolve(node, &request.limits)

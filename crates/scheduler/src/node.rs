@@ -191,7 +191,7 @@ impl Node {
     }
 
     /// The storage `id`, or why the node has none of that name.
-    pub(crate) fn named_storage(&self, id: &StorageId) -> Result<&Storage, Rejection> {
+    pub fn named_storage(&self, id: &StorageId) -> Result<&Storage, Rejection> {
         self.storage(id).ok_or_else(|| match self.disabled_storages.contains(id) {
             true => Rejection::StorageDisabled(id.clone()),
             false => Rejection::NoSuchStorage(id.clone()),

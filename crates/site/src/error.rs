@@ -150,6 +150,12 @@ pub enum SourceError {
         "the credentials lack VM.Clone; paste what `capve role` prints, with --template-pool for a template in another pool"
     )]
     MayNotClone,
+    #[error(
+        "the credentials lack VM.Migrate, which takes a prepared image to another node; paste what `capve role` prints"
+    )]
+    MayNotMigrate,
+    #[error("no copy of the prepared image is within reach; it is built again")]
+    Unprepared,
     #[error("the VMIDs for a base template are all taken ({} and on); free one, or set cloneMode to Full", .0.iter().map(VmId::to_string).collect::<Vec<_>>().join(", "))]
     NoRoomForBase(Vec<VmId>),
 }

@@ -35,7 +35,7 @@ use std::sync::Arc;
 
 pub use environment::Environment;
 pub use error::{Error, Operation, SnippetError, SourceError};
-pub use images::Readiness;
+pub use images::{Builder, Readiness};
 pub use node_states::{Cordon, FAILING_TTL, NodeStates, SiteNodeStates};
 pub use owned_resources::{OwnedResource, OwnedResources, ResourceKind, owned_resources};
 pub use placement::{SiteCandidate, SiteSummary};

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use capve_proxmox::{Content, Error, GuestEntry, NodeName, Power, StorageEntry, VmId, VolumeId};
-use capve_vm::{Base, Claim, Disk, Identity, ImageId, OwnerLine};
+use capve_vm::{Base, Claim, Disk, Identity, ImageId, OwnerLine, Provenance};
 use futures::{StreamExt, stream};
 use serde::Serialize;
 use uuid::Uuid;
@@ -36,6 +36,9 @@ pub struct OwnedResource {
     pub uuid: Option<Uuid>,
     /// The owner that the VM's owner line names.
     pub owner: Option<String>,
+    /// The version that a prepared base is for.
+    #[serde(rename = "kubernetesVersion", skip_serializing_if = "Option::is_none")]
+    pub kubernetes_version: Option<String>,
     /// The kept disks that a VM has.
     #[serde(skip)]
     kept_disks: Vec<VolumeId>,
@@ -51,6 +54,8 @@ pub enum ResourceKind {
     Image,
     /// A template that linked clones of an image are made of.
     Base,
+    /// A base of a prepared image.
+    Prepared,
     /// A disk that outlives its VM.
     Disk,
 }
@@ -83,6 +88,9 @@ async fn stamped_vm(reader: &Reader, vm: &GuestEntry) -> Result<Vec<OwnedResourc
     let Some(config) = read.await? else { return Ok(Vec::new()) };
     let line = OwnerLine::in_notes(&config).filter(|line| !line.is_released);
     let (kind, owner) = match (&line, config.is_set("template")) {
+        (None, _) if Base::provenance(&config) != Provenance::File => {
+            (ResourceKind::Prepared, Base::stamped_on(&config))
+        }
         (None, _) => (ResourceKind::Base, Base::stamped_on(&config)),
         (Some(line), true) => (ResourceKind::Template, Some(&*line.owner)),
         (Some(line), false) => (ResourceKind::Vm, Some(&*line.owner)),
@@ -99,6 +107,7 @@ async fn stamped_vm(reader: &Reader, vm: &GuestEntry) -> Result<Vec<OwnedResourc
         }),
         uuid: Identity::uuid_of(&config),
         owner: Some(owner.to_owned()),
+        kubernetes_version: Base::kubernetes_version(&config).map(String::from),
         kept_disks: config.volumes().filter(Disk::is_kept).collect(),
     });
     Ok(item.into_iter().collect())
@@ -134,6 +143,7 @@ async fn files(
             state: None,
             uuid,
             owner: vm.and_then(|vm| vm.owner.clone()),
+            kubernetes_version: None,
             kept_disks: Vec::new(),
         })
     };

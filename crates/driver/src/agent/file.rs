@@ -50,7 +50,7 @@ impl<T> FileLookup<T> {
             let Some(_permit) = agent_permit(site, vm, &self.wake).await else {
                 return Some(FIRST_PAUSE);
             };
-            self.state = match self.read(site, vm).await {
+            self.state = match read_file(site, vm, self.path).await {
                 Ok(text) => (self.parse)(&text).map_or(FileState::Pending, FileState::Read),
                 Err(Error::Forbidden(_)) => FileState::Denied,
                 Err(_) => FileState::Pending,
@@ -60,17 +60,17 @@ impl<T> FileLookup<T> {
         }
         Some(self.next.saturating_duration_since(Instant::now()))
     }
+}
 
-    /// The privilege is optional, so its lack must not fill Proxmox's log with refusals.
-    async fn read(&self, site: &Site, vm: &Vm) -> Result<String, Error> {
-        let permissions = site.reader.permissions().await?;
-        let path = format!("/vms/{}", vm.vmid);
-        if !["VM.GuestAgent.FileRead", "VM.GuestAgent.Unrestricted", "VM.Monitor"]
-            .iter()
-            .any(|name| permissions.allows(&path, name) || permissions.allows_on_own_vms(name))
-        {
-            return Err(Error::Forbidden(path.into()));
-        }
-        site.client.guest_file(&vm.node, vm.vmid, self.path).await
+/// A file of the guest's. The privilege is optional, so its lack must not fill Proxmox's log with refusals.
+pub async fn read_file(site: &Site, vm: &Vm, file: &str) -> Result<String, Error> {
+    let permissions = site.reader.recent_permissions().await?;
+    let path = format!("/vms/{}", vm.vmid);
+    if !["VM.GuestAgent.FileRead", "VM.GuestAgent.Unrestricted", "VM.Monitor"]
+        .iter()
+        .any(|name| permissions.allows(&path, name) || permissions.allows_on_own_vms(name))
+    {
+        return Err(Error::Forbidden(path.into()));
     }
+    site.client.guest_file(&vm.node, vm.vmid, file).await
 }

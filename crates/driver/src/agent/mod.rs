@@ -1,6 +1,7 @@
 //! Asks guest agents, as seldom as will do: a call to a silent one blocks a Proxmox worker for 3 s.
 
 mod addresses;
+mod build;
 mod file;
 
 use std::time::Duration;
@@ -13,6 +14,7 @@ use capve_vm::Vm;
 
 pub use self::{
     addresses::{AddressLookup, AddressQuery, AddressWatch, Addresses},
+    build::BuildWatch,
     file::{FileLookup, FileState},
 };
 

@@ -185,7 +185,7 @@ impl Driver {
         let place = claim.placement().ok_or(Error::Owner("the claim names no storages".into()))?;
         let offline = || NoFit::Node(vec![(place.node.clone(), Rejection::Offline)]);
         let node = site.placer.node(&place.node).await?.ok_or_else(offline)?;
-        match site.images.prepare(new_vm, &place, &node, &self.wake).await? {
+        match site.images.prepare(new_vm, &place.storages, &node, &self.wake).await? {
             Readiness::Awaiting(operation, percent) => {
                 self.percent = percent;
                 Ok(Some((Progress::Working(Some(operation)), Some(OVERDUE))))

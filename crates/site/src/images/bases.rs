@@ -4,36 +4,43 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use backon::ExponentialBackoff;
 use capve_proxmox::{NodeName, TaskFilter, TaskOutcome, Upid, VmId, VolumeId};
-use capve_vm::{Base, BaseState, BaseStep, BlockReason, NewVm, Origin, Vm, plan_base};
+use capve_vm::{
+    Base, BaseState, BaseStep, BaseUse, BlockReason, Origin, PreparedImage, Provenance, Source, Vm,
+    plan_base,
+};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Fetch, Images, Readiness};
+use super::{
+    Fetch, Images, Readiness,
+    prepared::{Builder, Original},
+};
 use crate::{
     Wake,
     backoff::doubling,
     error::{Error, Operation, SourceError},
+    intervals::POLL_INTERVAL,
     tasks::Task,
 };
 
 /// How long a base that was seen is taken to be still there. Each clone is checked all the same.
-const PRESENCE_TTL: Duration = Duration::from_secs(10);
+pub const PRESENCE_TTL: Duration = Duration::from_secs(10);
 /// A failed build may have copied gigabytes, so the pause doubles from the first to the longest.
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
-const BUILD_TASKS: [&str; 3] = ["qmcreate", "qmtemplate", "qmdestroy"];
+const BUILD_TASKS: [&str; 4] = ["qmcreate", "qmigrate", "qmtemplate", "qmdestroy"];
 
 #[derive(Default)]
-pub struct Bases(Mutex<HashMap<Base, Arc<tokio::sync::Mutex<Build>>>>);
+pub struct Bases(Mutex<HashMap<Base, Arc<tokio::sync::Mutex<Progress>>>>);
 
 #[derive(Default)]
-struct Build {
+struct Progress {
     entry: Option<Entry>,
     /// The pauses that are left, if a step has failed since the base was last ready.
     pauses: Option<ExponentialBackoff>,
 }
 
-impl Build {
+impl Progress {
     fn fail(&mut self, error: Error) {
         let pauses = self.pauses.get_or_insert_with(|| doubling(FIRST_PAUSE, LONGEST_PAUSE));
         let retry_at = Instant::now() + pauses.next().unwrap_or(LONGEST_PAUSE);
@@ -42,22 +49,47 @@ impl Build {
 }
 
 enum Entry {
-    Seen(Origin, Instant),
+    /// The base, as it was at that time.
+    Seen(Origin, Box<Vm>, Instant),
     /// The image is being downloaded to this node. On a shared storage, that serves all.
     Downloading(NodeName, VolumeId, Option<u8>),
     Building(Arc<Task>),
+    /// The base waits for the end of this task, which is for another.
+    Queued(Arc<Task>),
     Failed {
         error: Error,
         retry_at: Instant,
     },
 }
 
-/// What a base would be built from, and where.
+/// What a base would be made from if it is missing, and for which node.
 #[derive(Clone, Copy)]
-pub struct ImageFile<'a> {
-    pub new_vm: &'a NewVm,
-    pub file: &'a VolumeId,
+pub struct BaseRequest<'a> {
+    pub source: BaseSource<'a>,
     pub node: &'a NodeName,
+    pub pool: Option<&'a String>,
+    /// Whether the base's storage has linked clones.
+    pub can_link: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum BaseSource<'a> {
+    /// This file of a download or a volume.
+    File(&'a Source, &'a VolumeId),
+    Builder(&'a Builder<'a>),
+    /// Another base of this image.
+    Copy(&'a PreparedImage),
+}
+
+impl BaseRequest<'_> {
+    fn base_use(&self) -> BaseUse {
+        let provenance = match self.source {
+            BaseSource::File(..) => Provenance::File,
+            BaseSource::Builder(builder) => builder.provenance(),
+            BaseSource::Copy(_) => Provenance::Copy,
+        };
+        BaseUse { provenance, can_link: self.can_link }
+    }
 }
 
 /// What there is on a base's VMIDs.
@@ -72,15 +104,18 @@ impl Images {
     pub(super) async fn provide_base(
         &self,
         base: &Base,
-        image_file: ImageFile<'_>,
+        request: BaseRequest<'_>,
         wake: &Wake,
     ) -> Result<Readiness, Error> {
-        let build = self.bases.0.lock().entry(base.clone()).or_default().clone();
-        let mut build = build.lock().await;
+        let progress = self.bases.0.lock().entry(base.clone()).or_default().clone();
+        let mut progress = progress.lock().await;
         loop {
-            match &build.entry {
-                Some(Entry::Seen(origin, at)) if at.elapsed() < PRESENCE_TTL => {
+            match &progress.entry {
+                Some(Entry::Seen(origin, _, at)) if at.elapsed() < PRESENCE_TTL => {
                     return Ok(Readiness::Ready(origin.clone()));
+                }
+                Some(Entry::Seen(origin, vm, _)) if self.is_unchanged(vm).await => {
+                    progress.entry = Some(Entry::Seen(origin.clone(), vm.clone(), Instant::now()));
                 }
                 Some(Entry::Failed { error, retry_at }) if Instant::now() < *retry_at => {
                     return Err(error.clone());
@@ -92,18 +127,24 @@ impl Images {
                     }
                     Some(Ok(TaskOutcome::Failed(cause))) => {
                         let node = task.upid.node.clone();
-                        build.fail(Error::Task { operation: Operation::BuildBase, node, cause });
+                        progress.fail(Error::Task { operation: Operation::BuildBase, node, cause });
                     }
-                    Some(_) => build.entry = None,
+                    Some(_) => progress.entry = None,
                 },
+                Some(Entry::Queued(task)) if task.end(wake).is_none() => {
+                    task.time_until_overdue()?;
+                    return Ok(Readiness::Awaiting(Operation::BuildBase, None));
+                }
                 _ => {
-                    let (node, file) = match build.entry.take() {
-                        Some(Entry::Downloading(node, file, _)) => (node, file),
-                        _ => (image_file.node.clone(), image_file.file.clone()),
+                    let earlier = progress.entry.take();
+                    let request = match (&earlier, request.source) {
+                        (Some(Entry::Downloading(node, file, _)), BaseSource::File(source, _)) => {
+                            BaseRequest { source: BaseSource::File(source, file), node, ..request }
+                        }
+                        _ => request,
                     };
-                    let image_file = ImageFile { node: &node, file: &file, ..image_file };
-                    self.advance_base(&mut build, base, image_file, wake).await?;
-                    if let Some(Entry::Downloading(.., percent)) = build.entry {
+                    self.advance_base(&mut progress, base, request, wake).await?;
+                    if let Some(Entry::Downloading(.., percent)) = progress.entry {
                         return Ok(Readiness::Awaiting(Operation::Download, percent));
                     }
                 }
@@ -111,18 +152,28 @@ impl Images {
         }
     }
 
-    /// Takes one step from what Proxmox shows now, and notes it in `build`.
+    /// Whether the base `vm` still has the config that it had. One read shows that.
+    async fn is_unchanged(&self, vm: &Vm) -> bool {
+        let inventory = self.reader.inventory(POLL_INTERVAL).await;
+        if !inventory.is_ok_and(|inventory| !inventory.contradicts(vm, false)) {
+            return false;
+        }
+        let read = self.reader.client.vm_config(&vm.node, vm.vmid);
+        self.reader.unresponsive_nodes.ask(&vm.node, read).await.is_ok_and(|now| now == vm.config)
+    }
+
+    /// Takes one step from what Proxmox shows now, and notes it in `progress`.
     async fn advance_base(
         &self,
-        build: &mut Build,
+        progress: &mut Progress,
         base: &Base,
-        image_file: ImageFile<'_>,
+        request: BaseRequest<'_>,
         wake: &Wake,
     ) -> Result<(), Error> {
-        let ImageFile { new_vm, file, node } = image_file;
-        let sent = match self.find_base(base, node).await? {
-            BaseLookup::Found(_, BaseStep::Use(origin)) => {
-                *build = Build { entry: Some(Entry::Seen(origin, Instant::now())), pauses: None };
+        let sent = match self.find_base(base, request).await? {
+            BaseLookup::Found(vm, BaseStep::Use(origin)) => {
+                *progress =
+                    Progress { entry: Some(Entry::Seen(origin, vm, Instant::now())), pauses: None };
                 return Ok(());
             }
             BaseLookup::Found(vm, BaseStep::MakeTemplate) => {
@@ -131,31 +182,95 @@ impl Images {
             BaseLookup::Found(vm, BaseStep::Destroy) => {
                 self.reader.client.destroy_vm(&vm.node, vm.vmid).await
             }
+            BaseLookup::Found(vm, BaseStep::Migrate(to)) => {
+                let sent = self.reader.client.migrate_vm(&vm.node, vm.vmid, &to, false).await;
+                self.prepared.copying.lock().await.extend(self.follow(progress, sent));
+                return Ok(());
+            }
+            BaseLookup::Found(_, BaseStep::AwaitBuilder) => {
+                return Err(SourceError::Unprepared.into());
+            }
             BaseLookup::Found(_, BaseStep::Wait(upid)) | BaseLookup::BeingMade(upid) => Ok(upid),
             BaseLookup::Free(vmid) => {
-                if let Fetch::UnderWay(percent) = self.fetch(image_file, wake).await? {
-                    build.entry = Some(Entry::Downloading(node.clone(), file.clone(), percent));
-                    return Ok(());
-                }
-                let config = base.config(file, &new_vm.source.to_string());
-                let config = config.map_err(|invalid| {
-                    Error::Invalid(format!("{invalid}; rename the image's file"))
-                })?;
-                let config = config.with("pool", new_vm.pool.as_ref());
-                self.reader.client.create_vm(node, vmid, config).await
+                return self.create_base(progress, base, vmid, request, wake).await;
             }
         };
-        match sent {
-            Ok(upid) => {
-                build.entry = Some(Entry::Building(self.tasks.watch(upid, None)));
+        self.follow(progress, sent);
+        Ok(())
+    }
+
+    /// Asks for `base` on the free `vmid`, or notes in `progress` what that waits for.
+    async fn create_base(
+        &self,
+        progress: &mut Progress,
+        base: &Base,
+        vmid: VmId,
+        request: BaseRequest<'_>,
+        wake: &Wake,
+    ) -> Result<(), Error> {
+        let provenance = request.base_use().provenance;
+        let mut copying = None;
+        let (node, config) = match request.source {
+            BaseSource::File(source, file) => {
+                if let Fetch::UnderWay(percent) =
+                    self.fetch(source, request.node, file, wake).await?
+                {
+                    progress.entry =
+                        Some(Entry::Downloading(request.node.clone(), file.clone(), percent));
+                    return Ok(());
+                }
+                (request.node.clone(), base.config(file, &source.to_string(), provenance, None))
             }
-            Err(cause) => build.fail(Error::Request { operation: Operation::BuildBase, cause }),
+            BaseSource::Builder(Builder { build, disk, original, .. }) => {
+                let version = build.kubernetes_version.as_deref();
+                (request.node.clone(), base.config(disk, original, provenance, version))
+            }
+            BaseSource::Copy(image) => {
+                let tasks = copying.insert(self.prepared.copying.lock().await);
+                tasks.retain(|task| task.is_running());
+                let (node, disk) = match self.original_for(base, tasks).await? {
+                    Original::Disk(node, disk) => (node, disk),
+                    Original::Busy(task) => {
+                        progress.entry = Some(Entry::Queued(task));
+                        return Ok(());
+                    }
+                };
+                let version = image.preparation.kubernetes_version.as_deref();
+                (node, base.config(&disk, &image.original.to_string(), provenance, version))
+            }
+        };
+        let config = config
+            .map_err(|invalid| Error::Invalid(format!("{invalid}; rename the image's file")))?;
+        let sent =
+            self.reader.client.create_vm(&node, vmid, config.with("pool", request.pool)).await;
+        let task = self.follow(progress, sent);
+        if let Some(tasks) = &mut copying {
+            tasks.extend(task);
         }
         Ok(())
     }
 
-    /// A base on another node that does not answer is passed over, so that `builder` makes one.
-    async fn find_base(&self, base: &Base, builder: &NodeName) -> Result<BaseLookup, Error> {
+    /// Notes in `progress` what has come of a request, and returns its task.
+    fn follow(
+        &self,
+        progress: &mut Progress,
+        sent: Result<Upid, capve_proxmox::Error>,
+    ) -> Option<Arc<Task>> {
+        match sent {
+            Ok(upid) => {
+                let task = self.tasks.watch(upid, None);
+                progress.entry = Some(Entry::Building(task.clone()));
+                Some(task)
+            }
+            Err(cause) => {
+                progress.fail(Error::Request { operation: Operation::BuildBase, cause });
+                None
+            }
+        }
+    }
+
+    /// A base on another node that does not answer is passed over, so that the requested one makes another.
+    async fn find_base(&self, base: &Base, request: BaseRequest<'_>) -> Result<BaseLookup, Error> {
         // Tasks first: a base whose task ends between the calls is then listed.
         let creation = self.hidden_creation(base).await?;
         let inventory = self.reader.inventory(Duration::ZERO).await?;
@@ -172,13 +287,14 @@ impl Images {
                 });
                 Ok((builds.next(), self.reader.read_vm(node, vmid).await?))
             };
-            let answer = if node == builder {
+            let answer = if node == request.node {
                 Some(look.await?)
             } else {
                 self.reader.unresponsive_nodes.unless_unresponsive(node, look).await?
             };
             let Some((task, vm)) = answer else { continue };
-            if let Some(step) = plan_base(base, &vm, task.map(|task| task.upid)) {
+            if let Some(step) = plan_base(base, &vm, task.map(|task| task.upid), request.base_use())
+            {
                 return Ok(BaseLookup::Found(vm.into(), step));
             }
             if base.judge(&vm) == BaseState::Unknown {

@@ -25,6 +25,16 @@ impl Images {
         Ok(bases(&inventory, installation).map(|(_, image)| image).collect())
     }
 
+    /// The nodes that seem to have a base of `image`, of any installation.
+    pub async fn nodes_with_base(&self, image: &ImageId) -> Result<BTreeSet<NodeName>, Error> {
+        let inventory = self.reader.inventory(SETTINGS_TTL).await?;
+        let is_of_image = |vm: &&GuestEntry| {
+            vm.name.as_deref().and_then(Base::named).is_some_and(|(_, of)| of == *image)
+        };
+        let listed = inventory.vms_named(Some(Base::NAME_PREFIX)).filter(is_of_image);
+        Ok(listed.map(|vm| vm.node.clone()).collect())
+    }
+
     /// The nodes that have a base of `image`, or that this process has had it downloaded to.
     pub(crate) async fn nodes_with(
         &self,

@@ -1,10 +1,10 @@
 //! Finds the copies of a template or volume that the user has made.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use capve_proxmox::{
-    ByteSize, GuestEntry, Permissions, Privilege, PropertyString, Version, VmConfig, VolumeId,
-    is_root_only,
+    ByteSize, GuestEntry, NodeName, Permissions, Privilege, PropertyString, Version, VmConfig,
+    VmId, VolumeId, is_root_only,
 };
 use capve_scheduler::{SourceCopy, SourceHardware};
 use capve_vm::{Source, TemplateSelector, copied_keys};
@@ -18,21 +18,39 @@ use crate::{
     reader::Inventory,
 };
 
+const CONFIG_TTL: Duration = Duration::from_secs(2);
+
 type Found = Result<Vec<SourceCopy>, SourceError>;
+
+/// Results that their readers share, each under its key.
+type Shared<K, V> = Mutex<HashMap<K, Arc<Cached<V>>>>;
 
 /// The machines of one deployment share a search.
 #[derive(Default)]
-pub struct Copies(Mutex<HashMap<String, Arc<Cached<Found>>>>);
+pub struct Copies {
+    searches: Shared<String, Found>,
+    configs: Shared<(NodeName, VmId), VmConfig>,
+}
 
 impl Images {
+    /// The config of a template. The machines that are made from it at one moment share a read.
+    pub(super) async fn template_config(
+        &self,
+        node: &NodeName,
+        vmid: VmId,
+    ) -> Result<VmConfig, capve_proxmox::Error> {
+        let cached = self.copies.configs.lock().entry((node.clone(), vmid)).or_default().clone();
+        cached.get(CONFIG_TTL, self.reader.client.vm_config(node, vmid)).await
+    }
+
     /// The copies of `source` on the site, or `None` for an image that any node can download.
     pub(crate) async fn copies_of(
         &self,
         source: &Source,
     ) -> Result<Option<Vec<SourceCopy>>, Error> {
-        let cached = || self.copies.0.lock().entry(source.to_string()).or_default().clone();
+        let cached = || self.copies.searches.lock().entry(source.to_string()).or_default().clone();
         let found = match source {
-            Source::Download(_) | Source::Blank(None) => return Ok(None),
+            Source::Download(_) | Source::Prepared(_) | Source::Blank(None) => return Ok(None),
             Source::Volume(volume, _) | Source::Blank(Some(volume)) => {
                 cached().get(SETTINGS_TTL, self.find_volume(volume)).await
             }
@@ -99,7 +117,7 @@ impl Images {
             let config = match self
                 .reader
                 .unresponsive_nodes
-                .ask(node, self.reader.client.vm_config(node, *vmid))
+                .ask(node, self.template_config(node, *vmid))
                 .await
             {
                 Ok(config) => config,

@@ -4,17 +4,20 @@ mod bases;
 mod collection;
 mod copies;
 mod downloads;
+mod prepared;
 
 use std::sync::Arc;
 
-use capve_proxmox::{Power, StorageKind, VolumeId};
-use capve_scheduler::{CloneMode, NoFit, Node, Placement, SourceCopy, Storage};
+use capve_proxmox::{NodeName, Power, StorageKind, VolumeId};
+use capve_scheduler::{CloneMode, NoFit, Node, SourceCopy, Storage, Storages};
 use capve_vm::{Base, ImageId, Inherited, NewVm, Origin, Source, TemplateSelector};
 
+pub use self::prepared::Builder;
 use self::{
-    bases::{Bases, ImageFile},
+    bases::{BaseRequest, BaseSource, Bases},
     copies::Copies,
     downloads::{Downloads, Fetch},
+    prepared::Prepared,
 };
 use crate::{
     Wake,
@@ -39,6 +42,7 @@ pub struct Images {
     downloads: Downloads,
     bases: Bases,
     copies: Copies,
+    prepared: Prepared,
 }
 
 impl Images {
@@ -50,37 +54,48 @@ impl Images {
             downloads: Downloads::default(),
             bases: Bases::default(),
             copies: Copies::default(),
+            prepared: Prepared::default(),
         }
     }
 
-    /// Gets the source of `new_vm` ready for `place`, which is on `node`.
+    /// Gets the source of `new_vm` ready on `node`, where it has `storages`.
     pub async fn prepare(
         &self,
         new_vm: &NewVm,
-        place: &Placement,
+        storages: &Storages,
         node: &Node,
         wake: &Wake,
     ) -> Result<Readiness, Error> {
-        let no_fit = |why| Error::NoFit(NoFit::Node(vec![(place.node.clone(), why)]));
+        let no_fit = |why| Error::NoFit(NoFit::Node(vec![(node.name.clone(), why)]));
         let (file, id) = match &new_vm.source {
-            Source::Download(image) => (image.volume(&place.storages.image), &image.id),
+            Source::Download(image) => (image.volume(&storages.image), &image.id),
             Source::Volume(volume, id) => (volume.clone(), id),
+            Source::Prepared(image) => {
+                return self.clone_prepared(image, new_vm, node, storages, wake).await;
+            }
             Source::Blank(_) => return Ok(Readiness::Ready(Origin::Blank)),
             Source::Template(selector) => {
                 let copies = self.copies_of(&new_vm.source).await?.unwrap_or_default();
                 let copy = SourceCopy::choose(&copies, node).map_err(no_fit)?;
                 return self
-                    .origin_of_template(selector, copy, new_vm, node, place)
+                    .origin_of_template(selector, copy, new_vm, node, storages)
                     .await
                     .map(Readiness::Ready);
             }
         };
-        let image_file = ImageFile { new_vm, file: &file, node: &place.node };
-        match self.base_for(new_vm, id, node, place).await? {
-            Some(base) => self.provide_base(&base, image_file, wake).await,
-            None => Ok(match self.fetch(image_file, wake).await? {
+        match self.base_for(new_vm, id, node, storages).await? {
+            Some(base) => {
+                let request = BaseRequest {
+                    source: BaseSource::File(&new_vm.source, &file),
+                    node: &node.name,
+                    pool: new_vm.pool.as_ref(),
+                    can_link: true,
+                };
+                self.provide_base(&base, request, wake).await
+            }
+            None => Ok(match self.fetch(&new_vm.source, &node.name, &file, wake).await? {
                 Fetch::Done => Readiness::Ready(Origin::Import {
-                    format: format_of_copy(new_vm, &file, node, place),
+                    format: format_of_copy(new_vm, Some(&file), node, storages),
                     volume: file,
                     inherited: Inherited::default(),
                 }),
@@ -90,11 +105,15 @@ impl Images {
     }
 
     /// Downloads the image's file, unless it is one that the user has put there.
-    async fn fetch(&self, image_file: ImageFile<'_>, wake: &Wake) -> Result<Fetch, Error> {
-        match &image_file.new_vm.source {
-            Source::Download(image) => {
-                self.fetch_image(image_file.node, image_file.file, image, wake).await
-            }
+    async fn fetch(
+        &self,
+        source: &Source,
+        node: &NodeName,
+        file: &VolumeId,
+        wake: &Wake,
+    ) -> Result<Fetch, Error> {
+        match source {
+            Source::Download(image) => self.fetch_image(node, file, image, wake).await,
             _ => Ok(Fetch::Done),
         }
     }
@@ -105,11 +124,11 @@ impl Images {
         new_vm: &NewVm,
         image: &ImageId,
         node: &Node,
-        place: &Placement,
+        storages: &Storages,
     ) -> Result<Option<Base>, Error> {
         let mode = new_vm.request.storages.clone_mode;
         let Some(storage) =
-            node.storage(&place.storages.disk).filter(|storage| may_link(new_vm, mode, storage))
+            node.storage(&storages.disk).filter(|storage| may_link(new_vm, mode, storage))
         else {
             return Ok(None);
         };
@@ -132,12 +151,12 @@ impl Images {
         copy: &SourceCopy,
         new_vm: &NewVm,
         node: &Node,
-        place: &Placement,
+        storages: &Storages,
     ) -> Result<Origin, Error> {
         let mode = new_vm.request.storages.clone_mode;
         let vanished = || SourceError::NoTemplate(selector.clone());
         let vmid = copy.template.ok_or_else(vanished)?;
-        let config = self.reader.client.vm_config(&copy.node, vmid).await?;
+        let config = self.template_config(&copy.node, vmid).await?;
         let is_still_it = config.is_set("template") != selector.is_ordinary
             && selector.matches(vmid, config.get("name"), config.get("tags"));
         let disk: VolumeId = config
@@ -149,7 +168,7 @@ impl Images {
         if let Some(drive) = config.drives().find(|it| !it.is_cdrom && it.volume.is_none()) {
             return Err(SourceError::HostDevice { vmid, key: drive.key }.into());
         }
-        let format = format_of_copy(new_vm, &disk, node, place);
+        let format = format_of_copy(new_vm, Some(&disk), node, storages);
         let mut inherited = Inherited::of(&config);
         if selector.is_ordinary
             && config.get("tpmstate0").is_some()
@@ -162,7 +181,7 @@ impl Images {
         if selector.is_ordinary {
             return Ok(import);
         }
-        let stays = disk.storage == place.storages.disk;
+        let stays = disk.storage == storages.disk;
         // A clone that is about to be moved may as well be linked, which spares a copy.
         let mode_of_clone = if stays { mode } else { CloneMode::Auto };
         let tpm_state = config.get("tpmstate0").unwrap_or_default();
@@ -199,14 +218,13 @@ fn may_link(new_vm: &NewVm, mode: CloneMode, storage: &Storage) -> bool {
         && !(new_vm.spec.root_disk.format == Some("raw") && storage.kind == StorageKind::Files)
 }
 
-/// The format to ask for when `source` is copied to the root disk. Only a file has a choice.
+/// The format to ask for when `source`, or else a base, is copied to the root disk. Only a file has a choice.
 fn format_of_copy(
     new_vm: &NewVm,
-    source: &VolumeId,
+    source: Option<&VolumeId>,
     node: &Node,
-    place: &Placement,
+    storages: &Storages,
 ) -> Option<&'static str> {
-    let is_file =
-        node.storage(&place.storages.disk).is_some_and(|it| it.kind == StorageKind::Files);
-    new_vm.format_for(source).filter(|_| is_file)
+    let is_file = node.storage(&storages.disk).is_some_and(|it| it.kind == StorageKind::Files);
+    source.map_or(new_vm.spec.root_disk.format, |it| new_vm.format_for(it)).filter(|_| is_file)
 }
