@@ -6,7 +6,7 @@ rules:
   - apiGroups: [infrastructure.cluster.x-k8s.io]
     resources: [proxmoxclusters, proxmoxclusteridentities, proxmoxmachines, proxmoxvms]
     verbs: [get, list, watch, patch]
-  # For the object that keeps the record of an abandoned VM.
+  # For the builders of prepared images, and the objects that keep the records of abandoned VMs.
   - apiGroups: [infrastructure.cluster.x-k8s.io]
     resources: [proxmoxvms]
     verbs: [create, delete]

@@ -17,7 +17,7 @@ use capve_spec::{
     ResolvedFailureDomain, SpecContext,
     fields::{given, owner_name},
 };
-use capve_vm::NewVm;
+use capve_vm::{NewVm, Owner};
 use k8s_openapi::api::core::v1::{Namespace, Secret};
 use kube::{
     Api, Client, Resource, ResourceExt,
@@ -31,7 +31,8 @@ use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
 use crate::{
-    migrations::Migrations, orphan_list::Orphans, violations::Violations, wake_ups::WakeUps,
+    builds::BuildFailures, migrations::Migrations, orphan_list::Orphans, violations::Violations,
+    wake_ups::WakeUps,
 };
 
 /// The API server refuses an event whose note is longer.
@@ -69,6 +70,7 @@ pub struct Context {
     pub secrets: Cache<Secret>,
     pub scope: Scope,
     pub orphans: Orphans,
+    pub build_failures: BuildFailures,
     pub migrations: Migrations,
     pub violations: Violations,
     pub wake_ups: WakeUps,
@@ -94,6 +96,7 @@ impl Context {
             namespaces: scope.watch(&client, None),
             node_maintenances: scope.watch(&client, filter.as_deref()),
             rebalances: scope.watch(&client, filter.as_deref()),
+            build_failures: BuildFailures::default(),
             migrations: Migrations::default(),
             violations: Violations::default(),
             wake_ups: WakeUps::default(),
@@ -156,6 +159,17 @@ impl Context {
             .get(keys::INSTALLATION)
             .filter(is_sound)
             .unwrap_or(&self.scope.installation)
+    }
+
+    /// Whether the object `name` exists, and is not being deleted.
+    pub fn has(&self, name: &Owner) -> bool {
+        fn is_in<K: Object>(cache: &Cache<K>, name: &Owner) -> bool {
+            name.kind == K::kind(&())
+                && cache.get(&name.namespace, &name.name).is_some_and(|it| !it.is_deleting())
+        }
+        is_in(&self.proxmox_machines, name)
+            || is_in(&self.machine_templates, name)
+            || is_in(&self.vms, name)
     }
 
     pub fn instance_type(&self, machine: &ProxmoxMachine) -> Option<Arc<ProxmoxInstanceType>> {

@@ -5,6 +5,7 @@
 
 pub mod abandoned;
 pub mod bootstrap;
+pub mod builds;
 pub mod claim;
 pub mod cleanup;
 mod conditions;

@@ -5,6 +5,7 @@
 
 mod abandon;
 mod addresses;
+mod ahead;
 mod guest;
 mod owner;
 mod reconcile;

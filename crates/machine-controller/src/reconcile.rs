@@ -5,12 +5,16 @@ use std::{sync::Arc, time::Duration};
 use async_trait::async_trait;
 use capve_api::{ProxmoxMachine, conditions::Reason, keys};
 use capve_controller::{
-    Context, claim, connection, ipam,
+    Context,
+    builds::{self, ImageRequest},
+    claim, connection, ipam,
     reconciler::{KindReconciler, Outcome, let_go},
 };
 use capve_diagnosis::ConditionDetail;
 use capve_driver::{Driver, Report};
+use capve_proxmox::NodeName;
 use capve_runtime::{Cache, Object, is_paused};
+use capve_scheduler::Storages;
 use capve_site::Wake;
 use capve_spec::{CommonSpec, OpenSize, fields};
 use capve_vm::{Binding, Desired, Goal, Stage};
@@ -149,6 +153,9 @@ async fn drive(
     state: &mut ObjectState,
 ) -> Result<Outcome<Seen>, ConditionDetail> {
     let binding = claim::of_machine(object)?;
+    if binding == Binding::Nothing && object.spec.image.preparation.is_some() {
+        prepare_image(context, object, related, &binding, None).await?;
+    }
     let mut bootstrap = None;
     if object.is_deleting() || binding.has_run() {
         state.bootstrap = BootstrapCache::default();
@@ -224,6 +231,9 @@ async fn drive(
     let mut vm_owner = MachineOwner { context, object, related, common: &common, seed_inputs };
     let mut report = Box::new(state.driver.advance(&site, want, &mut vm_owner).await);
     state.driven_version = object.resource_version();
+    if let Some(place) = builds::unprepared_place(&report) {
+        prepare_image(context, object, related, &claim::of_machine(object)?, Some(place)).await?;
+    }
     let guest = match (report.started_claim(), &report.vm) {
         (Some(claim), Some(vm)) if !object.is_deleting() => {
             let network = ipam::network(context, object, &common, true).await;
@@ -237,6 +247,25 @@ async fn drive(
     let placement = context.violations.of(&claim::owner(object));
     let topology = report.vm.as_ref().map(|vm| Topology::of(vm, &domain, &site, cluster, related));
     Ok(Outcome::Driven(report, Seen { guest, topology, is_watched, placement }.into()))
+}
+
+/// Fails with the state of the build until the machine's site has its prepared image. With a `place`,
+/// no copy of it can get there.
+async fn prepare_image(
+    context: &Context,
+    object: &ProxmoxMachine,
+    related: &RelatedObjects,
+    binding: &Binding,
+    place: Option<(&NodeName, &Storages)>,
+) -> Result<(), ConditionDetail> {
+    related.machine_to_make()?;
+    let domain = &topology::domain_of(object, related, binding)?;
+    let new_vm = &context.new_vm(object, related.proxmox_cluster()?, domain, 0)?;
+    let instance_type = context.instance_type(object);
+    let common = &capve_spec::machine::sized_if_possible(object, instance_type.as_deref())
+        .in_domain(&domain.network);
+    let site = &connection::connect(context, object.namespace_name(), &domain.site).await?;
+    ImageRequest { context, site, object, common, domain, new_vm }.require(place).await
 }
 
 /// CAPPX writes its finalizer first, and the provider ID once the VM runs. We write both together.

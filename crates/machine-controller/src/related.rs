@@ -77,8 +77,8 @@ impl RelatedObjects {
             .filter(|endpoint| !endpoint.host.is_empty())
     }
 
-    /// The name of the Secret with the bootstrap data, once everything that comes before a VM is there.
-    pub fn bootstrap_secret(&self) -> Result<&str, ConditionDetail> {
+    /// The Machine, once its cluster's infrastructure is there.
+    pub fn machine_to_make(&self) -> Result<&Machine, ConditionDetail> {
         let machine = (self.machine.as_ref()).ok_or_else(|| {
             ConditionDetail::new(
                 Reason::WaitingForOwner,
@@ -92,8 +92,12 @@ impl RelatedObjects {
             let message = "waiting for the ProxmoxCluster to be provisioned; see its conditions";
             return Err(ConditionDetail::new(Reason::WaitingForClusterInfrastructure, message));
         }
+        Ok(machine)
+    }
 
-        machine.spec.bootstrap.data_secret_name.as_deref().ok_or_else(|| {
+    /// The name of the Secret with the bootstrap data, once everything that comes before a VM is there.
+    pub fn bootstrap_secret(&self) -> Result<&str, ConditionDetail> {
+        self.machine_to_make()?.spec.bootstrap.data_secret_name.as_deref().ok_or_else(|| {
             ConditionDetail::new(
                 Reason::WaitingForBootstrapData,
                 "waiting for the Machine's bootstrap data",

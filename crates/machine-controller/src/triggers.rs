@@ -6,7 +6,7 @@ use capve_api::{
     ProxmoxCluster, ProxmoxMachine,
     capi::{Cluster, Machine},
 };
-use capve_controller::{Context, credentials, identity};
+use capve_controller::{Context, builds, credentials, identity};
 use capve_runtime::{Change, Object};
 use capve_spec::fields::owner_name;
 use futures::{Stream, StreamExt, stream};
@@ -55,7 +55,13 @@ pub fn from_related_objects(
         let context = context.clone();
         move |cluster| stream::iter(of_proxmox_cluster(&context, &cluster))
     });
+    let by_builder = context.proxmox_machines.concerned_by(&context.vms, |change, machine| {
+        machine.spec.image.preparation.is_some()
+            && machine.status.as_ref().is_none_or(|status| status.initialization.is_none())
+            && builds::concerns(change, machine)
+    });
     stream::select_all([
+        by_builder.boxed(),
         by_instance_type,
         by_machine,
         by_cluster,

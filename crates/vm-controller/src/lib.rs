@@ -4,6 +4,7 @@
 
 mod abandon;
 mod addresses;
+mod build;
 mod images;
 mod owner;
 mod reconcile;
@@ -12,7 +13,7 @@ mod status;
 
 use std::sync::Arc;
 
-use capve_controller::{Context, credentials, identity, ipam, reconciler};
+use capve_controller::{Context, builds, credentials, identity, ipam, reconciler};
 use capve_runtime::{Running, Shutdown};
 use futures::{StreamExt, stream};
 use kube::runtime::reflector::ObjectRef;
@@ -27,8 +28,16 @@ pub fn run(context: Arc<Context>, shutdown: Shutdown) -> Running {
         });
         let by_identity =
             identity::concerned_users(&context, &context.vms).map(|vm| ObjectRef::from_obj(&*vm));
-        let triggers =
-            stream::select(stream::select(by_secret, by_identity), ipam::triggers(&context));
+        let by_builder = context.vms.concerned_by(&context.vms, |change, vm| {
+            vm.spec.image.as_ref().is_some_and(|image| image.preparation.is_some())
+                && builds::concerns(change, vm)
+        });
+        let triggers = stream::select_all([
+            by_secret.boxed(),
+            by_identity.boxed(),
+            by_builder.boxed(),
+            ipam::triggers(&context).boxed(),
+        ]);
         tokio::select! {
             () = reconciler::run(context.clone(), VmReconciler, triggers, shutdown) => {}
             () = images::collect_unused(&context) => {}

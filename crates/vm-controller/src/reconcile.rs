@@ -1,26 +1,31 @@
 //! What is particular to a ProxmoxVM in a reconcile.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use capve_api::{ProxmoxVM, conditions::Reason, vm::NamedSite};
 use capve_cloudinit::Bootstrap;
 use capve_controller::{
-    Context, abandoned, claim,
+    Context, abandoned,
+    builds::{self, ImageRequest},
+    claim,
     cleanup::Cleanup,
     ipam,
     reconciler::{KindReconciler, Outcome},
 };
 use capve_diagnosis::ConditionDetail;
-use capve_driver::{AddressWatch, Driver, Report};
+use capve_driver::{AddressWatch, Driver, Report, may_have_vm_of};
 use capve_runtime::{Cache, Object, is_paused};
-use capve_site::Wake;
-use capve_spec::{AddressRequest, CommonSpec, SeedInputs, SpecContext, fields};
+use capve_site::{Site, Wake};
+use capve_spec::{
+    AddressRequest, CommonSpec, ResolvedFailureDomain, SeedInputs, SpecContext, fields,
+};
 use capve_vm::{Binding, Desired, Goal, Stage};
 use tracing::Span;
 
 use crate::{
     abandon, addresses,
+    build::{self, BuildState},
     owner::{ProxmoxVmOwner, gather, user_data},
     site_selection,
     status::{self, Comparison, Seen},
@@ -32,6 +37,7 @@ pub struct ObjectState {
     driver: Driver,
     addresses: AddressWatch,
     cleanup: Cleanup,
+    build: BuildState,
 }
 
 #[async_trait]
@@ -52,6 +58,7 @@ impl KindReconciler for VmReconciler {
     fn new_state(&self, wake: Wake) -> ObjectState {
         ObjectState {
             addresses: AddressWatch::new(wake.clone()),
+            build: BuildState::new(wake.clone()),
             cleanup: Cleanup::new(wake.clone()),
             driver: Driver::new(wake),
         }
@@ -88,8 +95,20 @@ impl KindReconciler for VmReconciler {
         } else if abandon::is_abandonment_record(object) {
             Ok(abandon::advance(context, object, &mut state.cleanup).await?.map(Outcome::Held))
         } else {
-            Ok(Some(drive(context, object, state).await.unwrap_or_else(Outcome::Held)))
+            let mut driven = drive(context, object, state).await;
+            if let Some(build) = builds::build_of(object).filter(|_| !object.is_deleting()) {
+                let seen = driven.as_mut().ok().map(|(site, report, _)| (&**site, report));
+                driven = state.build.advance(context, object, build, seen).await.and(driven);
+            }
+            Ok(Some(match driven {
+                Ok((_, report, seen)) => Outcome::Driven(report.into(), seen.into()),
+                Err(detail) => Outcome::Held(detail),
+            }))
         }
+    }
+
+    fn abandon_after(_: &Context, object: &ProxmoxVM) -> Option<Duration> {
+        builds::build_of(object).map(|_| build::ABANDON_AFTER)
     }
 
     /// A VM that stays keeps its addresses.
@@ -160,7 +179,7 @@ async fn drive(
     context: &Context,
     object: &mut ProxmoxVM,
     state: &mut ObjectState,
-) -> Result<Outcome<Seen>, ConditionDetail> {
+) -> Result<(Arc<Site>, Report, Seen), ConditionDetail> {
     let binding = binding(object)?;
     let read = with_adoption(object, &binding);
     let is_unmade = !read.is_deleting() && !binding.has_run();
@@ -227,8 +246,24 @@ async fn drive(
     };
 
     let want = want_at(selected.entry)?;
+    let to_prepare = want.goal.new_vm().filter(|it| it.source.prepared().is_some()).cloned();
+    let prepare_image = async |new_vm, place| {
+        let domain =
+            &ResolvedFailureDomain { site: selected.entry.site.clone(), ..Default::default() };
+        let (site, common) = (&selected.site, &CommonSpec::of_vm(&read.spec));
+        ImageRequest { context, site, object: &read, common, domain, new_vm }.require(place).await
+    };
+    // An object that is restored from Git needs no image to find its VM again.
+    if let (Some(new_vm), Binding::Nothing) = (&to_prepare, &binding)
+        && !may_have_vm_of(&selected.site, &want).await?
+    {
+        prepare_image(new_vm, None).await?;
+    }
     let mut vm_owner = ProxmoxVmOwner { context, object, seed_inputs };
     let mut report = state.driver.advance(&selected.site, want, &mut vm_owner).await;
+    if let (Some(new_vm), Some(place)) = (&to_prepare, builds::unprepared_place(&report)) {
+        prepare_image(new_vm, Some(place)).await?;
+    }
     let mut comparison = None;
     if let (Some(spec), Some(claim), Some(vm)) = (spec, report.started_claim(), &report.vm) {
         let (addresses, recheck) =
@@ -251,5 +286,5 @@ async fn drive(
         is_watched: capve_spec::vm::footprint(object).affinity.is_watched(),
         placement: context.violations.of(&claim::owner(object)),
     };
-    Ok(Outcome::Driven(report.into(), seen.into()))
+    Ok((selected.site, report, seen))
 }
