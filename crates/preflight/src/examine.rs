@@ -59,6 +59,7 @@ pub async fn examine(
         version,
         site.reader.caller(),
         summary.is_root,
+        summary.snapshot.nodes.len() > 1,
         needs,
     );
     checks.extend(summary.quorate.map(quorum));

@@ -16,11 +16,21 @@ pub fn check(
     version: &Version,
     caller: &str,
     is_root: bool,
+    has_several_nodes: bool,
     needs: &Needs,
 ) -> Vec<Check> {
     let release = if version.release.0 < 9 { Release::V8 } else { Release::V9 };
     let mut vm = role::VM.to_vec();
-    let needs_agent = needs.sets.is_empty() || needs.sets.iter().any(|set| set.needs_agent);
+    let prepares = needs.sets.iter().any(|set| set.new_vm.source.prepared().is_some());
+    if prepares {
+        vm.push(role::CLONE);
+    }
+    let copies_images = prepares && has_several_nodes;
+    if copies_images {
+        vm.push(role::MIGRATE);
+    }
+    let needs_agent =
+        prepares || needs.sets.is_empty() || needs.sets.iter().any(|set| set.needs_agent);
     let has_agent = [release.agent_audit(), "VM.GuestAgent.Unrestricted"]
         .iter()
         .any(|privilege| held.allows_on_own_vms(privilege));
@@ -42,7 +52,7 @@ pub fn check(
         (false, _) => {}
     }
 
-    if !held.allows_on_own_vms(role::MIGRATE) {
+    if !copies_images && !held.allows_on_own_vms(role::MIGRATE) {
         let detail = format!("without {} on {vms}, no node can be drained", role::MIGRATE);
         checks.push(Check::warning(Topic::Privileges, detail, &fix));
     }

@@ -30,8 +30,8 @@ pub(crate) const VM: [&str; 10] = [
 /// What it takes to remove Proxmox's own cloud-init drive: a template's, or one for snippets.
 pub(crate) const CLOUD_INIT: &str = "VM.Config.Cloudinit";
 /// The privilege to clone. Without it, every disk is a copy of an image.
-const CLONE: &str = "VM.Clone";
-/// The privilege to migrate, which only a drain or a rebalance needs.
+pub(crate) const CLONE: &str = "VM.Clone";
+/// The privilege to migrate, which a drain, a rebalance and a prepared image need.
 pub(crate) const MIGRATE: &str = "VM.Migrate";
 pub(crate) const NODE: [&str; 2] = ["Sys.Audit", "Sys.AccessNetwork"];
 pub(crate) const QUORUM: [&str; 1] = ["Sys.Audit"];

@@ -1,13 +1,13 @@
 //! `capve plan`.
 
-use std::{fmt, path::PathBuf};
+use std::{collections::BTreeSet, fmt, path::PathBuf};
 
 use anyhow::Result;
-use capve_preflight::{Check, Examination, PlannedPlacement, Status, Topic, dry_run};
+use capve_preflight::{Check, Examination, MachineSet, PlannedPlacement, Status, Topic, dry_run};
 use capve_proxmox::{NodeName, StorageId, VmId, VolumeId};
 use capve_scheduler::{Placement, Snapshot, Storages};
 use capve_site::Site;
-use capve_vm::Source;
+use capve_vm::{ImageId, Source};
 use clap::Args;
 use serde::Serialize;
 
@@ -47,6 +47,7 @@ struct Report {
     ok: bool,
     machines: Vec<Machine>,
     images: Vec<Image>,
+    preparations: Vec<Preparation>,
     /// The failed checks that would stop even a machine that has a place.
     obstacles: Vec<Check>,
 }
@@ -83,6 +84,20 @@ struct Image {
     download: bool,
 }
 
+/// An image that is prepared in a builder VM.
+#[derive(PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Preparation {
+    /// The name of its Proxmox cluster.
+    site: Option<String>,
+    image: String,
+    kubernetes_version: Option<String>,
+    /// What its bases have at the end of their names.
+    id: ImageId,
+    /// The nodes that have a base of it. With none, it is to be built.
+    nodes: BTreeSet<NodeName>,
+}
+
 pub async fn run(options: Options) -> Result<Exit> {
     let mut examiner = Examiner::new(options.scheduler.load()?);
     let mut manifest = Manifest::read(&options.file)?;
@@ -90,6 +105,7 @@ pub async fn run(options: Options) -> Result<Exit> {
     choose_sites(&mut manifest, &targets, options.scheduler.load()?).await;
     let mut machines = Vec::new();
     let mut images = Vec::new();
+    let mut preparations = Vec::new();
     let mut domains = Vec::new();
     for (target, part) in targets.iter().zip(&manifest.parts) {
         let (site, Examination { mut checks, mut snapshot, sets }) =
@@ -97,12 +113,13 @@ pub async fn run(options: Options) -> Result<Exit> {
         checks.retain(|check| check.status == Status::Failed && OBSTACLES.contains(&check.topic));
         domains.push((part.domain.name.as_deref(), checks));
         let placements = dry_run(&site.shared.scheduler, &mut snapshot, &sets);
-        add_images(&mut images, &site, &snapshot, &placements).await?;
+        add_preparations(&mut preparations, &site, &sets).await?;
+        add_images(&mut images, &preparations, &site, &snapshot, &placements).await?;
         machines.extend(placements.iter().map(|planned| machine(planned, &part.domain.name)));
     }
     let obstacles = Check::combine(domains.iter().map(|(name, checks)| (*name, &checks[..])));
     let ok = obstacles.is_empty() && machines.iter().all(|machine| machine.node.is_some());
-    let report = Report { ok, machines, images, obstacles };
+    let report = Report { ok, machines, images, preparations, obstacles };
     options.output.print(&report)?;
     Ok(if report.ok { Exit::Well } else { Exit::Found })
 }
@@ -130,8 +147,29 @@ fn machine(
     }
 }
 
+async fn add_preparations(
+    preparations: &mut Vec<Preparation>,
+    site: &Site,
+    sets: &[MachineSet],
+) -> Result<(), NoAnswer> {
+    for image in sets.iter().filter_map(|set| set.new_vm.source.prepared()) {
+        let preparation = Preparation {
+            site: site.reader.name(),
+            image: image.original.to_string(),
+            kubernetes_version: image.preparation.kubernetes_version.clone(),
+            id: image.id.clone(),
+            nodes: site.images.nodes_with_base(&image.id).await?,
+        };
+        if !preparations.contains(&preparation) {
+            preparations.push(preparation);
+        }
+    }
+    Ok(())
+}
+
 async fn add_images(
     images: &mut Vec<Image>,
+    preparations: &[Preparation],
     site: &Site,
     snapshot: &Snapshot,
     placements: &[PlannedPlacement<'_>],
@@ -142,13 +180,23 @@ async fn add_images(
     };
     for PlannedPlacement { set, place, .. } in placements {
         let Ok((Placement { node, storages, .. }, _)) = place else { continue };
-        let Source::Download(image) = &set.new_vm.source else { continue };
+        let Source::Download(image) = set.new_vm.source.original() else { continue };
+        let prepared = set.new_vm.source.prepared();
+        let is_built = |it: &Preparation| {
+            it.site == site.reader.name()
+                && prepared.is_some_and(|own| own.id == it.id)
+                && !it.nodes.is_empty()
+        };
+        if preparations.iter().any(is_built) {
+            continue;
+        }
         let shared = is_shared(&storages.image);
         let volume = image.volume(&storages.image);
         let is_it = |known: &Image| {
             known.site == site.reader.name()
                 && known.volume == volume
-                && (shared || known.node == *node)
+                // Only its builder needs the file of a prepared image.
+                && (shared || prepared.is_some() || known.node == *node)
         };
         if !images.iter().any(is_it) {
             let download = !site.images.has_image(node, &volume).await?;
@@ -205,6 +253,17 @@ impl fmt::Display for Report {
                 [image.url.clone(), node, image.volume.storage.to_string(), action.to_owned()]
             });
             write!(f, "\n{}", output::table(["IMAGE", "NODE", "STORAGE", "ACTION"], images))?;
+        }
+        if !self.preparations.is_empty() {
+            let rows = self.preparations.iter().map(|it| {
+                let action = match Vec::from_iter(it.nodes.iter().map(NodeName::as_str)).join(", ")
+                {
+                    nodes if nodes.is_empty() => "build once".to_owned(),
+                    nodes => format!("is on {nodes}"),
+                };
+                [it.image.clone(), it.kubernetes_version.clone().unwrap_or("-".to_owned()), action]
+            });
+            write!(f, "\n{}", output::table(["PREPARED IMAGE", "VERSION", "ACTION"], rows))?;
         }
         for Check { detail, fix, .. } in &self.obstacles {
             writeln!(f, "\nBut {detail}; {}.", fix.as_deref().unwrap_or_default())?;

@@ -57,7 +57,7 @@ fn is_orphan(item: &OwnedResource, owners: &Owners) -> bool {
         .owner
         .as_deref()
         .filter(|_| !matches!(item.kind, ResourceKind::Seed | ResourceKind::Disk));
-    !matches!(item.kind, ResourceKind::Image | ResourceKind::Base)
+    !matches!(item.kind, ResourceKind::Image | ResourceKind::Base | ResourceKind::Prepared)
         && !item.uuid.is_some_and(|uuid| owners.has(uuid, stamp))
 }
 
@@ -70,7 +70,10 @@ impl fmt::Display for Report {
                 item.kind.to_string(),
                 item.node.as_ref().map_or("(shared)".to_owned(), ToString::to_string),
                 or_dash(item.vmid.map(|vmid| vmid.to_string())),
-                item.name.clone(),
+                match &item.kubernetes_version {
+                    Some(version) => format!("{} ({version})", item.name),
+                    None => item.name.clone(),
+                },
                 or_dash(item.state.map(String::from)),
                 or_dash(item.owner.clone()),
             ]

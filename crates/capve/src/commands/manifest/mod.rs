@@ -231,6 +231,8 @@ fn add_machines(
     let instance_types = of_kind::<ProxmoxInstanceType>(objects)?;
     let now = UNIX_EPOCH.elapsed()?.as_secs();
     let mut add = |name: &str, replicas, machine: &ProxmoxMachine, owner: &Value| {
+        let machine = &mut machine.clone();
+        machine.metadata.namespace = cluster.namespace();
         let instance_type = machine.spec.instance_type.as_ref().map(|wanted| {
             let found = instance_types.iter().find(|known| known.name_any() == *wanted);
             found.with_context(|| format!("it lacks the ProxmoxInstanceType {wanted} of {name}"))
