@@ -38,7 +38,7 @@ test: needs-go build ## Run the tests; TESTS=name picks some
 	cargo test --locked --workspace --tests -- --skip guests:: --skip release:: --skip soak:: --skip upgrade:: $(TESTS)
 
 # The tests in e2e that run in one process. The fault matrices and the random histories take minutes more.
-FAST_TESTS := client:: faults:: habits:: moves:: parsers:: pool_tokens:: simulator:: site:: snapshots:: teams:: vms::
+FAST_TESTS := client:: faults:: habits:: moves:: parsers:: pool_tokens:: prepared:: simulator:: site:: snapshots:: teams:: vms::
 
 test-fast: build ## Run the tests that need no lab and no Go; TESTS=name picks some
 	cargo test --locked --workspace --lib --bins -- $(TESTS)

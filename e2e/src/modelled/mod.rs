@@ -1,6 +1,7 @@
 //! Modelled guests. Each reads the seed on its CD-ROM or disk as cloud-init would, and does to a real
 //! API server what kubeadm and the kubelet would. It knows nothing that its VM and seed do not tell it.
 
+pub mod builder;
 pub mod external_etcd;
 mod interfaces;
 mod kubeadm;
@@ -39,6 +40,8 @@ struct Contents {
     trusts_its_cache: bool,
     /// cloud-init's errors, once it has finished.
     errors: Option<Vec<&'static str>>,
+    /// The host name by which a builder reports.
+    builder_name: Option<String>,
 }
 
 pub struct ModelledGuests {
@@ -99,7 +102,8 @@ impl Backend for ModelledGuests {
     }
 }
 
-fn seed_in(vm: &Launch) -> Option<&Bytes> {
+/// The seed that cloud-init would find in `vm`.
+pub fn seed_in(vm: &Launch) -> Option<&Bytes> {
     let mut media = vm.drives.iter().filter_map(|drive| match &drive.medium {
         Medium::Cdrom(contents) | Medium::Disk(_, contents) => contents.as_ref(),
     });
@@ -127,6 +131,7 @@ async fn first_boot(
         return Ok(());
     }
     let interfaces = interfaces::configure(&seed.network_config, &vm.nics, leases)?;
+    disk.lock().builder_name = builder::last_host_name(&seed);
     if seed.runs("qemu-guest-agent") {
         disk.lock().interfaces = Some(interfaces);
     }
@@ -150,6 +155,9 @@ impl Guest for ModelledGuest {
     async fn agent(&self, command: &str, arguments: Value) -> Option<Result<Value, String>> {
         let disk = self.disk.lock();
         let interfaces = disk.interfaces.clone()?;
+        if let Some(name) = &disk.builder_name {
+            return Some(builder::agent(name, command, &arguments));
+        }
         let result = json!({"v1": {"datasource": "DataSourceNoCloud [seed=/dev/sr0]", "errors": disk.errors}}).to_string();
         Some(match command {
             "guest-ping" | "guest-file-close" => Ok(json!({})),

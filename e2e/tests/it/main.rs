@@ -27,6 +27,7 @@ mod own_proxmox;
 mod parsers;
 mod patch_day;
 mod pool_tokens;
+mod prepared;
 mod processes;
 mod published;
 mod recovery;

@@ -7,7 +7,7 @@ mod controllers;
 mod cost;
 mod domains;
 mod history;
-mod images;
+pub mod images;
 pub mod machine_harness;
 pub mod matrix;
 mod outages;

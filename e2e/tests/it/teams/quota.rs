@@ -183,3 +183,19 @@ async fn a_vm_that_was_grown_and_then_retained_counts_as_grown() {
     teams.add("red:b", json!({"spec": {"hardware": {"disk": "20G"}}}));
     assert_contains(teams.waits("red:b", "QuotaExceeded").await, "have 90G");
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_builder_of_an_image_counts_as_a_vm_of_its_namespace() {
+    let teams = Teams::new(json!({"quota": {"vms": 1}})).await;
+    let plain = machine_spec(&teams.proxmox, json!({}));
+    let image = json!({"preparation": {"cloudConfig": "packages: [git]"}});
+    teams.make("red:first", plain.clone()).await;
+    teams.add("red:a", json!({"spec": machine_spec(&teams.proxmox, json!({"image": image}))}));
+    assert_contains(teams.waits("red:a", "QuotaExceeded").await, "capve-build-");
+
+    teams.delete(&key("red:first")).await;
+    teams.waits("red:a", "PreparingImage").await;
+    teams.until("the builder", || teams.vms().len() == 1).await;
+    teams.add("red:b", json!({"spec": plain}));
+    teams.waits("red:b", "QuotaExceeded").await;
+}
