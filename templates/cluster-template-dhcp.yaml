@@ -385,6 +385,196 @@ spec:
         url: "${IMAGE_URL}"
         # The default is refused. An empty checksum would leave the image unverified.
         checksum: "${IMAGE_CHECKSUM:=IMAGE_CHECKSUM is not set}"
+        # This is done once for each version, in a builder VM. Without it, each machine does it at its first boot.
+        preparation:
+          cloudConfig: |
+            #cloud-config
+            write_files:
+              - path: /etc/capve/settings
+                permissions: "0600"
+                content: |
+                  http_proxy=${NODE_HTTP_PROXY:= }
+                  no_proxy=${NODE_NO_PROXY:= }
+                  registry_mirror=${REGISTRY_MIRROR:= }
+                  binaries_url=${KUBERNETES_BINARIES_URL:=https://dl.k8s.io/release}
+                  cni_url=${CNI_URL:=https://raw.githubusercontent.com/flannel-io/flannel/v0.28.11/Documentation/kube-flannel.yml}
+              - path: /etc/capve/settings.sh
+                permissions: "0644"
+                content: |
+                  # shellcheck shell=sh
+                  # The other scripts source this. It reads /etc/capve/settings as text, and sets up the proxy.
+                  setting() {
+                    sed -n "s/^$$1=//p" /etc/capve/settings | tr -d ' \r'
+                  }
+
+                  proxy=$$(setting http_proxy | sed 's|/$$||')
+                  if [ -n "$$proxy" ]; then
+                    case $$proxy in
+                      *://*) ;;
+                      *) proxy=http://$$proxy ;;
+                    esac
+                    # With no port, curl would take 1080.
+                    if ! echo "$$proxy" | grep -Eq ':[0-9]+$$'; then
+                      case $$proxy in
+                        https:*) proxy=$$proxy:443 ;;
+                        *) proxy=$$proxy:80 ;;
+                      esac
+                    fi
+                    no_proxy=localhost,127.0.0.1,10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,.svc,.cluster.local,$$(setting no_proxy)
+                    export http_proxy="$$proxy" https_proxy="$$proxy" no_proxy
+                  fi
+              - path: /etc/capve/configure-containerd.sh
+                permissions: "0755"
+                content: |
+                  #!/bin/sh
+                  # Gives containerd the proxy and the registry mirror of /etc/capve/settings, if there are any.
+                  set -eu
+                  # shellcheck source=templates/src/settings.sh
+                  . /etc/capve/settings.sh
+                  mirror=$$(setting registry_mirror)
+                  [ -n "$$proxy$$mirror" ] || exit 0
+
+                  if [ -n "$$proxy" ]; then
+                    mkdir -p /etc/systemd/system/containerd.service.d
+                    printf '[Service]\nEnvironmentFile=/etc/capve/proxy.env\n' >/etc/systemd/system/containerd.service.d/20-proxy.conf
+                    # The proxy's URL may hold a password.
+                    (umask 077 && env | grep -E '^(http|https|no)_proxy=' >/etc/capve/proxy.env)
+                  fi
+                  if [ -n "$$mirror" ]; then
+                    mkdir -p /etc/containerd/certs.d/_default
+                    printf '[host."%s"]\ncapabilities = ["pull", "resolve"]\n' "$$mirror" >/etc/containerd/certs.d/_default/hosts.toml
+                  fi
+                  systemctl daemon-reload
+                  if systemctl --quiet is-active containerd; then
+                    systemctl restart containerd
+                  fi
+              - path: /var/lib/capve/install-kubernetes.sh
+                permissions: "0755"
+                content: |
+                  #!/bin/sh
+                  # Usage: install-kubernetes.sh VERSION BASE_URL
+                  # Makes a stock Debian or Ubuntu image ready for kubeadm. What the image has already is kept.
+                  set -eu
+                  version=$$1
+                  base_url=$$2
+
+                  printf 'overlay\nbr_netfilter\n' >/etc/modules-load.d/kubernetes.conf
+                  modprobe -a overlay br_netfilter
+                  printf 'net.ipv4.ip_forward = 1\nnet.bridge.bridge-nf-call-iptables = 1\n' >/etc/sysctl.d/90-kubernetes.conf
+                  sysctl -q -p /etc/sysctl.d/90-kubernetes.conf
+
+                  apt_install() {
+                    export DEBIAN_FRONTEND=noninteractive
+                    apt-get -q -o Acquire::Retries=5 update
+                    apt-get -qy -o Acquire::Retries=5 -o DPkg::Lock::Timeout=300 install --no-install-recommends "$$@"
+                  }
+
+                  if ! command -v containerd >/dev/null; then
+                    apt_install containerd containernetworking-plugins conntrack iptables
+                    # Network add-ons expect the standard plugins here, and put their own beside them.
+                    mkdir -p /opt/cni/bin /etc/containerd
+                    cp /usr/lib/cni/* /opt/cni/bin/
+                    cat >/etc/containerd/config.toml <<'EOF'
+                  version = 2
+                  [plugins."io.containerd.grpc.v1.cri".cni]
+                  bin_dir = "/opt/cni/bin"
+                  [plugins."io.containerd.grpc.v1.cri".registry]
+                  config_path = "/etc/containerd/certs.d"
+                  [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+                  runtime_type = "io.containerd.runc.v2"
+                  [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc.options]
+                  SystemdCgroup = true
+                  EOF
+                    systemctl restart containerd
+                  fi
+
+                  arch=$$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')
+
+                  # From 1.38 on, Kubernetes refuses containerd 1, which is what Debian 12 and 13 have.
+                  if [ "$$(echo "$$version" | cut -d. -f2)" -ge 38 ] && containerd --version | grep -Eq ' v?1\.[0-9]+\.'; then
+                    command -v curl >/dev/null || apt_install curl ca-certificates
+                    url=https://github.com/containerd/containerd/releases/download/v2.2.1/containerd-2.2.1-linux-$$arch.tar.gz
+                    checksum=$$(curl -fsSL --retry 5 "$$url.sha256sum" | cut -d' ' -f1)
+                    curl -fsSL --retry 5 -o /var/tmp/containerd.tar.gz "$$url"
+                    echo "$$checksum  /var/tmp/containerd.tar.gz" | sha256sum --check --quiet
+                    tar -xzf /var/tmp/containerd.tar.gz -C /usr/local
+                    rm /var/tmp/containerd.tar.gz
+                    mkdir -p /etc/systemd/system/containerd.service.d
+                    printf '[Service]\nExecStart=\nExecStart=/usr/local/bin/containerd\n' >/etc/systemd/system/containerd.service.d/10-release.conf
+                    systemctl daemon-reload
+                    systemctl restart containerd
+                  fi
+
+                  if [ "$$(kubeadm version -o short 2>/dev/null)" = "$$version" ]; then
+                    exit 0
+                  fi
+
+                  command -v curl >/dev/null || apt_install curl ca-certificates
+                  for program in kubeadm kubelet kubectl; do
+                    url=$$base_url/$$version/bin/linux/$$arch/$$program
+                    file=/usr/local/bin/$$program
+                    checksum=$$(curl -fsSL --retry 5 "$$url.sha256")
+                    curl -fsSL --retry 5 -o "$$file.new" "$$url"
+                    echo "$$checksum  $$file.new" | sha256sum --check --quiet
+                    chmod 755 "$$file.new"
+                    mv "$$file.new" "$$file"
+                  done
+
+                  # A drop-in of this name also masks the one that a packaged kubelet of another version has.
+                  mkdir -p /etc/systemd/system/kubelet.service.d
+                  cat >/etc/systemd/system/kubelet.service <<'EOF'
+                  [Unit]
+                  Description=Kubernetes node agent
+                  Wants=network-online.target
+                  After=network-online.target containerd.service
+                  StartLimitIntervalSec=0
+                  [Service]
+                  Restart=always
+                  RestartSec=10
+                  [Install]
+                  WantedBy=multi-user.target
+                  EOF
+                  cat >/etc/systemd/system/kubelet.service.d/10-kubeadm.conf <<'EOF'
+                  [Service]
+                  EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env
+                  ExecStart=/usr/local/bin/kubelet --config=/var/lib/kubelet/config.yaml \
+                    --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf \
+                    --kubeconfig=/etc/kubernetes/kubelet.conf $$KUBELET_KUBEADM_ARGS
+                  EOF
+                  systemctl daemon-reload
+                  systemctl enable kubelet
+              - path: /var/lib/capve/pull-images.sh
+                permissions: "0755"
+                content: |
+                  #!/bin/sh
+                  # Usage: pull-images.sh VERSION IMAGE...
+                  # Pulls the container images of kubeadm, containerd and the network add-on, and those that are named.
+                  set -eu
+                  # shellcheck source=templates/src/settings.sh
+                  . /etc/capve/settings.sh
+                  version=$$1
+                  shift
+
+                  kubeadm config images list --kubernetes-version "$$version" >/run/capve-images
+                  containerd config dump | sed -n "s/^ *sandbox\(_image\)\? = [\"']\(..*\)[\"']/\2/p" >>/run/capve-images
+                  printf '%s\n' "$$@" >>/run/capve-images
+                  url=$$(setting cni_url)
+                  if [ "$$(echo "$$url" | tr '[:upper:]' '[:lower:]')" != none ]; then
+                    curl -fsSL --retry 5 --max-time 120 -o /run/cni.yaml "$$url"
+                    tr -d "\"'\r" </run/cni.yaml | sed -n 's/^[ -]*image: *\([^ ]*\).*/\1/p' >>/run/capve-images
+                  fi
+
+                  # Unlike the kubelet, ctr takes only whole names.
+                  sed -E '/^$$/d; /\//!s|^|library/|; /^([^/]*[.:][^/]*|localhost)\//!s|^|docker.io/|; /[:@][^/]*$$/!s|$$|:latest|' \
+                    /run/capve-images | sort -u >/run/capve-pulls
+                  while read -r image; do
+                    echo "capve: pulling $$image"
+                    ctr --connect-timeout 60s -n k8s.io images pull --hosts-dir /etc/containerd/certs.d "$$image" </dev/null >/dev/null
+                  done </run/capve-pulls
+            runcmd:
+              - /etc/capve/configure-containerd.sh
+              - (. /etc/capve/settings.sh && /var/lib/capve/install-kubernetes.sh "$$KUBERNETES_VERSION" "$$(setting binaries_url)")
+              - /var/lib/capve/pull-images.sh "$$KUBERNETES_VERSION" ${KUBE_VIP_IMAGE:=ghcr.io/kube-vip/kube-vip:v1.2.3}
       cloudInit:
         user:
           ssh_authorized_keys: [${SSH_AUTHORIZED_KEY:= }]
@@ -616,6 +806,196 @@ spec:
         url: "${IMAGE_URL}"
         # The default is refused. An empty checksum would leave the image unverified.
         checksum: "${IMAGE_CHECKSUM:=IMAGE_CHECKSUM is not set}"
+        # This is done once for each version, in a builder VM. Without it, each machine does it at its first boot.
+        preparation:
+          cloudConfig: |
+            #cloud-config
+            write_files:
+              - path: /etc/capve/settings
+                permissions: "0600"
+                content: |
+                  http_proxy=${NODE_HTTP_PROXY:= }
+                  no_proxy=${NODE_NO_PROXY:= }
+                  registry_mirror=${REGISTRY_MIRROR:= }
+                  binaries_url=${KUBERNETES_BINARIES_URL:=https://dl.k8s.io/release}
+                  cni_url=${CNI_URL:=https://raw.githubusercontent.com/flannel-io/flannel/v0.28.11/Documentation/kube-flannel.yml}
+              - path: /etc/capve/settings.sh
+                permissions: "0644"
+                content: |
+                  # shellcheck shell=sh
+                  # The other scripts source this. It reads /etc/capve/settings as text, and sets up the proxy.
+                  setting() {
+                    sed -n "s/^$$1=//p" /etc/capve/settings | tr -d ' \r'
+                  }
+
+                  proxy=$$(setting http_proxy | sed 's|/$$||')
+                  if [ -n "$$proxy" ]; then
+                    case $$proxy in
+                      *://*) ;;
+                      *) proxy=http://$$proxy ;;
+                    esac
+                    # With no port, curl would take 1080.
+                    if ! echo "$$proxy" | grep -Eq ':[0-9]+$$'; then
+                      case $$proxy in
+                        https:*) proxy=$$proxy:443 ;;
+                        *) proxy=$$proxy:80 ;;
+                      esac
+                    fi
+                    no_proxy=localhost,127.0.0.1,10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,.svc,.cluster.local,$$(setting no_proxy)
+                    export http_proxy="$$proxy" https_proxy="$$proxy" no_proxy
+                  fi
+              - path: /etc/capve/configure-containerd.sh
+                permissions: "0755"
+                content: |
+                  #!/bin/sh
+                  # Gives containerd the proxy and the registry mirror of /etc/capve/settings, if there are any.
+                  set -eu
+                  # shellcheck source=templates/src/settings.sh
+                  . /etc/capve/settings.sh
+                  mirror=$$(setting registry_mirror)
+                  [ -n "$$proxy$$mirror" ] || exit 0
+
+                  if [ -n "$$proxy" ]; then
+                    mkdir -p /etc/systemd/system/containerd.service.d
+                    printf '[Service]\nEnvironmentFile=/etc/capve/proxy.env\n' >/etc/systemd/system/containerd.service.d/20-proxy.conf
+                    # The proxy's URL may hold a password.
+                    (umask 077 && env | grep -E '^(http|https|no)_proxy=' >/etc/capve/proxy.env)
+                  fi
+                  if [ -n "$$mirror" ]; then
+                    mkdir -p /etc/containerd/certs.d/_default
+                    printf '[host."%s"]\ncapabilities = ["pull", "resolve"]\n' "$$mirror" >/etc/containerd/certs.d/_default/hosts.toml
+                  fi
+                  systemctl daemon-reload
+                  if systemctl --quiet is-active containerd; then
+                    systemctl restart containerd
+                  fi
+              - path: /var/lib/capve/install-kubernetes.sh
+                permissions: "0755"
+                content: |
+                  #!/bin/sh
+                  # Usage: install-kubernetes.sh VERSION BASE_URL
+                  # Makes a stock Debian or Ubuntu image ready for kubeadm. What the image has already is kept.
+                  set -eu
+                  version=$$1
+                  base_url=$$2
+
+                  printf 'overlay\nbr_netfilter\n' >/etc/modules-load.d/kubernetes.conf
+                  modprobe -a overlay br_netfilter
+                  printf 'net.ipv4.ip_forward = 1\nnet.bridge.bridge-nf-call-iptables = 1\n' >/etc/sysctl.d/90-kubernetes.conf
+                  sysctl -q -p /etc/sysctl.d/90-kubernetes.conf
+
+                  apt_install() {
+                    export DEBIAN_FRONTEND=noninteractive
+                    apt-get -q -o Acquire::Retries=5 update
+                    apt-get -qy -o Acquire::Retries=5 -o DPkg::Lock::Timeout=300 install --no-install-recommends "$$@"
+                  }
+
+                  if ! command -v containerd >/dev/null; then
+                    apt_install containerd containernetworking-plugins conntrack iptables
+                    # Network add-ons expect the standard plugins here, and put their own beside them.
+                    mkdir -p /opt/cni/bin /etc/containerd
+                    cp /usr/lib/cni/* /opt/cni/bin/
+                    cat >/etc/containerd/config.toml <<'EOF'
+                  version = 2
+                  [plugins."io.containerd.grpc.v1.cri".cni]
+                  bin_dir = "/opt/cni/bin"
+                  [plugins."io.containerd.grpc.v1.cri".registry]
+                  config_path = "/etc/containerd/certs.d"
+                  [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+                  runtime_type = "io.containerd.runc.v2"
+                  [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc.options]
+                  SystemdCgroup = true
+                  EOF
+                    systemctl restart containerd
+                  fi
+
+                  arch=$$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')
+
+                  # From 1.38 on, Kubernetes refuses containerd 1, which is what Debian 12 and 13 have.
+                  if [ "$$(echo "$$version" | cut -d. -f2)" -ge 38 ] && containerd --version | grep -Eq ' v?1\.[0-9]+\.'; then
+                    command -v curl >/dev/null || apt_install curl ca-certificates
+                    url=https://github.com/containerd/containerd/releases/download/v2.2.1/containerd-2.2.1-linux-$$arch.tar.gz
+                    checksum=$$(curl -fsSL --retry 5 "$$url.sha256sum" | cut -d' ' -f1)
+                    curl -fsSL --retry 5 -o /var/tmp/containerd.tar.gz "$$url"
+                    echo "$$checksum  /var/tmp/containerd.tar.gz" | sha256sum --check --quiet
+                    tar -xzf /var/tmp/containerd.tar.gz -C /usr/local
+                    rm /var/tmp/containerd.tar.gz
+                    mkdir -p /etc/systemd/system/containerd.service.d
+                    printf '[Service]\nExecStart=\nExecStart=/usr/local/bin/containerd\n' >/etc/systemd/system/containerd.service.d/10-release.conf
+                    systemctl daemon-reload
+                    systemctl restart containerd
+                  fi
+
+                  if [ "$$(kubeadm version -o short 2>/dev/null)" = "$$version" ]; then
+                    exit 0
+                  fi
+
+                  command -v curl >/dev/null || apt_install curl ca-certificates
+                  for program in kubeadm kubelet kubectl; do
+                    url=$$base_url/$$version/bin/linux/$$arch/$$program
+                    file=/usr/local/bin/$$program
+                    checksum=$$(curl -fsSL --retry 5 "$$url.sha256")
+                    curl -fsSL --retry 5 -o "$$file.new" "$$url"
+                    echo "$$checksum  $$file.new" | sha256sum --check --quiet
+                    chmod 755 "$$file.new"
+                    mv "$$file.new" "$$file"
+                  done
+
+                  # A drop-in of this name also masks the one that a packaged kubelet of another version has.
+                  mkdir -p /etc/systemd/system/kubelet.service.d
+                  cat >/etc/systemd/system/kubelet.service <<'EOF'
+                  [Unit]
+                  Description=Kubernetes node agent
+                  Wants=network-online.target
+                  After=network-online.target containerd.service
+                  StartLimitIntervalSec=0
+                  [Service]
+                  Restart=always
+                  RestartSec=10
+                  [Install]
+                  WantedBy=multi-user.target
+                  EOF
+                  cat >/etc/systemd/system/kubelet.service.d/10-kubeadm.conf <<'EOF'
+                  [Service]
+                  EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env
+                  ExecStart=/usr/local/bin/kubelet --config=/var/lib/kubelet/config.yaml \
+                    --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf \
+                    --kubeconfig=/etc/kubernetes/kubelet.conf $$KUBELET_KUBEADM_ARGS
+                  EOF
+                  systemctl daemon-reload
+                  systemctl enable kubelet
+              - path: /var/lib/capve/pull-images.sh
+                permissions: "0755"
+                content: |
+                  #!/bin/sh
+                  # Usage: pull-images.sh VERSION IMAGE...
+                  # Pulls the container images of kubeadm, containerd and the network add-on, and those that are named.
+                  set -eu
+                  # shellcheck source=templates/src/settings.sh
+                  . /etc/capve/settings.sh
+                  version=$$1
+                  shift
+
+                  kubeadm config images list --kubernetes-version "$$version" >/run/capve-images
+                  containerd config dump | sed -n "s/^ *sandbox\(_image\)\? = [\"']\(..*\)[\"']/\2/p" >>/run/capve-images
+                  printf '%s\n' "$$@" >>/run/capve-images
+                  url=$$(setting cni_url)
+                  if [ "$$(echo "$$url" | tr '[:upper:]' '[:lower:]')" != none ]; then
+                    curl -fsSL --retry 5 --max-time 120 -o /run/cni.yaml "$$url"
+                    tr -d "\"'\r" </run/cni.yaml | sed -n 's/^[ -]*image: *\([^ ]*\).*/\1/p' >>/run/capve-images
+                  fi
+
+                  # Unlike the kubelet, ctr takes only whole names.
+                  sed -E '/^$$/d; /\//!s|^|library/|; /^([^/]*[.:][^/]*|localhost)\//!s|^|docker.io/|; /[:@][^/]*$$/!s|$$|:latest|' \
+                    /run/capve-images | sort -u >/run/capve-pulls
+                  while read -r image; do
+                    echo "capve: pulling $$image"
+                    ctr --connect-timeout 60s -n k8s.io images pull --hosts-dir /etc/containerd/certs.d "$$image" </dev/null >/dev/null
+                  done </run/capve-pulls
+            runcmd:
+              - /etc/capve/configure-containerd.sh
+              - (. /etc/capve/settings.sh && /var/lib/capve/install-kubernetes.sh "$$KUBERNETES_VERSION" "$$(setting binaries_url)")
+              - /var/lib/capve/pull-images.sh "$$KUBERNETES_VERSION" ${KUBE_VIP_IMAGE:=ghcr.io/kube-vip/kube-vip:v1.2.3}
       cloudInit:
         user:
           ssh_authorized_keys: [${SSH_AUTHORIZED_KEY:= }]

@@ -19,6 +19,7 @@ spec:
           - {name: rack-a, nodes: [pve1]}
           - {name: rack-b, nodes: [pve2]}
           - {name: rack-c, nodes: [pve3]}
+      - {name: prepareImage, value: true}
       - name: image
         value:
           url: https://images.example/cloud-amd64.img

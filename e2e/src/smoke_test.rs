@@ -163,7 +163,10 @@ impl SmokeTest {
                     spec["template"]["metadata"]["annotations"]["vmid.qemu-scheduler/range"] =
                         json!(self.shell.variables["VMID_RANGE"]);
                     // A base template would be outside the range, and outlive the cluster.
-                    spec["template"]["spec"]["image"]["cloneMode"] = json!("Full");
+                    if let Value::Object(image) = &mut spec["template"]["spec"]["image"] {
+                        image.insert("cloneMode".to_owned(), json!("Full"));
+                        image.remove("preparation");
+                    }
                 }
                 _ => {}
             }

@@ -142,7 +142,8 @@ async fn a_cluster_is_created_scaled_rolled_and_deleted_without_a_trace() -> Res
     assert_nothing_left(&lab.proxmox);
 
     let count = |ending| count_writes(&lab.proxmox, ending);
-    assert_eq!((count("/download-url"), count("/qemu"), count("/clone")), (3, 3, 12));
+    // One builder, a base on each node, and a clone for each machine.
+    assert_eq!((count("/download-url"), count("/qemu"), count("/clone")), (1, 4, 12));
     assert!(
         lab.proxmox
             .simulator

@@ -8,11 +8,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use capve_api::keys;
 use capve_e2e::{
     Guests, Lab, Shell, eventually,
     proxmox::{TOKEN_ID, lab_setup},
     pveum::paste,
 };
+use capve_vm::Claim;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tokio::{process::Command, sync::Mutex};
@@ -74,6 +76,10 @@ async fn settled(shell: &Shell) -> Result<Vec<Value>> {
         );
         for kind in ["Reconciled", "Bootstrapped"] {
             ensure!(ours.iter().all(|machine| condition(machine, kind)["status"] == "True"));
+        }
+        for machine in &ours {
+            let claim = machine["metadata"]["annotations"][keys::CLAIM].as_str().unwrap();
+            ensure!(claim.parse::<Claim>()?.seed.is_none());
         }
         ensure!(
             shell.get("cluster own").await?["status"]["initialization"]["controlPlaneInitialized"]

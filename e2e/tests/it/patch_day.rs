@@ -116,7 +116,6 @@ async fn look_before_patching(lab: &Lab) -> Result<()> {
     lab.proxmox.admin("DELETE /nodes/pve2/qemu/100", Value::Null).await?;
     assert_contains(capve(lab, "uncordon pve2", 0).await?, "node pve2 uncordoned");
     assert_contains(capve(lab, "uncordon pve2", 0).await?, "is not cordoned");
-    ensure!(lab.proxmox.simulator.tasks().iter().all(|task| task.kind != "qmigrate"));
     Ok(())
 }
 
@@ -135,12 +134,16 @@ async fn each_node_is_rebooted_in_turn_and_the_same_machines_stay_ready_and_end_
         ready_since(&lab).await
     })
     .await?;
+    // Copies of the prepared image have been migrated by now.
+    let migrations = || simulator.tasks().iter().filter(|task| task.kind == "qmigrate").count();
+    let copies = migrations();
     look_before_patching(&lab).await?;
+    assert_eq!(migrations(), copies);
 
     let folder = folder_with_script()?;
     let reboot_each = async {
         eventually("a migration", WAIT_TIMEOUT, || async {
-            simulator.tasks().iter().find(|task| task.kind == "qmigrate").map(drop).context("none")
+            (migrations() > copies).then_some(()).context("none")
         })
         .await?;
         drop(first_manager);

@@ -247,7 +247,10 @@ async fn clusterctl_moves_a_cluster_away_and_back_with_its_addresses_and_no_writ
         assert_contains(kube_vip, r#"value: "127.0.0.1""#);
     }
     let addresses = before.iter().map(|machine| machine[2][1]["address"].as_str().unwrap());
-    assert_eq!(Vec::from_iter(addresses), ["192.0.2.20", "192.0.2.21"]);
+    // The builder of their image has had one of the pool's three for a while.
+    let mut unused = vec!["192.0.2.20", "192.0.2.21", "192.0.2.22"];
+    addresses.for_each(|address| unused.retain(|other| *other != address));
+    assert_eq!(unused.len(), 1, "{before:?}");
 
     for (from, to) in [(&home, &away), (&away, &home)] {
         from.shell

@@ -17,6 +17,7 @@ spec:
       - name: image
         value:
           #include image.yaml
+      - {name: prepareImage, value: true}
       - name: networkDevices
         value:
           #include nics.yaml

@@ -81,6 +81,12 @@ spec:
     #include variable.yaml ProxmoxMachine cloudInit false
     #include variable.yaml ProxmoxMachine sshAuthorizedKeys false
     # These are for the guests.
+    - name: prepareImage
+      required: false
+      schema:
+        openAPIV3Schema:
+          description: Whether Kubernetes is installed once for each version, in a builder VM, and not at each first boot.
+          type: boolean
     - name: httpProxy
       required: false
       schema:
@@ -194,6 +200,17 @@ spec:
             #include select-cluster.yaml
           jsonPatches:
             - {op: add, path: /spec/template/spec/controlPlaneEndpointFromPool, valueFrom: {variable: controlPlaneEndpoint.fromPool}}
+    - name: prepareImage
+      enabledIf: "{{ if .prepareImage }}true{{ end }}"
+      definitions:
+        - selector:
+            #include select-machines.yaml
+          jsonPatches:
+            - op: add
+              path: /spec/template/spec/image/preparation
+              valueFrom:
+                template: |
+                  #include preparation-config.yaml
     - name: guestSettings
       definitions:
         - selector:

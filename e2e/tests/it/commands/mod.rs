@@ -5,6 +5,7 @@ mod convert;
 mod identity;
 mod input;
 mod plan;
+mod prepared;
 mod role;
 mod topology;
 mod values;
@@ -84,7 +85,10 @@ struct Operator {
 impl Operator {
     /// Has pasted `script` into a node's shell.
     async fn new(profile: Profile, script: &str) -> Self {
-        let proxmox = Proxmox::set_up(profile, Arc::new(SilentGuests), script).unwrap();
+        Self::of(Proxmox::set_up(profile, Arc::new(SilentGuests), script).unwrap()).await
+    }
+
+    async fn of(proxmox: Proxmox) -> Self {
         let server = Server::start(proxmox.simulator.clone(), 0).await.unwrap();
         let mut variables = proxmox.variables(&server.url());
         variables.extend(

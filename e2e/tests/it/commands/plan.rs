@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Operator, script};
 use crate::support::{
-    driver_harness::DriverHarness, fixture::GROUP, templates, three_nodes, writes,
+    driver_harness::DriverHarness, fixture::GROUP, merge, templates, three_nodes, writes,
 };
 
 fn column(list: &Value, key: &str) -> Vec<Value> {
@@ -18,7 +18,11 @@ async fn machines_land_and_images_are_downloaded_as_planned() {
     let mut profile = three_nodes();
     (profile.nodes[0].memory_gib, profile.nodes[2].cores) = (16, 8);
     let operator = Operator::new(profile, &script("").await).await;
-    let manifest = operator.generate(4).await;
+    let mut objects: Vec<Value> = serde_saphyr::from_multiple(&operator.generate(4).await).unwrap();
+    for object in objects.iter_mut().filter(|object| object["kind"] == "ProxmoxMachineTemplate") {
+        merge(&mut object["spec"]["template"]["spec"], json!({"image": {"preparation": null}}));
+    }
+    let manifest = capve_e2e::documents(&objects);
     let plan = operator.capve("plan -f - -o json", &manifest).await.expect(0, &[]).json();
     let text = operator.capve("plan -f -", &manifest).await;
     text.expect(0, &["a-control-plane #1", "lowest load", "fewest of its set", "download"]);

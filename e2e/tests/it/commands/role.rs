@@ -72,19 +72,18 @@ async fn the_role_is_enough_on_both_releases_and_each_of_its_privileges_is_neede
                 }
                 let less = without(&whole, role["name"].as_str().unwrap(), privilege);
                 let life = live_in(profile.clone(), less.clone()).await;
-                // Only a drain needs that one, so its lack is a warning. `moves::hindrances` tries it.
-                let exit_code = if privilege == "VM.Migrate" {
-                    life.map(|()| 0).unwrap()
+                // This life has no drain and no prepared image. `moves::hindrances` and `prepared` try those.
+                if privilege == "VM.Migrate" {
+                    life.unwrap();
                 } else {
                     assert_contains(life.expect_err(privilege), privilege);
-                    1
-                };
+                }
 
                 let operator = Operator::new(profile.clone(), &less).await;
                 // Only machines on DHCP need the guest agent's privilege.
                 let manifest = operator.generate_from("-dhcp", 1).await.expect(0, &[]).out;
                 let checked = operator.capve("check -f -", &manifest).await;
-                checked.expect(exit_code, &[privilege, "capve role"]);
+                checked.expect(1, &[privilege, "capve role"]);
                 tried += 1;
             }
         }

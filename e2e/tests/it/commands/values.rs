@@ -7,7 +7,10 @@ use serde_json::{Value, json};
 use super::Operator;
 use crate::{
     faults::machine_harness::{MACHINE, MachineHarness},
-    support::{assert_config, assert_contains, labs, merge, on_paused_clock},
+    prepared,
+    support::{
+        assert_config, assert_contains, bases_and_vms, labs, merge, on_paused_clock, three_nodes,
+    },
 };
 
 async fn generate_with(operator: &mut Operator, name: &'static str, value: &str) -> String {
@@ -107,12 +110,13 @@ async fn memory_in_mib_is_decimal_and_stays_a_number_where_it_can() {
 /// The config of the VM that is made for `spec`, and its seed.
 fn make(spec: Value) -> (capve_simulator::VmSummary, Seed) {
     on_paused_clock(async {
-        let mut harness = MachineHarness::new();
+        let (mut harness, _) = prepared::harness(three_nodes());
         harness.machine_spec = spec;
         harness.add_cluster().await;
         harness.add_machine();
         harness.until_true(MACHINE, "Ready").await;
-        let vm = harness.proxmox.simulator.vms().pop().unwrap();
+        prepared::until_no_builder(&harness).await;
+        let vm = bases_and_vms(&harness.proxmox).1.pop().unwrap();
         let seed = harness
             .proxmox
             .simulator

@@ -95,14 +95,21 @@ fn assert_cloud_init_accepts(validators: &Path, seed: &Seed) -> String {
     check_network(validators, &seed.network_config).unwrap()
 }
 
+/// Checks that `seeds` are those of one builder and of `count` machines.
 pub fn assert_kubeadm_accepts(seeds: &[Seed], count: usize) {
-    assert_eq!(seeds.len(), count);
-    for seed in seeds {
+    assert_eq!(seeds.len(), count + 1);
+    let machines = Vec::from_iter(seeds.iter().filter(|seed| !is_builders(seed)));
+    assert_eq!(machines.len(), count);
+    for seed in machines {
         let config = seed
             .file("/run/kubeadm/kubeadm.yaml")
             .or(seed.file("/run/kubeadm/kubeadm-join-config.yaml"));
         check_kubeadm(config.unwrap()).unwrap();
     }
+}
+
+fn is_builders(seed: &Seed) -> bool {
+    seed.file(capve_cloudinit::build::FINISH_SCRIPT).is_some()
 }
 
 /// The seeds that the lab's modelled guests have found in their drives.

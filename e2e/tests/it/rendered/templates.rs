@@ -96,7 +96,8 @@ async fn dhcp_forms_a_cluster_that_awaits_its_cni(lab: &Lab, shell: &Shell) -> R
     let seeds = delivered_seeds(lab);
     assert_kubeadm_accepts(&seeds, 2);
     for seed in &seeds {
-        assert_eq!(seed.cloud_config["ssh_authorized_keys"], json!([SSH_KEY]));
+        let keys = (!super::is_builders(seed)).then(|| json!([SSH_KEY]));
+        assert_eq!(seed.cloud_config.get("ssh_authorized_keys"), keys.as_ref());
         let installer = seed.file("/var/lib/capve/install-kubernetes.sh");
         assert_eq!(installer.map(str::trim), Some(INSTALLER.trim()));
         if let Some(validators) = validators() {

@@ -1,0 +1,1 @@
+- /var/lib/capve/pull-images.sh "$$KUBERNETES_VERSION" ${KUBE_VIP_IMAGE:=ghcr.io/kube-vip/kube-vip:v1.2.3}

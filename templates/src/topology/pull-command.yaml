@@ -1,0 +1,1 @@
+- /var/lib/capve/pull-images.sh "$$KUBERNETES_VERSION" {{ .kubeVipImage }}
