@@ -2,9 +2,9 @@
 # Usage: build-images.sh PROGRAMS INSTALLER MIRROR_URL
 # Builds, as root and in the current folder, all that real guests need in place of the internet:
 #   stock.img       Debian 12 with cloud-init, and with neither a guest agent nor Kubernetes
-#   kubernetes.img  the same after INSTALLER has run, with the agent and the control plane's images
-#   apt/, release/  the packages and programs that a first boot installs from MIRROR_URL
-#   busybox.tar     a container image that also stands in for `pause`
+#   apt/, release/  the packages and programs that a builder or a first boot installs from MIRROR_URL
+#   registry/       container images: a manifest for each by its name, and blobs by their digests
+# It also tries INSTALLER, as the one real boot of CI does not run that.
 # PROGRAMS is the folder with static builds of Kubernetes and etcd.
 set -euo pipefail
 programs=$1 installer=$2 mirror_url=$3
@@ -55,46 +55,52 @@ EOF
   : >"$root/etc/resolv.conf"
 }
 
-# Usage: container_image PROGRAM FILE NAME...
+# Moves a file into the registry, and prints its descriptor. Usage: blob FILE TYPE
+blob() {
+  local digest size
+  digest=sha256:$(sha256sum "$1" | cut -d ' ' -f 1) size=$(stat -c %s "$1")
+  mv "$1" "registry/$digest"
+  echo "{\"mediaType\": \"application/vnd.oci.image.$2\", \"digest\": \"$digest\", \"size\": $size}"
+}
+
+# Publishes an image with one program, under that program's name.
 container_image() {
-  local program=$1 file=$2 name tags layer
-  name=$(basename "$program")
-  shift 2
-  tags=$(printf '"%s",' "$@")
-  mkdir -p image/files/usr/local/bin
-  cp "$program" image/files/usr/local/bin/
-  tar -C image/files -cf image/layer.tar .
-  layer=$(sha256sum image/layer.tar | cut -d ' ' -f 1)
-  cat >image/config.json <<EOF
-{"architecture": "amd64", "os": "linux", "rootfs": {"type": "layers", "diff_ids": ["sha256:$layer"]},
- "config": {"Env": ["PATH=/usr/local/bin"], "Cmd": ["$name", "sleep", "inf"]}}
+  local name config
+  name=$(basename "$1")
+  mkdir -p files/usr/local/bin
+  cp "$1" files/usr/local/bin/
+  tar -C files -cf layer.tar .
+  rm -r files
+  cat >config.json <<EOF
+{"architecture": "amd64", "os": "linux", "config": {"Env": ["PATH=/usr/local/bin"], "Cmd": ["$name", "sleep", "inf"]},
+ "rootfs": {"type": "layers", "diff_ids": ["sha256:$(sha256sum layer.tar | cut -d ' ' -f 1)"]}}
 EOF
-  echo "[{\"Config\": \"config.json\", \"RepoTags\": [${tags%,}], \"Layers\": [\"layer.tar\"]}]" >image/manifest.json
-  tar -C image -cf "$file" manifest.json config.json layer.tar
-  rm -r image
+  config=$(blob config.json config.v1+json)
+  cat >"registry/$name" <<EOF
+{"schemaVersion": 2, "mediaType": "application/vnd.oci.image.manifest.v1+json",
+ "config": $config, "layers": [$(blob layer.tar layer.v1.tar)]}
+EOF
 }
 
 publish_kubernetes() {
-  local folder=release/$version/bin/linux/amd64 program names
-  mkdir -p "$folder" images
+  local folder=release/$version/bin/linux/amd64 program
+  mkdir -p "$folder" registry
   for program in kubeadm kubelet kubectl; do
     cp "$programs/$program" "$folder/"
     sha256sum "$folder/$program" | cut -d ' ' -f 1 >"$folder/$program.sha256"
   done
-  # The images get the names that kubeadm and containerd look for, so that neither pulls.
-  names=$("$programs/kubeadm" config images list --kubernetes-version "$version")
-  for program in kube-apiserver kube-controller-manager kube-scheduler etcd; do
-    container_image "$programs/$program" "images/$program.tar" "$(grep "/$program:" <<<"$names")"
-  done
   dpkg-deb -x apt/busybox-static_*.deb unpacked
-  dpkg-deb -x apt/containerd_*.deb unpacked
-  container_image unpacked/bin/busybox busybox.tar localhost/busybox:lab \
-    "$(unpacked/usr/bin/containerd config default | sed -n 's/.*sandbox_image = "\(.*\)"/\1/p')"
-  cp busybox.tar images/
+  for program in "$programs"/{kube-apiserver,kube-controller-manager,kube-scheduler,etcd} unpacked/bin/busybox; do
+    container_image "$program"
+  done
+  # Of these, the lab runs only `pause`.
+  for program in pause kube-proxy coredns kube-vip; do
+    cp registry/busybox "registry/$program"
+  done
 }
 
 # Runs the cluster template's own installer, less the steps that need a running system.
-preinstall_kubernetes() {
+try_installer() {
   mkdir "$root/mirror" "$root/stubs"
   cp "$installer" "$root/stubs/installer"
   ln -s /bin/true "$root/stubs/modprobe"
@@ -106,16 +112,9 @@ mount --rbind /dev "$1/dev"
 mount -t proc proc "$1/proc"
 export PATH=/stubs:/usr/local/bin:/usr/sbin:/usr/bin SYSTEMD_OFFLINE=1 HOME=/root
 chroot "$1" sh /stubs/installer "$2" file:///mirror/release </dev/null
-chroot "$1" apt-get install -qy qemu-guest-agent </dev/null
-printf 'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]\n' >"$1/stubs/containerd.toml"
-chroot "$1" containerd --config /stubs/containerd.toml --log-level error </dev/null &
-for image in images/*.tar; do
-  chroot "$1" ctr --connect-timeout 60s -n k8s.io images import "/mirror/$image" </dev/null
-done
-kill $!
-wait
+chroot "$1" kubelet --version
+chroot "$1" containerd config dump | grep -q "SystemdCgroup = true"
 EOF
-  rm -r "${root:?}"/{mirror,stubs,run/containerd}
 }
 
 # A disk that boots by BIOS, made without a loop device.
@@ -143,6 +142,5 @@ write_disk() {
 bootstrap_debian
 write_disk stock.img 1983
 publish_kubernetes
-preinstall_kubernetes
-write_disk kubernetes.img 3007
-rm -r "$root" images unpacked
+try_installer
+rm -r "$root" unpacked

@@ -6,7 +6,10 @@ use anyhow::Result;
 use capve_simulator::{Backend, Profile, Release, Server};
 
 use crate::{
-    Management, Settings, modelled::ModelledGuests, proxmox::Proxmox, real::GuestEnvironment,
+    Management, Settings,
+    modelled::ModelledGuests,
+    proxmox::Proxmox,
+    real::{GuestEnvironment, Mirror},
 };
 
 /// What runs in the simulated VMs.
@@ -34,6 +37,8 @@ pub struct Lab {
     pub proxmox: Proxmox,
     /// The backend that runs the guests, for a test that wants them in a Proxmox of its own.
     pub guests: Arc<dyn Backend>,
+    /// What real guests fetch from.
+    pub mirror: Option<Arc<Mirror>>,
     _surroundings: Option<GuestEnvironment>,
     _proxmox_server: Server,
     management: Management,
@@ -81,6 +86,7 @@ impl Lab {
         Ok(Self {
             proxmox,
             guests,
+            mirror: environment.as_ref().map(|around| around.mirror.clone()),
             _surroundings: environment,
             _proxmox_server: proxmox_server,
             management,

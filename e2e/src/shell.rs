@@ -90,7 +90,7 @@ impl Shell {
     pub fn adapt(&self, manifest: &str) -> Result<String> {
         match self.guests {
             Some(Guests::Modelled) => modelled::external_etcd::patch(manifest),
-            Some(Guests::Real) => real::offline::patch(manifest, &self.variables),
+            Some(Guests::Real) => real::offline::patch(manifest),
             None => Ok(manifest.to_owned()),
         }
     }

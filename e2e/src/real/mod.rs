@@ -1,6 +1,7 @@
 //! Real guests: QEMU boots them on a bridge in a network namespace that has no way out.
 
 mod images;
+mod mirror;
 mod network;
 pub mod offline;
 
@@ -11,7 +12,7 @@ use capve_simulator::Qemu;
 use tokio::{net::TcpListener, task::JoinSet};
 use tower_http::services::ServeDir;
 
-pub use self::images::ensure as ensure_images;
+pub use self::{images::ensure as ensure_images, mirror::Mirror};
 use crate::{Process, kubernetes::Host};
 
 /// The lab's address on the bridge: the guests' gateway, DHCP server and mirror.
@@ -22,7 +23,8 @@ const CONTROL_PLANE: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 10);
 /// The QEMU backend, DHCP server and mirror that real guests need. Dropping it stops the servers.
 pub(crate) struct GuestEnvironment {
     pub backend: Arc<Qemu>,
-    /// The variables for the cluster template, and for `offline`.
+    pub mirror: Arc<Mirror>,
+    /// The variables for the cluster template.
     pub variables: Vec<(&'static str, String)>,
     _dhcp: Process,
     _servers: JoinSet<std::io::Result<()>>,
@@ -33,25 +35,20 @@ pub(crate) use network::isolate;
 impl GuestEnvironment {
     pub async fn start(host: &Host) -> Result<Self> {
         let images = tokio::task::spawn_blocking(images::ensure).await??;
-        let files = axum::Router::new()
-            .route(offline::CNI_PATH, axum::routing::get(async || offline::cni_manifest()))
-            .fallback_service(ServeDir::new(&images));
+        let mirror = Arc::<Mirror>::default();
         let for_proxmox = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let url = format!("http://{}", for_proxmox.local_addr()?);
+        let for_guests = TcpListener::bind((GATEWAY, 80)).await?;
         let mut servers = JoinSet::new();
-        for listener in [for_proxmox, TcpListener::bind((GATEWAY, 80)).await?] {
-            servers.spawn(axum::serve(listener, files.clone()).into_future());
-        }
+        let files = axum::Router::new().fallback_service(ServeDir::new(&images));
+        servers.spawn(axum::serve(for_proxmox, files).into_future());
+        servers.spawn(axum::serve(for_guests, mirror.router(&images)).into_future());
 
-        let checksum = |image: &str| {
-            std::fs::read_to_string(images.join(format!("{image}.sha256")))
-                .map(|sum| sum.trim().to_owned())
-        };
+        let checksum = std::fs::read_to_string(images.join("stock.img.sha256"))?;
         let variables = vec![
             ("IMAGE_URL", format!("{url}/stock.img")),
-            ("IMAGE_CHECKSUM", checksum("stock.img")?),
-            (offline::IMAGE_URL, format!("{url}/kubernetes.img")),
-            (offline::IMAGE_CHECKSUM, checksum("kubernetes.img")?),
+            ("IMAGE_CHECKSUM", checksum.trim().to_owned()),
+            ("REGISTRY_MIRROR", format!("http://{GATEWAY}")),
             ("KUBERNETES_BINARIES_URL", format!("http://{GATEWAY}/release")),
             ("CNI_URL", format!("http://{GATEWAY}{}", offline::CNI_PATH)),
             ("IP_RANGE", "198.18.0.20-198.18.0.49".to_owned()),
@@ -70,6 +67,7 @@ impl GuestEnvironment {
         };
         Ok(Self {
             backend: backend.into(),
+            mirror,
             variables,
             _dhcp: network::serve_dhcp(host)?,
             _servers: servers,

@@ -1,40 +1,23 @@
-//! Adapts a generated cluster to a lab with no container registry, and to slow, emulated guests.
+//! Adapts a generated cluster to a lab with few real container images, and to slow, emulated guests.
 
-use std::collections::BTreeMap;
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::GATEWAY;
 use crate::shell::documents;
 
-/// Variables for the image that has the control plane's container images.
-pub const IMAGE_URL: &str = "KUBERNETES_IMAGE_URL";
-pub const IMAGE_CHECKSUM: &str = "KUBERNETES_IMAGE_CHECKSUM";
 /// The one container image that every guest has.
 pub const BUSYBOX: &str = "localhost/busybox:lab";
 /// Where the mirror serves `cni_manifest`.
 pub const CNI_PATH: &str = "/cni.yaml";
 
-pub fn patch(manifest: &str, variables: &BTreeMap<String, String>) -> Result<String> {
-    let variable = |name: &str| {
-        variables.get(name).with_context(|| format!("{name} is not set; source .lab/env"))
-    };
+pub fn patch(manifest: &str) -> Result<String> {
     let mut objects: Vec<Value> = serde_saphyr::from_multiple(manifest)?;
     for object in &mut objects {
-        let is_for_control_plane = object["metadata"]["name"]
-            .as_str()
-            .is_some_and(|name| name.ends_with("-control-plane"));
         match object["kind"].as_str() {
-            Some("ProxmoxMachineTemplate") if is_for_control_plane => {
-                object["spec"]["template"]["spec"]["image"] =
-                    json!({"url": variable(IMAGE_URL)?, "checksum": variable(IMAGE_CHECKSUM)?});
-            }
             Some("KubeadmControlPlane") => {
                 let config = &mut object["spec"]["kubeadmConfigSpec"];
                 config["initConfiguration"]["skipPhases"] =
                     json!(["addon/coredns", "addon/kube-proxy"]);
-                config["initConfiguration"]["nodeRegistration"]["imagePullPolicy"] = json!("Never");
                 // Cluster API wants the same timeouts for both.
                 for step in ["initConfiguration", "joinConfiguration"] {
                     config[step]["timeouts"] = patient_timeouts();
@@ -56,10 +39,6 @@ pub fn patch(manifest: &str, variables: &BTreeMap<String, String>) -> Result<Str
             Some("KubeadmConfigTemplate") => {
                 let config = &mut object["spec"]["template"]["spec"];
                 config["joinConfiguration"]["timeouts"] = patient_timeouts();
-                let import = format!(
-                    "curl -fsS http://{GATEWAY}/busybox.tar | ctr --connect-timeout 60s -n k8s.io images import -"
-                );
-                push(&mut config["preKubeadmCommands"], json!(import));
             }
             // An emulated guest can take longer to reboot than the stock check allows.
             Some("MachineHealthCheck") => {

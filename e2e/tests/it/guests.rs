@@ -315,7 +315,8 @@ async fn a_hidden_failure_is_reported_and_a_guest_with_no_agent_boots_and_is_ove
 
 #[tokio::test]
 #[ignore = "boots real guests"]
-async fn kubeadm_forms_a_cluster_from_the_stock_template() -> Result<()> {
+async fn kubeadm_forms_a_cluster_from_a_prepared_image_and_a_worker_needs_no_mirror() -> Result<()>
+{
     let lab = labs::real().await;
     // The mirror's web server takes a proxy's requests too.
     let shell = &lab.shell.clone().with([
@@ -324,28 +325,47 @@ async fn kubeadm_forms_a_cluster_from_the_stock_template() -> Result<()> {
         ("REGISTRY_MIRROR", "http://mirror.invalid"),
         ("POD_CIDR", "10.7.0.0/16"),
     ]);
-    let generated = shell.run("clusterctl generate cluster real --worker-machine-count 1").await?;
+    let generated = shell.run("clusterctl generate cluster real --worker-machine-count 0").await?;
     shell.pipe("kubectl apply -f -", &shell.adapt(&generated)?).await?;
-    let ours = eventually("two Ready Machines", WAIT_TIMEOUT, || async {
-        let (machines, ours) =
-            (shell.list("machines").await?, shell.list("proxmoxmachines").await?);
-        let is_up = |machine: &&Value| {
-            machine["status"]["phase"] == "Running"
-                && condition(machine, "Ready")["status"] == "True"
-        };
-        for bootstrapped in ours.iter().map(|machine| condition(machine, "Bootstrapped")) {
-            assert_ne!(bootstrapped["reason"], "BootstrapFailed", "{}", bootstrapped["message"]);
-        }
-        let ready: Vec<_> = machines.iter().map(|machine| condition(machine, "Ready")).collect();
-        ensure!(machines.iter().filter(is_up).count() == 2, "{ready:#?}");
-        ensure!(ours.iter().all(|machine| {
-            ["AddressesKnown", "Bootstrapped"]
-                .iter()
-                .all(|kind| condition(machine, kind)["status"] == "True")
-        }));
-        Ok(ours)
-    })
-    .await?;
+    let until_ready = async |count| {
+        eventually("Ready Machines", 2 * WAIT_TIMEOUT, || async {
+            let (machines, ours) =
+                (shell.list("machines").await?, shell.list("proxmoxmachines").await?);
+            let is_up = |machine: &&Value| {
+                machine["status"]["phase"] == "Running"
+                    && condition(machine, "Ready")["status"] == "True"
+            };
+            for bootstrapped in ours.iter().map(|machine| condition(machine, "Bootstrapped")) {
+                assert_ne!(
+                    bootstrapped["reason"], "BootstrapFailed",
+                    "{}",
+                    bootstrapped["message"]
+                );
+            }
+            for ready in ours.iter().map(|machine| condition(machine, "Ready")) {
+                assert_ne!(ready["reason"], "PreparationFailed", "{}", ready["message"]);
+            }
+            let ready: Vec<_> =
+                machines.iter().map(|machine| condition(machine, "Ready")).collect();
+            ensure!(machines.iter().filter(is_up).count() == count, "{ready:#?}");
+            ensure!(ours.iter().all(|machine| {
+                ["AddressesKnown", "Bootstrapped"]
+                    .iter()
+                    .all(|kind| condition(machine, kind)["status"] == "True")
+            }));
+            Ok(ours)
+        })
+        .await
+    };
+    until_ready(1).await?;
+
+    let mirror = lab.mirror.as_ref().unwrap();
+    let fetched = mirror.traffic();
+    mirror.set_on(false);
+    shell.run("kubectl scale machinedeployment real-md-0 --replicas 1").await?;
+    let ours = until_ready(2).await?;
+    assert_eq!(mirror.traffic(), fetched, "the worker has asked the mirror");
+    mirror.set_on(true);
 
     let workload = shell.workload("real").await?;
     for machine in &ours {
@@ -374,10 +394,15 @@ async fn kubeadm_forms_a_cluster_from_the_stock_template() -> Result<()> {
         control_plane.run("cat /root/kube-vip.yaml").await,
         "path: /etc/kubernetes/super-admin.conf",
     );
-    let installed_at_boot = "test /usr/local/bin/kubelet -nt /var/lib/cloud/instance/user-data.txt && echo yes || echo no";
+    for file in ["/etc/machine-id", "/etc/ssh/ssh_host_ed25519_key.pub"] {
+        let read = format!("grep -Eo '[^ ]{{32,}}' {file} | head -n 1 | grep .");
+        assert_ne!(control_plane.run(&read).await, worker.run(&read).await, "{file}");
+    }
+    let leftovers =
+        "ls /var/lib/cloud/instances | wc -l; ls /var/log/journal | wc -l; ls /var/lib/capve";
     assert_eq!(
-        (&*control_plane.run(installed_at_boot).await, &*worker.run(installed_at_boot).await),
-        ("no", "yes")
+        worker.run(leftovers).await,
+        "1\n1\ninstall-agent.sh\ninstall-kubernetes.sh\npull-images.sh"
     );
 
     let own_address = ours[0]["status"]["addresses"][1]["address"].as_str().unwrap();
