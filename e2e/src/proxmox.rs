@@ -73,6 +73,32 @@ impl Proxmox {
         paste(&self.simulator, &setup.to_string())
     }
 
+    /// Makes a template on the node of that `number` as Proxmox's manual does from a cloud image: with
+    /// a disk, a NIC and a cloud-init drive.
+    pub async fn add_plain_template(&self, name: &str, number: usize, storage: &str) -> Result<()> {
+        let (vms, vmid) = (format!("/nodes/pve{number}/qemu"), 900 + number);
+        let config = json!({
+            "vmid": vmid, "name": name, "memory": 2048, "net0": "virtio,bridge=vmbr0", "scsihw": "virtio-scsi-pci",
+            "scsi0": format!("{storage}:4"), "ide2": format!("{storage}:cloudinit"), "boot": "order=scsi0",
+            "serial0": "socket", "vga": "serial0",
+        });
+        self.admin(&format!("POST {vms}"), config).await?;
+        self.admin(&format!("POST {vms}/{vmid}/template"), json!({})).await?;
+        Ok(())
+    }
+
+    /// How many requests each route has had since the simulator's second `start`.
+    pub fn requests_by_route(&self, start: f64) -> BTreeMap<String, usize> {
+        let mut routes = BTreeMap::new();
+        for request in self.simulator.requests().iter().filter(|it| it.second >= start) {
+            let is_name = |part: &str| part.contains(|letter: char| letter.is_ascii_digit());
+            let parts = request.path.split('/').map(|part| if is_name(part) { "*" } else { part });
+            let route = format!("{} {}", request.method, Vec::from_iter(parts).join("/"));
+            *routes.entry(route).or_default() += 1;
+        }
+        routes
+    }
+
     pub fn image_checksum(&self) -> String {
         hex::encode(Sha256::digest(&self.image))
     }

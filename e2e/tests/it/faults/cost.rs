@@ -1,16 +1,18 @@
 //! How many requests and writes the real controllers take, with the benchmark's timing.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use capve_api::keys;
 use capve_e2e::proxmox::TOKEN_ID;
-use capve_simulator::{Profile, Release, Timing};
-use serde_json::json;
+use capve_simulator::{IdleGuests, Profile, Release, Timing};
+use capve_vm::Claim;
+use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::machine_harness::MachineHarness;
 use crate::support::{
-    assert_nothing_left, count_writes, fixture::condition, linked, machine_spec, writes,
+    assert_nothing_left, count_writes, fixture::condition, linked, machine_spec, proxmox_with,
+    templates, writes,
 };
 
 const MACHINES: usize = 100;
@@ -84,6 +86,67 @@ async fn a_burst_on_64_nodes_takes_no_more() {
 #[tokio::test(start_paused = true)]
 async fn a_burst_on_a_shared_storage_takes_one_import_and_leaves_no_disk_to_its_lock() {
     a_burst_is_cheap(10, "ceph", 1).await;
+}
+
+/// Has `count` machines made, join once their addresses are known, lose their seeds and go.
+async fn live(harness: &MachineHarness, name: &str, count: usize) {
+    burst(harness, name, count).await;
+    let all = |holds: fn(&Value) -> bool| harness.server.list("proxmoxmachines").iter().all(holds);
+    sleep(Timing::benchmark().agent).await;
+    for index in 0..count {
+        let joined = json!({"status": {"nodeRef": {"name": "a"}}});
+        harness.server.patch(&format!("machines/{name}{index}"), joined);
+    }
+    let is_done = |machine: &Value| {
+        let claim = machine["metadata"]["annotations"][keys::CLAIM].as_str().unwrap();
+        claim.parse::<Claim>().unwrap().seed.is_none()
+            && condition(machine, "AddressesKnown")["status"] == "True"
+    };
+    harness.until("the seeds to go", || all(is_done)).await;
+    (0..count).for_each(|index| harness.server.delete(&format!("proxmoxmachines/{name}{index}")));
+    harness.until("all to go", || harness.server.list("proxmoxmachines").is_empty()).await;
+}
+
+/// The requests for each of `count` machines in their whole lives, once the image is in place. They
+/// are made from a URL, or from templates on the storage `template`.
+async fn requests_for_a_life(count: usize, template: Option<&str>) -> f64 {
+    let profile = Profile::cluster(Release::V9, 10).with_shared_storages();
+    let timing = Timing::benchmark();
+    let guests = Arc::new(IdleGuests(timing.agent));
+    let mut harness =
+        MachineHarness::around(proxmox_with(Profile { timing, ..profile }, guests), None);
+    harness.machine_spec = machine_spec(&harness.proxmox, linked());
+    harness.machine_spec["storage"] = json!("local-lvm");
+    if let Some(storage) = template {
+        // A burst from a local storage needs a copy of the template on each node.
+        for node in 1..=if storage == "ceph" || count == 1 { 1 } else { 10 } {
+            harness.proxmox.add_plain_template(templates::NAME, node, storage).await.unwrap();
+        }
+        templates::until_sampled().await;
+        harness.machine_spec = templates::by_name("Auto");
+    }
+    harness.add_cluster().await;
+    live(&harness, "cold", count.min(10)).await;
+    sleep(Duration::from_secs(120)).await;
+    let start = harness.proxmox.simulator.second();
+    live(&harness, "warm", count).await;
+
+    let routes = harness.proxmox.requests_by_route(start);
+    println!("{routes:#?}");
+    routes.values().sum::<usize>() as f64 / count as f64
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_machines_whole_life_takes_few_requests() {
+    // A shared storage makes one disk at a time, so a burst on it lasts for many more polls.
+    let burst_limits = [(None, 36.0), (Some("local-lvm"), 36.0), (Some("ceph"), 45.0)];
+    for (template, burst_limit) in burst_limits {
+        for (count, limit) in [(1, 60.0), (MACHINES, burst_limit)] {
+            let requests = requests_for_a_life(count, template).await;
+            println!("{count} machines, with templates on {template:?}: {requests}");
+            assert!(requests <= limit);
+        }
+    }
 }
 
 #[tokio::test(start_paused = true)]
