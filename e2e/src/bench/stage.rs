@@ -1,10 +1,11 @@
 //! A management cluster in which the benchmark plays Cluster API's part.
 
-use std::{fs, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
 use capve_api::keys;
 use capve_simulator::{IdleGuests, LoggedTask, Profile, Release, Server, Simulator, Timing};
+use capve_vm::Claim;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
@@ -152,9 +153,7 @@ fn owned(kind: &str, namespace: &str, name: &str, [ours, theirs]: [Value; 2]) ->
 
 impl Stage {
     pub async fn start(settings: &Settings) -> Result<Self> {
-        if settings.folder.exists() {
-            fs::remove_dir_all(&settings.folder)?;
-        }
+        super::clear(settings)?;
         let management = Management::start_with(settings, Installed::Kinds).await?;
         Ok(Self { kubernetes: Kubernetes::new(management.server.client.clone()), management })
     }
@@ -224,6 +223,17 @@ impl Stage {
 
     pub async fn until_running(&self, pairs: &[Pair]) -> Result<()> {
         each(pairs.iter().map(|pair| self.until(&pair.machine, "Ready", "VMRunning"))).await
+    }
+
+    /// Waits until a machine that has joined has its addresses, and its claim has no seed.
+    pub async fn until_seedless(&self, machine: &Value) -> Result<()> {
+        soon("the seed to go", WAIT_TIMEOUT, || async {
+            let found = self.until(machine, "AddressesKnown", "AsExpected").await?;
+            let claim = found["metadata"]["annotations"][keys::CLAIM].as_str().unwrap_or_default();
+            ensure!(claim.parse::<Claim>()?.seed.is_none(), "the claim is {claim}");
+            Ok(())
+        })
+        .await
     }
 
     pub async fn delete(&self, pairs: &[Pair]) -> Result<()> {

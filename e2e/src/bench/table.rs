@@ -14,6 +14,11 @@ impl Table {
         println!("| {case} | {measured} | {target} | {} |", if is_met { "yes" } else { "**no**" });
     }
 
+    /// Prints a row that has no target.
+    pub fn detail(&self, case: &str, measured: impl Display) {
+        println!("| {case} | {measured} | | |");
+    }
+
     pub fn at_most(&self, case: &str, measured: f64, limit: f64, unit: &str) {
         let [measured_text, target] =
             [(measured * 100.0).round() / 100.0, limit].map(|it| format!("{it}{unit}"));
