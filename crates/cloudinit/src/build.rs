@@ -11,23 +11,36 @@ pub const OUTPUT_FILE: &str = "/var/log/cloud-init-output.log";
 /// The script that judges the build, and wipes the guest's identity.
 pub const FINISH_SCRIPT: &str = "/var/lib/capve/finish-build.sh";
 
+/// The `sh` of a system with no bash is BusyBox's, which has `pipefail` too.
+const STRICT_SHELL: &str = "$(command -v bash || echo sh) -e -o pipefail";
 const QUOTED_LINES: usize = 6;
 const QUOTED_LINE_LENGTH: usize = 200;
 
-/// The builder's `cloudInit.user`, which is merged in before the preparation.
-pub fn user_config(kubernetes_version: Option<&str>) -> Value {
+/// The builder's `cloudInit.user`, which is merged in before the preparation. `commands` are the
+/// entries of that preparation's `runcmd`.
+///
+/// cloud-init joins all entries into one script, which goes on after a failure. So the script runs
+/// itself in a strict shell, takes the commands from here, and ends before cloud-init's copy of them.
+pub fn user_config(kubernetes_version: Option<&str>, commands: &[String]) -> Value {
     let wait = format!("until [ -e {} ]; do sleep 1; done", crate::RESULT_FILE);
-    let version = kubernetes_version.unwrap_or_default().replace('\'', r"'\''");
-    // All commands are one script, which would go on after a failure. So it runs itself with -e.
-    let strictly = format!(
-        "[ -n \"$CAPVE_BUILD\" ] || {{ CAPVE_BUILD=1 KUBERNETES_VERSION='{version}' sh -e \"$0\" && touch /var/lib/capve/commands-succeeded; exit; }}"
-    );
+    let version = quoted(kubernetes_version.unwrap_or_default());
+    let mut script = vec![format!(
+        "[ -n \"$CAPVE_BUILD\" ] || {{ CAPVE_BUILD=1 KUBERNETES_VERSION={version} {STRICT_SHELL} \"$0\" && touch /var/lib/capve/commands-succeeded; exit; }}"
+    )];
+    // Without `eval`, the shell would pass over a failure of `a` in `a && b`.
+    script.extend(commands.iter().map(|command| format!("eval {}", quoted(command))));
+    script.push("exit 0".to_owned());
     json!({
         // At every boot, as an upgrade of the packages may reboot the guest.
         "bootcmd": [format!("setsid sh -c '{wait}; sleep 2; exec sh {FINISH_SCRIPT}' >/run/capve-finish.log 2>&1 &")],
         "writeFiles": [{"path": FINISH_SCRIPT, "content": include_str!("finish-build.sh")}],
-        "runCmd": [strictly],
+        "runCmd": script,
     })
+}
+
+/// `text` as one word of a shell's.
+pub fn quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
 }
 
 /// The last lines of `output` before cloud-init's first complaint, with no URL's login.
@@ -63,16 +76,21 @@ mod tests {
     #[test]
     fn any_failed_command_fails_the_build_and_each_is_told_the_version() {
         let script = std::env::temp_dir().join(format!("capve-runcmd-{}", std::process::id()));
-        let ours = user_config(Some("v1'; x"))["runCmd"][0].as_str().unwrap().to_owned();
-        for (commands, printed) in [
-            ("echo \"$KUBERNETES_VERSION\"", "v1'; x\n/var/lib/capve/commands-succeeded\n"),
-            ("echo a\nfalse\necho b", "a\n"),
+        for (commands, printed, succeeds) in [
+            (["A=$KUBERNETES_VERSION", "echo \"$A\""], "v1'; x\n", true),
+            (["false || echo 'a'", "if false; then echo b; fi"], "a\n", true),
+            (["echo a\nfalse\necho b", "echo c"], "a\n", false),
+            (["false && echo a", "echo b"], "", false),
+            (["false | sh", "echo b"], "", false),
         ] {
-            std::fs::write(&script, format!("{}\n{commands}", ours.replace("touch", "echo")))
-                .unwrap();
+            let ours = user_config(Some("v1'; x"), &commands.map(String::from));
+            let ours: Vec<String> = serde_json::from_value(ours["runCmd"].clone()).unwrap();
+            let merged = format!("{}\n{}", ours.join("\n"), commands.join("\n"));
+            std::fs::write(&script, merged.replace("touch", "echo >&2")).unwrap();
             let output = Command::new("sh").arg(&script).output().unwrap();
             assert_eq!(String::from_utf8(output.stdout).unwrap(), printed);
-            assert_eq!(output.status.success(), !commands.contains("false"));
+            let has_noted_success = output.stderr.ends_with(b"commands-succeeded\n");
+            assert_eq!((output.status.success(), has_noted_success), (succeeds, succeeds));
         }
         std::fs::remove_file(script).unwrap();
     }

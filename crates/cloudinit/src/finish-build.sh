@@ -21,7 +21,11 @@ fi
 if grep -qs 'Failed at merging in cloud config part' /var/log/cloud-init.log; then
   report capve-failed-parsing
 fi
-# After a reboot cloud-init has no errors, and does not run the commands again.
+# After a reboot cloud-init has no errors, and runs neither the modules nor the commands again.
+failures='Failed to install|Package (update|upgrade) failed|Running module .* failed'
+if grep -Eqs "\[(WARNING|ERROR)\]: ($failures)" /var/log/cloud-init.log; then
+  report capve-failed-first-boot
+fi
 [ -e /var/lib/capve/commands-succeeded ] || report capve-failed-runcmd
 
 # Neither of these may write anything at the shutdown.

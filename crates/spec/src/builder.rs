@@ -54,7 +54,7 @@ impl CommonSpec {
             "networkDevices": nics,
             "network": (!self.vrfs.is_empty()).then(|| json!({"vrfs": self.vrfs})),
             "cloudInit": {
-                "user": capve_cloudinit::build::user_config(version),
+                "user": capve_cloudinit::build::user_config(version, &image.preparation.commands),
                 "userData": image.preparation.cloud_config,
             },
             "powerState": "Running",

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use capve_api::image::{self, Image};
+use capve_cloudinit::{CloudConfig, build::quoted};
 use capve_vm::{Preparation, PreparedImage, Source};
 use serde_json::Value;
 
@@ -30,8 +31,10 @@ pub fn prepared_source(
     else {
         return Ok(original);
     };
+    let (cloud_config, keys) = cloud_config(stated)?;
     let preparation = Preparation {
-        cloud_config: cloud_config(stated)?,
+        cloud_config,
+        commands: commands(&keys)?,
         disk: given(&stated.disk).unwrap_or(DISK).to_owned(),
         kubernetes_version: version.map(String::from),
         timeout: duration(&stated.timeout).unwrap_or(TIMEOUT),
@@ -39,8 +42,8 @@ pub fn prepared_source(
     Ok(Source::Prepared(Arc::new(PreparedImage::new(original, preparation, namespace))))
 }
 
-/// The cloud-config with its header. cloud-init would skip one that it cannot read, and succeed.
-fn cloud_config(stated: &image::Preparation) -> Result<String, SpecError> {
+/// The cloud-config with its header, and its keys. cloud-init would skip one that it cannot read, and succeed.
+fn cloud_config(stated: &image::Preparation) -> Result<(String, CloudConfig), SpecError> {
     let invalid = |problem: &str| Err(SpecError::invalid(FIELD, problem));
     let text = stated.cloud_config.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     let text = text.trim_start_matches('\n').trim_end();
@@ -61,8 +64,8 @@ fn cloud_config(stated: &image::Preparation) -> Result<String, SpecError> {
             Some(right) => {
                 invalid(&format!("cloud-init knows that key only as {right}; write it so"))
             }
-            None if first_line == HEADER => Ok(format!("{text}\n")),
-            None => Ok(format!("{HEADER}\n{text}\n")),
+            None if first_line == HEADER => Ok((format!("{text}\n"), keys)),
+            None => Ok((format!("{HEADER}\n{text}\n"), keys)),
         },
         Ok(_) => invalid("it must be cloud-config, with keys such as `packages:` and `runcmd:`"),
         // The parser's own message would quote the text, which may hold a password.
@@ -71,6 +74,39 @@ fn cloud_config(stated: &image::Preparation) -> Result<String, SpecError> {
             invalid(&format!("it is not valid YAML; correct line {line}"))
         }
     }
+}
+
+/// The list under `key`. cloud-init would drop anything else when it merges that with CAPVE's list.
+fn list<'a>(keys: &'a CloudConfig, key: &str) -> Result<&'a [Value], SpecError> {
+    match keys.get(key) {
+        None | Some(Value::Null) => Ok(&[]),
+        Some(Value::Array(entries)) => Ok(entries),
+        Some(_) => {
+            let problem = format!("{key} must be a list; begin each entry with `- `");
+            Err(SpecError::invalid(FIELD, problem))
+        }
+    }
+}
+
+/// The entries of `runcmd`, each as a shell's command.
+fn commands(keys: &CloudConfig) -> Result<Vec<String>, SpecError> {
+    for key in ["bootcmd", "write_files", "packages"] {
+        list(keys, key)?;
+    }
+    let word = |value: &Value| quoted(&value.as_str().map_or(value.to_string(), String::from));
+    let mut commands = Vec::new();
+    for (entry, number) in list(keys, "runcmd")?.iter().zip(1..) {
+        match entry {
+            Value::Null => {}
+            Value::String(command) => commands.push(command.clone()),
+            Value::Array(words) => commands.push(Vec::from_iter(words.iter().map(word)).join(" ")),
+            _ => {
+                let problem = format!("entry {number} of runcmd is not text; put it in quotes");
+                return Err(SpecError::invalid(FIELD, problem));
+            }
+        }
+    }
+    Ok(commands)
 }
 
 /// cloud-init's spelling of a `key` that is spelt as in `cloudInit.user`, which it would ignore.
@@ -106,6 +142,13 @@ mod tests {
     }
 
     #[test]
+    fn a_command_may_be_a_list_of_words() {
+        let source = read("runcmd: [a && b, null, [sleep, 5, \"it's\"]]").unwrap();
+        let commands = &source.prepared().unwrap().preparation.commands;
+        assert_eq!(commands, &["a && b", r"'sleep' '5' 'it'\''s'"]);
+    }
+
+    #[test]
     fn what_cloud_init_would_skip_is_refused_and_not_quoted() {
         for (text, remedy) in [
             ("#!/bin/sh\nsecret", "under `runcmd:`"),
@@ -113,6 +156,9 @@ mod tests {
             ("a: b\nruncmd: [secret\n", "not valid YAML"),
             ("apt-get install secret", "must be cloud-config"),
             ("runCmd: [secret]", "only as runcmd"),
+            ("runcmd: |\n  secret", "runcmd must be a list"),
+            ("bootcmd: secret", "bootcmd must be a list"),
+            ("runcmd:\n- a\n- echo a: secret", "entry 2 of runcmd"),
             ("power_state: {mode: secret}", "remove power_state"),
         ] {
             let message = read(text).unwrap_err();

@@ -11,6 +11,8 @@ use crate::{ImageId, Source};
 pub struct Preparation {
     /// It may hold a proxy's password, so there is no `Debug`.
     pub cloud_config: String,
+    /// The entries of its `runcmd`, each as a shell's command.
+    pub commands: Vec<String>,
     /// The size of the builder's disk, such as `+4G`.
     pub disk: String,
     pub kubernetes_version: Option<String>,
@@ -69,6 +71,7 @@ mod tests {
     fn id(now: u64, namespace: &str, change: fn(&mut Preparation)) -> String {
         let mut preparation = Preparation {
             cloud_config: "#cloud-config\npackages: [a]\n".into(),
+            commands: Vec::new(),
             disk: "+4G".into(),
             kubernetes_version: Some("v1.36.3".into()),
             timeout: Duration::ZERO,
