@@ -93,6 +93,8 @@ pub mod capi {
     pub const PAUSED: &str = "cluster.x-k8s.io/paused";
     /// Annotation or label: another controller looks after the infrastructure cluster.
     pub const MANAGED_BY: &str = "cluster.x-k8s.io/managed-by";
+    /// Annotation: `clusterctl move` waits for this object to go.
+    pub const BLOCK_MOVE: &str = "clusterctl.cluster.x-k8s.io/block-move";
     /// Annotation: the object is being deleted because it now lives in another management cluster.
     pub const DELETE_FOR_MOVE: &str = "clusterctl.cluster.x-k8s.io/delete-for-move";
     /// Label: `clusterctl move` takes the object along.

@@ -135,6 +135,8 @@ impl<K: Object> ImageRequest<'_, K> {
             since: context.sites.now(),
         };
         builder.annotations_mut().insert(keys::BUILD.to_owned(), json!(build).to_string());
+        // No Cluster pauses it, so during a move two managers would drive it.
+        builder.annotations_mut().insert(keys::capi::BLOCK_MOVE.to_owned(), String::new());
         for key in [keys::NODE_REGEX, keys::VMID_RANGE, keys::VMID_REGEX] {
             if let Some(value) = object.annotations().get(key) {
                 builder.annotations_mut().insert(key.to_owned(), value.clone());

@@ -108,7 +108,8 @@ async fn the_builder_has_none_of_the_machines_secrets_or_addresses() {
         "hardware": {"cpu": 16, "memory": 65536},
     });
     add(&harness, "a", VERSION, spec);
-    until_phase(&harness, "Running").await;
+    let object = harness.server.get(&until_phase(&harness, "Running").await);
+    assert_eq!(object["metadata"]["annotations"][keys::capi::BLOCK_MOVE], "");
     assert_contains(harness.until_reason(MACHINE, "Ready", "PreparingImage").await, "capve-build-");
     let builder = harness.proxmox.simulator.vms().pop().unwrap();
     crate::support::assert_config(&builder, "cores=2 memory=2048");
