@@ -568,26 +568,40 @@ spec:
                   version=$$1
                   shift
 
-                  kubeadm config images list --kubernetes-version "$$version" >/run/capve-images
+                  repository=$$(setting image_repository)
+                  [ -n "$$repository" ] || repository=registry.k8s.io
+                  kubeadm config images list --kubernetes-version "$$version" --image-repository "$$repository" >/run/capve-images
                   containerd config dump | sed -n "s/^ *sandbox\(_image\)\? = [\"']\(..*\)[\"']/\2/p" >>/run/capve-images
                   printf '%s\n' "$$@" >>/run/capve-images
                   url=$$(setting cni_url)
-                  if [ "$$(echo "$$url" | tr '[:upper:]' '[:lower:]')" != none ]; then
+                  # A file is on the machines alone.
+                  if echo "$$url" | grep -Eiqv '^(none$$|file:)'; then
                     curl -fsSL --retry 5 --max-time 120 -o /run/cni.yaml "$$url"
-                    tr -d "\"'\r" </run/cni.yaml | sed -n 's/^[ -]*image: *\([^ ]*\).*/\1/p' >>/run/capve-images
+                    sed 's/^ *#.*//' /run/cni.yaml | tr -d "\"'" | grep -Eo '(^|[ {,])image: *[a-zA-Z0-9][a-zA-Z0-9._/:@-]*' |
+                      sed 's/^.\?image: *//' >>/run/capve-images
                   fi
+
+                  pull() {
+                    ctr --connect-timeout 60s -n k8s.io images pull --hosts-dir /etc/containerd/certs.d "$$1" </dev/null >/dev/null 2>/run/capve-error
+                  }
 
                   # Unlike the kubelet, ctr takes only whole names.
                   sed -E '/^$$/d; /\//!s|^|library/|; /^([^/]*[.:][^/]*|localhost)\//!s|^|docker.io/|; /[:@][^/]*$$/!s|$$|:latest|' \
                     /run/capve-images | sort -u >/run/capve-pulls
                   while read -r image; do
                     echo "capve: pulling $$image"
-                    ctr --connect-timeout 60s -n k8s.io images pull --hosts-dir /etc/containerd/certs.d "$$image" </dev/null >/dev/null
+                    if ! pull "$$image" && ! pull "$$image"; then
+                      cat /run/capve-error
+                      # Only the kubelet gets a Pod's imagePullSecrets.
+                      grep -Eq 'access denied|401 Unauthorized' /run/capve-error || exit 1
+                    fi
                   done </run/capve-pulls
             runcmd:
               - /etc/capve/configure-containerd.sh
               - (. /etc/capve/settings.sh && /var/lib/capve/install-kubernetes.sh "$$KUBERNETES_VERSION" "$$(setting binaries_url)")
               - /var/lib/capve/pull-images.sh "$$KUBERNETES_VERSION" ${KUBE_VIP_IMAGE:=ghcr.io/kube-vip/kube-vip:v1.2.3}
+              # These may hold the proxy's password. Each machine writes its own.
+              - rm -f /etc/capve/settings /etc/capve/proxy.env /etc/systemd/system/containerd.service.d/20-proxy.conf
       cloudInit:
         user:
           ssh_authorized_keys: [${SSH_AUTHORIZED_KEY:= }]
@@ -993,26 +1007,40 @@ spec:
                   version=$$1
                   shift
 
-                  kubeadm config images list --kubernetes-version "$$version" >/run/capve-images
+                  repository=$$(setting image_repository)
+                  [ -n "$$repository" ] || repository=registry.k8s.io
+                  kubeadm config images list --kubernetes-version "$$version" --image-repository "$$repository" >/run/capve-images
                   containerd config dump | sed -n "s/^ *sandbox\(_image\)\? = [\"']\(..*\)[\"']/\2/p" >>/run/capve-images
                   printf '%s\n' "$$@" >>/run/capve-images
                   url=$$(setting cni_url)
-                  if [ "$$(echo "$$url" | tr '[:upper:]' '[:lower:]')" != none ]; then
+                  # A file is on the machines alone.
+                  if echo "$$url" | grep -Eiqv '^(none$$|file:)'; then
                     curl -fsSL --retry 5 --max-time 120 -o /run/cni.yaml "$$url"
-                    tr -d "\"'\r" </run/cni.yaml | sed -n 's/^[ -]*image: *\([^ ]*\).*/\1/p' >>/run/capve-images
+                    sed 's/^ *#.*//' /run/cni.yaml | tr -d "\"'" | grep -Eo '(^|[ {,])image: *[a-zA-Z0-9][a-zA-Z0-9._/:@-]*' |
+                      sed 's/^.\?image: *//' >>/run/capve-images
                   fi
+
+                  pull() {
+                    ctr --connect-timeout 60s -n k8s.io images pull --hosts-dir /etc/containerd/certs.d "$$1" </dev/null >/dev/null 2>/run/capve-error
+                  }
 
                   # Unlike the kubelet, ctr takes only whole names.
                   sed -E '/^$$/d; /\//!s|^|library/|; /^([^/]*[.:][^/]*|localhost)\//!s|^|docker.io/|; /[:@][^/]*$$/!s|$$|:latest|' \
                     /run/capve-images | sort -u >/run/capve-pulls
                   while read -r image; do
                     echo "capve: pulling $$image"
-                    ctr --connect-timeout 60s -n k8s.io images pull --hosts-dir /etc/containerd/certs.d "$$image" </dev/null >/dev/null
+                    if ! pull "$$image" && ! pull "$$image"; then
+                      cat /run/capve-error
+                      # Only the kubelet gets a Pod's imagePullSecrets.
+                      grep -Eq 'access denied|401 Unauthorized' /run/capve-error || exit 1
+                    fi
                   done </run/capve-pulls
             runcmd:
               - /etc/capve/configure-containerd.sh
               - (. /etc/capve/settings.sh && /var/lib/capve/install-kubernetes.sh "$$KUBERNETES_VERSION" "$$(setting binaries_url)")
               - /var/lib/capve/pull-images.sh "$$KUBERNETES_VERSION" ${KUBE_VIP_IMAGE:=ghcr.io/kube-vip/kube-vip:v1.2.3}
+              # These may hold the proxy's password. Each machine writes its own.
+              - rm -f /etc/capve/settings /etc/capve/proxy.env /etc/systemd/system/containerd.service.d/20-proxy.conf
       cloudInit:
         user:
           ssh_authorized_keys: [${SSH_AUTHORIZED_KEY:= }]

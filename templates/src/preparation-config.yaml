@@ -12,3 +12,5 @@ cloudConfig: |
     - /etc/capve/configure-containerd.sh
     - (. /etc/capve/settings.sh && /var/lib/capve/install-kubernetes.sh "$$KUBERNETES_VERSION" "$$(setting binaries_url)")
     #include pull-command.yaml
+    # These may hold the proxy's password. Each machine writes its own.
+    - rm -f /etc/capve/settings /etc/capve/proxy.env /etc/systemd/system/containerd.service.d/20-proxy.conf

@@ -14,7 +14,13 @@ struct Guest(PathBuf);
 impl Guest {
     fn new(settings: &str) -> Self {
         let guest = Self(labs::folder(&format!("scripts/{}", uuid::Uuid::new_v4())));
-        for name in ["settings.sh", "configure-containerd.sh", "install-cni.sh", "set-node-ip.sh"] {
+        for name in [
+            "settings.sh",
+            "configure-containerd.sh",
+            "install-cni.sh",
+            "set-node-ip.sh",
+            "pull-images.sh",
+        ] {
             let script = fs::read_to_string(labs::checkout().join("templates/src").join(name));
             let relative = script.unwrap().replace("/etc/", "./etc/").replace("/run/", "./");
             guest.write(&format!("etc/capve/{name}"), &relative);
@@ -49,7 +55,7 @@ impl Guest {
         let line = format!("set -- {arguments}; . ./stubs; . ./etc/capve/{script}");
         let mut command = Command::new("/bin/sh");
         command.args(["-c", &line]).current_dir(&self.0).env_clear().env("PATH", "/usr/bin:/bin");
-        command.stderr(Stdio::null()).status().unwrap().success()
+        command.stdout(Stdio::null()).stderr(Stdio::null()).status().unwrap().success()
     }
 }
 
@@ -120,4 +126,27 @@ fn the_cni_is_applied_only_to_a_cluster_that_is_known_to_have_none() {
             "{nodes}"
         );
     }
+}
+
+#[test]
+fn the_images_of_kubeadm_and_of_an_add_on_in_any_style_are_pulled() {
+    let pull = |settings: &str, ctr: &str| {
+        let guest = Guest::new(settings);
+        let manifest = "  - image: 'a.example/block:1'\r\n# image: comment\n{\"image\":\"team/json\",\"b\":{image: flow:2}}\n  image:\n";
+        guest.write("manifest", manifest);
+        guest.stub("curl", "cp manifest cni.yaml");
+        guest.stub("kubeadm", "echo \"$7/etcd:3\"");
+        guest.stub("containerd", "echo '  sandbox_image = \"a.example/pause:3\"'");
+        guest.stub("ctr", ctr);
+        guest.run("pull-images.sh", "v1.36.3 vip").then(|| guest.read("capve-pulls"))
+    };
+    let remote = "cni_url=https://a.example/cni.yaml";
+    let all = "a.example/block:1\na.example/pause:3\ndocker.io/library/flow:2\ndocker.io/library/vip:latest\ndocker.io/team/json:latest\nregistry.k8s.io/etcd:3\n";
+    assert_eq!(pull(remote, "").unwrap(), all);
+    assert_eq!(pull(remote, "echo pull access denied >&2; return 1").unwrap(), all);
+    assert_eq!(pull(remote, "echo connection refused >&2; return 1"), None);
+    assert_eq!(
+        pull("cni_url=file:///cni.yaml\nimage_repository=own.example", "").unwrap(),
+        "a.example/pause:3\ndocker.io/library/vip:latest\nown.example/etcd:3\n"
+    );
 }
