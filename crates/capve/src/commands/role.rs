@@ -54,7 +54,7 @@ pub struct Options {
     /// Let the token read VMs outside its pool, which a drain needs to call a node safe to reboot
     #[arg(long, requires = "pool")]
     see_all_vms: bool,
-    /// Do without asking guests for their addresses; every machine then needs a static one
+    /// Do without asking guests for their addresses; every machine then needs a static one, and no image can be prepared
     #[arg(long)]
     static_addresses: bool,
     /// Report a failed bootstrap at once; the token can then read every file of every guest
