@@ -42,6 +42,7 @@ async fn a_failure_shows_where_the_token_may_read_it_and_as_overdue_where_not() 
 
     fixture.pretend_joined("fine").await;
     fixture.until_reason("pxm/fine", "Bootstrapped", "AsExpected").await;
+    fixture.until_event("SeedRemoved").await;
     fixture.until_reason("pxm/fine", "Reconciled", "AsExpected").await;
     assert_eq!(
         disks_and_seeds(&fixture.proxmox).iter().filter(|volume| volume.contains("seed")).count(),
