@@ -59,7 +59,7 @@ impl GuestWatch {
     pub fn new(bootstrap_timeout: Duration, wake: &Wake) -> Self {
         Self {
             addresses: AddressWatch::new(wake.clone()),
-            result: FileLookup::new(RESULT_FILE, failed_modules, wake.clone()),
+            result: FileLookup::new(RESULT_FILE, failed_modules, bootstrap_timeout, wake.clone()),
             bootstrap_timeout,
             joining: Joining::Unseen,
         }

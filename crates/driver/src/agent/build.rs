@@ -51,7 +51,7 @@ impl BuildWatch {
 
     /// What the guest has last printed.
     pub async fn last_words(site: &Site, vm: &Vm) -> Result<String, Error> {
-        Ok(last_words(&read_file(site, vm, OUTPUT_FILE).await?))
+        Ok(last_words(&read_file(site, vm, OUTPUT_FILE, true).await?))
     }
 }
 

@@ -27,13 +27,28 @@ pub struct FileLookup<T> {
     state: FileState<T>,
     since: Instant,
     next: Instant,
+    /// How long the file may take to appear.
+    timeout: Duration,
     wake: Wake,
 }
 
 impl<T> FileLookup<T> {
-    pub fn new(path: &'static str, parse: fn(&str) -> Option<T>, wake: Wake) -> Self {
+    pub fn new(
+        path: &'static str,
+        parse: fn(&str) -> Option<T>,
+        timeout: Duration,
+        wake: Wake,
+    ) -> Self {
         let now = Instant::now();
-        Self { path, parse, state: FileState::Pending, since: now, next: now + FIRST_PAUSE, wake }
+        Self {
+            path,
+            parse,
+            state: FileState::Pending,
+            since: now,
+            next: now + FIRST_PAUSE,
+            timeout,
+            wake,
+        }
     }
 
     pub fn state(&self) -> &FileState<T> {
@@ -50,7 +65,8 @@ impl<T> FileLookup<T> {
             let Some(_permit) = agent_permit(site, vm, &self.wake).await else {
                 return Some(FIRST_PAUSE);
             };
-            self.state = match read_file(site, vm, self.path).await {
+            let is_overdue = self.since.elapsed() >= self.timeout;
+            self.state = match read_file(site, vm, self.path, is_overdue).await {
                 Ok(text) => (self.parse)(&text).map_or(FileState::Pending, FileState::Read),
                 Err(Error::Forbidden(_)) => FileState::Denied,
                 Err(_) => FileState::Pending,
@@ -63,8 +79,18 @@ impl<T> FileLookup<T> {
 }
 
 /// A file of the guest's. The privilege is optional, so its lack must not fill Proxmox's log with refusals.
-pub async fn read_file(site: &Site, vm: &Vm, file: &str) -> Result<String, Error> {
-    let permissions = site.reader.recent_permissions().await?;
+/// Once the guest `is_in_trouble`, someone may just have granted it to learn why.
+pub async fn read_file(
+    site: &Site,
+    vm: &Vm,
+    file: &str,
+    is_in_trouble: bool,
+) -> Result<String, Error> {
+    let permissions = if is_in_trouble {
+        site.reader.permissions().await?
+    } else {
+        site.reader.recent_permissions().await?
+    };
     let path = format!("/vms/{}", vm.vmid);
     if !["VM.GuestAgent.FileRead", "VM.GuestAgent.Unrestricted", "VM.Monitor"]
         .iter()
