@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use capve_proxmox::{
-    Fingerprint, InvalidValue, Params, Power, PropertyString, StorageId, VolumeId,
+    Fingerprint, InvalidValue, Params, Power, PropertyString, StorageId, VmConfig, VolumeId,
 };
 use capve_scheduler::{Placement, Storages};
 
@@ -15,6 +15,26 @@ use crate::{
 
 /// Proxmox picks an EFI disk by what the config had before the request that asks for one.
 const EARLY_KEYS: [&str; 3] = ["arch", "amd-sev", "intel-tdx"];
+
+/// Settings that most templates have, and on which no other key depends.
+const PLAIN_KEYS: [&str; 16] = [
+    "agent",
+    "cicustom",
+    "cipassword",
+    "citype",
+    "ciupgrade",
+    "ciuser",
+    "cores",
+    "memory",
+    "nameserver",
+    "numa",
+    "onboot",
+    "searchdomain",
+    "serial0",
+    "sockets",
+    "sshkeys",
+    "tags",
+];
 
 fn write(write: Result<Write, InvalidValue>) -> Step {
     write.map_or_else(
@@ -79,9 +99,9 @@ pub fn create_vm(new_vm: &NewVm, claim: &Claim, storages: &Storages, origin: &Or
     }
 }
 
-/// The next step for a clone that still has its `mark`. It is stripped while it has a random UUID,
-/// and gets ours with its own config: so all that it has besides is inherited in the one case, and
-/// ours in the other.
+/// The next step for a clone that still has its `mark`. It is stripped no later than it gets our
+/// UUID with its own config: so all that it has besides is inherited while its UUID is random, and
+/// ours afterwards.
 pub fn finish_clone(
     new_vm: &NewVm,
     claim: &Claim,
@@ -113,9 +133,13 @@ pub fn finish_clone(
     let inherited =
         if mark.key.is_some() { Inherited::default() } else { Inherited::of(&vm.config) };
     let new_vm = &new_vm.inheriting(&inherited);
-    if is_raw && let Some(step) = strip(new_vm, claim, storages, vm, &inherited, &root).transpose()
-    {
-        return write(step);
+    let mut leftovers = Vec::new();
+    if is_raw {
+        match strip(new_vm, claim, storages, vm, &inherited, &root) {
+            Ok(Stripping::Next(next)) => return Step::Write(next),
+            Ok(Stripping::Left(keys)) => leftovers = keys,
+            Err(invalid) => return write(Err(invalid)),
+        }
     }
     if root.storage != storages.disk {
         let to = storages.disk.clone();
@@ -123,9 +147,8 @@ pub fn finish_clone(
         Step::Write(Write::MoveDisk { key, to, format })
     } else if is_raw || !history.is_clone_configured {
         let clone_config = || {
-            write(
-                new_vm.clone_config(claim, storages, &vm.config, &root).map(Write::ConfigureClone),
-            )
+            let config = new_vm.clone_config(claim, storages, &vm.config, &root);
+            write(config.map(|config| Write::ConfigureClone(deleting(config, leftovers))))
         };
         store_seed(claim, seen, history).unwrap_or_else(clone_config)
     } else {
@@ -134,19 +157,26 @@ pub fn finish_clone(
     }
 }
 
-/// The next write that leaves a new clone with only what it inherits, each disk in its place. It
-/// has `root` for its root disk.
-fn strip(
+/// How far a new clone is from having only what it inherits, each disk in its place.
+enum Stripping<'a> {
+    /// This write comes next.
+    Next(Write),
+    /// Only these keys are left, and they can go in the request that configures it.
+    Left(Vec<&'a str>),
+}
+
+/// What is left to strip of a new clone, which has `root` for its root disk.
+fn strip<'a>(
     new_vm: &NewVm,
     claim: &Claim,
     storages: &Storages,
-    vm: &Vm,
+    vm: &'a Vm,
     inherited: &Inherited,
     root: &VolumeId,
-) -> Result<Option<Write>, InvalidValue> {
+) -> Result<Stripping<'a>, InvalidValue> {
     let config = &vm.config;
     let root_key = &new_vm.spec.root_disk.key;
-    let configure = |change| Ok(Some(Write::Configure(change)));
+    let configure = |change| Ok(Stripping::Next(Write::Configure(change)));
     if config.is_set("protection") {
         return configure(Params::new().with("delete", "protection"));
     }
@@ -177,7 +207,7 @@ fn strip(
     };
     let others = copied_keys(config).filter(|pair| !stays(pair.0) && !early.contains(pair));
     let others = Vec::from_iter(others.map(|(key, _)| key));
-    if !others.is_empty() {
+    if !others.iter().all(|key| can_go_with_own_config(key, new_vm, claim, config)) {
         // A disk first turns `unused`, and is freed by the next round.
         return configure(Params::new().with("delete", others.join(",")));
     }
@@ -185,7 +215,34 @@ fn strip(
         return configure(Params::new().with(key, value));
     }
     let elsewhere = further.into_iter().find(|(_, disk)| disk.volume.storage != storages.disk);
-    Ok(elsewhere.map(|(key, _)| Write::MoveDisk { key, to: storages.disk.clone(), format: None }))
+    let to = storages.disk.clone();
+    Ok(match elsewhere {
+        Some((key, _)) => Stripping::Next(Write::MoveDisk { key, to, format: None }),
+        None => Stripping::Left(others),
+    })
+}
+
+/// Whether a template's `key` can be deleted or replaced by the request that configures the clone.
+/// Proxmox checks some new values against the old config, such as the memory against the balloon,
+/// so only what is known to do no harm is listed.
+fn can_go_with_own_config(key: &str, new_vm: &NewVm, claim: &Claim, config: &VmConfig) -> bool {
+    match config.drive(key) {
+        Some(drive) => {
+            let spec = &new_vm.spec;
+            let is_wanted =
+                spec.settings.get(key).is_some() || spec.disks().any(|disk| disk.key == key);
+            // Snippets take a cloud-init drive, and a VM can have only one.
+            let has_snippets = claim.seed_form() == Some(SeedForm::Snippets);
+            drive.is_cdrom && key.starts_with("ide") && !is_wanted && !has_snippets
+        }
+        None => PLAIN_KEYS.contains(&key) || key.starts_with("ipconfig"),
+    }
+}
+
+/// `config`, which also deletes those of `keys` that it does not set. Proxmox deletes first.
+fn deleting(config: Params, mut keys: Vec<&str>) -> Params {
+    keys.retain(|key| config.get(key).is_none());
+    config.with("delete", (!keys.is_empty()).then(|| keys.join(",")))
 }
 
 /// Destroys an unfinished clone. Nothing on it is anyone's, whatever its template had.

@@ -73,3 +73,40 @@ fn a_clone_mark_on_a_vm_that_has_been_born_destroys_nothing() {
         }
     }
 }
+
+/// The first step for a new clone of a user's template with `settings`.
+fn first_step_with(settings: &[(&str, &str)], form: SeedForm) -> Step {
+    let notes = format!("{LINE}\ncapve-clone: {UUID}");
+    let seen = fresh_clone(Power::Stopped, &[&[("description", &*notes)], settings].concat());
+    let mut claim = claim(Stage::Claimed);
+    claim.seed.as_mut().unwrap().form = form;
+    let want =
+        Desired { binding: Binding::Claim(claim.into()), ..want(Stage::Claimed, provision()) };
+    first_action(&want, &seen)
+}
+
+const CLOUD_INIT_DRIVE: (&str, &str) = ("ide2", "lvm:vm-120-cloudinit,media=cdrom");
+
+#[test]
+fn a_plain_template_is_stripped_by_the_request_that_configures_its_clone() {
+    let step = first_step_with(&[CLOUD_INIT_DRIVE, ("cipassword", "x")], SeedForm::Iso);
+    let Step::Write(Write::ConfigureClone(config)) = step else { panic!("{step:?}") };
+    assert_eq!(config.get("delete"), Some("cipassword,ide2"));
+}
+
+#[test]
+fn what_could_clash_with_the_clones_own_config_is_stripped_first() {
+    for (setting, form) in [
+        (("balloon", "8192"), SeedForm::Iso),
+        (("scsi1", "none,media=cdrom"), SeedForm::Iso),
+        (("unused0", "lvm:vm-120-disk-7"), SeedForm::Iso),
+        (CLOUD_INIT_DRIVE, SeedForm::Snippets),
+    ] {
+        let Step::Write(Write::Configure(change)) =
+            first_step_with(&[setting, ("ciuser", "a")], form)
+        else {
+            panic!("{setting:?} is not stripped first");
+        };
+        assert!(change.get("delete").unwrap().split(',').any(|key| key == setting.0));
+    }
+}
