@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::{
     Driver, FIRST_RETRY, OwnerError, RECHECK, Stop, VmOwner, blocked,
-    queue::limit_key,
+    queue::{limit_key, removal_after},
     queued,
     seed::{self, with_seed_files},
 };
@@ -287,6 +287,11 @@ impl Driver {
         match task {
             Some(upid) => self.tasks.push((Some(operation), site.tasks.watch(upid, permit))),
             None => self.succeed(site, want, operation),
+        }
+        if let Some(removal) = removal_after(&write, want, claim) {
+            let limit = limit_key(site, claim, seen.vm.as_ref(), &removal).await?;
+            self.queue_slot.expected =
+                limit.map(|work| ((claim.site, work), self::operation(&removal)));
         }
         // A machine's other changes have events of their own.
         let is_notes = matches!(&write, Write::Configure(it) if it.get("description").is_some());

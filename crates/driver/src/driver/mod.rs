@@ -259,6 +259,9 @@ impl Driver {
             if let Some(stop) = self.collect_tasks(site, want)? {
                 return Ok(stop);
             }
+            if let Err(waiting) = self.queue_slot.enter(site, want.concurrency, &self.wake) {
+                return Ok(queued(waiting));
+            }
             let has_booted = self.requests.has_booted();
             if let Some(upid) =
                 self.requests.unconfirmed.untracked_task(site, want, has_booted).await?
@@ -429,6 +432,7 @@ impl Driver {
 
     fn back_off(&mut self, error: Error) -> Stop {
         self.requests.on = None;
+        self.queue_slot.expected = None;
         self.requests.has_failed_to_correct = matches!(
             error.operation(),
             Some(Operation::Configure | Operation::Resize | Operation::AttachKept)

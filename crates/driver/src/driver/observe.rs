@@ -25,6 +25,9 @@ use crate::{
 /// How old the word on the site's identity and quorum may be where nothing is concluded from absence.
 const SITE_STATUS_TTL: Duration = Duration::from_secs(90);
 
+/// How old it may be for a VM whose destruction was seen to succeed, so that a burst shares the read.
+const DESTROYED_STATUS_TTL: Duration = Duration::from_secs(2);
+
 /// Reads the owner's VM and all that bears on it. With an `assumption`, the read that it stands
 /// for may be left out.
 pub async fn observe(
@@ -187,7 +190,8 @@ pub async fn check_absence(
             |vm: &Vm| vm.vmid != claim.vmid && Identity::uuid_of(&vm.config) == Some(claim.uuid);
         absence.made_elsewhere = found.filter(is_it).map(|vm| (vm.vmid, vm.node));
     }
-    seen.site_status = site.reader.status(Duration::ZERO).await?;
+    let max_age = if requests.is_destroyed { DESTROYED_STATUS_TTL } else { Duration::ZERO };
+    seen.site_status = site.reader.status(max_age).await?;
     if let Some(claim) = claim.filter(|it| it.stage > Stage::Claimed && !want.is_deleting()) {
         absence.restored = search_restored(site, want, claim, requests.search_start(want)).await?;
     }

@@ -6,12 +6,14 @@ use capve_site::{
     intervals::RESYNC,
     limits::{LimitKey, Permit},
 };
-use capve_vm::{Claim, Concurrency, Vm, Write};
+use capve_vm::{Claim, Concurrency, Desired, SEED_DRIVE, Vm, Write};
 
 /// A driver's place in a queue. While it has one, it reads nothing.
 #[derive(Default)]
 pub struct QueueSlot {
     queued_for: Option<((Fingerprint, LimitKey), Operation)>,
+    /// What the write after the last one will need. To wait for that first saves a read.
+    pub expected: Option<((Fingerprint, LimitKey), Operation)>,
     /// The permit, held from the end of the wait until the write, which may turn out not to be
     /// needed.
     permit: Option<((Fingerprint, LimitKey), Permit)>,
@@ -25,6 +27,12 @@ impl QueueSlot {
         let Some((limit, operation)) = self.queued_for.take() else { return Ok(()) };
         self.permit = Some((limit.clone(), self.take(site, limit, operation, bounds, wake)?));
         Ok(())
+    }
+
+    /// Queues for what is expected.
+    pub fn enter(&mut self, site: &Site, bounds: Concurrency, wake: &Wake) -> Result<(), Waiting> {
+        self.queued_for = self.expected.take();
+        self.resume(site, bounds, wake)
     }
 
     pub fn take(
@@ -45,6 +53,19 @@ impl QueueSlot {
     /// Gives back an admission that was not used.
     pub fn end_reconcile(&mut self) {
         self.permit = None;
+    }
+}
+
+/// The removal that `write` most likely prepares.
+pub fn removal_after(write: &Write, want: &Desired, claim: &Claim) -> Option<Write> {
+    match write {
+        Write::ShutDown(_) if want.is_deleting() => Some(Write::Destroy),
+        Write::Configure(change)
+            if change.get(SEED_DRIVE).is_some() && want.goal.retires_seed(claim, false) =>
+        {
+            claim.seed_files().into_iter().next().map(Write::DeleteSeed)
+        }
+        _ => None,
     }
 }
 
