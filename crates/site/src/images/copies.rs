@@ -103,7 +103,7 @@ impl Images {
     ) -> Result<Found, capve_proxmox::Error> {
         let inventory = self.reader.inventory(POLL_INTERVAL).await?;
         let held = self.reader.permissions().await?;
-        let version = self.reader.version().await?;
+        let version = self.reader.recent_version().await?;
         let listed = match select(&inventory, selector) {
             Ok(listed) => listed,
             Err(error) => return Ok(Err(error)),

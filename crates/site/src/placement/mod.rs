@@ -140,7 +140,7 @@ impl Placer {
             self.count_mappings(std::slice::from_mut(&mut node)).await?;
         }
         if node.unavailable.is_none() {
-            node.bridges = Some(self.reader.bridges(&node.name).await?);
+            node.bridges = Some(self.reader.recent_bridges(&node.name, &request.bridges).await?);
         }
         Ok(self.shared.scheduler.still_fits(request, &node, earlier))
     }

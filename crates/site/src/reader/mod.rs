@@ -34,8 +34,11 @@ pub use self::{inventory::Inventory, scan::TTL as SCAN_TTL};
 /// message.
 const STORAGE_CONFIG_TTL: Duration = Duration::from_secs(300);
 
-/// How long permissions are kept for those who ask at every reconcile.
-const RECENT_PERMISSIONS_TTL: Duration = Duration::from_secs(300);
+/// How long the permissions and the release are kept for those who ask at every reconcile.
+const RECENT_TTL: Duration = Duration::from_secs(300);
+
+/// How long a bridge is taken to stay, while a VM that was placed for it waits its turn.
+const RECENT_BRIDGES_TTL: Duration = Duration::from_secs(60);
 
 /// How much of a VM is read.
 #[derive(Clone, Copy, PartialEq)]
@@ -131,6 +134,11 @@ impl Reader {
         self.version.get(SETTINGS_TTL, self.client.version()).await
     }
 
+    /// The release of Proxmox, which may be minutes old.
+    pub async fn recent_version(&self) -> Result<Version, Error> {
+        self.version.get(RECENT_TTL, self.client.version()).await
+    }
+
     pub async fn inventory(&self, max_age: Duration) -> Result<Arc<Inventory>, Error> {
         let fetch = async {
             let configs = async { self.client.storage_configs().await.map(Arc::new) };
@@ -218,6 +226,17 @@ impl Reader {
         cached.get(SETTINGS_TTL, self.client.bridges(node)).await
     }
 
+    /// The bridges of `node`. An older answer will do if it has all that are `wanted`.
+    pub async fn recent_bridges(
+        &self,
+        node: &NodeName,
+        wanted: &BTreeSet<String>,
+    ) -> Result<BTreeSet<String>, Error> {
+        let cached = self.bridges.lock().entry(node.clone()).or_default().clone();
+        let recent = cached.get(RECENT_BRIDGES_TTL, self.client.bridges(node)).await?;
+        if wanted.is_subset(&recent) { Ok(recent) } else { self.bridges(node).await }
+    }
+
     /// The Proxmox cluster that answers just now.
     pub async fn identity(&self) -> Result<Fingerprint, Error> {
         Ok(self.status(Duration::ZERO).await?.site)
@@ -234,7 +253,7 @@ impl Reader {
 
     /// The permissions, which may be minutes old. They show the pools that the credentials are for.
     pub async fn recent_permissions(&self) -> Result<Arc<Permissions>, Error> {
-        self.permissions.get(RECENT_PERMISSIONS_TTL, self.read_permissions()).await
+        self.permissions.get(RECENT_TTL, self.read_permissions()).await
     }
 
     async fn read_permissions(&self) -> Result<Arc<Permissions>, Error> {

@@ -14,9 +14,14 @@ use super::Task;
 use crate::{cached::Cached, limits::Permit};
 
 const FASTEST_POLL: Duration = Duration::from_millis(100);
+/// The kinds of task that hardly anyone waits for, and the shortest pause while there are no others.
+const REMOVALS: [&str; 3] = ["qmshutdown", "qmdestroy", "imgdel"];
+const FASTEST_REMOVAL_POLL: Duration = Duration::from_millis(250);
 /// The pause between polls in a burst that has lasted a while, where a moment's delay matters less
 /// than the calls.
 const BURST_POLL: Duration = Duration::from_secs(1);
+/// How long a burst lasts before the pause grows quickly towards that.
+const SHORT_BURST: Duration = Duration::from_secs(10);
 /// The cluster's list has only what nodes have broadcast, so an older task's own node is asked.
 const CLUSTER_LIST_MAX_TASK_AGE: Duration = Duration::from_secs(10);
 /// How long a new task may take to show in that list.
@@ -131,8 +136,13 @@ impl TaskWatcher {
     }
 
     fn pause(&self) -> Duration {
-        let busy_for = self.busy.lock().since.map(|since| since.elapsed()).unwrap_or_default();
-        (busy_for / 50).clamp(FASTEST_POLL, BURST_POLL)
+        let busy = self.busy.lock();
+        let busy_for = busy.since.map(|since| since.elapsed()).unwrap_or_default();
+        let mut tasks = busy.nodes.values().flat_map(|node| &node.tasks);
+        let only_removes = tasks.all(|task| REMOVALS.contains(&task.upid.kind.as_str()));
+        let fastest = if only_removes { FASTEST_REMOVAL_POLL } else { FASTEST_POLL };
+        let in_long_burst = busy_for.saturating_sub(SHORT_BURST) / 5;
+        (busy_for / 50 + in_long_burst).clamp(fastest, BURST_POLL)
     }
 
     /// When a node that was last `asked` then is next worth asking, if the site has few tasks.
@@ -181,10 +191,12 @@ impl TaskWatcher {
 /// new VM, and hardly for a removal.
 fn pauses_for(kind: &str) -> (Duration, Duration) {
     let (first, later) = match kind {
-        "qmshutdown" | "qmdestroy" => (2000, 1000),
+        "qmshutdown" => (3000, 1000),
+        "qmdestroy" => (2000, 1000),
         "imgdel" => (1000, 1000),
-        "qmstart" => (1500, 250),
-        "qmclone" | "imgcopy" | "resize" => (500, 250),
+        "qmstart" => (1500, 500),
+        "qmclone" => (500, 500),
+        "imgcopy" | "resize" => (500, 250),
         _ => (250, 250),
     };
     (Duration::from_millis(first), Duration::from_millis(later))

@@ -138,10 +138,8 @@ async fn requests_for_a_life(count: usize, template: Option<&str>) -> f64 {
 
 #[tokio::test(start_paused = true)]
 async fn a_machines_whole_life_takes_few_requests() {
-    // A shared storage makes one disk at a time, so a burst on it lasts for many more polls.
-    let burst_limits = [(None, 36.0), (Some("local-lvm"), 36.0), (Some("ceph"), 45.0)];
-    for (template, burst_limit) in burst_limits {
-        for (count, limit) in [(1, 60.0), (MACHINES, burst_limit)] {
+    for template in [None, Some("local-lvm"), Some("ceph")] {
+        for (count, limit) in [(1, 60.0), (MACHINES, 36.0)] {
             let requests = requests_for_a_life(count, template).await;
             println!("{count} machines, with templates on {template:?}: {requests}");
             assert!(requests <= limit);
