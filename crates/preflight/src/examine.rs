@@ -59,7 +59,7 @@ pub async fn examine(
         version,
         site.reader.caller(),
         summary.is_root,
-        summary.snapshot.nodes.len() > 1,
+        &summary.snapshot.nodes,
         needs,
     );
     checks.extend(summary.quorate.map(quorum));

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use capve_api::conditions::Reason;
 use capve_proxmox::{Permissions, Privilege, Version};
+use capve_scheduler::{Node, Purpose};
 use capve_vm::NewVm;
 
 use crate::{
@@ -16,7 +17,7 @@ pub fn check(
     version: &Version,
     caller: &str,
     is_root: bool,
-    has_several_nodes: bool,
+    nodes: &[Node],
     needs: &Needs,
 ) -> Vec<Check> {
     let release = if version.release.0 < 9 { Release::V8 } else { Release::V9 };
@@ -25,7 +26,8 @@ pub fn check(
     if prepares {
         vm.push(role::CLONE);
     }
-    let copies_images = prepares && has_several_nodes;
+    let copies_images =
+        needs.sets.iter().any(|set| needs_base_on_several_nodes(&set.new_vm, nodes));
     if copies_images {
         vm.push(role::MIGRATE);
     }
@@ -107,6 +109,15 @@ pub fn check(
         }
     }
     checks
+}
+
+/// Whether the image is a prepared one, and more than one node would keep it on local storage.
+fn needs_base_on_several_nodes(new_vm: &NewVm, nodes: &[Node]) -> bool {
+    let is_local = |node: &&Node| {
+        let chosen = Purpose::Disk.choose(&new_vm.request.storages.disk, node);
+        chosen.is_ok_and(|id| node.named_storage(&id).is_ok_and(|storage| !storage.shared))
+    };
+    new_vm.source.prepared().is_some() && nodes.iter().filter(is_local).count() > 1
 }
 
 /// A failure for each pool that VMs are to join and that credentials for other pools cannot use.

@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use super::{Operator, script};
-use crate::support::{assert_contains, fixture::Fixture, templates, three_nodes};
+use crate::support::{assert_contains, fixture::Fixture, templates, three_nodes, without};
 
 #[tokio::test]
 async fn an_endpoint_that_is_closed_untrusted_or_refuses_the_token_ends_the_check() {
@@ -249,4 +249,15 @@ async fn broken_ssh_between_nodes_fails_only_where_seeds_depend_on_it() {
     let walled = operator.capve_with(&[("PROXMOX_URL", &url)], "check").await;
     let walled = walled.expect(1, &["no seed can be sent to pve2", "pvecm updatecerts"]);
     assert!(!walled.out.contains("sent to pve3"), "{walled:?}");
+}
+
+#[tokio::test]
+async fn a_prepared_image_takes_the_right_to_migrate_only_on_local_storage() {
+    for (storage, code) in [("local-lvm", 1), ("ceph", 0)] {
+        let script = script(&format!("--disk-storage {storage} --file-storage nfs")).await;
+        let operator =
+            Operator::new(Profile::shared_storage(), &without(&script, "", "VM.Migrate")).await;
+        let manifest = operator.generate(1).await;
+        operator.capve("check -f -", &manifest).await.expect(code, &["VM.Migrate"]);
+    }
 }
