@@ -73,6 +73,38 @@ mod tests {
         assert_eq!(last_words(&"é".repeat(999)).chars().count(), QUOTED_LINE_LENGTH);
     }
 
+    /// What the script reports of a guest with these files, before it would wipe anything.
+    fn verdict(result: &str, log: &str, have_commands_succeeded: bool) -> String {
+        let folder = std::env::temp_dir().join(format!("capve-verdict-{}", std::process::id()));
+        std::fs::create_dir(&folder).unwrap();
+        std::fs::write(folder.join("result.json"), result).unwrap();
+        std::fs::write(folder.join("cloud-init.log"), log).unwrap();
+        if have_commands_succeeded {
+            std::fs::write(folder.join("commands-succeeded"), "").unwrap();
+        }
+        let (_, checks) = include_str!("finish-build.sh").split_once("clean-up' EXIT").unwrap();
+        let (checks, _) = checks.split_once("# Neither of these").unwrap();
+        let checks = checks.replace("/var/log/", "").replace("/var/lib/capve/", "");
+        let script =
+            format!("result=result.json; report() {{ printf %s \"$1\"; exit; }}; {checks}");
+        let output =
+            Command::new("sh").args(["-euc", &script]).current_dir(&folder).output().unwrap();
+        std::fs::remove_dir_all(folder).unwrap();
+        assert!(output.status.success());
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    #[test]
+    fn a_build_passes_only_if_nothing_has_failed_in_any_boot() {
+        let clean = "{\"v1\": {\n \"errors\": []\n}}";
+        let failed = r#"{"v1": {"errors": ["('scripts-user', RuntimeError('x'))"]}}"#;
+        let before_reboot = "2026-01-01 - util.py[WARNING]: Package upgrade failed";
+        assert_eq!(verdict(clean, "util.py[DEBUG]: Failed to install", true), "");
+        assert_eq!(verdict(failed, "", true), "capve-failed-scripts-user");
+        assert_eq!(verdict(clean, before_reboot, true), "capve-failed-first-boot");
+        assert_eq!(verdict(clean, "", false), "capve-failed-runcmd");
+    }
+
     #[test]
     fn any_failed_command_fails_the_build_and_each_is_told_the_version() {
         let script = std::env::temp_dir().join(format!("capve-runcmd-{}", std::process::id()));

@@ -231,6 +231,29 @@ async fn a_node_that_no_copy_can_reach_builds_its_own() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_second_build_waits_for_an_address_beside_its_machine_and_says_so() {
+    let (mut harness, guests) = harness(three_nodes());
+    harness.use_pools();
+    harness.add_cluster().await;
+    add(&harness, "a", VERSION, json!({"node": "pve2"}));
+    until_ready(&harness, "a").await;
+    harness.proxmox.simulator.deactivate_storage("pve2", "local-lvm");
+    sleep(MINUTE).await;
+    add(&harness, "b", VERSION, json!({"node": "pve3"}));
+    let held_up = || harness.server.get("proxmoxmachines/b").to_string().contains("is held up");
+    harness.until("the builder to be held up", held_up).await;
+
+    for (pool, prefix) in [("four", "192.0.2."), ("six", "2001:db8::")] {
+        let addresses = [10, 11, 12, 13].map(|number| format!("{prefix}{number}"));
+        harness
+            .server
+            .patch(&format!("labpools/{pool}"), json!({"spec": {"addresses": addresses}}));
+    }
+    until_ready(&harness, "b").await;
+    assert_eq!(guests.booted(), [1, 2]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_missing_privilege_is_named() {
     for (privilege, node) in [("VM.Migrate", "pve3"), ("VM.GuestAgent.Audit", "pve2")] {
         let (harness, _) = harness(three_nodes());
