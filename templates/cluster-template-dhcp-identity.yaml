@@ -108,21 +108,21 @@ spec:
           # shellcheck source=templates/src/settings.sh
           . /etc/capve/settings.sh
           mirror=$$(setting registry_mirror)
-          [ -n "$$proxy$$mirror" ] || exit 0
 
           if [ -n "$$proxy" ]; then
             mkdir -p /etc/systemd/system/containerd.service.d
             printf '[Service]\nEnvironmentFile=/etc/capve/proxy.env\n' >/etc/systemd/system/containerd.service.d/20-proxy.conf
             # The proxy's URL may hold a password.
             (umask 077 && env | grep -E '^(http|https|no)_proxy=' >/etc/capve/proxy.env)
+            systemctl daemon-reload
+            if systemctl --quiet is-active containerd; then
+              systemctl restart containerd
+            fi
           fi
+          # containerd reads this at each pull.
           if [ -n "$$mirror" ]; then
             mkdir -p /etc/containerd/certs.d/_default
             printf '[host."%s"]\ncapabilities = ["pull", "resolve"]\n' "$$mirror" >/etc/containerd/certs.d/_default/hosts.toml
-          fi
-          systemctl daemon-reload
-          if systemctl --quiet is-active containerd; then
-            systemctl restart containerd
           fi
       - path: /var/lib/capve/install-kubernetes.sh
         permissions: "0755"
@@ -203,6 +203,7 @@ spec:
           Description=Kubernetes node agent
           Wants=network-online.target
           After=network-online.target containerd.service
+          ConditionPathExists=/var/lib/kubelet/config.yaml
           StartLimitIntervalSec=0
           [Service]
           Restart=always
@@ -416,21 +417,21 @@ spec:
                   # shellcheck source=templates/src/settings.sh
                   . /etc/capve/settings.sh
                   mirror=$$(setting registry_mirror)
-                  [ -n "$$proxy$$mirror" ] || exit 0
 
                   if [ -n "$$proxy" ]; then
                     mkdir -p /etc/systemd/system/containerd.service.d
                     printf '[Service]\nEnvironmentFile=/etc/capve/proxy.env\n' >/etc/systemd/system/containerd.service.d/20-proxy.conf
                     # The proxy's URL may hold a password.
                     (umask 077 && env | grep -E '^(http|https|no)_proxy=' >/etc/capve/proxy.env)
+                    systemctl daemon-reload
+                    if systemctl --quiet is-active containerd; then
+                      systemctl restart containerd
+                    fi
                   fi
+                  # containerd reads this at each pull.
                   if [ -n "$$mirror" ]; then
                     mkdir -p /etc/containerd/certs.d/_default
                     printf '[host."%s"]\ncapabilities = ["pull", "resolve"]\n' "$$mirror" >/etc/containerd/certs.d/_default/hosts.toml
-                  fi
-                  systemctl daemon-reload
-                  if systemctl --quiet is-active containerd; then
-                    systemctl restart containerd
                   fi
               - path: /var/lib/capve/install-kubernetes.sh
                 permissions: "0755"
@@ -511,6 +512,7 @@ spec:
                   Description=Kubernetes node agent
                   Wants=network-online.target
                   After=network-online.target containerd.service
+                  ConditionPathExists=/var/lib/kubelet/config.yaml
                   StartLimitIntervalSec=0
                   [Service]
                   Restart=always
@@ -677,21 +679,21 @@ spec:
             # shellcheck source=templates/src/settings.sh
             . /etc/capve/settings.sh
             mirror=$$(setting registry_mirror)
-            [ -n "$$proxy$$mirror" ] || exit 0
 
             if [ -n "$$proxy" ]; then
               mkdir -p /etc/systemd/system/containerd.service.d
               printf '[Service]\nEnvironmentFile=/etc/capve/proxy.env\n' >/etc/systemd/system/containerd.service.d/20-proxy.conf
               # The proxy's URL may hold a password.
               (umask 077 && env | grep -E '^(http|https|no)_proxy=' >/etc/capve/proxy.env)
+              systemctl daemon-reload
+              if systemctl --quiet is-active containerd; then
+                systemctl restart containerd
+              fi
             fi
+            # containerd reads this at each pull.
             if [ -n "$$mirror" ]; then
               mkdir -p /etc/containerd/certs.d/_default
               printf '[host."%s"]\ncapabilities = ["pull", "resolve"]\n' "$$mirror" >/etc/containerd/certs.d/_default/hosts.toml
-            fi
-            systemctl daemon-reload
-            if systemctl --quiet is-active containerd; then
-              systemctl restart containerd
             fi
         - path: /var/lib/capve/install-kubernetes.sh
           permissions: "0755"
@@ -772,6 +774,7 @@ spec:
             Description=Kubernetes node agent
             Wants=network-online.target
             After=network-online.target containerd.service
+            ConditionPathExists=/var/lib/kubelet/config.yaml
             StartLimitIntervalSec=0
             [Service]
             Restart=always
@@ -851,21 +854,21 @@ spec:
                   # shellcheck source=templates/src/settings.sh
                   . /etc/capve/settings.sh
                   mirror=$$(setting registry_mirror)
-                  [ -n "$$proxy$$mirror" ] || exit 0
 
                   if [ -n "$$proxy" ]; then
                     mkdir -p /etc/systemd/system/containerd.service.d
                     printf '[Service]\nEnvironmentFile=/etc/capve/proxy.env\n' >/etc/systemd/system/containerd.service.d/20-proxy.conf
                     # The proxy's URL may hold a password.
                     (umask 077 && env | grep -E '^(http|https|no)_proxy=' >/etc/capve/proxy.env)
+                    systemctl daemon-reload
+                    if systemctl --quiet is-active containerd; then
+                      systemctl restart containerd
+                    fi
                   fi
+                  # containerd reads this at each pull.
                   if [ -n "$$mirror" ]; then
                     mkdir -p /etc/containerd/certs.d/_default
                     printf '[host."%s"]\ncapabilities = ["pull", "resolve"]\n' "$$mirror" >/etc/containerd/certs.d/_default/hosts.toml
-                  fi
-                  systemctl daemon-reload
-                  if systemctl --quiet is-active containerd; then
-                    systemctl restart containerd
                   fi
               - path: /var/lib/capve/install-kubernetes.sh
                 permissions: "0755"
@@ -946,6 +949,7 @@ spec:
                   Description=Kubernetes node agent
                   Wants=network-online.target
                   After=network-online.target containerd.service
+                  ConditionPathExists=/var/lib/kubelet/config.yaml
                   StartLimitIntervalSec=0
                   [Service]
                   Restart=always

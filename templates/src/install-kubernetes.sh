@@ -74,6 +74,7 @@ cat >/etc/systemd/system/kubelet.service <<'EOF'
 Description=Kubernetes node agent
 Wants=network-online.target
 After=network-online.target containerd.service
+ConditionPathExists=/var/lib/kubelet/config.yaml
 StartLimitIntervalSec=0
 [Service]
 Restart=always
