@@ -31,6 +31,8 @@ bootstrap_debian() {
   # With NoCloud alone, cloud-init probes no metadata address.
   printf 'datasource_list: [NoCloud, None]\nntp: {enabled: false}\n' >"$root/etc/cloud/cloud.cfg.d/90_lab.cfg"
   printf 'apt: {preserve_sources_list: true}\n' >>"$root/etc/cloud/cloud.cfg.d/90_lab.cfg"
+  # Under emulation, the search for an RSA host key's primes takes anything up to half a minute.
+  printf 'ssh_genkeytypes: [ed25519]\n' >>"$root/etc/cloud/cloud.cfg.d/90_lab.cfg"
   systemctl --root="$root" mask apt-daily.timer apt-daily-upgrade.timer e2scrub_all.timer
   systemctl --root="$root" enable systemd-networkd.service
   # As Ubuntu 26.04's initramfs does, this brings the first NIC up with an address before cloud-init runs.
