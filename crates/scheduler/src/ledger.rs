@@ -46,23 +46,28 @@ impl Reservation {
 #[derive(Debug, Default)]
 pub struct Ledger {
     by_owner: BTreeMap<String, Reservation>,
-    /// The number of reservations of each VMID. If two claims name one, the later gets another.
-    holders: HashMap<VmId, usize>,
+    /// The owners of each VMID, in order. If two claims name one, the later gets another.
+    holders: HashMap<VmId, Vec<String>>,
 }
 
 impl Ledger {
     /// Records the reservation of `owner`, replacing any earlier one.
     pub fn reserve(&mut self, owner: &str, reservation: Reservation) {
         self.release(owner);
-        *self.holders.entry(reservation.vmid).or_default() += 1;
+        let holders = self.holders.entry(reservation.vmid).or_default();
+        holders.push(owner.to_owned());
+        holders.sort();
         self.by_owner.insert(owner.to_owned(), reservation);
     }
 
     /// Removes and returns the reservation of `owner`, if any. It is safe to repeat.
     pub fn release(&mut self, owner: &str) -> Option<Reservation> {
         let reservation = self.by_owner.remove(owner)?;
-        let others = self.holders.remove(&reservation.vmid).filter(|count| *count > 1);
-        self.holders.extend(others.map(|count| (reservation.vmid, count - 1)));
+        let mut others = self.holders.remove(&reservation.vmid).unwrap_or_default();
+        others.retain(|holder| holder != owner);
+        if !others.is_empty() {
+            self.holders.insert(reservation.vmid, others);
+        }
         Some(reservation)
     }
 
@@ -75,7 +80,7 @@ impl Ledger {
     }
 
     pub fn holders(&self, vmid: VmId) -> impl Iterator<Item = &str> {
-        self.by_owner.iter().filter(move |(_, it)| it.vmid == vmid).map(|(owner, _)| &**owner)
+        self.holders.get(&vmid).into_iter().flatten().map(String::as_str)
     }
 
     pub fn by_owner(&self) -> &BTreeMap<String, Reservation> {

@@ -6,7 +6,7 @@ use capve_proxmox::{Fingerprint, Mac, VmConfig};
 
 use crate::{Claim, Desired, FirstBoot, Nic, NicRecord, OwnerLine, Vm};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Address {
     Ip(IpAddr),
     Mac(Mac),

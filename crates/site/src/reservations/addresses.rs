@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use capve_vm::{AddressConflict, AddressUse, Claim, Owner};
+use capve_vm::{Address, AddressConflict, AddressUse, Claim, Owner};
 use parking_lot::Mutex;
 
 /// A VM that has addresses.
@@ -15,8 +15,14 @@ pub struct AddressHolder {
     pub uses: Vec<AddressUse>,
 }
 
+/// The addresses of one owner's VM.
+pub struct OwnedAddresses {
+    owner: Owner,
+    uses: Vec<AddressUse>,
+}
+
 /// Addresses that are promised to an owner for as long as this is kept.
-pub type AddressReservation = Arc<AddressHolder>;
+pub type AddressReservation = Arc<OwnedAddresses>;
 
 /// A view of the claims, which are the truth, and of the reservations that are yet to show in one.
 #[derive(Default)]
@@ -24,8 +30,9 @@ pub struct AddressLedger(Mutex<Entries>);
 
 #[derive(Default)]
 struct Entries {
-    claimed: HashMap<Owner, AddressHolder>,
-    reserved: HashMap<Owner, Weak<AddressHolder>>,
+    claimed: HashMap<Owner, AddressReservation>,
+    /// Every reservation, claimed or not, under each of its addresses.
+    by_address: HashMap<Address, Vec<Weak<OwnedAddresses>>>,
     /// The addresses of abandoned VMs, by the object that keeps their records.
     abandoned: HashMap<Owner, Vec<AddressHolder>>,
 }
@@ -37,18 +44,45 @@ impl AddressHolder {
     }
 }
 
-fn describe(owner: &Owner) -> String {
-    format!("the VM of {owner}; give this one another, or wait until that is gone")
+impl OwnedAddresses {
+    fn holder(&self) -> AddressHolder {
+        let owner = &self.owner;
+        AddressHolder {
+            description: format!(
+                "the VM of {owner}; give this one another, or wait until that is gone"
+            ),
+            uses: self.uses.clone(),
+        }
+    }
+}
+
+impl Entries {
+    /// A reservation of `uses`, which is that of the owner's claim if they are the same.
+    fn add(&mut self, owner: &Owner, uses: Vec<AddressUse>) -> AddressReservation {
+        if let Some(claimed) = self.claimed.get(owner).filter(|claimed| claimed.uses == uses) {
+            return claimed.clone();
+        }
+        let reservation = Arc::new(OwnedAddresses { owner: owner.clone(), uses });
+        for used in &reservation.uses {
+            let holders = self.by_address.entry(used.address).or_default();
+            holders.retain(|holder| holder.strong_count() > 0);
+            holders.push(Arc::downgrade(&reservation));
+        }
+        reservation
+    }
 }
 
 impl AddressLedger {
     pub(crate) fn insert(&self, claim: &Claim) {
-        let holder = AddressHolder { description: describe(&claim.owner), uses: claim.addresses() };
-        self.0.lock().claimed.insert(claim.owner.clone(), holder);
+        let entries = &mut *self.0.lock();
+        let reservation = entries.add(&claim.owner, claim.addresses());
+        entries.claimed.insert(claim.owner.clone(), reservation);
     }
 
     pub(crate) fn remove(&self, owner: &Owner) {
-        self.0.lock().claimed.remove(owner);
+        let entries = &mut *self.0.lock();
+        entries.claimed.remove(owner);
+        entries.by_address.retain(|_, holders| holders.iter().any(|it| it.strong_count() > 0));
     }
 
     /// Replaces what `record_owner` holds for VMs whose owners have gone.
@@ -65,19 +99,15 @@ impl AddressLedger {
         uses: Vec<AddressUse>,
     ) -> Result<AddressReservation, AddressConflict> {
         let entries = &mut *self.0.lock();
-        entries.reserved.retain(|other, holder| other != owner && holder.strong_count() > 0);
-        let reserved = Vec::from_iter(entries.reserved.values().filter_map(Weak::upgrade));
-        let claimed = entries.claimed.iter().filter(|(other, _)| *other != owner);
-        let others = (entries.abandoned.values().flatten())
-            .chain(claimed.map(|(_, holder)| holder))
-            .chain(reserved.iter().map(Arc::as_ref));
+        let known = uses.iter().filter_map(|used| entries.by_address.get(&used.address)).flatten();
+        let reserved = known.filter_map(Weak::upgrade).filter(|held| held.owner != *owner);
+        let reserved = Vec::from_iter(reserved.map(|held| held.holder()));
+        let others = entries.abandoned.values().flatten().chain(&reserved);
         // With several holders, the same one is named each time.
         let conflicts = others.filter_map(|holder| holder.conflict(&uses));
         if let Some(conflict) = conflicts.min_by(|a, b| a.holder.cmp(&b.holder)) {
             return Err(conflict);
         }
-        let reservation = Arc::new(AddressHolder { description: describe(owner), uses });
-        entries.reserved.insert(owner.clone(), Arc::downgrade(&reservation));
-        Ok(reservation)
+        Ok(entries.add(owner, uses))
     }
 }
