@@ -58,10 +58,11 @@ impl OwnedAddresses {
 
 impl Entries {
     /// A reservation of `uses`, which is that of the owner's claim if they are the same.
-    fn add(&mut self, owner: &Owner, uses: Vec<AddressUse>) -> AddressReservation {
+    fn add(&mut self, owner: &Owner, mut uses: Vec<AddressUse>) -> AddressReservation {
         if let Some(claimed) = self.claimed.get(owner).filter(|claimed| claimed.uses == uses) {
             return claimed.clone();
         }
+        uses.shrink_to_fit();
         let reservation = Arc::new(OwnedAddresses { owner: owner.clone(), uses });
         for used in &reservation.uses {
             let holders = self.by_address.entry(used.address).or_default();
