@@ -13,11 +13,9 @@ pub async fn run(shell: &Shell) -> Result<()> {
             2,
             "Proxmox and its guests are SIMULATED. Kubernetes, Cluster API, clusterctl and CAPVE are real.",
         ),
-        Guests::Real => (
-            1,
-            1,
-            "Proxmox is SIMULATED; its guests are real. Without KVM they take about 12 minutes.",
-        ),
+        Guests::Real => {
+            (1, 1, "Proxmox is SIMULATED; its guests are real. Without KVM they take many minutes.")
+        }
     };
     let machines = control_plane + workers;
     let generate = format!(
