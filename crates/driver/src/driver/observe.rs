@@ -25,7 +25,7 @@ use crate::{
 /// How old the word on the site's identity and quorum may be where nothing is concluded from absence.
 const SITE_STATUS_TTL: Duration = Duration::from_secs(90);
 
-/// How old it may be for a VM whose destruction was seen to succeed, so that a burst shares the read.
+/// How old the site's status may be once our own destroy has succeeded. Deletions then share a read.
 const DESTROYED_STATUS_TTL: Duration = Duration::from_secs(2);
 
 /// Reads the owner's VM and all that bears on it. With an `assumption`, the read that it stands

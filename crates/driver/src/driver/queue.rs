@@ -12,7 +12,8 @@ use capve_vm::{Claim, Concurrency, Desired, SEED_DRIVE, Vm, Write};
 #[derive(Default)]
 pub struct QueueSlot {
     queued_for: Option<((Fingerprint, LimitKey), Operation)>,
-    /// What the write after the last one will need. To wait for that first saves a read.
+    /// The queue that the next write will most likely need. Waiting in it before the VM is read
+    /// saves reading the VM again afterwards.
     pub expected: Option<((Fingerprint, LimitKey), Operation)>,
     /// The permit, held from the end of the wait until the write, which may turn out not to be
     /// needed.
@@ -29,7 +30,7 @@ impl QueueSlot {
         Ok(())
     }
 
-    /// Queues for what is expected.
+    /// Joins the `expected` queue, if there is one.
     pub fn enter(&mut self, site: &Site, bounds: Concurrency, wake: &Wake) -> Result<(), Waiting> {
         self.queued_for = self.expected.take();
         self.resume(site, bounds, wake)

@@ -20,7 +20,7 @@ const FASTEST_REMOVAL_POLL: Duration = Duration::from_millis(250);
 /// The pause between polls in a burst that has lasted a while, where a moment's delay matters less
 /// than the calls.
 const BURST_POLL: Duration = Duration::from_secs(1);
-/// How long a burst lasts before the pause grows quickly towards that.
+/// How long a burst lasts before the pause grows quickly towards `BURST_POLL`.
 const SHORT_BURST: Duration = Duration::from_secs(10);
 /// The cluster's list has only what nodes have broadcast, so an older task's own node is asked.
 const CLUSTER_LIST_MAX_TASK_AGE: Duration = Duration::from_secs(10);

@@ -99,9 +99,9 @@ pub fn create_vm(new_vm: &NewVm, claim: &Claim, storages: &Storages, origin: &Or
     }
 }
 
-/// The next step for a clone that still has its `mark`. It is stripped no later than it gets our
-/// UUID with its own config: so all that it has besides is inherited while its UUID is random, and
-/// ours afterwards.
+/// The next step for a clone that still has its `mark`. The template's other settings are deleted
+/// before the request that gives it our UUID, or in that request. So whatever else a clone has is the
+/// template's while its UUID is random, and ours afterwards.
 pub fn finish_clone(
     new_vm: &NewVm,
     claim: &Claim,

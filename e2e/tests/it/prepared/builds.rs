@@ -217,15 +217,20 @@ async fn a_builder_on_a_dead_node_is_replaced_and_goes_when_the_node_returns() {
     assert_eq!(bases_and_vms(&harness.proxmox).1.len(), 1);
 }
 
+/// Adds the machine `b`, after the storage with the only base has gone.
+async fn add_machine_that_no_base_can_reach(harness: &MachineHarness) {
+    harness.add_cluster().await;
+    add(harness, "a", VERSION, json!({"node": "pve2"}));
+    until_ready(harness, "a").await;
+    harness.proxmox.simulator.deactivate_storage("pve2", "local-lvm");
+    sleep(MINUTE).await;
+    add(harness, "b", VERSION, json!({"node": "pve3"}));
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_node_that_no_copy_can_reach_builds_its_own() {
     let (harness, guests) = harness(three_nodes());
-    harness.add_cluster().await;
-    add(&harness, "a", VERSION, json!({"node": "pve2"}));
-    until_ready(&harness, "a").await;
-    harness.proxmox.simulator.deactivate_storage("pve2", "local-lvm");
-    sleep(MINUTE).await;
-    add(&harness, "b", VERSION, json!({"node": "pve3"}));
+    add_machine_that_no_base_can_reach(&harness).await;
     until_ready(&harness, "b").await;
     assert_eq!((guests.booted(), bases(&harness).len()), (vec![1, 2], 2));
 }
@@ -234,12 +239,7 @@ async fn a_node_that_no_copy_can_reach_builds_its_own() {
 async fn a_second_build_waits_for_an_address_beside_its_machine_and_says_so() {
     let (mut harness, guests) = harness(three_nodes());
     harness.use_pools();
-    harness.add_cluster().await;
-    add(&harness, "a", VERSION, json!({"node": "pve2"}));
-    until_ready(&harness, "a").await;
-    harness.proxmox.simulator.deactivate_storage("pve2", "local-lvm");
-    sleep(MINUTE).await;
-    add(&harness, "b", VERSION, json!({"node": "pve3"}));
+    add_machine_that_no_base_can_reach(&harness).await;
     let held_up = || harness.server.get("proxmoxmachines/b").to_string().contains("is held up");
     harness.until("the builder to be held up", held_up).await;
 
