@@ -16,14 +16,12 @@ use crate::{
 /// Proxmox picks an EFI disk by what the config had before the request that asks for one.
 const EARLY_KEYS: [&str; 3] = ["arch", "amd-sev", "intel-tdx"];
 
-/// Settings that most templates have, and on which no other key depends.
-const PLAIN_KEYS: [&str; 16] = [
+/// Settings that most templates have, and on which no other key depends. Logins are not among them:
+/// they must be gone before the clone gets its seed, in case someone starts it just then.
+const PLAIN_KEYS: [&str; 12] = [
     "agent",
-    "cicustom",
-    "cipassword",
     "citype",
     "ciupgrade",
-    "ciuser",
     "cores",
     "memory",
     "nameserver",
@@ -32,7 +30,6 @@ const PLAIN_KEYS: [&str; 16] = [
     "searchdomain",
     "serial0",
     "sockets",
-    "sshkeys",
     "tags",
 ];
 

@@ -89,21 +89,23 @@ const CLOUD_INIT_DRIVE: (&str, &str) = ("ide2", "lvm:vm-120-cloudinit,media=cdro
 
 #[test]
 fn a_plain_template_is_stripped_by_the_request_that_configures_its_clone() {
-    let step = first_step_with(&[CLOUD_INIT_DRIVE, ("cipassword", "x")], SeedForm::Iso);
+    let step = first_step_with(&[CLOUD_INIT_DRIVE, ("nameserver", "192.0.2.1")], SeedForm::Iso);
     let Step::Write(Write::ConfigureClone(config)) = step else { panic!("{step:?}") };
-    assert_eq!(config.get("delete"), Some("cipassword,ide2"));
+    assert_eq!(config.get("delete"), Some("ide2,nameserver"));
 }
 
 #[test]
 fn what_could_clash_with_the_clones_own_config_is_stripped_first() {
     for (setting, form) in [
+        (("cipassword", "x"), SeedForm::Iso),
+        (("sshkeys", "x"), SeedForm::Iso),
         (("balloon", "8192"), SeedForm::Iso),
         (("scsi1", "none,media=cdrom"), SeedForm::Iso),
         (("unused0", "lvm:vm-120-disk-7"), SeedForm::Iso),
         (CLOUD_INIT_DRIVE, SeedForm::Snippets),
     ] {
         let Step::Write(Write::Configure(change)) =
-            first_step_with(&[setting, ("ciuser", "a")], form)
+            first_step_with(&[setting, ("onboot", "1")], form)
         else {
             panic!("{setting:?} is not stripped first");
         };
